@@ -1,0 +1,54 @@
+//! Generates messages from `protos/`, and one typed constant for each gRPC method.
+
+use std::error::Error;
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use heck::ToShoutySnakeCase;
+use protobuf::descriptor::FileDescriptorProto;
+use protobuf_codegen::{Codegen, Customize};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=protos");
+    let out_dir = PathBuf::from(env::var("OUT_DIR")?).join("protos");
+    fs::create_dir_all(&out_dir)?;
+    let protos = glob::glob("protos/*.proto")?.collect::<Result<Vec<_>, _>>()?;
+
+    // The pure parser spares users from installing protoc.
+    Codegen::new()
+        .pure()
+        .include("protos")
+        .inputs(&protos)
+        .out_dir(&out_dir)
+        .customize(Customize::default().lite_runtime(true))
+        .run()?;
+
+    let mut parser = protobuf_parse::Parser::new();
+    for file in parser.pure().include("protos").inputs(&protos).file_descriptor_set()?.file {
+        let module = out_dir.join(Path::new(file.name()).with_extension("rs"));
+        fs::write(&module, fs::read_to_string(&module)? + &method_constants(&file)?)?;
+    }
+    Ok(())
+}
+
+/// grpcio's own stubs would decode on its completion thread, where one large message delays every plugin.
+fn method_constants(file: &FileDescriptorProto) -> Result<String, Box<dyn Error>> {
+    let package = file.package();
+    let local = |qualified: &str| qualified.replacen(&format!(".{package}."), "", 1);
+    let mut code = String::new();
+    for service in &file.service {
+        for method in &service.method {
+            writeln!(
+                code,
+                "pub const {}: crate::rpc::Method<{}, {}> = crate::rpc::Method::at(\"/{package}.{}/{}\");",
+                method.name().to_shouty_snake_case(),
+                local(method.input_type()),
+                local(method.output_type()),
+                service.name(),
+                method.name(),
+            )?;
+        }
+    }
+    Ok(code)
+}

@@ -1,0 +1,230 @@
+//! Replaces each `--flagfile` on the command line with the flags in it that apply to the subcommand.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use clap::{Arg, Command};
+
+use super::args::DIR;
+use crate::rpc::FileId;
+use crate::text::clipped;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+const MAX_FILES: usize = 64;
+const MAX_ERRORS: usize = 20;
+const FLAGFILE: &str = "flagfile";
+
+#[derive(Default)]
+pub struct Expansion {
+    pub arguments: Vec<OsString>,
+    pub files: Vec<PathBuf>,
+    pub warnings: Vec<String>,
+    pub errors: Vec<String>,
+}
+
+enum Argument {
+    Plain(OsString),
+    Flagfile(PathBuf),
+}
+
+pub fn expand(program: &Command, command_line: Vec<OsString>) -> Expansion {
+    let mut arguments = recognise(command_line.clone());
+    let subcommand = arguments.iter().enumerate().skip(1).find_map(|(position, argument)| match argument {
+        Argument::Plain(word) => Some((position, program.find_subcommand(word)?)),
+        Argument::Flagfile(_) => None,
+    });
+    let Some((position, subcommand)) = subcommand else {
+        return Expansion { arguments: command_line, ..Expansion::default() };
+    };
+    // A file that is named before the subcommand still holds the subcommand's flags.
+    if arguments[1..position].iter().all(|argument| matches!(argument, Argument::Flagfile(_))) {
+        arguments[1..=position].rotate_right(1);
+    }
+
+    let mut reader = Reader { program, subcommand, open_files: Vec::new(), expansion: Expansion::default() };
+    for argument in arguments {
+        match argument {
+            Argument::Plain(word) => reader.expansion.arguments.push(word),
+            Argument::Flagfile(path) => {
+                let unreadable = reader.include(&path).err();
+                reader.expansion.errors.extend(unreadable);
+            }
+        }
+    }
+    reader.expansion
+}
+
+fn recognise(command_line: Vec<OsString>) -> Vec<Argument> {
+    let mut words = command_line.into_iter().peekable();
+    let mut arguments = Vec::new();
+    while let Some(word) = words.next_if(|word| word != "--") {
+        arguments.push(match word.as_bytes().strip_prefix(b"--flagfile") {
+            Some([b'=', path @ ..]) => Argument::Flagfile(OsStr::from_bytes(path).into()),
+            Some([]) => words.next().map_or(Argument::Plain(word), |path| Argument::Flagfile(path.into())),
+            _ => Argument::Plain(word),
+        });
+    }
+    arguments.extend(words.map(Argument::Plain));
+    arguments
+}
+
+struct Reader<'a> {
+    program: &'a Command,
+    subcommand: &'a Command,
+    open_files: Vec<FileId>,
+    expansion: Expansion,
+}
+
+impl Reader<'_> {
+    /// Fails if the file cannot be read. Errors on its lines are collected instead.
+    fn include(&mut self, path: &Path) -> Result<(), String> {
+        let shown = path.display();
+        if self.expansion.files.len() == MAX_FILES {
+            return Err(format!(
+                "cannot read {shown}: {MAX_FILES} flag files have been read; merge some of them"
+            ));
+        }
+        let (id, bytes) = read(path)
+            .map_err(|cause| format!("cannot read the flag file {shown}: {cause}; check the path"))?;
+        if bytes.len() as u64 > MAX_FILE_BYTES {
+            return Err(format!("{shown} is larger than 1 MiB; check that it is a flag file"));
+        }
+        if bytes.contains(&0) {
+            return Err(format!("{shown} is UTF-16 or is not text; save it as UTF-8"));
+        }
+        if self.open_files.contains(&id) {
+            return Err(format!("{shown} includes itself; remove this line to break the cycle"));
+        }
+
+        self.expansion.files.push(path.to_owned());
+        self.open_files.push(id);
+        let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n");
+        for (index, line) in text.split(['\n', '\r']).enumerate() {
+            if self.expansion.errors.len() >= MAX_ERRORS {
+                break;
+            }
+            // Files that were joined with `cat` can have a byte order mark on any line.
+            let line = line.trim_start_matches('\u{feff}').trim();
+            let place = || format!("{shown}:{}", index + 1);
+            match self.take_line(path, line) {
+                Ok(None) => {}
+                Ok(Some(warning)) => self.expansion.warnings.push(format!("{}: {warning}", place())),
+                Err(error) => self.expansion.errors.push(format!("{}: {}", place(), clipped(&error))),
+            }
+        }
+        self.open_files.pop();
+        Ok(())
+    }
+
+    /// Returns a warning if the line is valid but probably not what was meant.
+    fn take_line(&mut self, file: &Path, line: &str) -> Result<Option<String>, String> {
+        if line.is_empty() || line.starts_with('#') {
+            return Ok(None);
+        }
+        let (name, value) = split(line)?;
+        if name == FLAGFILE {
+            let nested = value
+                .filter(|value| !value.is_empty())
+                .ok_or("--flagfile needs a value; write --flagfile=FILE")?;
+            return self.include(&file.with_file_name("").join(nested)).map(|()| None);
+        }
+        let applicable = find_flag(self.subcommand, name);
+        let known =
+            applicable.or_else(|| self.program.get_subcommands().find_map(|other| find_flag(other, name)));
+        let flag = known.ok_or_else(|| self.unknown(name))?;
+        // A bad value for the daemon must not keep `status` from showing what is wrong.
+        if applicable.is_none() && self.subcommand.get_name() != "validate" {
+            return Ok(None);
+        }
+
+        let argument = value.map_or_else(|| format!("--{name}"), |value| format!("--{name}={value}"));
+        let oddity = value.and_then(oddity);
+        check_value(flag, &argument, value).map_err(|error| match oddity {
+            Some(oddity) => format!("{error} ({oddity})"),
+            None => error,
+        })?;
+        if applicable.is_some() {
+            self.expansion.arguments.push(argument.into());
+        }
+        Ok(oddity.map(|oddity| format!("--{name} is {:?}, because {oddity}", value.unwrap_or_default())))
+    }
+
+    fn unknown(&self, name: &str) -> String {
+        let flags = self.program.get_subcommands().flat_map(Command::get_arguments).filter_map(Arg::get_long);
+        let name = clipped(name);
+        let nearest = flags
+            .chain([FLAGFILE])
+            .map(|flag| (strsim::jaro(&name, flag), flag))
+            .max_by(|a, b| a.0.total_cmp(&b.0));
+        match nearest {
+            Some((likeness, flag)) if likeness > 0.7 => {
+                format!("unknown flag --{name}; did you mean --{flag}?")
+            }
+            _ => format!("unknown flag --{name}; `nodeplug serve --help` lists the daemon's flags"),
+        }
+    }
+}
+
+fn read(path: &Path) -> std::io::Result<(FileId, Vec<u8>)> {
+    let file = File::open(path)?;
+    let id = FileId::from(&file.metadata()?);
+    let mut bytes = Vec::new();
+    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    Ok((id, bytes))
+}
+
+fn split(line: &str) -> Result<(&str, Option<&str>), String> {
+    if line.contains(char::REPLACEMENT_CHARACTER) {
+        return Err("this line is not valid UTF-8; save the file as UTF-8".to_owned());
+    }
+    let (flag, value) =
+        line.split_once('=').map_or((line, None), |(flag, value)| (flag.trim(), Some(value.trim())));
+    match flag.strip_prefix("--") {
+        Some(name) if !name.contains(char::is_whitespace) => Ok((name, value)),
+        Some(_) => {
+            Err(format!("{line:?} has a space where '=' belongs; write one --name=value on each line"))
+        }
+        None => {
+            Err(format!("{line:?} is not a flag; write --name=value, or begin the line with # for a comment"))
+        }
+    }
+}
+
+fn find_flag<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
+    command.get_arguments().find(|flag| flag.get_long() == Some(name))
+}
+
+/// Parses the one flag alone, so that a bad value is reported with its line.
+fn check_value(flag: &Arg, argument: &str, value: Option<&str>) -> Result<(), String> {
+    let alone = Command::new("").no_binary_name(true).disable_help_flag(true).arg(flag.clone());
+    if let Err(error) = alone.try_get_matches_from([argument]) {
+        let rendered = error.to_string();
+        let reason = rendered.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+        return Err(reason.lines().map(str::trim).collect::<Vec<_>>().join(" "));
+    }
+    // The daemon and its clients read the file from different working directories.
+    let is_directory = flag.get_value_names().is_some_and(|names| names == [DIR]);
+    if is_directory && !value.is_some_and(|value| value.starts_with('/')) {
+        return Err(format!("{argument} is not an absolute path; begin it with /"));
+    }
+    Ok(())
+}
+
+/// What a shell would have read differently.
+fn oddity(value: &str) -> Option<&'static str> {
+    let after_space = |prefix: &str| value.split_whitespace().skip(1).any(|word| word.starts_with(prefix));
+    if after_space("#") {
+        Some("a # after a value is part of the value; put comments on their own line")
+    } else if after_space("--") || value.ends_with('\\') {
+        Some("a value runs to the end of its line; put each flag on its own line, with no backslash")
+    } else if value.starts_with(['"', '\'']) {
+        Some("quotes are part of the value")
+    } else if value.starts_with('~') || value.contains('$') {
+        Some("~ and $VARIABLES are not expanded")
+    } else {
+        None
+    }
+}

@@ -1,0 +1,79 @@
+//! The subcommands that ask the daemon and print its answer.
+
+use std::io::{self, BufWriter, Write};
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::args::{Kind, Output, Query};
+use super::tables;
+use crate::control::Client;
+use crate::text::printable;
+
+pub fn status(query: &Query) -> Result<()> {
+    let status = Client::connect(&query.daemon.run_dir)?.status()?;
+    let mut out = io::stdout().lock();
+    match query.output {
+        Output::Json => writeln!(out, "{:#}", parse::<Value>(&status)?)?,
+        Output::Text => tables::status(&mut out, &parse(&status)?)?,
+    }
+    Ok(())
+}
+
+pub fn get(kind: Kind, name: Option<&str>, query: &Query) -> Result<()> {
+    let plural = match kind {
+        Kind::Plugins => "plugins",
+        Kind::Devices => "devices",
+    };
+    let items = Client::connect(&query.daemon.run_dir)?.get(plural, name.unwrap_or_default())?;
+    let mut out = BufWriter::new(io::stdout().lock());
+    match (query.output, kind, name) {
+        (Output::Json, ..) => writeln!(out, "{:#}", json!({ "items": parse_all::<Value>(&items)? }))?,
+        _ if items.is_empty() => {
+            eprintln!("There are no {plural}. Start a plugin, such as `nodeplug share`.")
+        }
+        (_, Kind::Plugins, None) => tables::plugins(&mut out, &parse_all(&items)?)?,
+        (_, Kind::Plugins, Some(_)) => tables::plugin_details(&mut out, &parse_all(&items)?)?,
+        (_, Kind::Devices, None) => tables::resources(&mut out, &parse_all(&items)?)?,
+        (_, Kind::Devices, Some(_)) => tables::devices(&mut out, &parse_all(&items)?)?,
+    }
+    Ok(out.flush()?)
+}
+
+pub fn events(follow: bool, query: &Query) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Summary {
+        time: String,
+        r#type: String,
+        message: String,
+    }
+
+    let client = Client::connect(&query.daemon.run_dir)?;
+    let mut out = io::stdout().lock();
+    let mut page = client.events(0, false)?;
+    loop {
+        for event in &page.events {
+            if query.output == Output::Json {
+                writeln!(out, "{event}")?;
+            } else {
+                let Summary { time, r#type: kind, message } = parse(event)?;
+                writeln!(out, "{}", printable(&format!("{time}  {kind:<19}  {message}")))?;
+            }
+        }
+        if !follow {
+            return Ok(());
+        }
+        page = client.events(page.next, true)?;
+    }
+}
+
+fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
+    serde_json::from_str(json)
+        .context("cannot read the daemon's answer; use the daemon's version of nodeplug, or -o json")
+}
+
+fn parse_all<T: DeserializeOwned>(items: &[String]) -> Result<Vec<T>> {
+    items.iter().map(|item| parse(item)).collect()
+}

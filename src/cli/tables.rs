@@ -1,0 +1,142 @@
+//! Text for people. Whatever a plugin chose passes through `printable`.
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use tabwriter::TabWriter;
+
+use crate::layout::Layout;
+use crate::text::printable;
+use crate::timestamp::Timestamp;
+use crate::views::{PluginView, ResourceView, StatusView};
+
+const MAX_ATTENTION_LINES: usize = 10;
+const MAX_IDS_IN_A_ROW: usize = 4;
+
+pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
+    let StatusView { version, pid, root_dir, registered_plugins, resources, capacity, allocatable, .. } =
+        status;
+    let row = |label: &str, value: String| [label.to_owned(), value];
+    table(
+        out,
+        [
+            row("Daemon:", format!("nodeplug {version}, pid {pid}, up {}", brief(status.started.age()))),
+            row("Root directory:", root_dir.clone()),
+            row("Plugins:", format!("{registered_plugins} registered")),
+            row("Resources:", format!("{resources}, with {allocatable} of {capacity} devices healthy")),
+        ],
+    )?;
+    if status.attention.is_empty() {
+        return writeln!(out, "\nNothing needs attention.");
+    }
+    writeln!(out, "\nNeeds attention:")?;
+    for line in status.attention.iter().take(MAX_ATTENTION_LINES) {
+        writeln!(out, "  - {}", printable(line))?;
+    }
+    match status.attention.len().saturating_sub(MAX_ATTENTION_LINES) {
+        0 => Ok(()),
+        more => writeln!(out, "  ... and {more} more; see `nodeplug get plugins` and `nodeplug get devices`"),
+    }
+}
+
+/// Errors go below the table, where they have room.
+pub fn plugins(out: &mut impl Write, plugins: &[PluginView]) -> io::Result<()> {
+    let row = |plugin: &PluginView| {
+        [
+            plugin.name.clone(),
+            plugin.plugin_type.clone(),
+            plugin.versions.join(","),
+            format!("{:?}{}", plugin.state, if plugin.standby { " (standby)" } else { "" }),
+            brief(plugin.since.age()),
+            plugin.next_retry.map(|retry| format!("in {}", brief(retry.remaining()))).unwrap_or_default(),
+            short_socket(&plugin.socket).to_owned(),
+        ]
+    };
+    let heading = ["NAME", "TYPE", "VERSIONS", "STATE", "AGE", "RETRY", "SOCKET"].map(String::from);
+    table(out, [heading].into_iter().chain(plugins.iter().map(row)))?;
+    for plugin in plugins {
+        if let Some(error) = &plugin.error {
+            writeln!(out, "\n{}:\n  {}", printable(short_socket(&plugin.socket)), printable(error))?;
+        }
+    }
+    Ok(())
+}
+
+/// Everything that the daemon knows about each plugin.
+pub fn plugin_details(out: &mut impl Write, chosen: &[PluginView]) -> io::Result<()> {
+    plugins(out, chosen)?;
+    for plugin in chosen {
+        let mut rows = vec![
+            ["socket:".to_owned(), plugin.socket.clone()],
+            ["endpoint:".to_owned(), plugin.endpoint.clone()],
+        ];
+        rows.extend(plugin.version.clone().map(|version| ["version:".to_owned(), version]));
+        rows.extend(plugin.pid.map(|pid| ["pid:".to_owned(), pid.to_string()]));
+        let details = plugin.details.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+        rows.extend(details.map(|(key, value)| {
+            [format!("{key}:"), value.as_str().map_or_else(|| value.to_string(), String::from)]
+        }));
+        writeln!(out)?;
+        table(out, rows)?;
+    }
+    Ok(())
+}
+
+pub fn resources(out: &mut impl Write, resources: &[ResourceView]) -> io::Result<()> {
+    let row = |resource: &ResourceView| {
+        let mut ids: Vec<_> =
+            resource.devices.iter().take(MAX_IDS_IN_A_ROW).map(|device| device.id.as_str()).collect();
+        ids.extend((resource.capacity > ids.len()).then_some("..."));
+        let inactive = |expires: Timestamp| format!("Inactive (expires in {})", brief(expires.remaining()));
+        let state = resource.expires.map_or_else(|| "Active".to_owned(), inactive);
+        [
+            resource.name.clone(),
+            resource.capacity.to_string(),
+            resource.allocatable.to_string(),
+            state,
+            ids.join(", "),
+        ]
+    };
+    let heading = ["RESOURCE", "CAPACITY", "ALLOCATABLE", "STATE", "DEVICES"].map(String::from);
+    table(out, [heading].into_iter().chain(resources.iter().map(row)))
+}
+
+pub fn devices(out: &mut impl Write, resources: &[ResourceView]) -> io::Result<()> {
+    let rows = resources.iter().flat_map(|resource| {
+        resource.devices.iter().map(|device| {
+            let health = if device.healthy { "Healthy" } else { "Unhealthy" };
+            let numa_nodes: Vec<_> = device.numa_nodes.iter().map(i64::to_string).collect();
+            [resource.name.clone(), device.id.clone(), health.to_owned(), numa_nodes.join(",")]
+        })
+    });
+    table(out, [["RESOURCE", "DEVICE", "HEALTH", "NUMA"].map(String::from)].into_iter().chain(rows))
+}
+
+fn table<const COLUMNS: usize>(
+    out: &mut impl Write,
+    rows: impl IntoIterator<Item = [String; COLUMNS]>,
+) -> io::Result<()> {
+    let mut table = TabWriter::new(out);
+    for row in rows {
+        let cells = row.map(|cell| if cell.is_empty() { "-".to_owned() } else { printable(&cell) });
+        writeln!(table, "{}", cells.join("\t"))?;
+    }
+    table.flush()
+}
+
+/// The part of a socket's path that lies below the root directory.
+fn short_socket(socket: &str) -> &str {
+    let Layout { registry, device_plugins, .. } = Layout::new(Path::new("/"));
+    let start =
+        [registry, device_plugins].iter().filter_map(|dir| socket.find(&format!("{}/", dir.display()))).min();
+    start.map_or(socket, |slash| &socket[slash + 1..])
+}
+
+/// The largest unit of which there are at least two, as in kubectl's ages.
+fn brief(duration: Duration) -> String {
+    let seconds = duration.as_secs();
+    let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];
+    let (size, unit) = units.into_iter().find(|(size, _)| seconds >= 2 * size).unwrap_or((1, 's'));
+    format!("{}{unit}", seconds / size)
+}

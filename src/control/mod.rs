@@ -1,0 +1,97 @@
+//! The daemon's answers to clients: the control socket and the PodResources API.
+
+mod client;
+mod plugins;
+mod pod_resources;
+mod status;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::csi::Csi;
+use crate::devices::{Devices, Resource};
+use crate::dra::Dra;
+use crate::events::Journal;
+use crate::instances::Admitter;
+use crate::layout::Layout;
+use crate::registration::PluginManager;
+use crate::rpc::protos::control::{
+    EVENTS, EventsRequest, EventsResponse, GET, GetRequest, GetResponse, STATUS, StatusResponse,
+};
+use crate::rpc::{Code, Service, Status};
+use crate::threads::Pool;
+use crate::timestamp::Timestamp;
+
+pub use client::Client;
+pub use pod_resources::pod_resources_service;
+
+pub fn socket_path(run_dir: &Path) -> PathBuf {
+    run_dir.join("control.sock")
+}
+
+/// The owners that the control socket reports on.
+pub struct Control {
+    pub layout: Layout,
+    pub started: Timestamp,
+    pub manager: PluginManager,
+    pub devices: Devices,
+    pub csi: Admitter<Csi>,
+    pub dra: Admitter<Dra>,
+    pub journal: Journal,
+}
+
+impl Control {
+    pub fn service(self: &Arc<Self>, pool: &Pool) -> Service {
+        let [for_status, for_get, for_events] = [self.clone(), self.clone(), self.clone()];
+        Service::new(pool)
+            .unary(&STATUS, move |_| {
+                Ok(StatusResponse { status: json(for_status.status()?)?, ..Default::default() })
+            })
+            .unary(&GET, move |request| for_get.get(&request))
+            .unary(&EVENTS, move |request| for_events.events(&request))
+    }
+
+    fn get(&self, GetRequest { kind, name, .. }: &GetRequest) -> Result<GetResponse, Status> {
+        let wanted = |candidate: &str| name.is_empty() || name == candidate;
+        let items: Vec<_> = match kind.as_str() {
+            "plugins" => {
+                let plugins = self.plugins(self.manager.survey()?.ignored)?.into_iter();
+                plugins
+                    .filter(|plugin| wanted(&plugin.name) || wanted(&plugin.socket))
+                    .map(json)
+                    .collect::<Result<_, _>>()?
+            }
+            "devices" => {
+                let resources = self.devices.resources()?;
+                let chosen = resources.iter().filter(|resource| wanted(&resource.name));
+                chosen.map(Resource::view).map(json).collect::<Result<_, _>>()?
+            }
+            _ => {
+                return Err(Status::new(
+                    Code::INVALID_ARGUMENT,
+                    format!("unknown kind {kind:?}; use plugins or devices"),
+                ));
+            }
+        };
+        if items.is_empty() && !name.is_empty() {
+            let message = format!("{name:?} is not among the {kind}; `nodeplug get {kind}` lists them");
+            return Err(Status::new(Code::NOT_FOUND, message));
+        }
+        Ok(GetResponse { items, ..Default::default() })
+    }
+
+    fn events(&self, request: &EventsRequest) -> Result<EventsResponse, Status> {
+        if request.wait {
+            self.journal.wait_for(request.from);
+        }
+        let page = self.journal.read(request.from)?;
+        let events = page.records.iter().map(json).collect::<Result<_, _>>()?;
+        Ok(EventsResponse { events, next: page.next, ..Default::default() })
+    }
+}
+
+fn json(value: impl Serialize) -> Result<String, Status> {
+    serde_json::to_string(&value).map_err(|cause| Status::new(Code::INTERNAL, cause))
+}

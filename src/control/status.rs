@@ -1,0 +1,67 @@
+//! The daemon's health, and what needs attention.
+
+use super::Control;
+use crate::devices::Resource;
+use crate::rpc::SocketFile;
+use crate::threads::NoAnswer;
+use crate::views::{PluginState, PluginView, StatusView};
+
+impl Control {
+    pub(super) fn status(&self) -> Result<StatusView, NoAnswer> {
+        let survey = self.manager.survey()?;
+        let plugins = self.plugins(survey.ignored)?;
+        let resources = self.devices.resources()?;
+
+        let mut attention = survey.problems;
+        attention.extend(self.lost_sockets());
+        attention.extend(resources.iter().filter_map(resource_trouble));
+        attention.extend(plugins.iter().filter_map(plugin_trouble));
+        Ok(StatusView {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            pid: std::process::id(),
+            started: self.started,
+            root_dir: self.layout.root.display().to_string(),
+            registered_plugins: plugins
+                .iter()
+                .filter(|plugin| plugin.state == PluginState::Registered)
+                .count(),
+            resources: resources.len(),
+            capacity: resources.iter().map(Resource::capacity).sum(),
+            allocatable: resources.iter().map(Resource::allocatable).sum(),
+            attention,
+        })
+    }
+
+    fn lost_sockets(&self) -> impl Iterator<Item = String> {
+        let us = rustix::process::getpid().as_raw_nonzero().get();
+        [self.layout.register_socket(), self.layout.pod_resources_socket()].into_iter().filter_map(
+            move |path| match SocketFile::listener_at(&path) {
+                Ok(peer) if peer.pid == Some(us) => None,
+                Ok(_) => Some(format!(
+                    "another process has taken over {}; stop it, then restart nodeplug",
+                    path.display()
+                )),
+                Err(error) => Some(format!("{error}; if this lasts, restart nodeplug")),
+            },
+        )
+    }
+}
+
+fn resource_trouble(resource: &Resource) -> Option<String> {
+    let (name, capacity) = (&resource.name, resource.capacity());
+    let unhealthy = capacity - resource.allocatable();
+    if resource.is_active() {
+        (unhealthy > 0).then(|| {
+            format!(
+                "{name} has {unhealthy} of {capacity} devices unhealthy; see `nodeplug get devices {name}`"
+            )
+        })
+    } else {
+        Some(format!("no plugin serves {name}; start its plugin"))
+    }
+}
+
+fn plugin_trouble(plugin: &PluginView) -> Option<String> {
+    let who = if plugin.name.is_empty() { &plugin.socket } else { &plugin.name };
+    Some(format!("{who} ({:?}): {}", plugin.state, plugin.error.as_ref()?))
+}

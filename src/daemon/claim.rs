@@ -1,0 +1,105 @@
+//! Takes the directories for this daemon alone, and makes them ready for plugins.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use rustix::fs::{FlockOperation, flock};
+
+use crate::control;
+use crate::layout::{self, Layout};
+use crate::rpc::{FileId, SocketFile, sockets_in};
+
+/// Locks on the directories themselves. They keep out a second daemon that starts at the same moment.
+pub struct Claim {
+    _locks: Vec<File>,
+}
+
+impl Claim {
+    /// Changes nothing unless both directories are free.
+    pub fn take(layout: &Layout, run_dir: &Path) -> Result<Self> {
+        refuse_if_served(&layout.register_socket(), "--root-dir", &layout.root)?;
+        refuse_if_served(&layout.pod_resources_socket(), "--root-dir", &layout.root)?;
+        refuse_if_served(&control::socket_path(run_dir), "--run-dir", run_dir)?;
+
+        created(&layout.root, "--root-dir", layout::create_dir)?;
+        let mut locks = vec![lock(&layout.root, "--root-dir")?];
+        created(run_dir, "--run-dir", create_run_dir)?;
+        if FileId::from(&fs::metadata(run_dir)?) != FileId::from(&fs::metadata(&layout.root)?) {
+            locks.push(lock(run_dir, "--run-dir")?);
+        }
+
+        for dir in [&layout.registry, &layout.plugins, &layout.device_plugins] {
+            created(dir, "--root-dir", layout::create_plugin_dir)?;
+        }
+        for dir in [&layout.pod_resources, &layout.pods] {
+            created(dir, "--root-dir", layout::create_dir)?;
+        }
+        Ok(Self { _locks: locks })
+    }
+}
+
+/// The socket's own mode guards it, so the directory is open to all.
+pub fn create_run_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o755).create(path)
+}
+
+/// Unlinks the sockets in `dir`. Some device plugins take the loss of their own socket as the sign of a
+/// restart, and others the host's socket being removed and then created.
+pub fn clear_sockets(dir: &Path) -> Result<()> {
+    let sockets = sockets_in(dir).with_context(|| format!("cannot list {}", dir.display()))?;
+    sockets.iter().try_for_each(|(socket, _)| remove(socket))
+}
+
+pub fn remove(socket: &Path) -> Result<()> {
+    match fs::remove_file(socket) {
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+            bail!("cannot remove the old socket {}: {cause}; remove it yourself", socket.display())
+        }
+        _ => Ok(()),
+    }
+}
+
+fn refuse_if_served(socket: &Path, flag: &str, dir: &Path) -> Result<()> {
+    let listener = match SocketFile::listener_at(socket) {
+        Ok(peer) => peer.pid.map(describe_process),
+        Err(error) if error.is_busy() => None,
+        Err(error) if error.nobody_listens() => return Ok(()),
+        Err(error) => {
+            bail!(
+                "cannot tell whether {} is in use: {error}; fix that, or choose another {flag}",
+                dir.display()
+            )
+        }
+    };
+    bail!(
+        "{} is in use: {} listens on {}; stop it, or choose another {flag}",
+        dir.display(),
+        listener.as_deref().unwrap_or("a kubelet or another nodeplug"),
+        socket.display()
+    )
+}
+
+fn describe_process(pid: i32) -> String {
+    let name = fs::read_to_string(format!("/proc/{pid}/comm"));
+    format!("{} (pid {pid})", name.as_deref().map_or("a process", str::trim_end))
+}
+
+fn created(dir: &Path, flag: &str, create: fn(&Path) -> io::Result<()>) -> Result<()> {
+    let Err(cause) = create(dir) else { return Ok(()) };
+    bail!("cannot create {}: {cause}; run as a user who may, or choose another {flag}", dir.display())
+}
+
+fn lock(dir: &Path, flag: &str) -> Result<File> {
+    let locked = File::open(dir)
+        .and_then(|file| Ok(flock(&file, FlockOperation::NonBlockingLockExclusive).map(|()| file)?));
+    match locked {
+        Ok(file) => Ok(file),
+        Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+            bail!("{} is in use by another nodeplug; stop it, or choose another {flag}", dir.display())
+        }
+        Err(cause) => bail!("cannot lock {}: {cause}; choose another {flag}", dir.display()),
+    }
+}

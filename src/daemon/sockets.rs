@@ -1,0 +1,62 @@
+//! The sockets that the daemon serves, put back if someone deletes them.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+
+use crate::events::{Event, Events};
+use crate::rpc::{Server, Service};
+
+pub struct Listener {
+    pub path: PathBuf,
+    pub mode: u32,
+    pub create_dir: fn(&Path) -> io::Result<()>,
+    pub service: Box<dyn Fn() -> Service>,
+}
+
+pub struct Served {
+    listener: Listener,
+    server: Server,
+    last_problem: Option<String>,
+}
+
+impl Listener {
+    pub fn open(self) -> Result<Served> {
+        Ok(Served { server: self.bind()?, listener: self, last_problem: None })
+    }
+
+    fn bind(&self) -> Result<Server> {
+        let bound = self
+            .path
+            .parent()
+            .map_or(Ok(()), self.create_dir)
+            .and_then(|()| (self.service)().serve(&self.path, self.mode));
+        bound.map_err(|cause| {
+            anyhow!(
+                "cannot listen on {}: {cause}; check that the daemon may write there",
+                self.path.display()
+            )
+        })
+    }
+}
+
+impl Served {
+    pub fn repair(&mut self, events: &Events) {
+        let path = &self.listener.path;
+        let problem = if self.server.file().is_in_place() {
+            None
+        } else if fs::symlink_metadata(path).is_ok() {
+            // A kubelet that starts later does this. Taking the socket back would start a tug of war.
+            Some(format!("another process has replaced {}; stop it, then restart nodeplug", path.display()))
+        } else {
+            log::debug!("{} is gone, so it is created again", path.display());
+            self.listener.bind().map(|server| self.server = server).err().map(|error| error.to_string())
+        };
+        if let Some(error) = problem.clone().filter(|_| problem != self.last_problem) {
+            events.emit(Event::DaemonDegraded { error });
+        }
+        self.last_problem = problem;
+    }
+}

@@ -1,0 +1,90 @@
+//! The handler for device plugins.
+
+mod inventory;
+mod list;
+mod name;
+mod owner;
+mod register_call;
+
+use std::io;
+use std::time::Duration;
+
+use crossbeam_channel::{Sender, unbounded};
+use serde::Serialize;
+
+use crate::events::Events;
+use crate::instances::{Admitter, DialError, Monitor, Protocol, Readiness, Settings};
+use crate::rpc::Connection;
+use crate::rpc::protos::device_plugin::{Empty, GET_DEVICE_PLUGIN_OPTIONS};
+use crate::threads::{Cancel, NoAnswer, Pool, ask, spawn_owner};
+use crate::views::PluginView;
+use owner::{Message, Owner};
+
+pub use inventory::Resource;
+pub use name::check_resource_name;
+
+const VERSION: &str = "v1beta1";
+
+pub struct DevicePlugin;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PluginOptions {
+    pre_start_required: bool,
+    get_preferred_allocation_available: bool,
+}
+
+impl Protocol for DevicePlugin {
+    const TYPE: &'static str = "DevicePlugin";
+    /// Until its first device list.
+    const WHEN_CONNECTED: Readiness = Readiness::Starting;
+
+    type Details = PluginOptions;
+
+    fn negotiate(name: &str, versions: &[String]) -> Result<String, String> {
+        if !versions.iter().any(|version| version == VERSION) {
+            return Err(format!(
+                "none of the versions {versions:?} is supported; use a plugin that speaks {VERSION}"
+            ));
+        }
+        check_resource_name(name).map(|()| VERSION.to_owned())
+    }
+
+    fn greet(
+        connection: &Connection,
+        timeout: Duration,
+        cancel: &Cancel,
+    ) -> Result<PluginOptions, DialError> {
+        let options = connection.call(&GET_DEVICE_PLUGIN_OPTIONS, &Empty::new(), timeout, cancel)?;
+        Ok(PluginOptions {
+            pre_start_required: options.pre_start_required,
+            get_preferred_allocation_available: options.get_preferred_allocation_available,
+        })
+    }
+}
+
+/// The way to the device handler's owner thread.
+#[derive(Clone)]
+pub struct Devices {
+    pub admitter: Admitter<DevicePlugin>,
+    owner: Sender<Message>,
+    pool: Pool,
+}
+
+impl Devices {
+    pub fn start(pool: &Pool, settings: Settings, events: &Events) -> io::Result<Self> {
+        let (monitor, admitter) = Monitor::new(pool, settings, events);
+        let (inbox, messages) = unbounded();
+        let owner = Owner::new(monitor, inbox.clone(), pool.clone(), settings, events.clone());
+        spawn_owner("devices", move || owner.run(&messages))?;
+        Ok(Self { admitter, owner: inbox, pool: pool.clone() })
+    }
+
+    pub fn resources(&self) -> Result<Vec<Resource>, NoAnswer> {
+        ask("devices", &self.owner, Message::Resources)
+    }
+
+    pub fn refused_calls(&self) -> Result<Vec<PluginView>, NoAnswer> {
+        ask("devices", &self.owner, Message::Refusals)
+    }
+}

@@ -1,0 +1,62 @@
+//! Kubernetes' rule for the names of extended resources.
+
+use crate::text::is_label;
+
+/// A quota prefixes the name with `requests.`, and the result must still fit 253 characters.
+const MAX_DOMAIN: usize = 253 - "requests.".len();
+
+pub fn check_resource_name(resource: &str) -> Result<(), String> {
+    let is_domain_part = |part: &str| {
+        is_label(part, MAX_DOMAIN) && !part.contains(|c: char| c == '_' || c.is_ascii_uppercase())
+    };
+    let advice = match resource.split_once('/') {
+        None => "write it as DOMAIN/NAME, such as example.com/gpu",
+        Some(_) if resource.contains("kubernetes.io/") || resource.starts_with("requests.") => {
+            "use a domain of your own: kubernetes.io and the prefix requests. are reserved"
+        }
+        Some((domain, _)) if domain.len() > MAX_DOMAIN || !domain.split('.').all(is_domain_part) => {
+            "before the slash, use a lower-case DNS name of up to 244 characters"
+        }
+        Some((_, name)) if !is_label(name, 63) => {
+            "after the slash, use up to 63 letters and digits, with '-', '_' or '.' between them"
+        }
+        Some(_) => return Ok(()),
+    };
+    Err(format!("the resource name {resource:?} is not valid; {advice}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_follow_kubernetes() {
+        let sized = |domain: usize, name: usize| format!("{}/{}", "d".repeat(domain), "n".repeat(name));
+        for good in ["example.com/gpu", "a/B", "0-a.b/x_Y.z-1", "kubernetes.io.example/x", &sized(244, 63)] {
+            assert_eq!(check_resource_name(good), Ok(()), "{good}");
+        }
+        let bad = [
+            "",
+            "gpu",
+            "/gpu",
+            "a/",
+            "a/b/c",
+            "A/b",
+            "a_b/c",
+            "a..b/c",
+            "a-.b/c",
+            "a/-b",
+            "a/b.",
+            "a/b c",
+            "a/é",
+            "kubernetes.io/x",
+            "gpu.kubernetes.io/x",
+            "requests.a/b",
+            &sized(245, 1),
+            &sized(1, 64),
+        ];
+        for name in bad {
+            assert!(check_resource_name(name).is_err(), "{name}");
+        }
+    }
+}

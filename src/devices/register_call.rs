@@ -1,0 +1,123 @@
+//! The route by which most device plugins arrive: a Register call on `device-plugins/kubelet.sock`.
+
+use std::collections::VecDeque;
+use std::fs;
+use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::owner::Message;
+use super::{DevicePlugin, Devices};
+use crate::events::{Event, Subject};
+use crate::instances::{Key, Protocol};
+use crate::rpc::protos::device_plugin::{Empty, REGISTER, RegisterRequest};
+use crate::rpc::{Code, Service, Status};
+use crate::text::clipped;
+use crate::threads::tell;
+use crate::timestamp::Timestamp;
+use crate::views::{PluginState, PluginView, Route};
+
+const MAX_ENDPOINT_BYTES: usize = 1024;
+
+impl Devices {
+    /// The service for the host's socket in `dir`.
+    pub fn register_service(&self, dir: &Path) -> Service {
+        let (devices, dir) = (self.clone(), dir.to_owned());
+        Service::new(&self.pool).unary(&REGISTER, move |request| devices.register(&dir, &request))
+    }
+
+    fn register(&self, dir: &Path, request: &RegisterRequest) -> Result<Empty, Status> {
+        let admitted = resolve_endpoint(dir, &request.endpoint).and_then(|endpoint| {
+            let key = Key { name: request.resource_name.clone(), endpoint };
+            self.admitter.admit_caller(key.clone(), request.version.clone()).map(|()| key)
+        });
+        match admitted {
+            Ok(key) => {
+                tell(&self.owner, Message::Accepted(key));
+                Ok(Empty::new())
+            }
+            Err(error) => {
+                let socket = dir.join(clipped(&request.endpoint));
+                let refused = PluginView {
+                    name: clipped(&request.resource_name),
+                    plugin_type: DevicePlugin::TYPE.to_owned(),
+                    versions: vec![clipped(&request.version)],
+                    error: Some(clipped(&error)),
+                    failures: 1,
+                    ..PluginView::new(&socket, Route::RegisterCall, PluginState::Refused, Timestamp::now())
+                };
+                tell(&self.owner, Message::Refused(Box::new(refused)));
+                // The code that kubelet refuses with.
+                Err(Status::new(Code::UNKNOWN, error))
+            }
+        }
+    }
+}
+
+fn resolve_endpoint(dir: &Path, endpoint: &str) -> Result<PathBuf, String> {
+    let refuse = |cause: &str| {
+        let (endpoint, dir) = (clipped(endpoint), dir.display());
+        Err(format!("the endpoint {endpoint:?} {cause}; listen in {dir} and give the socket's file name"))
+    };
+    if endpoint.len() > MAX_ENDPOINT_BYTES {
+        return Err(format!(
+            "the endpoint is longer than {MAX_ENDPOINT_BYTES} bytes; give the socket's file name"
+        ));
+    }
+    let mut path = dir.to_owned();
+    for component in Path::new(endpoint).components() {
+        match component {
+            Component::Normal(name) => path.push(name),
+            Component::ParentDir if path == dir => return refuse("leaves the directory for device plugins"),
+            Component::ParentDir => drop(path.pop()),
+            // Like kubelet, take "/gpu.sock" as relative.
+            Component::RootDir | Component::CurDir | Component::Prefix(_) => {}
+        }
+    }
+    if path == dir || endpoint.contains('\0') {
+        return refuse("names no socket");
+    }
+    match (fs::canonicalize(&path), fs::canonicalize(dir)) {
+        (Ok(real), Ok(real_dir)) if !real.starts_with(&real_dir) => {
+            refuse("is a link that leaves the directory for device plugins")
+        }
+        (Err(_), _) if endpoint.starts_with('/') => refuse("is an absolute path"),
+        _ => Ok(path),
+    }
+}
+
+/// Refused calls, kept for whoever asks why a plugin is missing.
+#[derive(Default)]
+pub struct Refusals(VecDeque<(Instant, PluginView)>);
+
+impl Refusals {
+    const KEPT: usize = 256;
+    const KEPT_FOR: Duration = Duration::from_secs(3600);
+
+    /// Returns an event unless the refusal only repeats an earlier one.
+    pub fn note(&mut self, mut call: PluginView) -> Option<Event> {
+        // Some plugins pick a new socket name for every try.
+        let repeats =
+            |(_, known): &(Instant, PluginView)| known.name == call.name && known.error == call.error;
+        let earlier = self.0.iter().position(repeats).and_then(|index| self.0.remove(index));
+        let event = if let Some((_, earlier)) = earlier {
+            (call.since, call.failures) = (earlier.since, earlier.failures.saturating_add(1));
+            None
+        } else {
+            let PluginView { plugin_type, name, endpoint, error, .. } = call.clone();
+            error.map(|error| Event::PluginFailed { plugin: Subject { plugin_type, name, endpoint }, error })
+        };
+        self.0.truncate(Self::KEPT - 1);
+        self.0.push_front((Instant::now(), call));
+        event
+    }
+
+    pub fn forgive(&mut self, accepted: &Key) {
+        self.0
+            .retain(|(_, call)| call.name != accepted.name && Path::new(&call.endpoint) != accepted.endpoint);
+    }
+
+    pub fn recent(&mut self) -> Vec<PluginView> {
+        self.0.retain(|(refused_at, _)| refused_at.elapsed() < Self::KEPT_FOR);
+        self.0.iter().map(|(_, call)| call.clone()).collect()
+    }
+}

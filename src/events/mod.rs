@@ -1,0 +1,144 @@
+//! Things that happened, for the log and for `nodeplug events`. No work depends on one being delivered.
+
+mod journal;
+
+use std::fmt;
+
+use crossbeam_channel::Sender;
+use log::Level;
+use serde::Serialize;
+
+use crate::threads::tell;
+use crate::timestamp::Timestamp;
+
+pub use journal::Journal;
+
+/// The plugin that an event is about. Its type and name are empty until it has told us.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Subject {
+    pub plugin_type: String,
+    pub name: String,
+    pub endpoint: String,
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.plugin_type.is_empty() && self.name.is_empty() {
+            write!(f, "the plugin at {}", self.endpoint)
+        } else {
+            write!(f, "{} {} at {}", self.plugin_type, self.name, self.endpoint)
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(tag = "type")]
+pub enum Event {
+    DaemonStarted {
+        version: &'static str,
+    },
+    PluginRegistered(Subject),
+    PluginDeregistered(Subject),
+    PluginFailed {
+        #[serde(flatten)]
+        plugin: Subject,
+        error: String,
+    },
+    PluginUnavailable {
+        #[serde(flatten)]
+        plugin: Subject,
+        error: String,
+    },
+    PluginRecovered(Subject),
+    ResourceChanged {
+        resource: String,
+        capacity: usize,
+        allocatable: usize,
+    },
+    ResourceRemoved {
+        resource: String,
+    },
+    DeviceHealthChanged {
+        resource: String,
+        device: String,
+        healthy: bool,
+    },
+    DaemonDegraded {
+        error: String,
+    },
+    EventsMissed {
+        count: u64,
+    },
+}
+
+impl Event {
+    fn level(&self) -> Level {
+        match self {
+            Self::PluginFailed { .. }
+            | Self::PluginUnavailable { .. }
+            | Self::DeviceHealthChanged { healthy: false, .. }
+            | Self::DaemonDegraded { .. }
+            | Self::EventsMissed { .. } => Level::Warn,
+            _ => Level::Info,
+        }
+    }
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::DaemonStarted { version } => write!(f, "nodeplug {version} started"),
+            Self::PluginRegistered(plugin) => write!(f, "registered {plugin}"),
+            Self::PluginDeregistered(plugin) => write!(f, "deregistered {plugin}"),
+            Self::PluginFailed { plugin, error } => write!(f, "cannot register {plugin}: {error}"),
+            Self::PluginUnavailable { plugin, error } => write!(f, "{plugin} is unavailable: {error}"),
+            Self::PluginRecovered(plugin) => write!(f, "{plugin} is available again"),
+            Self::ResourceChanged { resource, capacity, allocatable } => {
+                write!(f, "{resource} has {allocatable} of {capacity} devices healthy")
+            }
+            Self::ResourceRemoved { resource } => write!(f, "removed {resource}: its plugin did not return"),
+            Self::DeviceHealthChanged { resource, device, healthy } => {
+                write!(
+                    f,
+                    "device {device} of {resource} is {}",
+                    if *healthy { "healthy" } else { "unhealthy" }
+                )
+            }
+            Self::DaemonDegraded { error } => f.write_str(error),
+            Self::EventsMissed { count } => write!(f, "{count} events were missed"),
+        }
+    }
+}
+
+/// An event as clients see it.
+#[derive(Clone, Serialize)]
+pub struct Record {
+    #[serde(flatten)]
+    event: Event,
+    time: Timestamp,
+    message: String,
+}
+
+impl From<Event> for Record {
+    fn from(event: Event) -> Self {
+        Self { message: event.to_string(), time: Timestamp::now(), event }
+    }
+}
+
+fn log(event: &Event) {
+    log::log!(event.level(), "{event}");
+}
+
+/// Where owners send their events. The default only logs them.
+#[derive(Clone, Default)]
+pub struct Events(Option<Sender<journal::Message>>);
+
+impl Events {
+    pub fn emit(&self, event: Event) {
+        match &self.0 {
+            Some(journal) => tell(journal, journal::Message::Append(event.into())),
+            None => log(&event),
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Connecting to a plugin's endpoint and greeting it. This blocks, so it runs on a pool.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::Protocol;
+use crate::rpc::{CallError, Code, ConnectError, Connection, SocketFile};
+use crate::threads::Cancel;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum DialError {
+    /// The plugin is absent, silent or not ready.
+    #[error("{0}")]
+    Unanswered(String),
+    /// The plugin answered with an error that may pass.
+    #[error("{0}")]
+    Failed(String),
+    /// The plugin's answer shows that it cannot work.
+    #[error("{0}")]
+    Unusable(String),
+    #[error("its socket was removed or replaced")]
+    Gone,
+}
+
+impl From<ConnectError> for DialError {
+    fn from(error: ConnectError) -> Self {
+        Self::Unanswered(format!("{error}; check that the plugin is running and listens there"))
+    }
+}
+
+impl From<CallError> for DialError {
+    fn from(error: CallError) -> Self {
+        if error.is_unanswered() {
+            Self::Unanswered(format!(
+                "{error}; check that the plugin is running and serves gRPC at its endpoint"
+            ))
+        } else if error.has_code(Code::UNIMPLEMENTED) || matches!(error, CallError::Malformed { .. }) {
+            Self::Unusable(format!("{error}; check that the endpoint serves the API of the plugin's type"))
+        } else {
+            Self::Failed(format!("{error}; check the plugin's log"))
+        }
+    }
+}
+
+/// Which socket counts as the plugin's.
+#[derive(Clone)]
+pub enum Target {
+    /// This file alone. Another at its path is another plugin, which has to register for itself.
+    File(SocketFile),
+    /// Whichever is at the path, since a driver can restart behind a registrar that keeps running.
+    Advertised { path: PathBuf, by_uid: u32 },
+    /// The first to listen at the path.
+    Awaited(PathBuf),
+}
+
+/// A connection whose plugin has answered the greeting.
+pub struct Greeted<D> {
+    pub connection: Connection,
+    pub details: D,
+}
+
+impl Target {
+    pub fn dial<P: Protocol>(
+        &self,
+        connect_timeout: Duration,
+        greeting_timeout: Duration,
+        cancel: &Cancel,
+    ) -> Result<Greeted<P::Details>, DialError> {
+        let connection = match self {
+            Self::File(file) if !file.is_in_place() => return Err(DialError::Gone),
+            Self::File(file) => Connection::to_file(file, connect_timeout, cancel)?,
+            Self::Awaited(path) => Connection::to_path(path, connect_timeout, cancel)?,
+            Self::Advertised { path, by_uid } => {
+                let connection = Connection::to_path(path, connect_timeout, cancel)?;
+                check_owner(path, *by_uid, connection.peer().uid, rustix::process::geteuid().as_raw())?;
+                connection
+            }
+        };
+        greet::<P>(connection, greeting_timeout, cancel)
+    }
+}
+
+pub fn greet<P: Protocol>(
+    connection: Connection,
+    timeout: Duration,
+    cancel: &Cancel,
+) -> Result<Greeted<P::Details>, DialError> {
+    P::greet(&connection, timeout, cancel).map(|details| Greeted { connection, details })
+}
+
+/// Keeps an unprivileged plugin from having us call a socket that it could not call itself.
+fn check_owner(endpoint: &Path, registrar: u32, listener: u32, daemon: u32) -> Result<(), DialError> {
+    if [0, daemon, listener].contains(&registrar) {
+        return Ok(());
+    }
+    Err(DialError::Unusable(format!(
+        "user {registrar} registers the endpoint {}, which user {listener} serves; \
+         run both as one user, or register as root",
+        endpoint.display()
+    )))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_privileged_registrar_may_name_another_users_endpoint() {
+        let cases = [(0, 7, 5, true), (5, 7, 5, true), (7, 7, 0, true), (7, 0, 0, false), (7, 8, 0, false)];
+        for (registrar, listener, daemon, allowed) in cases {
+            let verdict = check_owner(Path::new("/csi.sock"), registrar, listener, daemon);
+            assert_eq!(
+                verdict.is_ok(),
+                allowed,
+                "registrar {registrar}, listener {listener}, daemon {daemon}"
+            );
+        }
+    }
+}

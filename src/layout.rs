@@ -1,0 +1,63 @@
+//! Where things are under the root directory. Plugins hard-code these names.
+
+use std::fs::DirBuilder;
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::XattrFlags;
+
+/// The name of the host's socket in both `device-plugins/` and `pod-resources/`.
+pub const HOST_SOCKET: &str = "kubelet.sock";
+
+pub struct Layout {
+    pub root: PathBuf,
+    pub registry: PathBuf,
+    pub plugins: PathBuf,
+    pub device_plugins: PathBuf,
+    pub pod_resources: PathBuf,
+    pub pods: PathBuf,
+}
+
+impl Layout {
+    pub fn new(root: &Path) -> Self {
+        Self {
+            root: root.to_owned(),
+            registry: root.join("plugins_registry"),
+            plugins: root.join("plugins"),
+            device_plugins: root.join("device-plugins"),
+            pod_resources: root.join("pod-resources"),
+            pods: root.join("pods"),
+        }
+    }
+
+    pub fn register_socket(&self) -> PathBuf {
+        self.device_plugins.join(HOST_SOCKET)
+    }
+
+    pub fn pod_resources_socket(&self) -> PathBuf {
+        self.pod_resources.join(HOST_SOCKET)
+    }
+}
+
+/// Creates a directory with kubelet's mode. One that exists keeps its own.
+pub fn create_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o750).create(path)
+}
+
+/// Creates a directory in which plugins make sockets, also from containers that SELinux confines.
+pub fn create_plugin_dir(path: &Path) -> io::Result<()> {
+    const LABEL: &[u8] = b"system_u:object_r:container_file_t:s0";
+    create_dir(path)?;
+    let selinux_is_on = Path::new("/sys/fs/selinux/enforce").exists();
+    if selinux_is_on
+        && let Err(cause) = rustix::fs::setxattr(path, "security.selinux", LABEL, XattrFlags::empty())
+    {
+        log::warn!(
+            "cannot label {} for SELinux: {cause}; if plugins in containers cannot use it, \
+             run `chcon -t container_file_t` on it",
+            path.display()
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,5 @@
+//! The `nodeplug` binary.
+
+fn main() -> std::process::ExitCode {
+    nodeplug::cli::main()
+}

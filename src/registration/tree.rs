@@ -1,0 +1,227 @@
+//! What is under the registry directory, as of the latest look at each part of it.
+//!
+//! Invariant: a socket is reported gone only when a look finds it gone or replaced. A look that fails, for
+//! want of descriptors or permission, forgets nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, FileType};
+use std::io;
+use std::ops::Bound;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use super::Generation;
+use crate::rpc::{FileId, SocketFile};
+
+const MAX_SOCKETS: usize = 4096;
+const MAX_DIRECTORIES: usize = 4096;
+/// More junk than this is still ignored, but not listed.
+const MAX_IGNORED: usize = 256;
+
+pub enum Change {
+    /// Replaces any earlier socket at its path.
+    Found(SocketFile, Generation),
+    Gone(PathBuf),
+}
+
+/// What the watcher has to tell people.
+#[derive(Default)]
+pub struct Survey {
+    /// Entries that cannot be plugins, with the reason.
+    pub ignored: Vec<(PathBuf, String)>,
+    pub problems: Vec<String>,
+}
+
+/// The directories that a look enters and leaves behind.
+pub trait Directories {
+    /// Called before the directory is listed, so that nothing created in between is missed.
+    fn enter(&mut self, dir: &Path, id: FileId);
+    fn forget(&mut self, dir: &Path);
+}
+
+pub struct Tree {
+    root: PathBuf,
+    sockets: BTreeMap<PathBuf, SocketFile>,
+    directories: BTreeMap<PathBuf, ()>,
+    ignored: BTreeMap<PathBuf, String>,
+    limit_reached: Option<String>,
+}
+
+/// The findings of one look.
+#[derive(Default)]
+struct Look {
+    present: BTreeSet<PathBuf>,
+    unreadable: Vec<PathBuf>,
+    new_sockets: Vec<(Option<SystemTime>, PathBuf)>,
+    pending: Vec<(PathBuf, FileType)>,
+}
+
+impl Tree {
+    pub fn new(root: PathBuf) -> Self {
+        let (sockets, directories, ignored) = Default::default();
+        Self { root, sockets, directories, ignored, limit_reached: None }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn ignored(&self) -> Vec<(PathBuf, String)> {
+        self.ignored.clone().into_iter().collect()
+    }
+
+    pub fn limit_reached(&self) -> Option<String> {
+        self.limit_reached.clone()
+    }
+
+    /// Looks at `path` and all below it, and returns the removals followed by the arrivals, oldest first.
+    pub fn look(&mut self, path: &Path, watches: &mut impl Directories) -> Vec<Change> {
+        let is_root = path == self.root;
+        if is_root {
+            self.limit_reached = None;
+        } else if !path.parent().is_some_and(|parent| self.directories.contains_key(parent)) {
+            return Vec::new();
+        }
+        for stale in paths_under(&self.ignored, path) {
+            self.ignored.remove(&stale);
+        }
+
+        let mut look = Look::default();
+        // Only the root may be a link to a directory.
+        match if is_root { fs::metadata(path) } else { fs::symlink_metadata(path) } {
+            Ok(metadata) => look.pending.push((path.to_owned(), metadata.file_type())),
+            Err(cause) => self.note_failure(path, &cause, &mut look),
+        }
+        while let Some((path, file_type)) = look.pending.pop() {
+            if let Err(cause) = self.examine(&path, file_type, &mut look, watches) {
+                self.note_failure(&path, &cause, &mut look);
+            }
+        }
+
+        let is_gone = |known: &PathBuf| {
+            !look.present.contains(known) && !look.unreadable.iter().any(|unread| known.starts_with(unread))
+        };
+        for dir in paths_under(&self.directories, path).into_iter().filter(is_gone) {
+            self.directories.remove(&dir);
+            watches.forget(&dir);
+        }
+        let mut changes = Vec::new();
+        for socket in paths_under(&self.sockets, path).into_iter().filter(is_gone) {
+            self.sockets.remove(&socket);
+            changes.push(Change::Gone(socket));
+        }
+        // This order decides which instance of a driver is the newest after a restart.
+        look.new_sockets.sort();
+        changes.extend(look.new_sockets.into_iter().filter_map(|(_, path)| self.adopt(path)));
+        changes
+    }
+
+    fn examine(
+        &mut self,
+        path: &Path,
+        file_type: FileType,
+        look: &mut Look,
+        watches: &mut impl Directories,
+    ) -> io::Result<()> {
+        let hidden =
+            path != self.root && path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"."));
+        if hidden {
+            if !file_type.is_file() {
+                self.ignore(path, "its name begins with a dot; rename it to have it registered");
+            }
+        } else if file_type.is_dir() {
+            self.enter(path, look, watches)?;
+        } else if file_type.is_socket() || file_type.is_symlink() {
+            match fs::metadata(path) {
+                Ok(target) if target.file_type().is_socket() => {
+                    if self.sockets.get(path).is_some_and(|known| known.id() == FileId::from(&target)) {
+                        look.present.insert(path.to_owned());
+                    } else {
+                        look.new_sockets.push((target.modified().ok(), path.to_owned()));
+                    }
+                }
+                Err(cause) if file_type.is_socket() || !is_absence(&cause) => return Err(cause),
+                _ => self.ignore(
+                    path,
+                    "it is a link that does not lead to a socket; point it at one or delete it",
+                ),
+            }
+        } else {
+            self.ignore(path, "it is not a socket; delete it, since a plugin cannot listen at a taken path");
+        }
+        Ok(())
+    }
+
+    fn enter(&mut self, dir: &Path, look: &mut Look, watches: &mut impl Directories) -> io::Result<()> {
+        if self.directories.len() >= MAX_DIRECTORIES && !self.directories.contains_key(dir) {
+            self.refuse_surplus(MAX_DIRECTORIES, "directories");
+            return Ok(());
+        }
+        watches.enter(dir, FileId::from(&fs::metadata(dir)?));
+        self.directories.insert(dir.to_owned(), ());
+        look.present.insert(dir.to_owned());
+        for entry in fs::read_dir(dir)? {
+            let entry = entry?;
+            match entry.file_type() {
+                Ok(file_type) => look.pending.push((entry.path(), file_type)),
+                Err(cause) => self.note_failure(&entry.path(), &cause, look),
+            }
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self, path: PathBuf) -> Option<Change> {
+        if self.sockets.len() >= MAX_SOCKETS {
+            self.refuse_surplus(MAX_SOCKETS, "sockets");
+            return None;
+        }
+        match SocketFile::pin(&path) {
+            Ok(file) => {
+                self.sockets.insert(path, file.clone());
+                Some(Change::Found(file, Generation::next()))
+            }
+            Err(error) => {
+                if !is_absence(&error.cause) {
+                    self.ignore_unreadable(&path, &error.cause);
+                }
+                None
+            }
+        }
+    }
+
+    fn note_failure(&mut self, path: &Path, cause: &io::Error, look: &mut Look) {
+        if !is_absence(cause) {
+            self.ignore_unreadable(path, cause);
+            look.unreadable.push(path.to_owned());
+        }
+    }
+
+    fn ignore_unreadable(&mut self, path: &Path, cause: &io::Error) {
+        self.ignore(path, &format!("it cannot be examined: {cause}; it is tried again on every pass"));
+    }
+
+    fn ignore(&mut self, path: &Path, reason: &str) {
+        if self.ignored.len() < MAX_IGNORED {
+            self.ignored.insert(path.to_owned(), reason.to_owned());
+        }
+    }
+
+    fn refuse_surplus(&mut self, limit: usize, what: &str) {
+        let root = self.root.display();
+        self.limit_reached = Some(format!(
+            "{root} holds more than {limit} {what}, and the rest are ignored; delete unused ones"
+        ));
+    }
+}
+
+fn is_absence(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
+}
+
+/// Paths sort by component, so a subtree is one range.
+fn paths_under<T>(map: &BTreeMap<PathBuf, T>, top: &Path) -> Vec<PathBuf> {
+    let from_top = map.range::<Path, _>((Bound::Included(top), Bound::Unbounded));
+    from_top.map(|(path, _)| path).take_while(|path| path.starts_with(top)).cloned().collect()
+}

@@ -1,0 +1,274 @@
+//! Calls to one process, over one connection that is never redialled.
+
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::IntoRawFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use crossbeam_channel::{Sender, bounded, select};
+use futures_channel::oneshot;
+use futures_util::{StreamExt, TryStreamExt};
+use grpcio::{CallOption, ChannelBuilder, ClientSStreamReceiver, MethodType};
+use protobuf::Message;
+use protobuf::well_known_types::empty::Empty;
+
+use super::{Code, ConnectError, Method, Peer, SocketFile, environment, hangup};
+use crate::text::clipped;
+use crate::threads::Cancel;
+
+const PING_NAME: &str = "a liveness probe";
+
+#[derive(Debug, thiserror::Error)]
+pub enum CallError {
+    #[error("{method} was cancelled")]
+    Cancelled { method: &'static str },
+    #[error("{method} got no answer within {}", humantime::format_duration(*timeout))]
+    TimedOut { method: &'static str, timeout: Duration },
+    #[error("{method} failed with gRPC status {code}: {message}")]
+    Status { method: &'static str, code: Code, message: String },
+    #[error("the reply to {method} is malformed: {cause}")]
+    Malformed { method: &'static str, cause: String },
+}
+
+impl CallError {
+    fn new(method: &'static str, timeout: Option<Duration>, error: grpcio::Error) -> Self {
+        match (error, timeout) {
+            (grpcio::Error::RpcFailure(status), Some(timeout))
+                if status.code() == Code::DEADLINE_EXCEEDED =>
+            {
+                Self::TimedOut { method, timeout }
+            }
+            (grpcio::Error::RpcFailure(status), _) => {
+                Self::Status { method, code: status.code(), message: clipped(status.message()) }
+            }
+            (other, _) => Self::Status { method, code: Code::UNAVAILABLE, message: other.to_string() },
+        }
+    }
+
+    pub fn has_code(&self, wanted: Code) -> bool {
+        matches!(self, Self::Status { code, .. } if *code == wanted)
+    }
+
+    /// Whether the peer is absent, silent or not ready, as opposed to having given a bad answer.
+    pub fn is_unanswered(&self) -> bool {
+        matches!(self, Self::Cancelled { .. } | Self::TimedOut { .. }) || self.has_code(Code::UNAVAILABLE)
+    }
+}
+
+pub enum StreamItem {
+    Message(Unacknowledged),
+    End(Result<(), CallError>),
+}
+
+/// An encoded message. Its stream delivers nothing more until this is dropped.
+pub struct Unacknowledged {
+    pub bytes: Vec<u8>,
+    _resume: oneshot::Sender<()>,
+}
+
+/// Dropping the last clone closes the connection, and so ends its streams.
+#[derive(Clone)]
+pub struct Connection(Arc<Open>);
+
+struct Open {
+    client: grpcio::Client,
+    stream: Arc<UnixStream>,
+    file: SocketFile,
+    peer: Peer,
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        // It fails only if the peer has already gone.
+        let _ = self.stream.shutdown(Shutdown::Both);
+    }
+}
+
+impl Connection {
+    pub const MAX_PLUGIN_MESSAGE: i32 = 64 << 20;
+    /// Only a device list may be larger: a small message can take many times its size once decoded.
+    const MAX_PLUGIN_REPLY: usize = 4 << 20;
+
+    /// Connects to this very file, giving its process `patience` to begin listening.
+    pub fn to_file(file: &SocketFile, patience: Duration, cancel: &Cancel) -> Result<Self, ConnectError> {
+        ConnectError::retry(patience, cancel, || Self::open(file.clone(), Self::MAX_PLUGIN_MESSAGE))
+    }
+
+    /// Connects to whichever socket is at `path` or appears there within `patience`.
+    pub fn to_path(path: &Path, patience: Duration, cancel: &Cancel) -> Result<Self, ConnectError> {
+        ConnectError::retry(patience, cancel, || Self::open(SocketFile::pin(path)?, Self::MAX_PLUGIN_MESSAGE))
+    }
+
+    /// Connects at once, with no limit on the size of replies: a daemon's lists sum up all its plugins.
+    pub fn to_daemon(path: &Path) -> Result<Self, ConnectError> {
+        Self::open(SocketFile::pin(path)?, i32::MAX)
+    }
+
+    fn open(file: SocketFile, max_message: i32) -> Result<Self, ConnectError> {
+        let stream = file.connect()?;
+        let failed = |cause| ConnectError::new(file.path(), cause);
+        let peer = Peer::of(&stream).map_err(failed)?;
+        let descriptor = stream.try_clone().map_err(failed)?.into_raw_fd();
+        let builder = ChannelBuilder::new(environment())
+            // Servers built on tonic reset streams whose authority is a path.
+            .default_authority("localhost")
+            .max_receive_message_len(max_message);
+        // SAFETY: the descriptor is a connected, non-blocking socket, and gRPC becomes its only owner.
+        let channel = unsafe { builder.connect_from_fd("localhost", descriptor) };
+        Ok(Self(Arc::new(Open {
+            client: grpcio::Client::new(channel),
+            stream: Arc::new(stream),
+            file,
+            peer,
+        })))
+    }
+
+    pub fn file(&self) -> &SocketFile {
+        &self.0.file
+    }
+
+    pub fn peer(&self) -> Peer {
+        self.0.peer
+    }
+
+    /// Makes a unary call to a plugin, blocking until its reply, `timeout` or `cancel`.
+    pub fn call<Request: Message, Reply: Message>(
+        &self,
+        method: &Method<Request, Reply>,
+        request: &Request,
+        timeout: Duration,
+        cancel: &Cancel,
+    ) -> Result<Reply, CallError> {
+        self.call_with_limit(method, request, timeout, cancel, Self::MAX_PLUGIN_REPLY)
+    }
+
+    pub fn call_with_limit<Request: Message, Reply: Message>(
+        &self,
+        method: &Method<Request, Reply>,
+        request: &Request,
+        timeout: Duration,
+        cancel: &Cancel,
+        max_reply: usize,
+    ) -> Result<Reply, CallError> {
+        let name = method.name();
+        let exchange = async {
+            let mut replies = self.start(method, request, Some(timeout))?;
+            Ok((replies.try_next().await?, replies.try_next().await?))
+        };
+        let replies = block_on(exchange, cancel)
+            .ok_or(CallError::Cancelled { method: name })?
+            .map_err(|error| CallError::new(name, Some(timeout), error))?;
+        let reply = match replies {
+            (Some(bytes), None) if bytes.len() > max_reply => {
+                Err(format!("it has {} bytes, and the limit is {max_reply}", bytes.len()))
+            }
+            (Some(bytes), None) => Reply::parse_from_bytes(&bytes).map_err(|cause| cause.to_string()),
+            _ => Err("it does not hold exactly one message".to_owned()),
+        };
+        reply.map_err(|cause| CallError::Malformed { method: name, cause })
+    }
+
+    /// Opens a server stream. `deliver` must not block, and gets exactly one [`StreamItem::End`].
+    pub fn subscribe<Request: Message, Reply>(
+        &self,
+        method: &Method<Request, Reply>,
+        request: &Request,
+        deliver: impl Fn(StreamItem) + Send + 'static,
+    ) {
+        let name = method.name();
+        let started = self.start(method, request, None);
+        self.0.client.spawn(async move {
+            let end = match started {
+                Err(error) => Err(error),
+                Ok(mut replies) => loop {
+                    match replies.next().await {
+                        Some(Ok(bytes)) => {
+                            let (resume, acknowledged) = oneshot::channel();
+                            deliver(StreamItem::Message(Unacknowledged { bytes, _resume: resume }));
+                            let _ = acknowledged.await;
+                        }
+                        Some(Err(error)) => break Err(error),
+                        None => break Ok(()),
+                    }
+                },
+            };
+            deliver(StreamItem::End(end.map_err(|error| CallError::new(name, None, error))));
+        });
+    }
+
+    /// Finds out whether a gRPC server answers, blocking until it does, `timeout` or `cancel`.
+    pub fn ping(&self, timeout: Duration, cancel: &Cancel) -> Result<(), CallError> {
+        block_on(self.start_ping(timeout), cancel).unwrap_or(Err(CallError::Cancelled { method: PING_NAME }))
+    }
+
+    /// Like [`Self::ping`], but takes no thread. `report` must not block.
+    pub fn ping_then(&self, timeout: Duration, report: impl FnOnce(Result<(), CallError>) + Send + 'static) {
+        let answer = self.start_ping(timeout);
+        self.0.client.spawn(async { report(answer.await) });
+    }
+
+    /// Calls a method that no plugin has, which the plugin's gRPC library answers without involving the
+    /// plugin. HTTP/2 pings would not do: Go servers hang up on a client that pings within five minutes.
+    fn start_ping(&self, timeout: Duration) -> impl Future<Output = Result<(), CallError>> + use<> {
+        const PING: Method<Empty, Empty> = Method::at("/nodeplug.v1.Liveness/Ping");
+        let started = self.start(&PING, &Empty::new(), Some(timeout));
+        async move {
+            let answer = async { started?.try_next().await }.await;
+            match answer.map_err(|error| CallError::new(PING_NAME, Some(timeout), error)) {
+                Err(error) if error.is_unanswered() => Err(error),
+                _ => Ok(()),
+            }
+        }
+    }
+
+    /// Runs `callback`, which must not block, once either side closes the connection. Call it only once.
+    pub fn on_close(&self, callback: impl FnOnce() + Send + 'static) -> io::Result<()> {
+        hangup::watch(&self.0.stream, Box::new(callback))
+    }
+
+    /// Unary calls are read as streams too, which is the same on the wire: grpcio's unary reader panics
+    /// when a server answers OK with no message.
+    fn start<Request: Message, Reply>(
+        &self,
+        method: &Method<Request, Reply>,
+        request: &Request,
+        timeout: Option<Duration>,
+    ) -> grpcio::Result<ClientSStreamReceiver<Vec<u8>>> {
+        let options =
+            timeout.map_or_else(CallOption::default, |timeout| CallOption::default().timeout(timeout));
+        self.0.client.server_streaming(
+            &method.raw(MethodType::ServerStreaming),
+            &request.write_to_bytes()?,
+            options,
+        )
+    }
+}
+
+/// Polls `future` on this thread. Returns `None` once cancelled; dropping the future then ends its call.
+fn block_on<T>(future: impl Future<Output = T>, cancel: &Cancel) -> Option<T> {
+    struct Alarm(Sender<()>);
+    impl Wake for Alarm {
+        fn wake(self: Arc<Self>) {
+            let _ = self.0.try_send(());
+        }
+    }
+
+    let (alarm, woken) = bounded(1);
+    let waker = Waker::from(Arc::new(Alarm(alarm)));
+    let mut future = pin!(future);
+    while !cancel.is_cancelled() {
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return Some(output);
+        }
+        select! {
+            recv(woken) -> _ => {}
+            recv(cancel.signal()) -> _ => {}
+        }
+    }
+    None
+}

@@ -1,0 +1,67 @@
+//! gRPC over Unix sockets. Futures and grpcio's types stay inside this module.
+//!
+//! We connect and accept ourselves and give gRPC the descriptor. Its own dialler would reuse the connection
+//! to a replaced socket's old process, and its own listener would unlink a live kubelet's socket.
+
+mod client;
+mod hangup;
+mod server;
+mod socket;
+
+use std::io::Read;
+use std::marker::PhantomData;
+use std::sync::{Arc, OnceLock};
+
+use grpcio::{EnvBuilder, Environment, GrpcSlice, Marshaller, MethodType};
+
+pub use client::{CallError, Connection, StreamItem, Unacknowledged};
+pub use grpcio::RpcStatusCode as Code;
+pub use server::{Feed, Server, Service, Status};
+pub use socket::{ConnectError, FileId, Peer, SocketFile, sockets_in};
+
+#[allow(missing_docs, clippy::all, reason = "generated")]
+pub mod protos {
+    include!(concat!(env!("OUT_DIR"), "/protos/mod.rs"));
+}
+
+/// A gRPC method and its message types. `build.rs` makes one for each method in `protos/`.
+pub struct Method<Request, Reply> {
+    path: &'static str,
+    types: PhantomData<fn(Request) -> Reply>,
+}
+
+impl<Request, Reply> Method<Request, Reply> {
+    pub const fn at(path: &'static str) -> Self {
+        Self { path, types: PhantomData }
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.path.rsplit_once('/').map_or(self.path, |(_, name)| name)
+    }
+
+    /// Messages cross grpcio as bytes, so that pool threads decode them.
+    fn raw(&self, ty: MethodType) -> grpcio::Method<Vec<u8>, Vec<u8>> {
+        let bytes = || Marshaller {
+            ser: |message: &Vec<u8>, slice| {
+                *slice = GrpcSlice::from(message.as_slice());
+                Ok(())
+            },
+            de: |mut reader| {
+                let mut message = Vec::new();
+                reader.read_to_end(&mut message).map_err(|cause| grpcio::Error::Codec(cause.into()))?;
+                Ok(message)
+            },
+        };
+        grpcio::Method { ty, name: self.path, req_mar: bytes(), resp_mar: bytes() }
+    }
+}
+
+/// One completion thread serves the process, because it only forwards to channels.
+fn environment() -> Arc<Environment> {
+    static ENVIRONMENT: OnceLock<Arc<Environment>> = OnceLock::new();
+    let start = || {
+        grpcio::redirect_log();
+        Arc::new(EnvBuilder::new().cq_count(1).name_prefix("grpc").build())
+    };
+    ENVIRONMENT.get_or_init(start).clone()
+}

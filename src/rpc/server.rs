@@ -1,0 +1,189 @@
+//! Serves gRPC on a Unix socket, with each request handled on a pool thread.
+
+use std::os::fd::IntoRawFd;
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
+use std::{fs, io};
+
+use futures_channel::{mpsc, oneshot};
+use futures_util::{SinkExt, StreamExt};
+use grpcio::{ChannelBuilder, MethodType, RpcStatus, ServerBuilder, ServiceBuilder, WriteFlags};
+use protobuf::Message;
+
+use super::{Code, Method, SocketFile, environment, socket};
+use crate::text::clipped;
+use crate::threads::{Cancel, CancelOnDrop, NoAnswer, Pool, spawn_owner};
+
+const MAX_REQUEST_BYTES: i32 = 1 << 20;
+
+/// Why a request failed.
+#[derive(Debug)]
+pub struct Status(RpcStatus);
+
+impl Status {
+    pub fn new(code: Code, message: impl ToString) -> Self {
+        // The message travels in a header, and clients drop headers over 8 KiB.
+        Self(RpcStatus::with_message(code, clipped(&message.to_string())))
+    }
+}
+
+impl From<NoAnswer> for Status {
+    fn from(error: NoAnswer) -> Self {
+        Self::new(Code::INTERNAL, error)
+    }
+}
+
+/// The sending side of a server stream. Dropping it ends the stream.
+pub struct Feed(mpsc::Sender<Vec<u8>>);
+
+impl Feed {
+    /// Queues a message without blocking. False means that the client has gone or has stopped reading.
+    pub fn send(&mut self, message: &impl Message) -> bool {
+        message.write_to_bytes().is_ok_and(|bytes| self.send_encoded(bytes))
+    }
+
+    pub fn send_encoded(&mut self, message: Vec<u8>) -> bool {
+        self.0.try_send(message).is_ok()
+    }
+}
+
+/// The methods that one socket serves.
+pub struct Service {
+    methods: ServiceBuilder,
+    pool: Pool,
+    admitted: Arc<AtomicU32>,
+}
+
+impl Service {
+    /// How many unary requests may be under way on one socket.
+    pub const MAX_REQUESTS: u32 = 1024;
+
+    pub fn new(pool: &Pool) -> Self {
+        Self { methods: ServiceBuilder::new(), pool: pool.clone(), admitted: Arc::default() }
+    }
+
+    pub fn unary<Request: Message, Reply: Message>(
+        mut self,
+        method: &Method<Request, Reply>,
+        handler: impl Fn(Request) -> Result<Reply, Status> + Send + Sync + 'static,
+    ) -> Self {
+        let answer = Arc::new(move |bytes: Vec<u8>| {
+            let malformed =
+                |cause| Status::new(Code::INVALID_ARGUMENT, format!("malformed request: {cause}"));
+            let reply = handler(Request::parse_from_bytes(&bytes).map_err(malformed)?)?;
+            reply.write_to_bytes().map_err(|cause| Status::new(Code::INTERNAL, cause))
+        });
+        let (pool, admitted) = (self.pool.clone(), self.admitted.clone());
+        self.methods =
+            self.methods.add_unary_handler(&method.raw(MethodType::Unary), move |call, bytes, sink| {
+                if admitted
+                    .fetch_update(SeqCst, SeqCst, |n| (n < Self::MAX_REQUESTS).then_some(n + 1))
+                    .is_err()
+                {
+                    let message = format!("{} requests are under way; try again shortly", Self::MAX_REQUESTS);
+                    let refused = sink.fail(Status::new(Code::RESOURCE_EXHAUSTED, message).0);
+                    return call.spawn(async { drop(refused.await) });
+                }
+                let (answer, admitted) = (answer.clone(), admitted.clone());
+                let (finish, finished) = oneshot::channel();
+                pool.run(
+                    move || answer(bytes),
+                    move |result| {
+                        admitted.fetch_sub(1, SeqCst);
+                        let _ = finish
+                            .send(result.unwrap_or_else(|cause| Err(Status::new(Code::INTERNAL, cause))));
+                    },
+                );
+                call.spawn(async {
+                    // Sending fails only when the client has gone.
+                    let _ = match finished.await {
+                        Ok(Ok(reply)) => sink.success(reply).await,
+                        Ok(Err(status)) => sink.fail(status.0).await,
+                        Err(oneshot::Canceled) => Ok(()),
+                    };
+                });
+            });
+        self
+    }
+
+    /// Serves a stream whose request carries nothing. `opened` must not block.
+    pub fn stream<Request, Reply>(
+        mut self,
+        method: &Method<Request, Reply>,
+        opened: impl Fn(Feed) + Clone + Send + 'static,
+    ) -> Self {
+        let method = method.raw(MethodType::ServerStreaming);
+        self.methods = self.methods.add_server_streaming_handler(&method, move |call, _, mut sink| {
+            let (feed, mut messages) = mpsc::channel(16);
+            opened(Feed(feed));
+            call.spawn(async move {
+                while let Some(message) = messages.next().await {
+                    if sink.send((message, WriteFlags::default())).await.is_err() {
+                        return;
+                    }
+                }
+                let _ = sink.close().await;
+            });
+        });
+        self
+    }
+
+    /// Listens at `path`, where nothing may exist, on a socket file with `mode`.
+    pub fn serve(self, path: &Path, mode: u32) -> io::Result<Server> {
+        let limits =
+            ChannelBuilder::new(environment()).max_receive_message_len(MAX_REQUEST_BYTES).build_args();
+        let mut server = ServerBuilder::new(environment())
+            .channel_args(limits)
+            // Further calls queue inside gRPC; the default of 1,024 slots only costs memory.
+            .requests_slot_per_cq(8)
+            .register_service(self.methods.build())
+            .build()
+            .map_err(io::Error::other)?;
+        server.start();
+
+        let listener = Arc::new(socket::listen(path, mode)?);
+        let file = SocketFile::pin(path).map_err(|error| error.cause)?;
+        let (running, stopped) = Cancel::pair();
+        let handle = Server { file, listener: listener.clone(), running: Some(running) };
+        spawn_owner("accept", move || accept(&listener, server, &stopped))?;
+        Ok(handle)
+    }
+}
+
+fn accept(listener: &UnixListener, mut server: grpcio::Server, stopped: &Cancel) {
+    while !stopped.is_cancelled() {
+        match listener.accept().and_then(|(stream, _)| stream.set_nonblocking(true).map(|()| stream)) {
+            // SAFETY: the descriptor is a connected, non-blocking socket, and gRPC becomes its only owner.
+            Ok(stream) => unsafe { server.add_channel_from_fd(stream.into_raw_fd()) },
+            // Out of descriptors, most likely. The connection waits in the queue.
+            Err(_) => stopped.sleep(Duration::from_millis(100)),
+        }
+    }
+}
+
+/// Dropping it closes its connections and removes its socket file, unless that was replaced.
+pub struct Server {
+    file: SocketFile,
+    listener: Arc<UnixListener>,
+    running: Option<CancelOnDrop>,
+}
+
+impl Server {
+    pub fn file(&self) -> &SocketFile {
+        &self.file
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if self.file.is_in_place() {
+            let _ = fs::remove_file(self.file.path());
+        }
+        self.running = None;
+        // This wakes the thread that is blocked in `accept`.
+        let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
+    }
+}

@@ -1,0 +1,208 @@
+//! `nodeplug share`: a device plugin that offers the host's device files. Any host can run it, kubelet too.
+
+mod offer;
+
+use std::fs;
+use std::hash::{BuildHasher, RandomState};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use crossbeam_channel::{Receiver, Sender, select, tick, unbounded};
+use glob::Pattern;
+
+use crate::layout::HOST_SOCKET;
+use crate::rpc::protos::device_plugin::{
+    ALLOCATE, AllocateRequest, AllocateResponse, DevicePluginOptions, GET_DEVICE_PLUGIN_OPTIONS,
+    LIST_AND_WATCH, REGISTER, RegisterRequest,
+};
+use crate::rpc::{Code, Connection, Feed, Server, Service, SocketFile, Status, sockets_in};
+use crate::threads::{Cancel, Pool, ask, tell};
+use offer::Offer;
+
+/// Longer than the 10 s that kubelet gives itself to connect back.
+const REGISTER_TIMEOUT: Duration = Duration::from_secs(15);
+
+pub struct Config {
+    pub resource: String,
+    pub globs: Vec<Pattern>,
+    pub count: u32,
+    pub device_plugins_dir: PathBuf,
+    pub period: Duration,
+}
+
+enum Message {
+    Watch(Feed),
+    Offer(Sender<Offer>),
+    /// With the host's socket, if the host accepted us.
+    Registered(Result<SocketFile>),
+}
+
+enum Registration {
+    Due,
+    UnderWay,
+    With(SocketFile),
+}
+
+struct Share<'a> {
+    config: &'a Config,
+    socket_name: String,
+    offer: Offer,
+    feeds: Vec<Feed>,
+    server: Option<Server>,
+    registration: Registration,
+    last_problem: String,
+    inbox: Sender<Message>,
+    pool: Pool,
+}
+
+/// Runs until `stop` is ready, and then removes its socket.
+pub fn run(config: &Config, stop: &Receiver<()>) {
+    let (inbox, messages) = unbounded();
+    let prefix = socket_prefix(&config.resource);
+    remove_dead_sockets(&config.device_plugins_dir, &prefix);
+    let mut share = Share {
+        config,
+        // Random, so that two instances can overlap even when both are PID 1 of a container.
+        socket_name: format!("{prefix}{:08x}.sock", RandomState::new().hash_one(&prefix) as u32),
+        offer: Offer::default(),
+        feeds: Vec::new(),
+        server: None,
+        registration: Registration::Due,
+        last_problem: String::new(),
+        inbox,
+        pool: Pool::new("share", 16),
+    };
+    // Polling suits /dev: inotify would wake us whenever anything opens a file there.
+    let ticks = tick(config.period);
+    share.refresh();
+    loop {
+        select! {
+            recv(ticks) -> _ => share.refresh(),
+            recv(messages) -> message => message.into_iter().for_each(|message| share.handle(message)),
+            recv(stop) -> _ => return,
+        }
+    }
+}
+
+impl Share<'_> {
+    fn handle(&mut self, message: Message) {
+        match message {
+            Message::Watch(mut feed) => {
+                if feed.send(&self.offer.list()) {
+                    self.feeds.push(feed);
+                }
+            }
+            Message::Offer(reply) => tell(&reply, self.offer.clone()),
+            Message::Registered(Ok(host)) => {
+                log::info!("registered {} with {}", self.config.resource, host.path().display());
+                self.last_problem.clear();
+                self.registration = Registration::With(host);
+            }
+            Message::Registered(Err(error)) => {
+                self.complain(&error);
+                self.registration = Registration::Due;
+            }
+        }
+    }
+
+    fn refresh(&mut self) {
+        let offer = Offer::scan(&self.config.globs, self.config.count);
+        if offer != self.offer {
+            match &offer.paths()[..] {
+                [] => log::warn!(
+                    "no device file matches; {} is empty until one is plugged in",
+                    self.config.resource
+                ),
+                paths => log::info!("offering {} as {}", paths.join(", "), self.config.resource),
+            }
+            let list = offer.list();
+            self.feeds.retain_mut(|feed| feed.send(&list));
+            self.offer = offer;
+        }
+        if let Err(error) = self.keep_registered() {
+            self.complain(&error);
+        }
+    }
+
+    /// A host that restarts unlinks our socket and replaces its own. Either sign is enough.
+    fn keep_registered(&mut self) -> Result<()> {
+        let listening = self.server.as_ref().is_some_and(|server| server.file().is_in_place());
+        match &self.registration {
+            Registration::UnderWay => return Ok(()),
+            Registration::With(host) if listening && host.is_in_place() => return Ok(()),
+            _ => self.registration = Registration::Due,
+        }
+        let dir = &self.config.device_plugins_dir;
+        if !listening {
+            self.feeds.clear();
+            self.server = None;
+            let socket = dir.join(&self.socket_name);
+            let server = self.service().serve(&socket, 0o777);
+            self.server = Some(server.with_context(|| format!("cannot listen on {}", socket.display()))?);
+        }
+        let request = RegisterRequest {
+            version: "v1beta1".to_owned(),
+            endpoint: self.socket_name.clone(),
+            resource_name: self.config.resource.clone(),
+            ..Default::default()
+        };
+        let (host, inbox) = (dir.join(HOST_SOCKET), self.inbox.clone());
+        self.registration = Registration::UnderWay;
+        self.pool.run(
+            move || register(&host, &request),
+            move |result| tell(&inbox, Message::Registered(result.unwrap_or_else(|cause| Err(cause.into())))),
+        );
+        Ok(())
+    }
+
+    fn service(&self) -> Service {
+        let (watchers, allocations, resource) =
+            (self.inbox.clone(), self.inbox.clone(), self.config.resource.clone());
+        Service::new(&self.pool)
+            .unary(&GET_DEVICE_PLUGIN_OPTIONS, |_| Ok(DevicePluginOptions::new()))
+            .stream(&LIST_AND_WATCH, move |feed| tell(&watchers, Message::Watch(feed)))
+            .unary(&ALLOCATE, move |request| {
+                allocate(&ask("share", &allocations, Message::Offer)?, &resource, &request)
+            })
+    }
+
+    fn complain(&mut self, error: &anyhow::Error) {
+        let problem = format!("{error:#}");
+        if problem != self.last_problem {
+            log::warn!(
+                "{problem}; check that the host runs with this --root-dir, and that we may write there (retrying)"
+            );
+            self.last_problem = problem;
+        }
+    }
+}
+
+fn register(host: &Path, request: &RegisterRequest) -> Result<SocketFile> {
+    let connection = Connection::to_path(host, Duration::ZERO, &Cancel::never())?;
+    connection.call(&REGISTER, request, REGISTER_TIMEOUT, &Cancel::never())?;
+    Ok(connection.file().clone())
+}
+
+fn allocate(offer: &Offer, resource: &str, request: &AllocateRequest) -> Result<AllocateResponse, Status> {
+    let responses =
+        request.container_requests.iter().map(|container| offer.allocate(resource, &container.device_ids));
+    let container_responses =
+        responses.collect::<Result<_, _>>().map_err(|error| Status::new(Code::NOT_FOUND, error))?;
+    Ok(AllocateResponse { container_responses, ..Default::default() })
+}
+
+/// Short, because kubelet cannot reach a socket whose path exceeds 107 bytes.
+fn socket_prefix(resource: &str) -> String {
+    format!("share-{:.20}-", resource.rsplit('/').next().unwrap_or_default())
+}
+
+/// Clears away what killed predecessors left, which would otherwise pile up until the host restarts.
+fn remove_dead_sockets(dir: &Path, prefix: &str) {
+    for (socket, _) in sockets_in(dir).unwrap_or_default() {
+        let ours = socket.file_name().is_some_and(|name| name.to_string_lossy().starts_with(prefix));
+        if ours && SocketFile::listener_at(&socket).is_err_and(|error| error.nobody_listens()) {
+            let _ = fs::remove_file(socket);
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! Keeps text from plugins and users harmless in logs and on terminals.
+
+/// Spells out control characters and direction overrides, so that text cannot forge a line or a column.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            safe.extend(character.escape_default());
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
+
+/// Cuts text to a size that is safe to keep and to repeat.
+pub fn clipped(text: &str) -> String {
+    const MAX_CHARACTERS: usize = 1024;
+    match text.char_indices().nth(MAX_CHARACTERS) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+/// Whether `text` is at most `max` ASCII letters and digits, with `-`, `_` or `.` allowed between them.
+pub fn is_label(text: &str, max: usize) -> bool {
+    let alphanumeric = |c: char| c.is_ascii_alphanumeric();
+    text.len() <= max
+        && text.starts_with(alphanumeric)
+        && text.ends_with(alphanumeric)
+        && text.chars().all(|c| alphanumeric(c) || "-_.".contains(c))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_dangerous_characters_are_spelled_out() {
+        assert_eq!(printable("é 'a' \\ b"), "é 'a' \\ b");
+        assert_eq!(printable("a\n\t\x1b[2J\u{202e}"), "a\\n\\t\\u{1b}[2J\\u{202e}");
+    }
+
+    #[test]
+    fn clipping_keeps_whole_characters() {
+        assert_eq!(clipped(&"é".repeat(1024)), "é".repeat(1024));
+        assert_eq!(clipped(&"é".repeat(1025)), "é".repeat(1024) + "...");
+    }
+}

@@ -1,0 +1,55 @@
+use std::time::{Duration, Instant};
+
+/// Waits that double from `first` up to `longest`.
+#[derive(Clone, Copy, Debug)]
+pub struct Backoff {
+    pub first: Duration,
+    pub longest: Duration,
+}
+
+impl Backoff {
+    /// The wait after this many failures in a row. No failure means no wait.
+    pub fn after(self, failures: u32) -> Duration {
+        match failures.checked_sub(1) {
+            Some(doublings) => self.first.saturating_mul(2u32.saturating_pow(doublings)).min(self.longest),
+            None => Duration::ZERO,
+        }
+    }
+}
+
+/// Paces the re-opening of something that should last: at once at first, and slower while it keeps ending.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Streak(u32);
+
+impl Streak {
+    const HAS_LASTED: Duration = Duration::from_secs(10);
+
+    /// Counts an end or a failed attempt, and returns the wait before the next attempt.
+    pub fn next_wait(&mut self, backoff: Backoff, opened_at: Option<Instant>) -> Duration {
+        let earlier = if opened_at.is_some_and(|at| at.elapsed() >= Self::HAS_LASTED) { 0 } else { self.0 };
+        self.0 = earlier.saturating_add(1);
+        backoff.after(earlier)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn waits_double_up_to_the_cap() {
+        let backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(122) };
+        let waits = [0, 1, 2, 3, 8, 9, u32::MAX].map(|failures| backoff.after(failures).as_millis());
+        assert_eq!(waits, [0, 500, 1000, 2000, 64_000, 122_000, 122_000]);
+    }
+
+    #[test]
+    fn a_streak_ends_with_something_that_lasted() {
+        let backoff = Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(60) };
+        let (just_now, long_ago) = (Some(Instant::now()), Some(Instant::now() - Streak::HAS_LASTED));
+        let mut streak = Streak::default();
+        let waits =
+            [just_now, None, just_now, long_ago, None].map(|at| streak.next_wait(backoff, at).as_secs());
+        assert_eq!(waits, [0, 1, 2, 0, 1]);
+    }
+}

@@ -1,0 +1,56 @@
+//! Wall-clock times for people and JSON. No decision depends on one.
+
+use std::fmt;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Timestamp(SystemTime);
+
+impl Timestamp {
+    pub fn now() -> Self {
+        SystemTime::now().into()
+    }
+
+    /// When `deadline` falls, or now if it has passed.
+    pub fn of_deadline(deadline: Instant) -> Self {
+        (SystemTime::now() + deadline.saturating_duration_since(Instant::now())).into()
+    }
+
+    pub fn age(self) -> Duration {
+        self.0.elapsed().unwrap_or_default()
+    }
+
+    pub fn remaining(self) -> Duration {
+        self.0.duration_since(SystemTime::now()).unwrap_or_default()
+    }
+}
+
+impl From<SystemTime> for Timestamp {
+    /// A file can carry any time, but RFC 3339 output covers only 1970 to 9999.
+    fn from(time: SystemTime) -> Self {
+        Self(time.clamp(UNIX_EPOCH, UNIX_EPOCH + Duration::from_secs(253_402_300_799)))
+    }
+}
+
+impl fmt::Display for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_rfc3339_millis(self.0).fmt(f)
+    }
+}
+
+impl From<Timestamp> for String {
+    fn from(time: Timestamp) -> Self {
+        time.to_string()
+    }
+}
+
+impl TryFrom<String> for Timestamp {
+    type Error = humantime::TimestampError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        humantime::parse_rfc3339(&text).map(Self)
+    }
+}

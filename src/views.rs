@@ -1,0 +1,114 @@
+//! The objects that clients see. Their JSON is a promise: add fields, and never change or drop one.
+
+use serde::{Deserialize, Serialize};
+
+use crate::timestamp::Timestamp;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PluginState {
+    Registering,
+    Registered,
+    /// Registered, but not able to serve.
+    Unavailable,
+    /// The handshake failed, and the plugin has not been told.
+    Failed,
+    Refused,
+    /// A socket in `device-plugins/` that no registered plugin accounts for.
+    Unregistered,
+    Ignored,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Route {
+    /// A socket under `plugins_registry/`.
+    Watcher,
+    /// A call to `device-plugins/kubelet.sock`.
+    RegisterCall,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PluginView {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub plugin_type: String,
+    pub state: PluginState,
+    /// Whether this is the instance of its name that is in use.
+    pub active: bool,
+    /// Whether it could serve, but a newer instance does.
+    pub standby: bool,
+    pub route: Route,
+    pub socket: String,
+    pub endpoint: String,
+    pub versions: Vec<String>,
+    /// The one of `versions` that is in use.
+    pub version: Option<String>,
+    pub pid: Option<i32>,
+    pub since: Timestamp,
+    pub error: Option<String>,
+    pub failures: u32,
+    pub next_retry: Option<Timestamp>,
+    /// What the plugin said about itself, which depends on its type.
+    pub details: serde_json::Value,
+}
+
+impl PluginView {
+    /// A socket about which nothing else is known.
+    pub fn new(socket: &std::path::Path, route: Route, state: PluginState, since: Timestamp) -> Self {
+        let socket = socket.display().to_string();
+        Self {
+            name: String::new(),
+            plugin_type: String::new(),
+            state,
+            active: false,
+            standby: false,
+            route,
+            endpoint: socket.clone(),
+            socket,
+            versions: Vec::new(),
+            version: None,
+            pid: None,
+            since,
+            error: None,
+            failures: 0,
+            next_retry: None,
+            details: serde_json::Value::Null,
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ResourceView {
+    pub name: String,
+    pub capacity: usize,
+    pub allocatable: usize,
+    /// Whether a plugin serves the resource.
+    pub active: bool,
+    /// When an inactive resource is forgotten.
+    pub expires: Option<Timestamp>,
+    pub devices: Vec<DeviceView>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DeviceView {
+    pub id: String,
+    pub healthy: bool,
+    pub numa_nodes: Vec<i64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct StatusView {
+    pub version: String,
+    pub pid: u32,
+    pub started: Timestamp,
+    pub root_dir: String,
+    pub registered_plugins: usize,
+    pub resources: usize,
+    pub capacity: usize,
+    pub allocatable: usize,
+    /// One line for each thing that an operator should look at.
+    pub attention: Vec<String>,
+}
