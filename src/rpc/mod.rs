@@ -35,6 +35,10 @@ impl<Request, Reply> Method<Request, Reply> {
         Self { path, types: PhantomData }
     }
 
+    pub fn path(&self) -> &'static str {
+        self.path
+    }
+
     pub fn name(&self) -> &'static str {
         self.path.rsplit_once('/').map_or(self.path, |(_, name)| name)
     }

@@ -65,6 +65,7 @@ pub fn run(config: &Config, stop: &Receiver<()>) {
         config,
         // Random, so that two instances can overlap even when both are PID 1 of a container.
         socket_name: format!("{prefix}{:08x}.sock", RandomState::new().hash_one(&prefix) as u32),
+        // No scan gives a count of zero, so the first one is announced even if it finds nothing.
         offer: Offer::default(),
         feeds: Vec::new(),
         server: None,

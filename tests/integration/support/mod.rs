@@ -1,0 +1,52 @@
+mod host;
+mod plugin;
+mod process;
+
+use std::fmt::Debug;
+use std::path::Path;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
+
+pub use host::Host;
+pub use plugin::Fake;
+pub use process::{Process, Run, nodeplug};
+
+pub const GPU: &str = "example.com/gpu";
+pub const PATIENCE: Duration = Duration::from_secs(30);
+/// Leaves everything to events: no pass, retry or rescan happens within a test.
+pub const NO_PASSES: &str = "--reconcile-period=1h";
+
+/// Looks until what it sees satisfies `holds`, and returns that.
+#[track_caller]
+pub fn eventually<T: Debug>(mut look: impl FnMut() -> T, holds: impl Fn(&T) -> bool) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let seen = look();
+        if holds(&seen) {
+            return seen;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting; last seen: {seen:#?}");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[track_caller]
+pub fn until(look: impl FnMut() -> bool) {
+    eventually(look, |holds| *holds);
+}
+
+#[track_caller]
+pub fn assert_mentions(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in: {text}");
+    }
+}
+
+pub fn set_modified(file: &Path, seconds: i64) {
+    let time = Timespec { tv_sec: seconds, tv_nsec: 0 };
+    utimensat(CWD, file, &Timestamps { last_access: time, last_modification: time }, AtFlags::empty())
+        .unwrap();
+}

@@ -1,0 +1,86 @@
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::eventually;
+
+#[derive(Debug, PartialEq)]
+pub struct Run {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+fn command(arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_nodeplug"));
+    command.args(arguments).env_remove("RUST_LOG");
+    command
+}
+
+pub fn nodeplug(arguments: &[&str]) -> Run {
+    let output = command(arguments).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Run { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+}
+
+/// A running `nodeplug`, killed when dropped.
+pub struct Process {
+    child: Child,
+    output: PathBuf,
+}
+
+impl Process {
+    pub fn spawn(arguments: &[&str], dir: &Path) -> Self {
+        let (file, output): (File, _) = tempfile::NamedTempFile::new_in(dir).unwrap().keep().unwrap();
+        Self {
+            child: command(arguments).stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap(),
+            output,
+        }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn output(&self) -> String {
+        fs::read_to_string(&self.output).unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn says(&self, text: &str) {
+        eventually(|| self.output(), |output| output.contains(text));
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Returns once no thread of the process runs.
+    pub fn freeze(&self) {
+        self.signal(Signal::STOP);
+        let status = format!("/proc/{}/status", self.pid());
+        eventually(|| fs::read_to_string(&status).unwrap(), |status| status.contains("T (stopped)"));
+    }
+
+    #[track_caller]
+    pub fn exit_code(&mut self) -> Option<i32> {
+        eventually(|| self.child.try_wait().unwrap(), Option::is_some).and_then(|status| status.code())
+    }
+
+    /// How many entries `/proc/PID/<dir>` has.
+    pub fn count(&self, dir: &str) -> usize {
+        fs::read_dir(format!("/proc/{}/{dir}", self.pid())).unwrap().count()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            eprintln!("--- output of process {}:\n{}", self.pid(), self.output());
+        }
+    }
+}

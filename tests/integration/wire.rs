@@ -1,0 +1,78 @@
+//! Pins the names and field numbers that Kubernetes fixes. The other tests share our generated code with the
+//! daemon, so a slip in a `.proto` file would pass them.
+
+use nodeplug::rpc::Method;
+use nodeplug::rpc::protos::{csi, device_plugin, plugin_registration, pod_resources};
+use protobuf::Message;
+
+fn reply<Q, R: Message>(_: Method<Q, R>, bytes: &[u8]) -> R {
+    R::parse_from_bytes(bytes).unwrap()
+}
+
+fn request<Q: Message, R>(_: Method<Q, R>, bytes: &[u8]) -> Q {
+    Q::parse_from_bytes(bytes).unwrap()
+}
+
+#[test]
+fn method_paths() {
+    let paths = [
+        (plugin_registration::GET_INFO.path(), "/pluginregistration.Registration/GetInfo"),
+        (
+            plugin_registration::NOTIFY_REGISTRATION_STATUS.path(),
+            "/pluginregistration.Registration/NotifyRegistrationStatus",
+        ),
+        (device_plugin::REGISTER.path(), "/v1beta1.Registration/Register"),
+        (device_plugin::GET_DEVICE_PLUGIN_OPTIONS.path(), "/v1beta1.DevicePlugin/GetDevicePluginOptions"),
+        (device_plugin::LIST_AND_WATCH.path(), "/v1beta1.DevicePlugin/ListAndWatch"),
+        (device_plugin::ALLOCATE.path(), "/v1beta1.DevicePlugin/Allocate"),
+        (csi::NODE_GET_INFO.path(), "/csi.v1.Node/NodeGetInfo"),
+        (pod_resources::LIST.path(), "/v1.PodResourcesLister/List"),
+        (pod_resources::GET.path(), "/v1.PodResourcesLister/Get"),
+        (pod_resources::GET_ALLOCATABLE_RESOURCES.path(), "/v1.PodResourcesLister/GetAllocatableResources"),
+    ];
+    paths.iter().for_each(|(ours, theirs)| assert_eq!(ours, theirs));
+}
+
+#[test]
+fn registration_fields() {
+    let info = reply(plugin_registration::GET_INFO, b"\x0a\x01t\x12\x01n\x1a\x01e\x22\x01v");
+    assert_eq!(
+        [info.type_, info.name, info.endpoint, info.supported_versions.concat()],
+        ["t", "n", "e", "v"]
+    );
+    let status = request(plugin_registration::NOTIFY_REGISTRATION_STATUS, b"\x08\x01\x12\x01e");
+    assert_eq!((status.plugin_registered, &*status.error), (true, "e"));
+    let call = request(device_plugin::REGISTER, b"\x0a\x01v\x12\x01e\x1a\x01r");
+    assert_eq!([call.version, call.endpoint, call.resource_name], ["v", "e", "r"]);
+}
+
+#[test]
+fn device_fields() {
+    let options = reply(device_plugin::GET_DEVICE_PLUGIN_OPTIONS, b"\x08\x00\x10\x01");
+    assert_eq!((options.pre_start_required, options.get_preferred_allocation_available), (false, true));
+    assert_eq!(
+        request(device_plugin::ALLOCATE, b"\x0a\x03\x0a\x01d").container_requests[0].device_ids,
+        ["d"]
+    );
+
+    let allocation = b"\x0a\x13\x0a\x06\x0a\x01k\x12\x01v\x1a\x09\x0a\x01c\x12\x01h\x1a\x01r";
+    let container = reply(device_plugin::ALLOCATE, allocation).container_responses.remove(0);
+    let node = &container.devices[0];
+    assert_eq!(
+        [&container.envs["k"], &node.container_path, &node.host_path, &node.permissions],
+        ["v", "c", "h", "r"]
+    );
+
+    let allocatable = b"\x0a\x0c\x0a\x01r\x12\x01d\x1a\x04\x0a\x02\x08\x05";
+    let entry = reply(pod_resources::GET_ALLOCATABLE_RESOURCES, allocatable).devices.remove(0);
+    assert_eq!((&*entry.resource_name, &*entry.device_ids[0], entry.topology.nodes[0].id), ("r", "d", 5));
+}
+
+#[test]
+fn csi_fields() {
+    let info = reply(csi::NODE_GET_INFO, b"\x0a\x01n\x10\x07\x1a\x08\x0a\x06\x0a\x01k\x12\x01v");
+    assert_eq!(
+        (&*info.node_id, info.max_volumes_per_node, &*info.accessible_topology.segments["k"]),
+        ("n", 7, "v")
+    );
+}
