@@ -3,7 +3,7 @@
 use protobuf::CodedInputStream;
 use protobuf::rt::{WireType, skip_field_for_tag};
 
-use crate::rpc::protos::device_plugin as wire;
+use crate::rpc::{self, protos::device_plugin as wire};
 
 const MAX_DEVICES: usize = 1_000_000;
 /// Far above an ID, a health and a few NUMA nodes.
@@ -53,7 +53,7 @@ impl DeviceList {
             if devices.len() == MAX_DEVICES {
                 return Err(BadList::TooMany);
             }
-            let device: wire::Device = protobuf::Message::parse_from_bytes(&input.read_raw_bytes(length)?)?;
+            let device: wire::Device = rpc::decode(&input.read_raw_bytes(length)?)?;
             let numa_nodes = device.topology.nodes.iter().map(|node| node.id).collect();
             devices.push(Device { healthy: device.health == "Healthy", id: device.id, numa_nodes });
         }
@@ -80,7 +80,6 @@ impl DeviceList {
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use protobuf::Message;
 
     use super::*;
 
@@ -103,7 +102,9 @@ mod tests {
         assert!(DeviceList::decode(&b"\x0a\x00".repeat(MAX_DEVICES)).is_ok());
         assert!(matches!(DeviceList::decode(&b"\x0a\x00".repeat(MAX_DEVICES + 1)), Err(BadList::TooMany)));
         assert!(matches!(DeviceList::decode(b"\x0a\x81\x20"), Err(BadList::EntryTooLarge)));
-        assert!(matches!(DeviceList::decode(b"\x0a\x05\x0a"), Err(BadList::Malformed(_))));
+        for cut_short in [&b"\x0a\x05\x0a"[..], b"\x0a\x02\x1a\x01"] {
+            assert!(matches!(DeviceList::decode(cut_short), Err(BadList::Malformed(_))));
+        }
     }
 
     proptest! {
@@ -114,7 +115,7 @@ mod tests {
             bytes in prop::collection::vec(prop::sample::select(&b"\x00\x01\x02\x03\x08\x0a\x0a\x0a\x12\x1aa\xff"[..]), 0..12),
         ) {
             if let Ok(list) = DeviceList::decode(&bytes) {
-                let mut ids: Vec<_> = wire::ListAndWatchResponse::parse_from_bytes(&bytes)?.devices.into_iter().map(|device| device.id).collect();
+                let mut ids: Vec<_> = rpc::decode::<wire::ListAndWatchResponse>(&bytes)?.devices.into_iter().map(|device| device.id).collect();
                 ids.sort();
                 ids.dedup();
                 prop_assert_eq!(list.devices().iter().map(|device| device.id.clone()).collect::<Vec<_>>(), ids);

@@ -17,7 +17,7 @@ use grpcio::{CallOption, ChannelBuilder, ClientSStreamReceiver, MethodType};
 use protobuf::Message;
 use protobuf::well_known_types::empty::Empty;
 
-use super::{Code, ConnectError, Method, Peer, SocketFile, environment, hangup};
+use super::{Code, ConnectError, Method, Peer, SocketFile, decode, environment, hangup};
 use crate::text::clipped;
 use crate::threads::Cancel;
 
@@ -167,7 +167,7 @@ impl Connection {
             (Some(bytes), None) if bytes.len() > max_reply => {
                 Err(format!("it has {} bytes, and the limit is {max_reply}", bytes.len()))
             }
-            (Some(bytes), None) => Reply::parse_from_bytes(&bytes).map_err(|cause| cause.to_string()),
+            (Some(bytes), None) => decode(&bytes).map_err(|cause| cause.to_string()),
             _ => Err("it does not hold exactly one message".to_owned()),
         };
         reply.map_err(|cause| CallError::Malformed { method: name, cause })

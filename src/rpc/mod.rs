@@ -13,6 +13,7 @@ use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
 
 use grpcio::{EnvBuilder, Environment, GrpcSlice, Marshaller, MethodType};
+use protobuf::{CodedInputStream, Message};
 
 pub use client::{CallError, Connection, StreamItem, Unacknowledged};
 pub use grpcio::RpcStatusCode as Code;
@@ -58,6 +59,13 @@ impl<Request, Reply> Method<Request, Reply> {
         };
         grpcio::Method { ty, name: self.path, req_mar: bytes(), resp_mar: bytes() }
     }
+}
+
+/// Stricter than `parse_from_bytes`, which accepts a nested message that is cut short.
+pub fn decode<M: Message>(bytes: &[u8]) -> protobuf::Result<M> {
+    let mut input = CodedInputStream::from_bytes(bytes);
+    input.push_limit(bytes.len() as u64)?;
+    M::parse_from(&mut input)
 }
 
 /// One completion thread serves the process, because it only forwards to channels.

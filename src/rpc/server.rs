@@ -13,7 +13,7 @@ use futures_util::{SinkExt, StreamExt};
 use grpcio::{ChannelBuilder, MethodType, RpcStatus, ServerBuilder, ServiceBuilder, WriteFlags};
 use protobuf::Message;
 
-use super::{Code, Method, SocketFile, environment, socket};
+use super::{Code, Method, SocketFile, decode, environment, socket};
 use crate::text::clipped;
 use crate::threads::{Cancel, CancelOnDrop, NoAnswer, Pool, spawn_owner};
 
@@ -73,7 +73,7 @@ impl Service {
         let answer = Arc::new(move |bytes: Vec<u8>| {
             let malformed =
                 |cause| Status::new(Code::INVALID_ARGUMENT, format!("malformed request: {cause}"));
-            let reply = handler(Request::parse_from_bytes(&bytes).map_err(malformed)?)?;
+            let reply = handler(decode(&bytes).map_err(malformed)?)?;
             reply.write_to_bytes().map_err(|cause| Status::new(Code::INTERNAL, cause))
         });
         let (pool, admitted) = (self.pool.clone(), self.admitted.clone());
