@@ -95,6 +95,8 @@ struct Desired {
     failures: u32,
     retry_at: Instant,
     first_temporary_fault: Option<Instant>,
+    /// A handler for its type came after its latest handler task was made, so that task's failure is stale.
+    has_new_handler: bool,
 }
 
 enum Operation {
@@ -270,10 +272,11 @@ impl State {
                 let last_chance = lasted >= self.refuse_after;
                 let task = Task::Register { identity: identity.clone(), generation, last_chance };
                 self.effects.extend(self.lanes.join(&identity, Effect::Start(path.to_owned(), task)));
-                desired.identity = Some(identity.clone());
+                (desired.identity, desired.has_new_handler) = (Some(identity.clone()), false);
                 slot.operation =
                     Some(Operation::Registering { generation, identity: Some(identity), cancelled: false });
             }
+            (Outcome::Failed(_), Some(_), Some(desired)) if desired.has_new_handler => {}
             (Outcome::Failed(failure), _, Some(desired)) => {
                 self.effects.extend(desired.fail(path, failure, self.backoff, now).map(Effect::Emit));
                 more_to_do = false;
@@ -291,7 +294,7 @@ impl State {
             if let Some(desired) = &mut slot.desired
                 && desired.identity.as_ref().is_some_and(|identity| identity.plugin_type == plugin_type)
             {
-                (desired.failures, desired.retry_at) = (0, now);
+                (desired.failures, desired.retry_at, desired.has_new_handler) = (0, now, true);
                 forgiven.push(path.clone());
             }
         }
@@ -315,6 +318,7 @@ impl Desired {
             failures: 0,
             retry_at: now,
             first_temporary_fault: None,
+            has_new_handler: false,
         }
     }
 

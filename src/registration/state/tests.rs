@@ -90,6 +90,11 @@ fn socket_histories() {
             "found a, a is x, a failed, handler U, handler T",
             "ask:a register:a ask:a",
         ),
+        (
+            "a refusal that a new handler overtook costs no wait, once",
+            "found a, a is x, handler T, a failed, a is x, a failed",
+            "ask:a register:a ask:a register:a",
+        ),
     ];
     for (name, history, want) in cases {
         assert_eq!(play(state(true), history), want, "{name}");
