@@ -38,7 +38,8 @@ fn retries_a_passing_fault_without_refusing_and_reports_it_once() {
         plugin.await_calls(method, 3);
         host.blames(&socket, "Failed", "out of order");
         plugin.mend();
-        assert_eq!(plugin.first_verdict(), Ok(()));
+        host.serves(&socket);
+        assert_eq!(plugin.verdicts(), [Ok(())]);
     }
     assert_eq!(host.events("PluginFailed").len(), 2);
 }
