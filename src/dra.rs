@@ -29,6 +29,6 @@ impl Protocol for Dra {
     }
 
     fn greet(connection: &Connection, timeout: Duration, cancel: &Cancel) -> Result<(), DialError> {
-        Ok(connection.ping(timeout, cancel)?)
+        connection.ping(timeout, cancel).map_err(DialError::unanswered)
     }
 }

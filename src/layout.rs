@@ -10,6 +10,8 @@ use rustix::fs::XattrFlags;
 /// The name of the host's socket in both `device-plugins/` and `pod-resources/`.
 pub const HOST_SOCKET: &str = "kubelet.sock";
 
+pub type CreateDir = fn(&Path) -> io::Result<()>;
+
 pub struct Layout {
     pub root: PathBuf,
     pub registry: PathBuf,
@@ -29,6 +31,17 @@ impl Layout {
             pod_resources: root.join("pod-resources"),
             pods: root.join("pods"),
         }
+    }
+
+    /// Each directory below the root, with the way to create it.
+    pub fn directories(&self) -> [(&Path, CreateDir); 5] {
+        [
+            (&self.registry, create_plugin_dir),
+            (&self.plugins, create_plugin_dir),
+            (&self.device_plugins, create_plugin_dir),
+            (&self.pod_resources, create_dir),
+            (&self.pods, create_dir),
+        ]
     }
 
     pub fn register_socket(&self) -> PathBuf {

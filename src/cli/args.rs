@@ -204,6 +204,7 @@ impl Serve {
                 initial_backoff: self.initial_backoff,
                 max_backoff: self.max_backoff,
                 max_pool_threads: self.max_pool_threads,
+                ..Options::default()
             },
             handlers: Settings {
                 connect_timeout: self.connect_timeout,

@@ -8,6 +8,7 @@ mod tables;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
@@ -22,6 +23,8 @@ use crate::{daemon, share};
 use args::{Cli, Command, Logging, Serve};
 
 const WRONG_USAGE: u8 = 2;
+/// Reached only by a process that is stuck, as on a log that nobody reads.
+const LONGEST_STOP: Duration = Duration::from_secs(3);
 
 pub fn main() -> ExitCode {
     let expansion = flagfile::expand(&Cli::command(), std::env::args_os().collect());
@@ -111,6 +114,8 @@ fn become_service(logging: &Logging) -> Result<Receiver<()>> {
     let wait = move || {
         signals.forever().next();
         drop(running);
+        std::thread::sleep(LONGEST_STOP);
+        std::process::exit(1);
     };
     spawn_owner("signals", wait).context("cannot start a thread")?;
     Ok(stop)

@@ -58,8 +58,9 @@ impl Control {
         let items: Vec<_> = match kind.as_str() {
             "plugins" => {
                 let plugins = self.plugins(self.manager.survey()?.ignored)?.into_iter();
+                let socket = self.layout.root.join(name);
                 plugins
-                    .filter(|plugin| wanted(&plugin.name) || wanted(&plugin.socket))
+                    .filter(|plugin| wanted(&plugin.name) || Path::new(&plugin.socket) == socket)
                     .map(json)
                     .collect::<Result<_, _>>()?
             }

@@ -26,9 +26,19 @@ impl Control {
                 *plugin = PluginView { route: Route::Watcher, socket: plugin.socket.clone(), ..held.clone() };
             }
         }
-        plugins.extend(held.iter().filter(|plugin| plugin.route == Route::RegisterCall).cloned());
-        plugins.extend(self.devices.refused_calls()?);
-        plugins.extend(strays(&self.layout.device_plugins, &plugins));
+        let listed: HashSet<_> =
+            plugins.iter().filter(|plugin| plugin.version.is_some()).map(identity).collect();
+        let callers = held.iter().filter(|plugin| plugin.route == Route::RegisterCall);
+        plugins.extend(callers.filter(|plugin| !listed.contains(&identity(plugin))).cloned());
+
+        let (superseded, standing): (Vec<_>, Vec<_>) =
+            self.devices.refused_calls()?.into_iter().partition(|refusal| refusal.superseded);
+        plugins.extend(standing.into_iter().map(|refusal| refusal.call));
+        for stray in strays(&self.layout.device_plugins, &plugins) {
+            // While its socket is there, the refused plugin is not the one that was accepted.
+            let refusal = superseded.iter().find(|refusal| refusal.call.endpoint == stray.endpoint);
+            plugins.push(refusal.map_or(stray, |refusal| refusal.call.clone()));
+        }
         plugins.extend(ignored.into_iter().map(|(path, reason)| {
             let since = modified(fs::symlink_metadata(&path).and_then(|metadata| metadata.modified()));
             PluginView {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use rustix::fs::{FlockOperation, flock};
 
 use crate::control;
-use crate::layout::{self, Layout};
+use crate::layout::{self, CreateDir, Layout};
 use crate::rpc::{FileId, SocketFile, sockets_in};
 
 /// Locks on the directories themselves. They keep out a second daemon that starts at the same moment.
@@ -31,11 +31,8 @@ impl Claim {
             locks.push(lock(run_dir, "--run-dir")?);
         }
 
-        for dir in [&layout.registry, &layout.plugins, &layout.device_plugins] {
-            created(dir, "--root-dir", layout::create_plugin_dir)?;
-        }
-        for dir in [&layout.pod_resources, &layout.pods] {
-            created(dir, "--root-dir", layout::create_dir)?;
+        for (dir, create) in layout.directories() {
+            created(dir, "--root-dir", create)?;
         }
         Ok(Self { _locks: locks })
     }
@@ -87,7 +84,7 @@ fn describe_process(pid: i32) -> String {
     format!("{} (pid {pid})", name.as_deref().map_or("a process", str::trim_end))
 }
 
-fn created(dir: &Path, flag: &str, create: fn(&Path) -> io::Result<()>) -> Result<()> {
+fn created(dir: &Path, flag: &str, create: CreateDir) -> Result<()> {
     let Err(cause) = create(dir) else { return Ok(()) };
     bail!("cannot create {}: {cause}; run as a user who may, or choose another {flag}", dir.display())
 }

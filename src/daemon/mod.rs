@@ -52,14 +52,26 @@ pub fn serve(config: &Config, stop: &Receiver<()>) -> Result<()> {
     let repairs = tick(config.manager.reconcile_period * PERIODS_PER_REPAIR);
     loop {
         select! {
-            recv(repairs) -> _ => sockets.iter_mut().for_each(|socket| socket.repair(&events)),
+            recv(repairs) -> _ => {
+                restore_directories(&control.layout);
+                sockets.iter_mut().for_each(|socket| socket.repair(&events));
+            }
             recv(stop) -> _ => break,
             recv(manager_ended) -> result => return result?.context("the plugin manager stopped"),
         }
     }
-    log::info!("stopping");
+    // Nothing is logged here: with nobody reading the log, that would block.
     control.manager.stop();
     Ok(())
+}
+
+fn restore_directories(layout: &Layout) {
+    for (dir, create) in layout.directories().into_iter().filter(|(dir, _)| !dir.exists()) {
+        // Where the loss stops plugins from registering, the watcher or a socket's repair reports it.
+        if let Err(cause) = create(dir) {
+            log::debug!("cannot create {}: {cause}", dir.display());
+        }
+    }
 }
 
 /// Each plugin takes up to four descriptors, and the usual soft limit is 1,024.
@@ -77,7 +89,9 @@ fn start_owners(config: &Config) -> std::io::Result<Control> {
     let layout = Layout::new(&config.root_dir);
     let journal = Journal::start()?;
     let events = journal.events();
-    let manager = PluginManager::with_events(layout.registry.clone(), config.manager.clone(), events.clone());
+    // Each handler's owner thread puts its work in order.
+    let options = Options { order_by_name: false, ..config.manager.clone() };
+    let manager = PluginManager::with_events(layout.registry.clone(), options, events.clone());
     let [devices_pool, csi_pool, dra_pool] =
         ["devices-pool", "csi-pool", "dra-pool"].map(|name| Pool::new(name, config.manager.max_pool_threads));
 
@@ -125,5 +139,6 @@ fn open_sockets(config: &Config, control: &Arc<Control>) -> Result<[Served; 3]> 
     let pod_resources = pod_resources.open()?;
     // Bind at once after this: a plugin that notices calls Register, and some exit if that fails.
     claim::clear_sockets(&layout.device_plugins)?;
+    claim::remove(&register.path)?;
     Ok([register.open()?, pod_resources, clients.open()?])
 }

@@ -1,18 +1,18 @@
 //! The sockets that the daemon serves, put back if someone deletes them.
 
 use std::fs;
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
 
 use crate::events::{Event, Events};
+use crate::layout::CreateDir;
 use crate::rpc::{Server, Service};
 
 pub struct Listener {
     pub path: PathBuf,
     pub mode: u32,
-    pub create_dir: fn(&Path) -> io::Result<()>,
+    pub create_dir: CreateDir,
     pub service: Box<dyn Fn() -> Service>,
 }
 

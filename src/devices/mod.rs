@@ -17,11 +17,11 @@ use crate::instances::{Admitter, DialError, Monitor, Protocol, Readiness, Settin
 use crate::rpc::Connection;
 use crate::rpc::protos::device_plugin::{Empty, GET_DEVICE_PLUGIN_OPTIONS};
 use crate::threads::{Cancel, NoAnswer, Pool, ask, spawn_owner};
-use crate::views::PluginView;
 use owner::{Message, Owner};
 
 pub use inventory::Resource;
 pub use name::check_resource_name;
+pub use register_call::Refusal;
 
 const VERSION: &str = "v1beta1";
 
@@ -84,7 +84,7 @@ impl Devices {
         ask("devices", &self.owner, Message::Resources)
     }
 
-    pub fn refused_calls(&self) -> Result<Vec<PluginView>, NoAnswer> {
+    pub fn refused_calls(&self) -> Result<Vec<Refusal>, NoAnswer> {
         ask("devices", &self.owner, Message::Refusals)
     }
 }

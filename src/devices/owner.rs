@@ -12,7 +12,7 @@ use crossbeam_channel::{Receiver, Sender, select};
 use super::DevicePlugin;
 use super::inventory::{Inventory, Resource};
 use super::list::DeviceList;
-use super::register_call::Refusals;
+use super::register_call::{Refusal, Refusals};
 use crate::events::Events;
 use crate::instances::{Key, Monitor, Readiness, Settings, Ticket};
 use crate::rpc::protos::device_plugin::{Empty, LIST_AND_WATCH};
@@ -32,7 +32,7 @@ pub enum Message {
     Decoded(StreamId, Result<DeviceList, String>, Option<Unacknowledged>),
     Refused(Box<PluginView>),
     Accepted(Key),
-    Refusals(Sender<Vec<PluginView>>),
+    Refusals(Sender<Vec<Refusal>>),
     Resources(Sender<Vec<Resource>>),
 }
 

@@ -28,7 +28,7 @@ impl Devices {
     fn register(&self, dir: &Path, request: &RegisterRequest) -> Result<Empty, Status> {
         let admitted = resolve_endpoint(dir, &request.endpoint).and_then(|endpoint| {
             let key = Key { name: request.resource_name.clone(), endpoint };
-            self.admitter.admit_caller(key.clone(), request.version.clone()).map(|()| key)
+            self.admitter.admit_caller(key.clone(), request.version.clone(), dir).map(|()| key)
         });
         match admitted {
             Ok(key) => {
@@ -85,9 +85,17 @@ fn resolve_endpoint(dir: &Path, endpoint: &str) -> Result<PathBuf, String> {
     }
 }
 
+#[derive(Clone)]
+pub struct Refusal {
+    pub call: PluginView,
+    /// A later call under its name was accepted: from the same plugin mended, or from another instance.
+    pub superseded: bool,
+    at: Instant,
+}
+
 /// Refused calls, kept for whoever asks why a plugin is missing.
 #[derive(Default)]
-pub struct Refusals(VecDeque<(Instant, PluginView)>);
+pub struct Refusals(VecDeque<Refusal>);
 
 impl Refusals {
     const KEPT: usize = 256;
@@ -96,10 +104,9 @@ impl Refusals {
     /// Returns an event unless the refusal only repeats an earlier one.
     pub fn note(&mut self, mut call: PluginView) -> Option<Event> {
         // Some plugins pick a new socket name for every try.
-        let repeats =
-            |(_, known): &(Instant, PluginView)| known.name == call.name && known.error == call.error;
+        let repeats = |known: &Refusal| known.call.name == call.name && known.call.error == call.error;
         let earlier = self.0.iter().position(repeats).and_then(|index| self.0.remove(index));
-        let event = if let Some((_, earlier)) = earlier {
+        let event = if let Some(Refusal { call: earlier, .. }) = earlier {
             (call.since, call.failures) = (earlier.since, earlier.failures.saturating_add(1));
             None
         } else {
@@ -107,17 +114,19 @@ impl Refusals {
             error.map(|error| Event::PluginFailed { plugin: Subject { plugin_type, name, endpoint }, error })
         };
         self.0.truncate(Self::KEPT - 1);
-        self.0.push_front((Instant::now(), call));
+        self.0.push_front(Refusal { call, superseded: false, at: Instant::now() });
         event
     }
 
     pub fn forgive(&mut self, accepted: &Key) {
-        self.0
-            .retain(|(_, call)| call.name != accepted.name && Path::new(&call.endpoint) != accepted.endpoint);
+        self.0.retain_mut(|Refusal { call, superseded, .. }| {
+            *superseded |= call.name == accepted.name;
+            Path::new(&call.endpoint) != accepted.endpoint
+        });
     }
 
-    pub fn recent(&mut self) -> Vec<PluginView> {
-        self.0.retain(|(refused_at, _)| refused_at.elapsed() < Self::KEPT_FOR);
-        self.0.iter().map(|(_, call)| call.clone()).collect()
+    pub fn recent(&mut self) -> Vec<Refusal> {
+        self.0.retain(|refusal| refusal.at.elapsed() < Self::KEPT_FOR);
+        self.0.iter().cloned().collect()
     }
 }

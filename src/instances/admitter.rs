@@ -10,7 +10,7 @@ use super::instance::Arrival;
 use super::monitor::Message;
 use super::{Key, Protocol, Settings};
 use crate::registration::{Generation, HandlerError, Plugin, PluginHandler};
-use crate::threads::{Cancel, NoAnswer, ask, tell};
+use crate::threads::{Cancel, NoAnswer, ask};
 use crate::views::{PluginView, Route};
 
 /// How long a plugin is kept waiting when it would be accepted without an answer from its endpoint.
@@ -34,20 +34,17 @@ impl<P: Protocol> Admitter<P> {
     }
 
     /// Admits a plugin that called the host. Only its own bad answer refuses it: it may not listen yet.
-    pub fn admit_caller(&self, key: Key, version: String) -> Result<(), String> {
+    pub fn admit_caller(&self, key: Key, version: String, dir: &Path) -> Result<(), String> {
         let versions = vec![version];
         let version = P::negotiate(&key.name, &versions)?;
-        let target = Target::Awaited(key.endpoint.clone());
+        let target = Target::Awaited { path: key.endpoint.clone(), inside: dir.to_owned() };
         let dialled =
             target.dial::<P>(self.settings.connect_timeout, self.brief_greeting(), &Cancel::never());
         if let Err(DialError::Unusable(error)) = dialled {
             return Err(error);
         }
-        let generation = Generation::next();
-        self.admit(
-            Arrival { key, route: Route::RegisterCall, generation, versions, version, target },
-            dialled,
-        )
+        let (route, generation, socket_gone) = (Route::RegisterCall, Generation::next(), Cancel::never());
+        self.admit(Arrival { key, route, generation, versions, version, target, socket_gone }, dialled)
     }
 
     fn admit(&self, arrival: Arrival, dialled: Result<Greeted<P::Details>, DialError>) -> Result<(), String> {
@@ -98,11 +95,14 @@ impl<P: Protocol> PluginHandler for Admitter<P> {
             versions: plugin.versions().to_vec(),
             version,
             target,
+            socket_gone: plugin.cancel.clone(),
         };
         self.admit(arrival, dialled).map_err(HandlerError::Temporary)
     }
 
     fn deregister(&self, name: &str, endpoint: &Path) {
-        tell(&self.monitor, Message::Withdraw(Key { name: name.to_owned(), endpoint: endpoint.to_owned() }));
+        let key = Key { name: name.to_owned(), endpoint: endpoint.to_owned() };
+        // An owner that is late with its answer still gets the message.
+        let _ = ask(P::TYPE, &self.monitor, |done| Message::Withdraw(key, done));
     }
 }

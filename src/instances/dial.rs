@@ -9,7 +9,10 @@ use crate::threads::Cancel;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum DialError {
-    /// The plugin is absent, silent or not ready.
+    /// No process listens at the endpoint.
+    #[error("{0}")]
+    Absent(String),
+    /// The plugin is silent or not ready.
     #[error("{0}")]
     Unanswered(String),
     /// The plugin answered with an error that may pass.
@@ -20,20 +23,27 @@ pub enum DialError {
     Unusable(String),
     #[error("its socket was removed or replaced")]
     Gone,
+    #[error("no other socket has taken its place")]
+    NoSuccessor,
+}
+
+impl DialError {
+    pub fn unanswered(error: CallError) -> Self {
+        Self::Unanswered(format!("{error}; check that the plugin is running and serves gRPC at its endpoint"))
+    }
 }
 
 impl From<ConnectError> for DialError {
     fn from(error: ConnectError) -> Self {
-        Self::Unanswered(format!("{error}; check that the plugin is running and listens there"))
+        let message = format!("{error}; check that the plugin is running and listens there");
+        if error.nobody_listens() { Self::Absent(message) } else { Self::Unanswered(message) }
     }
 }
 
 impl From<CallError> for DialError {
     fn from(error: CallError) -> Self {
         if error.is_unanswered() {
-            Self::Unanswered(format!(
-                "{error}; check that the plugin is running and serves gRPC at its endpoint"
-            ))
+            Self::unanswered(error)
         } else if error.has_code(Code::UNIMPLEMENTED) || matches!(error, CallError::Malformed { .. }) {
             Self::Unusable(format!("{error}; check that the endpoint serves the API of the plugin's type"))
         } else {
@@ -49,8 +59,8 @@ pub enum Target {
     File(SocketFile),
     /// Whichever is at the path, since a driver can restart behind a registrar that keeps running.
     Advertised { path: PathBuf, by_uid: u32 },
-    /// The first to listen at the path.
-    Awaited(PathBuf),
+    /// The first to listen at the path, which must not lead out of the directory.
+    Awaited { path: PathBuf, inside: PathBuf },
 }
 
 /// A connection whose plugin has answered the greeting.
@@ -69,7 +79,11 @@ impl Target {
         let connection = match self {
             Self::File(file) if !file.is_in_place() => return Err(DialError::Gone),
             Self::File(file) => Connection::to_file(file, connect_timeout, cancel)?,
-            Self::Awaited(path) => Connection::to_path(path, connect_timeout, cancel)?,
+            Self::Awaited { path, inside } => {
+                let connection = Connection::to_path(path, connect_timeout, cancel)?;
+                check_place(connection.file(), inside)?;
+                connection
+            }
             Self::Advertised { path, by_uid } => {
                 let connection = Connection::to_path(path, connect_timeout, cancel)?;
                 check_owner(path, *by_uid, connection.peer().uid, rustix::process::geteuid().as_raw())?;
@@ -86,6 +100,21 @@ pub fn greet<P: Protocol>(
     cancel: &Cancel,
 ) -> Result<Greeted<P::Details>, DialError> {
     P::greet(&connection, timeout, cancel).map(|details| Greeted { connection, details })
+}
+
+/// A link may appear at the endpoint after the Register call was checked.
+fn check_place(socket: &SocketFile, dir: &Path) -> Result<(), DialError> {
+    match (socket.real_path(), dir.canonicalize()) {
+        (Ok(real), Ok(real_dir)) if real.starts_with(&real_dir) => Ok(()),
+        (Err(cause), _) | (_, Err(cause)) => {
+            Err(DialError::Failed(format!("cannot resolve {}: {cause}", socket.path().display())))
+        }
+        _ => Err(DialError::Unusable(format!(
+            "the endpoint {} is a link that leaves {}; listen there, and give the socket's file name",
+            socket.path().display(),
+            dir.display()
+        ))),
+    }
 }
 
 /// Keeps an unprivileged plugin from having us call a socket that it could not call itself.

@@ -1,6 +1,6 @@
 //! One registered plugin, and how it stands.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
@@ -8,9 +8,12 @@ use super::Key;
 use super::dial::Target;
 use crate::registration::Generation;
 use crate::rpc::Connection;
-use crate::threads::{CancelOnDrop, Streak};
+use crate::threads::{Cancel, CancelOnDrop, Streak};
 use crate::timestamp::Timestamp;
 use crate::views::{PluginState, PluginView, Route};
+
+/// How long a plugin whose registration socket went is still used. A successor may be taking that path.
+const HANDOVER: Duration = Duration::from_secs(1);
 
 /// Names one connection, or one attempt at one, so that late news of an earlier one is ignored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,12 +42,13 @@ pub enum Link {
         probing: bool,
         /// Why the latest probe failed.
         silence: Option<String>,
+        /// A repeated Register call may have come from a successor that does not listen yet.
+        successor_due: Option<Instant>,
     },
     Down {
         since: Instant,
         error: String,
         retry_at: Instant,
-        dial: Option<CancelOnDrop>,
     },
 }
 
@@ -56,6 +60,8 @@ pub struct Arrival {
     pub versions: Vec<String>,
     pub version: String,
     pub target: Target,
+    /// Fires once its registration socket is removed or replaced.
+    pub socket_gone: Cancel,
 }
 
 pub struct Instance<D> {
@@ -63,10 +69,12 @@ pub struct Instance<D> {
     /// The plugin stays while a registration socket or a Register call vouches for it.
     pub registration_sockets: usize,
     pub called_register: bool,
+    handover_ends: Option<Instant>,
     pub since: Timestamp,
     pub details: Option<D>,
     pub link: Link,
     pub ticket: Ticket,
+    pub dial: Option<CancelOnDrop>,
     pub redials: Streak,
     /// Whether the latest event about it said that it is unavailable.
     pub announced_fault: bool,
@@ -79,18 +87,41 @@ impl<D: Serialize> Instance<D> {
             arrival,
             registration_sockets: 0,
             called_register: false,
+            handover_ends: None,
             since: Timestamp::now(),
             details: None,
-            link: Link::Down { since: now, error: String::new(), retry_at: now, dial: None },
+            link: Link::Down { since: now, error: String::new(), retry_at: now },
             ticket: Ticket::default(),
+            dial: None,
             redials: Streak::default(),
             announced_fault: false,
         }
     }
 
+    /// Takes in a further registration of the same name and endpoint.
+    pub fn renew(&mut self, mut arrival: Arrival) {
+        // A registration socket goes on vouching for whatever listens at its endpoint.
+        if arrival.route == Route::RegisterCall && self.registration_sockets > 0 {
+            arrival.target = self.arrival.target.clone();
+        }
+        (self.arrival, self.handover_ends) = (arrival, None);
+    }
+
+    /// Counts one registration socket less, and returns the end of the handover if this begins one.
+    pub fn withdraw(&mut self) -> Option<Instant> {
+        self.registration_sockets = self.registration_sockets.saturating_sub(1);
+        self.handover_ends = self.arrival.socket_gone.is_cancelled().then(|| Instant::now() + HANDOVER);
+        self.handover_ends
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        let is_handing_over = self.can_serve() && self.handover_ends.is_some_and(|end| Instant::now() < end);
+        self.registration_sockets > 0 || self.called_register || is_handing_over
+    }
+
     /// Once an awaited socket has answered, it is the only one that counts.
     pub fn pin_target(&mut self) {
-        if let (Target::Awaited(_), Some(connection)) = (&self.arrival.target, self.connection()) {
+        if let (Target::Awaited { .. }, Some(connection)) = (&self.arrival.target, self.connection()) {
             self.arrival.target = Target::File(connection.file().clone());
         }
     }

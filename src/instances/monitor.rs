@@ -3,9 +3,11 @@
 //! Invariant: a plugin is connected, being dialled, or has a timer set to dial it. Each connection and each
 //! dial has its own ticket, and news under any other ticket is dropped.
 
-use std::collections::BTreeMap;
+mod links;
+
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
@@ -14,19 +16,18 @@ use super::instance::{Arrival, Instance, Link, Readiness, Ticket};
 use super::{Admitter, Key, Protocol, Settings};
 use crate::events::{Event, Events, Subject};
 use crate::rpc::{CallError, Connection};
-use crate::threads::{Backoff, Cancel, Pool, Streak, Timers, tell};
+use crate::threads::{Pool, Streak, Timers, tell};
 use crate::timestamp::Timestamp;
 use crate::views::{PluginView, Route};
 
 const MAX_PLUGINS: usize = 4096;
-/// Dialling a dead socket is cheap, and a driver that has returned should not wait for us.
-const REDIAL: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(2) };
 
 type Dialled<D> = Result<Greeted<D>, DialError>;
 
 pub enum Message<D> {
     Admit(Box<Arrival>, Dialled<D>, Sender<Result<(), String>>),
-    Withdraw(Key),
+    Withdraw(Key, Sender<()>),
+    HandoverEnded(Key),
     Dialled(Key, Ticket, Dialled<D>),
     Closed(Key, Ticket),
     Probed(Key, Ticket, Result<(), CallError>),
@@ -35,6 +36,7 @@ pub enum Message<D> {
 
 enum Reminder {
     Redial(Key, Ticket),
+    EndHandover(Key),
     /// All at once, so that an idle daemon wakes rarely.
     ProbeAll,
 }
@@ -79,14 +81,16 @@ impl<P: Protocol> Monitor<P> {
                 tell(&reply, self.admit(*arrival, dialled));
                 key
             }
-            Message::Withdraw(key) => {
-                let instance = self.instances.get_mut(&key)?;
-                instance.registration_sockets = instance.registration_sockets.saturating_sub(1);
+            Message::Withdraw(key, done) => {
+                if let Some(end) = self.instances.get_mut(&key).and_then(Instance::withdraw) {
+                    self.timers.set(end, Reminder::EndHandover(key.clone()));
+                }
+                tell(&done, ());
                 key
             }
+            Message::HandoverEnded(key) => key,
             Message::Dialled(key, ticket, dialled) => {
-                self.current(&key, ticket)?;
-                self.relink(&key, dialled);
+                self.note_dial(&key, ticket, dialled)?;
                 key
             }
             Message::Closed(key, ticket) => {
@@ -112,15 +116,8 @@ impl<P: Protocol> Monitor<P> {
         for reminder in self.timers.take_due() {
             match reminder {
                 Reminder::Redial(key, ticket) => self.redial(key, ticket),
-                Reminder::ProbeAll => {
-                    self.instances
-                        .keys()
-                        .cloned()
-                        .collect::<Vec<_>>()
-                        .into_iter()
-                        .for_each(|key| self.probe(key));
-                    self.timers.set(Instant::now() + self.settings.probe_period, Reminder::ProbeAll);
-                }
+                Reminder::EndHandover(key) => tell(&self.inbox, Message::HandoverEnded(key)),
+                Reminder::ProbeAll => self.probe_all(),
             }
         }
     }
@@ -163,13 +160,20 @@ impl<P: Protocol> Monitor<P> {
 
     fn admit(&mut self, arrival: Arrival, dialled: Dialled<P::Details>) -> Result<(), String> {
         let (key, route) = (arrival.key.clone(), arrival.route);
-        let known = self.instances.remove(&key);
-        if known.is_none() && self.instances.len() >= MAX_PLUGINS {
-            return Err(format!("{MAX_PLUGINS} plugins of type {} are registered; stop some first", P::TYPE));
-        }
-        let mut instance = match known {
-            Some(known) => Instance { arrival, ..known },
-            None => Instance::new(arrival),
+        let is_full = self.instances.len() >= MAX_PLUGINS;
+        let instance = match self.instances.entry(key.clone()) {
+            Entry::Vacant(_) if is_full => {
+                return Err(format!(
+                    "{MAX_PLUGINS} plugins of type {} are registered; stop some first",
+                    P::TYPE
+                ));
+            }
+            Entry::Vacant(place) => place.insert(Instance::new(arrival)),
+            Entry::Occupied(known) => {
+                let known = known.into_mut();
+                known.renew(arrival);
+                known
+            }
         };
         match route {
             Route::Watcher => instance.registration_sockets += 1,
@@ -178,110 +182,33 @@ impl<P: Protocol> Monitor<P> {
                 self.events.emit(Event::PluginRegistered(subject::<P>(&key)));
             }
         }
-        // The same process again keeps its connection: many plugins give each update to one stream only.
-        let same_process = match (instance.connection(), &dialled) {
+        // A connection gives way only to another process: many plugins give each update to one stream only.
+        let keeps_connection = match (instance.connection(), &dialled) {
             (Some(old), Ok(new)) => old.file().id() == new.connection.file().id(),
-            _ => false,
+            (old, Err(_)) => old.is_some() && route == Route::RegisterCall,
+            (None, Ok(_)) => false,
         };
-        if same_process {
-            instance.pin_target();
-        } else {
-            (instance.since, instance.redials) = (Timestamp::now(), Streak::default());
-            if let Link::Down { since, .. } = &mut instance.link {
-                *since = Instant::now();
-            }
-        }
-        self.instances.insert(key.clone(), instance);
-        if !same_process {
-            self.relink(&key, dialled);
-        }
-        Ok(())
-    }
-
-    /// Replaces the plugin's connection, or its lack of one, with the outcome of a dial.
-    fn relink(&mut self, key: &Key, dialled: Dialled<P::Details>) {
-        let Some(instance) = self.instances.get_mut(key) else { return };
-        let (ticket, now) = (self.last_ticket.issue(), Instant::now());
-        instance.ticket = ticket;
-        let (inbox, closed) = (self.inbox.clone(), Message::Closed(key.clone(), ticket));
-        let watched =
-            dialled.and_then(|greeted| match greeted.connection.on_close(move || tell(&inbox, closed)) {
-                Ok(()) => Ok(greeted),
-                Err(cause) => Err(DialError::Failed(format!("cannot watch the connection: {cause}"))),
-            });
-        match watched {
-            Ok(Greeted { connection, details }) => {
-                let readiness = P::WHEN_CONNECTED;
-                instance.link =
-                    Link::Up { connection, opened_at: now, readiness, probing: false, silence: None };
-                instance.details = Some(details);
-                instance.pin_target();
-            }
-            Err(error) => {
-                let (since, opened_at) = match instance.link {
-                    Link::Up { opened_at, .. } => (now, Some(opened_at)),
-                    Link::Down { since, .. } => (since, None),
-                };
-                let given_up = matches!(error, DialError::Gone) || now - since >= self.settings.grace_period;
-                if given_up && std::mem::take(&mut instance.called_register) {
-                    self.events.emit(Event::PluginDeregistered(subject::<P>(key)));
+        instance.redials = Streak::default();
+        match &mut instance.link {
+            Link::Up { successor_due, .. } if keeps_connection => {
+                let due = Instant::now() + self.settings.greeting_timeout;
+                if route == Route::RegisterCall && successor_due.replace(due).is_none() {
+                    self.timers.set(Instant::now(), Reminder::Redial(key, instance.ticket));
                 }
-                let retry_at = now + instance.redials.next_wait(REDIAL, opened_at);
-                instance.link = Link::Down { since, error: error.to_string(), retry_at, dial: None };
-                self.timers.set(retry_at, Reminder::Redial(key.clone(), ticket));
+                return Ok(());
             }
+            Link::Up { .. } => {}
+            Link::Down { since, .. } => *since = Instant::now(),
         }
-    }
-
-    fn redial(&mut self, key: Key, ticket: Ticket) {
-        let Some(Instance { link: Link::Down { dial, .. }, arrival, .. }) = self.current(&key, ticket) else {
-            return;
-        };
-        let (wanted, cancel) = Cancel::pair();
-        *dial = Some(wanted);
-        let target = arrival.target.clone();
-        let (inbox, timeout) = (self.inbox.clone(), self.settings.greeting_timeout);
-        self.pool.run(
-            move || target.dial::<P>(Duration::ZERO, timeout, &cancel),
-            move |result| {
-                let dialled = result.unwrap_or_else(|cause| Err(DialError::Failed(cause.to_string())));
-                tell(&inbox, Message::Dialled(key, ticket, dialled));
-            },
-        );
-    }
-
-    fn probe(&mut self, key: Key) {
-        if let Some(Instance { link: Link::Up { connection, probing, .. }, ticket, .. }) =
-            self.instances.get_mut(&key)
-            && !std::mem::replace(probing, true)
-        {
-            let (inbox, ticket) = (self.inbox.clone(), *ticket);
-            let report = move |answer| tell(&inbox, Message::Probed(key, ticket, answer));
-            connection.ping_then(self.settings.probe_timeout, report);
-        }
-    }
-
-    fn note_probe(&mut self, key: &Key, ticket: Ticket, answer: Result<(), CallError>) -> Option<()> {
-        let Link::Up { probing, silence, .. } = &mut self.current(key, ticket)?.link else { return None };
-        *probing = false;
-        match answer {
-            Ok(()) => *silence = None,
-            // The connection stays, because some plugins stop for good when their stream breaks. With the
-            // next probe already waiting, the plugin recovers the moment that it wakes.
-            Err(error @ CallError::TimedOut { .. }) => {
-                *silence =
-                    Some(format!("{error}; the plugin is frozen or overloaded, so resume or restart it"));
-                self.probe(key.clone());
-            }
-            Err(error) => self.relink(key, Err(error.into())),
-        }
-        Some(())
+        instance.since = Timestamp::now();
+        self.relink(&key, dialled);
+        Ok(())
     }
 
     /// Forgets a plugin that nothing vouches for, and announces a change in whether one can serve.
     fn settle(&mut self, key: &Key) {
         let Some(instance) = self.instances.get_mut(key) else { return };
-        if instance.registration_sockets == 0 && !instance.called_register {
+        if !instance.is_wanted() {
             self.instances.remove(key);
         } else if let Some((error, _)) = instance.fault().filter(|_| !instance.announced_fault) {
             self.events.emit(Event::PluginUnavailable { plugin: subject::<P>(key), error: error.to_owned() });

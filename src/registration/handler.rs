@@ -9,9 +9,10 @@ use crate::threads::Cancel;
 
 /// The consumer of one plugin type.
 ///
-/// Calls come from the handler's own pool of threads, and may block. Calls about one plugin name never
-/// overlap, and calls about different names do. Several plugins may be registered under one name, even with
-/// one endpoint, and each successful `register` is matched by exactly one `deregister` while the manager runs.
+/// Calls come from the handler's own pool of threads, and may block. Calls about different plugin names
+/// overlap. Calls about one name do not, unless [`Options::order_by_name`](super::Options::order_by_name) is
+/// off. Several plugins may be registered under one name, even with one endpoint, and each successful
+/// `register` is matched by exactly one `deregister` while the manager runs.
 pub trait PluginHandler: Send + Sync + 'static {
     /// Checks the plugin's name, endpoint and versions, and changes nothing.
     fn validate(&self, plugin: &Plugin) -> Result<(), HandlerError>;

@@ -30,6 +30,9 @@ pub struct Options {
     pub reconcile_period: Duration,
     /// Whether a new or removed socket is dealt with at once, ahead of the next pass. Default: true.
     pub reconcile_on_event: bool,
+    /// Whether handler calls about one plugin name wait for each other. Handlers that order their own work
+    /// can do without, and then a hung plugin does not delay another instance of its name. Default: true.
+    pub order_by_name: bool,
     /// How long one attempt waits for a socket to accept a connection. Default: 250 ms.
     pub connect_timeout: Duration,
     /// The deadline for GetInfo. Default: 5 s.
@@ -51,6 +54,7 @@ impl Default for Options {
         Self {
             reconcile_period: Duration::from_secs(1),
             reconcile_on_event: true,
+            order_by_name: true,
             connect_timeout: Duration::from_millis(250),
             get_info_timeout: Duration::from_secs(5),
             notify_timeout: Duration::from_secs(5),

@@ -184,7 +184,10 @@ impl Reconciler {
                 }
             }
             Task::Deregister(identity) => {
-                let Consumer { handler, pool } = self.attempts.get_mut(path)?.consumer.take()?;
+                let attempt = self.attempts.get_mut(path)?;
+                // Tells the handler that the socket went, as opposed to the handshake being undone.
+                attempt.wanted = None;
+                let Consumer { handler, pool } = attempt.consumer.take()?;
                 self.submit(&pool, path, move || {
                     handler.deregister(&identity.name, &identity.endpoint);
                     (Outcome::Deregistered, None)

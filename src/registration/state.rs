@@ -3,8 +3,10 @@
 //! Invariants:
 //! - A socket has at most one operation. Only `advance` starts one and only its `Input::Finished` ends it, so
 //!   every task must report, even if it is cancelled or panics.
-//! - Handler tasks for one plugin name run one at a time, in the order in which they became due.
+//! - With `order_by_name`, handler tasks for one plugin name run one at a time, in the order in which they
+//!   became due.
 
+mod desired;
 #[cfg(test)]
 mod tests;
 
@@ -15,6 +17,7 @@ use std::time::{Duration, Instant};
 use super::{Generation, Identity, Options};
 use crate::events::Event;
 use crate::threads::Backoff;
+use desired::Desired;
 
 #[derive(Clone, Debug)]
 pub enum Input {
@@ -86,19 +89,6 @@ pub enum Progress {
     },
 }
 
-/// The socket file that is at a path now. Its history ends with it, so a new socket owes no back-off.
-struct Desired {
-    generation: Generation,
-    found_at: Instant,
-    identity: Option<Identity>,
-    last_failure: Option<Failure>,
-    failures: u32,
-    retry_at: Instant,
-    first_temporary_fault: Option<Instant>,
-    /// A handler for its type came after its latest handler task was made, so that task's failure is stale.
-    has_new_handler: bool,
-}
-
 enum Operation {
     /// The identity is known once GetInfo has answered.
     Registering {
@@ -117,8 +107,10 @@ struct Slot {
 }
 
 /// For each plugin type and name with a task running, the tasks that wait behind it.
-#[derive(Default)]
-struct Lanes(HashMap<(String, String), VecDeque<Effect>>);
+struct Lanes {
+    in_use: bool,
+    waiting: HashMap<(String, String), VecDeque<Effect>>,
+}
 
 impl Lanes {
     fn key(identity: &Identity) -> (String, String) {
@@ -126,19 +118,21 @@ impl Lanes {
     }
 
     fn join(&mut self, identity: &Identity, start: Effect) -> Option<Effect> {
-        if let Some(waiting) = self.0.get_mut(&Self::key(identity)) {
+        if let Some(waiting) = self.waiting.get_mut(&Self::key(identity)) {
             waiting.push_back(start);
             return None;
         }
-        self.0.insert(Self::key(identity), VecDeque::new());
+        if self.in_use {
+            self.waiting.insert(Self::key(identity), VecDeque::new());
+        }
         Some(start)
     }
 
     fn leave(&mut self, identity: &Identity) -> Option<Effect> {
         let key = Self::key(identity);
-        let next = self.0.get_mut(&key)?.pop_front();
+        let next = self.waiting.get_mut(&key)?.pop_front();
         if next.is_none() {
-            self.0.remove(&key);
+            self.waiting.remove(&key);
         }
         next
     }
@@ -160,7 +154,7 @@ impl State {
             refuse_after: options.refuse_after,
             on_event: options.reconcile_on_event,
             slots: BTreeMap::new(),
-            lanes: Lanes::default(),
+            lanes: Lanes { in_use: options.order_by_name, waiting: HashMap::new() },
             effects: Vec::new(),
         }
     }
@@ -201,16 +195,7 @@ impl State {
     pub fn report(&self) -> Vec<SocketReport> {
         let report = |(path, slot): (&PathBuf, &Slot)| {
             let desired = slot.desired.as_ref()?;
-            let progress = match &desired.last_failure {
-                _ if slot.is_settled() => Progress::Registered,
-                None => Progress::Registering,
-                Some(failure) => Progress::Failing {
-                    refused: failure.kind == FailureKind::Refused,
-                    error: failure.error.clone(),
-                    failures: desired.failures,
-                    retry_at: desired.retry_at,
-                },
-            };
+            let progress = if slot.is_settled() { Progress::Registered } else { desired.progress() };
             let identity = desired.identity.clone();
             Some(SocketReport { path: path.clone(), identity, found_at: desired.found_at, progress })
         };
@@ -305,33 +290,5 @@ impl State {
 impl Slot {
     fn is_settled(&self) -> bool {
         matches!((&self.desired, &self.actual), (Some(desired), Some((actual, _))) if desired.generation == *actual)
-    }
-}
-
-impl Desired {
-    fn new(generation: Generation, now: Instant) -> Self {
-        Self {
-            generation,
-            found_at: now,
-            identity: None,
-            last_failure: None,
-            failures: 0,
-            retry_at: now,
-            first_temporary_fault: None,
-            has_new_handler: false,
-        }
-    }
-
-    /// Returns an event unless the failure only repeats the last one.
-    fn fail(&mut self, path: &Path, failure: Failure, backoff: Backoff, now: Instant) -> Option<Event> {
-        self.failures = self.failures.saturating_add(1);
-        self.retry_at = now + backoff.after(self.failures);
-        if failure.kind == FailureKind::Temporary {
-            self.first_temporary_fault.get_or_insert(now);
-        }
-        let unknown = || Identity { endpoint: path.to_owned(), ..Identity::default() };
-        let plugin = self.identity.clone().unwrap_or_else(unknown).subject();
-        let previous = self.last_failure.replace(failure.clone());
-        (previous.as_ref() != Some(&failure)).then_some(Event::PluginFailed { plugin, error: failure.error })
     }
 }

@@ -206,10 +206,13 @@ impl Connection {
         block_on(self.start_ping(timeout), cancel).unwrap_or(Err(CallError::Cancelled { method: PING_NAME }))
     }
 
-    /// Like [`Self::ping`], but takes no thread. `report` must not block.
+    /// Finds out whether a known gRPC server still answers, in whatever way. This takes no thread, and
+    /// `report` must not block.
     pub fn ping_then(&self, timeout: Duration, report: impl FnOnce(Result<(), CallError>) + Send + 'static) {
         let answer = self.start_ping(timeout);
-        self.0.client.spawn(async { report(answer.await) });
+        self.0
+            .client
+            .spawn(async { report(answer.await.err().filter(CallError::is_unanswered).map_or(Ok(()), Err)) });
     }
 
     /// Calls a method that no plugin has, which the plugin's gRPC library answers without involving the
@@ -220,7 +223,7 @@ impl Connection {
         async move {
             let answer = async { started?.try_next().await }.await;
             match answer.map_err(|error| CallError::new(PING_NAME, Some(timeout), error)) {
-                Err(error) if error.is_unanswered() => Err(error),
+                Err(error) if !error.has_code(Code::UNIMPLEMENTED) => Err(error),
                 _ => Ok(()),
             }
         }

@@ -48,6 +48,11 @@ impl Feed {
     pub fn send_encoded(&mut self, message: Vec<u8>) -> bool {
         self.0.try_send(message).is_ok()
     }
+
+    /// False once a message could not be delivered.
+    pub fn is_open(&self) -> bool {
+        !self.0.is_closed()
+    }
 }
 
 /// The methods that one socket serves.

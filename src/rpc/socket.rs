@@ -126,6 +126,11 @@ impl SocketFile {
         self.id
     }
 
+    /// Where the file really is, with links resolved.
+    pub fn real_path(&self) -> io::Result<PathBuf> {
+        fs::read_link(short_path(&self.pin))
+    }
+
     /// Whether its path still leads to this file.
     pub fn is_in_place(&self) -> bool {
         fs::metadata(&self.path).is_ok_and(|metadata| FileId::from(&metadata) == self.id)

@@ -108,6 +108,8 @@ impl Share<'_> {
     }
 
     fn refresh(&mut self) {
+        let was_watched = !self.feeds.is_empty();
+        self.feeds.retain(Feed::is_open);
         let offer = Offer::scan(&self.config.globs, self.config.count);
         if offer != self.offer {
             match &offer.paths()[..] {
@@ -120,6 +122,10 @@ impl Share<'_> {
             let list = offer.list();
             self.feeds.retain_mut(|feed| feed.send(&list));
             self.offer = offer;
+        }
+        // kubelet never reopens a stream that it has lost.
+        if was_watched && self.feeds.is_empty() && matches!(self.registration, Registration::With(_)) {
+            self.registration = Registration::Due;
         }
         if let Err(error) = self.keep_registered() {
             self.complain(&error);

@@ -40,7 +40,9 @@ fn tables_show_plugins_and_devices() {
     assert_eq!(rows[0], ["NAME", "TYPE", "VERSIONS", "STATE", "AGE", "RETRY", "SOCKET"]);
     assert_eq!(rows[2][..4], [GPU, "DevicePlugin", "v1beta1", "Registered"]);
     assert_eq!(rows[2][5..], ["-", "plugins_registry/gpu"]);
-    assert_mentions(host.text(&["get", "plugin", "csi.example.com"]), &["nodeId:", "node-7"]);
+    for name in ["csi.example.com", "plugins_registry/csi", host.registry("csi").to_str().unwrap()] {
+        assert_mentions(host.text(&["get", "plugin", name]), &["nodeId:", "node-7"]);
+    }
     assert_eq!(words(&host.text(&["get", "devices"]))[1], [GPU, "2", "1", "Active", "a,", "b"]);
     assert_eq!(
         words(&host.text(&["get", "devices", GPU]))[1..],

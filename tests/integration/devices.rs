@@ -117,6 +117,18 @@ fn whichever_instance_leaves_the_other_serves_without_a_gap() {
 }
 
 #[test]
+fn a_successor_on_the_same_registration_socket_takes_over_without_a_gap() {
+    let host = Host::running(&[]);
+    let socket = host.registry("gpu");
+    let _old = Fake::device(GPU, &["shared", "old"]).at(&socket);
+    host.serves(&socket);
+    std::fs::remove_file(&socket).unwrap();
+    let _new = Fake::device(GPU, &["shared", "new"]).at(&socket);
+    host.offers(GPU, &["shared", "new"]);
+    assert!(host.events("DeviceHealthChanged").is_empty());
+}
+
+#[test]
 fn a_broken_newcomer_does_not_displace_the_incumbent() {
     let host = Host::running(&[]);
     let _old = Fake::device(GPU, &["old"]).at(&host.registry("old"));

@@ -1,5 +1,6 @@
 //! CSI and DRA drivers, whose endpoint is usually not their registration socket.
 
+use std::io::{Read, Write};
 use std::os::unix::net::UnixListener;
 
 use serde_json::json;
@@ -92,4 +93,49 @@ fn a_dra_plugin_registers_before_its_endpoint_serves_and_speaks_the_best_service
             host.serves(&socket);
         }
     }
+}
+
+#[test]
+fn a_hung_instance_does_not_hold_up_another_of_its_name() {
+    for method in ["NodeGetInfo", "NotifyRegistrationStatus"] {
+        let host = Host::running(&["--csi-timeout=1h", "--notify-timeout=1h"]);
+        let hung = Fake::csi("n").hanging(method).at(&host.registry("hung"));
+        hung.await_calls(method, 1);
+        let healthy = Fake::csi("n").at(&host.registry("healthy"));
+        host.serves(&host.registry("healthy"));
+        drop(healthy);
+        eventually(|| host.events("PluginDeregistered"), |events| events.len() == 1);
+        assert!(hung.verdicts().is_empty());
+    }
+}
+
+#[test]
+fn a_frozen_driver_gives_way_to_a_new_one_at_its_endpoint() {
+    let host = Host::running(&["--probe-period=20ms", "--call-timeout=500ms"]);
+    // Any gRPC server will do for a DRA endpoint, and this one is a process that can be frozen.
+    let other = Host::running(&[]);
+    let (socket, endpoint) = (host.registry("dra"), other.scratch("run/control.sock"));
+    let _registrar = Fake::dra().endpoint(&endpoint).at(&socket);
+    host.serves(&socket);
+    other.daemon().freeze();
+    host.blames(&socket, "Unavailable", "frozen");
+    let _driver = Fake::dra().moved_to(&endpoint);
+    assert_eq!(host.serves(&socket)["pid"], std::process::id());
+}
+
+#[test]
+fn a_dra_endpoint_that_is_not_grpc_never_counts_as_alive() {
+    let host = Host::running(&[]);
+    let (socket, endpoint) = (host.registry("dra"), host.scratch("http"));
+    let http = UnixListener::bind(&endpoint).unwrap();
+    let _registrar = Fake::dra().endpoint(&endpoint).at(&socket);
+    // An empty SETTINGS frame, and then one of a size that HTTP/2 forbids.
+    let junk = [&b"HTTP/1.1 400 No\r\n\r\n"[..], b"\0\0\0\x04\0\0\0\0\0\xff\xff\xff\0\0\0\0\0\x01"];
+    for reply in junk.iter().cycle().take(4) {
+        let (mut peer, _) = http.accept().unwrap();
+        peer.write_all(reply).unwrap();
+        let _ = peer.read_to_end(&mut Vec::new());
+    }
+    host.blames(&socket, "Unavailable", "serves gRPC");
+    assert!(host.events("PluginRecovered").is_empty());
 }

@@ -30,6 +30,16 @@ fn tells_a_plugin_why_it_is_refused() {
 }
 
 #[test]
+fn a_plugin_that_exits_when_refused_still_shows_why() {
+    let host = Host::running(&["--connect-timeout=10ms"]);
+    let socket = host.registry("csi");
+    let plugin = Fake::new("CSIPlugin", "csi.example.com", &["0.3.0"]).moved_to(&socket);
+    plugin.first_verdict().unwrap_err();
+    drop(plugin);
+    assert_mentions(&host.blames(&socket, "Refused", "nothing listens")["error"], &["CSI 1.x"]);
+}
+
+#[test]
 fn retries_a_passing_fault_without_refusing_and_reports_it_once() {
     let host = Host::running(&[]);
     for method in ["GetInfo", "NodeGetInfo"] {

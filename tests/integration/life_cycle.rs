@@ -1,8 +1,10 @@
 //! Starting, stopping and restarting the daemon.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::UnixListener;
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 
 use notify::event::EventKind;
@@ -120,6 +122,39 @@ fn sigterm_waits_for_nobody_and_removes_only_the_daemons_sockets() {
     assert_eq!((healthy.verdicts(), hung.verdicts()), (vec![Ok(())], vec![]));
     assert_eq!(follower.exit_code(), Some(1));
     follower.says("has stopped");
+}
+
+#[test]
+fn sigterm_ends_a_process_whose_log_nobody_reads() {
+    let host = Host::stopped(&[]);
+    let spawn = |arguments: &[&str]| {
+        let (unread, mut log) = UnixStream::pair().unwrap();
+        log.set_nonblocking(true).unwrap();
+        while log.write(b"full").is_ok() {}
+        log.set_nonblocking(false).unwrap();
+        (Process::logging_to(OwnedFd::from(log), &[&[&*host.flagfile], arguments].concat()), unread)
+    };
+    let (mut daemon, _unread) = spawn(&["serve"]);
+    eventually(|| host.cli(&["status"]), |run| run.code == Some(0));
+    daemon.signal(Signal::TERM);
+    assert_eq!(daemon.exit_code(), Some(0));
+
+    let (mut share, _unread) = spawn(&["share", GPU, "/dev/null"]);
+    share.await_thread("signals");
+    share.signal(Signal::TERM);
+    assert_eq!(share.exit_code(), Some(1));
+}
+
+#[test]
+fn starts_over_a_dangling_link_and_puts_back_a_lost_root() {
+    let mut host = Host::stopped(&[]);
+    fs::create_dir_all(host.device_plugins("")).unwrap();
+    symlink("nowhere", host.device_plugins("kubelet.sock")).unwrap();
+    host.start();
+    let dirs = names_in(&host.root);
+    fs::rename(&host.root, host.scratch("away")).unwrap();
+    until(|| dirs.iter().all(|dir| host.root.join(dir).is_dir()));
+    eventually(|| host.text(&["status"]), |status| status.contains("Nothing needs attention"));
 }
 
 #[test]

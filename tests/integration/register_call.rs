@@ -49,15 +49,71 @@ fn a_caller_that_never_listens_is_forgotten() {
 }
 
 #[test]
+fn a_live_caller_that_fails_is_kept_past_the_grace_period() {
+    let host = Host::running(&["--device-grace-period=10ms"]);
+    let socket = host.device_plugins("gpu.sock");
+    let plugin = Fake::device(GPU, &["d"]).failing("GetDevicePluginOptions", Code::INTERNAL).at(&socket);
+    host.register(GPU, "gpu.sock", "v1beta1").unwrap();
+    plugin.await_calls("GetDevicePluginOptions", 4);
+    host.blames(&socket, "Unavailable", "out of order");
+    plugin.mend();
+    host.offers(GPU, &["d"]);
+}
+
+#[test]
+fn a_link_that_appears_after_the_call_may_not_leave_the_directory() {
+    let host = Host::running(&[]);
+    let outside = Fake::device(GPU, &["d"]).at(&host.root.join("outside.sock"));
+    host.register(GPU, "link.sock", "v1beta1").unwrap();
+    symlink(host.root.join("outside.sock"), host.device_plugins("link.sock")).unwrap();
+    host.blames(&host.device_plugins("link.sock"), "Unavailable", "link that leaves");
+    assert_eq!(outside.calls("GetDevicePluginOptions"), 0);
+}
+
+#[test]
 fn registering_again_keeps_the_one_stream() {
     let host = Host::running(&[]);
     let plugin = Fake::device(GPU, &["a"]).at(&host.device_plugins("gpu.sock"));
-    for list in [["b"], ["c"]] {
+    let register_again = |plugin: &Fake, id| {
         host.register(GPU, "gpu.sock", "v1beta1").unwrap();
-        plugin.offer(&list);
-        host.offers(GPU, &list);
-    }
+        plugin.offer(&[id]);
+        host.offers(GPU, &[id]);
+    };
+    register_again(&plugin, "b");
+    register_again(&plugin, "c");
+    let plugin = plugin.failing("GetDevicePluginOptions", Code::INTERNAL);
+    register_again(&plugin, "d");
     assert_eq!((plugin.calls("ListAndWatch"), host.get("plugins").len()), (1, 1));
+}
+
+#[test]
+fn a_successor_may_call_while_its_predecessor_still_listens_at_the_path() {
+    for predecessor_stays in [true, false] {
+        let host = Host::running(&[]);
+        let socket = host.device_plugins("gpu.sock");
+        let old = Fake::device(GPU, &["old"]).at(&socket);
+        host.register(GPU, "gpu.sock", "v1beta1").unwrap();
+        host.offers(GPU, &["old"]);
+
+        host.register(GPU, "gpu.sock", "v1beta1").unwrap();
+        let _old = predecessor_stays.then_some(old);
+        let _new = Fake::device(GPU, &["new"]).moved_to(&socket);
+        host.offers(GPU, &["new"]);
+    }
+}
+
+#[test]
+fn a_plugin_that_comes_by_both_routes_is_one_plugin() {
+    let host = Host::running(&[]);
+    let (socket, endpoint) = (host.registry("gpu"), host.device_plugins("gpu.sock"));
+    let first = Fake::device(GPU, &["first"]).at(&endpoint);
+    let _registrar = Fake::device(GPU, &[]).endpoint(&endpoint).at(&socket);
+    host.serves(&socket);
+    host.register(GPU, "gpu.sock", "v1beta1").unwrap();
+    assert_eq!(host.json(&["status"])["registeredPlugins"], 1);
+    drop(first);
+    let _second = Fake::device(GPU, &["second"]).at(&endpoint);
+    host.offers(GPU, &["second"]);
 }
 
 #[test]
@@ -116,6 +172,18 @@ fn refused_calls_are_told_and_listed_with_the_reason() {
     fs::remove_file(host.device_plugins("link.sock")).unwrap();
     let _mended = Fake::device(GPU, &["d"]).at(&host.device_plugins("gpu.sock"));
     host.register(GPU, "gpu.sock", "v1beta1").unwrap();
+    assert_eq!(host.get("plugins").len(), 1);
+}
+
+#[test]
+fn a_refused_instance_stays_listed_beside_an_accepted_one() {
+    let host = Host::running(&[]);
+    let [old, _new] =
+        ["old.sock", "new.sock"].map(|name| Fake::device(GPU, &[]).at(&host.device_plugins(name)));
+    host.register(GPU, "old.sock", "v1alpha").unwrap_err();
+    host.register(GPU, "new.sock", "v1beta1").unwrap();
+    host.blames(&host.device_plugins("old.sock"), "Refused", "speaks v1beta1");
+    drop(old);
     assert_eq!(host.get("plugins").len(), 1);
 }
 

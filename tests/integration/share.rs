@@ -4,7 +4,11 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
-use nodeplug::rpc::protos::device_plugin::{ALLOCATE, AllocateRequest, ContainerAllocateRequest};
+use nodeplug::rpc::protos::device_plugin::{
+    ALLOCATE, AllocateRequest, ContainerAllocateRequest, LIST_AND_WATCH, REGISTER,
+};
+use nodeplug::rpc::{Connection, Service};
+use nodeplug::threads::{Cancel, Pool, tell};
 use rustix::process::Signal;
 
 use crate::support::*;
@@ -68,6 +72,29 @@ fn waits_for_its_host_follows_restarts_and_leaves_cleanly() {
     share.signal(Signal::TERM);
     assert_eq!(share.exit_code(), Some(0));
     host.has_no_plugins();
+}
+
+#[test]
+fn registers_again_with_a_host_that_dropped_its_stream() {
+    let host = Host::stopped(&[]);
+    fs::create_dir_all(host.device_plugins("")).unwrap();
+    let (called, calls) = crossbeam_channel::unbounded();
+    let kubelet = Service::new(&Pool::new("kubelet", 1)).unary(&REGISTER, move |request| {
+        called.send(request.endpoint).unwrap();
+        Ok(Default::default())
+    });
+    let _kubelet = kubelet.serve(&host.device_plugins("kubelet.sock"), 0o700).unwrap();
+    let share = host.spawn(&["share", NULL, host.scratch("tty*").to_str().unwrap()]);
+    let socket = host.device_plugins(&calls.recv_timeout(PATIENCE).unwrap());
+    share.says("registered");
+
+    let (delivered, lists) = crossbeam_channel::unbounded();
+    let connection = Connection::to_path(&socket, PATIENCE, &Cancel::never()).unwrap();
+    connection.subscribe(&LIST_AND_WATCH, &Default::default(), move |_| tell(&delivered, ()));
+    lists.recv_timeout(PATIENCE).unwrap();
+    drop(connection);
+    symlink("/dev/null", host.scratch("tty0")).unwrap();
+    assert_eq!(host.device_plugins(&calls.recv_timeout(PATIENCE).unwrap()), socket);
 }
 
 #[test]

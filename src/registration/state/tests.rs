@@ -13,9 +13,10 @@ fn failure(kind: FailureKind) -> Outcome {
     Outcome::Failed(Failure { kind, error: "fault".into() })
 }
 
-fn state(reconcile_on_event: bool) -> State {
+fn state(reconcile_on_event: bool, order_by_name: bool) -> State {
     let options = Options {
         reconcile_on_event,
+        order_by_name,
         initial_backoff: SECOND,
         refuse_after: 3 * SECOND,
         ..Options::default()
@@ -97,14 +98,14 @@ fn socket_histories() {
         ),
     ];
     for (name, history, want) in cases {
-        assert_eq!(play(state(true), history), want, "{name}");
+        assert_eq!(play(state(true, true), history), want, "{name}");
     }
 }
 
 #[test]
 fn without_events_a_pass_does_all_the_work_and_deregisters_first() {
     let history = "found b, pass, b is x, b registered, found a, gone b, pass";
-    assert_eq!(play(state(false), history), "| ask:b register:b | deregister:b ask:a");
+    assert_eq!(play(state(false, true), history), "| ask:b register:b | deregister:b ask:a");
 }
 
 #[derive(Clone, Debug)]
@@ -204,7 +205,7 @@ impl World {
                     *other != Task::GetInfo && about.name == plugin.name
                 };
                 assert!(
-                    task == Task::GetInfo || !self.running.iter().any(same_name),
+                    task == Task::GetInfo || !self.state.lanes.in_use || !self.running.iter().any(same_name),
                     "two calls for one name"
                 );
                 self.running.push((path, task, plugin));
@@ -226,10 +227,11 @@ proptest! {
     #[test]
     fn any_history_keeps_the_invariants_and_settles(
         on_event: bool,
+        by_name: bool,
         history in prop::collection::vec(any_move(), 0..120),
     ) {
         let (sockets, running, handler_holds, announced) = Default::default();
-        let mut world = World { state: state(on_event), now: Instant::now(), sockets, running, handler_holds, announced };
+        let mut world = World { state: state(on_event, by_name), now: Instant::now(), sockets, running, handler_holds, announced };
         history.into_iter().for_each(|next| world.play(next));
 
         // At worst a stale registration ends, is undone and is done again, with a pass for each.
@@ -242,6 +244,6 @@ proptest! {
         prop_assert_eq!(&world.handler_holds, &world.sockets);
         prop_assert!(world.state.step(Input::Pass, world.now).is_empty());
         prop_assert!(world.state.slots.keys().eq(world.sockets.keys()), "a slot leaked");
-        prop_assert!(world.state.lanes.0.is_empty(), "a lane leaked");
+        prop_assert!(world.state.lanes.waiting.is_empty(), "a lane leaked");
     }
 }

@@ -1,6 +1,6 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -38,6 +38,19 @@ impl Process {
             child: command(arguments).stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap(),
             output,
         }
+    }
+
+    pub fn logging_to(log: impl Into<Stdio>, arguments: &[&str]) -> Self {
+        Self { child: command(arguments).stderr(log).spawn().unwrap(), output: PathBuf::new() }
+    }
+
+    #[track_caller]
+    pub fn await_thread(&self, name: &str) {
+        let names = || -> Vec<String> {
+            let tasks = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
+            tasks.filter_map(|task| fs::read_to_string(task.path().join("comm")).ok()).collect()
+        };
+        eventually(names, |names| names.iter().any(|found| found.trim_end() == name));
     }
 
     pub fn pid(&self) -> u32 {
