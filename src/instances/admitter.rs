@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crossbeam_channel::Sender;
 
-use super::dial::{self, DialError, Greeted, Target};
+use super::dial::{self, DialError, Dialled, Target};
 use super::instance::Arrival;
 use super::monitor::Message;
 use super::{Key, Protocol, Settings};
@@ -47,7 +47,7 @@ impl<P: Protocol> Admitter<P> {
         self.admit(Arrival { key, route, generation, versions, version, target, socket_gone }, dialled)
     }
 
-    fn admit(&self, arrival: Arrival, dialled: Result<Greeted<P::Details>, DialError>) -> Result<(), String> {
+    fn admit(&self, arrival: Arrival, dialled: Dialled<P::Details>) -> Result<(), String> {
         ask(P::TYPE, &self.monitor, |reply| Message::Admit(Box::new(arrival), dialled, reply))
             .map_err(|silence| silence.to_string())?
     }

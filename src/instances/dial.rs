@@ -69,13 +69,15 @@ pub struct Greeted<D> {
     pub details: D,
 }
 
+pub type Dialled<D> = Result<Greeted<D>, DialError>;
+
 impl Target {
     pub fn dial<P: Protocol>(
         &self,
         connect_timeout: Duration,
         greeting_timeout: Duration,
         cancel: &Cancel,
-    ) -> Result<Greeted<P::Details>, DialError> {
+    ) -> Dialled<P::Details> {
         let connection = match self {
             Self::File(file) if !file.is_in_place() => return Err(DialError::Gone),
             Self::File(file) => Connection::to_file(file, connect_timeout, cancel)?,
@@ -94,11 +96,7 @@ impl Target {
     }
 }
 
-pub fn greet<P: Protocol>(
-    connection: Connection,
-    timeout: Duration,
-    cancel: &Cancel,
-) -> Result<Greeted<P::Details>, DialError> {
+pub fn greet<P: Protocol>(connection: Connection, timeout: Duration, cancel: &Cancel) -> Dialled<P::Details> {
     P::greet(&connection, timeout, cancel).map(|details| Greeted { connection, details })
 }
 

@@ -1,7 +1,7 @@
 //! The plugins of one type, as their handler's owner thread holds them. Nothing here blocks.
 //!
-//! Invariant: a plugin is connected, being dialled, or has a timer set to dial it. Each connection and each
-//! dial has its own ticket, and news under any other ticket is dropped.
+//! Invariant: a plugin is connected, being dialled, or has a timer set to dial it. Its ticket changes
+//! whenever its link does, and news under any other ticket is dropped.
 
 mod links;
 
@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
-use super::dial::{DialError, Greeted};
+use super::dial::{DialError, Dialled};
 use super::instance::{Arrival, Instance, Link, Readiness, Ticket};
 use super::{Admitter, Key, Protocol, Settings};
 use crate::events::{Event, Events, Subject};
@@ -21,8 +21,6 @@ use crate::timestamp::Timestamp;
 use crate::views::{PluginView, Route};
 
 const MAX_PLUGINS: usize = 4096;
-
-type Dialled<D> = Result<Greeted<D>, DialError>;
 
 pub enum Message<D> {
     Admit(Box<Arrival>, Dialled<D>, Sender<Result<(), String>>),

@@ -210,9 +210,12 @@ impl Connection {
     /// `report` must not block.
     pub fn ping_then(&self, timeout: Duration, report: impl FnOnce(Result<(), CallError>) + Send + 'static) {
         let answer = self.start_ping(timeout);
-        self.0
-            .client
-            .spawn(async { report(answer.await.err().filter(CallError::is_unanswered).map_or(Ok(()), Err)) });
+        self.0.client.spawn(async {
+            report(match answer.await {
+                Err(error) if error.is_unanswered() => Err(error),
+                _ => Ok(()),
+            });
+        });
     }
 
     /// Calls a method that no plugin has, which the plugin's gRPC library answers without involving the

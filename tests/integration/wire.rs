@@ -1,16 +1,16 @@
 //! Pins the names and field numbers that Kubernetes fixes. The other tests share our generated code with the
 //! daemon, so a slip in a `.proto` file would pass them.
 
-use nodeplug::rpc::Method;
 use nodeplug::rpc::protos::{csi, device_plugin, plugin_registration, pod_resources};
+use nodeplug::rpc::{Method, decode};
 use protobuf::Message;
 
 fn reply<Q, R: Message>(_: Method<Q, R>, bytes: &[u8]) -> R {
-    R::parse_from_bytes(bytes).unwrap()
+    decode(bytes).unwrap()
 }
 
 fn request<Q: Message, R>(_: Method<Q, R>, bytes: &[u8]) -> Q {
-    Q::parse_from_bytes(bytes).unwrap()
+    decode(bytes).unwrap()
 }
 
 #[test]

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Dialled, Message, Monitor, Reminder, subject};
+use super::{Message, Monitor, Reminder, subject};
 use crate::events::Event;
-use crate::instances::dial::{DialError, Greeted};
+use crate::instances::dial::{DialError, Dialled, Greeted};
 use crate::instances::instance::{Instance, Link, Ticket};
 use crate::instances::{Key, Protocol};
 use crate::rpc::CallError;

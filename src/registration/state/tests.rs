@@ -130,6 +130,7 @@ fn any_move() -> impl Strategy<Value = Move> {
 /// Sockets, pools and a handler, which check each effect as it comes.
 struct World {
     state: State,
+    by_name: bool,
     now: Instant,
     sockets: BTreeMap<PathBuf, (Generation, Identity)>,
     /// Each task, with the plugin that it is about.
@@ -205,7 +206,7 @@ impl World {
                     *other != Task::GetInfo && about.name == plugin.name
                 };
                 assert!(
-                    task == Task::GetInfo || !self.state.lanes.in_use || !self.running.iter().any(same_name),
+                    task == Task::GetInfo || !self.by_name || !self.running.iter().any(same_name),
                     "two calls for one name"
                 );
                 self.running.push((path, task, plugin));
@@ -231,7 +232,7 @@ proptest! {
         history in prop::collection::vec(any_move(), 0..120),
     ) {
         let (sockets, running, handler_holds, announced) = Default::default();
-        let mut world = World { state: state(on_event, by_name), now: Instant::now(), sockets, running, handler_holds, announced };
+        let mut world = World { state: state(on_event, by_name), by_name, now: Instant::now(), sockets, running, handler_holds, announced };
         history.into_iter().for_each(|next| world.play(next));
 
         // At worst a stale registration ends, is undone and is done again, with a pass for each.
