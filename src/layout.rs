@@ -58,6 +58,11 @@ pub fn create_dir(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o750).create(path)
 }
 
+/// Creates a directory that every user may look into.
+pub fn create_open_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o755).create(path)
+}
+
 /// Creates a directory in which plugins make sockets, also from containers that SELinux confines.
 pub fn create_plugin_dir(path: &Path) -> io::Result<()> {
     const LABEL: &[u8] = b"system_u:object_r:container_file_t:s0";

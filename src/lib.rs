@@ -69,16 +69,19 @@ pub mod rpc;
 #[doc(hidden)]
 pub mod threads;
 
+mod cdi;
 mod control;
 mod csi;
 mod daemon;
 mod devices;
 mod dra;
 mod events;
+mod grants;
 mod instances;
 mod layout;
 mod registration;
 mod share;
+mod store;
 mod text;
 mod timestamp;
 mod views;

@@ -31,6 +31,22 @@ pub fn is_label(text: &str, max: usize) -> bool {
         && text.chars().all(|c| alphanumeric(c) || "-_.".contains(c))
 }
 
+/// The first few items, with commas, and how many more there are.
+pub fn listed(items: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let mut items = items.into_iter();
+    let shown: Vec<_> = items.by_ref().take(8).map(|item| item.as_ref().to_owned()).collect();
+    match items.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+/// The one of `names` that `typed` is most likely a slip for.
+pub fn nearest<Name: AsRef<str>>(typed: &str, names: impl IntoIterator<Item = Name>) -> Option<Name> {
+    let rated = names.into_iter().map(|name| (strsim::jaro(typed, name.as_ref()), name));
+    rated.filter(|(likeness, _)| *likeness > 0.7).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -83,6 +83,8 @@ pub struct ResourceView {
     pub name: String,
     pub capacity: usize,
     pub allocatable: usize,
+    /// Healthy, and in no grant.
+    pub free: usize,
     /// Whether a plugin serves the resource.
     pub active: bool,
     /// When an inactive resource is forgotten.
@@ -96,6 +98,71 @@ pub struct DeviceView {
     pub id: String,
     pub healthy: bool,
     pub numa_nodes: Vec<i64>,
+    pub grant: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum GrantState {
+    /// A request, which holds nothing yet.
+    Waiting,
+    Preparing,
+    Ready,
+    Releasing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Health {
+    Healthy,
+    Unhealthy,
+    /// Its plugin no longer lists it.
+    Missing,
+    /// No plugin serves its resource.
+    Unknown,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GrantView {
+    pub name: String,
+    pub cdi_name: String,
+    pub state: GrantState,
+    pub user: String,
+    pub uid: u32,
+    pub standing: bool,
+    pub since: Timestamp,
+    pub request: Vec<WantView>,
+    pub devices: Vec<HeldDevice>,
+    /// The command of `nodeplug run`.
+    pub pid: Option<i32>,
+    pub containers: Vec<ContainerView>,
+    /// Why no container can start with it.
+    pub reason: Option<String>,
+    /// What an operator should look at.
+    pub error: Option<String>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WantView {
+    pub resource: String,
+    /// How many devices are left to the daemon's choice, beside `ids`.
+    pub count: usize,
+    pub ids: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HeldDevice {
+    pub resource: String,
+    pub id: String,
+    pub health: Health,
+    pub numa_nodes: Vec<i64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ContainerView {
+    pub id: String,
+    pub pid: i32,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -109,6 +176,7 @@ pub struct StatusView {
     pub resources: usize,
     pub capacity: usize,
     pub allocatable: usize,
+    pub grants: usize,
     /// One line for each thing that an operator should look at.
     pub attention: Vec<String>,
 }

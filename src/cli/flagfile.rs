@@ -10,7 +10,7 @@ use clap::{Arg, Command};
 
 use super::args::DIR;
 use crate::rpc::FileId;
-use crate::text::clipped;
+use crate::text::{clipped, nearest};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_FILES: usize = 64;
@@ -155,15 +155,9 @@ impl Reader<'_> {
     fn unknown(&self, name: &str) -> String {
         let flags = self.program.get_subcommands().flat_map(Command::get_arguments).filter_map(Arg::get_long);
         let name = clipped(name);
-        let nearest = flags
-            .chain([FLAGFILE])
-            .map(|flag| (strsim::jaro(&name, flag), flag))
-            .max_by(|a, b| a.0.total_cmp(&b.0));
-        match nearest {
-            Some((likeness, flag)) if likeness > 0.7 => {
-                format!("unknown flag --{name}; did you mean --{flag}?")
-            }
-            _ => format!("unknown flag --{name}; `nodeplug serve --help` lists the daemon's flags"),
+        match nearest(&name, flags.chain([FLAGFILE])) {
+            Some(flag) => format!("unknown flag --{name}; did you mean --{flag}?"),
+            None => format!("unknown flag --{name}; `nodeplug serve --help` lists the daemon's flags"),
         }
     }
 }

@@ -2,9 +2,12 @@
 
 mod args;
 mod flagfile;
+mod grants;
+mod oci_hook;
 mod queries;
 mod tables;
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -49,7 +52,7 @@ pub fn main() -> ExitCode {
         }
         Err(error) => {
             complain("error", &format!("{error:#}"));
-            ExitCode::FAILURE
+            error.downcast_ref().map_or(ExitCode::FAILURE, grants::CannotRun::exit_code)
         }
     }
 }
@@ -69,6 +72,11 @@ fn run(command: Command, flag_files: &[PathBuf]) -> Result<()> {
         Command::Status(query) => queries::status(&query),
         Command::Get { kind, name, query } => queries::get(kind, name.as_deref(), &query),
         Command::Events { follow, query } => queries::events(follow, &query),
+        Command::Acquire(flags) => grants::acquire(&flags),
+        Command::Release(flags) => grants::release(&flags),
+        Command::Wait(flags) => grants::wait(&flags),
+        Command::Run(flags) => grants::run(&flags),
+        Command::OciHook(flags) => oci_hook::report(&flags),
     }
 }
 
@@ -90,6 +98,9 @@ fn report_valid(flags: &Serve, flag_files: &[PathBuf]) -> Result<()> {
     writeln!(out, "{verdict} The daemon would use:")?;
     for (flag, dir) in flags.directories() {
         writeln!(out, "  {flag}={}", printable(&dir.to_string_lossy()))?;
+    }
+    for (name, wants) in flags.config().grants.standing.into_iter().collect::<BTreeMap<_, _>>() {
+        writeln!(out, "  the standing grant {name}, of {}", printable(&wants.to_string()))?;
     }
     Ok(())
 }

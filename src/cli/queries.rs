@@ -23,21 +23,23 @@ pub fn status(query: &Query) -> Result<()> {
 }
 
 pub fn get(kind: Kind, name: Option<&str>, query: &Query) -> Result<()> {
-    let plural = match kind {
-        Kind::Plugins => "plugins",
-        Kind::Devices => "devices",
+    const START_A_PLUGIN: &str = "Start a plugin, such as `nodeplug share`";
+    let (plural, advice) = match kind {
+        Kind::Plugins => ("plugins", START_A_PLUGIN),
+        Kind::Devices => ("devices", START_A_PLUGIN),
+        Kind::Grants => ("grants", "Make one with `nodeplug acquire`"),
     };
     let items = Client::connect(&query.daemon.run_dir)?.get(plural, name.unwrap_or_default())?;
     let mut out = BufWriter::new(io::stdout().lock());
     match (query.output, kind, name) {
         (Output::Json, ..) => writeln!(out, "{:#}", json!({ "items": parse_all::<Value>(&items)? }))?,
-        _ if items.is_empty() => {
-            eprintln!("There are no {plural}. Start a plugin, such as `nodeplug share`.")
-        }
+        _ if items.is_empty() => eprintln!("There are no {plural}. {advice}."),
         (_, Kind::Plugins, None) => tables::plugins(&mut out, &parse_all(&items)?)?,
         (_, Kind::Plugins, Some(_)) => tables::plugin_details(&mut out, &parse_all(&items)?)?,
         (_, Kind::Devices, None) => tables::resources(&mut out, &parse_all(&items)?)?,
         (_, Kind::Devices, Some(_)) => tables::devices(&mut out, &parse_all(&items)?)?,
+        (_, Kind::Grants, None) => tables::grants(&mut out, &parse_all(&items)?)?,
+        (_, Kind::Grants, Some(_)) => tables::grant_details(&mut out, &parse_all(&items)?)?,
     }
     Ok(out.flush()?)
 }
@@ -69,11 +71,11 @@ pub fn events(follow: bool, query: &Query) -> Result<()> {
     }
 }
 
-fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
+pub fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
     serde_json::from_str(json)
         .context("cannot read the daemon's answer; use the daemon's version of nodeplug, or -o json")
 }
 
-fn parse_all<T: DeserializeOwned>(items: &[String]) -> Result<Vec<T>> {
+pub fn parse_all<T: DeserializeOwned>(items: &[String]) -> Result<Vec<T>> {
     items.iter().map(|item| parse(item)).collect()
 }

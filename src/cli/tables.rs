@@ -8,11 +8,10 @@ use tabwriter::TabWriter;
 
 use crate::layout::Layout;
 use crate::text::printable;
-use crate::timestamp::Timestamp;
-use crate::views::{PluginView, ResourceView, StatusView};
+use crate::views::{GrantView, PluginView, ResourceView, StatusView};
 
 const MAX_ATTENTION_LINES: usize = 10;
-const MAX_IDS_IN_A_ROW: usize = 4;
+const MAX_ITEMS_IN_A_CELL: usize = 4;
 
 pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
     let StatusView { version, pid, root_dir, registered_plugins, resources, capacity, allocatable, .. } =
@@ -25,6 +24,7 @@ pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
             row("Root directory:", root_dir.clone()),
             row("Plugins:", format!("{registered_plugins} registered")),
             row("Resources:", format!("{resources}, with {allocatable} of {capacity} devices healthy")),
+            row("Grants:", status.grants.to_string()),
         ],
     )?;
     if status.attention.is_empty() {
@@ -36,7 +36,7 @@ pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
     }
     match status.attention.len().saturating_sub(MAX_ATTENTION_LINES) {
         0 => Ok(()),
-        more => writeln!(out, "  ... and {more} more; see `nodeplug get plugins` and `nodeplug get devices`"),
+        more => writeln!(out, "  ... and {more} more; `nodeplug status -o json` has them all"),
     }
 }
 
@@ -85,20 +85,20 @@ pub fn plugin_details(out: &mut impl Write, chosen: &[PluginView]) -> io::Result
 
 pub fn resources(out: &mut impl Write, resources: &[ResourceView]) -> io::Result<()> {
     let row = |resource: &ResourceView| {
-        let mut ids: Vec<_> =
-            resource.devices.iter().take(MAX_IDS_IN_A_ROW).map(|device| device.id.as_str()).collect();
-        ids.extend((resource.capacity > ids.len()).then_some("..."));
-        let inactive = |expires: Timestamp| format!("Inactive (expires in {})", brief(expires.remaining()));
-        let state = resource.expires.map_or_else(|| "Active".to_owned(), inactive);
+        let state = match resource.expires {
+            Some(expires) => format!("Inactive (expires in {})", brief(expires.remaining())),
+            None => if resource.active { "Active" } else { "Inactive" }.to_owned(),
+        };
         [
             resource.name.clone(),
             resource.capacity.to_string(),
             resource.allocatable.to_string(),
+            resource.free.to_string(),
             state,
-            ids.join(", "),
+            first_few(resource.devices.iter().map(|device| device.id.clone())),
         ]
     };
-    let heading = ["RESOURCE", "CAPACITY", "ALLOCATABLE", "STATE", "DEVICES"].map(String::from);
+    let heading = ["RESOURCE", "CAPACITY", "ALLOCATABLE", "FREE", "STATE", "DEVICES"].map(String::from);
     table(out, [heading].into_iter().chain(resources.iter().map(row)))
 }
 
@@ -106,11 +106,75 @@ pub fn devices(out: &mut impl Write, resources: &[ResourceView]) -> io::Result<(
     let rows = resources.iter().flat_map(|resource| {
         resource.devices.iter().map(|device| {
             let health = if device.healthy { "Healthy" } else { "Unhealthy" };
-            let numa_nodes: Vec<_> = device.numa_nodes.iter().map(i64::to_string).collect();
-            [resource.name.clone(), device.id.clone(), health.to_owned(), numa_nodes.join(",")]
+            let grant = device.grant.clone().unwrap_or_default();
+            [resource.name.clone(), device.id.clone(), health.to_owned(), numbers(&device.numa_nodes), grant]
         })
     });
-    table(out, [["RESOURCE", "DEVICE", "HEALTH", "NUMA"].map(String::from)].into_iter().chain(rows))
+    table(out, [["RESOURCE", "DEVICE", "HEALTH", "NUMA", "GRANT"].map(String::from)].into_iter().chain(rows))
+}
+
+/// What is wrong with a grant, or what it waits for, goes below the table.
+pub fn grants(out: &mut impl Write, grants: &[GrantView]) -> io::Result<()> {
+    let row = |grant: &GrantView| {
+        let wants =
+            grant.request.iter().map(|want| format!("{}={}", want.resource, want.count + want.ids.len()));
+        let command = grant.pid.map(|pid| format!("pid {pid}"));
+        let containers = grant.containers.iter().map(|container| format!("{:.12}", container.id));
+        [
+            grant.name.clone(),
+            format!("{:?}{}", grant.state, if grant.standing { " (standing)" } else { "" }),
+            grant.user.clone(),
+            brief(grant.since.age()),
+            first_few(wants),
+            first_few(grant.devices.iter().map(|device| device.id.clone())),
+            first_few(command.into_iter().chain(containers)),
+        ]
+    };
+    let heading = ["NAME", "STATE", "USER", "AGE", "REQUEST", "DEVICES", "USED BY"].map(String::from);
+    table(out, [heading].into_iter().chain(grants.iter().map(row)))?;
+    for grant in grants {
+        if let Some(remark) = grant.error.as_ref().or(grant.reason.as_ref()) {
+            writeln!(out, "\n{}:\n  {}", printable(&grant.name), printable(remark))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn grant_details(out: &mut impl Write, chosen: &[GrantView]) -> io::Result<()> {
+    grants(out, chosen)?;
+    for grant in chosen.iter().filter(|grant| !grant.devices.is_empty()) {
+        let fact = |label: &str, value: String| [label.to_owned(), value];
+        let containers =
+            grant.containers.iter().map(|it| fact("container:", format!("{}, pid {}", it.id, it.pid)));
+        let warnings = grant.warnings.iter().map(|warning| fact("warning:", warning.clone()));
+        writeln!(out)?;
+        table(
+            out,
+            [fact("CDI name:", grant.cdi_name.clone())].into_iter().chain(containers).chain(warnings),
+        )?;
+
+        let rows = grant.devices.iter().map(|device| {
+            [
+                device.resource.clone(),
+                device.id.clone(),
+                format!("{:?}", device.health),
+                numbers(&device.numa_nodes),
+            ]
+        });
+        writeln!(out)?;
+        table(out, [["RESOURCE", "DEVICE", "HEALTH", "NUMA"].map(String::from)].into_iter().chain(rows))?;
+    }
+    Ok(())
+}
+
+fn first_few(mut items: impl Iterator<Item = String>) -> String {
+    let mut shown: Vec<_> = items.by_ref().take(MAX_ITEMS_IN_A_CELL).collect();
+    shown.extend(items.next().map(|_| "...".to_owned()));
+    shown.join(", ")
+}
+
+fn numbers(numbers: &[i64]) -> String {
+    numbers.iter().map(i64::to_string).collect::<Vec<_>>().join(",")
 }
 
 fn table<const COLUMNS: usize>(

@@ -1,52 +1,143 @@
 //! The calling side of the control socket.
 
-use std::io;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{io, thread};
 
-use anyhow::{Result, anyhow};
+use crossbeam_channel::bounded;
 use protobuf::Message;
 
 use crate::events::Journal;
 use crate::rpc::protos::control::{
-    EVENTS, EventsRequest, EventsResponse, GET, GetRequest, STATUS, StatusRequest,
+    ACQUIRE, AcquireRequest, AcquireResponse, EVENTS, EventsRequest, EventsResponse, GET, GetRequest,
+    RELEASE, ReleaseRequest, START_CONTAINER, STATUS, StartContainerRequest, StatusRequest,
 };
-use crate::rpc::{CallError, Connection, Method};
-use crate::threads::Cancel;
+use crate::rpc::{CallError, Code, Connection, Method};
+use crate::threads::{Backoff, Cancel, tell};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// For calls that end by the daemon's deadlines, which a client does not know.
+const NO_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
+const CHECK_PERIOD: Duration = Duration::from_millis(500);
+const RETRIES: Backoff = Backoff { first: Duration::from_millis(10), longest: Duration::from_millis(200) };
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    message: String,
+    may_pass: bool,
+}
+
+impl Failure {
+    pub fn passing(message: impl ToString) -> Self {
+        Self { message: message.to_string(), may_pass: true }
+    }
+
+    pub fn lasting(message: impl ToString) -> Self {
+        Self { message: message.to_string(), may_pass: false }
+    }
+
+    pub fn may_pass(&self) -> bool {
+        self.may_pass
+    }
+}
 
 /// Its methods return objects as JSON text, so that fields of a newer daemon pass through.
 pub struct Client(Connection);
 
 impl Client {
-    pub fn connect(run_dir: &Path) -> Result<Self> {
+    pub fn connect(run_dir: &Path) -> Result<Self, Failure> {
         Connection::to_daemon(&super::socket_path(run_dir)).map(Self).map_err(|error| {
             if error.nobody_listens() {
-                anyhow!(
+                Failure::passing(format!(
                     "no daemon is running at {}; start `nodeplug serve`, or give the --flagfile or --run-dir that it uses",
                     error.path.display()
-                )
+                ))
             } else if error.cause.kind() == io::ErrorKind::PermissionDenied {
-                anyhow!("{error}; run this as root or as the daemon's user")
+                Failure::lasting(format!(
+                    "{error}; run this as root, as the daemon's user or as a member of its --control-group"
+                ))
             } else {
-                anyhow!("{error}; check --run-dir and the daemon's log")
+                Failure { may_pass: error.is_busy(), message: format!("{error}; check --run-dir and the daemon's log") }
             }
         })
     }
 
-    pub fn status(&self) -> Result<String> {
-        Ok(self.call(&STATUS, &StatusRequest::new(), TIMEOUT)?.status)
+    /// Connects and makes the `attempt`, until `deadline` if it fails in a way that may pass.
+    pub fn persist<T>(
+        run_dir: &Path,
+        deadline: Instant,
+        before_retry: impl Fn(&Failure),
+        attempt: impl Fn(&Self) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let mut failures = 0;
+        loop {
+            match Self::connect(run_dir).and_then(|client| attempt(&client)) {
+                Err(failure) if failure.may_pass && Instant::now() < deadline => before_retry(&failure),
+                outcome => return outcome,
+            }
+            failures += 1;
+            thread::sleep(RETRIES.after(failures));
+        }
     }
 
-    pub fn get(&self, kind: &str, name: &str) -> Result<Vec<String>> {
+    pub fn status(&self) -> Result<String, Failure> {
+        Ok(self.call(&STATUS, &StatusRequest::new(), TIMEOUT, &Cancel::never())?.status)
+    }
+
+    pub fn get(&self, kind: &str, name: &str) -> Result<Vec<String>, Failure> {
         let request = GetRequest { kind: kind.to_owned(), name: name.to_owned(), ..Default::default() };
-        Ok(self.call(&GET, &request, TIMEOUT)?.items)
+        Ok(self.call(&GET, &request, TIMEOUT, &Cancel::never())?.items)
     }
 
-    pub fn events(&self, from: u64, wait: bool) -> Result<EventsResponse> {
+    pub fn events(&self, from: u64, wait: bool) -> Result<EventsResponse, Failure> {
         let timeout = if wait { TIMEOUT + Journal::LONGEST_WAIT } else { TIMEOUT };
-        self.call(&EVENTS, &EventsRequest { from, wait, ..Default::default() }, timeout)
+        self.call(&EVENTS, &EventsRequest { from, wait, ..Default::default() }, timeout, &Cancel::never())
+    }
+
+    /// Runs `meanwhile` now and then until the answer comes.
+    pub fn acquire(
+        &self,
+        request: &AcquireRequest,
+        meanwhile: impl Fn(),
+    ) -> Result<AcquireResponse, Failure> {
+        self.call_patiently(&ACQUIRE, request, meanwhile)
+    }
+
+    /// Returns a notice, which is empty if the devices are free.
+    pub fn release(&self, name: &str, force: bool) -> Result<String, Failure> {
+        let request = ReleaseRequest { name: name.to_owned(), force, ..Default::default() };
+        Ok(self.call_patiently(&RELEASE, &request, || {})?.notice)
+    }
+
+    pub fn start_container(&self, request: &StartContainerRequest) -> Result<(), Failure> {
+        self.call_patiently(&START_CONTAINER, request, || {}).map(drop)
+    }
+
+    /// Waits for as long as the daemon shows signs of life.
+    fn call_patiently<Request: Message, Reply: Message>(
+        &self,
+        method: &Method<Request, Reply>,
+        request: &Request,
+        meanwhile: impl Fn(),
+    ) -> Result<Reply, Failure> {
+        let (answered, answer) = bounded(1);
+        thread::scope(|scope| {
+            let (_wanted, cancel) = Cancel::pair();
+            let call = move || tell(&answered, self.call(method, request, NO_TIMEOUT, &cancel));
+            thread::Builder::new()
+                .spawn_scoped(scope, call)
+                .map_err(|cause| Failure::lasting(format!("cannot start a thread: {cause}; try again")))?;
+            loop {
+                if let Ok(answer) = answer.recv_timeout(CHECK_PERIOD) {
+                    return answer;
+                }
+                if let Err(error) = self.0.ping(TIMEOUT, &Cancel::never()) {
+                    return answer.try_recv().unwrap_or_else(|_| Err(self.explain(error)));
+                }
+                meanwhile();
+            }
+        })
     }
 
     fn call<Request: Message, Reply: Message>(
@@ -54,16 +145,25 @@ impl Client {
         method: &Method<Request, Reply>,
         request: &Request,
         timeout: Duration,
-    ) -> Result<Reply> {
+        cancel: &Cancel,
+    ) -> Result<Reply, Failure> {
+        self.0
+            .call_with_limit(method, request, timeout, cancel, usize::MAX)
+            .map_err(|error| self.explain(error))
+    }
+
+    fn explain(&self, error: CallError) -> Failure {
         let socket = self.0.file().path().display();
-        self.0.call_with_limit(method, request, timeout, &Cancel::never(), usize::MAX).map_err(|error| {
-            match error {
-                _ if error.is_unanswered() => {
-                    anyhow!("the daemon at {socket} has stopped or is stuck ({error}); check its log")
-                }
-                CallError::Status { message, .. } if !message.is_empty() => anyhow!(message),
-                _ => anyhow!("{error}; check that {socket} belongs to a nodeplug daemon of this version"),
+        match error {
+            _ if error.is_unanswered() => Failure::passing(format!(
+                "the daemon at {socket} has stopped or is stuck ({error}); check its log"
+            )),
+            CallError::Status { code, message, .. } if !message.is_empty() => {
+                Failure { message, may_pass: code == Code::ABORTED }
             }
-        })
+            _ => Failure::lasting(format!(
+                "{error}; check that {socket} belongs to a nodeplug daemon of this version"
+            )),
+        }
     }
 }

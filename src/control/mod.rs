@@ -11,21 +11,22 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use crate::csi::Csi;
-use crate::devices::{Devices, Resource};
+use crate::devices::Devices;
 use crate::dra::Dra;
 use crate::events::Journal;
+use crate::grants::Grants;
 use crate::instances::Admitter;
 use crate::layout::Layout;
 use crate::registration::PluginManager;
 use crate::rpc::protos::control::{
-    EVENTS, EventsRequest, EventsResponse, GET, GetRequest, GetResponse, STATUS, StatusResponse,
+    ACQUIRE, AcquireResponse, EVENTS, EventsRequest, EventsResponse, GET, GetRequest, GetResponse, RELEASE,
+    ReleaseResponse, START_CONTAINER, STATUS, StartContainerResponse, StatusResponse,
 };
 use crate::rpc::{Code, Service, Status};
 use crate::threads::Pool;
 use crate::timestamp::Timestamp;
 
-pub use client::Client;
-pub use pod_resources::pod_resources_service;
+pub use client::{Client, Failure};
 
 pub fn socket_path(run_dir: &Path) -> PathBuf {
     run_dir.join("control.sock")
@@ -39,18 +40,31 @@ pub struct Control {
     pub devices: Devices,
     pub csi: Admitter<Csi>,
     pub dra: Admitter<Dra>,
+    pub grants: Grants,
     pub journal: Journal,
 }
 
 impl Control {
     pub fn service(self: &Arc<Self>, pool: &Pool) -> Service {
-        let [for_status, for_get, for_events] = [self.clone(), self.clone(), self.clone()];
+        let [for_status, for_get, for_events, for_acquire, for_release, for_start] =
+            [(); 6].map(|()| self.clone());
         Service::new(pool)
             .unary(&STATUS, move |_| {
                 Ok(StatusResponse { status: json(for_status.status()?)?, ..Default::default() })
             })
             .unary(&GET, move |request| for_get.get(&request))
             .unary(&EVENTS, move |request| for_events.events(&request))
+            .unary_by_caller(&ACQUIRE, move |caller, request| {
+                let acquired = for_acquire.grants.acquire(caller, &request)?;
+                Ok(AcquireResponse { grant: json(acquired.grant)?, env: acquired.env, ..Default::default() })
+            })
+            .unary_by_caller(&RELEASE, move |caller, request| {
+                let notice = for_release.grants.release(&caller, request)?.unwrap_or_default();
+                Ok(ReleaseResponse { notice, ..Default::default() })
+            })
+            .unary_by_caller(&START_CONTAINER, move |caller, request| {
+                for_start.grants.start_container(&caller, request).map(|()| StartContainerResponse::new())
+            })
     }
 
     fn get(&self, GetRequest { kind, name, .. }: &GetRequest) -> Result<GetResponse, Status> {
@@ -65,14 +79,20 @@ impl Control {
                     .collect::<Result<_, _>>()?
             }
             "devices" => {
-                let resources = self.devices.resources()?;
+                let (resources, mut holders) = (self.devices.resources()?, self.grants.holders()?);
                 let chosen = resources.iter().filter(|resource| wanted(&resource.name));
-                chosen.map(Resource::view).map(json).collect::<Result<_, _>>()?
+                let views =
+                    chosen.map(|resource| resource.view(&holders.remove(&resource.name).unwrap_or_default()));
+                views.map(json).collect::<Result<_, _>>()?
+            }
+            "grants" => {
+                let grants = self.grants.list(Some(name.as_str()).filter(|name| !name.is_empty()))?;
+                grants.into_iter().map(json).collect::<Result<_, _>>()?
             }
             _ => {
                 return Err(Status::new(
                     Code::INVALID_ARGUMENT,
-                    format!("unknown kind {kind:?}; use plugins or devices"),
+                    format!("unknown kind {kind:?}; use plugins, devices or grants"),
                 ));
             }
         };

@@ -1,48 +1,83 @@
-//! kubelet's PodResources API, which monitoring agents read. There are no pods here, only devices.
+//! kubelet's PodResources API, which monitoring agents read. Each grant is a pod with one container.
 
-use crate::devices::{Devices, Resource};
+use std::sync::Arc;
+
+use super::Control;
+use crate::devices::Resource;
 use crate::rpc::protos::pod_resources::{
-    AllocatableResourcesResponse, ContainerDevices, GET, GET_ALLOCATABLE_RESOURCES, LIST,
-    ListPodResourcesResponse, NumaNode, TopologyInfo,
+    AllocatableResourcesResponse, ContainerDevices, ContainerResources, GET, GET_ALLOCATABLE_RESOURCES,
+    GetPodResourcesResponse, LIST, ListPodResourcesResponse, NumaNode, PodResources, TopologyInfo,
 };
 use crate::rpc::{Code, Service, Status};
 use crate::threads::Pool;
+use crate::views::GrantView;
 
-pub fn pod_resources_service(pool: &Pool, devices: &Devices) -> Service {
-    let devices = devices.clone();
-    Service::new(pool)
-        .unary(&GET_ALLOCATABLE_RESOURCES, move |_| {
-            let devices = devices.resources()?.iter().flat_map(allocatable).collect();
-            Ok(AllocatableResourcesResponse { devices, ..Default::default() })
-        })
-        .unary(&LIST, |_| Ok(ListPodResourcesResponse::new()))
-        .unary(&GET, |request| {
-            let message =
-                format!("there is no pod {:?} in namespace {:?}", request.pod_name, request.pod_namespace);
-            // The code that kubelet gives for an unknown pod.
-            Err(Status::new(Code::UNKNOWN, message))
-        })
+const NAMESPACE: &str = "nodeplug";
+
+impl Control {
+    pub fn pod_resources_service(self: &Arc<Self>, pool: &Pool) -> Service {
+        let [for_allocatable, for_list, for_get] = [(); 3].map(|()| self.clone());
+        Service::new(pool)
+            .unary(&GET_ALLOCATABLE_RESOURCES, move |_| {
+                let devices = for_allocatable.devices.resources()?.iter().flat_map(allocatable).collect();
+                Ok(AllocatableResourcesResponse { devices, ..Default::default() })
+            })
+            .unary(&LIST, move |_| {
+                let pod_resources = for_list.grants.list(None)?.into_iter().filter_map(pod).collect();
+                Ok(ListPodResourcesResponse { pod_resources, ..Default::default() })
+            })
+            .unary(&GET, move |request| {
+                let (name, namespace) = (&request.pod_name, &request.pod_namespace);
+                match for_get.grants.list(Some(name))?.into_iter().find_map(pod) {
+                    Some(pod) if *namespace == NAMESPACE => {
+                        Ok(GetPodResourcesResponse { pod_resources: Some(pod).into(), ..Default::default() })
+                    }
+                    // The code that kubelet gives for an unknown pod.
+                    _ => Err(Status::new(
+                        Code::UNKNOWN,
+                        format!(
+                            "there is no pod {name:?} in namespace {namespace:?}; grants are in {NAMESPACE:?}"
+                        ),
+                    )),
+                }
+            })
+    }
 }
 
-/// One entry for each healthy device and NUMA node, as kubelet reports them.
-fn allocatable(resource: &Resource) -> Vec<ContainerDevices> {
-    let mut entries = Vec::new();
-    for (device, _) in resource.devices().filter(|(_, healthy)| *healthy) {
-        let entry = |node: Option<i64>| ContainerDevices {
-            resource_name: resource.name.clone(),
-            device_ids: vec![device.id.clone()],
-            topology: node
-                .map(|id| TopologyInfo {
-                    nodes: vec![NumaNode { id, ..Default::default() }],
-                    ..Default::default()
-                })
-                .into(),
-            ..Default::default()
-        };
-        if device.numa_nodes.is_empty() {
-            entries.push(entry(None));
-        }
-        entries.extend(device.numa_nodes.iter().map(|&node| entry(Some(node))));
+fn pod(grant: GrantView) -> Option<PodResources> {
+    let held =
+        grant.devices.iter().flat_map(|device| entries(&device.resource, &device.id, &device.numa_nodes));
+    let container =
+        ContainerResources { name: grant.name.clone(), devices: held.collect(), ..Default::default() };
+    (!container.devices.is_empty()).then(|| PodResources {
+        name: grant.name,
+        namespace: NAMESPACE.to_owned(),
+        containers: vec![container],
+        ..Default::default()
+    })
+}
+
+fn allocatable(resource: &Resource) -> impl Iterator<Item = ContainerDevices> {
+    let healthy = resource.devices().filter(|(_, healthy)| *healthy);
+    healthy.flat_map(|(device, _)| entries(&resource.name, &device.id, &device.numa_nodes))
+}
+
+/// One entry for each NUMA node of the device, as kubelet reports them.
+fn entries(resource: &str, id: &str, numa_nodes: &[i64]) -> Vec<ContainerDevices> {
+    let entry = |node: Option<i64>| ContainerDevices {
+        resource_name: resource.to_owned(),
+        device_ids: vec![id.to_owned()],
+        topology: node
+            .map(|id| TopologyInfo {
+                nodes: vec![NumaNode { id, ..Default::default() }],
+                ..Default::default()
+            })
+            .into(),
+        ..Default::default()
+    };
+    if numa_nodes.is_empty() {
+        vec![entry(None)]
+    } else {
+        numa_nodes.iter().map(|&node| entry(Some(node))).collect()
     }
-    entries
 }

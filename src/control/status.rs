@@ -1,21 +1,27 @@
 //! The daemon's health, and what needs attention.
 
 use super::Control;
-use crate::devices::Resource;
+use crate::devices::{Resource, no_plugin};
 use crate::rpc::SocketFile;
 use crate::threads::NoAnswer;
-use crate::views::{PluginState, PluginView, StatusView};
+use crate::views::{GrantState, PluginState, PluginView, StatusView};
 
 impl Control {
     pub(super) fn status(&self) -> Result<StatusView, NoAnswer> {
         let survey = self.manager.survey()?;
         let plugins = self.plugins(survey.ignored)?;
         let resources = self.devices.resources()?;
+        let grants = self.grants.list(None)?;
 
         let mut attention = survey.problems;
         attention.extend(self.lost_sockets());
         attention.extend(resources.iter().filter_map(resource_trouble));
         attention.extend(plugins.iter().filter_map(plugin_trouble));
+        attention.extend(
+            grants
+                .iter()
+                .filter_map(|grant| Some(format!("grant {}: {}", grant.name, grant.error.as_ref()?))),
+        );
         Ok(StatusView {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             pid: std::process::id(),
@@ -28,6 +34,7 @@ impl Control {
             resources: resources.len(),
             capacity: resources.iter().map(Resource::capacity).sum(),
             allocatable: resources.iter().map(Resource::allocatable).sum(),
+            grants: grants.iter().filter(|grant| grant.state != GrantState::Waiting).count(),
             attention,
         })
     }
@@ -57,7 +64,7 @@ fn resource_trouble(resource: &Resource) -> Option<String> {
             )
         })
     } else {
-        Some(format!("no plugin serves {name}; start its plugin"))
+        Some(no_plugin(name))
     }
 }
 

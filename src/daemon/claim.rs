@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use rustix::fs::{FlockOperation, flock};
 
+use super::Config;
 use crate::control;
 use crate::layout::{self, CreateDir, Layout};
 use crate::rpc::{FileId, SocketFile, sockets_in};
@@ -18,19 +19,29 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// Changes nothing unless both directories are free.
-    pub fn take(layout: &Layout, run_dir: &Path) -> Result<Self> {
+    /// Changes nothing in a directory unless all are free.
+    pub fn take(config: &Config) -> Result<Self> {
+        let (layout, run_dir) = (Layout::new(&config.root_dir), &config.run_dir);
         refuse_if_served(&layout.register_socket(), "--root-dir", &layout.root)?;
         refuse_if_served(&layout.pod_resources_socket(), "--root-dir", &layout.root)?;
         refuse_if_served(&control::socket_path(run_dir), "--run-dir", run_dir)?;
 
-        created(&layout.root, "--root-dir", layout::create_dir)?;
-        let mut locks = vec![lock(&layout.root, "--root-dir")?];
-        created(run_dir, "--run-dir", create_run_dir)?;
-        if FileId::from(&fs::metadata(run_dir)?) != FileId::from(&fs::metadata(&layout.root)?) {
-            locks.push(lock(run_dir, "--run-dir")?);
+        let ours: [(&Path, _, CreateDir); 4] = [
+            (&layout.root, "--root-dir", layout::create_dir),
+            // The socket's own mode guards it.
+            (run_dir, "--run-dir", layout::create_open_dir),
+            (&config.grants.state_dir, "--state-dir", create_private_dir),
+            (&config.grants.cdi_dir, "--cdi-dir", layout::create_open_dir),
+        ];
+        let (mut locks, mut locked) = (Vec::new(), Vec::new());
+        for (dir, flag, create) in ours {
+            created(dir, flag, create)?;
+            let id = FileId::from(&fs::metadata(dir)?);
+            if !locked.contains(&id) {
+                locks.push(lock(dir, flag)?);
+                locked.push(id);
+            }
         }
-
         for (dir, create) in layout.directories() {
             created(dir, "--root-dir", create)?;
         }
@@ -38,9 +49,10 @@ impl Claim {
     }
 }
 
-/// The socket's own mode guards it, so the directory is open to all.
-pub fn create_run_dir(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o755).create(path)
+/// Its parents are not private, since they may be those of the other directories too.
+fn create_private_dir(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), layout::create_open_dir)?;
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
 /// Unlinks the sockets in `dir`. Some device plugins take the loss of their own socket as the sign of a

@@ -8,14 +8,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use crossbeam_channel::{Receiver, bounded, select, tick};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use crossbeam_channel::{Receiver, bounded, select, tick, unbounded};
+use rustix::process::{Gid, Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::control::{self, Control, pod_resources_service};
+use crate::control::{self, Control};
 use crate::csi::Csi;
 use crate::devices::{DevicePlugin, Devices};
 use crate::dra::Dra;
 use crate::events::{Event, Journal};
+use crate::grants::{self, Grants, Surroundings};
 use crate::instances::{self, Protocol, Settings};
 use crate::layout::{self, Layout};
 use crate::registration::{Options, PluginManager};
@@ -34,13 +35,15 @@ pub struct Config {
     pub manager: Options,
     pub handlers: Settings,
     pub csi_timeout: Duration,
+    pub grants: grants::Config,
+    pub control_group: Option<Gid>,
 }
 
 /// Runs until `stop` is ready.
 pub fn serve(config: &Config, stop: &Receiver<()>) -> Result<()> {
-    let _claim = Claim::take(&Layout::new(&config.root_dir), &config.run_dir)?;
+    let _claim = Claim::take(config)?;
     raise_descriptor_limit();
-    let control = Arc::new(start_owners(config).context("cannot start the daemon's threads")?);
+    let control = Arc::new(start_owners(config)?);
     let mut sockets = open_sockets(config, &control)?;
     let events = control.journal.events();
     events.emit(Event::DaemonStarted { version: env!("CARGO_PKG_VERSION") });
@@ -62,6 +65,7 @@ pub fn serve(config: &Config, stop: &Receiver<()>) -> Result<()> {
     }
     // Nothing is logged here: with nobody reading the log, that would block.
     control.manager.stop();
+    control.grants.close();
     Ok(())
 }
 
@@ -85,24 +89,31 @@ fn raise_descriptor_limit() {
 }
 
 /// Every handler is in place before the first handshake, because a refusal kills some plugins.
-fn start_owners(config: &Config) -> std::io::Result<Control> {
+fn start_owners(config: &Config) -> Result<Control> {
+    const NO_THREAD: &str = "cannot start the daemon's threads";
     let layout = Layout::new(&config.root_dir);
-    let journal = Journal::start()?;
+    let journal = Journal::start().context(NO_THREAD)?;
     let events = journal.events();
     // Each handler's owner thread puts its work in order.
     let options = Options { order_by_name: false, ..config.manager.clone() };
     let manager = PluginManager::with_events(layout.registry.clone(), options, events.clone());
-    let [devices_pool, csi_pool, dra_pool] =
-        ["devices-pool", "csi-pool", "dra-pool"].map(|name| Pool::new(name, config.manager.max_pool_threads));
+    let [devices_pool, csi_pool, dra_pool, grants_pool] =
+        ["devices-pool", "csi-pool", "dra-pool", "grants-pool"]
+            .map(|name| Pool::new(name, config.manager.max_pool_threads));
 
-    let devices = Devices::start(&devices_pool, config.handlers, &events)?;
+    let (to_grants, updates) = unbounded();
+    let devices = Devices::start(&devices_pool, config.handlers, &events, to_grants).context(NO_THREAD)?;
     let csi_settings = Settings { greeting_timeout: config.csi_timeout, ..config.handlers };
-    let csi = instances::start::<Csi>("csi", &csi_pool, csi_settings, &events)?;
-    let dra = instances::start::<Dra>("dra", &dra_pool, config.handlers, &events)?;
+    let csi = instances::start::<Csi>("csi", &csi_pool, csi_settings, &events).context(NO_THREAD)?;
+    let dra = instances::start::<Dra>("dra", &dra_pool, config.handlers, &events).context(NO_THREAD)?;
+    let (run_dir, period) = (config.run_dir.clone(), config.manager.reconcile_period);
+    let surroundings =
+        Surroundings { devices: devices.clone(), updates, pool: grants_pool, events, run_dir, period };
+    let grants = Grants::start(&config.grants, surroundings)?;
     manager.add_handler_on(devices_pool, DevicePlugin::TYPE, devices.admitter.clone());
     manager.add_handler_on(csi_pool, Csi::TYPE, csi.clone());
     manager.add_handler_on(dra_pool, Dra::TYPE, dra.clone());
-    Ok(Control { layout, started: Timestamp::now(), manager, devices, csi, dra, journal })
+    Ok(Control { layout, started: Timestamp::now(), manager, devices, csi, dra, grants, journal })
 }
 
 /// The control socket comes last, so a daemon that answers clients also answers plugins.
@@ -111,26 +122,29 @@ fn open_sockets(config: &Config, control: &Arc<Control>) -> Result<[Served; 3]> 
     const UNRESTRICTED: u32 = 0o777;
     let layout = &control.layout;
     let service = |make: fn(&Arc<Control>, &Pool) -> Service| -> Box<dyn Fn() -> Service> {
-        // A thread for every request admitted, since followers of events each keep one.
+        // A thread for every request admitted, since followers of events and requests that wait each keep one.
         let (control, pool) = (control.clone(), Pool::new("control", Service::MAX_REQUESTS));
         Box::new(move || make(&control, &pool))
     };
     let register = Listener {
         path: layout.register_socket(),
         mode: UNRESTRICTED,
+        group: None,
         create_dir: layout::create_plugin_dir,
         service: service(|control, _| control.devices.register_service(&control.layout.device_plugins)),
     };
     let pod_resources = Listener {
         path: layout.pod_resources_socket(),
         mode: UNRESTRICTED,
+        group: None,
         create_dir: layout::create_dir,
-        service: service(|control, pool| pod_resources_service(pool, &control.devices)),
+        service: service(Control::pod_resources_service),
     };
     let clients = Listener {
         path: control::socket_path(&config.run_dir),
         mode: 0o600,
-        create_dir: claim::create_run_dir,
+        group: config.control_group,
+        create_dir: layout::create_open_dir,
         service: service(Control::service),
     };
 

@@ -1,9 +1,11 @@
 //! The sockets that the daemon serves, put back if someone deletes them.
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
+use rustix::process::Gid;
 
 use crate::events::{Event, Events};
 use crate::layout::CreateDir;
@@ -12,6 +14,8 @@ use crate::rpc::{Server, Service};
 pub struct Listener {
     pub path: PathBuf,
     pub mode: u32,
+    /// Its members may connect too.
+    pub group: Option<Gid>,
     pub create_dir: CreateDir,
     pub service: Box<dyn Fn() -> Service>,
 }
@@ -33,12 +37,23 @@ impl Listener {
             .parent()
             .map_or(Ok(()), self.create_dir)
             .and_then(|()| (self.service)().serve(&self.path, self.mode));
-        bound.map_err(|cause| {
+        let server = bound.map_err(|cause| {
             anyhow!(
                 "cannot listen on {}: {cause}; check that the daemon may write there",
                 self.path.display()
             )
-        })
+        })?;
+        if let Some(group) = self.group.map(Gid::as_raw) {
+            let opened = chown(&self.path, None, Some(group))
+                .and_then(|()| fs::set_permissions(&self.path, Permissions::from_mode(self.mode | 0o060)));
+            opened.map_err(|cause| {
+                anyhow!(
+                    "cannot give {} to group {group}: {cause}; choose a --control-group that the daemon's user is in",
+                    self.path.display()
+                )
+            })?;
+        }
+        Ok(server)
     }
 }
 

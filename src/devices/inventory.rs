@@ -38,19 +38,39 @@ impl Resource {
         self.list.devices().iter().map(|device| (device, device.healthy && self.is_active()))
     }
 
-    pub fn view(&self) -> ResourceView {
+    /// The devices as their plugin last listed them, sorted by ID.
+    pub fn list(&self) -> &[Device] {
+        self.list.devices()
+    }
+
+    /// A device, and its position in the list.
+    pub fn find(&self, id: &str) -> Option<(usize, &Device)> {
+        let position = self.list().binary_search_by(|device| device.id.as_str().cmp(id)).ok()?;
+        Some((position, &self.list()[position]))
+    }
+
+    /// False may also mean that an equal list has arrived.
+    pub fn has_same_devices(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.list, &other.list) && self.is_active() == other.is_active()
+    }
+
+    /// `holders` names the grant of each device that is in one.
+    pub fn view(&self, holders: &BTreeMap<String, String>) -> ResourceView {
         let view = |(device, healthy): (&Device, bool)| DeviceView {
             id: device.id.clone(),
             healthy,
             numa_nodes: device.numa_nodes.clone(),
+            grant: holders.get(&device.id).cloned(),
         };
+        let devices: Vec<_> = self.devices().map(view).collect();
         ResourceView {
             name: self.name.clone(),
             capacity: self.capacity(),
             allocatable: self.allocatable(),
+            free: devices.iter().filter(|device| device.healthy && device.grant.is_none()).count(),
             active: self.is_active(),
-            expires: self.expires_at.map(Timestamp::of_deadline),
-            devices: self.devices().map(view).collect(),
+            expires: self.expires_at.filter(|_| holders.is_empty()).map(Timestamp::of_deadline),
+            devices,
         }
     }
 
@@ -81,6 +101,16 @@ pub struct Inventory(BTreeMap<String, Resource>);
 impl Inventory {
     pub fn resources(&self) -> Vec<Resource> {
         self.0.values().cloned().collect()
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Resource> {
+        self.0.get(name)
+    }
+
+    /// Adds an inactive resource whose devices are not known.
+    pub fn remember(&mut self, name: &str, expires_at: Instant) {
+        let resource = Resource { name: name.to_owned(), list: Arc::default(), expires_at: Some(expires_at) };
+        self.0.entry(name.to_owned()).or_insert(resource);
     }
 
     /// Makes `list` the resource's devices.
@@ -124,6 +154,12 @@ mod tests {
             numa_nodes: Vec::new(),
         };
         Arc::new(DeviceList::new(letters.chars().map(device).collect()))
+    }
+
+    impl Resource {
+        pub fn of_letters(letters: &str) -> Self {
+            Self { name: "r".to_owned(), list: list(letters), expires_at: None }
+        }
     }
 
     fn summary(events: Vec<Event>) -> String {

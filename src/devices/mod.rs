@@ -1,5 +1,6 @@
 //! The handler for device plugins.
 
+mod allocator;
 mod inventory;
 mod list;
 mod name;
@@ -16,10 +17,12 @@ use crate::events::Events;
 use crate::instances::{Admitter, DialError, Monitor, Protocol, Readiness, Settings};
 use crate::rpc::Connection;
 use crate::rpc::protos::device_plugin::{Empty, GET_DEVICE_PLUGIN_OPTIONS};
-use crate::threads::{Cancel, NoAnswer, Pool, ask, spawn_owner};
+use crate::threads::{Cancel, NoAnswer, Pool, ask, spawn_owner, tell};
 use owner::{Message, Owner};
 
+pub use allocator::Allocator;
 pub use inventory::Resource;
+pub use list::Device;
 pub use name::check_resource_name;
 pub use register_call::Refusal;
 
@@ -27,11 +30,11 @@ const VERSION: &str = "v1beta1";
 
 pub struct DevicePlugin;
 
-#[derive(Serialize)]
+#[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PluginOptions {
-    pre_start_required: bool,
-    get_preferred_allocation_available: bool,
+    pub pre_start_required: bool,
+    pub get_preferred_allocation_available: bool,
 }
 
 impl Protocol for DevicePlugin {
@@ -63,6 +66,18 @@ impl Protocol for DevicePlugin {
     }
 }
 
+pub fn no_plugin(resource: &str) -> String {
+    format!("no plugin serves {resource}; start its plugin")
+}
+
+/// How one resource stands, after something that may have changed it.
+pub struct Update {
+    pub name: String,
+    /// `None` once it is forgotten.
+    pub resource: Option<Resource>,
+    pub allocator: Option<Allocator>,
+}
+
 /// The way to the device handler's owner thread.
 #[derive(Clone)]
 pub struct Devices {
@@ -72,16 +87,31 @@ pub struct Devices {
 }
 
 impl Devices {
-    pub fn start(pool: &Pool, settings: Settings, events: &Events) -> io::Result<Self> {
+    pub fn start(
+        pool: &Pool,
+        settings: Settings,
+        events: &Events,
+        updates: Sender<Update>,
+    ) -> io::Result<Self> {
         let (monitor, admitter) = Monitor::new(pool, settings, events);
         let (inbox, messages) = unbounded();
-        let owner = Owner::new(monitor, inbox.clone(), pool.clone(), settings, events.clone());
+        let owner = Owner::new(monitor, inbox.clone(), pool.clone(), settings, events.clone(), updates);
         spawn_owner("devices", move || owner.run(&messages))?;
         Ok(Self { admitter, owner: inbox, pool: pool.clone() })
     }
 
     pub fn resources(&self) -> Result<Vec<Resource>, NoAnswer> {
         ask("devices", &self.owner, Message::Resources)
+    }
+
+    /// Lists a resource from before a restart as inactive, and starts its grace period.
+    pub fn remember(&self, resource: String) {
+        tell(&self.owner, Message::Remember(resource));
+    }
+
+    /// A resource that is kept outlasts its grace period.
+    pub fn keep(&self, resource: &str, kept: bool) {
+        tell(&self.owner, Message::Keep(resource.to_owned(), kept));
     }
 
     pub fn refused_calls(&self) -> Result<Vec<Refusal>, NoAnswer> {

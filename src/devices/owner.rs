@@ -3,16 +3,16 @@
 //! Invariant: a resource's devices are the latest list of its active plugin. Standby plugins keep their own
 //! lists current, so a takeover leaves no gap.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, select};
 
-use super::DevicePlugin;
 use super::inventory::{Inventory, Resource};
 use super::list::DeviceList;
 use super::register_call::{Refusal, Refusals};
+use super::{Allocator, DevicePlugin, Update};
 use crate::events::Events;
 use crate::instances::{Key, Monitor, Readiness, Settings, Ticket};
 use crate::rpc::protos::device_plugin::{Empty, LIST_AND_WATCH};
@@ -32,6 +32,8 @@ pub enum Message {
     Decoded(StreamId, Result<DeviceList, String>, Option<Unacknowledged>),
     Refused(Box<PluginView>),
     Accepted(Key),
+    Remember(String),
+    Keep(String, bool),
     Refusals(Sender<Vec<Refusal>>),
     Resources(Sender<Vec<Resource>>),
 }
@@ -58,12 +60,14 @@ pub struct Owner {
     watches: HashMap<Key, Watch>,
     streams_opened: u64,
     inventory: Inventory,
+    kept: HashSet<String>,
     refusals: Refusals,
     timers: Timers<Reminder>,
     inbox: Sender<Message>,
     pool: Pool,
     settings: Settings,
     events: Events,
+    updates: Sender<Update>,
 }
 
 impl Owner {
@@ -73,9 +77,23 @@ impl Owner {
         pool: Pool,
         settings: Settings,
         events: Events,
+        updates: Sender<Update>,
     ) -> Self {
-        let (watches, streams_opened, inventory, refusals, timers) = Default::default();
-        Self { monitor, watches, streams_opened, inventory, refusals, timers, inbox, pool, settings, events }
+        let (watches, streams_opened, inventory, kept, refusals, timers) = Default::default();
+        Self {
+            monitor,
+            watches,
+            streams_opened,
+            inventory,
+            kept,
+            refusals,
+            timers,
+            inbox,
+            pool,
+            settings,
+            events,
+            updates,
+        }
     }
 
     pub fn run(mut self, messages: &Receiver<Message>) {
@@ -102,6 +120,17 @@ impl Owner {
                 self.refusals.note(*call).into_iter().for_each(|event| self.events.emit(event))
             }
             Message::Accepted(key) => self.refusals.forgive(&key),
+            Message::Remember(name) => {
+                let expires_at = Instant::now() + self.settings.grace_period;
+                self.inventory.remember(&name, expires_at);
+                self.timers.set(expires_at, Reminder::Expire(name.clone()));
+                self.send_update(&name);
+            }
+            Message::Keep(name, true) => drop(self.kept.insert(name)),
+            Message::Keep(name, false) => {
+                self.kept.remove(&name);
+                self.expire(&name);
+            }
             Message::Refusals(reply) => tell(&reply, self.refusals.recent()),
             Message::Resources(reply) => tell(&reply, self.inventory.resources()),
         }
@@ -122,12 +151,16 @@ impl Owner {
                     self.fail(&stream.0, error, None);
                 }
             }
-            Reminder::Expire(name) => {
-                self.inventory
-                    .expire(&name, Instant::now())
-                    .into_iter()
-                    .for_each(|event| self.events.emit(event));
-            }
+            Reminder::Expire(name) => self.expire(&name),
+        }
+    }
+
+    fn expire(&mut self, name: &str) {
+        if !self.kept.contains(name)
+            && let Some(event) = self.inventory.expire(name, Instant::now())
+        {
+            self.events.emit(event);
+            self.send_update(name);
         }
     }
 
@@ -234,5 +267,15 @@ impl Owner {
             }
         };
         events.into_iter().for_each(|event| self.events.emit(event));
+        self.send_update(name);
+    }
+
+    fn send_update(&self, name: &str) {
+        let resource = self.inventory.get(name).cloned();
+        let allocator = self.monitor.active(name).and_then(|key| {
+            let (_, connection) = self.monitor.connection(key)?;
+            Some(Allocator { connection: connection.clone(), options: *self.monitor.details(key)? })
+        });
+        tell(&self.updates, Update { name: name.to_owned(), resource, allocator });
     }
 }

@@ -8,8 +8,10 @@ use crossbeam_channel::Sender;
 use log::Level;
 use serde::Serialize;
 
+use crate::text::listed;
 use crate::threads::tell;
 use crate::timestamp::Timestamp;
+use crate::views::HeldDevice;
 
 pub use journal::Journal;
 
@@ -29,6 +31,22 @@ impl fmt::Display for Subject {
         } else {
             write!(f, "{} {} at {}", self.plugin_type, self.name, self.endpoint)
         }
+    }
+}
+
+/// The grant that an event is about.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct GrantSummary {
+    pub name: String,
+    pub user: String,
+    pub devices: Vec<HeldDevice>,
+}
+
+impl fmt::Display for GrantSummary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let devices =
+            listed(self.devices.iter().map(|device| format!("{} of {}", device.id, device.resource)));
+        write!(f, "{}'s grant {} ({devices})", self.user, self.name)
     }
 }
 
@@ -64,6 +82,18 @@ pub enum Event {
         device: String,
         healthy: bool,
     },
+    GrantAcquired(GrantSummary),
+    GrantReleased(GrantSummary),
+    GrantFailed {
+        name: String,
+        error: String,
+    },
+    GrantDegraded {
+        #[serde(flatten)]
+        grant: GrantSummary,
+        error: String,
+    },
+    GrantRecovered(GrantSummary),
     DaemonDegraded {
         error: String,
     },
@@ -78,6 +108,8 @@ impl Event {
             Self::PluginFailed { .. }
             | Self::PluginUnavailable { .. }
             | Self::DeviceHealthChanged { healthy: false, .. }
+            | Self::GrantFailed { .. }
+            | Self::GrantDegraded { .. }
             | Self::DaemonDegraded { .. }
             | Self::EventsMissed { .. } => Level::Warn,
             _ => Level::Info,
@@ -104,6 +136,13 @@ impl fmt::Display for Event {
                     "device {device} of {resource} is {}",
                     if *healthy { "healthy" } else { "unhealthy" }
                 )
+            }
+            Self::GrantAcquired(grant) => write!(f, "acquired {grant}"),
+            Self::GrantReleased(grant) => write!(f, "released {grant}"),
+            Self::GrantFailed { name, error } => write!(f, "grant {name}: {error}"),
+            Self::GrantDegraded { grant, error } => write!(f, "grant {}: {error}", grant.name),
+            Self::GrantRecovered(grant) => {
+                write!(f, "the devices of the grant {} are healthy again", grant.name)
             }
             Self::DaemonDegraded { error } => f.write_str(error),
             Self::EventsMissed { count } => write!(f, "{count} events were missed"),

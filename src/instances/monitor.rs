@@ -125,6 +125,10 @@ impl<P: Protocol> Monitor<P> {
         Some((instance.ticket, instance.connection()?))
     }
 
+    pub fn details(&self, key: &Key) -> Option<&P::Details> {
+        self.instances.get(key)?.details.as_ref()
+    }
+
     /// The newest plugin of this name that can serve.
     pub fn active(&self, name: &str) -> Option<&Key> {
         let first = Key { name: name.to_owned(), endpoint: PathBuf::new() };

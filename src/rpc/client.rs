@@ -16,10 +16,11 @@ use futures_util::{StreamExt, TryStreamExt};
 use grpcio::{CallOption, ChannelBuilder, ClientSStreamReceiver, MethodType};
 use protobuf::Message;
 use protobuf::well_known_types::empty::Empty;
+use rustix::event::epoll::EventFlags;
 
-use super::{Code, ConnectError, Method, Peer, SocketFile, decode, environment, hangup};
+use super::{Code, ConnectError, Method, Peer, SocketFile, decode, environment};
 use crate::text::clipped;
-use crate::threads::Cancel;
+use crate::threads::{Cancel, when_ready};
 
 const PING_NAME: &str = "a liveness probe";
 
@@ -233,8 +234,10 @@ impl Connection {
     }
 
     /// Runs `callback`, which must not block, once either side closes the connection. Call it only once.
+    ///
+    /// A gRPC channel made from a descriptor cannot report its state: asking aborts the process.
     pub fn on_close(&self, callback: impl FnOnce() + Send + 'static) -> io::Result<()> {
-        hangup::watch(&self.0.stream, Box::new(callback))
+        when_ready(self.0.stream.clone(), EventFlags::RDHUP, callback)
     }
 
     /// Unary calls are read as streams too, which is the same on the wire: grpcio's unary reader panics

@@ -3,8 +3,8 @@
 //! We connect and accept ourselves and give gRPC the descriptor. Its own dialler would reuse the connection
 //! to a replaced socket's old process, and its own listener would unlink a live kubelet's socket.
 
+mod caller;
 mod client;
-mod hangup;
 mod server;
 mod socket;
 
@@ -15,6 +15,7 @@ use std::sync::{Arc, OnceLock};
 use grpcio::{EnvBuilder, Environment, GrpcSlice, Marshaller, MethodType};
 use protobuf::{CodedInputStream, Message};
 
+pub use caller::Caller;
 pub use client::{CallError, Connection, StreamItem, Unacknowledged};
 pub use grpcio::RpcStatusCode as Code;
 pub use server::{Feed, Server, Service, Status};

@@ -10,10 +10,10 @@ use std::{fs, io};
 
 use futures_channel::{mpsc, oneshot};
 use futures_util::{SinkExt, StreamExt};
-use grpcio::{ChannelBuilder, MethodType, RpcStatus, ServerBuilder, ServiceBuilder, WriteFlags};
+use grpcio::{ChannelBuilder, MethodType, RpcContext, RpcStatus, ServerBuilder, ServiceBuilder, WriteFlags};
 use protobuf::Message;
 
-use super::{Code, Method, SocketFile, decode, environment, socket};
+use super::{Caller, Code, Method, SocketFile, decode, environment, socket};
 use crate::text::clipped;
 use crate::threads::{Cancel, CancelOnDrop, NoAnswer, Pool, spawn_owner};
 
@@ -71,14 +71,35 @@ impl Service {
     }
 
     pub fn unary<Request: Message, Reply: Message>(
-        mut self,
+        self,
         method: &Method<Request, Reply>,
         handler: impl Fn(Request) -> Result<Reply, Status> + Send + Sync + 'static,
     ) -> Self {
-        let answer = Arc::new(move |bytes: Vec<u8>| {
+        self.unary_with(method, |_| (), move |(), request| handler(request))
+    }
+
+    /// For a method whose answer depends on who asks.
+    pub fn unary_by_caller<Request: Message, Reply: Message>(
+        self,
+        method: &Method<Request, Reply>,
+        handler: impl Fn(Caller, Request) -> Result<Reply, Status> + Send + Sync + 'static,
+    ) -> Self {
+        let unknown =
+            |cause| Status::new(Code::INTERNAL, format!("cannot tell who calls: {cause}; try again"));
+        self.unary_with(method, Caller::of, move |caller, request| handler(caller.map_err(unknown)?, request))
+    }
+
+    /// `inspect` runs on the completion thread, and must not block.
+    fn unary_with<Request: Message, Reply: Message, Facts: Send + 'static>(
+        mut self,
+        method: &Method<Request, Reply>,
+        inspect: fn(&RpcContext) -> Facts,
+        handler: impl Fn(Facts, Request) -> Result<Reply, Status> + Send + Sync + 'static,
+    ) -> Self {
+        let answer = Arc::new(move |facts: Facts, bytes: Vec<u8>| {
             let malformed =
                 |cause| Status::new(Code::INVALID_ARGUMENT, format!("malformed request: {cause}"));
-            let reply = handler(decode(&bytes).map_err(malformed)?)?;
+            let reply = handler(facts, decode(&bytes).map_err(malformed)?)?;
             reply.write_to_bytes().map_err(|cause| Status::new(Code::INTERNAL, cause))
         });
         let (pool, admitted) = (self.pool.clone(), self.admitted.clone());
@@ -92,10 +113,10 @@ impl Service {
                     let refused = sink.fail(Status::new(Code::RESOURCE_EXHAUSTED, message).0);
                     return call.spawn(async { drop(refused.await) });
                 }
-                let (answer, admitted) = (answer.clone(), admitted.clone());
+                let (answer, admitted, facts) = (answer.clone(), admitted.clone(), inspect(&call));
                 let (finish, finished) = oneshot::channel();
                 pool.run(
-                    move || answer(bytes),
+                    move || answer(facts, bytes),
                     move |result| {
                         admitted.fetch_sub(1, SeqCst);
                         let _ = finish

@@ -27,7 +27,7 @@ impl From<&Metadata> for FileId {
     }
 }
 
-/// The process that listens on a socket.
+/// The process at the other end of a connection.
 #[derive(Clone, Copy, Debug)]
 pub struct Peer {
     /// Unknown when the process is outside our PID namespace.

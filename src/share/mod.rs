@@ -3,7 +3,6 @@
 mod offer;
 
 use std::fs;
-use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -64,7 +63,7 @@ pub fn run(config: &Config, stop: &Receiver<()>) {
     let mut share = Share {
         config,
         // Random, so that two instances can overlap even when both are PID 1 of a container.
-        socket_name: format!("{prefix}{:08x}.sock", RandomState::new().hash_one(&prefix) as u32),
+        socket_name: format!("{prefix}{:08x}.sock", fastrand::u32(..)),
         // No scan gives a count of zero, so the first one is announced even if it finds nothing.
         offer: Offer::default(),
         feeds: Vec::new(),

@@ -3,6 +3,7 @@
 mod backoff;
 mod cancel;
 mod pool;
+mod readiness;
 mod timers;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -14,6 +15,7 @@ use crossbeam_channel::{Sender, bounded};
 pub use backoff::{Backoff, Streak};
 pub use cancel::{Cancel, CancelOnDrop};
 pub use pool::{JobFailed, Pool};
+pub use readiness::{is_ready, when_ready};
 pub use timers::Timers;
 
 /// Starts a thread that owns some state. The state dies with it, so a panic ends the process.

@@ -4,10 +4,6 @@ use std::fs;
 
 use crate::support::*;
 
-fn words(text: &str) -> Vec<Vec<&str>> {
-    text.lines().map(|line| line.split_whitespace().collect()).collect()
-}
-
 #[test]
 fn without_a_daemon_a_client_names_the_socket() {
     let mut host = Host::stopped(&[]);
@@ -43,10 +39,10 @@ fn tables_show_plugins_and_devices() {
     for name in ["csi.example.com", "plugins_registry/csi", host.registry("csi").to_str().unwrap()] {
         assert_mentions(host.text(&["get", "plugin", name]), &["nodeId:", "node-7"]);
     }
-    assert_eq!(words(&host.text(&["get", "devices"]))[1], [GPU, "2", "1", "Active", "a,", "b"]);
+    assert_eq!(words(&host.text(&["get", "devices"]))[1], [GPU, "2", "1", "1", "Active", "a,", "b"]);
     assert_eq!(
         words(&host.text(&["get", "devices", GPU]))[1..],
-        [[GPU, "a", "Healthy", "-"], [GPU, "b", "Unhealthy", "-"]]
+        [[GPU, "a", "Healthy", "-", "-"], [GPU, "b", "Unhealthy", "-", "-"]]
     );
 
     let missing = host.cli(&["get", "devices", "example.com/none"]);

@@ -25,6 +25,8 @@ fn method_paths() {
         (device_plugin::GET_DEVICE_PLUGIN_OPTIONS.path(), "/v1beta1.DevicePlugin/GetDevicePluginOptions"),
         (device_plugin::LIST_AND_WATCH.path(), "/v1beta1.DevicePlugin/ListAndWatch"),
         (device_plugin::ALLOCATE.path(), "/v1beta1.DevicePlugin/Allocate"),
+        (device_plugin::GET_PREFERRED_ALLOCATION.path(), "/v1beta1.DevicePlugin/GetPreferredAllocation"),
+        (device_plugin::PRE_START_CONTAINER.path(), "/v1beta1.DevicePlugin/PreStartContainer"),
         (csi::NODE_GET_INFO.path(), "/csi.v1.Node/NodeGetInfo"),
         (pod_resources::LIST.path(), "/v1.PodResourcesLister/List"),
         (pod_resources::GET.path(), "/v1.PodResourcesLister/Get"),
@@ -66,6 +68,39 @@ fn device_fields() {
     let allocatable = b"\x0a\x0c\x0a\x01r\x12\x01d\x1a\x04\x0a\x02\x08\x05";
     let entry = reply(pod_resources::GET_ALLOCATABLE_RESOURCES, allocatable).devices.remove(0);
     assert_eq!((&*entry.resource_name, &*entry.device_ids[0], entry.topology.nodes[0].id), ("r", "d", 5));
+}
+
+#[test]
+fn allocation_fields() {
+    let question = b"\x0a\x08\x0a\x01a\x12\x01m\x18\x02";
+    let asked = request(device_plugin::GET_PREFERRED_ALLOCATION, question).container_requests.remove(0);
+    assert_eq!(
+        (&*asked.available_device_ids[0], &*asked.must_include_device_ids[0], asked.allocation_size),
+        ("a", "m", 2)
+    );
+    let preferred = reply(device_plugin::GET_PREFERRED_ALLOCATION, b"\x0a\x03\x0a\x01d");
+    assert_eq!(preferred.container_responses[0].device_ids, ["d"]);
+    assert_eq!(request(device_plugin::PRE_START_CONTAINER, b"\x0a\x01d").device_ids, ["d"]);
+
+    let allocation = b"\x0a\x17\x12\x08\x0a\x01c\x12\x01h\x18\x01\x22\x06\x0a\x01k\x12\x01v\x2a\x03\x0a\x01n";
+    let container = reply(device_plugin::ALLOCATE, allocation).container_responses.remove(0);
+    let mount = &container.mounts[0];
+    assert_eq!((&*mount.container_path, &*mount.host_path, mount.read_only), ("c", "h", true));
+    assert_eq!([&container.annotations["k"], &container.cdi_devices[0].name], ["v", "n"]);
+}
+
+#[test]
+fn pod_fields() {
+    let asked = request(pod_resources::GET, b"\x0a\x01p\x12\x01n");
+    assert_eq!([asked.pod_name, asked.pod_namespace], ["p", "n"]);
+    let bytes = b"\x0a\x10\x0a\x01p\x12\x01n\x1a\x08\x0a\x01c\x12\x03\x0a\x01r";
+    let pod = reply(pod_resources::LIST, bytes).pod_resources.remove(0);
+    let container = &pod.containers[0];
+    assert_eq!(
+        [&pod.name, &pod.namespace, &container.name, &container.devices[0].resource_name],
+        ["p", "n", "c", "r"]
+    );
+    assert_eq!(*reply(pod_resources::GET, bytes).pod_resources, pod);
 }
 
 #[test]

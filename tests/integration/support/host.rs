@@ -1,6 +1,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use nodeplug::rpc::protos::device_plugin::{REGISTER, RegisterRequest};
 use nodeplug::rpc::protos::pod_resources::GET_ALLOCATABLE_RESOURCES;
@@ -10,13 +11,15 @@ use protobuf::Message;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{PATIENCE, Process, Run, eventually, nodeplug};
+use super::process::{PROGRAM, command};
+use super::{PATIENCE, Process, Run, eventually};
 
 /// A scratch directory, a flag file that points into it, and a daemon.
 pub struct Host {
     pub daemon: Option<Process>,
     pub flagfile: String,
     pub root: PathBuf,
+    pub program: PathBuf,
     dir: TempDir,
 }
 
@@ -27,7 +30,14 @@ impl Host {
 
     pub fn with_root(root: &str, flags: &[&str]) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let dirs = [("root", root), ("run", "run"), ("state", "state"), ("cdi", "cdi"), ("hooks", "hooks")];
+        let dirs = [
+            ("root", root),
+            ("run", "run"),
+            ("state", "state"),
+            ("cdi", "cdi"),
+            ("vendor-cdi", "vendor"),
+            ("hooks", "hooks"),
+        ];
         let dirs = dirs.map(|(flag, name)| format!("--{flag}-dir={}", dir.path().join(name).display()));
         let quick =
             "--reconcile-period=20ms\n--initial-backoff=10ms\n--max-backoff=100ms\n--rescan-period=20ms";
@@ -37,6 +47,7 @@ impl Host {
             daemon: None,
             flagfile: format!("--flagfile={}", file.display()),
             root: dir.path().join(root),
+            program: PROGRAM.into(),
             dir,
         }
     }
@@ -49,8 +60,12 @@ impl Host {
 
     /// Kills the daemon if there is one, and returns once a new one answers.
     pub fn start(&mut self) {
+        self.start_with(&[]);
+    }
+
+    pub fn start_with(&mut self, flags: &[&str]) {
         self.daemon = None;
-        self.daemon = Some(self.spawn(&["serve"]));
+        self.daemon = Some(self.spawn(&[&["serve"], flags].concat()));
         eventually(|| self.cli(&["status"]), |run| run.code == Some(0));
     }
 
@@ -70,19 +85,21 @@ impl Host {
         self.root.join("device-plugins").join(name)
     }
 
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        command(&self.program, &[&[&*self.flagfile], arguments].concat())
+    }
+
     pub fn spawn(&self, arguments: &[&str]) -> Process {
-        Process::spawn(&[&[&*self.flagfile], arguments].concat(), self.dir.path())
+        Process::spawn(&mut self.command(arguments), self.dir.path())
     }
 
     pub fn cli(&self, arguments: &[&str]) -> Run {
-        nodeplug(&[&[&*self.flagfile], arguments].concat())
+        Run::of(&mut self.command(arguments))
     }
 
     #[track_caller]
     pub fn text(&self, arguments: &[&str]) -> String {
-        let run = self.cli(arguments);
-        assert_eq!(run.code, Some(0), "{run:?}");
-        run.stdout
+        self.cli(arguments).succeeds()
     }
 
     #[track_caller]

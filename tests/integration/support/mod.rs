@@ -1,3 +1,4 @@
+mod grants;
 mod host;
 mod plugin;
 mod process;
@@ -9,8 +10,9 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
 
+pub use grants::{Control, gpus, ids};
 pub use host::Host;
-pub use plugin::Fake;
+pub use plugin::{Fake, device_spec};
 pub use process::{Process, Run, nodeplug};
 
 pub const GPU: &str = "example.com/gpu";
@@ -49,4 +51,8 @@ pub fn set_modified(file: &Path, seconds: i64) {
     let time = Timespec { tv_sec: seconds, tv_nsec: 0 };
     utimensat(CWD, file, &Timestamps { last_access: time, last_modification: time }, AtFlags::empty())
         .unwrap();
+}
+
+pub fn words(text: &str) -> Vec<Vec<&str>> {
+    text.lines().map(|line| line.split_whitespace().collect()).collect()
 }

@@ -5,7 +5,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use nodeplug::rpc::protos::csi::{NODE_GET_INFO, NodeGetInfoResponse, Topology};
 use nodeplug::rpc::protos::device_plugin::{
-    Device, DevicePluginOptions, GET_DEVICE_PLUGIN_OPTIONS, LIST_AND_WATCH, ListAndWatchResponse,
+    ALLOCATE, AllocateResponse, ContainerAllocateResponse, ContainerPreferredAllocationResponse, Device,
+    DevicePluginOptions, DeviceSpec, GET_DEVICE_PLUGIN_OPTIONS, GET_PREFERRED_ALLOCATION, LIST_AND_WATCH,
+    ListAndWatchResponse, NumaNode, PRE_START_CONTAINER, PreferredAllocationResponse, TopologyInfo,
 };
 use nodeplug::rpc::protos::plugin_registration::{GET_INFO, NOTIFY_REGISTRATION_STATUS, PluginInfo};
 use nodeplug::rpc::{Code, Feed, Method, Server, Service, Status};
@@ -31,6 +33,11 @@ struct Shared {
     calls: Vec<&'static str>,
     verdicts: Vec<Result<(), String>>,
     feeds: Vec<Feed>,
+    skips_pre_start: bool,
+    preferred: Option<Vec<String>>,
+    allocation: Option<ContainerAllocateResponse>,
+    /// Each call about devices that was answered, with its arguments.
+    answered: Vec<String>,
 }
 
 /// A plugin of any type that records what its host does to it.
@@ -72,6 +79,22 @@ impl Fake {
         self
     }
 
+    pub fn without_pre_start(self) -> Self {
+        self.shared().skips_pre_start = true;
+        self
+    }
+
+    pub fn preferring(self, ids: &[&str]) -> Self {
+        self.shared().preferred = Some(ids.iter().map(ToString::to_string).collect());
+        self
+    }
+
+    /// Otherwise Allocate gives `/dev/null`, and the IDs in the variable `IDS`.
+    pub fn allocating(self, reply: ContainerAllocateResponse) -> Self {
+        self.shared().allocation = Some(reply);
+        self
+    }
+
     pub fn hanging(self, method: &'static str) -> Self {
         self.with(method, Quirk::Hang)
     }
@@ -104,12 +127,20 @@ impl Fake {
         plugin
     }
 
-    /// An ID that ends in `!` is unhealthy.
+    /// An ID that ends in `!` is unhealthy, and `a@1` is `a` on NUMA node 1.
     pub fn offer(&self, ids: &[&str]) {
-        let device = |id: &&str| Device {
-            id: id.trim_end_matches('!').into(),
-            health: if id.ends_with('!') { "Unhealthy" } else { "Healthy" }.into(),
-            ..Default::default()
+        let device = |id: &&str| {
+            let mut fields = id.trim_end_matches('!').split('@');
+            let node = |id: &str| NumaNode { id: id.parse().unwrap(), ..Default::default() };
+            Device {
+                id: fields.next().unwrap().into(),
+                health: if id.ends_with('!') { "Unhealthy" } else { "Healthy" }.into(),
+                topology: fields
+                    .next()
+                    .map(|id| TopologyInfo { nodes: vec![node(id)], ..Default::default() })
+                    .into(),
+                ..Default::default()
+            }
         };
         let list = ListAndWatchResponse { devices: ids.iter().map(device).collect(), ..Default::default() };
         self.offer_encoded(list.write_to_bytes().unwrap());
@@ -132,6 +163,11 @@ impl Fake {
     #[track_caller]
     pub fn await_calls(&self, method: &str, count: usize) {
         eventually(|| self.calls(method), |calls| *calls >= count);
+    }
+
+    /// Takes the calls that it has answered about devices, such as `Allocate a,b`.
+    pub fn answered(&self) -> Vec<String> {
+        std::mem::take(&mut self.shared().answered)
     }
 
     pub fn verdicts(&self) -> Vec<Result<(), String>> {
@@ -159,10 +195,12 @@ impl Fake {
             shared.verdicts.push(if status.plugin_registered { Ok(()) } else { Err(status.error) });
             Default::default()
         });
-        let service = self.add(service, &GET_DEVICE_PLUGIN_OPTIONS, |_, _| DevicePluginOptions {
-            pre_start_required: true,
+        let service = self.add(service, &GET_DEVICE_PLUGIN_OPTIONS, |shared, _| DevicePluginOptions {
+            pre_start_required: !shared.skips_pre_start,
+            get_preferred_allocation_available: shared.preferred.is_some(),
             ..Default::default()
         });
+        let service = self.add_allocation(service);
         let service = self.add(service, &NODE_GET_INFO, |shared, _| NodeGetInfoResponse {
             node_id: shared.node_id.clone(),
             max_volumes_per_node: 7,
@@ -182,6 +220,34 @@ impl Fake {
             shared.calls.push("ListAndWatch");
             shared.list.clone().map(|list| feed.send_encoded(list));
             shared.feeds.push(feed);
+        })
+    }
+
+    fn add_allocation(&self, service: Service) -> Service {
+        let service = self.add(service, &GET_PREFERRED_ALLOCATION, |shared, request| {
+            let asked = &request.container_requests[0];
+            let [available, required] =
+                [&asked.available_device_ids, &asked.must_include_device_ids].map(|ids| ids.join(","));
+            shared
+                .answered
+                .push(format!("Prefer {} of {available} with [{required}]", asked.allocation_size));
+            let device_ids = shared.preferred.clone().unwrap();
+            let reply = ContainerPreferredAllocationResponse { device_ids, ..Default::default() };
+            PreferredAllocationResponse { container_responses: vec![reply], ..Default::default() }
+        });
+        let service = self.add(service, &ALLOCATE, |shared, request| {
+            let ids = request.container_requests[0].device_ids.join(",");
+            shared.answered.push(format!("Allocate {ids}"));
+            let reply = shared.allocation.clone().unwrap_or_else(|| ContainerAllocateResponse {
+                envs: [("IDS".into(), ids)].into(),
+                devices: vec![device_spec("/dev/null", "/dev/null")],
+                ..Default::default()
+            });
+            AllocateResponse { container_responses: vec![reply], ..Default::default() }
+        });
+        self.add(service, &PRE_START_CONTAINER, |shared, request| {
+            shared.answered.push(format!("PreStart {}", request.device_ids.join(",")));
+            Default::default()
         })
     }
 
@@ -215,4 +281,9 @@ impl Drop for Fake {
         self.mend();
         self.end_streams();
     }
+}
+
+pub fn device_spec(host: &str, container: &str) -> DeviceSpec {
+    let (host_path, container_path) = (host.into(), container.into());
+    DeviceSpec { host_path, container_path, permissions: "rw".into(), ..Default::default() }
 }

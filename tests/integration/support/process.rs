@@ -1,10 +1,11 @@
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::eventually;
+use super::{assert_mentions, eventually};
 
 #[derive(Debug, PartialEq)]
 pub struct Run {
@@ -13,35 +14,53 @@ pub struct Run {
     pub stderr: String,
 }
 
-fn command(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_nodeplug"));
+impl Run {
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    }
+
+    /// Returns what it printed.
+    #[track_caller]
+    pub fn succeeds(self) -> String {
+        assert_eq!(self.code, Some(0), "{self:?}");
+        self.stdout
+    }
+
+    #[track_caller]
+    pub fn fails(&self, code: i32, mentioning: &[&str]) {
+        assert_eq!((self.code, &*self.stdout), (Some(code), ""), "{self:?}");
+        assert_mentions(&self.stderr, mentioning);
+    }
+}
+
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_nodeplug");
+
+pub fn command(program: impl AsRef<OsStr>, arguments: &[&str]) -> Command {
+    let mut command = Command::new(program);
     command.args(arguments).env_remove("RUST_LOG");
     command
 }
 
 pub fn nodeplug(arguments: &[&str]) -> Run {
-    let output = command(arguments).output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    Run { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    Run::of(&mut command(PROGRAM, arguments))
 }
 
-/// A running `nodeplug`, killed when dropped.
+/// A running program, killed when dropped.
 pub struct Process {
     child: Child,
     output: PathBuf,
 }
 
 impl Process {
-    pub fn spawn(arguments: &[&str], dir: &Path) -> Self {
+    pub fn spawn(command: &mut Command, dir: &Path) -> Self {
         let (file, output): (File, _) = tempfile::NamedTempFile::new_in(dir).unwrap().keep().unwrap();
-        Self {
-            child: command(arguments).stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap(),
-            output,
-        }
+        Self { child: command.stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap(), output }
     }
 
     pub fn logging_to(log: impl Into<Stdio>, arguments: &[&str]) -> Self {
-        Self { child: command(arguments).stderr(log).spawn().unwrap(), output: PathBuf::new() }
+        Self { child: command(PROGRAM, arguments).stderr(log).spawn().unwrap(), output: PathBuf::new() }
     }
 
     #[track_caller]

@@ -1,0 +1,146 @@
+//! CDI's `containerEdits`: what a device changes in a container.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+/// An unknown field is an error, as it is for runtimes: the version that it needs would be unknown too.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+pub struct Edits {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub env: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub device_nodes: Vec<DeviceNode>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<Mount>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub hooks: Vec<Hook>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub additional_gids: Vec<u32>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub net_devices: Vec<Map<String, Value>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub intel_rdt: Option<Map<String, Value>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+pub struct DeviceNode {
+    pub path: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub host_path: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub permissions: String,
+    #[serde(rename = "type", skip_serializing_if = "String::is_empty")]
+    pub kind: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub major: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub minor: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file_mode: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uid: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gid: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+pub struct Mount {
+    pub host_path: String,
+    pub container_path: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub options: Vec<String>,
+    #[serde(rename = "type", skip_serializing_if = "String::is_empty")]
+    pub kind: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+pub struct Hook {
+    pub hook_name: String,
+    pub path: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub args: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub env: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<i64>,
+}
+
+impl Edits {
+    /// Adds `later`, as a runtime would for a further device.
+    pub fn append(&mut self, later: Self) {
+        self.env.extend(later.env);
+        self.device_nodes.extend(later.device_nodes);
+        self.mounts.extend(later.mounts);
+        self.hooks.extend(later.hooks);
+        self.additional_gids.extend(later.additional_gids);
+        self.net_devices.extend(later.net_devices);
+        self.intel_rdt = later.intel_rdt.or(self.intel_rdt.take());
+    }
+
+    /// Drops what a later edit replaces, or would change nothing, so that it cannot raise the version.
+    pub fn simplify(&mut self) {
+        keep_last(&mut self.env, |variable| variable.split('=').next().unwrap_or_default().to_owned());
+        keep_last(&mut self.device_nodes, |node| node.path.clone());
+        keep_last(&mut self.mounts, |mount| mount.container_path.clone());
+        keep_last(&mut self.additional_gids, |gid| *gid);
+        self.additional_gids.retain(|gid| *gid != 0);
+        for node in self.device_nodes.iter_mut().filter(|node| node.host_path == node.path) {
+            node.host_path.clear();
+        }
+    }
+
+    /// The lowest `cdiVersion` for a device with this name and these edits. Old runtimes refuse higher ones.
+    pub fn version(&self, device: &str) -> &'static str {
+        let has_rdt_field = |field| self.intel_rdt.as_ref().is_some_and(|rdt| rdt.contains_key(field));
+        if !self.net_devices.is_empty() || has_rdt_field("schemata") || has_rdt_field("enableMonitoring") {
+            "1.1.0"
+        } else if self.intel_rdt.is_some() || !self.additional_gids.is_empty() {
+            "0.7.0"
+        } else if device.starts_with(|c: char| c.is_ascii_digit())
+            || self.device_nodes.iter().any(|node| !node.host_path.is_empty())
+        {
+            "0.5.0"
+        } else if self.mounts.iter().any(|mount| !mount.kind.is_empty()) {
+            "0.4.0"
+        } else {
+            "0.3.0"
+        }
+    }
+}
+
+fn keep_last<T, Key: std::hash::Hash + Eq>(items: &mut Vec<T>, key: impl Fn(&T) -> Key) {
+    let mut seen = std::collections::HashSet::new();
+    items.reverse();
+    items.retain(|item| seen.insert(key(item)));
+    items.reverse();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_version_is_the_lowest_that_fits() {
+        let cases = [
+            ("a", r#"{"env": ["A=1"], "mounts": [{"hostPath": "/a", "containerPath": "/b"}]}"#, "0.3.0"),
+            ("a", r#"{"deviceNodes": [{"path": "/a", "hostPath": "/a"}], "additionalGids": [0]}"#, "0.3.0"),
+            ("a", r#"{"deviceNodes": [{"path": "/a", "hostPath": "/b"}, {"path": "/a"}]}"#, "0.3.0"),
+            ("a", r#"{"mounts": [{"hostPath": "/a", "containerPath": "/b", "type": "tmpfs"}]}"#, "0.4.0"),
+            ("a", r#"{"deviceNodes": [{"path": "/a", "hostPath": "/b"}]}"#, "0.5.0"),
+            ("1a", "{}", "0.5.0"),
+            ("a", r#"{"additionalGids": [44]}"#, "0.7.0"),
+            ("a", r#"{"intelRdt": {"closID": "x"}}"#, "0.7.0"),
+            ("a", r#"{"intelRdt": {"enableMonitoring": true}}"#, "1.1.0"),
+            ("a", r#"{"netDevices": [{"hostInterfaceName": "a", "name": "b"}]}"#, "1.1.0"),
+        ];
+        for (device, json, version) in cases {
+            let mut edits: Edits = serde_json::from_str(json).unwrap();
+            edits.simplify();
+            assert_eq!(edits.version(device), version, "{json}");
+        }
+    }
+}

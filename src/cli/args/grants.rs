@@ -1,0 +1,90 @@
+//! The flags of the subcommands that act on grants. The comments on them are the help text.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use clap::{ArgGroup, Args};
+
+use super::values::{duration_or_zero, grant_name};
+use super::{Query, RunDir};
+use crate::grants::{parse_count, parse_id};
+use crate::rpc::protos::control::DeviceRequest;
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("wants").args(["device", "device_id"]).multiple(true).required(true))]
+pub struct Request {
+    /// Take N free devices of a resource, as in example.com/gpu=2; repeat it for more resources
+    #[arg(long, value_name = "RESOURCE=N", value_parser = parse_count)]
+    device: Vec<DeviceRequest>,
+    /// Take this very device; repeat it for more
+    #[arg(long, value_name = "RESOURCE=ID", value_parser = parse_id)]
+    device_id: Vec<DeviceRequest>,
+    /// How long to wait for devices, their plugin or the daemon; 24h if TIME is left out
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = duration_or_zero)]
+    #[arg(num_args = 0..=1, default_missing_value = "24h")]
+    pub wait: Duration,
+}
+
+impl Request {
+    pub fn devices(&self) -> Vec<DeviceRequest> {
+        [&self.device[..], &self.device_id].concat()
+    }
+}
+
+#[derive(Args)]
+pub struct Acquire {
+    /// The grant's name
+    #[arg(value_parser = grant_name)]
+    pub name: String,
+    #[command(flatten)]
+    pub request: Request,
+    #[command(flatten)]
+    pub query: Query,
+}
+
+#[derive(Args)]
+pub struct Release {
+    /// The grant's name
+    #[arg(value_parser = grant_name)]
+    pub name: String,
+    /// Free its devices even if a container or command still runs with them
+    #[arg(long)]
+    pub force: bool,
+    #[command(flatten)]
+    pub daemon: RunDir,
+}
+
+#[derive(Args)]
+pub struct Wait {
+    /// The grants to wait for; without any, all that are held or standing
+    #[arg(value_name = "NAME", value_parser = grant_name)]
+    pub names: Vec<String>,
+    /// How long to wait for the grants and the daemon
+    #[arg(long, value_name = "TIME", default_value = "2m", value_parser = duration_or_zero)]
+    pub timeout: Duration,
+    #[command(flatten)]
+    pub daemon: RunDir,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// The grant's name; one is made up if it is left out
+    #[arg(value_parser = grant_name)]
+    pub name: Option<String>,
+    #[command(flatten)]
+    pub request: Request,
+    #[command(flatten)]
+    pub daemon: RunDir,
+    /// The command and its arguments, in which {cdi} stands for the grant's CDI name
+    #[arg(last = true, required = true)]
+    pub command: Vec<OsString>,
+}
+
+/// Containers keep these arguments for life, so every later release must accept them.
+#[derive(Args)]
+pub struct OciHook {
+    pub name: String,
+    pub id: u64,
+    #[command(flatten)]
+    pub daemon: RunDir,
+}

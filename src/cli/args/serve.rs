@@ -1,0 +1,132 @@
+//! The daemon's flags. The comments on them are the help text.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgAction, Args, value_parser};
+use rustix::process::Gid;
+
+use super::values::{directory, duration, duration_or_zero, group};
+use super::{DIR, Logging, RootDir, RunDir};
+use crate::daemon;
+use crate::grants::{self, Wants, parse_standing};
+use crate::instances::Settings;
+use crate::registration::Options;
+
+#[derive(Args)]
+pub struct Serve {
+    #[command(flatten)]
+    root: RootDir,
+    #[command(flatten)]
+    run: RunDir,
+    /// The directory of the store, which holds the grants
+    #[arg(long, value_name = DIR, default_value = "/var/lib/nodeplug", value_parser = directory())]
+    state_dir: PathBuf,
+    /// The directory in which each grant has a CDI spec
+    #[arg(long, value_name = DIR, default_value = "/var/run/cdi", value_parser = directory())]
+    cdi_dir: PathBuf,
+    /// The directory reserved for hooks
+    #[arg(long, value_name = DIR, default_value = "/etc/nodeplug/hooks", value_parser = directory())]
+    hooks_dir: PathBuf,
+    /// A directory of the CDI specs whose devices plugins name; repeat it, with the least important first
+    #[arg(long, value_name = DIR, default_values = ["/etc/cdi", "/var/run/cdi"], value_parser = directory())]
+    vendor_cdi_dir: Vec<PathBuf>,
+    /// The group, by name or number, whose members may use the control socket too
+    #[arg(long, value_name = "GROUP", value_parser = group)]
+    control_group: Option<Gid>,
+    /// Keep a standing grant, as in web,device=example.com/gpu=2,device-id=example.com/serial=ttyUSB0; repeat it for more
+    #[arg(long, value_name = "NAME,WANT...", value_parser = parse_standing)]
+    grant: Vec<(String, Wants)>,
+    #[command(flatten)]
+    pub logging: Logging,
+    /// The time between full passes, in which retries and repairs happen
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = duration)]
+    reconcile_period: Duration,
+    /// Deal with a new or removed socket at once, ahead of the next pass
+    #[arg(long, value_name = "BOOL", default_value = "true", default_missing_value = "true")]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    reconcile_on_event: bool,
+    /// How long one attempt waits for a plugin's socket to accept a connection
+    #[arg(long, value_name = "TIME", default_value = "250ms", value_parser = duration)]
+    connect_timeout: Duration,
+    /// The deadline for GetInfo
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = duration)]
+    get_info_timeout: Duration,
+    /// The deadline for NotifyRegistrationStatus
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = duration)]
+    notify_timeout: Duration,
+    /// The deadline for GetDevicePluginOptions, a first device list and a liveness probe
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
+    call_timeout: Duration,
+    /// The deadline for GetPreferredAllocation, Allocate and PreStartContainer
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
+    allocate_timeout: Duration,
+    /// The deadline for calls to CSI drivers
+    #[arg(long, value_name = "TIME", default_value = "2m", value_parser = duration)]
+    csi_timeout: Duration,
+    /// How long a fault that may pass is retried before the plugin is refused
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration_or_zero)]
+    refuse_after: Duration,
+    /// The wait after a first failed handshake; it doubles with each further one
+    #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = duration)]
+    initial_backoff: Duration,
+    /// The longest wait between handshakes
+    #[arg(long, value_name = "TIME", default_value = "2m", value_parser = duration)]
+    max_backoff: Duration,
+    /// The time between checks that each plugin still answers
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
+    probe_period: Duration,
+    /// How long a resource is kept, with its devices unhealthy, after its last plugin has gone
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration)]
+    device_grace_period: Duration,
+    /// The most threads in the handshake pool, in each handler's pool and in the grants' pool
+    #[arg(long, value_name = "N", default_value = "256", value_parser = value_parser!(u32).range(1..=4096))]
+    max_pool_threads: u32,
+}
+
+impl Serve {
+    pub fn directories(&self) -> [(&'static str, &PathBuf); 5] {
+        [
+            ("--root-dir", &self.root.root_dir),
+            ("--run-dir", &self.run.run_dir),
+            ("--state-dir", &self.state_dir),
+            ("--cdi-dir", &self.cdi_dir),
+            ("--hooks-dir", &self.hooks_dir),
+        ]
+    }
+
+    pub fn config(&self) -> daemon::Config {
+        daemon::Config {
+            root_dir: self.root.root_dir.clone(),
+            run_dir: self.run.run_dir.clone(),
+            manager: Options {
+                reconcile_period: self.reconcile_period,
+                reconcile_on_event: self.reconcile_on_event,
+                connect_timeout: self.connect_timeout,
+                get_info_timeout: self.get_info_timeout,
+                notify_timeout: self.notify_timeout,
+                refuse_after: self.refuse_after,
+                initial_backoff: self.initial_backoff,
+                max_backoff: self.max_backoff,
+                max_pool_threads: self.max_pool_threads,
+                ..Options::default()
+            },
+            handlers: Settings {
+                connect_timeout: self.connect_timeout,
+                greeting_timeout: self.call_timeout,
+                probe_period: self.probe_period,
+                probe_timeout: self.call_timeout,
+                grace_period: self.device_grace_period,
+            },
+            csi_timeout: self.csi_timeout,
+            grants: grants::Config {
+                state_dir: self.state_dir.clone(),
+                cdi_dir: self.cdi_dir.clone(),
+                vendor_cdi_dirs: self.vendor_cdi_dir.clone(),
+                standing: self.grant.clone(),
+                allocate_timeout: self.allocate_timeout,
+            },
+            control_group: self.control_group,
+        }
+    }
+}

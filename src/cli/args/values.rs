@@ -1,0 +1,61 @@
+//! Reads the values of flags.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{PathBufValueParser, TypedValueParser};
+use glob::Pattern;
+use nix::unistd::Group;
+use rustix::process::Gid;
+
+use crate::devices::check_resource_name;
+use crate::grants::check_grant_name;
+
+pub fn directory() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(std::path::absolute)
+}
+
+pub fn duration_or_zero(text: &str) -> Result<Duration, String> {
+    let duration = humantime::parse_duration(text)
+        .map_err(|cause| format!("{cause}; write it like 500ms, 10s or 2m"))?;
+    if duration > Duration::from_secs(24 * 3600) {
+        return Err("the longest allowed is 24h".to_owned());
+    }
+    Ok(duration)
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let duration = duration_or_zero(text)?;
+    if duration < Duration::from_millis(10) {
+        return Err("the shortest allowed is 10ms".to_owned());
+    }
+    Ok(duration)
+}
+
+pub fn log_level(text: &str) -> Result<log::LevelFilter, &'static str> {
+    text.parse().map_err(|_| "use error, warn, info or debug")
+}
+
+pub fn resource_name(text: &str) -> Result<String, String> {
+    check_resource_name(text).map(|()| text.to_owned())
+}
+
+pub fn device_glob(text: &str) -> Result<Pattern, String> {
+    if !text.starts_with('/') {
+        return Err("use an absolute path, such as /dev/fuse".to_owned());
+    }
+    Pattern::new(text).map_err(|cause| cause.to_string())
+}
+
+pub fn grant_name(text: &str) -> Result<String, String> {
+    check_grant_name(text).map(|()| text.to_owned())
+}
+
+pub fn group(text: &str) -> Result<Gid, String> {
+    match (Group::from_name(text), text.parse()) {
+        (Ok(Some(group)), _) => Ok(Gid::from_raw(group.gid.as_raw())),
+        (_, Ok(number @ ..u32::MAX)) => Ok(Gid::from_raw(number)),
+        (Ok(None), _) => Err("there is no such group; create it with groupadd".to_owned()),
+        (Err(cause), _) => Err(format!("cannot look the group up: {cause}; give its number")),
+    }
+}

@@ -1,0 +1,215 @@
+//! A plugin's Allocate reply, and how it is put in CDI's terms.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::cdi::{DeviceNode, Edits, Mount};
+use crate::layout::create_open_dir;
+use crate::rpc::protos::device_plugin::ContainerAllocateResponse;
+use crate::text::{clipped, listed};
+
+const CDI_ANNOTATION: &str = "cdi.k8s.io/";
+const MAX_DIRECTORY_ENTRIES: usize = 4096;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Allocation {
+    env: BTreeMap<String, String>,
+    devices: Vec<Mapping<String>>,
+    /// Whether each is read-only.
+    mounts: Vec<Mapping<bool>>,
+    annotations: BTreeMap<String, String>,
+    cdi_names: Vec<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Mapping<Access> {
+    host: String,
+    container: String,
+    access: Access,
+}
+
+impl From<ContainerAllocateResponse> for Allocation {
+    fn from(reply: ContainerAllocateResponse) -> Self {
+        let devices =
+            reply.devices.into_iter().map(|it| Mapping::new(it.host_path, it.container_path, it.permissions));
+        let mounts =
+            reply.mounts.into_iter().map(|it| Mapping::new(it.host_path, it.container_path, it.read_only));
+        Self {
+            env: reply.envs.into_iter().collect(),
+            devices: devices.collect(),
+            mounts: mounts.collect(),
+            annotations: reply.annotations.into_iter().collect(),
+            cdi_names: reply.cdi_devices.into_iter().map(|device| device.name).collect(),
+        }
+    }
+}
+
+impl<Access> Mapping<Access> {
+    /// Either path stands in for the other.
+    fn new(host: String, container: String, access: Access) -> Self {
+        let container = if container.is_empty() { host.clone() } else { container };
+        Self { host: if host.is_empty() { container.clone() } else { host }, container, access }
+    }
+
+    /// CRI runtimes take a relative path in the container to start at its root.
+    fn paths(&self) -> Option<(&Path, PathBuf)> {
+        let usable =
+            self.host.starts_with('/') && !self.host.contains('\0') && !self.container.contains('\0');
+        usable.then(|| (Path::new(&self.host), Path::new("/").join(&self.container)))
+    }
+}
+
+impl Allocation {
+    /// The devices of other CDI specs that the reply names, in its field or in annotations.
+    pub fn cdi_names(&self) -> impl Iterator<Item = &str> {
+        let lists = self.annotations.iter().filter(|(key, _)| key.starts_with(CDI_ANNOTATION));
+        let names =
+            self.cdi_names.iter().map(String::as_str).chain(lists.flat_map(|(_, list)| list.split(',')));
+        names.map(str::trim).filter(|name| !name.is_empty())
+    }
+
+    /// The variables that a process can be given.
+    pub fn env(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.env.iter().filter(|(name, value)| is_variable(name, value))
+    }
+}
+
+fn is_variable(name: &str, value: &str) -> bool {
+    !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0')
+}
+
+/// The edits of several replies. Where two conflict the first wins, as under kubelet.
+#[derive(Default)]
+pub struct Translation {
+    pub edits: Edits,
+    pub warnings: Vec<String>,
+    /// For each variable or path in the container, what it was set to.
+    taken: HashMap<String, String>,
+    resource: String,
+}
+
+impl Translation {
+    /// Looks at the host's files, and creates the directories that mounts need.
+    pub fn add(&mut self, resource: &str, reply: &Allocation) {
+        resource.clone_into(&mut self.resource);
+        for (name, value) in &reply.env {
+            if !is_variable(name, value) {
+                self.warn(format!("the variable {name:?} is not valid, so it is left out"));
+            } else if self.is_first(format!("the variable {name}"), value) {
+                self.edits.env.push(format!("{name}={value}"));
+            }
+        }
+        reply.devices.iter().for_each(|device| self.add_device(device));
+        reply.mounts.iter().for_each(|mount| self.add_mount(mount));
+
+        let foreign = listed(reply.annotations.keys().filter(|key| !key.starts_with(CDI_ANNOTATION)));
+        if !foreign.is_empty() {
+            self.warn(format!(
+                "CDI cannot carry annotations ({foreign}); if the runtime needs them, give them with its --annotation"
+            ));
+        }
+        if reply.devices.is_empty() && reply.mounts.is_empty() && reply.cdi_names().next().is_none() {
+            self.warn(match reply.env.len() {
+                0 => "the reply has nothing for a container; check the plugin's settings",
+                _ if reply.env.contains_key("NVIDIA_VISIBLE_DEVICES") => {
+                    "the reply has only environment variables, which give a container no GPU without NVIDIA's \
+                     runtime; start the plugin with --device-list-strategy=cdi-cri"
+                }
+                _ => "the reply has only environment variables, so a container gets no device file; \
+                      if it needs one, see whether the plugin has a CDI mode",
+            });
+        }
+    }
+
+    /// CDI takes only device nodes, where CRI runtimes also follow links and expand directories.
+    fn add_device(&mut self, device: &Mapping<String>) {
+        let (host, permissions) = (&device.host, &device.access);
+        let Some((path, inside)) = device.paths().filter(|_| permissions.chars().all(|c| "rwm".contains(c)))
+        else {
+            return self.warn(format!(
+                "the device {host:?} with permissions {permissions:?} is not valid, so it is left out"
+            ));
+        };
+        let real = fs::canonicalize(path).unwrap_or_else(|cause| {
+            self.warn(format!("the device {host}: {cause}; containers cannot start until it is there"));
+            path.to_owned()
+        });
+        let nodes = if real.is_dir() { nodes_below(&real, &inside) } else { vec![(real, inside)] };
+        if nodes.is_empty() {
+            self.warn(format!("the directory {host} holds no device file"));
+        }
+        for (real, inside) in nodes {
+            let (host_path, path) = (real.display().to_string(), inside.display().to_string());
+            if self.is_first(format!("the device {path}"), &format!("{permissions} {host_path}")) {
+                let permissions = permissions.clone();
+                self.edits.device_nodes.push(DeviceNode {
+                    path,
+                    host_path,
+                    permissions,
+                    ..Default::default()
+                });
+            }
+        }
+    }
+
+    fn add_mount(&mut self, mount: &Mapping<bool>) {
+        let host = &mount.host;
+        let Some((path, inside)) = mount.paths() else {
+            return self.warn(format!("the mount of {host:?} is not valid, so it is left out"));
+        };
+        // CRI runtimes create a missing source, and CDI does not.
+        if !path.exists()
+            && let Err(cause) = create_open_dir(path)
+        {
+            self.warn(format!("cannot create {host}: {cause}; containers cannot start until it is there"));
+        }
+        let (container_path, mode) = (inside.display().to_string(), if mount.access { "ro" } else { "rw" });
+        if self.is_first(format!("the mount at {container_path}"), &format!("{mode} {host}")) {
+            let options = ["rbind", "rprivate", mode].map(String::from).into();
+            self.edits.mounts.push(Mount {
+                host_path: host.clone(),
+                container_path,
+                options,
+                ..Default::default()
+            });
+        }
+    }
+
+    /// The warning leaves the values out, since a variable may hold a secret.
+    fn is_first(&mut self, what: String, value: &str) -> bool {
+        match self.taken.get(&what) {
+            None => return self.taken.insert(what, value.to_owned()).is_none(),
+            Some(first) if first == value => {}
+            Some(_) => self.warn(format!("{what} conflicts with an earlier one, so it is left out")),
+        }
+        false
+    }
+
+    fn warn(&mut self, warning: impl AsRef<str>) {
+        self.warnings.push(clipped(&format!("{}: {}", self.resource, warning.as_ref())));
+    }
+}
+
+/// The device files below `dir`, each with its place below `inside`. Links are not followed.
+fn nodes_below(dir: &Path, inside: &Path) -> Vec<(PathBuf, PathBuf)> {
+    let (mut nodes, mut unread, mut budget) =
+        (Vec::new(), vec![(dir.to_owned(), inside.to_owned())], MAX_DIRECTORY_ENTRIES);
+    while let Some((dir, inside)) = unread.pop() {
+        for entry in fs::read_dir(dir).into_iter().flatten().flatten().take(budget) {
+            budget -= 1;
+            let paths = (entry.path(), inside.join(entry.file_name()));
+            match entry.file_type() {
+                Ok(kind) if kind.is_dir() => unread.push(paths),
+                Ok(kind) if kind.is_char_device() || kind.is_block_device() => nodes.push(paths),
+                _ => {}
+            }
+        }
+    }
+    nodes.sort();
+    nodes
+}

@@ -1,0 +1,210 @@
+//! The slow steps in a grant's life, each run from start to end on a pool thread.
+//!
+//! Invariant: the store hears of a step before the step has any effect, so a crash at any point leaves a
+//! record that says what to finish or undo.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::allocation::Translation;
+use super::part::{Part, Plugins};
+use super::record::{Container, Grant, Phase};
+use crate::cdi::{Catalog, Hook, SpecDir};
+use crate::rpc::Caller;
+use crate::store::Store;
+
+const MAX_WARNINGS: usize = 32;
+
+/// What all jobs share.
+pub struct Workshop {
+    pub store: Store,
+    pub specs: SpecDir,
+    /// In rising order of priority.
+    pub vendor_dirs: Vec<PathBuf>,
+    /// The program that runtimes run as the OCI hook, and the daemon's `--run-dir`.
+    pub program: String,
+    pub run_dir: String,
+    pub boot: String,
+    pub timeout: Duration,
+}
+
+/// What there is to know about a spec that was written.
+#[derive(Clone)]
+pub struct Spec {
+    pub warnings: Vec<String>,
+    /// Why a CDI device that a plugin named is not in it. Containers are refused meanwhile.
+    pub lack: Option<String>,
+    /// The stamp of the catalog, if it draws on one.
+    pub catalog: Option<u64>,
+}
+
+/// A GetPreferredAllocation call to make.
+pub struct Question {
+    pub resource: String,
+    pub candidates: Vec<String>,
+}
+
+/// Takes a resource and the IDs that its plugin prefers, and returns the devices that the grant then holds.
+pub type Settle<'a> = &'a dyn Fn(&str, Vec<String>) -> Result<BTreeMap<String, Vec<i64>>>;
+
+/// Once a step has ended, in whatever way, the fields say how things stand.
+pub struct Job {
+    pub workshop: Arc<Workshop>,
+    pub plugins: Plugins,
+    pub catalog: Arc<Catalog>,
+    pub grant: Grant,
+    pub spec: Option<Spec>,
+    pub is_gone: bool,
+}
+
+impl Job {
+    /// Makes the whole grant, or undoes what it began.
+    pub fn acquire(
+        &mut self,
+        questions: Vec<Question>,
+        settle: Settle,
+        caller: Option<&Caller>,
+    ) -> Result<()> {
+        let acquired = self.ask_preferences(questions, settle).and_then(|()| self.build(caller));
+        if acquired.is_err()
+            && let Err(cause) = self.tear_down()
+        {
+            log::debug!("cannot undo the grant {} yet: {cause}", self.grant.name);
+        }
+        acquired
+    }
+
+    fn ask_preferences(&mut self, questions: Vec<Question>, settle: Settle) -> Result<()> {
+        for Question { resource, candidates } in questions {
+            let want = &self.grant.wants.devices[&resource];
+            let offered: HashSet<_> = candidates.iter().cloned().collect();
+            let mut preferred = self.plugins.call(&resource, |plugin, timeout, cancel| {
+                plugin.preferred(
+                    candidates,
+                    want.ids.iter().cloned().collect(),
+                    want.total(),
+                    timeout,
+                    cancel,
+                )
+            })?;
+            preferred.retain(|id| offered.contains(id));
+            if let Some(part) = self.grant.devices_of(&resource) {
+                part.held = settle(&resource, preferred)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn build(&mut self, caller: Option<&Caller>) -> Result<()> {
+        self.commit(|_| {})?;
+        self.grant.parts.iter_mut().try_for_each(|part| part.prepare(&self.plugins))?;
+        if self.grant.command.is_some() {
+            self.before_start()?;
+        }
+        self.write_spec()?;
+        ensure!(!caller.is_some_and(Caller::has_gone), "its client has gone");
+        self.commit(|grant| grant.phase = Phase::Held)
+    }
+
+    /// For a grant from an earlier boot, whose replies may name files that are no longer there.
+    pub fn prepare_again(&mut self) -> Result<()> {
+        let mut parts = self.grant.parts.clone();
+        parts.iter_mut().try_for_each(|part| part.prepare(&self.plugins))?;
+        let boot = self.workshop.boot.clone();
+        self.commit(|grant| (grant.parts, grant.boot) = (parts, boot))?;
+        self.write_spec()
+    }
+
+    pub fn start_container(&mut self, container: Container) -> Result<()> {
+        self.before_start()?;
+        self.commit(|grant| {
+            grant.containers.retain(|known| known.process != container.process);
+            grant.containers.push(container);
+        })
+    }
+
+    /// With `force`, the processes that run with the grant no longer count.
+    pub fn release(&mut self, is_in_use: bool, force: bool) -> Result<()> {
+        self.commit(|grant| {
+            grant.phase = Phase::Released;
+            if force {
+                (grant.command, grant.containers) = (None, Vec::new());
+            }
+        })?;
+        if is_in_use && !force { self.remove_spec() } else { self.tear_down() }
+    }
+
+    pub fn tear_down(&mut self) -> Result<()> {
+        self.remove_spec()?;
+        self.grant.parts.iter_mut().rev().try_for_each(Part::undo)?;
+        let deleted = self.workshop.store.delete_grant(&self.grant.name);
+        // An intent holds no device in the store, and is safe to undo twice. So a full disk reserves nothing.
+        if self.grant.phase != Phase::Acquiring {
+            deleted?;
+        }
+        self.is_gone = true;
+        Ok(())
+    }
+
+    pub fn write_spec(&mut self) -> Result<()> {
+        self.spec = None;
+        let replies = || self.grant.parts.iter().filter_map(Part::devices);
+        let mut translation = Translation::default();
+        replies().for_each(|part| translation.add(&part.resource, &part.allocation));
+        let Translation { mut edits, mut warnings, .. } = translation;
+
+        let names: Vec<_> = replies().flat_map(|part| part.allocation.cdi_names()).collect();
+        let catalog = (!names.is_empty()).then(|| self.catalog.refreshed(&self.workshop.vendor_dirs));
+        self.catalog = catalog.clone().unwrap_or_else(|| self.catalog.clone());
+        let (vendor_edits, lacks) =
+            catalog.as_ref().map(|catalog| catalog.resolve(&names)).unwrap_or_default();
+        let lack =
+            lacks.into_iter().next().map(|lack| format!("containers cannot start with it yet: {lack}"));
+        warnings.truncate(MAX_WARNINGS);
+
+        // Ours runs first, so that vendors' hooks find the devices prepared.
+        edits.hooks.push(self.hook(lack.is_none()));
+        edits.append(vendor_edits);
+        self.workshop.specs.write(&self.grant.name, edits)?;
+        self.spec = Some(Spec { warnings, lack, catalog: catalog.map(|catalog| catalog.stamp) });
+        Ok(())
+    }
+
+    /// An incomplete spec gets no grant's ID, so a container made from it is refused even after it is mended.
+    fn hook(&self, is_complete: bool) -> Hook {
+        let id = if is_complete { self.grant.id } else { 0 };
+        let run_dir = format!("--run-dir={}", self.workshop.run_dir);
+        Hook {
+            hook_name: "createRuntime".to_owned(),
+            path: self.workshop.program.clone(),
+            args: ["nodeplug", "oci-hook", &run_dir, &self.grant.name, &id.to_string()]
+                .map(String::from)
+                .into(),
+            ..Default::default()
+        }
+    }
+
+    fn remove_spec(&mut self) -> Result<()> {
+        self.spec = None;
+        self.workshop.specs.remove(&self.grant.name)
+    }
+
+    fn before_start(&self) -> Result<()> {
+        self.grant.parts.iter().try_for_each(|part| part.before_start(&self.plugins))
+    }
+
+    /// The change takes effect only if it is durable.
+    fn commit(&mut self, change: impl FnOnce(&mut Grant)) -> Result<()> {
+        let mut grant = self.grant.clone();
+        change(&mut grant);
+        let holds = grant.devices().filter(|_| grant.phase != Phase::Acquiring);
+        let holds = holds.map(|(resource, id)| (resource.clone(), id.clone())).collect();
+        self.workshop.store.save_grant(&grant.name, serde_json::to_string(&grant)?, holds)?;
+        self.grant = grant;
+        Ok(())
+    }
+}

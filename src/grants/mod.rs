@@ -1,0 +1,157 @@
+//! Grants: named, durable holds on devices, which container runtimes see as CDI devices.
+
+mod allocation;
+mod job;
+mod numa;
+mod owner;
+mod part;
+mod process;
+mod record;
+mod stock;
+mod turns;
+mod wants;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
+
+use crate::cdi::SpecDir;
+use crate::devices::{Devices, Update};
+use crate::events::Events;
+use crate::rpc::protos::control::{AcquireRequest, ReleaseRequest, StartContainerRequest};
+use crate::rpc::{Caller, Code, Status};
+use crate::store::Store;
+use crate::text::clipped;
+use crate::threads::{NoAnswer, Pool, ask, spawn_owner, tell};
+use crate::views::GrantView;
+use job::Workshop;
+use owner::{Client, Message, Order, Owner, Request};
+use process::Running;
+use record::User;
+
+pub use wants::{Wants, check_grant_name, parse_count, parse_id, parse_standing};
+
+const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
+
+pub struct Config {
+    pub state_dir: PathBuf,
+    pub cdi_dir: PathBuf,
+    pub vendor_cdi_dirs: Vec<PathBuf>,
+    /// In the order declared.
+    pub standing: Vec<(String, Wants)>,
+    pub allocate_timeout: Duration,
+}
+
+pub struct Acquired {
+    pub grant: GrantView,
+    pub env: HashMap<String, String>,
+}
+
+/// For each resource, the grant that holds each device.
+pub type Holders = HashMap<String, BTreeMap<String, String>>;
+
+type Reply<T> = Sender<Result<T, Status>>;
+
+/// The way to the grants' owner thread. Requests block until they are done.
+pub struct Grants {
+    owner: Sender<Message>,
+    store: Store,
+}
+
+/// What the grants' owner takes from the rest of the daemon.
+pub struct Surroundings {
+    pub devices: Devices,
+    pub updates: Receiver<Update>,
+    pub pool: Pool,
+    pub events: Events,
+    pub run_dir: PathBuf,
+    pub period: Duration,
+}
+
+impl Grants {
+    /// Returns once the CDI directory agrees with the store.
+    pub fn start(config: &Config, surroundings: Surroundings) -> Result<Self> {
+        let (store, contents) = Store::open(&config.state_dir, |record| serde_json::from_str(record))?;
+        let for_json = |path: &std::path::Path| {
+            let problem = || format!("{} is not UTF-8, as CDI needs; choose another path", path.display());
+            path.to_str().map(str::to_owned).with_context(problem)
+        };
+        let others = config.vendor_cdi_dirs.iter().filter(|dir| **dir != config.cdi_dir);
+        let workshop = Workshop {
+            store: store.clone(),
+            specs: SpecDir(config.cdi_dir.clone()),
+            vendor_dirs: others.chain([&config.cdi_dir]).cloned().collect(),
+            program: for_json(&std::env::current_exe().context("cannot find our own program; mount /proc")?)?,
+            run_dir: for_json(&surroundings.run_dir)?,
+            boot: process::boot_id().context("cannot read the kernel's boot_id; mount all of /proc")?,
+            timeout: config.allocate_timeout,
+        };
+        let (inbox, messages) = unbounded();
+        let mut owner = Owner::new(Arc::new(workshop), surroundings, inbox.clone())?;
+        owner.recover(contents, &config.standing)?;
+        spawn_owner("grants", move || owner.run(&messages)).context("cannot start the grants' thread")?;
+        Ok(Self { owner: inbox, store })
+    }
+
+    /// Later changes fail.
+    pub fn close(&self) {
+        self.store.close();
+    }
+
+    pub fn acquire(&self, caller: Caller, request: &AcquireRequest) -> Result<Acquired, Status> {
+        let invalid = |error| Status::new(Code::INVALID_ARGUMENT, error);
+        check_grant_name(&request.name).map_err(invalid)?;
+        let wants = Wants::new(&request.devices).map_err(invalid)?;
+        let command = request.tied_to_caller.then(|| follow(caller.peer.pid, "the command")).transpose()?;
+        let user = User::look_up(caller.peer.uid);
+        let wait = Duration::from_millis(request.wait_millis).min(LONGEST_WAIT);
+        self.request(|reply| {
+            let client = Client { caller, reply, command, wait, arrived: Instant::now() };
+            Message::Acquire(Request::new(request.name.clone(), wants, user, Some(client)))
+        })
+    }
+
+    /// Returns a notice, unless the grant was there and its devices are now free.
+    pub fn release(&self, caller: &Caller, request: ReleaseRequest) -> Result<Option<String>, Status> {
+        check_grant_name(&request.name).map_err(|error| Status::new(Code::INVALID_ARGUMENT, error))?;
+        let (uid, force) = (caller.peer.uid, request.force);
+        self.request(|reply| Message::Order(request.name, Order::Release { uid, force, reply }))
+    }
+
+    pub fn start_container(&self, caller: &Caller, request: StartContainerRequest) -> Result<(), Status> {
+        let shares_namespace = caller.peer.pid == Some(request.caller_pid);
+        let process = follow(Some(request.container_pid).filter(|_| shares_namespace), "the container")?;
+        let (uid, grant_id, id) = (caller.peer.uid, request.id, clipped(&request.container_id));
+        self.request(|reply| Message::Order(request.name, Order::Start { uid, grant_id, id, process, reply }))
+    }
+
+    /// The grants and waiting requests of this name, or all, sorted by name.
+    pub fn list(&self, name: Option<&str>) -> Result<Vec<GrantView>, NoAnswer> {
+        ask("grants", &self.owner, |reply| Message::List(name.map(str::to_owned), reply))
+    }
+
+    pub fn holders(&self) -> Result<Holders, NoAnswer> {
+        ask("grants", &self.owner, Message::Holders)
+    }
+
+    fn request<T>(&self, message: impl FnOnce(Reply<T>) -> Message) -> Result<T, Status> {
+        let (reply, answer) = bounded(1);
+        tell(&self.owner, message(reply));
+        answer.recv().unwrap_or_else(|_| Err(Status::new(Code::CANCELLED, "the request was withdrawn")))
+    }
+}
+
+fn follow(pid: Option<i32>, what: &str) -> Result<Running, Status> {
+    let refuse = |why: String| Status::new(Code::FAILED_PRECONDITION, format!("cannot follow {what}: {why}"));
+    let pid = pid.ok_or_else(|| {
+        refuse("it is started from another PID namespace; start it from the daemon's".into())
+    })?;
+    match Running::find(pid) {
+        Ok(found) => found.ok_or_else(|| refuse(format!("process {pid} is not running"))),
+        Err(cause) => Err(refuse(format!("{cause}; the daemon needs Linux 5.3, and must see it in /proc"))),
+    }
+}

@@ -1,0 +1,312 @@
+//! The queue of requests: which is met, which waits and which is refused.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use crossbeam_channel::bounded;
+
+use super::entry::{Entry, Fault, Task};
+use super::orders::cannot_follow;
+use super::{Message, Owner};
+use crate::grants::job::Question;
+use crate::grants::part::{DevicePart, Part};
+use crate::grants::process::{Process, Running};
+use crate::grants::record::{Grant, Phase, User};
+use crate::grants::turns::{Cause, Promises, Shortage};
+use crate::grants::wants::Wants;
+use crate::grants::{Acquired, Reply};
+use crate::rpc::{Caller, Code, Service, Status};
+use crate::threads::{Cancel, tell};
+use crate::timestamp::Timestamp;
+use crate::views::GrantState;
+
+/// Leaves room on the control socket for the releases that they wait for.
+const MAX_WAITING: usize = Service::MAX_REQUESTS as usize / 2;
+const MAX_GRANTS: usize = 16_384;
+
+pub struct Client {
+    pub caller: Caller,
+    pub reply: Reply<Acquired>,
+    pub command: Option<Running>,
+    pub wait: Duration,
+    pub arrived: Instant,
+}
+
+pub struct Request {
+    pub name: String,
+    pub wants: Wants,
+    pub user: User,
+    pub since: Timestamp,
+    /// A standing grant has none, and never gives up.
+    pub client: Option<Client>,
+    /// Why the latest attempt at a standing grant failed.
+    pub fault: Option<Fault>,
+    pub obstacle: Obstacle,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Obstacle {
+    Shortage(Shortage),
+    /// The very grant that it asks for is on its way.
+    Twin,
+    /// Another grant has the name.
+    Namesake,
+    Fault,
+    TooManyGrants,
+}
+
+enum Verdict {
+    Admit,
+    AlreadyMet,
+    Wait(Obstacle),
+    Conflict(String),
+}
+
+impl Request {
+    pub fn new(name: String, wants: Wants, user: User, client: Option<Client>) -> Self {
+        Self { name, wants, user, since: Timestamp::now(), client, fault: None, obstacle: Obstacle::Twin }
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.client.as_ref().is_some_and(|client| client.caller.has_gone())
+    }
+
+    pub fn command(&self) -> Option<Process> {
+        Some(self.client.as_ref()?.command.as_ref()?.process)
+    }
+
+    pub fn answer(&self, answer: Result<Acquired, Status>) {
+        self.client.iter().zip([answer]).for_each(|(client, answer)| tell(&client.reply, answer));
+    }
+}
+
+impl Owner {
+    pub(super) fn serve_queue(&mut self) {
+        let (mut promises, mut waiting, mut first_of_name) =
+            (Promises::default(), VecDeque::new(), HashMap::new());
+        let (now, mut clients) = (Instant::now(), 0);
+        self.queue_due = None;
+        for mut request in
+            std::mem::take(&mut self.queue).into_iter().filter(|request| !request.is_abandoned())
+        {
+            let ahead = first_of_name.get(&request.name).map(|&position| &waiting[position]);
+            request.obstacle = match self.judge(&request, ahead, &promises, now) {
+                Verdict::Wait(obstacle) => obstacle,
+                Verdict::Admit => {
+                    self.admit(request, &promises);
+                    continue;
+                }
+                Verdict::AlreadyMet => {
+                    request.answer(Ok(self.acquired(&self.grants[&request.name])));
+                    continue;
+                }
+                Verdict::Conflict(error) => {
+                    request.answer(Err(Status::new(Code::ALREADY_EXISTS, error)));
+                    continue;
+                }
+            };
+            let mut due =
+                request.fault.as_ref().map(|fault| fault.retry_at).filter(|retry_at| now < *retry_at);
+            if let Some(client) = &request.client {
+                let deadline = self.deadline(&request, client, ahead, now);
+                if deadline <= now || clients == MAX_WAITING {
+                    let error = self.refusal(&request, client, ahead, deadline > now);
+                    request.answer(Err(Status::new(Code::RESOURCE_EXHAUSTED, error)));
+                    continue;
+                }
+                (due, clients) = (Some(deadline), clients + 1);
+            }
+            self.queue_due = self.queue_due.into_iter().chain(due).min();
+            if matches!(request.obstacle, Obstacle::Shortage(_)) {
+                promises.add(&request.wants, &self.stocks);
+            }
+            first_of_name.entry(request.name.clone()).or_insert(waiting.len());
+            waiting.push_back(request);
+        }
+        self.queue = waiting;
+    }
+
+    /// `ahead` is an earlier request for the same name.
+    fn judge(
+        &self,
+        request: &Request,
+        ahead: Option<&Request>,
+        promises: &Promises,
+        now: Instant,
+    ) -> Verdict {
+        let entry = self.grants.get(&request.name);
+        let rival = match (entry.filter(|entry| entry.state() != GrantState::Releasing), ahead) {
+            (Some(Entry { grant, .. }), _) => Some((&grant.user, &grant.wants, grant.command, "holds")),
+            (None, Some(ahead)) => Some((&ahead.user, &ahead.wants, ahead.command(), "waits for")),
+            (None, None) => None,
+        };
+        match rival {
+            Some(_) if request.client.is_none() => Verdict::Wait(Obstacle::Namesake),
+            Some((user, wants, command, _))
+                if (user.uid, wants, command) == (request.user.uid, &request.wants, request.command()) =>
+            {
+                let is_ready = entry.is_some_and(|entry| entry.state() == GrantState::Ready);
+                if is_ready { Verdict::AlreadyMet } else { Verdict::Wait(Obstacle::Twin) }
+            }
+            Some((user, wants, command, verb)) => {
+                let purpose =
+                    command.map(|command| format!(" for process {}", command.pid)).unwrap_or_default();
+                Verdict::Conflict(format!(
+                    "the name {} is taken: {} {verb} {wants} under it{purpose}; choose another, or release it first",
+                    request.name, user.name
+                ))
+            }
+            None if entry.is_some() => Verdict::Wait(Obstacle::Namesake),
+            None if request.fault.as_ref().is_some_and(|fault| now < fault.retry_at) => {
+                Verdict::Wait(Obstacle::Fault)
+            }
+            None if self.grants.len() >= MAX_GRANTS => Verdict::Wait(Obstacle::TooManyGrants),
+            None => promises
+                .shortage(&request.wants, &self.stocks)
+                .map(Obstacle::Shortage)
+                .map_or(Verdict::Admit, Verdict::Wait),
+        }
+    }
+
+    /// Even a request that would not wait sits out our own work, such as the release after a `run`.
+    fn deadline(&self, request: &Request, client: &Client, ahead: Option<&Request>, now: Instant) -> Instant {
+        let is_leaving = |grant: &String| self.grants.get(grant).is_some_and(Entry::is_leaving);
+        let will_pass = |request: &Request| match &request.obstacle {
+            Obstacle::Shortage(Shortage { cause: Cause::Choosing, .. }) => true,
+            Obstacle::Shortage(Shortage { cause: Cause::NoPlugin, .. }) => false,
+            Obstacle::Shortage(Shortage { resource, .. }) => {
+                self.stocks[resource].shares().keys().any(is_leaving)
+            }
+            Obstacle::Twin => self.grants.get(&request.name).is_some_and(|entry| entry.task.is_some()),
+            Obstacle::Namesake => is_leaving(&request.name),
+            Obstacle::Fault | Obstacle::TooManyGrants => false,
+        };
+        let deadline = client.arrived + client.wait;
+        if deadline <= now && (will_pass(request) || ahead.is_some_and(will_pass)) {
+            return client.arrived + self.workshop.timeout;
+        }
+        deadline
+    }
+
+    fn refusal(
+        &self,
+        request: &Request,
+        client: &Client,
+        ahead: Option<&Request>,
+        queue_is_full: bool,
+    ) -> String {
+        let reason = self.reason_to_wait(ahead.unwrap_or(request));
+        match &request.obstacle {
+            _ if queue_is_full => {
+                format!("{MAX_WAITING} requests are waiting already; try again later. {reason}")
+            }
+            _ if !client.wait.is_zero() => format!("gave up waiting: {reason}"),
+            Obstacle::Shortage(Shortage { cause: Cause::TooFew { .. }, .. }) => {
+                format!("{reason}; ask for fewer, release a grant, or add --wait")
+            }
+            _ => reason,
+        }
+    }
+
+    pub(super) fn reason_to_wait(&self, request: &Request) -> String {
+        let entry = self.grants.get(&request.name);
+        match (&request.obstacle, &request.fault) {
+            (Obstacle::Shortage(shortage), _) => {
+                shortage.explain(&self.stocks, |grant| self.describe_holder(grant))
+            }
+            (Obstacle::TooManyGrants, _) => format!("there are {MAX_GRANTS} grants; release some"),
+            (Obstacle::Fault, Some(fault)) => fault.error.clone(),
+            _ => match entry.and_then(|entry| self.reason_not_ready(entry)) {
+                Some(reason) => format!("{} is not ready: {reason}", request.name),
+                None => format!("the name is taken by {}; release that", self.describe_holder(&request.name)),
+            },
+        }
+    }
+
+    /// Books our own choice of devices, so that nothing can take them while the plugins are called.
+    fn admit(&mut self, mut request: Request, promises: &Promises) {
+        let (mut parts, mut questions) = (Vec::new(), Vec::new());
+        for (resource, want) in &request.wants.devices {
+            let stock = self.stocks.entry(resource.clone()).or_default();
+            let options = self.allocators.get(resource).map(|plugin| plugin.options);
+            let asks =
+                want.count > 0 && options.is_some_and(|options| options.get_preferred_allocation_available);
+            // Devices that standing grants name are taken last, so the order of their lines does not matter.
+            let named =
+                self.standing.values().filter_map(|wants| wants.devices.get(resource)).flat_map(|it| &it.ids);
+            let mut spared = promises.ids(resource).clone();
+            spared.extend(named.filter(|id| stock.is_free(id) && !want.ids.contains(*id)).cloned());
+            let can_spare = spared.len() + want.total() <= stock.free();
+            let choice = stock.choose(want, if can_spare { &spared } else { promises.ids(resource) }, asks);
+            let held = choice.ids.into_iter().map(|id| (id.clone(), stock.numa_nodes(&id))).collect();
+            parts.push(Part::Devices(DevicePart { resource: resource.clone(), held, ..Default::default() }));
+            questions
+                .extend(asks.then(|| Question { resource: resource.clone(), candidates: choice.candidates }));
+        }
+        let mut entry = Entry::new(Grant {
+            name: request.name.clone(),
+            id: fastrand::u64(1..),
+            phase: Phase::Acquiring,
+            user: request.user.clone(),
+            standing: request.client.is_none(),
+            acquired: Timestamp::now(),
+            wants: request.wants.clone(),
+            parts,
+            boot: self.workshop.boot.clone(),
+            command: request.command(),
+            containers: Vec::new(),
+        });
+        if let Some(command) = request.client.as_mut().and_then(|client| client.command.take())
+            && let Err(cause) = entry.follow(command, &self.exits)
+        {
+            return request.answer(Err(cannot_follow(&cause)));
+        }
+        assert!(self.book(&entry.grant), "a device that was chosen as free has a holder");
+        for question in &questions {
+            self.stocks.entry(question.resource.clone()).or_default().chooser = Some(request.name.clone());
+        }
+
+        let (name, inbox) = (request.name.clone(), self.inbox.clone());
+        let caller = request.client.as_ref().map(|client| client.caller.clone());
+        let (wanted, cancel) = Cancel::pair();
+        self.grants.insert(name.clone(), entry);
+        self.launch(&name, Task::Acquire(request, Some(wanted)), cancel, move |job| {
+            let grant = job.grant.name.clone();
+            let settle = |resource: &str, ids| {
+                let (reply, held) = bounded(1);
+                tell(
+                    &inbox,
+                    Message::Preferred { grant: grant.clone(), resource: resource.to_owned(), ids, reply },
+                );
+                held.recv().context("internal error: the devices are no longer booked")
+            };
+            job.acquire(questions, &settle, caller.as_ref())
+        });
+    }
+
+    /// Swaps our choice for the `preferred` candidates, as far as they are still free.
+    pub(super) fn settle_choice(
+        &mut self,
+        grant: &str,
+        resource: &str,
+        preferred: Vec<String>,
+    ) -> Option<BTreeMap<String, Vec<i64>>> {
+        let (stock, record) = (self.stocks.get_mut(resource)?, &mut self.grants.get_mut(grant)?.grant);
+        let mut chosen: BTreeSet<_> = record.wants.devices.get(resource)?.ids.clone();
+        let part = record.devices_of(resource)?;
+        let ours = std::mem::take(&mut part.held);
+        ours.keys().for_each(|id| stock.give_back(id, grant));
+        for id in preferred.into_iter().filter(|id| stock.is_free(id)).chain(ours.keys().cloned()) {
+            if chosen.len() < ours.len() {
+                chosen.insert(id);
+            }
+        }
+        for id in chosen {
+            stock.take(&id, grant);
+            part.held.insert(id.clone(), stock.numa_nodes(&id));
+        }
+        stock.chooser = None;
+        Some(part.held.clone())
+    }
+}

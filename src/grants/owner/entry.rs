@@ -1,0 +1,114 @@
+//! One grant as its owner holds it, and what it needs next.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::time::Instant;
+
+use super::{Order, Request};
+use crate::grants::Reply;
+use crate::grants::job::Spec;
+use crate::grants::process::{Exits, Process, Running};
+use crate::grants::record::{Grant, Phase};
+use crate::text::listed;
+use crate::threads::CancelOnDrop;
+use crate::views::GrantState;
+
+/// Who waits for the job in flight.
+pub enum Task {
+    /// Dropping the second field cancels the job's calls.
+    Acquire(Request, Option<CancelOnDrop>),
+    Start(Reply<()>),
+    Release(Reply<Option<String>>),
+    Upkeep,
+}
+
+/// Work that nobody has to ask for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Upkeep {
+    Release,
+    TearDown,
+    PrepareAgain,
+    WriteSpec,
+}
+
+/// Why the latest upkeep failed.
+pub struct Fault {
+    pub error: String,
+    pub failures: u32,
+    pub retry_at: Instant,
+}
+
+pub struct Entry {
+    /// As of the latest job that ended.
+    pub grant: Grant,
+    pub spec: Option<Spec>,
+    /// Its file is missing, or a vendor's spec has changed.
+    pub spec_is_stale: bool,
+    pub running: HashMap<Process, Running>,
+    pub task: Option<Task>,
+    pub orders: VecDeque<Order>,
+    pub fault: Option<Fault>,
+    /// What the latest event said is wrong with its devices.
+    pub announced: Option<String>,
+}
+
+impl Entry {
+    pub fn new(grant: Grant) -> Self {
+        let (spec, spec_is_stale, running, task, orders, fault, announced) = Default::default();
+        Self { grant, spec, spec_is_stale, running, task, orders, fault, announced }
+    }
+
+    pub fn follow(&mut self, process: Running, exits: &Exits) -> std::io::Result<()> {
+        exits.watch(&process, self.grant.id)?;
+        self.running.insert(process.process, process);
+        Ok(())
+    }
+
+    /// Takes over what a job has left, and stops following the processes that no longer count.
+    pub fn adopt(&mut self, grant: Grant, spec: Option<Spec>) {
+        let recorded: HashSet<_> = grant.processes().collect();
+        self.running.retain(|process, _| recorded.contains(process));
+        (self.grant, self.spec) = (grant, spec);
+    }
+
+    pub fn state(&self) -> GrantState {
+        let is_disowned = self.grant.command.is_some_and(|command| !self.running.contains_key(&command));
+        match (self.grant.phase, &self.task) {
+            (Phase::Acquiring, Some(Task::Acquire(..))) => GrantState::Preparing,
+            (Phase::Acquiring | Phase::Released, _) | (_, Some(Task::Release(_))) => GrantState::Releasing,
+            (Phase::Held, _) if is_disowned => GrantState::Releasing,
+            (Phase::Held, _) if self.spec.is_some() => GrantState::Ready,
+            (Phase::Held, _) => GrantState::Preparing,
+        }
+    }
+
+    /// Whether its devices will be free in a moment.
+    pub fn is_leaving(&self) -> bool {
+        self.state() == GrantState::Releasing && self.running.is_empty() && self.fault.is_none()
+    }
+
+    pub fn upkeep(&self, boot: &str) -> Option<Upkeep> {
+        match (self.state(), self.grant.phase) {
+            (GrantState::Releasing, Phase::Held) => Some(Upkeep::Release),
+            (GrantState::Releasing, _) => self.running.is_empty().then_some(Upkeep::TearDown),
+            _ if self.grant.boot != boot => Some(Upkeep::PrepareAgain),
+            _ => (self.spec.is_none() || self.spec_is_stale).then_some(Upkeep::WriteSpec),
+        }
+    }
+
+    /// Its record, less the containers that have ended.
+    pub fn current(&self) -> Grant {
+        let mut grant = self.grant.clone();
+        grant.containers.retain(|container| self.running.contains_key(&container.process));
+        grant
+    }
+
+    /// What runs with it, in words.
+    pub fn users(&self) -> String {
+        let command = self.grant.command.filter(|command| self.running.contains_key(command));
+        let containers = self.grant.containers.iter().filter(|it| self.running.contains_key(&it.process));
+        let command = command.map(|command| format!("process {}", command.pid));
+        listed(
+            command.into_iter().chain(containers.map(|container| format!("container {:.12}", container.id))),
+        )
+    }
+}

@@ -1,0 +1,204 @@
+//! The grants' owner thread: the one place that books devices.
+//!
+//! Invariants: a device is booked before any job hears of it, and until the job that undid its grant has
+//! reported. A grant has at most one job in flight, and only that job changes its record, spec and parts.
+
+mod admission;
+mod entry;
+mod orders;
+mod recovery;
+mod report;
+mod upkeep;
+
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use crossbeam_channel::{Receiver, Sender, at, never, select};
+
+use super::job::{Job, Workshop};
+use super::process::Exits;
+use super::record::{Grant, User};
+use super::stock::Stocks;
+use super::wants::Wants;
+use super::{Holders, Surroundings};
+use crate::cdi::Catalog;
+use crate::devices::{Allocator, Update};
+use crate::threads::{JobFailed, tell};
+use crate::views::GrantView;
+use entry::Entry;
+
+pub use admission::{Client, Request};
+pub use orders::Order;
+
+pub enum Message {
+    Acquire(Request),
+    Order(String, Order),
+    List(Option<String>, Sender<Vec<GrantView>>),
+    Holders(Sender<Holders>),
+    Preferred {
+        grant: String,
+        resource: String,
+        ids: Vec<String>,
+        reply: Sender<BTreeMap<String, Vec<i64>>>,
+    },
+    Done(String, Result<(Box<Job>, anyhow::Result<()>), JobFailed>),
+    /// The vendors' specs, if any grant draws on them, and the grants that have a spec.
+    Surveyed(Result<(Option<Arc<Catalog>>, HashSet<String>), JobFailed>),
+    ProcessEnded,
+}
+
+pub struct Owner {
+    grants: BTreeMap<String, Entry>,
+    stocks: Stocks,
+    allocators: HashMap<String, Allocator>,
+    /// In order of arrival.
+    queue: VecDeque<Request>,
+    /// When a request in the queue next runs out of time or may be tried again.
+    queue_due: Option<Instant>,
+    standing: HashMap<String, Wants>,
+    /// Standing grants belong to this user.
+    daemon_user: User,
+    catalog: Arc<Catalog>,
+    exits: Exits,
+    awaits_exit: bool,
+    /// Unset while there is nothing to look after, so that an idle daemon sleeps.
+    tick_due: Option<Instant>,
+    is_surveying: bool,
+    workshop: Arc<Workshop>,
+    around: Surroundings,
+    inbox: Sender<Message>,
+}
+
+impl Owner {
+    pub fn new(workshop: Arc<Workshop>, around: Surroundings, inbox: Sender<Message>) -> io::Result<Self> {
+        let (grants, stocks, allocators, queue, standing, catalog) = Default::default();
+        Ok(Self {
+            grants,
+            stocks,
+            allocators,
+            queue,
+            queue_due: None,
+            standing,
+            daemon_user: User::look_up(rustix::process::geteuid().as_raw()),
+            catalog,
+            exits: Exits::new()?,
+            awaits_exit: false,
+            tick_due: None,
+            is_surveying: false,
+            workshop,
+            around,
+            inbox,
+        })
+    }
+
+    pub fn run(mut self, messages: &Receiver<Message>) {
+        let updates = self.around.updates.clone();
+        loop {
+            self.serve_queue();
+            self.set_alarms();
+            let alarm = self.tick_due.into_iter().chain(self.queue_due).min().map_or_else(never, at);
+            select! {
+                recv(updates) -> update => update.into_iter().for_each(|update| self.note_update(update)),
+                recv(messages) -> message => {
+                    // A client that has seen a device appear or a command end expects us to know of it.
+                    updates.try_iter().take(updates.len()).for_each(|update| self.note_update(update));
+                    self.note_exits();
+                    message.into_iter().for_each(|message| self.handle(message));
+                }
+                recv(alarm) -> _ => {
+                    if self.tick_due.take_if(|due| *due <= Instant::now()).is_some() {
+                        self.tick();
+                    }
+                }
+            }
+        }
+    }
+
+    fn handle(&mut self, message: Message) {
+        match message {
+            Message::Acquire(request) => self.queue.push_back(request),
+            Message::Order(name, order) => self.take_order(&name, order),
+            Message::List(name, reply) => {
+                self.serve_queue();
+                tell(&reply, self.views(name.as_deref()));
+            }
+            Message::Holders(reply) => {
+                tell(
+                    &reply,
+                    self.stocks.iter().map(|(name, stock)| (name.clone(), stock.holders().clone())).collect(),
+                );
+            }
+            Message::Preferred { grant, resource, ids, reply } => {
+                self.settle_choice(&grant, &resource, ids).into_iter().for_each(|held| tell(&reply, held));
+            }
+            Message::Done(name, report) => self.finish(&name, report),
+            Message::Surveyed(survey) => {
+                self.is_surveying = false;
+                survey.into_iter().for_each(|(catalog, written)| self.note_survey(catalog, &written));
+            }
+            Message::ProcessEnded => self.awaits_exit = false,
+        }
+    }
+
+    fn set_alarms(&mut self) {
+        if self.grants.is_empty() && self.queue.is_empty() {
+            return;
+        }
+        self.tick_due.get_or_insert_with(|| Instant::now() + self.around.period);
+        if !self.awaits_exit {
+            let inbox = self.inbox.clone();
+            // If this fails, the next tick finds the exits.
+            self.awaits_exit = self.exits.on_next(move || tell(&inbox, Message::ProcessEnded)).is_ok();
+        }
+    }
+
+    fn note_update(&mut self, Update { name, resource, allocator }: Update) {
+        match allocator {
+            Some(allocator) => self.allocators.insert(name.clone(), allocator),
+            None => self.allocators.remove(&name),
+        };
+        let stock = self.stocks.entry(name.clone()).or_default();
+        let is_remembered = stock.resource().is_none() && resource.as_ref().is_some_and(|it| !it.is_active());
+        if stock.resource().is_some() != resource.is_some() && !is_remembered {
+            self.workshop.store.note_resource(&name, resource.is_some());
+        }
+        if stock.update(resource) && !is_remembered {
+            for grant in stock.shares().keys().cloned().collect::<Vec<_>>() {
+                self.announce_health(&grant);
+                self.advance(&grant);
+            }
+        }
+        if self
+            .stocks
+            .get(&name)
+            .is_some_and(|stock| stock.resource().is_none() && stock.holders().is_empty())
+        {
+            self.stocks.remove(&name);
+        }
+    }
+
+    /// Returns false if another grant holds one of its devices.
+    fn book(&mut self, grant: &Grant) -> bool {
+        grant.devices().all(|(resource, id)| {
+            let stock = self.stocks.entry(resource.clone()).or_default();
+            if stock.holders().is_empty() {
+                self.around.devices.keep(resource, true);
+            }
+            stock.take(id, &grant.name)
+        })
+    }
+
+    fn unbook(&mut self, grant: &Grant) {
+        for resource in grant.wants.devices.keys() {
+            let Some(stock) = self.stocks.get_mut(resource) else { continue };
+            let held = grant.devices().filter(|(of, _)| *of == resource);
+            held.for_each(|(_, id)| stock.give_back(id, &grant.name));
+            stock.chooser.take_if(|chooser| *chooser == grant.name);
+            if stock.holders().is_empty() {
+                self.around.devices.keep(resource, false);
+            }
+        }
+    }
+}

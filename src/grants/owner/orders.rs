@@ -1,0 +1,177 @@
+//! What clients ask of a grant that exists: to release it, or to start a container with it.
+
+use super::Owner;
+use super::entry::{Entry, Task};
+use crate::devices::no_plugin;
+use crate::grants::Reply;
+use crate::grants::process::Running;
+use crate::grants::record::{Container, User};
+use crate::rpc::{Code, Status};
+use crate::threads::{Cancel, tell};
+use crate::views::GrantState;
+
+const MAX_CONTAINERS: usize = 1024;
+
+pub enum Order {
+    Release { uid: u32, force: bool, reply: Reply<Option<String>> },
+    Start { uid: u32, grant_id: u64, id: String, process: Running, reply: Reply<()> },
+}
+
+impl Order {
+    /// Answers for a grant that is not there. A release gets the `notice`.
+    pub(super) fn find_nothing(self, name: &str, notice: Option<String>) {
+        match self {
+            Self::Release { reply, .. } => tell(&reply, Ok(notice)),
+            Self::Start { reply, .. } => {
+                tell(
+                    &reply,
+                    Err(Status::new(
+                        Code::NOT_FOUND,
+                        format!("there is no grant {name:?}; acquire it first"),
+                    )),
+                );
+            }
+        }
+    }
+}
+
+impl Owner {
+    pub(super) fn take_order(&mut self, name: &str, order: Order) {
+        if let Order::Release { uid, force, reply } = &order {
+            if let Err(refusal) = self.check_release(name, *uid, *force) {
+                return tell(reply, Err(refusal));
+            }
+            let had_requests = self.withdraw_requests(name, *uid);
+            match self.grants.get_mut(name).map(|entry| &mut entry.task) {
+                Some(Some(Task::Acquire(_, wanted))) => *wanted = None,
+                Some(_) => {}
+                None if had_requests => return tell(reply, Ok(None)),
+                None => {}
+            }
+        }
+        match self.grants.get_mut(name) {
+            Some(entry) => entry.orders.push_back(order),
+            None => {
+                order.find_nothing(name, Some(format!("there is no grant {name}, so nothing was released")))
+            }
+        }
+        self.advance(name);
+    }
+
+    fn check_release(&self, name: &str, uid: u32, force: bool) -> Result<(), Status> {
+        let grant = self.grants.get(name).map(|entry| &entry.grant);
+        let request = self.queue.iter().find(|request| request.name == name);
+        let (user, is_standing) = match (grant, request) {
+            (Some(grant), _) => (&grant.user, grant.standing && self.standing.contains_key(name) && !force),
+            (None, Some(request)) => (&request.user, request.client.is_none()),
+            (None, None) => return Ok(()),
+        };
+        if !may_release(uid, user) {
+            let error =
+                format!("the grant {name} belongs to {}; only they and root may release it", user.name);
+            return Err(Status::new(Code::PERMISSION_DENIED, error));
+        }
+        if is_standing {
+            let error = format!(
+                "{name} is a standing grant; to end it, remove its --grant line and restart the daemon. \
+                 Once it holds devices, --force releases it and acquires it anew"
+            );
+            return Err(Status::new(Code::FAILED_PRECONDITION, error));
+        }
+        Ok(())
+    }
+
+    /// Returns whether a client waited for a grant of this name.
+    fn withdraw_requests(&mut self, name: &str, uid: u32) -> bool {
+        let before = self.queue.len();
+        self.queue.retain(|request| {
+            let ends = request.name == name && request.client.is_some() && may_release(uid, &request.user);
+            if ends {
+                request.answer(Err(released_early(name)));
+            }
+            !ends
+        });
+        self.queue.len() < before
+    }
+
+    /// The grant must have no job in flight.
+    pub(super) fn carry_out(&mut self, name: &str, order: Order) {
+        let Some(entry) = self.grants.get(name) else { return };
+        match order {
+            Order::Release { force, reply, .. } => {
+                let is_in_use = !entry.running.is_empty();
+                self.launch(name, Task::Release(reply), Cancel::never(), move |job| {
+                    job.release(is_in_use, force)
+                });
+            }
+            Order::Start { uid, grant_id, id, process, reply } => {
+                let container = Container { id, process: process.process };
+                let followed = self.check_start(entry, uid, grant_id).and_then(|()| {
+                    self.grants
+                        .get_mut(name)
+                        .map_or(Ok(()), |entry| entry.follow(process, &self.exits))
+                        .map_err(|cause| cannot_follow(&cause))
+                });
+                match followed {
+                    Ok(()) => self.launch(name, Task::Start(reply), Cancel::never(), |job| {
+                        job.start_container(container)
+                    }),
+                    Err(refusal) => tell(&reply, Err(refusal)),
+                }
+            }
+        }
+    }
+
+    fn check_start(&self, entry: &Entry, uid: u32, grant_id: u64) -> Result<(), Status> {
+        let (grant, name) = (&entry.grant, &entry.grant.name);
+        // What an administrator acquired is for all who may use the control socket.
+        let is_shared = grant.user.uid == 0 || grant.user.uid == self.daemon_user.uid;
+        let mut parts = grant.parts.iter().filter_map(|part| part.devices());
+        let (code, error) = if !is_shared && !may_release(uid, &grant.user) {
+            (
+                Code::PERMISSION_DENIED,
+                format!("the grant {name} belongs to {}; acquire one of your own", grant.user.name),
+            )
+        } else if entry.state() == GrantState::Releasing {
+            (Code::FAILED_PRECONDITION, format!("the grant {name} has been released; acquire it again"))
+        } else if let Some(reason) = self.reason_not_ready(entry) {
+            (Code::FAILED_PRECONDITION, format!("the grant {name} is not ready: {reason}"))
+        } else if grant.id != grant_id {
+            (
+                Code::FAILED_PRECONDITION,
+                format!("the grant {name} has changed since the runtime read it; start the container again"),
+            )
+        } else if entry.running.len() >= MAX_CONTAINERS {
+            (
+                Code::RESOURCE_EXHAUSTED,
+                format!("{MAX_CONTAINERS} containers run with the grant {name}; stop some"),
+            )
+        } else if let Some(part) =
+            parts.find(|part| part.pre_start && !self.allocators.contains_key(&part.resource))
+        {
+            // The hook tries again after this code, since plugins take some seconds to return after a restart.
+            (
+                Code::ABORTED,
+                format!("the grant {name} needs PreStartContainer, and {}", no_plugin(&part.resource)),
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Status::new(code, error))
+    }
+}
+
+fn may_release(uid: u32, owner: &User) -> bool {
+    uid == 0 || uid == owner.uid
+}
+
+pub fn released_early(name: &str) -> Status {
+    Status::new(Code::CANCELLED, format!("the grant {name} was released before it was ready"))
+}
+
+pub fn cannot_follow(cause: &std::io::Error) -> Status {
+    Status::new(
+        Code::INTERNAL,
+        format!("cannot watch one more process: {cause}; raise fs.epoll.max_user_watches"),
+    )
+}

@@ -1,0 +1,173 @@
+//! What clients and the journal are told about grants.
+
+use super::admission::Obstacle;
+use super::entry::Entry;
+use super::{Owner, Request};
+use crate::cdi::device_name;
+use crate::devices::no_plugin;
+use crate::events::{Event, GrantSummary};
+use crate::grants::Acquired;
+use crate::grants::record::{Grant, Phase, User};
+use crate::grants::wants::Wants;
+use crate::text::listed;
+use crate::timestamp::Timestamp;
+use crate::views::{ContainerView, GrantState, GrantView, Health, HeldDevice, WantView};
+
+const MAX_DEVICES_IN_AN_EVENT: usize = 256;
+
+impl Owner {
+    pub(super) fn views(&self, name: Option<&str>) -> Vec<GrantView> {
+        let mut views: Vec<_> = match name {
+            Some(name) => self.grants.get(name).into_iter().map(|entry| self.view(entry)).collect(),
+            None => self.grants.values().map(|entry| self.view(entry)).collect(),
+        };
+        let waiting = self.queue.iter().filter(|request| request.obstacle != Obstacle::Twin);
+        let wanted = waiting.filter(|request| name.is_none_or(|name| name == request.name));
+        views.extend(wanted.map(|request| self.waiting_view(request)));
+        views.sort_by(|a, b| a.name.cmp(&b.name));
+        views
+    }
+
+    pub(super) fn acquired(&self, entry: &Entry) -> Acquired {
+        let replies = entry.grant.parts.iter().filter_map(|part| part.devices());
+        // In reverse, so that the first resource wins, as it does in the spec.
+        let env = replies.rev().flat_map(|part| part.allocation.env());
+        Acquired {
+            grant: self.view(entry),
+            env: env.map(|(name, value)| (name.clone(), value.clone())).collect(),
+        }
+    }
+
+    fn view(&self, entry: &Entry) -> GrantView {
+        let (grant, state, spec) = (&entry.grant, entry.state(), entry.spec.as_ref());
+        let fault = entry.fault.as_ref().map(|fault| fault.error.clone());
+        let lack = spec.and_then(|spec| spec.lack.clone());
+        let running =
+            grant.containers.iter().filter(|container| entry.running.contains_key(&container.process));
+        GrantView {
+            state,
+            standing: grant.standing,
+            reason: self.reason_not_ready(entry),
+            error: fault.or_else(|| lack.clone()).or_else(|| self.trouble(grant)),
+            warnings: lack
+                .into_iter()
+                .chain(spec.into_iter().flat_map(|spec| spec.warnings.clone()))
+                .collect(),
+            devices: self.held(grant).collect(),
+            pid: grant
+                .command
+                .filter(|command| entry.running.contains_key(command))
+                .map(|command| command.pid),
+            containers: running.map(|it| ContainerView { id: it.id.clone(), pid: it.process.pid }).collect(),
+            ..bare_view(&grant.name, &grant.user, &grant.wants, grant.acquired)
+        }
+    }
+
+    fn waiting_view(&self, request: &Request) -> GrantView {
+        let (reason, standing) = (self.reason_to_wait(request), request.client.is_none());
+        GrantView {
+            standing,
+            error: standing.then(|| reason.clone()),
+            reason: Some(reason),
+            pid: request.command().map(|command| command.pid),
+            ..bare_view(&request.name, &request.user, &request.wants, request.since)
+        }
+    }
+
+    /// Why no container can start with it.
+    pub(super) fn reason_not_ready(&self, entry: &Entry) -> Option<String> {
+        let fault = entry.fault.as_ref().map(|fault| fault.error.clone());
+        match entry.state() {
+            GrantState::Ready => entry.spec.as_ref()?.lack.clone(),
+            GrantState::Releasing if !entry.running.is_empty() => {
+                Some(format!("it is released, and still in use by {}", entry.users()))
+            }
+            GrantState::Releasing => fault.or_else(|| Some("it is being released".to_owned())),
+            _ => self.trouble(&entry.grant).or(fault).or_else(|| Some("it is being prepared".to_owned())),
+        }
+    }
+
+    pub(super) fn describe_holder(&self, name: &str) -> String {
+        match self.grants.get(name) {
+            Some(entry) if entry.state() == GrantState::Releasing && !entry.running.is_empty() => {
+                format!("{name} ({}; released, in use by {})", entry.grant.user.name, entry.users())
+            }
+            Some(entry) => format!("{name} ({})", entry.grant.user.name),
+            None => name.to_owned(),
+        }
+    }
+
+    fn health(&self, resource: &str, id: &str) -> Health {
+        self.stocks.get(resource).map_or(Health::Unknown, |stock| stock.health(id))
+    }
+
+    fn held<'a>(&'a self, grant: &'a Grant) -> impl Iterator<Item = HeldDevice> + 'a {
+        grant.parts.iter().filter_map(|part| part.devices()).flat_map(move |part| {
+            part.held.iter().map(move |(id, numa_nodes)| HeldDevice {
+                resource: part.resource.clone(),
+                id: id.clone(),
+                health: self.health(&part.resource, id),
+                numa_nodes: numa_nodes.clone(),
+            })
+        })
+    }
+
+    /// What is wrong with its devices.
+    pub(super) fn trouble(&self, grant: &Grant) -> Option<String> {
+        if let Some(resource) =
+            grant.wants.devices.keys().find(|resource| !self.allocators.contains_key(*resource))
+        {
+            return Some(no_plugin(resource));
+        }
+        let ill = grant.devices().filter_map(|(resource, id)| match self.health(resource, id) {
+            Health::Healthy => None,
+            Health::Unhealthy => Some(format!("device {id} of {resource} is unhealthy")),
+            Health::Missing | Health::Unknown => Some(format!("device {id} of {resource} is missing")),
+        });
+        Some(listed(ill)).filter(|ill| !ill.is_empty())
+    }
+
+    pub(super) fn announce_health(&mut self, name: &str) {
+        let Some(entry) = self.grants.get(name).filter(|entry| entry.grant.phase != Phase::Acquiring) else {
+            return;
+        };
+        let trouble = self.trouble(&entry.grant);
+        if trouble != entry.announced {
+            let grant = self.summary(&entry.grant);
+            self.around.events.emit(match trouble.clone() {
+                Some(error) => Event::GrantDegraded { grant, error },
+                None => Event::GrantRecovered(grant),
+            });
+            self.grants.entry(name.to_owned()).and_modify(|entry| entry.announced = trouble);
+        }
+    }
+
+    pub(super) fn summary(&self, grant: &Grant) -> GrantSummary {
+        let devices = self.held(grant).take(MAX_DEVICES_IN_AN_EVENT).collect();
+        GrantSummary { name: grant.name.clone(), user: grant.user.name.clone(), devices }
+    }
+}
+
+fn bare_view(name: &str, user: &User, wants: &Wants, since: Timestamp) -> GrantView {
+    let request = wants.devices.iter().map(|(resource, want)| WantView {
+        resource: resource.clone(),
+        count: want.count,
+        ids: want.ids.iter().cloned().collect(),
+    });
+    GrantView {
+        name: name.to_owned(),
+        cdi_name: device_name(name),
+        state: GrantState::Waiting,
+        user: user.name.clone(),
+        uid: user.uid,
+        standing: false,
+        since,
+        request: request.collect(),
+        devices: Vec::new(),
+        pid: None,
+        containers: Vec::new(),
+        reason: None,
+        error: None,
+        warnings: Vec::new(),
+    }
+}

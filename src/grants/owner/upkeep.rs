@@ -1,0 +1,229 @@
+//! Starts each grant's next job, and takes in what jobs report.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::entry::{Entry, Fault, Task, Upkeep};
+use super::orders::released_early;
+use super::{Message, Owner, Request};
+use crate::cdi::Catalog;
+use crate::events::Event;
+use crate::grants::job::Job;
+use crate::grants::part::Plugins;
+use crate::grants::record::Phase;
+use crate::rpc::{Code, Status};
+use crate::threads::{Backoff, Cancel, JobFailed, tell};
+
+const RETRIES: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(30) };
+
+impl Owner {
+    /// Starts the grant's next job, unless one is in flight.
+    pub(super) fn advance(&mut self, name: &str) {
+        while let Some(entry) = self.grants.get_mut(name).filter(|entry| entry.task.is_none()) {
+            match entry.orders.pop_front() {
+                Some(order) => self.carry_out(name, order),
+                None => return self.keep_up(name),
+            }
+        }
+    }
+
+    fn keep_up(&mut self, name: &str) {
+        let entry = &self.grants[name];
+        if entry.fault.as_ref().is_some_and(|fault| Instant::now() < fault.retry_at) {
+            return;
+        }
+        let is_in_use = !entry.running.is_empty();
+        let upkeep = match entry.upkeep(&self.workshop.boot) {
+            Some(Upkeep::PrepareAgain) if self.trouble(&entry.grant).is_some() => return,
+            Some(upkeep) => upkeep,
+            None => return,
+        };
+        self.launch(name, Task::Upkeep, Cancel::never(), move |job| match upkeep {
+            Upkeep::Release => job.release(is_in_use, false),
+            Upkeep::TearDown => job.tear_down(),
+            Upkeep::PrepareAgain => job.prepare_again(),
+            Upkeep::WriteSpec => job.write_spec(),
+        });
+    }
+
+    pub(super) fn job(&self, entry: &Entry, cancel: Cancel) -> Job {
+        let resources = entry.grant.wants.devices.keys();
+        let allocators =
+            resources.filter_map(|name| Some((name.clone(), self.allocators.get(name)?.clone())));
+        Job {
+            workshop: self.workshop.clone(),
+            plugins: Plugins { allocators: allocators.collect(), timeout: self.workshop.timeout, cancel },
+            catalog: self.catalog.clone(),
+            grant: entry.current(),
+            spec: entry.spec.clone(),
+            is_gone: false,
+        }
+    }
+
+    pub(super) fn launch(
+        &mut self,
+        name: &str,
+        task: Task,
+        cancel: Cancel,
+        step: impl FnOnce(&mut Job) -> Result<()> + Send + 'static,
+    ) {
+        let mut job = Box::new(self.job(&self.grants[name], cancel));
+        if let Some(entry) = self.grants.get_mut(name) {
+            entry.spec_is_stale &= !matches!(task, Task::Upkeep);
+            entry.task = Some(task);
+        }
+        let (name, inbox) = (name.to_owned(), self.inbox.clone());
+        let work = move || {
+            let result = step(&mut job);
+            (job, result)
+        };
+        self.around.pool.run(work, move |report| tell(&inbox, Message::Done(name, report)));
+    }
+
+    pub(super) fn finish(&mut self, name: &str, report: Result<(Box<Job>, Result<()>), JobFailed>) {
+        let Some(entry) = self.grants.get_mut(name) else { return };
+        let Some(task) = entry.task.take() else { return };
+        let (is_gone, result) = match report {
+            Ok((job, result)) => {
+                entry.adopt(job.grant, job.spec);
+                (job.is_gone, result.map_err(|error| error.to_string()))
+            }
+            Err(cause) => (false, Err(cause.to_string())),
+        };
+        let removed = if is_gone { self.remove(name) } else { None };
+
+        let failed = |error| Status::new(Code::FAILED_PRECONDITION, error);
+        match task {
+            Task::Acquire(request, wanted) => self.finish_acquire(request, wanted.is_some(), result),
+            Task::Start(reply) => tell(&reply, result.map_err(failed)),
+            Task::Release(reply) => {
+                let notice = |entry: &Entry| {
+                    let users = Some(entry.users()).filter(|users| !users.is_empty())?;
+                    Some(format!("{name} keeps its devices while in use by {users}; --force frees them now"))
+                };
+                tell(&reply, result.map(|()| self.grants.get(name).and_then(notice)).map_err(failed));
+            }
+            Task::Upkeep => {
+                if let Some(earlier) = self.grants.get_mut(name).map(|entry| entry.fault.take()) {
+                    let fault = result.err().map(|error| self.fault(name, error, earlier));
+                    self.grants.entry(name.to_owned()).and_modify(|entry| entry.fault = fault);
+                }
+            }
+        }
+        removed.into_iter().flat_map(|entry| entry.orders).for_each(|order| order.find_nothing(name, None));
+        self.advance(name);
+    }
+
+    fn finish_acquire(&mut self, mut request: Request, is_wanted: bool, result: Result<(), String>) {
+        match (result, self.grants.get(&request.name)) {
+            (Ok(()), Some(entry)) => {
+                self.around.events.emit(Event::GrantAcquired(self.summary(&entry.grant)));
+                request.answer(if is_wanted {
+                    Ok(self.acquired(entry))
+                } else {
+                    Err(released_early(&request.name))
+                });
+                self.announce_health(&request.name);
+            }
+            _ if request.client.is_some() && (!is_wanted || request.is_abandoned()) => {
+                request.answer(Err(released_early(&request.name)));
+            }
+            (result, _) => {
+                let error = result.err().unwrap_or_default();
+                request.answer(Err(Status::new(Code::FAILED_PRECONDITION, &error)));
+                request.fault = Some(self.fault(&request.name, error, request.fault.take()));
+                if request.client.is_none() {
+                    self.queue.push_back(request);
+                }
+            }
+        }
+    }
+
+    /// Announces the error, unless it only repeats.
+    fn fault(&self, name: &str, error: String, earlier: Option<Fault>) -> Fault {
+        if earlier.as_ref().is_none_or(|earlier| earlier.error != error) {
+            self.around.events.emit(Event::GrantFailed { name: name.to_owned(), error: error.clone() });
+        }
+        let failures = earlier.map_or(1, |earlier| earlier.failures.saturating_add(1));
+        Fault { error, failures, retry_at: Instant::now() + RETRIES.after(failures) }
+    }
+
+    fn remove(&mut self, name: &str) -> Option<Entry> {
+        let entry = self.grants.remove(name)?;
+        self.unbook(&entry.grant);
+        if entry.grant.phase != Phase::Acquiring {
+            self.around.events.emit(Event::GrantReleased(self.summary(&entry.grant)));
+            if !self.queue.iter().any(|request| request.name == name && request.client.is_none()) {
+                self.request_standing(name);
+            }
+        }
+        Some(entry)
+    }
+
+    pub(super) fn note_exits(&mut self) {
+        loop {
+            let ids: HashSet<_> = self.exits.ended().into_iter().collect();
+            let mut names = Vec::new();
+            for entry in self
+                .grants
+                .values_mut()
+                .take_while(|_| !ids.is_empty())
+                .filter(|entry| ids.contains(&entry.grant.id))
+            {
+                entry.running.retain(|_, process| !process.has_ended());
+                entry.fault = None;
+                names.push(entry.grant.name.clone());
+            }
+            if names.is_empty() {
+                return;
+            }
+            names.iter().for_each(|name| self.advance(name));
+        }
+    }
+
+    /// Retries, gives up on calls that nobody waits for, and looks for changes in the CDI directories.
+    pub(super) fn tick(&mut self) {
+        self.note_exits();
+        let (mut faulty, mut draws_on_vendors) = (Vec::new(), false);
+        for (name, entry) in &mut self.grants {
+            if let Some(Task::Acquire(request, wanted)) = &mut entry.task {
+                wanted.take_if(|_| request.is_abandoned());
+            }
+            faulty.extend(entry.fault.is_some().then(|| name.clone()));
+            draws_on_vendors |= entry.spec.as_ref().is_some_and(|spec| spec.catalog.is_some());
+        }
+        faulty.iter().for_each(|name| self.advance(name));
+
+        if !self.grants.is_empty() && !std::mem::replace(&mut self.is_surveying, true) {
+            let (workshop, catalog, inbox) =
+                (self.workshop.clone(), self.catalog.clone(), self.inbox.clone());
+            self.around.pool.run(
+                move || {
+                    (
+                        draws_on_vendors.then(|| catalog.refreshed(&workshop.vendor_dirs)),
+                        workshop.specs.grants(),
+                    )
+                },
+                move |survey| tell(&inbox, Message::Surveyed(survey)),
+            );
+        }
+    }
+
+    /// A spec that was written during the survey may be taken for stale, which costs one comparison.
+    pub(super) fn note_survey(&mut self, catalog: Option<Arc<Catalog>>, written: &HashSet<String>) {
+        let stamp = catalog.as_ref().map(|catalog| catalog.stamp);
+        self.catalog = catalog.unwrap_or_default();
+        let mut stale = Vec::new();
+        for (name, entry) in &mut self.grants {
+            let Some(spec) = &entry.spec else { continue };
+            if !written.contains(name) || spec.catalog.zip(stamp).is_some_and(|(then, now)| then != now) {
+                entry.spec_is_stale = true;
+                stale.push(name.clone());
+            }
+        }
+        stale.iter().for_each(|name| self.advance(name));
+    }
+}

@@ -1,0 +1,112 @@
+//! The parts of a grant. Each can be done and undone, more than once, so a grant is whole or not at all.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use serde::{Deserialize, Serialize};
+
+use super::allocation::Allocation;
+use crate::devices::{Allocator, no_plugin};
+use crate::rpc::CallError;
+use crate::threads::Cancel;
+
+/// What one job may call.
+pub struct Plugins {
+    /// By resource.
+    pub allocators: HashMap<String, Allocator>,
+    pub timeout: Duration,
+    pub cancel: Cancel,
+}
+
+impl Plugins {
+    pub fn call<T>(
+        &self,
+        resource: &str,
+        call: impl FnOnce(&Allocator, Duration, &Cancel) -> Result<T, CallError>,
+    ) -> Result<T> {
+        let plugin = self.allocators.get(resource).ok_or_else(|| anyhow!(no_plugin(resource)))?;
+        call(plugin, self.timeout, &self.cancel).map_err(|error| match error {
+            CallError::TimedOut { .. } => {
+                anyhow!("the plugin of {resource}: {error}; check its log, or raise --allocate-timeout")
+            }
+            _ => anyhow!("the plugin of {resource}: {error}; check its log"),
+        })
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(tag = "kind")]
+pub enum Part {
+    Devices(DevicePart),
+}
+
+/// The devices of one resource.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DevicePart {
+    pub resource: String,
+    /// The NUMA nodes of each, by ID.
+    pub held: BTreeMap<String, Vec<i64>>,
+    /// Whether the plugin asked for PreStartContainer, for when it is away.
+    pub pre_start: bool,
+    pub allocation: Allocation,
+}
+
+impl DevicePart {
+    pub fn ids(&self) -> Vec<String> {
+        self.held.keys().cloned().collect()
+    }
+}
+
+impl Part {
+    pub fn devices(&self) -> Option<&DevicePart> {
+        match self {
+            Self::Devices(part) => Some(part),
+        }
+    }
+
+    pub fn devices_mut(&mut self) -> Option<&mut DevicePart> {
+        match self {
+            Self::Devices(part) => Some(part),
+        }
+    }
+
+    /// The "do", which is repeated in each boot.
+    pub fn prepare(&mut self, plugins: &Plugins) -> Result<()> {
+        match self {
+            Self::Devices(part) => {
+                let ids = part.ids();
+                (part.allocation, part.pre_start) =
+                    plugins.call(&part.resource, |plugin, timeout, cancel| {
+                        Ok((plugin.allocate(ids, timeout, cancel)?.into(), plugin.options.pre_start_required))
+                    })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs before each command or container starts with the grant.
+    pub fn before_start(&self, plugins: &Plugins) -> Result<()> {
+        match self {
+            Self::Devices(part) => {
+                let plugin = plugins.allocators.get(&part.resource);
+                if plugin.map_or(part.pre_start, |plugin| plugin.options.pre_start_required) {
+                    plugins.call(&part.resource, |plugin, timeout, cancel| {
+                        plugin.pre_start(part.ids(), timeout, cancel)
+                    })?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Must also succeed for a part that was never prepared, or only half.
+    pub fn undo(&mut self) -> Result<()> {
+        match self {
+            // The device plugin API has no call for this. The devices are free once the grant is gone.
+            Self::Devices(part) => part.allocation = Allocation::default(),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,75 @@
+//! A grant as the store holds it, in JSON. Every later release must read these records: a change to any type
+//! in them needs a default for old records, or a migration.
+
+use serde::{Deserialize, Serialize};
+
+use super::part::{DevicePart, Part};
+use super::process::Process;
+use super::wants::Wants;
+use crate::timestamp::Timestamp;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Phase {
+    /// An intent, which was never acknowledged. After a crash it is undone.
+    Acquiring,
+    Held,
+    /// It keeps its parts until nothing runs with it, and is then undone.
+    Released,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct User {
+    pub uid: u32,
+    pub name: String,
+}
+
+impl User {
+    /// May block on a directory service.
+    pub fn look_up(uid: u32) -> Self {
+        let entry = nix::unistd::User::from_uid(uid.into()).ok().flatten();
+        Self { uid, name: entry.map_or_else(|| uid.to_string(), |entry| entry.name) }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Container {
+    pub id: String,
+    pub process: Process,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Grant {
+    pub name: String,
+    /// Tells it from other grants that have had its name. Never zero.
+    pub id: u64,
+    pub phase: Phase,
+    pub user: User,
+    pub standing: bool,
+    pub acquired: Timestamp,
+    pub wants: Wants,
+    pub parts: Vec<Part>,
+    /// The boot in which its parts were prepared, and to which its processes belong.
+    pub boot: String,
+    /// The grant is released once this is gone.
+    pub command: Option<Process>,
+    /// Some may have ended: an exit needs no commit, since it can be seen again.
+    pub containers: Vec<Container>,
+}
+
+impl Grant {
+    /// Pairs of resource and device ID.
+    pub fn devices(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.parts
+            .iter()
+            .filter_map(Part::devices)
+            .flat_map(|part| part.held.keys().map(|id| (&part.resource, id)))
+    }
+
+    pub fn devices_of(&mut self, resource: &str) -> Option<&mut DevicePart> {
+        self.parts.iter_mut().filter_map(Part::devices_mut).find(|part| part.resource == resource)
+    }
+
+    pub fn processes(&self) -> impl Iterator<Item = Process> {
+        self.command.into_iter().chain(self.containers.iter().map(|container| container.process))
+    }
+}

@@ -1,0 +1,173 @@
+//! Creates, checks and migrates the store's file.
+//!
+//! Invariant: a store appears under its name only when it is complete. So an empty or foreign file there is
+//! damage, and is never taken for a new store.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE as KEEP_LOG;
+use rusqlite::{Connection, ErrorCode, OpenFlags};
+
+/// Step N makes version N + 1. Append a step for each change to a table or to a record; never edit one.
+pub const MIGRATIONS: &[&str] = &["
+    CREATE TABLE grants (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
+    CREATE TABLE holds (
+        resource TEXT NOT NULL,
+        device TEXT NOT NULL,
+        holder TEXT NOT NULL REFERENCES grants ON DELETE CASCADE,
+        PRIMARY KEY (resource, device)
+    ) STRICT, WITHOUT ROWID;
+    CREATE INDEX holds_by_holder ON holds (holder);
+    CREATE TABLE resources (name TEXT PRIMARY KEY) STRICT, WITHOUT ROWID;
+"];
+
+const APPLICATION_ID: i32 = i32::from_be_bytes(*b"nplg");
+
+/// Returns the store at the latest version, and what `read` found in it.
+pub fn open<T>(
+    file: &Path,
+    migrations: &[&str],
+    read: impl FnOnce(&Connection) -> Result<T>,
+) -> Result<(Connection, T)> {
+    let shown = file.display();
+    if !beside(file, "-wal").exists() && fs::symlink_metadata(file).is_err() {
+        create(file, migrations).map_err(|cause| {
+            anyhow!("cannot create {shown}: {cause:#}; check its disk, or choose another --state-dir")
+        })?;
+    }
+    let (mut store, version) = inspect(file).map_err(|cause| unreadable(file, &cause))?;
+    let latest = migrations.len();
+    if version > latest {
+        bail!(
+            "{shown} has format version {version}, and this nodeplug reads up to {latest}; it was left untouched. \
+             Install the newer nodeplug again, or put {} in its place, which loses the changes since the upgrade",
+            backup_path(file, latest).display()
+        );
+    }
+    if version < latest {
+        let backup = backup_path(file, version);
+        back_up(&store, &backup).and_then(|()| migrate(&mut store, migrations, version)).map_err(|cause| {
+            anyhow!(
+                "cannot bring {shown} from format version {version} to {latest}: {cause:#}; it is unchanged. \
+                 Check its disk, or go back to the earlier nodeplug"
+            )
+        })?;
+        log::info!("brought {shown} to format version {latest}; {} is its backup", backup.display());
+    }
+    let contents = read(&store).map_err(|cause| unreadable(file, &cause))?;
+    store.set_db_config(KEEP_LOG, false)?;
+    store
+        .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON")
+        .map_err(|cause| unreadable(file, &cause.into()))?;
+    Ok((store, contents))
+}
+
+fn create(file: &Path, migrations: &[&str]) -> Result<()> {
+    publish(file, |draft| {
+        let mut store = Connection::open(draft)?;
+        // A draft that is cut short is thrown away, so it needs no journal.
+        store.pragma_update(None, "journal_mode", "MEMORY")?;
+        store.pragma_update(None, "application_id", APPLICATION_ID)?;
+        migrate(&mut store, migrations, 0)
+    })
+}
+
+fn back_up(store: &Connection, backup: &Path) -> Result<()> {
+    publish(backup, |draft| {
+        let draft = draft.as_os_str().as_encoded_bytes();
+        Ok(store.execute("VACUUM INTO CAST(? AS TEXT)", [draft]).map(drop)?)
+    })
+}
+
+/// Has `write` make the file under another name, and then moves it into place durably.
+fn publish(file: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let draft = beside(file, ".new");
+    File::create(&draft)?;
+    write(&draft)?;
+    File::open(&draft)?.sync_all()?;
+    fs::rename(&draft, file)?;
+    Ok(File::open(file.with_file_name("."))?.sync_all()?)
+}
+
+/// Opens the store without writing to it, and returns its version.
+fn inspect(file: &Path) -> Result<(Connection, usize)> {
+    // SQLite would start afresh in an empty file, and delete the log beside it.
+    ensure!(fs::metadata(file).context("its log is there, but it is not")?.len() > 0, "it is empty");
+    let store = Connection::open_with_flags(file, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    store.set_db_config(KEEP_LOG, true)?;
+    store.busy_timeout(Duration::from_secs(1))?;
+    let number = |pragma| store.pragma_query_value(None, pragma, |row| row.get::<_, i32>(0));
+    ensure!(number("application_id")? == APPLICATION_ID, "it is another program's database");
+    let version = usize::try_from(number("user_version")?).ok().filter(|version| *version > 0);
+    let version = version.context("it has no format version")?;
+    let verdict: String = store.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
+    ensure!(verdict == "ok", "{verdict}");
+    Ok((store, version))
+}
+
+fn migrate(store: &mut Connection, migrations: &[&str], from: usize) -> Result<()> {
+    let transaction = store.transaction()?;
+    migrations[from..].iter().try_for_each(|step| transaction.execute_batch(step))?;
+    transaction.pragma_update(None, "user_version", i32::try_from(migrations.len())?)?;
+    Ok(transaction.commit()?)
+}
+
+fn unreadable(file: &Path, cause: &anyhow::Error) -> anyhow::Error {
+    use ErrorCode::{CannotOpen, DatabaseBusy, DiskFull, PermissionDenied, ReadOnly, SystemIoFailure};
+    let shown = file.display();
+    match cause.downcast_ref().and_then(rusqlite::Error::sqlite_error_code) {
+        Some(CannotOpen | DatabaseBusy | DiskFull | PermissionDenied | ReadOnly | SystemIoFailure) => {
+            anyhow!(
+                "cannot open {shown}: {cause}; check that the daemon's user may write there, that the disk has space, \
+             and that no other program has it open"
+            )
+        }
+        _ => anyhow!(
+            "{shown} is damaged: {cause:#}; it was left untouched. Restore it from a backup. Or stop whatever uses \
+             a grant, move {shown}* to another directory, and start again with no grants"
+        ),
+    }
+}
+
+fn backup_path(file: &Path, version: usize) -> PathBuf {
+    beside(file, &format!(".v{version}.backup"))
+}
+
+fn beside(file: &Path, suffix: &str) -> PathBuf {
+    let mut path = file.as_os_str().to_owned();
+    path.push(suffix);
+    path.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FIRST: &str = "CREATE TABLE t (n); INSERT INTO t VALUES (1)";
+
+    fn number(file: &Path, migrations: &[&str]) -> Result<i32> {
+        Ok(open(file, migrations, |store| Ok(store.query_row("SELECT n FROM t", [], |row| row.get(0))?))?.1)
+    }
+
+    #[test]
+    fn a_migration_is_whole_and_leaves_a_backup() {
+        let dir = tempfile::tempdir().unwrap();
+        let file = dir.path().join("store");
+        assert_eq!(number(&file, &[FIRST]).unwrap(), 1);
+
+        let broken = number(&file, &[FIRST, "UPDATE t SET n = 9", "nonsense"]).unwrap_err().to_string();
+        assert!(broken.contains("from format version 1 to 3"), "{broken}");
+        assert_eq!(number(&file, &[FIRST]).unwrap(), 1);
+
+        let steps = [FIRST, "UPDATE t SET n = n + 1", "UPDATE t SET n = n * 10"];
+        assert_eq!(number(&file, &steps).unwrap(), 20);
+        assert_eq!(number(&file, &steps).unwrap(), 20);
+        assert_eq!(number(&dir.path().join("store.v1.backup"), &[FIRST]).unwrap(), 1);
+
+        let newer = number(&file, &[FIRST]).unwrap_err().to_string();
+        assert!(newer.contains("version 3") && newer.contains("store.v1.backup"), "{newer}");
+    }
+}

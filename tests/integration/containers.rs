@@ -1,0 +1,122 @@
+//! Grants follow containers. These tests play the runtime; `tests/system` has the real one.
+
+use std::fs::{self, File};
+use std::process::Command;
+
+use nodeplug::rpc::Code;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+struct Container {
+    _init: Process,
+    hook: Process,
+}
+
+impl Container {
+    /// Starts a process, and runs the hook of these edits for it.
+    fn create(host: &Host, edits: &Value, id: &str) -> Self {
+        let init = Process::spawn(Command::new("sleep").arg("600"), &host.scratch(""));
+        let state =
+            json!({"ociVersion": "1.0.2", "id": id, "status": "creating", "pid": init.pid(), "bundle": "/"});
+        fs::write(host.scratch(id), state.to_string()).unwrap();
+        let hook = &edits["hooks"][0];
+        let mut command = Command::new(hook["path"].as_str().unwrap());
+        command.args(hook["args"].as_array().unwrap()[1..].iter().map(|argument| argument.as_str().unwrap()));
+        command.env_clear().stdin(File::open(host.scratch(id)).unwrap());
+        Self { _init: init, hook: Process::spawn(&mut command, &host.scratch("")) }
+    }
+
+    #[track_caller]
+    fn starts(mut self) -> Self {
+        assert_eq!(self.hook.exit_code(), Some(0));
+        self
+    }
+
+    #[track_caller]
+    fn is_refused(mut self, cause: &str) {
+        assert_eq!(self.hook.exit_code(), Some(1));
+        assert_mentions(self.hook.output(), &[cause]);
+    }
+}
+
+#[test]
+fn a_released_grant_keeps_its_devices_until_its_last_container_is_gone() {
+    let (mut host, plugin) = Host::with_gpus(&[NO_PASSES], &["a"]);
+    host.acquire("job", 1);
+    let edits = host.edits("job");
+    let [first, second] = ["first", "second"].map(|id| Container::create(&host, &edits, id).starts());
+    assert_eq!(plugin.answered(), ["Allocate a", "PreStart a", "PreStart a"]);
+
+    assert_mentions(host.cli(&["release", "job"]).stderr, &["container first, container second", "--force"]);
+    assert_eq!(host.cdi_files(), 0);
+    Container::create(&host, &edits, "late").is_refused("has been released");
+    host.start();
+    host.serves(&host.registry("gpu"));
+    drop(first);
+    host.cli(&["acquire", "other", &gpus(1)]).fails(1, &["released, in use by container second"]);
+    host.cli(&["acquire", "job", &gpus(1)]).fails(1, &["still in use by container second"]);
+    assert!(host.events("GrantReleased").is_empty());
+    drop(second);
+    host.holds_nothing();
+}
+
+#[test]
+fn a_grant_outlives_its_containers_and_force_overrides_them() {
+    let (host, _plugin) = Host::with_gpus(&[], &["a"]);
+    host.acquire("job", 1);
+    drop(Container::create(&host, &host.edits("job"), "ended").starts());
+    let _running = Container::create(&host, &host.edits("job"), "running").starts();
+    let grant = host.grant_is("job", "Ready");
+    assert_eq!(json!([grant["containers"][0]["id"], grant["containers"][1]]), json!(["running", null]));
+
+    host.text(&["release", "job", "--force"]);
+    host.holds_nothing();
+}
+
+#[test]
+fn a_container_made_from_an_earlier_grant_of_the_name_is_refused() {
+    let (host, _plugin) = Host::with_gpus(&[], &["a", "b"]);
+    host.acquire("job", 1);
+    let stale = host.edits("job");
+    host.text(&["release", "job"]);
+    Container::create(&host, &stale, "orphan").is_refused("there is no grant \"job\"");
+    host.acquire("other", 1);
+    host.acquire("job", 1);
+    Container::create(&host, &stale, "stale").is_refused("has changed since");
+}
+
+#[test]
+fn a_failed_pre_start_stops_the_container_and_keeps_the_grant() {
+    let host = Host::running(&[]);
+    let plugin = host.plug("gpu", Fake::device(GPU, &["a"]).failing("PreStartContainer", Code::INTERNAL));
+    host.acquire("job", 1);
+    Container::create(&host, &host.edits("job"), "first").is_refused("PreStartContainer failed");
+    plugin.mend();
+    Container::create(&host, &host.edits("job"), "second").starts();
+}
+
+#[test]
+fn a_container_needs_no_plugin_unless_that_asked_for_pre_start() {
+    let host = Host::running(&[]);
+    let plugin = host.plug("gpu", Fake::device(GPU, &["a"]).without_pre_start());
+    host.acquire("job", 1);
+    Container::create(&host, &host.edits("job"), "first").starts();
+    assert_eq!(plugin.answered(), ["Allocate a"]);
+    drop(plugin);
+    host.has_no_plugins();
+    Container::create(&host, &host.edits("job"), "second").starts();
+}
+
+#[test]
+fn the_hook_sits_out_a_restart_of_the_daemon_and_the_plugin() {
+    let (mut host, plugin) = Host::with_gpus(&[], &["a"]);
+    host.acquire("job", 1);
+    host.daemon = None;
+    drop(plugin);
+    let container = Container::create(&host, &host.edits("job"), "patient");
+    host.start();
+    let plugin = host.plug("gpu", Fake::device(GPU, &["a"]));
+    container.starts();
+    assert_eq!(plugin.answered(), ["PreStart a"]);
+}

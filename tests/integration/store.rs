@@ -1,0 +1,136 @@
+//! What survives a crash or a reboot, and what happens to a store that cannot be read.
+
+use std::fs;
+use std::path::Path;
+
+use rusqlite::Connection;
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::support::*;
+
+const STORE: &str = "state/nodeplug.db";
+
+fn execute(store: &Path, sql: &str) {
+    Connection::open(store).unwrap().execute_batch(sql).unwrap();
+}
+
+#[test]
+fn grants_and_resources_survive_a_crash_with_the_plugin_absent() {
+    let (mut host, plugin) = Host::with_gpus(&[], &["a", "b"]);
+    let nic = host.plug("nic", Fake::device("example.com/nic", &["n"]));
+    host.acquire("job", 1);
+    let spec = host.spec("job");
+    host.daemon = None;
+    drop((plugin, nic));
+    fs::remove_dir_all(host.scratch("cdi")).unwrap();
+    host.start();
+
+    assert_eq!(host.spec("job"), spec);
+    assert_eq!(host.acquire("job", 1), ["a"]);
+    let resources = eventually(|| host.get("devices"), |resources| resources.len() == 2);
+    assert_eq!(
+        json!([resources[0]["name"], resources[0]["active"], resources[1]["active"]]),
+        json!([GPU, false, false])
+    );
+    host.cli(&["acquire", "other", &gpus(1)]).fails(1, &["no plugin"]);
+    let plugin = host.plug("gpu", Fake::device(GPU, &["a", "b"]));
+    host.acquire("other", 1);
+    assert_eq!(plugin.answered(), ["Allocate b"]);
+}
+
+#[test]
+fn after_a_reboot_grants_are_prepared_again_and_those_of_processes_are_released() {
+    let (mut host, plugin) = Host::with_gpus(&[], &["a", "b", "c"]);
+    // It stands for a process of the new boot that has the same number and start time.
+    let _command = host.spawn(&["run", "tied", &gpus(1), "--", "sleep", "600"]);
+    host.grant_is("tied", "Ready");
+    assert_eq!(host.acquire("kept", 1), ["b"]);
+    let spec = host.spec("kept");
+    host.daemon = None;
+    drop(plugin);
+    execute(&host.scratch(STORE), "UPDATE grants SET record = json_set(record, '$.boot', 'an earlier one')");
+    for stale in ["nodeplug.local-grant_unknown.json", "nodeplug.local-grant_kept.draft", "vendor.json"] {
+        fs::write(host.scratch("cdi").join(stale), "{}").unwrap();
+    }
+    host.start();
+
+    assert!(host.cdi_files() == 1 && host.scratch("cdi/vendor.json").exists());
+    eventually(|| host.get("grants"), |grants| grants.len() == 1);
+    assert_mentions(&host.grant_is("kept", "Preparing")["reason"], &["no plugin"]);
+    let plugin = host.plug("gpu", Fake::device(GPU, &["a", "c"]));
+    assert_eq!(host.acquire("new", 2), ["a", "c"]);
+    plugin.offer(&["a", "b", "c"]);
+    host.text(&["wait", "kept"]);
+    assert_eq!(host.spec("kept"), spec);
+    assert_eq!(plugin.answered(), ["Allocate a,c", "Allocate b"]);
+}
+
+#[test]
+fn a_store_that_cannot_be_read_is_left_as_it_is() {
+    let (mut host, _plugin) = Host::with_gpus(&[], &["a"]);
+    host.acquire("job", 1);
+    host.daemon().signal(Signal::TERM);
+    assert_eq!(host.daemon.as_mut().unwrap().exit_code(), Some(0));
+    let store = host.scratch(STORE);
+    let sound = fs::read(&store).unwrap();
+
+    let damaged = &["is damaged", "left untouched", "backup"];
+    let cases: [(&[u8], &str, &[&str]); 7] = [
+        (b"", "", damaged),
+        (b"not a database", "", damaged),
+        (&sound[..sound.len() / 2], "", damaged),
+        (&[&sound[..4096], &vec![0xff; sound.len() - 4096]].concat(), "", damaged),
+        (b"", "CREATE TABLE other (program)", &["another program's database"]),
+        (&sound, "UPDATE grants SET record = '{}'", &["the record of the grant \"job\""]),
+        (&sound, "PRAGMA user_version = 99", &["format version 99", "Install the newer nodeplug"]),
+    ];
+    for (bytes, sql, parts) in cases {
+        fs::write(&store, bytes).unwrap();
+        execute(&store, sql);
+        let before = fs::read(&store).unwrap();
+        let mut daemon = host.spawn(&["serve"]);
+        assert_eq!(daemon.exit_code(), Some(1));
+        assert_mentions(daemon.output(), &[&[store.to_str().unwrap()], parts].concat());
+        assert!(fs::read(&store).unwrap() == before && host.cdi_files() == 1, "{parts:?}");
+    }
+    fs::write(&store, sound).unwrap();
+    host.start();
+    host.grant_is("job", "Ready");
+}
+
+#[test]
+fn a_store_of_version_1_opens_whole() {
+    let mut host = Host::stopped(&["--grant=web,device-id=example.com/gpu=c"]);
+    fs::create_dir(host.scratch("state")).unwrap();
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    execute(&host.scratch(STORE), &include_str!("store_v1.sql").replace("THIS_BOOT", boot.trim()));
+    host.start();
+
+    let grants = eventually(|| host.get("grants"), |grants| grants.len() == 2);
+    let job = &grants[0];
+    assert_eq!(
+        json!([job["name"], job["user"], job["uid"], job["since"], job["request"], job["devices"][1]]),
+        json!([
+            "job", "backup", 34, "2026-12-26T04:00:00.000Z",
+            [{"resource": GPU, "count": 1, "ids": ["b"]}],
+            {"resource": GPU, "id": "b", "health": "Unknown", "numaNodes": [1]},
+        ])
+    );
+    let edits = host.edits("job");
+    assert_eq!(
+        json!([
+            edits["env"],
+            edits["deviceNodes"][0]["hostPath"],
+            edits["mounts"][0]["options"][2],
+            edits["hooks"][0]["args"][4]
+        ]),
+        json!([["IDS=a,b"], "/dev/null", "ro", "18446744073709551615"])
+    );
+    assert_eq!(
+        json!([grants[1]["name"], grants[1]["state"], grants[1]["standing"]]),
+        json!(["web", "Ready", true])
+    );
+    assert_mentions(&grants[1]["reason"], &["vendor.com/gpu=0"]);
+    eventually(|| host.get("devices"), |resources| resources.len() == 2);
+}

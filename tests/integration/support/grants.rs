@@ -1,0 +1,106 @@
+use std::fs;
+use std::time::Duration;
+
+use nodeplug::rpc::protos::control::{ACQUIRE, AcquireRequest, DeviceRequest, RELEASE, ReleaseRequest};
+use nodeplug::rpc::{CallError, Connection};
+use nodeplug::threads::Cancel;
+use serde_json::Value;
+
+use super::{Fake, GPU, Host, PATIENCE, eventually};
+
+/// The flag that asks for this many GPUs.
+pub fn gpus(count: u32) -> String {
+    format!("--device={GPU}={count}")
+}
+
+/// The IDs of a grant's devices.
+pub fn ids(grant: &Value) -> Vec<String> {
+    grant["devices"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|device| device["id"].as_str().unwrap().to_owned())
+        .collect()
+}
+
+impl Host {
+    /// A running host with one plugin.
+    pub fn with_gpus(flags: &[&str], devices: &[&str]) -> (Self, Fake) {
+        let host = Self::running(flags);
+        let plugin = host.plug("gpu", Fake::device(GPU, devices));
+        (host, plugin)
+    }
+
+    /// Returns once the plugin serves.
+    pub fn plug(&self, socket: &str, plugin: Fake) -> Fake {
+        let plugin = plugin.at(&self.registry(socket));
+        self.serves(&self.registry(socket));
+        plugin
+    }
+
+    /// Returns the IDs of the GPUs.
+    #[track_caller]
+    pub fn acquire(&self, name: &str, count: u32) -> Vec<String> {
+        ids(&self.json(&["acquire", name, &gpus(count)]))
+    }
+
+    /// Waits until a grant or request of this name satisfies `holds`, and returns it.
+    #[track_caller]
+    pub fn grant(&self, name: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        let wanted = |grant: &&Value| grant["name"] == name && holds(grant);
+        let grants = eventually(|| self.get("grants"), |grants| grants.iter().any(|grant| wanted(&grant)));
+        grants.iter().find(wanted).unwrap().clone()
+    }
+
+    #[track_caller]
+    pub fn grant_is(&self, name: &str, state: &str) -> Value {
+        self.grant(name, |grant| grant["state"] == state)
+    }
+
+    /// Null if the grant has none.
+    pub fn spec(&self, name: &str) -> Value {
+        let file = fs::read(self.scratch(&format!("cdi/nodeplug.local-grant_{name}.json")));
+        file.map_or(Value::Null, |bytes| serde_json::from_slice(&bytes).unwrap())
+    }
+
+    pub fn edits(&self, name: &str) -> Value {
+        self.spec(name)["devices"][0]["containerEdits"].clone()
+    }
+
+    pub fn cdi_files(&self) -> usize {
+        fs::read_dir(self.scratch("cdi")).map_or(0, Iterator::count)
+    }
+
+    /// Waits until there is no grant, and checks that none has left anything behind.
+    #[track_caller]
+    pub fn holds_nothing(&self) {
+        eventually(|| self.get("grants"), Vec::is_empty);
+        self.get("devices").iter().for_each(|resource| assert_eq!(resource["free"], resource["allocatable"]));
+        assert_eq!(self.cdi_files(), 0);
+    }
+
+    pub fn control(&self) -> Control {
+        Control(Connection::to_daemon(&self.scratch("run/control.sock")).unwrap())
+    }
+}
+
+/// A client that is much quicker than a process for each request.
+pub struct Control(Connection);
+
+impl Control {
+    pub fn acquire(&self, name: &str, count: u32, wait: Duration) -> Result<Vec<String>, CallError> {
+        let request = AcquireRequest {
+            name: name.into(),
+            devices: vec![DeviceRequest { resource: GPU.into(), count, ..Default::default() }],
+            wait_millis: wait.as_millis().try_into().unwrap(),
+            ..Default::default()
+        };
+        let reply = self.0.call(&ACQUIRE, &request, wait + PATIENCE, &Cancel::never())?;
+        Ok(ids(&serde_json::from_str(&reply.grant).unwrap()))
+    }
+
+    pub fn release(&self, name: &str) -> Result<(), CallError> {
+        let request = ReleaseRequest { name: name.into(), ..Default::default() };
+        self.0.call(&RELEASE, &request, PATIENCE, &Cancel::never()).map(drop)
+    }
+}

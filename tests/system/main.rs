@@ -1,0 +1,9 @@
+//! The tests that need root or real services. `packaging/dev test-system` installs those, and runs them.
+
+mod full_disk;
+mod machine;
+mod podman;
+#[allow(dead_code, unused_imports, reason = "other tests use the rest")]
+#[path = "../integration/support/mod.rs"]
+mod support;
+mod users;

@@ -1,0 +1,136 @@
+//! Real Podman containers with a device from `nodeplug share`.
+
+use std::fs;
+use std::os::unix::fs::{chown, symlink};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use crate::machine::{NOBODY, open_host};
+use crate::support::*;
+
+const DEVICE: &str = "--device=example.com/log=1";
+/// Any device would do that every machine has, and that no container gets unasked.
+const DEVICE_FILE: &str = "/dev/kmsg";
+const SHOW: &str = r#"echo "$NODEPLUG_DEVICES_EXAMPLE_COM_LOG"; busybox stat -c '%F %t:%T' /dev/kmsg"#;
+const SHOWN: &str = "/dev/kmsg\ncharacter special file 1:b\n";
+
+/// Podman for one user, with all its files in the host's scratch directory.
+struct Podman {
+    _plugin: Process,
+    host: Host,
+    uid: u32,
+    home: PathBuf,
+}
+
+impl Podman {
+    fn for_user(uid: u32) -> Self {
+        let host = open_host();
+        let plugin = host.spawn(&["share", "example.com/log", DEVICE_FILE]);
+        host.offers("example.com/log", &["kmsg"]);
+        let home = host.scratch("home");
+        for dir in ["", "run", "image", "image/bin"].map(|dir| home.join(dir)) {
+            fs::create_dir(&dir).unwrap();
+            chown(dir, Some(uid), Some(uid)).unwrap();
+        }
+        let podman = Self { _plugin: plugin, host, uid, home };
+        podman.shell("install \"$(command -v busybox)\" image/bin/").succeeds();
+        symlink("busybox", podman.home.join("image/bin/sh")).unwrap();
+        podman
+    }
+
+    /// Runs a script as the user. Podman reads specs only from fixed paths, so the script has the scratch
+    /// directory for its `/run`.
+    fn shell(&self, script: &str) -> Run {
+        let (uid, home) = (self.uid, self.home.display());
+        let podman = format!(
+            "podman --root={home}/storage --runtime=runc --cgroup-manager=cgroupfs --events-backend=none --storage-driver=vfs"
+        );
+        let mut command = Command::new("unshare");
+        command
+            .args(["--mount", "sh", "-c", r#"mount --bind "$0" /run && exec "$@""#])
+            .arg(self.host.scratch(""));
+        command.args([
+            "setpriv",
+            &format!("--reuid={uid}"),
+            &format!("--regid={uid}"),
+            "--clear-groups",
+            "sh",
+            "-ec",
+            script,
+        ]);
+        command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").current_dir(&self.home);
+        command.env("HOME", &self.home).env("XDG_RUNTIME_DIR", self.home.join("run"));
+        command.env("nodeplug", format!("{} {}", self.host.program.display(), self.host.flagfile));
+        command.env("podman", podman).env("show", SHOW);
+        // These options let it run where cgroups, networks and high limits are not to be had.
+        let options =
+            "--rm --cgroups=disabled --network=none --ulimit=nofile=1024:1024 --ulimit=nproc=1024:1024";
+        Run::of(command.env("image", format!("{options} --rootfs {home}/image")))
+    }
+}
+
+impl Drop for Podman {
+    fn drop(&mut self) {
+        // The second ends the process that keeps a rootless user's namespace.
+        self.shell("$podman rm --all --force --time=0; $podman system migrate");
+    }
+}
+
+fn container_sees_the_device_and_its_environment(uid: u32) {
+    let podman = Podman::for_user(uid);
+    let without = podman.shell(r#"$podman run $image sh -c "$show""#);
+    assert_mentions(without.stderr, &["can't stat '/dev/kmsg'"]);
+    let script = format!(r#"$podman run --device "$($nodeplug acquire job {DEVICE})" $image sh -c "$show""#);
+    assert_eq!(podman.shell(&script).succeeds(), SHOWN);
+    podman.shell("$nodeplug release job").succeeds();
+    podman.host.holds_nothing();
+}
+
+fn detached_container_keeps_its_device(uid: u32) {
+    let mut podman = Podman::for_user(uid);
+    let script =
+        format!("$nodeplug run job {DEVICE} -- $podman run -d --device {{cdi}} $image busybox sleep 600");
+    let id = podman.shell(&script).succeeds();
+    assert_eq!(podman.host.grant_is("job", "Releasing")["containers"][0]["id"], id.trim());
+    podman.host.start();
+    podman.host.offers("example.com/log", &["kmsg"]);
+    podman.host.cli(&["acquire", "other", DEVICE]).fails(1, &["in use by container", &id[..12]]);
+
+    podman.shell("$podman rm --all --force --time=0").succeeds();
+    podman.host.holds_nothing();
+}
+
+#[test]
+fn a_container_sees_the_device_and_its_environment() {
+    container_sees_the_device_and_its_environment(0);
+}
+
+#[test]
+fn a_rootless_container_sees_the_device_and_its_environment() {
+    container_sees_the_device_and_its_environment(NOBODY);
+}
+
+#[test]
+fn a_detached_container_keeps_its_device() {
+    detached_container_keeps_its_device(0);
+}
+
+#[test]
+fn a_detached_rootless_container_keeps_its_device() {
+    detached_container_keeps_its_device(NOBODY);
+}
+
+#[test]
+fn a_user_may_use_the_grants_of_root_and_not_those_of_another_user() {
+    let podman = Podman::for_user(NOBODY);
+    let start = || podman.shell(r#"$podman run --device nodeplug.local/grant=job $image sh -c "$show""#);
+    podman.host.text(&["acquire", "job", DEVICE]);
+    assert_eq!(start().succeeds(), SHOWN);
+    podman.host.text(&["release", "job"]);
+
+    Run::of(podman.host.command(&["acquire", "job", DEVICE]).uid(60_001).gid(NOBODY)).succeeds();
+    let refused = start();
+    assert_eq!(refused.stdout, "");
+    assert_mentions(refused.stderr, &["the grant job belongs to 60001"]);
+}
