@@ -121,7 +121,7 @@ fn read<Grant>(store: &Connection, parse: fn(&str) -> serde_json::Result<Grant>)
 fn commit(store: &mut Connection, change: &Change) -> rusqlite::Result<()> {
     let transaction = store.transaction()?;
     let execute = |sql, values: &[&String]| {
-        transaction.prepare_cached(sql)?.execute(rusqlite::params_from_iter(values))
+        transaction.prepare_cached(sql)?.execute(rusqlite::params_from_iter(values)).map(drop)
     };
     let delete_grant = |name| execute("DELETE FROM grants WHERE name = ?", &[name]);
     match change {
@@ -135,11 +135,11 @@ fn commit(store: &mut Connection, change: &Change) -> rusqlite::Result<()> {
                 )?;
             }
         }
-        Change::DeleteGrant(name) => drop(delete_grant(name)?),
+        Change::DeleteGrant(name) => delete_grant(name)?,
         Change::RememberResource(name) => {
-            drop(execute("INSERT OR IGNORE INTO resources (name) VALUES (?)", &[name])?)
+            execute("INSERT OR IGNORE INTO resources (name) VALUES (?)", &[name])?
         }
-        Change::ForgetResource(name) => drop(execute("DELETE FROM resources WHERE name = ?", &[name])?),
+        Change::ForgetResource(name) => execute("DELETE FROM resources WHERE name = ?", &[name])?,
     }
     transaction.commit()
 }

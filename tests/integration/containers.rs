@@ -34,7 +34,7 @@ impl Container {
     }
 
     #[track_caller]
-    fn is_refused(mut self, cause: &str) {
+    fn fails(mut self, cause: &str) {
         assert_eq!(self.hook.exit_code(), Some(1));
         assert_mentions(self.hook.output(), &[cause]);
     }
@@ -50,7 +50,7 @@ fn a_released_grant_keeps_its_devices_until_its_last_container_is_gone() {
 
     assert_mentions(host.cli(&["release", "job"]).stderr, &["container first, container second", "--force"]);
     assert_eq!(host.cdi_files(), 0);
-    Container::create(&host, &edits, "late").is_refused("has been released");
+    Container::create(&host, &edits, "late").fails("has been released");
     host.start();
     host.serves(&host.registry("gpu"));
     drop(first);
@@ -75,15 +75,15 @@ fn a_grant_outlives_its_containers_and_force_overrides_them() {
 }
 
 #[test]
-fn a_container_made_from_an_earlier_grant_of_the_name_is_refused() {
+fn a_container_made_from_an_earlier_grant_of_the_name_fails() {
     let (host, _plugin) = Host::with_gpus(&[], &["a", "b"]);
     host.acquire("job", 1);
     let stale = host.edits("job");
     host.text(&["release", "job"]);
-    Container::create(&host, &stale, "orphan").is_refused("there is no grant \"job\"");
+    Container::create(&host, &stale, "orphan").fails("there is no grant \"job\"");
     host.acquire("other", 1);
     host.acquire("job", 1);
-    Container::create(&host, &stale, "stale").is_refused("has changed since");
+    Container::create(&host, &stale, "stale").fails("has changed since");
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn a_failed_pre_start_stops_the_container_and_keeps_the_grant() {
     let host = Host::running(&[]);
     let plugin = host.plug("gpu", Fake::device(GPU, &["a"]).failing("PreStartContainer", Code::INTERNAL));
     host.acquire("job", 1);
-    Container::create(&host, &host.edits("job"), "first").is_refused("PreStartContainer failed");
+    Container::create(&host, &host.edits("job"), "first").fails("PreStartContainer failed");
     plugin.mend();
     Container::create(&host, &host.edits("job"), "second").starts();
 }

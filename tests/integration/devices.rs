@@ -21,11 +21,11 @@ fn reports_health_topology_and_options() {
     assert_eq!(shown["details"], json!({"preStartRequired": true, "getPreferredAllocationAvailable": false}));
 
     let devices = json!([
-        {"id": "a", "healthy": true, "numaNodes": [0, 1]},
-        {"id": "b", "healthy": true, "numaNodes": []},
-        {"id": "c", "healthy": false, "numaNodes": []},
+        {"id": "a", "healthy": true, "numaNodes": [0, 1], "grant": null},
+        {"id": "b", "healthy": true, "numaNodes": [], "grant": null},
+        {"id": "c", "healthy": false, "numaNodes": [], "grant": null},
     ]);
-    let resource = json!({"name": GPU, "capacity": 3, "allocatable": 2, "active": true, "expires": null, "devices": devices});
+    let resource = json!({"name": GPU, "capacity": 3, "allocatable": 2, "free": 2, "active": true, "expires": null, "devices": devices});
     assert_eq!(host.get("devices"), [resource]);
 
     let entries = host.pod_resources(&GET_ALLOCATABLE_RESOURCES, &Default::default()).unwrap().devices;

@@ -34,7 +34,8 @@ fn one_command_can_follow_another_at_once() {
 #[test]
 fn the_command_inherits_nothing_of_the_client() {
     let (host, _plugin) = Host::with_gpus(&[], &["a"]);
-    let command = ["sh", "-c", "ls /proc/self/fd; grep -E '^Sig(Blk|Ign)' /proc/self/status"];
+    // The higher signals include those that libc keeps for itself.
+    let command = ["sh", "-c", "ls /proc/self/fd; grep -E '^Sig(Blk|Ign)' /proc/self/status | cut -c17-"];
     let directly = Run::of(std::process::Command::new(command[0]).args(&command[1..])).succeeds();
     assert_eq!(host.text(&[&["run", &gpus(1), "--"][..], &command].concat()), directly);
 }

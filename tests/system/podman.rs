@@ -63,9 +63,8 @@ impl Podman {
         command.env("HOME", &self.home).env("XDG_RUNTIME_DIR", self.home.join("run"));
         command.env("nodeplug", format!("{} {}", self.host.program.display(), self.host.flagfile));
         command.env("podman", podman).env("show", SHOW);
-        // These options let it run where cgroups, networks and high limits are not to be had.
-        let options =
-            "--rm --cgroups=disabled --network=none --ulimit=nofile=1024:1024 --ulimit=nproc=1024:1024";
+        // These options let it run where networks and high limits are not to be had.
+        let options = "--rm --network=none --ulimit=nofile=1024:1024 --ulimit=nproc=1024:1024";
         Run::of(command.env("image", format!("{options} --rootfs {home}/image")))
     }
 }

@@ -54,7 +54,7 @@ pub fn grant_name(text: &str) -> Result<String, String> {
 pub fn group(text: &str) -> Result<Gid, String> {
     match (Group::from_name(text), text.parse()) {
         (Ok(Some(group)), _) => Ok(Gid::from_raw(group.gid.as_raw())),
-        (_, Ok(number @ ..u32::MAX)) => Ok(Gid::from_raw(number)),
+        (_, Ok(number)) if number != u32::MAX => Ok(Gid::from_raw(number)),
         (Ok(None), _) => Err("there is no such group; create it with groupadd".to_owned()),
         (Err(cause), _) => Err(format!("cannot look the group up: {cause}; give its number")),
     }

@@ -271,7 +271,7 @@ impl Owner {
         let caller = request.client.as_ref().map(|client| client.caller.clone());
         let (wanted, cancel) = Cancel::pair();
         self.grants.insert(name.clone(), entry);
-        self.launch(&name, Task::Acquire(request, Some(wanted)), cancel, move |job| {
+        self.launch(&name, Task::Acquire(Box::new(request), Some(wanted)), cancel, move |job| {
             let grant = job.grant.name.clone();
             let settle = |resource: &str, ids| {
                 let (reply, held) = bounded(1);

@@ -15,7 +15,7 @@ use crate::views::GrantState;
 /// Who waits for the job in flight.
 pub enum Task {
     /// Dropping the second field cancels the job's calls.
-    Acquire(Request, Option<CancelOnDrop>),
+    Acquire(Box<Request>, Option<CancelOnDrop>),
     Start(Reply<()>),
     Release(Reply<Option<String>>),
     Upkeep,

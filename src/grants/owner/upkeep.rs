@@ -97,7 +97,7 @@ impl Owner {
 
         let failed = |error| Status::new(Code::FAILED_PRECONDITION, error);
         match task {
-            Task::Acquire(request, wanted) => self.finish_acquire(request, wanted.is_some(), result),
+            Task::Acquire(request, wanted) => self.finish_acquire(*request, wanted.is_some(), result),
             Task::Start(reply) => tell(&reply, result.map_err(failed)),
             Task::Release(reply) => {
                 let notice = |entry: &Entry| {
