@@ -35,7 +35,9 @@ pub fn is_label(text: &str, max: usize) -> bool {
 pub fn listed(items: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let mut items = items.into_iter();
     let shown: Vec<_> = items.by_ref().take(8).map(|item| item.as_ref().to_owned()).collect();
-    match items.count() {
+    // Counting would make each of the rest, at a cost that a caller with many lists cannot afford.
+    let (at_least, at_most) = items.size_hint();
+    match at_most.filter(|most| *most == at_least).unwrap_or_else(|| items.count()) {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
     }

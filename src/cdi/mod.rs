@@ -25,6 +25,16 @@ pub fn device_name(grant: &str) -> String {
     format!("{KIND}={grant}")
 }
 
+/// A name that runtimes refuse, since no spec defines it.
+pub fn failed_device_name(grant: &str) -> String {
+    format!("nodeplug.local/not-acquired={grant}")
+}
+
+/// The reverse of `device_name`.
+pub fn grant_behind(device: &str) -> Option<&str> {
+    device.strip_prefix(KIND)?.strip_prefix('=')
+}
+
 /// The directory of our specs, which other programs share.
 pub struct SpecDir(pub PathBuf);
 

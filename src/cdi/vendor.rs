@@ -7,6 +7,7 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
@@ -50,6 +51,8 @@ enum Definition {
 pub struct Catalog {
     /// Equal for catalogs of the same files.
     pub stamp: u64,
+    /// When these files were first seen. Unset for a catalog of nothing.
+    pub read: Option<Instant>,
     files: Vec<Arc<SpecFile>>,
     names: HashMap<String, Definition>,
 }
@@ -57,6 +60,7 @@ pub struct Catalog {
 impl Catalog {
     /// Reads the files that have changed since this catalog was made. A later directory overrides an earlier.
     pub fn refreshed(self: &Arc<Self>, dirs: &[PathBuf]) -> Arc<Self> {
+        let read = Some(Instant::now());
         let found: Vec<_> = dirs.iter().flat_map(|dir| list(dir)).collect();
         let stamp = hash(&found);
         if stamp == self.stamp {
@@ -66,12 +70,12 @@ impl Catalog {
         let load = |(path, stamp): (PathBuf, u64)| match known.get(&(&path, stamp)) {
             Some(&file) => file.clone(),
             None => {
-                let spec = read(&path).map_err(|cause| clipped(&cause.to_string()));
+                let spec = parse(&path).map_err(|cause| clipped(&cause.to_string()));
                 Arc::new(SpecFile { path, stamp, spec })
             }
         };
         let files: Vec<_> = found.into_iter().map(load).collect();
-        Arc::new(Self { stamp, names: index(&files), files })
+        Arc::new(Self { stamp, read, names: index(&files), files })
     }
 
     /// The edits of these devices, and for each that cannot be found, why.
@@ -102,7 +106,7 @@ impl Catalog {
         match self.files.iter().find_map(|file| Some((&file.path, file.spec.as_ref().err()?))) {
             Some((path, cause)) => format!("if {} should, mend it: {cause}", path.display()),
             None => {
-                "have its vendor's tool write one, or name its directory with --vendor-cdi-dir".to_owned()
+                "have its vendor's tool write one, as *.json or *.yaml, or name its directory with --vendor-cdi-dir".to_owned()
             }
         }
     }
@@ -123,7 +127,7 @@ fn list(dir: &Path) -> Vec<(PathBuf, u64)> {
     files
 }
 
-fn read(path: &Path) -> Result<Spec> {
+fn parse(path: &Path) -> Result<Spec> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than {} MiB", MAX_FILE_BYTES >> 20);

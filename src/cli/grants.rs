@@ -15,15 +15,20 @@ use serde_json::Value;
 use super::args::{Acquire, Output, Release, Request, Run, Wait};
 use super::complain;
 use super::queries::{parse, parse_all};
-use crate::cdi::device_name;
+use crate::cdi::{device_name, failed_device_name};
 use crate::control::{Client, Failure};
 use crate::rpc::protos::control::{AcquireRequest, AcquireResponse};
 use crate::text::listed;
 use crate::views::{GrantState, GrantView};
 
 pub fn acquire(flags: &Acquire) -> Result<()> {
-    let acquired = obtain(&flags.name, &flags.request, false, &flags.query.daemon.run_dir)?;
+    let acquired = obtain(&flags.name, &flags.request, false, &flags.query.daemon.run_dir);
     let mut out = io::stdout().lock();
+    // Podman ignores an empty `--device "$(nodeplug acquire ...)"`, and would run the job without devices.
+    if acquired.is_err() && flags.query.output == Output::Text && !out.is_terminal() {
+        let _ = writeln!(out, "{}", failed_device_name(&flags.name));
+    }
+    let acquired = acquired?;
     match flags.query.output {
         Output::Json => writeln!(out, "{:#}", parse::<Value>(&acquired.grant)?)?,
         Output::Text => writeln!(out, "{}", device_name(&flags.name))?,
@@ -54,7 +59,7 @@ pub fn run(flags: &Run) -> Result<()> {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot run {}: {cause}; check its path and mode", program.display())]
+#[error("cannot run {}: {cause}; check the command", program.display())]
 pub struct CannotRun {
     program: OsString,
     cause: io::Error,

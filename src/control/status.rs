@@ -14,7 +14,7 @@ impl Control {
         let grants = self.grants.list(None)?;
 
         let mut attention = survey.problems;
-        attention.extend(self.lost_sockets());
+        attention.extend(self.lost_sockets().chain(self.grants.problems()));
         attention.extend(resources.iter().filter_map(resource_trouble));
         attention.extend(plugins.iter().filter_map(plugin_trouble));
         attention.extend(

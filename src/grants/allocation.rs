@@ -73,6 +73,15 @@ impl Allocation {
         names.map(str::trim).filter(|name| !name.is_empty())
     }
 
+    /// CRI runtimes create a missing source, and CDI does not. The translation warns of any that still lacks.
+    pub fn create_mount_sources(&self) {
+        for (source, _) in
+            self.mounts.iter().filter_map(Mapping::paths).filter(|(source, _)| !source.exists())
+        {
+            let _ = create_open_dir(source);
+        }
+    }
+
     /// The variables that a process can be given.
     pub fn env(&self) -> impl Iterator<Item = (&String, &String)> {
         self.env.iter().filter(|(name, value)| is_variable(name, value))
@@ -83,18 +92,32 @@ fn is_variable(name: &str, value: &str) -> bool {
     !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0')
 }
 
+/// A path in a reply that is a link or is missing, and so may come to mean another file.
+#[derive(Clone)]
+pub struct LoosePath {
+    given: PathBuf,
+    real: Option<PathBuf>,
+}
+
+impl LoosePath {
+    pub fn has_changed(&self) -> bool {
+        fs::canonicalize(&self.given).ok() != self.real
+    }
+}
+
 /// The edits of several replies. Where two conflict the first wins, as under kubelet.
 #[derive(Default)]
 pub struct Translation {
     pub edits: Edits,
     pub warnings: Vec<String>,
+    pub loose_paths: Vec<LoosePath>,
     /// For each variable or path in the container, what it was set to.
     taken: HashMap<String, String>,
     resource: String,
 }
 
 impl Translation {
-    /// Looks at the host's files, and creates the directories that mounts need.
+    /// Looks at the host's files.
     pub fn add(&mut self, resource: &str, reply: &Allocation) {
         resource.clone_into(&mut self.resource);
         for (name, value) in &reply.env {
@@ -135,10 +158,7 @@ impl Translation {
                 "the device {host:?} with permissions {permissions:?} is not valid, so it is left out"
             ));
         };
-        let real = fs::canonicalize(path).unwrap_or_else(|cause| {
-            self.warn(format!("the device {host}: {cause}; containers cannot start until it is there"));
-            path.to_owned()
-        });
+        let real = self.resolve("the device", path);
         let nodes = if real.is_dir() { nodes_below(&real, &inside) } else { vec![(real, inside)] };
         if nodes.is_empty() {
             self.warn(format!("the directory {host} holds no device file"));
@@ -162,12 +182,7 @@ impl Translation {
         let Some((path, inside)) = mount.paths() else {
             return self.warn(format!("the mount of {host:?} is not valid, so it is left out"));
         };
-        // CRI runtimes create a missing source, and CDI does not.
-        if !path.exists()
-            && let Err(cause) = create_open_dir(path)
-        {
-            self.warn(format!("cannot create {host}: {cause}; containers cannot start until it is there"));
-        }
+        self.resolve("the mount source", path);
         let (container_path, mode) = (inside.display().to_string(), if mount.access { "ro" } else { "rw" });
         if self.is_first(format!("the mount at {container_path}"), &format!("{mode} {host}")) {
             let options = ["rbind", "rprivate", mode].map(String::from).into();
@@ -178,6 +193,16 @@ impl Translation {
                 ..Default::default()
             });
         }
+    }
+
+    fn resolve(&mut self, what: &str, given: &Path) -> PathBuf {
+        let missing =
+            |cause| format!("{what} {}: {cause}; containers cannot start until it is there", given.display());
+        let real = fs::canonicalize(given).map_err(|cause| self.warn(missing(cause))).ok();
+        if real.as_deref() != Some(given) {
+            self.loose_paths.push(LoosePath { given: given.to_owned(), real: real.clone() });
+        }
+        real.unwrap_or_else(|| given.to_owned())
     }
 
     /// The warning leaves the values out, since a variable may hold a secret.

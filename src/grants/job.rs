@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::allocation::Translation;
+use super::allocation::{LoosePath, Translation};
 use super::part::{Part, Plugins};
 use super::record::{Container, Grant, Phase};
 use crate::cdi::{Catalog, Hook, SpecDir};
@@ -38,8 +38,9 @@ pub struct Spec {
     pub warnings: Vec<String>,
     /// Why a CDI device that a plugin named is not in it. Containers are refused meanwhile.
     pub lack: Option<String>,
-    /// The stamp of the catalog, if it draws on one.
-    pub catalog: Option<u64>,
+    /// Unset unless it draws on vendors' specs.
+    pub catalog: Option<Arc<Catalog>>,
+    pub loose_paths: Arc<[LoosePath]>,
 }
 
 /// A GetPreferredAllocation call to make.
@@ -105,18 +106,18 @@ impl Job {
         if self.grant.command.is_some() {
             self.before_start()?;
         }
-        self.write_spec()?;
+        self.write_spec_from(true)?;
         ensure!(!caller.is_some_and(Caller::has_gone), "its client has gone");
         self.commit(|grant| grant.phase = Phase::Held)
     }
 
-    /// For a grant from an earlier boot, whose replies may name files that are no longer there.
+    /// For a grant whose replies may name files that are gone, or are now another device's.
     pub fn prepare_again(&mut self) -> Result<()> {
         let mut parts = self.grant.parts.clone();
         parts.iter_mut().try_for_each(|part| part.prepare(&self.plugins))?;
         let boot = self.workshop.boot.clone();
         self.commit(|grant| (grant.parts, grant.boot) = (parts, boot))?;
-        self.write_spec()
+        self.write_spec_from(true)
     }
 
     pub fn start_container(&mut self, container: Container) -> Result<()> {
@@ -150,18 +151,26 @@ impl Job {
         Ok(())
     }
 
+    /// Many grants may need this at once, so they share the catalog unless it is older than the spec.
     pub fn write_spec(&mut self) -> Result<()> {
+        let earlier = self.spec.as_ref().and_then(|spec| spec.catalog.as_ref()?.read);
+        self.write_spec_from(self.catalog.read.is_none() || self.catalog.read < earlier)
+    }
+
+    /// A plugin may write its own spec during Allocate, so a new reply needs a `fresh_catalog`.
+    fn write_spec_from(&mut self, fresh_catalog: bool) -> Result<()> {
         self.spec = None;
         let replies = || self.grant.parts.iter().filter_map(Part::devices);
         let mut translation = Translation::default();
         replies().for_each(|part| translation.add(&part.resource, &part.allocation));
-        let Translation { mut edits, mut warnings, .. } = translation;
+        let Translation { mut edits, mut warnings, loose_paths, .. } = translation;
 
         let names: Vec<_> = replies().flat_map(|part| part.allocation.cdi_names()).collect();
-        let catalog = (!names.is_empty()).then(|| self.catalog.refreshed(&self.workshop.vendor_dirs));
-        self.catalog = catalog.clone().unwrap_or_else(|| self.catalog.clone());
-        let (vendor_edits, lacks) =
-            catalog.as_ref().map(|catalog| catalog.resolve(&names)).unwrap_or_default();
+        if fresh_catalog && !names.is_empty() {
+            self.catalog = self.catalog.refreshed(&self.workshop.vendor_dirs);
+        }
+        let catalog = (!names.is_empty()).then(|| self.catalog.clone());
+        let (vendor_edits, lacks) = self.catalog.resolve(&names);
         let lack =
             lacks.into_iter().next().map(|lack| format!("containers cannot start with it yet: {lack}"));
         warnings.truncate(MAX_WARNINGS);
@@ -170,7 +179,7 @@ impl Job {
         edits.hooks.push(self.hook(lack.is_none()));
         edits.append(vendor_edits);
         self.workshop.specs.write(&self.grant.name, edits)?;
-        self.spec = Some(Spec { warnings, lack, catalog: catalog.map(|catalog| catalog.stamp) });
+        self.spec = Some(Spec { warnings, lack, catalog, loose_paths: loose_paths.into() });
         Ok(())
     }
 

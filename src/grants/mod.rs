@@ -12,7 +12,7 @@ mod turns;
 mod wants;
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -59,7 +59,7 @@ type Reply<T> = Sender<Result<T, Status>>;
 /// The way to the grants' owner thread. Requests block until they are done.
 pub struct Grants {
     owner: Sender<Message>,
-    store: Store,
+    workshop: Arc<Workshop>,
 }
 
 /// What the grants' owner takes from the rest of the daemon.
@@ -76,30 +76,39 @@ impl Grants {
     /// Returns once the CDI directory agrees with the store.
     pub fn start(config: &Config, surroundings: Surroundings) -> Result<Self> {
         let (store, contents) = Store::open(&config.state_dir, |record| serde_json::from_str(record))?;
-        let for_json = |path: &std::path::Path| {
+        let for_json = |path: &Path| {
             let problem = || format!("{} is not UTF-8, as CDI needs; choose another path", path.display());
             path.to_str().map(str::to_owned).with_context(problem)
         };
         let others = config.vendor_cdi_dirs.iter().filter(|dir| **dir != config.cdi_dir);
-        let workshop = Workshop {
-            store: store.clone(),
+        let workshop = Arc::new(Workshop {
+            store,
             specs: SpecDir(config.cdi_dir.clone()),
             vendor_dirs: others.chain([&config.cdi_dir]).cloned().collect(),
             program: for_json(&std::env::current_exe().context("cannot find our own program; mount /proc")?)?,
             run_dir: for_json(&surroundings.run_dir)?,
             boot: process::boot_id().context("cannot read the kernel's boot_id; mount all of /proc")?,
             timeout: config.allocate_timeout,
-        };
+        });
         let (inbox, messages) = unbounded();
-        let mut owner = Owner::new(Arc::new(workshop), surroundings, inbox.clone())?;
+        let mut owner = Owner::new(workshop.clone(), surroundings, inbox.clone())?;
         owner.recover(contents, &config.standing)?;
         spawn_owner("grants", move || owner.run(&messages)).context("cannot start the grants' thread")?;
-        Ok(Self { owner: inbox, store })
+        Ok(Self { owner: inbox, workshop })
     }
 
     /// Later changes fail.
     pub fn close(&self) {
-        self.store.close();
+        self.workshop.store.close();
+    }
+
+    /// What an operator should look at, beside single grants.
+    pub fn problems(&self) -> impl Iterator<Item = String> {
+        let program = &self.workshop.program;
+        let lost_hook = (!Path::new(program).exists()).then(|| {
+            format!("{program} is gone, so no container can start with a grant; put it back, or restart the daemon")
+        });
+        self.workshop.store.check_in_place().err().map(|error| error.to_string()).into_iter().chain(lost_hook)
     }
 
     pub fn acquire(&self, caller: Caller, request: &AcquireRequest) -> Result<Acquired, Status> {

@@ -72,7 +72,7 @@ impl Part {
         }
     }
 
-    /// The "do", which is repeated in each boot.
+    /// The "do", which is repeated in each boot, and after a device has been away.
     pub fn prepare(&mut self, plugins: &Plugins) -> Result<()> {
         match self {
             Self::Devices(part) => {
@@ -81,6 +81,7 @@ impl Part {
                     plugins.call(&part.resource, |plugin, timeout, cancel| {
                         Ok((plugin.allocate(ids, timeout, cancel)?.into(), plugin.options.pre_start_required))
                     })?;
+                part.allocation.create_mount_sources();
             }
         }
         Ok(())

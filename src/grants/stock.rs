@@ -3,6 +3,7 @@
 //! Invariant: a device is free exactly when it is healthy and has no holder.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
 
 use super::numa::FreeDevices;
 use super::wants::Want;
@@ -25,8 +26,13 @@ pub struct Stock {
     free: usize,
     /// Made on demand, so that a long list which keeps changing costs nothing until it is used.
     index: Option<FreeDevices>,
-    /// The grant whose plugin is being asked what it prefers. Nothing else is taken meanwhile.
-    pub chooser: Option<String>,
+    pub chooser: Option<Chooser>,
+}
+
+/// The grant whose plugin is being asked what it prefers. Other choices wait, so that the answer can be followed.
+pub struct Chooser {
+    pub grant: String,
+    pub until: Instant,
 }
 
 pub struct Choice {

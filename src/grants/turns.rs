@@ -62,14 +62,17 @@ impl Promises {
         } else if stock.free() - promised < want.total() {
             Some(Cause::TooFew { needed: want.total(), promised })
         } else {
-            stock.chooser.as_ref().map(|_| Cause::Choosing)
+            stock.chooser.as_ref().filter(|_| want.count > 0).map(|_| Cause::Choosing)
         }
     }
 
-    /// Counts in a request that goes on waiting.
-    pub fn add(&mut self, wants: &Wants, stocks: &Stocks) {
+    /// Counts in a request that goes on waiting. The `standing` grants never give their devices up.
+    pub fn add(&mut self, wants: &Wants, stocks: &Stocks, standing: &HashMap<String, Wants>) {
         let is_possible = |want: &Want, stock: &Stock| {
-            want.total() <= stock.healthy() && want.ids.iter().all(|id| stock.health(id) == Health::Healthy)
+            let kept: usize = standing.keys().filter_map(|grant| stock.shares().get(grant)).sum();
+            let is_kept = |id| stock.holders().get(id).is_some_and(|grant| standing.contains_key(grant));
+            want.total() <= stock.healthy().saturating_sub(kept).max(stock.free())
+                && want.ids.iter().all(|id| stock.health(id) == Health::Healthy && !is_kept(id))
         };
         let possible = wants.devices.iter().map(|(resource, want)| {
             Some((resource, want, stocks.get(resource).filter(|stock| is_possible(want, stock))?))
@@ -168,7 +171,7 @@ mod tests {
         ];
         for (ahead, request, want) in cases {
             let mut promises = Promises::default();
-            ahead.iter().for_each(|waiting| promises.add(&wants(waiting), &stocks));
+            ahead.iter().for_each(|waiting| promises.add(&wants(waiting), &stocks, &HashMap::new()));
             let got =
                 promises.shortage(&wants(request), &stocks).map(|it| it.explain(&stocks, str::to_owned));
             assert!(

@@ -2,16 +2,21 @@
 
 mod schema;
 
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use crossbeam_channel::{Sender, bounded, unbounded};
+use anyhow::{Context, Result, anyhow, ensure};
+use crossbeam_channel::{Receiver, Sender, after, bounded, never, select, unbounded};
 use rusqlite::{Connection, ErrorCode};
 
 use crate::threads::{spawn_owner, tell};
 
 const FILE_NAME: &str = "nodeplug.db";
+/// SQLite takes a damaged or missing log for an empty one, so no change stays only there for longer than this.
+const FOLD_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Contents<Grant> {
     pub grants: Vec<Grant>,
@@ -39,6 +44,7 @@ enum Message {
 pub struct Store {
     inbox: Sender<Message>,
     file: Arc<PathBuf>,
+    inode: u64,
 }
 
 impl Store {
@@ -48,25 +54,22 @@ impl Store {
         parse: fn(&str) -> serde_json::Result<Grant>,
     ) -> Result<(Self, Contents<Grant>)> {
         let file = dir.join(FILE_NAME);
-        let (mut connection, contents) = schema::open(&file, schema::MIGRATIONS, |store| read(store, parse))?;
+        let (connection, contents) = schema::open(&file, schema::MIGRATIONS, |store| read(store, parse))?;
+        let inode = fs::metadata(&file).with_context(|| format!("cannot find {}", file.display()))?.ino();
         let (inbox, messages) = unbounded();
-        let commit_all = move || {
-            for message in messages {
-                match message {
-                    Message::Commit(change, reply) => match (commit(&mut connection, &change), reply) {
-                        (result, Some(reply)) => tell(&reply, result),
-                        (Err(cause), None) => log::warn!("cannot store the list of resources: {cause}"),
-                        (Ok(()), None) => {}
-                    },
-                    Message::Close(closed) => {
-                        drop(connection);
-                        return tell(&closed, ());
-                    }
-                }
-            }
-        };
-        spawn_owner("store", commit_all).context("cannot start the store's thread")?;
-        Ok((Self { inbox, file: file.into() }, contents))
+        spawn_owner("store", move || commit_all(connection, &messages))
+            .context("cannot start the store's thread")?;
+        Ok((Self { inbox, file: file.into(), inode }, contents))
+    }
+
+    /// SQLite would go on writing to a file that the next start does not find.
+    pub fn check_in_place(&self) -> Result<()> {
+        ensure!(
+            fs::metadata(&*self.file).is_ok_and(|file| file.ino() == self.inode),
+            "{} was moved or deleted; put it back. A restart without it forgets every grant",
+            self.file.display()
+        );
+        Ok(())
     }
 
     /// Returns once the grant is durable. It fails if another grant holds one of the devices.
@@ -93,6 +96,7 @@ impl Store {
 
     /// Has no deadline, since giving up would leave it unknown whether the change was made.
     fn commit(&self, change: Change) -> Result<()> {
+        self.check_in_place()?;
         let (reply, result) = bounded(1);
         tell(&self.inbox, Message::Commit(change, Some(reply)));
         result.recv().context("the daemon is stopping; try again once it has started")?.map_err(|cause| {
@@ -103,6 +107,34 @@ impl Store {
             };
             anyhow!("cannot write to {}: {cause}; {advice}", self.file.display())
         })
+    }
+}
+
+fn commit_all(mut store: Connection, messages: &Receiver<Message>) {
+    let mut fold = Some(after(FOLD_DELAY));
+    loop {
+        let message = select! {
+            recv(messages) -> message => message,
+            recv(fold.clone().unwrap_or_else(never)) -> _ => {
+                fold = None;
+                // If this fails, the changes are still in the log.
+                let _ = store.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
+                continue;
+            }
+        };
+        fold.get_or_insert_with(|| after(FOLD_DELAY));
+        match message {
+            Ok(Message::Commit(change, reply)) => match (commit(&mut store, &change), reply) {
+                (result, Some(reply)) => tell(&reply, result),
+                (Err(cause), None) => log::warn!("cannot store the list of resources: {cause}"),
+                (Ok(()), None) => {}
+            },
+            Ok(Message::Close(closed)) => {
+                drop(store);
+                return tell(&closed, ());
+            }
+            Err(_) => return,
+        }
     }
 }
 

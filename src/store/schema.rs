@@ -43,7 +43,8 @@ pub fn open<T>(
     if version > latest {
         bail!(
             "{shown} has format version {version}, and this nodeplug reads up to {latest}; it was left untouched. \
-             Install the newer nodeplug again, or put {} in its place, which loses the changes since the upgrade",
+             Install the newer nodeplug again. Or replace it and its -wal and -shm files with {}, which loses \
+             the changes since the upgrade",
             backup_path(file, latest).display()
         );
     }
@@ -126,8 +127,8 @@ fn unreadable(file: &Path, cause: &anyhow::Error) -> anyhow::Error {
             )
         }
         _ => anyhow!(
-            "{shown} is damaged: {cause:#}; it was left untouched. Restore it from a backup. Or stop whatever uses \
-             a grant, move {shown}* to another directory, and start again with no grants"
+            "{shown} is damaged: {cause:#}; it was left untouched. Move {shown}* to another directory. \
+             Then put a backup in its place, or stop whatever uses a grant and start again with no grants"
         ),
     }
 }

@@ -53,7 +53,7 @@ fn a_plain_reply_gives_a_spec_of_the_oldest_version() {
 
 #[test]
 fn links_directories_and_mounts_are_carried_as_cri_runtimes_take_them() {
-    let host = Host::running(&[]);
+    let mut host = Host::running(&[]);
     let [link, source] = ["link", "not/there"].map(|name| host.scratch(name).display().to_string());
     symlink("/dev/zero", &link).unwrap();
     let mount = Mount {
@@ -78,6 +78,26 @@ fn links_directories_and_mounts_are_carried_as_cri_runtimes_take_them() {
     );
     assert!(host.scratch("not/there").is_dir());
     assert_eq!((&host.spec("job")["cdiVersion"], &*warnings), (&json!("0.5.0"), ""));
+
+    // The source may be a file that its plugin will make again.
+    fs::remove_dir(&source).unwrap();
+    host.start();
+    assert_mentions(&host.get("grants")[0]["warnings"], &["the mount source"]);
+    fs::write(&source, "").unwrap();
+    host.grant("job", |grant| grant["warnings"] == json!([]));
+}
+
+#[test]
+fn a_link_that_share_offers_is_followed_when_it_changes() {
+    let host = Host::running(&[]);
+    let [link, draft] = ["by-id", "draft"].map(|name| host.scratch(name));
+    symlink("/dev/zero", &link).unwrap();
+    let _share = host.spawn(&["share", GPU, link.to_str().unwrap()]);
+    host.text(&["acquire", "job", &gpus(1), "--wait"]);
+    assert_eq!(host.edits("job")["deviceNodes"][0]["hostPath"], "/dev/zero");
+    symlink("/dev/null", &draft).unwrap();
+    fs::rename(draft, link).unwrap();
+    eventually(|| host.edits("job"), |edits| edits["deviceNodes"][0]["hostPath"] == "/dev/null");
 }
 
 #[test]
@@ -120,7 +140,7 @@ fn devices_named_in_the_field_and_in_annotations_are_copied_and_followed() {
         format!(
             "\u{feff}# Generated.\r\ncdiVersion: 0.5.0\r\nkind: vendor.com/gpu\r\n\r\ndevices:\r\n\
              - name: \"0\"\r\n  containerEdits: {{deviceNodes: [{{path: /dev/zero, fileMode: 0666}}]}}\r\n\
-             - name: \"1\"\r\n  containerEdits: {{env: [ONE=1]}}\r\n\
+             - name: \"1\"\r\n  containerEdits: {{env: [ONE=1], hooks: null, mounts: }}\r\n\
              - name: \"2\"\r\n  containerEdits: {{env: [TWO=2]}}\r\n\
              containerEdits:\r\n  hooks: [{{hookName: createContainer, path: /bin/vendor}}]\r\n  \
              mounts: [{{hostPath: {library}, containerPath: /lib/gpu.so}}]\r\n"
@@ -152,6 +172,7 @@ fn a_device_that_no_spec_defines_keeps_the_grant_unready_until_one_does() {
     let (_plugin, warnings) = acquire_from(&host, naming("vendor.com/gpu=0"));
     assert_mentions(warnings, &["no spec defines the CDI device vendor.com/gpu=0", "gpu.json"]);
     assert_mentions(host.text(&["status"]), &["grant job: containers cannot start"]);
+    host.grant_is("job", "Preparing");
     host.cli(&["wait", "job", "--timeout=0s"]).fails(1, &["vendor.com/gpu=0"]);
 
     let spec = json!({"kind": "vendor.com/gpu", "devices": [{"name": "0", "containerEdits": {"additionalGids": [44]}}]});

@@ -116,7 +116,20 @@ fn the_hook_sits_out_a_restart_of_the_daemon_and_the_plugin() {
     drop(plugin);
     let container = Container::create(&host, &host.edits("job"), "patient");
     host.start();
+    host.cli(&["wait", "job", "--timeout=0s"]).fails(1, &["needs PreStartContainer"]);
     let plugin = host.plug("gpu", Fake::device(GPU, &["a"]));
     container.starts();
     assert_eq!(plugin.answered(), ["PreStart a"]);
+}
+
+#[test]
+fn a_release_does_not_wait_for_a_hung_pre_start() {
+    let host = Host::running(&["--allocate-timeout=1h"]);
+    let plugin = host.plug("gpu", Fake::device(GPU, &["a"]).hanging("PreStartContainer"));
+    host.acquire("job", 1);
+    let containers = ["first", "second"].map(|id| Container::create(&host, &host.edits("job"), id));
+    plugin.await_calls("PreStartContainer", 1);
+    host.text(&["release", "job"]);
+    containers.into_iter().for_each(|container| container.fails("acquire it"));
+    host.holds_nothing();
 }

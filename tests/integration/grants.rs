@@ -28,7 +28,7 @@ fn a_grant_holds_healthy_free_devices_until_it_is_released() {
     assert_eq!(host.get("grants")[0]["uid"], rustix::process::geteuid().as_raw());
     assert_eq!(host.json(&["status"])["grants"], 2);
 
-    for name in ["job", "other"] {
+    for name in [acquired.stdout.trim(), "other"] {
         assert_eq!(host.cli(&["release", name]), Run { code: Some(0), stdout: "".into(), stderr: "".into() });
     }
     host.holds_nothing();
@@ -58,7 +58,7 @@ fn a_request_that_cannot_be_met_says_why_and_reserves_nothing() {
     let (host, plugin) = Host::with_gpus(&[], &["a", "b", "c!"]);
     host.acquire("first", 1);
     let long = "x".repeat(64);
-    let cases: [(&[&str], i32, &[&str]); 11] = [
+    let cases: [(&[&str], i32, &[&str]); 13] = [
         (
             &["job", "--device=example.com/gpu=2"],
             1,
@@ -75,6 +75,8 @@ fn a_request_that_cannot_be_met_says_why_and_reserves_nothing() {
         (&["job", "--device-id=example.com/gpu=z"], 1, &["no device \"z\""]),
         (&["job", "--device=example.com/gpu=0"], 2, &["whole number"]),
         (&["job", "--device=example.com/gpu=two"], 2, &["whole number"]),
+        (&["job", "--device=example.com/gpu=3"], 1, &["ask for fewer\n"]),
+        (&["--wait", "job", "--device=example.com/gpu=1"], 2, &["put it before --wait"]),
         (&["job"], 2, &["--device"]),
         (&["../job", "--device=example.com/gpu=1"], 2, &["grant name", "not valid"]),
         (&[&long, "--device=example.com/gpu=1"], 2, &["up to 63"]),
@@ -108,6 +110,35 @@ fn a_preference_is_followed_as_far_as_it_is_possible() {
     assert_eq!(plugin.answered(), ["Prefer 1 of a,b,c,d with []", "Allocate d"]);
     host.text(&["acquire", "second", &gpus(1), "--device-id=example.com/gpu=c"]);
     assert_eq!(plugin.answered(), ["Prefer 2 of c,a,b with [c]", "Allocate a,c"]);
+}
+
+#[test]
+fn a_plugin_that_hangs_over_its_preference_holds_up_no_other_request() {
+    let host = Host::running(&[NO_PASSES, "--allocate-timeout=1h"]);
+    let gpu =
+        host.plug("gpu", Fake::device(GPU, &["a", "b"]).preferring(&[]).hanging("GetPreferredAllocation"));
+    let _nic = host.plug("nic", Fake::device(NIC, &["m", "n"]).preferring(&["n"]));
+    let mut slow = host.spawn(&["acquire", "slow", &gpus(1), "--device", NIC]);
+    gpu.await_calls("GetPreferredAllocation", 1);
+    host.text(&["acquire", "named", "--device-id=example.com/gpu=b"]);
+    assert_eq!(ids(&host.json(&["acquire", "quick", "--device", NIC])), ["n"]);
+    gpu.mend();
+    assert_eq!(slow.exit_code(), Some(0));
+    assert_eq!(ids(&host.grant_is("slow", "Ready")), ["a", "m"]);
+}
+
+#[test]
+fn a_device_that_was_away_is_prepared_again() {
+    let (host, plugin) = Host::with_gpus(&[], &["a", "b"]);
+    host.acquire("job", 1);
+    plugin.offer(&["b"]);
+    assert_mentions(
+        &host.grant_is("job", "Preparing")["reason"],
+        &["device a of example.com/gpu is missing"],
+    );
+    plugin.offer(&["a", "b"]);
+    host.grant_is("job", "Ready");
+    assert_eq!(plugin.answered(), ["Allocate a", "Allocate a"]);
 }
 
 #[test]

@@ -46,7 +46,9 @@ fn a_command_that_cannot_start_leaves_nothing_reserved() {
     host.cli(&["run", &gpus(1), "--", "/no/such/program"]).fails(127, &["cannot run /no/such/program"]);
     host.cli(&["run", &gpus(1), "--", "/dev/null"]).fails(126, &["cannot run /dev/null"]);
     let _newer = host.plug("newer", Fake::device(GPU, &["a"]).failing("PreStartContainer", Code::INTERNAL));
-    host.cli(&["run", &gpus(1), "--", "echo", "ran"]).fails(1, &["PreStartContainer failed"]);
+    let refused = host.cli(&["run", &gpus(1), "--", "echo", "ran"]);
+    refused.fails(1, &["PreStartContainer failed"]);
+    assert_eq!(refused.stdout, "");
     host.holds_nothing();
 }
 

@@ -45,6 +45,20 @@ fn only_force_releases_one_and_it_then_returns() {
 }
 
 #[test]
+fn a_request_that_needs_their_devices_holds_up_nobody_and_takes_none() {
+    let (host, _plugin) = Host::with_gpus(&[WEB, "--grant=whole,device=example.com/gpu=2"], &["a", "b"]);
+    host.text(&["wait", "web"]);
+    let _waiting = host.spawn(&["acquire", "both", "--device-id=example.com/gpu=a", &gpus(1), "--wait"]);
+    host.grant_is("both", "Waiting");
+    assert_eq!(host.acquire("small", 1), ["b"]);
+
+    let _next = host.spawn(&["acquire", "next", &gpus(1), "--wait"]);
+    host.grant_is("next", "Waiting");
+    host.text(&["release", "web", "--force"]);
+    assert_eq!(ids(&host.grant_is("web", "Ready")), ["a"]);
+}
+
+#[test]
 fn validate_lists_them_and_names_a_bad_line() {
     let host = Host::stopped(&[
         " --grant = web , device = example.com/gpu = 2 \r",

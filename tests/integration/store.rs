@@ -100,6 +100,28 @@ fn a_store_that_cannot_be_read_is_left_as_it_is() {
 }
 
 #[test]
+fn a_grant_soon_outlives_the_loss_of_the_log() {
+    let (mut host, _plugin) = Host::with_gpus(&[], &["a"]);
+    host.acquire("job", 1);
+    let log = host.scratch("state/nodeplug.db-wal");
+    until(|| fs::metadata(&log).unwrap().len() == 0);
+    host.daemon = None;
+    fs::remove_file(log).unwrap();
+    host.start();
+    host.grant_is("job", "Ready");
+}
+
+#[test]
+fn nothing_is_acknowledged_while_the_store_is_out_of_place() {
+    let (host, _plugin) = Host::with_gpus(&[], &["a"]);
+    fs::rename(host.scratch("state"), host.scratch("moved")).unwrap();
+    host.cli(&["acquire", "job", &gpus(1)]).fails(1, &["nodeplug.db was moved or deleted"]);
+    assert_mentions(host.text(&["status"]), &["nodeplug.db was moved or deleted"]);
+    fs::rename(host.scratch("moved"), host.scratch("state")).unwrap();
+    host.acquire("job", 1);
+}
+
+#[test]
 fn a_store_of_version_1_opens_whole() {
     let mut host = Host::stopped(&["--grant=web,device-id=example.com/gpu=c"]);
     fs::create_dir(host.scratch("state")).unwrap();
@@ -129,7 +151,7 @@ fn a_store_of_version_1_opens_whole() {
     );
     assert_eq!(
         json!([grants[1]["name"], grants[1]["state"], grants[1]["standing"]]),
-        json!(["web", "Ready", true])
+        json!(["web", "Preparing", true])
     );
     assert_mentions(&grants[1]["reason"], &["vendor.com/gpu=0"]);
     eventually(|| host.get("devices"), |resources| resources.len() == 2);

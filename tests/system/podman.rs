@@ -82,6 +82,9 @@ fn container_sees_the_device_and_its_environment(uid: u32) {
     assert_mentions(without.stderr, &["can't stat '/dev/kmsg'"]);
     let script = format!(r#"$podman run --device "$($nodeplug acquire job {DEVICE})" $image sh -c "$show""#);
     assert_eq!(podman.shell(&script).succeeds(), SHOWN);
+    let without_grant = podman.shell(&script.replace("acquire job", "acquire late"));
+    assert_eq!(without_grant.stdout, "");
+    assert_mentions(without_grant.stderr, &["cannot acquire late", "nodeplug.local/not-acquired=late"]);
     podman.shell("$nodeplug release job").succeeds();
     podman.host.holds_nothing();
 }
@@ -132,4 +135,13 @@ fn a_user_may_use_the_grants_of_root_and_not_those_of_another_user() {
     let refused = start();
     assert_eq!(refused.stdout, "");
     assert_mentions(refused.stderr, &["the grant job belongs to 60001"]);
+}
+
+#[test]
+fn the_status_says_when_runtimes_cannot_find_the_hook() {
+    let mut host = open_host();
+    let hook = host.program.clone();
+    host.program = host.scratch("moved");
+    fs::rename(&hook, &host.program).unwrap();
+    assert_mentions(host.text(&["status"]), &[hook.to_str().unwrap(), "no container can start"]);
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args};
 
-use super::values::{duration_or_zero, grant_name};
+use super::values::{duration_or_zero, grant_name, time_to_wait};
 use super::{Query, RunDir};
 use crate::grants::{parse_count, parse_id};
 use crate::rpc::protos::control::DeviceRequest;
@@ -20,7 +20,7 @@ pub struct Request {
     #[arg(long, value_name = "RESOURCE=ID", value_parser = parse_id)]
     device_id: Vec<DeviceRequest>,
     /// How long to wait for devices, their plugin or the daemon; 24h if TIME is left out
-    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = duration_or_zero)]
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = time_to_wait)]
     #[arg(num_args = 0..=1, default_missing_value = "24h")]
     pub wait: Duration,
 }

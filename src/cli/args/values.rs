@@ -8,6 +8,7 @@ use glob::Pattern;
 use nix::unistd::Group;
 use rustix::process::Gid;
 
+use crate::cdi::grant_behind;
 use crate::devices::check_resource_name;
 use crate::grants::check_grant_name;
 
@@ -47,8 +48,17 @@ pub fn device_glob(text: &str) -> Result<Pattern, String> {
     Pattern::new(text).map_err(|cause| cause.to_string())
 }
 
+/// The CDI name that `acquire` printed will do too.
 pub fn grant_name(text: &str) -> Result<String, String> {
-    check_grant_name(text).map(|()| text.to_owned())
+    let name = grant_behind(text).unwrap_or(text);
+    check_grant_name(name).map(|()| name.to_owned())
+}
+
+/// A bare `--wait` takes the next word for its value.
+pub fn time_to_wait(text: &str) -> Result<Duration, String> {
+    let is_word = text.starts_with(char::is_alphabetic);
+    let advice = if is_word { ". If that is the grant's name, put it before --wait" } else { "" };
+    duration_or_zero(text).map_err(|error| error + advice)
 }
 
 pub fn group(text: &str) -> Result<Gid, String> {

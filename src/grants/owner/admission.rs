@@ -1,23 +1,17 @@
 //! The queue of requests: which is met, which waits and which is refused.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
-use crossbeam_channel::bounded;
-
-use super::entry::{Entry, Fault, Task};
-use super::orders::cannot_follow;
-use super::{Message, Owner};
-use crate::grants::job::Question;
-use crate::grants::part::{DevicePart, Part};
+use super::Owner;
+use super::entry::{Entry, Fault};
 use crate::grants::process::{Process, Running};
-use crate::grants::record::{Grant, Phase, User};
+use crate::grants::record::User;
 use crate::grants::turns::{Cause, Promises, Shortage};
 use crate::grants::wants::Wants;
 use crate::grants::{Acquired, Reply};
 use crate::rpc::{Caller, Code, Service, Status};
-use crate::threads::{Cancel, tell};
+use crate::threads::tell;
 use crate::timestamp::Timestamp;
 use crate::views::GrantState;
 
@@ -90,6 +84,7 @@ impl Owner {
         for mut request in
             std::mem::take(&mut self.queue).into_iter().filter(|request| !request.is_abandoned())
         {
+            let choices_end = self.end_slow_choices(&request.wants, now);
             let ahead = first_of_name.get(&request.name).map(|&position| &waiting[position]);
             request.obstacle = match self.judge(&request, ahead, &promises, now) {
                 Verdict::Wait(obstacle) => obstacle,
@@ -117,14 +112,24 @@ impl Owner {
                 }
                 (due, clients) = (Some(deadline), clients + 1);
             }
-            self.queue_due = self.queue_due.into_iter().chain(due).min();
+            self.queue_due = self.queue_due.into_iter().chain(due).chain(choices_end).min();
             if matches!(request.obstacle, Obstacle::Shortage(_)) {
-                promises.add(&request.wants, &self.stocks);
+                promises.add(&request.wants, &self.stocks, &self.standing);
             }
             first_of_name.entry(request.name.clone()).or_insert(waiting.len());
             waiting.push_back(request);
         }
         self.queue = waiting;
+    }
+
+    /// Returns when the next of the choices that `wants` must still wait for ends.
+    fn end_slow_choices(&mut self, wants: &Wants, now: Instant) -> Option<Instant> {
+        let end = |resource| {
+            let chooser = &mut self.stocks.get_mut(resource)?.chooser;
+            chooser.take_if(|chooser| chooser.until <= now);
+            Some(chooser.as_ref()?.until)
+        };
+        wants.devices.keys().filter_map(end).min()
     }
 
     /// `ahead` is an earlier request for the same name.
@@ -202,8 +207,12 @@ impl Owner {
                 format!("{MAX_WAITING} requests are waiting already; try again later. {reason}")
             }
             _ if !client.wait.is_zero() => format!("gave up waiting: {reason}"),
-            Obstacle::Shortage(Shortage { cause: Cause::TooFew { .. }, .. }) => {
-                format!("{reason}; ask for fewer, release a grant, or add --wait")
+            Obstacle::Shortage(Shortage { cause: Cause::TooFew { needed, .. }, resource }) => {
+                let has_enough = *needed <= self.stocks[resource].healthy();
+                format!(
+                    "{reason}; ask for fewer{}",
+                    if has_enough { ", release a grant, or add --wait" } else { "" }
+                )
             }
             _ => reason,
         }
@@ -222,91 +231,5 @@ impl Owner {
                 None => format!("the name is taken by {}; release that", self.describe_holder(&request.name)),
             },
         }
-    }
-
-    /// Books our own choice of devices, so that nothing can take them while the plugins are called.
-    fn admit(&mut self, mut request: Request, promises: &Promises) {
-        let (mut parts, mut questions) = (Vec::new(), Vec::new());
-        for (resource, want) in &request.wants.devices {
-            let stock = self.stocks.entry(resource.clone()).or_default();
-            let options = self.allocators.get(resource).map(|plugin| plugin.options);
-            let asks =
-                want.count > 0 && options.is_some_and(|options| options.get_preferred_allocation_available);
-            // Devices that standing grants name are taken last, so the order of their lines does not matter.
-            let named =
-                self.standing.values().filter_map(|wants| wants.devices.get(resource)).flat_map(|it| &it.ids);
-            let mut spared = promises.ids(resource).clone();
-            spared.extend(named.filter(|id| stock.is_free(id) && !want.ids.contains(*id)).cloned());
-            let can_spare = spared.len() + want.total() <= stock.free();
-            let choice = stock.choose(want, if can_spare { &spared } else { promises.ids(resource) }, asks);
-            let held = choice.ids.into_iter().map(|id| (id.clone(), stock.numa_nodes(&id))).collect();
-            parts.push(Part::Devices(DevicePart { resource: resource.clone(), held, ..Default::default() }));
-            questions
-                .extend(asks.then(|| Question { resource: resource.clone(), candidates: choice.candidates }));
-        }
-        let mut entry = Entry::new(Grant {
-            name: request.name.clone(),
-            id: fastrand::u64(1..),
-            phase: Phase::Acquiring,
-            user: request.user.clone(),
-            standing: request.client.is_none(),
-            acquired: Timestamp::now(),
-            wants: request.wants.clone(),
-            parts,
-            boot: self.workshop.boot.clone(),
-            command: request.command(),
-            containers: Vec::new(),
-        });
-        if let Some(command) = request.client.as_mut().and_then(|client| client.command.take())
-            && let Err(cause) = entry.follow(command, &self.exits)
-        {
-            return request.answer(Err(cannot_follow(&cause)));
-        }
-        assert!(self.book(&entry.grant), "a device that was chosen as free has a holder");
-        for question in &questions {
-            self.stocks.entry(question.resource.clone()).or_default().chooser = Some(request.name.clone());
-        }
-
-        let (name, inbox) = (request.name.clone(), self.inbox.clone());
-        let caller = request.client.as_ref().map(|client| client.caller.clone());
-        let (wanted, cancel) = Cancel::pair();
-        self.grants.insert(name.clone(), entry);
-        self.launch(&name, Task::Acquire(Box::new(request), Some(wanted)), cancel, move |job| {
-            let grant = job.grant.name.clone();
-            let settle = |resource: &str, ids| {
-                let (reply, held) = bounded(1);
-                tell(
-                    &inbox,
-                    Message::Preferred { grant: grant.clone(), resource: resource.to_owned(), ids, reply },
-                );
-                held.recv().context("internal error: the devices are no longer booked")
-            };
-            job.acquire(questions, &settle, caller.as_ref())
-        });
-    }
-
-    /// Swaps our choice for the `preferred` candidates, as far as they are still free.
-    pub(super) fn settle_choice(
-        &mut self,
-        grant: &str,
-        resource: &str,
-        preferred: Vec<String>,
-    ) -> Option<BTreeMap<String, Vec<i64>>> {
-        let (stock, record) = (self.stocks.get_mut(resource)?, &mut self.grants.get_mut(grant)?.grant);
-        let mut chosen: BTreeSet<_> = record.wants.devices.get(resource)?.ids.clone();
-        let part = record.devices_of(resource)?;
-        let ours = std::mem::take(&mut part.held);
-        ours.keys().for_each(|id| stock.give_back(id, grant));
-        for id in preferred.into_iter().filter(|id| stock.is_free(id)).chain(ours.keys().cloned()) {
-            if chosen.len() < ours.len() {
-                chosen.insert(id);
-            }
-        }
-        for id in chosen {
-            stock.take(&id, grant);
-            part.held.insert(id.clone(), stock.numa_nodes(&id));
-        }
-        stock.chooser = None;
-        Some(part.held.clone())
     }
 }

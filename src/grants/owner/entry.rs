@@ -12,13 +12,12 @@ use crate::text::listed;
 use crate::threads::CancelOnDrop;
 use crate::views::GrantState;
 
-/// Who waits for the job in flight.
+/// Who waits for the job in flight. Dropping a `CancelOnDrop` cancels the job's calls.
 pub enum Task {
-    /// Dropping the second field cancels the job's calls.
     Acquire(Box<Request>, Option<CancelOnDrop>),
-    Start(Reply<()>),
+    Start(Reply<()>, Option<CancelOnDrop>),
     Release(Reply<Option<String>>),
-    Upkeep,
+    Upkeep(Upkeep, Option<CancelOnDrop>),
 }
 
 /// Work that nobody has to ask for.
@@ -41,8 +40,10 @@ pub struct Entry {
     /// As of the latest job that ended.
     pub grant: Grant,
     pub spec: Option<Spec>,
-    /// Its file is missing, or a vendor's spec has changed.
+    /// Its file is missing, or a file that it draws on has changed.
     pub spec_is_stale: bool,
+    /// Since it was last prepared. The device may return as another file, and leave its own to another device.
+    pub lost_a_device: bool,
     pub running: HashMap<Process, Running>,
     pub task: Option<Task>,
     pub orders: VecDeque<Order>,
@@ -53,8 +54,9 @@ pub struct Entry {
 
 impl Entry {
     pub fn new(grant: Grant) -> Self {
-        let (spec, spec_is_stale, running, task, orders, fault, announced) = Default::default();
-        Self { grant, spec, spec_is_stale, running, task, orders, fault, announced }
+        let (spec, spec_is_stale, lost_a_device, running, task, orders, fault, announced) =
+            Default::default();
+        Self { grant, spec, spec_is_stale, lost_a_device, running, task, orders, fault, announced }
     }
 
     pub fn follow(&mut self, process: Running, exits: &Exits) -> std::io::Result<()> {
@@ -70,13 +72,22 @@ impl Entry {
         (self.grant, self.spec) = (grant, spec);
     }
 
+    /// Cancels the calls to plugins of the job in flight.
+    pub fn cancel_calls(&mut self) {
+        if let Some(Task::Acquire(_, wanted) | Task::Start(_, wanted) | Task::Upkeep(_, wanted)) =
+            &mut self.task
+        {
+            *wanted = None;
+        }
+    }
+
     pub fn state(&self) -> GrantState {
         let is_disowned = self.grant.command.is_some_and(|command| !self.running.contains_key(&command));
         match (self.grant.phase, &self.task) {
             (Phase::Acquiring, Some(Task::Acquire(..))) => GrantState::Preparing,
             (Phase::Acquiring | Phase::Released, _) | (_, Some(Task::Release(_))) => GrantState::Releasing,
             (Phase::Held, _) if is_disowned => GrantState::Releasing,
-            (Phase::Held, _) if self.spec.is_some() => GrantState::Ready,
+            (Phase::Held, _) if self.spec.is_some() && !self.lost_a_device => GrantState::Ready,
             (Phase::Held, _) => GrantState::Preparing,
         }
     }
@@ -90,7 +101,7 @@ impl Entry {
         match (self.state(), self.grant.phase) {
             (GrantState::Releasing, Phase::Held) => Some(Upkeep::Release),
             (GrantState::Releasing, _) => self.running.is_empty().then_some(Upkeep::TearDown),
-            _ if self.grant.boot != boot => Some(Upkeep::PrepareAgain),
+            _ if self.grant.boot != boot || self.lost_a_device => Some(Upkeep::PrepareAgain),
             _ => (self.spec.is_none() || self.spec_is_stale).then_some(Upkeep::WriteSpec),
         }
     }

@@ -4,13 +4,15 @@
 //! reported. A grant has at most one job in flight, and only that job changes its record, spec and parts.
 
 mod admission;
+mod booking;
 mod entry;
 mod orders;
 mod recovery;
 mod report;
+mod survey;
 mod upkeep;
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io;
 use std::sync::Arc;
 use std::time::Instant;
@@ -26,8 +28,9 @@ use super::{Holders, Surroundings};
 use crate::cdi::Catalog;
 use crate::devices::{Allocator, Update};
 use crate::threads::{JobFailed, tell};
-use crate::views::GrantView;
+use crate::views::{GrantView, Health};
 use entry::Entry;
+use survey::Survey;
 
 pub use admission::{Client, Request};
 pub use orders::Order;
@@ -37,15 +40,9 @@ pub enum Message {
     Order(String, Order),
     List(Option<String>, Sender<Vec<GrantView>>),
     Holders(Sender<Holders>),
-    Preferred {
-        grant: String,
-        resource: String,
-        ids: Vec<String>,
-        reply: Sender<BTreeMap<String, Vec<i64>>>,
-    },
+    Preferred { grant: String, resource: String, ids: Vec<String>, reply: Sender<BTreeMap<String, Vec<i64>>> },
     Done(String, Result<(Box<Job>, anyhow::Result<()>), JobFailed>),
-    /// The vendors' specs, if any grant draws on them, and the grants that have a spec.
-    Surveyed(Result<(Option<Arc<Catalog>>, HashSet<String>), JobFailed>),
+    Surveyed(Option<Survey>),
     ProcessEnded,
 }
 
@@ -134,10 +131,7 @@ impl Owner {
                 self.settle_choice(&grant, &resource, ids).into_iter().for_each(|held| tell(&reply, held));
             }
             Message::Done(name, report) => self.finish(&name, report),
-            Message::Surveyed(survey) => {
-                self.is_surveying = false;
-                survey.into_iter().for_each(|(catalog, written)| self.note_survey(catalog, &written));
-            }
+            Message::Surveyed(survey) => self.finish_survey(survey),
             Message::ProcessEnded => self.awaits_exit = false,
         }
     }
@@ -166,6 +160,7 @@ impl Owner {
         }
         if stock.update(resource) && !is_remembered {
             for grant in stock.shares().keys().cloned().collect::<Vec<_>>() {
+                self.note_absence(&grant);
                 self.announce_health(&grant);
                 self.advance(&grant);
             }
@@ -177,6 +172,17 @@ impl Owner {
         {
             self.stocks.remove(&name);
         }
+    }
+
+    fn note_absence(&mut self, name: &str) {
+        let Some(entry) = self.grants.get(name) else { return };
+        if entry.grant.devices().any(|(resource, id)| self.health(resource, id) == Health::Missing) {
+            self.grants.entry(name.to_owned()).and_modify(|entry| entry.lost_a_device = true);
+        }
+    }
+
+    fn health(&self, resource: &str, id: &str) -> Health {
+        self.stocks.get(resource).map_or(Health::Unknown, |stock| stock.health(id))
     }
 
     /// Returns false if another grant holds one of its devices.
@@ -195,7 +201,7 @@ impl Owner {
             let Some(stock) = self.stocks.get_mut(resource) else { continue };
             let held = grant.devices().filter(|(of, _)| *of == resource);
             held.for_each(|(_, id)| stock.give_back(id, &grant.name));
-            stock.chooser.take_if(|chooser| *chooser == grant.name);
+            stock.chooser.take_if(|chooser| chooser.grant == grant.name);
             if stock.holders().is_empty() {
                 self.around.devices.keep(resource, false);
             }

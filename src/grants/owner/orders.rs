@@ -2,7 +2,6 @@
 
 use super::Owner;
 use super::entry::{Entry, Task};
-use crate::devices::no_plugin;
 use crate::grants::Reply;
 use crate::grants::process::Running;
 use crate::grants::record::{Container, User};
@@ -42,9 +41,18 @@ impl Owner {
                 return tell(reply, Err(refusal));
             }
             let had_requests = self.withdraw_requests(name, *uid);
-            match self.grants.get_mut(name).map(|entry| &mut entry.task) {
-                Some(Some(Task::Acquire(_, wanted))) => *wanted = None,
-                Some(_) => {}
+            match self.grants.get_mut(name) {
+                // So that a release never waits for a plugin.
+                Some(entry) => {
+                    entry.cancel_calls();
+                    entry.orders.retain(|order| match order {
+                        Order::Start { reply, .. } => {
+                            tell(reply, Err(released(name)));
+                            false
+                        }
+                        Order::Release { .. } => true,
+                    });
+                }
                 None if had_requests => return tell(reply, Ok(None)),
                 None => {}
             }
@@ -104,7 +112,11 @@ impl Owner {
                     job.release(is_in_use, force)
                 });
             }
+            Order::Start { process, reply, .. } if process.has_ended() => {
+                tell(&reply, Err(Status::new(Code::CANCELLED, "the container has ended")));
+            }
             Order::Start { uid, grant_id, id, process, reply } => {
+                let (wanted, cancel) = Cancel::pair();
                 let container = Container { id, process: process.process };
                 let followed = self.check_start(entry, uid, grant_id).and_then(|()| {
                     self.grants
@@ -113,7 +125,7 @@ impl Owner {
                         .map_err(|cause| cannot_follow(&cause))
                 });
                 match followed {
-                    Ok(()) => self.launch(name, Task::Start(reply), Cancel::never(), |job| {
+                    Ok(()) => self.launch(name, Task::Start(reply, Some(wanted)), cancel, |job| {
                         job.start_container(container)
                     }),
                     Err(refusal) => tell(&reply, Err(refusal)),
@@ -126,16 +138,20 @@ impl Owner {
         let (grant, name) = (&entry.grant, &entry.grant.name);
         // What an administrator acquired is for all who may use the control socket.
         let is_shared = grant.user.uid == 0 || grant.user.uid == self.daemon_user.uid;
-        let mut parts = grant.parts.iter().filter_map(|part| part.devices());
         let (code, error) = if !is_shared && !may_release(uid, &grant.user) {
             (
                 Code::PERMISSION_DENIED,
                 format!("the grant {name} belongs to {}; acquire one of your own", grant.user.name),
             )
         } else if entry.state() == GrantState::Releasing {
-            (Code::FAILED_PRECONDITION, format!("the grant {name} has been released; acquire it again"))
+            return Err(released(name));
         } else if let Some(reason) = self.reason_not_ready(entry) {
-            (Code::FAILED_PRECONDITION, format!("the grant {name} is not ready: {reason}"))
+            // The hook tries again after ABORTED, since plugins take some seconds to return after a restart.
+            let may_pass = entry.state() == GrantState::Ready && self.absent_starter(grant).is_some();
+            (
+                if may_pass { Code::ABORTED } else { Code::FAILED_PRECONDITION },
+                format!("the grant {name} is not ready: {reason}"),
+            )
         } else if grant.id != grant_id {
             (
                 Code::FAILED_PRECONDITION,
@@ -146,14 +162,6 @@ impl Owner {
                 Code::RESOURCE_EXHAUSTED,
                 format!("{MAX_CONTAINERS} containers run with the grant {name}; stop some"),
             )
-        } else if let Some(part) =
-            parts.find(|part| part.pre_start && !self.allocators.contains_key(&part.resource))
-        {
-            // The hook tries again after this code, since plugins take some seconds to return after a restart.
-            (
-                Code::ABORTED,
-                format!("the grant {name} needs PreStartContainer, and {}", no_plugin(&part.resource)),
-            )
         } else {
             return Ok(());
         };
@@ -163,6 +171,10 @@ impl Owner {
 
 fn may_release(uid: u32, owner: &User) -> bool {
     uid == 0 || uid == owner.uid
+}
+
+pub fn released(name: &str) -> Status {
+    Status::new(Code::FAILED_PRECONDITION, format!("the grant {name} has been released; acquire it again"))
 }
 
 pub fn released_early(name: &str) -> Status {

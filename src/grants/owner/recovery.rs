@@ -41,7 +41,7 @@ impl Owner {
                 .get(name)
                 .is_some_and(|entry| entry.grant.standing && entry.grant.phase == Phase::Held)
             {
-                self.request_standing(name);
+                self.queue.extend(self.standing_request(name));
             }
         }
         Ok(())
@@ -78,15 +78,8 @@ impl Owner {
         Ok(())
     }
 
-    /// Does nothing unless the flags declare a grant of this name.
-    pub(super) fn request_standing(&mut self, name: &str) {
-        if let Some(wants) = self.standing.get(name) {
-            self.queue.push_back(Request::new(
-                name.to_owned(),
-                wants.clone(),
-                self.daemon_user.clone(),
-                None,
-            ));
-        }
+    /// `None` unless the flags declare a grant of this name.
+    pub(super) fn standing_request(&self, name: &str) -> Option<Request> {
+        Some(Request::new(name.to_owned(), self.standing.get(name)?.clone(), self.daemon_user.clone(), None))
     }
 }

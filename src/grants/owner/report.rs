@@ -45,7 +45,7 @@ impl Owner {
         let running =
             grant.containers.iter().filter(|container| entry.running.contains_key(&container.process));
         GrantView {
-            state,
+            state: if state == GrantState::Ready && lack.is_some() { GrantState::Preparing } else { state },
             standing: grant.standing,
             reason: self.reason_not_ready(entry),
             error: fault.or_else(|| lack.clone()).or_else(|| self.trouble(grant)),
@@ -78,7 +78,12 @@ impl Owner {
     pub(super) fn reason_not_ready(&self, entry: &Entry) -> Option<String> {
         let fault = entry.fault.as_ref().map(|fault| fault.error.clone());
         match entry.state() {
-            GrantState::Ready => entry.spec.as_ref()?.lack.clone(),
+            GrantState::Ready => entry.spec.as_ref()?.lack.clone().or_else(|| {
+                Some(format!(
+                    "it needs PreStartContainer, and {}",
+                    no_plugin(self.absent_starter(&entry.grant)?)
+                ))
+            }),
             GrantState::Releasing if !entry.running.is_empty() => {
                 Some(format!("it is released, and still in use by {}", entry.users()))
             }
@@ -97,8 +102,10 @@ impl Owner {
         }
     }
 
-    fn health(&self, resource: &str, id: &str) -> Health {
-        self.stocks.get(resource).map_or(Health::Unknown, |stock| stock.health(id))
+    /// The resource, if any, whose plugin is away and has asked for PreStartContainer.
+    pub(super) fn absent_starter<'a>(&self, grant: &'a Grant) -> Option<&'a String> {
+        let starters = grant.parts.iter().filter_map(|part| part.devices()).filter(|part| part.pre_start);
+        starters.map(|part| &part.resource).find(|resource| !self.allocators.contains_key(*resource))
     }
 
     fn held<'a>(&'a self, grant: &'a Grant) -> impl Iterator<Item = HeldDevice> + 'a {

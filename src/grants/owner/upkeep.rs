@@ -1,15 +1,13 @@
 //! Starts each grant's next job, and takes in what jobs report.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
 use super::entry::{Entry, Fault, Task, Upkeep};
-use super::orders::released_early;
+use super::orders::{released, released_early};
 use super::{Message, Owner, Request};
-use crate::cdi::Catalog;
 use crate::events::Event;
 use crate::grants::job::Job;
 use crate::grants::part::Plugins;
@@ -41,7 +39,8 @@ impl Owner {
             Some(upkeep) => upkeep,
             None => return,
         };
-        self.launch(name, Task::Upkeep, Cancel::never(), move |job| match upkeep {
+        let (wanted, cancel) = Cancel::pair();
+        self.launch(name, Task::Upkeep(upkeep, Some(wanted)), cancel, move |job| match upkeep {
             Upkeep::Release => job.release(is_in_use, false),
             Upkeep::TearDown => job.tear_down(),
             Upkeep::PrepareAgain => job.prepare_again(),
@@ -72,7 +71,7 @@ impl Owner {
     ) {
         let mut job = Box::new(self.job(&self.grants[name], cancel));
         if let Some(entry) = self.grants.get_mut(name) {
-            entry.spec_is_stale &= !matches!(task, Task::Upkeep);
+            entry.spec_is_stale &= !matches!(task, Task::Upkeep(..));
             entry.task = Some(task);
         }
         let (name, inbox) = (name.to_owned(), self.inbox.clone());
@@ -93,12 +92,17 @@ impl Owner {
             }
             Err(cause) => (false, Err(cause.to_string())),
         };
+        if matches!(task, Task::Upkeep(Upkeep::PrepareAgain, _)) && result.is_ok() {
+            entry.lost_a_device = false;
+        }
+        self.note_absence(name);
         let removed = if is_gone { self.remove(name) } else { None };
 
         let failed = |error| Status::new(Code::FAILED_PRECONDITION, error);
         match task {
             Task::Acquire(request, wanted) => self.finish_acquire(*request, wanted.is_some(), result),
-            Task::Start(reply) => tell(&reply, result.map_err(failed)),
+            Task::Start(reply, Some(_)) => tell(&reply, result.map_err(failed)),
+            Task::Start(reply, None) => tell(&reply, Err(released(name))),
             Task::Release(reply) => {
                 let notice = |entry: &Entry| {
                     let users = Some(entry.users()).filter(|users| !users.is_empty())?;
@@ -106,7 +110,8 @@ impl Owner {
                 };
                 tell(&reply, result.map(|()| self.grants.get(name).and_then(notice)).map_err(failed));
             }
-            Task::Upkeep => {
+            Task::Upkeep(_, None) => {}
+            Task::Upkeep(..) => {
                 if let Some(earlier) = self.grants.get_mut(name).map(|entry| entry.fault.take()) {
                     let fault = result.err().map(|error| self.fault(name, error, earlier));
                     self.grants.entry(name.to_owned()).and_modify(|entry| entry.fault = fault);
@@ -157,7 +162,8 @@ impl Owner {
         if entry.grant.phase != Phase::Acquiring {
             self.around.events.emit(Event::GrantReleased(self.summary(&entry.grant)));
             if !self.queue.iter().any(|request| request.name == name && request.client.is_none()) {
-                self.request_standing(name);
+                // Ahead of the requests that wait for its devices.
+                self.standing_request(name).into_iter().for_each(|request| self.queue.push_front(request));
             }
         }
         Some(entry)
@@ -184,46 +190,17 @@ impl Owner {
         }
     }
 
-    /// Retries, gives up on calls that nobody waits for, and looks for changes in the CDI directories.
+    /// Retries, gives up on calls that nobody waits for, and looks for changes in the files behind the specs.
     pub(super) fn tick(&mut self) {
         self.note_exits();
-        let (mut faulty, mut draws_on_vendors) = (Vec::new(), false);
+        let mut faulty = Vec::new();
         for (name, entry) in &mut self.grants {
-            if let Some(Task::Acquire(request, wanted)) = &mut entry.task {
-                wanted.take_if(|_| request.is_abandoned());
+            if matches!(&entry.task, Some(Task::Acquire(request, _)) if request.is_abandoned()) {
+                entry.cancel_calls();
             }
             faulty.extend(entry.fault.is_some().then(|| name.clone()));
-            draws_on_vendors |= entry.spec.as_ref().is_some_and(|spec| spec.catalog.is_some());
         }
         faulty.iter().for_each(|name| self.advance(name));
-
-        if !self.grants.is_empty() && !std::mem::replace(&mut self.is_surveying, true) {
-            let (workshop, catalog, inbox) =
-                (self.workshop.clone(), self.catalog.clone(), self.inbox.clone());
-            self.around.pool.run(
-                move || {
-                    (
-                        draws_on_vendors.then(|| catalog.refreshed(&workshop.vendor_dirs)),
-                        workshop.specs.grants(),
-                    )
-                },
-                move |survey| tell(&inbox, Message::Surveyed(survey)),
-            );
-        }
-    }
-
-    /// A spec that was written during the survey may be taken for stale, which costs one comparison.
-    pub(super) fn note_survey(&mut self, catalog: Option<Arc<Catalog>>, written: &HashSet<String>) {
-        let stamp = catalog.as_ref().map(|catalog| catalog.stamp);
-        self.catalog = catalog.unwrap_or_default();
-        let mut stale = Vec::new();
-        for (name, entry) in &mut self.grants {
-            let Some(spec) = &entry.spec else { continue };
-            if !written.contains(name) || spec.catalog.zip(stamp).is_some_and(|(then, now)| then != now) {
-                entry.spec_is_stale = true;
-                stale.push(name.clone());
-            }
-        }
-        stale.iter().for_each(|name| self.advance(name));
+        self.start_survey();
     }
 }

@@ -30,7 +30,7 @@ impl Run {
 
     #[track_caller]
     pub fn fails(&self, code: i32, mentioning: &[&str]) {
-        assert_eq!((self.code, &*self.stdout), (Some(code), ""), "{self:?}");
+        assert_eq!(self.code, Some(code), "{self:?}");
         assert_mentions(&self.stderr, mentioning);
     }
 }

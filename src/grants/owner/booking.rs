@@ -1,0 +1,114 @@
+//! Turns a request whose turn has come into a grant, and settles which devices it holds.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use crossbeam_channel::bounded;
+
+use super::entry::{Entry, Task};
+use super::orders::cannot_follow;
+use super::{Message, Owner, Request};
+use crate::grants::job::Question;
+use crate::grants::part::{DevicePart, Part};
+use crate::grants::record::{Grant, Phase};
+use crate::grants::stock::Chooser;
+use crate::grants::turns::Promises;
+use crate::threads::{Cancel, tell};
+use crate::timestamp::Timestamp;
+
+/// A plugin that is slower to say what it prefers may find those devices taken.
+const LONGEST_CHOICE: Duration = Duration::from_secs(1);
+
+impl Owner {
+    /// Books our own choice of devices, so that nothing can take them while the plugins are called.
+    pub(super) fn admit(&mut self, mut request: Request, promises: &Promises) {
+        let (mut parts, mut questions) = (Vec::new(), Vec::new());
+        for (resource, want) in &request.wants.devices {
+            let stock = self.stocks.entry(resource.clone()).or_default();
+            let options = self.allocators.get(resource).map(|plugin| plugin.options);
+            let asks =
+                want.count > 0 && options.is_some_and(|options| options.get_preferred_allocation_available);
+            // Devices that standing grants name are taken last, so the order of their lines does not matter.
+            let named =
+                self.standing.values().filter_map(|wants| wants.devices.get(resource)).flat_map(|it| &it.ids);
+            let mut spared = promises.ids(resource).clone();
+            for id in named.filter(|id| stock.is_free(id) && !want.ids.contains(*id)).collect::<BTreeSet<_>>()
+            {
+                if spared.len() + want.total() < stock.free() {
+                    spared.insert(id.clone());
+                }
+            }
+            let choice = stock.choose(want, &spared, asks);
+            let held = choice.ids.into_iter().map(|id| (id.clone(), stock.numa_nodes(&id))).collect();
+            parts.push(Part::Devices(DevicePart { resource: resource.clone(), held, ..Default::default() }));
+            questions
+                .extend(asks.then(|| Question { resource: resource.clone(), candidates: choice.candidates }));
+        }
+        let mut entry = Entry::new(Grant {
+            name: request.name.clone(),
+            id: fastrand::u64(1..),
+            phase: Phase::Acquiring,
+            user: request.user.clone(),
+            standing: request.client.is_none(),
+            acquired: Timestamp::now(),
+            wants: request.wants.clone(),
+            parts,
+            boot: self.workshop.boot.clone(),
+            command: request.command(),
+            containers: Vec::new(),
+        });
+        if let Some(command) = request.client.as_mut().and_then(|client| client.command.take())
+            && let Err(cause) = entry.follow(command, &self.exits)
+        {
+            return request.answer(Err(cannot_follow(&cause)));
+        }
+        assert!(self.book(&entry.grant), "a device that was chosen as free has a holder");
+        for question in &questions {
+            self.stocks.entry(question.resource.clone()).or_default().chooser =
+                Some(Chooser { grant: request.name.clone(), until: Instant::now() + LONGEST_CHOICE });
+        }
+
+        let (name, inbox) = (request.name.clone(), self.inbox.clone());
+        let caller = request.client.as_ref().map(|client| client.caller.clone());
+        let (wanted, cancel) = Cancel::pair();
+        self.grants.insert(name.clone(), entry);
+        self.launch(&name, Task::Acquire(Box::new(request), Some(wanted)), cancel, move |job| {
+            let grant = job.grant.name.clone();
+            let settle = |resource: &str, ids| {
+                let (reply, held) = bounded(1);
+                tell(
+                    &inbox,
+                    Message::Preferred { grant: grant.clone(), resource: resource.to_owned(), ids, reply },
+                );
+                held.recv().context("internal error: the devices are no longer booked")
+            };
+            job.acquire(questions, &settle, caller.as_ref())
+        });
+    }
+
+    /// Swaps our choice for the `preferred` candidates, as far as they are still free.
+    pub(super) fn settle_choice(
+        &mut self,
+        grant: &str,
+        resource: &str,
+        preferred: Vec<String>,
+    ) -> Option<BTreeMap<String, Vec<i64>>> {
+        let (stock, record) = (self.stocks.get_mut(resource)?, &mut self.grants.get_mut(grant)?.grant);
+        let mut chosen: BTreeSet<_> = record.wants.devices.get(resource)?.ids.clone();
+        let part = record.devices_of(resource)?;
+        let ours = std::mem::take(&mut part.held);
+        ours.keys().for_each(|id| stock.give_back(id, grant));
+        for id in preferred.into_iter().filter(|id| stock.is_free(id)).chain(ours.keys().cloned()) {
+            if chosen.len() < ours.len() {
+                chosen.insert(id);
+            }
+        }
+        for id in chosen {
+            stock.take(&id, grant);
+            part.held.insert(id.clone(), stock.numa_nodes(&id));
+        }
+        stock.chooser.take_if(|chooser| chooser.grant == grant);
+        Some(part.held.clone())
+    }
+}

@@ -1,0 +1,55 @@
+//! Finds the specs that no longer fit the machine's files.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::{Message, Owner};
+use crate::cdi::Catalog;
+use crate::grants::allocation::LoosePath;
+use crate::threads::tell;
+
+pub struct Survey {
+    /// Unset unless a grant draws on vendors' specs.
+    catalog: Option<Arc<Catalog>>,
+    /// The grants that have a spec, in which each path still means the same file.
+    intact: HashSet<String>,
+}
+
+impl Owner {
+    /// Does nothing while another is under way.
+    pub(super) fn start_survey(&mut self) {
+        if self.grants.is_empty() || std::mem::replace(&mut self.is_surveying, true) {
+            return;
+        }
+        let specs = || self.grants.iter().filter_map(|(name, entry)| Some((name, entry.spec.as_ref()?)));
+        let catalog = specs().any(|(_, spec)| spec.catalog.is_some()).then(|| self.catalog.clone());
+        let loose = specs().filter(|(_, spec)| !spec.loose_paths.is_empty());
+        let loose: Vec<_> = loose.map(|(name, spec)| (name.clone(), spec.loose_paths.clone())).collect();
+        let (workshop, inbox) = (self.workshop.clone(), self.inbox.clone());
+        let look = move || {
+            let mut intact = workshop.specs.grants();
+            for (name, _) in loose.iter().filter(|(_, paths)| paths.iter().any(LoosePath::has_changed)) {
+                intact.remove(name);
+            }
+            Survey { catalog: catalog.map(|catalog| catalog.refreshed(&workshop.vendor_dirs)), intact }
+        };
+        self.around.pool.run(look, move |survey| tell(&inbox, Message::Surveyed(survey.ok())));
+    }
+
+    /// A spec that was written during the survey may be taken for stale, which costs one comparison.
+    pub(super) fn finish_survey(&mut self, survey: Option<Survey>) {
+        self.is_surveying = false;
+        let Some(Survey { catalog, intact }) = survey else { return };
+        let mut stale = Vec::new();
+        for (name, entry) in &mut self.grants {
+            let Some(spec) = &entry.spec else { continue };
+            let catalogs = spec.catalog.as_ref().zip(catalog.as_ref());
+            if !intact.contains(name) || catalogs.is_some_and(|(then, now)| then.stamp != now.stamp) {
+                entry.spec_is_stale = true;
+                stale.push(name.clone());
+            }
+        }
+        self.catalog = catalog.unwrap_or_default();
+        stale.iter().for_each(|name| self.advance(name));
+    }
+}
