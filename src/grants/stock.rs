@@ -23,6 +23,8 @@ pub struct Stock {
     holders: BTreeMap<String, String>,
     /// How many devices each grant holds.
     shares: BTreeMap<String, usize>,
+    /// The devices of standing grants, which no release will free.
+    kept: BTreeSet<String>,
     free: usize,
     /// Made on demand, so that a long list which keeps changing costs nothing until it is used.
     index: Option<FreeDevices>,
@@ -65,6 +67,12 @@ impl Stock {
         self.free
     }
 
+    /// Whether releases could ever satisfy `want`.
+    pub fn could_meet(&self, want: &Want) -> bool {
+        want.total() <= self.healthy().saturating_sub(self.kept.len()).max(self.free)
+            && want.ids.iter().all(|id| self.health(id) == Health::Healthy && !self.kept.contains(id))
+    }
+
     pub fn holders(&self) -> &BTreeMap<String, String> {
         &self.holders
     }
@@ -93,12 +101,13 @@ impl Stock {
     }
 
     /// Returns false, and changes nothing, if the device has a holder.
-    pub fn take(&mut self, id: &str, grant: &str) -> bool {
+    pub fn take(&mut self, id: &str, grant: &str, is_standing: bool) -> bool {
         if self.holders.contains_key(id) {
             return false;
         }
         self.holders.insert(id.to_owned(), grant.to_owned());
         *self.shares.entry(grant.to_owned()).or_default() += 1;
+        self.kept.extend(is_standing.then(|| id.to_owned()));
         self.count_as(id, false);
         true
     }
@@ -107,6 +116,7 @@ impl Stock {
     pub fn give_back(&mut self, id: &str, grant: &str) {
         if self.holders.get(id).is_some_and(|holder| holder == grant) {
             self.holders.remove(id);
+            self.kept.remove(id);
             if let Some((grant, share @ 2..)) = self.shares.remove_entry(grant) {
                 self.shares.insert(grant, share - 1);
             }
@@ -169,7 +179,7 @@ mod tests {
                 match step {
                     0 => drop(stock.update((!list.is_empty()).then(|| Resource::of_letters(&list)))),
                     1 => stock.give_back(&id, &grant),
-                    _ => drop(stock.take(&id, &grant)),
+                    _ => drop(stock.take(&id, &grant, false)),
                 }
                 let free: Vec<_> = ["a", "b", "c", "d"].into_iter().filter(|id| stock.is_free(id)).collect();
                 let all = Want { count: stock.free(), ids: BTreeSet::new() };

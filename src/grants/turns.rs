@@ -66,16 +66,10 @@ impl Promises {
         }
     }
 
-    /// Counts in a request that goes on waiting. The `standing` grants never give their devices up.
-    pub fn add(&mut self, wants: &Wants, stocks: &Stocks, standing: &HashMap<String, Wants>) {
-        let is_possible = |want: &Want, stock: &Stock| {
-            let kept: usize = standing.keys().filter_map(|grant| stock.shares().get(grant)).sum();
-            let is_kept = |id| stock.holders().get(id).is_some_and(|grant| standing.contains_key(grant));
-            want.total() <= stock.healthy().saturating_sub(kept).max(stock.free())
-                && want.ids.iter().all(|id| stock.health(id) == Health::Healthy && !is_kept(id))
-        };
+    /// Counts in a request that goes on waiting.
+    pub fn add(&mut self, wants: &Wants, stocks: &Stocks) {
         let possible = wants.devices.iter().map(|(resource, want)| {
-            Some((resource, want, stocks.get(resource).filter(|stock| is_possible(want, stock))?))
+            Some((resource, want, stocks.get(resource).filter(|stock| stock.could_meet(want))?))
         });
         for (resource, want, stock) in possible.collect::<Option<Vec<_>>>().unwrap_or_default() {
             let promise = self.0.entry(resource.clone()).or_default();
@@ -144,7 +138,7 @@ mod tests {
         let mut stocks = Stocks::new();
         let stock = stocks.entry("x/gpu".to_owned()).or_default();
         stock.update(Some(Resource::of_letters("abcdE")));
-        stock.take("a", "job");
+        stock.take("a", "job", false);
         let wants = |text: &str| parse_standing(&format!("g,{text}")).unwrap().1;
         let cases: [(&[&str], &str, &str); 13] = [
             (&[], "device=x/gpu=3", ""),
@@ -171,7 +165,7 @@ mod tests {
         ];
         for (ahead, request, want) in cases {
             let mut promises = Promises::default();
-            ahead.iter().for_each(|waiting| promises.add(&wants(waiting), &stocks, &HashMap::new()));
+            ahead.iter().for_each(|waiting| promises.add(&wants(waiting), &stocks));
             let got =
                 promises.shortage(&wants(request), &stocks).map(|it| it.explain(&stocks, str::to_owned));
             assert!(

@@ -114,7 +114,7 @@ impl Owner {
             }
             self.queue_due = self.queue_due.into_iter().chain(due).chain(choices_end).min();
             if matches!(request.obstacle, Obstacle::Shortage(_)) {
-                promises.add(&request.wants, &self.stocks, &self.standing);
+                promises.add(&request.wants, &self.stocks);
             }
             first_of_name.entry(request.name.clone()).or_insert(waiting.len());
             waiting.push_back(request);

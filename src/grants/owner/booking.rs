@@ -30,11 +30,9 @@ impl Owner {
             let asks =
                 want.count > 0 && options.is_some_and(|options| options.get_preferred_allocation_available);
             // Devices that standing grants name are taken last, so the order of their lines does not matter.
-            let named =
-                self.standing.values().filter_map(|wants| wants.devices.get(resource)).flat_map(|it| &it.ids);
             let mut spared = promises.ids(resource).clone();
-            for id in named.filter(|id| stock.is_free(id) && !want.ids.contains(*id)).collect::<BTreeSet<_>>()
-            {
+            let named = self.named.get(resource).into_iter().flatten().filter(|_| want.count > 0);
+            for id in named.filter(|id| stock.is_free(id) && !want.ids.contains(*id)) {
                 if spared.len() + want.total() < stock.free() {
                     spared.insert(id.clone());
                 }
@@ -96,6 +94,7 @@ impl Owner {
     ) -> Option<BTreeMap<String, Vec<i64>>> {
         let (stock, record) = (self.stocks.get_mut(resource)?, &mut self.grants.get_mut(grant)?.grant);
         let mut chosen: BTreeSet<_> = record.wants.devices.get(resource)?.ids.clone();
+        let is_standing = record.standing;
         let part = record.devices_of(resource)?;
         let ours = std::mem::take(&mut part.held);
         ours.keys().for_each(|id| stock.give_back(id, grant));
@@ -105,7 +104,7 @@ impl Owner {
             }
         }
         for id in chosen {
-            stock.take(&id, grant);
+            stock.take(&id, grant, is_standing);
             part.held.insert(id.clone(), stock.numa_nodes(&id));
         }
         stock.chooser.take_if(|chooser| chooser.grant == grant);

@@ -12,7 +12,7 @@ mod report;
 mod survey;
 mod upkeep;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::io;
 use std::sync::Arc;
 use std::time::Instant;
@@ -55,6 +55,8 @@ pub struct Owner {
     /// When a request in the queue next runs out of time or may be tried again.
     queue_due: Option<Instant>,
     standing: HashMap<String, Wants>,
+    /// By resource, the devices that standing grants name.
+    named: HashMap<String, BTreeSet<String>>,
     /// Standing grants belong to this user.
     daemon_user: User,
     catalog: Arc<Catalog>,
@@ -70,7 +72,7 @@ pub struct Owner {
 
 impl Owner {
     pub fn new(workshop: Arc<Workshop>, around: Surroundings, inbox: Sender<Message>) -> io::Result<Self> {
-        let (grants, stocks, allocators, queue, standing, catalog) = Default::default();
+        let (grants, stocks, allocators, queue, standing, named, catalog) = Default::default();
         Ok(Self {
             grants,
             stocks,
@@ -78,6 +80,7 @@ impl Owner {
             queue,
             queue_due: None,
             standing,
+            named,
             daemon_user: User::look_up(rustix::process::geteuid().as_raw()),
             catalog,
             exits: Exits::new()?,
@@ -192,7 +195,7 @@ impl Owner {
             if stock.holders().is_empty() {
                 self.around.devices.keep(resource, true);
             }
-            stock.take(id, &grant.name)
+            stock.take(id, &grant.name, grant.standing)
         })
     }
 

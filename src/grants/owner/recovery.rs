@@ -14,6 +14,9 @@ impl Owner {
     /// It may block, since the owner's thread has not started. Of two `standing` with one name, the later wins.
     pub fn recover(&mut self, stored: Contents<Grant>, standing: &[(String, Wants)]) -> Result<()> {
         self.standing = standing.iter().cloned().collect();
+        for (resource, want) in self.standing.values().flat_map(|wants| &wants.devices) {
+            self.named.entry(resource.clone()).or_default().extend(want.ids.iter().cloned());
+        }
         stored.grants.into_iter().try_for_each(|grant| self.take_up(grant))?;
         for name in stored.resources {
             self.stocks.entry(name.clone()).or_default();
