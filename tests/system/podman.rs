@@ -12,6 +12,8 @@ use crate::support::*;
 const DEVICE: &str = "--device=example.com/log=1";
 /// Any device would do that every machine has, and that no container gets unasked.
 const DEVICE_FILE: &str = "/dev/kmsg";
+const FILL_IMAGE: &str = "busybox=$(command -v busybox); install $busybox image/bin/
+    for library in $(ldd $busybox | grep -o '/[^ ]*'); do install -D $library image$library; done";
 const SHOW: &str = r#"echo "$NODEPLUG_DEVICES_EXAMPLE_COM_LOG"; busybox stat -c '%F %t:%T' /dev/kmsg"#;
 const SHOWN: &str = "/dev/kmsg\ncharacter special file 1:b\n";
 
@@ -34,7 +36,7 @@ impl Podman {
             chown(dir, Some(uid), Some(uid)).unwrap();
         }
         let podman = Self { _plugin: plugin, host, uid, home };
-        podman.shell("install \"$(command -v busybox)\" image/bin/").succeeds();
+        podman.shell(FILL_IMAGE).succeeds();
         symlink("busybox", podman.home.join("image/bin/sh")).unwrap();
         podman
     }
