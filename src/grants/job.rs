@@ -160,12 +160,11 @@ impl Job {
     /// A plugin may write its own spec during Allocate, so a new reply needs a `fresh_catalog`.
     fn write_spec_from(&mut self, fresh_catalog: bool) -> Result<()> {
         self.spec = None;
-        let replies = || self.grant.parts.iter().filter_map(Part::devices);
         let mut translation = Translation::default();
-        replies().for_each(|part| translation.add(&part.resource, &part.allocation));
+        self.grant.device_parts().for_each(|part| translation.add(&part.resource, &part.allocation));
         let Translation { mut edits, mut warnings, loose_paths, .. } = translation;
 
-        let names: Vec<_> = replies().flat_map(|part| part.allocation.cdi_names()).collect();
+        let names: Vec<_> = self.grant.device_parts().flat_map(|part| part.allocation.cdi_names()).collect();
         if fresh_catalog && !names.is_empty() {
             self.catalog = self.catalog.refreshed(&self.workshop.vendor_dirs);
         }

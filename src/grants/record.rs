@@ -57,12 +57,13 @@ pub struct Grant {
 }
 
 impl Grant {
+    pub fn device_parts(&self) -> impl DoubleEndedIterator<Item = &DevicePart> {
+        self.parts.iter().filter_map(Part::devices)
+    }
+
     /// Pairs of resource and device ID.
     pub fn devices(&self) -> impl Iterator<Item = (&String, &String)> {
-        self.parts
-            .iter()
-            .filter_map(Part::devices)
-            .flat_map(|part| part.held.keys().map(|id| (&part.resource, id)))
+        self.device_parts().flat_map(|part| part.held.keys().map(|id| (&part.resource, id)))
     }
 
     pub fn devices_of(&mut self, resource: &str) -> Option<&mut DevicePart> {

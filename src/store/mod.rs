@@ -5,7 +5,6 @@ mod schema;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -40,10 +39,9 @@ enum Message {
     Close(Sender<()>),
 }
 
-#[derive(Clone)]
 pub struct Store {
     inbox: Sender<Message>,
-    file: Arc<PathBuf>,
+    file: PathBuf,
     inode: u64,
 }
 
@@ -59,13 +57,13 @@ impl Store {
         let (inbox, messages) = unbounded();
         spawn_owner("store", move || commit_all(connection, &messages))
             .context("cannot start the store's thread")?;
-        Ok((Self { inbox, file: file.into(), inode }, contents))
+        Ok((Self { inbox, file, inode }, contents))
     }
 
     /// SQLite would go on writing to a file that the next start does not find.
     pub fn check_in_place(&self) -> Result<()> {
         ensure!(
-            fs::metadata(&*self.file).is_ok_and(|file| file.ino() == self.inode),
+            fs::metadata(&self.file).is_ok_and(|file| file.ino() == self.inode),
             "{} was moved or deleted; put it back. A restart without it forgets every grant",
             self.file.display()
         );

@@ -71,7 +71,9 @@ impl Request {
     }
 
     pub fn answer(&self, answer: Result<Acquired, Status>) {
-        self.client.iter().zip([answer]).for_each(|(client, answer)| tell(&client.reply, answer));
+        if let Some(client) = &self.client {
+            tell(&client.reply, answer);
+        }
     }
 }
 

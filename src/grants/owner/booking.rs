@@ -14,7 +14,7 @@ use crate::grants::part::{DevicePart, Part};
 use crate::grants::record::{Grant, Phase};
 use crate::grants::stock::Chooser;
 use crate::grants::turns::Promises;
-use crate::threads::{Cancel, tell};
+use crate::threads::tell;
 use crate::timestamp::Timestamp;
 
 /// A plugin that is slower to say what it prefers may find those devices taken.
@@ -69,9 +69,8 @@ impl Owner {
 
         let (name, inbox) = (request.name.clone(), self.inbox.clone());
         let caller = request.client.as_ref().map(|client| client.caller.clone());
-        let (wanted, cancel) = Cancel::pair();
         self.grants.insert(name.clone(), entry);
-        self.launch(&name, Task::Acquire(Box::new(request), Some(wanted)), cancel, move |job| {
+        self.launch(&name, Task::Acquire(Box::new(request)), move |job| {
             let grant = job.grant.name.clone();
             let settle = |resource: &str, ids| {
                 let (reply, held) = bounded(1);

@@ -7,17 +7,17 @@ use super::{Order, Request};
 use crate::grants::Reply;
 use crate::grants::job::Spec;
 use crate::grants::process::{Exits, Process, Running};
-use crate::grants::record::{Grant, Phase};
+use crate::grants::record::{Container, Grant, Phase};
 use crate::text::listed;
 use crate::threads::CancelOnDrop;
 use crate::views::GrantState;
 
-/// Who waits for the job in flight. Dropping a `CancelOnDrop` cancels the job's calls.
+/// Who waits for the job in flight.
 pub enum Task {
-    Acquire(Box<Request>, Option<CancelOnDrop>),
-    Start(Reply<()>, Option<CancelOnDrop>),
+    Acquire(Box<Request>),
+    Start(Reply<()>),
     Release(Reply<Option<String>>),
-    Upkeep(Upkeep, Option<CancelOnDrop>),
+    Upkeep(Upkeep),
 }
 
 /// Work that nobody has to ask for.
@@ -46,6 +46,8 @@ pub struct Entry {
     pub lost_a_device: bool,
     pub running: HashMap<Process, Running>,
     pub task: Option<Task>,
+    /// Unsetting it cancels the calls to plugins of the job in flight.
+    pub wanted: Option<CancelOnDrop>,
     pub orders: VecDeque<Order>,
     pub fault: Option<Fault>,
     /// What the latest event said is wrong with its devices.
@@ -54,9 +56,9 @@ pub struct Entry {
 
 impl Entry {
     pub fn new(grant: Grant) -> Self {
-        let (spec, spec_is_stale, lost_a_device, running, task, orders, fault, announced) =
+        let (spec, spec_is_stale, lost_a_device, running, task, wanted, orders, fault, announced) =
             Default::default();
-        Self { grant, spec, spec_is_stale, lost_a_device, running, task, orders, fault, announced }
+        Self { grant, spec, spec_is_stale, lost_a_device, running, task, wanted, orders, fault, announced }
     }
 
     pub fn follow(&mut self, process: Running, exits: &Exits) -> std::io::Result<()> {
@@ -72,17 +74,16 @@ impl Entry {
         (self.grant, self.spec) = (grant, spec);
     }
 
-    /// Cancels the calls to plugins of the job in flight.
-    pub fn cancel_calls(&mut self) {
-        if let Some(Task::Acquire(_, wanted) | Task::Start(_, wanted) | Task::Upkeep(_, wanted)) =
-            &mut self.task
-        {
-            *wanted = None;
-        }
+    pub fn running_command(&self) -> Option<Process> {
+        self.grant.command.filter(|command| self.running.contains_key(command))
+    }
+
+    pub fn running_containers(&self) -> impl Iterator<Item = &Container> {
+        self.grant.containers.iter().filter(|container| self.running.contains_key(&container.process))
     }
 
     pub fn state(&self) -> GrantState {
-        let is_disowned = self.grant.command.is_some_and(|command| !self.running.contains_key(&command));
+        let is_disowned = self.grant.command != self.running_command();
         match (self.grant.phase, &self.task) {
             (Phase::Acquiring, Some(Task::Acquire(..))) => GrantState::Preparing,
             (Phase::Acquiring | Phase::Released, _) | (_, Some(Task::Release(_))) => GrantState::Releasing,
@@ -108,18 +109,13 @@ impl Entry {
 
     /// Its record, less the containers that have ended.
     pub fn current(&self) -> Grant {
-        let mut grant = self.grant.clone();
-        grant.containers.retain(|container| self.running.contains_key(&container.process));
-        grant
+        Grant { containers: self.running_containers().cloned().collect(), ..self.grant.clone() }
     }
 
     /// What runs with it, in words.
     pub fn users(&self) -> String {
-        let command = self.grant.command.filter(|command| self.running.contains_key(command));
-        let containers = self.grant.containers.iter().filter(|it| self.running.contains_key(&it.process));
-        let command = command.map(|command| format!("process {}", command.pid));
-        listed(
-            command.into_iter().chain(containers.map(|container| format!("container {:.12}", container.id))),
-        )
+        let command = self.running_command().map(|command| format!("process {}", command.pid));
+        let containers = self.running_containers().map(|container| format!("container {:.12}", container.id));
+        listed(command.into_iter().chain(containers))
     }
 }

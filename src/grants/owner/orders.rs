@@ -6,7 +6,7 @@ use crate::grants::Reply;
 use crate::grants::process::Running;
 use crate::grants::record::{Container, User};
 use crate::rpc::{Code, Status};
-use crate::threads::{Cancel, tell};
+use crate::threads::tell;
 use crate::views::GrantState;
 
 const MAX_CONTAINERS: usize = 1024;
@@ -44,7 +44,7 @@ impl Owner {
             match self.grants.get_mut(name) {
                 // So that a release never waits for a plugin.
                 Some(entry) => {
-                    entry.cancel_calls();
+                    entry.wanted = None;
                     entry.orders.retain(|order| match order {
                         Order::Start { reply, .. } => {
                             tell(reply, Err(released(name)));
@@ -108,15 +108,12 @@ impl Owner {
         match order {
             Order::Release { force, reply, .. } => {
                 let is_in_use = !entry.running.is_empty();
-                self.launch(name, Task::Release(reply), Cancel::never(), move |job| {
-                    job.release(is_in_use, force)
-                });
+                self.launch(name, Task::Release(reply), move |job| job.release(is_in_use, force));
             }
             Order::Start { process, reply, .. } if process.has_ended() => {
                 tell(&reply, Err(Status::new(Code::CANCELLED, "the container has ended")));
             }
             Order::Start { uid, grant_id, id, process, reply } => {
-                let (wanted, cancel) = Cancel::pair();
                 let container = Container { id, process: process.process };
                 let followed = self.check_start(entry, uid, grant_id).and_then(|()| {
                     self.grants
@@ -125,9 +122,7 @@ impl Owner {
                         .map_err(|cause| cannot_follow(&cause))
                 });
                 match followed {
-                    Ok(()) => self.launch(name, Task::Start(reply, Some(wanted)), cancel, |job| {
-                        job.start_container(container)
-                    }),
+                    Ok(()) => self.launch(name, Task::Start(reply), |job| job.start_container(container)),
                     Err(refusal) => tell(&reply, Err(refusal)),
                 }
             }

@@ -29,9 +29,8 @@ impl Owner {
     }
 
     pub(super) fn acquired(&self, entry: &Entry) -> Acquired {
-        let replies = entry.grant.parts.iter().filter_map(|part| part.devices());
         // In reverse, so that the first resource wins, as it does in the spec.
-        let env = replies.rev().flat_map(|part| part.allocation.env());
+        let env = entry.grant.device_parts().rev().flat_map(|part| part.allocation.env());
         Acquired {
             grant: self.view(entry),
             env: env.map(|(name, value)| (name.clone(), value.clone())).collect(),
@@ -42,8 +41,6 @@ impl Owner {
         let (grant, state, spec) = (&entry.grant, entry.state(), entry.spec.as_ref());
         let fault = entry.fault.as_ref().map(|fault| fault.error.clone());
         let lack = spec.and_then(|spec| spec.lack.clone());
-        let running =
-            grant.containers.iter().filter(|container| entry.running.contains_key(&container.process));
         GrantView {
             state: if state == GrantState::Ready && lack.is_some() { GrantState::Preparing } else { state },
             standing: grant.standing,
@@ -54,11 +51,11 @@ impl Owner {
                 .chain(spec.into_iter().flat_map(|spec| spec.warnings.clone()))
                 .collect(),
             devices: self.held(grant).collect(),
-            pid: grant
-                .command
-                .filter(|command| entry.running.contains_key(command))
-                .map(|command| command.pid),
-            containers: running.map(|it| ContainerView { id: it.id.clone(), pid: it.process.pid }).collect(),
+            pid: entry.running_command().map(|command| command.pid),
+            containers: entry
+                .running_containers()
+                .map(|it| ContainerView { id: it.id.clone(), pid: it.process.pid })
+                .collect(),
             ..bare_view(&grant.name, &grant.user, &grant.wants, grant.acquired)
         }
     }
@@ -104,12 +101,12 @@ impl Owner {
 
     /// The resource, if any, whose plugin is away and has asked for PreStartContainer.
     pub(super) fn absent_starter<'a>(&self, grant: &'a Grant) -> Option<&'a String> {
-        let starters = grant.parts.iter().filter_map(|part| part.devices()).filter(|part| part.pre_start);
+        let starters = grant.device_parts().filter(|part| part.pre_start);
         starters.map(|part| &part.resource).find(|resource| !self.allocators.contains_key(*resource))
     }
 
     fn held<'a>(&'a self, grant: &'a Grant) -> impl Iterator<Item = HeldDevice> + 'a {
-        grant.parts.iter().filter_map(|part| part.devices()).flat_map(move |part| {
+        grant.device_parts().flat_map(move |part| {
             part.held.iter().map(move |(id, numa_nodes)| HeldDevice {
                 resource: part.resource.clone(),
                 id: id.clone(),

@@ -39,8 +39,7 @@ impl Owner {
             Some(upkeep) => upkeep,
             None => return,
         };
-        let (wanted, cancel) = Cancel::pair();
-        self.launch(name, Task::Upkeep(upkeep, Some(wanted)), cancel, move |job| match upkeep {
+        self.launch(name, Task::Upkeep(upkeep), move |job| match upkeep {
             Upkeep::Release => job.release(is_in_use, false),
             Upkeep::TearDown => job.tear_down(),
             Upkeep::PrepareAgain => job.prepare_again(),
@@ -66,13 +65,13 @@ impl Owner {
         &mut self,
         name: &str,
         task: Task,
-        cancel: Cancel,
         step: impl FnOnce(&mut Job) -> Result<()> + Send + 'static,
     ) {
+        let (wanted, cancel) = Cancel::pair();
         let mut job = Box::new(self.job(&self.grants[name], cancel));
         if let Some(entry) = self.grants.get_mut(name) {
             entry.spec_is_stale &= !matches!(task, Task::Upkeep(..));
-            entry.task = Some(task);
+            (entry.task, entry.wanted) = (Some(task), Some(wanted));
         }
         let (name, inbox) = (name.to_owned(), self.inbox.clone());
         let work = move || {
@@ -85,6 +84,7 @@ impl Owner {
     pub(super) fn finish(&mut self, name: &str, report: Result<(Box<Job>, Result<()>), JobFailed>) {
         let Some(entry) = self.grants.get_mut(name) else { return };
         let Some(task) = entry.task.take() else { return };
+        let is_wanted = entry.wanted.take().is_some();
         let (is_gone, result) = match report {
             Ok((job, result)) => {
                 entry.adopt(job.grant, job.spec);
@@ -92,7 +92,7 @@ impl Owner {
             }
             Err(cause) => (false, Err(cause.to_string())),
         };
-        if matches!(task, Task::Upkeep(Upkeep::PrepareAgain, _)) && result.is_ok() {
+        if matches!(task, Task::Upkeep(Upkeep::PrepareAgain)) && result.is_ok() {
             entry.lost_a_device = false;
         }
         self.note_absence(name);
@@ -100,9 +100,9 @@ impl Owner {
 
         let failed = |error| Status::new(Code::FAILED_PRECONDITION, error);
         match task {
-            Task::Acquire(request, wanted) => self.finish_acquire(*request, wanted.is_some(), result),
-            Task::Start(reply, Some(_)) => tell(&reply, result.map_err(failed)),
-            Task::Start(reply, None) => tell(&reply, Err(released(name))),
+            Task::Acquire(request) => self.finish_acquire(*request, is_wanted, result),
+            Task::Start(reply) if is_wanted => tell(&reply, result.map_err(failed)),
+            Task::Start(reply) => tell(&reply, Err(released(name))),
             Task::Release(reply) => {
                 let notice = |entry: &Entry| {
                     let users = Some(entry.users()).filter(|users| !users.is_empty())?;
@@ -110,7 +110,7 @@ impl Owner {
                 };
                 tell(&reply, result.map(|()| self.grants.get(name).and_then(notice)).map_err(failed));
             }
-            Task::Upkeep(_, None) => {}
+            Task::Upkeep(_) if !is_wanted => {}
             Task::Upkeep(..) => {
                 if let Some(earlier) = self.grants.get_mut(name).map(|entry| entry.fault.take()) {
                     let fault = result.err().map(|error| self.fault(name, error, earlier));
@@ -195,8 +195,8 @@ impl Owner {
         self.note_exits();
         let mut faulty = Vec::new();
         for (name, entry) in &mut self.grants {
-            if matches!(&entry.task, Some(Task::Acquire(request, _)) if request.is_abandoned()) {
-                entry.cancel_calls();
+            if matches!(&entry.task, Some(Task::Acquire(request)) if request.is_abandoned()) {
+                entry.wanted = None;
             }
             faulty.extend(entry.fault.is_some().then(|| name.clone()));
         }
