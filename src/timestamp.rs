@@ -19,6 +19,10 @@ impl Timestamp {
         (SystemTime::now() + deadline.saturating_duration_since(Instant::now())).into()
     }
 
+    pub fn unix_seconds(self) -> u64 {
+        self.0.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+    }
+
     pub fn age(self) -> Duration {
         self.0.elapsed().unwrap_or_default()
     }

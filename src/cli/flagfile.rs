@@ -16,6 +16,8 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_FILES: usize = 64;
 const MAX_ERRORS: usize = 20;
 const FLAGFILE: &str = "flagfile";
+pub const INSTALLED: &str = "/etc/nodeplug/nodeplug.flags";
+const VARIABLE: &str = "NODEPLUG_FLAGFILE";
 
 #[derive(Default)]
 pub struct Expansion {
@@ -44,6 +46,14 @@ pub fn expand(program: &Command, command_line: Vec<OsString>) -> Expansion {
         arguments[1..=position].rotate_right(1);
     }
 
+    let names_a_file = arguments.iter().any(|argument| matches!(argument, Argument::Flagfile(_)));
+    let implied = if names_a_file { None } else { implied_file(subcommand.get_name()) };
+    // A slip in the daemon's file must not keep a unit from releasing its grant. `validate` is there to find one.
+    let forgives = implied.is_some() && subcommand.get_name() != "validate";
+    if let Some(file) = implied {
+        arguments.insert(position + 1, Argument::Flagfile(file));
+    }
+
     let mut reader = Reader { program, subcommand, open_files: Vec::new(), expansion: Expansion::default() };
     for argument in arguments {
         match argument {
@@ -54,7 +64,21 @@ pub fn expand(program: &Command, command_line: Vec<OsString>) -> Expansion {
             }
         }
     }
-    reader.expansion
+    let mut expansion = reader.expansion;
+    if forgives {
+        expansion.warnings.append(&mut expansion.errors);
+    }
+    expansion
+}
+
+/// The file that a subcommand reads when it is given none.
+fn implied_file(subcommand: &str) -> Option<PathBuf> {
+    match (subcommand, std::env::var_os(VARIABLE)) {
+        // A second daemon must not take the first one's settings, and the hook is given all that it needs.
+        ("serve" | "oci-hook", _) => None,
+        (_, Some(named)) => (!named.is_empty()).then(|| named.into()),
+        (_, None) => Path::new(INSTALLED).exists().then(|| INSTALLED.into()),
+    }
 }
 
 fn recognise(command_line: Vec<OsString>) -> Vec<Argument> {

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::args::{Acquire, Output, Release, Request, Run, Wait};
-use super::complain;
+use super::{Severity, complain};
 use super::queries::{parse, parse_all};
 use crate::cdi::{device_name, failed_device_name};
 use crate::control::{Client, Failure};
@@ -39,7 +39,7 @@ pub fn acquire(flags: &Acquire) -> Result<()> {
 pub fn release(flags: &Release) -> Result<()> {
     let notice = Client::connect(&flags.daemon.run_dir)?.release(&flags.name, flags.force)?;
     if !notice.is_empty() {
-        complain("notice", &notice);
+        complain(Severity::Notice, &notice);
     }
     Ok(())
 }
@@ -104,7 +104,7 @@ fn obtain(name: &str, flags: &Request, tied_to_caller: bool, run_dir: &Path) -> 
         },
     );
     let acquired = acquired.with_context(|| format!("cannot acquire {name}"))?;
-    parse::<Remarks>(&acquired.grant)?.warnings.iter().for_each(|warning| complain("warning", warning));
+    parse::<Remarks>(&acquired.grant)?.warnings.iter().for_each(|warning| complain(Severity::Warning, warning));
     Ok(acquired)
 }
 
@@ -155,7 +155,7 @@ struct Progress(std::cell::Cell<String>);
 impl Progress {
     fn show(&self, reason: &str) {
         if io::stderr().is_terminal() && self.0.replace(reason.to_owned()) != reason {
-            complain("waiting", reason);
+            complain(Severity::Waiting, reason);
         }
     }
 

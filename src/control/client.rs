@@ -10,7 +10,7 @@ use protobuf::Message;
 use crate::events::Journal;
 use crate::rpc::protos::control::{
     ACQUIRE, AcquireRequest, AcquireResponse, EVENTS, EventsRequest, EventsResponse, GET, GetRequest,
-    RELEASE, ReleaseRequest, START_CONTAINER, STATUS, StartContainerRequest, StatusRequest,
+    RELEASE, RELOAD, ReloadRequest, ReloadResponse, ReleaseRequest, START_CONTAINER, STATUS, StartContainerRequest, StatusRequest,
 };
 use crate::rpc::{CallError, Code, Connection, Method};
 use crate::threads::{Backoff, Cancel, tell};
@@ -50,7 +50,7 @@ impl Client {
         Connection::to_daemon(&super::socket_path(run_dir)).map(Self).map_err(|error| {
             if error.nobody_listens() {
                 Failure::passing(format!(
-                    "no daemon is running at {}; start `nodeplug serve`, or give the --flagfile or --run-dir that it uses",
+                    "no daemon is running at {}; start the service or `nodeplug serve`, or give the --flagfile or --run-dir that it uses",
                     error.path.display()
                 ))
             } else if error.cause.kind() == io::ErrorKind::PermissionDenied {
@@ -108,6 +108,10 @@ impl Client {
     pub fn release(&self, name: &str, force: bool) -> Result<String, Failure> {
         let request = ReleaseRequest { name: name.to_owned(), force, ..Default::default() };
         Ok(self.call_patiently(&RELEASE, &request, || {})?.notice)
+    }
+
+    pub fn reload(&self) -> Result<ReloadResponse, Failure> {
+        self.call(&RELOAD, &ReloadRequest::new(), TIMEOUT, &Cancel::never())
     }
 
     pub fn start_container(&self, request: &StartContainerRequest) -> Result<(), Failure> {

@@ -1,6 +1,8 @@
 //! The daemon's answers to clients: the control socket and the PodResources API.
 
 mod client;
+mod gauges;
+mod health;
 mod plugins;
 mod pod_resources;
 mod status;
@@ -8,6 +10,7 @@ mod status;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crossbeam_channel::Sender;
 use serde::Serialize;
 
 use crate::csi::Csi;
@@ -17,24 +20,47 @@ use crate::events::Journal;
 use crate::grants::Grants;
 use crate::instances::Admitter;
 use crate::layout::Layout;
+use crate::metrics::Recorder;
 use crate::registration::PluginManager;
 use crate::rpc::protos::control::{
     ACQUIRE, AcquireResponse, EVENTS, EventsRequest, EventsResponse, GET, GetRequest, GetResponse, RELEASE,
-    ReleaseResponse, START_CONTAINER, STATUS, StartContainerResponse, StatusResponse,
+    RELOAD, ReleaseResponse, ReloadResponse, START_CONTAINER, STATUS, StartContainerResponse, StatusResponse,
 };
-use crate::rpc::{Code, Service, Status};
-use crate::threads::Pool;
+use crate::rpc::{Caller, Code, Service, Status};
+use crate::threads::{NoAnswer, Pool, Probe, ask};
 use crate::timestamp::Timestamp;
 
 pub use client::{Client, Failure};
+pub use health::describe_silence;
 
 pub fn socket_path(run_dir: &Path) -> PathBuf {
     run_dir.join("control.sock")
 }
 
+/// A message for the daemon's main thread, which owns its sockets and its flags.
+pub enum ToMain {
+    Reload(Sender<Result<Reloaded, String>>),
+    Report(Sender<FlagReport>),
+}
+
+#[derive(Clone)]
+pub struct Reloaded {
+    pub applied: Vec<String>,
+    pub needs_restart: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+/// How the flags in use stand to those that were asked for.
+pub struct FlagReport {
+    pub reload_failed: bool,
+    pub needs_restart: bool,
+    pub problems: Vec<String>,
+}
+
 /// The owners that the control socket reports on.
 pub struct Control {
     pub layout: Layout,
+    pub socket: PathBuf,
     pub started: Timestamp,
     pub manager: PluginManager,
     pub devices: Devices,
@@ -42,12 +68,17 @@ pub struct Control {
     pub dra: Admitter<Dra>,
     pub grants: Grants,
     pub journal: Journal,
+    pub recorder: Recorder,
+    pub main: Sender<ToMain>,
+    /// One for each owner thread.
+    pub probes: Vec<Probe>,
+    pub pools: Vec<Pool>,
 }
 
 impl Control {
     pub fn service(self: &Arc<Self>, pool: &Pool) -> Service {
-        let [for_status, for_get, for_events, for_acquire, for_release, for_start] =
-            [(); 6].map(|()| self.clone());
+        let [for_status, for_get, for_events, for_acquire, for_release, for_reload, for_start] =
+            [(); 7].map(|()| self.clone());
         Service::new(pool)
             .unary(&STATUS, move |_| {
                 Ok(StatusResponse { status: json(for_status.status()?)?, ..Default::default() })
@@ -62,6 +93,7 @@ impl Control {
                 let notice = for_release.grants.release(&caller, request)?.unwrap_or_default();
                 Ok(ReleaseResponse { notice, ..Default::default() })
             })
+            .unary_by_caller(&RELOAD, move |caller, _| for_reload.reload(&caller))
             .unary_by_caller(&START_CONTAINER, move |caller, request| {
                 for_start.grants.start_container(&caller, request).map(|()| StartContainerResponse::new())
             })
@@ -101,6 +133,20 @@ impl Control {
             return Err(Status::new(Code::NOT_FOUND, message));
         }
         Ok(GetResponse { items, ..Default::default() })
+    }
+
+    fn reload(&self, caller: &Caller) -> Result<ReloadResponse, Status> {
+        if ![0, rustix::process::geteuid().as_raw()].contains(&caller.peer.uid) {
+            let error = "only root and the daemon's user may reload it; run this with sudo";
+            return Err(Status::new(Code::PERMISSION_DENIED, error));
+        }
+        let Reloaded { applied, needs_restart, warnings } = ask("main", &self.main, ToMain::Reload)?
+            .map_err(|error| Status::new(Code::FAILED_PRECONDITION, error))?;
+        Ok(ReloadResponse { applied, needs_restart, warnings, ..Default::default() })
+    }
+
+    fn flag_report(&self) -> Result<FlagReport, NoAnswer> {
+        ask("main", &self.main, ToMain::Report)
     }
 
     fn events(&self, request: &EventsRequest) -> Result<EventsResponse, Status> {

@@ -2,7 +2,6 @@
 
 use super::Control;
 use crate::devices::{Resource, no_plugin};
-use crate::rpc::SocketFile;
 use crate::threads::NoAnswer;
 use crate::views::{GrantState, PluginState, PluginView, StatusView};
 
@@ -14,7 +13,7 @@ impl Control {
         let grants = self.grants.list(None)?;
 
         let mut attention = survey.problems;
-        attention.extend(self.lost_sockets().chain(self.grants.problems()));
+        attention.extend(self.own_problems().chain(self.flag_report()?.problems));
         attention.extend(resources.iter().filter_map(resource_trouble));
         attention.extend(plugins.iter().filter_map(plugin_trouble));
         attention.extend(
@@ -37,20 +36,6 @@ impl Control {
             grants: grants.iter().filter(|grant| grant.state != GrantState::Waiting).count(),
             attention,
         })
-    }
-
-    fn lost_sockets(&self) -> impl Iterator<Item = String> {
-        let us = rustix::process::getpid().as_raw_nonzero().get();
-        [self.layout.register_socket(), self.layout.pod_resources_socket()].into_iter().filter_map(
-            move |path| match SocketFile::listener_at(&path) {
-                Ok(peer) if peer.pid == Some(us) => None,
-                Ok(_) => Some(format!(
-                    "another process has taken over {}; stop it, then restart nodeplug",
-                    path.display()
-                )),
-                Err(error) => Some(format!("{error}; if this lasts, restart nodeplug")),
-            },
-        )
     }
 }
 

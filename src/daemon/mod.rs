@@ -1,17 +1,21 @@
 //! Wires the daemon's threads together, in start-up order.
 
 mod claim;
+mod monitoring;
+mod reload;
 mod sockets;
+mod systemd;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use crossbeam_channel::{Receiver, bounded, select, tick, unbounded};
+use crossbeam_channel::{Receiver, Sender, bounded, select, tick, unbounded};
 use rustix::process::{Gid, Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::control::{self, Control};
+use crate::control::{self, Control, FlagReport, ToMain};
 use crate::csi::Csi;
 use crate::devices::{DevicePlugin, Devices};
 use crate::dra::Dra;
@@ -19,12 +23,18 @@ use crate::events::{Event, Journal};
 use crate::grants::{self, Grants, Surroundings};
 use crate::instances::{self, Protocol, Settings};
 use crate::layout::{self, Layout};
+use crate::logging;
+use crate::metrics::Recorder;
 use crate::registration::{Options, PluginManager};
 use crate::rpc::Service;
-use crate::threads::{Pool, spawn_owner, tell};
+use crate::threads::{Pool, Probe, spawn_owner, tell};
 use crate::timestamp::Timestamp;
 use claim::Claim;
+use monitoring::{Monitoring, Port};
+use reload::{Parts, Reloader, Reread};
 use sockets::{Listener, Served};
+
+pub use reload::{LIVE_FLAGS, Written};
 
 /// A deleted socket is rare, so it is not worth a wake-up in every period.
 const PERIODS_PER_REPAIR: u32 = 5;
@@ -37,28 +47,50 @@ pub struct Config {
     pub csi_timeout: Duration,
     pub grants: grants::Config,
     pub control_group: Option<Gid>,
+    pub metrics_address: Option<SocketAddr>,
+    pub logging: logging::Settings,
+    pub written: Written,
 }
 
-/// Runs until `stop` is ready.
-pub fn serve(config: &Config, stop: &Receiver<()>) -> Result<()> {
+/// Runs until `stop` is ready, and reloads at each of the `hang_ups`.
+pub fn serve(config: &Config, stop: &Receiver<()>, hang_ups: &Receiver<()>, reread: Reread) -> Result<()> {
     let _claim = Claim::take(config)?;
+    let port = config.metrics_address.map(Port::claim).transpose()?;
     raise_descriptor_limit();
-    let control = Arc::new(start_owners(config)?);
-    let mut sockets = open_sockets(config, &control)?;
+    let (inbox, messages) = unbounded();
+    // A thread for every request admitted, since followers of events and requests that wait each keep one.
+    let request_pools = ["pod-resources", "control"].map(|name| Pool::new(name, Service::MAX_REQUESTS));
+    let control = Arc::new(start_owners(config, inbox, &request_pools)?);
+    let [mut register, mut pod_resources, mut clients] = open_sockets(config, &control, request_pools)?;
     let events = control.journal.events();
     events.emit(Event::DaemonStarted { version: env!("CARGO_PKG_VERSION") });
 
     let (ended, manager_ended) = bounded(1);
     let manager = control.manager.clone();
     spawn_owner("reconciler", move || tell(&ended, manager.run())).context("cannot start the reconciler")?;
+    let mut monitoring = Monitoring::start(&control, port)?;
+    systemd::start_watchdog(control.clone()).context("cannot start the watchdog's thread")?;
+    systemd::ready();
 
+    let mut flags = Reloader::new(config, reread);
     let repairs = tick(config.manager.reconcile_period * PERIODS_PER_REPAIR);
     loop {
+        let parts = Parts { control: &control, clients: &mut clients, monitoring: &mut monitoring };
         select! {
             recv(repairs) -> _ => {
                 restore_directories(&control.layout);
-                sockets.iter_mut().for_each(|socket| socket.repair(&events));
+                [&mut register, &mut pod_resources, &mut clients].into_iter().for_each(|it| it.repair(&events));
+                monitoring.repair();
             }
+            recv(hang_ups) -> _ => drop(flags.reload(parts)),
+            recv(messages) -> message => match message? {
+                ToMain::Reload(reply) => tell(&reply, flags.reload(parts)),
+                ToMain::Report(reply) => tell(&reply, FlagReport {
+                    reload_failed: flags.error.is_some(),
+                    needs_restart: !flags.needs_restart.is_empty(),
+                    problems: flags.problems().chain(monitoring.problem.clone()).collect(),
+                }),
+            },
             recv(stop) -> _ => break,
             recv(manager_ended) -> result => return result?.context("the plugin manager stopped"),
         }
@@ -89,17 +121,19 @@ fn raise_descriptor_limit() {
 }
 
 /// Every handler is in place before the first handshake, because a refusal kills some plugins.
-fn start_owners(config: &Config) -> Result<Control> {
+fn start_owners(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> Result<Control> {
     const NO_THREAD: &str = "cannot start the daemon's threads";
     let layout = Layout::new(&config.root_dir);
+    let recorder = Recorder::start().context(NO_THREAD)?;
     let journal = Journal::start().context(NO_THREAD)?;
     let events = journal.events();
     // Each handler's owner thread puts its work in order.
     let options = Options { order_by_name: false, ..config.manager.clone() };
     let manager = PluginManager::with_events(layout.registry.clone(), options, events.clone());
-    let [devices_pool, csi_pool, dra_pool, grants_pool] =
-        ["devices-pool", "csi-pool", "dra-pool", "grants-pool"]
-            .map(|name| Pool::new(name, config.manager.max_pool_threads));
+    let handler_pools = ["devices-pool", "csi-pool", "dra-pool", "grants-pool"]
+        .map(|name| Pool::new(name, config.manager.max_pool_threads));
+    let pools = [&handler_pools, request_pools, std::slice::from_ref(&manager.handshakes)].concat();
+    let [devices_pool, csi_pool, dra_pool, grants_pool] = handler_pools;
 
     let (to_grants, updates) = unbounded();
     let devices = Devices::start(&devices_pool, config.handlers, &events, to_grants).context(NO_THREAD)?;
@@ -113,39 +147,41 @@ fn start_owners(config: &Config) -> Result<Control> {
     manager.add_handler_on(devices_pool, DevicePlugin::TYPE, devices.admitter.clone());
     manager.add_handler_on(csi_pool, Csi::TYPE, csi.clone());
     manager.add_handler_on(dra_pool, Dra::TYPE, dra.clone());
-    Ok(Control { layout, started: Timestamp::now(), manager, devices, csi, dra, grants, journal })
+
+    let mut probes = vec![Probe::new("main", &main, ToMain::Report), journal.probe(), recorder.probe()];
+    probes.extend([devices.probe(), csi.probe("csi"), dra.probe("dra")]);
+    probes.extend(manager.probes().into_iter().chain(grants.probes()));
+    let (socket, started) = (control::socket_path(&config.run_dir), Timestamp::now());
+    Ok(Control { layout, socket, started, manager, devices, csi, dra, grants, journal, recorder, main, probes, pools })
 }
 
 /// The control socket comes last, so a daemon that answers clients also answers plugins.
-fn open_sockets(config: &Config, control: &Arc<Control>) -> Result<[Served; 3]> {
+fn open_sockets(config: &Config, control: &Arc<Control>, pools: [Pool; 2]) -> Result<[Served; 3]> {
     // As for kubelet's sockets, the umask and the directory decide who may connect.
     const UNRESTRICTED: u32 = 0o777;
     let layout = &control.layout;
-    let service = |make: fn(&Arc<Control>, &Pool) -> Service| -> Box<dyn Fn() -> Service> {
-        // A thread for every request admitted, since followers of events and requests that wait each keep one.
-        let (control, pool) = (control.clone(), Pool::new("control", Service::MAX_REQUESTS));
-        Box::new(move || make(&control, &pool))
-    };
+    let [pod_resources_pool, control_pool] = pools;
+    let [for_register, for_pod_resources, for_clients] = [(); 3].map(|()| control.clone());
     let register = Listener {
         path: layout.register_socket(),
         mode: UNRESTRICTED,
         group: None,
         create_dir: layout::create_plugin_dir,
-        service: service(|control, _| control.devices.register_service(&control.layout.device_plugins)),
+        service: Box::new(move || for_register.devices.register_service(&for_register.layout.device_plugins)),
     };
     let pod_resources = Listener {
         path: layout.pod_resources_socket(),
         mode: UNRESTRICTED,
         group: None,
         create_dir: layout::create_dir,
-        service: service(Control::pod_resources_service),
+        service: Box::new(move || for_pod_resources.pod_resources_service(&pod_resources_pool)),
     };
     let clients = Listener {
-        path: control::socket_path(&config.run_dir),
+        path: control.socket.clone(),
         mode: 0o600,
         group: config.control_group,
         create_dir: layout::create_open_dir,
-        service: service(Control::service),
+        service: Box::new(move || for_clients.service(&control_pool)),
     };
 
     claim::remove(&pod_resources.path)?;

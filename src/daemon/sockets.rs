@@ -5,7 +5,7 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
-use rustix::process::Gid;
+use rustix::process::{Gid, getegid};
 
 use crate::events::{Event, Events};
 use crate::layout::CreateDir;
@@ -43,21 +43,35 @@ impl Listener {
                 self.path.display()
             )
         })?;
-        if let Some(group) = self.group.map(Gid::as_raw) {
-            let opened = chown(&self.path, None, Some(group))
-                .and_then(|()| fs::set_permissions(&self.path, Permissions::from_mode(self.mode | 0o060)));
-            opened.map_err(|cause| {
-                anyhow!(
-                    "cannot give {} to group {group}: {cause}; choose a --control-group that the daemon's user is in",
-                    self.path.display()
-                )
-            })?;
+        if self.group.is_some() {
+            self.open_to(self.group)?;
         }
         Ok(server)
+    }
+
+    fn open_to(&self, group: Option<Gid>) -> Result<()> {
+        let (owner, mode) = group.map_or((getegid(), self.mode), |group| (group, self.mode | 0o060));
+        let opened = chown(&self.path, None, Some(owner.as_raw()))
+            .and_then(|()| fs::set_permissions(&self.path, Permissions::from_mode(mode)));
+        opened.map_err(|cause| {
+            anyhow!(
+                "cannot give {} to group {}: {cause}; choose a --control-group that the daemon's user is in",
+                self.path.display(),
+                owner.as_raw()
+            )
+        })
     }
 }
 
 impl Served {
+    /// Returns the group that it had. Connections that are open stay so.
+    pub fn regroup(&mut self, group: Option<Gid>) -> Result<Option<Gid>> {
+        if group != self.listener.group && self.server.file().is_in_place() {
+            self.listener.open_to(group)?;
+        }
+        Ok(std::mem::replace(&mut self.listener.group, group))
+    }
+
     pub fn repair(&mut self, events: &Events) {
         let path = &self.listener.path;
         let problem = if self.server.file().is_in_place() {

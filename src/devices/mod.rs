@@ -17,7 +17,7 @@ use crate::events::Events;
 use crate::instances::{Admitter, DialError, Monitor, Protocol, Readiness, Settings};
 use crate::rpc::Connection;
 use crate::rpc::protos::device_plugin::{Empty, GET_DEVICE_PLUGIN_OPTIONS};
-use crate::threads::{Cancel, NoAnswer, Pool, ask, spawn_owner, tell};
+use crate::threads::{Cancel, NoAnswer, Pool, Probe, ask, spawn_owner, tell};
 use owner::{Message, Owner};
 
 pub use allocator::Allocator;
@@ -98,6 +98,10 @@ impl Devices {
         let owner = Owner::new(monitor, inbox.clone(), pool.clone(), settings, events.clone(), updates);
         spawn_owner("devices", move || owner.run(&messages))?;
         Ok(Self { admitter, owner: inbox, pool: pool.clone() })
+    }
+
+    pub fn probe(&self) -> Probe {
+        Probe::new("devices", &self.owner, Message::Ping)
     }
 
     pub fn resources(&self) -> Result<Vec<Resource>, NoAnswer> {

@@ -36,6 +36,7 @@ pub enum Message {
     Keep(String, bool),
     Refusals(Sender<Vec<Refusal>>),
     Resources(Sender<Vec<Resource>>),
+    Ping(Sender<()>),
 }
 
 enum Reminder {
@@ -133,6 +134,7 @@ impl Owner {
             }
             Message::Refusals(reply) => tell(&reply, self.refusals.recent()),
             Message::Resources(reply) => tell(&reply, self.inventory.resources()),
+            Message::Ping(reply) => tell(&reply, ()),
         }
     }
 

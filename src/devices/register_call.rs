@@ -3,12 +3,14 @@
 use std::collections::VecDeque;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
+use std::time::Instant;
 use std::time::{Duration, Instant};
 
 use super::owner::Message;
 use super::{DevicePlugin, Devices};
 use crate::events::{Event, Subject};
 use crate::instances::{Key, Protocol};
+use crate::metrics::{self, Sample};
 use crate::rpc::protos::device_plugin::{Empty, REGISTER, RegisterRequest};
 use crate::rpc::{Code, Service, Status};
 use crate::text::clipped;
@@ -26,16 +28,20 @@ impl Devices {
     }
 
     fn register(&self, dir: &Path, request: &RegisterRequest) -> Result<Empty, Status> {
+        let (began, plugin_type, route) = (Instant::now(), DevicePlugin::TYPE.to_owned(), "RegisterCall");
+        metrics::record(Sample::RegisterCall { resource: clipped(&request.resource_name) });
         let admitted = resolve_endpoint(dir, &request.endpoint).and_then(|endpoint| {
             let key = Key { name: request.resource_name.clone(), endpoint };
             self.admitter.admit_caller(key.clone(), request.version.clone(), dir).map(|()| key)
         });
         match admitted {
             Ok(key) => {
+                metrics::record(Sample::Registered { plugin_type, route, took: began.elapsed() });
                 tell(&self.owner, Message::Accepted(key));
                 Ok(Empty::new())
             }
             Err(error) => {
+                metrics::record(Sample::RegistrationFailed { plugin_type, route, reason: "refused" });
                 let socket = dir.join(clipped(&request.endpoint));
                 let refused = PluginView {
                     name: clipped(&request.resource_name),

@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::io;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Sender, bounded, unbounded};
+use crossbeam_channel::{Receiver, Sender, at, bounded, never, select, unbounded};
 
+use super::repeats::Repeats;
 use super::{Event, Events, Record};
-use crate::threads::{NoAnswer, ask, spawn_owner, tell};
+use crate::threads::{NoAnswer, Probe, ask, spawn_owner, tell};
 
 const KEPT: usize = 4096;
 
@@ -21,6 +22,7 @@ pub(super) enum Message {
     Append(Record),
     Read { from: u64, reply: Sender<Page> },
     WakeAt { position: u64, until: Instant, reply: Sender<()> },
+    Ping(Sender<()>),
 }
 
 #[derive(Clone)]
@@ -32,26 +34,12 @@ impl Journal {
 
     pub fn start() -> io::Result<Self> {
         let (sender, inbox) = unbounded();
-        spawn_owner("events", move || {
-            let mut recent = Recent::default();
-            let mut sleepers: Vec<(Instant, Sender<()>)> = Vec::new();
-            for message in inbox {
-                match message {
-                    Message::Append(record) => {
-                        super::log(&record.event);
-                        recent.append(record);
-                        sleepers.clear();
-                    }
-                    Message::Read { from, reply } => tell(&reply, recent.read(from)),
-                    Message::WakeAt { position, until, reply } if position >= recent.next() => {
-                        sleepers.retain(|(until, _)| *until > Instant::now());
-                        sleepers.push((until, reply));
-                    }
-                    Message::WakeAt { .. } => {}
-                }
-            }
-        })?;
+        spawn_owner("events", move || keep(&inbox))?;
         Ok(Self(sender))
+    }
+
+    pub fn probe(&self) -> Probe {
+        Probe::new("events", &self.0, Message::Ping)
     }
 
     pub fn events(&self) -> Events {
@@ -70,6 +58,41 @@ impl Journal {
         let until = Instant::now() + Self::LONGEST_WAIT;
         tell(&self.0, Message::WakeAt { position, until, reply });
         let _ = woken.recv_deadline(until);
+    }
+}
+
+fn keep(inbox: &Receiver<Message>) {
+    let (mut recent, mut repeats) = (Recent::default(), Repeats::default());
+    let mut sleepers: Vec<(Instant, Sender<()>)> = Vec::new();
+    loop {
+        let message = select! {
+            recv(inbox) -> message => message,
+            recv(repeats.period_ends().map_or_else(never, at)) -> _ => {
+                for (event, count) in repeats.end_period(Instant::now()) {
+                    log::log!(event.level(), "{event} (the latest of {count} like it in the past minute)");
+                }
+                continue;
+            }
+        };
+        match message {
+            Ok(Message::Append(record)) => {
+                if repeats.admit(&record.event, Instant::now()) {
+                    super::log(&record.event);
+                } else {
+                    log::debug!("{}", record.event);
+                }
+                recent.append(record);
+                sleepers.clear();
+            }
+            Ok(Message::Read { from, reply }) => tell(&reply, recent.read(from)),
+            Ok(Message::WakeAt { position, until, reply }) if position >= recent.next() => {
+                sleepers.retain(|(until, _)| *until > Instant::now());
+                sleepers.push((until, reply));
+            }
+            Ok(Message::WakeAt { .. }) => {}
+            Ok(Message::Ping(reply)) => tell(&reply, ()),
+            Err(_) => return,
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Things that happened, for the log and for `nodeplug events`. No work depends on one being delivered.
 
 mod journal;
+mod repeats;
 
 use std::fmt;
 
@@ -56,6 +57,14 @@ pub enum Event {
     DaemonStarted {
         version: &'static str,
     },
+    #[serde(rename_all = "camelCase")]
+    FlagsReloaded {
+        applied: Vec<String>,
+        needs_restart: Vec<String>,
+    },
+    ReloadFailed {
+        error: String,
+    },
     PluginRegistered(Subject),
     PluginDeregistered(Subject),
     PluginFailed {
@@ -105,6 +114,8 @@ pub enum Event {
 impl Event {
     fn level(&self) -> Level {
         match self {
+            Self::ReloadFailed { .. } => Level::Error,
+            Self::FlagsReloaded { needs_restart, .. } if !needs_restart.is_empty() => Level::Warn,
             Self::PluginFailed { .. }
             | Self::PluginUnavailable { .. }
             | Self::DeviceHealthChanged { healthy: false, .. }
@@ -121,6 +132,16 @@ impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::DaemonStarted { version } => write!(f, "nodeplug {version} started"),
+            Self::FlagsReloaded { applied, needs_restart } => match (&applied[..], &needs_restart[..]) {
+                ([], []) => write!(f, "reloaded the flags; nothing has changed"),
+                (_, []) => write!(f, "reloaded the flags; applied {}", applied.join(", ")),
+                ([], _) => write!(f, "reloaded the flags; {}", restart_advice(needs_restart)),
+                _ => {
+                    let (applied, advice) = (applied.join(", "), restart_advice(needs_restart));
+                    write!(f, "reloaded the flags; applied {applied}; {advice}")
+                }
+            },
+            Self::ReloadFailed { error } => write!(f, "cannot reload, so the old flags stay in use: {error}"),
             Self::PluginRegistered(plugin) => write!(f, "registered {plugin}"),
             Self::PluginDeregistered(plugin) => write!(f, "deregistered {plugin}"),
             Self::PluginFailed { plugin, error } => write!(f, "cannot register {plugin}: {error}"),
@@ -148,6 +169,10 @@ impl fmt::Display for Event {
             Self::EventsMissed { count } => write!(f, "{count} events were missed"),
         }
     }
+}
+
+pub fn restart_advice(flags: &[String]) -> String {
+    format!("restart the daemon to apply {}", flags.join(", "))
 }
 
 /// An event as clients see it.

@@ -26,7 +26,7 @@ use crate::rpc::protos::control::{AcquireRequest, ReleaseRequest, StartContainer
 use crate::rpc::{Caller, Code, Status};
 use crate::store::Store;
 use crate::text::clipped;
-use crate::threads::{NoAnswer, Pool, ask, spawn_owner, tell};
+use crate::threads::{NoAnswer, Pool, Probe, ask, spawn_owner, tell};
 use crate::views::GrantView;
 use job::Workshop;
 use owner::{Client, Message, Order, Owner, Request};
@@ -95,6 +95,15 @@ impl Grants {
         owner.recover(contents, &config.standing)?;
         spawn_owner("grants", move || owner.run(&messages)).context("cannot start the grants' thread")?;
         Ok(Self { owner: inbox, workshop })
+    }
+
+    /// Replaces [`Config::standing`]. The work that follows from it may still be under way on return.
+    pub fn redeclare(&self, standing: &[(String, Wants)]) {
+        tell(&self.owner, Message::Redeclare(standing.to_vec()));
+    }
+
+    pub fn probes(&self) -> [Probe; 2] {
+        [Probe::new("grants", &self.owner, Message::Ping), self.workshop.store.probe()]
     }
 
     /// Later changes fail.

@@ -1,13 +1,14 @@
 //! The parts of a grant. Each can be done and undone, more than once, so a grant is whole or not at all.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 
 use super::allocation::Allocation;
 use crate::devices::{Allocator, no_plugin};
+use crate::metrics::{self, Sample};
 use crate::rpc::CallError;
 use crate::threads::Cancel;
 
@@ -79,7 +80,10 @@ impl Part {
                 let ids = part.ids();
                 (part.allocation, part.pre_start) =
                     plugins.call(&part.resource, |plugin, timeout, cancel| {
-                        Ok((plugin.allocate(ids, timeout, cancel)?.into(), plugin.options.pre_start_required))
+                        let began = Instant::now();
+                        let allocated = plugin.allocate(ids, timeout, cancel);
+                        metrics::record(Sample::Allocate { resource: part.resource.clone(), took: began.elapsed() });
+                        Ok((allocated?.into(), plugin.options.pre_start_required))
                     })?;
                 part.allocation.create_mount_sources();
             }

@@ -112,6 +112,11 @@ impl Stock {
         true
     }
 
+    /// Counts a held device as a standing grant's.
+    pub fn keep(&mut self, id: &str) {
+        self.kept.insert(id.to_owned());
+    }
+
     /// Does nothing unless `grant` holds the device.
     pub fn give_back(&mut self, id: &str, grant: &str) {
         if self.holders.get(id).is_some_and(|holder| holder == grant) {

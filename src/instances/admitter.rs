@@ -10,7 +10,7 @@ use super::instance::Arrival;
 use super::monitor::Message;
 use super::{Key, Protocol, Settings};
 use crate::registration::{Generation, HandlerError, Plugin, PluginHandler};
-use crate::threads::{Cancel, NoAnswer, ask};
+use crate::threads::{Cancel, NoAnswer, Probe, ask};
 use crate::views::{PluginView, Route};
 
 /// How long a plugin is kept waiting when it would be accepted without an answer from its endpoint.
@@ -31,6 +31,10 @@ impl<P: Protocol> Clone for Admitter<P> {
 impl<P: Protocol> Admitter<P> {
     pub fn plugins(&self) -> Result<Vec<PluginView>, NoAnswer> {
         ask(P::TYPE, &self.monitor, Message::Report)
+    }
+
+    pub fn probe(&self, thread: &'static str) -> Probe {
+        Probe::new(thread, &self.monitor, Message::Ping)
     }
 
     /// Admits a plugin that called the host. Only its own bad answer refuses it: it may not listen yet.

@@ -30,6 +30,7 @@ pub enum Message<D> {
     Closed(Key, Ticket),
     Probed(Key, Ticket, Result<(), CallError>),
     Report(Sender<Vec<PluginView>>),
+    Ping(Sender<()>),
 }
 
 enum Reminder {
@@ -100,6 +101,10 @@ impl<P: Protocol> Monitor<P> {
             Message::Probed(key, ticket, answer) => {
                 self.note_probe(&key, ticket, answer)?;
                 key
+            }
+            Message::Ping(reply) => {
+                tell(&reply, ());
+                return None;
             }
             Message::Report(reply) => {
                 tell(&reply, self.views());

@@ -15,7 +15,7 @@ use std::time::Duration;
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
 use crate::events::Events;
-use crate::threads::{NoAnswer, Pool, ask, tell};
+use crate::threads::{NoAnswer, Pool, Probe, ask, tell};
 use reconciler::{Message, Reconciler};
 
 pub use handler::{Generation, HandlerError, Identity, Plugin, PluginHandler};
@@ -75,6 +75,7 @@ pub struct PluginManager {
     /// Holds the reconciler until `run` takes it.
     unstarted: Receiver<Reconciler>,
     max_pool_threads: u32,
+    pub(crate) handshakes: Pool,
 }
 
 impl PluginManager {
@@ -87,8 +88,10 @@ impl PluginManager {
         let max_pool_threads = options.max_pool_threads;
         let (inbox, messages) = unbounded();
         let (hold, unstarted) = bounded(1);
-        tell(&hold, Reconciler::new(registry_dir, options, events, inbox.clone(), messages));
-        Self { inbox, unstarted, max_pool_threads }
+        let reconciler = Reconciler::new(registry_dir, options, events, inbox.clone(), messages);
+        let handshakes = reconciler.handshakes.clone();
+        tell(&hold, reconciler);
+        Self { inbox, unstarted, max_pool_threads, handshakes }
     }
 
     /// Makes `handler` the consumer of new plugins of `plugin_type`, before or after [`run`](Self::run).
@@ -120,6 +123,12 @@ impl PluginManager {
     /// and a handler call that has begun finishes on its own thread.
     pub fn stop(&self) {
         tell(&self.inbox, Message::Stop);
+    }
+
+    /// The watcher is asked through the reconciler.
+    pub(crate) fn probes(&self) -> [Probe; 2] {
+        let watcher = Probe::new("watcher", &self.inbox, Message::Survey).without_backlog();
+        [Probe::new("reconciler", &self.inbox, Message::Ping), watcher]
     }
 
     pub(crate) fn sockets(&self) -> Result<Vec<SocketReport>, NoAnswer> {

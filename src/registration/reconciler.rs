@@ -8,10 +8,11 @@ use std::{io, thread};
 
 use crossbeam_channel::{Receiver, Sender, select, tick, unbounded};
 
-use super::state::{Effect, Input, Outcome, State, Task};
+use super::state::{Effect, FailureKind, Input, Outcome, State, Task};
 use super::tree::Change;
 use super::{Options, Plugin, PluginHandler, SocketReport, Survey, handshake, watcher};
 use crate::events::Events;
+use crate::metrics::{self, Sample};
 use crate::rpc::{Connection, SocketFile};
 use crate::threads::{Cancel, CancelOnDrop, JobFailed, Pool, tell};
 
@@ -28,6 +29,7 @@ pub enum Message {
     AddHandler(String, Consumer),
     Report(Sender<Vec<SocketReport>>),
     Survey(Sender<Survey>),
+    Ping(Sender<()>),
     Stop,
 }
 
@@ -37,6 +39,28 @@ struct Attempt {
     cancel: Cancel,
     connection: Option<Connection>,
     consumer: Option<Consumer>,
+    began: Instant,
+    /// Set once a handler has the plugin. Any other type is a plugin's own text, of which there is no end.
+    handled_type: Option<String>,
+}
+
+impl Attempt {
+    fn sample(&self, outcome: &Outcome) -> Option<Sample> {
+        let (plugin_type, route) = (self.handled_type.as_deref().unwrap_or("unknown").to_owned(), "Watcher");
+        match outcome {
+            Outcome::Registered => Some(Sample::Registered { plugin_type, route, took: self.began.elapsed() }),
+            // A socket that goes away has not failed.
+            Outcome::Failed(failure) if !self.cancel.is_cancelled() => {
+                let reason = match failure.kind {
+                    FailureKind::Handshake => "handshake",
+                    FailureKind::Temporary => "temporary",
+                    FailureKind::Refused => "refused",
+                };
+                Some(Sample::RegistrationFailed { plugin_type, route, reason })
+            }
+            _ => None,
+        }
+    }
 }
 
 pub struct Reconciler {
@@ -49,7 +73,7 @@ pub struct Reconciler {
     files: HashMap<PathBuf, SocketFile>,
     attempts: HashMap<PathBuf, Attempt>,
     consumers: BTreeMap<String, Consumer>,
-    handshakes: Pool,
+    pub handshakes: Pool,
 }
 
 impl Reconciler {
@@ -98,6 +122,7 @@ impl Reconciler {
                     }
                     Ok(Message::Report(reply)) => tell(&reply, self.state.report()),
                     Ok(Message::Survey(reply)) => tell(&ask_watcher, reply),
+                    Ok(Message::Ping(reply)) => tell(&reply, ()),
                     // We hold a sender ourselves, so the inbox never closes.
                     Ok(Message::Stop) | Err(_) => break,
                 },
@@ -124,6 +149,7 @@ impl Reconciler {
     fn finish(&mut self, path: PathBuf, outcome: Outcome, connection: Option<Connection>) {
         if let Some(attempt) = self.attempts.get_mut(&path) {
             attempt.connection = connection;
+            attempt.sample(&outcome).into_iter().for_each(metrics::record);
         }
         self.step(Input::Finished(path.clone(), outcome));
         if !self.state.is_in_use(&path) {
@@ -160,6 +186,8 @@ impl Reconciler {
                     cancel: cancel.clone(),
                     connection: None,
                     consumer: None,
+                    began: Instant::now(),
+                    handled_type: None,
                 };
                 self.attempts.insert(path.to_owned(), attempt);
                 self.submit(&self.handshakes, path, move || {
@@ -173,6 +201,7 @@ impl Reconciler {
                 let consumer = self.consumers.get(&identity.plugin_type).cloned();
                 let attempt = self.attempts.get_mut(path)?;
                 attempt.consumer.clone_from(&consumer);
+                attempt.handled_type = consumer.is_some().then(|| identity.plugin_type.clone());
                 let (connection, cancel) = (attempt.connection.take()?, attempt.cancel.clone());
                 let plugin = Plugin { identity, generation, connection, cancel };
                 match consumer {

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Sender, bounded, select};
 use futures_channel::oneshot;
@@ -19,6 +19,7 @@ use protobuf::well_known_types::empty::Empty;
 use rustix::event::epoll::EventFlags;
 
 use super::{Code, ConnectError, Method, Peer, SocketFile, decode, environment};
+use crate::metrics::{self, Exchange, Sample};
 use crate::text::clipped;
 use crate::threads::{Cancel, when_ready};
 
@@ -48,6 +49,15 @@ impl CallError {
                 Self::Status { method, code: status.code(), message: clipped(status.message()) }
             }
             (other, _) => Self::Status { method, code: Code::UNAVAILABLE, message: other.to_string() },
+        }
+    }
+
+    fn code(&self) -> Code {
+        match self {
+            Self::Cancelled { .. } => Code::CANCELLED,
+            Self::TimedOut { .. } => Code::DEADLINE_EXCEEDED,
+            Self::Status { code, .. } => *code,
+            Self::Malformed { .. } => Code::INTERNAL,
         }
     }
 
@@ -145,7 +155,11 @@ impl Connection {
         timeout: Duration,
         cancel: &Cancel,
     ) -> Result<Reply, CallError> {
-        self.call_with_limit(method, request, timeout, cancel, Self::MAX_PLUGIN_REPLY)
+        let began = Instant::now();
+        let reply = self.call_with_limit(method, request, timeout, cancel, Self::MAX_PLUGIN_REPLY);
+        let code = reply.as_ref().map_or_else(CallError::code, |_| Code::OK);
+        metrics::record(Sample::Call(Exchange { path: method.path(), code, took: began.elapsed() }));
+        reply
     }
 
     pub fn call_with_limit<Request: Message, Reply: Message>(

@@ -5,6 +5,7 @@ use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::time::Instant;
 use std::time::Duration;
 use std::{fs, io};
 
@@ -14,6 +15,7 @@ use grpcio::{ChannelBuilder, MethodType, RpcContext, RpcStatus, ServerBuilder, S
 use protobuf::Message;
 
 use super::{Caller, Code, Method, SocketFile, decode, environment, socket};
+use crate::metrics::{self, Exchange, Sample};
 use crate::text::clipped;
 use crate::threads::{Cancel, CancelOnDrop, NoAnswer, Pool, spawn_owner};
 
@@ -102,14 +104,18 @@ impl Service {
             let reply = handler(facts, decode(&bytes).map_err(malformed)?)?;
             reply.write_to_bytes().map_err(|cause| Status::new(Code::INTERNAL, cause))
         });
-        let (pool, admitted) = (self.pool.clone(), self.admitted.clone());
+        let (pool, admitted, path) = (self.pool.clone(), self.admitted.clone(), method.path());
         self.methods =
             self.methods.add_unary_handler(&method.raw(MethodType::Unary), move |call, bytes, sink| {
+                let began = Instant::now();
+                let record =
+                    move |code| metrics::record(Sample::Request(Exchange { path, code, took: began.elapsed() }));
                 if admitted
                     .fetch_update(SeqCst, SeqCst, |n| (n < Self::MAX_REQUESTS).then_some(n + 1))
                     .is_err()
                 {
                     let message = format!("{} requests are under way; try again shortly", Self::MAX_REQUESTS);
+                    record(Code::RESOURCE_EXHAUSTED);
                     let refused = sink.fail(Status::new(Code::RESOURCE_EXHAUSTED, message).0);
                     return call.spawn(async { drop(refused.await) });
                 }
@@ -119,8 +125,9 @@ impl Service {
                     move || answer(facts, bytes),
                     move |result| {
                         admitted.fetch_sub(1, SeqCst);
-                        let _ = finish
-                            .send(result.unwrap_or_else(|cause| Err(Status::new(Code::INTERNAL, cause))));
+                        let result = result.unwrap_or_else(|cause| Err(Status::new(Code::INTERNAL, cause)));
+                        record(result.as_ref().map_or_else(|status| status.0.code(), |_| Code::OK));
+                        let _ = finish.send(result);
                     },
                 );
                 call.spawn(async {

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use crossbeam_channel::{Receiver, Sender, after, bounded, never, select, unbounded};
 use rusqlite::{Connection, ErrorCode};
 
-use crate::threads::{spawn_owner, tell};
+use crate::threads::{Probe, spawn_owner, tell};
 
 const FILE_NAME: &str = "nodeplug.db";
 /// SQLite takes a damaged or missing log for an empty one, so no change stays only there for longer than this.
@@ -36,6 +36,7 @@ enum Change {
 
 enum Message {
     Commit(Change, Option<Sender<rusqlite::Result<()>>>),
+    Ping(Sender<()>),
     Close(Sender<()>),
 }
 
@@ -58,6 +59,10 @@ impl Store {
         spawn_owner("store", move || commit_all(connection, &messages))
             .context("cannot start the store's thread")?;
         Ok((Self { inbox, file, inode }, contents))
+    }
+
+    pub fn probe(&self) -> Probe {
+        Probe::new("store", &self.inbox, Message::Ping)
     }
 
     /// SQLite would go on writing to a file that the next start does not find.
@@ -109,7 +114,7 @@ impl Store {
 }
 
 fn commit_all(mut store: Connection, messages: &Receiver<Message>) {
-    let mut fold = Some(after(FOLD_DELAY));
+    let (mut fold, mut is_failing) = (Some(after(FOLD_DELAY)), false);
     loop {
         let message = select! {
             recv(messages) -> message => message,
@@ -120,13 +125,20 @@ fn commit_all(mut store: Connection, messages: &Receiver<Message>) {
                 continue;
             }
         };
-        fold.get_or_insert_with(|| after(FOLD_DELAY));
         match message {
-            Ok(Message::Commit(change, reply)) => match (commit(&mut store, &change), reply) {
-                (result, Some(reply)) => tell(&reply, result),
-                (Err(cause), None) => log::warn!("cannot store the list of resources: {cause}"),
-                (Ok(()), None) => {}
-            },
+            Ok(Message::Commit(change, reply)) => {
+                fold.get_or_insert_with(|| after(FOLD_DELAY));
+                let result = commit(&mut store, &change);
+                let was_failing = std::mem::replace(&mut is_failing, result.is_err());
+                match (result, reply) {
+                    (result, Some(reply)) => tell(&reply, result),
+                    (Err(cause), None) if !was_failing => {
+                        log::warn!("cannot store the list of resources: {cause}");
+                    }
+                    (_, None) => {}
+                }
+            }
+            Ok(Message::Ping(reply)) => tell(&reply, ()),
             Ok(Message::Close(closed)) => {
                 drop(store);
                 return tell(&closed, ());

@@ -3,6 +3,7 @@
 mod backoff;
 mod cancel;
 mod pool;
+mod probe;
 mod readiness;
 mod timers;
 
@@ -14,7 +15,8 @@ use crossbeam_channel::{Sender, bounded};
 
 pub use backoff::{Backoff, Streak};
 pub use cancel::{Cancel, CancelOnDrop};
-pub use pool::{JobFailed, Pool};
+pub use pool::{JobFailed, Pool, PoolLoad};
+pub use probe::{Probe, RollCall};
 pub use readiness::{is_ready, when_ready};
 pub use timers::Timers;
 

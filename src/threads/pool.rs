@@ -38,6 +38,12 @@ impl Load {
     }
 }
 
+pub struct PoolLoad {
+    pub threads: u64,
+    /// Running or queued.
+    pub jobs: u64,
+}
+
 #[derive(Clone)]
 pub struct Pool {
     name: Arc<str>,
@@ -53,6 +59,15 @@ impl Pool {
         // A thread's name cannot hold NUL.
         let name = name.replace('\0', "").into();
         Self { name, max_threads: max_threads.max(1), load: Arc::default(), submit, queue }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn load(&self) -> PoolLoad {
+        let load = self.load.0.load(SeqCst);
+        PoolLoad { threads: load / Load::THREAD, jobs: load % Load::THREAD }
     }
 
     /// Queues `work` without blocking, and hands its result to `report`.

@@ -1,17 +1,23 @@
 //! The daemon's flags. The comments on them are the help text.
 
-use std::path::PathBuf;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{ArgAction, Args, value_parser};
 use rustix::process::Gid;
 
-use super::values::{directory, duration, duration_or_zero, group};
+use super::values::{directory, duration, duration_or_zero, group, listen_address};
 use super::{DIR, Logging, RootDir, RunDir};
-use crate::daemon;
+use crate::daemon::{self, Written};
 use crate::grants::{self, Wants, parse_standing};
 use crate::instances::Settings;
 use crate::registration::Options;
+
+const STATE_DIR: &str = "/var/lib/nodeplug";
+
+/// An alias, because clap takes a field of the type `Option` for a flag without a default.
+type AddressOrOff = Option<SocketAddr>;
 
 #[derive(Args)]
 pub struct Serve {
@@ -20,7 +26,7 @@ pub struct Serve {
     #[command(flatten)]
     run: RunDir,
     /// The directory of the store, which holds the grants
-    #[arg(long, value_name = DIR, default_value = "/var/lib/nodeplug", value_parser = directory())]
+    #[arg(long, value_name = DIR, default_value = STATE_DIR, value_parser = directory())]
     state_dir: PathBuf,
     /// The directory in which each grant has a CDI spec
     #[arg(long, value_name = DIR, default_value = "/var/run/cdi", value_parser = directory())]
@@ -37,8 +43,11 @@ pub struct Serve {
     /// Keep a standing grant, as in web,device=example.com/gpu=2,device-id=example.com/serial=ttyUSB0; repeat it for more
     #[arg(long, value_name = "NAME,WANT...", value_parser = parse_standing)]
     grant: Vec<(String, Wants)>,
+    /// Where to serve /metrics, /healthz and /readyz over HTTP, such as 127.0.0.1:9748
+    #[arg(long, value_name = "ADDRESS", default_value = "off", value_parser = listen_address)]
+    metrics_address: AddressOrOff,
     #[command(flatten)]
-    pub logging: Logging,
+    logging: Logging,
     /// The time between full passes, in which retries and repairs happen
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = duration)]
     reconcile_period: Duration,
@@ -95,7 +104,12 @@ impl Serve {
         ]
     }
 
-    pub fn config(&self) -> daemon::Config {
+    /// Whether the daemon would use the store of the installed service.
+    pub fn has_installed_state(&self) -> bool {
+        self.state_dir == Path::new(STATE_DIR)
+    }
+
+    pub fn config(&self, written: Written) -> daemon::Config {
         daemon::Config {
             root_dir: self.root.root_dir.clone(),
             run_dir: self.run.run_dir.clone(),
@@ -127,6 +141,9 @@ impl Serve {
                 allocate_timeout: self.allocate_timeout,
             },
             control_group: self.control_group,
+            metrics_address: self.metrics_address,
+            logging: self.logging.settings(),
+            written,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Reads the values of flags.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -68,4 +69,17 @@ pub fn group(text: &str) -> Result<Gid, String> {
         (Ok(None), _) => Err("there is no such group; create it with groupadd".to_owned()),
         (Err(cause), _) => Err(format!("cannot look the group up: {cause}; give its number")),
     }
+}
+
+/// Looks no name up, so that the daemon starts without a network.
+pub fn listen_address(text: &str) -> Result<Option<SocketAddr>, &'static str> {
+    let numeric = match text.rsplit_once(':') {
+        None if text == "off" || text.is_empty() => return Ok(None),
+        Some(("", port)) => format!("0.0.0.0:{port}"),
+        Some(("localhost", port)) => format!("127.0.0.1:{port}"),
+        _ => text.to_owned(),
+    };
+    numeric.parse().map(Some).map_err(|_| {
+        "write an IP address and a port, such as 127.0.0.1:9748, [::1]:9748 or :9748 for every IPv4 address; or off"
+    })
 }

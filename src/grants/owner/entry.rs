@@ -44,6 +44,8 @@ pub struct Entry {
     pub spec_is_stale: bool,
     /// Since it was last prepared. The device may return as another file, and leave its own to another device.
     pub lost_a_device: bool,
+    /// It is a standing grant whose line has gone or changed.
+    pub is_undeclared: bool,
     pub running: HashMap<Process, Running>,
     pub task: Option<Task>,
     /// Unsetting it cancels the calls to plugins of the job in flight.
@@ -58,7 +60,7 @@ impl Entry {
     pub fn new(grant: Grant) -> Self {
         let (spec, spec_is_stale, lost_a_device, running, task, wanted, orders, fault, announced) =
             Default::default();
-        Self { grant, spec, spec_is_stale, lost_a_device, running, task, wanted, orders, fault, announced }
+        Self { grant, spec, spec_is_stale, lost_a_device, is_undeclared: false, running, task, wanted, orders, fault, announced }
     }
 
     pub fn follow(&mut self, process: Running, exits: &Exits) -> std::io::Result<()> {
@@ -71,7 +73,9 @@ impl Entry {
     pub fn adopt(&mut self, grant: Grant, spec: Option<Spec>) {
         let recorded: HashSet<_> = grant.processes().collect();
         self.running.retain(|process, _| recorded.contains(process));
-        (self.grant, self.spec) = (grant, spec);
+        // A reload may have made it a standing grant while the job ran.
+        let standing = self.grant.standing;
+        (self.grant, self.spec) = (Grant { standing, ..grant }, spec);
     }
 
     pub fn running_command(&self) -> Option<Process> {
@@ -83,7 +87,7 @@ impl Entry {
     }
 
     pub fn state(&self) -> GrantState {
-        let is_disowned = self.grant.command != self.running_command();
+        let is_disowned = self.is_undeclared || self.grant.command != self.running_command();
         match (self.grant.phase, &self.task) {
             (Phase::Acquiring, Some(Task::Acquire(..))) => GrantState::Preparing,
             (Phase::Acquiring | Phase::Released, _) | (_, Some(Task::Release(_))) => GrantState::Releasing,

@@ -9,6 +9,7 @@ mod entry;
 mod orders;
 mod recovery;
 mod report;
+mod standing;
 mod survey;
 mod upkeep;
 
@@ -44,6 +45,8 @@ pub enum Message {
     Done(String, Result<(Box<Job>, anyhow::Result<()>), JobFailed>),
     Surveyed(Option<Survey>),
     ProcessEnded,
+    Redeclare(Vec<(String, Wants)>),
+    Ping(Sender<()>),
 }
 
 pub struct Owner {
@@ -136,6 +139,8 @@ impl Owner {
             Message::Done(name, report) => self.finish(&name, report),
             Message::Surveyed(survey) => self.finish_survey(survey),
             Message::ProcessEnded => self.awaits_exit = false,
+            Message::Redeclare(standing) => self.redeclare(&standing),
+            Message::Ping(reply) => tell(&reply, ()),
         }
     }
 

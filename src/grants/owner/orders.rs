@@ -81,7 +81,7 @@ impl Owner {
         }
         if is_standing {
             let error = format!(
-                "{name} is a standing grant; to end it, remove its --grant line and restart the daemon. \
+                "{name} is a standing grant; to end it, remove its --grant line and run `nodeplug reload`. \
                  Once it holds devices, --force releases it and acquires it anew"
             );
             return Err(Status::new(Code::FAILED_PRECONDITION, error));

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use super::entry::{Entry, Upkeep};
-use super::{Owner, Request};
+use super::Owner;
 use crate::grants::process::Running;
 use crate::grants::record::{Grant, Phase};
 use crate::grants::wants::Wants;
@@ -11,12 +11,9 @@ use crate::store::Contents;
 use crate::threads::Cancel;
 
 impl Owner {
-    /// It may block, since the owner's thread has not started. Of two `standing` with one name, the later wins.
+    /// It may block, since the owner's thread has not started.
     pub fn recover(&mut self, stored: Contents<Grant>, standing: &[(String, Wants)]) -> Result<()> {
-        self.standing = standing.iter().cloned().collect();
-        for (resource, want) in self.standing.values().flat_map(|wants| &wants.devices) {
-            self.named.entry(resource.clone()).or_default().extend(want.ids.iter().cloned());
-        }
+        self.declare(standing);
         stored.grants.into_iter().try_for_each(|grant| self.take_up(grant))?;
         for name in stored.resources {
             self.stocks.entry(name.clone()).or_default();
@@ -37,23 +34,13 @@ impl Owner {
             self.advance(name);
         }
 
-        let mut seen = std::collections::HashSet::new();
-        for (name, _) in standing.iter().filter(|(name, _)| seen.insert(name)) {
-            if !self
-                .grants
-                .get(name)
-                .is_some_and(|entry| entry.grant.standing && entry.grant.phase == Phase::Held)
-            {
-                self.queue.extend(self.standing_request(name));
-            }
-        }
+        self.request_standing(standing);
         Ok(())
     }
 
     fn take_up(&mut self, mut grant: Grant) -> Result<()> {
         let name = grant.name.clone();
-        let is_declared = self.standing.get(&name) == Some(&grant.wants)
-            && (grant.standing || (grant.user.uid == self.daemon_user.uid && grant.command.is_none()));
+        let is_declared = self.is_declared(&grant);
         if grant.standing && !is_declared && grant.phase == Phase::Held {
             // This needs no commit: while the flags stay as they are, each start comes to the same decision.
             grant.phase = Phase::Released;
@@ -79,10 +66,5 @@ impl Owner {
         }
         self.grants.insert(name, entry);
         Ok(())
-    }
-
-    /// `None` unless the flags declare a grant of this name.
-    pub(super) fn standing_request(&self, name: &str) -> Option<Request> {
-        Some(Request::new(name.to_owned(), self.standing.get(name)?.clone(), self.daemon_user.clone(), None))
     }
 }

@@ -140,7 +140,7 @@ impl Owner {
                 let error = result.err().unwrap_or_default();
                 request.answer(Err(Status::new(Code::FAILED_PRECONDITION, &error)));
                 request.fault = Some(self.fault(&request.name, error, request.fault.take()));
-                if request.client.is_none() {
+                if request.client.is_none() && self.is_missing_from_queue(&request) {
                     self.queue.push_back(request);
                 }
             }
@@ -161,9 +161,9 @@ impl Owner {
         self.unbook(&entry.grant);
         if entry.grant.phase != Phase::Acquiring {
             self.around.events.emit(Event::GrantReleased(self.summary(&entry.grant)));
-            if !self.queue.iter().any(|request| request.name == name && request.client.is_none()) {
+            if let Some(request) = self.standing_request(name).filter(|it| self.is_missing_from_queue(it)) {
                 // Ahead of the requests that wait for its devices.
-                self.standing_request(name).into_iter().for_each(|request| self.queue.push_front(request));
+                self.queue.push_front(request);
             }
         }
         Some(entry)

@@ -1,0 +1,109 @@
+//! The subcommands that run as services, and those that check and reload the daemon's flags.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use crossbeam_channel::{Sender, bounded};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use super::args::{Command, RunDir, Serve, Share};
+use super::flagfile::INSTALLED;
+use super::invocation::{Invocation, Refusal};
+use super::{Severity, complain};
+use crate::control::Client;
+use crate::daemon::{self, Written};
+use crate::events::restart_advice;
+use crate::text::printable;
+use crate::threads::spawn_owner;
+use crate::{logging, share};
+
+/// Reached only by a process that is stuck, as on a log that nobody reads.
+const LONGEST_STOP: Duration = Duration::from_secs(3);
+
+pub fn serve(flags: &Serve, written: Written, files: &[PathBuf]) -> Result<()> {
+    let config = flags.config(written);
+    logging::configure(config.logging);
+    if files.is_empty() && flags.has_installed_state() && Path::new(INSTALLED).exists() {
+        log::warn!("{INSTALLED} is not read, so its standing grants end; add --flagfile={INSTALLED} to keep them");
+    }
+    let ((running, stop), (hang_up, reloads)) = (bounded(0), bounded(1));
+    listen_for_signals(running, Some(hang_up))?;
+    daemon::serve(&config, &stop, &reloads, &|| reread(std::env::args_os().collect(), files))
+}
+
+pub fn share(flags: Share) -> Result<()> {
+    logging::configure(flags.logging.settings());
+    let (running, stop) = bounded(0);
+    listen_for_signals(running, None)?;
+    share::run(&flags.config(), &stop);
+    Ok(())
+}
+
+/// Drops `running` at SIGTERM or SIGINT. With `hang_up`, SIGHUP goes there and does not end the process.
+fn listen_for_signals(running: Sender<()>, hang_up: Option<Sender<()>>) -> Result<()> {
+    let wanted = [SIGTERM, SIGINT].into_iter().chain(hang_up.is_some().then_some(SIGHUP));
+    let mut signals = Signals::new(wanted).context("cannot listen for signals")?;
+    let wait = move || {
+        for _ in signals.forever().take_while(|signal| *signal == SIGHUP) {
+            // A reload that is already due will read the same files.
+            let _ = hang_up.as_ref().map(|hang_up| hang_up.try_send(()));
+        }
+        drop(running);
+        std::thread::sleep(LONGEST_STOP);
+        std::process::exit(1);
+    };
+    spawn_owner("signals", wait).context("cannot start a thread")
+}
+
+/// `files` are those that were read at start-up.
+fn reread(command_line: Vec<OsString>, files: &[PathBuf]) -> Result<(daemon::Config, Vec<String>)> {
+    ensure!(!files.is_empty(), "the daemon was started without --flagfile; restart it with one");
+    // A pipe would be empty by now, which would pass for the removal of every flag.
+    if let Some(pipe) = files.iter().find(|file| file.exists() && !file.is_file()) {
+        bail!("{} is not a regular file, so it cannot be read again; restart the daemon", pipe.display());
+    }
+    let (invocation, warnings) = Invocation::read(command_line);
+    match invocation {
+        Ok(Invocation { command: Command::Serve(flags), written, .. }) => Ok((flags.config(written), warnings)),
+        Ok(_) => bail!("internal error: the daemon's command line is not that of `serve`"),
+        Err(Refusal::Flags(errors)) => Err(anyhow!(errors.join(". "))),
+        Err(Refusal::Usage(error)) => Err(anyhow!(error.to_string())),
+    }
+}
+
+pub fn reload(daemon: &RunDir) -> Result<()> {
+    let client = Client::connect(&daemon.run_dir)
+        .map_err(|failure| anyhow!("{failure}. If --run-dir has changed, restart the daemon to apply that"))?;
+    let reloaded = client.reload()?;
+    reloaded.warnings.iter().for_each(|warning| complain(Severity::Warning, warning));
+    match &reloaded.applied[..] {
+        [] if reloaded.needs_restart.is_empty() => writeln!(io::stdout(), "Nothing has changed.")?,
+        [] => {}
+        applied => writeln!(io::stdout(), "Applied {}.", printable(&applied.join(", ")))?,
+    }
+    if !reloaded.needs_restart.is_empty() {
+        complain(Severity::Warning, &restart_advice(&reloaded.needs_restart));
+    }
+    Ok(())
+}
+
+pub fn validate(flags: &Serve, files: &[PathBuf]) -> Result<()> {
+    let mut out = io::stdout().lock();
+    match files.first() {
+        Some(file) => write!(out, "The flags are valid in {}.", printable(&file.to_string_lossy()))?,
+        None => write!(out, "No --flagfile was given.")?,
+    }
+    writeln!(out, " The daemon would use:")?;
+    for (flag, dir) in flags.directories() {
+        writeln!(out, "  {flag}={}", printable(&dir.to_string_lossy()))?;
+    }
+    for (name, wants) in flags.config(Written::new()).grants.standing.into_iter().collect::<BTreeMap<_, _>>() {
+        writeln!(out, "  the standing grant {name}, of {}", printable(&wants.to_string()))?;
+    }
+    Ok(())
+}

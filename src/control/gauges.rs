@@ -1,0 +1,129 @@
+//! The metrics that say how things stand, taken at each scrape. Their names and labels are a promise.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use prometheus::{IntGaugeVec, Opts, Registry, TextEncoder};
+
+use super::Control;
+use crate::registration::Progress;
+use crate::views::GrantState;
+
+/// One scrape's gauges.
+#[derive(Default)]
+struct Gauges(Registry);
+
+impl Gauges {
+    /// Rows with the same labels add up.
+    fn add<const N: usize>(
+        &self,
+        name: &str,
+        help: &str,
+        labels: [&str; N],
+        rows: impl IntoIterator<Item = ([impl AsRef<str>; N], usize)>,
+    ) -> Result<()> {
+        let gauge = IntGaugeVec::new(Opts::new(name, help), &labels)?;
+        for (values, count) in rows {
+            gauge.with_label_values(&values.each_ref().map(AsRef::as_ref)).add(count.try_into()?);
+        }
+        Ok(self.0.register(Box::new(gauge))?)
+    }
+
+    fn add_one(&self, name: &str, help: &str, value: usize) -> Result<()> {
+        self.add(name, help, [], [([""; 0], value)])
+    }
+}
+
+impl Control {
+    /// In Prometheus' text format. While a thread is stuck, it holds only what needs no thread's answer.
+    pub fn metrics(&self) -> Result<String> {
+        let (gauges, mut families) = (Gauges::default(), Vec::new());
+        if self.thread_gauges(&gauges)? {
+            self.daemon_gauges(&gauges)?;
+            self.plugin_gauges(&gauges)?;
+            self.device_gauges(&gauges)?;
+            self.grant_gauges(&gauges)?;
+            families = self.recorder.gather()?;
+        }
+        families.extend(gauges.0.gather());
+        Ok(TextEncoder::new().encode_to_string(&families)?)
+    }
+
+    /// Returns whether every owner answers.
+    fn thread_gauges(&self, gauges: &Gauges) -> Result<bool> {
+        // Before the roll call, which both adds to the queues and waits for them to empty.
+        let backlogs = self.probes.iter().filter_map(|probe| Some(([probe.name], probe.backlog()?)));
+        gauges.add("nodeplug_thread_queue_length", "Messages that wait for an owner thread.", ["thread"], backlogs)?;
+
+        let loads: Vec<_> = self.pools.iter().map(|pool| (pool.name(), pool.load())).collect();
+        let threads = loads.iter().map(|(pool, load)| ([*pool], load.threads as usize));
+        gauges.add("nodeplug_pool_threads", "Threads in a pool, busy or not.", ["pool"], threads)?;
+        let jobs = loads.iter().flat_map(|(pool, load)| {
+            let running = load.jobs.min(load.threads);
+            [([*pool, "running"], running as usize), ([*pool, "queued"], (load.jobs - running) as usize)]
+        });
+        gauges.add("nodeplug_pool_jobs", "Unfinished jobs of a pool.", ["pool", "state"], jobs)?;
+
+        let silent = self.silent_owners();
+        let answers = self.probes.iter().map(|probe| ([probe.name], (!silent.contains(&probe.name)).into()));
+        gauges.add("nodeplug_thread_up", "Whether an owner thread answers.", ["thread"], answers)?;
+        Ok(silent.is_empty())
+    }
+
+    fn daemon_gauges(&self, gauges: &Gauges) -> Result<()> {
+        let version = [([env!("CARGO_PKG_VERSION")], 1)];
+        gauges.add("nodeplug_build_info", "Always 1.", ["version"], version)?;
+        let started = self.started.unix_seconds().try_into()?;
+        gauges.add_one("process_start_time_seconds", "When the daemon started, since 1970.", started)?;
+
+        let flags = self.flag_report()?;
+        let reloaded = (!flags.reload_failed).into();
+        gauges.add_one("nodeplug_last_reload_successful", "0 if the latest reload failed.", reloaded)?;
+        let restart = flags.needs_restart.into();
+        gauges.add_one("nodeplug_restart_needed", "1 if a reloaded flag needs a restart.", restart)?;
+        let problems = self.manager.survey()?.problems.len() + self.own_problems().count();
+        gauges.add_one("nodeplug_daemon_problems", "Faults in the daemon's own sockets and files.", problems)
+    }
+
+    fn plugin_gauges(&self, gauges: &Gauges) -> Result<()> {
+        // A map, since two paths that are not UTF-8 can have one label.
+        let mut sockets = BTreeMap::new();
+        for socket in self.manager.sockets()? {
+            let path = socket.path.display().to_string();
+            sockets.insert([path.clone(), "desired_state_of_world".to_owned()], 1);
+            if matches!(socket.progress, Progress::Registered) {
+                sockets.insert([path, "actual_state_of_world".to_owned()], 1);
+            }
+        }
+        let help = "Sockets in plugins_registry that were found (desired) and are registered (actual).";
+        gauges.add("plugin_manager_total_plugins", help, ["socket_path", "state"], sockets)?;
+
+        let plugins = self.plugins(self.manager.survey()?.ignored)?.into_iter();
+        let rows = plugins.map(|plugin| ([plugin.plugin_type, plugin.name, format!("{:?}", plugin.state)], 1));
+        gauges.add("nodeplug_plugins", "Plugins by state.", ["type", "name", "state"], rows)
+    }
+
+    fn device_gauges(&self, gauges: &Gauges) -> Result<()> {
+        let (resources, holders) = (self.devices.resources()?, self.grants.holders()?);
+        let counts = resources.iter().flat_map(|resource| {
+            let (name, healthy) = (resource.name.as_str(), resource.allocatable());
+            let held_ids = holders.get(name).into_iter().flat_map(BTreeMap::keys);
+            let held = held_ids.filter(|id| resource.is_allocatable(id)).count();
+            [("free", healthy - held), ("held", held), ("unhealthy", resource.capacity() - healthy)]
+                .map(|(state, count)| ([name, state], count))
+        });
+        gauges.add("nodeplug_devices", "Devices by state.", ["resource_name", "state"], counts)?;
+        let active = resources.iter().map(|resource| ([&resource.name], resource.is_active().into()));
+        gauges.add("nodeplug_resource_active", "Whether a plugin serves a resource.", ["resource_name"], active)
+    }
+
+    fn grant_gauges(&self, gauges: &Gauges) -> Result<()> {
+        use GrantState::{Preparing, Ready, Releasing, Waiting};
+        let grants = self.grants.list(None)?;
+        let counts = [Waiting, Preparing, Ready, Releasing]
+            .map(|state| ([format!("{state:?}")], grants.iter().filter(|grant| grant.state == state).count()));
+        gauges.add("nodeplug_grants", "Grants and waiting requests by state.", ["state"], counts)?;
+        let troubled = grants.iter().filter(|grant| grant.error.is_some()).map(|grant| ([&grant.name], 1));
+        gauges.add("nodeplug_grant_problems", "Present for each grant that needs attention.", ["grant"], troubled)
+    }
+}

@@ -1,0 +1,143 @@
+//! Serves `/metrics`, `/healthz` and `/readyz` at `--metrics-address`.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
+
+use crate::control::Control;
+use crate::events::Event;
+use crate::http::{Response, Server};
+use crate::threads::{spawn_owner, tell};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Page {
+    Metrics,
+    Health,
+    Readiness,
+}
+
+/// A claim on the address, which is made before the daemon disturbs any plugin.
+pub struct Port {
+    address: SocketAddr,
+    /// Unset while no interface has the address, as early in a boot. That must not hold up the devices.
+    listener: Option<TcpListener>,
+}
+
+impl Port {
+    pub fn claim(address: SocketAddr) -> Result<Self> {
+        match TcpListener::bind(address) {
+            Ok(listener) => Ok(Self { address, listener: Some(listener) }),
+            Err(cause) if cause.kind() == io::ErrorKind::AddrNotAvailable => Ok(Self { address, listener: None }),
+            Err(cause) => bail!("cannot listen on {address}: {cause}; choose another --metrics-address"),
+        }
+    }
+}
+
+pub struct Monitoring {
+    control: Arc<Control>,
+    address: Option<SocketAddr>,
+    server: Option<Server>,
+    /// Why there is an address and no server.
+    pub problem: Option<String>,
+}
+
+impl Monitoring {
+    pub fn start(control: &Arc<Control>, port: Option<Port>) -> Result<Self> {
+        let mut monitoring = Self { control: control.clone(), address: None, server: None, problem: None };
+        port.map_or(Ok(()), |port| monitoring.serve(port))?;
+        Ok(monitoring)
+    }
+
+    /// Stays at the old address if it fails.
+    pub fn move_to(&mut self, address: Option<SocketAddr>) -> Result<()> {
+        let old = self.address;
+        if address == old {
+            return Ok(());
+        }
+        // The old one goes first, since the two may overlap.
+        (self.address, self.server, self.problem) = (None, None, None);
+        let moved = address.map_or(Ok(()), |address| self.serve(Port::claim(address)?));
+        if moved.is_err() {
+            self.address = old;
+            self.repair();
+        }
+        moved
+    }
+
+    pub fn repair(&mut self) {
+        if let (Some(address), None) = (self.address, &self.server)
+            && let Err(error) = Port::claim(address).and_then(|port| self.serve(port))
+        {
+            self.note(format!("{error:#}"));
+        }
+    }
+
+    fn serve(&mut self, Port { address, listener }: Port) -> Result<()> {
+        self.address = Some(address);
+        let Some(listener) = listener else {
+            self.note(format!(
+                "metrics are not served until this machine has the address {}; check --metrics-address",
+                address.ip()
+            ));
+            return Ok(());
+        };
+        let server = start_server(listener, self.control.clone()).context("cannot start serving metrics")?;
+        log::info!("serving metrics at http://{}/metrics", server.address().unwrap_or(address));
+        (self.server, self.problem) = (Some(server), None);
+        Ok(())
+    }
+
+    fn note(&mut self, problem: String) {
+        if self.problem.as_ref() != Some(&problem) {
+            self.control.journal.events().emit(Event::DaemonDegraded { error: problem.clone() });
+            self.problem = Some(problem);
+        }
+    }
+}
+
+fn start_server(listener: TcpListener, control: Arc<Control>) -> io::Result<Server> {
+    let (writer, orders) = unbounded();
+    spawn_owner("pages", move || write_pages(&control, &orders))?;
+    Server::start(listener, move |path| {
+        let page = match path {
+            "/metrics" => Page::Metrics,
+            "/healthz" => Page::Health,
+            "/readyz" => Page::Readiness,
+            _ => return Response::text(Response::NOT_FOUND, "try /metrics, /healthz or /readyz"),
+        };
+        let (reply, written) = bounded(1);
+        tell(&writer, (page, reply));
+        written.recv().unwrap_or_else(|_| Response::text(Response::UNAVAILABLE, "the daemon is stopping"))
+    })
+}
+
+/// Requests that wait together share one page, so that many clients cost the owners no more than one.
+fn write_pages(control: &Control, orders: &Receiver<(Page, Sender<Response>)>) {
+    for first in orders {
+        let waiting: Vec<_> = [first].into_iter().chain(orders.try_iter().take(orders.len())).collect();
+        for page in [Page::Health, Page::Readiness, Page::Metrics] {
+            let mut written = None;
+            for (_, reply) in waiting.iter().filter(|(wanted, _)| *wanted == page) {
+                tell(reply, written.get_or_insert_with(|| write(control, page)).clone());
+            }
+        }
+    }
+}
+
+fn write(control: &Control, page: Page) -> Response {
+    let ok = |()| Response::text(Response::OK, "ok");
+    let metrics = |text: String| Response {
+        status: Response::OK,
+        content_type: "text/plain; version=0.0.4; charset=utf-8",
+        body: text.into(),
+    };
+    let written = match page {
+        Page::Metrics => control.metrics().map(metrics).map_err(|error| error.to_string()),
+        Page::Health => control.check_health().map(ok),
+        Page::Readiness => control.check_readiness().map(ok),
+    };
+    written.unwrap_or_else(|error| Response::text(Response::UNAVAILABLE, &error))
+}

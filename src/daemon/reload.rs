@@ -1,0 +1,82 @@
+//! The flags in use, and the change from them to others while the daemon runs.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use anyhow::Result;
+
+use super::monitoring::Monitoring;
+use super::sockets::Served;
+use super::{Config, systemd};
+use crate::control::{Control, Reloaded};
+use crate::events::{Event, restart_advice};
+use crate::logging;
+
+/// The flags that [`Reloader::reload`] applies. The rest need a restart.
+pub const LIVE_FLAGS: [&str; 5] = ["--control-group", "--grant", "--log-format", "--log-level", "--metrics-address"];
+
+/// Each flag with its values as they were written, or its default.
+pub type Written = BTreeMap<String, Vec<OsString>>;
+
+/// Reads the flags anew. It returns the warnings about them too.
+pub type Reread<'a> = &'a dyn Fn() -> Result<(Config, Vec<String>)>;
+
+/// What a reload can change.
+pub struct Parts<'a> {
+    pub control: &'a Control,
+    pub clients: &'a mut Served,
+    pub monitoring: &'a mut Monitoring,
+}
+
+pub struct Reloader<'a> {
+    reread: Reread<'a>,
+    in_use: Written,
+    /// Why the latest reload failed.
+    pub error: Option<String>,
+    pub needs_restart: Vec<String>,
+}
+
+impl<'a> Reloader<'a> {
+    pub fn new(config: &Config, reread: Reread<'a>) -> Self {
+        Self { reread, in_use: config.written.clone(), error: None, needs_restart: Vec::new() }
+    }
+
+    /// Applies all that it can, or nothing.
+    pub fn reload(&mut self, parts: Parts) -> Result<Reloaded, String> {
+        let events = parts.control.journal.events();
+        let reloaded = self.apply(parts).map_err(|error| format!("{error:#}"));
+        let event = match reloaded.clone() {
+            Ok(Reloaded { applied, needs_restart, .. }) => Event::FlagsReloaded { applied, needs_restart },
+            Err(error) => Event::ReloadFailed { error },
+        };
+        self.error = reloaded.is_err().then(|| event.to_string());
+        systemd::show(&self.problems().collect::<Vec<_>>().join("; "));
+        let reloaded = reloaded.map_err(|_| event.to_string());
+        events.emit(event);
+        reloaded
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = String> {
+        let restart = (!self.needs_restart.is_empty()).then(|| restart_advice(&self.needs_restart));
+        self.error.clone().into_iter().chain(restart)
+    }
+
+    fn apply(&mut self, Parts { control, clients, monitoring }: Parts) -> Result<Reloaded> {
+        let (config, warnings) = (self.reread)()?;
+        let old_group = clients.regroup(config.control_group)?;
+        if let Err(error) = monitoring.move_to(config.metrics_address) {
+            clients.regroup(old_group)?;
+            return Err(error);
+        }
+        logging::configure(config.logging);
+        control.grants.redeclare(&config.grants.standing);
+        warnings.iter().for_each(|warning| log::warn!("{warning}"));
+
+        let changed = config.written.into_iter().filter(|(flag, values)| self.in_use.get(flag) != Some(values));
+        let (live, others): (Written, Written) = changed.partition(|(flag, _)| LIVE_FLAGS.contains(&&**flag));
+        let applied = live.keys().cloned().collect();
+        self.in_use.extend(live);
+        self.needs_restart = others.into_keys().collect();
+        Ok(Reloaded { applied, needs_restart: self.needs_restart.clone(), warnings })
+    }
+}

@@ -1,0 +1,46 @@
+//! Tells systemd how the daemon stands. Without `NOTIFY_SOCKET`, nothing here has any effect.
+
+use std::sync::Arc;
+use std::time::Instant;
+use std::{io, thread};
+
+use sd_notify::NotifyState;
+
+use crate::control::{Control, describe_silence};
+use crate::text::{clipped, printable};
+use crate::threads::{RollCall, spawn_owner};
+
+/// An owner then has two thirds of the watchdog's time to answer.
+const FEEDS_PER_TIMEOUT: u32 = 3;
+
+pub fn ready() {
+    if let Err(cause) = sd_notify::notify(&[NotifyState::Ready]) {
+        log::warn!("cannot tell systemd that the daemon is ready: {cause}; check NOTIFY_SOCKET");
+    }
+}
+
+/// Sets the line that `systemctl status` shows.
+pub fn show(status: &str) {
+    // `ready` has reported a socket that does not work.
+    let _ = sd_notify::notify(&[NotifyState::Status(&clipped(&printable(status)))]);
+}
+
+pub fn start_watchdog(control: Arc<Control>) -> io::Result<()> {
+    let Some(timeout) = sd_notify::watchdog_enabled() else { return Ok(()) };
+    let period = timeout / FEEDS_PER_TIMEOUT;
+    spawn_owner("watchdog", move || {
+        loop {
+            let (began, mut roll_call) = (Instant::now(), RollCall::begin(&control.probes));
+            let silent = roll_call.silent_after(period);
+            if !silent.is_empty() {
+                // First, because the log may be what is stuck.
+                show(&describe_silence(&silent));
+                log::error!("{}; if this lasts, systemd restarts the daemon", describe_silence(&silent));
+                while !roll_call.silent_after(period).is_empty() {}
+                show("");
+            }
+            let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+            thread::sleep(period.saturating_sub(began.elapsed()));
+        }
+    })
+}

@@ -1,0 +1,132 @@
+//! Keeps an event that comes again and again from flooding the log.
+//!
+//! Invariant: what is held back is summed up at the end of its period, in order, so the log's last word
+//! on a plugin or device is the true one.
+
+use std::collections::HashMap;
+use std::mem::{Discriminant, discriminant};
+use std::time::{Duration, Instant};
+
+use super::Event;
+
+const PERIOD: Duration = Duration::from_secs(60);
+/// How many of a kind are logged before the rest are summed up.
+const BURST: u32 = 5;
+/// Past this, events of one type count as one kind, whatever they are about.
+const MAX_KINDS: usize = 256;
+
+type Kind = (Discriminant<Event>, String);
+
+#[derive(Default)]
+struct Tally {
+    logged: u32,
+    held_back: u32,
+    /// With its place in the order of arrival.
+    latest: Option<(u64, Event)>,
+}
+
+#[derive(Default)]
+pub struct Repeats {
+    tallies: HashMap<Kind, Tally>,
+    arrivals: u64,
+    period_ends: Option<Instant>,
+}
+
+impl Repeats {
+    /// Returns whether to log the event now.
+    pub fn admit(&mut self, event: &Event, now: Instant) -> bool {
+        let Some(topic) = topic(event) else { return true };
+        let mut kind = (discriminant(event), topic);
+        if self.tallies.len() >= MAX_KINDS && !self.tallies.contains_key(&kind) {
+            kind.1.clear();
+        }
+        self.period_ends.get_or_insert(now + PERIOD);
+        self.arrivals += 1;
+        let tally = self.tallies.entry(kind).or_default();
+        if tally.logged < BURST {
+            tally.logged += 1;
+            return true;
+        }
+        tally.held_back = tally.held_back.saturating_add(1);
+        tally.latest = Some((self.arrivals, event.clone()));
+        false
+    }
+
+    /// Unset while nothing is being counted, so that an idle daemon sleeps.
+    pub fn period_ends(&self) -> Option<Instant> {
+        self.period_ends
+    }
+
+    /// Returns the latest event of each kind that was held back, and how many were. Such a kind gets no
+    /// new burst until it has been quiet for a whole period.
+    pub fn end_period(&mut self, now: Instant) -> Vec<(Event, u32)> {
+        let mut summaries = Vec::new();
+        self.tallies.retain(|_, tally| {
+            let count = std::mem::take(&mut tally.held_back);
+            summaries.extend(tally.latest.take().map(|(place, event)| (place, event, count)));
+            count > 0
+        });
+        self.period_ends = (!self.tallies.is_empty()).then(|| now + PERIOD);
+        summaries.sort_by_key(|(place, ..)| *place);
+        summaries.into_iter().map(|(_, event, count)| (event, count)).collect()
+    }
+}
+
+/// What must be equal for two events of a type to count as repeats. `None` is for those that are always logged.
+fn topic(event: &Event) -> Option<String> {
+    match event {
+        // Not the endpoint, if there is a name: a plugin that keeps crashing may take a new one each time.
+        Event::PluginRegistered(plugin)
+        | Event::PluginDeregistered(plugin)
+        | Event::PluginRecovered(plugin)
+        | Event::PluginFailed { plugin, .. }
+        | Event::PluginUnavailable { plugin, .. } => {
+            Some(if plugin.name.is_empty() { &plugin.endpoint } else { &plugin.name }.clone())
+        }
+        Event::ResourceChanged { resource, .. } | Event::ResourceRemoved { resource } => Some(resource.clone()),
+        Event::DeviceHealthChanged { resource, device, .. } => Some(format!("{resource} {device}")),
+        // Not the name: `run` makes one up each time.
+        Event::GrantFailed { error, .. } | Event::DaemonDegraded { error } => Some(error.clone()),
+        Event::GrantDegraded { grant, .. } | Event::GrantRecovered(grant) => Some(grant.name.clone()),
+        Event::DaemonStarted { .. }
+        | Event::FlagsReloaded { .. }
+        | Event::ReloadFailed { .. }
+        | Event::GrantAcquired(_)
+        | Event::GrantReleased(_)
+        | Event::EventsMissed { .. } => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn health(device: usize, healthy: bool) -> Event {
+        Event::DeviceHealthChanged { resource: "gpu".into(), device: device.to_string(), healthy }
+    }
+
+    fn logged(repeats: &mut Repeats, events: impl IntoIterator<Item = Event>) -> usize {
+        events.into_iter().filter(|event| repeats.admit(event, Instant::now())).count()
+    }
+
+    #[test]
+    fn a_flapping_device_gets_a_burst_and_then_a_line_in_each_period() {
+        let (mut repeats, now) = (Repeats::default(), Instant::now());
+        let flaps = |device, count| (0..count).map(move |turn| health(device, turn % 2 == 1));
+        assert_eq!(logged(&mut repeats, flaps(1, 100).chain(flaps(0, 7)).chain(flaps(2, 2))), 5 + 5 + 2);
+        assert_eq!(repeats.end_period(now), [(health(1, true), 95), (health(0, false), 2)]);
+
+        assert_eq!(logged(&mut repeats, flaps(1, 3).chain(flaps(2, 5))), 5);
+        assert_eq!(repeats.end_period(now), [(health(1, false), 3)]);
+        assert_eq!(repeats.period_ends(), Some(now + PERIOD));
+        assert_eq!((repeats.end_period(now), repeats.period_ends()), (vec![], None));
+        assert_eq!(logged(&mut repeats, flaps(1, 100)), 5);
+    }
+
+    #[test]
+    fn ever_new_names_do_not_get_round_it() {
+        let mut repeats = Repeats::default();
+        assert_eq!(logged(&mut repeats, (0..10_000).map(|device| health(device, false))), MAX_KINDS + 5);
+        assert_eq!(repeats.tallies.len(), MAX_KINDS + 1);
+    }
+}

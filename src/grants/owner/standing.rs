@@ -1,0 +1,78 @@
+//! Brings the grants in line with the `--grant` flags.
+
+use std::collections::HashSet;
+
+use super::entry::{Entry, Task};
+use super::{Owner, Request};
+use crate::grants::record::{Grant, Phase};
+use crate::grants::wants::Wants;
+use crate::views::GrantState;
+
+impl Owner {
+    /// Takes other declarations while the daemon runs, with the result that a restart would have.
+    pub(super) fn redeclare(&mut self, standing: &[(String, Wants)]) {
+        self.declare(standing);
+        for name in self.grants.keys().cloned().collect::<Vec<_>>() {
+            let is_declared = self.is_declared(&self.grants[&name].grant);
+            let Some(entry) = self.grants.get_mut(&name) else { continue };
+            if entry.grant.standing && !is_declared {
+                entry.is_undeclared = true;
+                self.advance(&name);
+            } else if is_declared && entry.grant.phase == Phase::Held && entry.state() != GrantState::Releasing {
+                entry.grant.standing = true;
+                for (resource, id) in entry.grant.devices() {
+                    self.stocks.entry(resource.clone()).or_default().keep(id);
+                }
+            }
+        }
+        let mut queue = std::mem::take(&mut self.queue);
+        queue.retain(|request| request.client.is_some() || self.is_owed(request));
+        self.queue = queue;
+        self.request_standing(standing);
+    }
+
+    /// Of two with one name, the later wins.
+    pub(super) fn declare(&mut self, standing: &[(String, Wants)]) {
+        self.standing = standing.iter().cloned().collect();
+        self.named.clear();
+        for (resource, want) in self.standing.values().flat_map(|wants| &wants.devices) {
+            self.named.entry(resource.clone()).or_default().extend(want.ids.iter().cloned());
+        }
+    }
+
+    /// An ordinary grant counts too, if it is just what the flags would make.
+    pub(super) fn is_declared(&self, grant: &Grant) -> bool {
+        self.standing.get(&grant.name) == Some(&grant.wants)
+            && (grant.standing || (grant.user.uid == self.daemon_user.uid && grant.command.is_none()))
+    }
+
+    /// Queues a request for each that is neither held nor on its way, in the order declared.
+    pub(super) fn request_standing(&mut self, standing: &[(String, Wants)]) {
+        let queued = self.queue.iter().filter(|request| request.client.is_none());
+        let mut seen: HashSet<_> = queued.map(|request| request.name.clone()).collect();
+        for (name, _) in standing.iter().filter(|(name, _)| seen.insert(name.clone())) {
+            let request = self.standing_request(name).filter(|request| self.is_owed(request));
+            self.queue.extend(request);
+        }
+    }
+
+    /// `None` unless the flags declare a grant of this name.
+    pub(super) fn standing_request(&self, name: &str) -> Option<Request> {
+        Some(Request::new(name.to_owned(), self.standing.get(name)?.clone(), self.daemon_user.clone(), None))
+    }
+
+    /// Whether a standing grant's request belongs in the queue and is not there.
+    pub(super) fn is_missing_from_queue(&self, request: &Request) -> bool {
+        self.is_owed(request)
+            && !self.queue.iter().any(|queued| queued.name == request.name && queued.client.is_none())
+    }
+
+    fn is_owed(&self, request: &Request) -> bool {
+        let meets_it = |entry: &Entry| {
+            let is_under_way = matches!(entry.task, Some(Task::Acquire(_)));
+            entry.grant.standing && !entry.is_undeclared && (entry.grant.phase == Phase::Held || is_under_way)
+        };
+        self.standing.get(&request.name) == Some(&request.wants)
+            && !self.grants.get(&request.name).is_some_and(meets_it)
+    }
+}

@@ -1,0 +1,84 @@
+//! The log on standard error, whose level and format can change while the process runs.
+
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{LazyLock, Once};
+
+use log::{Level, LevelFilter, Log, Metadata, Record};
+use serde_json::json;
+
+use crate::text::printable;
+use crate::timestamp::Timestamp;
+
+/// One for each level: an `env_logger`'s filter is fixed once it is built.
+static LOGGERS: LazyLock<Vec<env_logger::Logger>> = LazyLock::new(|| LevelFilter::iter().map(build).collect());
+static LEVEL: AtomicUsize = AtomicUsize::new(0);
+static AS_JSON: AtomicBool = AtomicBool::new(false);
+
+/// Children inherit the variable, so it counts only if it names our own standard error.
+static TO_JOURNAL: LazyLock<bool> = LazyLock::new(|| {
+    let stream = rustix::fs::fstat(io::stderr()).map(|stream| format!("{}:{}", stream.st_dev, stream.st_ino));
+    std::env::var("JOURNAL_STREAM").is_ok_and(|named| stream == Ok(named))
+});
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub level: LevelFilter,
+    pub as_json: bool,
+}
+
+/// Starts the log, or changes it.
+pub fn configure(Settings { level, as_json }: Settings) {
+    static INSTALL: Once = Once::new();
+    LEVEL.store(level as usize, Relaxed);
+    AS_JSON.store(as_json, Relaxed);
+    INSTALL.call_once(|| drop(log::set_logger(&Current)));
+    log::set_max_level(current().filter());
+}
+
+/// What a line on standard error begins with to give journald its priority. Elsewhere it is empty.
+pub fn priority_prefix(level: Level) -> &'static str {
+    match level {
+        _ if !*TO_JOURNAL => "",
+        Level::Error => "<3>",
+        Level::Warn => "<4>",
+        Level::Info => "<6>",
+        Level::Debug | Level::Trace => "<7>",
+    }
+}
+
+fn build(level: LevelFilter) -> env_logger::Logger {
+    let mut builder = env_logger::Builder::new();
+    builder.filter_module(env!("CARGO_CRATE_NAME"), level).parse_default_env().format(write_line).build()
+}
+
+fn write_line(out: &mut env_logger::fmt::Formatter, record: &Record) -> io::Result<()> {
+    let (time, level, message) = (Timestamp::now(), record.level(), printable(&record.args().to_string()));
+    let prefix = priority_prefix(level);
+    if AS_JSON.load(Relaxed) {
+        let line = json!({ "time": time, "level": level.as_str().to_lowercase(), "message": message });
+        writeln!(out, "{prefix}{line}")
+    } else if *TO_JOURNAL {
+        writeln!(out, "{prefix}{message}")
+    } else {
+        writeln!(out, "{time} {level:<5} {message}")
+    }
+}
+
+fn current() -> &'static env_logger::Logger {
+    &LOGGERS[LEVEL.load(Relaxed)]
+}
+
+struct Current;
+
+impl Log for Current {
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        current().enabled(metadata)
+    }
+
+    fn log(&self, record: &Record) {
+        current().log(record);
+    }
+
+    fn flush(&self) {}
+}
