@@ -16,7 +16,7 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_FILES: usize = 64;
 const MAX_ERRORS: usize = 20;
 const FLAGFILE: &str = "flagfile";
-pub const INSTALLED: &str = "/etc/nodeplug/nodeplug.flags";
+const INSTALLED: &str = "/etc/nodeplug/nodeplug.flags";
 const VARIABLE: &str = "NODEPLUG_FLAGFILE";
 
 #[derive(Default)]
@@ -46,10 +46,9 @@ pub fn expand(program: &Command, command_line: Vec<OsString>) -> Expansion {
         arguments[1..=position].rotate_right(1);
     }
 
-    let names_a_file = arguments.iter().any(|argument| matches!(argument, Argument::Flagfile(_)));
-    let implied = if names_a_file { None } else { implied_file(subcommand.get_name()) };
-    // A slip in the daemon's file must not keep a unit from releasing its grant. `validate` is there to find one.
-    let forgives = implied.is_some() && subcommand.get_name() != "validate";
+    let implied = implied_file(subcommand.get_name(), &arguments);
+    // A slip in a line for the daemon must not keep a unit from releasing its grant.
+    let forgives = implied.is_some() && !matches!(subcommand.get_name(), "serve" | "validate");
     if let Some(file) = implied {
         arguments.insert(position + 1, Argument::Flagfile(file));
     }
@@ -72,12 +71,17 @@ pub fn expand(program: &Command, command_line: Vec<OsString>) -> Expansion {
 }
 
 /// The file that a subcommand reads when it is given none.
-fn implied_file(subcommand: &str) -> Option<PathBuf> {
-    match (subcommand, std::env::var_os(VARIABLE)) {
-        // A second daemon must not take the first one's settings, and the hook is given all that it needs.
-        ("serve" | "oci-hook", _) => None,
-        (_, Some(named)) => (!named.is_empty()).then(|| named.into()),
-        (_, None) => Path::new(INSTALLED).exists().then(|| INSTALLED.into()),
+fn implied_file(subcommand: &str, arguments: &[Argument]) -> Option<PathBuf> {
+    let opts_out = |argument: &Argument| match argument {
+        Argument::Flagfile(_) => true,
+        // A daemon with another store must not take the installed one's standing grants and port.
+        Argument::Plain(word) => subcommand == "serve" && word.as_bytes().starts_with(b"--state-dir"),
+    };
+    match std::env::var_os(VARIABLE) {
+        // The hook is given all that it needs.
+        _ if subcommand == "oci-hook" || arguments.iter().any(opts_out) => None,
+        Some(named) => (!named.is_empty()).then(|| named.into()),
+        None => Path::new(INSTALLED).exists().then(|| INSTALLED.into()),
     }
 }
 

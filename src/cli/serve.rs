@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -12,7 +12,6 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::args::{Command, RunDir, Serve, Share};
-use super::flagfile::INSTALLED;
 use super::invocation::{Invocation, Refusal};
 use super::{Severity, complain};
 use crate::control::Client;
@@ -28,9 +27,6 @@ const LONGEST_STOP: Duration = Duration::from_secs(3);
 pub fn serve(flags: &Serve, written: Written, files: &[PathBuf]) -> Result<()> {
     let config = flags.config(written);
     logging::configure(config.logging);
-    if files.is_empty() && flags.has_installed_state() && Path::new(INSTALLED).exists() {
-        log::warn!("{INSTALLED} is not read, so its standing grants end; add --flagfile={INSTALLED} to keep them");
-    }
     let ((running, stop), (hang_up, reloads)) = (bounded(0), bounded(1));
     listen_for_signals(running, Some(hang_up))?;
     daemon::serve(&config, &stop, &reloads, &|| reread(std::env::args_os().collect(), files))
@@ -62,7 +58,7 @@ fn listen_for_signals(running: Sender<()>, hang_up: Option<Sender<()>>) -> Resul
 
 /// `files` are those that were read at start-up.
 fn reread(command_line: Vec<OsString>, files: &[PathBuf]) -> Result<(daemon::Config, Vec<String>)> {
-    ensure!(!files.is_empty(), "the daemon was started without --flagfile; restart it with one");
+    ensure!(!files.is_empty(), "the daemon was started without a flag file; restart it with --flagfile");
     // A pipe would be empty by now, which would pass for the removal of every flag.
     if let Some(pipe) = files.iter().find(|file| file.exists() && !file.is_file()) {
         bail!("{} is not a regular file, so it cannot be read again; restart the daemon", pipe.display());

@@ -107,8 +107,8 @@ impl Control {
         let (resources, holders) = (self.devices.resources()?, self.grants.holders()?);
         let counts = resources.iter().flat_map(|resource| {
             let (name, healthy) = (resource.name.as_str(), resource.allocatable());
-            let held_ids = holders.get(name).into_iter().flat_map(BTreeMap::keys);
-            let held = held_ids.filter(|id| resource.is_allocatable(id)).count();
+            let is_held = |id| holders.get(name).is_some_and(|held| held.contains_key(id));
+            let held = resource.devices().filter(|(device, healthy)| *healthy && is_held(&device.id)).count();
             [("free", healthy - held), ("held", held), ("unhealthy", resource.capacity() - healthy)]
                 .map(|(state, count)| ([name, state], count))
         });

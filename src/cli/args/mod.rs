@@ -23,8 +23,8 @@ pub const DIR: &str = "DIR";
 #[derive(Parser)]
 #[command(name = "nodeplug", version, args_override_self = true)]
 pub struct Cli {
-    /// Read flags from FILE, one --name=value a line; a flag given later wins. Without it, all commands but
-    /// serve read $NODEPLUG_FLAGFILE or /etc/nodeplug/nodeplug.flags
+    /// Read flags from FILE, one --name=value a line; a flag given later wins. The default is
+    /// $NODEPLUG_FLAGFILE or /etc/nodeplug/nodeplug.flags, except for serve with a --state-dir
     // Declared for the help text: flag files are expanded before parsing.
     #[arg(long, global = true, value_name = "FILE")]
     flagfile: Option<PathBuf>,
@@ -44,6 +44,7 @@ pub enum Command {
     Status(Query),
     /// List plugins, devices or grants
     Get {
+        /// What to list
         kind: Kind,
         /// Show only this plugin (by name or socket), resource or grant
         name: Option<String>,

@@ -1,7 +1,7 @@
 //! The daemon's flags. The comments on them are the help text.
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args, value_parser};
@@ -14,8 +14,6 @@ use crate::grants::{self, Wants, parse_standing};
 use crate::instances::Settings;
 use crate::registration::Options;
 
-const STATE_DIR: &str = "/var/lib/nodeplug";
-
 /// An alias, because clap takes a field of the type `Option` for a flag without a default.
 type AddressOrOff = Option<SocketAddr>;
 
@@ -26,7 +24,7 @@ pub struct Serve {
     #[command(flatten)]
     run: RunDir,
     /// The directory of the store, which holds the grants
-    #[arg(long, value_name = DIR, default_value = STATE_DIR, value_parser = directory())]
+    #[arg(long, value_name = DIR, default_value = "/var/lib/nodeplug", value_parser = directory())]
     state_dir: PathBuf,
     /// The directory in which each grant has a CDI spec
     #[arg(long, value_name = DIR, default_value = "/var/run/cdi", value_parser = directory())]
@@ -102,11 +100,6 @@ impl Serve {
             ("--cdi-dir", &self.cdi_dir),
             ("--hooks-dir", &self.hooks_dir),
         ]
-    }
-
-    /// Whether the daemon would use the store of the installed service.
-    pub fn has_installed_state(&self) -> bool {
-        self.state_dir == Path::new(STATE_DIR)
     }
 
     pub fn config(&self, written: Written) -> daemon::Config {

@@ -1,0 +1,73 @@
+# Example alert rules for Prometheus. They expect a scrape job named nodeplug.
+groups:
+  - name: nodeplug
+    rules:
+      - alert: NodeplugDown
+        expr: up{job="nodeplug"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: nodeplug on {{ $labels.instance }} does not answer, so no container can start with a grant.
+          action: Run systemctl status nodeplug.
+      - alert: NodeplugRestarting
+        expr: changes(process_start_time_seconds{job="nodeplug"}[30m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: nodeplug on {{ $labels.instance }} has restarted {{ $value }} times in 30 minutes.
+          action: Run journalctl -u nodeplug -p warning.
+      - alert: NodeplugThreadStuck
+        expr: nodeplug_thread_up == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: The {{ $labels.thread }} thread of nodeplug on {{ $labels.instance }} does not answer.
+          action: Check the disk and the journal.
+      - alert: NodeplugDegraded
+        expr: nodeplug_daemon_problems > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: nodeplug on {{ $labels.instance }} has a fault in its own sockets or files.
+          action: Run nodeplug status.
+      - alert: NodeplugReloadFailed
+        expr: nodeplug_last_reload_successful == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The flag file on {{ $labels.instance }} is bad, so the next start of nodeplug may fail.
+          action: Run nodeplug validate.
+      - alert: NodeplugPluginNotRegistered
+        expr: sum without (state) (nodeplug_plugins{state=~"Failed|Refused|Unavailable"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The plugin {{ $labels.name }} on {{ $labels.instance }} does not serve.
+          action: Run nodeplug get plugins.
+      - alert: NodeplugResourceWithoutPlugin
+        expr: nodeplug_resource_active == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: No plugin serves {{ $labels.resource_name }} on {{ $labels.instance }}.
+          action: Start its plugin.
+      - alert: NodeplugDevicesUnhealthy
+        expr: nodeplug_devices{state="unhealthy"} > 0 and ignoring (state) nodeplug_resource_active == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} devices of {{ $labels.resource_name }} on {{ $labels.instance }} are unhealthy."
+          action: Run nodeplug get devices {{ $labels.resource_name }}.
+      - alert: NodeplugGrantInTrouble
+        expr: nodeplug_grant_problems > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The grant {{ $labels.grant }} on {{ $labels.instance }} is not ready, or has lost a device.
+          action: Run nodeplug get grants {{ $labels.grant }}.
+      - alert: NodeplugPoolFull
+        expr: nodeplug_pool_jobs{state="queued"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Jobs wait for a thread in {{ $labels.pool }} on {{ $labels.instance }}.
+          action: Look for a plugin that hangs, or raise --max-pool-threads.

@@ -1,0 +1,54 @@
+//! Writes the man pages, the shell completions and the flag reference from the flag definitions.
+//!
+//! It is a program of its own so that the daemon does not carry the generators.
+
+mod reference;
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Command, CommandFactory, Parser};
+use clap_complete::Shell;
+use nodeplug::cli::Cli;
+
+const OVERVIEW: &str = "\
+The service is nodeplug.service, and its flags are in /etc/nodeplug/nodeplug.flags. The manual is in \
+/usr/share/doc/nodeplug.
+
+The exit status is 0 on success, 1 if the command failed and 2 if its flags are wrong.";
+
+#[derive(Parser)]
+enum Task {
+    /// Write man/ and completions/ in DIR
+    Pages { dir: PathBuf },
+    /// Print docs/flags.md
+    Reference,
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Reference => print!("{}", reference::write(&public_commands())),
+        Task::Pages { dir } => {
+            let (man, completions) = (dir.join("man"), dir.join("completions"));
+            [&man, &completions].into_iter().try_for_each(fs::create_dir_all)?;
+            clap_mangen::generate_to(public_commands().after_long_help(OVERVIEW), man)?;
+            for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
+                clap_complete::generate_to(shell, &mut public_commands(), "nodeplug", &completions)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// clap_complete would offer the hidden subcommands too.
+fn public_commands() -> Command {
+    let program = Cli::command();
+    let shown = program.get_subcommands().filter(|command| !command.is_hide_set());
+    Command::new("nodeplug")
+        .version(env!("CARGO_PKG_VERSION"))
+        .about(program.get_about().cloned().unwrap_or_default())
+        .args(program.get_arguments())
+        .subcommands(shown)
+        .subcommand_required(true)
+}
