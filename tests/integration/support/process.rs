@@ -39,7 +39,8 @@ pub const PROGRAM: &str = env!("CARGO_BIN_EXE_nodeplug");
 
 pub fn command(program: impl AsRef<OsStr>, arguments: &[&str]) -> Command {
     let mut command = Command::new(program);
-    command.args(arguments).env_remove("RUST_LOG");
+    // Whatever nodeplug or systemd this machine has must stay out of the tests.
+    command.args(arguments).env("NODEPLUG_FLAGFILE", "").env_remove("RUST_LOG").env_remove("NOTIFY_SOCKET");
     command
 }
 
