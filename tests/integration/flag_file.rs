@@ -106,3 +106,36 @@ fn a_client_minds_unknown_flags_but_not_the_daemons_values() {
     assert_mentions(status(b"--reconcile-period=soon").stderr, &["no daemon is running at /nonexistent/"]);
     assert_eq!(status(b"--no-such-flag").code, Some(2));
 }
+
+#[test]
+fn a_command_without_a_flag_file_reads_the_default_one() {
+    let host = Host::running(&[]);
+    let implied = |arguments: &[&str]| {
+        Run::of(command(PROGRAM, arguments).env("NODEPLUG_FLAGFILE", host.scratch("nodeplug.flags")))
+    };
+    assert_mentions(implied(&["status"]).succeeds(), &[&host.root.to_string_lossy()]);
+    let elsewhere = format!("--run-dir={}", host.scratch("elsewhere").display());
+    implied(&["status", &elsewhere]).fails(1, &["elsewhere"]);
+
+    // A slip in the daemon's lines must not lock its clients out.
+    host.set_flags(&["--log-levle=debug"]);
+    implied(&["get", "grants"]).fails(0, &["warning:", "did you mean --log-level?"]);
+    implied(&["validate"]).fails(2, &["error:", "did you mean --log-level?"]);
+    implied(&["validate", "--flagfile=/dev/null"]).succeeds();
+}
+
+#[test]
+fn the_packaged_files_are_valid_with_each_example_in_use() {
+    let host = Host::running(&[]);
+    let examples = include_str!("../../packaging/etc/nodeplug.flags").replace("\n#--", "\n--");
+    // The package makes its group.
+    fs::write(host.scratch("examples"), examples.replace("group=nodeplug", "group=root")).unwrap();
+    let validation = nodeplug(&["validate", "--flagfile", &host.scratch("examples").to_string_lossy()]);
+    assert_eq!(validation.stderr, "");
+    assert_mentions(validation.succeeds(), &["the standing grant web"]);
+
+    let fuse = include_str!("../../packaging/etc/fuse.flags").replace("=/dev/fuse", "=/dev/null");
+    fs::write(host.scratch("fuse.flags"), fuse).unwrap();
+    let _share = host.spawn(&["share", "--flagfile", &host.scratch("fuse.flags").to_string_lossy()]);
+    eventually(|| host.get("devices"), |resources| resources.iter().any(|it| it["allocatable"] == 10));
+}

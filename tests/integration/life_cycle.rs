@@ -132,7 +132,7 @@ fn sigterm_ends_a_process_whose_log_nobody_reads() {
         log.set_nonblocking(true).unwrap();
         while log.write(b"full").is_ok() {}
         log.set_nonblocking(false).unwrap();
-        (Process::logging_to(OwnedFd::from(log), &[&[&*host.flagfile], arguments].concat()), unread)
+        (Process::logging_to(OwnedFd::from(log), &mut host.command(arguments)), unread)
     };
     let (mut daemon, _unread) = spawn(&["serve"]);
     eventually(|| host.cli(&["status"]), |run| run.code == Some(0));

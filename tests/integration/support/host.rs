@@ -30,26 +30,21 @@ impl Host {
 
     pub fn with_root(root: &str, flags: &[&str]) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let dirs = [
-            ("root", root),
-            ("run", "run"),
-            ("state", "state"),
-            ("cdi", "cdi"),
-            ("vendor-cdi", "vendor"),
-            ("hooks", "hooks"),
-        ];
-        let dirs = dirs.map(|(flag, name)| format!("--{flag}-dir={}", dir.path().join(name).display()));
+        let (flagfile, root) = (dir.path().join("nodeplug.flags"), dir.path().join(root));
+        let flagfile = format!("--flagfile={}", flagfile.display());
+        let host = Self { daemon: None, flagfile, root, program: PROGRAM.into(), dir };
+        host.set_flags(flags);
+        host
+    }
+
+    /// Writes the flag file: the scratch directories, short periods, and then `flags`.
+    pub fn set_flags(&self, flags: &[&str]) {
+        let dirs = [("run", "run"), ("state", "state"), ("cdi", "cdi"), ("vendor-cdi", "vendor"), ("hooks", "hooks")];
+        let dirs = dirs.map(|(flag, name)| format!("--{flag}-dir={}", self.scratch(name).display()));
+        let root = format!("--root-dir={}", self.root.display());
         let quick =
             "--reconcile-period=20ms\n--initial-backoff=10ms\n--max-backoff=100ms\n--rescan-period=20ms";
-        let file = dir.path().join("nodeplug.flags");
-        fs::write(&file, [&dirs.join("\n"), quick, &flags.join("\n")].join("\n")).unwrap();
-        Self {
-            daemon: None,
-            flagfile: format!("--flagfile={}", file.display()),
-            root: dir.path().join(root),
-            program: PROGRAM.into(),
-            dir,
-        }
+        fs::write(self.scratch("nodeplug.flags"), [&root, &dirs.join("\n"), quick, &flags.join("\n")].join("\n")).unwrap();
     }
 
     pub fn running(flags: &[&str]) -> Self {

@@ -1,5 +1,6 @@
 mod grants;
 mod host;
+mod http;
 mod plugin;
 mod process;
 
@@ -12,8 +13,9 @@ use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
 
 pub use grants::{Control, gpus, ids};
 pub use host::Host;
+pub use http::{ANY_PORT, announced_address, fetch, response, send};
 pub use plugin::{Fake, device_spec};
-pub use process::{Process, Run, nodeplug};
+pub use process::{PROGRAM, Process, Run, command, nodeplug};
 
 pub const GPU: &str = "example.com/gpu";
 pub const PATIENCE: Duration = Duration::from_secs(30);

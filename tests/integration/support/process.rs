@@ -60,8 +60,8 @@ impl Process {
         Self { child: command.stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap(), output }
     }
 
-    pub fn logging_to(log: impl Into<Stdio>, arguments: &[&str]) -> Self {
-        Self { child: command(PROGRAM, arguments).stderr(log).spawn().unwrap(), output: PathBuf::new() }
+    pub fn logging_to(log: impl Into<Stdio>, command: &mut Command) -> Self {
+        Self { child: command.stderr(log).spawn().unwrap(), output: PathBuf::new() }
     }
 
     #[track_caller]

@@ -1,0 +1,134 @@
+//! What `--metrics-address` serves, and to which clients.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::Write;
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::net::UnixListener;
+
+use nodeplug::rpc::Code;
+
+use crate::support::*;
+
+#[test]
+fn they_follow_plugins_devices_and_grants_and_the_manual_lists_each() {
+    let (host, plugin) = Host::with_gpus(&[ANY_PORT], &["a", "b", "c", "d!"]);
+    host.acquire("job", 1);
+    let socket = host.registry("gpu").display().to_string();
+    host.measures(&[
+        &format!(r#"plugin_manager_total_plugins{{socket_path="{socket}",state="actual_state_of_world"}} 1"#),
+        r#"nodeplug_plugins{name="example.com/gpu",state="Registered",type="DevicePlugin"} 1"#,
+        r#"nodeplug_registration_duration_seconds_count{route="Watcher",type="DevicePlugin"} 1"#,
+        r#"nodeplug_devices{resource_name="example.com/gpu",state="free"} 2"#,
+        r#"nodeplug_devices{resource_name="example.com/gpu",state="held"} 1"#,
+        r#"nodeplug_devices{resource_name="example.com/gpu",state="unhealthy"} 1"#,
+        r#"nodeplug_grants{state="Ready"} 1"#,
+        r#"kubelet_device_plugin_alloc_duration_seconds_count{resource_name="example.com/gpu"} 1"#,
+        r#"nodeplug_plugin_call_duration_seconds_count{code="OK",method="Allocate",service="v1beta1.DevicePlugin"} 1"#,
+        r#"nodeplug_request_duration_seconds_count{code="OK",method="Acquire",service="nodeplug.v1.Control"} 1"#,
+        r#"nodeplug_thread_up{thread="store"} 1"#,
+        r#"nodeplug_thread_queue_length{thread="grants"} 0"#,
+        "nodeplug_daemon_problems 0",
+    ]);
+
+    host.register(GPU, "old.sock", "v1alpha").unwrap_err();
+    drop(plugin);
+    let page = host.measures(&[
+        r#"kubelet_device_plugin_registration_total{resource_name="example.com/gpu"} 1"#,
+        r#"nodeplug_registration_failures_total{reason="refused",route="RegisterCall",type="DevicePlugin"} 1"#,
+        r#"nodeplug_resource_active{resource_name="example.com/gpu"} 0"#,
+        r#"nodeplug_devices{resource_name="example.com/gpu",state="unhealthy"} 4"#,
+        r#"nodeplug_grant_problems{grant="job"} 1"#,
+    ]);
+
+    let served: BTreeSet<_> = page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()).collect();
+    let rows = include_str!("../../docs/metrics.md").lines().filter_map(|row| row.strip_prefix("| `"));
+    let listed = rows.filter_map(|row| row.split('`').next()).filter(|name| name.contains('_'));
+    assert_eq!(served, listed.collect());
+    let words = include_str!("../../packaging/alerts.yml").split(|it: char| it != '_' && !it.is_alphanumeric());
+    for name in words.filter(|word| word.starts_with("nodeplug_")) {
+        assert!(served.contains(name), "an alert uses {name}");
+    }
+}
+
+#[test]
+fn a_failure_is_counted_and_a_plugins_text_stays_in_its_label() {
+    let host = Host::running(&[ANY_PORT, "--initial-backoff=1h", "--max-backoff=1h"]);
+    let _mute = Fake::dra().failing("GetInfo", Code::INTERNAL).at(&host.registry("mute"));
+    let _odd = Fake::new("Made\"Up", "a\"} 1\nforged", &["1"]).at(&host.registry("odd"));
+    host.blames(&host.registry("odd"), "Refused", "");
+    let page = host.measures(&[
+        r#"nodeplug_registration_failures_total{reason="handshake",route="Watcher",type="unknown"} 1"#,
+        r#"nodeplug_registration_failures_total{reason="refused",route="Watcher",type="unknown"} 1"#,
+        r#"nodeplug_plugins{name="a\"} 1\nforged",state="Refused",type="Made\"Up"} 1"#,
+    ]);
+    assert_mentions(page, &[r#"_count{code="INTERNAL",method="GetInfo","#]);
+}
+
+#[test]
+fn calls_that_wait_for_a_thread_show_as_queued() {
+    let host = Host::running(&[ANY_PORT, "--max-pool-threads=1", "--get-info-timeout=1h"]);
+    let _hung = ["a", "b", "c"].map(|name| Fake::dra().hanging("GetInfo").at(&host.registry(name)));
+    host.measures(&[
+        r#"nodeplug_pool_jobs{pool="handshake",state="running"} 1"#,
+        r#"nodeplug_pool_jobs{pool="handshake",state="queued"} 2"#,
+    ]);
+}
+
+#[test]
+fn a_daemon_that_has_lost_a_socket_is_healthy_but_not_ready() {
+    let host = Host::running(&[ANY_PORT, NO_PASSES]);
+    let address = host.metrics_address();
+    assert_eq!(fetch(address, "/readyz"), (200, "ok\n".into()));
+    fs::remove_file(host.device_plugins("kubelet.sock")).unwrap();
+    let _other = UnixListener::bind(host.device_plugins("kubelet.sock")).unwrap();
+    let (code, reason) = fetch(address, "/readyz");
+    assert_eq!((code, fetch(address, "/healthz").0), (503, 200));
+    assert_mentions(reason, &["another process has taken over", "kubelet.sock"]);
+    host.measures(&["nodeplug_daemon_problems 1"]);
+}
+
+#[test]
+fn each_kind_of_request_gets_its_answer() {
+    let host = Host::running(&[ANY_PORT]);
+    let long = format!("GET /{} HTTP/1.1\r\n\r\n", "a".repeat(100_000));
+    let many = format!("GET /healthz HTTP/1.1\r\n{}\r\n", "A: b\r\n".repeat(101));
+    let cases: [(&[u8], _, _); 8] = [
+        (b"GET /healthz?verbose HTTP/1.0\n\n", 200, "ok"),
+        (b"HEAD /metrics HTTP/1.1\r\n\r\n", 200, ""),
+        (b"GET / HTTP/1.1\r\n\r\n", 404, "try /metrics"),
+        (b"POST /metrics HTTP/1.1\r\nContent-Length: 99999999999\r\n\r\nbody", 405, "use GET"),
+        (b"\x16\x03\x01\x02\x00", 400, "without TLS"),
+        (long.as_bytes(), 431, "16384 bytes"),
+        (many.as_bytes(), 431, "100 headers"),
+        (b"GET /healthz HTTP/1.1\r\n", 408, "within 5 s"),
+    ];
+    for (request, code, advice) in cases {
+        let answer = response(send(host.metrics_address(), request));
+        assert_eq!((answer.0, answer.1.is_empty()), (code, advice.is_empty()), "{answer:?}");
+        assert_mentions(answer.1, &[advice]);
+    }
+}
+
+#[test]
+fn clients_that_never_finish_keep_nobody_out() {
+    let host = Host::running(&[ANY_PORT]);
+    let (address, descriptors) = (host.metrics_address(), host.daemon().count("fd"));
+    let mut slow: Vec<_> = (0..300).map(|_| TcpStream::connect(address).unwrap()).collect();
+    // The oldest have been closed, so the write may fail.
+    slow.iter_mut().for_each(|stream| drop(stream.write_all(b"GET /met")));
+    assert_eq!(fetch(address, "/healthz").0, 200);
+    assert!(host.daemon().count("fd") <= descriptors + 130);
+    eventually(|| host.daemon().count("fd"), |count| *count <= descriptors);
+}
+
+#[test]
+fn a_port_in_use_stops_the_start_before_any_plugin_is_disturbed() {
+    let (host, taken) = (Host::stopped(&[]), TcpListener::bind("127.0.0.1:0").unwrap());
+    fs::create_dir_all(host.device_plugins("")).unwrap();
+    let _plugin = UnixListener::bind(host.device_plugins("gpu.sock")).unwrap();
+    let address = taken.local_addr().unwrap().to_string();
+    host.cli(&["serve", "--metrics-address", &address]).fails(1, &[&address, "in use", "--metrics-address"]);
+    assert!(host.device_plugins("gpu.sock").exists());
+    host.cli(&["serve", "--metrics-address=9748"]).fails(2, &["such as 127.0.0.1:9748"]);
+}
