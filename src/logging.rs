@@ -11,7 +11,8 @@ use crate::text::printable;
 use crate::timestamp::Timestamp;
 
 /// One for each level: an `env_logger`'s filter is fixed once it is built.
-static LOGGERS: LazyLock<Vec<env_logger::Logger>> = LazyLock::new(|| LevelFilter::iter().map(build).collect());
+static LOGGERS: LazyLock<Vec<env_logger::Logger>> =
+    LazyLock::new(|| LevelFilter::iter().map(build).collect());
 static LEVEL: AtomicUsize = AtomicUsize::new(0);
 static AS_JSON: AtomicBool = AtomicBool::new(false);
 

@@ -13,8 +13,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::args::{Acquire, Output, Release, Request, Run, Wait};
-use super::{Severity, complain};
 use super::queries::{parse, parse_all};
+use super::{Severity, complain};
 use crate::cdi::{device_name, failed_device_name};
 use crate::control::{Client, Failure};
 use crate::rpc::protos::control::{AcquireRequest, AcquireResponse};
@@ -104,7 +104,10 @@ fn obtain(name: &str, flags: &Request, tied_to_caller: bool, run_dir: &Path) -> 
         },
     );
     let acquired = acquired.with_context(|| format!("cannot acquire {name}"))?;
-    parse::<Remarks>(&acquired.grant)?.warnings.iter().for_each(|warning| complain(Severity::Warning, warning));
+    parse::<Remarks>(&acquired.grant)?
+        .warnings
+        .iter()
+        .for_each(|warning| complain(Severity::Warning, warning));
     Ok(acquired)
 }
 

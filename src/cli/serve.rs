@@ -65,7 +65,9 @@ fn reread(command_line: Vec<OsString>, files: &[PathBuf]) -> Result<(daemon::Con
     }
     let (invocation, warnings) = Invocation::read(command_line);
     match invocation {
-        Ok(Invocation { command: Command::Serve(flags), written, .. }) => Ok((flags.config(written), warnings)),
+        Ok(Invocation { command: Command::Serve(flags), written, .. }) => {
+            Ok((flags.config(written), warnings))
+        }
         Ok(_) => bail!("internal error: the daemon's command line is not that of `serve`"),
         Err(Refusal::Flags(errors)) => Err(anyhow!(errors.join(". "))),
         Err(Refusal::Usage(error)) => Err(anyhow!(error.to_string())),
@@ -73,8 +75,9 @@ fn reread(command_line: Vec<OsString>, files: &[PathBuf]) -> Result<(daemon::Con
 }
 
 pub fn reload(daemon: &RunDir) -> Result<()> {
-    let client = Client::connect(&daemon.run_dir)
-        .map_err(|failure| anyhow!("{failure}. If --run-dir has changed, restart the daemon to apply that"))?;
+    let client = Client::connect(&daemon.run_dir).map_err(|failure| {
+        anyhow!("{failure}. If --run-dir has changed, restart the daemon to apply that")
+    })?;
     let reloaded = client.reload()?;
     reloaded.warnings.iter().for_each(|warning| complain(Severity::Warning, warning));
     match &reloaded.applied[..] {
@@ -98,7 +101,8 @@ pub fn validate(flags: &Serve, files: &[PathBuf]) -> Result<()> {
     for (flag, dir) in flags.directories() {
         writeln!(out, "  {flag}={}", printable(&dir.to_string_lossy()))?;
     }
-    for (name, wants) in flags.config(Written::new()).grants.standing.into_iter().collect::<BTreeMap<_, _>>() {
+    for (name, wants) in flags.config(Written::new()).grants.standing.into_iter().collect::<BTreeMap<_, _>>()
+    {
         writeln!(out, "  the standing grant {name}, of {}", printable(&wants.to_string()))?;
     }
     Ok(())

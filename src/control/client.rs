@@ -10,7 +10,8 @@ use protobuf::Message;
 use crate::events::Journal;
 use crate::rpc::protos::control::{
     ACQUIRE, AcquireRequest, AcquireResponse, EVENTS, EventsRequest, EventsResponse, GET, GetRequest,
-    RELEASE, RELOAD, ReloadRequest, ReloadResponse, ReleaseRequest, START_CONTAINER, STATUS, StartContainerRequest, StatusRequest,
+    RELEASE, RELOAD, ReleaseRequest, ReloadRequest, ReloadResponse, START_CONTAINER, STATUS,
+    StartContainerRequest, StatusRequest,
 };
 use crate::rpc::{CallError, Code, Connection, Method};
 use crate::threads::{Backoff, Cancel, tell};

@@ -53,7 +53,12 @@ impl Control {
     fn thread_gauges(&self, gauges: &Gauges) -> Result<bool> {
         // Before the roll call, which both adds to the queues and waits for them to empty.
         let backlogs = self.probes.iter().filter_map(|probe| Some(([probe.name], probe.backlog()?)));
-        gauges.add("nodeplug_thread_queue_length", "Messages that wait for an owner thread.", ["thread"], backlogs)?;
+        gauges.add(
+            "nodeplug_thread_queue_length",
+            "Messages that wait for an owner thread.",
+            ["thread"],
+            backlogs,
+        )?;
 
         let loads: Vec<_> = self.pools.iter().map(|pool| (pool.name(), pool.load())).collect();
         let threads = loads.iter().map(|(pool, load)| ([*pool], load.threads as usize));
@@ -99,7 +104,8 @@ impl Control {
         gauges.add("plugin_manager_total_plugins", help, ["socket_path", "state"], sockets)?;
 
         let plugins = self.plugins(self.manager.survey()?.ignored)?.into_iter();
-        let rows = plugins.map(|plugin| ([plugin.plugin_type, plugin.name, format!("{:?}", plugin.state)], 1));
+        let rows =
+            plugins.map(|plugin| ([plugin.plugin_type, plugin.name, format!("{:?}", plugin.state)], 1));
         gauges.add("nodeplug_plugins", "Plugins by state.", ["type", "name", "state"], rows)
     }
 
@@ -114,16 +120,27 @@ impl Control {
         });
         gauges.add("nodeplug_devices", "Devices by state.", ["resource_name", "state"], counts)?;
         let active = resources.iter().map(|resource| ([&resource.name], resource.is_active().into()));
-        gauges.add("nodeplug_resource_active", "Whether a plugin serves a resource.", ["resource_name"], active)
+        gauges.add(
+            "nodeplug_resource_active",
+            "Whether a plugin serves a resource.",
+            ["resource_name"],
+            active,
+        )
     }
 
     fn grant_gauges(&self, gauges: &Gauges) -> Result<()> {
         use GrantState::{Preparing, Ready, Releasing, Waiting};
         let grants = self.grants.list(None)?;
-        let counts = [Waiting, Preparing, Ready, Releasing]
-            .map(|state| ([format!("{state:?}")], grants.iter().filter(|grant| grant.state == state).count()));
+        let counts = [Waiting, Preparing, Ready, Releasing].map(|state| {
+            ([format!("{state:?}")], grants.iter().filter(|grant| grant.state == state).count())
+        });
         gauges.add("nodeplug_grants", "Grants and waiting requests by state.", ["state"], counts)?;
         let troubled = grants.iter().filter(|grant| grant.error.is_some()).map(|grant| ([&grant.name], 1));
-        gauges.add("nodeplug_grant_problems", "Present for each grant that needs attention.", ["grant"], troubled)
+        gauges.add(
+            "nodeplug_grant_problems",
+            "Present for each grant that needs attention.",
+            ["grant"],
+            troubled,
+        )
     }
 }

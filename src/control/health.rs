@@ -32,12 +32,14 @@ impl Control {
 
     pub(super) fn own_problems(&self) -> impl Iterator<Item = String> {
         let us = rustix::process::getpid().as_raw_nonzero().get();
-        let sockets = [self.layout.register_socket(), self.layout.pod_resources_socket(), self.socket.clone()];
+        let sockets =
+            [self.layout.register_socket(), self.layout.pod_resources_socket(), self.socket.clone()];
         let lost = sockets.into_iter().filter_map(move |path| match SocketFile::listener_at(&path) {
             Ok(peer) if peer.pid == Some(us) => None,
-            Ok(_) => {
-                Some(format!("another process has taken over {}; stop it, then restart nodeplug", path.display()))
-            }
+            Ok(_) => Some(format!(
+                "another process has taken over {}; stop it, then restart nodeplug",
+                path.display()
+            )),
             Err(error) => Some(format!("{error}; if this lasts, restart nodeplug")),
         });
         lost.chain(self.grants.problems())

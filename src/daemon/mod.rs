@@ -152,7 +152,21 @@ fn start_owners(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -
     probes.extend([devices.probe(), csi.probe("csi"), dra.probe("dra")]);
     probes.extend(manager.probes().into_iter().chain(grants.probes()));
     let (socket, started) = (control::socket_path(&config.run_dir), Timestamp::now());
-    Ok(Control { layout, socket, started, manager, devices, csi, dra, grants, journal, recorder, main, probes, pools })
+    Ok(Control {
+        layout,
+        socket,
+        started,
+        manager,
+        devices,
+        csi,
+        dra,
+        grants,
+        journal,
+        recorder,
+        main,
+        probes,
+        pools,
+    })
 }
 
 /// The control socket comes last, so a daemon that answers clients also answers plugins.

@@ -30,7 +30,9 @@ impl Port {
     pub fn claim(address: SocketAddr) -> Result<Self> {
         match TcpListener::bind(address) {
             Ok(listener) => Ok(Self { address, listener: Some(listener) }),
-            Err(cause) if cause.kind() == io::ErrorKind::AddrNotAvailable => Ok(Self { address, listener: None }),
+            Err(cause) if cause.kind() == io::ErrorKind::AddrNotAvailable => {
+                Ok(Self { address, listener: None })
+            }
             Err(cause) => bail!("cannot listen on {address}: {cause}; choose another --metrics-address"),
         }
     }

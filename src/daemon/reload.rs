@@ -13,7 +13,8 @@ use crate::events::{Event, restart_advice};
 use crate::logging;
 
 /// The flags that [`Reloader::reload`] applies. The rest need a restart.
-pub const LIVE_FLAGS: [&str; 5] = ["--control-group", "--grant", "--log-format", "--log-level", "--metrics-address"];
+pub const LIVE_FLAGS: [&str; 5] =
+    ["--control-group", "--grant", "--log-format", "--log-level", "--metrics-address"];
 
 /// Each flag with its values as they were written, or its default.
 pub type Written = BTreeMap<String, Vec<OsString>>;
@@ -72,7 +73,8 @@ impl<'a> Reloader<'a> {
         control.grants.redeclare(&config.grants.standing);
         warnings.iter().for_each(|warning| log::warn!("{warning}"));
 
-        let changed = config.written.into_iter().filter(|(flag, values)| self.in_use.get(flag) != Some(values));
+        let changed =
+            config.written.into_iter().filter(|(flag, values)| self.in_use.get(flag) != Some(values));
         let (live, others): (Written, Written) = changed.partition(|(flag, _)| LIVE_FLAGS.contains(&&**flag));
         let applied = live.keys().cloned().collect();
         self.in_use.extend(live);

@@ -83,7 +83,9 @@ fn topic(event: &Event) -> Option<String> {
         | Event::PluginUnavailable { plugin, .. } => {
             Some(if plugin.name.is_empty() { &plugin.endpoint } else { &plugin.name }.clone())
         }
-        Event::ResourceChanged { resource, .. } | Event::ResourceRemoved { resource } => Some(resource.clone()),
+        Event::ResourceChanged { resource, .. } | Event::ResourceRemoved { resource } => {
+            Some(resource.clone())
+        }
         Event::DeviceHealthChanged { resource, device, .. } => Some(format!("{resource} {device}")),
         // Not the name: `run` makes one up each time.
         Event::GrantFailed { error, .. } | Event::DaemonDegraded { error } => Some(error.clone()),

@@ -82,7 +82,10 @@ impl Part {
                     plugins.call(&part.resource, |plugin, timeout, cancel| {
                         let began = Instant::now();
                         let allocated = plugin.allocate(ids, timeout, cancel);
-                        metrics::record(Sample::Allocate { resource: part.resource.clone(), took: began.elapsed() });
+                        metrics::record(Sample::Allocate {
+                            resource: part.resource.clone(),
+                            took: began.elapsed(),
+                        });
                         Ok((allocated?.into(), plugin.options.pre_start_required))
                     })?;
                 part.allocation.create_mount_sources();

@@ -34,7 +34,8 @@ impl History {
             registry.register(Box::new(counter.clone())).map(|()| counter)
         };
         let histogram = |name, help, labels: &[&str], buckets: &[f64]| {
-            let histogram = HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.into()), labels)?;
+            let histogram =
+                HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.into()), labels)?;
             registry.register(Box::new(histogram.clone())).map(|()| histogram)
         };
         Ok(Self {

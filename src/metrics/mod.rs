@@ -17,10 +17,23 @@ static INBOX: OnceLock<Sender<Message>> = OnceLock::new();
 
 pub enum Sample {
     /// A device plugin called Register, whatever came of it.
-    RegisterCall { resource: String },
-    Allocate { resource: String, took: Duration },
-    Registered { plugin_type: String, route: &'static str, took: Duration },
-    RegistrationFailed { plugin_type: String, route: &'static str, reason: &'static str },
+    RegisterCall {
+        resource: String,
+    },
+    Allocate {
+        resource: String,
+        took: Duration,
+    },
+    Registered {
+        plugin_type: String,
+        route: &'static str,
+        took: Duration,
+    },
+    RegistrationFailed {
+        plugin_type: String,
+        route: &'static str,
+        reason: &'static str,
+    },
     /// A call that we made to a plugin.
     Call(Exchange),
     /// A call that we answered.

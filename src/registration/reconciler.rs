@@ -48,7 +48,9 @@ impl Attempt {
     fn sample(&self, outcome: &Outcome) -> Option<Sample> {
         let (plugin_type, route) = (self.handled_type.as_deref().unwrap_or("unknown").to_owned(), "Watcher");
         match outcome {
-            Outcome::Registered => Some(Sample::Registered { plugin_type, route, took: self.began.elapsed() }),
+            Outcome::Registered => {
+                Some(Sample::Registered { plugin_type, route, took: self.began.elapsed() })
+            }
             // A socket that goes away has not failed.
             Outcome::Failed(failure) if !self.cancel.is_cancelled() => {
                 let reason = match failure.kind {

@@ -5,8 +5,8 @@ use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
-use std::time::Instant;
 use std::time::Duration;
+use std::time::Instant;
 use std::{fs, io};
 
 use futures_channel::{mpsc, oneshot};
@@ -108,8 +108,9 @@ impl Service {
         self.methods =
             self.methods.add_unary_handler(&method.raw(MethodType::Unary), move |call, bytes, sink| {
                 let began = Instant::now();
-                let record =
-                    move |code| metrics::record(Sample::Request(Exchange { path, code, took: began.elapsed() }));
+                let record = move |code| {
+                    metrics::record(Sample::Request(Exchange { path, code, took: began.elapsed() }))
+                };
                 if admitted
                     .fetch_update(SeqCst, SeqCst, |n| (n < Self::MAX_REQUESTS).then_some(n + 1))
                     .is_err()

@@ -41,11 +41,13 @@ fn they_follow_plugins_devices_and_grants_and_the_manual_lists_each() {
         r#"nodeplug_grant_problems{grant="job"} 1"#,
     ]);
 
-    let served: BTreeSet<_> = page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()).collect();
+    let served: BTreeSet<_> =
+        page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()).collect();
     let rows = include_str!("../../docs/metrics.md").lines().filter_map(|row| row.strip_prefix("| `"));
     let listed = rows.filter_map(|row| row.split('`').next()).filter(|name| name.contains('_'));
     assert_eq!(served, listed.collect());
-    let words = include_str!("../../packaging/alerts.yml").split(|it: char| it != '_' && !it.is_alphanumeric());
+    let words =
+        include_str!("../../packaging/alerts.yml").split(|it: char| it != '_' && !it.is_alphanumeric());
     for name in words.filter(|word| word.starts_with("nodeplug_")) {
         assert!(served.contains(name), "an alert uses {name}");
     }

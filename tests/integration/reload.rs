@@ -22,7 +22,10 @@ fn standing_grants_come_change_and_go_and_the_others_stay() {
     let (web, job) = (host.spec("web"), host.spec("job"));
     assert_eq!(host.text(&["reload"]), "Nothing has changed.\n");
 
-    for (line, devices) in [("--grant=db,device-id=example.com/gpu=d", &["d"][..]), ("--grant=db,device=example.com/gpu=2", &["c", "d"])] {
+    for (line, devices) in [
+        ("--grant=db,device-id=example.com/gpu=d", &["d"][..]),
+        ("--grant=db,device=example.com/gpu=2", &["c", "d"]),
+    ] {
         host.set_flags(&[WEB, line]);
         assert_eq!(host.text(&["reload"]), "Applied --grant.\n");
         host.text(&["wait", "db"]);
@@ -78,8 +81,14 @@ fn what_needs_a_restart_is_named_until_it_is_undone() {
     assert_eq!(reload.stderr, "warning: restart the daemon to apply --probe-period\n");
     assert_eq!(reload.succeeds(), "Applied --log-level.\n");
     let event = &host.events("FlagsReloaded")[0];
-    assert_eq!((&event["applied"], &event["needsRestart"]), (&json!(["--log-level"]), &json!(["--probe-period"])));
-    assert_mentions(host.cli(&["reload"]).stderr + &host.text(&["status"]), &["warning: restart", "--probe-period"]);
+    assert_eq!(
+        (&event["applied"], &event["needsRestart"]),
+        (&json!(["--log-level"]), &json!(["--probe-period"]))
+    );
+    assert_mentions(
+        host.cli(&["reload"]).stderr + &host.text(&["status"]),
+        &["warning: restart", "--probe-period"],
+    );
     host.measures(&["nodeplug_restart_needed 1"]);
 
     host.set_flags(&[ANY_PORT]);
@@ -105,7 +114,8 @@ fn sighup_starts_and_stops_the_metrics_and_the_command_line_still_wins() {
 #[test]
 fn flags_that_cannot_be_read_again_are_not_taken_for_none() {
     let host = Host::stopped(&[WEB]);
-    let (file, run_dir) = (host.scratch("nodeplug.flags"), format!("--run-dir={}", host.scratch("run").display()));
+    let (file, run_dir) =
+        (host.scratch("nodeplug.flags"), format!("--run-dir={}", host.scratch("run").display()));
     let flags = fs::read_to_string(&file).unwrap();
     let words = flags.lines().filter(|line| !line.starts_with("--rescan")).collect::<Vec<_>>();
     let cases = [
@@ -114,7 +124,8 @@ fn flags_that_cannot_be_read_again_are_not_taken_for_none() {
         (&format!(r#"exec "$0" serve {}"#, host.flagfile), "cannot read the flag file"),
     ];
     for (script, cause) in cases {
-        let _daemon = Process::spawn(command("bash", &["-c", script, PROGRAM]).args(&words), &host.scratch(""));
+        let _daemon =
+            Process::spawn(command("bash", &["-c", script, PROGRAM]).args(&words), &host.scratch(""));
         eventually(|| nodeplug(&["status", &run_dir]), |run| run.code == Some(0));
         if script.contains(&host.flagfile) {
             fs::remove_file(&file).unwrap();

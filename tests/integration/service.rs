@@ -38,7 +38,8 @@ fn it_is_ready_only_once_every_socket_accepts() {
     let daemon = Process::spawn(&mut serve, &host.scratch(""));
     assert_eq!(manager.next(), "READY=1");
     daemon.freeze();
-    for socket in ["root/device-plugins/kubelet.sock", "root/pod-resources/kubelet.sock", "run/control.sock"] {
+    for socket in ["root/device-plugins/kubelet.sock", "root/pod-resources/kubelet.sock", "run/control.sock"]
+    {
         UnixStream::connect(host.scratch(socket)).unwrap();
     }
 }
@@ -58,7 +59,10 @@ fn one_stuck_owner_starves_the_watchdog_and_fails_the_health_check() {
     while rustix::net::send(&writer, b"\n", SendFlags::DONTWAIT).is_ok() {}
     let _plugin = Fake::dra().at(&host.registry("dra"));
     until(|| manager.next() == "STATUS=the daemon gets no answer from its events thread");
-    assert_eq!(fetch(address, "/healthz"), (503, "the daemon gets no answer from its events thread\n".into()));
+    assert_eq!(
+        fetch(address, "/healthz"),
+        (503, "the daemon gets no answer from its events thread\n".into())
+    );
     assert_mentions(fetch(address, "/metrics").1, &[r#"up{thread="events"} 0"#, r#"up{thread="grants"} 1"#]);
 
     // Those two took four of the watchdog's periods, so a feed would come first here.
@@ -75,9 +79,17 @@ fn the_journal_gets_priorities_in_place_of_times() {
         let file = log.metadata().unwrap();
         let stream = format!("{}:{}", file.dev(), file.ino() + u64::from(!is_ours));
         let _daemon = Process::logging_to(log, host.command(&["serve"]).env("JOURNAL_STREAM", stream));
-        eventually(|| host.register(GPU, "gpu.sock", "v0").unwrap_err().to_string(), |error| error.contains("v0"));
-        let log = eventually(|| std::fs::read_to_string(host.scratch("log")).unwrap(), |log| log.contains("v0"));
-        assert_eq!((log.contains("<6>nodeplug "), log.contains("\n<4>cannot register")), (is_ours, is_ours), "{log}");
+        eventually(
+            || host.register(GPU, "gpu.sock", "v0").unwrap_err().to_string(),
+            |error| error.contains("v0"),
+        );
+        let log =
+            eventually(|| std::fs::read_to_string(host.scratch("log")).unwrap(), |log| log.contains("v0"));
+        assert_eq!(
+            (log.contains("<6>nodeplug "), log.contains("\n<4>cannot register")),
+            (is_ours, is_ours),
+            "{log}"
+        );
     }
 }
 

@@ -140,6 +140,9 @@ mod tests {
         let Command::Serve(serve) = Cli::parse_from(["nodeplug", "serve"]).command else {
             panic!("not serve")
         };
-        assert_eq!(format!("{:?}", serve.config(Default::default()).manager), format!("{:?}", Options::default()));
+        assert_eq!(
+            format!("{:?}", serve.config(Default::default()).manager),
+            format!("{:?}", Options::default())
+        );
     }
 }

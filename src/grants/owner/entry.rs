@@ -60,7 +60,19 @@ impl Entry {
     pub fn new(grant: Grant) -> Self {
         let (spec, spec_is_stale, lost_a_device, running, task, wanted, orders, fault, announced) =
             Default::default();
-        Self { grant, spec, spec_is_stale, lost_a_device, is_undeclared: false, running, task, wanted, orders, fault, announced }
+        Self {
+            grant,
+            spec,
+            spec_is_stale,
+            lost_a_device,
+            is_undeclared: false,
+            running,
+            task,
+            wanted,
+            orders,
+            fault,
+            announced,
+        }
     }
 
     pub fn follow(&mut self, process: Running, exits: &Exits) -> std::io::Result<()> {

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::entry::{Entry, Upkeep};
 use super::Owner;
+use super::entry::{Entry, Upkeep};
 use crate::grants::process::Running;
 use crate::grants::record::{Grant, Phase};
 use crate::grants::wants::Wants;

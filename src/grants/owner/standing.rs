@@ -18,7 +18,10 @@ impl Owner {
             if entry.grant.standing && !is_declared {
                 entry.is_undeclared = true;
                 self.advance(&name);
-            } else if is_declared && entry.grant.phase == Phase::Held && entry.state() != GrantState::Releasing {
+            } else if is_declared
+                && entry.grant.phase == Phase::Held
+                && entry.state() != GrantState::Releasing
+            {
                 entry.grant.standing = true;
                 for (resource, id) in entry.grant.devices() {
                     self.stocks.entry(resource.clone()).or_default().keep(id);

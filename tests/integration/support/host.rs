@@ -39,12 +39,22 @@ impl Host {
 
     /// Writes the flag file: the scratch directories, short periods, and then `flags`.
     pub fn set_flags(&self, flags: &[&str]) {
-        let dirs = [("run", "run"), ("state", "state"), ("cdi", "cdi"), ("vendor-cdi", "vendor"), ("hooks", "hooks")];
+        let dirs = [
+            ("run", "run"),
+            ("state", "state"),
+            ("cdi", "cdi"),
+            ("vendor-cdi", "vendor"),
+            ("hooks", "hooks"),
+        ];
         let dirs = dirs.map(|(flag, name)| format!("--{flag}-dir={}", self.scratch(name).display()));
         let root = format!("--root-dir={}", self.root.display());
         let quick =
             "--reconcile-period=20ms\n--initial-backoff=10ms\n--max-backoff=100ms\n--rescan-period=20ms";
-        fs::write(self.scratch("nodeplug.flags"), [&root, &dirs.join("\n"), quick, &flags.join("\n")].join("\n")).unwrap();
+        fs::write(
+            self.scratch("nodeplug.flags"),
+            [&root, &dirs.join("\n"), quick, &flags.join("\n")].join("\n"),
+        )
+        .unwrap();
     }
 
     pub fn running(flags: &[&str]) -> Self {
