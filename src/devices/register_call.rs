@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
-use std::time::Instant;
 use std::time::{Duration, Instant};
 
 use super::owner::Message;

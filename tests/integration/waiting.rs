@@ -72,7 +72,8 @@ fn a_terminal_is_told_what_is_awaited() {
     unlockpt(&screen).unwrap();
     let name = ptsname(&screen, Vec::new()).unwrap();
     let terminal = File::options().write(true).open(OsStr::from_bytes(name.as_bytes())).unwrap();
-    let _client = Process::logging_to(terminal, &[&host.flagfile, "acquire", "job", &gpus(1), "--wait=30s"]);
+    let _client =
+        Process::logging_to(terminal, &mut host.command(&["acquire", "job", &gpus(1), "--wait=30s"]));
     let line = BufReader::new(File::from(screen)).lines().next().unwrap().unwrap();
     assert!(line.starts_with("waiting: ") && line.contains("held by first"), "{line}");
 }
