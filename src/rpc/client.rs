@@ -155,14 +155,25 @@ impl Connection {
         timeout: Duration,
         cancel: &Cancel,
     ) -> Result<Reply, CallError> {
+        self.call_with_limit(method, request, timeout, cancel, Self::MAX_PLUGIN_REPLY)
+    }
+
+    pub fn call_with_limit<Request: Message, Reply: Message>(
+        &self,
+        method: &Method<Request, Reply>,
+        request: &Request,
+        timeout: Duration,
+        cancel: &Cancel,
+        max_reply: usize,
+    ) -> Result<Reply, CallError> {
         let began = Instant::now();
-        let reply = self.call_with_limit(method, request, timeout, cancel, Self::MAX_PLUGIN_REPLY);
+        let reply = self.exchange(method, request, timeout, cancel, max_reply);
         let code = reply.as_ref().map_or_else(CallError::code, |_| Code::OK);
         metrics::record(Sample::Call(Exchange { path: method.path(), code, took: began.elapsed() }));
         reply
     }
 
-    pub fn call_with_limit<Request: Message, Reply: Message>(
+    fn exchange<Request: Message, Reply: Message>(
         &self,
         method: &Method<Request, Reply>,
         request: &Request,

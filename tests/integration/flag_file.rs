@@ -11,7 +11,10 @@ fn run_with(files: &[(&str, &[u8])], arguments: &[&str]) -> Run {
     let dir = TempDir::new().unwrap();
     files.iter().for_each(|(name, bytes)| fs::write(dir.path().join(name), bytes).unwrap());
     let flagfile = format!("--flagfile={}", dir.path().join(files[0].0).display());
-    nodeplug(&arguments.iter().map(|&word| if word == "@" { &flagfile } else { word }).collect::<Vec<_>>())
+    let run = nodeplug(
+        &arguments.iter().map(|&word| if word == "@" { &flagfile } else { word }).collect::<Vec<_>>(),
+    );
+    Run { stdout: run.stdout.replace(dir.path().to_str().unwrap(), "DIR"), ..run }
 }
 
 fn validate(text: &[u8]) -> Run {

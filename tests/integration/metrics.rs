@@ -33,6 +33,7 @@ fn they_follow_plugins_devices_and_grants_and_the_manual_lists_each() {
 
     host.register(GPU, "old.sock", "v1alpha").unwrap_err();
     drop(plugin);
+    let _other = host.plug("dra", Fake::dra());
     let page = host.measures(&[
         r#"kubelet_device_plugin_registration_total{resource_name="example.com/gpu"} 1"#,
         r#"nodeplug_registration_failures_total{reason="refused",route="RegisterCall",type="DevicePlugin"} 1"#,
@@ -115,13 +116,18 @@ fn each_kind_of_request_gets_its_answer() {
 #[test]
 fn clients_that_never_finish_keep_nobody_out() {
     let host = Host::running(&[ANY_PORT]);
-    let (address, descriptors) = (host.metrics_address(), host.daemon().count("fd"));
+    let sockets = || {
+        let descriptors = fs::read_dir(format!("/proc/{}/fd", host.daemon().pid())).unwrap().flatten();
+        let targets = descriptors.filter_map(|descriptor| fs::read_link(descriptor.path()).ok());
+        targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count()
+    };
+    let (address, at_rest) = (host.metrics_address(), sockets());
     let mut slow: Vec<_> = (0..300).map(|_| TcpStream::connect(address).unwrap()).collect();
     // The oldest have been closed, so the write may fail.
     slow.iter_mut().for_each(|stream| drop(stream.write_all(b"GET /met")));
     assert_eq!(fetch(address, "/healthz").0, 200);
-    assert!(host.daemon().count("fd") <= descriptors + 130);
-    eventually(|| host.daemon().count("fd"), |count| *count <= descriptors);
+    assert!(sockets() <= at_rest + 130);
+    eventually(sockets, |count| *count <= at_rest);
 }
 
 #[test]
