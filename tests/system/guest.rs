@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -44,10 +44,15 @@ impl Guest {
         guest
     }
 
-    pub fn boot(&mut self) {
+    fn nspawn(&self) -> Command {
         let mut nspawn = Command::new("systemd-nspawn");
-        nspawn.args(["--boot", "--register=no", "--keep-unit", "--private-network", "--console=read-only"]);
-        let nspawn = Process::spawn(nspawn.arg("-D").arg(self.dir.path().join("root")), self.dir.path());
+        nspawn.args(["--quiet", "--register=no", "--keep-unit", "--private-network", "--console=pipe"]);
+        nspawn.arg("--directory").arg(self.dir.path().join("root")).stdin(Stdio::null());
+        nspawn
+    }
+
+    fn boot(&mut self) {
+        let nspawn = Process::spawn(self.nspawn().arg("--boot"), self.dir.path());
         let find_init = || {
             let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", nspawn.pid())).ok()?;
             let is_init =
@@ -69,10 +74,9 @@ impl Guest {
 
     /// Runs a bash script as root.
     pub fn attempt(&self, script: &str) -> Run {
-        let mut command = Command::new(if self.booted.is_some() { "nsenter" } else { "chroot" });
-        match &self.booted {
-            Some((_, init)) => command.args(["--all", "--target", &init.as_raw_nonzero().to_string()]),
-            None => command.arg(self.dir.path().join("root")),
+        let mut command = match &self.booted {
+            Some((_, init)) => command("nsenter", &["--all", "--target", &init.as_raw_nonzero().to_string()]),
+            None => self.nspawn(),
         };
         command
             .env_clear()
