@@ -16,11 +16,11 @@ groups:
           summary: nodeplug on {{ $labels.instance }} has restarted {{ $value }} times in 30 minutes.
           action: Run journalctl -u nodeplug -p warning.
       - alert: NodeplugThreadStuck
-        expr: nodeplug_thread_up == 0
-        for: 30s
+        # The watchdog ends it within a minute, so one scrape is all that may see it.
+        expr: min_over_time(nodeplug_thread_up[10m]) == 0
         labels: {severity: critical}
         annotations:
-          summary: The {{ $labels.thread }} thread of nodeplug on {{ $labels.instance }} does not answer.
+          summary: The {{ $labels.thread }} thread of nodeplug on {{ $labels.instance }} has been stuck.
           action: Check the disk and the journal.
       - alert: NodeplugDegraded
         expr: nodeplug_daemon_problems > 0
@@ -44,7 +44,11 @@ groups:
           summary: The plugin {{ $labels.name }} on {{ $labels.instance }} does not serve.
           action: Run nodeplug get plugins.
       - alert: NodeplugResourceWithoutPlugin
-        expr: nodeplug_resource_active == 0
+        # The daemon drops such a resource after its grace period, and the second half goes on for a day.
+        expr: >
+          nodeplug_resource_active == 0
+          or (max_over_time(nodeplug_resource_active[1d]) unless nodeplug_resource_active)
+          and on (job, instance) up == 1
         for: 2m
         labels: {severity: warning}
         annotations:

@@ -64,7 +64,8 @@ pub fn expand(program: &Command, command_line: Vec<OsString>) -> Expansion {
         }
     }
     let mut expansion = reader.expansion;
-    if forgives {
+    // A default that was asked for by name must at least be there, or the command would go to another daemon.
+    if forgives && !(expansion.files.is_empty() && std::env::var_os(VARIABLE).is_some()) {
         expansion.warnings.append(&mut expansion.errors);
     }
     expansion

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use crossbeam_channel::{Sender, bounded};
+use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -65,6 +66,10 @@ fn reread(command_line: Vec<OsString>, files: &[PathBuf]) -> Result<(daemon::Con
     }
     let (invocation, warnings) = Invocation::read(command_line);
     match invocation {
+        // Only the default file may be missing without an error.
+        Ok(Invocation { files: now, .. }) if now.is_empty() => {
+            bail!("{} is gone; put it back", files[0].display())
+        }
         Ok(Invocation { command: Command::Serve(flags), written, .. }) => {
             Ok((flags.config(written), warnings))
         }
@@ -75,9 +80,19 @@ fn reread(command_line: Vec<OsString>, files: &[PathBuf]) -> Result<(daemon::Con
 }
 
 pub fn reload(daemon: &RunDir) -> Result<()> {
-    let client = Client::connect(&daemon.run_dir).map_err(|failure| {
-        anyhow!("{failure}. If --run-dir has changed, restart the daemon to apply that")
-    })?;
+    let service = std::env::var("MAINPID")
+        .ok()
+        .and_then(|pid| Pid::from_raw(pid.parse::<u32>().ok()?.try_into().ok()?));
+    let client = match (Client::connect(&daemon.run_dir), service) {
+        (Ok(client), _) => client,
+        // After a change to --run-dir, the socket is not where the file says. systemd still knows the process.
+        (Err(_), Some(service)) => {
+            return kill_process(service, Signal::HUP).context("cannot signal the daemon");
+        }
+        (Err(failure), None) => {
+            bail!("{failure}. If --run-dir has changed, restart the daemon to apply that")
+        }
+    };
     let reloaded = client.reload()?;
     reloaded.warnings.iter().for_each(|warning| complain(Severity::Warning, warning));
     match &reloaded.applied[..] {

@@ -145,7 +145,7 @@ impl Control {
         Ok(ReloadResponse { applied, needs_restart, warnings, ..Default::default() })
     }
 
-    fn flag_report(&self) -> Result<FlagReport, NoAnswer> {
+    pub fn flag_report(&self) -> Result<FlagReport, NoAnswer> {
         ask("main", &self.main, ToMain::Report)
     }
 

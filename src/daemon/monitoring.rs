@@ -4,7 +4,7 @@ use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
 use crate::control::Control;
@@ -61,7 +61,15 @@ impl Monitoring {
         }
         // The old one goes first, since the two may overlap.
         (self.address, self.server, self.problem) = (None, None, None);
-        let moved = address.map_or(Ok(()), |address| self.serve(Port::claim(address)?));
+        let moved = address.map_or(Ok(()), |address| {
+            let port = Port::claim(address)?;
+            ensure!(
+                port.listener.is_some(),
+                "this machine has no address {}; check --metrics-address",
+                address.ip()
+            );
+            self.serve(port)
+        });
         if moved.is_err() {
             self.address = old;
             self.repair();

@@ -37,7 +37,7 @@ pub fn start_watchdog(control: Arc<Control>) -> io::Result<()> {
                 show(&describe_silence(&silent));
                 log::error!("{}; if this lasts, systemd restarts the daemon", describe_silence(&silent));
                 while !roll_call.silent_after(period).is_empty() {}
-                show("");
+                show(&control.flag_report().map(|report| report.problems.join("; ")).unwrap_or_default());
             }
             let _ = sd_notify::notify(&[NotifyState::Watchdog]);
             thread::sleep(period.saturating_sub(began.elapsed()));

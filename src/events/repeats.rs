@@ -42,8 +42,10 @@ impl Repeats {
         }
         self.period_ends.get_or_insert(now + PERIOD);
         self.arrivals += 1;
+        let would_overtake =
+            self.tallies.iter().any(|((_, topic), tally)| *topic == kind.1 && tally.latest.is_some());
         let tally = self.tallies.entry(kind).or_default();
-        if tally.logged < BURST {
+        if tally.logged < BURST && !would_overtake {
             tally.logged += 1;
             return true;
         }
@@ -123,6 +125,15 @@ mod tests {
         assert_eq!(repeats.period_ends(), Some(now + PERIOD));
         assert_eq!((repeats.end_period(now), repeats.period_ends()), (vec![], None));
         assert_eq!(logged(&mut repeats, flaps(1, 100)), 5);
+    }
+
+    #[test]
+    fn nothing_overtakes_what_is_held_back_about_the_same_thing() {
+        let mut repeats = Repeats::default();
+        let changed = Event::ResourceChanged { resource: "gpu".into(), capacity: 1, allocatable: 0 };
+        let removed = Event::ResourceRemoved { resource: "gpu".into() };
+        assert_eq!(logged(&mut repeats, vec![changed.clone(); 6].into_iter().chain([removed.clone()])), 5);
+        assert_eq!(repeats.end_period(Instant::now()), [(changed, 1), (removed, 1)]);
     }
 
     #[test]

@@ -101,7 +101,7 @@ impl Job {
     }
 
     fn build(&mut self, caller: Option<&Caller>) -> Result<()> {
-        self.commit(|_| {})?;
+        self.save()?;
         self.grant.parts.iter_mut().try_for_each(|part| part.prepare(&self.plugins))?;
         if self.grant.command.is_some() {
             self.before_start()?;
@@ -203,6 +203,10 @@ impl Job {
 
     fn before_start(&self) -> Result<()> {
         self.grant.parts.iter().try_for_each(|part| part.before_start(&self.plugins))
+    }
+
+    pub fn save(&mut self) -> Result<()> {
+        self.commit(|_| {})
     }
 
     /// The change takes effect only if it is durable.

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use prometheus::proto::MetricFamily;
 use prometheus::{DEFAULT_BUCKETS, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, Result};
 
+use super::pod_resources::PodResources;
 use super::{Exchange, Sample};
 
 /// A local call takes well under a millisecond, and a CSI call may take minutes.
@@ -24,6 +25,7 @@ pub struct History {
     registration_failures: IntCounterVec,
     calls: HistogramVec,
     requests: HistogramVec,
+    pod_resources: PodResources,
 }
 
 impl History {
@@ -74,6 +76,7 @@ impl History {
                 &["service", "method", "code"],
                 &SECONDS,
             )?,
+            pod_resources: PodResources::new(&registry)?,
             resources: HashSet::new(),
             registry,
         })
@@ -96,7 +99,10 @@ impl History {
                 self.registration_failures.with_label_values(&[&*plugin_type, route, reason]).inc();
             }
             Sample::Call(exchange) => observe(&self.calls, &exchange),
-            Sample::Request(exchange) => observe(&self.requests, &exchange),
+            Sample::Request(exchange) => {
+                observe(&self.requests, &exchange);
+                self.pod_resources.count(&exchange);
+            }
         }
     }
 

@@ -1,6 +1,7 @@
 //! Counts and times what happens. One thread owns the figures, and the others send it samples.
 
 mod history;
+mod pod_resources;
 
 use std::io;
 use std::sync::OnceLock;

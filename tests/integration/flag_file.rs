@@ -125,6 +125,8 @@ fn a_command_without_a_flag_file_reads_the_default_one() {
     implied(&["get", "grants"]).fails(0, &["warning:", "did you mean --log-level?"]);
     implied(&["validate"]).fails(2, &["error:", "did you mean --log-level?"]);
     implied(&["validate", "--flagfile=/dev/null"]).succeeds();
+    fs::remove_file(host.scratch("nodeplug.flags")).unwrap();
+    implied(&["status", &elsewhere]).fails(2, &["cannot read the flag file"]);
 }
 
 #[test]

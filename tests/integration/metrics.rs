@@ -7,6 +7,7 @@ use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::UnixListener;
 
 use nodeplug::rpc::Code;
+use nodeplug::rpc::protos::pod_resources::GET;
 
 use crate::support::*;
 
@@ -32,6 +33,8 @@ fn they_follow_plugins_devices_and_grants_and_the_manual_lists_each() {
     ]);
 
     host.register(GPU, "old.sock", "v1alpha").unwrap_err();
+    host.offers(GPU, &["a", "b", "c"]);
+    host.pod_resources(&GET, &Default::default()).unwrap_err();
     drop(plugin);
     let _other = host.plug("dra", Fake::dra());
     let page = host.measures(&[
@@ -39,6 +42,10 @@ fn they_follow_plugins_devices_and_grants_and_the_manual_lists_each() {
         r#"nodeplug_registration_failures_total{reason="refused",route="RegisterCall",type="DevicePlugin"} 1"#,
         r#"nodeplug_resource_active{resource_name="example.com/gpu"} 0"#,
         r#"nodeplug_devices{resource_name="example.com/gpu",state="unhealthy"} 4"#,
+        r#"kubelet_pod_resources_endpoint_requests_total{server_api_version="v1"} 2"#,
+        r#"kubelet_pod_resources_endpoint_requests_get_allocatable{server_api_version="v1"} 1"#,
+        r#"kubelet_pod_resources_endpoint_errors_get_allocatable{server_api_version="v1"} 0"#,
+        r#"kubelet_pod_resources_endpoint_errors_get{server_api_version="v1"} 1"#,
         r#"nodeplug_grant_problems{grant="job"} 1"#,
     ]);
 
@@ -46,7 +53,9 @@ fn they_follow_plugins_devices_and_grants_and_the_manual_lists_each() {
         page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()).collect();
     let rows = include_str!("../../docs/metrics.md").lines().filter_map(|row| row.strip_prefix("| `"));
     let listed = rows.filter_map(|row| row.split('`').next()).filter(|name| name.contains('_'));
-    assert_eq!(served, listed.collect());
+    let listed =
+        listed.flat_map(|name| ["list", "get", "get_allocatable"].map(|it| name.replace("METHOD", it)));
+    assert_eq!(served.iter().map(ToString::to_string).collect::<BTreeSet<_>>(), listed.collect());
     let words =
         include_str!("../../packaging/alerts.yml").split(|it: char| it != '_' && !it.is_alphanumeric());
     for name in words.filter(|word| word.starts_with("nodeplug_")) {

@@ -43,14 +43,36 @@ fn standing_grants_come_change_and_go_and_the_others_stay() {
 }
 
 #[test]
-fn a_grant_that_is_just_what_a_new_line_asks_for_becomes_standing() {
-    let (mut host, plugin) = Host::with_gpus(&[], &["a", "b"]);
-    host.acquire("web", 1);
+fn a_changed_standing_grant_comes_before_a_client_that_waits() {
+    let (host, _plugin) = Host::with_gpus(&["--grant=web,device=example.com/gpu=2"], &["a", "b"]);
+    host.text(&["wait"]);
+    let _client = host.spawn(&["acquire", "job", &gpus(2), "--wait"]);
+    host.grant_is("job", "Waiting");
     host.set_flags(&[WEB]);
     host.text(&["reload"]);
-    host.cli(&["release", "web"]).fails(1, &["standing grant", "nodeplug reload"]);
-    host.start();
-    assert_eq!((&host.grant_is("web", "Ready")["standing"], plugin.calls("Allocate")), (&json!(true), 1));
+    host.text(&["wait", "web", "--timeout=20s"]);
+    assert_eq!(held(&host), [("job".into(), vec![]), ("web".into(), vec!["a".into()])]);
+}
+
+#[test]
+fn a_grant_that_is_just_what_a_new_line_asks_for_becomes_standing_for_good() {
+    for by_restart in [false, true] {
+        let (mut host, plugin) = Host::with_gpus(&[], &["a", "b"]);
+        host.acquire("web", 1);
+        host.set_flags(&[WEB]);
+        if by_restart {
+            host.start();
+        }
+        host.text(&["reload"]);
+        host.cli(&["release", "web"]).fails(1, &["standing grant", "nodeplug reload"]);
+        let store = rusqlite::Connection::open(host.scratch("state/nodeplug.db")).unwrap();
+        let is_stored = || store.query_row("SELECT record ->> 'standing' FROM grants", [], |row| row.get(0));
+        until(|| is_stored() == Ok(true));
+        assert_eq!(plugin.calls("Allocate"), 1);
+        host.set_flags(&[]);
+        host.start();
+        host.holds_nothing();
+    }
 }
 
 #[test]
@@ -59,13 +81,17 @@ fn a_bad_file_changes_nothing_and_shows_until_it_is_put_right() {
     host.text(&["wait"]);
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let in_use = format!("--metrics-address={}", taken.local_addr().unwrap());
-    for (line, cause) in [("--log-level=loud", "nodeplug.flags:11"), (&in_use, "in use")] {
+    for (line, cause) in [
+        ("--log-level=loud", "nodeplug.flags:11"),
+        (&in_use, "in use"),
+        ("--metrics-address=203.0.113.77:0", "no address 203.0.113.77"),
+    ] {
         host.set_flags(&[line]);
         host.cli(&["reload"]).fails(1, &["the old flags stay in use", cause]);
         assert_mentions(host.text(&["status"]), &[cause]);
         host.measures(&["nodeplug_last_reload_successful 0", r#"nodeplug_grants{state="Ready"} 1"#]);
     }
-    assert_eq!(host.events("ReloadFailed").len(), 2);
+    assert_eq!(host.events("ReloadFailed").len(), 3);
 
     host.set_flags(&[ANY_PORT, WEB]);
     assert_eq!(host.text(&["reload"]), "Nothing has changed.\n");

@@ -1,13 +1,11 @@
 //! What the daemon tells a service manager, and how it logs.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader};
-use std::os::fd::OwnedFd;
+use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::process::Command;
 
-use rustix::net::SendFlags;
+use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::support::*;
@@ -46,28 +44,25 @@ fn it_is_ready_only_once_every_socket_accepts() {
 
 #[test]
 fn one_stuck_owner_starves_the_watchdog_and_fails_the_health_check() {
-    let host = Host::stopped(&[ANY_PORT]);
+    const STUCK: &str = "the daemon gets no answer from its main thread";
+    let mut host = Host::stopped(&[ANY_PORT]);
     let (manager, mut serve) = Manager::of(&host);
-    let (log, writer) = UnixStream::pair().unwrap();
     serve.env("WATCHDOG_USEC", "3000000").env_remove("WATCHDOG_PID");
-    let _daemon = Process::logging_to(OwnedFd::from(writer.try_clone().unwrap()), &mut serve);
-    let mut log = BufReader::new(log);
-    let address = (&mut log).lines().find_map(|line| announced_address(&line.unwrap())).unwrap();
+    host.daemon = Some(Process::spawn(&mut serve, &host.scratch("")));
+    let address = host.metrics_address();
     until(|| manager.next() == "WATCHDOG=1");
 
-    // With the log full, the thread that writes the events stops at the next one.
-    while rustix::net::send(&writer, b"\n", SendFlags::DONTWAIT).is_ok() {}
-    let _plugin = Fake::dra().at(&host.registry("dra"));
-    until(|| manager.next() == "STATUS=the daemon gets no answer from its events thread");
-    assert_eq!(
-        fetch(address, "/healthz"),
-        (503, "the daemon gets no answer from its events thread\n".into())
-    );
-    assert_mentions(fetch(address, "/metrics").1, &[r#"up{thread="events"} 0"#, r#"up{thread="grants"} 1"#]);
+    // Opening a pipe that has no writer blocks, as a file on a dead mount would.
+    Run::of(Command::new("mkfifo").arg(host.scratch("pipe"))).succeeds();
+    host.set_flags(&[ANY_PORT, "--flagfile=pipe"]);
+    host.daemon().signal(Signal::HUP);
+    until(|| manager.next() == format!("STATUS={STUCK}"));
+    assert_eq!(fetch(address, "/healthz"), (503, format!("{STUCK}\n")));
+    assert_mentions(fetch(address, "/metrics").1, &[r#"up{thread="main"} 0"#, r#"up{thread="grants"} 1"#]);
 
     // Those two took four of the watchdog's periods, so a feed would come first here.
-    std::thread::spawn(move || io::copy(&mut log, &mut io::sink()));
-    assert_eq!([manager.next(), manager.next()], ["STATUS=", "WATCHDOG=1"]);
+    fs::write(host.scratch("pipe"), "").unwrap();
+    assert_eq!([(); 3].map(|()| manager.next()), ["STATUS=", "STATUS=", "WATCHDOG=1"]);
     assert_eq!(fetch(address, "/healthz").0, 200);
 }
 
@@ -83,8 +78,7 @@ fn the_journal_gets_priorities_in_place_of_times() {
             || host.register(GPU, "gpu.sock", "v0").unwrap_err().to_string(),
             |error| error.contains("v0"),
         );
-        let log =
-            eventually(|| std::fs::read_to_string(host.scratch("log")).unwrap(), |log| log.contains("v0"));
+        let log = eventually(|| fs::read_to_string(host.scratch("log")).unwrap(), |log| log.contains("v0"));
         assert_eq!(
             (log.contains("<6>nodeplug "), log.contains("\n<4>cannot register")),
             (is_ours, is_ours),

@@ -111,11 +111,18 @@ fn with_a_bad_flag_file_a_reload_and_an_upgrade_leave_the_daemon_running() {
     guest.attempt(UPGRADE).fails(0, &["did you mean --log-level", "nodeplug was not restarted"]);
     assert_eq!(guest.property("nodeplug", "MainPID"), daemon);
 
-    // Clients follow the installed file to the new socket.
-    guest.run(&format!(
-        "sed -i s,--log-levle=debug,--run-dir=/run/moved, {FLAGS}; systemctl restart nodeplug"
-    ));
-    guest.run("nodeplug status; test -S /run/moved/control.sock");
+    // The reload still reaches the daemon, and after a restart clients follow the file to its new socket.
+    guest
+        .run(&format!("sed -i s,--log-levle=debug,--run-dir=/run/moved, {FLAGS}; systemctl reload nodeplug"));
+    eventually(
+        || guest.property("nodeplug", "StatusText"),
+        |it| it == "restart the daemon to apply --run-dir",
+    );
+    guest.run("systemctl restart nodeplug; nodeplug status; test -S /run/moved/control.sock");
+
+    // For a daemon that took the file as its default, losing it must not mean that every flag was removed.
+    guest.run("systemctl stop nodeplug; systemd-run -p Type=notify nodeplug serve");
+    guest.attempt(&format!("rm {FLAGS}; nodeplug reload --run-dir=/run/moved")).fails(1, &["is gone"]);
 }
 
 #[test]

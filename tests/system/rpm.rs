@@ -35,7 +35,7 @@ fn it_installs_upgrades_and_erases_in_a_root_that_is_not_booted() {
 
     guest.run("systemctl enable nodeplug-share@fuse");
     transact(&guest, "rpm -e nodeplug");
-    assert_eq!(guest.run("find /usr /etc/systemd ! -type d -path '*nodeplug*'"), "");
+    assert_eq!(guest.run("find /usr /etc/systemd -name '*nodeplug*'"), "");
     assert!(guest.has(&format!("{FLAGS}.rpmsave")));
 }
 

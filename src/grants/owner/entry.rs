@@ -27,6 +27,7 @@ pub enum Upkeep {
     TearDown,
     PrepareAgain,
     WriteSpec,
+    Save,
 }
 
 /// Why the latest upkeep failed.
@@ -46,6 +47,8 @@ pub struct Entry {
     pub lost_a_device: bool,
     /// It is a standing grant whose line has gone or changed.
     pub is_undeclared: bool,
+    /// The flags have made it a standing grant, and the store does not know yet.
+    pub is_adopted: bool,
     pub running: HashMap<Process, Running>,
     pub task: Option<Task>,
     /// Unsetting it cancels the calls to plugins of the job in flight.
@@ -66,6 +69,7 @@ impl Entry {
             spec_is_stale,
             lost_a_device,
             is_undeclared: false,
+            is_adopted: false,
             running,
             task,
             wanted,
@@ -119,7 +123,8 @@ impl Entry {
             (GrantState::Releasing, Phase::Held) => Some(Upkeep::Release),
             (GrantState::Releasing, _) => self.running.is_empty().then_some(Upkeep::TearDown),
             _ if self.grant.boot != boot || self.lost_a_device => Some(Upkeep::PrepareAgain),
-            _ => (self.spec.is_none() || self.spec_is_stale).then_some(Upkeep::WriteSpec),
+            _ if self.spec.is_none() || self.spec_is_stale => Some(Upkeep::WriteSpec),
+            _ => self.is_adopted.then_some(Upkeep::Save),
         }
     }
 

@@ -45,6 +45,7 @@ impl Owner {
             // This needs no commit: while the flags stay as they are, each start comes to the same decision.
             grant.phase = Phase::Released;
         }
+        let is_adopted = is_declared && !grant.standing;
         grant.standing |= is_declared;
 
         // Others may hold the devices of an intent by now.
@@ -53,7 +54,7 @@ impl Owner {
             is_intent || self.book(&grant),
             "the store gives a device of the grant {name} to another too; restore the store from a backup"
         );
-        let mut entry = Entry::new(grant);
+        let mut entry = Entry { is_adopted, ..Entry::new(grant) };
         if entry.grant.boot == self.workshop.boot && !is_intent {
             for process in entry.grant.processes().collect::<Vec<_>>() {
                 let unknown = || {

@@ -22,10 +22,12 @@ impl Owner {
                 && entry.grant.phase == Phase::Held
                 && entry.state() != GrantState::Releasing
             {
+                entry.is_adopted |= !entry.grant.standing;
                 entry.grant.standing = true;
                 for (resource, id) in entry.grant.devices() {
                     self.stocks.entry(resource.clone()).or_default().keep(id);
                 }
+                self.advance(&name);
             }
         }
         let mut queue = std::mem::take(&mut self.queue);
@@ -49,14 +51,18 @@ impl Owner {
             && (grant.standing || (grant.user.uid == self.daemon_user.uid && grant.command.is_none()))
     }
 
-    /// Queues a request for each that is neither held nor on its way, in the order declared.
+    /// Queues a request for each that is neither held nor on its way, in the order declared. As at a start,
+    /// they come before the clients.
     pub(super) fn request_standing(&mut self, standing: &[(String, Wants)]) {
         let queued = self.queue.iter().filter(|request| request.client.is_none());
         let mut seen: HashSet<_> = queued.map(|request| request.name.clone()).collect();
+        let first_client = self.queue.iter().position(|request| request.client.is_some());
+        let mut clients = self.queue.split_off(first_client.unwrap_or(self.queue.len()));
         for (name, _) in standing.iter().filter(|(name, _)| seen.insert(name.clone())) {
             let request = self.standing_request(name).filter(|request| self.is_owed(request));
             self.queue.extend(request);
         }
+        self.queue.append(&mut clients);
     }
 
     /// `None` unless the flags declare a grant of this name.

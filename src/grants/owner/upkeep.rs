@@ -44,6 +44,7 @@ impl Owner {
             Upkeep::TearDown => job.tear_down(),
             Upkeep::PrepareAgain => job.prepare_again(),
             Upkeep::WriteSpec => job.write_spec(),
+            Upkeep::Save => job.save(),
         });
     }
 
@@ -92,8 +93,10 @@ impl Owner {
             }
             Err(cause) => (false, Err(cause.to_string())),
         };
-        if matches!(task, Task::Upkeep(Upkeep::PrepareAgain)) && result.is_ok() {
-            entry.lost_a_device = false;
+        match (&task, &result) {
+            (Task::Upkeep(Upkeep::PrepareAgain), Ok(())) => entry.lost_a_device = false,
+            (Task::Upkeep(Upkeep::Save), Ok(())) => entry.is_adopted = false,
+            _ => {}
         }
         self.note_absence(name);
         let removed = if is_gone { self.remove(name) } else { None };

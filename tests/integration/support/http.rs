@@ -6,7 +6,7 @@ use super::{Host, PATIENCE, eventually};
 pub const ANY_PORT: &str = "--metrics-address=127.0.0.1:0";
 
 /// The address in the log's latest announcement of one.
-pub fn announced_address(log: &str) -> Option<SocketAddr> {
+fn announced_address(log: &str) -> Option<SocketAddr> {
     log.rsplit_once("serving metrics at http://")?.1.split_once("/metrics")?.0.parse().ok()
 }
 

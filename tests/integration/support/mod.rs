@@ -13,7 +13,7 @@ use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
 
 pub use grants::{Control, gpus, ids};
 pub use host::Host;
-pub use http::{ANY_PORT, announced_address, fetch, response, send};
+pub use http::{ANY_PORT, fetch, response, send};
 pub use plugin::{Fake, device_spec};
 pub use process::{PROGRAM, Process, Run, command, nodeplug};
 

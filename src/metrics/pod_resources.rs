@@ -1,0 +1,46 @@
+//! kubelet's counters for the PodResources API.
+
+use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, Result};
+
+use super::Exchange;
+
+const SERVICE: &str = "/v1.PodResourcesLister/";
+/// Each with the end of its counters' names.
+const METHODS: [(&str, &str); 3] =
+    [("List", "list"), ("Get", "get"), ("GetAllocatableResources", "get_allocatable")];
+const LABEL: &str = "server_api_version";
+
+pub struct PodResources {
+    total: IntCounterVec,
+    /// Requests and errors, for each of `METHODS`. They are gauges in type only: promtool refuses a counter whose
+    /// name does not end in `_total`.
+    by_method: Vec<[IntGaugeVec; 2]>,
+}
+
+impl PodResources {
+    pub fn new(registry: &Registry) -> Result<Self> {
+        let named =
+            |name: &str, help: &str| Opts::new(format!("kubelet_pod_resources_endpoint_{name}"), help);
+        let total = IntCounterVec::new(named("requests_total", "PodResources calls."), &[LABEL])?;
+        registry.register(Box::new(total.clone()))?;
+        let count = |name: String, help: String| {
+            let count = IntGaugeVec::new(named(&name, &help), &[LABEL])?;
+            count.with_label_values(&["v1"]).set(0);
+            registry.register(Box::new(count.clone())).map(|()| count)
+        };
+        let by_method = METHODS.iter().map(|(method, end)| {
+            let requests = count(format!("requests_{end}"), format!("{method} calls so far."))?;
+            Ok([requests, count(format!("errors_{end}"), format!("Failed {method} calls so far."))?])
+        });
+        Ok(Self { total, by_method: by_method.collect::<Result<_>>()? })
+    }
+
+    /// Passes over the calls to other services.
+    pub fn count(&self, Exchange { path, code, .. }: &Exchange) {
+        let called = METHODS.iter().position(|(method, _)| path.strip_prefix(SERVICE) == Some(method));
+        let Some([requests, errors]) = called.map(|index| &self.by_method[index]) else { return };
+        self.total.with_label_values(&["v1"]).inc();
+        requests.with_label_values(&["v1"]).inc();
+        errors.with_label_values(&["v1"]).add((*code != grpcio::RpcStatusCode::OK).into());
+    }
+}
