@@ -166,37 +166,24 @@ impl Connection {
         cancel: &Cancel,
         max_reply: usize,
     ) -> Result<Reply, CallError> {
-        let began = Instant::now();
-        let reply = self.exchange(method, request, timeout, cancel, max_reply);
-        let code = reply.as_ref().map_or_else(CallError::code, |_| Code::OK);
-        metrics::record(Sample::Call(Exchange { path: method.path(), code, took: began.elapsed() }));
-        reply
-    }
-
-    fn exchange<Request: Message, Reply: Message>(
-        &self,
-        method: &Method<Request, Reply>,
-        request: &Request,
-        timeout: Duration,
-        cancel: &Cancel,
-        max_reply: usize,
-    ) -> Result<Reply, CallError> {
-        let name = method.name();
+        let (name, began) = (method.name(), Instant::now());
         let exchange = async {
             let mut replies = self.start(method, request, Some(timeout))?;
             Ok((replies.try_next().await?, replies.try_next().await?))
         };
-        let replies = block_on(exchange, cancel)
-            .ok_or(CallError::Cancelled { method: name })?
-            .map_err(|error| CallError::new(name, Some(timeout), error))?;
-        let reply = match replies {
-            (Some(bytes), None) if bytes.len() > max_reply => {
-                Err(format!("it has {} bytes, and the limit is {max_reply}", bytes.len()))
+        let malformed = |cause| CallError::Malformed { method: name, cause };
+        let reply = match block_on(exchange, cancel) {
+            None => Err(CallError::Cancelled { method: name }),
+            Some(Err(error)) => Err(CallError::new(name, Some(timeout), error)),
+            Some(Ok((Some(bytes), None))) if bytes.len() > max_reply => {
+                Err(malformed(format!("it has {} bytes, and the limit is {max_reply}", bytes.len())))
             }
-            (Some(bytes), None) => decode(&bytes).map_err(|cause| cause.to_string()),
-            _ => Err("it does not hold exactly one message".to_owned()),
+            Some(Ok((Some(bytes), None))) => decode(&bytes).map_err(|cause| malformed(cause.to_string())),
+            Some(Ok(_)) => Err(malformed("it does not hold exactly one message".to_owned())),
         };
-        reply.map_err(|cause| CallError::Malformed { method: name, cause })
+        let code = reply.as_ref().map_or_else(CallError::code, |_| Code::OK);
+        metrics::record(Sample::Call(Exchange { path: method.path(), code, took: began.elapsed() }));
+        reply
     }
 
     /// Opens a server stream. `deliver` must not block, and gets exactly one [`StreamItem::End`].
