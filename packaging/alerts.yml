@@ -35,7 +35,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The flag file on {{ $labels.instance }} is bad, so the next start of nodeplug may fail.
-          action: Run nodeplug validate.
+          action: Run nodeplug status.
       - alert: NodeplugPluginNotRegistered
         expr: sum without (state) (nodeplug_plugins{state=~"Failed|Refused|Unavailable"}) > 0
         for: 5m
@@ -43,12 +43,25 @@ groups:
         annotations:
           summary: The plugin {{ $labels.name }} on {{ $labels.instance }} does not serve.
           action: Run nodeplug get plugins.
-      - alert: NodeplugResourceWithoutPlugin
-        # The daemon drops such a resource after its grace period, and the second half goes on for a day.
+      - alert: NodeplugPluginGone
         expr: >
-          nodeplug_resource_active == 0
-          or (max_over_time(nodeplug_resource_active[1d]) unless nodeplug_resource_active)
+          max_over_time(nodeplug_plugins{state="Registered"}[1d])
+          unless ignoring (state) nodeplug_plugins
           and on (job, instance) up == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The plugin {{ $labels.name }} on {{ $labels.instance }} has gone within the past day.
+          action: Start it. If it was removed on purpose, silence this for a day.
+      - alert: NodeplugResourceEmpty
+        expr: sum without (state) (nodeplug_devices) == 0 and nodeplug_resource_active == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The plugin of {{ $labels.resource_name }} on {{ $labels.instance }} lists no devices.
+          action: Check that they are plugged in.
+      - alert: NodeplugResourceWithoutPlugin
+        expr: nodeplug_resource_active == 0
         for: 2m
         labels: {severity: warning}
         annotations:

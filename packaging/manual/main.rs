@@ -18,6 +18,9 @@ The service is nodeplug.service, and its flags are in /etc/nodeplug/nodeplug.fla
 
 The exit status is 0 on success, 1 if the command failed and 2 if its flags are wrong.";
 
+const SHARE_UNIT: &str =
+    "nodeplug-share@NAME.service runs it with the flags in /etc/nodeplug/share/NAME.flags.";
+
 #[derive(Parser)]
 enum Task {
     /// Write man/ and completions/ in DIR
@@ -32,7 +35,11 @@ fn main() -> Result<()> {
         Task::Pages { dir } => {
             let (man, completions) = (dir.join("man"), dir.join("completions"));
             [&man, &completions].into_iter().try_for_each(fs::create_dir_all)?;
-            clap_mangen::generate_to(public_commands().after_long_help(OVERVIEW), man)?;
+            let program = public_commands().after_long_help(OVERVIEW);
+            clap_mangen::generate_to(
+                program.mut_subcommand("share", |share| share.after_long_help(SHARE_UNIT)),
+                man,
+            )?;
             for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
                 clap_complete::generate_to(shell, &mut public_commands(), "nodeplug", &completions)?;
             }

@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -116,8 +116,11 @@ impl Reader<'_> {
                 "cannot read {shown}: {MAX_FILES} flag files have been read; merge some of them"
             ));
         }
-        let (id, bytes) = read(path)
-            .map_err(|cause| format!("cannot read the flag file {shown}: {cause}; check the path"))?;
+        let (id, bytes) = read(path).map_err(|cause| {
+            let advice =
+                if cause.kind() == ErrorKind::PermissionDenied { "its owner and mode" } else { "the path" };
+            format!("cannot read the flag file {shown}: {cause}; check {advice}")
+        })?;
         if bytes.len() as u64 > MAX_FILE_BYTES {
             return Err(format!("{shown} is larger than 1 MiB; check that it is a flag file"));
         }

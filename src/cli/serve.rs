@@ -34,10 +34,17 @@ pub fn serve(flags: &Serve, written: Written, files: &[PathBuf]) -> Result<()> {
 }
 
 pub fn share(flags: Share) -> Result<()> {
+    if flags.check {
+        return Ok(writeln!(
+            io::stdout(),
+            "The flags are valid: {}.",
+            printable(&flags.config().describe())
+        )?);
+    }
     logging::configure(flags.logging.settings());
     let (running, stop) = bounded(0);
     listen_for_signals(running, None)?;
-    share::run(&flags.config(), &stop);
+    share::run(&flags.config(), &stop, daemon::report_ready);
     Ok(())
 }
 
@@ -110,7 +117,7 @@ pub fn validate(flags: &Serve, files: &[PathBuf]) -> Result<()> {
     let mut out = io::stdout().lock();
     match files.first() {
         Some(file) => write!(out, "The flags are valid in {}.", printable(&file.to_string_lossy()))?,
-        None => write!(out, "No --flagfile was given.")?,
+        None => write!(out, "No flag file was read.")?,
     }
     writeln!(out, " The daemon would use:")?;
     for (flag, dir) in flags.directories() {

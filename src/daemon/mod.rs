@@ -35,6 +35,7 @@ use reload::{Parts, Reloader, Reread};
 use sockets::{Listener, Served};
 
 pub use reload::{LIVE_FLAGS, Written};
+pub use systemd::report_ready;
 
 /// A deleted socket is rare, so it is not worth a wake-up in every period.
 const PERIODS_PER_REPAIR: u32 = 5;
@@ -70,7 +71,7 @@ pub fn serve(config: &Config, stop: &Receiver<()>, hang_ups: &Receiver<()>, rere
     spawn_owner("reconciler", move || tell(&ended, manager.run())).context("cannot start the reconciler")?;
     let mut monitoring = Monitoring::start(&control, port)?;
     systemd::start_watchdog(control.clone()).context("cannot start the watchdog's thread")?;
-    systemd::ready();
+    report_ready();
 
     let mut flags = Reloader::new(config, reread);
     let repairs = tick(config.manager.reconcile_period * PERIODS_PER_REPAIR);

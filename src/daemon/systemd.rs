@@ -13,15 +13,15 @@ use crate::threads::{RollCall, spawn_owner};
 /// An owner then has two thirds of the watchdog's time to answer.
 const FEEDS_PER_TIMEOUT: u32 = 3;
 
-pub fn ready() {
+pub fn report_ready() {
     if let Err(cause) = sd_notify::notify(&[NotifyState::Ready]) {
-        log::warn!("cannot tell systemd that the daemon is ready: {cause}; check NOTIFY_SOCKET");
+        log::warn!("cannot tell systemd that we are ready: {cause}; check NOTIFY_SOCKET");
     }
 }
 
 /// Sets the line that `systemctl status` shows.
 pub fn show(status: &str) {
-    // `ready` has reported a socket that does not work.
+    // `report_ready` has reported a socket that does not work.
     let _ = sd_notify::notify(&[NotifyState::Status(&clipped(&printable(status)))]);
 }
 

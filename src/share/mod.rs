@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender, select, tick, unbounded};
 use glob::Pattern;
+use log::Level;
 
 use crate::layout::HOST_SOCKET;
 use crate::rpc::protos::device_plugin::{
@@ -28,6 +29,25 @@ pub struct Config {
     pub count: u32,
     pub device_plugins_dir: PathBuf,
     pub period: Duration,
+}
+
+impl Config {
+    /// What it would offer now, in words.
+    pub fn describe(&self) -> String {
+        self.describe_offer(&Offer::scan(&self.globs, self.count))
+    }
+
+    fn describe_offer(&self, offer: &Offer) -> String {
+        let globs: Vec<_> = self.globs.iter().map(Pattern::as_str).collect();
+        match &offer.paths()[..] {
+            [] => format!(
+                "no device file matches {}; {} is empty until one does",
+                globs.join(" or "),
+                self.resource
+            ),
+            paths => format!("offering {} as {}", paths.join(", "), self.resource),
+        }
+    }
 }
 
 enum Message {
@@ -55,8 +75,9 @@ struct Share<'a> {
     pool: Pool,
 }
 
-/// Runs until `stop` is ready, and then removes its socket.
-pub fn run(config: &Config, stop: &Receiver<()>) {
+/// Runs until `stop` is ready, and then removes its socket. It calls `has_tried` once its first attempt to
+/// register has ended, in whatever way.
+pub fn run(config: &Config, stop: &Receiver<()>, has_tried: fn()) {
     let (inbox, messages) = unbounded();
     let prefix = socket_prefix(&config.resource);
     remove_dead_sockets(&config.device_plugins_dir, &prefix);
@@ -76,7 +97,11 @@ pub fn run(config: &Config, stop: &Receiver<()>) {
     // Polling suits /dev: inotify would wake us whenever anything opens a file there.
     let ticks = tick(config.period);
     share.refresh();
+    let mut has_tried = Some(has_tried);
     loop {
+        if let Some(report) = has_tried.take_if(|_| !matches!(share.registration, Registration::UnderWay)) {
+            report();
+        }
         select! {
             recv(ticks) -> _ => share.refresh(),
             recv(messages) -> message => message.into_iter().for_each(|message| share.handle(message)),
@@ -111,13 +136,13 @@ impl Share<'_> {
         self.feeds.retain(Feed::is_open);
         let offer = Offer::scan(&self.config.globs, self.config.count);
         if offer != self.offer {
-            match &offer.paths()[..] {
-                [] => log::warn!(
-                    "no device file matches; {} is empty until one is plugged in",
-                    self.config.resource
-                ),
-                paths => log::info!("offering {} as {}", paths.join(", "), self.config.resource),
-            }
+            // The host reports the changes, and knows how to keep a flapping device from flooding its log.
+            let level = match (self.offer == Offer::default(), offer.paths().is_empty()) {
+                (true, true) => Level::Warn,
+                (true, false) => Level::Info,
+                (false, _) => Level::Debug,
+            };
+            log::log!(level, "{}", self.config.describe_offer(&offer));
             let list = offer.list();
             self.feeds.retain_mut(|feed| feed.send(&list));
             self.offer = offer;

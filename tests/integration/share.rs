@@ -139,3 +139,13 @@ fn bad_arguments_are_wrong_usage() {
         share.says(cause);
     }
 }
+
+#[test]
+fn a_check_says_what_matches_and_offers_nothing() {
+    let host = Host::running(&[]);
+    let check = |glob| host.text(&["share", "--check", GPU, glob]);
+    assert_eq!(check("/dev/nul?"), "The flags are valid: offering /dev/null as example.com/gpu.\n");
+    assert_mentions(check("/etc/passwd"), &["no device file matches /etc/passwd"]);
+    host.cli(&["share", "--check", GPU]).fails(2, &["--path"]);
+    assert_eq!(host.get("plugins").len(), 0);
+}

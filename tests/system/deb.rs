@@ -103,13 +103,20 @@ fn the_service_keeps_its_grants_through_a_kill_a_freeze_an_upgrade_and_a_reboot(
 fn with_a_bad_flag_file_a_reload_and_an_upgrade_leave_the_daemon_running() {
     let guest = Guest::booted();
     guest.run(INSTALL);
+    guest.share_null();
     let daemon = guest.property("nodeplug", "MainPID");
     guest.run(&format!("echo --log-levle=debug >>{FLAGS}"));
     guest.attempt("systemctl reload nodeplug").fails(1, &[]);
     guest.awaits("journalctl -u nodeplug -p err | grep 'did you mean --log-level'");
     assert_mentions(guest.property("nodeplug", "StatusText"), &["the old flags stay in use"]);
-    guest.attempt(UPGRADE).fails(0, &["did you mean --log-level", "nodeplug was not restarted"]);
-    assert_eq!(guest.property("nodeplug", "MainPID"), daemon);
+    let share = guest.property("nodeplug-share@null", "MainPID");
+    let refusals =
+        ["did you mean --log-level", "nodeplug.service was not restarted", "null.service was not restarted"];
+    guest.attempt(UPGRADE).fails(0, &refusals);
+    assert_eq!(
+        [daemon, share],
+        ["nodeplug", "nodeplug-share@null"].map(|unit| guest.property(unit, "MainPID"))
+    );
 
     // The reload still reaches the daemon, and after a restart clients follow the file to its new socket.
     guest
@@ -123,6 +130,22 @@ fn with_a_bad_flag_file_a_reload_and_an_upgrade_leave_the_daemon_running() {
     // For a daemon that took the file as its default, losing it must not mean that every flag was removed.
     guest.run("systemctl stop nodeplug; systemd-run -p Type=notify nodeplug serve");
     guest.attempt(&format!("rm {FLAGS}; nodeplug reload --run-dir=/run/moved")).fails(1, &["is gone"]);
+}
+
+#[test]
+fn a_daemon_that_is_disabled_stays_down() {
+    let mut guest = Guest::booted();
+    guest.run(INSTALL);
+    guest.share_null();
+    guest.attempt("systemctl start nodeplug-share@missing").fails(1, &["journalctl"]);
+    let share = guest.property("nodeplug-share@null", "MainPID");
+    guest.run(&format!(
+        "systemctl disable --now nodeplug; {UPGRADE}; systemctl is-active nodeplug-share@null"
+    ));
+    assert_ne!(guest.property("nodeplug-share@null", "MainPID"), share);
+    assert_eq!(guest.property("nodeplug", "ActiveState"), "inactive");
+    guest.reboot();
+    assert_eq!(guest.property("nodeplug", "ActiveState"), "inactive");
 }
 
 #[test]

@@ -43,6 +43,7 @@ fn it_installs_upgrades_and_erases_in_a_root_that_is_not_booted() {
 fn an_upgrade_restarts_the_service_and_erasing_stops_it_but_keeps_the_store() {
     let guest = Guest::booted();
     transact(&guest, INSTALL);
+    guest.run("systemctl start nodeplug");
     guest.share_null();
     guest.run("nodeplug acquire job --device example.com/null=1");
     let daemon = guest.property("nodeplug", "MainPID");

@@ -107,8 +107,8 @@ pub struct RunDir {
 
 #[derive(Args)]
 pub struct Logging {
-    /// The least important messages to log: error, warn, info or debug
-    #[arg(long, value_name = "LEVEL", default_value = "info", value_parser = log_level)]
+    /// The least important messages to log
+    #[arg(long, value_name = "LEVEL", default_value = "info", value_parser = log_level(), ignore_case = true)]
     log_level: log::LevelFilter,
     /// The format of the log
     #[arg(long, value_name = "FORMAT", default_value = "text")]

@@ -32,6 +32,9 @@ pub struct Share {
     /// The time between looks at the device files and at the host's socket
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = duration)]
     rescan_period: Duration,
+    /// Check the flags and say which device files match, offering nothing
+    #[arg(long)]
+    pub check: bool,
     #[command(flatten)]
     root: RootDir,
     #[command(flatten)]

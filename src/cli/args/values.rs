@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{PathBufValueParser, TypedValueParser};
+use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use glob::Pattern;
 use nix::unistd::Group;
 use rustix::process::Gid;
@@ -34,8 +34,8 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     Ok(duration)
 }
 
-pub fn log_level(text: &str) -> Result<log::LevelFilter, &'static str> {
-    text.parse().map_err(|_| "use error, warn, info or debug")
+pub fn log_level() -> impl TypedValueParser<Value = log::LevelFilter> {
+    PossibleValuesParser::new(["off", "error", "warn", "info", "debug", "trace"]).try_map(|name| name.parse())
 }
 
 pub fn resource_name(text: &str) -> Result<String, String> {
