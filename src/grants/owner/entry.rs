@@ -118,6 +118,12 @@ impl Entry {
         self.state() == GrantState::Releasing && self.running.is_empty() && self.fault.is_none()
     }
 
+    /// Whether it has no work ahead, and its spec draws on no file that may change.
+    pub fn is_at_rest(&self) -> bool {
+        let stands_alone = |spec: &Spec| spec.catalog.is_none() && spec.loose_paths.is_empty();
+        self.task.is_none() && self.fault.is_none() && self.spec.as_ref().is_some_and(stands_alone)
+    }
+
     pub fn upkeep(&self, boot: &str) -> Option<Upkeep> {
         match (self.state(), self.grant.phase) {
             (GrantState::Releasing, Phase::Held) => Some(Upkeep::Release),

@@ -36,6 +36,9 @@ use survey::Survey;
 pub use admission::{Client, Request};
 pub use orders::Order;
 
+/// Such a tick looks only for a deleted spec, which is rare.
+const PERIODS_PER_CALM_TICK: u32 = 5;
+
 pub enum Message {
     Acquire(Request),
     Order(String, Order),
@@ -67,6 +70,8 @@ pub struct Owner {
     awaits_exit: bool,
     /// Unset while there is nothing to look after, so that an idle daemon sleeps.
     tick_due: Option<Instant>,
+    /// The latest tick found nothing to watch closely, and nothing has happened since.
+    is_calm: bool,
     is_surveying: bool,
     workshop: Arc<Workshop>,
     around: Surroundings,
@@ -89,6 +94,7 @@ impl Owner {
             exits: Exits::new()?,
             awaits_exit: false,
             tick_due: None,
+            is_calm: false,
             is_surveying: false,
             workshop,
             around,
@@ -120,6 +126,7 @@ impl Owner {
     }
 
     fn handle(&mut self, message: Message) {
+        self.is_calm &= matches!(message, Message::Surveyed(_) | Message::Ping(_));
         match message {
             Message::Acquire(request) => self.queue.push_back(request),
             Message::Order(name, order) => self.take_order(&name, order),
@@ -148,7 +155,9 @@ impl Owner {
         if self.grants.is_empty() && self.queue.is_empty() {
             return;
         }
-        self.tick_due.get_or_insert_with(|| Instant::now() + self.around.period);
+        let periods = if self.is_calm { PERIODS_PER_CALM_TICK } else { 1 };
+        self.tick_due =
+            self.tick_due.into_iter().chain([Instant::now() + self.around.period * periods]).min();
         if !self.awaits_exit {
             let inbox = self.inbox.clone();
             // If this fails, the next tick finds the exits.
@@ -157,6 +166,7 @@ impl Owner {
     }
 
     fn note_update(&mut self, Update { name, resource, allocator }: Update) {
+        self.is_calm = false;
         match allocator {
             Some(allocator) => self.allocators.insert(name.clone(), allocator),
             None => self.allocators.remove(&name),

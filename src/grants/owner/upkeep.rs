@@ -205,5 +205,6 @@ impl Owner {
         }
         faulty.iter().for_each(|name| self.advance(name));
         self.start_survey();
+        self.is_calm = self.queue.is_empty() && self.grants.values().all(Entry::is_at_rest);
     }
 }
