@@ -149,3 +149,13 @@ fn a_port_in_use_stops_the_start_before_any_plugin_is_disturbed() {
     assert!(host.device_plugins("gpu.sock").exists());
     host.cli(&["serve", "--metrics-address=9748"]).fails(2, &["such as 127.0.0.1:9748"]);
 }
+
+#[test]
+fn an_address_that_the_machine_lacks_does_not_stop_the_start() {
+    let host = Host::running(&["--metrics-address=203.0.113.77:0"]);
+    assert_mentions(host.text(&["status"]), &["not served until this machine has the address 203.0.113.77"]);
+    host.set_flags(&[ANY_PORT]);
+    host.text(&["reload"]);
+    assert_eq!(fetch(host.metrics_address(), "/readyz").0, 200);
+    assert_mentions(host.text(&["status"]), &["Nothing needs attention"]);
+}

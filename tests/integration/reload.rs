@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::MetadataExt;
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -158,5 +159,16 @@ fn flags_that_cannot_be_read_again_are_not_taken_for_none() {
         }
         nodeplug(&["reload", &run_dir]).fails(1, &[cause]);
         assert_mentions(nodeplug(&["get", "grants", &run_dir]).succeeds(), &["web"]);
+    }
+}
+
+#[test]
+fn the_control_group_comes_and_goes() {
+    let host = Host::running(&[]);
+    let group = format!("--control-group={}", rustix::process::getegid().as_raw());
+    for (flags, mode) in [(&[&*group][..], 0o660), (&[], 0o600)] {
+        host.set_flags(flags);
+        assert_eq!(host.text(&["reload"]), "Applied --control-group.\n");
+        assert_eq!(fs::metadata(host.scratch("run/control.sock")).unwrap().mode() & 0o777, mode);
     }
 }
