@@ -1,8 +1,8 @@
 //! The log on standard error, whose level and format can change while the process runs.
 
 use std::io::{self, Write};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{LazyLock, Once};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use serde_json::json;
@@ -30,10 +30,10 @@ pub struct Settings {
 
 /// Starts the log, or changes it.
 pub fn configure(Settings { level, as_json }: Settings) {
-    static INSTALL: Once = Once::new();
     LEVEL.store(level as usize, Relaxed);
     AS_JSON.store(as_json, Relaxed);
-    INSTALL.call_once(|| drop(log::set_logger(&Current)));
+    // It fails from the second call on, when the logger is in place already.
+    let _ = log::set_logger(&Current);
     log::set_max_level(current().filter());
 }
 

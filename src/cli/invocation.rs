@@ -1,6 +1,6 @@
-//! Turns a command line and its flag files into a checked command.
+//! Turns the process's command line and its flag files into a checked command.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::path::PathBuf;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
@@ -23,9 +23,10 @@ pub enum Refusal {
 
 impl Invocation {
     /// Returns the warnings too.
-    pub fn read(command_line: Vec<OsString>) -> (Result<Self, Refusal>, Vec<String>) {
+    pub fn read() -> (Result<Self, Refusal>, Vec<String>) {
         let mut program = Cli::command();
-        let Expansion { arguments, files, warnings, errors } = flagfile::expand(&program, command_line);
+        let Expansion { arguments, files, warnings, errors } =
+            flagfile::expand(&program, std::env::args_os().collect());
         if !errors.is_empty() {
             return (Err(Refusal::Flags(errors)), warnings);
         }

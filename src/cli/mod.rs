@@ -26,7 +26,7 @@ pub use args::Cli;
 const WRONG_USAGE: u8 = 2;
 
 pub fn main() -> ExitCode {
-    let (invocation, warnings) = Invocation::read(std::env::args_os().collect());
+    let (invocation, warnings) = Invocation::read();
     // The daemon reads the same file, and its answer says what is wrong with it.
     if !matches!(invocation, Ok(Invocation { command: Command::Reload(_), .. })) {
         warnings.iter().for_each(|warning| complain(Severity::Warning, warning));

@@ -1,7 +1,6 @@
 //! The subcommands that run as services, and those that check and reload the daemon's flags.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -30,7 +29,7 @@ pub fn serve(flags: &Serve, written: Written, files: &[PathBuf]) -> Result<()> {
     logging::configure(config.logging);
     let ((running, stop), (hang_up, reloads)) = (bounded(0), bounded(1));
     listen_for_signals(running, Some(hang_up))?;
-    daemon::serve(&config, &stop, &reloads, &|| reread(std::env::args_os().collect(), files))
+    daemon::serve(&config, &stop, &reloads, &|| reread(files))
 }
 
 pub fn share(flags: Share) -> Result<()> {
@@ -65,13 +64,13 @@ fn listen_for_signals(running: Sender<()>, hang_up: Option<Sender<()>>) -> Resul
 }
 
 /// `files` are those that were read at start-up.
-fn reread(command_line: Vec<OsString>, files: &[PathBuf]) -> Result<(daemon::Config, Vec<String>)> {
+fn reread(files: &[PathBuf]) -> Result<(daemon::Config, Vec<String>)> {
     ensure!(!files.is_empty(), "the daemon was started without a flag file; restart it with --flagfile");
     // A pipe would be empty by now, which would pass for the removal of every flag.
     if let Some(pipe) = files.iter().find(|file| file.exists() && !file.is_file()) {
         bail!("{} is not a regular file, so it cannot be read again; restart the daemon", pipe.display());
     }
-    let (invocation, warnings) = Invocation::read(command_line);
+    let (invocation, warnings) = Invocation::read();
     match invocation {
         // Only the default file may be missing without an error.
         Ok(Invocation { files: now, .. }) if now.is_empty() => {

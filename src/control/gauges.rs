@@ -6,7 +6,7 @@ use anyhow::Result;
 use prometheus::{IntGaugeVec, Opts, Registry, TextEncoder};
 
 use super::Control;
-use crate::registration::Progress;
+use crate::registration::{Progress, Survey};
 use crate::views::GrantState;
 
 /// One scrape's gauges.
@@ -39,8 +39,9 @@ impl Control {
     pub fn metrics(&self) -> Result<String> {
         let (gauges, mut families) = (Gauges::default(), Vec::new());
         if self.thread_gauges(&gauges)? {
-            self.daemon_gauges(&gauges)?;
-            self.plugin_gauges(&gauges)?;
+            let survey = self.manager.survey()?;
+            self.daemon_gauges(&gauges, &survey)?;
+            self.plugin_gauges(&gauges, survey)?;
             self.device_gauges(&gauges)?;
             self.grant_gauges(&gauges)?;
             families = self.recorder.gather()?;
@@ -75,7 +76,7 @@ impl Control {
         Ok(silent.is_empty())
     }
 
-    fn daemon_gauges(&self, gauges: &Gauges) -> Result<()> {
+    fn daemon_gauges(&self, gauges: &Gauges, survey: &Survey) -> Result<()> {
         let version = [([env!("CARGO_PKG_VERSION")], 1)];
         gauges.add("nodeplug_build_info", "Always 1.", ["version"], version)?;
         let started = self.started.unix_seconds().try_into()?;
@@ -86,11 +87,11 @@ impl Control {
         gauges.add_one("nodeplug_last_reload_successful", "0 if the latest reload failed.", reloaded)?;
         let restart = flags.needs_restart.into();
         gauges.add_one("nodeplug_restart_needed", "1 if a reloaded flag needs a restart.", restart)?;
-        let problems = self.manager.survey()?.problems.len() + self.own_problems().count();
+        let problems = survey.problems.len() + self.own_problems().count();
         gauges.add_one("nodeplug_daemon_problems", "Faults in the daemon's own sockets and files.", problems)
     }
 
-    fn plugin_gauges(&self, gauges: &Gauges) -> Result<()> {
+    fn plugin_gauges(&self, gauges: &Gauges, survey: Survey) -> Result<()> {
         // A map, since two paths that are not UTF-8 can have one label.
         let mut sockets = BTreeMap::new();
         for socket in self.manager.sockets()? {
@@ -103,7 +104,7 @@ impl Control {
         let help = "Sockets in plugins_registry that were found (desired) and are registered (actual).";
         gauges.add("plugin_manager_total_plugins", help, ["socket_path", "state"], sockets)?;
 
-        let plugins = self.plugins(self.manager.survey()?.ignored)?.into_iter();
+        let plugins = self.plugins(survey.ignored)?.into_iter();
         let rows =
             plugins.map(|plugin| ([plugin.plugin_type, plugin.name, format!("{:?}", plugin.state)], 1));
         gauges.add("nodeplug_plugins", "Plugins by state.", ["type", "name", "state"], rows)

@@ -39,15 +39,8 @@ pub fn socket_path(run_dir: &Path) -> PathBuf {
 
 /// A message for the daemon's main thread, which owns its sockets and its flags.
 pub enum ToMain {
-    Reload(Sender<Result<Reloaded, String>>),
+    Reload(Sender<Result<ReloadResponse, String>>),
     Report(Sender<FlagReport>),
-}
-
-#[derive(Clone)]
-pub struct Reloaded {
-    pub applied: Vec<String>,
-    pub needs_restart: Vec<String>,
-    pub warnings: Vec<String>,
 }
 
 /// How the flags in use stand to those that were asked for.
@@ -140,9 +133,8 @@ impl Control {
             let error = "only root and the daemon's user may reload it; run this with sudo";
             return Err(Status::new(Code::PERMISSION_DENIED, error));
         }
-        let Reloaded { applied, needs_restart, warnings } = ask("main", &self.main, ToMain::Reload)?
-            .map_err(|error| Status::new(Code::FAILED_PRECONDITION, error))?;
-        Ok(ReloadResponse { applied, needs_restart, warnings, ..Default::default() })
+        ask("main", &self.main, ToMain::Reload)?
+            .map_err(|error| Status::new(Code::FAILED_PRECONDITION, error))
     }
 
     pub fn flag_report(&self) -> Result<FlagReport, NoAnswer> {

@@ -8,9 +8,10 @@ use anyhow::Result;
 use super::monitoring::Monitoring;
 use super::sockets::Served;
 use super::{Config, systemd};
-use crate::control::{Control, Reloaded};
+use crate::control::Control;
 use crate::events::{Event, restart_advice};
 use crate::logging;
+use crate::rpc::protos::control::ReloadResponse;
 
 /// The flags that [`Reloader::reload`] applies. The rest need a restart.
 pub const LIVE_FLAGS: [&str; 5] =
@@ -43,16 +44,18 @@ impl<'a> Reloader<'a> {
     }
 
     /// Applies all that it can, or nothing.
-    pub fn reload(&mut self, parts: Parts) -> Result<Reloaded, String> {
+    pub fn reload(&mut self, parts: Parts) -> Result<ReloadResponse, String> {
         let events = parts.control.journal.events();
         let reloaded = self.apply(parts).map_err(|error| format!("{error:#}"));
         let event = match reloaded.clone() {
-            Ok(Reloaded { applied, needs_restart, .. }) => Event::FlagsReloaded { applied, needs_restart },
+            Ok(ReloadResponse { applied, needs_restart, .. }) => {
+                Event::FlagsReloaded { applied, needs_restart }
+            }
             Err(error) => Event::ReloadFailed { error },
         };
-        self.error = reloaded.is_err().then(|| event.to_string());
-        systemd::show(&self.problems().collect::<Vec<_>>().join("; "));
         let reloaded = reloaded.map_err(|_| event.to_string());
+        self.error = reloaded.as_ref().err().cloned();
+        systemd::show(&self.problems().collect::<Vec<_>>().join("; "));
         events.emit(event);
         reloaded
     }
@@ -62,7 +65,7 @@ impl<'a> Reloader<'a> {
         self.error.clone().into_iter().chain(restart)
     }
 
-    fn apply(&mut self, Parts { control, clients, monitoring }: Parts) -> Result<Reloaded> {
+    fn apply(&mut self, Parts { control, clients, monitoring }: Parts) -> Result<ReloadResponse> {
         let (config, warnings) = (self.reread)()?;
         let old_group = clients.regroup(config.control_group)?;
         if let Err(error) = monitoring.move_to(config.metrics_address) {
@@ -79,6 +82,11 @@ impl<'a> Reloader<'a> {
         let applied = live.keys().cloned().collect();
         self.in_use.extend(live);
         self.needs_restart = others.into_keys().collect();
-        Ok(Reloaded { applied, needs_restart: self.needs_restart.clone(), warnings })
+        Ok(ReloadResponse {
+            applied,
+            needs_restart: self.needs_restart.clone(),
+            warnings,
+            ..Default::default()
+        })
     }
 }

@@ -61,7 +61,6 @@ pub fn record(sample: Sample) {
     }
 }
 
-#[derive(Clone)]
 pub struct Recorder(Sender<Message>);
 
 impl Recorder {
