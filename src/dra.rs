@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use crate::instances::{DialError, Protocol, check_driver_name};
+use crate::instances::{DialError, Protocol};
 use crate::rpc::Connection;
+use crate::text::check_driver_name;
 use crate::threads::Cancel;
 
 /// Best first. Our order decides, not the plugin's.

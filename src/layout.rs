@@ -19,6 +19,8 @@ pub struct Layout {
     pub device_plugins: PathBuf,
     pub pod_resources: PathBuf,
     pub pods: PathBuf,
+    /// Where CSI volumes are staged.
+    pub csi: PathBuf,
 }
 
 impl Layout {
@@ -30,6 +32,7 @@ impl Layout {
             device_plugins: root.join("device-plugins"),
             pod_resources: root.join("pod-resources"),
             pods: root.join("pods"),
+            csi: root.join("plugins/kubernetes.io/csi"),
         }
     }
 

@@ -69,6 +69,7 @@ pub mod rpc;
 #[doc(hidden)]
 pub mod threads;
 
+mod binder;
 mod cdi;
 mod control;
 mod csi;
@@ -82,11 +83,13 @@ mod instances;
 mod layout;
 mod logging;
 mod metrics;
+mod objects;
 mod registration;
 mod share;
 mod store;
 mod text;
 mod timestamp;
 mod views;
+mod volumes;
 
 pub use registration::{HandlerError, Options, Plugin, PluginHandler, PluginManager};

@@ -31,6 +31,16 @@ pub fn is_label(text: &str, max: usize) -> bool {
         && text.chars().all(|c| alphanumeric(c) || "-_.".contains(c))
 }
 
+/// The rule for the names of CSI and DRA drivers.
+pub fn check_driver_name(name: &str) -> Result<(), String> {
+    if is_label(name, 63) {
+        return Ok(());
+    }
+    Err(format!(
+        "the driver name {name:?} is not valid; use up to 63 letters and digits, with '-', '_' or '.' between them"
+    ))
+}
+
 /// The first few items, with commas, and how many more there are.
 pub fn listed(items: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let mut items = items.into_iter();

@@ -132,6 +132,8 @@ pub struct GrantView {
     pub since: Timestamp,
     pub request: Vec<WantView>,
     pub devices: Vec<HeldDevice>,
+    pub volumes: Vec<VolumeView>,
+    pub fs_group: Option<u32>,
     /// The command of `nodeplug run`.
     pub pid: Option<i32>,
     pub containers: Vec<ContainerView>,
@@ -160,6 +162,18 @@ pub struct HeldDevice {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct VolumeView {
+    pub claim: String,
+    pub namespace: String,
+    pub container_path: String,
+    pub read_only: bool,
+    /// This and `host_path` are unset until it is mounted.
+    pub volume: Option<String>,
+    pub host_path: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
 pub struct ContainerView {
     pub id: String,
     pub pid: i32,
@@ -177,6 +191,8 @@ pub struct StatusView {
     pub capacity: usize,
     pub allocatable: usize,
     pub grants: usize,
+    pub claims: usize,
+    pub bound_claims: usize,
     /// One line for each thing that an operator should look at.
     pub attention: Vec<String>,
 }

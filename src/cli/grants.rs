@@ -17,7 +17,7 @@ use super::queries::{parse, parse_all};
 use super::{Severity, complain};
 use crate::cdi::{device_name, failed_device_name};
 use crate::control::{Client, Failure};
-use crate::rpc::protos::control::{AcquireRequest, AcquireResponse};
+use crate::rpc::protos::control::{AcquireRequest, AcquireResponse, ReleaseRequest};
 use crate::text::listed;
 use crate::views::{GrantState, GrantView};
 
@@ -37,7 +37,10 @@ pub fn acquire(flags: &Acquire) -> Result<()> {
 }
 
 pub fn release(flags: &Release) -> Result<()> {
-    let notice = Client::connect(&flags.daemon.run_dir)?.release(&flags.name, flags.force)?;
+    let Release { name, force, abandon, daemon } = flags;
+    let request =
+        ReleaseRequest { name: name.clone(), force: *force, abandon: *abandon, ..Default::default() };
+    let notice = Client::connect(&daemon.run_dir)?.release(&request)?;
     if !notice.is_empty() {
         complain(Severity::Notice, &notice);
     }
@@ -96,6 +99,8 @@ fn obtain(name: &str, flags: &Request, tied_to_caller: bool, run_dir: &Path) -> 
             let request = AcquireRequest {
                 name: name.to_owned(),
                 devices: flags.devices(),
+                volumes: flags.volume.clone(),
+                fs_group: flags.fs_group,
                 wait_millis: left.as_micros().div_ceil(1000).try_into().unwrap_or(u64::MAX),
                 tied_to_caller,
                 ..Default::default()

@@ -7,6 +7,7 @@ mod invocation;
 mod oci_hook;
 mod queries;
 mod serve;
+mod storage;
 mod tables;
 
 use std::io::{self, Write};
@@ -60,6 +61,8 @@ fn run(Invocation { command, written, files }: Invocation) -> Result<()> {
         Command::Status(query) => queries::status(&query),
         Command::Get { kind, name, query } => queries::get(kind, name.as_deref(), &query),
         Command::Events { follow, query } => queries::events(follow, &query),
+        Command::Apply(flags) => storage::apply(&flags),
+        Command::Delete(flags) => storage::delete(&flags),
         Command::Acquire(flags) => grants::acquire(&flags),
         Command::Release(flags) => grants::release(&flags),
         Command::Wait(flags) => grants::wait(&flags),

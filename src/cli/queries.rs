@@ -10,7 +10,10 @@ use serde_json::{Value, json};
 use super::args::{Kind, Output, Query};
 use super::tables;
 use crate::control::Client;
+use crate::objects::{self, Object};
 use crate::text::printable;
+
+const UNREADABLE: &str = "cannot read the daemon's answer; use the daemon's version of nodeplug, or -o json";
 
 pub fn status(query: &Query) -> Result<()> {
     let status = Client::connect(&query.daemon.run_dir)?.status()?;
@@ -28,12 +31,18 @@ pub fn get(kind: Kind, name: Option<&str>, query: &Query) -> Result<()> {
         Kind::Plugins => ("plugins", START_A_PLUGIN),
         Kind::Devices => ("devices", START_A_PLUGIN),
         Kind::Grants => ("grants", "Make one with `nodeplug acquire`"),
+        Kind::Storage(kind) => (objects::Kind::from(kind).short(), "Make one with `nodeplug apply`"),
     };
     let items = Client::connect(&query.daemon.run_dir)?.get(plural, name.unwrap_or_default())?;
     let mut out = BufWriter::new(io::stdout().lock());
     match (query.output, kind, name) {
         (Output::Json, ..) => writeln!(out, "{:#}", json!({ "items": parse_all::<Value>(&items)? }))?,
+        (_, Kind::Storage(_), _) if items.is_empty() => eprintln!("There is no {plural}. {advice}."),
         _ if items.is_empty() => eprintln!("There are no {plural}. {advice}."),
+        (_, Kind::Storage(_), _) => {
+            let objects = items.iter().map(|item| Object::from_record(item)).collect::<Result<Vec<_>, _>>();
+            tables::objects(&mut out, &objects.context(UNREADABLE)?)?;
+        }
         (_, Kind::Plugins, None) => tables::plugins(&mut out, &parse_all(&items)?)?,
         (_, Kind::Plugins, Some(_)) => tables::plugin_details(&mut out, &parse_all(&items)?)?,
         (_, Kind::Devices, None) => tables::resources(&mut out, &parse_all(&items)?)?,
@@ -72,8 +81,7 @@ pub fn events(follow: bool, query: &Query) -> Result<()> {
 }
 
 pub fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
-    serde_json::from_str(json)
-        .context("cannot read the daemon's answer; use the daemon's version of nodeplug, or -o json")
+    serde_json::from_str(json).context(UNREADABLE)
 }
 
 pub fn parse_all<T: DeserializeOwned>(items: &[String]) -> Result<Vec<T>> {

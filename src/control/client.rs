@@ -9,9 +9,9 @@ use protobuf::Message;
 
 use crate::events::Journal;
 use crate::rpc::protos::control::{
-    ACQUIRE, AcquireRequest, AcquireResponse, EVENTS, EventsRequest, EventsResponse, GET, GetRequest,
-    RELEASE, RELOAD, ReleaseRequest, ReloadRequest, ReloadResponse, START_CONTAINER, STATUS,
-    StartContainerRequest, StatusRequest,
+    ACQUIRE, APPLY, AcquireRequest, AcquireResponse, ApplyRequest, ApplyResponse, DELETE, DeleteRequest,
+    EVENTS, EventsRequest, EventsResponse, GET, GetRequest, RELEASE, RELOAD, ReleaseRequest, ReloadRequest,
+    ReloadResponse, START_CONTAINER, STATUS, StartContainerRequest, StatusRequest,
 };
 use crate::rpc::{CallError, Code, Connection, Method};
 use crate::threads::{Backoff, Cancel, tell};
@@ -105,10 +105,18 @@ impl Client {
         self.call_patiently(&ACQUIRE, request, meanwhile)
     }
 
-    /// Returns a notice, which is empty if the devices are free.
-    pub fn release(&self, name: &str, force: bool) -> Result<String, Failure> {
-        let request = ReleaseRequest { name: name.to_owned(), force, ..Default::default() };
-        Ok(self.call_patiently(&RELEASE, &request, || {})?.notice)
+    /// Returns a notice, which is empty if all that the grant held is free.
+    pub fn release(&self, request: &ReleaseRequest) -> Result<String, Failure> {
+        Ok(self.call_patiently(&RELEASE, request, || {})?.notice)
+    }
+
+    pub fn apply(&self, request: &ApplyRequest) -> Result<ApplyResponse, Failure> {
+        self.call_patiently(&APPLY, request, || {})
+    }
+
+    /// Returns a notice, which is empty if nothing of the object is left.
+    pub fn delete(&self, request: &DeleteRequest) -> Result<String, Failure> {
+        Ok(self.call_patiently(&DELETE, request, || {})?.notice)
     }
 
     pub fn reload(&self) -> Result<ReloadResponse, Failure> {

@@ -1,13 +1,19 @@
 //! The metrics that say how things stand, taken at each scrape. Their names and labels are a promise.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyhow::Result;
 use prometheus::{IntGaugeVec, Opts, Registry, TextEncoder};
 
 use super::Control;
+use crate::objects::{Kind, Object};
 use crate::registration::{Progress, Survey};
 use crate::views::GrantState;
+use crate::volumes::Usage;
+
+/// As often as kubelet measures volumes.
+const USAGE_PERIOD: Duration = Duration::from_secs(60);
 
 /// One scrape's gauges.
 #[derive(Default)]
@@ -44,6 +50,7 @@ impl Control {
             self.plugin_gauges(&gauges, survey)?;
             self.device_gauges(&gauges)?;
             self.grant_gauges(&gauges)?;
+            self.storage_gauges(&gauges)?;
             families = self.recorder.gather()?;
         }
         families.extend(gauges.0.gather());
@@ -127,6 +134,39 @@ impl Control {
             ["resource_name"],
             active,
         )
+    }
+
+    fn storage_gauges(&self, gauges: &Gauges) -> Result<()> {
+        let summary = self.storage.binder.summary()?;
+        let phases = summary.phases.iter().map(|((kind, phase), count)| ([kind.short(), phase], *count));
+        gauges.add("nodeplug_storage_objects", "Claims and volumes by phase.", ["kind", "phase"], phases)?;
+        let troubled =
+            summary.problems.iter().map(|(key, _)| ([key.kind.short(), &key.namespace, &key.name], 1));
+        let help = "Present for each claim or volume that needs attention.";
+        gauges.add("nodeplug_storage_problems", help, ["kind", "namespace", "name"], troubled)?;
+
+        let usage = self.storage.volumes.usage(USAGE_PERIOD)?;
+        let claims =
+            if usage.is_empty() { Vec::new() } else { self.storage.binder.list(Kind::Claim, None)? };
+        let measured: Vec<_> = claims
+            .iter()
+            .filter_map(|object| match object {
+                Object::Claim(claim) if claim.is_bound() => {
+                    Some((claim.key(), usage.get(claim.volume_name()?)?))
+                }
+                _ => None,
+            })
+            .collect();
+        let add = |name, help, figure: fn(&Usage) -> i64| {
+            let rows =
+                measured.iter().map(|(key, usage)| ([&key.namespace, &key.name], figure(usage) as usize));
+            gauges.add(name, help, ["namespace", "persistentvolumeclaim"], rows)
+        };
+        add("kubelet_volume_stats_capacity_bytes", "The size of a mounted volume.", |usage| usage.total)?;
+        add("kubelet_volume_stats_used_bytes", "The space in use on a mounted volume.", |usage| usage.used)?;
+        add("kubelet_volume_stats_available_bytes", "The space left on a mounted volume.", |usage| {
+            usage.available
+        })
     }
 
     fn grant_gauges(&self, gauges: &Gauges) -> Result<()> {

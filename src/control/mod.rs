@@ -6,6 +6,7 @@ mod health;
 mod plugins;
 mod pod_resources;
 mod status;
+mod storage;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,14 +18,16 @@ use crate::csi::Csi;
 use crate::devices::Devices;
 use crate::dra::Dra;
 use crate::events::Journal;
-use crate::grants::Grants;
+use crate::grants::{Grants, Storage};
 use crate::instances::Admitter;
 use crate::layout::Layout;
 use crate::metrics::Recorder;
+use crate::objects::{Actor, Kind, manifest};
 use crate::registration::PluginManager;
 use crate::rpc::protos::control::{
-    ACQUIRE, AcquireResponse, EVENTS, EventsRequest, EventsResponse, GET, GetRequest, GetResponse, RELEASE,
-    RELOAD, ReleaseResponse, ReloadResponse, START_CONTAINER, STATUS, StartContainerResponse, StatusResponse,
+    ACQUIRE, APPLY, AcquireResponse, DELETE, EVENTS, EventsRequest, EventsResponse, GET, GetRequest,
+    GetResponse, RELEASE, RELOAD, ReleaseResponse, ReloadResponse, START_CONTAINER, STATUS,
+    StartContainerResponse, StatusResponse,
 };
 use crate::rpc::{Caller, Code, Service, Status};
 use crate::threads::{NoAnswer, Pool, Probe, ask};
@@ -60,6 +63,7 @@ pub struct Control {
     pub csi: Admitter<Csi>,
     pub dra: Admitter<Dra>,
     pub grants: Grants,
+    pub storage: Storage,
     pub journal: Journal,
     pub recorder: Recorder,
     pub main: Sender<ToMain>,
@@ -72,7 +76,12 @@ impl Control {
     pub fn service(self: &Arc<Self>, pool: &Pool) -> Service {
         let [for_status, for_get, for_events, for_acquire, for_release, for_reload, for_start] =
             [(); 7].map(|()| self.clone());
+        let [for_apply, for_delete] = [(); 2].map(|()| self.clone());
         Service::new(pool)
+            // JSON has quotes where YAML has none.
+            .with_request_limit(2 * manifest::MAX_FILE_BYTES as i32)
+            .unary_by_caller(&APPLY, move |caller, request| for_apply.apply(&caller, &request))
+            .unary_by_caller(&DELETE, move |caller, request| for_delete.delete(&caller, &request))
             .unary(&STATUS, move |_| {
                 Ok(StatusResponse { status: json(for_status.status()?)?, ..Default::default() })
             })
@@ -114,11 +123,15 @@ impl Control {
                 let grants = self.grants.list(Some(name.as_str()).filter(|name| !name.is_empty()))?;
                 grants.into_iter().map(json).collect::<Result<_, _>>()?
             }
-            _ => {
-                return Err(Status::new(
-                    Code::INVALID_ARGUMENT,
-                    format!("unknown kind {kind:?}; use plugins, devices or grants"),
-                ));
+            other => {
+                let unknown = || {
+                    let error = format!(
+                        "unknown kind {kind:?}; use plugins, devices, grants, pvc, pv, sc, csidriver or secret"
+                    );
+                    Status::new(Code::INVALID_ARGUMENT, error)
+                };
+                let objects = self.objects(Kind::from_short(other).ok_or_else(unknown)?, name)?;
+                objects.into_iter().map(json).collect::<Result<_, _>>()?
             }
         };
         if items.is_empty() && !name.is_empty() {
@@ -129,7 +142,7 @@ impl Control {
     }
 
     fn reload(&self, caller: &Caller) -> Result<ReloadResponse, Status> {
-        if ![0, rustix::process::geteuid().as_raw()].contains(&caller.peer.uid) {
+        if !Actor::new(caller.peer.uid).is_admin {
             let error = "only root and the daemon's user may reload it; run this with sudo";
             return Err(Status::new(Code::PERMISSION_DENIED, error));
         }

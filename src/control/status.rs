@@ -2,6 +2,7 @@
 
 use super::Control;
 use crate::devices::{Resource, no_plugin};
+use crate::objects::Kind;
 use crate::threads::NoAnswer;
 use crate::views::{GrantState, PluginState, PluginView, StatusView};
 
@@ -11,6 +12,8 @@ impl Control {
         let plugins = self.plugins(survey.ignored)?;
         let resources = self.devices.resources()?;
         let grants = self.grants.list(None)?;
+        let storage = self.storage.binder.summary()?;
+        let claims = |phase| storage.phases[&(Kind::Claim, phase)];
 
         let mut attention = survey.problems;
         attention.extend(self.own_problems().chain(self.flag_report()?.problems));
@@ -21,6 +24,7 @@ impl Control {
                 .iter()
                 .filter_map(|grant| Some(format!("grant {}: {}", grant.name, grant.error.as_ref()?))),
         );
+        attention.extend(storage.problems.iter().map(|(object, problem)| format!("{object}: {problem}")));
         Ok(StatusView {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             pid: std::process::id(),
@@ -34,6 +38,8 @@ impl Control {
             capacity: resources.iter().map(Resource::capacity).sum(),
             allocatable: resources.iter().map(Resource::allocatable).sum(),
             grants: grants.iter().filter(|grant| grant.state != GrantState::Waiting).count(),
+            claims: claims("Pending") + claims("Bound"),
+            bound_claims: claims("Bound"),
             attention,
         })
     }

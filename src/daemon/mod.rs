@@ -4,6 +4,7 @@ mod claim;
 mod monitoring;
 mod reload;
 mod sockets;
+mod storage;
 mod systemd;
 
 use std::net::SocketAddr;
@@ -16,7 +17,7 @@ use crossbeam_channel::{Receiver, Sender, bounded, select, tick, unbounded};
 use rustix::process::{Gid, Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::control::{self, Control, FlagReport, ToMain};
-use crate::csi::Csi;
+use crate::csi::{self, ControllerEndpoints, Csi};
 use crate::devices::{DevicePlugin, Devices};
 use crate::dra::Dra;
 use crate::events::{Event, Journal};
@@ -25,8 +26,10 @@ use crate::instances::{self, Protocol, Settings};
 use crate::layout::{self, Layout};
 use crate::logging;
 use crate::metrics::Recorder;
+use crate::objects::Node;
 use crate::registration::{Options, PluginManager};
 use crate::rpc::Service;
+use crate::store::Store;
 use crate::threads::{Pool, Probe, spawn_owner, tell};
 use crate::timestamp::Timestamp;
 use claim::Claim;
@@ -46,6 +49,8 @@ pub struct Config {
     pub manager: Options,
     pub handlers: Settings,
     pub csi_timeout: Duration,
+    pub controller_endpoints: ControllerEndpoints,
+    pub node: Node,
     pub grants: grants::Config,
     pub control_group: Option<Gid>,
     pub metrics_address: Option<SocketAddr>,
@@ -98,6 +103,7 @@ pub fn serve(config: &Config, stop: &Receiver<()>, hang_ups: &Receiver<()>, rere
     }
     // Nothing is logged here: with nobody reading the log, that would block.
     control.manager.stop();
+    control.storage.binder.close();
     control.grants.close();
     Ok(())
 }
@@ -125,32 +131,56 @@ fn raise_descriptor_limit() {
 fn start_owners(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> Result<Control> {
     const NO_THREAD: &str = "cannot start the daemon's threads";
     let layout = Layout::new(&config.root_dir);
+    let (store, (stored_grants, stored_volumes)) = Store::open(&config.grants.state_dir, |contents| {
+        Ok((grants::Stored::read(&contents)?, storage::Stored::read(&contents)?))
+    })?;
+    let boot = grants::boot_id().context("cannot read the kernel's boot_id; mount all of /proc")?;
     let recorder = Recorder::start().context(NO_THREAD)?;
     let journal = Journal::start().context(NO_THREAD)?;
     let events = journal.events();
     // Each handler's owner thread puts its work in order.
     let options = Options { order_by_name: false, ..config.manager.clone() };
     let manager = PluginManager::with_events(layout.registry.clone(), options, events.clone());
-    let handler_pools = ["devices-pool", "csi-pool", "dra-pool", "grants-pool"]
+    let handler_pools = ["devices-pool", "csi-pool", "dra-pool", "grants-pool", "storage-pool"]
         .map(|name| Pool::new(name, config.manager.max_pool_threads));
     let pools = [&handler_pools, request_pools, std::slice::from_ref(&manager.handshakes)].concat();
-    let [devices_pool, csi_pool, dra_pool, grants_pool] = handler_pools;
+    let [devices_pool, csi_pool, dra_pool, grants_pool, storage_pool] = handler_pools;
 
     let (to_grants, updates) = unbounded();
     let devices = Devices::start(&devices_pool, config.handlers, &events, to_grants).context(NO_THREAD)?;
     let csi_settings = Settings { greeting_timeout: config.csi_timeout, ..config.handlers };
-    let csi = instances::start::<Csi>("csi", &csi_pool, csi_settings, &events).context(NO_THREAD)?;
+    let (storage, openings) = stored_volumes.start(config, &store, &boot, &events).context(NO_THREAD)?;
+    let (endpoints, announce) =
+        (config.controller_endpoints.clone(), storage::announce_drivers(storage.clone()));
+    let csi = csi::start(&csi_pool, csi_settings, &events, endpoints, announce).context(NO_THREAD)?;
     let dra = instances::start::<Dra>("dra", &dra_pool, config.handlers, &events).context(NO_THREAD)?;
     let (run_dir, period) = (config.run_dir.clone(), config.manager.reconcile_period);
-    let surroundings =
-        Surroundings { devices: devices.clone(), updates, pool: grants_pool, events, run_dir, period };
-    let grants = Grants::start(&config.grants, surroundings)?;
+    let surroundings = Surroundings {
+        devices: devices.clone(),
+        updates,
+        storage: storage.clone(),
+        openings,
+        store,
+        boot,
+        pool: grants_pool,
+        storage_pool,
+        events,
+        run_dir,
+        period,
+    };
+    let grants = Grants::start(&config.grants, stored_grants, surroundings)?;
     manager.add_handler_on(devices_pool, DevicePlugin::TYPE, devices.admitter.clone());
     manager.add_handler_on(csi_pool, Csi::TYPE, csi.clone());
     manager.add_handler_on(dra_pool, Dra::TYPE, dra.clone());
 
     let mut probes = vec![Probe::new("main", &main, ToMain::Report), journal.probe(), recorder.probe()];
-    probes.extend([devices.probe(), csi.probe("csi"), dra.probe("dra")]);
+    probes.extend([
+        devices.probe(),
+        csi.probe("csi"),
+        dra.probe("dra"),
+        storage.binder.probe(),
+        storage.volumes.probe(),
+    ]);
     probes.extend(manager.probes().into_iter().chain(grants.probes()));
     let (socket, started) = (control::socket_path(&config.run_dir), Timestamp::now());
     Ok(Control {
@@ -162,6 +192,7 @@ fn start_owners(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -
         csi,
         dra,
         grants,
+        storage,
         journal,
         recorder,
         main,

@@ -41,13 +41,14 @@ pub struct GrantSummary {
     pub name: String,
     pub user: String,
     pub devices: Vec<HeldDevice>,
+    pub claims: Vec<String>,
 }
 
 impl fmt::Display for GrantSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let devices =
-            listed(self.devices.iter().map(|device| format!("{} of {}", device.id, device.resource)));
-        write!(f, "{}'s grant {} ({devices})", self.user, self.name)
+        let devices = self.devices.iter().map(|device| format!("{} of {}", device.id, device.resource));
+        let held = listed(devices.chain(self.claims.iter().map(|claim| format!("pvc {claim}"))));
+        write!(f, "{}'s grant {} ({held})", self.user, self.name)
     }
 }
 
@@ -103,6 +104,32 @@ pub enum Event {
         error: String,
     },
     GrantRecovered(GrantSummary),
+    ClaimBound {
+        claim: String,
+        volume: String,
+    },
+    ClaimResized {
+        claim: String,
+        capacity: String,
+    },
+    ClaimDeleted {
+        claim: String,
+    },
+    ClaimFailed {
+        claim: String,
+        error: String,
+    },
+    VolumeProvisioned {
+        claim: String,
+        volume: String,
+    },
+    VolumeDeleted {
+        volume: String,
+    },
+    VolumeFailed {
+        volume: String,
+        error: String,
+    },
     DaemonDegraded {
         error: String,
     },
@@ -121,6 +148,8 @@ impl Event {
             | Self::DeviceHealthChanged { healthy: false, .. }
             | Self::GrantFailed { .. }
             | Self::GrantDegraded { .. }
+            | Self::ClaimFailed { .. }
+            | Self::VolumeFailed { .. }
             | Self::DaemonDegraded { .. }
             | Self::EventsMissed { .. } => Level::Warn,
             _ => Level::Info,
@@ -165,6 +194,15 @@ impl fmt::Display for Event {
             Self::GrantRecovered(grant) => {
                 write!(f, "the devices of the grant {} are healthy again", grant.name)
             }
+            Self::ClaimBound { claim, volume } => write!(f, "bound the pvc {claim} to the pv {volume}"),
+            Self::ClaimResized { claim, capacity } => write!(f, "the pvc {claim} has grown to {capacity}"),
+            Self::ClaimDeleted { claim } => write!(f, "deleted the pvc {claim}"),
+            Self::ClaimFailed { claim, error } => write!(f, "pvc {claim}: {error}"),
+            Self::VolumeProvisioned { claim, volume } => {
+                write!(f, "provisioned the pv {volume} for the pvc {claim}")
+            }
+            Self::VolumeDeleted { volume } => write!(f, "deleted the pv {volume} and its storage"),
+            Self::VolumeFailed { volume, error } => write!(f, "pv {volume}: {error}"),
             Self::DaemonDegraded { error } => f.write_str(error),
             Self::EventsMissed { count } => write!(f, "{count} events were missed"),
         }

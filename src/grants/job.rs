@@ -6,18 +6,21 @@
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
 use super::allocation::{LoosePath, Translation};
-use super::part::{Part, Plugins};
+use super::mounts::Parting;
+use super::part::Plugins;
 use super::record::{Container, Grant, Phase};
 use crate::cdi::{Catalog, Hook, SpecDir};
 use crate::rpc::Caller;
 use crate::store::Store;
 
 const MAX_WARNINGS: usize = 32;
+/// How long a client waits for its error while a driver, which may have just timed out, undoes its work.
+const ROLLBACK_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What all jobs share.
 pub struct Workshop {
@@ -60,6 +63,8 @@ pub struct Job {
     pub grant: Grant,
     pub spec: Option<Spec>,
     pub is_gone: bool,
+    /// Tells the owner that the grant has let go of its devices.
+    pub free_devices: Box<dyn Fn() + Send>,
 }
 
 impl Job {
@@ -72,7 +77,8 @@ impl Job {
     ) -> Result<()> {
         let acquired = self.ask_preferences(questions, settle).and_then(|()| self.build(caller));
         if acquired.is_err()
-            && let Err(cause) = self.tear_down()
+            && let Err(cause) =
+                self.tear_down(Parting { abandon: false, deadline: Some(Instant::now() + ROLLBACK_PATIENCE) })
         {
             log::debug!("cannot undo the grant {} yet: {cause}", self.grant.name);
         }
@@ -101,6 +107,11 @@ impl Job {
     }
 
     fn build(&mut self, caller: Option<&Caller>) -> Result<()> {
+        // Binding needs no undoing, so a request that waits for a claim costs no commit and no Allocate.
+        self.grant
+            .volumes()
+            .map(|part| part.bind(&self.plugins.storage, &self.plugins.cancel))
+            .transpose()?;
         self.save()?;
         self.grant.parts.iter_mut().try_for_each(|part| part.prepare(&self.plugins))?;
         if self.grant.command.is_some() {
@@ -129,19 +140,31 @@ impl Job {
     }
 
     /// With `force`, the processes that run with the grant no longer count.
-    pub fn release(&mut self, is_in_use: bool, force: bool) -> Result<()> {
+    pub fn release(&mut self, is_in_use: bool, force: bool, abandon: bool) -> Result<()> {
         self.commit(|grant| {
             grant.phase = Phase::Released;
             if force {
                 (grant.command, grant.containers) = (None, Vec::new());
             }
         })?;
-        if is_in_use && !force { self.remove_spec() } else { self.tear_down() }
+        if is_in_use && !force {
+            self.remove_spec()
+        } else {
+            self.tear_down(Parting { abandon, deadline: None })
+        }
     }
 
-    pub fn tear_down(&mut self) -> Result<()> {
+    pub fn tear_down(&mut self, parting: Parting) -> Result<()> {
         self.remove_spec()?;
-        self.grant.parts.iter_mut().rev().try_for_each(Part::undo)?;
+        // A driver may take long over a volume, or never finish, and others may be waiting for the devices.
+        if self.grant.volumes().is_some() && self.grant.device_parts().next().is_some() {
+            match self.grant.phase {
+                Phase::Acquiring => self.grant.drop_devices(),
+                _ => self.commit(Grant::drop_devices)?,
+            }
+            (self.free_devices)();
+        }
+        self.grant.parts.iter_mut().rev().try_for_each(|part| part.undo(&self.plugins, parting))?;
         let deleted = self.workshop.store.delete_grant(&self.grant.name);
         // An intent holds no device in the store, and is safe to undo twice. So a full disk reserves nothing.
         if self.grant.phase != Phase::Acquiring {
@@ -177,6 +200,8 @@ impl Job {
         // Ours runs first, so that vendors' hooks find the devices prepared.
         edits.hooks.push(self.hook(lack.is_none()));
         edits.append(vendor_edits);
+        // Last, so that a path that the user chose wins over a plugin's.
+        self.grant.volumes().inspect(|part| part.add_to(&mut edits, &mut warnings));
         self.workshop.specs.write(&self.grant.name, edits)?;
         self.spec = Some(Spec { warnings, lack, catalog, loose_paths: loose_paths.into() });
         Ok(())

@@ -1,13 +1,15 @@
-//! Grants: named, durable holds on devices, which container runtimes see as CDI devices.
+//! Grants: named, durable holds on devices and volumes, which container runtimes see as CDI devices.
 
 mod allocation;
 mod job;
+mod mounts;
 mod numa;
 mod owner;
 mod part;
 mod process;
 mod record;
 mod stock;
+mod syntax;
 mod turns;
 mod wants;
 
@@ -22,20 +24,27 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use crate::cdi::SpecDir;
 use crate::devices::{Devices, Update};
 use crate::events::Events;
+use crate::objects::Key;
 use crate::rpc::protos::control::{AcquireRequest, ReleaseRequest, StartContainerRequest};
 use crate::rpc::{Caller, Code, Status};
-use crate::store::Store;
+use crate::store::{Contents, Store, Table};
 use crate::text::clipped;
 use crate::threads::{NoAnswer, Pool, Probe, ask, spawn_owner, tell};
 use crate::views::GrantView;
 use job::Workshop;
 use owner::{Client, Message, Order, Owner, Request};
 use process::Running;
-use record::User;
+use record::{Grant, User};
+use wants::VolumeWants;
 
-pub use wants::{Wants, check_grant_name, parse_count, parse_id, parse_standing};
+pub use mounts::Storage;
+pub use process::boot_id;
+pub use syntax::{parse_count, parse_group, parse_id, parse_standing, parse_volume};
+pub use wants::{Wants, check_grant_name};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
+/// How long the deletion of a claim waits for the release of its grants.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Config {
     pub state_dir: PathBuf,
@@ -44,6 +53,19 @@ pub struct Config {
     /// In the order declared.
     pub standing: Vec<(String, Wants)>,
     pub allocate_timeout: Duration,
+}
+
+/// What the store holds about grants.
+pub struct Stored {
+    grants: Vec<Grant>,
+    resources: Vec<String>,
+}
+
+impl Stored {
+    pub fn read(contents: &Contents) -> Result<Self> {
+        let grants = contents.records(Table::Grants, |record| serde_json::from_str(record))?;
+        Ok(Self { grants, resources: contents.resources()? })
+    }
 }
 
 pub struct Acquired {
@@ -66,7 +88,14 @@ pub struct Grants {
 pub struct Surroundings {
     pub devices: Devices,
     pub updates: Receiver<Update>,
+    pub storage: Storage,
+    /// Ready when a request that was refused its volumes might now have them.
+    pub openings: Receiver<()>,
+    pub store: Store,
+    pub boot: String,
     pub pool: Pool,
+    /// For the grants that have volumes, so that a driver that hangs keeps no device from anyone.
+    pub storage_pool: Pool,
     pub events: Events,
     pub run_dir: PathBuf,
     pub period: Duration,
@@ -74,25 +103,24 @@ pub struct Surroundings {
 
 impl Grants {
     /// Returns once the CDI directory agrees with the store.
-    pub fn start(config: &Config, surroundings: Surroundings) -> Result<Self> {
-        let (store, contents) = Store::open(&config.state_dir, |record| serde_json::from_str(record))?;
+    pub fn start(config: &Config, stored: Stored, surroundings: Surroundings) -> Result<Self> {
         let for_json = |path: &Path| {
             let problem = || format!("{} is not UTF-8, as CDI needs; choose another path", path.display());
             path.to_str().map(str::to_owned).with_context(problem)
         };
         let others = config.vendor_cdi_dirs.iter().filter(|dir| **dir != config.cdi_dir);
         let workshop = Arc::new(Workshop {
-            store,
+            store: surroundings.store.clone(),
             specs: SpecDir(config.cdi_dir.clone()),
             vendor_dirs: others.chain([&config.cdi_dir]).cloned().collect(),
             program: for_json(&std::env::current_exe().context("cannot find our own program; mount /proc")?)?,
             run_dir: for_json(&surroundings.run_dir)?,
-            boot: process::boot_id().context("cannot read the kernel's boot_id; mount all of /proc")?,
+            boot: surroundings.boot.clone(),
             timeout: config.allocate_timeout,
         });
         let (inbox, messages) = unbounded();
         let mut owner = Owner::new(workshop.clone(), surroundings, inbox.clone())?;
-        owner.recover(contents, &config.standing)?;
+        owner.recover(stored, &config.standing)?;
         spawn_owner("grants", move || owner.run(&messages)).context("cannot start the grants' thread")?;
         Ok(Self { owner: inbox, workshop })
     }
@@ -123,21 +151,29 @@ impl Grants {
     pub fn acquire(&self, caller: Caller, request: &AcquireRequest) -> Result<Acquired, Status> {
         let invalid = |error| Status::new(Code::INVALID_ARGUMENT, error);
         check_grant_name(&request.name).map_err(invalid)?;
-        let wants = Wants::new(&request.devices).map_err(invalid)?;
+        let volumes = VolumeWants::new(&request.volumes, request.fs_group).map_err(invalid)?;
+        let wants = Wants::new(&request.devices, volumes).map_err(invalid)?;
         let command = request.tied_to_caller.then(|| follow(caller.peer.pid, "the command")).transpose()?;
         let user = User::look_up(caller.peer.uid);
         let wait = Duration::from_millis(request.wait_millis).min(LONGEST_WAIT);
         self.request(|reply| {
             let client = Client { caller, reply, command, wait, arrived: Instant::now() };
-            Message::Acquire(Request::new(request.name.clone(), wants, user, Some(client)))
+            Message::Acquire(Request::new(request.name.clone(), wants, user, Some(client)).into())
         })
     }
 
     /// Returns a notice, unless the grant was there and its devices are now free.
     pub fn release(&self, caller: &Caller, request: ReleaseRequest) -> Result<Option<String>, Status> {
         check_grant_name(&request.name).map_err(|error| Status::new(Code::INVALID_ARGUMENT, error))?;
-        let (uid, force) = (caller.peer.uid, request.force);
-        self.request(|reply| Message::Order(request.name, Order::Release { uid, force, reply }))
+        let (uid, force, abandon) = (caller.peer.uid, request.force, request.abandon);
+        self.request(|reply| Message::Order(request.name, Order::Release { uid, force, abandon, reply }))
+    }
+
+    /// Waits a while for the releases that are under way of grants with this claim, as after a `run`.
+    pub fn await_releases(&self, claim: Key) {
+        let (reply, settled) = bounded(1);
+        tell(&self.owner, Message::AwaitReleases(claim, reply));
+        let _ = settled.recv_timeout(RELEASE_PATIENCE);
     }
 
     pub fn start_container(&self, caller: &Caller, request: StartContainerRequest) -> Result<(), Status> {

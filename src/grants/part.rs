@@ -7,15 +7,18 @@ use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 
 use super::allocation::Allocation;
+use super::mounts::{Parting, Storage, VolumePart};
 use crate::devices::{Allocator, no_plugin};
 use crate::metrics::{self, Sample};
 use crate::rpc::CallError;
 use crate::threads::Cancel;
+use crate::volumes::MountTable;
 
 /// What one job may call.
 pub struct Plugins {
     /// By resource.
     pub allocators: HashMap<String, Allocator>,
+    pub storage: Storage,
     pub timeout: Duration,
     pub cancel: Cancel,
 }
@@ -40,6 +43,7 @@ impl Plugins {
 #[serde(tag = "kind")]
 pub enum Part {
     Devices(DevicePart),
+    Volumes(VolumePart),
 }
 
 /// The devices of one resource.
@@ -64,16 +68,25 @@ impl Part {
     pub fn devices(&self) -> Option<&DevicePart> {
         match self {
             Self::Devices(part) => Some(part),
+            Self::Volumes(_) => None,
         }
     }
 
     pub fn devices_mut(&mut self) -> Option<&mut DevicePart> {
         match self {
             Self::Devices(part) => Some(part),
+            Self::Volumes(_) => None,
         }
     }
 
-    /// The "do", which is repeated in each boot, and after a device has been away.
+    pub fn volumes(&self) -> Option<&VolumePart> {
+        match self {
+            Self::Volumes(part) => Some(part),
+            Self::Devices(_) => None,
+        }
+    }
+
+    /// The "do", which is repeated in each boot, and after a device or a mount has been away.
     pub fn prepare(&mut self, plugins: &Plugins) -> Result<()> {
         match self {
             Self::Devices(part) => {
@@ -90,6 +103,7 @@ impl Part {
                     })?;
                 part.allocation.create_mount_sources();
             }
+            Self::Volumes(part) => part.mount(&plugins.storage, &plugins.cancel)?,
         }
         Ok(())
     }
@@ -105,15 +119,20 @@ impl Part {
                     })?;
                 }
             }
+            Self::Volumes(part) if part.has_lost_a_mount(&MountTable::read()?) => {
+                self.clone().prepare(plugins)?
+            }
+            Self::Volumes(_) => {}
         }
         Ok(())
     }
 
     /// Must also succeed for a part that was never prepared, or only half.
-    pub fn undo(&mut self) -> Result<()> {
+    pub fn undo(&mut self, plugins: &Plugins, parting: Parting) -> Result<()> {
         match self {
             // The device plugin API has no call for this. The devices are free once the grant is gone.
             Self::Devices(part) => part.allocation = Allocation::default(),
+            Self::Volumes(part) => part.unmount(&plugins.storage, parting, &plugins.cancel)?,
         }
         Ok(())
     }

@@ -54,6 +54,13 @@ impl Running {
         Ok(Self::find(process.pid)?.filter(|found| found.process == process))
     }
 
+    /// So that it can be watched for another grant.
+    pub fn unwatched(self, exits: &Exits) -> Self {
+        // It fails only if there is no such watch.
+        let _ = epoll::delete(&exits.0, &self.pidfd);
+        self
+    }
+
     pub fn has_ended(&self) -> bool {
         is_ready(&self.pidfd, PollFlags::IN)
     }

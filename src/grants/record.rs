@@ -3,6 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::mounts::VolumePart;
 use super::part::{DevicePart, Part};
 use super::process::Process;
 use super::wants::Wants;
@@ -61,6 +62,10 @@ impl Grant {
         self.parts.iter().filter_map(Part::devices)
     }
 
+    pub fn volumes(&self) -> Option<&VolumePart> {
+        self.parts.iter().find_map(Part::volumes)
+    }
+
     /// Pairs of resource and device ID.
     pub fn devices(&self) -> impl Iterator<Item = (&String, &String)> {
         self.device_parts().flat_map(|part| part.held.keys().map(|id| (&part.resource, id)))
@@ -68,6 +73,10 @@ impl Grant {
 
     pub fn devices_of(&mut self, resource: &str) -> Option<&mut DevicePart> {
         self.parts.iter_mut().filter_map(Part::devices_mut).find(|part| part.resource == resource)
+    }
+
+    pub fn drop_devices(&mut self) {
+        self.parts.retain(|part| part.devices().is_none());
     }
 
     pub fn processes(&self) -> impl Iterator<Item = Process> {

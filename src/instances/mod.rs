@@ -78,13 +78,3 @@ pub fn start<P: Protocol>(
     })?;
     Ok(admitter)
 }
-
-/// The rule for the names of CSI and DRA drivers.
-pub fn check_driver_name(name: &str) -> Result<(), String> {
-    if crate::text::is_label(name, 63) {
-        return Ok(());
-    }
-    Err(format!(
-        "the driver name {name:?} is not valid; use up to 63 letters and digits, with '-', '_' or '.' between them"
-    ))
-}

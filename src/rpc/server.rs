@@ -61,6 +61,7 @@ pub struct Service {
     methods: ServiceBuilder,
     pool: Pool,
     admitted: Arc<AtomicU32>,
+    max_request_bytes: i32,
 }
 
 impl Service {
@@ -68,7 +69,16 @@ impl Service {
     pub const MAX_REQUESTS: u32 = 1024;
 
     pub fn new(pool: &Pool) -> Self {
-        Self { methods: ServiceBuilder::new(), pool: pool.clone(), admitted: Arc::default() }
+        Self {
+            methods: ServiceBuilder::new(),
+            pool: pool.clone(),
+            admitted: Arc::default(),
+            max_request_bytes: MAX_REQUEST_BYTES,
+        }
+    }
+
+    pub fn with_request_limit(self, max_request_bytes: i32) -> Self {
+        Self { max_request_bytes, ..self }
     }
 
     pub fn unary<Request: Message, Reply: Message>(
@@ -167,7 +177,7 @@ impl Service {
     /// Listens at `path`, where nothing may exist, on a socket file with `mode`.
     pub fn serve(self, path: &Path, mode: u32) -> io::Result<Server> {
         let limits =
-            ChannelBuilder::new(environment()).max_receive_message_len(MAX_REQUEST_BYTES).build_args();
+            ChannelBuilder::new(environment()).max_receive_message_len(self.max_request_bytes).build_args();
         let mut server = ServerBuilder::new(environment())
             .channel_args(limits)
             // Further calls queue inside gRPC; the default of 1,024 slots only costs memory.

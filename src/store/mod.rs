@@ -17,9 +17,48 @@ const FILE_NAME: &str = "nodeplug.db";
 /// SQLite takes a damaged or missing log for an empty one, so no change stays only there for longer than this.
 const FOLD_DELAY: Duration = Duration::from_secs(1);
 
-pub struct Contents<Grant> {
-    pub grants: Vec<Grant>,
-    pub resources: Vec<String>,
+/// The tables that hold a JSON record under each name.
+#[derive(Clone, Copy)]
+pub enum Table {
+    Grants,
+    Objects,
+    Mounts,
+}
+
+impl Table {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Grants => "grants",
+            Self::Objects => "objects",
+            Self::Mounts => "mounts",
+        }
+    }
+}
+
+/// What a store holds as it is opened.
+pub struct Contents<'a>(&'a Connection);
+
+impl Contents<'_> {
+    pub fn records<T>(&self, table: Table, parse: fn(&str) -> serde_json::Result<T>) -> Result<Vec<T>> {
+        let (table, mut records) = (table.name(), Vec::new());
+        for row in self
+            .0
+            .prepare(&format!("SELECT name, record FROM {table}"))?
+            .query_map([], |row| row.try_into())?
+        {
+            let (name, record): (String, String) = row?;
+            records.push(
+                parse(&record)
+                    .with_context(|| format!("the record {name:?} among the {table} is not valid"))?,
+            );
+        }
+        Ok(records)
+    }
+
+    pub fn resources(&self) -> Result<Vec<String>> {
+        let mut resources = self.0.prepare("SELECT name FROM resources UNION SELECT resource FROM holds")?;
+        Ok(resources.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
+    }
 }
 
 enum Change {
@@ -29,7 +68,7 @@ enum Change {
         record: String,
         holds: Vec<(String, String)>,
     },
-    DeleteGrant(String),
+    Write(Table, Vec<(String, Option<String>)>),
     RememberResource(String),
     ForgetResource(String),
 }
@@ -40,6 +79,7 @@ enum Message {
     Close(Sender<()>),
 }
 
+#[derive(Clone)]
 pub struct Store {
     inbox: Sender<Message>,
     file: PathBuf,
@@ -48,12 +88,9 @@ pub struct Store {
 
 impl Store {
     /// Opens the store in `dir`, or creates one. A store that cannot be read whole is left as it is.
-    pub fn open<Grant>(
-        dir: &Path,
-        parse: fn(&str) -> serde_json::Result<Grant>,
-    ) -> Result<(Self, Contents<Grant>)> {
+    pub fn open<T>(dir: &Path, read: impl FnOnce(Contents) -> Result<T>) -> Result<(Self, T)> {
         let file = dir.join(FILE_NAME);
-        let (connection, contents) = schema::open(&file, schema::MIGRATIONS, |store| read(store, parse))?;
+        let (connection, contents) = schema::open(&file, schema::MIGRATIONS, |store| read(Contents(store)))?;
         let inode = fs::metadata(&file).with_context(|| format!("cannot find {}", file.display()))?.ino();
         let (inbox, messages) = unbounded();
         spawn_owner("store", move || commit_all(connection, &messages))
@@ -69,7 +106,7 @@ impl Store {
     pub fn check_in_place(&self) -> Result<()> {
         ensure!(
             fs::metadata(&self.file).is_ok_and(|file| file.ino() == self.inode),
-            "{} was moved or deleted; put it back. A restart without it forgets every grant",
+            "{} was moved or deleted; put it back. A restart without it forgets every grant, claim and volume",
             self.file.display()
         );
         Ok(())
@@ -81,7 +118,12 @@ impl Store {
     }
 
     pub fn delete_grant(&self, name: &str) -> Result<()> {
-        self.commit(Change::DeleteGrant(name.to_owned()))
+        self.write(Table::Grants, vec![(name.to_owned(), None)])
+    }
+
+    /// Sets or deletes each of the named records, in one transaction. It returns once that is durable.
+    pub fn write(&self, table: Table, records: Vec<(String, Option<String>)>) -> Result<()> {
+        self.commit(Change::Write(table, records))
     }
 
     /// Does not wait: the list only informs.
@@ -148,28 +190,20 @@ fn commit_all(mut store: Connection, messages: &Receiver<Message>) {
     }
 }
 
-fn read<Grant>(store: &Connection, parse: fn(&str) -> serde_json::Result<Grant>) -> Result<Contents<Grant>> {
-    let mut grants = Vec::new();
-    for row in store.prepare("SELECT name, record FROM grants")?.query_map([], |row| row.try_into())? {
-        let (name, record): (String, String) = row?;
-        grants
-            .push(parse(&record).with_context(|| format!("the record of the grant {name:?} is not valid"))?);
-    }
-    let mut resources = store.prepare("SELECT name FROM resources UNION SELECT resource FROM holds")?;
-    let resources = resources.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
-    Ok(Contents { grants, resources })
-}
-
 fn commit(store: &mut Connection, change: &Change) -> rusqlite::Result<()> {
     let transaction = store.transaction()?;
-    let execute = |sql, values: &[&String]| {
+    let execute = |sql: &str, values: &[&String]| {
         transaction.prepare_cached(sql)?.execute(rusqlite::params_from_iter(values)).map(drop)
     };
-    let delete_grant = |name| execute("DELETE FROM grants WHERE name = ?", &[name]);
+    let delete =
+        |table: Table, name| execute(&format!("DELETE FROM {} WHERE name = ?", table.name()), &[name]);
+    let insert = |table: Table, name, record| {
+        execute(&format!("INSERT INTO {} (name, record) VALUES (?, ?)", table.name()), &[name, record])
+    };
     match change {
         Change::SaveGrant { name, record, holds } => {
-            delete_grant(name)?;
-            execute("INSERT INTO grants (name, record) VALUES (?, ?)", &[name, record])?;
+            delete(Table::Grants, name)?;
+            insert(Table::Grants, name, record)?;
             for (resource, device) in holds {
                 execute(
                     "INSERT INTO holds (resource, device, holder) VALUES (?, ?, ?)",
@@ -177,7 +211,12 @@ fn commit(store: &mut Connection, change: &Change) -> rusqlite::Result<()> {
                 )?;
             }
         }
-        Change::DeleteGrant(name) => delete_grant(name)?,
+        Change::Write(table, records) => {
+            for (name, record) in records {
+                delete(*table, name)?;
+                record.iter().try_for_each(|record| insert(*table, name, record))?;
+            }
+        }
         Change::RememberResource(name) => {
             execute("INSERT OR IGNORE INTO resources (name) VALUES (?)", &[name])?
         }
@@ -193,7 +232,10 @@ mod tests {
     #[test]
     fn a_device_has_one_holder() {
         let dir = tempfile::tempdir().unwrap();
-        let open = || Store::open::<u8>(dir.path(), |record| serde_json::from_str(record)).unwrap();
+        let read = |it: Contents| {
+            Ok((it.records::<u8>(Table::Grants, |it| serde_json::from_str(it))?, it.resources()?))
+        };
+        let open = || Store::open(dir.path(), read).unwrap();
         let gpu = || vec![("gpu".to_owned(), "0".to_owned())];
         let (store, _) = open();
         store.save_grant("a", "1".into(), gpu()).unwrap();
@@ -202,7 +244,7 @@ mod tests {
         store.close();
 
         let (store, contents) = open();
-        assert_eq!((contents.grants, contents.resources), (vec![2], vec!["gpu".to_owned()]));
+        assert_eq!(contents, (vec![2], vec!["gpu".to_owned()]));
         store.delete_grant("a").unwrap();
         store.save_grant("b", "3".into(), gpu()).unwrap();
     }

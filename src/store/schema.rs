@@ -3,7 +3,8 @@
 //! Invariant: a store appears under its name only when it is complete. So an empty or foreign file there is
 //! damage, and is never taken for a new store.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -12,7 +13,8 @@ use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE as KEEP_LOG;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 /// Step N makes version N + 1. Append a step for each change to a table or to a record; never edit one.
-pub const MIGRATIONS: &[&str] = &["
+pub const MIGRATIONS: &[&str] = &[
+    "
     CREATE TABLE grants (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
     CREATE TABLE holds (
         resource TEXT NOT NULL,
@@ -22,8 +24,15 @@ pub const MIGRATIONS: &[&str] = &["
     ) STRICT, WITHOUT ROWID;
     CREATE INDEX holds_by_holder ON holds (holder);
     CREATE TABLE resources (name TEXT PRIMARY KEY) STRICT, WITHOUT ROWID;
-"];
+",
+    "
+    CREATE TABLE objects (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
+    CREATE TABLE mounts (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
+",
+];
 
+/// The last wipes a secret that is deleted.
+const SETTINGS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON";
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"nplg");
 
 /// Returns the store at the latest version, and what `read` found in it.
@@ -37,6 +46,11 @@ pub fn open<T>(
         create(file, migrations).map_err(|cause| {
             anyhow!("cannot create {shown}: {cause:#}; check its disk, or choose another --state-dir")
         })?;
+    }
+    // It holds secrets, and the directory may be an open one. SQLite gives its other files the same mode.
+    for file in [file.to_owned(), beside(file, "-wal")] {
+        let _ = fs::metadata(&file)
+            .and_then(|it| fs::set_permissions(&file, Permissions::from_mode(it.mode() & 0o700)));
     }
     let (mut store, version) = inspect(file).map_err(|cause| unreadable(file, &cause))?;
     let latest = migrations.len();
@@ -60,9 +74,7 @@ pub fn open<T>(
     }
     let contents = read(&store).map_err(|cause| unreadable(file, &cause))?;
     store.set_db_config(KEEP_LOG, false)?;
-    store
-        .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON")
-        .map_err(|cause| unreadable(file, &cause.into()))?;
+    store.execute_batch(SETTINGS).map_err(|cause| unreadable(file, &cause.into()))?;
     Ok((store, contents))
 }
 
@@ -86,7 +98,7 @@ fn back_up(store: &Connection, backup: &Path) -> Result<()> {
 /// Has `write` make the file under another name, and then moves it into place durably.
 fn publish(file: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let draft = beside(file, ".new");
-    File::create(&draft)?;
+    File::create(&draft)?.set_permissions(Permissions::from_mode(0o600))?;
     write(&draft)?;
     File::open(&draft)?.sync_all()?;
     fs::rename(&draft, file)?;
@@ -128,7 +140,7 @@ fn unreadable(file: &Path, cause: &anyhow::Error) -> anyhow::Error {
         }
         _ => anyhow!(
             "{shown} is damaged: {cause:#}; it was left untouched. Move {shown}* to another directory. \
-             Then put a backup in its place, or stop whatever uses a grant and start again with no grants"
+             Then put a backup in its place, or stop whatever uses a grant and start again with no grants, claims or volumes"
         ),
     }
 }

@@ -37,6 +37,7 @@ fn they_follow_plugins_devices_and_grants_and_the_manual_lists_each() {
     host.pod_resources(&GET, &Default::default()).unwrap_err();
     drop(plugin);
     let _other = host.plug("dra", Fake::dra());
+    host.apply(&claim("data", "1Gi", "")).succeeds();
     let page = host.measures(&[
         r#"kubelet_device_plugin_registration_total{resource_name="example.com/gpu"} 1"#,
         r#"nodeplug_registration_failures_total{reason="refused",route="RegisterCall",type="DevicePlugin"} 1"#,
@@ -47,12 +48,16 @@ fn they_follow_plugins_devices_and_grants_and_the_manual_lists_each() {
         r#"kubelet_pod_resources_endpoint_errors_get_allocatable{server_api_version="v1"} 0"#,
         r#"kubelet_pod_resources_endpoint_errors_get{server_api_version="v1"} 1"#,
         r#"nodeplug_grant_problems{grant="job"} 1"#,
+        r#"nodeplug_storage_objects{kind="pvc",phase="Pending"} 1"#,
+        r#"nodeplug_storage_problems{kind="pvc",name="data",namespace="default"} 1"#,
     ]);
 
     let served: BTreeSet<_> =
         page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()).collect();
     let rows = include_str!("../../docs/metrics.md").lines().filter_map(|row| row.strip_prefix("| `"));
     let listed = rows.filter_map(|row| row.split('`').next()).filter(|name| name.contains('_'));
+    // These need a mount, so the system tests have them.
+    let listed = listed.filter(|name| !name.starts_with("kubelet_volume_stats_"));
     let listed =
         listed.flat_map(|name| ["list", "get", "get_allocatable"].map(|it| name.replace("METHOD", it)));
     assert_eq!(served.iter().map(ToString::to_string).collect::<BTreeSet<_>>(), listed.collect());

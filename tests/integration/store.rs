@@ -82,7 +82,7 @@ fn a_store_that_cannot_be_read_is_left_as_it_is() {
         (&sound[..sound.len() / 2], "", damaged),
         (&[&sound[..4096], &vec![0xff; sound.len() - 4096]].concat(), "", damaged),
         (b"", "CREATE TABLE other (program)", &["another program's database"]),
-        (&sound, "UPDATE grants SET record = '{}'", &["the record of the grant \"job\""]),
+        (&sound, "UPDATE grants SET record = '{}'", &["the record \"job\" among the grants"]),
         (&sound, "PRAGMA user_version = 99", &["format version 99", "Install the newer nodeplug"]),
     ];
     for (bytes, sql, parts) in cases {

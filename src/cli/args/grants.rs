@@ -7,11 +7,11 @@ use clap::{ArgGroup, Args};
 
 use super::values::{duration_or_zero, grant_name, time_to_wait};
 use super::{Query, RunDir};
-use crate::grants::{parse_count, parse_id};
-use crate::rpc::protos::control::DeviceRequest;
+use crate::grants::{parse_count, parse_group, parse_id, parse_volume};
+use crate::rpc::protos::control::{DeviceRequest, VolumeRequest};
 
 #[derive(Args)]
-#[command(group = ArgGroup::new("wants").args(["device", "device_id"]).multiple(true).required(true))]
+#[command(group = ArgGroup::new("wants").args(["device", "device_id", "volume"]).multiple(true).required(true))]
 pub struct Request {
     /// Take N free devices of a resource, as in example.com/gpu=2; repeat it for more resources
     #[arg(long, value_name = "RESOURCE=N", value_parser = parse_count)]
@@ -19,7 +19,13 @@ pub struct Request {
     /// Take this very device; repeat it for more
     #[arg(long, value_name = "RESOURCE=ID", value_parser = parse_id)]
     device_id: Vec<DeviceRequest>,
-    /// How long to wait for devices, their plugin or the daemon; 24h if TIME is left out
+    /// Mount the volume of a PersistentVolumeClaim at PATH in containers, as in data:/var/lib/db; repeat it for more
+    #[arg(long, value_name = "PVC:PATH[:ro]", value_parser = parse_volume)]
+    pub volume: Vec<VolumeRequest>,
+    /// Give the files on the volumes to this group, by name or number, for containers that do not run as root
+    #[arg(long, value_name = "GROUP", value_parser = parse_group)]
+    pub fs_group: Option<u32>,
+    /// How long to wait for devices, claims, their plugins or the daemon; 24h if TIME is left out
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = time_to_wait)]
     #[arg(num_args = 0..=1, default_missing_value = "24h")]
     pub wait: Duration,
@@ -47,9 +53,12 @@ pub struct Release {
     /// The grant's name
     #[arg(value_parser = grant_name)]
     pub name: String,
-    /// Free its devices even if a container or command still runs with them
+    /// Free its devices and unmount its volumes even if a container or command still runs with them
     #[arg(long)]
     pub force: bool,
+    /// Forget the volumes that a driver cannot unmount or detach, if nothing is mounted at their paths
+    #[arg(long)]
+    pub abandon: bool,
     #[command(flatten)]
     pub daemon: RunDir,
 }

@@ -3,10 +3,13 @@
 mod grants;
 mod serve;
 mod share;
+mod storage;
 mod values;
 
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
+use clap::builder::PossibleValue;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::logging;
@@ -15,6 +18,7 @@ use values::{directory, log_level};
 pub use grants::{Acquire, OciHook, Release, Request, Run, Wait};
 pub use serve::Serve;
 pub use share::Share;
+pub use storage::{Apply, Delete, StorageKind};
 
 /// The value name that marks a flag as a directory.
 pub const DIR: &str = "DIR";
@@ -42,11 +46,12 @@ pub enum Command {
     Reload(RunDir),
     /// Show the daemon's health and whatever needs attention
     Status(Query),
-    /// List plugins, devices or grants
+    /// List plugins, devices, grants or storage objects
     Get {
         /// What to list
+        #[arg(ignore_case = true)]
         kind: Kind,
-        /// Show only this plugin (by name or socket), resource or grant
+        /// Show only this plugin (by name or socket), resource, grant or object
         name: Option<String>,
         #[command(flatten)]
         query: Query,
@@ -59,13 +64,17 @@ pub enum Command {
         #[command(flatten)]
         query: Query,
     },
-    /// Reserve devices under a name, and print the name for a container runtime's --device
+    /// Create or update storage classes, claims, volumes, CSIDrivers and secrets from Kubernetes manifests
+    Apply(Apply),
+    /// Delete storage objects
+    Delete(Delete),
+    /// Reserve devices and volumes under a name, and print the name for a container runtime's --device
     Acquire(Acquire),
     /// End a grant
     Release(Release),
     /// Wait until grants are ready for containers
     Wait(Wait),
-    /// Hold devices while a command runs
+    /// Hold devices and volumes while a command runs
     Run(Run),
     /// Run a device plugin that offers this machine's device files
     #[command(override_usage = "nodeplug share [OPTIONS] <RESOURCE> <GLOB>...")]
@@ -75,14 +84,31 @@ pub enum Command {
     OciHook(OciHook),
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy)]
 pub enum Kind {
-    #[value(alias = "plugin")]
     Plugins,
-    #[value(alias = "device")]
     Devices,
-    #[value(alias = "grant")]
     Grants,
+    Storage(StorageKind),
+}
+
+impl ValueEnum for Kind {
+    fn value_variants<'a>() -> &'a [Self] {
+        static ALL: LazyLock<Vec<Kind>> = LazyLock::new(|| {
+            let storage = StorageKind::value_variants().iter().copied().map(Kind::Storage);
+            [Kind::Plugins, Kind::Devices, Kind::Grants].into_iter().chain(storage).collect()
+        });
+        &ALL
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        match self {
+            Self::Plugins => Some(PossibleValue::new("plugins").alias("plugin")),
+            Self::Devices => Some(PossibleValue::new("devices").alias("device")),
+            Self::Grants => Some(PossibleValue::new("grants").alias("grant")),
+            Self::Storage(kind) => kind.to_possible_value(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

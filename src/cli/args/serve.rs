@@ -7,11 +7,14 @@ use std::time::Duration;
 use clap::{ArgAction, Args, value_parser};
 use rustix::process::Gid;
 
-use super::values::{directory, duration, duration_or_zero, group, listen_address};
+use super::values::{
+    controller_endpoint, directory, duration, duration_or_zero, group, labels, listen_address, node_name,
+};
 use super::{DIR, Logging, RootDir, RunDir};
 use crate::daemon::{self, Written};
 use crate::grants::{self, Wants, parse_standing};
 use crate::instances::Settings;
+use crate::objects::{Labels, Node};
 use crate::registration::Options;
 
 /// An alias, because clap takes a field of the type `Option` for a flag without a default.
@@ -23,7 +26,7 @@ pub struct Serve {
     root: RootDir,
     #[command(flatten)]
     run: RunDir,
-    /// The directory of the store, which holds the grants
+    /// The directory of the store, which holds the grants and the storage objects
     #[arg(long, value_name = DIR, default_value = "/var/lib/nodeplug", value_parser = directory())]
     state_dir: PathBuf,
     /// The directory in which each grant has a CDI spec
@@ -38,9 +41,18 @@ pub struct Serve {
     /// The group, by name or number, whose members may use the control socket too
     #[arg(long, value_name = "GROUP", value_parser = group)]
     control_group: Option<Gid>,
-    /// Keep a standing grant, as in web,device=example.com/gpu=2,device-id=example.com/serial=ttyUSB0; repeat it for more
+    /// Keep a standing grant, as in web,device=example.com/gpu=2,volume=data:/var/lib/db; repeat it for more
     #[arg(long, value_name = "NAME,WANT...", value_parser = parse_standing)]
     grant: Vec<(String, Wants)>,
+    /// The name that volumes' node affinity knows this machine by; the default is its host name
+    #[arg(long, value_name = "NAME", value_parser = node_name)]
+    node_name: Option<String>,
+    /// Labels of this machine for volumes' node affinity, as in zone=a,rack=7; repeat it for more
+    #[arg(long, value_name = "KEY=VALUE,...", value_parser = labels)]
+    node_labels: Vec<Labels>,
+    /// The socket of a CSI driver's controller, if that is another process than its node plugin; repeat it for more
+    #[arg(long, value_name = "DRIVER=SOCKET", value_parser = controller_endpoint)]
+    controller_endpoint: Vec<(String, PathBuf)>,
     /// Where to serve /metrics, /healthz and /readyz over HTTP, such as 127.0.0.1:9748
     #[arg(long, value_name = "ADDRESS", default_value = "off", value_parser = listen_address)]
     metrics_address: AddressOrOff,
@@ -74,10 +86,10 @@ pub struct Serve {
     /// How long a fault that may pass is retried before the plugin is refused
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration_or_zero)]
     refuse_after: Duration,
-    /// The wait after a first failed handshake; it doubles with each further one
+    /// The wait after a first failed handshake, or attempt to create, expand or delete a volume; it doubles with each further one
     #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = duration)]
     initial_backoff: Duration,
-    /// The longest wait between handshakes
+    /// The longest such wait
     #[arg(long, value_name = "TIME", default_value = "2m", value_parser = duration)]
     max_backoff: Duration,
     /// The time between checks that each plugin still answers
@@ -86,7 +98,7 @@ pub struct Serve {
     /// How long a resource is kept, with its devices unhealthy, after its last plugin has gone
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration)]
     device_grace_period: Duration,
-    /// The most threads in the handshake pool, in each handler's pool and in the grants' pool
+    /// The most threads in each pool that calls plugins
     #[arg(long, value_name = "N", default_value = "256", value_parser = value_parser!(u32).range(1..=4096))]
     max_pool_threads: u32,
 }
@@ -100,6 +112,26 @@ impl Serve {
             ("--cdi-dir", &self.cdi_dir),
             ("--hooks-dir", &self.hooks_dir),
         ]
+    }
+
+    fn node(&self) -> Node {
+        let host_name = || rustix::system::uname().nodename().to_string_lossy().trim().to_lowercase();
+        let name = self.node_name.clone().unwrap_or_else(host_name);
+        let architecture = match std::env::consts::ARCH {
+            "x86_64" => "amd64",
+            "aarch64" => "arm64",
+            "powerpc64" => "ppc64le",
+            other => other,
+        };
+        let as_kubelet = [("hostname", &*name), ("os", "linux"), ("arch", architecture)];
+        let as_kubelet = as_kubelet.map(|(key, value)| (format!("kubernetes.io/{key}"), value.to_owned()));
+        Node {
+            labels: as_kubelet
+                .into_iter()
+                .chain(self.node_labels.iter().flatten().map(|(k, v)| (k.clone(), v.clone())))
+                .collect(),
+            name,
+        }
     }
 
     pub fn config(&self, written: Written) -> daemon::Config {
@@ -126,6 +158,8 @@ impl Serve {
                 grace_period: self.device_grace_period,
             },
             csi_timeout: self.csi_timeout,
+            controller_endpoints: self.controller_endpoint.iter().cloned().collect(),
+            node: self.node(),
             grants: grants::Config {
                 state_dir: self.state_dir.clone(),
                 cdi_dir: self.cdi_dir.clone(),

@@ -1,17 +1,18 @@
 //! Reads the values of flags.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use glob::Pattern;
-use nix::unistd::Group;
 use rustix::process::Gid;
 
 use crate::cdi::grant_behind;
 use crate::devices::check_resource_name;
-use crate::grants::check_grant_name;
+use crate::grants::{check_grant_name, parse_group};
+use crate::text::{check_driver_name, is_label};
 
 pub fn directory() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().try_map(std::path::absolute)
@@ -63,12 +64,7 @@ pub fn time_to_wait(text: &str) -> Result<Duration, String> {
 }
 
 pub fn group(text: &str) -> Result<Gid, String> {
-    match (Group::from_name(text), text.parse()) {
-        (Ok(Some(group)), _) => Ok(Gid::from_raw(group.gid.as_raw())),
-        (_, Ok(number)) if number != u32::MAX => Ok(Gid::from_raw(number)),
-        (Ok(None), _) => Err("there is no such group; create it with groupadd".to_owned()),
-        (Err(cause), _) => Err(format!("cannot look the group up: {cause}; give its number")),
-    }
+    parse_group(text).map(Gid::from_raw)
 }
 
 /// Looks no name up, so that the daemon starts without a network.
@@ -82,4 +78,40 @@ pub fn listen_address(text: &str) -> Result<Option<SocketAddr>, &'static str> {
     numeric.parse().map(Some).map_err(|_| {
         "write an IP address and a port, such as 127.0.0.1:9748, [::1]:9748 or :9748 for every IPv4 address; or off"
     })
+}
+
+/// Reads `KEY=VALUE,KEY=VALUE`.
+pub fn labels(text: &str) -> Result<BTreeMap<String, String>, String> {
+    let label = |pair: &str| {
+        let (key, value) = pair.split_once('=').map(|(key, value)| (key.trim(), value.trim()))?;
+        let (prefix, name) = key.split_once('/').unwrap_or(("any", key));
+        let is_valid =
+            is_label(prefix, 253) && is_label(name, 63) && (value.is_empty() || is_label(value, 63));
+        is_valid.then(|| (key.to_owned(), value.to_owned()))
+    };
+    let pairs = text.split(',').filter(|pair| !pair.trim().is_empty());
+    pairs
+        .map(|pair| {
+            label(pair).ok_or_else(|| format!("{pair:?} is not a label; write it like zone=a,rack=7"))
+        })
+        .collect()
+}
+
+pub fn node_name(text: &str) -> Result<String, &'static str> {
+    let name = is_label(text, 253).then(|| text.to_lowercase());
+    name.ok_or("use up to 253 letters and digits, with '-' or '.' between them")
+}
+
+/// Reads `DRIVER=SOCKET`. Drivers' own flags put `unix://` before the path.
+pub fn controller_endpoint(text: &str) -> Result<(String, PathBuf), String> {
+    let parts = text.split_once('=').map(|(driver, socket)| (driver.trim(), socket.trim()));
+    match parts.map(|(driver, socket)| (driver, socket.strip_prefix("unix://").unwrap_or(socket))) {
+        Some((driver, socket)) if socket.starts_with('/') => {
+            check_driver_name(driver).map(|()| (driver.to_owned(), socket.into()))
+        }
+        _ => {
+            Err("write a driver's name and an absolute path, such as nfs.csi.k8s.io=/run/nfs/controller.sock"
+                .to_owned())
+        }
+    }
 }

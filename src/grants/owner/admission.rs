@@ -34,7 +34,7 @@ pub struct Request {
     pub since: Timestamp,
     /// A standing grant has none, and never gives up.
     pub client: Option<Client>,
-    /// Why the latest attempt at a standing grant failed.
+    /// Why the latest attempt failed.
     pub fault: Option<Fault>,
     pub obstacle: Obstacle,
 }
@@ -46,6 +46,8 @@ pub enum Obstacle {
     Twin,
     /// Another grant has the name.
     Namesake,
+    /// This grant has one of its claims, and is being released.
+    Leaver(String),
     Fault,
     TooManyGrants,
 }
@@ -112,7 +114,7 @@ impl Owner {
                     request.answer(Err(Status::new(Code::RESOURCE_EXHAUSTED, error)));
                     continue;
                 }
-                (due, clients) = (Some(deadline), clients + 1);
+                (due, clients) = (due.into_iter().chain([deadline]).min(), clients + 1);
             }
             self.queue_due = self.queue_due.into_iter().chain(due).chain(choices_end).min();
             if matches!(request.obstacle, Obstacle::Shortage(_)) {
@@ -169,10 +171,14 @@ impl Owner {
                 Verdict::Wait(Obstacle::Fault)
             }
             None if self.grants.len() >= MAX_GRANTS => Verdict::Wait(Obstacle::TooManyGrants),
-            None => promises
-                .shortage(&request.wants, &self.stocks)
-                .map(Obstacle::Shortage)
-                .map_or(Verdict::Admit, Verdict::Wait),
+            None => {
+                let shortage = promises.shortage(&request.wants, &self.stocks).map(Obstacle::Shortage);
+                let leaver =
+                    || request.wants.volumes.claims().into_iter().find_map(|claim| self.leaving_with(claim));
+                let obstacle =
+                    shortage.or_else(|| leaver().map(|it| Obstacle::Leaver(it.grant.name.clone())));
+                obstacle.map_or(Verdict::Admit, Verdict::Wait)
+            }
         }
     }
 
@@ -187,6 +193,7 @@ impl Owner {
             }
             Obstacle::Twin => self.grants.get(&request.name).is_some_and(|entry| entry.task.is_some()),
             Obstacle::Namesake => is_leaving(&request.name),
+            Obstacle::Leaver(_) => true,
             Obstacle::Fault | Obstacle::TooManyGrants => false,
         };
         let deadline = client.arrived + client.wait;
@@ -203,7 +210,9 @@ impl Owner {
         ahead: Option<&Request>,
         queue_is_full: bool,
     ) -> String {
-        let reason = self.reason_to_wait(ahead.unwrap_or(request));
+        // Its time may run out while a failed attempt is being undone.
+        let failure = request.fault.as_ref().map(|fault| fault.error.clone());
+        let reason = failure.unwrap_or_else(|| self.reason_to_wait(ahead.unwrap_or(request)));
         match &request.obstacle {
             _ if queue_is_full => {
                 format!("{MAX_WAITING} requests are waiting already; try again later. {reason}")
@@ -227,6 +236,9 @@ impl Owner {
                 shortage.explain(&self.stocks, |grant| self.describe_holder(grant))
             }
             (Obstacle::TooManyGrants, _) => format!("there are {MAX_GRANTS} grants; release some"),
+            (Obstacle::Leaver(grant), _) => {
+                format!("the grant {grant} is still letting go of one of its claims")
+            }
             (Obstacle::Fault, Some(fault)) => fault.error.clone(),
             _ => match entry.and_then(|entry| self.reason_not_ready(entry)) {
                 Some(reason) => format!("{} is not ready: {reason}", request.name),

@@ -10,6 +10,7 @@ use super::entry::{Entry, Task};
 use super::orders::cannot_follow;
 use super::{Message, Owner, Request};
 use crate::grants::job::Question;
+use crate::grants::mounts::VolumePart;
 use crate::grants::part::{DevicePart, Part};
 use crate::grants::record::{Grant, Phase};
 use crate::grants::stock::Chooser;
@@ -42,6 +43,13 @@ impl Owner {
             parts.push(Part::Devices(DevicePart { resource: resource.clone(), held, ..Default::default() }));
             questions
                 .extend(asks.then(|| Question { resource: resource.clone(), candidates: choice.candidates }));
+        }
+        if request.wants.has_volumes() {
+            parts.push(Part::Volumes(VolumePart::new(
+                &request.name,
+                request.user.uid,
+                &request.wants.volumes,
+            )));
         }
         let mut entry = Entry::new(Grant {
             name: request.name.clone(),

@@ -10,7 +10,7 @@ use crate::grants::process::{Exits, Process, Running};
 use crate::grants::record::{Container, Grant, Phase};
 use crate::text::listed;
 use crate::threads::CancelOnDrop;
-use crate::views::GrantState;
+use crate::views::{GrantState, HeldDevice};
 
 /// Who waits for the job in flight.
 pub enum Task {
@@ -43,8 +43,9 @@ pub struct Entry {
     pub spec: Option<Spec>,
     /// Its file is missing, or a file that it draws on has changed.
     pub spec_is_stale: bool,
-    /// Since it was last prepared. The device may return as another file, and leave its own to another device.
-    pub lost_a_device: bool,
+    /// Since it was last prepared. A mount has to be made again. A device may return as another file, and
+    /// leave its own to another device.
+    pub has_lost_a_part: bool,
     /// It is a standing grant whose line has gone or changed.
     pub is_undeclared: bool,
     /// The flags have made it a standing grant, and the store does not know yet.
@@ -57,17 +58,21 @@ pub struct Entry {
     pub fault: Option<Fault>,
     /// What the latest event said is wrong with its devices.
     pub announced: Option<String>,
+    /// The devices that it has given back ahead of its volumes.
+    pub freed: Vec<HeldDevice>,
+    /// How many openings the binder had announced when the latest job began.
+    pub openings: u64,
 }
 
 impl Entry {
     pub fn new(grant: Grant) -> Self {
-        let (spec, spec_is_stale, lost_a_device, running, task, wanted, orders, fault, announced) =
+        let (spec, spec_is_stale, has_lost_a_part, running, task, wanted, orders, fault, announced) =
             Default::default();
         Self {
             grant,
             spec,
             spec_is_stale,
-            lost_a_device,
+            has_lost_a_part,
             is_undeclared: false,
             is_adopted: false,
             running,
@@ -76,6 +81,8 @@ impl Entry {
             orders,
             fault,
             announced,
+            freed: Vec::new(),
+            openings: 0,
         }
     }
 
@@ -108,12 +115,12 @@ impl Entry {
             (Phase::Acquiring, Some(Task::Acquire(..))) => GrantState::Preparing,
             (Phase::Acquiring | Phase::Released, _) | (_, Some(Task::Release(_))) => GrantState::Releasing,
             (Phase::Held, _) if is_disowned => GrantState::Releasing,
-            (Phase::Held, _) if self.spec.is_some() && !self.lost_a_device => GrantState::Ready,
+            (Phase::Held, _) if self.spec.is_some() && !self.has_lost_a_part => GrantState::Ready,
             (Phase::Held, _) => GrantState::Preparing,
         }
     }
 
-    /// Whether its devices will be free in a moment.
+    /// Whether what it holds will be free in a moment.
     pub fn is_leaving(&self) -> bool {
         self.state() == GrantState::Releasing && self.running.is_empty() && self.fault.is_none()
     }
@@ -128,7 +135,7 @@ impl Entry {
         match (self.state(), self.grant.phase) {
             (GrantState::Releasing, Phase::Held) => Some(Upkeep::Release),
             (GrantState::Releasing, _) => self.running.is_empty().then_some(Upkeep::TearDown),
-            _ if self.grant.boot != boot || self.lost_a_device => Some(Upkeep::PrepareAgain),
+            _ if self.grant.boot != boot || self.has_lost_a_part => Some(Upkeep::PrepareAgain),
             _ if self.spec.is_none() || self.spec_is_stale => Some(Upkeep::WriteSpec),
             _ => self.is_adopted.then_some(Upkeep::Save),
         }

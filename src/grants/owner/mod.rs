@@ -10,6 +10,7 @@ mod orders;
 mod recovery;
 mod report;
 mod standing;
+mod storage;
 mod survey;
 mod upkeep;
 
@@ -28,6 +29,7 @@ use super::wants::Wants;
 use super::{Holders, Surroundings};
 use crate::cdi::Catalog;
 use crate::devices::{Allocator, Update};
+use crate::objects::Key;
 use crate::threads::{JobFailed, tell};
 use crate::views::{GrantView, Health};
 use entry::Entry;
@@ -40,12 +42,14 @@ pub use orders::Order;
 const PERIODS_PER_CALM_TICK: u32 = 5;
 
 pub enum Message {
-    Acquire(Request),
+    Acquire(Box<Request>),
     Order(String, Order),
     List(Option<String>, Sender<Vec<GrantView>>),
     Holders(Sender<Holders>),
     Preferred { grant: String, resource: String, ids: Vec<String>, reply: Sender<BTreeMap<String, Vec<i64>>> },
     Done(String, Result<(Box<Job>, anyhow::Result<()>), JobFailed>),
+    DevicesFreed(String),
+    AwaitReleases(Key, Sender<()>),
     Surveyed(Option<Survey>),
     ProcessEnded,
     Redeclare(Vec<(String, Wants)>),
@@ -60,6 +64,10 @@ pub struct Owner {
     queue: VecDeque<Request>,
     /// When a request in the queue next runs out of time or may be tried again.
     queue_due: Option<Instant>,
+    /// Who waits for the releases of the grants with a claim.
+    release_watchers: Vec<(Key, Sender<()>)>,
+    /// How often the binder has announced an opening.
+    openings: u64,
     standing: HashMap<String, Wants>,
     /// By resource, the devices that standing grants name.
     named: HashMap<String, BTreeSet<String>>,
@@ -87,6 +95,8 @@ impl Owner {
             allocators,
             queue,
             queue_due: None,
+            release_watchers: Vec::new(),
+            openings: 0,
             standing,
             named,
             daemon_user: User::look_up(rustix::process::geteuid().as_raw()),
@@ -103,13 +113,19 @@ impl Owner {
     }
 
     pub fn run(mut self, messages: &Receiver<Message>) {
-        let updates = self.around.updates.clone();
+        let (updates, mut openings) = (self.around.updates.clone(), self.around.openings.clone());
         loop {
             self.serve_queue();
+            self.tell_release_watchers();
             self.set_alarms();
             let alarm = self.tick_due.into_iter().chain(self.queue_due).min().map_or_else(never, at);
             select! {
                 recv(updates) -> update => update.into_iter().for_each(|update| self.note_update(update)),
+                recv(openings) -> opening => match opening {
+                    Ok(()) => self.note_opening(),
+                    // The binder has closed, as the daemon stops.
+                    Err(_) => openings = never(),
+                },
                 recv(messages) -> message => {
                     // A client that has seen a device appear or a command end expects us to know of it.
                     updates.try_iter().take(updates.len()).for_each(|update| self.note_update(update));
@@ -128,7 +144,7 @@ impl Owner {
     fn handle(&mut self, message: Message) {
         self.is_calm &= matches!(message, Message::Surveyed(_) | Message::Ping(_));
         match message {
-            Message::Acquire(request) => self.queue.push_back(request),
+            Message::Acquire(request) => self.queue.push_back(*request),
             Message::Order(name, order) => self.take_order(&name, order),
             Message::List(name, reply) => {
                 self.serve_queue();
@@ -144,6 +160,8 @@ impl Owner {
                 self.settle_choice(&grant, &resource, ids).into_iter().for_each(|held| tell(&reply, held));
             }
             Message::Done(name, report) => self.finish(&name, report),
+            Message::DevicesFreed(name) => self.free_devices(&name),
+            Message::AwaitReleases(claim, reply) => self.release_watchers.push((claim, reply)),
             Message::Surveyed(survey) => self.finish_survey(survey),
             Message::ProcessEnded => self.awaits_exit = false,
             Message::Redeclare(standing) => self.redeclare(&standing),
@@ -195,7 +213,7 @@ impl Owner {
     fn note_absence(&mut self, name: &str) {
         let Some(entry) = self.grants.get(name) else { return };
         if entry.grant.devices().any(|(resource, id)| self.health(resource, id) == Health::Missing) {
-            self.grants.entry(name.to_owned()).and_modify(|entry| entry.lost_a_device = true);
+            self.grants.entry(name.to_owned()).and_modify(|entry| entry.has_lost_a_part = true);
         }
     }
 

@@ -5,6 +5,7 @@ use super::entry::{Entry, Task};
 use crate::grants::Reply;
 use crate::grants::process::Running;
 use crate::grants::record::{Container, User};
+use crate::objects::Actor;
 use crate::rpc::{Code, Status};
 use crate::threads::tell;
 use crate::views::GrantState;
@@ -12,7 +13,7 @@ use crate::views::GrantState;
 const MAX_CONTAINERS: usize = 1024;
 
 pub enum Order {
-    Release { uid: u32, force: bool, reply: Reply<Option<String>> },
+    Release { uid: u32, force: bool, abandon: bool, reply: Reply<Option<String>> },
     Start { uid: u32, grant_id: u64, id: String, process: Running, reply: Reply<()> },
 }
 
@@ -36,15 +37,15 @@ impl Order {
 
 impl Owner {
     pub(super) fn take_order(&mut self, name: &str, order: Order) {
-        if let Order::Release { uid, force, reply } = &order {
-            if let Err(refusal) = self.check_release(name, *uid, *force) {
+        if let Order::Release { uid, force, abandon, reply } = &order {
+            if let Err(refusal) = self.check_release(name, *uid, *force, *abandon) {
                 return tell(reply, Err(refusal));
             }
             let had_requests = self.withdraw_requests(name, *uid);
             match self.grants.get_mut(name) {
-                // So that a release never waits for a plugin.
+                // So that a release waits for nothing but another release.
                 Some(entry) => {
-                    entry.wanted = None;
+                    entry.wanted.take_if(|_| !matches!(entry.task, Some(Task::Release(_))));
                     entry.orders.retain(|order| match order {
                         Order::Start { reply, .. } => {
                             tell(reply, Err(released(name)));
@@ -66,7 +67,11 @@ impl Owner {
         self.advance(name);
     }
 
-    fn check_release(&self, name: &str, uid: u32, force: bool) -> Result<(), Status> {
+    fn check_release(&self, name: &str, uid: u32, force: bool, abandon: bool) -> Result<(), Status> {
+        if abandon && !Actor::new(uid).is_admin {
+            let error = "only root and the daemon's user may abandon volumes; run this with sudo";
+            return Err(Status::new(Code::PERMISSION_DENIED, error));
+        }
         let grant = self.grants.get(name).map(|entry| &entry.grant);
         let request = self.queue.iter().find(|request| request.name == name);
         let (user, is_standing) = match (grant, request) {
@@ -82,7 +87,7 @@ impl Owner {
         if is_standing {
             let error = format!(
                 "{name} is a standing grant; to end it, remove its --grant line and run `nodeplug reload`. \
-                 Once it holds devices, --force releases it and acquires it anew"
+                 Once it is held, --force releases it and acquires it anew"
             );
             return Err(Status::new(Code::FAILED_PRECONDITION, error));
         }
@@ -106,9 +111,9 @@ impl Owner {
     pub(super) fn carry_out(&mut self, name: &str, order: Order) {
         let Some(entry) = self.grants.get(name) else { return };
         match order {
-            Order::Release { force, reply, .. } => {
+            Order::Release { force, abandon, reply, .. } => {
                 let is_in_use = !entry.running.is_empty();
-                self.launch(name, Task::Release(reply), move |job| job.release(is_in_use, force));
+                self.launch(name, Task::Release(reply), move |job| job.release(is_in_use, force, abandon));
             }
             Order::Start { process, reply, .. } if process.has_ended() => {
                 tell(&reply, Err(Status::new(Code::CANCELLED, "the container has ended")));
@@ -131,8 +136,9 @@ impl Owner {
 
     fn check_start(&self, entry: &Entry, uid: u32, grant_id: u64) -> Result<(), Status> {
         let (grant, name) = (&entry.grant, &entry.grant.name);
-        // What an administrator acquired is for all who may use the control socket.
-        let is_shared = grant.user.uid == 0 || grant.user.uid == self.daemon_user.uid;
+        // The devices that an administrator acquired are for all who may use the control socket.
+        let is_shared =
+            Actor::new(grant.user.uid).is_admin && (!grant.wants.has_volumes() || Actor::new(uid).is_admin);
         let (code, error) = if !is_shared && !may_release(uid, &grant.user) {
             (
                 Code::PERMISSION_DENIED,

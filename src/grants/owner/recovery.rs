@@ -4,17 +4,20 @@ use anyhow::{Context, Result, ensure};
 
 use super::Owner;
 use super::entry::{Entry, Upkeep};
+use crate::grants::Stored;
+use crate::grants::mounts::VolumePart;
 use crate::grants::process::Running;
 use crate::grants::record::{Grant, Phase};
 use crate::grants::wants::Wants;
-use crate::store::Contents;
 use crate::threads::Cancel;
+use crate::volumes::MountTable;
 
 impl Owner {
     /// It may block, since the owner's thread has not started.
-    pub fn recover(&mut self, stored: Contents<Grant>, standing: &[(String, Wants)]) -> Result<()> {
+    pub fn recover(&mut self, stored: Stored, standing: &[(String, Wants)]) -> Result<()> {
         self.declare(standing);
-        stored.grants.into_iter().try_for_each(|grant| self.take_up(grant))?;
+        let mounts = MountTable::read().ok();
+        stored.grants.into_iter().try_for_each(|grant| self.take_up(grant, mounts.as_ref()))?;
         for name in stored.resources {
             self.stocks.entry(name.clone()).or_default();
             self.around.devices.remember(name);
@@ -38,7 +41,7 @@ impl Owner {
         Ok(())
     }
 
-    fn take_up(&mut self, mut grant: Grant) -> Result<()> {
+    fn take_up(&mut self, mut grant: Grant, mounts: Option<&MountTable>) -> Result<()> {
         let name = grant.name.clone();
         let is_declared = self.is_declared(&grant);
         if grant.standing && !is_declared && grant.phase == Phase::Held {
@@ -54,7 +57,11 @@ impl Owner {
             is_intent || self.book(&grant),
             "the store gives a device of the grant {name} to another too; restore the store from a backup"
         );
-        let mut entry = Entry { is_adopted, ..Entry::new(grant) };
+        grant.volumes().inspect(|part| self.around.storage.binder.hold(&part.consumer, part.claims()));
+        // If the mounts cannot be listed, the next survey tries again.
+        let is_lost = |part: &VolumePart| mounts.is_some_and(|table| part.has_lost_a_mount(table));
+        let has_lost_a_part = grant.volumes().is_some_and(is_lost);
+        let mut entry = Entry { has_lost_a_part, is_adopted, ..Entry::new(grant) };
         if entry.grant.boot == self.workshop.boot && !is_intent {
             for process in entry.grant.processes().collect::<Vec<_>>() {
                 let unknown = || {

@@ -6,9 +6,10 @@ use super::{Owner, Request};
 use crate::cdi::device_name;
 use crate::devices::no_plugin;
 use crate::events::{Event, GrantSummary};
-use crate::grants::Acquired;
 use crate::grants::record::{Grant, Phase, User};
 use crate::grants::wants::Wants;
+use crate::grants::{Acquired, mounts};
+use crate::objects::Key;
 use crate::text::listed;
 use crate::timestamp::Timestamp;
 use crate::views::{ContainerView, GrantState, GrantView, Health, HeldDevice, WantView};
@@ -31,10 +32,9 @@ impl Owner {
     pub(super) fn acquired(&self, entry: &Entry) -> Acquired {
         // In reverse, so that the first resource wins, as it does in the spec.
         let env = entry.grant.device_parts().rev().flat_map(|part| part.allocation.env());
-        Acquired {
-            grant: self.view(entry),
-            env: env.map(|(name, value)| (name.clone(), value.clone())).collect(),
-        }
+        let env = env.map(|(name, value)| (name.clone(), value.clone()));
+        let paths = entry.grant.volumes().into_iter().flat_map(|part| part.env());
+        Acquired { grant: self.view(entry), env: env.chain(paths).collect() }
     }
 
     fn view(&self, entry: &Entry) -> GrantView {
@@ -51,6 +51,7 @@ impl Owner {
                 .chain(spec.into_iter().flat_map(|spec| spec.warnings.clone()))
                 .collect(),
             devices: self.held(grant).collect(),
+            volumes: mounts::views(&grant.wants.volumes, grant.volumes()),
             pid: entry.running_command().map(|command| command.pid),
             containers: entry
                 .running_containers()
@@ -118,9 +119,8 @@ impl Owner {
 
     /// What is wrong with its devices.
     pub(super) fn trouble(&self, grant: &Grant) -> Option<String> {
-        if let Some(resource) =
-            grant.wants.devices.keys().find(|resource| !self.allocators.contains_key(*resource))
-        {
+        let mut resources = grant.device_parts().map(|part| &part.resource);
+        if let Some(resource) = resources.find(|resource| !self.allocators.contains_key(*resource)) {
             return Some(no_plugin(resource));
         }
         let ill = grant.devices().filter_map(|(resource, id)| match self.health(resource, id) {
@@ -148,7 +148,8 @@ impl Owner {
 
     pub(super) fn summary(&self, grant: &Grant) -> GrantSummary {
         let devices = self.held(grant).take(MAX_DEVICES_IN_AN_EVENT).collect();
-        GrantSummary { name: grant.name.clone(), user: grant.user.name.clone(), devices }
+        let claims = grant.wants.volumes.claims().into_iter().map(Key::label).collect();
+        GrantSummary { name: grant.name.clone(), user: grant.user.name.clone(), devices, claims }
     }
 }
 
@@ -168,6 +169,8 @@ fn bare_view(name: &str, user: &User, wants: &Wants, since: Timestamp) -> GrantV
         since,
         request: request.collect(),
         devices: Vec::new(),
+        volumes: mounts::views(&wants.volumes, None),
+        fs_group: wants.volumes.group,
         pid: None,
         containers: Vec::new(),
         reason: None,

@@ -1,4 +1,4 @@
-//! Finds the specs that no longer fit the machine's files.
+//! Finds the specs that no longer fit the machine's files, and the mounts that are gone.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -7,12 +7,16 @@ use super::{Message, Owner};
 use crate::cdi::Catalog;
 use crate::grants::allocation::LoosePath;
 use crate::threads::tell;
+use crate::views::GrantState;
+use crate::volumes::MountTable;
 
 pub struct Survey {
     /// Unset unless a grant draws on vendors' specs.
     catalog: Option<Arc<Catalog>>,
     /// The grants that have a spec, in which each path still means the same file.
     intact: HashSet<String>,
+    /// The IDs of the grants that lack a mount.
+    unmounted: HashSet<u64>,
 }
 
 impl Owner {
@@ -25,13 +29,20 @@ impl Owner {
         let catalog = specs().any(|(_, spec)| spec.catalog.is_some()).then(|| self.catalog.clone());
         let loose = specs().filter(|(_, spec)| !spec.loose_paths.is_empty());
         let loose: Vec<_> = loose.map(|(name, spec)| (name.clone(), spec.loose_paths.clone())).collect();
+        let ready = self.grants.values().filter(|entry| entry.state() == GrantState::Ready);
+        let mounted: Vec<_> =
+            ready.filter_map(|it| Some((it.grant.id, it.grant.volumes()?.clone()))).collect();
         let (workshop, inbox) = (self.workshop.clone(), self.inbox.clone());
         let look = move || {
             let mut intact = workshop.specs.grants();
             for (name, _) in loose.iter().filter(|(_, paths)| paths.iter().any(LoosePath::has_changed)) {
                 intact.remove(name);
             }
-            Survey { catalog: catalog.map(|catalog| catalog.refreshed(&workshop.vendor_dirs)), intact }
+            let table = mounted.first().and_then(|_| MountTable::read().ok());
+            let lost =
+                mounted.iter().filter(|(_, part)| table.as_ref().is_some_and(|it| part.has_lost_a_mount(it)));
+            let catalog = catalog.map(|catalog| catalog.refreshed(&workshop.vendor_dirs));
+            Survey { catalog, intact, unmounted: lost.map(|(id, _)| *id).collect() }
         };
         self.around.pool.run(look, move |survey| tell(&inbox, Message::Surveyed(survey.ok())));
     }
@@ -39,12 +50,15 @@ impl Owner {
     /// A spec that was written during the survey may be taken for stale, which costs one comparison.
     pub(super) fn finish_survey(&mut self, survey: Option<Survey>) {
         self.is_surveying = false;
-        let Some(Survey { catalog, intact }) = survey else { return };
+        let Some(Survey { catalog, intact, unmounted }) = survey else { return };
         let mut stale = Vec::new();
         for (name, entry) in &mut self.grants {
             let Some(spec) = &entry.spec else { continue };
             let catalogs = spec.catalog.as_ref().zip(catalog.as_ref());
-            if !intact.contains(name) || catalogs.is_some_and(|(then, now)| then.stamp != now.stamp) {
+            if unmounted.contains(&entry.grant.id) {
+                entry.has_lost_a_part = true;
+                stale.push(name.clone());
+            } else if !intact.contains(name) || catalogs.is_some_and(|(then, now)| then.stamp != now.stamp) {
                 entry.spec_is_stale = true;
                 stale.push(name.clone());
             }

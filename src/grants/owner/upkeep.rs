@@ -8,14 +8,26 @@ use anyhow::Result;
 use super::entry::{Entry, Fault, Task, Upkeep};
 use super::orders::{released, released_early};
 use super::{Message, Owner, Request};
+use crate::csi::Failure;
 use crate::events::Event;
 use crate::grants::job::Job;
+use crate::grants::mounts::Parting;
 use crate::grants::part::Plugins;
+use crate::grants::process::Running;
 use crate::grants::record::Phase;
 use crate::rpc::{Code, Status};
 use crate::threads::{Backoff, Cancel, JobFailed, tell};
 
 const RETRIES: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(30) };
+
+/// How an attempt to acquire stood when it ended.
+struct Attempt {
+    is_wanted: bool,
+    /// It failed for want of a claim, a volume or a driver's answer.
+    may_pass: bool,
+    is_outdated: bool,
+    command: Option<Running>,
+}
 
 impl Owner {
     /// Starts the grant's next job, unless one is in flight.
@@ -40,8 +52,8 @@ impl Owner {
             None => return,
         };
         self.launch(name, Task::Upkeep(upkeep), move |job| match upkeep {
-            Upkeep::Release => job.release(is_in_use, false),
-            Upkeep::TearDown => job.tear_down(),
+            Upkeep::Release => job.release(is_in_use, false, false),
+            Upkeep::TearDown => job.tear_down(Parting::default()),
             Upkeep::PrepareAgain => job.prepare_again(),
             Upkeep::WriteSpec => job.write_spec(),
             Upkeep::Save => job.save(),
@@ -52,13 +64,16 @@ impl Owner {
         let resources = entry.grant.wants.devices.keys();
         let allocators =
             resources.filter_map(|name| Some((name.clone(), self.allocators.get(name)?.clone())));
+        let (storage, timeout) = (self.around.storage.clone(), self.workshop.timeout);
+        let (inbox, name) = (self.inbox.clone(), entry.grant.name.clone());
         Job {
             workshop: self.workshop.clone(),
-            plugins: Plugins { allocators: allocators.collect(), timeout: self.workshop.timeout, cancel },
+            plugins: Plugins { allocators: allocators.collect(), storage, timeout, cancel },
             catalog: self.catalog.clone(),
             grant: entry.current(),
             spec: entry.spec.clone(),
             is_gone: false,
+            free_devices: Box::new(move || tell(&inbox, Message::DevicesFreed(name.clone()))),
         }
     }
 
@@ -72,51 +87,73 @@ impl Owner {
         let mut job = Box::new(self.job(&self.grants[name], cancel));
         if let Some(entry) = self.grants.get_mut(name) {
             entry.spec_is_stale &= !matches!(task, Task::Upkeep(..));
-            (entry.task, entry.wanted) = (Some(task), Some(wanted));
+            (entry.task, entry.wanted, entry.openings) = (Some(task), Some(wanted), self.openings);
         }
         let (name, inbox) = (name.to_owned(), self.inbox.clone());
+        let pool = if job.grant.wants.has_volumes() { &self.around.storage_pool } else { &self.around.pool };
         let work = move || {
             let result = step(&mut job);
             (job, result)
         };
-        self.around.pool.run(work, move |report| tell(&inbox, Message::Done(name, report)));
+        pool.run(work, move |report| tell(&inbox, Message::Done(name, report)));
     }
 
     pub(super) fn finish(&mut self, name: &str, report: Result<(Box<Job>, Result<()>), JobFailed>) {
         let Some(entry) = self.grants.get_mut(name) else { return };
         let Some(task) = entry.task.take() else { return };
         let is_wanted = entry.wanted.take().is_some();
+        // What it failed for want of may have come meanwhile.
+        let is_outdated = entry.grant.wants.has_volumes() && entry.openings != self.openings;
+        let mut may_pass = false;
         let (is_gone, result) = match report {
             Ok((job, result)) => {
+                may_pass =
+                    result.as_ref().is_err_and(|error| error.downcast_ref().is_some_and(Failure::may_pass));
                 entry.adopt(job.grant, job.spec);
                 (job.is_gone, result.map_err(|error| error.to_string()))
             }
             Err(cause) => (false, Err(cause.to_string())),
         };
         match (&task, &result) {
-            (Task::Upkeep(Upkeep::PrepareAgain), Ok(())) => entry.lost_a_device = false,
+            (Task::Upkeep(Upkeep::PrepareAgain), Ok(())) => entry.has_lost_a_part = false,
             (Task::Upkeep(Upkeep::Save), Ok(())) => entry.is_adopted = false,
             _ => {}
         }
+        // Its command has not begun, so that keeps nothing from being undone.
+        let has_failed_early = matches!(task, Task::Acquire(_)) && result.is_err();
+        let command =
+            entry.grant.command.filter(|_| has_failed_early).and_then(|it| entry.running.remove(&it));
+        let command = command.map(|command| command.unwatched(&self.exits));
         self.note_absence(name);
         let removed = if is_gone { self.remove(name) } else { None };
 
         let failed = |error| Status::new(Code::FAILED_PRECONDITION, error);
         match task {
-            Task::Acquire(request) => self.finish_acquire(*request, is_wanted, result),
+            Task::Acquire(request) => {
+                self.finish_acquire(*request, Attempt { is_wanted, may_pass, is_outdated, command }, result);
+            }
             Task::Start(reply) if is_wanted => tell(&reply, result.map_err(failed)),
             Task::Start(reply) => tell(&reply, Err(released(name))),
             Task::Release(reply) => {
                 let notice = |entry: &Entry| {
                     let users = Some(entry.users()).filter(|users| !users.is_empty())?;
-                    Some(format!("{name} keeps its devices while in use by {users}; --force frees them now"))
+                    Some(format!(
+                        "{name} keeps what it holds while in use by {users}; --force frees that now"
+                    ))
+                };
+                let is_retried = self.grants.get(name).is_some_and(|entry| entry.grant.phase != Phase::Held);
+                let failed = |error| match is_retried {
+                    true => failed(format!(
+                        "{name} is not wholly released yet, and that will be retried: {error}"
+                    )),
+                    false => failed(error),
                 };
                 tell(&reply, result.map(|()| self.grants.get(name).and_then(notice)).map_err(failed));
             }
             Task::Upkeep(_) if !is_wanted => {}
             Task::Upkeep(..) => {
                 if let Some(earlier) = self.grants.get_mut(name).map(|entry| entry.fault.take()) {
-                    let fault = result.err().map(|error| self.fault(name, error, earlier));
+                    let fault = result.err().map(|error| self.fault(name, error, earlier, is_outdated));
                     self.grants.entry(name.to_owned()).and_modify(|entry| entry.fault = fault);
                 }
             }
@@ -125,7 +162,8 @@ impl Owner {
         self.advance(name);
     }
 
-    fn finish_acquire(&mut self, mut request: Request, is_wanted: bool, result: Result<(), String>) {
+    fn finish_acquire(&mut self, mut request: Request, attempt: Attempt, result: Result<(), String>) {
+        let Attempt { is_wanted, may_pass, is_outdated, command } = attempt;
         match (result, self.grants.get(&request.name)) {
             (Ok(()), Some(entry)) => {
                 self.around.events.emit(Event::GrantAcquired(self.summary(&entry.grant)));
@@ -141,8 +179,11 @@ impl Owner {
             }
             (result, _) => {
                 let error = result.err().unwrap_or_default();
-                request.answer(Err(Status::new(Code::FAILED_PRECONDITION, &error)));
-                request.fault = Some(self.fault(&request.name, error, request.fault.take()));
+                request.fault =
+                    Some(self.fault(&request.name, error.clone(), request.fault.take(), is_outdated));
+                let ended = if may_pass { self.wait_again(request, command) } else { Some(request) };
+                let Some(request) = ended else { return };
+                request.answer(Err(Status::new(Code::FAILED_PRECONDITION, error)));
                 if request.client.is_none() && self.is_missing_from_queue(&request) {
                     self.queue.push_back(request);
                 }
@@ -151,19 +192,25 @@ impl Owner {
     }
 
     /// Announces the error, unless it only repeats.
-    fn fault(&self, name: &str, error: String, earlier: Option<Fault>) -> Fault {
+    fn fault(&self, name: &str, error: String, earlier: Option<Fault>, retry_now: bool) -> Fault {
         if earlier.as_ref().is_none_or(|earlier| earlier.error != error) {
             self.around.events.emit(Event::GrantFailed { name: name.to_owned(), error: error.clone() });
         }
         let failures = earlier.map_or(1, |earlier| earlier.failures.saturating_add(1));
-        Fault { error, failures, retry_at: Instant::now() + RETRIES.after(failures) }
+        Fault {
+            error,
+            failures,
+            retry_at: Instant::now() + RETRIES.after(if retry_now { 0 } else { failures }),
+        }
     }
 
     fn remove(&mut self, name: &str) -> Option<Entry> {
         let entry = self.grants.remove(name)?;
         self.unbook(&entry.grant);
         if entry.grant.phase != Phase::Acquiring {
-            self.around.events.emit(Event::GrantReleased(self.summary(&entry.grant)));
+            let mut summary = self.summary(&entry.grant);
+            summary.devices.extend(entry.freed.iter().cloned());
+            self.around.events.emit(Event::GrantReleased(summary));
             if let Some(request) = self.standing_request(name).filter(|it| self.is_missing_from_queue(it)) {
                 // Ahead of the requests that wait for its devices.
                 self.queue.push_front(request);

@@ -3,6 +3,7 @@ mod host;
 mod http;
 mod plugin;
 mod process;
+mod storage;
 
 use std::fmt::Debug;
 use std::path::Path;
@@ -16,6 +17,7 @@ pub use host::Host;
 pub use http::{ANY_PORT, fetch, response, send};
 pub use plugin::{Fake, device_spec};
 pub use process::{PROGRAM, Process, Run, command, nodeplug};
+pub use storage::{DRIVER, claim, class};
 
 pub const GPU: &str = "example.com/gpu";
 pub const PATIENCE: Duration = Duration::from_secs(30);

@@ -1,14 +1,23 @@
 //! The handler for CSI drivers.
 
+mod capabilities;
+mod driver;
+mod owner;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::instances::{DialError, Protocol, check_driver_name};
+use crate::instances::{DialError, Protocol};
 use crate::rpc::Connection;
 use crate::rpc::protos::csi::{NODE_GET_INFO, NodeGetInfoRequest, NodeGetInfoResponse};
+use crate::text::check_driver_name;
 use crate::threads::Cancel;
+
+pub use capabilities::Can;
+pub use driver::{Driver, Failure, Outcome, SecretValues, Server, no_driver};
+pub use owner::{ControllerEndpoints, start};
 
 /// Both limits are the CSI specification's.
 const MAX_NODE_ID_BYTES: usize = 256;
@@ -16,12 +25,12 @@ const MAX_TOPOLOGY_BYTES: usize = 4096;
 
 pub struct Csi;
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeInfo {
-    node_id: String,
-    topology: BTreeMap<String, String>,
-    max_volumes: Option<i32>,
+    pub node_id: String,
+    pub topology: BTreeMap<String, String>,
+    pub max_volumes: Option<i32>,
 }
 
 impl Protocol for Csi {

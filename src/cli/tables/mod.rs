@@ -1,5 +1,7 @@
 //! Text for people. Whatever a plugin chose passes through `printable`.
 
+mod storage;
+
 use std::io::{self, Write};
 use std::path::Path;
 use std::time::Duration;
@@ -7,8 +9,11 @@ use std::time::Duration;
 use tabwriter::TabWriter;
 
 use crate::layout::Layout;
+use crate::objects::{Key, Kind};
 use crate::text::printable;
-use crate::views::{GrantView, PluginView, ResourceView, StatusView};
+use crate::views::{GrantState, GrantView, PluginView, ResourceView, StatusView, VolumeView};
+
+pub use storage::objects;
 
 const MAX_ATTENTION_LINES: usize = 10;
 const MAX_ITEMS_IN_A_CELL: usize = 4;
@@ -25,6 +30,7 @@ pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
             row("Plugins:", format!("{registered_plugins} registered")),
             row("Resources:", format!("{resources}, with {allocatable} of {capacity} devices healthy")),
             row("Grants:", status.grants.to_string()),
+            row("Claims:", format!("{}, with {} bound", status.claims, status.bound_claims)),
         ],
     )?;
     if status.attention.is_empty() {
@@ -115,23 +121,27 @@ pub fn devices(out: &mut impl Write, resources: &[ResourceView]) -> io::Result<(
 
 /// What is wrong with a grant, or what it waits for, goes below the table.
 pub fn grants(out: &mut impl Write, grants: &[GrantView]) -> io::Result<()> {
-    let row = |grant: &GrantView| {
-        let wants =
-            grant.request.iter().map(|want| format!("{}={}", want.resource, want.count + want.ids.len()));
-        let command = grant.pid.map(|pid| format!("pid {pid}"));
-        let containers = grant.containers.iter().map(|container| format!("{:.12}", container.id));
-        [
-            grant.name.clone(),
-            format!("{:?}{}", grant.state, if grant.standing { " (standing)" } else { "" }),
-            grant.user.clone(),
-            brief(grant.since.age()),
-            first_few(wants),
-            first_few(grant.devices.iter().map(|device| device.id.clone())),
-            first_few(command.into_iter().chain(containers)),
-        ]
-    };
+    let row =
+        |grant: &GrantView| {
+            let wants =
+                grant.request.iter().map(|want| format!("{}={}", want.resource, want.count + want.ids.len()));
+            let command = grant.pid.map(|pid| format!("pid {pid}"));
+            let containers = grant.containers.iter().map(|container| format!("{:.12}", container.id));
+            [
+                grant.name.clone(),
+                format!("{:?}{}", grant.state, if grant.standing { " (standing)" } else { "" }),
+                grant.user.clone(),
+                brief(grant.since.age()),
+                first_few(wants.chain(
+                    grant.volumes.iter().map(|it| format!("{}:{}", claim_label(it), it.container_path)),
+                )),
+                first_few(grant.devices.iter().map(|device| device.id.clone())),
+                first_few(command.into_iter().chain(containers)),
+            ]
+        };
     let heading = ["NAME", "STATE", "USER", "AGE", "REQUEST", "DEVICES", "USED BY"].map(String::from);
     table(out, [heading].into_iter().chain(grants.iter().map(row)))?;
+    volumes(out, grants)?;
     for grant in grants {
         if let Some(remark) = grant.error.as_ref().or(grant.reason.as_ref()) {
             writeln!(out, "\n{}:\n  {}", printable(&grant.name), printable(remark))?;
@@ -140,9 +150,38 @@ pub fn grants(out: &mut impl Write, grants: &[GrantView]) -> io::Result<()> {
     Ok(())
 }
 
+/// Prints nothing unless a volume is mounted.
+fn volumes(out: &mut impl Write, grants: &[GrantView]) -> io::Result<()> {
+    let rows = grants.iter().flat_map(|grant| {
+        grant.volumes.iter().filter_map(|volume| {
+            let mode = if volume.read_only { "ro" } else { "rw" }.to_owned();
+            Some([
+                grant.name.clone(),
+                claim_label(volume),
+                volume.container_path.clone(),
+                mode,
+                volume.host_path.clone()?,
+            ])
+        })
+    });
+    let mut rows = rows.peekable();
+    if rows.peek().is_none() {
+        return Ok(());
+    }
+    writeln!(out)?;
+    table(
+        out,
+        [["GRANT", "CLAIM", "IN CONTAINER", "MODE", "ON HOST"].map(String::from)].into_iter().chain(rows),
+    )
+}
+
+fn claim_label(volume: &VolumeView) -> String {
+    Key::new(Kind::Claim, &volume.namespace, &volume.claim).label()
+}
+
 pub fn grant_details(out: &mut impl Write, chosen: &[GrantView]) -> io::Result<()> {
     grants(out, chosen)?;
-    for grant in chosen.iter().filter(|grant| !grant.devices.is_empty()) {
+    for grant in chosen.iter().filter(|grant| grant.state != GrantState::Waiting) {
         let fact = |label: &str, value: String| [label.to_owned(), value];
         let containers =
             grant.containers.iter().map(|it| fact("container:", format!("{}, pid {}", it.id, it.pid)));
@@ -153,6 +192,9 @@ pub fn grant_details(out: &mut impl Write, chosen: &[GrantView]) -> io::Result<(
             [fact("CDI name:", grant.cdi_name.clone())].into_iter().chain(containers).chain(warnings),
         )?;
 
+        if grant.devices.is_empty() {
+            continue;
+        }
         let rows = grant.devices.iter().map(|device| {
             [
                 device.resource.clone(),
@@ -177,14 +219,15 @@ fn numbers(numbers: &[i64]) -> String {
     numbers.iter().map(i64::to_string).collect::<Vec<_>>().join(",")
 }
 
-fn table<const COLUMNS: usize>(
+fn table(
     out: &mut impl Write,
-    rows: impl IntoIterator<Item = [String; COLUMNS]>,
+    rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>,
 ) -> io::Result<()> {
     let mut table = TabWriter::new(out);
     for row in rows {
-        let cells = row.map(|cell| if cell.is_empty() { "-".to_owned() } else { printable(&cell) });
-        writeln!(table, "{}", cells.join("\t"))?;
+        let cells =
+            row.into_iter().map(|cell| if cell.is_empty() { "-".to_owned() } else { printable(&cell) });
+        writeln!(table, "{}", cells.collect::<Vec<_>>().join("\t"))?;
     }
     table.flush()
 }

@@ -1,0 +1,169 @@
+//! The volume binder: keeps the storage objects, binds claims to volumes, and has volumes made and deleted.
+
+mod bindings;
+mod catalog;
+mod matcher;
+mod owner;
+mod plan;
+mod provision;
+mod queue;
+mod shelves;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use crossbeam_channel::{Sender, bounded, unbounded};
+
+use crate::csi::Failure;
+use crate::events::Events;
+use crate::objects::{Actor, Key, Kind, Labels, Manifest, Node, Object};
+use crate::rpc::{Code, Status};
+use crate::store::{Store, Table};
+use crate::threads::{Backoff, Cancel, NoAnswer, Probe, ask, spawn_owner, tell};
+use crate::volumes::{Consumer, Secrets, Source, Volumes, await_answer};
+use owner::{Chore, Message, Owner};
+
+pub use owner::Summary;
+
+/// How long the deletion of a claim waits for that of its storage.
+const RECLAIM_PATIENCE: Duration = Duration::from_secs(10);
+
+/// An object's new state. `None` deletes it.
+pub type Change = (Key, Option<Object>);
+
+/// Where the objects are kept.
+pub trait Backing: Send + 'static {
+    /// Makes all of the changes durable, or none. It may block.
+    fn commit(&self, changes: &[Change]) -> Result<()>;
+}
+
+impl Backing for Store {
+    fn commit(&self, changes: &[Change]) -> Result<()> {
+        let row = |(key, object): &Change| {
+            Ok((key.to_string(), object.as_ref().map(serde_json::to_string).transpose()?))
+        };
+        self.write(Table::Objects, changes.iter().map(row).collect::<Result<_>>()?)
+    }
+}
+
+/// What the binder's owner takes from the rest of the daemon.
+pub struct Surroundings {
+    /// With the labels that do not come from drivers.
+    pub node: Node,
+    pub volumes: Volumes,
+    pub events: Events,
+    pub retries: Backoff,
+    /// Gets a message, if it has room, when a grant that was refused its volumes might now have them.
+    pub openings: Sender<()>,
+}
+
+/// A claim that a grant may now mount.
+pub struct Bound {
+    pub claim: Key,
+    pub source: Source,
+    /// The size that its file system has yet to be grown to.
+    pub grow_to: Option<i64>,
+}
+
+/// The way to the binder's owner thread.
+#[derive(Clone)]
+pub struct Binder(Sender<Message>);
+
+impl Binder {
+    pub fn start(backing: impl Backing, objects: Vec<Object>, around: Surroundings) -> io::Result<Self> {
+        let (inbox, messages) = unbounded();
+        let owner = Owner::new(backing, objects, around, Self(inbox.clone()))?;
+        spawn_owner("binder", move || owner.run(&messages))?;
+        Ok(Self(inbox))
+    }
+
+    pub fn probe(&self) -> Probe {
+        Probe::new("binder", &self.0, Message::Ping)
+    }
+
+    /// Returns once the write that is under way has ended. No other begins.
+    pub fn close(&self) {
+        let _ = ask("binder", &self.0, Message::Close);
+    }
+
+    /// With its topology, or `None` once no plugin serves it.
+    pub fn note_driver(&self, name: &str, topology: Option<Labels>) {
+        self.order(Chore::Driver(name.to_owned(), topology));
+    }
+
+    /// Applies all of them or none, and returns a line on each.
+    pub fn apply(&self, actor: Actor, manifests: Vec<Manifest>) -> Result<Vec<String>, Status> {
+        self.request(|reply| Chore::Apply(actor, manifests, reply))
+    }
+
+    /// Returns a notice, unless the object has gone and nothing of it is left.
+    pub fn delete(&self, actor: Actor, key: Key, force: bool) -> Result<Option<String>, Status> {
+        let deletion = self.request(|reply| Chore::Delete { actor, key, force, reply })?;
+        let Some((volume, reclaimed)) = deletion.reclaim else { return Ok(deletion.notice) };
+        Ok(match reclaimed.recv_timeout(RECLAIM_PATIENCE) {
+            Ok(Ok(())) => None,
+            Ok(Err(error)) => {
+                Some(format!("the {volume} is not deleted yet, and that will be retried: {error}"))
+            }
+            Err(_) => {
+                Some(format!("the {volume} is still being deleted; `nodeplug get pv` shows it until then"))
+            }
+        })
+    }
+
+    /// As clients may see them, sorted by namespace and name.
+    pub fn list(&self, kind: Kind, only: Option<Key>) -> Result<Vec<Object>, NoAnswer> {
+        ask("binder", &self.0, |reply| Message::List(kind, only, reply))
+    }
+
+    pub fn summary(&self) -> Result<Summary, NoAnswer> {
+        ask("binder", &self.0, Message::Summary)
+    }
+
+    pub fn secrets(&self) -> Secrets {
+        let inbox = self.0.clone();
+        Arc::new(move |key| {
+            ask("binder", &inbox, |reply| Message::Secret(key.clone(), reply)).map_err(|it| it.to_string())?
+        })
+    }
+
+    /// Binds all of the claims or none. Whatever comes of it, they may be held until [`Self::release`].
+    pub fn bind(
+        &self,
+        consumer: &Consumer,
+        claims: Vec<Key>,
+        cancel: &Cancel,
+    ) -> Result<Vec<Bound>, Failure> {
+        let (reply, answer) = bounded(1);
+        self.order(Chore::Bind(consumer.clone(), claims, reply));
+        await_answer(&answer, cancel, None)
+    }
+
+    /// Keeps the claims of a stored grant from being deleted.
+    pub fn hold(&self, consumer: &Consumer, claims: Vec<Key>) {
+        self.order(Chore::Hold(consumer.clone(), claims));
+    }
+
+    pub fn note_mounted(&self, claim: Key) {
+        self.order(Chore::Mounted(claim));
+    }
+
+    /// Lets go of a grant's claims, and deletes the bindings that it has not made yet.
+    pub fn release(&self, consumer: &Consumer) {
+        self.order(Chore::Release(consumer.uid.clone()));
+    }
+
+    fn order(&self, chore: Chore) {
+        tell(&self.0, Message::Chore(chore));
+    }
+
+    fn request<T>(&self, chore: impl FnOnce(Sender<Result<T, Status>>) -> Chore) -> Result<T, Status> {
+        let (reply, answer) = bounded(1);
+        self.order(chore(reply));
+        answer.recv().unwrap_or_else(|_| Err(Status::new(Code::UNAVAILABLE, "the daemon is stopping")))
+    }
+}

@@ -1,0 +1,157 @@
+//! Deletes objects for users. Nothing else marks a volume's storage for deletion.
+
+use crossbeam_channel::{Receiver, bounded};
+
+use super::Owner;
+use crate::events::Event;
+use crate::objects::{Actor, Claim, Key, Object, SecretUse, Volume, VolumePhase, now};
+use crate::rpc::{Code, Status};
+use crate::text::listed;
+
+#[derive(Default)]
+pub struct Deletion {
+    pub notice: Option<String>,
+    /// The volume whose storage is to go, and the outcome of the first attempt.
+    pub reclaim: Option<(Key, Receiver<Result<(), String>>)>,
+}
+
+impl Deletion {
+    fn noting(notice: String) -> Self {
+        Self { notice: Some(notice), reclaim: None }
+    }
+}
+
+impl Owner {
+    pub(super) fn delete(&mut self, actor: Actor, key: &Key, force: bool) -> Result<Deletion, Status> {
+        let object =
+            self.catalog.get(key).cloned().ok_or_else(|| Status::new(Code::NOT_FOUND, key.missing()))?;
+        actor.check(&object).map_err(|error| Status::new(Code::PERMISSION_DENIED, error))?;
+        if let Some(users) = self.users(&object, force) {
+            return Err(Status::new(Code::FAILED_PRECONDITION, format!("the {key} is in use by {users}")));
+        }
+        Ok(match &object {
+            Object::Claim(claim) if claim.is_provisioning() && !(force && actor.is_admin) => {
+                let mut claim = Claim::clone(claim);
+                claim.0.metadata.deletion_timestamp.get_or_insert_with(now);
+                self.catalog.put(claim);
+                self.hasten(key.clone());
+                Deletion::noting(format!(
+                    "the {key} goes once its driver has said whether it made a volume; root's --force does not wait for that"
+                ))
+            }
+            Object::Claim(claim) => self.delete_claim(claim),
+            Object::Volume(volume) if !force && volume.is_being_deleted() => {
+                self.reclaim(Volume::clone(volume))
+            }
+            Object::Volume(volume) if !force && self.obstacle_to_reclaim(volume).is_none() => {
+                self.reclaim(Volume::clone(volume))
+            }
+            _ => {
+                self.forget(key);
+                self.look_at_everything();
+                let is_volume = matches!(object, Object::Volume(_));
+                Deletion {
+                    notice: is_volume.then(|| format!("the storage of the {key} stays")),
+                    reclaim: None,
+                }
+            }
+        })
+    }
+
+    /// Who keeps it from being deleted, and what to do about them.
+    fn users(&self, object: &Object, force: bool) -> Option<String> {
+        const FORCE: &str = "; delete those first, or add --force";
+        let (key, catalog) = (object.key(), &self.catalog);
+        let (users, advice) = match object {
+            Object::Claim(_) => {
+                (listed(self.holds.of(&key).map(|name| format!("the grant {name}"))), "; release that first")
+            }
+            Object::Volume(volume) => {
+                let is_held = matches!(volume.phase(), VolumePhase::Bound | VolumePhase::Pending);
+                (
+                    listed(volume.claim().filter(|_| is_held).map(|claim| format!("the {claim}"))),
+                    "; delete that first",
+                )
+            }
+            _ if force => return None,
+            Object::Class(class) => {
+                let claims = catalog.claims().filter(|claim| claim.class() == Some(class.name()));
+                (listed(claims.map(|claim| format!("the {}", claim.key()))), FORCE)
+            }
+            Object::Driver(_) => {
+                let volumes =
+                    catalog.volumes().filter(|it| it.csi().is_some_and(|csi| csi.driver == key.name));
+                (listed(volumes.map(|volume| format!("the {}", volume.key()))), FORCE)
+            }
+            Object::Secret(_) => {
+                let needs_it =
+                    |it: &Volume| SecretUse::ALL.iter().any(|(to, _)| it.secret(*to).as_ref() == Some(&key));
+                let volumes = catalog.volumes().filter(|volume| needs_it(volume)).map(|volume| volume.key());
+                let pending = catalog.claims().filter(|claim| claim.is_provisioning());
+                let pending = pending
+                    .filter(|claim| self.prepare(claim, None).is_ok_and(|(_, volume)| needs_it(&volume)));
+                (
+                    listed(volumes.chain(pending.map(|claim| claim.key())).map(|user| format!("the {user}"))),
+                    FORCE,
+                )
+            }
+        };
+        (!users.is_empty()).then(|| users + advice)
+    }
+
+    pub(super) fn delete_claim(&mut self, claim: &Claim) -> Deletion {
+        self.forget(&claim.key());
+        self.emit(Event::ClaimDeleted { claim: claim.key().label() });
+        let ours = |volume: &Volume| matches!(volume.phase(), VolumePhase::Bound | VolumePhase::Pending);
+        let volume = self.catalog.promised_to(claim).find(|volume| ours(volume));
+        volume.map(|volume| self.release_volume(Volume::clone(&volume))).unwrap_or_default()
+    }
+
+    /// For a volume whose claim a user has deleted.
+    pub(super) fn release_volume(&mut self, mut volume: Volume) -> Deletion {
+        volume.set_phase(VolumePhase::Released, Some(Volume::CLAIM_DELETED), None);
+        let Some(obstacle) = self.obstacle_to_reclaim(&volume) else { return self.reclaim(volume) };
+        if volume.reclaim_policy() != "Retain" {
+            let message =
+                format!("its data is kept, because {obstacle}; remove that yourself, and delete the pv");
+            volume.set_phase(VolumePhase::Failed, Some(Volume::CLAIM_DELETED), Some(message));
+        }
+        let notice = format!("the {} keeps its data, because {obstacle}", volume.key());
+        self.catalog.put(volume);
+        Deletion::noting(notice)
+    }
+
+    fn obstacle_to_reclaim(&self, volume: &Volume) -> Option<String> {
+        let place =
+            |volume: &'_ Volume| volume.csi().map(|csi| (csi.driver.clone(), csi.volume_handle.clone()));
+        if volume.reason() != Volume::CLAIM_DELETED {
+            return Some("no claim of it was deleted here".to_owned());
+        }
+        match volume.reclaim_policy() {
+            "Retain" => Some("its reclaim policy is Retain".to_owned()),
+            "Recycle" => Some("nodeplug does not recycle".to_owned()),
+            _ if !volume.is_provisioned() => Some("no driver provisioned it".to_owned()),
+            _ => {
+                let ours = place(volume);
+                let twin = self.catalog.volumes().find(|it| it.name() != volume.name() && place(it) == ours);
+                twin.map(|twin| format!("the {} has the same volumeHandle", twin.key()))
+            }
+        }
+    }
+
+    fn reclaim(&mut self, mut volume: Volume) -> Deletion {
+        let (key, (watcher, reclaimed)) = (volume.key(), bounded(1));
+        volume.0.metadata.deletion_timestamp.get_or_insert_with(now);
+        self.catalog.put(volume);
+        self.work.entry(key.clone()).or_default().watchers.push(watcher);
+        self.hasten(key.clone());
+        Deletion { notice: None, reclaim: Some((key, reclaimed)) }
+    }
+
+    pub(super) fn forget(&mut self, key: &Key) {
+        self.catalog.remove(key);
+        if self.work.get(key).is_some_and(|work| !work.is_busy) {
+            self.work.remove(key);
+        }
+    }
+}

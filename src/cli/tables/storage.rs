@@ -1,0 +1,83 @@
+//! Tables of storage objects, with kubectl's columns where they mean something here.
+
+use std::io::{self, Write};
+
+use super::{brief, table};
+use crate::objects::annotation::{SECRET_KEYS, USED_BY, USED_BYTES};
+use crate::objects::{Annotated, Object, Size, now, text};
+use crate::text::printable;
+
+/// They are of one kind. Why one is not as it should be goes below the table.
+pub fn objects(out: &mut impl Write, objects: &[Object]) -> io::Result<()> {
+    let line = |name, cells: Vec<String>, age| [vec![name], cells, vec![age]].concat();
+    let heading = objects.first().map(|first| {
+        line("NAME".into(), columns(first).iter().map(|(title, _)| (*title).into()).collect(), "AGE".into())
+    });
+    let rows = objects.iter().map(|object| {
+        let created = object.metadata().creation_timestamp.as_ref();
+        let age = created.map(|time| brief(now().0.duration_since(time.0).unsigned_abs()));
+        line(
+            object.key().label(),
+            columns(object).into_iter().map(|(_, cell)| cell).collect(),
+            age.unwrap_or_default(),
+        )
+    });
+    table(out, heading.into_iter().chain(rows))?;
+    for object in objects {
+        let remark = match object {
+            Object::Claim(claim) => claim.condition().and_then(|condition| condition.message.as_deref()),
+            Object::Volume(volume) => volume.message(),
+            _ => None,
+        };
+        if let Some(remark) = remark {
+            writeln!(out, "\n{}:\n  {}", printable(&object.key().label()), printable(remark))?;
+        }
+    }
+    Ok(())
+}
+
+fn columns(object: &Object) -> Vec<(&'static str, String)> {
+    let metadata = object.metadata();
+    let annotation = |name| metadata.annotation(name).unwrap_or_default().to_owned();
+    let status =
+        |phase: &str| if metadata.deletion_timestamp.is_some() { "Terminating" } else { phase }.to_owned();
+    let flag = |flag: Option<bool>| flag.unwrap_or_default().to_string();
+    match object {
+        Object::Claim(claim) => vec![
+            ("STATUS", status(if claim.is_bound() { "Bound" } else { "Pending" })),
+            ("VOLUME", claim.volume_name().unwrap_or_default().to_owned()),
+            ("CAPACITY", Size::written(claim.capacity()).unwrap_or_default().to_owned()),
+            (
+                "USED",
+                annotation(USED_BYTES).parse().map(|it| Size::from_bytes(it).rounded()).unwrap_or_default(),
+            ),
+            ("ACCESS", claim.modes().to_string()),
+            ("CLASS", claim.class().unwrap_or_default().to_owned()),
+            ("GRANTS", annotation(USED_BY)),
+        ],
+        Object::Volume(volume) => vec![
+            ("STATUS", status(volume.phase().name())),
+            ("CLAIM", volume.claim().map(|claim| claim.label()).unwrap_or_default()),
+            ("CAPACITY", Size::written(&volume.spec().capacity).unwrap_or_default().to_owned()),
+            ("ACCESS", volume.modes().to_string()),
+            ("RECLAIM", volume.reclaim_policy().to_owned()),
+            ("CLASS", volume.class().to_owned()),
+        ],
+        Object::Class(class) => vec![
+            ("DEFAULT", class.is_default().to_string()),
+            ("PROVISIONER", class.0.provisioner.clone()),
+            ("RECLAIM", text(&class.0.reclaim_policy).to_owned()),
+            ("BINDING", text(&class.0.volume_binding_mode).to_owned()),
+            ("EXPANSION", flag(class.0.allow_volume_expansion)),
+        ],
+        Object::Driver(driver) => vec![
+            ("ATTACH", flag(driver.spec.attach_required)),
+            ("POD INFO", flag(driver.spec.pod_info_on_mount)),
+            ("CAPACITY", flag(driver.spec.storage_capacity)),
+            ("GROUP POLICY", text(&driver.spec.fs_group_policy).to_owned()),
+        ],
+        Object::Secret(secret) => {
+            vec![("TYPE", text(&secret.type_).to_owned()), ("KEYS", annotation(SECRET_KEYS))]
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! Calls to one driver's node and controller services. They block, so they run on a pool.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use protobuf::Message;
+
+use super::NodeInfo;
+use super::capabilities::{self, Can};
+use crate::instances::Settings;
+use crate::rpc::protos::csi::{
+    CONTROLLER_GET_CAPABILITIES, GET_PLUGIN_CAPABILITIES, GET_PLUGIN_INFO, NODE_GET_CAPABILITIES, Nothing,
+};
+use crate::rpc::{CallError, Code, Connection, Method};
+use crate::text::clipped;
+use crate::threads::Cancel;
+
+/// Hiding a shorter value would garble the words around it, and show where it is.
+const SHORTEST_HIDDEN: usize = 4;
+
+pub type SecretValues = HashMap<String, String>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub message: String,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outcome {
+    /// The call was not made, for want of something that may yet come.
+    Postponed,
+    /// The driver may have done it, or may still be at it.
+    Unknown,
+    Failed(Code),
+}
+
+impl Failure {
+    pub fn postponed(message: impl ToString) -> Self {
+        Self { message: message.to_string(), outcome: Outcome::Postponed }
+    }
+
+    pub fn unknown(message: impl ToString) -> Self {
+        Self { message: message.to_string(), outcome: Outcome::Unknown }
+    }
+
+    pub fn lasting(message: impl ToString) -> Self {
+        Self { message: message.to_string(), outcome: Outcome::Failed(Code::FAILED_PRECONDITION) }
+    }
+
+    pub fn may_pass(&self) -> bool {
+        !matches!(self.outcome, Outcome::Failed(_))
+    }
+}
+
+pub fn no_driver(name: &str) -> String {
+    format!(
+        "the CSI driver {name} is not running; start it and its registrar, and see `nodeplug get plugins`"
+    )
+}
+
+/// The node service or the controller service of a driver.
+#[derive(Clone)]
+pub struct Server {
+    driver: String,
+    connection: Connection,
+    timeout: Duration,
+    capabilities: Vec<Can>,
+}
+
+impl Server {
+    pub fn can(&self, capability: Can) -> bool {
+        self.capabilities.contains(&capability)
+    }
+
+    pub fn within(&self, timeout: Duration) -> Self {
+        Self { timeout: timeout.min(self.timeout), ..self.clone() }
+    }
+
+    /// It is never cancelled, since the driver would carry on unseen. `secrets` are kept out of the error.
+    pub fn call<Request: Message, Reply: Message>(
+        &self,
+        method: &Method<Request, Reply>,
+        request: &Request,
+        secrets: &SecretValues,
+    ) -> Result<Reply, Failure> {
+        self.connection.call(method, request, self.timeout, &Cancel::never()).map_err(|error| {
+            let unsettled = [Code::CANCELLED, Code::UNAVAILABLE, Code::ABORTED, Code::DEADLINE_EXCEEDED];
+            let (outcome, advice) = match error {
+                CallError::Status { code, .. } if !unsettled.contains(&code) => (Outcome::Failed(code), ""),
+                CallError::TimedOut { .. } => (Outcome::Unknown, ", or raise --csi-timeout"),
+                _ => (Outcome::Unknown, ""),
+            };
+            let mut values: Vec<_> = secrets.values().map(|value| value.trim()).collect();
+            values.sort_by_key(|value| std::cmp::Reverse(value.len()));
+            let hidden = values.into_iter().filter(|value| value.len() >= SHORTEST_HIDDEN);
+            let error = hidden.fold(error.to_string(), |text, value| text.replace(value, "***"));
+            Failure {
+                message: format!("the driver {}: {error}; check its log{advice}", self.driver),
+                outcome,
+            }
+        })
+    }
+
+    /// `None` means that the driver lacks the method. A failure leaves every volume as it was.
+    fn query<Reply: Message>(&self, method: &Method<Nothing, Reply>) -> Result<Option<Reply>, Failure> {
+        match self.call(method, &Nothing::new(), &SecretValues::new()) {
+            Err(Failure { outcome: Outcome::Failed(Code::UNIMPLEMENTED), .. }) => Ok(None),
+            reply => reply.map(Some).map_err(Failure::postponed),
+        }
+    }
+}
+
+/// One connected plugin. It asks for each service's capabilities once, when they are first needed.
+pub struct Driver {
+    pub info: NodeInfo,
+    /// The plugin's own socket, with no capabilities.
+    plugin: Server,
+    node: OnceLock<Server>,
+    controller: OnceLock<Option<Server>>,
+    controller_endpoint: Option<PathBuf>,
+    connect_timeout: Duration,
+    /// Runs when the connection to `controller_endpoint` closes.
+    on_loss: Arc<dyn Fn() + Send + Sync>,
+}
+
+impl Driver {
+    pub(super) fn new(
+        name: &str,
+        (connection, info): (Connection, NodeInfo),
+        controller_endpoint: Option<PathBuf>,
+        settings: &Settings,
+        on_loss: Arc<dyn Fn() + Send + Sync>,
+    ) -> Self {
+        let timeout = settings.greeting_timeout;
+        let plugin = Server { driver: name.to_owned(), connection, timeout, capabilities: Vec::new() };
+        let (node, controller, connect_timeout) =
+            (OnceLock::new(), OnceLock::new(), settings.connect_timeout);
+        Self { info, plugin, node, controller, controller_endpoint, connect_timeout, on_loss }
+    }
+
+    pub fn node(&self) -> Result<&Server, Failure> {
+        if let Some(node) = self.node.get() {
+            return Ok(node);
+        }
+        let capabilities =
+            capabilities::of_node(&self.plugin.query(&NODE_GET_CAPABILITIES)?.unwrap_or_default());
+        Ok(self.node.get_or_init(|| Server { capabilities, ..self.plugin.clone() }))
+    }
+
+    pub fn controller(&self) -> Result<&Server, Failure> {
+        self.controller_if_any()?.ok_or_else(|| {
+            let name = &self.plugin.driver;
+            Failure::lasting(format!(
+                "the driver {name} has no controller service at its socket; if another process serves that, \
+                 give the daemon --controller-endpoint={name}=SOCKET"
+            ))
+        })
+    }
+
+    pub fn controller_if_any(&self) -> Result<Option<&Server>, Failure> {
+        if self.controller.get().is_none() {
+            let server =
+                self.controller_endpoint.as_deref().map_or(Ok(self.plugin.clone()), |it| self.dial(it))?;
+            let mut capabilities =
+                capabilities::of_plugin(&server.query(&GET_PLUGIN_CAPABILITIES)?.unwrap_or_default());
+            // A node plugin may announce the service, though only the driver's other process has it.
+            let is_announced = capabilities.contains(&Can::ServeController);
+            let reply = if is_announced { server.query(&CONTROLLER_GET_CAPABILITIES)? } else { None };
+            capabilities.extend(reply.iter().flat_map(capabilities::of_controller));
+            if reply.is_none() && self.controller_endpoint.is_some() {
+                return Err(self.wrong_endpoint("it has no controller service"));
+            }
+            let (connection, on_loss) = (server.connection.clone(), self.on_loss.clone());
+            let is_first = self.controller.set(reply.map(|_| Server { capabilities, ..server })).is_ok();
+            if is_first
+                && self.controller_endpoint.is_some()
+                && connection.on_close(move || on_loss()).is_err()
+            {
+                (self.on_loss)();
+            }
+        }
+        Ok(self.controller.get().and_then(Option::as_ref))
+    }
+
+    fn dial(&self, endpoint: &Path) -> Result<Server, Failure> {
+        let connection = Connection::to_path(endpoint, self.connect_timeout, &Cancel::never());
+        let server = Server {
+            connection: connection.map_err(|error| self.wrong_endpoint(error))?,
+            ..self.plugin.clone()
+        };
+        match server.query(&GET_PLUGIN_INFO)?.unwrap_or_default().name {
+            name if name == self.plugin.driver => Ok(server),
+            other => Err(self.wrong_endpoint(format!("it calls itself {:?}", clipped(&other)))),
+        }
+    }
+
+    fn wrong_endpoint(&self, cause: impl std::fmt::Display) -> Failure {
+        Failure::postponed(format!(
+            "the controller of {}: {cause}; check that it runs, and check --controller-endpoint",
+            self.plugin.driver
+        ))
+    }
+}

@@ -1,0 +1,65 @@
+//! Starts the threads that deal with volumes.
+
+use std::io;
+use std::sync::Arc;
+
+use anyhow::Result;
+use crossbeam_channel::{Receiver, bounded};
+
+use super::Config;
+use crate::binder::{self, Binder};
+use crate::csi::Driver;
+use crate::events::Events;
+use crate::grants::Storage;
+use crate::objects::Object;
+use crate::store::{Contents, Store, Table};
+use crate::threads::Backoff;
+use crate::volumes::{self, Record, Volumes};
+
+/// What the store holds about volumes.
+pub struct Stored {
+    objects: Vec<Object>,
+    mounts: Vec<Record>,
+}
+
+impl Stored {
+    pub fn read(contents: &Contents) -> Result<Self> {
+        let mounts = contents.records(Table::Mounts, |record| serde_json::from_str(record))?;
+        Ok(Self { objects: contents.records(Table::Objects, Object::from_record)?, mounts })
+    }
+
+    /// Returns the binder's openings too.
+    pub fn start(
+        self,
+        config: &Config,
+        store: &Store,
+        boot: &str,
+        events: &Events,
+    ) -> io::Result<(Storage, Receiver<()>)> {
+        let settings = volumes::Settings {
+            root: config.root_dir.clone(),
+            node_name: config.node.name.clone(),
+            boot: boot.to_owned(),
+            max_threads: config.manager.max_pool_threads,
+        };
+        let volumes = Volumes::start(settings, store.clone(), self.mounts)?;
+        let (openings, announced) = bounded(1);
+        let around = binder::Surroundings {
+            node: config.node.clone(),
+            volumes: volumes.clone(),
+            events: events.clone(),
+            retries: Backoff { first: config.manager.initial_backoff, longest: config.manager.max_backoff },
+            openings,
+        };
+        Ok((Storage { binder: Binder::start(store.clone(), self.objects, around)?, volumes }, announced))
+    }
+}
+
+/// The volumes' owner hears first, since the binder answers the news with tasks for it.
+pub fn announce_drivers(storage: Storage) -> impl Fn(&str, Option<Arc<Driver>>) {
+    move |name, driver| {
+        let topology = driver.as_ref().map(|driver| driver.info.topology.clone());
+        storage.volumes.note_driver(name, driver);
+        storage.binder.note_driver(name, topology);
+    }
+}

@@ -1,0 +1,137 @@
+//! The part of a grant that holds its volumes.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use super::wants::VolumeWants;
+use crate::binder::{Binder, Bound};
+use crate::cdi::{DeviceNode, Edits, Mount};
+use crate::csi::Failure;
+use crate::objects::{Key, new_uid};
+use crate::threads::Cancel;
+use crate::views::VolumeView;
+use crate::volumes::{Consumer, MountRequest, MountTable, Mounted, Volumes};
+
+#[derive(Clone)]
+pub struct Storage {
+    pub binder: Binder,
+    pub volumes: Volumes,
+}
+
+/// How a grant's volumes are let go of.
+#[derive(Clone, Copy, Default)]
+pub struct Parting {
+    /// What a driver cannot undo is forgotten.
+    pub abandon: bool,
+    /// The end of the wait for the drivers, whose calls carry on.
+    pub deadline: Option<Instant>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct VolumePart {
+    pub consumer: Consumer,
+    wants: VolumeWants,
+    /// By the claim's label.
+    mounted: BTreeMap<String, Mounted>,
+}
+
+impl VolumePart {
+    pub fn new(grant: &str, user: u32, wants: &VolumeWants) -> Self {
+        let consumer = Consumer { uid: new_uid(), name: grant.to_owned(), user, group: wants.group };
+        Self { consumer, wants: wants.clone(), mounted: BTreeMap::new() }
+    }
+
+    pub fn claims(&self) -> Vec<Key> {
+        self.wants.claims().into_iter().cloned().collect()
+    }
+
+    pub fn bind(&self, storage: &Storage, cancel: &Cancel) -> Result<Vec<Bound>, Failure> {
+        storage.binder.bind(&self.consumer, self.claims(), cancel)
+    }
+
+    pub fn mount(&mut self, storage: &Storage, cancel: &Cancel) -> Result<(), Failure> {
+        for Bound { claim, source, grow_to } in self.bind(storage, cancel)? {
+            let read_only = self.wants.mounts.values().all(|want| want.claim != claim || want.read_only);
+            let request = MountRequest { source, read_only, grow_to };
+            let mounted = storage.volumes.mount(&self.consumer, request, &storage.binder.secrets(), cancel);
+            let in_context =
+                |it: Failure| Failure { message: format!("cannot mount the {claim}: {it}"), ..it };
+            self.mounted.insert(claim.label(), mounted.map_err(in_context)?);
+            storage.binder.note_mounted(claim);
+        }
+        Ok(())
+    }
+
+    pub fn unmount(&mut self, storage: &Storage, parting: Parting, cancel: &Cancel) -> Result<(), Failure> {
+        let secrets = storage.binder.secrets();
+        storage.volumes.unmount(&self.consumer, parting.abandon, &secrets, cancel, parting.deadline)?;
+        storage.binder.release(&self.consumer);
+        self.mounted.clear();
+        Ok(())
+    }
+
+    /// Whether a container would find an empty directory of this machine in place of a volume.
+    pub fn has_lost_a_mount(&self, table: &MountTable) -> bool {
+        self.mounted
+            .values()
+            .filter_map(|mounted| mounted.mount_point.as_ref())
+            .any(|point| !table.has(point))
+    }
+
+    /// It looks at no file, since a volume's server may be dead.
+    pub fn add_to(&self, edits: &mut Edits, warnings: &mut Vec<String>) {
+        for (path, want) in &self.wants.mounts {
+            let Some(mounted) = self.mounted.get(&want.claim.label()) else { continue };
+            let (host_path, read_only) = (mounted.host_path.clone(), want.read_only || mounted.read_only);
+            if mounted.is_device {
+                let permissions = if read_only { "r" } else { "rw" }.to_owned();
+                edits.device_nodes.push(DeviceNode {
+                    path: path.clone(),
+                    host_path,
+                    permissions,
+                    ..Default::default()
+                });
+            } else {
+                let own = mounted.options.iter().map(String::as_str).filter(|option| *option != "rw");
+                let options =
+                    ["rbind", "rprivate", if read_only { "ro" } else { "rw" }].into_iter().chain(own);
+                let options = options.map(String::from).collect();
+                edits.mounts.push(Mount {
+                    host_path,
+                    container_path: path.clone(),
+                    options,
+                    ..Default::default()
+                });
+            }
+            warnings.extend(mounted.warning.iter().map(|warning| format!("the {}: {warning}", want.claim)));
+            if read_only && !want.read_only {
+                warnings.push(format!("the {} is read-only, so {path} is too; add :ro", want.claim));
+            }
+        }
+    }
+
+    /// The variables that give a command the volumes' paths.
+    pub fn env(&self) -> impl Iterator<Item = (String, String)> {
+        self.mounted.iter().map(|(claim, mounted)| {
+            let name = claim.to_ascii_uppercase().replace(['-', '.', '/'], "_");
+            (format!("NODEPLUG_VOLUME_{name}"), mounted.host_path.clone())
+        })
+    }
+}
+
+pub fn views(wants: &VolumeWants, part: Option<&VolumePart>) -> Vec<VolumeView> {
+    let views = wants.mounts.iter().map(|(path, want)| {
+        let mounted = part.and_then(|part| part.mounted.get(&want.claim.label()));
+        VolumeView {
+            claim: want.claim.name.clone(),
+            namespace: want.claim.namespace.clone(),
+            container_path: path.clone(),
+            read_only: want.read_only || mounted.is_some_and(|it| it.read_only),
+            volume: mounted.map(|it| it.volume.clone()),
+            host_path: mounted.map(|it| it.host_path.clone()),
+        }
+    });
+    views.collect()
+}

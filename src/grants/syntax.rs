@@ -1,0 +1,131 @@
+//! How users write what a grant is to hold.
+
+use nix::unistd::Group;
+
+use super::wants::{MAX_DEVICES, VolumeWants, Wants, check_grant_name};
+use crate::devices::check_resource_name;
+use crate::rpc::protos::control::{DeviceRequest, VolumeRequest};
+
+/// Reads `RESOURCE=N`. A resource alone means one device.
+pub fn parse_count(text: &str) -> Result<DeviceRequest, String> {
+    let (resource, count) = text.split_once('=').unwrap_or((text, "1"));
+    let request = for_resource(resource)?;
+    match count.trim().parse() {
+        Ok(count) if (1..=MAX_DEVICES).contains(&(count as usize)) => Ok(DeviceRequest { count, ..request }),
+        _ => Err(format!(
+            "the count {count:?} is not a whole number from 1 to {MAX_DEVICES}; to name a device, use device-id"
+        )),
+    }
+}
+
+/// Reads `RESOURCE=ID`.
+pub fn parse_id(text: &str) -> Result<DeviceRequest, String> {
+    match text.split_once('=').map(|(resource, id)| (resource, id.trim())) {
+        Some((resource, id)) if !id.is_empty() => {
+            Ok(DeviceRequest { ids: vec![id.to_owned()], ..for_resource(resource)? })
+        }
+        _ => Err("write RESOURCE=ID; `nodeplug get devices RESOURCE` lists the IDs".to_owned()),
+    }
+}
+
+fn for_resource(resource: &str) -> Result<DeviceRequest, String> {
+    let resource = resource.trim().to_owned();
+    check_resource_name(&resource).map(|()| DeviceRequest { resource, ..Default::default() })
+}
+
+/// Reads `[NAMESPACE/]CLAIM:PATH[:ro]`.
+pub fn parse_volume(text: &str) -> Result<VolumeRequest, String> {
+    let (claim, path, read_only) = match text.split(':').map(str::trim).collect::<Vec<_>>()[..] {
+        [claim, ..] if claim.starts_with(['/', '.']) => {
+            return Err(
+                "a volume is named by its claim; for a directory, apply a hostPath pv and a pvc".to_owned()
+            );
+        }
+        [claim, path] | [claim, path, "rw"] => (claim, path, false),
+        [claim, path, "ro"] => (claim, path, true),
+        _ => return Err("write CLAIM:PATH or CLAIM:PATH:ro, such as data:/var/lib/db".to_owned()),
+    };
+    let request =
+        VolumeRequest { claim: claim.to_owned(), path: path.to_owned(), read_only, ..Default::default() };
+    VolumeWants::new(std::slice::from_ref(&request), None).map(|_| request)
+}
+
+/// Reads a group's name or number.
+pub fn parse_group(text: &str) -> Result<u32, String> {
+    match (Group::from_name(text), text.parse()) {
+        (Ok(Some(group)), _) => Ok(group.gid.as_raw()),
+        (_, Ok(number)) if number != u32::MAX => Ok(number),
+        (Ok(None), _) => Err("there is no such group; create it with groupadd".to_owned()),
+        (Err(cause), _) => Err(format!("cannot look the group up: {cause}; give its number")),
+    }
+}
+
+/// Reads the name and wants of a standing grant: `NAME,KEY=VALUE...`, where each key is a flag of `acquire`.
+pub fn parse_standing(text: &str) -> Result<(String, Wants), String> {
+    const FORM: &str = "write it like NAME,device=example.com/gpu=2,volume=data:/var/lib/db";
+    let (name, items) = text.split_once(',').ok_or(FORM)?;
+    check_grant_name(name.trim())?;
+    let (mut devices, mut volumes, mut group) = (Vec::new(), Vec::new(), None);
+    for item in items.split(',').filter(|item| !item.trim().is_empty()) {
+        match item.split_once('=').map(|(key, value)| (key.trim(), value)) {
+            Some(("device", value)) => devices.push(parse_count(value)?),
+            Some(("device-id", value)) => devices.push(parse_id(value)?),
+            Some(("volume", value)) => volumes.push(parse_volume(value)?),
+            Some(("fs-group", value)) => group = Some(parse_group(value.trim())?),
+            _ => {
+                return Err(format!(
+                    "{item:?} is none of device=, device-id=, volume= and fs-group=; {FORM}"
+                ));
+            }
+        }
+    }
+    Ok((name.trim().to_owned(), Wants::new(&devices, VolumeWants::new(&volumes, group)?)?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn standing_grants() {
+        let cases = [
+            ("g,device=a/b=2", Ok("a/b=2")),
+            (" g , device = a/b = 2 ,", Ok("a/b=2")),
+            ("g,device=c/d,device=a/b,device=a/b=2", Ok("a/b=3, c/d=1")),
+            ("g,device-id=a/b=x=1,device-id=a/b=x=1", Ok("a/b (x=1)")),
+            ("g,device-id=a/b=0,device=a/b=2", Ok("a/b (0 and 2 others)")),
+            ("g", Err("write it like")),
+            ("g,", Err("no device")),
+            ("g/h,device=a/b", Err("grant name")),
+            ("g,a/b=1", Err("none of")),
+            (
+                "g,volume = data : /a//b/ : ro ,volume=ns/logs:/c:rw,fs-group=5000",
+                Ok("data:/a/b:ro, ns/logs:/c, fs-group 5000"),
+            ),
+            ("g,volume=default/data:/a,volume=data:/a/.", Ok("data:/a")),
+            ("g,volume=data:/a,volume=logs:/a", Err("two volumes")),
+            ("g,volume=data", Err("CLAIM:PATH")),
+            ("g,volume=data:/a:z", Err("CLAIM:PATH")),
+            ("g,volume=data:a", Err("absolute")),
+            ("g,volume=data:/", Err("absolute")),
+            ("g,volume=data:/a/../b", Err("absolute")),
+            ("g,volume=/srv:/a", Err("hostPath")),
+            ("g,volume=Data:/a", Err("lower-case")),
+            ("g,device=a/b,fs-group=5", Err("needs a volume")),
+            ("g,device=b=1", Err("resource name")),
+            ("g,device=a/b=0", Err("whole number")),
+            ("g,device=a/b=-1", Err("whole number")),
+            ("g,device=a/b=1.5", Err("whole number")),
+            ("g,device=a/b=100001", Err("whole number")),
+            ("g,device=a/b=100000,device=c/d", Err("up to")),
+            ("g,device-id=a/b=", Err("RESOURCE=ID")),
+        ];
+        for (text, want) in cases {
+            match (parse_standing(text), want) {
+                (Ok((name, wants)), Ok(want)) => assert_eq!((&*name, &*wants.to_string()), ("g", want)),
+                (Err(error), Err(want)) => assert!(error.contains(want), "{text}: {error}"),
+                (got, _) => panic!("{text}: {got:?}"),
+            }
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! The kinds of object, and how one object is named.
+
+use std::fmt;
+use std::str::FromStr;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::{Deserialize, Serialize};
+
+use super::text;
+use crate::text::clipped;
+
+pub const DEFAULT_NAMESPACE: &str = "default";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Kind {
+    #[serde(rename = "StorageClass")]
+    Class,
+    #[serde(rename = "CSIDriver")]
+    Driver,
+    Secret,
+    #[serde(rename = "PersistentVolume")]
+    Volume,
+    #[serde(rename = "PersistentVolumeClaim")]
+    Claim,
+}
+
+impl Kind {
+    pub const ALL: [Self; 5] = [Self::Class, Self::Driver, Self::Secret, Self::Volume, Self::Claim];
+
+    /// As in a manifest.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Class => "StorageClass",
+            Self::Driver => "CSIDriver",
+            Self::Secret => "Secret",
+            Self::Volume => "PersistentVolume",
+            Self::Claim => "PersistentVolumeClaim",
+        }
+    }
+
+    /// As on the command line.
+    pub fn short(self) -> &'static str {
+        match self {
+            Self::Class => "sc",
+            Self::Driver => "csidriver",
+            Self::Secret => "secret",
+            Self::Volume => "pv",
+            Self::Claim => "pvc",
+        }
+    }
+
+    pub fn from_short(short: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| kind.short() == short)
+    }
+
+    pub fn api_version(self) -> &'static str {
+        if matches!(self, Self::Class | Self::Driver) { "storage.k8s.io/v1" } else { "v1" }
+    }
+
+    pub fn is_namespaced(self) -> bool {
+        matches!(self, Self::Secret | Self::Claim)
+    }
+}
+
+/// Shown as `pvc NAME`, or `pvc NAMESPACE/NAME` outside the default namespace.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Key {
+    pub kind: Kind,
+    /// Empty for the kinds that have none.
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Key {
+    pub fn new(kind: Kind, namespace: &str, name: &str) -> Self {
+        let namespace = match namespace {
+            _ if !kind.is_namespaced() => "",
+            "" => DEFAULT_NAMESPACE,
+            _ => namespace,
+        };
+        Self { kind, namespace: namespace.to_owned(), name: name.to_owned() }
+    }
+
+    pub fn of(kind: Kind, metadata: &ObjectMeta) -> Self {
+        Self::new(kind, text(&metadata.namespace), text(&metadata.name))
+    }
+
+    /// Reads a [`Self::label`].
+    pub fn parse(kind: Kind, label: &str) -> Result<Self, String> {
+        let (namespace, name) = label.split_once('/').filter(|_| kind.is_namespaced()).unwrap_or(("", label));
+        let key = Self::new(kind, namespace, name);
+        key.check().map(|()| key)
+    }
+
+    pub fn label(&self) -> String {
+        match self.namespace.as_str() {
+            "" | DEFAULT_NAMESPACE => self.name.clone(),
+            namespace => format!("{namespace}/{}", self.name),
+        }
+    }
+
+    /// Names become parts of paths, here and in drivers.
+    pub fn check(&self) -> Result<(), String> {
+        let (name, namespace) = (&self.name, &self.namespace);
+        if self.kind == Kind::Driver {
+            return crate::text::check_driver_name(&clipped(name));
+        }
+        if name.len() > 253 || !name.split('.').all(is_dns_label) {
+            Err(format!(
+                "the name {:?} is not valid; use up to 253 lower-case letters and digits, with '-' or '.' between them",
+                clipped(name)
+            ))
+        } else if self.kind.is_namespaced() && (namespace.len() > 63 || !is_dns_label(namespace)) {
+            Err(format!(
+                "the namespace {:?} is not valid; use up to 63 lower-case letters and digits, with '-' between them",
+                clipped(namespace)
+            ))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn missing(&self) -> String {
+        format!("there is no {self}; `nodeplug get {}` lists those there are", self.kind.short())
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind.short(), self.label())
+    }
+}
+
+impl FromStr for Kind {
+    type Err = ();
+
+    fn from_str(name: &str) -> Result<Self, ()> {
+        Self::ALL.into_iter().find(|kind| kind.name() == name).ok_or(())
+    }
+}
+
+fn is_dns_label(text: &str) -> bool {
+    let alphanumeric = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    text.starts_with(alphanumeric)
+        && text.ends_with(alphanumeric)
+        && text.chars().all(|c| alphanumeric(c) || c == '-')
+}

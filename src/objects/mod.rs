@@ -1,0 +1,173 @@
+//! Kubernetes' storage objects: how they are named, read from manifests and checked. Nothing here has state.
+
+mod access;
+mod claim;
+mod class;
+mod decode;
+mod key;
+pub mod manifest;
+mod selector;
+mod size;
+mod update;
+mod validate;
+mod volume;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::storage::v1::CSIDriver;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use k8s_openapi::jiff;
+use rustix::rand::{GetRandomFlags, getrandom};
+use serde::{Deserialize, Serialize};
+
+use crate::timestamp::Timestamp;
+
+pub use access::{AccessMode, Modes};
+pub use claim::{Claim, Growth};
+pub use class::{Class, Naming, SecretUse};
+pub use decode::{Manifest, decode};
+pub use key::{Key, Kind};
+pub use selector::{Labels, Node};
+pub use size::Size;
+pub use update::{Actor, merge};
+pub use volume::{Volume, VolumePhase};
+
+/// The annotations that nodeplug reads or writes.
+pub mod annotation {
+    pub const BIND_COMPLETED: &str = "pv.kubernetes.io/bind-completed";
+    pub const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
+    pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+    pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+    pub const DELETION_SECRET_NAME: &str = "volume.kubernetes.io/provisioner-deletion-secret-name";
+    pub const DELETION_SECRET_NAMESPACE: &str = "volume.kubernetes.io/provisioner-deletion-secret-namespace";
+    pub const OLD_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
+    /// A user ID.
+    pub const OWNER: &str = "nodeplug.local/owner";
+    // The rest are only added to what clients are shown.
+    pub const SECRET_KEYS: &str = "nodeplug.local/hidden-keys";
+    pub const USED_BY: &str = "nodeplug.local/used-by";
+    pub const USED_BYTES: &str = "nodeplug.local/used-bytes";
+    pub const TOTAL_BYTES: &str = "nodeplug.local/total-bytes";
+}
+
+/// Cheap to clone. Its JSON is Kubernetes', which is also what the store holds.
+#[derive(Clone, PartialEq, Serialize)]
+#[serde(untagged)]
+pub enum Object {
+    Class(Arc<Class>),
+    Driver(Arc<CSIDriver>),
+    Secret(Arc<Secret>),
+    Volume(Arc<Volume>),
+    Claim(Arc<Claim>),
+}
+
+impl Object {
+    pub fn read<'de, D: serde::Deserializer<'de>>(kind: Kind, input: D) -> Result<Self, D::Error> {
+        Ok(match kind {
+            Kind::Class => Self::Class(Deserialize::deserialize(input)?),
+            Kind::Driver => Self::Driver(Deserialize::deserialize(input)?),
+            Kind::Secret => Self::Secret(Deserialize::deserialize(input)?),
+            Kind::Volume => Self::Volume(Deserialize::deserialize(input)?),
+            Kind::Claim => Self::Claim(Deserialize::deserialize(input)?),
+        })
+    }
+
+    pub fn from_record(record: &str) -> serde_json::Result<Self> {
+        #[derive(Deserialize)]
+        struct Head {
+            kind: Kind,
+        }
+        let Head { kind } = serde_json::from_str(record)?;
+        Self::read(kind, &mut serde_json::Deserializer::from_str(record))
+    }
+
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Class(_) => Kind::Class,
+            Self::Driver(_) => Kind::Driver,
+            Self::Secret(_) => Kind::Secret,
+            Self::Volume(_) => Kind::Volume,
+            Self::Claim(_) => Kind::Claim,
+        }
+    }
+
+    pub fn key(&self) -> Key {
+        Key::of(self.kind(), self.metadata())
+    }
+
+    pub fn metadata(&self) -> &ObjectMeta {
+        match self {
+            Self::Class(class) => &class.0.metadata,
+            Self::Driver(driver) => &driver.metadata,
+            Self::Secret(secret) => &secret.metadata,
+            Self::Volume(volume) => &volume.0.metadata,
+            Self::Claim(claim) => &claim.0.metadata,
+        }
+    }
+
+    pub fn metadata_mut(&mut self) -> &mut ObjectMeta {
+        match self {
+            Self::Class(class) => &mut Arc::make_mut(class).0.metadata,
+            Self::Driver(driver) => &mut Arc::make_mut(driver).metadata,
+            Self::Secret(secret) => &mut Arc::make_mut(secret).metadata,
+            Self::Volume(volume) => &mut Arc::make_mut(volume).0.metadata,
+            Self::Claim(claim) => &mut Arc::make_mut(claim).0.metadata,
+        }
+    }
+
+    /// A secret keeps only the names of its keys.
+    pub fn without_secrets(mut self) -> Self {
+        if let Self::Secret(secret) = &mut self {
+            let secret = Arc::make_mut(secret);
+            let keys: Vec<_> = secret.data.take().unwrap_or_default().into_keys().collect();
+            secret.metadata.annotate(annotation::SECRET_KEYS, keys.join(","));
+        }
+        self
+    }
+}
+
+impl From<Claim> for Object {
+    fn from(claim: Claim) -> Self {
+        Self::Claim(Arc::new(claim))
+    }
+}
+
+impl From<Volume> for Object {
+    fn from(volume: Volume) -> Self {
+        Self::Volume(Arc::new(volume))
+    }
+}
+
+pub trait Annotated {
+    fn annotation(&self, name: &str) -> Option<&str>;
+    fn annotate(&mut self, name: &str, value: impl ToString);
+}
+
+impl Annotated for ObjectMeta {
+    fn annotation(&self, name: &str) -> Option<&str> {
+        self.annotations.as_ref()?.get(name).map(String::as_str)
+    }
+
+    fn annotate(&mut self, name: &str, value: impl ToString) {
+        self.annotations.get_or_insert_with(BTreeMap::new).insert(name.to_owned(), value.to_string());
+    }
+}
+
+/// Kubernetes makes no difference between a string that is unset and one that is empty.
+pub fn text(field: &Option<String>) -> &str {
+    field.as_deref().unwrap_or_default()
+}
+
+/// Volumes on a shared server are named after it, so it must differ from every other machine's too.
+pub fn new_uid() -> String {
+    let mut bytes = [0; 16];
+    getrandom(&mut bytes, GetRandomFlags::empty()).expect("the kernel gives 16 random bytes");
+    uuid::Builder::from_random_bytes(bytes).into_uuid().to_string()
+}
+
+/// In whole seconds, which is all that the JSON keeps.
+pub fn now() -> Time {
+    Time(jiff::Timestamp::from_second(Timestamp::now().unix_seconds().cast_signed()).unwrap_or_default())
+}

@@ -1,0 +1,208 @@
+//! What a manifest makes of the object that is there, or of none.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::PersistentVolumeClaimStatus;
+use serde_json::Value;
+
+use super::annotation::{
+    BIND_COMPLETED, BOUND_BY_CONTROLLER, DELETION_SECRET_NAME, DELETION_SECRET_NAMESPACE, OLD_CLASS, OWNER,
+    PROVISIONED_BY, SELECTED_NODE,
+};
+use super::{Annotated, Claim, Kind, Manifest, Object, Size, Volume, VolumePhase, new_uid, now};
+
+/// An object keeps these when its manifest leaves them out.
+const KEPT_ANNOTATIONS: [&str; 8] = [
+    BIND_COMPLETED,
+    BOUND_BY_CONTROLLER,
+    PROVISIONED_BY,
+    SELECTED_NODE,
+    DELETION_SECRET_NAME,
+    DELETION_SECRET_NAMESPACE,
+    OLD_CLASS,
+    OWNER,
+];
+
+/// Who applies, deletes or mounts.
+#[derive(Clone, Copy, Debug)]
+pub struct Actor {
+    pub uid: u32,
+    /// Root or the daemon's user.
+    pub is_admin: bool,
+}
+
+impl Actor {
+    pub fn new(uid: u32) -> Self {
+        Self { uid, is_admin: uid == 0 || uid == rustix::process::geteuid().as_raw() }
+    }
+
+    pub fn check(self, object: &Object) -> Result<(), String> {
+        match object {
+            _ if self.is_admin => Ok(()),
+            Object::Claim(claim) => match claim.owner() {
+                Some(owner) if owner != self.uid => Err(format!(
+                    "the {} belongs to user {owner}; only they, root and the daemon's user may use, change or delete it",
+                    claim.key()
+                )),
+                _ => Ok(()),
+            },
+            _ => Err(format!(
+                "only root and the daemon's user may define or delete a {}; run this with sudo",
+                object.kind().name()
+            )),
+        }
+    }
+}
+
+/// Returns the object to store. Each error begins with its field, if it has one.
+pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<Object, String> {
+    let mut new = manifest.object.clone();
+    let Some(old) = old else { return Ok(create(new, actor)) };
+
+    let (was, is) = (old.metadata(), new.metadata_mut());
+    if was.deletion_timestamp.is_some() {
+        return Err("it is being deleted; apply it again once it is gone".to_owned());
+    }
+    // It came from `get`, so what it lacks was taken out on purpose.
+    let is_edited_copy = is.uid == was.uid;
+    (is.uid, is.creation_timestamp) = (was.uid.clone(), was.creation_timestamp.clone());
+    is.finalizers.clone_from(&was.finalizers);
+    for name in KEPT_ANNOTATIONS {
+        if let (Some(value), None) = (was.annotation(name), is.annotation(name)) {
+            is.annotate(name, value);
+        }
+    }
+    match (old, &mut new) {
+        (Object::Claim(old), Object::Claim(new)) => update_claim(old, Arc::make_mut(new))?,
+        (Object::Volume(old), Object::Volume(new)) => {
+            update_volume(old, Arc::make_mut(new), manifest.clears_claim || is_edited_copy)?;
+        }
+        _ => {}
+    }
+    check_fixed_fields(old, &new)?;
+    Ok(new)
+}
+
+fn create(mut object: Object, actor: Actor) -> Object {
+    // A bound claim from a cluster or a backup needs its UID, which its volume refers to. Any other claim
+    // would be provisioned under that UID, and so be given the original's storage.
+    let keeps_uid =
+        actor.is_admin && matches!(&object, Object::Claim(claim) if claim.volume_name().is_some());
+    let metadata = object.metadata_mut();
+    metadata.uid = metadata.uid.take().filter(|uid| keeps_uid && !uid.is_empty()).or_else(|| Some(new_uid()));
+    metadata.creation_timestamp = Some(now());
+    match &mut object {
+        Object::Claim(claim) => {
+            let claim = Arc::make_mut(claim);
+            claim.0.metadata.annotate(OWNER, claim.owner().unwrap_or(actor.uid));
+            claim.0.status =
+                Some(PersistentVolumeClaimStatus { phase: Some("Pending".into()), ..Default::default() });
+        }
+        Object::Volume(volume) => set_unbound_phase(Arc::make_mut(volume)),
+        _ => {}
+    }
+    object
+}
+
+fn set_unbound_phase(volume: &mut Volume) {
+    match volume.claim().filter(|_| !volume.claim_uid().is_empty()) {
+        Some(claim) => {
+            let message = format!(
+                "it belongs to a {claim} with the UID {}; apply that claim, or remove the UID from spec.claimRef",
+                volume.claim_uid()
+            );
+            volume.set_phase(VolumePhase::Released, Some("ClaimMissing"), Some(message));
+        }
+        None => volume.set_phase(VolumePhase::Available, None, None),
+    }
+}
+
+fn update_claim(old: &Claim, new: &mut Claim) -> Result<(), String> {
+    new.0.status.clone_from(&old.0.status);
+    let spec = new.spec_mut();
+    spec.storage_class_name =
+        spec.storage_class_name.take().or_else(|| old.spec().storage_class_name.clone());
+    spec.volume_name =
+        spec.volume_name.take().filter(|name| !name.is_empty()).or_else(|| old.spec().volume_name.clone());
+
+    let is_open = !old.is_bound() && !old.is_provisioning();
+    if new.class() != old.class() && !(is_open && old.class().is_none()) {
+        return Err(fixed("spec.storageClassName"));
+    }
+    if new.volume_name() != old.volume_name() && !(is_open && old.volume_name().is_none()) {
+        return Err(fixed("spec.volumeName"));
+    }
+    let (was, is, capacity) = (old.request(), new.request(), Size::of(old.capacity()));
+    if was != is && !old.is_bound() {
+        return Err(fixed("spec.resources.requests.storage")
+            .replace("cannot be changed", "is fixed until the claim is bound"));
+    }
+    // A growth that the driver refuses can be taken back.
+    if is < was && is < capacity {
+        return Err(format!(
+            "spec.resources.requests.storage: a volume cannot shrink; ask for {} or more",
+            was.min(capacity)
+        ));
+    }
+    Ok(())
+}
+
+fn update_volume(old: &Volume, new: &mut Volume, may_clear_claim: bool) -> Result<(), String> {
+    new.0.status.clone_from(&old.0.status);
+    if new.claim().is_none() && !may_clear_claim {
+        new.spec_mut().claim_ref.clone_from(&old.spec().claim_ref);
+    }
+    let is_held = matches!(old.phase(), VolumePhase::Bound | VolumePhase::Pending);
+    match old.claim().filter(|_| is_held) {
+        Some(claim)
+            if new.claim().as_ref() != Some(&claim) || !["", old.claim_uid()].contains(&new.claim_uid()) =>
+        {
+            return Err(format!("spec.claimRef: the volume is in use by the {claim}; delete that first"));
+        }
+        Some(_) if new.capacity() != old.capacity() => {
+            return Err(format!(
+                "spec.capacity.storage: the volume is in use and has {}; write that, and grow it through its claim",
+                old.capacity()
+            ));
+        }
+        Some(_) => new.spec_mut().claim_ref.clone_from(&old.spec().claim_ref),
+        None if (new.claim(), new.claim_uid()) != (old.claim(), old.claim_uid()) => set_unbound_phase(new),
+        None => {}
+    }
+    Ok(())
+}
+
+/// The fields that Kubernetes fixes, less those that have their own rules above.
+fn check_fixed_fields(old: &Object, new: &Object) -> Result<(), String> {
+    let fields: &[&str] = match old {
+        Object::Class(_) => &["provisioner", "parameters", "reclaimPolicy", "volumeBindingMode"],
+        Object::Driver(_) => &["spec.attachRequired", "spec.volumeLifecycleModes"],
+        Object::Secret(secret) if secret.immutable == Some(true) => &["type", "immutable", "data"],
+        Object::Secret(_) => &["type"],
+        Object::Volume(volume) if volume.spec().node_affinity.is_some() => {
+            &["spec.csi", "spec.local", "spec.hostPath", "spec.volumeMode", "spec.nodeAffinity"]
+        }
+        Object::Volume(_) => &["spec.csi", "spec.local", "spec.hostPath", "spec.volumeMode"],
+        Object::Claim(_) => &[
+            "spec.accessModes",
+            "spec.selector",
+            "spec.volumeMode",
+            "spec.resources.limits",
+            "spec.volumeAttributesClassName",
+        ],
+    };
+    let [was, is] = [old, new].map(|object| serde_json::to_value(object).unwrap_or_default());
+    let value =
+        |object: &Value, field: &str| field.split('.').fold(object, |value, name| &value[name]).clone();
+    match fields.iter().find(|field| value(&was, field) != value(&is, field)) {
+        Some(field) if old.kind() == Kind::Class => {
+            Err(fixed(field) + " (`delete --force` leaves its claims as they are)")
+        }
+        Some(field) => Err(fixed(field)),
+        None => Ok(()),
+    }
+}
+
+fn fixed(field: &str) -> String {
+    format!("{field}: it cannot be changed; leave it as it was, or delete the object and apply it again")
+}

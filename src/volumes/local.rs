@@ -1,0 +1,112 @@
+//! `local` and `hostPath` volumes. The container runtime mounts their own path, so there is nothing to undo.
+
+use std::fs::{self, File, FileType};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
+
+use super::group::give_to_group;
+use super::{Consumer, Mounted};
+use crate::csi::Failure;
+use crate::layout::create_open_dir;
+use crate::objects::{Volume, text};
+use crate::threads::Cancel;
+
+#[derive(Clone, Debug)]
+pub struct LocalSource {
+    pub volume: String,
+    path: String,
+    /// One of `hostPath`'s types.
+    kind: String,
+    is_host_path: bool,
+    is_block: bool,
+    read_only: bool,
+    options: Vec<String>,
+}
+
+impl LocalSource {
+    pub fn new(volume: &Volume, read_only: bool) -> Self {
+        let (spec, is_block) = (volume.spec(), volume.is_block());
+        let (path, kind) = match (&spec.host_path, &spec.local) {
+            (Some(source), _) => (source.path.clone(), text(&source.type_)),
+            (_, local) => (local.clone().unwrap_or_default().path, "Directory"),
+        };
+        Self {
+            volume: volume.name().to_owned(),
+            path,
+            kind: if is_block { "BlockDevice" } else { kind }.to_owned(),
+            is_host_path: spec.host_path.is_some(),
+            is_block,
+            read_only,
+            options: spec.mount_options.clone().unwrap_or_default(),
+        }
+    }
+
+    pub fn offer(&self, consumer: &Consumer, read_only: bool, cancel: &Cancel) -> Result<Mounted, Failure> {
+        let (path, read_only) = (Path::new(&self.path), read_only || self.read_only);
+        let found = self.find().map_err(|cause| {
+            // A disk may be late.
+            let failure =
+                if cause.kind() == ErrorKind::NotFound { Failure::postponed } else { Failure::lasting };
+            failure(format!("{}: {cause}; check the path in the pv {}", self.path, self.volume))
+        })?;
+        let (is_right, wanted) = match self.kind.trim_end_matches("OrCreate") {
+            "Directory" => (found.is_dir(), "a directory"),
+            "File" => (found.is_file(), "a file"),
+            "Socket" => (found.is_socket(), "a socket"),
+            "CharDevice" => (found.is_char_device(), "a character device"),
+            "BlockDevice" => (found.is_block_device(), "a block device"),
+            _ => (true, ""),
+        };
+        if !is_right {
+            let advice = match found.is_block_device() {
+                true => {
+                    "nodeplug formats no disk, so mount it and give that directory, or use volumeMode: Block"
+                }
+                false => "check the path",
+            };
+            return Err(Failure::lasting(format!(
+                "{} of the pv {} is not {wanted}; {advice}",
+                self.path, self.volume
+            )));
+        }
+
+        let group = consumer.group.filter(|_| !read_only && !self.is_block);
+        if let Some(group) = group.filter(|_| !self.is_host_path) {
+            give_to_group(path, group, cancel)?;
+        }
+        Ok(Mounted {
+            volume: self.volume.clone(),
+            host_path: if self.is_block { real_device(path)? } else { self.path.clone() },
+            is_device: self.is_block,
+            read_only,
+            options: self.options.clone(),
+            mount_point: None,
+            warning: group
+                .filter(|_| self.is_host_path)
+                .map(|_| "a hostPath volume keeps its group".to_owned()),
+        })
+    }
+
+    fn find(&self) -> io::Result<FileType> {
+        match (fs::metadata(&self.path), self.kind.as_str()) {
+            (Err(cause), "" | "DirectoryOrCreate") if cause.kind() == ErrorKind::NotFound => {
+                create_open_dir(self.path.as_ref())?;
+            }
+            (Err(cause), "FileOrCreate") if cause.kind() == ErrorKind::NotFound => {
+                drop(File::create_new(&self.path)?)
+            }
+            (found, _) => return Ok(found?.file_type()),
+        }
+        Ok(fs::metadata(&self.path)?.file_type())
+    }
+}
+
+/// CDI takes no link for a device.
+pub fn real_device(path: &Path) -> Result<String, Failure> {
+    let is_device =
+        |real: &std::path::PathBuf| fs::metadata(real).is_ok_and(|it| it.file_type().is_block_device());
+    let real =
+        path.canonicalize().ok().filter(is_device).and_then(|real| real.into_os_string().into_string().ok());
+    real.ok_or_else(|| Failure::lasting(format!("there is no block device at {}", path.display())))
+}

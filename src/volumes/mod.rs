@@ -1,0 +1,194 @@
+//! Everything that is done to a volume: create, attach, stage, publish, expand, measure, and their reverses.
+//!
+//! Invariant: a volume has at most one task running, so its driver never has two of our calls about it.
+
+mod group;
+mod local;
+mod mount;
+mod mount_table;
+mod owner;
+mod paths;
+mod record;
+mod session;
+mod source;
+mod storage;
+mod unmount;
+
+use std::collections::HashMap;
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender, at, bounded, never, select, unbounded};
+use serde::{Deserialize, Serialize};
+
+use crate::csi::{Driver, Failure, SecretValues};
+use crate::objects::Key;
+use crate::store::Store;
+use crate::threads::{Cancel, NoAnswer, Probe, ask, spawn_owner, tell};
+use owner::{Message, Owner, Task};
+
+pub use mount_table::MountTable;
+pub use record::Record;
+pub use session::Session;
+pub use source::{Access, CsiSource, Source, VolumeId};
+pub use storage::{Expanded, Order, Usage};
+
+/// How long a client waits for drivers to measure their volumes.
+const USAGE_PATIENCE: Duration = Duration::from_millis(500);
+
+/// Looks a secret up. Each attempt does, so that a corrected secret takes effect.
+pub type Secrets = Arc<dyn Fn(&Key) -> Result<SecretValues, String> + Send + Sync>;
+
+pub struct Settings {
+    pub root: PathBuf,
+    pub node_name: String,
+    pub boot: String,
+    /// For each driver.
+    pub max_threads: u32,
+}
+
+/// A grant, as drivers see a pod. It is stored with the grant.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Consumer {
+    pub uid: String,
+    pub name: String,
+    pub user: u32,
+    /// The group that is to own the files.
+    pub group: Option<u32>,
+}
+
+pub struct MountRequest {
+    pub source: Source,
+    pub read_only: bool,
+    /// The size that its file system has yet to be grown to.
+    pub grow_to: Option<i64>,
+}
+
+/// A volume that is ready for use. It is stored with its grant.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Mounted {
+    pub volume: String,
+    pub host_path: String,
+    pub is_device: bool,
+    pub read_only: bool,
+    /// For the container runtime's mount.
+    pub options: Vec<String>,
+    /// As the kernel lists it. Unset unless a driver has mounted a file system.
+    pub mount_point: Option<PathBuf>,
+    pub warning: Option<String>,
+}
+
+/// The way to the volumes' owner thread.
+#[derive(Clone)]
+pub struct Volumes(Sender<Message>);
+
+impl Volumes {
+    pub fn start(settings: Settings, store: Store, records: Vec<Record>) -> io::Result<Self> {
+        let (inbox, messages) = unbounded();
+        let owner = Owner::new(settings, store, records, inbox.clone());
+        spawn_owner("volumes", move || owner.run(&messages))?;
+        Ok(Self(inbox))
+    }
+
+    pub fn probe(&self) -> Probe {
+        Probe::new("volumes", &self.0, Message::Ping)
+    }
+
+    pub fn note_driver(&self, name: &str, driver: Option<Arc<Driver>>) {
+        tell(&self.0, Message::Driver(name.to_owned(), driver));
+    }
+
+    /// Queues `work` without blocking. `report` must not block.
+    pub fn run<T: 'static>(
+        &self,
+        volume: VolumeId,
+        work: impl FnOnce(&mut Session) -> Result<T, Failure> + Send + 'static,
+        report: impl FnOnce(Result<T, Failure>) + Send + 'static,
+    ) {
+        tell(&self.0, Message::Run(volume, Task::new(None, Cancel::never(), work, report)));
+    }
+
+    /// After a failure, as after a success, [`Self::unmount`] undoes whatever was done.
+    pub fn mount(
+        &self,
+        consumer: &Consumer,
+        request: MountRequest,
+        secrets: &Secrets,
+        cancel: &Cancel,
+    ) -> Result<Mounted, Failure> {
+        let (_wanted, waiting) = Cancel::pair();
+        let (volume, uid, consumer, secrets) =
+            (request.source.id(), consumer.uid.clone(), consumer.clone(), secrets.clone());
+        let answer = self.submit(volume, Some(uid), waiting, move |session| match &request.source {
+            Source::Csi(source) => {
+                session.mount(source, &consumer, request.read_only, request.grow_to, &secrets)
+            }
+            Source::Local(source) => source.offer(&consumer, request.read_only, &session.cancel),
+        });
+        await_answer(&answer, cancel, None)
+    }
+
+    /// Undoes all of a consumer's mounts. With `abandon`, it forgets those that the driver cannot undo, if
+    /// nothing is mounted at their paths.
+    pub fn unmount(
+        &self,
+        consumer: &Consumer,
+        abandon: bool,
+        secrets: &Secrets,
+        cancel: &Cancel,
+        deadline: Option<Instant>,
+    ) -> Result<(), Failure> {
+        let (_wanted, waiting) = Cancel::pair();
+        let volumes = ask("volumes", &self.0, |reply| Message::UsedBy(consumer.uid.clone(), reply));
+        let begin = |volume| {
+            let (uid, secrets) = (consumer.uid.clone(), secrets.clone());
+            self.submit(volume, None, waiting.clone(), move |session| {
+                session.unmount(&uid, abandon, &secrets)
+            })
+        };
+        let answers: Vec<_> = volumes.map_err(Failure::postponed)?.into_iter().map(begin).collect();
+        let results: Vec<_> = answers.iter().map(|answer| await_answer(answer, cancel, deadline)).collect();
+        results.into_iter().collect()
+    }
+
+    /// By the name of the PersistentVolume. Figures older than `max_age` are asked for anew, and kept if
+    /// the driver is slow.
+    pub fn usage(&self, max_age: Duration) -> Result<HashMap<String, Usage>, NoAnswer> {
+        let (measuring, measured) = bounded(0);
+        tell(&self.0, Message::Measure(max_age, measuring));
+        let _ = measured.recv_timeout(USAGE_PATIENCE);
+        ask("volumes", &self.0, Message::Usage)
+    }
+
+    fn submit<T: Send + 'static>(
+        &self,
+        volume: VolumeId,
+        mounts_for: Option<String>,
+        cancel: Cancel,
+        work: impl FnOnce(&mut Session) -> Result<T, Failure> + Send + 'static,
+    ) -> Receiver<Result<T, Failure>> {
+        let (reply, answer) = bounded(1);
+        tell(
+            &self.0,
+            Message::Run(volume, Task::new(mounts_for, cancel, work, move |result| tell(&reply, result))),
+        );
+        answer
+    }
+}
+
+/// Giving up ends only the wait. A call that has begun runs to its end, ahead of the volume's next task.
+pub fn await_answer<T>(
+    answer: &Receiver<Result<T, Failure>>,
+    cancel: &Cancel,
+    deadline: Option<Instant>,
+) -> Result<T, Failure> {
+    let answer = select! {
+        recv(answer) -> answer => answer.ok(),
+        recv(cancel.signal()) -> _ => None,
+        recv(deadline.map_or_else(never, at)) -> _ => None,
+    };
+    answer.unwrap_or_else(|| Err(Failure::unknown("its driver has not answered yet")))
+}

@@ -1,0 +1,250 @@
+//! Attaches, stages and publishes a CSI volume, as far as that has not been done.
+
+use std::path::Path;
+
+use super::group::give_to_group;
+use super::local::real_device;
+use super::mount_table::{MountTable, real_place};
+use super::paths::Paths;
+use super::record::{Record, Step};
+use super::session::look_up;
+use super::{Consumer, CsiSource, Mounted, Secrets, Session};
+use crate::csi::{Can, Failure, Outcome, Server};
+use crate::rpc::Code;
+use crate::rpc::protos::csi::{
+    CONTROLLER_PUBLISH_VOLUME, ControllerPublishVolumeRequest, NODE_PUBLISH_VOLUME, NODE_STAGE_VOLUME,
+    NodePublishVolumeRequest, NodeStageVolumeRequest,
+};
+
+/// The namespace of the pod that a grant stands for, as in the PodResources API.
+const NAMESPACE: &str = "nodeplug";
+
+struct Mounting<'a> {
+    session: &'a Session,
+    node: &'a Server,
+    source: &'a CsiSource,
+    consumer: &'a Consumer,
+    secrets: &'a Secrets,
+    paths: Paths,
+    record: Record,
+}
+
+impl Session {
+    pub(super) fn mount(
+        &mut self,
+        source: &CsiSource,
+        consumer: &Consumer,
+        read_only: bool,
+        grow_to: Option<i64>,
+        secrets: &Secrets,
+    ) -> Result<Mounted, Failure> {
+        let (node, record) = (self.driver()?.node()?, self.record_for(source)?);
+        let (paths, read_only) = (self.paths(source), read_only || source.read_only);
+        let mut mounting = Mounting { session: self, node, source, consumer, secrets, paths, record };
+        mounting.record.targets.entry(consumer.uid.clone()).or_default().read_only = read_only;
+        mounting.doubt_lost_mounts()?;
+        let published =
+            mounting.attach().and_then(|()| mounting.stage()).and_then(|()| mounting.publish(read_only));
+        published.and(self.save(&mounting.record))?;
+
+        let mounted = mounting.finish(read_only)?;
+        self.record = Some(mounting.record);
+        // The volume is usable as it is. The binder tries again, and reports a failure.
+        let _ = grow_to.map(|bytes| self.expand_on_node(source, bytes, secrets));
+        Ok(mounted)
+    }
+
+    fn record_for(&self, source: &CsiSource) -> Result<Record, Failure> {
+        let settings = &self.workshop.settings;
+        match &self.record {
+            _ if settings.root.to_str().is_none() => {
+                Err(Failure::lasting("--root-dir is not UTF-8, as CSI needs; choose another path"))
+            }
+            Some(record) if record.source.volume != source.volume => Err(Failure::postponed(format!(
+                "its storage is in use through the pv {}, which has the same volumeHandle; give each its own",
+                record.source.volume
+            ))),
+            Some(record) => {
+                let mut record = Record { source: source.clone(), ..record.clone() };
+                record.enter_boot(&settings.boot);
+                Ok(record)
+            }
+            None if self.is_full => Err(Failure::postponed(format!(
+                "the driver {} has as many volumes on this machine as it allows; release one",
+                source.driver
+            ))),
+            None => Ok(Record::new(source.clone(), settings.boot.clone())),
+        }
+    }
+}
+
+impl Mounting<'_> {
+    /// Publishing from a staging path that has lost its mount would put the data on the machine's own disk.
+    fn doubt_lost_mounts(&mut self) -> Result<(), Failure> {
+        if self.record.staged != Step::Done && *self.record.published(&self.consumer.uid) != Step::Done {
+            return Ok(());
+        }
+        let table = MountTable::read()?;
+        if self.record.staging_is_mount && !table.has_at_or_below(&real_place(&self.paths.staging)) {
+            self.record.staged.doubt();
+        }
+        if !table.has(&real_place(&self.paths.target(&self.consumer.uid))) {
+            self.record.published(&self.consumer.uid).doubt();
+        }
+        Ok(())
+    }
+
+    fn attach(&mut self) -> Result<(), Failure> {
+        let (driver, source) = (self.session.driver()?, self.source);
+        let controller = match source.attach_required {
+            _ if self.record.attached == Step::Done => None,
+            Some(false) => None,
+            Some(true) => Some(driver.controller().map_err(|failure| match failure.may_pass() {
+                true => failure,
+                false => Failure::lasting(format!(
+                    "{failure}. If it attaches nothing, say attachRequired: false in its CSIDriver"
+                )),
+            })?),
+            None => driver.controller_if_any()?,
+        };
+        let Some(controller) = controller.filter(|controller| controller.can(Can::Attach)) else {
+            return Ok(());
+        };
+        self.record.node_id.clone_from(&driver.info.node_id);
+        let request = ControllerPublishVolumeRequest {
+            volume_id: source.handle.clone(),
+            node_id: driver.info.node_id.clone(),
+            volume_capability: Some(source.access.capability(controller, None)).into(),
+            readonly: source.read_only && controller.can(Can::AttachReadOnly),
+            secrets: look_up(self.secrets, &source.attach_secret)?,
+            volume_context: source.attributes.clone(),
+            ..Default::default()
+        };
+        let call = || controller.call(&CONTROLLER_PUBLISH_VOLUME, &request, &request.secrets);
+        self.record.publish_context = self.take_step(|record| &mut record.attached, call)?.publish_context;
+        Ok(())
+    }
+
+    fn stage(&mut self) -> Result<(), Failure> {
+        let (node, source) = (self.node, self.source);
+        if self.record.staged == Step::Done || !node.can(Can::Stage) {
+            return Ok(());
+        }
+        let request = NodeStageVolumeRequest {
+            volume_id: source.handle.clone(),
+            publish_context: self.record.publish_context.clone(),
+            staging_target_path: self.paths.staging.display().to_string(),
+            volume_capability: Some(source.access.capability(node, self.consumer.group)).into(),
+            secrets: look_up(self.secrets, &source.stage_secret)?,
+            volume_context: source.attributes.clone(),
+            ..Default::default()
+        };
+        let (session, paths) = (self.session, self.session.paths(source));
+        self.take_step(
+            |record| &mut record.staged,
+            || {
+                paths.prepare_staging(&session.workshop.settings.node_name)?;
+                node.call(&NODE_STAGE_VOLUME, &request, &request.secrets)
+            },
+        )?;
+        self.record.staging_is_mount = MountTable::read()?.has_at_or_below(&real_place(&self.paths.staging));
+        Ok(())
+    }
+
+    fn publish(&mut self, readonly: bool) -> Result<(), Failure> {
+        let (node, source, consumer) = (self.node, self.source, self.consumer);
+        if *self.record.published(&consumer.uid) == Step::Done {
+            return Ok(());
+        }
+        let pod = [
+            ("pod.name", &*consumer.name),
+            ("pod.namespace", NAMESPACE),
+            ("pod.uid", &consumer.uid),
+            ("serviceAccount.name", "default"),
+            ("ephemeral", "false"),
+        ];
+        let pod = pod.map(|(key, value)| (format!("csi.storage.k8s.io/{key}"), value.to_owned()));
+        let request = NodePublishVolumeRequest {
+            volume_id: source.handle.clone(),
+            publish_context: self.record.publish_context.clone(),
+            staging_target_path: self.session.staging_path(&self.record),
+            target_path: self.paths.target(&consumer.uid).display().to_string(),
+            volume_capability: Some(source.access.capability(node, consumer.group)).into(),
+            readonly,
+            secrets: look_up(self.secrets, &source.publish_secret)?,
+            volume_context: source
+                .attributes
+                .clone()
+                .into_iter()
+                .chain(pod.into_iter().filter(|_| source.wants_pod_info))
+                .collect(),
+            ..Default::default()
+        };
+        let (session, paths) = (self.session, self.session.paths(source));
+        let call = || {
+            paths.prepare_target(consumer, &session.workshop.settings.node_name)?;
+            node.call(&NODE_PUBLISH_VOLUME, &request, &request.secrets)
+        };
+        self.take_step(|record| record.published(&consumer.uid), call).map(drop)
+    }
+
+    /// Stores the intent, along with the result of the step before.
+    fn take_step<T>(
+        &mut self,
+        step: impl Fn(&mut Record) -> &mut Step,
+        call: impl FnOnce() -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        if self.session.cancel.is_cancelled() {
+            return Err(Failure::postponed("it is no longer wanted"));
+        }
+        let before = std::mem::replace(step(&mut self.record), Step::Unknown);
+        let mut result = self.session.save(&self.record).and_then(|()| call());
+        // kubelet takes this code to mean that the driver is busy, and may have begun.
+        if let Err(failure @ Failure { outcome: Outcome::Failed(Code::RESOURCE_EXHAUSTED), .. }) = &mut result
+        {
+            failure.outcome = Outcome::Unknown;
+        }
+        *step(&mut self.record) = match (result.as_ref().map_err(|failure| failure.outcome), before) {
+            (Ok(_), _) => Step::Done,
+            (Err(Outcome::Postponed), _) => before,
+            (Err(Outcome::Failed(_)), Step::NotDone | Step::Refused) => Step::Refused,
+            (Err(_), _) => Step::Unknown,
+        };
+        result
+    }
+
+    fn finish(&self, read_only: bool) -> Result<Mounted, Failure> {
+        let (target, is_device) = (self.paths.target(&self.consumer.uid), self.source.access.is_block);
+        let mount_point = (!is_device).then(|| real_place(&target));
+        let host_path = match &mount_point {
+            None => real_device(&target).map_err(|_| self.invisible(&target))?,
+            Some(point) if MountTable::read()?.has(point) => target.display().to_string(),
+            Some(_) => return Err(self.invisible(&target)),
+        };
+        let mut warning = None;
+        match self.consumer.group.filter(|_| !read_only && !is_device && !self.node.can(Can::MountForGroup)) {
+            Some(group) if self.source.allows_group_change => {
+                give_to_group(&target, group, &self.session.cancel)?
+            }
+            Some(_) => {
+                let driver = &self.source.driver;
+                warning = Some(format!(
+                    "it keeps its group; to change that, apply a CSIDriver {driver} with fsGroupPolicy: File"
+                ));
+            }
+            None => {}
+        }
+        let volume = self.source.volume.clone();
+        Ok(Mounted { volume, host_path, is_device, read_only, options: Vec::new(), mount_point, warning })
+    }
+
+    fn invisible(&self, target: &Path) -> Failure {
+        Failure::lasting(format!(
+            "the driver {} reported success, but the host sees no mount at {}; if it runs in a container, \
+             give it {} at the same path, with rshared propagation",
+            self.source.driver,
+            target.display(),
+            self.session.workshop.settings.root.display()
+        ))
+    }
+}

@@ -1,0 +1,46 @@
+//! What is mounted, by the kernel's list. Reading it touches no mounted file system, so it cannot hang.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::csi::Failure;
+
+/// The mount points, escaped as the kernel writes them.
+pub struct MountTable(BTreeSet<Vec<u8>>);
+
+impl MountTable {
+    pub fn read() -> Result<Self, Failure> {
+        let table = fs::read("/proc/self/mountinfo").map_err(|cause| {
+            Failure::postponed(format!("cannot read /proc/self/mountinfo: {cause}; mount /proc"))
+        })?;
+        let points =
+            table.split(|byte| *byte == b'\n').filter_map(|line| line.split(|byte| *byte == b' ').nth(4));
+        Ok(Self(points.map(<[u8]>::to_vec).collect()))
+    }
+
+    /// `real` has no link in it.
+    pub fn has(&self, real: &Path) -> bool {
+        self.0.contains(&escaped(real))
+    }
+
+    pub fn has_at_or_below(&self, real: &Path) -> bool {
+        let below = escaped(&real.join(""));
+        self.has(real) || self.0.range(below.clone()..).next().is_some_and(|point| point.starts_with(&below))
+    }
+}
+
+/// Resolves the links above `path`, and never looks at `path` itself.
+pub fn real_place(path: &Path) -> PathBuf {
+    let resolved = path.parent().and_then(|parent| Some(parent.canonicalize().ok()?.join(path.file_name()?)));
+    resolved.unwrap_or_else(|| path.to_owned())
+}
+
+fn escaped(path: &Path) -> Vec<u8> {
+    let escape = |byte: &u8| match byte {
+        b' ' | b'\t' | b'\n' | b'\\' => format!("\\{byte:03o}").into_bytes(),
+        _ => vec![*byte],
+    };
+    path.as_os_str().as_bytes().iter().flat_map(escape).collect()
+}

@@ -1,0 +1,149 @@
+//! kubelet's paths for a CSI volume, and the directories that lead to them. Nothing is removed recursively.
+
+use std::fs::{self, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{XattrFlags, setxattr};
+use serde_json::json;
+use sha2::{Digest, Sha256};
+
+use super::{Consumer, CsiSource};
+use crate::csi::Failure;
+use crate::layout::{Layout, create_dir};
+use crate::objects::Actor;
+
+/// Some drivers read it to find their mounts again.
+const NOTE: &str = "vol_data.json";
+
+pub struct Paths {
+    layout: Layout,
+    volume: String,
+    is_block: bool,
+    note: serde_json::Value,
+    pub staging: PathBuf,
+}
+
+impl Paths {
+    pub fn new(root: &Path, source: &CsiSource) -> Self {
+        let (layout, is_block, volume) = (Layout::new(root), source.access.is_block, source.volume.clone());
+        let staging = if is_block {
+            layout.csi.join("volumeDevices/staging").join(&volume)
+        } else {
+            layout
+                .csi
+                .join(&source.driver)
+                .join(hex::encode(Sha256::digest(&source.handle)))
+                .join("globalmount")
+        };
+        let note = json!({
+            "specVolID": volume,
+            "driverName": source.driver,
+            "volumeHandle": source.handle,
+            "volumeLifecycleMode": "Persistent",
+        });
+        Self { layout, volume, is_block, note, staging }
+    }
+
+    /// The driver creates it.
+    pub fn target(&self, consumer: &str) -> PathBuf {
+        if self.is_block {
+            self.layout.csi.join("volumeDevices/publish").join(&self.volume).join(consumer)
+        } else {
+            self.layout.pods.join(consumer).join("volumes/kubernetes.io~csi").join(&self.volume).join("mount")
+        }
+    }
+
+    pub fn prepare_staging(&self, node: &str) -> Result<(), Failure> {
+        // `create_dir` would look at what is mounted there.
+        let create = || match fs::create_dir(&self.staging) {
+            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => Ok(()),
+            created => {
+                created.and_then(|()| fs::set_permissions(&self.staging, Permissions::from_mode(0o750)))
+            }
+        };
+        self.prepare_parent(&self.staging, node)
+            .and_then(|()| create())
+            .map_err(|it| cannot_create(&self.staging, &it))
+    }
+
+    pub fn prepare_target(&self, consumer: &Consumer, node: &str) -> Result<(), Failure> {
+        let target = self.target(&consumer.uid);
+        self.prepare_parent(&target, node).map_err(|cause| cannot_create(&target, &cause))?;
+        if self.is_block || Actor::new(consumer.user).is_admin {
+            return Ok(());
+        }
+        // The user's own command, or rootless runtime, has to get there. Nobody else may.
+        let mut own = target.ancestors().skip(1).take_while(|dir| *dir != self.layout.pods);
+        let opened = own.try_for_each(|dir| let_user_pass(dir, consumer.user));
+        opened
+            .and_then(|()| {
+                [&self.layout.root, &self.layout.pods].map(|dir| let_all_pass(dir)).into_iter().collect()
+            })
+            .map_err(|cause| {
+                Failure::lasting(format!(
+                    "cannot let user {} reach {}: {cause}; keep --root-dir on a file system with ACLs",
+                    consumer.user,
+                    target.display()
+                ))
+            })
+    }
+
+    fn prepare_parent(&self, path: &Path, node: &str) -> io::Result<()> {
+        path.parent().map_or(Ok(()), create_dir)?;
+        let mut note = self.note.clone();
+        note["nodeName"] = node.into();
+        if self.is_block { Ok(()) } else { fs::write(path.with_file_name(NOTE), note.to_string()) }
+    }
+
+    /// Nothing may be mounted there.
+    pub fn clear_staging(&self) {
+        self.clear(&self.staging, if self.is_block { 0 } else { 1 });
+    }
+
+    /// Nothing may be mounted there.
+    pub fn clear_target(&self, consumer: &str) {
+        self.clear(&self.target(consumer), if self.is_block { 1 } else { 4 });
+    }
+
+    fn clear(&self, path: &Path, parents: usize) {
+        let removed = fs::remove_dir(path).or_else(|cause| match cause.kind() {
+            ErrorKind::NotADirectory => fs::remove_file(path),
+            ErrorKind::NotFound => Ok(()),
+            _ => Err(cause),
+        });
+        if let Err(cause) = removed {
+            return log::warn!(
+                "left {} in place: {cause}; see what is there, and remove it yourself",
+                path.display()
+            );
+        }
+        let _ = fs::remove_file(path.with_file_name(NOTE));
+        // One that still holds another volume's directory stays.
+        let _ = path.ancestors().skip(1).take(parents).try_for_each(fs::remove_dir);
+    }
+}
+
+fn cannot_create(path: &Path, cause: &io::Error) -> Failure {
+    Failure::lasting(format!(
+        "cannot prepare {}: {cause}; check that the daemon may write there",
+        path.display()
+    ))
+}
+
+/// Sets the ACL `u::rwx,u:USER:--x,g::r-x,m::r-x,o::---`. As the directory's owner, the user could put a link
+/// where the driver is about to mount.
+fn let_user_pass(dir: &Path, user: u32) -> io::Result<()> {
+    const VERSION: u32 = 2;
+    let entries: [(u16, u16, u32); 5] =
+        [(0x01, 7, !0), (0x02, 1, user), (0x04, 5, !0), (0x10, 5, !0), (0x20, 0, !0)];
+    let entries = entries
+        .map(|(tag, mode, id)| [&tag.to_le_bytes()[..], &mode.to_le_bytes(), &id.to_le_bytes()].concat());
+    let acl = [&VERSION.to_le_bytes()[..], &entries.concat()].concat();
+    Ok(setxattr(dir, "system.posix_acl_access", &acl, XattrFlags::empty())?)
+}
+
+fn let_all_pass(dir: &Path) -> io::Result<()> {
+    fs::set_permissions(dir, Permissions::from_mode(fs::metadata(dir)?.permissions().mode() | 0o001))
+}

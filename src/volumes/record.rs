@@ -1,0 +1,92 @@
+//! How far a volume is set up on this machine, as the store holds it. Every later release must read these.
+//!
+//! Invariant: a step is stored as `Unknown` before its call or its reverse is made.
+
+use std::collections::BTreeMap;
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::CsiSource;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Step {
+    #[default]
+    NotDone,
+    /// The driver has refused every call, so it should have done nothing. The reverse is still tried once.
+    Refused,
+    Unknown,
+    Done,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Target {
+    pub published: Step,
+    pub read_only: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    pub source: CsiSource,
+    /// The boot in which the steps that are `Done` were done.
+    pub boot: String,
+    pub attached: Step,
+    /// The node that it is attached to, which a driver may come to call something else.
+    pub node_id: String,
+    pub publish_context: HashMap<String, String>,
+    pub staged: Step,
+    /// Some drivers mount nothing there.
+    pub staging_is_mount: bool,
+    /// By consumer. One stays here until all that was done for it alone is undone.
+    pub targets: BTreeMap<String, Target>,
+    /// What NodeExpandVolume last grew it to.
+    pub expanded_bytes: i64,
+}
+
+impl Record {
+    pub fn new(source: CsiSource, boot: String) -> Self {
+        let (attached, node_id, publish_context, staged, staging_is_mount, targets, expanded_bytes) =
+            Default::default();
+        Self {
+            source,
+            boot,
+            attached,
+            node_id,
+            publish_context,
+            staged,
+            staging_is_mount,
+            targets,
+            expanded_bytes,
+        }
+    }
+
+    /// Nothing survives a reboot for certain, but the driver may remember each step.
+    pub fn enter_boot(&mut self, boot: &str) {
+        if self.boot != boot {
+            boot.clone_into(&mut self.boot);
+            let targets = self.targets.values_mut().map(|target| &mut target.published);
+            targets.chain([&mut self.attached, &mut self.staged]).for_each(Step::doubt);
+        }
+    }
+
+    pub fn published(&mut self, consumer: &str) -> &mut Step {
+        &mut self.targets.entry(consumer.to_owned()).or_default().published
+    }
+
+    /// A consumer for which it is mounted in this `boot`; one that may write, if there is any.
+    pub fn live_target(&self, boot: &str) -> Option<(&String, &Target)> {
+        let live =
+            self.targets.iter().filter(|(_, target)| target.published == Step::Done && self.boot == boot);
+        live.min_by_key(|(_, target)| target.read_only)
+    }
+}
+
+impl Step {
+    pub fn doubt(&mut self) {
+        if *self == Self::Done {
+            *self = Self::Unknown;
+        }
+    }
+}

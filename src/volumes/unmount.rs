@@ -1,0 +1,138 @@
+//! Unpublishes a CSI volume and, after its last consumer, unstages and detaches it.
+
+use std::path::Path;
+
+use super::mount_table::{MountTable, real_place};
+use super::record::{Record, Step};
+use super::session::look_up;
+use super::{Secrets, Session};
+use crate::csi::{Failure, Outcome, SecretValues};
+use crate::rpc::protos::csi::{
+    CONTROLLER_UNPUBLISH_VOLUME, ControllerUnpublishVolumeRequest, NODE_UNPUBLISH_VOLUME,
+    NODE_UNSTAGE_VOLUME, Nothing, PathRequest,
+};
+use crate::rpc::{Code, Method};
+
+struct Unmounting<'a> {
+    session: &'a Session,
+    record: Record,
+    abandon: bool,
+}
+
+impl Session {
+    pub(super) fn unmount(&self, consumer: &str, abandon: bool, secrets: &Secrets) -> Result<(), Failure> {
+        let Some(record) = self.record.clone().filter(|record| record.targets.contains_key(consumer)) else {
+            return Ok(());
+        };
+        let mut unmounting = Unmounting { session: self, record, abandon };
+        unmounting.undo_all(consumer, secrets).map_err(|failure| Failure {
+            message: format!("cannot unmount the pv {}: {failure}", unmounting.record.source.volume),
+            ..failure
+        })
+    }
+
+    /// Empty for a driver that does not stage.
+    pub(super) fn staging_path(&self, record: &Record) -> String {
+        let staging = (record.staged != Step::NotDone).then(|| self.paths(&record.source).staging);
+        staging.unwrap_or_default().display().to_string()
+    }
+}
+
+impl Unmounting<'_> {
+    fn undo_all(&mut self, consumer: &str, secrets: &Secrets) -> Result<(), Failure> {
+        let (session, source) = (self.session, self.record.source.clone());
+        let (paths, handle) = (session.paths(&source), &source.handle);
+        let call_node = |method: &Method<PathRequest, Nothing>, path: &Path| {
+            let request = PathRequest {
+                volume_id: handle.clone(),
+                path: path.display().to_string(),
+                ..Default::default()
+            };
+            session.driver()?.node()?.call(method, &request, &SecretValues::new())
+        };
+
+        let target = paths.target(consumer);
+        self.undo(
+            |record| record.published(consumer),
+            Some(&target),
+            || call_node(&NODE_UNPUBLISH_VOLUME, &target),
+        )?;
+        paths.clear_target(consumer);
+
+        if self.record.targets.values().all(|target| target.published == Step::NotDone) {
+            let staging = &paths.staging;
+            self.undo(
+                |record| &mut record.staged,
+                Some(staging),
+                || call_node(&NODE_UNSTAGE_VOLUME, staging),
+            )?;
+            paths.clear_staging();
+
+            let node_id = self.record.node_id.clone();
+            self.undo(
+                |record| &mut record.attached,
+                None,
+                || {
+                    let secrets = look_up(secrets, &source.attach_secret)?;
+                    let request = ControllerUnpublishVolumeRequest {
+                        volume_id: handle.clone(),
+                        node_id,
+                        secrets,
+                        ..Default::default()
+                    };
+                    session.driver()?.controller()?.call(
+                        &CONTROLLER_UNPUBLISH_VOLUME,
+                        &request,
+                        &request.secrets,
+                    )
+                },
+            )?;
+        }
+        self.record.targets.remove(consumer);
+        session.save(&self.record)
+    }
+
+    /// Stores the intent, along with the result of the step before. Nothing is mounted at `path` afterwards.
+    fn undo(
+        &mut self,
+        step: impl Fn(&mut Record) -> &mut Step,
+        path: Option<&Path>,
+        call: impl FnOnce() -> Result<Nothing, Failure>,
+    ) -> Result<(), Failure> {
+        let before = *step(&mut self.record);
+        step(&mut self.record).doubt();
+        let answer = match before {
+            Step::NotDone => Ok(()),
+            _ => self.session.save(&self.record).and_then(|()| call()).map(drop),
+        };
+        let left = path
+            .map(real_place)
+            .map(|path| MountTable::read().map(|table| table.has_at_or_below(&path).then_some(path)));
+        match (answer, left.transpose()?.flatten()) {
+            (Ok(()), None) => {}
+            (Ok(()), Some(path)) => {
+                return Err(Failure::unknown(format!(
+                    "{} is still mounted, though its driver has let go of it; unmount it yourself",
+                    path.display()
+                )));
+            }
+            (Err(failure), Some(path)) if self.abandon => {
+                return Err(Failure::unknown(format!(
+                    "{failure}. To abandon it, first unmount {}",
+                    path.display()
+                )));
+            }
+            (Err(failure), None) if self.abandon => {
+                log::warn!(
+                    "abandoned a step of the pv {}, which its driver may still hold: {failure}",
+                    self.record.source.volume
+                );
+            }
+            (Err(Failure { outcome: Outcome::Failed(code), .. }), None)
+                if before == Step::Refused || code == Code::NOT_FOUND => {}
+            (Err(failure), _) => return Err(failure),
+        }
+        *step(&mut self.record) = Step::NotDone;
+        Ok(())
+    }
+}
