@@ -81,6 +81,13 @@ groups:
         annotations:
           summary: The grant {{ $labels.grant }} on {{ $labels.instance }} is not ready, or has lost a device.
           action: Run nodeplug get grants {{ $labels.grant }}.
+      - alert: NodeplugStorageInTrouble
+        expr: nodeplug_storage_problems > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.kind }} {{ $labels.name }} on {{ $labels.instance }} cannot be bound, grown or reclaimed.
+          action: Run nodeplug get {{ $labels.kind }}.
       - alert: NodeplugPoolFull
         expr: nodeplug_pool_jobs{state="queued"} > 0
         for: 5m
