@@ -1,6 +1,7 @@
 //! Drives the `nodeplug` binary and library through real processes, sockets and files.
 
 mod bad_plugins;
+mod binding;
 mod cdi;
 mod commands;
 mod containers;
@@ -13,7 +14,10 @@ mod grants;
 mod handshake;
 mod library;
 mod life_cycle;
+mod local_volumes;
+mod manifests;
 mod metrics;
+mod provisioning;
 mod register_call;
 mod reload;
 mod run;

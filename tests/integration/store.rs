@@ -156,3 +156,28 @@ fn a_store_of_version_1_opens_whole() {
     assert_mentions(&grants[1]["reason"], &["vendor.com/gpu=0"]);
     eventually(|| host.get("devices"), |resources| resources.len() == 2);
 }
+
+#[test]
+fn a_store_of_version_2_opens_whole() {
+    let mut host = Host::stopped(&[]);
+    fs::create_dir(host.scratch("state")).unwrap();
+    execute(
+        &host.scratch(STORE),
+        &include_str!("store_v2.sql").replace("OUR_UID", &rustix::process::geteuid().to_string()),
+    );
+    host.start();
+    assert_eq!([host.phases("pvc"), host.phases("pv")], ["data=Bound", "disk=Bound"]);
+    assert_eq!(["sc", "csidriver", "secret"].map(|kind| host.get(kind).len()), [1; 3]);
+    let grant = host.grant("db", |grant| grant["error"].is_string());
+    assert_eq!(
+        json!([
+            grant["state"],
+            grant["fsGroup"],
+            grant["volumes"][0]["hostPath"],
+            grant["volumes"][0]["readOnly"]
+        ]),
+        json!(["Preparing", 7, "/gone/mount", true])
+    );
+    host.cli(&["delete", "pvc", "data"]).fails(1, &["in use by the grant db"]);
+    host.cli(&["release", "db"]).fails(1, &["cannot unmount the pv disk", "csi.example.com is not running"]);
+}

@@ -4,6 +4,7 @@
 use nodeplug::rpc::protos::{csi, device_plugin, plugin_registration, pod_resources};
 use nodeplug::rpc::{Method, decode};
 use protobuf::Message;
+use serde_json::json;
 
 fn reply<Q, R: Message>(_: Method<Q, R>, bytes: &[u8]) -> R {
     decode(bytes).unwrap()
@@ -28,6 +29,9 @@ fn method_paths() {
         (device_plugin::GET_PREFERRED_ALLOCATION.path(), "/v1beta1.DevicePlugin/GetPreferredAllocation"),
         (device_plugin::PRE_START_CONTAINER.path(), "/v1beta1.DevicePlugin/PreStartContainer"),
         (csi::NODE_GET_INFO.path(), "/csi.v1.Node/NodeGetInfo"),
+        (csi::GET_PLUGIN_CAPABILITIES.path(), "/csi.v1.Identity/GetPluginCapabilities"),
+        (csi::CREATE_VOLUME.path(), "/csi.v1.Controller/CreateVolume"),
+        (csi::NODE_GET_VOLUME_STATS.path(), "/csi.v1.Node/NodeGetVolumeStats"),
         (pod_resources::LIST.path(), "/v1.PodResourcesLister/List"),
         (pod_resources::GET.path(), "/v1.PodResourcesLister/Get"),
         (pod_resources::GET_ALLOCATABLE_RESOURCES.path(), "/v1.PodResourcesLister/GetAllocatableResources"),
@@ -109,5 +113,159 @@ fn csi_fields() {
     assert_eq!(
         (&*info.node_id, info.max_volumes_per_node, &*info.accessible_topology.segments["k"]),
         ("n", 7, "v")
+    );
+}
+
+/// A length-delimited field.
+fn field(number: u8, content: impl AsRef<[u8]>) -> Vec<u8> {
+    [&[number << 3 | 2, content.as_ref().len() as u8], content.as_ref()].concat()
+}
+
+/// A map's entry, under the key `k`.
+fn entry(number: u8, value: &str) -> Vec<u8> {
+    field(number, [field(1, "k"), field(2, value)].concat())
+}
+
+/// SINGLE_NODE_MULTI_WRITER, with the file system `t`, the flag `f` and the group `g`.
+fn capability(number: u8) -> Vec<u8> {
+    field(
+        number,
+        [field(2, [field(1, "t"), field(2, "f"), field(3, "g")].concat()), field(3, b"\x08\x07")].concat(),
+    )
+}
+
+fn describe(capability: &csi::VolumeCapability) -> String {
+    let mount = &capability.mount;
+    format!(
+        "{}{}{}{}",
+        mount.fs_type,
+        mount.mount_flags.concat(),
+        mount.volume_mount_group,
+        capability.access_mode.mode.value()
+    )
+}
+
+#[test]
+fn csi_controller_fields() {
+    let topology = field(7, [field(1, entry(1, "r")), field(2, entry(1, "w"))].concat());
+    let it = request(
+        csi::CREATE_VOLUME,
+        &[field(1, "n"), field(2, b"\x08\x05"), capability(3), entry(4, "p"), entry(5, "s"), topology]
+            .concat(),
+    );
+    let places = &it.accessibility_requirements;
+    assert_eq!(
+        json!([
+            it.name,
+            it.capacity_range.required_bytes,
+            describe(&it.volume_capabilities[0]),
+            it.parameters["k"],
+            it.secrets["k"]
+        ]),
+        json!(["n", 5, "tfg7", "p", "s"])
+    );
+    assert_eq!([&places.requisite[0].segments["k"], &places.preferred[0].segments["k"]], ["r", "w"]);
+    let it = reply(
+        csi::CREATE_VOLUME,
+        &field(1, [b"\x08\x05".into(), field(2, "i"), entry(3, "c"), field(5, entry(1, "z"))].concat()),
+    )
+    .volume;
+    assert_eq!(
+        json!([
+            it.capacity_bytes,
+            it.volume_id,
+            it.volume_context["k"],
+            it.accessible_topology[0].segments["k"]
+        ]),
+        json!([5, "i", "c", "z"])
+    );
+    assert_eq!(request(csi::DELETE_VOLUME, &entry(2, "s")).secrets["k"], "s");
+
+    let it = request(
+        csi::CONTROLLER_PUBLISH_VOLUME,
+        &[field(2, "n"), capability(3), b"\x20\x01".into(), entry(5, "s"), entry(6, "c")].concat(),
+    );
+    assert_eq!(
+        json!([
+            it.node_id,
+            describe(&it.volume_capability),
+            it.readonly,
+            it.secrets["k"],
+            it.volume_context["k"]
+        ]),
+        json!(["n", "tfg7", true, "s", "c"])
+    );
+    assert_eq!(reply(csi::CONTROLLER_PUBLISH_VOLUME, &entry(1, "p")).publish_context["k"], "p");
+    let it = request(csi::CONTROLLER_UNPUBLISH_VOLUME, &[field(2, "n"), entry(3, "s")].concat());
+    assert_eq!([&it.node_id, &it.secrets["k"]], ["n", "s"]);
+    let it = request(
+        csi::CONTROLLER_EXPAND_VOLUME,
+        &[field(2, b"\x08\x05"), entry(3, "s"), capability(4)].concat(),
+    );
+    assert_eq!(
+        json!([it.capacity_range.required_bytes, it.secrets["k"], describe(&it.volume_capability)]),
+        json!([5, "s", "tfg7"])
+    );
+    let it = reply(csi::CONTROLLER_EXPAND_VOLUME, b"\x08\x05\x10\x01");
+    assert_eq!((it.capacity_bytes, it.node_expansion_required), (5, true));
+    let it = reply(csi::GET_CAPACITY, b"\x08\x05\x12\x02\x08\x03");
+    assert_eq!((it.available_capacity, it.maximum_volume_size.value), (5, 3));
+}
+
+#[test]
+fn csi_node_fields() {
+    let it = request(
+        csi::NODE_STAGE_VOLUME,
+        &[entry(2, "p"), field(3, "d"), capability(4), entry(5, "s"), entry(6, "c")].concat(),
+    );
+    assert_eq!(
+        [
+            &it.publish_context["k"],
+            &it.staging_target_path,
+            &describe(&it.volume_capability),
+            &it.secrets["k"],
+            &it.volume_context["k"]
+        ],
+        ["p", "d", "tfg7", "s", "c"]
+    );
+    let bytes = [
+        entry(2, "p"),
+        field(3, "d"),
+        field(4, "t"),
+        field(5, field(1, "")),
+        b"\x30\x01".into(),
+        entry(7, "s"),
+        entry(8, "c"),
+    ];
+    let it = request(csi::NODE_PUBLISH_VOLUME, &bytes.concat());
+    assert_eq!(
+        [
+            &it.publish_context["k"],
+            &it.staging_target_path,
+            &it.target_path,
+            &it.secrets["k"],
+            &it.volume_context["k"]
+        ],
+        ["p", "d", "t", "s", "c"]
+    );
+    assert!(it.readonly && it.volume_capability.block.is_some());
+    let it = request(
+        csi::NODE_EXPAND_VOLUME,
+        &[field(2, "t"), field(3, b"\x08\x05"), field(4, "d"), capability(5), entry(6, "s")].concat(),
+    );
+    assert_eq!(
+        json!([
+            it.volume_path,
+            it.capacity_range.required_bytes,
+            it.staging_target_path,
+            describe(&it.volume_capability),
+            it.secrets["k"]
+        ]),
+        json!(["t", 5, "d", "tfg7", "s"])
+    );
+    let it = &reply(csi::NODE_GET_VOLUME_STATS, &field(1, b"\x08\x01\x10\x03\x18\x02\x20\x01")).usage[0];
+    assert_eq!(
+        (it.available, it.total, it.used, it.unit.unwrap()),
+        (1, 3, 2, csi::volume_usage::Unit::BYTES)
     );
 }

@@ -1,17 +1,22 @@
-//! A host that other users can reach.
+//! Hosts that other users can reach, and hosts with a driver that mounts.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
 use std::process::Command;
+
+use serde_json::Value;
 
 use crate::support::*;
 
 /// The user and group that Linux calls nobody.
 pub const NOBODY: u32 = 65_534;
+pub const FAST: &str = "storageClassName: fast";
+pub const DATA: &str = "--volume=data:/data";
 
 /// Its control group is `NOBODY`, and its program is a copy, since only root may be able to reach the build's.
 pub fn open_host() -> Host {
-    assert!(rustix::process::geteuid().is_root(), "this test needs root; run `packaging/dev test-system`");
+    require_root();
     let mut host = Host::stopped(&[&format!("--control-group={NOBODY}")]);
     fs::set_permissions(host.scratch(""), Permissions::from_mode(0o755)).unwrap();
     fs::set_permissions(host.scratch("nodeplug.flags"), Permissions::from_mode(0o644)).unwrap();
@@ -20,4 +25,39 @@ pub fn open_host() -> Host {
     host.program = host.scratch("nodeplug");
     host.start();
     host
+}
+
+/// It has the class `fast`, and the bound claim `data`. The kernel escapes the space in its root's name.
+pub fn mounting_host(flags: &[&str], traits: Traits) -> (Host, Driver) {
+    require_root();
+    let mut host = Host::with_root("the root", flags);
+    host.start();
+    let driver = host.plug_driver(Traits { mounts: true, ..traits });
+    host.apply(&(class("fast", "allowVolumeExpansion: true") + &claim("data", "1Gi", FAST))).succeeds();
+    host.bound("data");
+    (host, driver)
+}
+
+/// Of the grant's first volume.
+pub fn host_path(grant: &Value) -> PathBuf {
+    grant["volumes"][0]["hostPath"].as_str().unwrap().into()
+}
+
+/// Waits until there is no grant, and checks that no volume has left anything behind.
+#[track_caller]
+pub fn is_clean(host: &Host, driver: &Driver) {
+    host.holds_nothing();
+    driver.await_idle();
+    assert_eq!(mounts_under(&host.root), [""; 0]);
+    let places = [
+        "pods",
+        &format!("plugins/kubernetes.io/csi/{DRIVER}"),
+        "plugins/kubernetes.io/csi/volumeDevices/publish",
+    ];
+    let left: Vec<_> = places.iter().flat_map(|dir| fs::read_dir(host.root.join(dir))).flatten().collect();
+    assert!(left.is_empty(), "{left:?}");
+}
+
+fn require_root() {
+    assert!(rustix::process::geteuid().is_root(), "this test needs root; run `packaging/dev test-system`");
 }

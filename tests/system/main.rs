@@ -1,9 +1,11 @@
 //! The tests that need root or real services. `packaging/dev test-system` installs those, and runs them.
 
 mod deb;
+mod faults;
 mod full_disk;
 mod guest;
 mod machine;
+mod mounts;
 mod podman;
 mod rpm;
 #[allow(dead_code, unused_imports, reason = "other tests use the rest")]

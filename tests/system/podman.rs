@@ -1,4 +1,4 @@
-//! Real Podman containers with a device from `nodeplug share`.
+//! Real Podman containers with a device from `nodeplug share`, and with a CSI volume.
 
 use std::fs;
 use std::os::unix::fs::{chown, symlink};
@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::machine::{NOBODY, open_host};
+use crate::machine::{DATA, FAST, NOBODY, open_host};
 use crate::support::*;
 
 const DEVICE: &str = "--device=example.com/log=1";
@@ -50,7 +50,7 @@ impl Podman {
         );
         let mut command = Command::new("unshare");
         command
-            .args(["--mount", "sh", "-c", r#"mount --bind "$0" /run && exec "$@""#])
+            .args(["--mount", "--propagation=slave", "sh", "-c", r#"mount --bind "$0" /run && exec "$@""#])
             .arg(self.host.scratch(""));
         command.args([
             "setpriv",
@@ -105,6 +105,50 @@ fn detached_container_keeps_its_device(uid: u32) {
     podman.host.holds_nothing();
 }
 
+/// systemd shares every mount, so that new ones reach other namespaces. A machine without it may not.
+struct SharedMount(PathBuf);
+
+impl SharedMount {
+    fn at(dir: PathBuf) -> Self {
+        Run::of(Command::new("mount").args(["--bind", "--make-shared"]).args([&dir, &dir])).succeeds();
+        Self(dir)
+    }
+}
+
+impl Drop for SharedMount {
+    fn drop(&mut self) {
+        Run::of(Command::new("umount").arg("--lazy").arg(&self.0));
+    }
+}
+
+fn one_container_reads_what_another_wrote(uid: u32) {
+    let podman = Podman::for_user(uid);
+    let _shared = SharedMount::at(podman.host.root.join("pods"));
+    let driver = podman.host.plug_driver(Traits { mounts: true, ..Traits::default() });
+    podman.host.apply(&class("fast", "parameters: {fstype: ext4}")).succeeds();
+    podman.shell(&format!("echo '{}' | $nodeplug apply -f -", claim("data", "1Gi", FAST))).succeeds();
+    let run = |flags, script| {
+        podman
+            .shell(&format!("$nodeplug run {flags} -- $podman run --device {{cdi}} $image sh -c '{script}'"))
+    };
+    run(format!("{DATA} --fs-group={uid}"), "echo text > /data/file").succeeds();
+    let reader = run(format!("{DATA}:ro"), "busybox cat /data/file; echo more > /data/file");
+    assert_eq!(reader.stdout, "text\n");
+    assert_mentions(reader.stderr, &["Read-only file system"]);
+    podman.host.holds_nothing();
+    driver.await_idle();
+}
+
+#[test]
+fn a_container_reads_what_another_wrote() {
+    one_container_reads_what_another_wrote(0);
+}
+
+#[test]
+fn a_rootless_container_reads_what_another_wrote() {
+    one_container_reads_what_another_wrote(NOBODY);
+}
+
 #[test]
 fn a_container_sees_the_device_and_its_environment() {
     container_sees_the_device_and_its_environment(0);
@@ -126,11 +170,16 @@ fn a_detached_rootless_container_keeps_its_device() {
 }
 
 #[test]
-fn a_user_may_use_the_grants_of_root_and_not_those_of_another_user() {
+fn a_user_may_use_the_devices_of_root_and_not_its_volumes_or_another_users_grants() {
     let podman = Podman::for_user(NOBODY);
     let start = || podman.shell(r#"$podman run --device nodeplug.local/grant=job $image sh -c "$show""#);
     podman.host.text(&["acquire", "job", DEVICE]);
     assert_eq!(start().succeeds(), SHOWN);
+    podman.host.text(&["release", "job"]);
+
+    podman.host.apply(&(podman.host.volume("disk", "1Gi", "") + &claim("data", "1Gi", ""))).succeeds();
+    podman.host.text(&["acquire", "job", DEVICE, DATA]);
+    assert_mentions(start().stderr, &["the grant job belongs to root"]);
     podman.host.text(&["release", "job"]);
 
     Run::of(podman.host.command(&["acquire", "job", DEVICE]).uid(60_001).gid(NOBODY)).succeeds();

@@ -1,3 +1,4 @@
+mod driver;
 mod grants;
 mod host;
 mod http;
@@ -12,12 +13,13 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
 
+pub use driver::{Driver, Fault, Moment, Traits, mounts_under};
 pub use grants::{Control, gpus, ids};
 pub use host::Host;
 pub use http::{ANY_PORT, fetch, response, send};
 pub use plugin::{Fake, device_spec};
 pub use process::{PROGRAM, Process, Run, command, nodeplug};
-pub use storage::{DRIVER, claim, class};
+pub use storage::{DRIVER, claim, class, secret};
 
 pub const GPU: &str = "example.com/gpu";
 pub const PATIENCE: Duration = Duration::from_secs(30);

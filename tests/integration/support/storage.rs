@@ -23,6 +23,13 @@ pub fn claim(name: &str, size: &str, more: &str) -> String {
     )
 }
 
+pub fn secret(name: &str, password: &str) -> String {
+    let (namespace, name) = name.split_once('/').unwrap_or(("default", name));
+    format!(
+        "{{apiVersion: v1, kind: Secret, metadata: {{name: {name}, namespace: {namespace}}}, stringData: {{password: {password}}}}}\n---\n"
+    )
+}
+
 fn default_modes(more: &str) -> &'static str {
     if more.contains("accessModes") { "" } else { "accessModes: [ReadWriteOnce], " }
 }
@@ -73,7 +80,7 @@ impl Host {
     }
 }
 
-pub fn input(text: &str) -> std::fs::File {
+fn input(text: &str) -> std::fs::File {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(text.as_bytes()).unwrap();
     file.rewind().unwrap();

@@ -1,0 +1,124 @@
+//! Grants with `local` and `hostPath` volumes, which need no driver and no root.
+
+use std::fs;
+
+use nodeplug::rpc::Code;
+use serde_json::json;
+
+use crate::support::*;
+
+const DATA: &str = "--volume=data:/data";
+
+fn with_claim(host: &Host, more: &str) {
+    host.apply(&(host.volume("disk", "1Gi", more) + &claim("data", "1Gi", more))).succeeds();
+}
+
+#[test]
+fn a_volume_joins_the_spec_beside_the_devices() {
+    let (mut host, _plugin) = Host::with_gpus(&[], &["a"]);
+    host.apply(&(host.volume("disk", "1Gi", "mountOptions: [noexec]") + &claim("team/my.data", "1Gi", "")))
+        .succeeds();
+    let request = ["--volume=team/my.data:/var//lib/db/", "--volume=team/my.data:/backup:ro", &gpus(1)];
+    let (grant, path) = (host.json(&[&["acquire", "db"], &request[..]].concat()), host.scratch("disks/disk"));
+    assert_eq!(
+        grant["volumes"][1],
+        json!({"claim": "my.data", "namespace": "team", "containerPath": "/var/lib/db", "readOnly": false, "volume": "disk", "hostPath": path})
+    );
+    let mount = |at, mode| json!({"hostPath": path, "containerPath": at, "options": ["rbind", "rprivate", mode, "noexec"]});
+    let edits = host.edits("db");
+    assert_eq!(
+        json!([edits["mounts"], edits["env"]]),
+        json!([[mount("/backup", "ro"), mount("/var/lib/db", "rw")], ["IDS=a"]])
+    );
+    assert_mentions(host.text(&["get", "grants"]), &["team/my.data", path.to_str().unwrap()]);
+    let printed = host.text(&["run", request[1], "--", "printenv", "NODEPLUG_VOLUME_TEAM_MY_DATA"]);
+    assert_eq!(printed.trim_end(), path.to_str().unwrap());
+
+    fs::remove_dir_all(host.scratch("cdi")).unwrap();
+    host.start();
+    assert_eq!(host.edits("db"), edits);
+    host.cli(&["delete", "pvc", "team/my.data"]).fails(1, &["in use by the grant db"]);
+    host.text(&["release", "db"]);
+    let released = host.events("GrantReleased").pop().unwrap();
+    assert_eq!(json!([released["claims"], released["devices"][0]["id"]]), json!([["team/my.data"], "a"]));
+    host.holds_nothing();
+}
+
+#[test]
+fn devices_and_volumes_roll_back_together() {
+    let host = Host::running(&[]);
+    let plugin = host.plug("gpu", Fake::device(GPU, &["a"]).failing("Allocate", Code::INTERNAL));
+    let source = format!("local: {{path: {}}}", host.scratch("late").display());
+    host.apply(&(host.volume("disk", "1Gi", &source) + &claim("data", "1Gi", ""))).succeeds();
+    let acquire = || host.cli(&["acquire", "db", DATA, &gpus(1)]);
+    acquire().fails(1, &["Allocate failed"]);
+    plugin.mend();
+    acquire().fails(1, &["cannot mount the pvc data", "late: No such file"]);
+    fs::write(host.scratch("late"), "").unwrap();
+    acquire().fails(1, &["of the pv disk is not a directory"]);
+    host.holds_nothing();
+    host.text(&["delete", "pvc", "data"]);
+}
+
+#[test]
+fn a_request_waits_for_its_claim_and_holds_no_device_meanwhile() {
+    let (host, plugin) = Host::with_gpus(&[NO_PASSES], &["a"]);
+    host.cli(&["acquire", "db", DATA, "--wait=50ms"]).fails(1, &["there is no pvc data"]);
+    let mut waiting = host.spawn(&[
+        "run",
+        "db",
+        DATA,
+        &gpus(1),
+        "--wait",
+        "--",
+        "sh",
+        "-c",
+        "test -d $NODEPLUG_VOLUME_DATA",
+    ]);
+    assert_mentions(&host.grant_is("db", "Waiting")["reason"], &["there is no pvc data"]);
+    host.text(&["run", &gpus(1), "--", "true"]);
+    assert_eq!(plugin.calls("Allocate"), 1);
+    with_claim(&host, "");
+    assert_eq!(waiting.exit_code(), Some(0));
+    host.holds_nothing();
+}
+
+#[test]
+fn access_modes_hold_between_grants() {
+    let mut host = Host::running(&[]);
+    with_claim(&host, "accessModes: [ReadWriteOncePod]");
+    (0..10).for_each(|_| drop(host.text(&["run", DATA, "--", "true"])));
+    host.text(&["acquire", "first", DATA]);
+    host.start();
+    host.cli(&["acquire", "second", "--volume=data:/data:ro"])
+        .fails(1, &["is ReadWriteOncePod, and the grant first has it"]);
+    let mut second = host.spawn(&["acquire", "second", DATA, "--wait"]);
+    host.grant_is("second", "Waiting");
+    host.text(&["release", "first"]);
+    assert_eq!(second.exit_code(), Some(0));
+
+    let host = Host::running(&[]);
+    with_claim(&host, "accessModes: [ReadOnlyMany]");
+    for name in ["first", "second"] {
+        assert_mentions(
+            host.cli(&["acquire", name, DATA]).stderr,
+            &["the pvc data is read-only, so /data is too"],
+        );
+        assert_eq!(host.edits(name)["mounts"][0]["options"][2], "ro");
+    }
+    assert_mentions(
+        &host.object("pvc", "data")["metadata"]["annotations"]["nodeplug.local/used-by"],
+        &["first", "second"],
+    );
+}
+
+#[test]
+fn a_standing_grant_gets_its_volume_once_there_is_one() {
+    let host = Host::running(&["--grant=db,volume=data:/data"]);
+    eventually(|| host.text(&["status"]), |status| status.contains("grant db: there is no pvc data"));
+    with_claim(&host, "");
+    host.text(&["wait", "db"]);
+    host.set_flags(&[]);
+    host.text(&["reload"]);
+    host.text(&["delete", "pvc", "data"]);
+}

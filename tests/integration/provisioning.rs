@@ -1,0 +1,233 @@
+//! What a driver's controller is asked to create, expand and delete.
+
+use nodeplug::rpc::Code;
+use nodeplug::rpc::protos::csi::{CONTROLLER_GET_CAPABILITIES, CREATE_VOLUME, DELETE_VOLUME, Mode};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const FAST: &str = "storageClassName: fast";
+
+fn host_with(flags: &[&str], traits: Traits, class_fields: &str) -> (Host, Driver) {
+    let host = Host::running(flags);
+    let driver = host.plug_driver(traits);
+    host.apply(&class("fast", class_fields)).succeeds();
+    (host, driver)
+}
+
+#[test]
+fn a_volume_is_created_as_its_class_says_and_deleted_with_its_claim() {
+    let parameters = "type: ssd, csi.storage.k8s.io/fstype: xfs, \
+        csi.storage.k8s.io/provisioner-secret-name: '${pvc.name}-key', csi.storage.k8s.io/provisioner-secret-namespace: '${pvc.namespace}', \
+        csi.storage.k8s.io/secret-name: \"${pvc.annotations['key']}\", csi.storage.k8s.io/secret-namespace: '${pv.name}'";
+    let (host, driver) =
+        host_with(&[], Traits::default(), &format!("mountOptions: [noatime], parameters: {{{parameters}}}"));
+    let manifest =
+        claim("team/data", "1.1Gi", &format!("{FAST}, accessModes: [ReadOnlyMany, ReadWriteOnce]"));
+    host.apply(&manifest).succeeds();
+    host.claim_says("team/data", "it needs the claim's annotation key");
+    host.apply(&manifest.replace("metadata: {", "metadata: {annotations: {key: mine}, ")).succeeds();
+    host.claim_says("team/data", "there is no secret team/data-key");
+    host.apply(&secret("team/data-key", "hunter2")).succeeds();
+
+    let volume = host.bound("team/data");
+    let name = format!("pvc-{}", host.object("pvc", "team/data")["metadata"]["uid"].as_str().unwrap());
+    let [request] = &driver.requests(&CREATE_VOLUME)[..] else { panic!("{}", driver.calls()) };
+    let modes: Vec<_> = request.volume_capabilities.iter().map(|it| it.access_mode.mode.unwrap()).collect();
+    assert_eq!(modes, [Mode::MULTI_NODE_READER_ONLY, Mode::SINGLE_NODE_MULTI_WRITER]);
+    let (mount, topology) = (&request.volume_capabilities[0].mount, &request.accessibility_requirements);
+    assert_eq!(
+        json!([
+            request.name,
+            request.capacity_range.required_bytes,
+            mount.fs_type,
+            mount.mount_flags,
+            request.secrets
+        ]),
+        json!([name, 1_181_116_007, "xfs", ["noatime"], {"password": "hunter2"}])
+    );
+    assert_eq!(
+        json!([request.parameters, topology.requisite[0].segments, topology.preferred[0].segments]),
+        json!([
+            {"type": "ssd", "csi.storage.k8s.io/pvc/name": "data", "csi.storage.k8s.io/pvc/namespace": "team", "csi.storage.k8s.io/pv/name": name},
+            {"zone": "a"}, {"zone": "a"},
+        ])
+    );
+    let spec = &volume["spec"];
+    assert_eq!(
+        json!([
+            spec["csi"]["nodeStageSecretRef"],
+            spec["csi"]["volumeAttributes"],
+            spec["mountOptions"],
+            spec["nodeAffinity"]["required"]
+        ]),
+        json!([
+            {"name": "mine", "namespace": name}, {"share": "one"}, ["noatime"],
+            {"nodeSelectorTerms": [{"matchExpressions": [{"key": "zone", "operator": "In", "values": ["a"]}]}]},
+        ])
+    );
+
+    host.text(&["delete", "sc", "fast", "--force"]);
+    assert_eq!(host.cli(&["delete", "pvc", "team/data"]).stderr, "");
+    assert_eq!(driver.requests(&DELETE_VOLUME)[0].secrets["password"], "hunter2");
+    assert_eq!((host.get("pv").len(), driver.volumes().len()), (0, 0));
+    assert_eq!(driver.requests(&CONTROLLER_GET_CAPABILITIES).len(), 1);
+}
+
+#[test]
+fn only_the_deletion_of_its_claim_deletes_storage() {
+    let (host, driver) = host_with(&[], Traits::default(), "reclaimPolicy: Retain");
+    host.apply(&claim("data", "1Gi", FAST)).succeeds();
+    let mut volume = host.bound("data");
+    let name = volume["metadata"]["name"].as_str().unwrap().to_owned();
+    host.text(&["delete", "pvc", "data"]);
+    assert_mentions(host.cli(&["delete", "pv", &name]).stderr, &["the storage of the pv", "stays"]);
+
+    // As from a cluster, in which its claim may live on.
+    volume["spec"]["persistentVolumeReclaimPolicy"] = "Delete".into();
+    host.apply(&volume.to_string()).succeeds();
+    assert_eq!(host.phases("pv"), format!("{name}=Released"));
+    host.text(&["delete", "pv", &name]);
+
+    volume["spec"]["claimRef"] = Value::Null;
+    let twin = host.volume("twin", "1Gi", &format!("csi: {{driver: {DRIVER}, volumeHandle: {name}}}"));
+    host.apply(&format!("{twin}{}{volume}", claim("again", "1Gi", FAST))).succeeds();
+    assert_mentions(host.cli(&["delete", "pvc", "again"]).stderr, &["the pv twin has the same volumeHandle"]);
+    assert_eq!(driver.calls(), "Create");
+
+    host.text(&["delete", "pv", "twin", &name]);
+    assert_eq!((driver.calls(), host.phases("pv")), ("Delete".into(), String::new()));
+}
+
+#[test]
+fn a_drivers_error_is_shown_without_secrets_and_retried() {
+    let names =
+        "parameters: {csi.storage.k8s.io/secret-name: key, csi.storage.k8s.io/secret-namespace: default}";
+    let (host, driver) = host_with(&[], Traits::default(), names);
+    driver.upset("CreateVolume", Moment::Before, Fault::Fail(Code::INVALID_ARGUMENT));
+    host.apply(&(secret("key", "hunter2") + &claim("data", "1Gi", FAST))).succeeds();
+    driver.await_faults(3);
+    host.claim_says("data", "password  ***");
+    host.cli(&["acquire", "db", "--volume=data:/data", "--wait"])
+        .fails(1, &["CreateVolume failed", "check its log"]);
+    assert_eq!(host.events("ClaimFailed").len(), 1);
+    driver.mend();
+    host.bound("data");
+
+    driver.upset("DeleteVolume", Moment::Before, Fault::Fail(Code::INTERNAL));
+    assert_mentions(host.cli(&["delete", "pvc", "data"]).stderr, &["will be retried", "DeleteVolume failed"]);
+    assert_mentions(host.text(&["get", "pv"]), &["Terminating"]);
+    assert_mentions(host.text(&["status"]), &["cannot delete its storage yet"]);
+    driver.mend();
+    eventually(|| host.get("pv"), Vec::is_empty);
+    assert!(!host.daemon().output().contains("hunter2"));
+}
+
+#[test]
+fn a_claim_that_is_deleted_during_a_call_leaves_no_volume_even_across_a_stop() {
+    let (mut host, driver) = host_with(&[], Traits::default(), "");
+    driver.upset("CreateVolume", Moment::Before, Fault::Hang);
+    host.apply(&claim("data", "1Gi", FAST)).succeeds();
+    driver.await_faults(1);
+    assert_mentions(host.cli(&["delete", "pvc", "data"]).stderr, &["once its driver has said"]);
+    host.apply(&claim("data", "1Gi", FAST)).fails(1, &["it is being deleted"]);
+    host.daemon().signal(Signal::TERM);
+    assert_eq!(host.daemon.take().unwrap().exit_code(), Some(0));
+    driver.mend();
+    eventually(|| driver.volumes(), |volumes| volumes.len() == 1);
+
+    host.start();
+    eventually(|| driver.volumes(), Vec::is_empty);
+    eventually(|| host.phases("pvc") + &host.phases("pv"), String::is_empty);
+}
+
+#[test]
+fn a_volume_that_is_too_small_is_deleted_and_one_of_unknown_size_is_taken() {
+    let (host, driver) = host_with(
+        &["--initial-backoff=1h", "--max-backoff=1h"],
+        Traits::default(),
+        "parameters: {size: '1024'}",
+    );
+    host.apply(
+        &(class("vague", "parameters: {size: '0'}")
+            + &claim("a", "1Gi", FAST)
+            + &claim("b", "1G", "storageClassName: vague")),
+    )
+    .succeeds();
+    host.claim_says("a", "made a volume of 1Ki when asked for 1Gi");
+    assert_eq!(host.bound("b")["spec"]["capacity"]["storage"], "1G");
+    assert_eq!(driver.volumes().len(), 1);
+}
+
+#[test]
+fn the_room_for_a_grants_claims_is_summed() {
+    let (host, driver) = host_with(
+        &[],
+        Traits { room: 3 << 30, ..Traits::default() },
+        "volumeBindingMode: WaitForFirstConsumer",
+    );
+    let tracking = format!(
+        "{{apiVersion: storage.k8s.io/v1, kind: CSIDriver, metadata: {{name: {DRIVER}}}, spec: {{storageCapacity: true}}}}"
+    );
+    host.apply(&(claim("a", "2Gi", FAST) + &claim("b", "2Gi", FAST) + &tracking)).succeeds();
+    host.cli(&["acquire", "db", "--volume=a:/a", "--volume=b:/b"])
+        .fails(1, &["has room for 3.0Gi, and 4.0Gi is needed"]);
+    assert_eq!(driver.calls(), "");
+}
+
+#[test]
+fn a_controller_may_be_another_process() {
+    let mut host = Host::running(&[]);
+    let socket = host.scratch("controller.sock");
+    let mut driver =
+        host.plug_driver(Traits { controller_socket: Some(socket.clone()), ..Traits::default() });
+    host.apply(&(class("fast", "") + &claim("data", "1Gi", FAST))).succeeds();
+    host.claim_says("data", &format!("give the daemon --controller-endpoint={DRIVER}=SOCKET"));
+    let flag =
+        |socket: &std::path::Path| format!("--controller-endpoint={DRIVER}=unix://{}", socket.display());
+    host.start_with(&[&flag(&host.scratch("nothing.sock"))]);
+    host.claim_says("data", "nothing.sock");
+
+    host.start_with(&[&flag(&socket)]);
+    host.bound("data");
+    driver.restart_controller();
+    host.text(&["delete", "pvc", "data"]);
+    eventually(|| driver.volumes(), Vec::is_empty);
+}
+
+#[test]
+fn a_claim_grows_if_its_class_allows_and_a_refused_growth_can_be_taken_back() {
+    let (host, driver) = host_with(&[], Traits { node: vec![1], ..Traits::default() }, "");
+    let sized = |size| claim("data", size, FAST);
+    host.apply(&sized("1Gi")).succeeds();
+    host.bound("data");
+    host.apply(&sized("2Gi")).fails(1, &["set allowVolumeExpansion"]);
+    host.apply(&(sized("2Gi") + &class("fast", "allowVolumeExpansion: true"))).succeeds();
+    eventually(|| host.events("ClaimResized"), |events| events.len() == 1 && events[0]["capacity"] == "2Gi");
+    assert_eq!(
+        (driver.volumes()[0].bytes, &host.bound("data")["spec"]["capacity"]["storage"]),
+        (2 << 30, &json!("2Gi"))
+    );
+
+    driver.upset("ControllerExpandVolume", Moment::Before, Fault::Fail(Code::OUT_OF_RANGE));
+    host.apply(&sized("1Ei")).succeeds();
+    assert_eq!(host.claim_says("data", "cannot grow it to 1Ei yet")["status"]["capacity"]["storage"], "2Gi");
+    host.apply(&sized("2Gi")).succeeds();
+    assert_mentions(host.text(&["status"]), &["Nothing needs attention"]);
+}
+
+#[test]
+fn a_mount_that_the_host_cannot_see_fails_the_grant_and_is_undone() {
+    let (host, driver) = host_with(&[], Traits::default(), "");
+    host.apply(&claim("data", "1Gi", FAST)).succeeds();
+    host.cli(&["acquire", "db", "--volume=data:/data"]).fails(1, &["the host sees no mount at", "rshared"]);
+    assert_eq!(
+        driver.calls(),
+        "Create ControllerPublish NodeStage NodePublish NodeUnpublish NodeUnstage ControllerUnpublish"
+    );
+    host.holds_nothing();
+    driver.await_idle();
+    assert!(driver.storage(&host.bound("data")).is_dir() && mounts_under(&host.root).is_empty());
+    assert_eq!(driver.overlaps(), 0);
+}
