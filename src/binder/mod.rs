@@ -27,13 +27,16 @@ use crate::threads::{Backoff, Cancel, NoAnswer, Probe, ask, spawn_owner, tell};
 use crate::volumes::{Consumer, Secrets, Source, Volumes, await_answer};
 use owner::{Chore, Message, Owner};
 
-pub use owner::Summary;
+pub use owner::{Applied, Summary};
 
 /// How long the deletion of a claim waits for that of its storage.
 const RECLAIM_PATIENCE: Duration = Duration::from_secs(10);
 
 /// An object's new state. `None` deletes it.
 pub type Change = (Key, Option<Object>);
+
+/// For each file of a request, how far it has come, or why it is refused.
+pub type Files<T> = Vec<Result<T, String>>;
 
 /// Where the objects are kept.
 pub trait Backing: Send + 'static {
@@ -95,9 +98,9 @@ impl Binder {
         self.order(Chore::Driver(name.to_owned(), topology));
     }
 
-    /// Applies all of them or none, and returns a line on each.
-    pub fn apply(&self, actor: Actor, manifests: Vec<Manifest>) -> Result<Vec<String>, Status> {
-        self.request(|reply| Chore::Apply(actor, manifests, reply))
+    /// Applies each file whole or not at all. One that could not be read keeps its error.
+    pub fn apply(&self, actor: Actor, files: Files<Vec<Manifest>>) -> Result<Files<Applied>, Status> {
+        self.request(|reply| Chore::Apply(actor, files, reply))
     }
 
     /// Returns a notice, unless the object has gone and nothing of it is left.
@@ -106,9 +109,9 @@ impl Binder {
         let Some((volume, reclaimed)) = deletion.reclaim else { return Ok(deletion.notice) };
         Ok(match reclaimed.recv_timeout(RECLAIM_PATIENCE) {
             Ok(Ok(())) => None,
-            Ok(Err(error)) => {
-                Some(format!("the {volume} is not deleted yet, and that will be retried: {error}"))
-            }
+            Ok(Err(error)) => Some(format!(
+                "the {volume} is not deleted yet, and that is retried until `nodeplug delete pv --force`: {error}"
+            )),
             Err(_) => {
                 Some(format!("the {volume} is still being deleted; `nodeplug get pv` shows it until then"))
             }
@@ -153,8 +156,8 @@ impl Binder {
     }
 
     /// Lets go of a grant's claims, and deletes the bindings that it has not made yet.
-    pub fn release(&self, consumer: &Consumer) {
-        self.order(Chore::Release(consumer.uid.clone()));
+    pub fn release(&self, consumer: &Consumer, was_granted: bool) {
+        self.order(Chore::Release { grant: consumer.uid.clone(), was_granted });
     }
 
     fn order(&self, chore: Chore) {

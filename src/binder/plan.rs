@@ -168,16 +168,19 @@ fn check_provisioning(catalog: &Catalog, claim: &Claim) -> Result<(), String> {
 }
 
 fn no_match(catalog: &Catalog, claim: &Claim, why_none_is_made: &str) -> String {
-    let near_miss = catalog.elsewhere.smallest_for(claim);
-    match near_miss.and_then(|volume| Some((volume.key(), affinity_misfit(catalog, &volume)?))) {
-        Some((volume, misfit)) => format!("the {volume} would suit it, but it {misfit}"),
-        None => format!(
-            "no free pv suits it ({}, {}, {}, class {:?}{}), and {why_none_is_made}",
-            claim.request(),
-            claim.modes(),
-            text(&claim.spec().volume_mode),
-            claim.class().unwrap_or_default(),
-            if claim.spec().selector.is_some() { ", with its selector" } else { "" },
-        ),
+    let elsewhere = catalog.elsewhere.smallest_for(claim);
+    if let Some((volume, misfit)) = elsewhere.and_then(|it| Some((it.key(), affinity_misfit(catalog, &it)?)))
+    {
+        return format!("the {volume} would suit it, but it {misfit}");
     }
+    let too_small = catalog.free.largest_for(claim).filter(|largest| largest.capacity() < claim.request());
+    format!(
+        "no free pv suits it ({}, {}, {}, class {:?}{}){}, and {why_none_is_made}",
+        claim.request(),
+        claim.modes(),
+        text(&claim.spec().volume_mode),
+        claim.class().unwrap_or_default(),
+        if claim.spec().selector.is_some() { ", with its selector" } else { "" },
+        too_small.map(|it| format!(", as {} has only {}", it.name(), it.capacity())).unwrap_or_default(),
+    )
 }

@@ -54,6 +54,24 @@ impl Shelves {
 
     /// Of two with one capacity, the one whose name sorts first.
     pub fn smallest_for(&self, claim: &Claim) -> Option<Arc<Volume>> {
+        let least = (claim.request(), Arc::from(""));
+        let firsts = self
+            .to_search(claim)?
+            .into_iter()
+            .filter_map(|shelf| shelf.range(&least..).find(|(_, it)| claim.selects(it)));
+        firsts.min_by_key(|(place, _)| *place).map(|(_, volume)| volume.clone())
+    }
+
+    /// It may be too small.
+    pub fn largest_for(&self, claim: &Claim) -> Option<&Arc<Volume>> {
+        let lasts = self
+            .to_search(claim)?
+            .into_iter()
+            .filter_map(|shelf| shelf.iter().rfind(|(_, it)| claim.selects(it)));
+        lasts.max_by_key(|(place, _)| *place).map(|(_, volume)| volume)
+    }
+
+    fn to_search(&self, claim: &Claim) -> Option<Vec<&Shelf>> {
         let aisle = self.0.get(&Sort {
             class: claim.class().unwrap_or_default().to_owned(),
             attributes_class: text(&claim.spec().volume_attributes_class_name).to_owned(),
@@ -64,12 +82,7 @@ impl Shelves {
             let labelled = labels.iter().filter_map(|label| aisle.get(label)).flatten();
             labelled.filter(|(offered, _)| offered.include(modes)).map(|(_, shelf)| shelf).collect()
         };
-        let fewest =
-            narrowings(claim).map(shelves).min_by_key(|all| all.iter().map(|it| it.len()).sum::<usize>())?;
-        let least = (claim.request(), Arc::from(""));
-        let firsts =
-            fewest.iter().filter_map(|shelf| shelf.range(&least..).find(|(_, it)| claim.selects(it)));
-        firsts.min_by_key(|(place, _)| *place).map(|(_, volume)| volume.clone())
+        narrowings(claim).map(shelves).min_by_key(|all| all.iter().map(|shelf| shelf.len()).sum::<usize>())
     }
 }
 

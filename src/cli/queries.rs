@@ -36,6 +36,13 @@ pub fn get(kind: Kind, name: Option<&str>, query: &Query) -> Result<()> {
     let items = Client::connect(&query.daemon.run_dir)?.get(plural, name.unwrap_or_default())?;
     let mut out = BufWriter::new(io::stdout().lock());
     match (query.output, kind, name) {
+        (Output::Json, Kind::Storage(_), _) => {
+            writeln!(
+                out,
+                "{:#}",
+                json!({ "apiVersion": "v1", "kind": "List", "items": parse_all::<Value>(&items)? })
+            )?;
+        }
         (Output::Json, ..) => writeln!(out, "{:#}", json!({ "items": parse_all::<Value>(&items)? }))?,
         (_, Kind::Storage(_), _) if items.is_empty() => eprintln!("There is no {plural}. {advice}."),
         _ if items.is_empty() => eprintln!("There are no {plural}. {advice}."),

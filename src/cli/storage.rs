@@ -4,41 +4,58 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::args::{Apply, Delete};
 use super::{Severity, complain};
-use crate::control::Client;
+use crate::control::{Client, Failure};
 use crate::objects::{Kind, manifest};
-use crate::rpc::protos::control::{ApplyRequest, DeleteRequest, Document};
+use crate::rpc::protos::control::{ApplyRequest, DeleteRequest, Document, FileOutcome, ManifestFile};
 use crate::text::{clipped, listed, printable};
 
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
+/// A file, with the warnings about it.
+type Loaded = (ManifestFile, Vec<String>);
+
 pub fn apply(flags: &Apply) -> Result<()> {
     let client = Client::connect(&flags.daemon.run_dir)?;
-    let files = flags.filename.iter().map(|path| files_at(path)).collect::<Result<Vec<_>>>()?.concat();
-    let mut applied = 0;
-    each(&files, "files could not be applied", |file| {
-        let name = if file == Path::new("-") { "standard input".into() } else { file.display().to_string() };
-        let results =
-            apply_file(&client, file, &name).map_err(|error| anyhow!("cannot apply {name}: {error}"))?;
-        applied += results.len();
-        // A reader that has left must not keep the other files from being applied.
-        let _ = results.iter().try_for_each(|result| writeln!(io::stdout(), "{}", printable(result)));
-        Ok(())
-    })?;
-    ensure!(
-        applied > 0,
-        "there is nothing to apply; give a manifest of one of {}",
-        listed(Kind::ALL.map(Kind::name))
-    );
+    let paths = flags.filename.iter().map(|path| files_at(path)).collect::<Result<Vec<_>>>()?.concat();
+    let mut room = manifest::MAX_BYTES;
+    let mut loaded: Vec<_> = paths.iter().map(|path| load(path, &mut room)).collect();
+    let files = loaded.iter_mut().flatten().map(|(file, _)| std::mem::take(file)).collect();
+    let mut outcomes = client.apply(&ApplyRequest { files, ..Default::default() })?.outcomes.into_iter();
+
+    let (mut errors, mut applied) = (Vec::new(), 0);
+    for (path, loaded) in paths.iter().zip(loaded) {
+        let (name, mut outcome) = (name_of(path), FileOutcome::new());
+        match loaded {
+            Ok((_, warnings)) => {
+                outcome =
+                    outcomes.next().context("the daemon has left a file out; use its version of nodeplug")?;
+                outcome.warnings.extend(warnings);
+            }
+            Err(error) => outcome.error = error,
+        }
+        outcome
+            .warnings
+            .iter()
+            .for_each(|warning| complain(Severity::Warning, &format!("{name}, {warning}")));
+        // A reader that has left must not hide an error.
+        let _ = outcome.results.iter().try_for_each(|result| writeln!(io::stdout(), "{}", printable(result)));
+        applied += outcome.results.len();
+        errors.extend((!outcome.error.is_empty()).then(|| format!("cannot apply {name}: {}", outcome.error)));
+    }
+    report(&errors, paths.len(), "files could not be applied")?;
+    let (given, kinds) =
+        (listed(flags.filename.iter().map(|it| name_of(it))), listed(Kind::ALL.map(Kind::name)));
+    ensure!(applied > 0, "there is nothing to apply in {given}; give a manifest of one of {kinds}");
     Ok(())
 }
 
 pub fn delete(flags: &Delete) -> Result<()> {
     let (client, kind) = (Client::connect(&flags.daemon.run_dir)?, Kind::from(flags.kind).short());
-    each(&flags.names, "objects could not be deleted", |name| {
+    let delete = |name: &String| -> Result<(), Failure> {
         let request = DeleteRequest {
             kind: kind.to_owned(),
             name: name.clone(),
@@ -51,19 +68,25 @@ pub fn delete(flags: &Delete) -> Result<()> {
             complain(Severity::Notice, &notice);
         }
         Ok(())
-    })
+    };
+    let errors: Vec<_> =
+        flags.names.iter().filter_map(|name| Some(delete(name).err()?.to_string())).collect();
+    report(&errors, flags.names.len(), "objects could not be deleted")
 }
 
-/// One that fails does not stop the rest.
-fn each<T>(items: &[T], failure: &str, mut act: impl FnMut(&T) -> Result<()>) -> Result<()> {
-    if let [only] = items {
-        return act(only);
+fn report(errors: &[String], attempts: usize, failure: &str) -> Result<()> {
+    match errors {
+        [] => Ok(()),
+        [only] if attempts == 1 => bail!("{only}"),
+        _ => {
+            errors.iter().for_each(|error| complain(Severity::Error, error));
+            bail!("{} of {attempts} {failure}", errors.len())
+        }
     }
-    let errors = items.iter().filter_map(|item| act(item).err());
-    match errors.inspect(|error| complain(Severity::Error, &error.to_string())).count() {
-        0 => Ok(()),
-        failed => bail!("{failed} of {} {failure}", items.len()),
-    }
+}
+
+fn name_of(path: &Path) -> String {
+    if path == Path::new("-") { "standard input".to_owned() } else { path.display().to_string() }
 }
 
 /// As with kubectl, a directory stands for the manifests directly in it, by name.
@@ -86,35 +109,27 @@ fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn apply_file(client: &Client, file: &Path, name: &str) -> Result<Vec<String>> {
-    let bytes = read(file).map_err(|cause| anyhow!("{cause}; check the path"))?;
-    let (mut request, mut warnings) = (ApplyRequest::new(), Vec::new());
-    for document in manifest::split(&bytes).map_err(|error| anyhow!(error))? {
-        match document.foreign_kind() {
-            Some(kind) => warnings.push(format!(
-                "{}: a {} is left out, since nodeplug has none",
-                document.place,
-                clipped(kind)
-            )),
-            None => request.documents.push(Document {
-                json: document.content.to_string(),
-                place: document.place,
-                ..Default::default()
-            }),
+/// Takes the file's size from `room`.
+fn load(path: &Path, room: &mut usize) -> Result<Loaded, String> {
+    let bytes = read(path).map_err(|cause| format!("{cause}; check the path"))?;
+    let limit = manifest::MAX_BYTES >> 20;
+    *room =
+        room.checked_sub(bytes.len()).ok_or(format!("one command applies up to {limit} MiB; split it"))?;
+    let (mut file, mut warnings) = Loaded::default();
+    for document in manifest::split(&bytes)? {
+        let (place, json) = (document.place.clone(), document.content.to_string());
+        match document.foreign_kind().map(clipped) {
+            Some(kind) => warnings.push(format!("{place}: a {kind} is left out, since nodeplug has none")),
+            None => file.documents.push(Document { place, json, ..Default::default() }),
         }
     }
-    let applied = client.apply(&request)?;
-    warnings
-        .iter()
-        .chain(&applied.warnings)
-        .for_each(|it| complain(Severity::Warning, &format!("{name}, {it}")));
-    Ok(applied.results)
+    Ok((file, warnings))
 }
 
 fn read(file: &Path) -> io::Result<Vec<u8>> {
     let input: Box<dyn Read> =
         if file == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(file)?) };
     let mut bytes = Vec::new();
-    input.take(manifest::MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    input.take(manifest::MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     Ok(bytes)
 }

@@ -79,7 +79,7 @@ impl Control {
         let [for_apply, for_delete] = [(); 2].map(|()| self.clone());
         Service::new(pool)
             // JSON has quotes where YAML has none.
-            .with_request_limit(2 * manifest::MAX_FILE_BYTES as i32)
+            .with_request_limit(2 * manifest::MAX_BYTES as i32)
             .unary_by_caller(&APPLY, move |caller, request| for_apply.apply(&caller, &request))
             .unary_by_caller(&DELETE, move |caller, request| for_delete.delete(&caller, &request))
             .unary(&STATUS, move |_| {

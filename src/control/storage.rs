@@ -4,18 +4,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Control;
+use crate::binder::Applied;
 use crate::objects::annotation::{TOTAL_BYTES, USED_BYTES};
 use crate::objects::{Actor, Annotated, Key, Kind, Object, decode};
-use crate::rpc::protos::control::{ApplyRequest, ApplyResponse, DeleteRequest, DeleteResponse};
+use crate::rpc::protos::control::{
+    ApplyRequest, ApplyResponse, DeleteRequest, DeleteResponse, FileOutcome, ManifestFile,
+};
 use crate::rpc::{Caller, Code, Status};
 
 impl Control {
     pub(super) fn apply(&self, caller: &Caller, request: &ApplyRequest) -> Result<ApplyResponse, Status> {
-        let manifests = request.documents.iter().map(|document| decode(&document.place, &document.json));
-        let manifests: Vec<_> = manifests.collect::<Result<_, _>>().map_err(invalid)?;
-        let warnings = manifests.iter().flat_map(|manifest| manifest.warnings.clone()).collect();
-        let results = self.storage.binder.apply(Actor::new(caller.peer.uid), manifests)?;
-        Ok(ApplyResponse { results, warnings, ..Default::default() })
+        let read =
+            |file: &ManifestFile| file.documents.iter().map(|it| decode(&it.place, &it.json)).collect();
+        let files = request.files.iter().map(read).collect();
+        let outcome = |applied| match applied {
+            Ok(Applied { results, warnings }) => FileOutcome { results, warnings, ..Default::default() },
+            Err(error) => FileOutcome { error, ..Default::default() },
+        };
+        let outcomes =
+            self.storage.binder.apply(Actor::new(caller.peer.uid), files)?.into_iter().map(outcome);
+        Ok(ApplyResponse { outcomes: outcomes.collect(), ..Default::default() })
     }
 
     pub(super) fn delete(&self, caller: &Caller, request: &DeleteRequest) -> Result<DeleteResponse, Status> {

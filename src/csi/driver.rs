@@ -87,17 +87,16 @@ impl Server {
         request: &Request,
         secrets: &SecretValues,
     ) -> Result<Reply, Failure> {
-        self.connection.call(method, request, self.timeout, &Cancel::never()).map_err(|error| {
+        self.connection.call(method, request, self.timeout, &Cancel::never()).map_err(|mut error| {
             let unsettled = [Code::CANCELLED, Code::UNAVAILABLE, Code::ABORTED, Code::DEADLINE_EXCEEDED];
             let (outcome, advice) = match error {
                 CallError::Status { code, .. } if !unsettled.contains(&code) => (Outcome::Failed(code), ""),
                 CallError::TimedOut { .. } => (Outcome::Unknown, ", or raise --csi-timeout"),
                 _ => (Outcome::Unknown, ""),
             };
-            let mut values: Vec<_> = secrets.values().map(|value| value.trim()).collect();
-            values.sort_by_key(|value| std::cmp::Reverse(value.len()));
-            let hidden = values.into_iter().filter(|value| value.len() >= SHORTEST_HIDDEN);
-            let error = hidden.fold(error.to_string(), |text, value| text.replace(value, "***"));
+            if let CallError::Status { message, .. } = &mut error {
+                hide(secrets, message);
+            }
             Failure {
                 message: format!("the driver {}: {error}; check its log{advice}", self.driver),
                 outcome,
@@ -112,6 +111,14 @@ impl Server {
             reply => reply.map(Some).map_err(Failure::postponed),
         }
     }
+}
+
+/// Line by line, since a driver may have escaped the breaks between them.
+fn hide(secrets: &SecretValues, message: &mut String) {
+    let lines = secrets.values().flat_map(|value| value.lines()).map(str::trim);
+    let mut lines: Vec<_> = lines.filter(|line| line.len() >= SHORTEST_HIDDEN).collect();
+    lines.sort_by_key(|line| std::cmp::Reverse(line.len()));
+    lines.into_iter().for_each(|line| *message = message.replace(line, "***"));
 }
 
 /// One connected plugin. It asks for each service's capabilities once, when they are first needed.

@@ -77,8 +77,7 @@ impl Job {
     ) -> Result<()> {
         let acquired = self.ask_preferences(questions, settle).and_then(|()| self.build(caller));
         if acquired.is_err()
-            && let Err(cause) =
-                self.tear_down(Parting { abandon: false, deadline: Some(Instant::now() + ROLLBACK_PATIENCE) })
+            && let Err(cause) = self.tear_down(false, Some(Instant::now() + ROLLBACK_PATIENCE))
         {
             log::debug!("cannot undo the grant {} yet: {cause}", self.grant.name);
         }
@@ -139,31 +138,42 @@ impl Job {
         })
     }
 
-    /// With `force`, the processes that run with the grant no longer count.
+    /// With `force`, the processes that run with the grant no longer count. Its volumes wait for them all the
+    /// same, unless they are to be abandoned: they would be detached or deleted under a writer.
     pub fn release(&mut self, is_in_use: bool, force: bool, abandon: bool) -> Result<()> {
+        let lets_go = force && (abandon || self.grant.volumes().is_none());
         self.commit(|grant| {
             grant.phase = Phase::Released;
-            if force {
+            if lets_go {
                 (grant.command, grant.containers) = (None, Vec::new());
             }
         })?;
-        if is_in_use && !force {
-            self.remove_spec()
-        } else {
-            self.tear_down(Parting { abandon, deadline: None })
+        if lets_go || !is_in_use {
+            return self.tear_down(abandon, None);
         }
+        self.remove_spec()?;
+        if force { self.give_devices_back() } else { Ok(()) }
     }
 
-    pub fn tear_down(&mut self, parting: Parting) -> Result<()> {
-        self.remove_spec()?;
-        // A driver may take long over a volume, or never finish, and others may be waiting for the devices.
-        if self.grant.volumes().is_some() && self.grant.device_parts().next().is_some() {
+    fn give_devices_back(&mut self) -> Result<()> {
+        if self.grant.device_parts().next().is_some() {
             match self.grant.phase {
                 Phase::Acquiring => self.grant.drop_devices(),
                 _ => self.commit(Grant::drop_devices)?,
             }
             (self.free_devices)();
         }
+        Ok(())
+    }
+
+    /// It waits for drivers until the `deadline`.
+    pub fn tear_down(&mut self, abandon: bool, deadline: Option<Instant>) -> Result<()> {
+        self.remove_spec()?;
+        // A driver may take long over a volume, or never finish, and others may be waiting for the devices.
+        if self.grant.volumes().is_some() {
+            self.give_devices_back()?;
+        }
+        let parting = Parting { is_rollback: self.grant.phase == Phase::Acquiring, abandon, deadline };
         self.grant.parts.iter_mut().rev().try_for_each(|part| part.undo(&self.plugins, parting))?;
         let deleted = self.workshop.store.delete_grant(&self.grant.name);
         // An intent holds no device in the store, and is safe to undo twice. So a full disk reserves nothing.
@@ -207,9 +217,9 @@ impl Job {
         Ok(())
     }
 
-    /// An incomplete spec gets no grant's ID, so a container made from it is refused even after it is mended.
+    /// An incomplete spec gets no grant's token, so a container made from it is refused even after it is mended.
     fn hook(&self, is_complete: bool) -> Hook {
-        let id = if is_complete { self.grant.id } else { 0 };
+        let id = if is_complete { self.grant.token() } else { 0 };
         let run_dir = format!("--run-dir={}", self.workshop.run_dir);
         Hook {
             hook_name: "createRuntime".to_owned(),

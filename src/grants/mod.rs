@@ -152,6 +152,7 @@ impl Grants {
         let invalid = |error| Status::new(Code::INVALID_ARGUMENT, error);
         check_grant_name(&request.name).map_err(invalid)?;
         let volumes = VolumeWants::new(&request.volumes, request.fs_group).map_err(invalid)?;
+        request.tied_to_caller.then(|| mounts::check_variables(&volumes)).transpose().map_err(invalid)?;
         let wants = Wants::new(&request.devices, volumes).map_err(invalid)?;
         let command = request.tied_to_caller.then(|| follow(caller.peer.pid, "the command")).transpose()?;
         let user = User::look_up(caller.peer.uid);

@@ -14,6 +14,8 @@ use crate::threads::Cancel;
 use crate::views::VolumeView;
 use crate::volumes::{Consumer, MountRequest, MountTable, Mounted, Volumes};
 
+pub const LOST_MOUNT: &str = "one of its volumes is no longer mounted, and is being mounted again";
+
 #[derive(Clone)]
 pub struct Storage {
     pub binder: Binder,
@@ -21,8 +23,10 @@ pub struct Storage {
 }
 
 /// How a grant's volumes are let go of.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Parting {
+    /// The grant was never made.
+    pub is_rollback: bool,
     /// What a driver cannot undo is forgotten.
     pub abandon: bool,
     /// The end of the wait for the drivers, whose calls carry on.
@@ -35,12 +39,14 @@ pub struct VolumePart {
     wants: VolumeWants,
     /// By the claim's label.
     mounted: BTreeMap<String, Mounted>,
+    /// How often its volumes have been mounted, or found to be so.
+    pub preparations: u64,
 }
 
 impl VolumePart {
     pub fn new(grant: &str, user: u32, wants: &VolumeWants) -> Self {
         let consumer = Consumer { uid: new_uid(), name: grant.to_owned(), user, group: wants.group };
-        Self { consumer, wants: wants.clone(), mounted: BTreeMap::new() }
+        Self { consumer, wants: wants.clone(), mounted: BTreeMap::new(), preparations: 0 }
     }
 
     pub fn claims(&self) -> Vec<Key> {
@@ -61,13 +67,14 @@ impl VolumePart {
             self.mounted.insert(claim.label(), mounted.map_err(in_context)?);
             storage.binder.note_mounted(claim);
         }
+        self.preparations += 1;
         Ok(())
     }
 
     pub fn unmount(&mut self, storage: &Storage, parting: Parting, cancel: &Cancel) -> Result<(), Failure> {
         let secrets = storage.binder.secrets();
         storage.volumes.unmount(&self.consumer, parting.abandon, &secrets, cancel, parting.deadline)?;
-        storage.binder.release(&self.consumer);
+        storage.binder.release(&self.consumer, !parting.is_rollback);
         self.mounted.clear();
         Ok(())
     }
@@ -94,7 +101,11 @@ impl VolumePart {
                     ..Default::default()
                 });
             } else {
-                let own = mounted.options.iter().map(String::as_str).filter(|option| *option != "rw");
+                let own = mounted
+                    .options
+                    .iter()
+                    .map(String::as_str)
+                    .filter(|option| !["ro", "rw"].contains(option));
                 let options =
                     ["rbind", "rprivate", if read_only { "ro" } else { "rw" }].into_iter().chain(own);
                 let options = options.map(String::from).collect();
@@ -114,11 +125,25 @@ impl VolumePart {
 
     /// The variables that give a command the volumes' paths.
     pub fn env(&self) -> impl Iterator<Item = (String, String)> {
-        self.mounted.iter().map(|(claim, mounted)| {
-            let name = claim.to_ascii_uppercase().replace(['-', '.', '/'], "_");
-            (format!("NODEPLUG_VOLUME_{name}"), mounted.host_path.clone())
-        })
+        self.mounted.iter().map(|(claim, mounted)| (variable(claim), mounted.host_path.clone()))
     }
+}
+
+fn variable(claim: &str) -> String {
+    format!("NODEPLUG_VOLUME_{}", claim.to_ascii_uppercase().replace(['-', '.', '/'], "_"))
+}
+
+/// A command must not take one claim's path for another's.
+pub fn check_variables(wants: &VolumeWants) -> Result<(), String> {
+    let mut seen = BTreeMap::new();
+    wants.claims().into_iter().map(Key::label).try_for_each(|claim| {
+        match seen.insert(variable(&claim), claim.clone()) {
+            Some(other) => {
+                Err(format!("{other} and {claim} would share {}; use acquire for them", variable(&claim)))
+            }
+            None => Ok(()),
+        }
+    })
 }
 
 pub fn views(wants: &VolumeWants, part: Option<&VolumePart>) -> Vec<VolumeView> {

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::allocation::Allocation;
-use super::mounts::{Parting, Storage, VolumePart};
+use super::mounts::{LOST_MOUNT, Parting, Storage, VolumePart};
 use crate::devices::{Allocator, no_plugin};
 use crate::metrics::{self, Sample};
 use crate::rpc::CallError;
@@ -119,10 +119,11 @@ impl Part {
                     })?;
                 }
             }
-            Self::Volumes(part) if part.has_lost_a_mount(&MountTable::read()?) => {
-                self.clone().prepare(plugins)?
-            }
-            Self::Volumes(_) => {}
+            // The runtime has made the container's mounts by now, so it is too late to mend one.
+            Self::Volumes(part) => ensure!(
+                !part.has_lost_a_mount(&MountTable::read()?),
+                "{LOST_MOUNT}; start it again in a moment"
+            ),
         }
         Ok(())
     }

@@ -75,6 +75,12 @@ impl Grant {
         self.parts.iter_mut().filter_map(Part::devices_mut).find(|part| part.resource == resource)
     }
 
+    /// What a container must show to start. It changes when volumes are mounted again, since a container that
+    /// was made before may have an empty directory in place of one. Never zero.
+    pub fn token(&self) -> u64 {
+        self.id.wrapping_add(self.volumes().map_or(0, |part| part.preparations)).max(1)
+    }
+
     pub fn drop_devices(&mut self) {
         self.parts.retain(|part| part.devices().is_none());
     }

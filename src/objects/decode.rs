@@ -87,6 +87,18 @@ fn typed(kind: Kind, mut content: Value) -> Result<Object, String> {
         }
     }
 
+    // What is not a key may be a value that lacks the space after its colon, so it is not shown.
+    for field in ["data", "stringData"] {
+        let is_key = |key: &String| {
+            key.len() <= 253 && key.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        };
+        if content[field].as_object().is_some_and(|entries| !entries.keys().all(is_key)) {
+            return Err(format!(
+                "{field}: a key is not valid; write `key: value`, with letters, digits, '-', '_' and '.' in the key"
+            ));
+        }
+    }
+
     let (mut unknown, mut track) = (None, serde_path_to_error::Track::new());
     let mut note = |path: serde_ignored::Path| _ = unknown.get_or_insert_with(|| path.to_string());
     let strict = serde_ignored::Deserializer::new(content, &mut note);

@@ -5,7 +5,8 @@ use serde_json::Value;
 use super::Kind;
 use crate::text::clipped;
 
-pub const MAX_FILE_BYTES: usize = 16 << 20;
+/// Of all the files of one command.
+pub const MAX_BYTES: usize = 16 << 20;
 const MAX_DOCUMENTS: usize = 50_000;
 const MAX_NODES: usize = 4_000_000;
 
@@ -28,16 +29,20 @@ impl Document {
 }
 
 pub fn split(bytes: &[u8]) -> Result<Vec<Document>, String> {
-    if bytes.len() > MAX_FILE_BYTES {
-        return Err(format!("it is larger than {} MiB; split it", MAX_FILE_BYTES >> 20));
-    }
     let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.ok_or("it is not UTF-8 text; save it as UTF-8")?;
     let budget = serde_saphyr::budget! { max_documents: MAX_DOCUMENTS, max_nodes: MAX_NODES, max_events: 2 * MAX_NODES };
     // kubectl reads YAML 1.1. A snippet could show a line of a secret.
     let options = serde_saphyr::options! { budget: budget, legacy_octal_numbers: true, with_snippet: false };
-    let contents: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options)
-        .map_err(|error| format!("it is not valid YAML or JSON: {}", clipped(&error.to_string())))?;
+    let contents: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+        let hint = "; if a new document begins there, put a line with --- before it";
+        let error =
+            clipped(&error.to_string()).replace(", set DuplicateKeyPolicy in Options if acceptable", "");
+        format!(
+            "it is not valid YAML or JSON: {error}{}",
+            if error.starts_with("duplicate") { hint } else { "" }
+        )
+    })?;
 
     let mut documents = Vec::new();
     for (number, mut content) in (1..).zip(contents).filter(|(_, content)| !content.is_null()) {

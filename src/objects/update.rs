@@ -61,7 +61,19 @@ pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<
 
     let (was, is) = (old.metadata(), new.metadata_mut());
     if was.deletion_timestamp.is_some() {
-        return Err("it is being deleted; apply it again once it is gone".to_owned());
+        let key = old.key();
+        return Err(format!(
+            "it is being deleted; apply it again once it is gone, or after `nodeplug delete {key} --force`"
+        ));
+    }
+    // A user may have taken the name of a claim that an administrator is about to set up.
+    let owner = was.annotation(OWNER).filter(|_| old.kind() == Kind::Claim && is.annotation(OWNER).is_none());
+    if let Some(owner) =
+        owner.filter(|owner| owner.parse().is_ok_and(|uid| uid != actor.uid && !Actor::new(uid).is_admin))
+    {
+        return Err(format!(
+            "it belongs to user {owner}; choose another name, or say whose it is to be with the annotation {OWNER}"
+        ));
     }
     // It came from `get`, so what it lacks was taken out on purpose.
     let is_edited_copy = is.uid == was.uid;
@@ -127,14 +139,14 @@ fn update_claim(old: &Claim, new: &mut Claim) -> Result<(), String> {
 
     let is_open = !old.is_bound() && !old.is_provisioning();
     if new.class() != old.class() && !(is_open && old.class().is_none()) {
-        return Err(fixed("spec.storageClassName"));
+        return Err(fixed(Kind::Claim, "spec.storageClassName"));
     }
     if new.volume_name() != old.volume_name() && !(is_open && old.volume_name().is_none()) {
-        return Err(fixed("spec.volumeName"));
+        return Err(fixed(Kind::Claim, "spec.volumeName"));
     }
     let (was, is, capacity) = (old.request(), new.request(), Size::of(old.capacity()));
     if was != is && !old.is_bound() {
-        return Err(fixed("spec.resources.requests.storage")
+        return Err(fixed(Kind::Claim, "spec.resources.requests.storage")
             .replace("cannot be changed", "is fixed until the claim is bound"));
     }
     // A growth that the driver refuses can be taken back.
@@ -149,15 +161,18 @@ fn update_claim(old: &Claim, new: &mut Claim) -> Result<(), String> {
 
 fn update_volume(old: &Volume, new: &mut Volume, may_clear_claim: bool) -> Result<(), String> {
     new.0.status.clone_from(&old.0.status);
-    if new.claim().is_none() && !may_clear_claim {
+    // The manifest that it was first applied from must not offer a deleted claim's data to the next of that name.
+    let is_as_first_applied =
+        old.reason() == Volume::CLAIM_DELETED && new.claim() == old.claim() && new.claim_uid().is_empty();
+    if (new.claim().is_none() || is_as_first_applied) && !may_clear_claim {
         new.spec_mut().claim_ref.clone_from(&old.spec().claim_ref);
     }
-    let is_held = matches!(old.phase(), VolumePhase::Bound | VolumePhase::Pending);
-    match old.claim().filter(|_| is_held) {
+
+    match old.claim().filter(|_| old.is_held()) {
         Some(claim)
             if new.claim().as_ref() != Some(&claim) || !["", old.claim_uid()].contains(&new.claim_uid()) =>
         {
-            return Err(format!("spec.claimRef: the volume is in use by the {claim}; delete that first"));
+            return Err(format!("spec.claimRef: the volume is in use by the {claim}; leave it as it was"));
         }
         Some(_) if new.capacity() != old.capacity() => {
             return Err(format!(
@@ -194,15 +209,15 @@ fn check_fixed_fields(old: &Object, new: &Object) -> Result<(), String> {
     let [was, is] = [old, new].map(|object| serde_json::to_value(object).unwrap_or_default());
     let value =
         |object: &Value, field: &str| field.split('.').fold(object, |value, name| &value[name]).clone();
-    match fields.iter().find(|field| value(&was, field) != value(&is, field)) {
-        Some(field) if old.kind() == Kind::Class => {
-            Err(fixed(field) + " (`delete --force` leaves its claims as they are)")
-        }
-        Some(field) => Err(fixed(field)),
-        None => Ok(()),
-    }
+    let changed = fields.iter().find(|field| value(&was, field) != value(&is, field));
+    changed.map_or(Ok(()), |field| Err(fixed(old.kind(), field)))
 }
 
-fn fixed(field: &str) -> String {
-    format!("{field}: it cannot be changed; leave it as it was, or delete the object and apply it again")
+fn fixed(kind: Kind, field: &str) -> String {
+    let way_out = match kind {
+        // Deleting these may delete data.
+        Kind::Claim | Kind::Volume => "apply one of another name",
+        _ => "delete it with --force, which leaves claims and volumes as they are, and apply it again",
+    };
+    format!("{field}: it cannot be changed; leave it as it was, or {way_out}")
 }

@@ -86,6 +86,18 @@ impl Volume {
         text(&self.spec().persistent_volume_reclaim_policy)
     }
 
+    pub fn shares_storage_with(&self, other: &Self) -> bool {
+        let both = self.csi().zip(other.csi());
+        both.is_some_and(|(ours, theirs)| {
+            ours.driver == theirs.driver && ours.volume_handle == theirs.volume_handle
+        })
+    }
+
+    /// By the claim that it names.
+    pub fn is_held(&self) -> bool {
+        matches!(self.phase(), VolumePhase::Bound | VolumePhase::Pending)
+    }
+
     pub fn is_provisioned(&self) -> bool {
         self.csi().is_some_and(|csi| self.0.metadata.annotation(PROVISIONED_BY) == Some(&csi.driver))
     }

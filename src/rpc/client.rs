@@ -31,7 +31,7 @@ pub enum CallError {
     Cancelled { method: &'static str },
     #[error("{method} got no answer within {}", humantime::format_duration(*timeout))]
     TimedOut { method: &'static str, timeout: Duration },
-    #[error("{method} failed with gRPC status {code}: {message}")]
+    #[error("{method} failed with gRPC status {code}: {}", clipped(message))]
     Status { method: &'static str, code: Code, message: String },
     #[error("the reply to {method} is malformed: {cause}")]
     Malformed { method: &'static str, cause: String },
@@ -46,7 +46,7 @@ impl CallError {
                 Self::TimedOut { method, timeout }
             }
             (grpcio::Error::RpcFailure(status), _) => {
-                Self::Status { method, code: status.code(), message: clipped(status.message()) }
+                Self::Status { method, code: status.code(), message: status.message().to_owned() }
             }
             (other, _) => Self::Status { method, code: Code::UNAVAILABLE, message: other.to_string() },
         }

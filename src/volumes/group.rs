@@ -1,14 +1,16 @@
 //! Gives a volume's files to a group, as kubelet does for a pod's `fsGroup`.
 //!
 //! Another container may be changing the tree meanwhile. So each file is reached through its directory's
-//! descriptor, and no link is followed.
+//! descriptor, and no link is followed and no mount entered.
 
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{AtFlags, Dir, FileType, Gid, Mode, OFlags, Stat, chmod, chownat, fstat, open, openat};
+use rustix::fs::{
+    AtFlags, Dir, FileType, Gid, Mode, OFlags, ResolveFlags, Stat, chmod, chownat, fstat, open, openat2,
+};
 use rustix::io::Errno;
 
 use crate::csi::Failure;
@@ -20,7 +22,6 @@ const FILE_BITS: u32 = 0o660;
 
 struct Walk<'a> {
     group: u32,
-    device: u64,
     cancel: &'a Cancel,
 }
 
@@ -32,7 +33,7 @@ pub fn give_to_group(top: &Path, group: u32, cancel: &Cancel) -> Result<(), Fail
         if stat.st_gid == group && stat.st_mode & DIRECTORY_BITS == DIRECTORY_BITS {
             return Ok(());
         }
-        Walk { group, device: stat.st_dev, cancel }.visit(&top, &stat, 0)
+        Walk { group, cancel }.visit(&top, &stat, 0)
     };
     walk().map_err(|cause: io::Error| {
         Failure::lasting(format!(
@@ -45,7 +46,6 @@ pub fn give_to_group(top: &Path, group: u32, cancel: &Cancel) -> Result<(), Fail
 impl Walk<'_> {
     fn visit(&self, file: &OwnedFd, stat: &Stat, depth: usize) -> io::Result<()> {
         let mode = match FileType::from_raw_mode(stat.st_mode) {
-            _ if stat.st_dev != self.device => return Ok(()),
             FileType::Directory => {
                 self.visit_entries(file, depth)?;
                 stat.st_mode & 0o7777 | DIRECTORY_BITS
@@ -62,8 +62,15 @@ impl Walk<'_> {
         if depth == MAX_DEPTH {
             return Err(io::Error::other(format!("it is nested more than {MAX_DEPTH} deep")));
         }
-        let at =
-            |name: &CStr, flags| openat(dir, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty());
+        let at = |name: &CStr, flags| {
+            openat2(
+                dir,
+                name,
+                flags | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+                Mode::empty(),
+                ResolveFlags::NO_XDEV,
+            )
+        };
         for entry in Dir::new(at(c".", OFlags::DIRECTORY)?)? {
             let entry = entry?;
             if self.cancel.is_cancelled() {
@@ -71,7 +78,7 @@ impl Walk<'_> {
             }
             match at(entry.file_name(), OFlags::PATH) {
                 _ if [c".", c".."].contains(&entry.file_name()) => {}
-                Err(Errno::NOENT) => {}
+                Err(Errno::NOENT | Errno::XDEV) => {}
                 opened => {
                     let file = opened?;
                     self.visit(&file, &fstat(&file)?, depth + 1)?;

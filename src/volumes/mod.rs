@@ -76,7 +76,7 @@ pub struct Mounted {
     pub read_only: bool,
     /// For the container runtime's mount.
     pub options: Vec<String>,
-    /// As the kernel lists it. Unset unless a driver has mounted a file system.
+    /// As the kernel lists it. Unset unless a driver has mounted something there.
     pub mount_point: Option<PathBuf>,
     pub warning: Option<String>,
 }

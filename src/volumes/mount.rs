@@ -13,7 +13,7 @@ use crate::csi::{Can, Failure, Outcome, Server};
 use crate::rpc::Code;
 use crate::rpc::protos::csi::{
     CONTROLLER_PUBLISH_VOLUME, ControllerPublishVolumeRequest, NODE_PUBLISH_VOLUME, NODE_STAGE_VOLUME,
-    NodePublishVolumeRequest, NodeStageVolumeRequest,
+    NODE_UNPUBLISH_VOLUME, NodePublishVolumeRequest, NodeStageVolumeRequest,
 };
 
 /// The namespace of the pod that a grant stands for, as in the PodResources API.
@@ -39,12 +39,11 @@ impl Session {
         secrets: &Secrets,
     ) -> Result<Mounted, Failure> {
         let (node, record) = (self.driver()?.node()?, self.record_for(source)?);
-        let (paths, read_only) = (self.paths(source), read_only || source.read_only);
+        let (paths, read_only) = (record.paths(), read_only || source.read_only);
         let mut mounting = Mounting { session: self, node, source, consumer, secrets, paths, record };
         mounting.record.targets.entry(consumer.uid.clone()).or_default().read_only = read_only;
-        mounting.doubt_lost_mounts()?;
-        let published =
-            mounting.attach().and_then(|()| mounting.stage()).and_then(|()| mounting.publish(read_only));
+        let steps = [Mounting::forget_lost_mounts, Mounting::attach, Mounting::stage, Mounting::publish];
+        let published = steps.iter().try_for_each(|step| step(&mut mounting));
         published.and(self.save(&mounting.record))?;
 
         let mounted = mounting.finish(read_only)?;
@@ -73,23 +72,34 @@ impl Session {
                 "the driver {} has as many volumes on this machine as it allows; release one",
                 source.driver
             ))),
-            None => Ok(Record::new(source.clone(), settings.boot.clone())),
+            None => Ok(Record::new(source.clone(), settings.root.clone(), settings.boot.clone())),
         }
     }
 }
 
 impl Mounting<'_> {
-    /// Publishing from a staging path that has lost its mount would put the data on the machine's own disk.
-    fn doubt_lost_mounts(&mut self) -> Result<(), Failure> {
-        if self.record.staged != Step::Done && *self.record.published(&self.consumer.uid) != Step::Done {
+    fn forget_lost_mounts(&mut self) -> Result<(), Failure> {
+        let was_published = *self.record.published(&self.consumer.uid) != Step::NotDone;
+        if self.record.staged != Step::Done && !was_published {
             return Ok(());
         }
-        let table = MountTable::read()?;
+        let (table, target) = (MountTable::read()?, self.paths.target(&self.consumer.uid));
+        // Publishing from there would put the data on the machine's own disk.
         if self.record.staging_is_mount && !table.has_at_or_below(&real_place(&self.paths.staging)) {
             self.record.staged.doubt();
         }
-        if !table.has(&real_place(&self.paths.target(&self.consumer.uid))) {
-            self.record.published(&self.consumer.uid).doubt();
+        // A driver may make a device file in place of a mount.
+        let is_device =
+            *self.record.published(&self.consumer.uid) == Step::Done && self.source.access.is_block;
+        let is_there = table.has(&real_place(&target)) || (is_device && real_device(&target).is_ok());
+        // Otherwise a driver may count the path twice, or take a device file of an earlier boot for good.
+        if was_published && !is_there {
+            *self.record.published(&self.consumer.uid) = Step::Unknown;
+            self.session.save(&self.record)?;
+            match self.session.call_on_path(&NODE_UNPUBLISH_VOLUME, &target) {
+                Err(failure) if failure.may_pass() => return Err(failure),
+                _ => {}
+            }
         }
         Ok(())
     }
@@ -110,6 +120,12 @@ impl Mounting<'_> {
         let Some(controller) = controller.filter(|controller| controller.can(Can::Attach)) else {
             return Ok(());
         };
+        if self.record.attached != Step::NotDone && self.record.node_id != driver.info.node_id {
+            return Err(Failure::lasting(format!(
+                "it is attached to the node {:?}, and its driver now says {:?}; release its grants, and acquire them again",
+                self.record.node_id, driver.info.node_id
+            )));
+        }
         self.record.node_id.clone_from(&driver.info.node_id);
         let request = ControllerPublishVolumeRequest {
             volume_id: source.handle.clone(),
@@ -121,7 +137,12 @@ impl Mounting<'_> {
             ..Default::default()
         };
         let call = || controller.call(&CONTROLLER_PUBLISH_VOLUME, &request, &request.secrets);
-        self.record.publish_context = self.take_step(|record| &mut record.attached, call)?.publish_context;
+        let reply = self.take_step(|record| &mut record.attached, call);
+        // The driver may have attached it before it failed, and no mount table would show that.
+        if let Err(Failure { outcome: Outcome::Failed(Code::INTERNAL | Code::UNKNOWN), .. }) = reply {
+            self.record.attached = Step::Unknown;
+        }
+        self.record.publish_context = reply?.publish_context;
         Ok(())
     }
 
@@ -139,7 +160,7 @@ impl Mounting<'_> {
             volume_context: source.attributes.clone(),
             ..Default::default()
         };
-        let (session, paths) = (self.session, self.session.paths(source));
+        let (session, paths) = (self.session, self.record.paths());
         self.take_step(
             |record| &mut record.staged,
             || {
@@ -151,7 +172,7 @@ impl Mounting<'_> {
         Ok(())
     }
 
-    fn publish(&mut self, readonly: bool) -> Result<(), Failure> {
+    fn publish(&mut self) -> Result<(), Failure> {
         let (node, source, consumer) = (self.node, self.source, self.consumer);
         if *self.record.published(&consumer.uid) == Step::Done {
             return Ok(());
@@ -167,10 +188,10 @@ impl Mounting<'_> {
         let request = NodePublishVolumeRequest {
             volume_id: source.handle.clone(),
             publish_context: self.record.publish_context.clone(),
-            staging_target_path: self.session.staging_path(&self.record),
+            staging_target_path: self.record.staging_path(),
             target_path: self.paths.target(&consumer.uid).display().to_string(),
             volume_capability: Some(source.access.capability(node, consumer.group)).into(),
-            readonly,
+            readonly: self.record.targets[&consumer.uid].read_only,
             secrets: look_up(self.secrets, &source.publish_secret)?,
             volume_context: source
                 .attributes
@@ -180,7 +201,7 @@ impl Mounting<'_> {
                 .collect(),
             ..Default::default()
         };
-        let (session, paths) = (self.session, self.session.paths(source));
+        let (session, paths) = (self.session, self.record.paths());
         let call = || {
             paths.prepare_target(consumer, &session.workshop.settings.node_name)?;
             node.call(&NODE_PUBLISH_VOLUME, &request, &request.secrets)
@@ -215,11 +236,12 @@ impl Mounting<'_> {
 
     fn finish(&self, read_only: bool) -> Result<Mounted, Failure> {
         let (target, is_device) = (self.paths.target(&self.consumer.uid), self.source.access.is_block);
-        let mount_point = (!is_device).then(|| real_place(&target));
-        let host_path = match &mount_point {
-            None => real_device(&target).map_err(|_| self.invisible(&target))?,
-            Some(point) if MountTable::read()?.has(point) => target.display().to_string(),
-            Some(_) => return Err(self.invisible(&target)),
+        let table = MountTable::read()?;
+        let mount_point = Some(real_place(&target)).filter(|point| table.has(point));
+        let host_path = match mount_point {
+            _ if is_device => real_device(&target).map_err(|_| self.invisible(&target))?,
+            Some(_) => target.display().to_string(),
+            None => return Err(self.invisible(&target)),
         };
         let mut warning = None;
         match self.consumer.group.filter(|_| !read_only && !is_device && !self.node.can(Can::MountForGroup)) {
@@ -244,7 +266,7 @@ impl Mounting<'_> {
              give it {} at the same path, with rshared propagation",
             self.source.driver,
             target.display(),
-            self.session.workshop.settings.root.display()
+            self.record.root.display()
         ))
     }
 }

@@ -25,6 +25,14 @@ impl MountTable {
         self.0.contains(&escaped(real))
     }
 
+    /// A mount point that has a directory of one of these names in its path.
+    pub fn find(&self, names: &[String]) -> Option<String> {
+        let mut points = self.0.iter().map(|point| String::from_utf8_lossy(point));
+        points
+            .find(|point| names.iter().any(|name| format!("{point}/").contains(&format!("/{name}/"))))
+            .map(Into::into)
+    }
+
     pub fn has_at_or_below(&self, real: &Path) -> bool {
         let below = escaped(&real.join(""));
         self.has(real) || self.0.range(below.clone()..).next().is_some_and(|point| point.starts_with(&below))

@@ -31,11 +31,7 @@ impl Paths {
         let staging = if is_block {
             layout.csi.join("volumeDevices/staging").join(&volume)
         } else {
-            layout
-                .csi
-                .join(&source.driver)
-                .join(hex::encode(Sha256::digest(&source.handle)))
-                .join("globalmount")
+            layout.csi.join(&source.driver).join(digest(&source.handle)).join("globalmount")
         };
         let note = json!({
             "specVolID": volume,
@@ -77,17 +73,13 @@ impl Paths {
         // The user's own command, or rootless runtime, has to get there. Nobody else may.
         let mut own = target.ancestors().skip(1).take_while(|dir| *dir != self.layout.pods);
         let opened = own.try_for_each(|dir| let_user_pass(dir, consumer.user));
-        opened
-            .and_then(|()| {
-                [&self.layout.root, &self.layout.pods].map(|dir| let_all_pass(dir)).into_iter().collect()
-            })
-            .map_err(|cause| {
-                Failure::lasting(format!(
-                    "cannot let user {} reach {}: {cause}; keep --root-dir on a file system with ACLs",
-                    consumer.user,
-                    target.display()
-                ))
-            })
+        opened.and_then(|()| open_way_to_pods(&self.layout)).map_err(|cause| {
+            Failure::lasting(format!(
+                "cannot let user {} reach {}: {cause}; keep --root-dir on a file system with ACLs",
+                consumer.user,
+                target.display()
+            ))
+        })
     }
 
     fn prepare_parent(&self, path: &Path, node: &str) -> io::Result<()> {
@@ -120,9 +112,21 @@ impl Paths {
             );
         }
         let _ = fs::remove_file(path.with_file_name(NOTE));
-        // One that still holds another volume's directory stays.
-        let _ = path.ancestors().skip(1).take(parents).try_for_each(fs::remove_dir);
+        // One that still holds another volume's directory stays, and one may be gone since before a crash.
+        path.ancestors().skip(1).take(parents).for_each(|dir| _ = fs::remove_dir(dir));
     }
+}
+
+/// One of these is in every path at which the volume is staged or published, under any root.
+pub fn marks(volume: &str, handle: &str) -> [String; 4] {
+    let [file_system, staged, published] =
+        ["kubernetes.io~csi", "volumeDevices/staging", "volumeDevices/publish"]
+            .map(|dir| format!("{dir}/{volume}"));
+    [file_system, staged, published, digest(handle)]
+}
+
+fn digest(handle: &str) -> String {
+    hex::encode(Sha256::digest(handle))
 }
 
 fn cannot_create(path: &Path, cause: &io::Error) -> Failure {
@@ -144,6 +148,13 @@ fn let_user_pass(dir: &Path, user: u32) -> io::Result<()> {
     Ok(setxattr(dir, "system.posix_acl_access", &acl, XattrFlags::empty())?)
 }
 
-fn let_all_pass(dir: &Path) -> io::Result<()> {
-    fs::set_permissions(dir, Permissions::from_mode(fs::metadata(dir)?.permissions().mode() | 0o001))
+/// What only the root's mode kept other users from gets that guard itself.
+fn open_way_to_pods(layout: &Layout) -> io::Result<()> {
+    let change = |dir: &Path, change: fn(u32) -> u32| {
+        fs::set_permissions(dir, Permissions::from_mode(change(fs::metadata(dir)?.permissions().mode())))
+    };
+    if fs::metadata(&layout.root)?.permissions().mode() & 0o001 == 0 {
+        layout.directories().iter().try_for_each(|(dir, _)| change(dir, |mode| mode & !0o007))?;
+    }
+    [&layout.pods, &layout.root].into_iter().try_for_each(|dir| change(dir, |mode| mode | 0o001))
 }

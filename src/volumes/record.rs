@@ -4,10 +4,12 @@
 
 use std::collections::BTreeMap;
 use std::collections::HashMap;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 use super::CsiSource;
+use super::paths::Paths;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Step {
@@ -30,6 +32,8 @@ pub struct Target {
 #[serde(rename_all = "camelCase")]
 pub struct Record {
     pub source: CsiSource,
+    /// The `--root-dir` that its paths are under, which may have changed since.
+    pub root: PathBuf,
     /// The boot in which the steps that are `Done` were done.
     pub boot: String,
     pub attached: Step,
@@ -46,11 +50,12 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn new(source: CsiSource, boot: String) -> Self {
+    pub fn new(source: CsiSource, root: PathBuf, boot: String) -> Self {
         let (attached, node_id, publish_context, staged, staging_is_mount, targets, expanded_bytes) =
             Default::default();
         Self {
             source,
+            root,
             boot,
             attached,
             node_id,
@@ -69,6 +74,15 @@ impl Record {
             let targets = self.targets.values_mut().map(|target| &mut target.published);
             targets.chain([&mut self.attached, &mut self.staged]).for_each(Step::doubt);
         }
+    }
+
+    pub(super) fn paths(&self) -> Paths {
+        Paths::new(&self.root, &self.source)
+    }
+
+    /// Empty for a driver that does not stage.
+    pub fn staging_path(&self) -> String {
+        if self.staged == Step::NotDone { String::new() } else { self.paths().staging.display().to_string() }
     }
 
     pub fn published(&mut self, consumer: &str) -> &mut Step {

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use crossbeam_channel::Sender;
 
 use super::owner::Message;
-use super::paths::Paths;
-use super::{CsiSource, Record, Secrets, Settings, VolumeId};
+use super::{Record, Secrets, Settings, VolumeId};
 use crate::csi::{Driver, Failure, SecretValues, no_driver};
 use crate::objects::Key;
 use crate::store::{Store, Table};
@@ -32,10 +31,6 @@ pub struct Session {
 impl Session {
     pub(super) fn driver(&self) -> Result<&Driver, Failure> {
         self.driver.as_deref().ok_or_else(|| Failure::postponed(no_driver(&self.volume.driver)))
-    }
-
-    pub(super) fn paths(&self, source: &CsiSource) -> Paths {
-        Paths::new(&self.workshop.settings.root, source)
     }
 
     /// Returns once it is durable. A record without targets is deleted.

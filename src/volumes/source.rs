@@ -64,7 +64,7 @@ impl Source {
     pub fn new(volume: &Volume, claim: &Claim, driver: Option<&CSIDriver>) -> Self {
         let (mode, mount_options) =
             (claim.modes().widest(), volume.spec().mount_options.clone().unwrap_or_default());
-        let read_only = mode == AccessMode::ReadOnlyMany;
+        let read_only = mode == AccessMode::ReadOnlyMany || mount_options.iter().any(|option| option == "ro");
         let Some(csi) = volume.csi() else { return Self::Local(LocalSource::new(volume, read_only)) };
         let (spec, fs_type) = (driver.map(|driver| &driver.spec), text(&csi.fs_type).to_owned());
         Self::Csi(Box::new(CsiSource {

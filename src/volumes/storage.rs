@@ -6,7 +6,7 @@ use std::time::Duration;
 use protobuf::MessageField;
 
 use super::session::look_up;
-use super::{Access, CsiSource, Secrets, Session};
+use super::{Access, CsiSource, MountTable, Secrets, Session, paths};
 use crate::csi::{Can, Failure, Outcome, SecretValues, Server};
 use crate::objects::{Key, Size};
 use crate::rpc::Code;
@@ -129,12 +129,16 @@ impl Session {
         }
     }
 
-    pub fn delete(&self, secret: &Option<Key>, secrets: &Secrets) -> Result<(), Failure> {
+    pub fn delete(&self, volume: &str, secret: &Option<Key>, secrets: &Secrets) -> Result<(), Failure> {
         if let Some(record) = &self.record {
             let volume = &record.source.volume;
             return Err(Failure::postponed(format!(
                 "its storage is mounted through the pv {volume}; release that grant"
             )));
+        }
+        // A call that had timed out may have mounted it after all, and after its reverse.
+        if let Some(point) = MountTable::read()?.find(&paths::marks(volume, &self.volume.handle)) {
+            return Err(Failure::postponed(format!("it is still mounted at {point}; unmount that")));
         }
         delete(self.provisioner()?, self.volume.handle.clone(), look_up(secrets, secret)?)
     }
@@ -186,9 +190,9 @@ impl Session {
         let Some((consumer, _)) = writer else { return Ok(false) };
         let request = NodeExpandVolumeRequest {
             volume_id: source.handle.clone(),
-            volume_path: self.paths(&record.source).target(consumer).display().to_string(),
+            volume_path: record.paths().target(consumer).display().to_string(),
             capacity_range: at_least(bytes),
-            staging_target_path: self.staging_path(&record),
+            staging_target_path: record.staging_path(),
             volume_capability: Some(source.access.capability(node, None)).into(),
             secrets: look_up(secrets, &source.node_expand_secret)?,
             ..Default::default()
@@ -204,8 +208,8 @@ impl Session {
         let Some((consumer, _)) = record.live_target(&self.workshop.settings.boot) else { return Ok(None) };
         let request = NodeGetVolumeStatsRequest {
             volume_id: record.source.handle.clone(),
-            volume_path: self.paths(&record.source).target(consumer).display().to_string(),
-            staging_target_path: self.staging_path(record),
+            volume_path: record.paths().target(consumer).display().to_string(),
+            staging_target_path: record.staging_path(),
             ..Default::default()
         };
         let reply =

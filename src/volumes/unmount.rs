@@ -31,31 +31,26 @@ impl Session {
         })
     }
 
-    /// Empty for a driver that does not stage.
-    pub(super) fn staging_path(&self, record: &Record) -> String {
-        let staging = (record.staged != Step::NotDone).then(|| self.paths(&record.source).staging);
-        staging.unwrap_or_default().display().to_string()
+    pub(super) fn call_on_path(
+        &self,
+        method: &Method<PathRequest, Nothing>,
+        path: &Path,
+    ) -> Result<Nothing, Failure> {
+        let (volume_id, path) = (self.volume.handle.clone(), path.display().to_string());
+        let request = PathRequest { volume_id, path, ..Default::default() };
+        self.driver()?.node()?.call(method, &request, &SecretValues::new())
     }
 }
 
 impl Unmounting<'_> {
     fn undo_all(&mut self, consumer: &str, secrets: &Secrets) -> Result<(), Failure> {
         let (session, source) = (self.session, self.record.source.clone());
-        let (paths, handle) = (session.paths(&source), &source.handle);
-        let call_node = |method: &Method<PathRequest, Nothing>, path: &Path| {
-            let request = PathRequest {
-                volume_id: handle.clone(),
-                path: path.display().to_string(),
-                ..Default::default()
-            };
-            session.driver()?.node()?.call(method, &request, &SecretValues::new())
-        };
-
+        let paths = self.record.paths();
         let target = paths.target(consumer);
         self.undo(
             |record| record.published(consumer),
             Some(&target),
-            || call_node(&NODE_UNPUBLISH_VOLUME, &target),
+            || session.call_on_path(&NODE_UNPUBLISH_VOLUME, &target),
         )?;
         paths.clear_target(consumer);
 
@@ -64,7 +59,7 @@ impl Unmounting<'_> {
             self.undo(
                 |record| &mut record.staged,
                 Some(staging),
-                || call_node(&NODE_UNSTAGE_VOLUME, staging),
+                || session.call_on_path(&NODE_UNSTAGE_VOLUME, staging),
             )?;
             paths.clear_staging();
 
@@ -75,7 +70,7 @@ impl Unmounting<'_> {
                 || {
                     let secrets = look_up(secrets, &source.attach_secret)?;
                     let request = ControllerUnpublishVolumeRequest {
-                        volume_id: handle.clone(),
+                        volume_id: source.handle.clone(),
                         node_id,
                         secrets,
                         ..Default::default()
@@ -122,14 +117,13 @@ impl Unmounting<'_> {
                     path.display()
                 )));
             }
-            (Err(failure), None) if self.abandon => {
+            (Err(Failure { outcome: Outcome::Failed(Code::NOT_FOUND), .. }), None) => {}
+            (Err(failure), None) if self.abandon || (before == Step::Refused && !failure.may_pass()) => {
+                let volume = &self.record.source.volume;
                 log::warn!(
-                    "abandoned a step of the pv {}, which its driver may still hold: {failure}",
-                    self.record.source.volume
+                    "gave up undoing a step of the pv {volume}, which its driver may still hold: {failure}"
                 );
             }
-            (Err(Failure { outcome: Outcome::Failed(code), .. }), None)
-                if before == Step::Refused || code == Code::NOT_FOUND => {}
             (Err(failure), _) => return Err(failure),
         }
         *step(&mut self.record) = Step::NotDone;

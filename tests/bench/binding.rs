@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use nodeplug::rpc::Connection;
-use nodeplug::rpc::protos::control::{APPLY, ApplyRequest, Document};
+use nodeplug::rpc::protos::control::{APPLY, ApplyRequest, Document, ManifestFile};
 use nodeplug::threads::Cancel;
 use serde_json::{Value, json};
 use support::*;
@@ -51,7 +51,13 @@ fn measure(claims: usize) -> (f64, Vec<f64>) {
     let apply = |objects: Vec<Value>| {
         let documents =
             objects.iter().map(|it| Document { json: it.to_string(), ..Default::default() }).collect();
-        let (request, start) = (ApplyRequest { documents, ..Default::default() }, Instant::now());
+        let (request, start) = (
+            ApplyRequest {
+                files: vec![ManifestFile { documents, ..Default::default() }],
+                ..Default::default()
+            },
+            Instant::now(),
+        );
         control.call(&APPLY, &request, PATIENCE, &Cancel::never()).unwrap();
         start.elapsed().as_secs_f64() * 1e6
     };

@@ -26,6 +26,9 @@ fn a_pending_claim_says_why_and_is_bound_when_its_volume_comes() {
     assert_mentions(host.text(&["status"]), &["pvc data: no free pv"]);
     host.cli(&["acquire", "db", "--volume=data:/data"]).fails(1, &["the pvc data is Pending: no free pv"]);
 
+    host.apply(&host.volume("decimal", "2G", "")).succeeds();
+    host.claim_says("data", "as decimal has only 2G");
+    host.text(&["delete", "pv", "decimal"]);
     host.apply(&host.volume("far", "2Gi", &in_zone("example.com/row", "a"))).succeeds();
     host.claim_says("data", "the pv far would suit it, but it has a node affinity that this machine, n1,");
     let volumes = host.volume("row", "9Gi", &in_zone("example.com/row", "b"))
@@ -71,6 +74,32 @@ fn a_claim_without_a_class_takes_the_default_unless_a_volume_has_none() {
 }
 
 #[test]
+fn the_claims_of_one_command_are_matched_together() {
+    let host = Host::running(&[]);
+    let labelled =
+        |manifest: String, metadata| manifest.replace("metadata: {", &format!("metadata: {{{metadata}, "));
+    let files = [
+        claim("any", "1Gi", LATE),
+        claim("fussy", "2Gi", "selector: {matchLabels: {tier: fast}}"),
+        claim("named", "1Gi", "volumeName: c"),
+        labelled(class("late", ""), "annotations: {storageclass.kubernetes.io/is-default-class: 'true'}"),
+        labelled(host.volume("a", "2Gi", LATE), "labels: {tier: fast}")
+            + &host.volume("b", "5Gi", LATE)
+            + &host.volume("c", "1Gi", LATE),
+    ];
+    fs::create_dir(host.scratch("files")).unwrap();
+    files
+        .iter()
+        .enumerate()
+        .for_each(|(n, text)| fs::write(host.scratch(&format!("files/{n}.yaml")), text).unwrap());
+    host.text(&["apply", "-f", host.scratch("files").to_str().unwrap()]);
+    assert_eq!(
+        ["any", "fussy", "named"].map(|claim| host.bound(claim)["metadata"]["name"].clone()),
+        ["b", "a", "c"]
+    );
+}
+
+#[test]
 fn the_claims_of_a_grant_are_bound_together_or_not_at_all() {
     let host = Host::running(&[]);
     let driver = host.plug_driver(Traits::default());
@@ -88,12 +117,18 @@ fn the_claims_of_a_grant_are_bound_together_or_not_at_all() {
     assert_eq!(host.phases("pvc"), "a=Pending b=Pending c=Pending");
     assert_mentions(host.phases("pv"), &["disk=Available", "=Pending"]);
 
+    // A claim that is bound elsewhere after all takes both of its volumes along.
+    host.apply(&(host.volume("other", "2Gi", LATE) + &claim("b", "2Gi", "volumeName: other"))).succeeds();
+    host.text(&["delete", "pvc", "b"]);
+    eventually(|| host.phases("pv"), |phases| phases == "disk=Available other=Released");
+    host.apply(&claim("b", "2Gi", LATE)).succeeds();
+
     // The mounts fail, and the bindings stay.
     host.apply(&secret("key", "hunter2")).succeeds();
     driver.upset("ControllerPublishVolume", Moment::Before, Fault::Fail(Code::INTERNAL));
     acquire().fails(1, &["cannot mount the pvc b"]);
     assert_eq!(host.phases("pvc"), "a=Bound b=Bound c=Bound");
-    assert_eq!(driver.calls(), "Create Create ControllerPublish ControllerUnpublish");
+    assert_eq!(driver.calls(), "Create Delete Create Create ControllerPublish ControllerUnpublish");
     host.holds_nothing();
 }
 
@@ -137,6 +172,11 @@ fn a_released_volume_keeps_its_data_until_it_is_offered_again() {
         host.apply(&(volume("") + &claim("data", "1Gi", ""))).succeeds();
         assert_eq!([host.phases("pv"), host.phases("pvc")], [&format!("disk={phase}"), "data=Pending"]);
     }
+    let promised = host.volume("disk", "1Gi", "claimRef: {name: data}");
+    host.apply(&host.volume("disk", "1Gi", "claimRef: null")).succeeds();
+    host.apply(&promised).succeeds();
+    host.text(&["delete", "pvc", "data"]);
+    assert_eq!(host.apply(&promised).succeeds(), "pv disk unchanged\n");
     assert_eq!(fs::read_to_string(host.scratch("disks/disk/file")).unwrap(), "Retain\nDelete\nRecycle\n");
 }
 

@@ -122,3 +122,30 @@ fn a_standing_grant_gets_its_volume_once_there_is_one() {
     host.text(&["reload"]);
     host.text(&["delete", "pvc", "data"]);
 }
+
+#[test]
+fn a_forced_release_frees_the_devices_and_leaves_the_volumes_to_their_user() {
+    let (host, _plugin) = Host::with_gpus(&[], &["a"]);
+    with_claim(&host, "");
+    let _command = host.spawn(&["run", "db", DATA, &gpus(1), "--", "sleep", "600"]);
+    host.grant_is("db", "Ready");
+    assert_mentions(
+        host.cli(&["release", "db", "--force"]).stderr,
+        &["keeps its volumes while in use by process"],
+    );
+    host.acquire("other", 1);
+    host.cli(&["delete", "pvc", "data"]).fails(1, &["in use by the grant db"]);
+    host.text(&["release", "db", "--force", "--abandon"]);
+    host.text(&["delete", "pvc", "data"]);
+}
+
+#[test]
+fn requests_that_would_get_in_each_others_way_are_refused() {
+    let host = Host::running(&[]);
+    with_claim(&host, "");
+    let with_group = |name, group| host.cli(&["acquire", name, DATA, "--fs-group", group]);
+    assert_mentions(with_group("first", "2000").stderr, &["a hostPath volume keeps its group"]);
+    with_group("second", "3000").fails(1, &["belongs to group 2000 for the grant first"]);
+    host.cli(&["run", "--volume=a-b:/a", "--volume=a.b:/b", "--", "true"])
+        .fails(1, &["would share NODEPLUG_VOLUME_A_B"]);
+}

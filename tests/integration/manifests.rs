@@ -80,8 +80,9 @@ fn a_bad_document_is_named_with_its_field_and_nothing_of_its_file_is_applied() {
             .fails(1, &["cannot apply standard input: document 2", cause]);
     }
     host.apply(&(class("first", "") + "a: [")).fails(1, &["not valid YAML", "line 3"]);
+    host.apply("kind: Secret\nkind: Secret\n").fails(1, &["put a line with ---"]);
     host.apply(&"[".repeat(100)).fails(1, &["not valid YAML"]);
-    host.apply(&" ".repeat(17 << 20)).fails(1, &["larger than 16 MiB"]);
+    host.apply(&" ".repeat(17 << 20)).fails(1, &["up to 16 MiB"]);
     host.apply("# nothing\n").fails(1, &["nothing to apply"]);
     assert!(host.get("sc").is_empty());
 }
@@ -155,14 +156,9 @@ fn what_a_cluster_or_another_daemon_exports_is_bound_as_it_was() {
 
     let other = Host::running(&[]);
     for kind in ["pvc", "pv", "sc"] {
-        let export = host.get(kind).iter().map(|object| format!("{object}\n---\n")).collect::<String>();
+        let export = host.text(&["get", kind, "-o", "json"]);
         other.apply(&export).succeeds();
-        assert!(
-            host.apply(&host.text(&["get", kind, "-o", "json"]))
-                .succeeds()
-                .lines()
-                .all(|it| it.ends_with("unchanged"))
-        );
+        assert!(host.apply(&export).succeeds().lines().all(|line| line.ends_with("unchanged")));
     }
     assert_eq!(other.phases("pv"), host.phases("pv"));
 }
@@ -172,7 +168,12 @@ fn a_secret_is_never_shown() {
     let host = Host::running(&["--log-level=trace"]);
     let encoded = "{apiVersion: v1, kind: Secret, metadata: {name: key}, data: {user: \"aHVudG\\nVyMg==\"}, stringData: {password: hunter2}}";
     let mut shown = format!("{:?}", host.apply(encoded));
-    for bad in [secret("key", "20261226"), encoded.replace("aHVudG", "hunter2!"), secret("key", "'hunter2")] {
+    for bad in [
+        secret("key", "20261226"),
+        encoded.replace("aHVudG", "hunter2!"),
+        secret("key", "'hunter2"),
+        encoded.replace("password: ", "password:"),
+    ] {
         let refused = host.apply(&bad);
         assert_eq!(refused.code, Some(1));
         shown += &refused.stderr;

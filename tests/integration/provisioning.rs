@@ -1,7 +1,9 @@
 //! What a driver's controller is asked to create, expand and delete.
 
 use nodeplug::rpc::Code;
-use nodeplug::rpc::protos::csi::{CONTROLLER_GET_CAPABILITIES, CREATE_VOLUME, DELETE_VOLUME, Mode};
+use nodeplug::rpc::protos::csi::{
+    CONTROLLER_GET_CAPABILITIES, CONTROLLER_PUBLISH_VOLUME, CREATE_VOLUME, DELETE_VOLUME, Mode,
+};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -106,19 +108,21 @@ fn a_drivers_error_is_shown_without_secrets_and_retried() {
         "parameters: {csi.storage.k8s.io/secret-name: key, csi.storage.k8s.io/secret-namespace: default}";
     let (host, driver) = host_with(&[], Traits::default(), names);
     driver.upset("CreateVolume", Moment::Before, Fault::Fail(Code::INVALID_ARGUMENT));
-    host.apply(&(secret("key", "hunter2") + &claim("data", "1Gi", FAST))).succeeds();
+    host.apply(&(secret("key", r#""hunter2\nswordfish""#) + &claim("data", "1Gi", FAST))).succeeds();
     driver.await_faults(3);
-    host.claim_says("data", "password  ***");
+    host.claim_says("data", "with the password ******");
     host.cli(&["acquire", "db", "--volume=data:/data", "--wait"])
         .fails(1, &["CreateVolume failed", "check its log"]);
     assert_eq!(host.events("ClaimFailed").len(), 1);
     driver.mend();
-    host.bound("data");
+    let handle = host.bound("data")["spec"]["csi"]["volumeHandle"].clone();
 
     driver.upset("DeleteVolume", Moment::Before, Fault::Fail(Code::INTERNAL));
-    assert_mentions(host.cli(&["delete", "pvc", "data"]).stderr, &["will be retried", "DeleteVolume failed"]);
+    assert_mentions(host.cli(&["delete", "pvc", "data"]).stderr, &["is retried", "DeleteVolume failed"]);
     assert_mentions(host.text(&["get", "pv"]), &["Terminating"]);
     assert_mentions(host.text(&["status"]), &["cannot delete its storage yet"]);
+    let rescue = host.volume("rescue", "1Gi", &format!("csi: {{driver: {DRIVER}, volumeHandle: {handle}}}"));
+    host.apply(&rescue).fails(1, &["that storage is being deleted", "--force"]);
     driver.mend();
     eventually(|| host.get("pv"), Vec::is_empty);
     assert!(!host.daemon().output().contains("hunter2"));
@@ -140,6 +144,43 @@ fn a_claim_that_is_deleted_during_a_call_leaves_no_volume_even_across_a_stop() {
     host.start();
     eventually(|| driver.volumes(), Vec::is_empty);
     eventually(|| host.phases("pvc") + &host.phases("pv"), String::is_empty);
+}
+
+#[test]
+fn an_error_after_an_open_outcome_does_not_settle_it() {
+    let (host, driver) = host_with(&[], Traits::default(), "");
+    driver.upset("CreateVolume", Moment::After, Fault::Fail(Code::UNAVAILABLE));
+    host.apply(&claim("data", "1Gi", FAST)).succeeds();
+    driver.await_faults(1);
+    driver.upset("CreateVolume", Moment::Before, Fault::Fail(Code::RESOURCE_EXHAUSTED));
+    driver.await_faults(2);
+    host.text(&["delete", "pvc", "data"]);
+    driver.mend();
+    eventually(|| driver.volumes(), Vec::is_empty);
+}
+
+#[test]
+fn an_attachment_that_may_have_been_made_is_undone_however_long_that_takes() {
+    let (host, driver) = host_with(&[], Traits::default(), "");
+    host.apply(&claim("data", "1Gi", FAST)).succeeds();
+    driver.upset("ControllerPublishVolume", Moment::After, Fault::Fail(Code::INTERNAL));
+    driver.upset("ControllerUnpublishVolume", Moment::Before, Fault::Fail(Code::INTERNAL));
+    host.cli(&["acquire", "db", "--volume=data:/data"]).fails(1, &["ControllerPublishVolume failed"]);
+    assert_mentions(host.text(&["status"]), &["grant db: "]);
+    driver.mend();
+    driver.await_idle();
+    host.holds_nothing();
+}
+
+#[test]
+fn two_requests_that_keep_failing_both_back_off() {
+    let (host, driver) = host_with(&[], Traits::default(), "");
+    host.apply(&claim("data", "1Gi", &format!("{FAST}, accessModes: [ReadWriteOncePod]"))).succeeds();
+    host.bound("data");
+    driver.upset("ControllerPublishVolume", Moment::Before, Fault::Fail(Code::UNAVAILABLE));
+    let clients = ["a", "b"].map(|name| host.spawn(&["acquire", name, "--volume=data:/data", "--wait=1s"]));
+    assert_eq!(clients.map(|mut client| client.exit_code()), [Some(1); 2]);
+    assert!(driver.requests(&CONTROLLER_PUBLISH_VOLUME).len() <= 10);
 }
 
 #[test]

@@ -60,7 +60,7 @@ fn signals_reach_the_command_and_the_grant_ends_only_with_it() {
     command.says("caught");
     assert_eq!(host.grant_is("job", "Ready")["pid"], command.pid());
 
-    assert_mentions(host.cli(&["release", "job"]).stderr, &["keeps what it holds while in use by process"]);
+    assert_mentions(host.cli(&["release", "job"]).stderr, &["keeps its devices while in use by process"]);
     host.cli(&["acquire", "other", &gpus(1)]).fails(1, &["released, in use by process"]);
     // It is not reaped, so this also covers a zombie.
     command.signal(Signal::KILL);

@@ -168,16 +168,13 @@ fn a_store_of_version_2_opens_whole() {
     host.start();
     assert_eq!([host.phases("pvc"), host.phases("pv")], ["data=Bound", "disk=Bound"]);
     assert_eq!(["sc", "csidriver", "secret"].map(|kind| host.get(kind).len()), [1; 3]);
-    let grant = host.grant("db", |grant| grant["error"].is_string());
-    assert_eq!(
-        json!([
-            grant["state"],
-            grant["fsGroup"],
-            grant["volumes"][0]["hostPath"],
-            grant["volumes"][0]["readOnly"]
-        ]),
-        json!(["Preparing", 7, "/gone/mount", true])
-    );
+    host.grant("db", |grant| grant["state"] == "Preparing" && grant["error"].is_string());
     host.cli(&["delete", "pvc", "data"]).fails(1, &["in use by the grant db"]);
     host.cli(&["release", "db"]).fails(1, &["cannot unmount the pv disk", "csi.example.com is not running"]);
+    let grant = host.grant_is("db", "Releasing");
+    let volume = &grant["volumes"][0];
+    assert_eq!(
+        json!([grant["fsGroup"], volume["hostPath"], volume["readOnly"]]),
+        json!([7, "/gone/mount", true])
+    );
 }

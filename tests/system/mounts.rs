@@ -131,7 +131,8 @@ fn a_volume_is_mounted_again_after_a_reboot_or_a_lost_mount() {
     driver.lose_mounts();
     until(|| file.exists());
     host.text(&["wait", "db"]);
-    assert_eq!(driver.calls(), "NodeStage NodePublish");
+    assert_eq!(driver.calls(), "NodeUnpublish NodeStage NodePublish");
+    assert_mentions(&host.events("GrantDegraded")[0]["error"], &["no longer mounted"]);
 
     host.daemon = None;
     driver.lose_mounts();
@@ -149,8 +150,67 @@ fn a_volume_is_mounted_again_after_a_reboot_or_a_lost_mount() {
     host.text(&["wait", "db"]);
     assert_eq!(
         (driver.calls(), fs::read_to_string(file).unwrap()),
-        ("ControllerPublish NodeStage NodePublish".into(), "text".into())
+        ("NodeUnpublish ControllerPublish NodeStage NodePublish".into(), "text".into())
     );
+}
+
+#[test]
+fn a_container_that_may_have_missed_a_mount_does_not_start() {
+    let (mut host, driver) = mounting_host(&[NO_PASSES], Traits::default());
+    acquire(&host, "db", &[DATA]);
+    let container = Process::spawn(&mut command("sleep", &["600"]), &host.scratch(""));
+    fs::write(host.scratch("oci"), json!({"id": "c", "pid": container.pid()}).to_string()).unwrap();
+    let start = |host: &Host, edits: &serde_json::Value| {
+        let arguments: Vec<_> =
+            edits["hooks"][0]["args"].as_array().unwrap().iter().map(|it| it.as_str().unwrap()).collect();
+        Run::of(command(PROGRAM, &arguments[1..]).stdin(fs::File::open(host.scratch("oci")).unwrap()))
+    };
+    let earlier = host.edits("db");
+    driver.lose_mounts();
+    start(&host, &earlier).fails(1, &["no longer mounted"]);
+    host.start();
+    host.text(&["wait", "db"]);
+    start(&host, &earlier).fails(1, &["has changed since the runtime read it"]);
+    start(&host, &host.edits("db")).succeeds();
+}
+
+#[test]
+fn a_volume_is_unmounted_where_it_was_mounted_and_never_deleted_under_a_mount() {
+    let (mut host, driver) = mounting_host(&[], Traits::default());
+    let path = acquire(&host, "db", &[DATA]);
+    host.daemon = None;
+    let moved = host.scratch("moved");
+    fs::create_dir(&moved).unwrap();
+    symlink(host.root.join("plugins_registry"), moved.join("plugins_registry")).unwrap();
+    host.start_with(&[&format!("--root-dir={}", moved.display())]);
+    eventually(|| host.cli(&["release", "db"]), |run| run.code == Some(0));
+    is_clean(&host, &driver);
+
+    // As a call that had timed out might.
+    fs::create_dir_all(&path).unwrap();
+    rustix::mount::mount_bind(driver.storage(&host.bound("data")), &path).unwrap();
+    let notice = host.cli(&["delete", "pvc", "data"]).stderr;
+    let left = driver.volumes().len();
+    rustix::mount::unmount(&path, rustix::mount::UnmountFlags::DETACH).unwrap();
+    assert!(notice.contains("it is still mounted at") && left == 1, "{notice}");
+    eventually(|| driver.volumes(), Vec::is_empty);
+}
+
+#[test]
+fn a_group_is_not_given_what_is_mounted_inside_a_volume() {
+    let (host, _driver) = mounting_host(&[], Traits::default());
+    let [disk, inner, outside] = ["disk", "disk/inner", "outside"].map(|name| host.scratch(name));
+    [&inner, &outside].into_iter().for_each(|dir| fs::create_dir_all(dir).unwrap());
+    host.apply(
+        &(host.volume("disk", "1Gi", &format!("local: {{path: {}}}", disk.display()))
+            + &claim("own", "1Gi", "")),
+    )
+    .succeeds();
+    rustix::mount::mount_bind(&outside, &inner).unwrap();
+    let acquired = host.cli(&["acquire", "db", "--volume=own:/data", "--fs-group=4242"]);
+    rustix::mount::unmount(&inner, rustix::mount::UnmountFlags::DETACH).unwrap();
+    acquired.succeeds();
+    assert_eq!([disk, outside].map(|dir| fs::metadata(dir).unwrap().gid()), [4242, 0]);
 }
 
 #[test]

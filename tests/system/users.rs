@@ -64,6 +64,7 @@ fn a_member_defines_only_claims_and_reaches_only_their_own() {
     as_user(owner, &["release", "db", "--abandon"]).fails(1, &["only root"]);
     as_user(owner, &["release", "db"]).succeeds();
 
+    host.apply(&data).fails(1, &["it belongs to user 65534", "nodeplug.local/owner"]);
     host.apply(&owned_by(member)).succeeds();
     as_user(member, &["delete", "pvc", "data"]).succeeds();
 }

@@ -1,58 +1,91 @@
-//! Applies the manifests of one file, all or none.
+//! Applies manifests, each file whole or not at all.
 
 use std::collections::HashMap;
 
 use super::Owner;
-use crate::objects::{Actor, Claim, Kind, Manifest, Object, merge};
-use crate::rpc::{Code, Status};
+use crate::binder::Files;
+use crate::objects::{Actor, Claim, Kind, Manifest, Object, Volume, merge};
 
 const MAX_OBJECTS: usize = 50_000;
 /// For each user other than root and the daemon's, so that one cannot crowd out the rest.
 const MAX_CLAIMS_PER_USER: usize = 1000;
 
-impl Owner {
-    pub(super) fn apply(&mut self, actor: Actor, manifests: &[Manifest]) -> Result<Vec<String>, Status> {
-        let (mut titles, mut merged) = (HashMap::new(), Vec::new());
-        for manifest in manifests {
-            let refuse = |code, error| Status::new(code, format!("{}: {error}", manifest.title));
-            let (key, invalid) = (manifest.object.key(), |error| refuse(Code::INVALID_ARGUMENT, error));
-            if let Some(first) = titles.insert(key.clone(), &manifest.title) {
-                return Err(invalid(format!("metadata.name: {first} has that name too; keep one of them")));
-            }
-            let old = self.catalog.get(&key);
-            let mut touched = old.into_iter().chain([&manifest.object]);
-            touched
-                .try_for_each(|it| actor.check(it))
-                .map_err(|error| refuse(Code::PERMISSION_DENIED, error))?;
-            merged.push((key, merge(manifest, old, actor).map_err(invalid)?, old.cloned()));
-        }
-        for (manifest, (_, new, old)) in manifests.iter().zip(&merged) {
-            if let (Object::Claim(new), Some(Object::Claim(old))) = (new, old) {
-                let refuse = |error| format!("{}: spec.resources.requests.storage: {error}", manifest.title);
-                self.check_growth(old, new, manifests)
-                    .map_err(|it| Status::new(Code::INVALID_ARGUMENT, refuse(it)))?;
-            }
-        }
-        self.check_count(actor, merged.iter().filter(|(.., old)| old.is_none()).count())?;
+pub struct Applied {
+    /// A line on each object.
+    pub results: Vec<String>,
+    pub warnings: Vec<String>,
+}
 
-        let (mut lines, mut concerns_others) = (Vec::new(), false);
-        for (key, new, old) in merged {
-            let is_unchanged = old.as_ref() == Some(&new);
-            let verb = if is_unchanged { "unchanged" } else { old.map_or("created", |_| "configured") };
-            lines.push(format!("{key} {verb}"));
-            if !is_unchanged {
-                self.catalog.put(new);
-            }
-            match key.kind {
-                Kind::Claim => self.hasten(key),
-                _ => concerns_others = true,
-            }
-        }
+impl Owner {
+    pub(super) fn apply(&mut self, actor: Actor, files: Files<Vec<Manifest>>) -> Files<Applied> {
+        let concerns_others = files.iter().flatten().flatten().any(|it| it.object.kind() != Kind::Claim);
+        let applied = files.into_iter().map(|file| self.apply_file(actor, &file?)).collect();
         if concerns_others {
             self.look_at_everything();
         }
         self.announce_opening();
-        Ok(lines)
+        applied
+    }
+
+    fn apply_file(&mut self, actor: Actor, file: &[Manifest]) -> Result<Applied, String> {
+        let (mut titles, mut merged) = (HashMap::new(), Vec::new());
+        for manifest in file {
+            let new = match titles.insert(manifest.object.key(), &manifest.title) {
+                Some(first) => Err(format!("metadata.name: {first} has that name too; keep one of them")),
+                None => self.check(actor, manifest, file),
+            };
+            merged.push(new.map_err(|error| format!("{}: {error}", manifest.title))?);
+        }
+        self.check_count(actor, titles.keys().filter(|key| self.catalog.get(key).is_none()).count())?;
+
+        let mut results = Vec::new();
+        for new in merged {
+            let key = new.key();
+            let is_changed = self.catalog.get(&key).map(|old| *old != new);
+            results.push(format!(
+                "{key} {}",
+                is_changed.map_or("created", |it| if it { "configured" } else { "unchanged" })
+            ));
+            if is_changed != Some(false) {
+                self.catalog.put(new);
+            }
+            if key.kind == Kind::Claim {
+                self.hasten(key);
+            }
+        }
+        Ok(Applied {
+            results,
+            warnings: file.iter().flat_map(|manifest| manifest.warnings.clone()).collect(),
+        })
+    }
+
+    /// Returns the object to store.
+    fn check(&self, actor: Actor, manifest: &Manifest, file: &[Manifest]) -> Result<Object, String> {
+        let old = self.catalog.get(&manifest.object.key());
+        old.into_iter().chain([&manifest.object]).try_for_each(|object| actor.check(object))?;
+        let new = merge(manifest, old, actor)?;
+        match (&new, old) {
+            (Object::Claim(new), Some(Object::Claim(old))) => {
+                self.check_growth(old, new, file)
+                    .map_err(|error| format!("spec.resources.requests.storage: {error}"))?;
+            }
+            (Object::Volume(new), None) => self.check_storage_lasts(new)?,
+            _ => {}
+        }
+        Ok(new)
+    }
+
+    fn check_storage_lasts(&self, new: &Volume) -> Result<(), String> {
+        // Each volume that is being deleted has work.
+        let busy = self.work.keys().filter(|key| key.kind == Kind::Volume);
+        let mut busy = busy.filter_map(|key| self.catalog.volume(&key.name));
+        match busy.find(|it| it.is_being_deleted() && it.shares_storage_with(new)) {
+            Some(doomed) => Err(format!(
+                "spec.csi.volumeHandle: that storage is being deleted with the {0}; `nodeplug delete {0} --force` stops that",
+                doomed.key()
+            )),
+            None => Ok(()),
+        }
     }
 
     /// The file may allow expansion in the class, along with the growth.
@@ -83,7 +116,7 @@ impl Owner {
         }
     }
 
-    fn check_count(&self, actor: Actor, added: usize) -> Result<(), Status> {
+    fn check_count(&self, actor: Actor, added: usize) -> Result<(), String> {
         let owned = || self.catalog.claims().filter(|claim| claim.owner() == Some(actor.uid)).count();
         let limit = if self.catalog.len() + added > MAX_OBJECTS {
             format!("the daemon keeps up to {MAX_OBJECTS} objects")
@@ -92,10 +125,6 @@ impl Owner {
         } else {
             return Ok(());
         };
-        if added == 0 {
-            Ok(())
-        } else {
-            Err(Status::new(Code::RESOURCE_EXHAUSTED, format!("{limit}; delete some")))
-        }
+        if added == 0 { Ok(()) } else { Err(format!("{limit}; delete some")) }
     }
 }

@@ -15,8 +15,7 @@ use crate::threads::tell;
 use crate::volumes::{Expanded, Order, Secrets, Session, Source, VolumeId};
 
 /// With these, a driver says that it has no such volume, whatever became of an earlier call.
-const REFUSALS: [Code; 4] =
-    [Code::INVALID_ARGUMENT, Code::OUT_OF_RANGE, Code::RESOURCE_EXHAUSTED, Code::UNIMPLEMENTED];
+const REFUSALS: [Code; 3] = [Code::INVALID_ARGUMENT, Code::OUT_OF_RANGE, Code::UNIMPLEMENTED];
 
 /// For an object that has a call in flight, or whose latest attempt failed.
 #[derive(Default)]
@@ -91,7 +90,8 @@ impl Owner {
         let Some(csi) = volume.csi() else { return };
         let id = VolumeId { driver: csi.driver.clone(), handle: csi.volume_handle.clone() };
         let (secret, volume) = (volume.secret(SecretUse::Provisioner), volume.clone());
-        let delete = move |session: &mut Session, secrets: &Secrets| session.delete(&secret, secrets);
+        let name = volume.name().to_owned();
+        let delete = move |session: &mut Session, secrets: &Secrets| session.delete(&name, &secret, secrets);
         self.call(volume.key(), id, delete, move |deleted| Answer::Deleted(volume, deleted));
     }
 

@@ -31,23 +31,33 @@ impl Owner {
     }
 
     fn serve_claims(&mut self, claims: Vec<Arc<Claim>>) {
-        let default_class = self.catalog.default_class().map(|class| class.name().to_owned());
-        for (plan, claim) in plan(&mut self.catalog, &claims).into_iter().zip(claims) {
-            match (plan, &default_class) {
-                (Plan::Bind(volume), _) => {
+        let mut plans = plan(&mut self.catalog, &claims);
+        if let Some(class) = self.catalog.default_class().map(|class| class.name().to_owned()) {
+            let lacks_class = |(plan, claim): &(&Plan, &Arc<Claim>)| {
+                matches!(plan, Plan::Unmatched(_)) && claim.class().is_none()
+            };
+            let classless: Vec<_> =
+                plans.iter().zip(&claims).filter(lacks_class).map(|(_, it)| Claim::clone(it)).collect();
+            if !classless.is_empty() {
+                // They now compete with the rest, so all are planned again.
+                plans.clear();
+                self.dirty.extend(claims.iter().map(|claim| claim.key()));
+            }
+            for mut claim in classless {
+                claim.spec_mut().storage_class_name = Some(class.clone());
+                self.catalog.put(claim);
+            }
+        }
+        for (plan, claim) in plans.into_iter().zip(claims) {
+            match plan {
+                Plan::Bind(volume) => {
                     self.catalog.bind(&claim, &volume);
                     self.note_bound(&claim, &volume);
                     self.announce_opening();
                 }
-                (Plan::Provision, _) => self.provision(&[claim]),
-                (Plan::Unmatched(_), Some(class)) if claim.class().is_none() => {
-                    let mut claim = Claim::clone(&claim);
-                    claim.spec_mut().storage_class_name = Some(class.clone());
-                    self.hasten(claim.key());
-                    self.catalog.put(claim);
-                }
+                Plan::Provision => self.provision(&[claim]),
                 // The reason is worked out anew for whoever asks.
-                (Plan::Unmatched(_) | Plan::Blocked(_), _) => drop(self.work.remove(&claim.key())),
+                Plan::Unmatched(_) | Plan::Blocked(_) => drop(self.work.remove(&claim.key())),
             }
         }
     }

@@ -40,20 +40,22 @@ impl Owner {
                 ))
             }
             Object::Claim(claim) => self.delete_claim(claim),
-            Object::Volume(volume) if !force && volume.is_being_deleted() => {
-                self.reclaim(Volume::clone(volume))
-            }
-            Object::Volume(volume) if !force && self.obstacle_to_reclaim(volume).is_none() => {
+            Object::Volume(volume)
+                if !force && (volume.is_being_deleted() || self.obstacle_to_reclaim(volume).is_none()) =>
+            {
                 self.reclaim(Volume::clone(volume))
             }
             _ => {
                 self.forget(key);
                 self.look_at_everything();
-                let is_volume = matches!(object, Object::Volume(_));
-                Deletion {
-                    notice: is_volume.then(|| format!("the storage of the {key} stays")),
-                    reclaim: None,
-                }
+                let fate = if object.metadata().deletion_timestamp.is_some() {
+                    "may or may not be gone"
+                } else {
+                    "stays"
+                };
+                let notice =
+                    matches!(object, Object::Volume(_)).then(|| format!("the storage of the {key} {fate}"));
+                Deletion { notice, reclaim: None }
             }
         })
     }
@@ -63,14 +65,15 @@ impl Owner {
         const FORCE: &str = "; delete those first, or add --force";
         let (key, catalog) = (object.key(), &self.catalog);
         let (users, advice) = match object {
-            Object::Claim(_) => {
-                (listed(self.holds.of(&key).map(|name| format!("the grant {name}"))), "; release that first")
-            }
+            Object::Claim(_) => (
+                listed(self.holds.of(&key).map(|name| format!("the grant {name}"))),
+                "; release that first, and see it go from `nodeplug get grants`",
+            ),
             Object::Volume(volume) => {
-                let is_held = matches!(volume.phase(), VolumePhase::Bound | VolumePhase::Pending);
+                let claim = volume.claim().filter(|_| volume.is_held());
                 (
-                    listed(volume.claim().filter(|_| is_held).map(|claim| format!("the {claim}"))),
-                    "; delete that first",
+                    listed(claim.map(|claim| format!("the {claim}"))),
+                    "; once that is deleted, its reclaim policy decides what is left",
                 )
             }
             _ if force => return None,
@@ -102,9 +105,10 @@ impl Owner {
     pub(super) fn delete_claim(&mut self, claim: &Claim) -> Deletion {
         self.forget(&claim.key());
         self.emit(Event::ClaimDeleted { claim: claim.key().label() });
-        let ours = |volume: &Volume| matches!(volume.phase(), VolumePhase::Bound | VolumePhase::Pending);
-        let volume = self.catalog.promised_to(claim).find(|volume| ours(volume));
-        volume.map(|volume| self.release_volume(Volume::clone(&volume))).unwrap_or_default()
+        // It may have been bound to another volume than the one that was provisioned for it.
+        let mut held: Vec<_> = self.catalog.promised_to(claim).filter(|volume| volume.is_held()).collect();
+        held.sort_by_key(|volume| volume.phase() == VolumePhase::Bound);
+        held.iter().fold(Deletion::default(), |_, volume| self.release_volume(Volume::clone(volume)))
     }
 
     /// For a volume whose claim a user has deleted.
@@ -112,8 +116,7 @@ impl Owner {
         volume.set_phase(VolumePhase::Released, Some(Volume::CLAIM_DELETED), None);
         let Some(obstacle) = self.obstacle_to_reclaim(&volume) else { return self.reclaim(volume) };
         if volume.reclaim_policy() != "Retain" {
-            let message =
-                format!("its data is kept, because {obstacle}; remove that yourself, and delete the pv");
+            let message = format!("its data is kept, because {obstacle}; offer it again, or delete the pv");
             volume.set_phase(VolumePhase::Failed, Some(Volume::CLAIM_DELETED), Some(message));
         }
         let notice = format!("the {} keeps its data, because {obstacle}", volume.key());
@@ -122,8 +125,6 @@ impl Owner {
     }
 
     fn obstacle_to_reclaim(&self, volume: &Volume) -> Option<String> {
-        let place =
-            |volume: &'_ Volume| volume.csi().map(|csi| (csi.driver.clone(), csi.volume_handle.clone()));
         if volume.reason() != Volume::CLAIM_DELETED {
             return Some("no claim of it was deleted here".to_owned());
         }
@@ -132,8 +133,10 @@ impl Owner {
             "Recycle" => Some("nodeplug does not recycle".to_owned()),
             _ if !volume.is_provisioned() => Some("no driver provisioned it".to_owned()),
             _ => {
-                let ours = place(volume);
-                let twin = self.catalog.volumes().find(|it| it.name() != volume.name() && place(it) == ours);
+                let twin = self
+                    .catalog
+                    .volumes()
+                    .find(|it| it.name() != volume.name() && it.shares_storage_with(volume));
                 twin.map(|twin| format!("the {} has the same volumeHandle", twin.key()))
             }
         }

@@ -13,8 +13,8 @@ use crate::volumes::{Consumer, Source};
 
 #[derive(Default)]
 pub struct Holds {
-    /// For each claim, the names of its grants by their UIDs.
-    grants: HashMap<Key, BTreeMap<String, String>>,
+    /// For each claim, its grants by their UIDs.
+    grants: HashMap<Key, BTreeMap<String, Consumer>>,
     claims: HashMap<String, Vec<Key>>,
     /// The claims that a grant was refused because another had them.
     contested: HashSet<Key>,
@@ -23,14 +23,14 @@ pub struct Holds {
 impl Holds {
     pub fn add(&mut self, consumer: &Consumer, claims: &[Key]) {
         for claim in claims {
-            self.grants.entry(claim.clone()).or_default().insert(consumer.uid.clone(), consumer.name.clone());
+            self.grants.entry(claim.clone()).or_default().insert(consumer.uid.clone(), consumer.clone());
         }
         self.claims.insert(consumer.uid.clone(), claims.to_vec());
     }
 
     /// The names of its grants.
     pub fn of(&self, claim: &Key) -> impl Iterator<Item = &String> + use<'_> {
-        self.grants.get(claim).into_iter().flat_map(BTreeMap::values)
+        self.grants.get(claim).into_iter().flat_map(BTreeMap::values).map(|grant| &grant.name)
     }
 
     fn remove(&mut self, grant: &str) -> Vec<Key> {
@@ -72,25 +72,32 @@ impl Owner {
     fn check_access(&mut self, consumer: &Consumer, key: &Key) -> Result<(), Failure> {
         let claim = self.catalog.claim(key).ok_or_else(|| Failure::postponed(key.missing()))?;
         Actor::new(consumer.user).check(&Object::Claim(claim.clone())).map_err(Failure::lasting)?;
-        let mut others =
-            self.holds.grants.get(key).into_iter().flatten().filter(|(uid, _)| **uid != consumer.uid);
-        match others.next().filter(|_| claim.modes().widest() == AccessMode::ReadWriteOncePod) {
-            Some((_, holder)) => {
-                let error = format!(
-                    "the {key} is ReadWriteOncePod, and the grant {holder} has it; release that first"
-                );
-                self.holds.contested.insert(key.clone());
-                Err(Failure::postponed(error))
-            }
-            None => Ok(()),
-        }
+        let is_exclusive = claim.modes().widest() == AccessMode::ReadWriteOncePod;
+        let others = self.holds.grants.get(key).into_iter().flat_map(BTreeMap::values);
+        let conflict =
+            others.filter(|other| other.uid != consumer.uid).find_map(|Consumer { name, group, .. }| {
+                match group.filter(|group| consumer.group.is_some_and(|wanted| wanted != *group)) {
+                    _ if is_exclusive => {
+                        Some(format!("is ReadWriteOncePod, and the grant {name} has it; release that first"))
+                    }
+                    // Its containers would lose their files.
+                    Some(group) => Some(format!(
+                        "belongs to group {group} for the grant {name}; use that --fs-group, or none"
+                    )),
+                    None => None,
+                }
+            });
+        let Some(conflict) = conflict else { return Ok(()) };
+        self.holds.contested.insert(key.clone());
+        Err(Failure::postponed(format!("the {key} {conflict}")))
     }
 
-    pub(super) fn release(&mut self, grant: &str) {
+    pub(super) fn release(&mut self, grant: &str, was_granted: bool) {
         self.waiters.retain(|waiter| waiter.grant != grant);
         self.cache.delete(&mut self.catalog, grant);
         for claim in self.holds.remove(grant) {
-            if self.holds.contested.remove(&claim) {
+            // Otherwise two requests that keep failing would wake each other without end.
+            if self.holds.contested.remove(&claim) && was_granted {
                 self.announce_opening();
             }
             // Some drivers expand only what is not in use.

@@ -19,7 +19,7 @@ use crossbeam_channel::{Receiver, Sender, select};
 use super::bindings::BindingCache;
 use super::catalog::Catalog;
 use super::queue::BindQueue;
-use super::{Backing, Binder, Bound, Surroundings};
+use super::{Backing, Binder, Bound, Files, Surroundings};
 use crate::csi::{Failure, SecretValues};
 use crate::events::Event;
 use crate::objects::{Actor, Key, Kind, Labels, Manifest, Object};
@@ -30,6 +30,7 @@ use calls::{Answer, Work};
 use delete::Deletion;
 use grants::{Holds, Waiter};
 
+pub use apply::Applied;
 pub use report::Summary;
 
 type Reply<T> = Sender<Result<T, Status>>;
@@ -46,12 +47,12 @@ pub enum Message {
 
 /// What waits for a turn.
 pub enum Chore {
-    Apply(Actor, Vec<Manifest>, Reply<Vec<String>>),
+    Apply(Actor, Files<Vec<Manifest>>, Reply<Files<Applied>>),
     Delete { actor: Actor, key: Key, force: bool, reply: Reply<Deletion> },
     Bind(Consumer, Vec<Key>, Sender<Result<Vec<Bound>, Failure>>),
     Hold(Consumer, Vec<Key>),
     Mounted(Key),
-    Release(String),
+    Release { grant: String, was_granted: bool },
     Driver(String, Option<Labels>),
     Answered(Key, Answer),
 }
@@ -132,9 +133,9 @@ impl Owner {
     fn take_turn(&mut self) {
         while let Some(chore) = self.chores.pop_front() {
             match chore {
-                Chore::Apply(actor, manifests, reply) => {
-                    let applied = self.apply(actor, &manifests);
-                    self.reply(reply, applied);
+                Chore::Apply(actor, files, reply) => {
+                    let applied = self.apply(actor, files);
+                    self.reply(reply, Ok(applied));
                 }
                 Chore::Delete { actor, key, force, reply } => {
                     let deleted = self.delete(actor, &key, force);
@@ -143,7 +144,7 @@ impl Owner {
                 Chore::Bind(consumer, claims, reply) => self.admit(consumer, claims, reply),
                 Chore::Hold(consumer, claims) => self.holds.add(&consumer, &claims),
                 Chore::Mounted(claim) => self.hasten(claim),
-                Chore::Release(grant) => self.release(&grant),
+                Chore::Release { grant, was_granted } => self.release(&grant, was_granted),
                 Chore::Driver(name, topology) => {
                     self.catalog.set_driver(name, topology);
                     self.look_at_everything();

@@ -53,7 +53,7 @@ pub struct Release {
     /// The grant's name
     #[arg(value_parser = grant_name)]
     pub name: String,
-    /// Free its devices and unmount its volumes even if a container or command still runs with them
+    /// Free its devices even if a container or command still runs with them; with --abandon, its volumes too
     #[arg(long)]
     pub force: bool,
     /// Forget the volumes that a driver cannot unmount or detach, if nothing is mounted at their paths

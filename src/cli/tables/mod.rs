@@ -121,24 +121,23 @@ pub fn devices(out: &mut impl Write, resources: &[ResourceView]) -> io::Result<(
 
 /// What is wrong with a grant, or what it waits for, goes below the table.
 pub fn grants(out: &mut impl Write, grants: &[GrantView]) -> io::Result<()> {
-    let row =
-        |grant: &GrantView| {
-            let wants =
-                grant.request.iter().map(|want| format!("{}={}", want.resource, want.count + want.ids.len()));
-            let command = grant.pid.map(|pid| format!("pid {pid}"));
-            let containers = grant.containers.iter().map(|container| format!("{:.12}", container.id));
-            [
-                grant.name.clone(),
-                format!("{:?}{}", grant.state, if grant.standing { " (standing)" } else { "" }),
-                grant.user.clone(),
-                brief(grant.since.age()),
-                first_few(wants.chain(
-                    grant.volumes.iter().map(|it| format!("{}:{}", claim_label(it), it.container_path)),
-                )),
-                first_few(grant.devices.iter().map(|device| device.id.clone())),
-                first_few(command.into_iter().chain(containers)),
-            ]
-        };
+    let row = |grant: &GrantView| {
+        let wants =
+            grant.request.iter().map(|want| format!("{}={}", want.resource, want.count + want.ids.len()));
+        let command = grant.pid.map(|pid| format!("pid {pid}"));
+        let containers = grant.containers.iter().map(|container| format!("{:.12}", container.id));
+        [
+            grant.name.clone(),
+            format!("{:?}{}", grant.state, if grant.standing { " (standing)" } else { "" }),
+            grant.user.clone(),
+            brief(grant.since.age()),
+            first_few(wants.chain(grant.volumes.iter().map(|it| {
+                format!("{}:{}{}", claim_label(it), it.container_path, if it.read_only { ":ro" } else { "" })
+            }))),
+            first_few(grant.devices.iter().map(|device| device.id.clone())),
+            first_few(command.into_iter().chain(containers)),
+        ]
+    };
     let heading = ["NAME", "STATE", "USER", "AGE", "REQUEST", "DEVICES", "USED BY"].map(String::from);
     table(out, [heading].into_iter().chain(grants.iter().map(row)))?;
     volumes(out, grants)?;

@@ -241,6 +241,12 @@ impl Owner {
             }
             (Obstacle::Fault, Some(fault)) => fault.error.clone(),
             _ => match entry.and_then(|entry| self.reason_not_ready(entry)) {
+                Some(reason)
+                    if request.obstacle == Obstacle::Namesake
+                        && entry.is_some_and(|it| it.fault.is_some()) =>
+                {
+                    format!("an earlier grant {} is still there: {reason}", request.name)
+                }
                 Some(reason) => format!("{} is not ready: {reason}", request.name),
                 None => format!("the name is taken by {}; release that", self.describe_holder(&request.name)),
             },

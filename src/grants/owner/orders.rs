@@ -153,7 +153,7 @@ impl Owner {
                 if may_pass { Code::ABORTED } else { Code::FAILED_PRECONDITION },
                 format!("the grant {name} is not ready: {reason}"),
             )
-        } else if grant.id != grant_id {
+        } else if grant.token() != grant_id {
             (
                 Code::FAILED_PRECONDITION,
                 format!("the grant {name} has changed since the runtime read it; start the container again"),

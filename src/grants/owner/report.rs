@@ -51,7 +51,10 @@ impl Owner {
                 .chain(spec.into_iter().flat_map(|spec| spec.warnings.clone()))
                 .collect(),
             devices: self.held(grant).collect(),
-            volumes: mounts::views(&grant.wants.volumes, grant.volumes()),
+            volumes: mounts::views(
+                &grant.wants.volumes,
+                grant.volumes().filter(|_| state != GrantState::Preparing),
+            ),
             pid: entry.running_command().map(|command| command.pid),
             containers: entry
                 .running_containers()
@@ -88,6 +91,29 @@ impl Owner {
             GrantState::Releasing => fault.or_else(|| Some("it is being released".to_owned())),
             _ => self.trouble(&entry.grant).or(fault).or_else(|| Some("it is being prepared".to_owned())),
         }
+    }
+
+    /// Takes the result of a release's job, and returns a notice if the grant keeps anything.
+    pub(super) fn explain_release(
+        &self,
+        name: &str,
+        result: Result<(), String>,
+    ) -> Result<Option<String>, String> {
+        let Some(entry) = self.grants.get(name).filter(|entry| entry.grant.phase != Phase::Held) else {
+            return result.map(|()| None);
+        };
+        let (users, has_volumes) = (entry.users(), entry.grant.wants.has_volumes());
+        let way_out = if has_volumes { ". If the driver is gone for good, add --abandon" } else { "" };
+        result.map_err(|error| {
+            format!("{name} is not wholly released yet, and that will be retried: {error}{way_out}")
+        })?;
+        Ok(match has_volumes {
+            _ if users.is_empty() => None,
+            true => Some(format!("{name} keeps its volumes while in use by {users}; stop that to free them")),
+            false => {
+                Some(format!("{name} keeps its devices while in use by {users}; --force frees them now"))
+            }
+        })
     }
 
     pub(super) fn describe_holder(&self, name: &str) -> String {

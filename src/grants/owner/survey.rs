@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use super::{Message, Owner};
 use crate::cdi::Catalog;
+use crate::events::Event;
 use crate::grants::allocation::LoosePath;
+use crate::grants::mounts::LOST_MOUNT;
 use crate::threads::tell;
 use crate::views::GrantState;
 use crate::volumes::MountTable;
@@ -64,6 +66,12 @@ impl Owner {
             }
         }
         self.catalog = catalog.unwrap_or_default();
+        for entry in stale.iter().map(|name| &self.grants[name]).filter(|it| unmounted.contains(&it.grant.id))
+        {
+            self.around
+                .events
+                .emit(Event::GrantDegraded { grant: self.summary(&entry.grant), error: LOST_MOUNT.into() });
+        }
         stale.iter().for_each(|name| self.advance(name));
     }
 }

@@ -11,7 +11,6 @@ use super::{Message, Owner, Request};
 use crate::csi::Failure;
 use crate::events::Event;
 use crate::grants::job::Job;
-use crate::grants::mounts::Parting;
 use crate::grants::part::Plugins;
 use crate::grants::process::Running;
 use crate::grants::record::Phase;
@@ -53,7 +52,7 @@ impl Owner {
         };
         self.launch(name, Task::Upkeep(upkeep), move |job| match upkeep {
             Upkeep::Release => job.release(is_in_use, false, false),
-            Upkeep::TearDown => job.tear_down(Parting::default()),
+            Upkeep::TearDown => job.tear_down(false, None),
             Upkeep::PrepareAgain => job.prepare_again(),
             Upkeep::WriteSpec => job.write_spec(),
             Upkeep::Save => job.save(),
@@ -134,22 +133,7 @@ impl Owner {
             }
             Task::Start(reply) if is_wanted => tell(&reply, result.map_err(failed)),
             Task::Start(reply) => tell(&reply, Err(released(name))),
-            Task::Release(reply) => {
-                let notice = |entry: &Entry| {
-                    let users = Some(entry.users()).filter(|users| !users.is_empty())?;
-                    Some(format!(
-                        "{name} keeps what it holds while in use by {users}; --force frees that now"
-                    ))
-                };
-                let is_retried = self.grants.get(name).is_some_and(|entry| entry.grant.phase != Phase::Held);
-                let failed = |error| match is_retried {
-                    true => failed(format!(
-                        "{name} is not wholly released yet, and that will be retried: {error}"
-                    )),
-                    false => failed(error),
-                };
-                tell(&reply, result.map(|()| self.grants.get(name).and_then(notice)).map_err(failed));
-            }
+            Task::Release(reply) => tell(&reply, self.explain_release(name, result).map_err(failed)),
             Task::Upkeep(_) if !is_wanted => {}
             Task::Upkeep(..) => {
                 if let Some(earlier) = self.grants.get_mut(name).map(|entry| entry.fault.take()) {
@@ -181,6 +165,13 @@ impl Owner {
                 let error = result.err().unwrap_or_default();
                 request.fault =
                     Some(self.fault(&request.name, error.clone(), request.fault.take(), is_outdated));
+                // Its driver has not undone the attempt yet.
+                if let Some(entry) =
+                    self.grants.get_mut(&request.name).filter(|it| it.grant.wants.has_volumes())
+                {
+                    let error = format!("it is being undone, after this: {error}");
+                    entry.fault = Some(Fault { error, failures: 0, retry_at: Instant::now() });
+                }
                 let ended = if may_pass { self.wait_again(request, command) } else { Some(request) };
                 let Some(request) = ended else { return };
                 request.answer(Err(Status::new(Code::FAILED_PRECONDITION, error)));

@@ -246,9 +246,10 @@ impl Shared {
         let Some(met) = fault() else { return Ok(()) };
         self.lock().faults_met += 1;
         if let Fault::Fail(code) = met {
-            let echo = String::from_utf8_lossy(&request.write_to_bytes().unwrap())
-                .replace(|c: char| !c.is_ascii_graphic(), " ");
-            return Err(Status::new(code, format!("out of order: {echo:.400}")));
+            let request = String::from_utf8_lossy(&request.write_to_bytes().unwrap()).into_owned();
+            let secrets = request.split_once("password").map_or("", |(_, rest)| rest);
+            let echo: String = secrets.chars().filter(char::is_ascii_alphanumeric).take(2000).collect();
+            return Err(Status::new(code, format!("out of order, with the password {echo}")));
         }
         until(|| fault() != Some(Fault::Hang));
         if self.lock().life == life { Ok(()) } else { Err(Status::new(Code::UNAVAILABLE, "killed")) }
