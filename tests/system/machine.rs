@@ -61,3 +61,8 @@ pub fn is_clean(host: &Host, driver: &Driver) {
 fn require_root() {
     assert!(rustix::process::geteuid().is_root(), "this test needs root; run `packaging/dev test-system`");
 }
+
+/// Returns the path of its first volume.
+pub fn acquire(host: &Host, name: &str, flags: &[&str]) -> PathBuf {
+    host_path(&host.json(&[&["acquire", name], flags].concat()))
+}

@@ -5,6 +5,7 @@ mod faults;
 mod full_disk;
 mod guest;
 mod machine;
+mod mount_trouble;
 mod mounts;
 mod podman;
 mod rpm;

@@ -4,22 +4,17 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use nodeplug::rpc::Code;
 use nodeplug::rpc::protos::csi::{CONTROLLER_UNPUBLISH_VOLUME, Mode, NODE_PUBLISH_VOLUME, NODE_STAGE_VOLUME};
-use rustix::process::Signal;
+use rustix::mount::{UnmountFlags, mount_bind, unmount};
 use serde_json::json;
 
-use crate::machine::{DATA, FAST, host_path, is_clean, mounting_host};
+use crate::machine::{DATA, FAST, acquire, is_clean, mounting_host};
 use crate::support::*;
 
 fn csi_driver(spec: &str) -> String {
     format!(
         "{{apiVersion: storage.k8s.io/v1, kind: CSIDriver, metadata: {{name: {DRIVER}}}, spec: {{{spec}}}}}\n---\n"
     )
-}
-
-fn acquire(host: &Host, name: &str, flags: &[&str]) -> PathBuf {
-    host_path(&host.json(&[&["acquire", name], flags].concat()))
 }
 
 #[test]
@@ -123,80 +118,6 @@ fn many_grants_never_have_two_calls_in_flight_for_one_volume() {
 }
 
 #[test]
-fn a_volume_is_mounted_again_after_a_reboot_or_a_lost_mount() {
-    let (mut host, driver) = mounting_host(&[], Traits::default());
-    let file = acquire(&host, "db", &[DATA]).join("file");
-    fs::write(&file, "text").unwrap();
-    driver.calls();
-    driver.lose_mounts();
-    until(|| file.exists());
-    host.text(&["wait", "db"]);
-    assert_eq!(driver.calls(), "NodeUnpublish NodeStage NodePublish");
-    assert_mentions(&host.events("GrantDegraded")[0]["error"], &["no longer mounted"]);
-
-    host.daemon = None;
-    driver.lose_mounts();
-    driver.upset("NodePublishVolume", Moment::Before, Fault::Hang);
-    let store = rusqlite::Connection::open(host.scratch("state/nodeplug.db")).unwrap();
-    for table in ["grants", "mounts"] {
-        store
-            .execute(&format!("UPDATE {table} SET record = json_set(record, '$.boot', 'earlier')"), [])
-            .unwrap();
-    }
-    host.start();
-    driver.await_faults(1);
-    assert_eq!((&host.grant_is("db", "Preparing")["name"], host.cdi_files()), (&json!("db"), 0));
-    driver.mend();
-    host.text(&["wait", "db"]);
-    assert_eq!(
-        (driver.calls(), fs::read_to_string(file).unwrap()),
-        ("NodeUnpublish ControllerPublish NodeStage NodePublish".into(), "text".into())
-    );
-}
-
-#[test]
-fn a_container_that_may_have_missed_a_mount_does_not_start() {
-    let (mut host, driver) = mounting_host(&[NO_PASSES], Traits::default());
-    acquire(&host, "db", &[DATA]);
-    let container = Process::spawn(&mut command("sleep", &["600"]), &host.scratch(""));
-    fs::write(host.scratch("oci"), json!({"id": "c", "pid": container.pid()}).to_string()).unwrap();
-    let start = |host: &Host, edits: &serde_json::Value| {
-        let arguments: Vec<_> =
-            edits["hooks"][0]["args"].as_array().unwrap().iter().map(|it| it.as_str().unwrap()).collect();
-        Run::of(command(PROGRAM, &arguments[1..]).stdin(fs::File::open(host.scratch("oci")).unwrap()))
-    };
-    let earlier = host.edits("db");
-    driver.lose_mounts();
-    start(&host, &earlier).fails(1, &["no longer mounted"]);
-    host.start();
-    host.text(&["wait", "db"]);
-    start(&host, &earlier).fails(1, &["has changed since the runtime read it"]);
-    start(&host, &host.edits("db")).succeeds();
-}
-
-#[test]
-fn a_volume_is_unmounted_where_it_was_mounted_and_never_deleted_under_a_mount() {
-    let (mut host, driver) = mounting_host(&[], Traits::default());
-    let path = acquire(&host, "db", &[DATA]);
-    host.daemon = None;
-    let moved = host.scratch("moved");
-    fs::create_dir(&moved).unwrap();
-    symlink(host.root.join("plugins_registry"), moved.join("plugins_registry")).unwrap();
-    host.start_with(&[&format!("--root-dir={}", moved.display())]);
-    eventually(|| host.cli(&["release", "db"]), |run| run.code == Some(0));
-    is_clean(&host, &driver);
-
-    // As a call that had timed out might.
-    fs::create_dir_all(&path).unwrap();
-    rustix::mount::mount_bind(driver.storage(&host.bound("data")), &path).unwrap();
-    let notice = host.cli(&["delete", "pvc", "data"]).stderr;
-    let left = driver.volumes().len();
-    rustix::mount::unmount(&path, rustix::mount::UnmountFlags::DETACH).unwrap();
-    assert!(notice.contains("it is still mounted at") && left == 1, "{notice}");
-    eventually(|| driver.volumes(), Vec::is_empty);
-}
-
-#[test]
 fn a_group_is_not_given_what_is_mounted_inside_a_volume() {
     let (host, _driver) = mounting_host(&[], Traits::default());
     let [disk, inner, outside] = ["disk", "disk/inner", "outside"].map(|name| host.scratch(name));
@@ -206,56 +127,11 @@ fn a_group_is_not_given_what_is_mounted_inside_a_volume() {
             + &claim("own", "1Gi", "")),
     )
     .succeeds();
-    rustix::mount::mount_bind(&outside, &inner).unwrap();
+    mount_bind(&outside, &inner).unwrap();
     let acquired = host.cli(&["acquire", "db", "--volume=own:/data", "--fs-group=4242"]);
-    rustix::mount::unmount(&inner, rustix::mount::UnmountFlags::DETACH).unwrap();
+    unmount(&inner, UnmountFlags::DETACH).unwrap();
     acquired.succeeds();
     assert_eq!([disk, outside].map(|dir| fs::metadata(dir).unwrap().gid()), [4242, 0]);
-}
-
-#[test]
-fn a_release_that_fails_frees_the_devices_stays_visible_and_is_retried() {
-    let (host, mut driver) = mounting_host(&[], Traits::default());
-    let _plugin = host.plug("gpu", Fake::device(GPU, &["a"]));
-    let path = acquire(&host, "db", &[DATA, &gpus(1)]);
-    fs::write(path.join("file"), "text").unwrap();
-    driver.upset("NodeUnpublishVolume", Moment::Before, Fault::Fail(Code::NOT_FOUND));
-    host.cli(&["release", "db"]).fails(1, &["will be retried", "NodeUnpublishVolume failed"]);
-    eventually(|| host.text(&["status"]), |status| status.contains("grant db: cannot unmount the pv"));
-    host.acquire("other", 1);
-    host.cli(&["delete", "pvc", "data"]).fails(1, &["in use by the grant db"]);
-
-    driver.kill();
-    host.cli(&["release", "db", "--abandon"]).fails(1, &["first unmount", path.to_str().unwrap()]);
-    assert!(path.join("file").exists());
-    driver.lose_mounts();
-    fs::write(path.join("stray"), "").unwrap();
-    host.text(&["release", "db", "--abandon"]);
-    assert!(path.join("stray").exists() && driver.storage(&host.bound("data")).join("file").exists());
-    host.daemon().says("in place: Directory not empty");
-}
-
-#[test]
-fn a_driver_that_hangs_delays_no_query_no_device_and_no_stop() {
-    let (mut host, driver) = mounting_host(&[ANY_PORT, "--max-pool-threads=2"], Traits::default());
-    let _plugin = host.plug("gpu", Fake::device(GPU, &["a"]));
-    acquire(&host, "db", &[DATA]);
-    eventually(|| host.text(&["get", "pvc"]), |table| words(table)[1][4] == "3.0Mi");
-    host.measures(&[
-        r#"kubelet_volume_stats_used_bytes{namespace="default",persistentvolumeclaim="data"} 3145728"#,
-    ]);
-
-    for method in ["NodeGetVolumeStats", "NodePublishVolume", "NodeUnpublishVolume"] {
-        driver.upset(method, Moment::Before, Fault::Hang);
-    }
-    host.get("pvc");
-    driver.await_faults(1);
-    let _clients = ["a", "b", "c"].map(|name| host.spawn(&["acquire", name, DATA]));
-    eventually(|| host.get("grants"), |grants| grants.len() == 4);
-    host.acquire("job", 1);
-    [&["get", "pvc"][..], &["get", "pv"], &["status"]].into_iter().for_each(|query| drop(host.text(query)));
-    host.daemon().signal(Signal::TERM);
-    assert_eq!(host.daemon.take().unwrap().exit_code(), Some(0));
 }
 
 #[test]
