@@ -1,4 +1,5 @@
 //! The objects that clients see. Their JSON is a promise: add fields, and never change or drop one.
+//! A new field has a default, since a client may meet the daemon of an earlier release.
 
 use serde::{Deserialize, Serialize};
 
@@ -132,6 +133,7 @@ pub struct GrantView {
     pub since: Timestamp,
     pub request: Vec<WantView>,
     pub devices: Vec<HeldDevice>,
+    #[serde(default)]
     pub volumes: Vec<VolumeView>,
     pub fs_group: Option<u32>,
     /// The command of `nodeplug run`.
@@ -191,7 +193,9 @@ pub struct StatusView {
     pub capacity: usize,
     pub allocatable: usize,
     pub grants: usize,
+    #[serde(default)]
     pub claims: usize,
+    #[serde(default)]
     pub bound_claims: usize,
     /// One line for each thing that an operator should look at.
     pub attention: Vec<String>,
