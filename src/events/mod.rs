@@ -192,7 +192,7 @@ impl fmt::Display for Event {
             Self::GrantFailed { name, error } => write!(f, "grant {name}: {error}"),
             Self::GrantDegraded { grant, error } => write!(f, "grant {}: {error}", grant.name),
             Self::GrantRecovered(grant) => {
-                write!(f, "the devices of the grant {} are healthy again", grant.name)
+                write!(f, "all that the grant {} holds is healthy again", grant.name)
             }
             Self::ClaimBound { claim, volume } => write!(f, "bound the pvc {claim} to the pv {volume}"),
             Self::ClaimResized { claim, capacity } => write!(f, "the pvc {claim} has grown to {capacity}"),

@@ -44,8 +44,9 @@ pub struct VolumePart {
 }
 
 impl VolumePart {
-    pub fn new(grant: &str, user: u32, wants: &VolumeWants) -> Self {
-        let consumer = Consumer { uid: new_uid(), name: grant.to_owned(), user, group: wants.group };
+    pub fn new(grant: &str, user: u32, is_standing: bool, wants: &VolumeWants) -> Self {
+        let consumer =
+            Consumer { uid: new_uid(), name: grant.to_owned(), user, is_standing, group: wants.group };
         Self { consumer, wants: wants.clone(), mounted: BTreeMap::new(), preparations: 0 }
     }
 

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::Kind;
-use crate::text::clipped;
+use crate::text::{clipped, is_label};
 
 /// Of all the files of one command.
 pub const MAX_BYTES: usize = 16 << 20;
@@ -20,11 +20,11 @@ impl Document {
     /// The kind of an object that has nothing to do with storage here, such as a Pod beside its claim.
     pub fn foreign_kind(&self) -> Option<&str> {
         let is_slip = |kind: &str, ours: Kind| {
-            kind.len() > 64 || strsim::osa_distance(&kind.to_lowercase(), &ours.name().to_lowercase()) <= 2
+            strsim::osa_distance(&kind.to_lowercase(), &ours.name().to_lowercase()) <= 2
         };
         let kind =
             self.content["kind"].as_str().filter(|kind| Kind::from_short(&kind.to_lowercase()).is_none())?;
-        (!kind.is_empty() && !Kind::ALL.into_iter().any(|ours| is_slip(kind, ours))).then_some(kind)
+        (is_label(kind, 63) && !Kind::ALL.into_iter().any(|ours| is_slip(kind, ours))).then_some(kind)
     }
 }
 

@@ -75,8 +75,6 @@ pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<
             "it belongs to user {owner}; choose another name, or say whose it is to be with the annotation {OWNER}"
         ));
     }
-    // It came from `get`, so what it lacks was taken out on purpose.
-    let is_edited_copy = is.uid == was.uid;
     (is.uid, is.creation_timestamp) = (was.uid.clone(), was.creation_timestamp.clone());
     is.finalizers.clone_from(&was.finalizers);
     for name in KEPT_ANNOTATIONS {
@@ -87,7 +85,7 @@ pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<
     match (old, &mut new) {
         (Object::Claim(old), Object::Claim(new)) => update_claim(old, Arc::make_mut(new))?,
         (Object::Volume(old), Object::Volume(new)) => {
-            update_volume(old, Arc::make_mut(new), manifest.clears_claim || is_edited_copy)?;
+            update_volume(old, Arc::make_mut(new), manifest.clears_claim)?;
         }
         _ => {}
     }

@@ -5,7 +5,7 @@ use k8s_openapi::api::storage::v1::CSIDriverSpec;
 
 use super::annotation::{OWNER, SECRET_KEYS};
 use super::size::Resources;
-use super::{AccessMode, Annotated, Claim, Class, Object, SecretUse, Size, Volume, text};
+use super::{AccessMode, Annotated, Claim, Class, Key, Kind, Object, SecretUse, Size, Volume, text};
 use crate::text::{check_driver_name, clipped};
 
 const VOLUME_MODES: [&str; 2] = ["Filesystem", "Block"];
@@ -85,6 +85,8 @@ fn check_claim(claim: &Claim) -> Checked {
             "metadata.annotations: {OWNER} is not a user ID; give the number that `id -u` prints"
         ));
     }
+    check_reference("spec.storageClassName", Kind::Class, claim.class().unwrap_or_default())?;
+    check_reference("spec.volumeName", Kind::Volume, text(&spec.volume_name))?;
     check_modes(&spec.access_modes)?;
     check_size("spec.resources.requests.storage", claim.requests())?;
     let limits = spec.resources.as_ref().map_or(&None, |resources| &resources.limits);
@@ -99,6 +101,7 @@ fn check_claim(claim: &Claim) -> Checked {
 fn check_volume(volume: &Volume) -> Checked {
     let spec = volume.spec();
     check_source(spec)?;
+    check_reference("spec.storageClassName", Kind::Class, volume.class())?;
     check_modes(&spec.access_modes)?;
     check_size("spec.capacity.storage", &spec.capacity)?;
     one_of("spec.volumeMode", text(&spec.volume_mode), &VOLUME_MODES)?;
@@ -144,6 +147,10 @@ fn check_source(spec: &PersistentVolumeSpec) -> Checked {
         )),
         _ => Err(format!("spec: it has the sources {}; keep one", sources.join(" and "))),
     }
+}
+
+fn check_reference(field: &str, kind: Kind, name: &str) -> Checked {
+    if name.is_empty() { Ok(()) } else { at(field, Key::new(kind, "", name).check()) }
 }
 
 fn check_path(field: &str, path: &str) -> Checked {

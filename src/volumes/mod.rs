@@ -51,10 +51,13 @@ pub struct Settings {
 
 /// A grant, as drivers see a pod. It is stored with the grant.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Consumer {
     pub uid: String,
     pub name: String,
     pub user: u32,
+    /// Nobody is there to see whose claim it gets.
+    pub is_standing: bool,
     /// The group that is to own the files.
     pub group: Option<u32>,
 }

@@ -9,7 +9,7 @@ use rustix::fs::{XattrFlags, setxattr};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::{Consumer, CsiSource};
+use super::{Consumer, CsiSource, VolumeId};
 use crate::csi::Failure;
 use crate::layout::{Layout, create_dir};
 use crate::objects::Actor;
@@ -118,11 +118,11 @@ impl Paths {
 }
 
 /// One of these is in every path at which the volume is staged or published, under any root.
-pub fn marks(volume: &str, handle: &str) -> [String; 4] {
+pub fn marks(volume: &str, id: &VolumeId) -> [String; 4] {
     let [file_system, staged, published] =
         ["kubernetes.io~csi", "volumeDevices/staging", "volumeDevices/publish"]
             .map(|dir| format!("{dir}/{volume}"));
-    [file_system, staged, published, digest(handle)]
+    [file_system, staged, published, format!("{}/{}", id.driver, digest(&id.handle))]
 }
 
 fn digest(handle: &str) -> String {

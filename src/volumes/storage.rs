@@ -137,17 +137,27 @@ impl Session {
             )));
         }
         // A call that had timed out may have mounted it after all, and after its reverse.
-        if let Some(point) = MountTable::read()?.find(&paths::marks(volume, &self.volume.handle)) {
+        if let Some(point) = MountTable::read()?.find(&paths::marks(volume, &self.volume)) {
             return Err(Failure::postponed(format!("it is still mounted at {point}; unmount that")));
         }
         delete(self.provisioner()?, self.volume.handle.clone(), look_up(secrets, secret)?)
     }
 
-    pub fn expand(&self, source: &CsiSource, bytes: i64, secrets: &Secrets) -> Result<Expanded, Failure> {
+    /// Returns `None` if that has to wait until the volume is mounted for writing.
+    pub fn expand(
+        &self,
+        source: &CsiSource,
+        bytes: i64,
+        secrets: &Secrets,
+    ) -> Result<Option<Expanded>, Failure> {
         let (driver, name) = (self.driver()?, &source.driver);
         let controller = match driver.controller_if_any()? {
             Some(controller) if controller.can(Can::Expand) => controller,
-            Some(_) if driver.node()?.can(Can::Expand) => return Ok(Expanded { bytes, needs_node: true }),
+            Some(_) if driver.node()?.can(Can::Expand) => {
+                return Ok(self
+                    .expand_on_node(source, bytes, secrets)?
+                    .then_some(Expanded { bytes, needs_node: false }));
+            }
             // Its controller may be another process, without which the volume would only seem larger.
             _ => {
                 driver.controller()?;
@@ -175,7 +185,10 @@ impl Session {
                 "the driver {name} expanded it only to {made}; ask for that"
             )));
         }
-        Ok(Expanded { bytes: bytes.max(reply.capacity_bytes), needs_node: reply.node_expansion_required })
+        Ok(Some(Expanded {
+            bytes: bytes.max(reply.capacity_bytes),
+            needs_node: reply.node_expansion_required,
+        }))
     }
 
     /// Returns false if that has to wait until the volume is mounted for writing.

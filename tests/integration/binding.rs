@@ -63,10 +63,7 @@ fn a_claim_without_a_class_takes_the_default_unless_a_volume_has_none() {
         )
     };
     host.apply(&(claim("early", "5Gi", "") + &claim("never", "5Gi", "storageClassName: ''"))).succeeds();
-    host.apply(
-        &(default("b") + &default("a") + &host.volume("plain", "1Gi", "") + &claim("small", "1Gi", "")),
-    )
-    .succeeds();
+    host.apply(&(default("a") + &host.volume("plain", "1Gi", "") + &claim("small", "1Gi", ""))).succeeds();
     let classes: Vec<_> =
         host.get("pvc").iter().map(|claim| claim["spec"]["storageClassName"].to_string()).collect();
     assert_eq!(classes, ["\"a\"", "\"\"", "null"]);

@@ -149,3 +149,35 @@ fn requests_that_would_get_in_each_others_way_are_refused() {
     host.cli(&["run", "--volume=a-b:/a", "--volume=a.b:/b", "--", "true"])
         .fails(1, &["would share NODEPLUG_VOLUME_A_B"]);
 }
+
+#[test]
+fn a_standing_grant_that_is_acquired_anew_keeps_its_devices_from_a_waiting_client() {
+    let (host, _plugin) = Host::with_gpus(&[&format!("--grant=db,device={GPU},volume=data:/data")], &["a"]);
+    with_claim(&host, "");
+    host.text(&["wait", "db"]);
+    let _client = host.spawn(&["acquire", "other", &gpus(1), "--wait"]);
+    host.grant_is("other", "Waiting");
+    host.text(&["release", "db", "--force"]);
+    assert_eq!(ids(&host.grant_is("db", "Ready")), ["a"]);
+
+    host.set_flags(&[&format!("--grant=db,device={GPU},volume=data:/elsewhere")]);
+    host.text(&["reload"]);
+    host.grant("db", |grant| {
+        grant["state"] == "Ready" && grant["volumes"][0]["containerPath"] == "/elsewhere"
+    });
+    host.grant_is("other", "Waiting");
+}
+
+#[test]
+fn a_standing_grant_takes_no_users_claim_and_a_held_claim_keeps_its_owner() {
+    let host = Host::running(&["--grant=db,volume=data:/data"]);
+    let owned_by = |uid| {
+        claim("data", "1Gi", "")
+            .replace("metadata: {", &format!("metadata: {{annotations: {{nodeplug.local/owner: '{uid}'}}, "))
+    };
+    host.apply(&(host.volume("disk", "1Gi", "") + &owned_by(60_001))).succeeds();
+    eventually(|| host.text(&["status"]), |status| status.contains("the pvc data belongs to user 60001"));
+    host.apply(&owned_by(0)).succeeds();
+    host.text(&["wait", "db"]);
+    host.apply(&owned_by(60_001)).fails(1, &["the grant db has it"]);
+}

@@ -60,6 +60,8 @@ fn a_bad_document_is_named_with_its_field_and_nothing_of_its_file_is_applied() {
         (claim("data", "1Gi", "accessModes: [ReadWriteOncePod, ReadWriteOnce]"), "excludes the others"),
         (claim("data", "1Gi", "dataSource: {kind: VolumeSnapshot, name: old}"), "spec.dataSource: nodeplug cannot"),
         (claim("data", "1Gi", "dataSourceRef: {kind: VolumeSnapshot, name: old}"), "spec.dataSourceRef: nodeplug cannot"),
+        (claim("data", "1Gi", "storageClassName: Fast"), "spec.storageClassName: the name"),
+        (good.replace("Persistent", "Ｐｅｒｓｉｓｔｅｎｔ"), "kind:"),
         (claim("Data", "1Gi", ""), "metadata: the name \"Data\""),
         (claim("data", "1Gi", &format!("volumeName: {}", "a".repeat(300_000))), "larger than 256 KiB"),
         (good.replace("Claim,", "Clam,"), "did you mean PersistentVolumeClaim?"),

@@ -154,6 +154,7 @@ fn an_error_after_an_open_outcome_does_not_settle_it() {
     driver.await_faults(1);
     driver.upset("CreateVolume", Moment::Before, Fault::Fail(Code::RESOURCE_EXHAUSTED));
     driver.await_faults(2);
+    host.cli(&["delete", "sc", "fast", "--force"]).fails(1, &["the pvc data, whose driver has not answered"]);
     host.text(&["delete", "pvc", "data"]);
     driver.mend();
     eventually(|| driver.volumes(), Vec::is_empty);
@@ -180,7 +181,7 @@ fn two_requests_that_keep_failing_both_back_off() {
     driver.upset("ControllerPublishVolume", Moment::Before, Fault::Fail(Code::UNAVAILABLE));
     let clients = ["a", "b"].map(|name| host.spawn(&["acquire", name, "--volume=data:/data", "--wait=1s"]));
     assert_eq!(clients.map(|mut client| client.exit_code()), [Some(1); 2]);
-    assert!(driver.requests(&CONTROLLER_PUBLISH_VOLUME).len() <= 10);
+    assert!((1..=10).contains(&driver.requests(&CONTROLLER_PUBLISH_VOLUME).len()));
 }
 
 #[test]

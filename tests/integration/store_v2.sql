@@ -18,7 +18,7 @@ INSERT INTO grants VALUES ('db', '{
   "acquired": "2026-12-26T10:00:00.000Z", "boot": "earlier", "command": null, "containers": [],
   "wants": {"devices": {}, "volumes": {"group": 7,
     "mounts": {"/data": {"claim": {"kind": "PersistentVolumeClaim", "namespace": "default", "name": "data"}, "readOnly": false}}}},
-  "parts": [{"kind": "Volumes", "consumer": {"uid": "u1", "name": "db", "user": 0, "group": 7}, "preparations": 2,
+  "parts": [{"kind": "Volumes", "consumer": {"uid": "u1", "name": "db", "user": 0, "isStanding": false, "group": 7}, "preparations": 2,
     "wants": {"group": 7,
       "mounts": {"/data": {"claim": {"kind": "PersistentVolumeClaim", "namespace": "default", "name": "data"}, "readOnly": false}}},
     "mounted": {"data": {"volume": "disk", "hostPath": "/gone/mount", "isDevice": false, "readOnly": true, "options": ["noexec"],

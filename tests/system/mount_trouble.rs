@@ -25,6 +25,7 @@ fn a_volume_is_mounted_again_after_a_reboot_or_a_lost_mount() {
     host.text(&["wait", "db"]);
     assert_eq!(driver.calls(), "NodeUnpublish NodeStage NodePublish");
     assert_mentions(&host.events("GrantDegraded")[0]["error"], &["no longer mounted"]);
+    assert_eq!(host.events("GrantRecovered").len(), 1);
 
     host.daemon = None;
     driver.lose_mounts();

@@ -4,7 +4,10 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use nodeplug::rpc::protos::csi::{CONTROLLER_UNPUBLISH_VOLUME, Mode, NODE_PUBLISH_VOLUME, NODE_STAGE_VOLUME};
+use nodeplug::rpc::Code;
+use nodeplug::rpc::protos::csi::{
+    CONTROLLER_UNPUBLISH_VOLUME, Mode, NODE_EXPAND_VOLUME, NODE_PUBLISH_VOLUME, NODE_STAGE_VOLUME,
+};
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 use serde_json::json;
 
@@ -150,6 +153,23 @@ fn a_volume_grows_on_the_node_once_it_is_mounted_and_offline_once_it_is_not() {
     assert_eq!(driver.volumes()[0].node_bytes, 2 << 30);
     eventually(|| host.object("pvc", "data"), |claim| claim["status"]["capacity"]["storage"] == "2Gi");
     assert_eq!(driver.calls(), "ControllerPublish NodeStage NodePublish NodeExpand");
+}
+
+#[test]
+fn a_growth_that_only_the_node_makes_counts_once_it_is_made() {
+    let (host, driver) = mounting_host(&[], Traits { controller: vec![1, 2], ..Traits::default() });
+    acquire(&host, "db", &[DATA]);
+    driver.upset("NodeExpandVolume", Moment::Before, Fault::Fail(Code::OUT_OF_RANGE));
+    host.apply(&claim("data", "100Ti", FAST)).succeeds();
+    host.claim_says("data", "cannot grow it to 100Ti yet");
+    host.apply(&claim("data", "2Gi", FAST)).succeeds();
+    eventually(
+        || driver.requests(&NODE_EXPAND_VOLUME).pop().unwrap(),
+        |it| it.capacity_range.required_bytes == 2 << 30,
+    );
+    driver.mend();
+    eventually(|| host.object("pvc", "data"), |claim| claim["status"]["capacity"]["storage"] == "2Gi");
+    assert_eq!(driver.volumes()[0].node_bytes, 2 << 30);
 }
 
 #[test]

@@ -66,6 +66,11 @@ impl Owner {
         let new = merge(manifest, old, actor)?;
         match (&new, old) {
             (Object::Claim(new), Some(Object::Claim(old))) => {
+                if let Some(grant) = self.holds.of(&old.key()).next().filter(|_| new.owner() != old.owner()) {
+                    return Err(format!(
+                        "metadata.annotations: the grant {grant} has it; release that before its owner changes"
+                    ));
+                }
                 self.check_growth(old, new, file)
                     .map_err(|error| format!("spec.resources.requests.storage: {error}"))?;
             }

@@ -38,7 +38,7 @@ pub enum Answer {
     Created(Arc<Claim>, Result<Box<Volume>, Failure>),
     Deleted(Arc<Volume>, Result<(), Failure>),
     /// With the volume's name.
-    Expanded(String, Result<Expanded, Failure>),
+    Expanded(String, Result<Option<Expanded>, Failure>),
     ExpandedOnNode(Result<bool, Failure>),
 }
 
@@ -141,14 +141,21 @@ impl Owner {
         let has_more_to_do = match answer {
             Answer::Created(claim, created) => self.note_creation(&claim, created),
             Answer::Deleted(volume, deleted) => deleted.map(|()| self.note_deletion(&volume)),
-            Answer::Expanded(volume, expanded) => expanded.map(|it| self.note_expansion(&key, &volume, &it)),
+            Answer::Expanded(volume, expanded) => {
+                expanded.map(|it| it.is_some_and(|it| self.note_expansion(&key, &volume, &it)))
+            }
             Answer::ExpandedOnNode(done) => done.map(|done| done && self.note_resized(&key)),
         };
         match has_more_to_do {
             Ok(has_more_to_do) => {
-                let watchers = self.work.remove(&key).unwrap_or_default().watchers;
-                self.then(move |_, written| {
-                    watchers.iter().for_each(|watcher| tell(watcher, written.clone()))
+                let (Work { watchers, fault, .. }, object) =
+                    (self.work.remove(&key).unwrap_or_default(), key.clone());
+                self.then(move |owner, written| {
+                    watchers.iter().for_each(|watcher| tell(watcher, written.clone()));
+                    // The call will be repeated, so its failures still count.
+                    if written.is_err() {
+                        owner.work.entry(object).or_default().fault = fault;
+                    }
                 });
                 self.dirty.extend((has_more_to_do || is_hastened).then_some(key));
             }

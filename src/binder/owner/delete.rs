@@ -76,6 +76,13 @@ impl Owner {
                     "; once that is deleted, its reclaim policy decides what is left",
                 )
             }
+            // The call must be repeated as it was made.
+            Object::Class(class) if force => {
+                let claims =
+                    catalog.claims().filter(|it| it.is_provisioning() && it.class() == Some(class.name()));
+                let advice = ", whose driver has not answered yet; wait for that, or delete the claim first";
+                (listed(claims.map(|claim| format!("the {}", claim.key()))), advice)
+            }
             _ if force => return None,
             Object::Class(class) => {
                 let claims = catalog.claims().filter(|claim| claim.class() == Some(class.name()));
@@ -115,10 +122,12 @@ impl Owner {
     pub(super) fn release_volume(&mut self, mut volume: Volume) -> Deletion {
         volume.set_phase(VolumePhase::Released, Some(Volume::CLAIM_DELETED), None);
         let Some(obstacle) = self.obstacle_to_reclaim(&volume) else { return self.reclaim(volume) };
-        if volume.reclaim_policy() != "Retain" {
-            let message = format!("its data is kept, because {obstacle}; offer it again, or delete the pv");
-            volume.set_phase(VolumePhase::Failed, Some(Volume::CLAIM_DELETED), Some(message));
-        }
+        let phase =
+            if volume.reclaim_policy() == "Retain" { VolumePhase::Released } else { VolumePhase::Failed };
+        let message = format!(
+            "its data is kept, because {obstacle}; apply it with `claimRef: null` to offer it again, or delete the pv"
+        );
+        volume.set_phase(phase, Some(Volume::CLAIM_DELETED), Some(message));
         let notice = format!("the {} keeps its data, because {obstacle}", volume.key());
         self.catalog.put(volume);
         Deletion::noting(notice)

@@ -72,6 +72,14 @@ impl Owner {
     fn check_access(&mut self, consumer: &Consumer, key: &Key) -> Result<(), Failure> {
         let claim = self.catalog.claim(key).ok_or_else(|| Failure::postponed(key.missing()))?;
         Actor::new(consumer.user).check(&Object::Claim(claim.clone())).map_err(Failure::lasting)?;
+        if let Some(owner) =
+            claim.owner().filter(|owner| consumer.is_standing && !Actor::new(*owner).is_admin)
+        {
+            return Err(Failure::postponed(format!(
+                "the {key} belongs to user {owner}, and a standing grant takes only root's and the daemon's user's; \
+                 name another, or change its owner"
+            )));
+        }
         let is_exclusive = claim.modes().widest() == AccessMode::ReadWriteOncePod;
         let others = self.holds.grants.get(key).into_iter().flat_map(BTreeMap::values);
         let conflict =

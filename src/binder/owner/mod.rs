@@ -18,6 +18,7 @@ use crossbeam_channel::{Receiver, Sender, select};
 
 use super::bindings::BindingCache;
 use super::catalog::Catalog;
+use super::plan::waits_for_grant;
 use super::queue::BindQueue;
 use super::{Backing, Binder, Bound, Files, Surroundings};
 use crate::csi::{Failure, SecretValues};
@@ -173,8 +174,9 @@ impl Owner {
         }
         std::mem::take(&mut self.sequels).into_iter().for_each(|sequel| sequel(self, outcome.clone()));
         if let Err(error) = outcome {
-            undone.retain(|key| {
-                matches!(key.kind, Kind::Claim | Kind::Volume) && self.catalog.get(key).is_some()
+            undone.retain(|key| match self.catalog.get(key) {
+                Some(Object::Claim(claim)) => !waits_for_grant(&self.catalog, claim),
+                other => matches!(other, Some(Object::Volume(_))),
             });
             undone.iter().for_each(|key| self.fail(key, Failure::postponed(error)));
             self.fail_waiters(|_| true, &Failure::postponed(error));

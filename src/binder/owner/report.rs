@@ -111,9 +111,14 @@ impl Owner {
                     format!("cannot grow it to {size} yet: {error}"),
                     true,
                 ),
-                (Growth::OfVolume(size), None) => {
-                    ("Resizing", "Expanding", format!("it is growing to {size}"), false)
-                }
+                (Growth::OfVolume(size), None) => (
+                    "Resizing",
+                    "Expanding",
+                    format!(
+                        "it is growing to {size}, which some drivers do only once it is mounted for writing"
+                    ),
+                    false,
+                ),
                 (Growth::OfFileSystem(size), None) => {
                     let message = format!("it grows to {size} once it is mounted for writing");
                     ("FileSystemResizePending", "WaitForMount", message, false)

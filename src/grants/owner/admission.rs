@@ -4,9 +4,9 @@ use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::Owner;
-use super::entry::{Entry, Fault};
+use super::entry::{Entry, Fault, Task};
 use crate::grants::process::{Process, Running};
-use crate::grants::record::User;
+use crate::grants::record::{Phase, User};
 use crate::grants::turns::{Cause, Promises, Shortage};
 use crate::grants::wants::Wants;
 use crate::grants::{Acquired, Reply};
@@ -117,7 +117,13 @@ impl Owner {
                 (due, clients) = (due.into_iter().chain([deadline]).min(), clients + 1);
             }
             self.queue_due = self.queue_due.into_iter().chain(due).chain(choices_end).min();
-            if matches!(request.obstacle, Obstacle::Shortage(_)) {
+            // A standing grant's devices are kept for it while its predecessor unmounts.
+            let is_successor = request.client.is_none()
+                && self
+                    .grants
+                    .get(&request.name)
+                    .is_some_and(|entry| !entry.freed.is_empty() && entry.grant.phase == Phase::Released);
+            if is_successor || matches!(request.obstacle, Obstacle::Shortage(_)) {
                 promises.add(&request.wants, &self.stocks);
             }
             first_of_name.entry(request.name.clone()).or_insert(waiting.len());
@@ -185,11 +191,13 @@ impl Owner {
     /// Even a request that would not wait sits out our own work, such as the release after a `run`.
     fn deadline(&self, request: &Request, client: &Client, ahead: Option<&Request>, now: Instant) -> Instant {
         let is_leaving = |grant: &String| self.grants.get(grant).is_some_and(Entry::is_leaving);
+        // A request that waits for a claim books its devices for a moment in each attempt.
+        let is_only_trying = |grant: &String| matches!(self.grants.get(grant).and_then(|it| it.task.as_ref()), Some(Task::Acquire(it)) if it.fault.is_some());
         let will_pass = |request: &Request| match &request.obstacle {
             Obstacle::Shortage(Shortage { cause: Cause::Choosing, .. }) => true,
             Obstacle::Shortage(Shortage { cause: Cause::NoPlugin, .. }) => false,
             Obstacle::Shortage(Shortage { resource, .. }) => {
-                self.stocks[resource].shares().keys().any(is_leaving)
+                self.stocks[resource].shares().keys().any(|grant| is_leaving(grant) || is_only_trying(grant))
             }
             Obstacle::Twin => self.grants.get(&request.name).is_some_and(|entry| entry.task.is_some()),
             Obstacle::Namesake => is_leaving(&request.name),

@@ -48,6 +48,7 @@ impl Owner {
             parts.push(Part::Volumes(VolumePart::new(
                 &request.name,
                 request.user.uid,
+                request.client.is_none(),
                 &request.wants.volumes,
             )));
         }

@@ -4,7 +4,7 @@ use super::Owner;
 use super::entry::{Entry, Task};
 use crate::grants::Reply;
 use crate::grants::process::Running;
-use crate::grants::record::{Container, User};
+use crate::grants::record::{Container, Phase, User};
 use crate::objects::Actor;
 use crate::rpc::{Code, Status};
 use crate::threads::tell;
@@ -75,7 +75,10 @@ impl Owner {
         let grant = self.grants.get(name).map(|entry| &entry.grant);
         let request = self.queue.iter().find(|request| request.name == name);
         let (user, is_standing) = match (grant, request) {
-            (Some(grant), _) => (&grant.user, grant.standing && self.standing.contains_key(name) && !force),
+            (Some(grant), _) => (
+                &grant.user,
+                grant.standing && grant.phase == Phase::Held && self.standing.contains_key(name) && !force,
+            ),
             (None, Some(request)) => (&request.user, request.client.is_none()),
             (None, None) => return Ok(()),
         };

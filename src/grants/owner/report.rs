@@ -107,13 +107,12 @@ impl Owner {
         result.map_err(|error| {
             format!("{name} is not wholly released yet, and that will be retried: {error}{way_out}")
         })?;
-        Ok(match has_volumes {
-            _ if users.is_empty() => None,
-            true => Some(format!("{name} keeps its volumes while in use by {users}; stop that to free them")),
-            false => {
-                Some(format!("{name} keeps its devices while in use by {users}; --force frees them now"))
-            }
-        })
+        let (kept, advice) = match (entry.grant.device_parts().next().is_some(), has_volumes) {
+            (true, false) => ("devices", "--force frees them now"),
+            (true, true) => ("devices and volumes", "--force frees the devices now"),
+            (false, _) => ("volumes", "stop that to free them"),
+        };
+        Ok((!users.is_empty()).then(|| format!("{name} keeps its {kept} while in use by {users}; {advice}")))
     }
 
     pub(super) fn describe_holder(&self, name: &str) -> String {

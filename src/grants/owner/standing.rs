@@ -70,6 +70,13 @@ impl Owner {
         Some(Request::new(name.to_owned(), self.standing.get(name)?.clone(), self.daemon_user.clone(), None))
     }
 
+    /// For one that has given its devices back. It goes ahead of the requests that wait for them.
+    pub(super) fn request_standing_again(&mut self, name: &str) {
+        if let Some(request) = self.standing_request(name).filter(|it| self.is_missing_from_queue(it)) {
+            self.queue.push_front(request);
+        }
+    }
+
     /// Whether a standing grant's request belongs in the queue and is not there.
     pub(super) fn is_missing_from_queue(&self, request: &Request) -> bool {
         self.is_owed(request)

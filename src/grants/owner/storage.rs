@@ -5,6 +5,7 @@ use std::time::Instant;
 use super::entry::Entry;
 use super::{Owner, Request};
 use crate::grants::process::Running;
+use crate::grants::record::Phase;
 use crate::objects::Key;
 use crate::threads::tell;
 
@@ -57,6 +58,13 @@ impl Owner {
         if let Some(entry) = self.grants.get_mut(name) {
             entry.grant.drop_devices();
             entry.freed = summary.devices;
+            // Its job has committed that.
+            if entry.grant.phase == Phase::Held {
+                entry.grant.phase = Phase::Released;
+            }
+        }
+        if grant.phase != Phase::Acquiring {
+            self.request_standing_again(name);
         }
     }
 }

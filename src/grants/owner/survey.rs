@@ -58,7 +58,7 @@ impl Owner {
             let Some(spec) = &entry.spec else { continue };
             let catalogs = spec.catalog.as_ref().zip(catalog.as_ref());
             if unmounted.contains(&entry.grant.id) {
-                entry.has_lost_a_part = true;
+                (entry.has_lost_a_part, entry.announced) = (true, Some(LOST_MOUNT.to_owned()));
                 stale.push(name.clone());
             } else if !intact.contains(name) || catalogs.is_some_and(|(then, now)| then.stamp != now.stamp) {
                 entry.spec_is_stale = true;

@@ -123,6 +123,9 @@ impl Owner {
         let command =
             entry.grant.command.filter(|_| has_failed_early).and_then(|it| entry.running.remove(&it));
         let command = command.map(|command| command.unwatched(&self.exits));
+        if matches!(task, Task::Upkeep(Upkeep::PrepareAgain)) && result.is_ok() {
+            self.announce_health(name);
+        }
         self.note_absence(name);
         let removed = if is_gone { self.remove(name) } else { None };
 
@@ -202,10 +205,7 @@ impl Owner {
             let mut summary = self.summary(&entry.grant);
             summary.devices.extend(entry.freed.iter().cloned());
             self.around.events.emit(Event::GrantReleased(summary));
-            if let Some(request) = self.standing_request(name).filter(|it| self.is_missing_from_queue(it)) {
-                // Ahead of the requests that wait for its devices.
-                self.queue.push_front(request);
-            }
+            self.request_standing_again(name);
         }
         Some(entry)
     }

@@ -14,6 +14,7 @@ use crate::support::DRIVER;
 
 const NODE_ID: &str = "node-7";
 const ATTACH: i32 = 2;
+const EXPAND: i32 = 9;
 const STAGE: i32 = 1;
 
 pub fn unmount(path: &Path) {
@@ -233,13 +234,14 @@ impl Shared {
             &NODE_EXPAND_VOLUME,
             |it| &it.volume_id,
             |state, request| {
+                let is_second = state.traits.controller.contains(&EXPAND);
                 let volume = state.volume(&request.volume_id)?;
                 require(
                     volume.published.contains(Path::new(&request.volume_path)),
                     "it is not published there",
                 )?;
                 require(
-                    request.capacity_range.required_bytes <= volume.bytes,
+                    !is_second || request.capacity_range.required_bytes <= volume.bytes,
                     "the controller has not expanded it",
                 )?;
                 volume.node_bytes = request.capacity_range.required_bytes;
