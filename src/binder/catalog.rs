@@ -177,8 +177,11 @@ impl Catalog {
 
     /// Takes the assumed changes back, and returns whose they were.
     pub fn restore(&mut self) -> Vec<Key> {
-        let stored = std::mem::take(&mut self.stored);
-        stored.into_iter().map(|(key, object)| (self.set(key.clone(), object), key).1).collect()
+        let keys = self.stored.keys().cloned().collect();
+        for (key, object) in std::mem::take(&mut self.stored) {
+            self.set(key, object);
+        }
+        keys
     }
 
     fn assume(&mut self, key: Key, object: Option<Object>) {

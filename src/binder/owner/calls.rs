@@ -188,7 +188,10 @@ impl Owner {
             }
         }
         match claim.filter(|_| is_settled) {
-            Some(claim) if claim.is_being_deleted() => return Ok((self.delete_claim(&claim), true).1),
+            Some(claim) if claim.is_being_deleted() => {
+                self.delete_claim(&claim);
+                return Ok(true);
+            }
             Some(claim) => self.catalog.put(claim.with_provisioning(false)),
             None => {}
         }

@@ -19,9 +19,10 @@ impl Owner {
             .for_each(|fault| fault.retry_at = Instant::now());
         let mut faulty = Vec::new();
         for (name, entry) in self.grants.iter_mut().filter(|(_, entry)| entry.grant.wants.has_volumes()) {
-            faulty.extend(
-                entry.fault.as_mut().map(|fault| fault.retry_at = Instant::now()).map(|()| name.clone()),
-            );
+            if let Some(fault) = &mut entry.fault {
+                fault.retry_at = Instant::now();
+                faulty.push(name.clone());
+            }
         }
         faulty.iter().for_each(|name| self.advance(name));
     }
