@@ -88,6 +88,19 @@ groups:
         annotations:
           summary: The {{ $labels.kind }} {{ $labels.name }} on {{ $labels.instance }} cannot be bound, grown or reclaimed.
           action: Run nodeplug get {{ $labels.kind }}.
+      - alert: NodeplugHookInTrouble
+        expr: sum without (state) (nodeplug_hooks{state=~"Broken|Failing"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The hook {{ $labels.hook }} on {{ $labels.instance }} is broken, or keeps failing.
+          action: Run nodeplug get hooks {{ $labels.hook }}.
+      - alert: NodeplugHookDropsTasks
+        expr: increase(nodeplug_hook_dropped_total{what="tasks"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The hook {{ $labels.hook }} on {{ $labels.instance }} has missed events or scheduled times.
+          action: Run nodeplug get hooks {{ $labels.hook }}.
       - alert: NodeplugPoolFull
         expr: nodeplug_pool_jobs{state="queued"} > 0
         for: 5m

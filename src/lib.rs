@@ -70,6 +70,7 @@ pub mod rpc;
 pub mod threads;
 
 mod binder;
+mod blocking;
 mod cdi;
 mod control;
 mod csi;
@@ -78,6 +79,7 @@ mod devices;
 mod dra;
 mod events;
 mod grants;
+mod hooks;
 mod http;
 mod instances;
 mod layout;
@@ -91,5 +93,6 @@ mod text;
 mod timestamp;
 mod views;
 mod volumes;
+mod yaml;
 
 pub use registration::{HandlerError, Options, Plugin, PluginHandler, PluginManager};

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use crate::text::printable;
 use crate::timestamp::Timestamp;
@@ -15,6 +15,9 @@ static LOGGERS: LazyLock<Vec<env_logger::Logger>> =
     LazyLock::new(|| LevelFilter::iter().map(build).collect());
 static LEVEL: AtomicUsize = AtomicUsize::new(0);
 static AS_JSON: AtomicBool = AtomicBool::new(false);
+
+/// The target of a record whose message is a whole line already.
+const FINISHED: &str = concat!(env!("CARGO_CRATE_NAME"), "::hooks::output");
 
 /// Children inherit the variable, so it counts only if it names our own standard error.
 static TO_JOURNAL: LazyLock<bool> = LazyLock::new(|| {
@@ -53,17 +56,31 @@ fn build(level: LevelFilter) -> env_logger::Logger {
     builder.filter_module(env!("CARGO_CRATE_NAME"), level).parse_default_env().format(write_line).build()
 }
 
+/// In JSON the fields stand beside the message, and in text after it.
+pub fn log_with_fields(level: Level, message: &str, fields: &Map<String, Value>) {
+    log::log!(target: FINISHED, level, "{}", line(level, message, fields));
+}
+
 fn write_line(out: &mut env_logger::fmt::Formatter, record: &Record) -> io::Result<()> {
-    let (time, level, message) = (Timestamp::now(), record.level(), printable(&record.args().to_string()));
-    let prefix = priority_prefix(level);
-    if AS_JSON.load(Relaxed) {
-        let line = json!({ "time": time, "level": level.as_str().to_lowercase(), "message": message });
-        writeln!(out, "{prefix}{line}")
-    } else if *TO_JOURNAL {
-        writeln!(out, "{prefix}{message}")
-    } else {
-        writeln!(out, "{time} {level:<5} {message}")
+    match record.target() {
+        FINISHED => writeln!(out, "{}", record.args()),
+        _ => writeln!(out, "{}", line(record.level(), &record.args().to_string(), &Map::new())),
     }
+}
+
+fn line(level: Level, message: &str, fields: &Map<String, Value>) -> String {
+    let (time, message, prefix) = (Timestamp::now(), printable(message), priority_prefix(level));
+    if AS_JSON.load(Relaxed) {
+        let mut line = json!({ "time": time, "level": level.as_str().to_lowercase(), "message": message });
+        fields.iter().for_each(|(key, value)| line[key] = value.clone());
+        return format!("{prefix}{line}");
+    }
+    let pairs = fields.iter().map(|(key, value)| match value.as_str() {
+        Some(word) if !word.is_empty() && !word.contains([' ', '"', '=']) => format!(" {key}={word}"),
+        _ => format!(" {key}={value}"),
+    });
+    let text = message + &printable(&pairs.collect::<String>());
+    if *TO_JOURNAL { format!("{prefix}{text}") } else { format!("{time} {level:<5} {text}") }
 }
 
 fn current() -> &'static env_logger::Logger {

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Timestamp(SystemTime);
 
@@ -17,6 +17,10 @@ impl Timestamp {
     /// When `deadline` falls, or now if it has passed.
     pub fn of_deadline(deadline: Instant) -> Self {
         (SystemTime::now() + deadline.saturating_duration_since(Instant::now())).into()
+    }
+
+    pub fn in_microseconds<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(&humantime::format_rfc3339_micros(self.0))
     }
 
     pub fn unix_seconds(self) -> u64 {

@@ -17,7 +17,7 @@ const MAX_FILES: usize = 64;
 const MAX_ERRORS: usize = 20;
 const FLAGFILE: &str = "flagfile";
 const INSTALLED: &str = "/etc/nodeplug/nodeplug.flags";
-const VARIABLE: &str = "NODEPLUG_FLAGFILE";
+pub const VARIABLE: &str = "NODEPLUG_FLAGFILE";
 
 #[derive(Default)]
 pub struct Expansion {

@@ -37,9 +37,9 @@ pub fn acquire(flags: &Acquire) -> Result<()> {
 }
 
 pub fn release(flags: &Release) -> Result<()> {
-    let Release { name, force, abandon, daemon } = flags;
-    let request =
-        ReleaseRequest { name: name.clone(), force: *force, abandon: *abandon, ..Default::default() };
+    let Release { name, force, abandon, skip_hooks, daemon } = flags;
+    let (name, force, abandon, skip_hooks) = (name.clone(), *force, *abandon, *skip_hooks);
+    let request = ReleaseRequest { name, force, abandon, skip_hooks, ..Default::default() };
     let notice = Client::connect(&daemon.run_dir)?.release(&request)?;
     if !notice.is_empty() {
         complain(Severity::Notice, &notice);

@@ -3,6 +3,7 @@
 mod args;
 mod flagfile;
 mod grants;
+mod hooks;
 mod invocation;
 mod oci_hook;
 mod queries;
@@ -67,6 +68,8 @@ fn run(Invocation { command, written, files }: Invocation) -> Result<()> {
         Command::Release(flags) => grants::release(&flags),
         Command::Wait(flags) => grants::wait(&flags),
         Command::Run(flags) => grants::run(&flags),
+        Command::Hook(flags) => hooks::run(&flags),
+        Command::JqFilter => Ok(crate::hooks::serve_filters()?),
         Command::OciHook(flags) => oci_hook::report(&flags),
     }
 }

@@ -31,6 +31,7 @@ pub fn get(kind: Kind, name: Option<&str>, query: &Query) -> Result<()> {
         Kind::Plugins => ("plugins", START_A_PLUGIN),
         Kind::Devices => ("devices", START_A_PLUGIN),
         Kind::Grants => ("grants", "Make one with `nodeplug acquire`"),
+        Kind::Hooks => ("hooks", "Put an executable in the daemon's --hooks-dir"),
         Kind::Storage(kind) => (objects::Kind::from(kind).short(), "Make one with `nodeplug apply`"),
     };
     let items = Client::connect(&query.daemon.run_dir)?.get(plural, name.unwrap_or_default())?;
@@ -56,6 +57,8 @@ pub fn get(kind: Kind, name: Option<&str>, query: &Query) -> Result<()> {
         (_, Kind::Devices, Some(_)) => tables::devices(&mut out, &parse_all(&items)?)?,
         (_, Kind::Grants, None) => tables::grants(&mut out, &parse_all(&items)?)?,
         (_, Kind::Grants, Some(_)) => tables::grant_details(&mut out, &parse_all(&items)?)?,
+        (_, Kind::Hooks, None) => tables::hooks(&mut out, &parse_all(&items)?)?,
+        (_, Kind::Hooks, Some(_)) => tables::hook_details(&mut out, &parse_all(&items)?)?,
     }
     Ok(out.flush()?)
 }

@@ -6,14 +6,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use crossbeam_channel::{Sender, bounded};
+use crossbeam_channel::{Sender, bounded, unbounded};
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::args::{Command, RunDir, Serve, Share};
 use super::invocation::{Invocation, Refusal};
-use super::{Severity, complain};
+use super::{Severity, complain, hooks};
 use crate::control::Client;
 use crate::daemon::{self, Written};
 use crate::events::restart_advice;
@@ -27,9 +27,7 @@ const LONGEST_STOP: Duration = Duration::from_secs(3);
 pub fn serve(flags: &Serve, written: Written, files: &[PathBuf]) -> Result<()> {
     let config = flags.config(written);
     logging::configure(config.logging);
-    let ((running, stop), (hang_up, reloads)) = (bounded(0), bounded(1));
-    listen_for_signals(running, Some(hang_up))?;
-    daemon::serve(&config, &stop, &reloads, &|| reread(files))
+    daemon::serve(&config, &listen_for_signals(true)?, &|| reread(files))
 }
 
 pub fn share(flags: Share) -> Result<()> {
@@ -41,26 +39,32 @@ pub fn share(flags: Share) -> Result<()> {
         )?);
     }
     logging::configure(flags.logging.settings());
-    let (running, stop) = bounded(0);
-    listen_for_signals(running, None)?;
-    share::run(&flags.config(), &stop, daemon::report_ready);
+    share::run(&flags.config(), &listen_for_signals(false)?.stop, daemon::report_ready);
     Ok(())
 }
 
-/// Drops `running` at SIGTERM or SIGINT. With `hang_up`, SIGHUP goes there and does not end the process.
-fn listen_for_signals(running: Sender<()>, hang_up: Option<Sender<()>>) -> Result<()> {
-    let wanted = [SIGTERM, SIGINT].into_iter().chain(hang_up.is_some().then_some(SIGHUP));
+/// SIGTERM and SIGINT ask for a stop. Unless the process `reloads`, SIGHUP ends it.
+fn listen_for_signals(reloads: bool) -> Result<daemon::Signals> {
+    let ((running, stop), (hang_up, hang_ups), (extensions, extended)) =
+        (bounded(0), bounded(1), unbounded());
+    let wanted = [SIGTERM, SIGINT].into_iter().chain(reloads.then_some(SIGHUP));
     let mut signals = Signals::new(wanted).context("cannot listen for signals")?;
+    // Keeps the channel open, so that only its timeout ends the wait.
+    let unused = extensions.clone();
     let wait = move || {
         for _ in signals.forever().take_while(|signal| *signal == SIGHUP) {
             // A reload that is already due will read the same files.
-            let _ = hang_up.as_ref().map(|hang_up| hang_up.try_send(()));
+            let _ = hang_up.try_send(());
         }
-        drop(running);
-        std::thread::sleep(LONGEST_STOP);
+        drop::<Sender<()>>(running);
+        if let Ok(extension) = extended.recv_timeout(LONGEST_STOP) {
+            std::thread::sleep(extension + LONGEST_STOP);
+        }
+        drop(unused);
         std::process::exit(1);
     };
-    spawn_owner("signals", wait).context("cannot start a thread")
+    spawn_owner("signals", wait).context("cannot start a thread")?;
+    Ok(daemon::Signals { stop, hang_ups, extensions })
 }
 
 /// `files` are those that were read at start-up.
@@ -122,9 +126,9 @@ pub fn validate(flags: &Serve, files: &[PathBuf]) -> Result<()> {
     for (flag, dir) in flags.directories() {
         writeln!(out, "  {flag}={}", printable(&dir.to_string_lossy()))?;
     }
-    for (name, wants) in flags.config(Written::new()).grants.standing.into_iter().collect::<BTreeMap<_, _>>()
-    {
+    let config = flags.config(Written::new());
+    for (name, wants) in config.grants.standing.into_iter().collect::<BTreeMap<_, _>>() {
         writeln!(out, "  the standing grant {name}, of {}", printable(&wants.to_string()))?;
     }
-    Ok(())
+    hooks::validate(config.hooks.runner)
 }

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
-use prometheus::{IntGaugeVec, Opts, Registry, TextEncoder};
+use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
 
 use super::Control;
 use crate::objects::{Kind, Object};
 use crate::registration::{Progress, Survey};
-use crate::views::GrantState;
+use crate::views::{GrantState, HookView};
 use crate::volumes::Usage;
 
 /// As often as kubelet measures volumes.
@@ -35,6 +35,21 @@ impl Gauges {
         Ok(self.0.register(Box::new(gauge))?)
     }
 
+    /// For what an owner counts by itself.
+    fn add_totals<const N: usize>(
+        &self,
+        name: &str,
+        help: &str,
+        labels: [&str; N],
+        rows: impl IntoIterator<Item = ([impl AsRef<str>; N], u64)>,
+    ) -> Result<()> {
+        let counter = IntCounterVec::new(Opts::new(name, help), &labels)?;
+        for (values, total) in rows {
+            counter.with_label_values(&values.each_ref().map(AsRef::as_ref)).inc_by(total);
+        }
+        Ok(self.0.register(Box::new(counter))?)
+    }
+
     fn add_one(&self, name: &str, help: &str, value: usize) -> Result<()> {
         self.add(name, help, [], [([""; 0], value)])
     }
@@ -51,10 +66,15 @@ impl Control {
             self.device_gauges(&gauges)?;
             self.grant_gauges(&gauges)?;
             self.storage_gauges(&gauges)?;
-            families = self.recorder.gather()?;
+            self.hook_gauges(&gauges)?;
+            families = [self.recorder.gather()?, self.hooks.metrics_of_runs()?].concat();
         }
         families.extend(gauges.0.gather());
-        Ok(TextEncoder::new().encode_to_string(&families)?)
+        Ok(TextEncoder::new().encode_to_string(&families)? + "# What hooks write is at /metrics/hooks.\n")
+    }
+
+    pub fn hook_metrics(&self) -> Result<String> {
+        Ok(TextEncoder::new().encode_to_string(&self.hooks.written_metrics()?)?)
     }
 
     /// Returns whether every owner answers.
@@ -167,6 +187,26 @@ impl Control {
         add("kubelet_volume_stats_available_bytes", "The space left on a mounted volume.", |usage| {
             usage.available
         })
+    }
+
+    fn hook_gauges(&self, gauges: &Gauges) -> Result<()> {
+        let report = self.hooks.report()?;
+        let states = report.hooks.iter().map(|hook| ([hook.name.clone(), format!("{:?}", hook.state)], 1));
+        gauges.add("nodeplug_hooks", "Hooks by state.", ["hook", "state"], states)?;
+        let drops = report.hooks.iter().flat_map(|HookView { name, dropped, .. }| {
+            [([name, "tasks"], dropped.tasks), ([name, "lines"], dropped.lines)]
+        });
+        let help = "Tasks of a hook that were dropped, and lines of its output.";
+        gauges.add_totals("nodeplug_hook_dropped_total", help, ["hook", "what"], drops)?;
+        let queues = report.queues.iter().map(|(queue, tasks)| ([queue], *tasks));
+        gauges.add("shell_operator_tasks_queue_length", "Tasks that wait in a queue.", ["queue"], queues)?;
+        let ticks = [([""; 0], report.age.as_secs() / 10)];
+        gauges.add_totals(
+            "shell_operator_live_ticks",
+            "One for every 10 s that the hooks are served.",
+            [],
+            ticks,
+        )
     }
 
     fn grant_gauges(&self, gauges: &Gauges) -> Result<()> {

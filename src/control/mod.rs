@@ -19,6 +19,7 @@ use crate::devices::Devices;
 use crate::dra::Dra;
 use crate::events::Journal;
 use crate::grants::{Grants, Storage};
+use crate::hooks::Hooks;
 use crate::instances::Admitter;
 use crate::layout::Layout;
 use crate::metrics::Recorder;
@@ -63,6 +64,7 @@ pub struct Control {
     pub csi: Admitter<Csi>,
     pub dra: Admitter<Dra>,
     pub grants: Grants,
+    pub hooks: Hooks,
     pub storage: Storage,
     pub journal: Journal,
     pub recorder: Recorder,
@@ -123,10 +125,14 @@ impl Control {
                 let grants = self.grants.list(Some(name.as_str()).filter(|name| !name.is_empty()))?;
                 grants.into_iter().map(json).collect::<Result<_, _>>()?
             }
+            "hooks" => {
+                let hooks = self.hooks.report()?.hooks.into_iter();
+                hooks.filter(|hook| wanted(&hook.name)).map(json).collect::<Result<_, _>>()?
+            }
             other => {
                 let unknown = || {
                     let error = format!(
-                        "unknown kind {kind:?}; use plugins, devices, grants, pvc, pv, sc, csidriver or secret"
+                        "unknown kind {kind:?}; use plugins, devices, grants, hooks, pvc, pv, sc, csidriver or secret"
                     );
                     Status::new(Code::INVALID_ARGUMENT, error)
                 };

@@ -13,6 +13,7 @@ impl Control {
         let resources = self.devices.resources()?;
         let grants = self.grants.list(None)?;
         let storage = self.storage.binder.summary()?;
+        let hooks = self.hooks.report()?;
         let claims = |phase| storage.phases[&(Kind::Claim, phase)];
 
         let mut attention = survey.problems;
@@ -25,6 +26,10 @@ impl Control {
                 .filter_map(|grant| Some(format!("grant {}: {}", grant.name, grant.error.as_ref()?))),
         );
         attention.extend(storage.problems.iter().map(|(object, problem)| format!("{object}: {problem}")));
+        attention.extend(hooks.problems);
+        attention.extend(hooks.hooks.iter().flat_map(|hook| {
+            hook.error.iter().chain(&hook.warning).map(|problem| format!("hook {}: {problem}", hook.name))
+        }));
         Ok(StatusView {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             pid: std::process::id(),
@@ -40,6 +45,7 @@ impl Control {
             grants: grants.iter().filter(|grant| grant.state != GrantState::Waiting).count(),
             claims: claims("Pending") + claims("Bound"),
             bound_claims: claims("Bound"),
+            hooks: hooks.hooks.len(),
             attention,
         })
     }

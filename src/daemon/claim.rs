@@ -1,9 +1,10 @@
 //! Takes the directories for this daemon alone, and makes them ready for plugins.
 
 use std::fs::{self, DirBuilder, File};
-use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use anyhow::{Context, Result, bail};
 use rustix::fs::{FlockOperation, flock};
@@ -13,6 +14,14 @@ use crate::control;
 use crate::layout::{self, CreateDir, Layout};
 use crate::rpc::{FileId, SocketFile, sockets_in};
 
+/// A hook that a killed daemon was just starting holds that daemon's locks and sockets until its exec.
+const PATIENCE: Duration = Duration::from_millis(500);
+const LOOK_PERIOD: Duration = Duration::from_millis(20);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct InUse(String);
+
 /// Locks on the directories themselves. They keep out a second daemon that starts at the same moment.
 pub struct Claim {
     _locks: Vec<File>,
@@ -21,6 +30,16 @@ pub struct Claim {
 impl Claim {
     /// Changes nothing in a directory unless all are free.
     pub fn take(config: &Config) -> Result<Self> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            match Self::try_to_take(config) {
+                Err(error) if error.is::<InUse>() && Instant::now() < deadline => thread::sleep(LOOK_PERIOD),
+                taken => return taken,
+            }
+        }
+    }
+
+    fn try_to_take(config: &Config) -> Result<Self> {
         let (layout, run_dir) = (Layout::new(&config.root_dir), &config.run_dir);
         refuse_if_served(&layout.register_socket(), "--root-dir", &layout.root)?;
         refuse_if_served(&layout.pod_resources_socket(), "--root-dir", &layout.root)?;
@@ -83,12 +102,12 @@ fn refuse_if_served(socket: &Path, flag: &str, dir: &Path) -> Result<()> {
             )
         }
     };
-    bail!(
+    bail!(InUse(format!(
         "{} is in use: {} listens on {}; stop it, or choose another {flag}",
         dir.display(),
         listener.as_deref().unwrap_or("a kubelet or another nodeplug"),
         socket.display()
-    )
+    )))
 }
 
 fn describe_process(pid: i32) -> String {
@@ -107,7 +126,10 @@ fn lock(dir: &Path, flag: &str) -> Result<File> {
     match locked {
         Ok(file) => Ok(file),
         Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
-            bail!("{} is in use by another nodeplug; stop it, or choose another {flag}", dir.display())
+            bail!(InUse(format!(
+                "{} is in use by another nodeplug; stop it, or choose another {flag}",
+                dir.display()
+            )))
         }
         Err(cause) => bail!("cannot lock {}: {cause}; choose another {flag}", dir.display()),
     }

@@ -13,15 +13,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use crossbeam_channel::{Receiver, Sender, bounded, select, tick, unbounded};
+use crossbeam_channel::{Receiver, Sender, after, bounded, never, select, tick, unbounded};
 use rustix::process::{Gid, Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::blocking::Blockers;
 use crate::control::{self, Control, FlagReport, ToMain};
 use crate::csi::{self, ControllerEndpoints, Csi};
 use crate::devices::{DevicePlugin, Devices};
 use crate::dra::Dra;
 use crate::events::{Event, Journal};
 use crate::grants::{self, Grants, Surroundings};
+use crate::hooks::{self, Hooks};
 use crate::instances::{self, Protocol, Settings};
 use crate::layout::{self, Layout};
 use crate::logging;
@@ -52,14 +54,27 @@ pub struct Config {
     pub controller_endpoints: ControllerEndpoints,
     pub node: Node,
     pub grants: grants::Config,
+    pub hooks: hooks::Config,
     pub control_group: Option<Gid>,
     pub metrics_address: Option<SocketAddr>,
     pub logging: logging::Settings,
     pub written: Written,
 }
 
-/// Runs until `stop` is ready, and reloads at each of the `hang_ups`.
-pub fn serve(config: &Config, stop: &Receiver<()>, hang_ups: &Receiver<()>, reread: Reread) -> Result<()> {
+/// The daemon's end of the thread that takes its signals.
+pub struct Signals {
+    pub stop: Receiver<()>,
+    pub hang_ups: Receiver<()>,
+    /// Asks for this much more time to stop in.
+    pub extensions: Sender<Duration>,
+}
+
+/// Runs until it is told to stop, and reloads at each hang-up.
+pub fn serve(
+    config: &Config,
+    Signals { stop, hang_ups, extensions }: &Signals,
+    reread: Reread,
+) -> Result<()> {
     let _claim = Claim::take(config)?;
     let port = config.metrics_address.map(Port::claim).transpose()?;
     raise_descriptor_limit();
@@ -80,6 +95,7 @@ pub fn serve(config: &Config, stop: &Receiver<()>, hang_ups: &Receiver<()>, rere
 
     let mut flags = Reloader::new(config, reread);
     let repairs = tick(config.manager.reconcile_period * PERIODS_PER_REPAIR);
+    let (mut stop, mut hooks_ended, mut patience_ended) = (stop.clone(), never(), never());
     loop {
         let parts = Parts { control: &control, clients: &mut clients, monitoring: &mut monitoring };
         select! {
@@ -97,7 +113,15 @@ pub fn serve(config: &Config, stop: &Receiver<()>, hang_ups: &Receiver<()>, rere
                     problems: flags.problems().chain(monitoring.problem.clone()).collect(),
                 }),
             },
-            recv(stop) -> _ => break,
+            // Hooks that are under way may still need the daemon.
+            recv(stop) -> _ => {
+                let Some((ended, patience)) = control.hooks.close() else { break };
+                tell(extensions, patience);
+                systemd::report_stopping(patience);
+                (stop, hooks_ended, patience_ended) = (never(), ended, after(patience));
+            }
+            recv(hooks_ended) -> _ => break,
+            recv(patience_ended) -> _ => break,
             recv(manager_ended) -> result => return result?.context("the plugin manager stopped"),
         }
     }
@@ -131,20 +155,31 @@ fn raise_descriptor_limit() {
 fn start_owners(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> Result<Control> {
     const NO_THREAD: &str = "cannot start the daemon's threads";
     let layout = Layout::new(&config.root_dir);
-    let (store, (stored_grants, stored_volumes)) = Store::open(&config.grants.state_dir, |contents| {
-        Ok((grants::Stored::read(&contents)?, storage::Stored::read(&contents)?))
-    })?;
+    let (store, (stored_grants, stored_volumes, stored_hooks)) =
+        Store::open(&config.grants.state_dir, |contents| {
+            Ok((
+                grants::Stored::read(&contents)?,
+                storage::Stored::read(&contents)?,
+                hooks::Stored::read(&contents)?,
+            ))
+        })?;
     let boot = grants::boot_id().context("cannot read the kernel's boot_id; mount all of /proc")?;
     let recorder = Recorder::start().context(NO_THREAD)?;
-    let journal = Journal::start().context(NO_THREAD)?;
+    let (subscriber, feed) = unbounded();
+    let journal = Journal::start(subscriber).context(NO_THREAD)?;
     let events = journal.events();
     // Each handler's owner thread puts its work in order.
     let options = Options { order_by_name: false, ..config.manager.clone() };
     let manager = PluginManager::with_events(layout.registry.clone(), options, events.clone());
-    let handler_pools = ["devices-pool", "csi-pool", "dra-pool", "grants-pool", "storage-pool"]
+    let handler_pools = ["devices-pool", "csi-pool", "dra-pool", "grants-pool", "storage-pool", "hooks-pool"]
         .map(|name| Pool::new(name, config.manager.max_pool_threads));
     let pools = [&handler_pools, request_pools, std::slice::from_ref(&manager.handshakes)].concat();
-    let [devices_pool, csi_pool, dra_pool, grants_pool, storage_pool] = handler_pools;
+    let [devices_pool, csi_pool, dra_pool, grants_pool, storage_pool, hooks_pool] = handler_pools;
+
+    let (blockers, desk) = Blockers::pair();
+    let around =
+        hooks::Surroundings { feed, desk, events: events.clone(), store: store.clone(), pool: hooks_pool };
+    let hooks = Hooks::start(&config.hooks, stored_hooks, around).context(NO_THREAD)?;
 
     let (to_grants, updates) = unbounded();
     let devices = Devices::start(&devices_pool, config.handlers, &events, to_grants).context(NO_THREAD)?;
@@ -168,7 +203,7 @@ fn start_owners(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -
         run_dir,
         period,
     };
-    let grants = Grants::start(&config.grants, stored_grants, surroundings)?;
+    let grants = Grants::start(&config.grants, stored_grants, blockers, surroundings)?;
     manager.add_handler_on(devices_pool, DevicePlugin::TYPE, devices.admitter.clone());
     manager.add_handler_on(csi_pool, Csi::TYPE, csi.clone());
     manager.add_handler_on(dra_pool, Dra::TYPE, dra.clone());
@@ -180,6 +215,7 @@ fn start_owners(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -
         dra.probe("dra"),
         storage.binder.probe(),
         storage.volumes.probe(),
+        hooks.probe(),
     ]);
     probes.extend(manager.probes().into_iter().chain(grants.probes()));
     let (socket, started) = (control::socket_path(&config.run_dir), Timestamp::now());
@@ -192,6 +228,7 @@ fn start_owners(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -
         csi,
         dra,
         grants,
+        hooks,
         storage,
         journal,
         recorder,

@@ -1,4 +1,4 @@
-//! Serves `/metrics`, `/healthz` and `/readyz` at `--metrics-address`.
+//! Serves `/metrics`, `/metrics/hooks`, `/healthz` and `/readyz` at `--metrics-address`.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -15,6 +15,7 @@ use crate::threads::{spawn_owner, tell};
 #[derive(Clone, Copy, PartialEq)]
 enum Page {
     Metrics,
+    HookMetrics,
     Health,
     Readiness,
 }
@@ -114,9 +115,15 @@ fn start_server(listener: TcpListener, control: Arc<Control>) -> io::Result<Serv
     Server::start(listener, move |path| {
         let page = match path {
             "/metrics" => Page::Metrics,
+            "/metrics/hooks" => Page::HookMetrics,
             "/healthz" => Page::Health,
             "/readyz" => Page::Readiness,
-            _ => return Response::text(Response::NOT_FOUND, "try /metrics, /healthz or /readyz"),
+            _ => {
+                return Response::text(
+                    Response::NOT_FOUND,
+                    "try /metrics, /metrics/hooks, /healthz or /readyz",
+                );
+            }
         };
         let (reply, written) = bounded(1);
         tell(&writer, (page, reply));
@@ -128,7 +135,7 @@ fn start_server(listener: TcpListener, control: Arc<Control>) -> io::Result<Serv
 fn write_pages(control: &Control, orders: &Receiver<(Page, Sender<Response>)>) {
     for first in orders {
         let waiting: Vec<_> = [first].into_iter().chain(orders.try_iter().take(orders.len())).collect();
-        for page in [Page::Health, Page::Readiness, Page::Metrics] {
+        for page in [Page::Health, Page::Readiness, Page::Metrics, Page::HookMetrics] {
             let mut written = None;
             for (_, reply) in waiting.iter().filter(|(wanted, _)| *wanted == page) {
                 tell(reply, written.get_or_insert_with(|| write(control, page)).clone());
@@ -146,6 +153,7 @@ fn write(control: &Control, page: Page) -> Response {
     };
     let written = match page {
         Page::Metrics => control.metrics().map(metrics).map_err(|error| error.to_string()),
+        Page::HookMetrics => control.hook_metrics().map(metrics).map_err(|error| error.to_string()),
         Page::Health => control.check_health().map(ok),
         Page::Readiness => control.check_readiness().map(ok),
     };

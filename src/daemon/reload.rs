@@ -74,6 +74,7 @@ impl<'a> Reloader<'a> {
         }
         logging::configure(config.logging);
         control.grants.redeclare(&config.grants.standing);
+        control.hooks.reload();
         warnings.iter().for_each(|warning| log::warn!("{warning}"));
 
         let changed =

@@ -1,7 +1,7 @@
 //! Tells systemd how the daemon stands. Without `NOTIFY_SOCKET`, nothing here has any effect.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use sd_notify::NotifyState;
@@ -17,6 +17,12 @@ pub fn report_ready() {
     if let Err(cause) = sd_notify::notify(&[NotifyState::Ready]) {
         log::warn!("cannot tell systemd that we are ready: {cause}; check NOTIFY_SOCKET");
     }
+}
+
+/// Keeps systemd from killing the daemon within `patience`, if that is longer than the unit allows.
+pub fn report_stopping(patience: Duration) {
+    let extension = format!("EXTEND_TIMEOUT_USEC={}", patience.as_micros());
+    let _ = sd_notify::notify(&[NotifyState::Stopping, NotifyState::Custom(&extension)]);
 }
 
 /// Sets the line that `systemctl status` shows.

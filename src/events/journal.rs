@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, at, bounded, never, select, unbounded};
@@ -13,42 +14,51 @@ use crate::threads::{NoAnswer, Probe, ask, spawn_owner, tell};
 const KEPT: usize = 4096;
 
 pub struct Page {
-    pub records: Vec<Record>,
+    pub records: Vec<Arc<Record>>,
     /// Where to read from next.
     pub next: u64,
 }
 
-pub(super) enum Message {
-    Append(Record),
+enum Message {
+    Append(Arc<Record>),
     Read { from: u64, reply: Sender<Page> },
     WakeAt { position: u64, until: Instant, reply: Sender<()> },
     Ping(Sender<()>),
 }
 
 #[derive(Clone)]
-pub struct Journal(Sender<Message>);
+pub struct Journal {
+    inbox: Sender<Message>,
+    subscriber: Sender<Arc<Record>>,
+}
 
 impl Journal {
     /// How long a read may wait for a new event.
     pub const LONGEST_WAIT: Duration = Duration::from_secs(20);
 
-    pub fn start() -> io::Result<Self> {
-        let (sender, inbox) = unbounded();
-        spawn_owner("events", move || keep(&inbox))?;
-        Ok(Self(sender))
+    /// The `subscriber` gets every event, and must take each in without waiting for anything.
+    pub fn start(subscriber: Sender<Arc<Record>>) -> io::Result<Self> {
+        let (inbox, messages) = unbounded();
+        spawn_owner("events", move || keep(&messages))?;
+        Ok(Self { inbox, subscriber })
+    }
+
+    pub(super) fn append(&self, record: Arc<Record>) {
+        tell(&self.subscriber, record.clone());
+        tell(&self.inbox, Message::Append(record));
     }
 
     pub fn probe(&self) -> Probe {
-        Probe::new("events", &self.0, Message::Ping)
+        Probe::new("events", &self.inbox, Message::Ping)
     }
 
     pub fn events(&self) -> Events {
-        Events(Some(self.0.clone()))
+        Events(Some(self.clone()))
     }
 
     /// The events from position `from` on. Positions begin at 1, and 0 means the oldest event kept.
     pub fn read(&self, from: u64) -> Result<Page, NoAnswer> {
-        ask("events", &self.0, |reply| Message::Read { from, reply })
+        ask("events", &self.inbox, |reply| Message::Read { from, reply })
     }
 
     /// Returns once the event at `position` has happened, or after [`Self::LONGEST_WAIT`].
@@ -56,7 +66,7 @@ impl Journal {
         // The owner wakes us by dropping `reply`.
         let (reply, woken) = bounded(0);
         let until = Instant::now() + Self::LONGEST_WAIT;
-        tell(&self.0, Message::WakeAt { position, until, reply });
+        tell(&self.inbox, Message::WakeAt { position, until, reply });
         let _ = woken.recv_deadline(until);
     }
 }
@@ -98,12 +108,12 @@ fn keep(inbox: &Receiver<Message>) {
 
 #[derive(Default)]
 struct Recent {
-    records: VecDeque<Record>,
+    records: VecDeque<Arc<Record>>,
     forgotten: u64,
 }
 
 impl Recent {
-    fn append(&mut self, record: Record) {
+    fn append(&mut self, record: Arc<Record>) {
         if self.records.len() == KEPT {
             self.records.pop_front();
             self.forgotten += 1;
@@ -117,7 +127,9 @@ impl Recent {
 
     fn read(&self, from: u64) -> Page {
         let oldest = self.forgotten + 1;
-        let missed = (1..oldest).contains(&from).then(|| Event::EventsMissed { count: oldest - from }.into());
+        let missed = (1..oldest)
+            .contains(&from)
+            .then(|| Arc::new(Event::EventsMissed { count: oldest - from }.into()));
         let seen = usize::try_from(from.saturating_sub(oldest)).unwrap_or(usize::MAX);
         Page {
             records: missed.into_iter().chain(self.records.iter().skip(seen).cloned()).collect(),
@@ -134,7 +146,7 @@ mod tests {
     fn a_reader_gets_what_is_new_and_is_told_what_it_missed() {
         let numbered = |number: usize| Event::ResourceRemoved { resource: number.to_string() };
         let mut recent = Recent::default();
-        (1..=KEPT + 10).for_each(|number| recent.append(numbered(number).into()));
+        (1..=KEPT + 10).for_each(|number| recent.append(Arc::new(numbered(number).into())));
         let last = KEPT as u64 + 10;
         let cases = [
             (0, KEPT, Some(numbered(11))),

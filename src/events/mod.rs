@@ -1,16 +1,16 @@
-//! Things that happened, for the log and for `nodeplug events`. No work depends on one being delivered.
+//! Things that happened, for the log, for hooks and for `nodeplug events`. No work depends on one being delivered.
 
 mod journal;
 mod repeats;
 
 use std::fmt;
+use std::sync::Arc;
 
-use crossbeam_channel::Sender;
 use log::Level;
 use serde::Serialize;
+use strum::{IntoStaticStr, VariantNames};
 
 use crate::text::listed;
-use crate::threads::tell;
 use crate::timestamp::Timestamp;
 use crate::views::HeldDevice;
 
@@ -52,7 +52,7 @@ impl fmt::Display for GrantSummary {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, IntoStaticStr, VariantNames)]
 #[serde(tag = "type")]
 pub enum Event {
     DaemonStarted {
@@ -104,7 +104,7 @@ pub enum Event {
         error: String,
     },
     GrantRecovered(GrantSummary),
-    ClaimBound {
+    VolumeBound {
         claim: String,
         volume: String,
     },
@@ -130,6 +130,13 @@ pub enum Event {
         volume: String,
         error: String,
     },
+    HookFailed {
+        name: String,
+        error: String,
+    },
+    HookRecovered {
+        name: String,
+    },
     DaemonDegraded {
         error: String,
     },
@@ -150,6 +157,7 @@ impl Event {
             | Self::GrantDegraded { .. }
             | Self::ClaimFailed { .. }
             | Self::VolumeFailed { .. }
+            | Self::HookFailed { .. }
             | Self::DaemonDegraded { .. }
             | Self::EventsMissed { .. } => Level::Warn,
             _ => Level::Info,
@@ -194,7 +202,7 @@ impl fmt::Display for Event {
             Self::GrantRecovered(grant) => {
                 write!(f, "all that the grant {} holds is healthy again", grant.name)
             }
-            Self::ClaimBound { claim, volume } => write!(f, "bound the pvc {claim} to the pv {volume}"),
+            Self::VolumeBound { claim, volume } => write!(f, "bound the pvc {claim} to the pv {volume}"),
             Self::ClaimResized { claim, capacity } => write!(f, "the pvc {claim} has grown to {capacity}"),
             Self::ClaimDeleted { claim } => write!(f, "deleted the pvc {claim}"),
             Self::ClaimFailed { claim, error } => write!(f, "pvc {claim}: {error}"),
@@ -203,6 +211,8 @@ impl fmt::Display for Event {
             }
             Self::VolumeDeleted { volume } => write!(f, "deleted the pv {volume} and its storage"),
             Self::VolumeFailed { volume, error } => write!(f, "pv {volume}: {error}"),
+            Self::HookFailed { name, error } => write!(f, "hook {name}: {error}"),
+            Self::HookRecovered { name } => write!(f, "the hook {name} works again"),
             Self::DaemonDegraded { error } => f.write_str(error),
             Self::EventsMissed { count } => write!(f, "{count} events were missed"),
         }
@@ -214,17 +224,24 @@ pub fn restart_advice(flags: &[String]) -> String {
 }
 
 /// An event as clients see it.
-#[derive(Clone, Serialize)]
+#[derive(Serialize)]
 pub struct Record {
     #[serde(flatten)]
-    event: Event,
+    pub event: Event,
+    #[serde(serialize_with = "Timestamp::in_microseconds")]
     time: Timestamp,
     message: String,
 }
 
+impl Record {
+    pub fn at(time: Timestamp, event: Event) -> Self {
+        Self { message: event.to_string(), time, event }
+    }
+}
+
 impl From<Event> for Record {
     fn from(event: Event) -> Self {
-        Self { message: event.to_string(), time: Timestamp::now(), event }
+        Self::at(Timestamp::now(), event)
     }
 }
 
@@ -234,12 +251,12 @@ fn log(event: &Event) {
 
 /// Where owners send their events. The default only logs them.
 #[derive(Clone, Default)]
-pub struct Events(Option<Sender<journal::Message>>);
+pub struct Events(Option<Journal>);
 
 impl Events {
     pub fn emit(&self, event: Event) {
         match &self.0 {
-            Some(journal) => tell(journal, journal::Message::Append(event.into())),
+            Some(journal) => journal.append(Arc::new(event.into())),
             None => log(&event),
         }
     }

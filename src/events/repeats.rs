@@ -92,10 +92,11 @@ fn topic(event: &Event) -> Option<String> {
         // Not the name: `run` makes one up each time.
         Event::GrantFailed { error, .. } | Event::DaemonDegraded { error } => Some(error.clone()),
         Event::GrantDegraded { grant, .. } | Event::GrantRecovered(grant) => Some(grant.name.clone()),
+        Event::HookFailed { name, .. } | Event::HookRecovered { name } => Some(name.clone()),
         // One driver's fault may be that of a thousand claims.
         Event::ClaimFailed { error, .. } | Event::VolumeFailed { error, .. } => Some(error.clone()),
         Event::DaemonStarted { .. }
-        | Event::ClaimBound { .. }
+        | Event::VolumeBound { .. }
         | Event::ClaimResized { .. }
         | Event::ClaimDeleted { .. }
         | Event::VolumeProvisioned { .. }

@@ -11,9 +11,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 use super::allocation::{LoosePath, Translation};
+use super::dues::Collection;
 use super::mounts::Parting;
 use super::part::Plugins;
 use super::record::{Container, Grant, Phase};
+use crate::blocking::Blockers;
 use crate::cdi::{Catalog, Hook, SpecDir};
 use crate::rpc::Caller;
 use crate::store::Store;
@@ -25,6 +27,7 @@ const ROLLBACK_PATIENCE: Duration = Duration::from_secs(5);
 /// What all jobs share.
 pub struct Workshop {
     pub store: Store,
+    pub blockers: Blockers,
     pub specs: SpecDir,
     /// In rising order of priority.
     pub vendor_dirs: Vec<PathBuf>,
@@ -55,6 +58,15 @@ pub struct Question {
 /// Takes a resource and the IDs that its plugin prefers, and returns the devices that the grant then holds.
 pub type Settle<'a> = &'a dyn Fn(&str, Vec<String>) -> Result<BTreeMap<String, Vec<i64>>>;
 
+/// How a grant is to be released.
+#[derive(Clone, Copy, Default)]
+pub struct Release {
+    pub force: bool,
+    pub abandon: bool,
+    pub skip_hooks: bool,
+    pub is_by_admin: bool,
+}
+
 /// Once a step has ended, in whatever way, the fields say how things stand.
 pub struct Job {
     pub workshop: Arc<Workshop>,
@@ -63,6 +75,9 @@ pub struct Job {
     pub grant: Grant,
     pub spec: Option<Spec>,
     pub is_gone: bool,
+    /// Nothing is left to do until a blocking hook succeeds or a process ends.
+    pub awaits_hooks: bool,
+    pub collection: Option<Collection>,
     /// Tells the owner that the grant has let go of its devices.
     pub free_devices: Box<dyn Fn() + Send>,
 }
@@ -140,23 +155,34 @@ impl Job {
 
     /// With `force`, the processes that run with the grant no longer count. Its volumes wait for them all the
     /// same, unless they are to be abandoned: they would be detached or deleted under a writer.
-    pub fn release(&mut self, is_in_use: bool, force: bool, abandon: bool) -> Result<()> {
-        let lets_go = force && (abandon || self.grant.volumes().is_none());
+    pub fn release(&mut self, is_in_use: bool, how: Release) -> Result<()> {
+        let mut dues = self.dues()?;
+        if how.skip_hooks && !dues.owed.is_empty() {
+            self.workshop.blockers.close(self.grant.id)?;
+            log::warn!("the grant {} is released without its blocking hooks", self.grant.name);
+            dues.owed.clear();
+        }
+        // Or a member could have the devices wiped early, and go on writing to them.
+        let force = how.force && (how.is_by_admin || dues.owed.is_empty());
+        dues.forced |= force;
+        let (lets_go, is_forced) = (force && (how.abandon || self.grant.volumes().is_none()), dues.forced);
         self.commit(|grant| {
-            grant.phase = Phase::Released;
+            (grant.phase, grant.dues) = (Phase::Released, Some(dues));
             if lets_go {
                 (grant.command, grant.containers) = (None, Vec::new());
             }
         })?;
         if lets_go || !is_in_use {
-            return self.tear_down(abandon, None);
+            return self.tear_down(how.abandon, None);
         }
         self.remove_spec()?;
-        if force { self.give_devices_back() } else { Ok(()) }
+        if is_forced { self.give_devices_back() } else { Ok(()) }
     }
 
-    fn give_devices_back(&mut self) -> Result<()> {
-        if self.grant.device_parts().next().is_some() {
+    /// Ahead of the volumes, unless a hook still blocks them.
+    pub fn give_devices_back(&mut self) -> Result<()> {
+        self.awaits_hooks = !self.collect_dues()?;
+        if self.grant.has_devices() && !self.awaits_hooks {
             match self.grant.phase {
                 Phase::Acquiring => self.grant.drop_devices(),
                 _ => self.commit(Grant::drop_devices)?,
@@ -166,15 +192,22 @@ impl Job {
         Ok(())
     }
 
-    /// It waits for drivers until the `deadline`.
+    /// It waits for drivers until the `deadline`, and for no hook.
     pub fn tear_down(&mut self, abandon: bool, deadline: Option<Instant>) -> Result<()> {
         self.remove_spec()?;
         // A driver may take long over a volume, or never finish, and others may be waiting for the devices.
         if self.grant.volumes().is_some() {
             self.give_devices_back()?;
+        } else {
+            self.awaits_hooks = !self.collect_dues()?;
         }
         let parting = Parting { is_rollback: self.grant.phase == Phase::Acquiring, abandon, deadline };
         self.grant.parts.iter_mut().rev().try_for_each(|part| part.undo(&self.plugins, parting))?;
+        if self.awaits_hooks {
+            // Its claims may go to other grants now, so a restart must not hold them again.
+            let drop_volumes = |grant: &mut Grant| grant.parts.retain(|part| part.volumes().is_none());
+            return if self.grant.volumes().is_some() { self.commit(drop_volumes) } else { Ok(()) };
+        }
         let deleted = self.workshop.store.delete_grant(&self.grant.name);
         // An intent holds no device in the store, and is safe to undo twice. So a full disk reserves nothing.
         if self.grant.phase != Phase::Acquiring {
@@ -245,7 +278,7 @@ impl Job {
     }
 
     /// The change takes effect only if it is durable.
-    fn commit(&mut self, change: impl FnOnce(&mut Grant)) -> Result<()> {
+    pub(super) fn commit(&mut self, change: impl FnOnce(&mut Grant)) -> Result<()> {
         let mut grant = self.grant.clone();
         change(&mut grant);
         let holds = grant.devices().filter(|_| grant.phase != Phase::Acquiring);

@@ -1,6 +1,7 @@
 //! Grants: named, durable holds on devices and volumes, which container runtimes see as CDI devices.
 
 mod allocation;
+mod dues;
 mod job;
 mod mounts;
 mod numa;
@@ -21,17 +22,18 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
+use crate::blocking::Blockers;
 use crate::cdi::SpecDir;
 use crate::devices::{Devices, Update};
 use crate::events::Events;
-use crate::objects::Key;
+use crate::objects::{Actor, Key};
 use crate::rpc::protos::control::{AcquireRequest, ReleaseRequest, StartContainerRequest};
 use crate::rpc::{Caller, Code, Status};
 use crate::store::{Contents, Store, Table};
 use crate::text::clipped;
 use crate::threads::{NoAnswer, Pool, Probe, ask, spawn_owner, tell};
 use crate::views::GrantView;
-use job::Workshop;
+use job::{Release, Workshop};
 use owner::{Client, Message, Order, Owner, Request};
 use process::Running;
 use record::{Grant, User};
@@ -103,7 +105,12 @@ pub struct Surroundings {
 
 impl Grants {
     /// Returns once the CDI directory agrees with the store.
-    pub fn start(config: &Config, stored: Stored, surroundings: Surroundings) -> Result<Self> {
+    pub fn start(
+        config: &Config,
+        stored: Stored,
+        blockers: Blockers,
+        surroundings: Surroundings,
+    ) -> Result<Self> {
         let for_json = |path: &Path| {
             let problem = || format!("{} is not UTF-8, as CDI needs; choose another path", path.display());
             path.to_str().map(str::to_owned).with_context(problem)
@@ -111,6 +118,7 @@ impl Grants {
         let others = config.vendor_cdi_dirs.iter().filter(|dir| **dir != config.cdi_dir);
         let workshop = Arc::new(Workshop {
             store: surroundings.store.clone(),
+            blockers,
             specs: SpecDir(config.cdi_dir.clone()),
             vendor_dirs: others.chain([&config.cdi_dir]).cloned().collect(),
             program: for_json(&std::env::current_exe().context("cannot find our own program; mount /proc")?)?,
@@ -166,8 +174,9 @@ impl Grants {
     /// Returns a notice, unless the grant was there and its devices are now free.
     pub fn release(&self, caller: &Caller, request: ReleaseRequest) -> Result<Option<String>, Status> {
         check_grant_name(&request.name).map_err(|error| Status::new(Code::INVALID_ARGUMENT, error))?;
-        let (uid, force, abandon) = (caller.peer.uid, request.force, request.abandon);
-        self.request(|reply| Message::Order(request.name, Order::Release { uid, force, abandon, reply }))
+        let (uid, ReleaseRequest { name, force, abandon, skip_hooks, .. }) = (caller.peer.uid, request);
+        let how = Release { force, abandon, skip_hooks, is_by_admin: Actor::new(uid).is_admin };
+        self.request(|reply| Message::Order(name, Order::Release { uid, how, reply }))
     }
 
     /// Waits a while for the releases that are under way of grants with this claim, as after a `run`.

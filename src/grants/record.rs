@@ -3,11 +3,13 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::dues::Dues;
 use super::mounts::VolumePart;
 use super::part::{DevicePart, Part};
 use super::process::Process;
 use super::wants::Wants;
 use crate::timestamp::Timestamp;
+use crate::views::Blocker;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Phase {
@@ -55,11 +57,20 @@ pub struct Grant {
     pub command: Option<Process>,
     /// Some may have ended: an exit needs no commit, since it can be seen again.
     pub containers: Vec<Container>,
+    pub dues: Option<Dues>,
 }
 
 impl Grant {
     pub fn device_parts(&self) -> impl DoubleEndedIterator<Item = &DevicePart> {
         self.parts.iter().filter_map(Part::devices)
+    }
+
+    pub fn has_devices(&self) -> bool {
+        self.device_parts().next().is_some()
+    }
+
+    pub fn owed(&self) -> &[Blocker] {
+        self.dues.as_ref().map_or(&[], |dues| &dues.owed)
     }
 
     pub fn volumes(&self) -> Option<&VolumePart> {

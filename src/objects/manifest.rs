@@ -3,12 +3,11 @@
 use serde_json::Value;
 
 use super::Kind;
-use crate::text::{clipped, is_label};
+use crate::text::is_label;
+use crate::yaml;
 
 /// Of all the files of one command.
 pub const MAX_BYTES: usize = 16 << 20;
-const MAX_DOCUMENTS: usize = 50_000;
-const MAX_NODES: usize = 4_000_000;
 
 pub struct Document {
     /// Where it is in its file, such as `document 2, item 5`.
@@ -29,19 +28,9 @@ impl Document {
 }
 
 pub fn split(bytes: &[u8]) -> Result<Vec<Document>, String> {
-    let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.ok_or("it is not UTF-8 text; save it as UTF-8")?;
-    let budget = serde_saphyr::budget! { max_documents: MAX_DOCUMENTS, max_nodes: MAX_NODES, max_events: 2 * MAX_NODES };
-    // kubectl reads YAML 1.1. A snippet could show a line of a secret.
-    let options = serde_saphyr::options! { budget: budget, legacy_octal_numbers: true, with_snippet: false };
-    let contents: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+    let contents = yaml::documents(bytes).map_err(|error| {
         let hint = "; if a new document begins there, put a line with --- before it";
-        let error =
-            clipped(&error.to_string()).replace(", set DuplicateKeyPolicy in Options if acceptable", "");
-        format!(
-            "it is not valid YAML or JSON: {error}{}",
-            if error.starts_with("duplicate") { hint } else { "" }
-        )
+        if error.contains("JSON: duplicate") { error + hint } else { error }
     })?;
 
     let mut documents = Vec::new();

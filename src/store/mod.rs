@@ -23,6 +23,7 @@ pub enum Table {
     Grants,
     Objects,
     Mounts,
+    Hooks,
 }
 
 impl Table {
@@ -31,6 +32,7 @@ impl Table {
             Self::Grants => "grants",
             Self::Objects => "objects",
             Self::Mounts => "mounts",
+            Self::Hooks => "hooks",
         }
     }
 }

@@ -29,6 +29,10 @@ pub const MIGRATIONS: &[&str] = &[
     CREATE TABLE objects (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
     CREATE TABLE mounts (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
 ",
+    // A grant's record may now hold dues, which an earlier release would not honour.
+    "
+    CREATE TABLE hooks (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
+",
 ];
 
 /// The last wipes a secret that is deleted.

@@ -35,7 +35,7 @@ fn a_pending_claim_says_why_and_is_bound_when_its_volume_comes() {
         + &host.volume("own", "3Gi", &in_zone("kubernetes.io/hostname", "n1"));
     host.apply(&(volumes + &claim("more", "1Gi", ""))).succeeds();
     assert_eq!(host.phases("pv"), "far=Available own=Bound row=Bound");
-    assert_eq!(host.events("ClaimBound").len(), 2);
+    assert_eq!(host.events("VolumeBound").len(), 2);
     assert_mentions(host.text(&["status"]), &["2, with 2 bound", "Nothing needs attention"]);
 }
 

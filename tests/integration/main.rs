@@ -12,6 +12,7 @@ mod drivers;
 mod flag_file;
 mod grants;
 mod handshake;
+mod hooks;
 mod library;
 mod life_cycle;
 mod local_volumes;

@@ -38,6 +38,7 @@ fn they_follow_plugins_devices_and_grants_and_the_manual_lists_each() {
     drop(plugin);
     let _other = host.plug("dra", Fake::dra());
     host.apply(&claim("data", "1Gi", "")).succeeds();
+    host.add_hook("hook", ON_STARTUP, "");
     let page = host.measures(&[
         r#"kubelet_device_plugin_registration_total{resource_name="example.com/gpu"} 1"#,
         r#"nodeplug_registration_failures_total{reason="refused",route="RegisterCall",type="DevicePlugin"} 1"#,
@@ -50,6 +51,7 @@ fn they_follow_plugins_devices_and_grants_and_the_manual_lists_each() {
         r#"nodeplug_grant_problems{grant="job"} 1"#,
         r#"nodeplug_storage_objects{kind="pvc",phase="Pending"} 1"#,
         r#"nodeplug_storage_problems{kind="pvc",name="data",namespace="default"} 1"#,
+        r#"shell_operator_hook_run_success_total{binding="",hook="hook",queue=""} 1"#,
     ]);
 
     let served: BTreeSet<_> =

@@ -178,3 +178,25 @@ fn a_store_of_version_2_opens_whole() {
         json!([7, "/gone/mount", true])
     );
 }
+
+#[test]
+fn a_store_of_version_3_opens_whole() {
+    let mut host = Host::stopped(&[]);
+    fs::create_dir(host.scratch("state")).unwrap();
+    execute(&host.scratch(STORE), include_str!("store_v3.sql"));
+    host.script("scrub", "exit 1");
+    host.start();
+    let grant = host.grant("job", |grant| grant["error"].is_string());
+    assert_eq!(grant["blockedBy"], json!([{"hook": "wipe", "binding": "gpus"}]));
+
+    let _plugin = host.plug("gpu", Fake::device(GPU, &["a"]));
+    host.write_hook("wipe", &on_events("GrantReleased", "name: gpus, blocking: true"), "");
+    let event = &host.runs("wipe", 1)[0][0]["event"];
+    assert_eq!(json!([event["time"], ids(event)]), json!(["2026-12-26T16:30:00.123456Z", ["a"]]));
+    host.holds_nothing();
+
+    host.acquire("next", 1);
+    host.text(&["release", "next"]);
+    let owed = json!([{"hook": "scrub", "binding": "first"}, {"hook": "scrub", "binding": "second"}]);
+    host.grant("next", |grant| grant["blockedBy"] == owed);
+}

@@ -5,7 +5,7 @@ use std::process::Command;
 use crate::guest::{FLAGS, Guest, INPUTS};
 use crate::support::*;
 
-const INSTALL: &str = "dpkg -i /srv/packages/*-1_*.deb";
+pub const INSTALL: &str = "dpkg -i /srv/packages/*-1_*.deb";
 const UPGRADE: &str = "dpkg -i /srv/packages/*-2_*.deb";
 const WEB: &str = "--grant=web,device=example.com/null=1";
 const ACQUIRE: &str = "nodeplug acquire job --device example.com/null=1";

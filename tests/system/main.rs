@@ -4,6 +4,7 @@ mod deb;
 mod faults;
 mod full_disk;
 mod guest;
+mod hooks;
 mod machine;
 mod mount_trouble;
 mod mounts;

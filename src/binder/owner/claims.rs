@@ -65,6 +65,6 @@ impl Owner {
     pub(super) fn note_bound(&mut self, claim: &Claim, volume: &Volume) {
         // It may have been growing where it came from.
         self.hasten(claim.key());
-        self.emit(Event::ClaimBound { claim: claim.key().label(), volume: volume.name().to_owned() });
+        self.emit(Event::VolumeBound { claim: claim.key().label(), volume: volume.name().to_owned() });
     }
 }

@@ -59,6 +59,9 @@ pub struct Release {
     /// Forget the volumes that a driver cannot unmount or detach, if nothing is mounted at their paths
     #[arg(long)]
     pub abandon: bool,
+    /// Free its devices though blocking hooks have not succeeded, and end those that run for it; only for root
+    #[arg(long)]
+    pub skip_hooks: bool,
     #[command(flatten)]
     pub daemon: RunDir,
 }

@@ -1,6 +1,7 @@
 //! Subcommands and flags. The comments on them are the help text.
 
 mod grants;
+mod hooks;
 mod serve;
 mod share;
 mod storage;
@@ -12,16 +13,19 @@ use std::sync::LazyLock;
 use clap::builder::PossibleValue;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use crate::hooks::FILTER_SUBCOMMAND;
 use crate::logging;
 use values::{directory, log_level};
 
 pub use grants::{Acquire, OciHook, Release, Request, Run, Wait};
+pub use hooks::Hook;
 pub use serve::Serve;
 pub use share::Share;
 pub use storage::{Apply, Delete, StorageKind};
 
 /// The value name that marks a flag as a directory.
 pub const DIR: &str = "DIR";
+const RUN_DIR_VARIABLE: &str = "NODEPLUG_RUN_DIR";
 
 /// Runs Kubernetes device plugins, CSI drivers and DRA drivers without kubelet.
 #[derive(Parser)]
@@ -40,18 +44,18 @@ pub struct Cli {
 pub enum Command {
     /// Run the daemon
     Serve(Serve),
-    /// Check a flag file, starting nothing
+    /// Check a flag file and the hooks, starting no daemon
     Validate(Serve),
-    /// Make the daemon read its flag file again
+    /// Make the daemon read its flag file and its hooks again
     Reload(RunDir),
     /// Show the daemon's health and whatever needs attention
     Status(Query),
-    /// List plugins, devices, grants or storage objects
+    /// List plugins, devices, grants, hooks or storage objects
     Get {
         /// What to list
         #[arg(ignore_case = true)]
         kind: Kind,
-        /// Show only this plugin (by name or socket), resource, grant or object
+        /// Show only this plugin (by name or socket), resource, grant, hook or object
         name: Option<String>,
         #[command(flatten)]
         query: Query,
@@ -76,12 +80,18 @@ pub enum Command {
     Wait(Wait),
     /// Hold devices and volumes while a command runs
     Run(Run),
+    /// Try a hook in the foreground, with no daemon
+    #[command(override_usage = "nodeplug hook run [OPTIONS] <NAME>")]
+    Hook(Hook),
     /// Run a device plugin that offers this machine's device files
     #[command(override_usage = "nodeplug share [OPTIONS] <RESOURCE> <GLOB>...")]
     Share(Share),
     /// Tell the daemon that a container starts; container runtimes run this
     #[command(hide = true)]
     OciHook(OciHook),
+    /// Apply hooks' jq filters; the daemon runs this
+    #[command(hide = true, name = FILTER_SUBCOMMAND)]
+    JqFilter,
 }
 
 #[derive(Clone, Copy)]
@@ -89,6 +99,7 @@ pub enum Kind {
     Plugins,
     Devices,
     Grants,
+    Hooks,
     Storage(StorageKind),
 }
 
@@ -96,7 +107,7 @@ impl ValueEnum for Kind {
     fn value_variants<'a>() -> &'a [Self] {
         static ALL: LazyLock<Vec<Kind>> = LazyLock::new(|| {
             let storage = StorageKind::value_variants().iter().copied().map(Kind::Storage);
-            [Kind::Plugins, Kind::Devices, Kind::Grants].into_iter().chain(storage).collect()
+            [Kind::Plugins, Kind::Devices, Kind::Grants, Kind::Hooks].into_iter().chain(storage).collect()
         });
         &ALL
     }
@@ -106,6 +117,7 @@ impl ValueEnum for Kind {
             Self::Plugins => Some(PossibleValue::new("plugins").alias("plugin")),
             Self::Devices => Some(PossibleValue::new("devices").alias("device")),
             Self::Grants => Some(PossibleValue::new("grants").alias("grant")),
+            Self::Hooks => Some(PossibleValue::new("hooks").alias("hook")),
             Self::Storage(kind) => kind.to_possible_value(),
         }
     }
@@ -128,6 +140,7 @@ struct RootDir {
 pub struct RunDir {
     /// The directory of the daemon's control socket
     #[arg(long, value_name = DIR, default_value = "/run/nodeplug", value_parser = directory())]
+    #[arg(env = RUN_DIR_VARIABLE, hide_env_values = true)]
     pub run_dir: PathBuf,
 }
 

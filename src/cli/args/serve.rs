@@ -10,7 +10,7 @@ use rustix::process::Gid;
 use super::values::{
     controller_endpoint, directory, duration, duration_or_zero, group, labels, listen_address, node_name,
 };
-use super::{DIR, Logging, RootDir, RunDir};
+use super::{DIR, Logging, RootDir, RunDir, hooks};
 use crate::daemon::{self, Written};
 use crate::grants::{self, Wants, parse_standing};
 use crate::instances::Settings;
@@ -32,9 +32,6 @@ pub struct Serve {
     /// The directory in which each grant has a CDI spec
     #[arg(long, value_name = DIR, default_value = "/var/run/cdi", value_parser = directory())]
     cdi_dir: PathBuf,
-    /// The directory reserved for hooks
-    #[arg(long, value_name = DIR, default_value = "/etc/nodeplug/hooks", value_parser = directory())]
-    hooks_dir: PathBuf,
     /// A directory of the CDI specs whose devices plugins name; repeat it, with the least important first
     #[arg(long, value_name = DIR, default_values = ["/etc/cdi", "/var/run/cdi"], value_parser = directory())]
     vendor_cdi_dir: Vec<PathBuf>,
@@ -98,9 +95,13 @@ pub struct Serve {
     /// How long a resource is kept, with its devices unhealthy, after its last plugin has gone
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration)]
     device_grace_period: Duration,
-    /// The most threads in each pool that calls plugins
+    /// The most threads in each pool that calls plugins or runs hooks
     #[arg(long, value_name = "N", default_value = "256", value_parser = value_parser!(u32).range(1..=4096))]
     max_pool_threads: u32,
+    #[command(flatten)]
+    hooks: hooks::Running,
+    #[command(flatten)]
+    hook_queues: hooks::Queueing,
 }
 
 impl Serve {
@@ -110,7 +111,7 @@ impl Serve {
             ("--run-dir", &self.run.run_dir),
             ("--state-dir", &self.state_dir),
             ("--cdi-dir", &self.cdi_dir),
-            ("--hooks-dir", &self.hooks_dir),
+            ("--hooks-dir", &self.hooks.hooks_dir),
         ]
     }
 
@@ -167,6 +168,7 @@ impl Serve {
                 standing: self.grant.clone(),
                 allocate_timeout: self.allocate_timeout,
             },
+            hooks: self.hook_queues.config(self.hooks.runner(&self.run.run_dir)),
             control_group: self.control_group,
             metrics_address: self.metrics_address,
             logging: self.logging.settings(),

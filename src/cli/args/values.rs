@@ -9,6 +9,7 @@ use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use glob::Pattern;
 use rustix::process::Gid;
 
+use super::hooks::Variable;
 use crate::cdi::grant_behind;
 use crate::devices::check_resource_name;
 use crate::grants::{check_grant_name, parse_group};
@@ -114,4 +115,23 @@ pub fn controller_endpoint(text: &str) -> Result<(String, PathBuf), String> {
                 .to_owned())
         }
     }
+}
+
+/// Reads `NAME=VALUE`, or a name in which `*` stands for anything.
+pub fn hook_variable(text: &str) -> Result<Variable, &'static str> {
+    let is_name = |name: &str, more: &str| {
+        !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || more.contains(c))
+    };
+    let variable = match text.split_once('=').map(|(name, value)| (name.trim(), value.trim())) {
+        Some((name, value)) => is_name(name, "").then(|| Variable::Set(name.to_owned(), value.to_owned())),
+        None => Pattern::new(text).ok().filter(|_| is_name(text, "*")).map(Variable::Inherited),
+    };
+    variable.ok_or("write one NAME=VALUE, or one name such as TOKEN or AWS_*")
+}
+
+pub fn log_key(text: &str) -> Result<String, &'static str> {
+    const TAKEN: [&str; 9] =
+        ["time", "level", "message", "hook", "binding", "event", "task", "queue", "output"];
+    let key = (is_label(text, 63) && !TAKEN.contains(&text)).then(|| text.to_owned());
+    key.ok_or("use up to 63 letters and digits, with '-', '_' or '.' between them, and no key that the log has already")
 }

@@ -1,5 +1,6 @@
 //! Text for people. Whatever a plugin chose passes through `printable`.
 
+mod hooks;
 mod storage;
 
 use std::io::{self, Write};
@@ -13,6 +14,7 @@ use crate::objects::{Key, Kind};
 use crate::text::printable;
 use crate::views::{GrantState, GrantView, PluginView, ResourceView, StatusView, VolumeView};
 
+pub use hooks::{checked_hooks, hook_details, hooks};
 pub use storage::objects;
 
 const MAX_ATTENTION_LINES: usize = 10;
@@ -31,6 +33,7 @@ pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
             row("Resources:", format!("{resources}, with {allocatable} of {capacity} devices healthy")),
             row("Grants:", status.grants.to_string()),
             row("Claims:", format!("{}, with {} bound", status.claims, status.bound_claims)),
+            row("Hooks:", status.hooks.to_string()),
         ],
     )?;
     if status.attention.is_empty() {

@@ -64,6 +64,7 @@ impl Owner {
             boot: self.workshop.boot.clone(),
             command: request.command(),
             containers: Vec::new(),
+            dues: None,
         });
         if let Some(command) = request.client.as_mut().and_then(|client| client.command.take())
             && let Err(cause) = entry.follow(command, &self.exits)

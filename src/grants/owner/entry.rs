@@ -1,7 +1,7 @@
 //! One grant as its owner holds it, and what it needs next.
 
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{Order, Request};
 use crate::grants::Reply;
@@ -11,6 +11,9 @@ use crate::grants::record::{Container, Grant, Phase};
 use crate::text::listed;
 use crate::threads::CancelOnDrop;
 use crate::views::{GrantState, HeldDevice};
+
+/// How long a request that would not wait sits out the blocking hooks of a release.
+const HOOK_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Who waits for the job in flight.
 pub enum Task {
@@ -24,6 +27,7 @@ pub enum Task {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Upkeep {
     Release,
+    GiveDevicesBack,
     TearDown,
     PrepareAgain,
     WriteSpec,
@@ -62,6 +66,12 @@ pub struct Entry {
     pub freed: Vec<HeldDevice>,
     /// How many openings the binder had announced when the latest job began.
     pub openings: u64,
+    /// The latest job left only blocking hooks to wait for, and nothing has happened since it began.
+    pub awaits_hooks: bool,
+    /// When it first did.
+    pub blocked_since: Option<Instant>,
+    /// What keeps those hooks from succeeding.
+    pub hook_trouble: Option<String>,
 }
 
 impl Entry {
@@ -83,6 +93,9 @@ impl Entry {
             announced,
             freed: Vec::new(),
             openings: 0,
+            awaits_hooks: false,
+            blocked_since: None,
+            hook_trouble: None,
         }
     }
 
@@ -122,19 +135,30 @@ impl Entry {
 
     /// Whether what it holds will be free in a moment.
     pub fn is_leaving(&self) -> bool {
-        self.state() == GrantState::Releasing && self.running.is_empty() && self.fault.is_none()
+        let is_slow = self.blocked_since.is_some_and(|since| since.elapsed() > HOOK_PATIENCE);
+        let is_held_up = !self.grant.owed().is_empty() && (is_slow || self.hook_trouble.is_some());
+        self.state() == GrantState::Releasing
+            && self.running.is_empty()
+            && self.fault.is_none()
+            && !is_held_up
     }
 
     /// Whether it has no work ahead, and its spec draws on no file that may change.
     pub fn is_at_rest(&self) -> bool {
         let stands_alone = |spec: &Spec| spec.catalog.is_none() && spec.loose_paths.is_empty();
-        self.task.is_none() && self.fault.is_none() && self.spec.as_ref().is_some_and(stands_alone)
+        let is_settled = self.awaits_hooks || self.spec.as_ref().is_some_and(stands_alone);
+        self.task.is_none() && self.fault.is_none() && is_settled
     }
 
     pub fn upkeep(&self, boot: &str) -> Option<Upkeep> {
         match (self.state(), self.grant.phase) {
             (GrantState::Releasing, Phase::Held) => Some(Upkeep::Release),
-            (GrantState::Releasing, _) => self.running.is_empty().then_some(Upkeep::TearDown),
+            (GrantState::Releasing, _) if self.awaits_hooks => None,
+            (GrantState::Releasing, _) if self.running.is_empty() => Some(Upkeep::TearDown),
+            (GrantState::Releasing, _) => {
+                let is_forced = self.grant.dues.as_ref().is_some_and(|dues| dues.forced);
+                (is_forced && self.grant.has_devices()).then_some(Upkeep::GiveDevicesBack)
+            }
             _ if self.grant.boot != boot || self.has_lost_a_part => Some(Upkeep::PrepareAgain),
             _ if self.spec.is_none() || self.spec_is_stale => Some(Upkeep::WriteSpec),
             _ => self.is_adopted.then_some(Upkeep::Save),

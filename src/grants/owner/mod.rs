@@ -6,6 +6,7 @@
 mod admission;
 mod booking;
 mod entry;
+mod hooks;
 mod orders;
 mod recovery;
 mod report;
@@ -27,6 +28,7 @@ use super::record::{Grant, User};
 use super::stock::Stocks;
 use super::wants::Wants;
 use super::{Holders, Surroundings};
+use crate::blocking::News;
 use crate::cdi::Catalog;
 use crate::devices::{Allocator, Update};
 use crate::objects::Key;
@@ -49,6 +51,7 @@ pub enum Message {
     Preferred { grant: String, resource: String, ids: Vec<String>, reply: Sender<BTreeMap<String, Vec<i64>>> },
     Done(String, Result<(Box<Job>, anyhow::Result<()>), JobFailed>),
     DevicesFreed(String),
+    FromHooks(String, u64, News),
     AwaitReleases(Key, Sender<()>),
     Surveyed(Option<Survey>),
     ProcessEnded,
@@ -161,6 +164,7 @@ impl Owner {
             }
             Message::Done(name, report) => self.finish(&name, report),
             Message::DevicesFreed(name) => self.free_devices(&name),
+            Message::FromHooks(name, id, news) => self.note_news(&name, id, news),
             Message::AwaitReleases(claim, reply) => self.release_watchers.push((claim, reply)),
             Message::Surveyed(survey) => self.finish_survey(survey),
             Message::ProcessEnded => self.awaits_exit = false,

@@ -3,6 +3,7 @@
 use super::Owner;
 use super::entry::{Entry, Task};
 use crate::grants::Reply;
+use crate::grants::job::Release;
 use crate::grants::process::Running;
 use crate::grants::record::{Container, Phase, User};
 use crate::objects::Actor;
@@ -13,7 +14,7 @@ use crate::views::GrantState;
 const MAX_CONTAINERS: usize = 1024;
 
 pub enum Order {
-    Release { uid: u32, force: bool, abandon: bool, reply: Reply<Option<String>> },
+    Release { uid: u32, how: Release, reply: Reply<Option<String>> },
     Start { uid: u32, grant_id: u64, id: String, process: Running, reply: Reply<()> },
 }
 
@@ -37,8 +38,8 @@ impl Order {
 
 impl Owner {
     pub(super) fn take_order(&mut self, name: &str, order: Order) {
-        if let Order::Release { uid, force, abandon, reply } = &order {
-            if let Err(refusal) = self.check_release(name, *uid, *force, *abandon) {
+        if let Order::Release { uid, how, reply } = &order {
+            if let Err(refusal) = self.check_release(name, *uid, *how) {
                 return tell(reply, Err(refusal));
             }
             let had_requests = self.withdraw_requests(name, *uid);
@@ -67,9 +68,10 @@ impl Owner {
         self.advance(name);
     }
 
-    fn check_release(&self, name: &str, uid: u32, force: bool, abandon: bool) -> Result<(), Status> {
-        if abandon && !Actor::new(uid).is_admin {
-            let error = "only root and the daemon's user may abandon volumes; run this with sudo";
+    fn check_release(&self, name: &str, uid: u32, how: Release) -> Result<(), Status> {
+        if (how.abandon || how.skip_hooks) && !how.is_by_admin {
+            let deed = if how.abandon { "abandon volumes" } else { "skip hooks" };
+            let error = format!("only root and the daemon's user may {deed}; run this with sudo");
             return Err(Status::new(Code::PERMISSION_DENIED, error));
         }
         let grant = self.grants.get(name).map(|entry| &entry.grant);
@@ -77,7 +79,10 @@ impl Owner {
         let (user, is_standing) = match (grant, request) {
             (Some(grant), _) => (
                 &grant.user,
-                grant.standing && grant.phase == Phase::Held && self.standing.contains_key(name) && !force,
+                grant.standing
+                    && grant.phase == Phase::Held
+                    && self.standing.contains_key(name)
+                    && !how.force,
             ),
             (None, Some(request)) => (&request.user, request.client.is_none()),
             (None, None) => return Ok(()),
@@ -114,9 +119,9 @@ impl Owner {
     pub(super) fn carry_out(&mut self, name: &str, order: Order) {
         let Some(entry) = self.grants.get(name) else { return };
         match order {
-            Order::Release { force, abandon, reply, .. } => {
+            Order::Release { how, reply, .. } => {
                 let is_in_use = !entry.running.is_empty();
-                self.launch(name, Task::Release(reply), move |job| job.release(is_in_use, force, abandon));
+                self.launch(name, Task::Release(reply), move |job| job.release(is_in_use, how));
             }
             Order::Start { process, reply, .. } if process.has_ended() => {
                 tell(&reply, Err(Status::new(Code::CANCELLED, "the container has ended")));

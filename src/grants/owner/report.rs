@@ -45,7 +45,11 @@ impl Owner {
             state: if state == GrantState::Ready && lack.is_some() { GrantState::Preparing } else { state },
             standing: grant.standing,
             reason: self.reason_not_ready(entry),
-            error: fault.or_else(|| lack.clone()).or_else(|| self.trouble(grant)),
+            blocked_by: grant.owed().to_vec(),
+            error: fault
+                .or_else(|| entry.hook_error())
+                .or_else(|| lack.clone())
+                .or_else(|| self.trouble(grant)),
             warnings: lack
                 .into_iter()
                 .chain(spec.into_iter().flat_map(|spec| spec.warnings.clone()))
@@ -88,6 +92,9 @@ impl Owner {
             GrantState::Releasing if !entry.running.is_empty() => {
                 Some(format!("it is released, and still in use by {}", entry.users()))
             }
+            GrantState::Releasing if fault.is_none() && !entry.grant.owed().is_empty() => entry
+                .hook_error()
+                .or_else(|| Some(format!("it is released, and waits for the hook {}", entry.owed_hooks()))),
             GrantState::Releasing => fault.or_else(|| Some("it is being released".to_owned())),
             _ => self.trouble(&entry.grant).or(fault).or_else(|| Some("it is being prepared".to_owned())),
         }
@@ -107,7 +114,16 @@ impl Owner {
         result.map_err(|error| {
             format!("{name} is not wholly released yet, and that will be retried: {error}{way_out}")
         })?;
-        let (kept, advice) = match (entry.grant.device_parts().next().is_some(), has_volumes) {
+        let hooks = entry.owed_hooks();
+        if !hooks.is_empty() {
+            let first =
+                if users.is_empty() { String::new() } else { format!("while in use by {users}, and ") };
+            let trouble = entry.hook_error().map(|error| format!("; {error}")).unwrap_or_default();
+            return Ok(Some(format!(
+                "{name} keeps its devices {first}until the hook {hooks} has succeeded{trouble}"
+            )));
+        }
+        let (kept, advice) = match (entry.grant.has_devices(), has_volumes) {
             (true, false) => ("devices", "--force frees them now"),
             (true, true) => ("devices and volumes", "--force frees the devices now"),
             (false, _) => ("volumes", "stop that to free them"),
@@ -120,6 +136,13 @@ impl Owner {
             Some(entry) if entry.state() == GrantState::Releasing && !entry.running.is_empty() => {
                 format!("{name} ({}; released, in use by {})", entry.grant.user.name, entry.users())
             }
+            Some(entry) if !entry.grant.owed().is_empty() => {
+                format!(
+                    "{name} ({}; released, waiting for the hook {})",
+                    entry.grant.user.name,
+                    entry.owed_hooks()
+                )
+            }
             Some(entry) => format!("{name} ({})", entry.grant.user.name),
             None => name.to_owned(),
         }
@@ -131,7 +154,7 @@ impl Owner {
         starters.map(|part| &part.resource).find(|resource| !self.allocators.contains_key(*resource))
     }
 
-    fn held<'a>(&'a self, grant: &'a Grant) -> impl Iterator<Item = HeldDevice> + 'a {
+    pub(super) fn held<'a>(&'a self, grant: &'a Grant) -> impl Iterator<Item = HeldDevice> + 'a {
         grant.device_parts().flat_map(move |part| {
             part.held.iter().map(move |(id, numa_nodes)| HeldDevice {
                 resource: part.resource.clone(),
@@ -198,6 +221,7 @@ fn bare_view(name: &str, user: &User, wants: &Wants, since: Timestamp) -> GrantV
         fs_group: wants.volumes.group,
         pid: None,
         containers: Vec::new(),
+        blocked_by: Vec::new(),
         reason: None,
         error: None,
         warnings: Vec::new(),

@@ -40,7 +40,10 @@ impl Owner {
     pub(super) fn leaving_with(&self, claim: &Key) -> Option<&Entry> {
         let has_claim =
             |entry: &&Entry| entry.grant.wants.volumes.mounts.values().any(|want| want.claim == *claim);
-        self.grants.values().filter(has_claim).find(|entry| entry.is_leaving())
+        // One that waits only for hooks has given its volumes up.
+        let mut holders =
+            self.grants.values().filter(has_claim).filter(|entry| entry.grant.volumes().is_some());
+        holders.find(|entry| entry.is_leaving())
     }
 
     pub(super) fn tell_release_watchers(&mut self) {

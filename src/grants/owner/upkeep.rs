@@ -10,12 +10,13 @@ use super::orders::{released, released_early};
 use super::{Message, Owner, Request};
 use crate::csi::Failure;
 use crate::events::Event;
-use crate::grants::job::Job;
+use crate::grants::job::{Job, Release};
 use crate::grants::part::Plugins;
 use crate::grants::process::Running;
 use crate::grants::record::Phase;
 use crate::rpc::{Code, Status};
 use crate::threads::{Backoff, Cancel, JobFailed, tell};
+use crate::views::GrantState;
 
 const RETRIES: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(30) };
 
@@ -51,7 +52,8 @@ impl Owner {
             None => return,
         };
         self.launch(name, Task::Upkeep(upkeep), move |job| match upkeep {
-            Upkeep::Release => job.release(is_in_use, false, false),
+            Upkeep::Release => job.release(is_in_use, Release::default()),
+            Upkeep::GiveDevicesBack => job.give_devices_back(),
             Upkeep::TearDown => job.tear_down(false, None),
             Upkeep::PrepareAgain => job.prepare_again(),
             Upkeep::WriteSpec => job.write_spec(),
@@ -72,6 +74,8 @@ impl Owner {
             grant: entry.current(),
             spec: entry.spec.clone(),
             is_gone: false,
+            awaits_hooks: false,
+            collection: None,
             free_devices: Box::new(move || tell(&inbox, Message::DevicesFreed(name.clone()))),
         }
     }
@@ -84,7 +88,12 @@ impl Owner {
     ) {
         let (wanted, cancel) = Cancel::pair();
         let mut job = Box::new(self.job(&self.grants[name], cancel));
+        let is_release =
+            matches!(task, Task::Release(_)) || self.grants[name].state() == GrantState::Releasing;
+        job.collection = is_release.then(|| self.collection(&self.grants[name]));
         if let Some(entry) = self.grants.get_mut(name) {
+            // Whatever happens while the job runs takes this back.
+            entry.awaits_hooks = is_release;
             entry.spec_is_stale &= !matches!(task, Task::Upkeep(..));
             (entry.task, entry.wanted, entry.openings) = (Some(task), Some(wanted), self.openings);
         }
@@ -103,6 +112,12 @@ impl Owner {
         let is_wanted = entry.wanted.take().is_some();
         // What it failed for want of may have come meanwhile.
         let is_outdated = entry.grant.wants.has_volumes() && entry.openings != self.openings;
+        let is_blocked = matches!(&report, Ok((job, Ok(()))) if job.awaits_hooks);
+        entry.awaits_hooks &= is_blocked;
+        if is_blocked {
+            entry.blocked_since.get_or_insert_with(Instant::now);
+            entry.fault = None;
+        }
         let mut may_pass = false;
         let (is_gone, result) = match report {
             Ok((job, result)) => {
@@ -221,7 +236,7 @@ impl Owner {
                 .filter(|entry| ids.contains(&entry.grant.id))
             {
                 entry.running.retain(|_, process| !process.has_ended());
-                entry.fault = None;
+                (entry.fault, entry.awaits_hooks) = (None, false);
                 names.push(entry.grant.name.clone());
             }
             if names.is_empty() {

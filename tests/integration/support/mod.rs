@@ -1,5 +1,6 @@
 mod driver;
 mod grants;
+mod hooks;
 mod host;
 mod http;
 mod plugin;
@@ -15,6 +16,7 @@ use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
 
 pub use driver::{Driver, Fault, Moment, Traits, mounts_under};
 pub use grants::{Control, gpus, ids};
+pub use hooks::{ON_STARTUP, QUICK_RETRIES, has_ended, on_events};
 pub use host::Host;
 pub use http::{ANY_PORT, fetch, response, send};
 pub use plugin::{Fake, device_spec};

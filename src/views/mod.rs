@@ -1,9 +1,13 @@
 //! The objects that clients see. Their JSON is a promise: add fields, and never change or drop one.
 //! A new field has a default, since a client may meet the daemon of an earlier release.
 
+mod hooks;
+
 use serde::{Deserialize, Serialize};
 
 use crate::timestamp::Timestamp;
+
+pub use hooks::{BindingView, Dropped, HookState, HookView, RunResult, RunView};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PluginState {
@@ -139,6 +143,9 @@ pub struct GrantView {
     /// The command of `nodeplug run`.
     pub pid: Option<i32>,
     pub containers: Vec<ContainerView>,
+    /// The bindings that have to succeed before its devices are free.
+    #[serde(default)]
+    pub blocked_by: Vec<Blocker>,
     /// Why no container can start with it.
     pub reason: Option<String>,
     /// What an operator should look at.
@@ -175,6 +182,13 @@ pub struct VolumeView {
     pub host_path: Option<String>,
 }
 
+/// A binding with `blocking: true`. Grants' records hold it too.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Blocker {
+    pub hook: String,
+    pub binding: String,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ContainerView {
     pub id: String,
@@ -197,6 +211,8 @@ pub struct StatusView {
     pub claims: usize,
     #[serde(default)]
     pub bound_claims: usize,
+    #[serde(default)]
+    pub hooks: usize,
     /// One line for each thing that an operator should look at.
     pub attention: Vec<String>,
 }

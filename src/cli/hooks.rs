@@ -1,0 +1,101 @@
+//! Checks hooks, and tries one in the foreground.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::low_level::pipe;
+use tempfile::TempDir;
+
+use super::args::Hook;
+use super::{Severity, complain, tables};
+use crate::hooks::{Runner, Stream, Trials};
+use crate::text::listed;
+use crate::views::HookState;
+
+const MAX_CONTEXT_BYTES: u64 = 16 << 20;
+
+pub fn validate(runner: Runner) -> Result<()> {
+    let (trials, _scratch) = prepare(Runner { keep_files: false, ..runner })?;
+    trials.problems().for_each(|problem| complain(Severity::Warning, &problem));
+    let hooks = trials.check_all()?;
+    if !hooks.is_empty() {
+        writeln!(io::stdout())?;
+        tables::checked_hooks(&mut io::stdout().lock(), &hooks)?;
+    }
+    for (hook, error) in hooks.iter().filter_map(|hook| Some((hook, hook.error.as_ref()?))) {
+        let severity = if hook.state == HookState::Broken { Severity::Error } else { Severity::Warning };
+        complain(severity, &format!("hook {}: {error}", hook.name));
+    }
+    let broken = listed(hooks.iter().filter(|hook| hook.state == HookState::Broken).map(|hook| &hook.name));
+    ensure!(broken.is_empty(), "the daemon would skip {broken}");
+    Ok(())
+}
+
+pub fn run(flags: &Hook) -> Result<()> {
+    let given = flags.context.as_deref().map(|file| read(file).map(|text| (file, text))).transpose()?;
+    let (trials, _scratch) = prepare(flags.running.runner(&flags.daemon.run_dir))?;
+    let trial = trials.load(&flags.name)?;
+    let contexts = match given {
+        Some((file, text)) => {
+            trial.contexts_from(&text).with_context(|| format!("cannot use {}", file.display()))?
+        }
+        None => {
+            let contexts = trial.made_up_contexts()?;
+            complain(Severity::Notice, &format!("with no --context, it gets {}", contexts.trim_end()));
+            contexts
+        }
+    };
+
+    let began = Instant::now();
+    // The hook's result matters even when nobody reads its output.
+    let tried = trial.run(&contexts, &mut |stream, chunk| match stream {
+        Stream::Stdout => drop(io::stdout().write_all(chunk).and_then(|()| io::stdout().flush())),
+        Stream::Stderr => drop(io::stderr().write_all(chunk)),
+    });
+    if let Some(usage) = tried.usage {
+        let (took, cpu, mebibytes) =
+            (began.elapsed(), usage.user + usage.system, usage.max_rss_bytes.div_ceil(1 << 20));
+        complain(
+            Severity::Notice,
+            &format!("it took {took:.1?}, with {cpu:.1?} of CPU and at most {mebibytes} MiB"),
+        );
+    }
+    tried
+        .kept_files
+        .inspect(|dir| complain(Severity::Notice, &format!("its files are kept in {}", dir.display())));
+    let (metrics, warning) = tried.result.map_err(|error| anyhow!("hook {}: {error}", trial.name()))?;
+    warning.inspect(|warning| complain(Severity::Warning, warning));
+    for sample in metrics.lines().filter(|line| !line.starts_with('#')) {
+        complain(Severity::Notice, &format!("it wrote the metric {sample}"));
+    }
+    Ok(())
+}
+
+/// The daemon's own directory for runs is left alone. A signal ends the hooks, which are in groups of their own.
+fn prepare(runner: Runner) -> Result<(Trials, TempDir)> {
+    let scratch = tempfile::Builder::new().prefix("nodeplug-").disable_cleanup(runner.keep_files).tempdir();
+    let scratch = scratch.context("cannot make a temporary directory; set TMPDIR")?;
+    let (stop, stopper) = io::pipe()?;
+    for signal in [SIGINT, SIGTERM, SIGHUP] {
+        pipe::register(signal, stopper.try_clone()?).context("cannot listen for signals")?;
+    }
+    Ok((Trials::new(Runner { tmp_dir: scratch.path().to_owned(), ..runner }, stop), scratch))
+}
+
+fn read(file: &Path) -> Result<Vec<u8>> {
+    let unreadable = |cause| anyhow!("cannot read {}: {cause}; check --context", file.display());
+    let source: Box<dyn Read> =
+        if file == "-" { Box::new(io::stdin()) } else { Box::new(File::open(file).map_err(unreadable)?) };
+    let mut text = Vec::new();
+    source.take(MAX_CONTEXT_BYTES + 1).read_to_end(&mut text).map_err(unreadable)?;
+    ensure!(
+        text.len() as u64 <= MAX_CONTEXT_BYTES,
+        "{} is larger than 16 MiB; give fewer contexts",
+        file.display()
+    );
+    Ok(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text).to_owned())
+}

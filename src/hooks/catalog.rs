@@ -1,0 +1,113 @@
+//! The hooks as their owner holds them, by name and by binding.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::PipeWriter;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::alarm::Alarm;
+use super::config::{Binding, Config};
+use super::discovery::HookFile;
+use super::rate::Bucket;
+use super::sieve::Sieve;
+use crate::events::Record;
+use crate::views::{Dropped, RunView};
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Startup {
+    /// It has no onStartup, or has not said so yet.
+    #[default]
+    Unbound,
+    Queued,
+    Failing,
+    Done,
+}
+
+/// The events that came before a hook had said which it wants.
+#[derive(Clone, Default)]
+pub struct Backlog {
+    pub events: VecDeque<(Arc<Record>, Instant)>,
+    pub overflow: usize,
+}
+
+impl Backlog {
+    pub fn push(&mut self, event: Arc<Record>, now: Instant, limit: usize) {
+        if self.events.len() == limit {
+            self.events.pop_front();
+            self.overflow += 1;
+        }
+        self.events.push_back((event, now));
+    }
+}
+
+/// A `--config` call in flight.
+pub struct Asking {
+    pub serial: u64,
+    /// Dropping it ends the call.
+    pub _wanted: PipeWriter,
+}
+
+#[derive(Default)]
+pub struct Hook {
+    pub file: HookFile,
+    /// The latest that was valid.
+    pub config: Option<Arc<Config>>,
+    /// Why the latest `--config` call failed.
+    pub broken: Option<String>,
+    pub inactive: Option<String>,
+    pub asking: Option<Asking>,
+    pub must_ask: bool,
+    /// Its file has changed since `config` was read, so it is not run.
+    pub is_stale: bool,
+    /// Set until its first answer.
+    pub backlog: Option<Backlog>,
+    pub startup: Startup,
+    pub alarms: Vec<(Arc<Binding>, Alarm)>,
+    pub sieve: Option<Sieve>,
+    pub bucket: Bucket,
+    /// By binding, why its latest run failed.
+    pub faults: BTreeMap<String, String>,
+    /// What the latest event said is wrong with it.
+    pub announced: Option<String>,
+    pub last_run: Option<RunView>,
+    pub dropped: Dropped,
+    /// When and why something was last dropped.
+    pub last_drop: Option<(Instant, String)>,
+    pub drop_logged: Option<Instant>,
+}
+
+impl Hook {
+    /// Unset unless it takes new tasks.
+    pub fn active_config(&self) -> Option<&Arc<Config>> {
+        self.config.as_ref().filter(|_| self.broken.is_none() && self.inactive.is_none())
+    }
+
+    pub fn has_started(&self) -> bool {
+        matches!(self.startup, Startup::Unbound | Startup::Done)
+    }
+
+    pub fn error(&self) -> Option<&String> {
+        self.broken.as_ref().or(self.faults.values().next())
+    }
+}
+
+#[derive(Default)]
+pub struct Catalog(pub BTreeMap<String, Hook>);
+
+impl Catalog {
+    pub fn named(&self, name: &str) -> Option<&Hook> {
+        self.0.get(name)
+    }
+
+    pub fn named_mut(&mut self, name: &str) -> Option<&mut Hook> {
+        self.0.get_mut(name)
+    }
+
+    /// The active bindings that are `wanted`: by their hooks' names, and then as each hook lists them.
+    pub fn bound(&self, wanted: impl Fn(&Binding) -> bool) -> Vec<(String, Arc<Binding>)> {
+        let active = self.0.iter().filter_map(|(name, hook)| Some((name, hook.active_config()?)));
+        let bindings =
+            active.flat_map(|(name, config)| config.bindings.iter().map(move |binding| (name, binding)));
+        bindings.filter(|(_, binding)| wanted(binding)).map(|(name, it)| (name.clone(), it.clone())).collect()
+    }
+}

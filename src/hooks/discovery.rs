@@ -1,0 +1,202 @@
+//! Finds the hooks.
+
+use std::fs::{self, Metadata};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use walkdir::{DirEntry, WalkDir};
+
+use super::run::first_line;
+use super::trust;
+
+const MAX_HOOKS: usize = 1024;
+const MAX_ENTRIES: usize = 16_384;
+const MAX_DEPTH: usize = 16;
+const LIBRARY: &str = "lib";
+const DATA: [&str; 5] = [".yaml", ".yml", ".json", ".md", ".txt"];
+/// What editors and package managers leave beside a hook, with its mode. Run, they would double it.
+const COPIES: [&str; 11] = [
+    "~",
+    ".bak",
+    ".orig",
+    ".disabled",
+    ".dpkg-old",
+    ".dpkg-new",
+    ".dpkg-dist",
+    ".dpkg-tmp",
+    ".rpmnew",
+    ".rpmsave",
+    ".rpmorig",
+];
+/// What a hook may make its configuration from.
+const SOURCES: [&str; 6] = [".yaml", ".yml", ".json", ".sh", ".bash", ".py"];
+
+pub trait Discovery: Send + Sync {
+    /// Calls `watch`, before it looks there, with each path at which a change would alter the result.
+    fn find(&self, watch: &mut dyn FnMut(&Path)) -> Found;
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct HookFile {
+    pub name: String,
+    pub path: PathBuf,
+    /// Changes with the file.
+    pub stamp: u64,
+    /// Why it must not be run.
+    pub refusal: Option<String>,
+}
+
+impl HookFile {
+    pub fn is_current(&self) -> bool {
+        self.stamp == stamp(&self.path, fs::metadata(&self.path).ok().as_ref())
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Found {
+    /// Sorted by name.
+    pub hooks: Vec<HookFile>,
+    /// Changes with the other files that hooks may read for `--config`.
+    pub sources: u64,
+    pub coverage: Coverage,
+    warnings: Vec<String>,
+}
+
+impl Found {
+    /// What an operator should look at, beside single hooks.
+    pub fn problems(&self) -> impl Iterator<Item = String> {
+        let gap = if let Coverage::Partial(reason) = &self.coverage { Some(reason) } else { None };
+        gap.map(|reason| format!("some hooks may not be found: {reason}"))
+            .into_iter()
+            .chain(self.warnings.clone())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Coverage {
+    #[default]
+    Whole,
+    /// With the reason why hooks may have been missed.
+    Partial(String),
+    NoDirectory,
+}
+
+/// The executables under a directory.
+pub struct Directory(pub PathBuf);
+
+impl Discovery for Directory {
+    fn find(&self, watch: &mut dyn FnMut(&Path)) -> Found {
+        // Above it too, to see it made, replaced or moved.
+        self.0.ancestors().skip(1).find(|above| above.exists()).into_iter().for_each(&mut *watch);
+        let mut found = Found::default();
+        let mut entries = WalkDir::new(&self.0).into_iter().filter_entry(is_worth_a_look);
+        for entry in entries.by_ref().take(MAX_ENTRIES) {
+            match entry {
+                Ok(entry) if entry.depth() > MAX_DEPTH => {
+                    found.coverage = self.too_large(&format!("{MAX_DEPTH} levels of directories"));
+                }
+                Ok(entry) if entry.depth() == 0 || entry.file_type().is_dir() => watch(entry.path()),
+                Ok(entry) => {
+                    if entry.path_is_symlink() {
+                        watch(entry.path());
+                    }
+                    self.consider(&entry, &mut found);
+                }
+                Err(error) if error.io_error().is_some_and(|cause| cause.kind() == ErrorKind::NotFound) => {
+                    found.coverage = if error.depth() == 0 { Coverage::NoDirectory } else { found.coverage };
+                }
+                Err(error) => {
+                    found.coverage = Coverage::Partial(format!("{error}; check its owner and mode"))
+                }
+            }
+        }
+        if entries.next().is_some() {
+            found.coverage = self.too_large(&format!("{MAX_ENTRIES} files"));
+        }
+        found.hooks.sort_by(|a, b| a.name.cmp(&b.name));
+        if found.hooks.len() > MAX_HOOKS {
+            found.hooks.truncate(MAX_HOOKS);
+            found.coverage = self.too_large(&format!("{MAX_HOOKS} hooks"));
+        }
+        found
+    }
+}
+
+impl Directory {
+    fn too_large(&self, limit: &str) -> Coverage {
+        let dir = self.0.display();
+        Coverage::Partial(format!(
+            "{dir} has more than {limit}, and the rest are not looked at; move what is no hook to {LIBRARY}/"
+        ))
+    }
+
+    fn consider(&self, entry: &DirEntry, found: &mut Found) {
+        let (path, target) = (entry.path(), fs::metadata(entry.path()));
+        let name = path.strip_prefix(&self.0).unwrap_or(path);
+        let ends_with = |endings: &[&str]| endings.iter().any(|it| name.to_string_lossy().ends_with(it));
+        let is_library = is_in_library(entry) || (entry.file_name() == LIBRARY && path.is_dir());
+        let is_executable = target.as_ref().is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0);
+        let is_meant_to_run = || match &target {
+            Ok(file) if file.is_file() => is_executable || first_line(path).starts_with(b"#!"),
+            _ => entry.path_is_symlink(),
+        };
+        if ends_with(&COPIES) {
+            return;
+        }
+        if is_library || ends_with(&DATA) || !is_meant_to_run() {
+            if is_library && is_executable && entry.depth() == 2 {
+                found
+                    .warnings
+                    .push(format!("{} is in {LIBRARY}/, so it is not run as a hook", path.display()));
+            }
+            if ends_with(&SOURCES) {
+                found.sources ^= stamp(path, target.as_ref().ok());
+                let exposure = trust::check(path, &self.0).err();
+                found
+                    .warnings
+                    .extend(exposure.map(|error| format!("hooks may read {}, and {error}", name.display())));
+            }
+            return;
+        }
+        let refusal = trust::check(path, &self.0).err().or_else(|| {
+            let reason = match &target {
+                _ if name.to_str().is_none() => "its name is not UTF-8; rename it",
+                Ok(file) if !file.is_file() => {
+                    "it is a link to something other than a file; link to each hook"
+                }
+                _ if !is_executable => {
+                    "it is not executable; run chmod +x on it, or move it to lib/ if it is no hook"
+                }
+                // The kernel would look for an interpreter whose name ends in a carriage return.
+                _ if has_dos_line_ends(&first_line(path)) => "its lines end in CRLF; save it with LF",
+                _ => return None,
+            };
+            Some(reason.to_owned())
+        });
+        let stamp = stamp(path, target.as_ref().ok());
+        found.hooks.push(HookFile { name: name.to_string_lossy().into(), path: path.into(), stamp, refusal });
+    }
+}
+
+/// A library may hold a whole virtual environment, so only its own files are looked at.
+fn is_worth_a_look(entry: &DirEntry) -> bool {
+    let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
+    let is_too_deep = is_in_library(entry) && entry.file_type().is_dir();
+    entry.depth() == 0 || !(is_hidden || is_too_deep)
+}
+
+fn is_in_library(entry: &DirEntry) -> bool {
+    entry.depth() > 1 && entry.path().parent().is_some_and(|parent| parent.ends_with(LIBRARY))
+}
+
+fn has_dos_line_ends(first_line: &[u8]) -> bool {
+    first_line.starts_with(b"#!") && first_line.ends_with(b"\r\n")
+}
+
+fn stamp(path: &Path, file: Option<&Metadata>) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (path, file.map(|it| (it.dev(), it.ino(), it.len(), it.ctime(), it.ctime_nsec()))).hash(&mut hasher);
+    hasher.finish()
+}

@@ -1,0 +1,137 @@
+//! Hooks: executables that run at start-up, on a schedule and on events, under shell-operator's contract.
+
+mod alarm;
+mod catalog;
+mod config;
+mod context;
+mod cron;
+mod discovery;
+mod filter;
+mod metrics;
+mod owner;
+mod queue;
+mod rate;
+mod run;
+mod sieve;
+mod trial;
+mod trust;
+mod view;
+mod watch;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
+use prometheus::proto::MetricFamily;
+use serde::{Deserialize, Serialize};
+
+use crate::blocking::Desk;
+use crate::events::{Events, Record};
+use crate::store::{Contents, Store, Table};
+use crate::threads::{NoAnswer, Pool, Probe, ask, spawn_owner, tell};
+use crate::views::HookView;
+use discovery::Directory;
+use owner::{Message, Owner};
+
+pub use filter::{SUBCOMMAND as FILTER_SUBCOMMAND, serve as serve_filters};
+pub use queue::Policy;
+pub use run::{Environment, Runner, Stream};
+pub use trial::Trials;
+
+/// For a run to die, once it is told to.
+const LONGEST_KILL: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Config {
+    pub runner: Runner,
+    pub policy: Policy,
+    pub json_key: String,
+    pub stop_timeout: Duration,
+}
+
+/// A hook's blocking bindings as the store holds them. They go on blocking while it is loading or broken.
+#[derive(Serialize, Deserialize)]
+struct Remembered {
+    hook: String,
+    blocking: Vec<String>,
+}
+
+/// What the store holds about hooks: the names of the blocking bindings, by hook.
+pub struct Stored(BTreeMap<String, Vec<String>>);
+
+impl Stored {
+    pub fn read(contents: &Contents) -> Result<Self> {
+        let records: Vec<Remembered> =
+            contents.records(Table::Hooks, |record| serde_json::from_str(record))?;
+        Ok(Self(records.into_iter().map(|record| (record.hook, record.blocking)).collect()))
+    }
+}
+
+/// What the hooks' owner takes from the rest of the daemon.
+pub struct Surroundings {
+    /// Every event since the daemon started.
+    pub feed: Receiver<Arc<Record>>,
+    pub desk: Desk,
+    pub events: Events,
+    pub store: Store,
+    pub pool: Pool,
+}
+
+pub struct Report {
+    /// Sorted by name.
+    pub hooks: Vec<HookView>,
+    /// What an operator should look at, beside single hooks.
+    pub problems: Vec<String>,
+    /// The tasks that wait in each queue.
+    pub queues: BTreeMap<String, usize>,
+    pub age: Duration,
+}
+
+/// The way to the hooks' owner thread.
+pub struct Hooks {
+    owner: Sender<Message>,
+    pool: Pool,
+    stop_timeout: Duration,
+}
+
+impl Hooks {
+    /// Returns before any hook is looked at.
+    pub fn start(config: &Config, stored: Stored, around: Surroundings) -> Result<Self> {
+        let ((inbox, messages), pool) = (unbounded(), around.pool.clone());
+        let discovery = Arc::new(Directory(config.runner.hooks_dir.clone()));
+        let owner = Owner::new(config.clone(), discovery, stored, around, inbox.clone())?;
+        spawn_owner("hooks", move || owner.run(&messages))?;
+        Ok(Self { owner: inbox, pool, stop_timeout: config.stop_timeout })
+    }
+
+    pub fn probe(&self) -> Probe {
+        Probe::new("hooks", &self.owner, Message::Ping)
+    }
+
+    pub fn report(&self) -> Result<Report, NoAnswer> {
+        ask("hooks", &self.owner, Message::Report)
+    }
+
+    pub fn metrics_of_runs(&self) -> Result<Vec<MetricFamily>, NoAnswer> {
+        ask("hooks", &self.owner, Message::GatherRuns)
+    }
+
+    pub fn written_metrics(&self) -> Result<Vec<MetricFamily>, NoAnswer> {
+        ask("hooks", &self.owner, Message::GatherWritten)
+    }
+
+    /// Asks every hook for its configuration again.
+    pub fn reload(&self) {
+        tell(&self.owner, Message::Reload);
+    }
+
+    /// Starts no more runs. If some are under way, it returns a channel that tells of their end, and the longest
+    /// that this takes.
+    pub fn close(&self) -> Option<(Receiver<()>, Duration)> {
+        let (reply, closed) = bounded(1);
+        tell(&self.owner, Message::Close(reply));
+        (self.pool.load().jobs > 0).then_some((closed, self.stop_timeout + LONGEST_KILL))
+    }
+}

@@ -1,0 +1,109 @@
+//! The files of one run, in a private directory that goes with it.
+
+use std::fs::{DirBuilder, OpenOptions, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use tempfile::TempDir;
+
+const MAX_RESULT_BYTES: u64 = 4 << 20;
+
+/// A variable, and the file that it names.
+type Slot = (&'static str, &'static str);
+
+const CONTEXT: Slot = ("BINDING_CONTEXT_PATH", "binding-context.json");
+const METRICS: Slot = ("METRICS_PATH", "metrics.json");
+const PATCH: Slot = ("KUBERNETES_PATCH_PATH", "kubernetes-patch");
+const CONVERSION: Slot = ("CONVERSION_RESPONSE_PATH", "conversion-response.json");
+const ADMISSION: Slot = ("ADMISSION_RESPONSE_PATH", "admission-response.json");
+const VALIDATING: Slot = ("VALIDATING_RESPONSE_PATH", ADMISSION.1);
+
+pub struct RunFiles(TempDir);
+
+pub fn create_parent(dir: &Path) -> Result<(), String> {
+    DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(|cause| cannot_write(dir, &cause))
+}
+
+fn cannot_write(dir: &Path, cause: &io::Error) -> String {
+    format!("cannot make its files in {}: {cause}; check that directory and its disk", dir.display())
+}
+
+impl RunFiles {
+    pub fn prepare(parent: &Path, hook: &str, contexts: &str, keep: bool) -> Result<Self, String> {
+        create_parent(parent)?;
+        let name = hook.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        let create = || {
+            let dir = tempfile::Builder::new()
+                .prefix(&format!("hook-{name:.64}-"))
+                .permissions(Permissions::from_mode(0o700))
+                .disable_cleanup(keep)
+                .tempdir_in(parent)?;
+            let create = |(_, file): Slot| {
+                OpenOptions::new().write(true).create_new(true).mode(0o600).open(dir.path().join(file))
+            };
+            create(CONTEXT)?.write_all(contexts.as_bytes())?;
+            [METRICS, PATCH, CONVERSION, ADMISSION]
+                .into_iter()
+                .try_for_each(|slot| create(slot).map(drop))?;
+            Ok(Self(dir))
+        };
+        create().map_err(|cause| cannot_write(parent, &cause))
+    }
+
+    pub fn dir(&self) -> &Path {
+        self.0.path()
+    }
+
+    pub fn variables(&self) -> [(&'static str, PathBuf); 6] {
+        [CONTEXT, METRICS, PATCH, CONVERSION, ADMISSION, VALIDATING]
+            .map(|(name, file)| (name, self.dir().join(file)))
+    }
+
+    pub fn metrics(&self) -> Result<Vec<u8>, String> {
+        self.read(METRICS)
+    }
+
+    pub fn patch(&self) -> Result<Vec<u8>, String> {
+        self.read(PATCH)
+    }
+
+    fn read(&self, (variable, file): Slot) -> Result<Vec<u8>, String> {
+        let mut bytes = Vec::new();
+        // The hook may have put a pipe in its place.
+        let opened = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(self.dir().join(file));
+        match opened.and_then(|file| file.take(MAX_RESULT_BYTES + 1).read_to_end(&mut bytes)) {
+            Ok(size) if size as u64 > MAX_RESULT_BYTES => {
+                Err(format!("it wrote more than 4 MiB to {variable}; write less"))
+            }
+            Ok(_) => Ok(bytes),
+            Err(cause) => {
+                Err(format!("cannot read its {variable}: {cause}; have it leave that file in place"))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn any_name_makes_one_directory_whose_results_are_bounded() {
+        let parent = tempfile::tempdir().unwrap();
+        let files = RunFiles::prepare(parent.path(), &"../é/".repeat(100), "[]", false).unwrap();
+        assert_eq!(files.dir().parent(), Some(parent.path()));
+        assert_eq!((files.read(CONTEXT), files.patch()), (Ok(b"[]".into()), Ok(Vec::new())));
+
+        let metrics = files.dir().join(METRICS.1);
+        fs::File::create(&metrics).unwrap().set_len(1 << 40).unwrap();
+        assert!(files.metrics().unwrap_err().contains("more than 4 MiB to METRICS_PATH"));
+        fs::remove_file(&metrics).unwrap();
+        rustix::fs::mkfifoat(rustix::fs::CWD, &metrics, 0o600.into()).unwrap();
+        assert_eq!(files.metrics(), Ok(Vec::new()));
+        drop(files);
+        assert_eq!(fs::read_dir(parent.path()).unwrap().count(), 0);
+    }
+}

@@ -1,0 +1,196 @@
+//! One call of a hook, from start to end, on the calling thread.
+
+mod files;
+mod output;
+mod process;
+mod strays;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, PipeReader, Read};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+use super::config::{self, Config};
+use super::discovery::HookFile;
+use super::filter::Filters;
+use super::metrics::{Operations, parse_operations};
+use super::trust;
+use crate::text::clipped;
+use files::RunFiles;
+use process::{Fault, supervise};
+use strays::Mark;
+
+pub use output::LogProxy;
+pub use process::{Stream, Usage};
+
+const LONGEST_CONFIG_CALL: Duration = Duration::from_secs(30);
+/// Of one run, on both streams together.
+const MAX_OUTPUT_BYTES: usize = 64 << 20;
+
+pub type Environment = BTreeMap<OsString, OsString>;
+
+/// What all calls share.
+#[derive(Clone)]
+pub struct Runner {
+    pub hooks_dir: PathBuf,
+    /// Where each run gets a directory.
+    pub tmp_dir: PathBuf,
+    pub keep_files: bool,
+    pub environment: Environment,
+    pub timeout: Duration,
+}
+
+pub struct Outcome {
+    pub result: Result<Operations, String>,
+    /// Unset if it was not started.
+    pub usage: Option<Usage>,
+    pub kept_files: Option<PathBuf>,
+}
+
+impl Outcome {
+    pub fn failed(error: String) -> Self {
+        Self { result: Err(error), usage: None, kept_files: None }
+    }
+}
+
+impl Runner {
+    /// Ends the runs that a daemon left when it was killed, which would overlap with their repeats.
+    pub fn clear_up(&self) {
+        if self.tmp_dir.exists() {
+            Mark::of_all(&self.tmp_dir).kill();
+            if !self.keep_files {
+                // What stays does no harm.
+                let _ = fs::remove_dir_all(&self.tmp_dir);
+            }
+        }
+    }
+
+    /// Makes the `--config` call. It ends early once `stop` is readable or closed.
+    pub fn load(&self, hook: &HookFile, stop: &PipeReader) -> Result<Config, String> {
+        if let Some(refusal) = &hook.refusal {
+            return Err(refusal.clone());
+        }
+        files::create_parent(&self.tmp_dir)?;
+        let (mut command, mark) = self.command(hook)?;
+        command.arg("--config").current_dir(&self.hooks_dir);
+        let (mut printed, mut complaints, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let timeout = self.timeout.min(LONGEST_CONFIG_CALL);
+        let (_, ended) = supervise(&mut command, &mark, timeout, stop, &mut |stream, chunk| {
+            bytes += chunk.len();
+            let has_room = bytes <= config::MAX_BYTES;
+            let kept = if stream == Stream::Stdout { &mut printed } else { &mut complaints };
+            kept.extend(chunk.iter().filter(|_| has_room));
+            has_room
+        });
+        ended.map_err(|fault| {
+            let complaints = String::from_utf8_lossy(&complaints);
+            match (fault, complaints.trim().lines().last()) {
+                (Fault::NotStarted(cause), _) => explain_failure_to_start(&hook.path, &cause),
+                (Fault::Flooded, _) => {
+                    "--config printed more than 1 MiB; print only the configuration".to_owned()
+                }
+                (fault, Some(line)) => {
+                    format!("--config {fault}, after it printed: {}", clipped(line.trim()))
+                }
+                (fault, None) => format!("--config {fault}; make it print its configuration and exit 0"),
+            }
+        })?;
+        let config =
+            Config::parse(&printed).map_err(|error| format!("its configuration is wrong: {error}"))?;
+        let mut filters = Filters::new(self.environment.clone());
+        for (binding, filter) in config.filters() {
+            filters.check(filter).map_err(|error| format!("the jqFilter of {:?} {error}", binding.name))?;
+        }
+        Ok(config)
+    }
+
+    /// `contexts` is a JSON array. It ends early once `stop` is readable or closed.
+    pub fn run(
+        &self,
+        hook: &HookFile,
+        timeout: Option<Duration>,
+        contexts: &str,
+        stop: &PipeReader,
+        output: &mut dyn FnMut(Stream, &[u8]),
+    ) -> Outcome {
+        let prepared = self.command(hook).and_then(|command| {
+            Ok((command, RunFiles::prepare(&self.tmp_dir, &hook.name, contexts, self.keep_files)?))
+        });
+        let ((mut command, mark), files) = match prepared {
+            Ok(prepared) => prepared,
+            Err(error) => return Outcome::failed(error),
+        };
+        command.envs(files.variables()).current_dir(hook.path.with_file_name(""));
+        let (timeout, mut bytes) = (timeout.unwrap_or(self.timeout), 0);
+        let (usage, ended) = supervise(&mut command, &mark, timeout, stop, &mut |stream, chunk| {
+            bytes += chunk.len();
+            output(stream, chunk);
+            bytes <= MAX_OUTPUT_BYTES
+        });
+        let result = ended.map_err(|fault| explain(&hook.path, fault)).and_then(|()| read_results(&files));
+        Outcome { result, usage, kept_files: self.keep_files.then(|| files.dir().to_owned()) }
+    }
+
+    fn command(&self, hook: &HookFile) -> Result<(Command, Mark), String> {
+        // A directory above it may have been opened since the scan, with no event.
+        trust::check(&hook.path, &self.hooks_dir)?;
+        let (mut command, mark) = (Command::new(&hook.path), Mark::of_one(&self.tmp_dir));
+        command.env_clear().envs(&self.environment).envs([mark.variable()]);
+        Ok((command, mark))
+    }
+}
+
+fn read_results(files: &RunFiles) -> Result<Operations, String> {
+    let operations = parse_operations(&files.metrics()?);
+    if !files.patch()?.trim_ascii().is_empty() {
+        return Err(
+            "it wrote to KUBERNETES_PATCH_PATH, and the daemon has no API server; leave that file empty"
+                .into(),
+        );
+    }
+    operations.map_err(|error| format!("it wrote broken metrics: {error}"))
+}
+
+fn explain(hook: &Path, fault: Fault) -> String {
+    let advice = match &fault {
+        Fault::NotStarted(cause) => return explain_failure_to_start(hook, cause),
+        Fault::Flooded => "make it print less than 64 MiB",
+        Fault::TimedOut(_) => {
+            "find out what it waits for, or raise settings.executionTimeout or --hook-timeout"
+        }
+        Fault::LeftBehind(_) => "have it wait for that, or start that with setsid or systemd-run",
+        Fault::Failed(_) => "see its output",
+        Fault::Stopped => return format!("it {fault}"),
+    };
+    format!("it {fault}; {advice}")
+}
+
+/// The kernel's errors are about the interpreter, and read as if they were about the hook.
+fn explain_failure_to_start(hook: &Path, cause: &io::Error) -> String {
+    let line = first_line(hook);
+    let advice = match (Errno::from_io_error(cause), line.strip_prefix(b"#!")) {
+        (Some(Errno::NOEXEC), _) => {
+            "begin it with a line such as #!/bin/sh, and no byte order mark".to_owned()
+        }
+        (Some(Errno::NOENT), Some(interpreter)) => {
+            format!("install its interpreter, {}", String::from_utf8_lossy(interpreter.trim_ascii()))
+        }
+        (Some(Errno::ACCESS), _) => "check its mode, and that it is not on a noexec mount".to_owned(),
+        _ => "check the file, and the daemon's limits on tasks and open files".to_owned(),
+    };
+    format!("cannot start it: {cause}; {advice}")
+}
+
+/// With its line ending. It is empty if the file cannot be read.
+pub fn first_line(file: &Path) -> Vec<u8> {
+    const LONGEST_INTERPRETER_LINE: u64 = 256;
+    let mut line = Vec::new();
+    let _ = File::open(file)
+        .and_then(|file| BufReader::new(file.take(LONGEST_INTERPRETER_LINE)).read_until(b'\n', &mut line));
+    line
+}

@@ -1,0 +1,218 @@
+//! Runs a program in a process group of its own, and sees to it that the group ends with it.
+
+use std::fs::File;
+use std::io::{self, PipeReader, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::EventFlags;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open, pidfd_send_signal};
+
+use super::strays::{Mark, member_of};
+use crate::threads::when_ready;
+
+/// For the processes that outlive the program, and again between SIGTERM and SIGKILL.
+const GRACE: Duration = Duration::from_secs(2);
+/// Nothing tells us when a group is empty.
+const LOOK_PERIOD: Duration = Duration::from_millis(20);
+const CHUNK_BYTES: usize = 16 << 10;
+/// Enough for a pipe of the largest size. Beyond it, a process that has left the group is writing.
+const MAX_LAST_CHUNKS: usize = (1 << 20) / CHUNK_BYTES;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+/// Of the program, and the children that it has waited for.
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    pub user: Duration,
+    pub system: Duration,
+    pub max_rss_bytes: u64,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    #[error("was not started: {0}")]
+    NotStarted(io::Error),
+    #[error("failed ({0})")]
+    Failed(ExitStatus),
+    #[error("timed out after {}, and was killed", humantime::format_duration(*.0))]
+    TimedOut(Duration),
+    #[error("flooded its output, and was killed")]
+    Flooded,
+    #[error("left the process {0:?} behind, which was killed")]
+    LeftBehind(String),
+    #[error("was stopped")]
+    Stopped,
+}
+
+/// Takes each chunk of output, and returns whether more is welcome.
+type Output<'a> = &'a mut dyn FnMut(Stream, &[u8]) -> bool;
+
+/// Returns once the group has ended, or has been killed and does not die.
+pub fn supervise(
+    command: &mut Command,
+    mark: &Mark,
+    timeout: Duration,
+    stop: &PipeReader,
+    output: Output,
+) -> (Option<Usage>, Result<(), Fault>) {
+    let mut group = match Group::start(command, output) {
+        Ok(group) => group,
+        Err(cause) => return (None, Err(Fault::NotStarted(cause))),
+    };
+    let ended = group.await_end(timeout, stop);
+    if ended.is_err() {
+        group.end(mark);
+    }
+    for _ in 0..MAX_LAST_CHUNKS {
+        if !group.pump(Duration::ZERO, None).is_ok_and(|had_output| had_output) {
+            break;
+        }
+    }
+    let Some((status, usage)) = group.exit else {
+        // It is stuck in the kernel, as on a dead disk. At worst, it stays a zombie.
+        let _ = when_ready(group.pidfd, EventFlags::IN, move || _ = reap(group.leader));
+        return (None, ended);
+    };
+    match ended {
+        Ok(()) | Err(Fault::LeftBehind(_)) if !status.success() => (Some(usage), Err(Fault::Failed(status))),
+        Ok(()) if group.is_flooding => (Some(usage), Err(Fault::Flooded)),
+        ended => (Some(usage), ended),
+    }
+}
+
+struct Group<'a> {
+    leader: Pid,
+    pidfd: Arc<OwnedFd>,
+    exit: Option<(ExitStatus, Usage)>,
+    pipes: Vec<(Stream, File)>,
+    output: Output<'a>,
+    is_flooding: bool,
+}
+
+impl<'a> Group<'a> {
+    fn start(command: &mut Command, output: Output<'a>) -> io::Result<Self> {
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+        let mut child = spawn(command)?;
+        let leader = Pid::from_child(&child);
+        let pidfd = pidfd_open(leader, PidfdFlags::empty()).inspect_err(|_| {
+            let _ = kill_process_group(leader, Signal::KILL);
+            let _ = child.wait();
+        })?;
+        let stdout = child.stdout.map(|pipe| (Stream::Stdout, OwnedFd::from(pipe).into()));
+        let stderr = child.stderr.map(|pipe| (Stream::Stderr, OwnedFd::from(pipe).into()));
+        let pipes = stdout.into_iter().chain(stderr).collect();
+        Ok(Self { leader, pidfd: pidfd.into(), exit: None, pipes, output, is_flooding: false })
+    }
+
+    fn await_end(&mut self, timeout: Duration, stop: &PipeReader) -> Result<(), Fault> {
+        let deadline = Instant::now() + timeout;
+        while self.exit.is_none() {
+            self.pump(
+                deadline.checked_duration_since(Instant::now()).ok_or(Fault::TimedOut(timeout))?,
+                Some(stop),
+            )?;
+            if self.is_flooding {
+                return Err(Fault::Flooded);
+            }
+        }
+        self.linger(&[self.leader]).map_or(Ok(()), |name| Err(Fault::LeftBehind(name)))
+    }
+
+    /// Gives the groups their grace, and returns the name of a process that is still there.
+    fn linger(&mut self, groups: &[Pid]) -> Option<String> {
+        let deadline = Instant::now() + GRACE;
+        loop {
+            let member = groups.iter().find_map(|group| member_of(*group));
+            if (member.is_none() && self.exit.is_some()) || deadline <= Instant::now() {
+                return member;
+            }
+            let next_look = Instant::now() + LOOK_PERIOD;
+            while let Some(left) = next_look.checked_duration_since(Instant::now()) {
+                // Only a stop can fail it.
+                let _ = self.pump(left, None);
+            }
+        }
+    }
+
+    fn end(&mut self, mark: &Mark) {
+        for signal in [Signal::TERM, Signal::KILL] {
+            let mut groups = mark.groups();
+            // Once it is empty, its number may become another's.
+            groups.extend(member_of(self.leader).map(|_| self.leader).filter(|it| !groups.contains(it)));
+            // Each fails only if there is nothing left to signal.
+            groups.iter().for_each(|group| _ = kill_process_group(*group, signal));
+            if signal == Signal::KILL {
+                let _ = pidfd_send_signal(&self.pidfd, signal);
+            }
+            self.linger(&groups);
+        }
+    }
+
+    /// Waits for output or the leader's exit, and takes it in. Returns whether a pipe had anything.
+    fn pump(&mut self, patience: Duration, stop: Option<&PipeReader>) -> Result<bool, Fault> {
+        let pipes = self.pipes.iter().map(|(_, pipe)| pipe.as_fd());
+        let awaited =
+            pipes.chain(self.exit.is_none().then(|| self.pidfd.as_fd())).chain(stop.map(AsFd::as_fd));
+        let mut polled: Vec<_> = awaited.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)).collect();
+        // With valid descriptors only a signal fails it, and then nothing is ready.
+        let _ = poll(&mut polled, patience.try_into().ok().as_ref());
+        let ready: Vec<_> = polled.iter().map(|it| !it.revents().is_empty()).collect();
+
+        let (mut ready, mut had_output, mut chunk) = (ready.into_iter(), false, [0; CHUNK_BYTES]);
+        self.pipes.retain_mut(|(stream, pipe)| {
+            if ready.next() != Some(true) {
+                return true;
+            }
+            let bytes = pipe.read(&mut chunk).unwrap_or(0);
+            had_output = true;
+            self.is_flooding = self.is_flooding || !(self.output)(*stream, &chunk[..bytes]);
+            bytes > 0 && !self.is_flooding
+        });
+        if self.exit.is_none() && ready.next() == Some(true) {
+            self.exit = reap(self.leader);
+        }
+        if ready.next() == Some(true) && self.exit.is_none() { Err(Fault::Stopped) } else { Ok(had_output) }
+    }
+}
+
+/// A file cannot be run while it is open for writing, as for a moment when it is saved.
+fn spawn(command: &mut Command) -> io::Result<Child> {
+    let deadline = Instant::now() + GRACE;
+    loop {
+        match command.spawn() {
+            Err(cause) if cause.kind() == io::ErrorKind::ExecutableFileBusy && Instant::now() < deadline => {
+                thread::sleep(LOOK_PERIOD);
+            }
+            spawned => return spawned,
+        }
+    }
+}
+
+/// For a child that has ended.
+fn reap(child: Pid) -> Option<(ExitStatus, Usage)> {
+    let (mut status, mut usage) = (0, MaybeUninit::<libc::rusage>::uninit());
+    // SAFETY: both pointers are valid for the call, which fills them in when it returns the child's ID.
+    // Neither std nor rustix offers wait4, the only call that gives one child's usage.
+    let usage = unsafe {
+        let reaped = libc::wait4(child.as_raw_pid(), &mut status, libc::WNOHANG, usage.as_mut_ptr());
+        (reaped == child.as_raw_pid()).then(|| usage.assume_init())?
+    };
+    let time =
+        |it: libc::timeval| Duration::from_secs(it.tv_sec as u64) + Duration::from_micros(it.tv_usec as u64);
+    let max_rss_bytes = usage.ru_maxrss as u64 * 1024;
+    Some((
+        ExitStatus::from_raw(status),
+        Usage { user: time(usage.ru_utime), system: time(usage.ru_stime), max_rss_bytes },
+    ))
+}

@@ -1,0 +1,167 @@
+//! Checks and runs hooks with no daemon, through the daemon's own parts.
+
+use std::io::PipeReader;
+use std::path::PathBuf;
+use std::thread;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use prometheus::TextEncoder;
+use serde_json::{Value, json};
+
+use super::config::{Config, Trigger};
+use super::context;
+use super::discovery::{Directory, Discovery, Found, HookFile};
+use super::filter::Filters;
+use super::metrics::Series;
+use super::run::{Runner, Stream, Usage};
+use super::view::describe;
+use crate::text::nearest;
+use crate::timestamp::Timestamp;
+use crate::views::{HookState, HookView};
+
+const CALLS_AT_ONCE: usize = 32;
+
+pub struct Trials {
+    runner: Runner,
+    found: Found,
+    /// Ends any call once it is readable.
+    stop: PipeReader,
+}
+
+/// A hook that is ready to be run.
+pub struct Trial<'a> {
+    trials: &'a Trials,
+    file: &'a HookFile,
+    config: Config,
+}
+
+pub struct Tried {
+    /// The metrics that it wrote, in Prometheus' format, and a warning about them.
+    pub result: Result<(String, Option<String>), String>,
+    pub usage: Option<Usage>,
+    pub kept_files: Option<PathBuf>,
+}
+
+impl Trials {
+    pub fn new(runner: Runner, stop: PipeReader) -> Self {
+        Self { found: Directory(runner.hooks_dir.clone()).find(&mut |_| {}), runner, stop }
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = String> {
+        self.found.problems()
+    }
+
+    pub fn check_all(&self) -> Result<Vec<HookView>> {
+        let mut views = Vec::new();
+        for files in self.found.hooks.chunks(CALLS_AT_ONCE) {
+            thread::scope(|scope| -> Result<()> {
+                let start = |file| thread::Builder::new().spawn_scoped(scope, move || self.check(file));
+                let calls = files
+                    .iter()
+                    .map(start)
+                    .collect::<Result<Vec<_>, _>>()
+                    .context("cannot start a thread")?;
+                for call in calls {
+                    views.push(call.join().map_err(|_| anyhow!("internal error: a check panicked"))?);
+                }
+                Ok(())
+            })?;
+        }
+        Ok(views)
+    }
+
+    fn check(&self, file: &HookFile) -> HookView {
+        match self.runner.load(file, &self.stop) {
+            Ok(config) => {
+                let error = config.inactive_because();
+                let state = if error.is_some() { HookState::Inactive } else { HookState::Ready };
+                HookView { state, error, ..describe(file, Some(&config)) }
+            }
+            Err(error) => HookView { state: HookState::Broken, error: Some(error), ..describe(file, None) },
+        }
+    }
+
+    /// Takes a hook's name, or its path.
+    pub fn load(&self, name: &str) -> Result<Trial<'_>> {
+        let path = std::path::absolute(name).unwrap_or_default();
+        let hooks = || self.found.hooks.iter();
+        let Some(file) =
+            hooks().find(|file| file.name == name).or_else(|| hooks().find(|file| file.path == path))
+        else {
+            let dir = self.runner.hooks_dir.display();
+            match nearest(name, hooks().map(|file| &file.name)) {
+                Some(other) => bail!("there is no hook {name:?} in {dir}; did you mean {other}?"),
+                None => bail!("there is no hook {name:?} in {dir}; `nodeplug validate` lists them"),
+            }
+        };
+        let config =
+            self.runner.load(file, &self.stop).map_err(|error| anyhow!("hook {}: {error}", file.name))?;
+        Ok(Trial { trials: self, file, config })
+    }
+}
+
+impl Trial<'_> {
+    pub fn name(&self) -> &str {
+        &self.file.name
+    }
+
+    /// For its first binding. An event has only the fields that all have.
+    pub fn made_up_contexts(&self) -> Result<String> {
+        let binding = &self.config.bindings[0];
+        let context = match &binding.trigger {
+            Trigger::Events { types, .. } => {
+                let event =
+                    json!({ "type": types[0], "time": Timestamp::now(), "message": "a trial of the hook" });
+                context::of_event(binding, &event, None)
+            }
+            Trigger::Cluster(key) => {
+                bail!("no context can be made up for a {key} binding; give one with --context")
+            }
+            _ => context::of_time(binding, self.config.version),
+        };
+        Ok(context::array([&*context]))
+    }
+
+    /// Takes contexts, and events, which go to the bindings that take them. Either may be in arrays.
+    pub fn contexts_from(&self, text: &[u8]) -> Result<String> {
+        let values =
+            serde_json::Deserializer::from_slice(text).into_iter().collect::<Result<Vec<Value>, _>>();
+        let values = values.map_err(|cause| anyhow!("it is not JSON: {cause}; correct it"))?;
+        let mut filters = Filters::new(self.trials.runner.environment.clone());
+        let mut contexts = Vec::new();
+        for item in values
+            .iter()
+            .flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice))
+        {
+            match (item.get("binding"), item["type"].as_str()) {
+                (Some(_), _) => contexts.push(item.to_string()),
+                (None, Some(event_type)) => {
+                    for binding in self.config.bindings.iter().filter(|binding| binding.takes(event_type)) {
+                        let verdict = context::of_filtered_event(binding, item, &mut filters);
+                        contexts.extend(verdict.map_err(anyhow::Error::msg)?);
+                    }
+                }
+                (None, None) => bail!("an item is no context and no event; give it a binding or a type"),
+            }
+        }
+        ensure!(
+            !contexts.is_empty(),
+            "it has no context, and no event that the hook's bindings and filters take"
+        );
+        Ok(context::array(contexts.iter().map(String::as_str)))
+    }
+
+    pub fn run(&self, contexts: &str, output: &mut dyn FnMut(Stream, &[u8])) -> Tried {
+        let Trials { runner, stop, .. } = self.trials;
+        let outcome = runner.run(self.file, self.config.settings.timeout, contexts, stop, output);
+        let result = outcome.result.and_then(|operations| {
+            let mut series = Series::default();
+            let warning = series.apply(&self.file.name, operations)?;
+            Ok((
+                TextEncoder::new().encode_to_string(&series.gather()).map_err(|cause| cause.to_string())?,
+                warning,
+            ))
+        });
+        Tried { result, usage: outcome.usage, kept_files: outcome.kept_files }
+    }
+}

@@ -1,0 +1,37 @@
+//! A hook's file and configuration, as clients see them.
+
+use super::config::{Binding, Config, Trigger, Version};
+use super::discovery::HookFile;
+use crate::views::{BindingView, HookView};
+
+/// With nothing about its state or its runs.
+pub fn describe(file: &HookFile, config: Option<&Config>) -> HookView {
+    HookView {
+        name: file.name.clone(),
+        path: file.path.display().to_string(),
+        config_version: config
+            .map(|config| if config.version == Version::V0 { "v0" } else { "v1" }.to_owned()),
+        bindings: config.iter().flat_map(|config| &config.bindings).map(|it| describe_binding(it)).collect(),
+        ..HookView::default()
+    }
+}
+
+fn describe_binding(binding: &Binding) -> BindingView {
+    let mut view = BindingView {
+        name: binding.name.clone(),
+        binding_type: binding.kind().to_owned(),
+        queue: binding.queue.clone(),
+        allow_failure: binding.allow_failure,
+        blocking: binding.is_blocking(),
+        jq_filter: binding.filter().map(String::from),
+        group: binding.group().map(String::from),
+        ..BindingView::default()
+    };
+    match &binding.trigger {
+        Trigger::Startup { order } => view.order = Some(*order),
+        Trigger::Schedule { crontab, .. } => view.crontab = Some(crontab.clone()),
+        Trigger::Events { types, .. } => view.events.clone_from(types),
+        Trigger::Cluster(_) => {}
+    }
+    view
+}
