@@ -66,6 +66,13 @@ pub struct Mount {
     pub kind: String,
 }
 
+impl Mount {
+    pub fn bind(host_path: String, container_path: String, read_only: bool) -> Self {
+        let options = ["rbind", "rprivate", if read_only { "ro" } else { "rw" }].map(String::from).into();
+        Self { host_path, container_path, options, kind: String::new() }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Hook {

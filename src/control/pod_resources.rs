@@ -10,9 +10,7 @@ use crate::rpc::protos::pod_resources::{
 };
 use crate::rpc::{Code, Service, Status};
 use crate::threads::Pool;
-use crate::views::GrantView;
-
-const NAMESPACE: &str = "nodeplug";
+use crate::views::{GrantView, POD_NAMESPACE};
 
 impl Control {
     pub fn pod_resources_service(self: &Arc<Self>, pool: &Pool) -> Service {
@@ -29,14 +27,14 @@ impl Control {
             .unary(&GET, move |request| {
                 let (name, namespace) = (&request.pod_name, &request.pod_namespace);
                 match for_get.grants.list(Some(name))?.into_iter().find_map(pod) {
-                    Some(pod) if *namespace == NAMESPACE => {
+                    Some(pod) if *namespace == POD_NAMESPACE => {
                         Ok(GetPodResourcesResponse { pod_resources: Some(pod).into(), ..Default::default() })
                     }
                     // The code that kubelet gives for an unknown pod.
                     _ => Err(Status::new(
                         Code::UNKNOWN,
                         format!(
-                            "there is no pod {name:?} in namespace {namespace:?}; grants are in {NAMESPACE:?}"
+                            "there is no pod {name:?} in namespace {namespace:?}; grants are in {POD_NAMESPACE:?}"
                         ),
                     )),
                 }
@@ -51,7 +49,7 @@ fn pod(grant: GrantView) -> Option<PodResources> {
         ContainerResources { name: grant.name.clone(), devices: held.collect(), ..Default::default() };
     (!container.devices.is_empty()).then(|| PodResources {
         name: grant.name,
-        namespace: NAMESPACE.to_owned(),
+        namespace: POD_NAMESPACE.to_owned(),
         containers: vec![container],
         ..Default::default()
     })

@@ -185,13 +185,7 @@ impl Translation {
         self.resolve("the mount source", path);
         let (container_path, mode) = (inside.display().to_string(), if mount.access { "ro" } else { "rw" });
         if self.is_first(format!("the mount at {container_path}"), &format!("{mode} {host}")) {
-            let options = ["rbind", "rprivate", mode].map(String::from).into();
-            self.edits.mounts.push(Mount {
-                host_path: host.clone(),
-                container_path,
-                options,
-                ..Default::default()
-            });
+            self.edits.mounts.push(Mount::bind(host.clone(), container_path, mount.access));
         }
     }
 

@@ -102,20 +102,10 @@ impl VolumePart {
                     ..Default::default()
                 });
             } else {
-                let own = mounted
-                    .options
-                    .iter()
-                    .map(String::as_str)
-                    .filter(|option| !["ro", "rw"].contains(option));
-                let options =
-                    ["rbind", "rprivate", if read_only { "ro" } else { "rw" }].into_iter().chain(own);
-                let options = options.map(String::from).collect();
-                edits.mounts.push(Mount {
-                    host_path,
-                    container_path: path.clone(),
-                    options,
-                    ..Default::default()
-                });
+                let own = mounted.options.iter().filter(|option| !["ro", "rw"].contains(&option.as_str()));
+                let mut mount = Mount::bind(host_path, path.clone(), read_only);
+                mount.options.extend(own.cloned());
+                edits.mounts.push(mount);
             }
             warnings.extend(mounted.warning.iter().map(|warning| format!("the {}: {warning}", want.claim)));
             if read_only && !want.read_only {

@@ -17,6 +17,20 @@ impl Backoff {
     }
 }
 
+/// Why the latest attempt failed, and when to make the next.
+pub struct Fault {
+    pub error: String,
+    pub failures: u32,
+    pub retry_at: Instant,
+}
+
+impl Fault {
+    pub fn following(earlier: Option<&Self>, error: String, backoff: Backoff) -> Self {
+        let failures = earlier.map_or(1, |earlier| earlier.failures.saturating_add(1));
+        Self { error, failures, retry_at: Instant::now() + backoff.after(failures) }
+    }
+}
+
 /// Paces the re-opening of something that should last: at once at first, and slower while it keeps ending.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Streak(u32);

@@ -13,7 +13,7 @@ use std::{io, process, thread};
 
 use crossbeam_channel::{Sender, bounded};
 
-pub use backoff::{Backoff, Streak};
+pub use backoff::{Backoff, Fault, Streak};
 pub use cancel::{Cancel, CancelOnDrop};
 pub use pool::{JobFailed, Pool, PoolLoad};
 pub use probe::{Probe, RollCall};

@@ -9,6 +9,9 @@ use crate::timestamp::Timestamp;
 
 pub use hooks::{BindingView, Dropped, HookState, HookView, RunResult, RunView};
 
+/// Of the pod that a grant stands for, to drivers and in the PodResources API.
+pub const POD_NAMESPACE: &str = "nodeplug";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PluginState {
     Registering,

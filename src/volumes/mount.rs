@@ -15,9 +15,7 @@ use crate::rpc::protos::csi::{
     CONTROLLER_PUBLISH_VOLUME, ControllerPublishVolumeRequest, NODE_PUBLISH_VOLUME, NODE_STAGE_VOLUME,
     NODE_UNPUBLISH_VOLUME, NodePublishVolumeRequest, NodeStageVolumeRequest,
 };
-
-/// The namespace of the pod that a grant stands for, as in the PodResources API.
-const NAMESPACE: &str = "nodeplug";
+use crate::views::POD_NAMESPACE;
 
 struct Mounting<'a> {
     session: &'a Session,
@@ -179,7 +177,7 @@ impl Mounting<'_> {
         }
         let pod = [
             ("pod.name", &*consumer.name),
-            ("pod.namespace", NAMESPACE),
+            ("pod.namespace", POD_NAMESPACE),
             ("pod.uid", &consumer.uid),
             ("serviceAccount.name", "default"),
             ("ephemeral", "false"),

@@ -1,7 +1,6 @@
 //! The binder's work for drivers: to create, expand and delete volumes. An object has one call in flight at most.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use crossbeam_channel::Sender;
 
@@ -11,7 +10,7 @@ use crate::csi::{Failure, Outcome};
 use crate::events::Event;
 use crate::objects::{Claim, Growth, Key, Kind, SecretUse, Size, Volume};
 use crate::rpc::Code;
-use crate::threads::tell;
+use crate::threads::{Fault, tell};
 use crate::volumes::{Expanded, Order, Secrets, Session, Source, VolumeId};
 
 /// With these, a driver says that it has no such volume, whatever became of an earlier call.
@@ -25,12 +24,6 @@ pub struct Work {
     pub is_hastened: bool,
     pub fault: Option<Fault>,
     pub watchers: Vec<Sender<Result<(), String>>>,
-}
-
-pub struct Fault {
-    pub error: String,
-    failures: u32,
-    pub retry_at: Instant,
 }
 
 pub enum Answer {
@@ -238,9 +231,8 @@ impl Owner {
                 (_, error) => Event::VolumeFailed { volume: key.label(), error },
             });
         }
-        let failures = work.fault.as_ref().map_or(1, |earlier| earlier.failures.saturating_add(1));
-        let retry_at = Instant::now() + self.around.retries.after(failures);
-        (work.fault, work.is_hastened) = (Some(Fault { error, failures, retry_at }), false);
-        self.retries.set(retry_at, key.clone());
+        let fault = Fault::following(work.fault.as_ref(), error, self.around.retries);
+        self.retries.set(fault.retry_at, key.clone());
+        (work.fault, work.is_hastened) = (Some(fault), false);
     }
 }

@@ -4,14 +4,14 @@ use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::Owner;
-use super::entry::{Entry, Fault, Task};
+use super::entry::{Entry, Task};
 use crate::grants::process::{Process, Running};
 use crate::grants::record::{Phase, User};
 use crate::grants::turns::{Cause, Promises, Shortage};
 use crate::grants::wants::Wants;
 use crate::grants::{Acquired, Reply};
 use crate::rpc::{Caller, Code, Service, Status};
-use crate::threads::tell;
+use crate::threads::{Fault, tell};
 use crate::timestamp::Timestamp;
 use crate::views::GrantState;
 

@@ -9,7 +9,7 @@ use crate::grants::job::Spec;
 use crate::grants::process::{Exits, Process, Running};
 use crate::grants::record::{Container, Grant, Phase};
 use crate::text::listed;
-use crate::threads::CancelOnDrop;
+use crate::threads::{CancelOnDrop, Fault};
 use crate::views::{GrantState, HeldDevice};
 
 /// How long a request that would not wait sits out the blocking hooks of a release.
@@ -32,13 +32,6 @@ pub enum Upkeep {
     PrepareAgain,
     WriteSpec,
     Save,
-}
-
-/// Why the latest upkeep failed.
-pub struct Fault {
-    pub error: String,
-    pub failures: u32,
-    pub retry_at: Instant,
 }
 
 pub struct Entry {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::entry::{Entry, Fault, Task, Upkeep};
+use super::entry::{Entry, Task, Upkeep};
 use super::orders::{released, released_early};
 use super::{Message, Owner, Request};
 use crate::csi::Failure;
@@ -15,7 +15,7 @@ use crate::grants::part::Plugins;
 use crate::grants::process::Running;
 use crate::grants::record::Phase;
 use crate::rpc::{Code, Status};
-use crate::threads::{Backoff, Cancel, JobFailed, tell};
+use crate::threads::{Backoff, Cancel, Fault, JobFailed, tell};
 use crate::views::GrantState;
 
 const RETRIES: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(30) };
@@ -205,12 +205,8 @@ impl Owner {
         if earlier.as_ref().is_none_or(|earlier| earlier.error != error) {
             self.around.events.emit(Event::GrantFailed { name: name.to_owned(), error: error.clone() });
         }
-        let failures = earlier.map_or(1, |earlier| earlier.failures.saturating_add(1));
-        Fault {
-            error,
-            failures,
-            retry_at: Instant::now() + RETRIES.after(if retry_now { 0 } else { failures }),
-        }
+        let fault = Fault::following(earlier.as_ref(), error, RETRIES);
+        if retry_now { Fault { retry_at: Instant::now(), ..fault } } else { fault }
     }
 
     fn remove(&mut self, name: &str) -> Option<Entry> {
