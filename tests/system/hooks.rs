@@ -60,12 +60,13 @@ fn the_service_runs_an_installed_example_and_waits_for_a_hook_when_it_stops() {
         "/srv/slow",
         "#!/bin/sh\n[ \"$1\" ] && exec echo onStartup: 1\necho '{\"level\": \"warn\", \"msg\": \"begun\"}'\n\
          until systemctl is-active nodeplug | grep -q deactivating; do sleep 0.1; done\n\
-         sleep 2; nodeplug get grants >/srv/grants\n",
+         sleep 2; nodeplug get grants >/srv/grants; cat /proc/self/oom_score_adj >/srv/score\n",
     );
     guest.run("systemctl daemon-reload; install /srv/slow /etc/nodeplug/hooks/");
     guest.awaits("journalctl -u nodeplug -p warning | grep 'begun hook=slow'");
     guest.run("systemctl stop nodeplug; grep job /srv/grants");
     assert_eq!(guest.property("nodeplug", "Result"), "success");
+    guest.run("grep -x 0 /srv/score");
 
     guest.run("dpkg -P nodeplug");
     assert!(guest.has("/etc/nodeplug/hooks/slow") && !guest.has("/usr/share/nodeplug"));

@@ -1,6 +1,6 @@
 //! Runs a program in a process group of its own, and sees to it that the group ends with it.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, PipeReader, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
@@ -109,6 +109,7 @@ impl<'a> Group<'a> {
             let _ = kill_process_group(leader, Signal::KILL);
             let _ = child.wait();
         })?;
+        unshield(leader);
         let stdout = child.stdout.map(|pipe| (Stream::Stdout, OwnedFd::from(pipe).into()));
         let stderr = child.stderr.map(|pipe| (Stream::Stderr, OwnedFd::from(pipe).into()));
         let pipes = stdout.into_iter().chain(stderr).collect();
@@ -196,6 +197,16 @@ fn spawn(command: &mut Command) -> io::Result<Child> {
             }
             spawned => return spawned,
         }
+    }
+}
+
+/// The daemon's protection from the OOM killer would have workloads die of a hook's leak.
+fn unshield(child: Pid) {
+    // Doing this before the exec would take a fork, which is slower than the spawn.
+    let score = format!("/proc/{}/oom_score_adj", child.as_raw_pid());
+    if fs::read(&score).is_ok_and(|score| score.starts_with(b"-")) {
+        // It may have ended by now.
+        let _ = fs::write(score, "0");
     }
 }
 
