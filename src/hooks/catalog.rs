@@ -8,6 +8,7 @@ use std::time::Instant;
 use super::alarm::Alarm;
 use super::config::{Binding, Config};
 use super::discovery::HookFile;
+use super::faults::Faults;
 use super::rate::Bucket;
 use super::sieve::Sieve;
 use crate::events::Record;
@@ -23,7 +24,7 @@ pub enum Startup {
     Done,
 }
 
-/// The events that came before a hook had said which it wants.
+/// The events that came while a hook had not said which it wants.
 #[derive(Clone, Default)]
 pub struct Backlog {
     pub events: VecDeque<(Arc<Record>, Instant)>,
@@ -59,14 +60,13 @@ pub struct Hook {
     pub must_ask: bool,
     /// Its file has changed since `config` was read, so it is not run.
     pub is_stale: bool,
-    /// Set until its first answer.
+    /// Set while it is loading or broken.
     pub backlog: Option<Backlog>,
     pub startup: Startup,
     pub alarms: Vec<(Arc<Binding>, Alarm)>,
     pub sieve: Option<Sieve>,
     pub bucket: Bucket,
-    /// By binding, why its latest run failed.
-    pub faults: BTreeMap<String, String>,
+    pub faults: Faults,
     /// What the latest event said is wrong with it.
     pub announced: Option<String>,
     pub last_run: Option<RunView>,
@@ -82,12 +82,16 @@ impl Hook {
         self.config.as_ref().filter(|_| self.broken.is_none() && self.inactive.is_none())
     }
 
+    pub fn is_loading(&self) -> bool {
+        self.config.is_none() && self.broken.is_none()
+    }
+
     pub fn has_started(&self) -> bool {
         matches!(self.startup, Startup::Unbound | Startup::Done)
     }
 
     pub fn error(&self) -> Option<&String> {
-        self.broken.as_ref().or(self.faults.values().next())
+        self.broken.as_ref().or(self.faults.first())
     }
 }
 

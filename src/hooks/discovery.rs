@@ -61,6 +61,10 @@ pub struct Found {
     /// Changes with the other files that hooks may read for `--config`.
     pub sources: u64,
     pub coverage: Coverage,
+    /// There is nothing at all, not even a hidden file.
+    pub is_empty: bool,
+    /// Changes when another place is searched under the same name, as after an unmount.
+    pub identity: Option<(u64, u64)>,
     warnings: Vec<String>,
 }
 
@@ -115,6 +119,8 @@ impl Discovery for Directory {
         if entries.next().is_some() {
             found.coverage = self.too_large(&format!("{MAX_ENTRIES} files"));
         }
+        found.is_empty = !fs::read_dir(&self.0).is_ok_and(|mut entries| entries.next().is_some());
+        found.identity = fs::metadata(&self.0).ok().map(|dir| (dir.dev(), dir.ino()));
         found.hooks.sort_by(|a, b| a.name.cmp(&b.name));
         if found.hooks.len() > MAX_HOOKS {
             found.hooks.truncate(MAX_HOOKS);

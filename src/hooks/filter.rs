@@ -174,7 +174,10 @@ fn evaluate(filter: &Compiled, input: &str) -> Answer {
         let output = match output.map_err(|exception| exception.get_err()) {
             Ok(output) => output.to_string(),
             Err(Ok(error)) => return Err(format!("failed: {}; correct it", clipped(&error.to_string()))),
-            Err(Err(_halt)) => break,
+            Err(Err(halt)) => match halt.get_halt() {
+                Ok(0) => break,
+                _ => return Err("halted with an error; correct it".to_owned()),
+            },
         };
         bytes += output.len();
         if bytes > MAX_RESULT_BYTES {

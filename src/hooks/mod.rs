@@ -6,6 +6,7 @@ mod config;
 mod context;
 mod cron;
 mod discovery;
+mod faults;
 mod filter;
 mod metrics;
 mod owner;
@@ -42,6 +43,8 @@ pub use trial::Trials;
 
 /// For a run to die, once it is told to.
 const LONGEST_KILL: Duration = Duration::from_secs(5);
+/// For the owner to take a message. It may never, if nobody reads the log.
+const CLOSE_PATIENCE: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
 pub struct Config {
@@ -51,7 +54,7 @@ pub struct Config {
     pub stop_timeout: Duration,
 }
 
-/// A hook's blocking bindings as the store holds them. They go on blocking while it is loading or broken.
+/// A hook's blocking bindings as the store holds them.
 #[derive(Serialize, Deserialize)]
 struct Remembered {
     hook: String,
@@ -132,6 +135,8 @@ impl Hooks {
     pub fn close(&self) -> Option<(Receiver<()>, Duration)> {
         let (reply, closed) = bounded(1);
         tell(&self.owner, Message::Close(reply));
-        (self.pool.load().jobs > 0).then_some((closed, self.stop_timeout + LONGEST_KILL))
+        // It may be starting a run at this moment.
+        let is_idle = closed.recv_timeout(CLOSE_PATIENCE).is_ok() || self.pool.load().jobs == 0;
+        (!is_idle).then_some((closed, self.stop_timeout + LONGEST_KILL))
     }
 }

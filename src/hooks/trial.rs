@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use prometheus::TextEncoder;
 use serde_json::{Value, json};
 
-use super::config::{Config, Trigger};
+use super::config::{Config, RELEASED, Trigger};
 use super::context;
 use super::discovery::{Directory, Discovery, Found, HookFile};
 use super::filter::Filters;
@@ -137,6 +137,15 @@ impl Trial<'_> {
                 (Some(_), _) => contexts.push(item.to_string()),
                 (None, Some(event_type)) => {
                     for binding in self.config.bindings.iter().filter(|binding| binding.takes(event_type)) {
+                        ensure!(
+                            !(binding.is_blocking()
+                                && event_type == RELEASED
+                                && item["devices"][0].is_object()),
+                            "it has a past release for the blocking binding {0:?}, whose devices may be another \
+                             user's by now; if they are free, give it as {{\"binding\": {0:?}, \"type\": \
+                             \"NodeplugEvent\", \"event\": EVENT}}",
+                            binding.name
+                        );
                         let verdict = context::of_filtered_event(binding, item, &mut filters);
                         contexts.extend(verdict.map_err(anyhow::Error::msg)?);
                     }

@@ -181,7 +181,10 @@ fn systemd_prometheus_man_and_the_shells_accept_what_it_installs() {
 
     guest.run("promtool check rules /usr/share/nodeplug/alerts.yml");
     guest.run(r"exec 3<>/dev/tcp/127.0.0.1/9748; printf 'GET /metrics HTTP/1.1\r\n\r\n' >&3; sed '1,/^\r$/d' <&3 >/srv/metrics");
-    guest.run("grep '^kubelet_device_plugin_alloc' /srv/metrics; promtool check metrics </srv/metrics");
+    guest.run("grep '^kubelet_device_plugin_alloc' /srv/metrics");
+    // That name is shell-operator's.
+    let complaints = guest.attempt("promtool check metrics </srv/metrics").stderr;
+    assert_eq!(complaints, "shell_operator_live_ticks counter metrics should have \"_total\" suffix\n");
 
     assert_mentions(
         guest.run("MANWIDTH=200 man nodeplug nodeplug-serve"),

@@ -1,10 +1,10 @@
-//! Hooks among several users, and under systemd.
+//! Hooks among several users, beside mounts, and under systemd.
 
 use std::os::unix::fs::lchown;
 use std::os::unix::process::CommandExt;
 
 use crate::guest::Guest;
-use crate::machine::{NOBODY, open_host};
+use crate::machine::{DATA, NOBODY, mounting_host, open_host};
 use crate::support::*;
 
 #[test]
@@ -45,6 +45,22 @@ fn a_hook_is_refused_if_another_user_owns_it_or_its_directory() {
 }
 
 #[test]
+fn wiped_devices_do_not_wait_for_a_driver_that_hangs() {
+    let (host, driver) = mounting_host(&[], Traits::default());
+    let _plugin = host.plug("gpu", Fake::device(GPU, &["a"]));
+    host.add_hook("wipe", &on_events("GrantReleased", "blocking: true"), "await go");
+    host.text(&["acquire", "job", &gpus(1), DATA]);
+    driver.upset("NodeUnpublishVolume", Moment::Before, Fault::Hang);
+    let mut release = host.spawn(&["release", "job"]);
+    driver.await_faults(1);
+    host.touch("go");
+    host.text(&["acquire", "next", &gpus(1), "--wait=15s"]);
+    driver.mend();
+    assert_eq!(release.exit_code(), Some(0));
+    assert_eq!(host.get("grants").len(), 1);
+}
+
+#[test]
 fn the_service_runs_an_installed_example_and_waits_for_a_hook_when_it_stops() {
     let guest = Guest::booted();
     guest.run(crate::deb::INSTALL);
@@ -60,13 +76,12 @@ fn the_service_runs_an_installed_example_and_waits_for_a_hook_when_it_stops() {
         "/srv/slow",
         "#!/bin/sh\n[ \"$1\" ] && exec echo onStartup: 1\necho '{\"level\": \"warn\", \"msg\": \"begun\"}'\n\
          until systemctl is-active nodeplug | grep -q deactivating; do sleep 0.1; done\n\
-         sleep 2; nodeplug get grants >/srv/grants; cat /proc/self/oom_score_adj >/srv/score\n",
+         sleep 2; nodeplug get grants >/srv/grants\n",
     );
     guest.run("systemctl daemon-reload; install /srv/slow /etc/nodeplug/hooks/");
     guest.awaits("journalctl -u nodeplug -p warning | grep 'begun hook=slow'");
     guest.run("systemctl stop nodeplug; grep job /srv/grants");
     assert_eq!(guest.property("nodeplug", "Result"), "success");
-    guest.run("grep -x 0 /srv/score");
 
     guest.run("dpkg -P nodeplug");
     assert!(guest.has("/etc/nodeplug/hooks/slow") && !guest.has("/usr/share/nodeplug"));

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::{Order, Request};
 use crate::grants::Reply;
-use crate::grants::job::Spec;
+use crate::grants::job::{Release, Spec};
 use crate::grants::process::{Exits, Process, Running};
 use crate::grants::record::{Container, Grant, Phase};
 use crate::text::listed;
@@ -19,7 +19,7 @@ const HOOK_PATIENCE: Duration = Duration::from_secs(2);
 pub enum Task {
     Acquire(Box<Request>),
     Start(Reply<()>),
-    Release(Reply<Option<String>>),
+    Release(Release, Reply<Option<String>>),
     Upkeep(Upkeep),
 }
 
@@ -63,6 +63,8 @@ pub struct Entry {
     pub awaits_hooks: bool,
     /// When it first did.
     pub blocked_since: Option<Instant>,
+    /// When one of them first succeeded during the job in flight.
+    pub paid_at: Option<Instant>,
     /// What keeps those hooks from succeeding.
     pub hook_trouble: Option<String>,
 }
@@ -88,6 +90,7 @@ impl Entry {
             openings: 0,
             awaits_hooks: false,
             blocked_since: None,
+            paid_at: None,
             hook_trouble: None,
         }
     }
@@ -119,7 +122,7 @@ impl Entry {
         let is_disowned = self.is_undeclared || self.grant.command != self.running_command();
         match (self.grant.phase, &self.task) {
             (Phase::Acquiring, Some(Task::Acquire(..))) => GrantState::Preparing,
-            (Phase::Acquiring | Phase::Released, _) | (_, Some(Task::Release(_))) => GrantState::Releasing,
+            (Phase::Acquiring | Phase::Released, _) | (_, Some(Task::Release(..))) => GrantState::Releasing,
             (Phase::Held, _) if is_disowned => GrantState::Releasing,
             (Phase::Held, _) if self.spec.is_some() && !self.has_lost_a_part => GrantState::Ready,
             (Phase::Held, _) => GrantState::Preparing,

@@ -1,14 +1,18 @@
 //! What grants that owe something to blocking hooks need of the owner.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use super::entry::{Entry, Task, Upkeep};
+use super::entry::Entry;
 use super::{Message, Owner};
 use crate::blocking::News;
 use crate::events::GrantSummary;
 use crate::grants::dues::Collection;
 use crate::text::listed;
 use crate::threads::tell;
+
+/// How long devices that a hook has wiped wait for a driver that is slow over the volumes.
+const DRIVER_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Owner {
     pub(super) fn collection(&self, Entry { grant, .. }: &Entry) -> Collection {
@@ -25,8 +29,7 @@ impl Owner {
             News::Trouble(trouble) => entry.hook_trouble = trouble,
             News::Paid => {
                 (entry.awaits_hooks, entry.fault) = (false, None);
-                // The devices must not wait for a driver that is slow over the volumes.
-                entry.wanted.take_if(|_| matches!(entry.task, Some(Task::Upkeep(Upkeep::TearDown))));
+                entry.paid_at.get_or_insert_with(Instant::now);
                 self.advance(name);
             }
         }
@@ -34,6 +37,11 @@ impl Owner {
 }
 
 impl Entry {
+    /// Whether its job is to be begun anew, so that it frees the devices first.
+    pub fn keeps_wiped_devices(&self) -> bool {
+        self.freed.is_empty() && self.paid_at.is_some_and(|when| when.elapsed() > DRIVER_PATIENCE)
+    }
+
     /// The hooks that it waits for, in words. It is empty if there are none.
     pub fn owed_hooks(&self) -> String {
         let mut hooks: Vec<_> = self.grant.owed().iter().map(|blocker| &blocker.hook).collect();

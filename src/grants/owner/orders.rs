@@ -46,7 +46,7 @@ impl Owner {
             match self.grants.get_mut(name) {
                 // So that a release waits for nothing but another release.
                 Some(entry) => {
-                    entry.wanted.take_if(|_| !matches!(entry.task, Some(Task::Release(_))));
+                    entry.wanted.take_if(|_| !matches!(entry.task, Some(Task::Release(..))));
                     entry.orders.retain(|order| match order {
                         Order::Start { reply, .. } => {
                             tell(reply, Err(released(name)));
@@ -116,13 +116,15 @@ impl Owner {
     }
 
     /// The grant must have no job in flight.
+    pub(super) fn start_release(&mut self, name: &str, how: Release, reply: Reply<Option<String>>) {
+        let is_in_use = !self.grants[name].running.is_empty();
+        self.launch(name, Task::Release(how, reply), move |job| job.release(is_in_use, how));
+    }
+
     pub(super) fn carry_out(&mut self, name: &str, order: Order) {
         let Some(entry) = self.grants.get(name) else { return };
         match order {
-            Order::Release { how, reply, .. } => {
-                let is_in_use = !entry.running.is_empty();
-                self.launch(name, Task::Release(reply), move |job| job.release(is_in_use, how));
-            }
+            Order::Release { how, reply, .. } => self.start_release(name, how, reply),
             Order::Start { process, reply, .. } if process.has_ended() => {
                 tell(&reply, Err(Status::new(Code::CANCELLED, "the container has ended")));
             }

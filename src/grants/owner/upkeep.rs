@@ -89,11 +89,11 @@ impl Owner {
         let (wanted, cancel) = Cancel::pair();
         let mut job = Box::new(self.job(&self.grants[name], cancel));
         let is_release =
-            matches!(task, Task::Release(_)) || self.grants[name].state() == GrantState::Releasing;
+            matches!(task, Task::Release(..)) || self.grants[name].state() == GrantState::Releasing;
         job.collection = is_release.then(|| self.collection(&self.grants[name]));
         if let Some(entry) = self.grants.get_mut(name) {
             // Whatever happens while the job runs takes this back.
-            entry.awaits_hooks = is_release;
+            (entry.awaits_hooks, entry.paid_at) = (is_release, None);
             entry.spec_is_stale &= !matches!(task, Task::Upkeep(..));
             (entry.task, entry.wanted, entry.openings) = (Some(task), Some(wanted), self.openings);
         }
@@ -151,7 +151,10 @@ impl Owner {
             }
             Task::Start(reply) if is_wanted => tell(&reply, result.map_err(failed)),
             Task::Start(reply) => tell(&reply, Err(released(name))),
-            Task::Release(reply) => tell(&reply, self.explain_release(name, result).map_err(failed)),
+            Task::Release(how, reply) if !is_wanted && result.is_err() && !is_gone => {
+                self.start_release(name, how, reply);
+            }
+            Task::Release(_, reply) => tell(&reply, self.explain_release(name, result).map_err(failed)),
             Task::Upkeep(_) if !is_wanted => {}
             Task::Upkeep(..) => {
                 if let Some(earlier) = self.grants.get_mut(name).map(|entry| entry.fault.take()) {
@@ -247,7 +250,9 @@ impl Owner {
         self.note_exits();
         let mut faulty = Vec::new();
         for (name, entry) in &mut self.grants {
-            if matches!(&entry.task, Some(Task::Acquire(request)) if request.is_abandoned()) {
+            if matches!(&entry.task, Some(Task::Acquire(request)) if request.is_abandoned())
+                || entry.keeps_wiped_devices()
+            {
                 entry.wanted = None;
             }
             faulty.extend(entry.fault.is_some().then(|| name.clone()));

@@ -22,7 +22,7 @@ const MAX_BINDINGS: usize = 256;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_BURST: u32 = 1_000_000;
 const EVERY_TYPE: &str = "*";
-const RELEASED: &str = "GrantReleased";
+pub const RELEASED: &str = "GrantReleased";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Version {

@@ -101,7 +101,7 @@ impl V0 {
             bindings.push(ScheduleV1 { name, crontab, allow_failure, ..Default::default() }.into_binding()?);
         }
         bindings.extend(self.on_kubernetes_event.into_iter().map(|it| it.into_binding("onKubernetesEvent")));
-        Ok((bindings, WrittenSettings::default().into_settings()?))
+        Ok((bindings, WrittenSettings { combine: Some(false), ..Default::default() }.into_settings()?))
     }
 }
 

@@ -26,7 +26,7 @@ fn every_spelling_gives_the_same_configuration() {
 #[test]
 fn version_0_uses_the_main_queue_and_ignores_keys_below_the_top() {
     let config = Config::parse(b"schedule: [{crontab: '@daily', queue: other}]\nonStartup: -1").unwrap();
-    assert_eq!(config.version, Version::V0);
+    assert_eq!((config.version, config.settings.combine), (Version::V0, false));
     assert_eq!(summary(&config), ["onStartup onStartup main false", "schedule schedule main false"]);
 }
 

@@ -5,19 +5,16 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Instant;
 
 use crossbeam_channel::Sender;
 
-use super::{Message, Owner};
-use crate::blocking::{Demand, Desk, News, Notify, Request};
+use super::Owner;
+use crate::blocking::{Demand, News, Notify, Request};
 use crate::events::Record;
 use crate::hooks::catalog::{Catalog, Startup};
 use crate::hooks::config::{Binding, Config};
 use crate::hooks::sieve::{Offer, Verdict};
-use crate::hooks::{Remembered, Stored};
-use crate::store::Table;
 use crate::threads::tell;
 use crate::views::Blocker;
 
@@ -47,41 +44,15 @@ struct Account {
     trouble: Option<String>,
 }
 
+#[derive(Default)]
 pub struct Ledger {
     /// By grant. They are offered in the order in which they were opened.
     accounts: Vec<(u64, Account)>,
     /// Who waits until no hook runs for a grant.
     closers: Vec<(u64, Sender<()>)>,
-    /// The names of the blocking bindings, by hook.
-    blockers: BTreeMap<String, Vec<String>>,
-    blockers_exist: Arc<AtomicBool>,
-    stored: BTreeMap<String, Vec<String>>,
-    saving: Option<BTreeMap<String, Vec<String>>>,
-    pub save_error: Option<String>,
 }
 
 impl Ledger {
-    pub fn new(Stored(stored): Stored, desk: &Desk) -> Self {
-        desk.blockers_exist.store(!stored.is_empty(), SeqCst);
-        let (accounts, closers, saving, save_error) = Default::default();
-        let (blockers, blockers_exist) = (stored.clone(), desk.blockers_exist.clone());
-        Self { accounts, closers, blockers, blockers_exist, stored, saving, save_error }
-    }
-
-    pub fn blocking_hooks(&self) -> impl Iterator<Item = &String> {
-        self.blockers.keys()
-    }
-
-    pub fn note_blockers(&mut self, hook: &str, bindings: Vec<String>) {
-        self.blockers.insert(hook.to_owned(), bindings);
-        self.forget_blockers_unless(|_| true);
-    }
-
-    pub fn forget_blockers_unless(&mut self, exists: impl Fn(&str) -> bool) {
-        self.blockers.retain(|hook, bindings| exists(hook) && !bindings.is_empty());
-        self.blockers_exist.store(!self.blockers.is_empty(), SeqCst);
-    }
-
     pub fn retry_filters(&mut self) {
         let debts = self.accounts.iter_mut().flat_map(|(_, account)| account.debts.values_mut());
         debts.filter(|debt| debt.stage == Stage::FilterFailed).for_each(|debt| debt.stage = Stage::Unoffered);
@@ -120,12 +91,7 @@ impl Account {
 impl Owner {
     pub(super) fn serve(&mut self, request: Request) {
         match request {
-            Request::List(reply) => {
-                let blockers = self.ledger.blockers.iter().flat_map(|(hook, bindings)| {
-                    bindings.iter().map(|binding| Blocker { hook: hook.clone(), binding: binding.clone() })
-                });
-                tell(&reply, blockers.collect());
-            }
+            Request::List(reply) => tell(&reply, self.roster.blockers().collect()),
             Request::Demand(Demand { grant_id, event, owed, notify }, reply) => {
                 let unpaid = |account: &mut Account| account.unpaid().map(|(it, _)| it.clone()).collect();
                 let remaining = self.ledger.account(grant_id).map(unpaid).unwrap_or_else(|| {
@@ -142,6 +108,7 @@ impl Owner {
                 self.queues.values_mut().for_each(|queue| queue.withdraw(grant_id));
                 let runs = self.running.values_mut().filter(|run| run.batch.head.grant_id == Some(grant_id));
                 runs.for_each(|run| run.stop());
+                self.catalog.0.values_mut().for_each(|hook| hook.faults.forget_grant(grant_id));
                 self.ledger.closers.push((grant_id, reply));
                 self.review_debts();
             }
@@ -196,54 +163,17 @@ impl Owner {
             }
             Some(Ok(None)) => self.ledger.pay(grant_id, hook, binding),
             Some(Err(error)) => {
-                *debt = Debt { stage: Stage::FilterFailed, error: Some(error) };
-                self.scans.look_later();
+                debt.stage = Stage::FilterFailed;
+                self.scans.retry(debt.error.replace(error).is_none());
             }
             None => debt.stage = Stage::Unoffered,
         }
         self.review_debts();
         None
     }
-
-    /// One write is in flight at a time, so the latest wins.
-    pub(super) fn save_blockers(&mut self) {
-        let Ledger { blockers, stored, saving: saving @ None, .. } = &mut self.ledger else { return };
-        if blockers == stored {
-            self.ledger.save_error = None;
-            return;
-        }
-        let gone =
-            stored.keys().filter(|hook| !blockers.contains_key(*hook)).map(|hook| (hook.clone(), None));
-        let present = blockers.clone().into_iter().map(|(hook, blocking)| {
-            (hook.clone(), Some(serde_json::json!(Remembered { hook, blocking }).to_string()))
-        });
-        let (records, store, inbox) =
-            (gone.chain(present).collect(), self.around.store.clone(), self.inbox.clone());
-        *saving = Some(blockers.clone());
-        self.around.pool.run(
-            move || store.write(Table::Hooks, records),
-            move |result| {
-                let result = result.unwrap_or_else(|cause| Err(cause.into()));
-                tell(&inbox, Message::Saved(result.map_err(|error| error.to_string())));
-            },
-        );
-    }
-
-    pub(super) fn note_saved(&mut self, result: Result<(), String>) {
-        match (result, self.ledger.saving.take()) {
-            (Ok(()), saved) => {
-                self.ledger.stored = saved.unwrap_or_default();
-                self.save_blockers();
-            }
-            (Err(error), _) => {
-                self.ledger.save_error = Some(format!("the list of blocking hooks is not stored: {error}"));
-                self.scans.look_later();
-            }
-        }
-    }
 }
 
-/// `None` while the hook is loading. An error says why it cannot be run.
+/// `None` while its configuration may be about to change. An error says why it cannot be run.
 fn find_binding<'a>(
     catalog: &'a Catalog,
     Blocker { hook, binding }: &Blocker,
@@ -262,5 +192,5 @@ fn find_binding<'a>(
         let found = config.blocking().find(|it| it.name == *binding);
         found.ok_or_else(|| format!("it no longer has the blocking binding {binding:?}; put that back"))
     };
-    hook.config.as_ref().map(find).transpose()
+    hook.config.as_ref().filter(|_| !hook.is_stale && hook.asking.is_none()).map(find).transpose()
 }

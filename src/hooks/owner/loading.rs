@@ -34,6 +34,8 @@ pub struct Scans {
     asks_all: bool,
     /// The latest result, without its hooks.
     pub found: Found,
+    /// A hook that the latest did not find has been removed.
+    pub is_conclusive: bool,
     serial: u64,
     /// `--config` calls in flight.
     pub calls: usize,
@@ -41,22 +43,20 @@ pub struct Scans {
 
 impl Scans {
     pub fn new(discovery: Arc<dyn Discovery>) -> Self {
-        let (watch, awaits_change, is_under_way, changes_in_a_row, retries, asks_all, found, serial, calls) =
-            Default::default();
-        let (due, latest) = (Some(Instant::now()), Instant::now());
         Self {
             discovery,
-            watch,
-            awaits_change,
-            is_under_way,
-            due,
-            latest,
-            changes_in_a_row,
-            retries,
-            asks_all,
-            found,
-            serial,
-            calls,
+            watch: None,
+            awaits_change: false,
+            is_under_way: false,
+            due: Some(Instant::now()),
+            latest: Instant::now(),
+            changes_in_a_row: 0,
+            retries: 0,
+            asks_all: false,
+            found: Found::default(),
+            is_conclusive: false,
+            serial: 0,
+            calls: 0,
         }
     }
 
@@ -81,6 +81,15 @@ impl Scans {
             self.retries = self.retries.saturating_add(1);
             self.look_within(RETRIES.after(self.retries));
         }
+    }
+
+    /// A new fault does not wait as long as the old ones have come to.
+    pub fn retry(&mut self, is_new_fault: bool) {
+        if is_new_fault {
+            self.retries = 1;
+            self.look_within(RETRIES.first);
+        }
+        self.look_later();
     }
 
     fn look_within(&mut self, wait: Duration) {
@@ -135,16 +144,15 @@ impl Owner {
                 self.catalog.0.keys().filter(|name| !present.contains(*name)).cloned().collect();
             absent.iter().for_each(|name| self.remove(name));
         }
-        // A directory that is not there may be one that is not mounted yet.
-        if found.coverage == Coverage::Whole {
-            self.ledger.forget_blockers_unless(|hook| present.contains(hook));
-        }
+        // A directory that is missing or empty may be one that is not mounted, unless we saw it being emptied.
+        let was_emptied = self.scans.is_conclusive && found.identity == self.scans.found.identity;
+        self.scans.is_conclusive = found.coverage == Coverage::Whole && (!found.is_empty || was_emptied);
         let asks_all = std::mem::take(&mut self.scans.asks_all) || found.sources != self.scans.found.sources;
         self.scans.found = found;
         files.into_iter().for_each(|file| self.note_file(file, asks_all));
         self.backlog = None;
         self.ledger.retry_filters();
-        self.save_blockers();
+        self.review_roster();
         self.review_debts();
     }
 
@@ -163,10 +171,14 @@ impl Owner {
         let name = file.name.clone();
         let new = || Hook { backlog: Some(self.backlog.clone().unwrap_or_default()), ..Hook::default() };
         let hook = self.catalog.0.entry(name.clone()).or_insert_with(new);
-        if hook.file != file {
+        let (has_changed, is_broken) = (hook.file != file, hook.broken.is_some());
+        if has_changed {
             (hook.file, hook.is_stale, hook.asking) = (file, true, None);
         }
-        hook.must_ask |= asks_all || (hook.asking.is_none() && (hook.is_stale || hook.broken.is_some()));
+        hook.must_ask |= asks_all || (hook.asking.is_none() && (hook.is_stale || is_broken));
+        if has_changed && is_broken {
+            self.discard_backlog(&name);
+        }
         self.ask_if_needed(&name);
     }
 
@@ -206,11 +218,14 @@ impl Owner {
     fn take_answer(&mut self, name: &str, answer: Result<Config, String>) {
         let broken = answer.and_then(|config| self.install(name, config)).err();
         let Some(hook) = self.catalog.named_mut(name) else { return };
+        let (was_stale, mut backlog) = (std::mem::take(&mut hook.is_stale), hook.backlog.take());
         if broken.is_some() {
-            self.scans.look_later();
+            self.scans.retry(hook.broken.is_none());
+            // The fault may pass by itself, as when it needs a service that is still starting.
+            hook.backlog = Some(backlog.take().unwrap_or_default());
         }
-        let (was_stale, backlog) = (std::mem::take(&mut hook.is_stale), hook.backlog.take());
         hook.broken = broken;
+        self.review_roster();
         if was_stale {
             self.queues.values_mut().for_each(|queue| queue.hasten(name));
             self.forgive(name);
@@ -245,8 +260,6 @@ impl Owner {
         let labels: Vec<_> = config.bindings.iter().map(|binding| RunLabels::new(name, binding)).collect();
         self.builtin.keep_only(name, &labels);
         labels.iter().for_each(|labels| self.builtin.declare(labels));
-        self.ledger.note_blockers(name, config.blocking().map(|binding| binding.name.clone()).collect());
-        self.save_blockers();
         self.prune(name);
         Ok(())
     }

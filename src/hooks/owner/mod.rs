@@ -6,6 +6,7 @@
 mod debts;
 mod loading;
 mod report;
+mod roster;
 mod runs;
 mod triggers;
 
@@ -17,7 +18,7 @@ use anyhow::Result;
 use crossbeam_channel::{Receiver, Sender, at, never, select};
 use prometheus::proto::MetricFamily;
 
-use super::catalog::{Backlog, Catalog, Startup};
+use super::catalog::{Backlog, Catalog, Hook, Startup};
 use super::config::Config;
 use super::discovery::{Discovery, Found};
 use super::metrics::{Builtin, Series};
@@ -27,6 +28,7 @@ use super::{Report, Stored, Surroundings};
 use crate::threads::{JobFailed, tell};
 use debts::Ledger;
 use loading::Scans;
+use roster::Roster;
 use runs::{Ran, Running};
 
 /// How long each phase of the start waits for a slow hook, so that the others start in their order.
@@ -75,6 +77,7 @@ pub struct Owner {
     queues: BTreeMap<String, Queue>,
     /// By queue.
     running: HashMap<String, Running>,
+    roster: Roster,
     ledger: Ledger,
     builtin: Builtin,
     written: Series,
@@ -99,7 +102,8 @@ impl Owner {
             backlog: Some(Backlog::default()),
             queues: BTreeMap::new(),
             running: HashMap::new(),
-            ledger: Ledger::new(stored, &around.desk),
+            roster: Roster::new(stored, &around.desk),
+            ledger: Ledger::default(),
             builtin: Builtin::new()?,
             written: Series::default(),
             around,
@@ -153,7 +157,7 @@ impl Owner {
         let (now, mut hooks) = (Instant::now(), self.catalog.0.values());
         match &mut self.phase {
             Phase::Loading(until) => {
-                if now < *until && (self.backlog.is_some() || hooks.any(|hook| hook.backlog.is_some())) {
+                if now < *until && (self.backlog.is_some() || hooks.any(Hook::is_loading)) {
                     return Some(*until);
                 }
                 (self.phase, self.around.desk.first_load) = (Phase::StartingUp(now + STARTUP_PATIENCE), None);

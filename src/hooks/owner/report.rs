@@ -9,7 +9,6 @@ use crate::hooks::Report;
 use crate::hooks::catalog::Hook;
 use crate::hooks::config::MAIN_QUEUE;
 use crate::hooks::view::describe;
-use crate::text::listed;
 use crate::timestamp::Timestamp;
 use crate::views::{HookState, HookView};
 
@@ -43,12 +42,7 @@ impl Owner {
         let hooks = hooks
             .map(|(name, hook)| self.view(hook, waiting.get(name.as_str()).copied().unwrap_or_default()));
 
-        let absent = self.ledger.blocking_hooks().filter(|name| self.catalog.named(name).is_none());
-        let absent = Some(listed(absent)).filter(|names| !names.is_empty() && self.backlog.is_none()).map(|names| {
-            let dir = self.settings.runner.hooks_dir.display();
-            format!("releases are still blocked by {names}, since {dir} cannot be read; restore it, or make it anew")
-        });
-        let problems = self.scans.found.problems().chain(absent).chain(self.ledger.save_error.clone());
+        let problems = self.scans.found.problems().chain(self.roster_problems());
         Report { hooks: hooks.collect(), problems: problems.collect(), queues, age: self.started.elapsed() }
     }
 
@@ -59,7 +53,7 @@ impl Owner {
             Hook { broken: Some(_), .. } => HookState::Broken,
             Hook { config: None, .. } => HookState::Loading,
             Hook { inactive: Some(_), .. } => HookState::Inactive,
-            _ if !hook.faults.is_empty() => HookState::Failing,
+            _ if hook.faults.first().is_some() => HookState::Failing,
             _ if is_running => HookState::Running,
             _ => HookState::Ready,
         };
@@ -101,8 +95,7 @@ impl Owner {
     pub(super) fn forgive(&mut self, name: &str) {
         let has_tasks = self.queues.values().any(|queue| queue.lanes().any(|(hook, ..)| hook == name));
         let Some(hook) = self.catalog.named_mut(name) else { return };
-        let bindings = || hook.config.iter().flat_map(|config| &config.bindings);
-        hook.faults.retain(|faulty, _| has_tasks && bindings().any(|binding| binding.name == *faulty));
+        hook.faults.retain(|_| has_tasks);
         hook.last_drop = None;
     }
 

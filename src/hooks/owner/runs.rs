@@ -1,6 +1,5 @@
 //! Starts each queue's next run, and takes in what runs report.
 
-use std::collections::BTreeSet;
 use std::io::{self, PipeReader, PipeWriter};
 use std::time::{Duration, Instant};
 
@@ -161,7 +160,7 @@ impl Owner {
 
     fn note_success(&mut self, batch: &Batch) {
         if let Some(hook) = self.catalog.named_mut(&batch.hook) {
-            batch.tasks().for_each(|task| drop(hook.faults.remove(&task.binding.name)));
+            batch.tasks().for_each(|task| hook.faults.note_success(task));
             if batch.head.binding.is_startup() {
                 hook.startup = Startup::Done;
             }
@@ -175,9 +174,8 @@ impl Owner {
     fn note_failure(&mut self, queue: &str, batch: Batch, error: String) {
         let (name, policy) = (batch.hook.clone(), self.settings.policy);
         if let Some(hook) = self.catalog.named_mut(&name) {
-            let bindings = batch.tasks().map(|task| &task.binding).filter(|binding| !binding.allow_failure);
-            let names: BTreeSet<_> = bindings.map(|binding| &binding.name).collect();
-            hook.faults.extend(names.into_iter().map(|binding| (binding.clone(), error.clone())));
+            let tasks = batch.tasks().filter(|task| !task.binding.allow_failure);
+            tasks.for_each(|task| hook.faults.note_failure(task, &error));
             if batch.head.binding.is_startup() {
                 hook.startup = Startup::Failing;
             }

@@ -6,8 +6,8 @@ use std::time::Instant;
 use super::Owner;
 use crate::events::{Event, Record};
 use crate::hooks::alarm::Now;
-use crate::hooks::catalog::{Backlog, Startup};
-use crate::hooks::config::Binding;
+use crate::hooks::catalog::{Backlog, Hook, Startup};
+use crate::hooks::config::{Binding, Config};
 use crate::hooks::context;
 use crate::hooks::queue::Task;
 use crate::hooks::sieve::{Offer, Verdict};
@@ -26,20 +26,29 @@ impl Owner {
         }
     }
 
-    pub(super) fn replay(&mut self, name: &str, Backlog { events, overflow }: Backlog) {
+    pub(super) fn replay(&mut self, name: &str, backlog: Backlog) {
         let Some(config) = self.catalog.named(name).and_then(|hook| hook.active_config().cloned()) else {
             return;
         };
         if config.bindings.iter().any(|binding| binding.kind() == "nodeplug") {
-            self.note_dropped_tasks(name, overflow, "too many events came before it had answered --config");
+            let reason = "too many events came before it had answered --config";
+            self.note_dropped_tasks(name, backlog.overflow, reason);
         }
-        for (event, since) in events {
-            let wants =
-                |it: &&Arc<Binding>| it.takes((&event.event).into()) && concerns(&event.event, name, it);
-            for binding in config.bindings.iter().filter(wants).cloned() {
-                self.offer(name, Offer { binding, event: event.clone(), grant_id: None, since });
+        for offer in offers(&config, &backlog) {
+            if concerns(&offer.event.event, name, &offer.binding) {
+                self.offer(name, offer);
+            } else if matches!(offer.event.event, Event::GrantReleased(_)) {
+                self.note_dropped_tasks(name, 1, "a grant's devices were freed while it was not loaded");
             }
         }
+    }
+
+    /// For a broken hook whose file has changed. Its mended form is not to act on all that has happened since.
+    pub(super) fn discard_backlog(&mut self, name: &str) {
+        let Some(hook) = self.catalog.named_mut(name) else { return };
+        let missed = hook.backlog.replace(Backlog::default()).zip(hook.config.as_ref());
+        let missed = missed.iter().flat_map(|(backlog, config)| offers(config, backlog));
+        hook.dropped.tasks += missed.filter(|it| concerns(&it.event.event, name, &it.binding)).count() as u64;
     }
 
     pub(super) fn offer(&mut self, name: &str, offer: Offer) {
@@ -107,8 +116,11 @@ impl Owner {
         self.note_dropped_tasks(name, tasks, QUEUE_IS_FULL);
     }
 
-    /// Removes the tasks of the bindings that the hook no longer has. What a grant owes stays owed.
+    /// Removes the tasks and faults of the bindings that the hook no longer has. What a grant owes stays owed.
     pub(super) fn prune(&mut self, name: &str) {
+        if let Some(Hook { config: Some(config), faults, .. }) = self.catalog.named_mut(name) {
+            faults.retain(|work| config.bindings.iter().any(|binding| work.is_for(binding)));
+        }
         let mut queues = std::mem::take(&mut self.queues);
         let wanted = |task: &Task| self.still_has(name, &task.binding, task.grant_id.is_some());
         let removed: Vec<_> = queues.values_mut().flat_map(|queue| queue.prune(name, wanted)).collect();
@@ -130,6 +142,14 @@ impl Owner {
             if must_block { **new == *old } else { (new.kind(), &new.name) == (old.kind(), &old.name) }
         })
     }
+}
+
+/// Each event, for each binding that takes its type.
+fn offers(config: &Config, backlog: &Backlog) -> impl Iterator<Item = Offer> {
+    backlog.events.iter().flat_map(|(event, since)| {
+        let takers = config.bindings.iter().filter(|binding| binding.takes((&event.event).into()));
+        takers.map(|it| Offer { binding: it.clone(), event: event.clone(), grant_id: None, since: *since })
+    })
 }
 
 /// For an event of a type that the binding takes.

@@ -14,7 +14,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open, pidfd_send_signal};
 
-use super::strays::{Mark, member_of};
+use super::strays::Mark;
 use crate::threads::when_ready;
 
 /// For the processes that outlive the program, and again between SIGTERM and SIGKILL.
@@ -66,13 +66,13 @@ pub fn supervise(
     stop: &PipeReader,
     output: Output,
 ) -> (Option<Usage>, Result<(), Fault>) {
-    let mut group = match Group::start(command, output) {
+    let mut group = match Group::start(command, mark, output) {
         Ok(group) => group,
         Err(cause) => return (None, Err(Fault::NotStarted(cause))),
     };
     let ended = group.await_end(timeout, stop);
     if ended.is_err() {
-        group.end(mark);
+        group.end();
     }
     for _ in 0..MAX_LAST_CHUNKS {
         if !group.pump(Duration::ZERO, None).is_ok_and(|had_output| had_output) {
@@ -93,6 +93,7 @@ pub fn supervise(
 
 struct Group<'a> {
     leader: Pid,
+    mark: &'a Mark,
     pidfd: Arc<OwnedFd>,
     exit: Option<(ExitStatus, Usage)>,
     pipes: Vec<(Stream, File)>,
@@ -101,7 +102,7 @@ struct Group<'a> {
 }
 
 impl<'a> Group<'a> {
-    fn start(command: &mut Command, output: Output<'a>) -> io::Result<Self> {
+    fn start(command: &mut Command, mark: &'a Mark, output: Output<'a>) -> io::Result<Self> {
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
         let mut child = spawn(command)?;
         let leader = Pid::from_child(&child);
@@ -109,11 +110,11 @@ impl<'a> Group<'a> {
             let _ = kill_process_group(leader, Signal::KILL);
             let _ = child.wait();
         })?;
-        unshield(leader);
+        expose_to_oom_killer(leader);
         let stdout = child.stdout.map(|pipe| (Stream::Stdout, OwnedFd::from(pipe).into()));
         let stderr = child.stderr.map(|pipe| (Stream::Stderr, OwnedFd::from(pipe).into()));
         let pipes = stdout.into_iter().chain(stderr).collect();
-        Ok(Self { leader, pidfd: pidfd.into(), exit: None, pipes, output, is_flooding: false })
+        Ok(Self { leader, mark, pidfd: pidfd.into(), exit: None, pipes, output, is_flooding: false })
     }
 
     fn await_end(&mut self, timeout: Duration, stop: &PipeReader) -> Result<(), Fault> {
@@ -127,14 +128,14 @@ impl<'a> Group<'a> {
                 return Err(Fault::Flooded);
             }
         }
-        self.linger(&[self.leader]).map_or(Ok(()), |name| Err(Fault::LeftBehind(name)))
+        self.linger().map_or(Ok(()), |name| Err(Fault::LeftBehind(name)))
     }
 
-    /// Gives the groups their grace, and returns the name of a process that is still there.
-    fn linger(&mut self, groups: &[Pid]) -> Option<String> {
+    /// Gives the run's processes their grace, and returns the name of one that is still there.
+    fn linger(&mut self) -> Option<String> {
         let deadline = Instant::now() + GRACE;
         loop {
-            let member = groups.iter().find_map(|group| member_of(*group));
+            let member = self.mark.remains(self.leader).pop().map(|(_, name)| name);
             if (member.is_none() && self.exit.is_some()) || deadline <= Instant::now() {
                 return member;
             }
@@ -146,17 +147,17 @@ impl<'a> Group<'a> {
         }
     }
 
-    fn end(&mut self, mark: &Mark) {
+    fn end(&mut self) {
         for signal in [Signal::TERM, Signal::KILL] {
-            let mut groups = mark.groups();
-            // Once it is empty, its number may become another's.
-            groups.extend(member_of(self.leader).map(|_| self.leader).filter(|it| !groups.contains(it)));
             // Each fails only if there is nothing left to signal.
-            groups.iter().for_each(|group| _ = kill_process_group(*group, signal));
+            self.mark
+                .remains(self.leader)
+                .iter()
+                .for_each(|(group, _)| _ = kill_process_group(*group, signal));
             if signal == Signal::KILL {
                 let _ = pidfd_send_signal(&self.pidfd, signal);
             }
-            self.linger(&groups);
+            self.linger();
         }
     }
 
@@ -200,14 +201,14 @@ fn spawn(command: &mut Command) -> io::Result<Child> {
     }
 }
 
-/// The daemon's protection from the OOM killer would have workloads die of a hook's leak.
-fn unshield(child: Pid) {
+/// It would inherit the service's protection, and workloads would die of its leaks.
+fn expose_to_oom_killer(child: Pid) -> Option<()> {
+    const PROTECTION: i32 = 500;
+    const HIGHEST: i32 = 1000;
     // Doing this before the exec would take a fork, which is slower than the spawn.
-    let score = format!("/proc/{}/oom_score_adj", child.as_raw_pid());
-    if fs::read(&score).is_ok_and(|score| score.starts_with(b"-")) {
-        // It may have ended by now.
-        let _ = fs::write(score, "0");
-    }
+    let file = format!("/proc/{}/oom_score_adj", child.as_raw_pid());
+    let inherited: i32 = fs::read_to_string(&file).ok()?.trim().parse().ok()?;
+    fs::write(file, (inherited + PROTECTION).min(HIGHEST).to_string()).ok()
 }
 
 /// For a child that has ended.

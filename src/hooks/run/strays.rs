@@ -1,12 +1,13 @@
 //! Finds a run's processes in `/proc`.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
+use nix::unistd::getsid;
+use rustix::process::{Pid, Signal, kill_process_group};
 
 const VARIABLE: &str = "NODEPLUG_HOOK_RUN";
 
@@ -39,18 +40,13 @@ impl Stat {
 }
 
 /// An orphan that has ended stays in its group until init reaps it, which in a container may be never.
-fn living() -> impl Iterator<Item = (fs::DirEntry, Stat)> {
+fn living(is_candidate: impl Fn(i32) -> bool) -> impl Iterator<Item = (PathBuf, Stat)> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let processes =
-        entries.filter(|entry| entry.file_name().as_encoded_bytes().iter().all(u8::is_ascii_digit));
-    processes
-        .filter_map(|entry| Stat::read(&entry.path()).filter(|stat| !stat.is_dead).map(|stat| (entry, stat)))
-}
-
-/// The name of a process that runs in `group`.
-pub fn member_of(group: Pid) -> Option<String> {
-    test_kill_process_group(group).ok()?;
-    living().find(|(_, stat)| stat.group == group.as_raw_pid()).map(|(_, stat)| stat.name)
+    let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    ids.filter(move |id| is_candidate(*id)).filter_map(|id| {
+        let process = PathBuf::from(format!("/proc/{id}"));
+        Stat::read(&process).filter(|stat| !stat.is_dead).map(|stat| (process, stat))
+    })
 }
 
 /// A variable that a run's processes inherit. It finds those that have made a group of their own, as `timeout`
@@ -70,23 +66,33 @@ impl Mark {
         (VARIABLE, self.in_session(OURSELVES.session))
     }
 
-    pub fn groups(&self) -> Vec<Pid> {
-        let has_mark = |(process, stat): &(fs::DirEntry, Stat)| {
-            let wanted =
-                [VARIABLE.as_bytes(), b"=", self.in_session(stat.session).as_encoded_bytes()].concat();
-            let environment = fs::read(process.path().join("environ")).unwrap_or_default();
-            environment.split(|byte| *byte == 0).any(|variable| variable.starts_with(&wanted))
+    /// The groups of the run that `leader` began, each with the name of a process that is still in it.
+    pub fn remains(&self, leader: Pid) -> Vec<(Pid, String)> {
+        // It follows every run, and this call is far quicker than reading a file of each process.
+        let is_in_our_session = |id| {
+            id != std::process::id() as i32
+                && getsid(Some(nix::unistd::Pid::from_raw(id)))
+                    .is_ok_and(|it| it.as_raw() == OURSELVES.session)
         };
-        let others = living().filter(|(_, stat)| ![stat.session, OURSELVES.group].contains(&stat.group));
-        let groups: BTreeSet<_> = others.filter(has_mark).map(|(_, stat)| stat.group).collect();
-        groups.into_iter().filter(|group| *group > 1).filter_map(Pid::from_raw).collect()
+        groups_of(
+            living(is_in_our_session)
+                .filter(|(process, stat)| stat.group == leader.as_raw_pid() || self.is_on(process, stat)),
+        )
     }
 
     pub fn kill(&self) {
-        for group in self.groups() {
+        for (group, _) in groups_of(living(|_| true).filter(|(process, stat)| self.is_on(process, stat))) {
             // It may have ended by now.
             let _ = kill_process_group(group, Signal::KILL);
         }
+    }
+
+    fn is_on(&self, process: &Path, stat: &Stat) -> bool {
+        let wanted = [VARIABLE.as_bytes(), b"=", self.in_session(stat.session).as_encoded_bytes()].concat();
+        ![stat.session, OURSELVES.group].contains(&stat.group)
+            && fs::read(process.join("environ")).is_ok_and(|environment| {
+                environment.split(|byte| *byte == 0).any(|variable| variable.starts_with(&wanted))
+            })
     }
 
     fn in_session(&self, session: i32) -> OsString {
@@ -94,4 +100,10 @@ impl Mark {
         value.push(&self.0);
         value
     }
+}
+
+fn groups_of(processes: impl Iterator<Item = (PathBuf, Stat)>) -> Vec<(Pid, String)> {
+    let groups: BTreeMap<_, _> = processes.map(|(_, stat)| (stat.group, stat.name)).collect();
+    let groups = groups.into_iter().filter(|(group, _)| *group > 1);
+    groups.filter_map(|(group, name)| Some((Pid::from_raw(group)?, name))).collect()
 }

@@ -62,6 +62,24 @@ fn no_event_is_missed_while_a_hook_starts_and_nothing_waits_for_it() {
 }
 
 #[test]
+fn a_hook_whose_config_call_fails_for_a_while_misses_no_event() {
+    let mut host = Host::stopped(&[]);
+    let config = format!("{{configVersion: v1, {}}}", on_signals(""));
+    let run = "cat \"$BINDING_CONTEXT_PATH\" >>hook.runs";
+    host.script("hook", &format!("if [ \"$1\" ]; then rm well && echo '{config}'; else {run}; fi"));
+    host.start();
+    for (count, name) in [(1, "at-start"), (2, "at-reload")] {
+        host.hook_is("hook", "Broken", "--config failed");
+        host.signal_hooks(name);
+        host.touch("well");
+        host.text(&["reload"]);
+        host.runs("hook", count);
+        host.text(&["reload"]);
+    }
+    assert_eq!(names(&host.runs("hook", 2)), "at-start at-reload");
+}
+
+#[test]
 fn plugins_devices_and_volumes_have_their_events() {
     let host = Host::running(&[]);
     let types =
@@ -144,6 +162,7 @@ fn a_filter_that_fails_loops_or_recurses_costs_only_its_own_event() {
     let host = Host::running(&[]);
     let filters = [
         ("fails", "error(.name)", "failed: \"bad\""),
+        ("halts", "halt_error", "halted with an error"),
         ("loops", "last(repeat(1))", "took more than 5 s"),
         ("recurses", "def f: 1 + f; f", "ran out of memory"),
         ("grows", "\"x\" * 1000000000", "ran out of memory"),

@@ -25,6 +25,11 @@ fn is_held_by(host: &Host, cause: &str) {
     host.cli(&["acquire", "next", &gpus(1)]).fails(1, &["job", "waiting for the hook wipe"]);
 }
 
+fn await_stored_hook(host: &Host) {
+    let store = rusqlite::Connection::open(host.scratch("state/nodeplug.db")).unwrap();
+    until(|| store.query_row("SELECT count(*) FROM hooks", [], |row| row.get(0)) == Ok(1));
+}
+
 #[test]
 fn the_devices_go_to_the_next_user_only_after_the_hook_has_succeeded() {
     let (host, plugin) = with_job("await go");
@@ -90,11 +95,7 @@ fn a_run_whose_file_changes_meanwhile_does_not_count() {
 #[test]
 fn a_hook_blocks_while_it_is_loading_or_broken_and_not_once_it_is_removed() {
     let (mut host, _plugin) = with_job("");
-    let stored = || {
-        let store = rusqlite::Connection::open(host.scratch("state/nodeplug.db")).unwrap();
-        store.query_row("SELECT count(*) FROM hooks", [], |row| row.get::<_, i32>(0)).unwrap()
-    };
-    until(|| stored() == 1);
+    await_stored_hook(&host);
     host.daemon = None;
     host.script("wipe", "await loaded; exit 1");
     host.start();
@@ -111,6 +112,61 @@ fn a_hook_blocks_while_it_is_loading_or_broken_and_not_once_it_is_removed() {
     host.acquire("job", 1);
     assert_eq!(host.cli(&["release", "job"]).stderr, "");
     host.holds_nothing();
+}
+
+#[test]
+fn a_directory_that_is_empty_at_the_start_may_be_unmounted_and_one_that_is_emptied_is_not() {
+    let (mut host, _plugin) = with_job("");
+    await_stored_hook(&host);
+    host.daemon = None;
+    fs::remove_file(host.scratch("hooks/wipe")).unwrap();
+    host.start();
+    host.offers(GPU, &["a"]);
+    host.text(&["release", "job"]);
+    is_held_by(&host, "it is missing");
+    assert_mentions(host.text(&["status"]), &["releases are still blocked by wipe", "such as .keep"]);
+    host.add_hook("wipe", &blocking(""), "");
+    host.holds_nothing();
+
+    fs::remove_file(host.scratch("hooks/wipe")).unwrap();
+    eventually(|| host.get("hooks"), Vec::is_empty);
+    host.acquire("job", 1);
+    assert_eq!(host.cli(&["release", "job"]).stderr, "");
+}
+
+#[test]
+fn a_hook_that_is_renamed_blocks_under_its_old_name_until_it_has_loaded() {
+    let (host, _plugin) = Host::with_gpus(&[], &["a"]);
+    let config = format!("{{configVersion: v1, {}}}", blocking(""));
+    let path = host.script("wipe", &format!("[ \"${{0##*/}}\" = wipe ] || await loaded; echo '{config}'"));
+    host.hook_is("wipe", "Ready", "");
+    host.acquire("job", 1);
+    fs::rename(&path, host.scratch("hooks/renamed")).unwrap();
+    host.hook_is("renamed", "Loading", "");
+    host.text(&["release", "job"]);
+    is_held_by(&host, "it is missing");
+    host.text(&["release", "job", "--skip-hooks"]);
+
+    host.touch("loaded");
+    assert_mentions(&host.hook_is("renamed", "Ready", "")["warning"], &["freed while it was not loaded"]);
+    host.acquire("job", 1);
+    host.text(&["release", "job"]);
+    host.holds_nothing();
+}
+
+#[test]
+fn the_filter_of_a_file_that_has_changed_spares_no_grant() {
+    let (host, _plugin) = Host::with_gpus(&[], &["a"]);
+    host.add_hook("wipe", &blocking("jqFilter: 'false'"), "");
+    host.acquire("job", 1);
+    let config = format!("{{configVersion: v1, {}}}", blocking(""));
+    host.script("wipe", &format!("echo \"$1\" >>calls; await loaded; echo '{config}'"));
+    host.await_lines("calls", 1);
+    host.text(&["release", "job"]);
+    host.cli(&["acquire", "next", &gpus(1)]).fails(1, &["waiting for the hook wipe"]);
+    host.touch("loaded");
+    host.holds_nothing();
+    assert_eq!(host.lines("calls"), ["--config", ""]);
 }
 
 #[test]
@@ -139,6 +195,7 @@ fn a_filter_chooses_the_grants_and_one_that_fails_holds_up_no_other() {
     assert_mentions(&grants[1]["error"], &["exit status: 1", "stuck"]);
     let runs = names(&host.runs("wipe", 2));
     assert_eq!(runs.split(' ').filter(|run| *run != "stuck").collect::<Vec<_>>(), ["wiped"]);
+    assert!(host.events("HookRecovered").is_empty());
 }
 
 #[test]

@@ -98,6 +98,17 @@ fn hook_run_takes_contexts_or_events() {
 }
 
 #[test]
+fn hook_run_does_not_wipe_the_devices_of_a_past_release() {
+    let host = Host::stopped(&[]);
+    host.write_hook("hook", &on_events("GrantReleased", "name: wipe, blocking: true"), "");
+    let file = host.scratch("events");
+    fs::write(&file, json!({"type": "GrantReleased", "devices": [{"id": "a"}]}).to_string()).unwrap();
+    let run = host.cli(&["hook", "run", "hook", "--context", file.to_str().unwrap()]);
+    run.fails(1, &["may be another user's", "{\"binding\": \"wipe\", "]);
+    assert!(host.lines("order").is_empty());
+}
+
+#[test]
 fn an_interrupt_ends_the_hook_that_is_tried() {
     let host = Host::stopped(&[]);
     host.write_hook("hook", ON_STARTUP, "echo $$ >pid; await never");

@@ -49,6 +49,17 @@ fn a_run_has_its_directory_private_files_and_nothing_else_of_the_daemon() {
 }
 
 #[test]
+fn the_oom_killer_takes_a_hook_before_the_daemon() {
+    let host = Host::running(&[]);
+    host.add_hook("hook", ON_STARTUP, "echo $$ >pid; await never");
+    let score = |pid: &str| -> i32 {
+        fs::read_to_string(format!("/proc/{pid}/oom_score_adj")).unwrap().trim().parse().unwrap()
+    };
+    let (hook, expected) = (host.await_lines("pid", 1).remove(0), (score("self") + 500).min(1000));
+    eventually(|| score(&hook), |score| *score == expected);
+}
+
+#[test]
 fn a_flag_keeps_the_files_until_a_start_without_it() {
     let mut host = Host::running(&["--debug-keep-tmp-files"]);
     host.add_hook("hook", ON_STARTUP, "echo $BINDING_CONTEXT_PATH >>path");

@@ -42,6 +42,7 @@ fn a_child_left_behind_is_killed_and_fails_the_run_unless_it_has_detached() {
     let host = Host::running(&[]);
     let own_queue = |name: &str| on_signals(&format!("queue: {name}"));
     host.add_hook("leaves", &own_queue("a"), &format!("{CHILD} left &"));
+    host.add_hook("regroups", &own_queue("d"), &format!("timeout 600 {CHILD} regrouped & await regrouped"));
     host.add_hook("detaches", &own_queue("b"), &format!("setsid {CHILD} detached &"));
     host.add_hook(
         "trails",
@@ -49,8 +50,10 @@ fn a_child_left_behind_is_killed_and_fails_the_run_unless_it_has_detached() {
         "(while kill -0 $$; do sleep 0.01; done; echo last words) 2>/dev/null &",
     );
     host.signal_hooks("x");
-    host.hook_is("leaves", "Failing", "behind, which was killed");
-    assert!(has_ended(&host.lines("left")[0]));
+    for (name, pids) in [("leaves", "left"), ("regroups", "regrouped")] {
+        host.hook_is(name, "Failing", "behind, which was killed");
+        assert!(has_ended(&host.lines(pids)[0]));
+    }
     for name in ["detaches", "trails"] {
         host.hook(name, |hook| hook["lastRun"]["result"] == "Succeeded");
     }

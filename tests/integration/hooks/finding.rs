@@ -130,6 +130,7 @@ fn hooks_come_change_and_go_while_the_daemon_runs() {
     let runs = host.runs("deep_er_hook", 3);
     assert_eq!((names(&runs), &runs[2][0]["binding"]), ("- a b".into(), &"new".into()));
     assert_eq!(host.events("HookRecovered").len(), 1);
+    assert_eq!(host.hook_is("deep/er/hook", "Ready", "")["dropped"]["tasks"], 1);
 
     fs::rename(&path, host.scratch("hooks/moved")).unwrap();
     eventually(|| listed(&host), |names| *names == ["moved"]);

@@ -105,3 +105,22 @@ fn a_limited_hook_runs_again_once_its_interval_has_passed() {
     // Less a margin, since a run's start is noted a moment after its token is taken.
     assert!(started("1", 1) + Duration::from_millis(200) <= started("2", 2));
 }
+
+#[test]
+fn a_failure_lasts_until_the_same_binding_succeeds_or_is_gone() {
+    let host = Host::running(&["--hook-retry-delay=1h"]);
+    let run = "echo >>runs; ! grep -q PluginFailed \"$BINDING_CONTEXT_PATH\"";
+    let configure = |first: &str| {
+        let config = format!("{{configVersion: v1, nodeplug: [{first} {{events: [FlagsReloaded]}}]}}");
+        host.put("lib/config.yaml", 0o644, &config);
+    };
+    configure("{events: [PluginFailed], queue: other},");
+    host.script("hook", &format!("if [ \"$1\" ]; then cat hooks/lib/config.yaml; else {run}; fi"));
+    host.hook_is("hook", "Ready", "");
+    host.signal_hooks("x");
+    host.hook_is("hook", "Failing", "exit status: 1");
+    host.text(&["reload"]);
+    assert_eq!(host.hook("hook", |hook| hook["lastRun"]["result"] == "Succeeded")["state"], "Failing");
+    configure("");
+    host.hook_is("hook", "Ready", "");
+}

@@ -1,0 +1,116 @@
+//! Which bindings block a release. The store has them too, so that they go on blocking while their hook is
+//! loading, broken or not mounted.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use super::{Message, Owner};
+use crate::blocking::Desk;
+use crate::hooks::catalog::Hook;
+use crate::hooks::{Remembered, Stored};
+use crate::store::Table;
+use crate::text::listed;
+use crate::threads::tell;
+use crate::views::Blocker;
+
+/// The names of the blocking bindings, by hook.
+type Bindings = BTreeMap<String, Vec<String>>;
+
+pub struct Roster {
+    bindings: Bindings,
+    is_filled: Arc<AtomicBool>,
+    stored: Bindings,
+    saving: Option<Bindings>,
+    save_error: Option<String>,
+}
+
+impl Roster {
+    pub fn new(Stored(stored): Stored, desk: &Desk) -> Self {
+        desk.blockers_exist.store(!stored.is_empty(), SeqCst);
+        let (bindings, is_filled) = (stored.clone(), desk.blockers_exist.clone());
+        Self { bindings, is_filled, stored, saving: None, save_error: None }
+    }
+
+    pub fn blockers(&self) -> impl Iterator<Item = Blocker> {
+        self.bindings.iter().flat_map(|(hook, bindings)| {
+            bindings.iter().map(|binding| Blocker { hook: hook.clone(), binding: binding.clone() })
+        })
+    }
+}
+
+impl Owner {
+    /// Brings the roster in line with the catalog, and stores it.
+    pub(super) fn review_roster(&mut self) {
+        // One that is loading may be one that has gone, under a new name.
+        let may_forget = self.scans.is_conclusive && !self.catalog.0.values().any(Hook::is_loading);
+        let bindings = &mut self.roster.bindings;
+        for (name, hook) in &self.catalog.0 {
+            let names =
+                hook.config.iter().map(|config| config.blocking().map(|it| it.name.clone()).collect());
+            bindings.extend(names.map(|names| (name.clone(), names)));
+        }
+        bindings
+            .retain(|hook, names| !names.is_empty() && (!may_forget || self.catalog.named(hook).is_some()));
+        self.roster.is_filled.store(!bindings.is_empty(), SeqCst);
+        if self.absent_blockers().next().is_some() {
+            // No event tells of a mount.
+            self.scans.look_later();
+        }
+        self.save_roster();
+    }
+
+    pub(super) fn roster_problems(&self) -> impl Iterator<Item = String> {
+        let absent = Some(listed(self.absent_blockers())).filter(|names| !names.is_empty()).map(|names| {
+            let dir = self.settings.runner.hooks_dir.display();
+            format!(
+                "releases are still blocked by {names}, since {dir} is missing, empty or unreadable; \
+                 restore it, or make it with any file in it, such as .keep"
+            )
+        });
+        absent.into_iter().chain(self.roster.save_error.clone())
+    }
+
+    /// Those that the latest scan has neither found nor shown to be removed.
+    fn absent_blockers(&self) -> impl Iterator<Item = &String> {
+        let is_unsure = self.backlog.is_none() && !self.scans.is_conclusive;
+        self.roster.bindings.keys().filter(move |name| is_unsure && self.catalog.named(name).is_none())
+    }
+
+    /// One write is in flight at a time, so the latest wins.
+    fn save_roster(&mut self) {
+        let Roster { bindings, stored, saving: saving @ None, .. } = &mut self.roster else { return };
+        if bindings == stored {
+            self.roster.save_error = None;
+            return;
+        }
+        let gone =
+            stored.keys().filter(|hook| !bindings.contains_key(*hook)).map(|hook| (hook.clone(), None));
+        let present = bindings.clone().into_iter().map(|(hook, blocking)| {
+            (hook.clone(), Some(serde_json::json!(Remembered { hook, blocking }).to_string()))
+        });
+        let (records, store, inbox) =
+            (gone.chain(present).collect(), self.around.store.clone(), self.inbox.clone());
+        *saving = Some(bindings.clone());
+        self.around.pool.run(
+            move || store.write(Table::Hooks, records),
+            move |result| {
+                let result = result.unwrap_or_else(|cause| Err(cause.into()));
+                tell(&inbox, Message::Saved(result.map_err(|error| error.to_string())));
+            },
+        );
+    }
+
+    pub(super) fn note_saved(&mut self, result: Result<(), String>) {
+        match (result, self.roster.saving.take()) {
+            (Ok(()), saved) => {
+                self.roster.stored = saved.unwrap_or_default();
+                self.save_roster();
+            }
+            (Err(error), _) => {
+                self.roster.save_error = Some(format!("the list of blocking hooks is not stored: {error}"));
+                self.scans.look_later();
+            }
+        }
+    }
+}
