@@ -16,6 +16,7 @@ pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, String> {
     serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
         let error =
             clipped(&error.to_string()).replace(", set DuplicateKeyPolicy in Options if acceptable", "");
-        format!("it is not valid YAML or JSON: {error}")
+        let advice = if error.contains("unknown anchor") { "; quote a value that begins with *" } else { "" };
+        format!("it is not valid YAML or JSON: {error}{advice}")
     })
 }

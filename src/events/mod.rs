@@ -12,7 +12,7 @@ use strum::{IntoStaticStr, VariantNames};
 
 use crate::text::listed;
 use crate::timestamp::Timestamp;
-use crate::views::HeldDevice;
+use crate::views::{Blocker, HeldDevice};
 
 pub use journal::Journal;
 
@@ -37,11 +37,14 @@ impl fmt::Display for Subject {
 
 /// The grant that an event is about.
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct GrantSummary {
     pub name: String,
     pub user: String,
     pub devices: Vec<HeldDevice>,
     pub claims: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub skipped_hooks: Vec<Blocker>,
 }
 
 impl fmt::Display for GrantSummary {

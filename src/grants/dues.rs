@@ -22,6 +22,8 @@ pub struct Dues {
     pub released: Timestamp,
     /// The bindings that have yet to succeed.
     pub owed: Vec<Blocker>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub skipped: Vec<Blocker>,
     /// The devices do not wait for what still runs with the grant.
     pub forced: bool,
 }
@@ -39,7 +41,7 @@ impl Job {
         let assess = || {
             let was_handed_out = self.grant.phase != Phase::Acquiring && self.grant.has_devices();
             let owed = if was_handed_out { self.workshop.blockers.list()? } else { Vec::new() };
-            Ok(Dues { released: Timestamp::now(), owed, forced: false })
+            Ok(Dues { released: Timestamp::now(), owed, skipped: Vec::new(), forced: false })
         };
         self.grant.dues.clone().map_or_else(assess, Ok)
     }

@@ -160,7 +160,7 @@ impl Job {
         if how.skip_hooks && !dues.owed.is_empty() {
             self.workshop.blockers.close(self.grant.id)?;
             log::warn!("the grant {} is released without its blocking hooks", self.grant.name);
-            dues.owed.clear();
+            dues.skipped = std::mem::take(&mut dues.owed);
         }
         // Or a member could have the devices wiped early, and go on writing to them.
         let force = how.force && (how.is_by_admin || dues.owed.is_empty());

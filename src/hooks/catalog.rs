@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::PipeWriter;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::alarm::Alarm;
 use super::config::{Binding, Config};
@@ -39,6 +39,11 @@ impl Backlog {
         }
         self.events.push_back((event, now));
     }
+
+    pub fn take_older_than(&mut self, age: Duration) -> Self {
+        let old = self.events.partition_point(|(_, since)| since.elapsed() > age);
+        Self { events: self.events.drain(..old).collect(), overflow: 0 }
+    }
 }
 
 /// A `--config` call in flight.
@@ -60,6 +65,8 @@ pub struct Hook {
     pub must_ask: bool,
     /// Its file has changed since `config` was read, so it is not run.
     pub is_stale: bool,
+    /// When a scan first failed to find its file.
+    pub missing_since: Option<Instant>,
     /// Set while it is loading or broken.
     pub backlog: Option<Backlog>,
     pub startup: Startup,

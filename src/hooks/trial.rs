@@ -134,7 +134,9 @@ impl Trial<'_> {
             .flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice))
         {
             match (item.get("binding"), item["type"].as_str()) {
-                (Some(_), _) => contexts.push(item.to_string()),
+                (Some(_), _) => {
+                    contexts.extend(self.complete(item, &mut filters).map_err(anyhow::Error::msg)?)
+                }
                 (None, Some(event_type)) => {
                     for binding in self.config.bindings.iter().filter(|binding| binding.takes(event_type)) {
                         ensure!(
@@ -158,6 +160,16 @@ impl Trial<'_> {
             "it has no context, and no event that the hook's bindings and filters take"
         );
         Ok(context::array(contexts.iter().map(String::as_str)))
+    }
+
+    /// A context that has an event and lacks its `filterResult` goes through the filter.
+    fn complete(&self, given: &Value, filters: &mut Filters) -> Result<Option<String>, String> {
+        match self.config.filters().find(|(binding, _)| given["binding"] == binding.name) {
+            Some((binding, _)) if given["event"].is_object() && given.get("filterResult").is_none() => {
+                context::of_filtered_event(binding, &given["event"], filters)
+            }
+            _ => Ok(Some(given.to_string())),
+        }
     }
 
     pub fn run(&self, contexts: &str, output: &mut dyn FnMut(Stream, &[u8])) -> Tried {

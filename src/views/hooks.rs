@@ -30,6 +30,7 @@ pub struct HookView {
     /// The tasks that wait.
     pub queued: usize,
     pub dropped: Dropped,
+    pub running_since: Option<Timestamp>,
     pub last_run: Option<RunView>,
     /// The next scheduled time or retry.
     pub next_run: Option<Timestamp>,

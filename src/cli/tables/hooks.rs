@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{brief, first_few, table};
 use crate::text::printable;
 use crate::timestamp::Timestamp;
-use crate::views::{BindingView, HookView, RunView};
+use crate::views::{BindingView, HookState, HookView, RunView};
 
 const HEADING: [&str; 7] = ["NAME", "STATE", "BINDINGS", "QUEUE", "WAITING", "LAST RESULT", "NEXT RUN"];
 /// The columns that need no daemon.
@@ -73,7 +73,10 @@ fn row(hook: &HookView) -> [String; 7] {
     let last = hook.last_run.as_ref().map(|run| format!("{:?} {} ago", run.result, brief(run.started.age())));
     [
         hook.name.clone(),
-        format!("{:?}", hook.state),
+        match hook.running_since.filter(|_| hook.state == HookState::Running) {
+            Some(since) => format!("Running for {}", brief(since.age())),
+            None => format!("{:?}", hook.state),
+        },
         first_few(bindings),
         first_few(queues.into_iter()),
         hook.queued.to_string(),

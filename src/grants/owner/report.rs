@@ -197,7 +197,14 @@ impl Owner {
     pub(super) fn summary(&self, grant: &Grant) -> GrantSummary {
         let devices = self.held(grant).take(MAX_DEVICES_IN_AN_EVENT).collect();
         let claims = grant.wants.volumes.claims().into_iter().map(Key::label).collect();
-        GrantSummary { name: grant.name.clone(), user: grant.user.name.clone(), devices, claims }
+        let skipped_hooks = grant.dues.iter().flat_map(|dues| dues.skipped.clone()).collect();
+        GrantSummary {
+            name: grant.name.clone(),
+            user: grant.user.name.clone(),
+            devices,
+            claims,
+            skipped_hooks,
+        }
     }
 }
 

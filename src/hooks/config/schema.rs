@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use serde::de::{Deserializer, Error};
+use serde_json::Value;
 
 use super::{Binding, MAIN_QUEUE, Settings, Trigger};
 use crate::hooks::cron::{Schedule, parse_duration};
@@ -88,9 +89,9 @@ struct Cluster {
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct WrittenSettings {
-    execution_min_interval: Option<String>,
+    execution_min_interval: Option<Value>,
     execution_burst: Option<u32>,
-    execution_timeout: Option<String>,
+    execution_timeout: Option<Value>,
     combine: Option<bool>,
 }
 
@@ -160,7 +161,8 @@ impl Cluster {
 
 impl WrittenSettings {
     fn into_settings(self) -> Result<Settings, String> {
-        let duration = |key: &str, text: Option<String>| {
+        let duration = |key: &str, written: Option<Value>| {
+            let text = written.map(|it| it.as_str().map_or_else(|| it.to_string(), String::from));
             text.map(|text| parse_duration(&text).map_err(|error| format!("settings.{key}: {error}")))
                 .transpose()
         };

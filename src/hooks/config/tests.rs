@@ -74,6 +74,8 @@ fn an_error_names_its_cause() {
         (&format!("nodeplug: [{blocking}, {blocking}]"), "rename it"),
         ("onStartup: 1\nsettings: {executionMinInterval: soon}", "settings.executionMinInterval"),
         ("onStartup: 1\nsettings: {executionTimeout: 0s}", "every run needs a limit"),
+        ("onStartup: 1\nsettings: {executionTimeout: 30}", "write it like 500ms"),
+        ("schedule:\n- crontab: */5 * * * *", "quote a value that begins with *"),
         ("onStartup: 1\nsettings: {executionBurst: 1000001}", "above 1000000"),
         (&many, "more than 256 bindings"),
         (&long, "over 256 bytes"),

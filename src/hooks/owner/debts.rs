@@ -161,7 +161,10 @@ impl Owner {
                 debt.stage = Stage::Queued;
                 return Some(context);
             }
-            Some(Ok(None)) => self.ledger.pay(grant_id, hook, binding),
+            Some(Ok(None)) => {
+                log::info!("hook {hook}: the jqFilter of {:?} lets a grant go without a run", binding.name);
+                self.ledger.pay(grant_id, hook, binding);
+            }
             Some(Err(error)) => {
                 debt.stage = Stage::FilterFailed;
                 self.scans.retry(debt.error.replace(error).is_none());

@@ -21,6 +21,8 @@ use crate::threads::{Backoff, JobFailed, tell};
 const SETTLING: Backoff = Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(1) };
 /// For the faults whose end no event would report.
 const RETRIES: Backoff = Backoff { first: Duration::from_secs(5), longest: Duration::from_secs(300) };
+/// A file may be moved aside while its successor is written.
+const ABSENCE_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Scans {
     discovery: Arc<dyn Discovery>,
@@ -142,7 +144,10 @@ impl Owner {
         } else {
             let absent: Vec<_> =
                 self.catalog.0.keys().filter(|name| !present.contains(*name)).cloned().collect();
-            absent.iter().for_each(|name| self.remove(name));
+            // One that has been renamed will not be back, and a release must not come to owe its old name.
+            let has_newcomer = present.iter().any(|name| self.catalog.named(name).is_none());
+            let patience = if has_newcomer { Duration::ZERO } else { ABSENCE_PATIENCE };
+            absent.iter().for_each(|name| self.note_absence(name, patience));
         }
         // A directory that is missing or empty may be one that is not mounted, unless we saw it being emptied.
         let was_emptied = self.scans.is_conclusive && found.identity == self.scans.found.identity;
@@ -171,14 +176,11 @@ impl Owner {
         let name = file.name.clone();
         let new = || Hook { backlog: Some(self.backlog.clone().unwrap_or_default()), ..Hook::default() };
         let hook = self.catalog.0.entry(name.clone()).or_insert_with(new);
-        let (has_changed, is_broken) = (hook.file != file, hook.broken.is_some());
-        if has_changed {
+        hook.missing_since = None;
+        if hook.file != file {
             (hook.file, hook.is_stale, hook.asking) = (file, true, None);
         }
-        hook.must_ask |= asks_all || (hook.asking.is_none() && (hook.is_stale || is_broken));
-        if has_changed && is_broken {
-            self.discard_backlog(&name);
-        }
+        hook.must_ask |= asks_all || (hook.asking.is_none() && (hook.is_stale || hook.broken.is_some()));
         self.ask_if_needed(&name);
     }
 
@@ -219,9 +221,9 @@ impl Owner {
         let broken = answer.and_then(|config| self.install(name, config)).err();
         let Some(hook) = self.catalog.named_mut(name) else { return };
         let (was_stale, mut backlog) = (std::mem::take(&mut hook.is_stale), hook.backlog.take());
+        let was_broken = hook.broken.is_some();
         if broken.is_some() {
-            self.scans.retry(hook.broken.is_none());
-            // The fault may pass by itself, as when it needs a service that is still starting.
+            self.scans.retry(!was_broken);
             hook.backlog = Some(backlog.take().unwrap_or_default());
         }
         hook.broken = broken;
@@ -231,7 +233,7 @@ impl Owner {
             self.forgive(name);
         }
         self.queue_startup(name);
-        backlog.into_iter().for_each(|backlog| self.replay(name, backlog));
+        backlog.into_iter().for_each(|backlog| self.replay(name, backlog, was_broken));
         self.announce(name);
         self.review_debts();
     }
@@ -276,8 +278,20 @@ impl Owner {
         }
     }
 
+    fn note_absence(&mut self, name: &str, patience: Duration) {
+        let Some(hook) = self.catalog.named_mut(name) else { return };
+        (hook.is_stale, hook.must_ask, hook.asking) = (true, false, None);
+        match patience.checked_sub(hook.missing_since.get_or_insert_with(Instant::now).elapsed()) {
+            Some(left) if !left.is_zero() => self.scans.look_within(left),
+            _ => self.remove(name),
+        }
+    }
+
     fn remove(&mut self, name: &str) {
-        log::info!("the hook {name} has been removed");
+        match self.waiting_tasks(name) {
+            0 => log::info!("the hook {name} has been removed"),
+            tasks => log::warn!("the hook {name} has been removed, with {tasks} waiting tasks"),
+        }
         self.catalog.0.remove(name);
         self.prune(name);
         self.builtin.keep_only(name, &[]);

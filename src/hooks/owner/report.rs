@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use super::Owner;
+use super::runs::Running;
 use crate::events::Event;
 use crate::hooks::Report;
 use crate::hooks::catalog::Hook;
 use crate::hooks::config::MAIN_QUEUE;
+use crate::hooks::queue::Batch;
 use crate::hooks::view::describe;
 use crate::timestamp::Timestamp;
 use crate::views::{HookState, HookView};
@@ -42,19 +44,24 @@ impl Owner {
         let hooks = hooks
             .map(|(name, hook)| self.view(hook, waiting.get(name.as_str()).copied().unwrap_or_default()));
 
-        let problems = self.scans.found.problems().chain(self.roster_problems());
+        let orphans = self.running.iter().filter(|(_, run)| self.catalog.named(&run.batch.hook).is_none());
+        let orphans = orphans.map(|(queue, Running { batch: Batch { hook, .. }, .. })| {
+            format!("the hook {hook} has been removed, and holds the queue {queue} until its run ends or times out")
+        });
+        let problems = self.scans.found.problems().chain(self.roster_problems()).chain(orphans);
         Report { hooks: hooks.collect(), problems: problems.collect(), queues, age: self.started.elapsed() }
     }
 
     fn view(&self, hook: &Hook, waiting: Waiting) -> HookView {
-        let is_running = self.running.values().any(|run| run.batch.hook == hook.file.name);
+        let runs = self.running.values().filter(|run| run.batch.hook == hook.file.name);
+        let running_since = runs.map(|run| run.started.1).min();
         let mut view = describe(&hook.file, hook.config.as_deref());
         let state = match hook {
             Hook { broken: Some(_), .. } => HookState::Broken,
             Hook { config: None, .. } => HookState::Loading,
             Hook { inactive: Some(_), .. } => HookState::Inactive,
             _ if hook.faults.first().is_some() => HookState::Failing,
-            _ if is_running => HookState::Running,
+            _ if running_since.is_some() => HookState::Running,
             _ => HookState::Ready,
         };
         let scheduled = view.bindings.iter_mut().filter(|binding| binding.crontab.is_some());
@@ -70,6 +77,7 @@ impl Owner {
             warning: last_drop.map(|(_, warning)| warning.clone()),
             queued: waiting.tasks + hook.sieve.as_ref().map_or(0, |sieve| sieve.backlog()),
             dropped: hook.dropped,
+            running_since,
             last_run: hook.last_run.clone(),
             next_run: times.chain(retry).min(),
             ..view
@@ -93,10 +101,15 @@ impl Owner {
 
     /// For a hook that has been edited: its past faults no longer need attention, unless a retry is to come.
     pub(super) fn forgive(&mut self, name: &str) {
-        let has_tasks = self.queues.values().any(|queue| queue.lanes().any(|(hook, ..)| hook == name));
+        let has_tasks = self.waiting_tasks(name) > 0;
         let Some(hook) = self.catalog.named_mut(name) else { return };
         hook.faults.retain(|_| has_tasks);
         hook.last_drop = None;
+    }
+
+    pub(super) fn waiting_tasks(&self, name: &str) -> usize {
+        let lanes = self.queues.values().flat_map(|queue| queue.lanes());
+        lanes.filter(|(hook, ..)| *hook == name).map(|(_, tasks, _)| tasks).sum()
     }
 
     pub(super) fn note_dropped_tasks(&mut self, name: &str, count: usize, reason: &str) {

@@ -45,6 +45,7 @@ impl Owner {
         // One that is loading may be one that has gone, under a new name.
         let may_forget = self.scans.is_conclusive && !self.catalog.0.values().any(Hook::is_loading);
         let bindings = &mut self.roster.bindings;
+        let earlier: Vec<_> = bindings.keys().cloned().collect();
         for (name, hook) in &self.catalog.0 {
             let names =
                 hook.config.iter().map(|config| config.blocking().map(|it| it.name.clone()).collect());
@@ -52,6 +53,9 @@ impl Owner {
         }
         bindings
             .retain(|hook, names| !names.is_empty() && (!may_forget || self.catalog.named(hook).is_some()));
+        for hook in earlier.iter().filter(|hook| !bindings.contains_key(*hook)) {
+            log::warn!("releases no longer wait for the hook {hook}");
+        }
         self.roster.is_filled.store(!bindings.is_empty(), SeqCst);
         if self.absent_blockers().next().is_some() {
             // No event tells of a mount.

@@ -20,7 +20,7 @@ use crate::views::{RunResult, RunView};
 
 pub struct Running {
     pub batch: Batch,
-    started: (Instant, Timestamp),
+    pub started: (Instant, Timestamp),
     /// Unsetting it ends the run.
     wanted: Option<PipeWriter>,
     is_stopped: bool,

@@ -26,13 +26,18 @@ impl Owner {
         }
     }
 
-    pub(super) fn replay(&mut self, name: &str, backlog: Backlog) {
+    pub(super) fn replay(&mut self, name: &str, mut backlog: Backlog, was_broken: bool) {
         let Some(config) = self.catalog.named(name).and_then(|hook| hook.active_config().cloned()) else {
             return;
         };
         if config.bindings.iter().any(|binding| binding.kind() == "nodeplug") {
             let reason = "too many events came before it had answered --config";
             self.note_dropped_tasks(name, backlog.overflow, reason);
+        }
+        if was_broken {
+            let outdated = backlog.take_older_than(self.settings.policy.catch_up());
+            let missed = offers(&config, &outdated).filter(|it| concerns(&it.event.event, name, &it.binding));
+            self.note_dropped_tasks(name, missed.count(), "it was broken for too long to act on them now");
         }
         for offer in offers(&config, &backlog) {
             if concerns(&offer.event.event, name, &offer.binding) {
@@ -41,14 +46,6 @@ impl Owner {
                 self.note_dropped_tasks(name, 1, "a grant's devices were freed while it was not loaded");
             }
         }
-    }
-
-    /// For a broken hook whose file has changed. Its mended form is not to act on all that has happened since.
-    pub(super) fn discard_backlog(&mut self, name: &str) {
-        let Some(hook) = self.catalog.named_mut(name) else { return };
-        let missed = hook.backlog.replace(Backlog::default()).zip(hook.config.as_ref());
-        let missed = missed.iter().flat_map(|(backlog, config)| offers(config, backlog));
-        hook.dropped.tasks += missed.filter(|it| concerns(&it.event.event, name, &it.binding)).count() as u64;
     }
 
     pub(super) fn offer(&mut self, name: &str, offer: Offer) {

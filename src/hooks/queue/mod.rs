@@ -25,6 +25,11 @@ pub struct Policy {
 }
 
 impl Policy {
+    /// How far back a hook that was broken is told of events: 10 minutes by default.
+    pub fn catch_up(&self) -> Duration {
+        self.retry_delay.saturating_mul(120)
+    }
+
     /// shell-operator's series, which is 5, 6, 7, 9, 13, 21 and 32 s when the first is 5 s. `jitter` is below 1.
     fn delay(&self, failures: u32, jitter: f64) -> Duration {
         let fifths = match failures {

@@ -31,11 +31,14 @@ pub struct LogProxy<Write: FnMut(Level, &str, &Fields)> {
     lines: u64,
     bytes: usize,
     dropped: u64,
+    /// Of the lines that were dropped from each stream. It often says why the hook failed.
+    last_words: [Option<Vec<u8>>; 2],
 }
 
 impl<Write: FnMut(Level, &str, &Fields)> LogProxy<Write> {
     pub fn new(fields: Fields, json_key: String, write: Write) -> Self {
-        Self { fields, json_key, write, buffers: Default::default(), lines: 0, bytes: 0, dropped: 0 }
+        let (buffers, last_words) = Default::default();
+        Self { fields, json_key, write, buffers, lines: 0, bytes: 0, dropped: 0, last_words }
     }
 
     pub fn take(&mut self, stream: Stream, chunk: &[u8]) {
@@ -53,6 +56,14 @@ impl<Write: FnMut(Level, &str, &Fields)> LogProxy<Write> {
         for stream in [Stream::Stdout, Stream::Stderr] {
             self.end_line(stream);
             self.write_gathered(stream);
+            if let Some(line) = self.last_words[stream as usize].take() {
+                self.write_record(
+                    stream,
+                    Level::Info,
+                    &String::from_utf8_lossy(line.trim_ascii()),
+                    Fields::new(),
+                );
+            }
         }
         self.dropped
     }
@@ -63,7 +74,7 @@ impl<Write: FnMut(Level, &str, &Fields)> LogProxy<Write> {
             return;
         }
         if self.lines == MAX_LINES || self.bytes >= MAX_BYTES {
-            self.dropped += 1;
+            self.dropped += u64::from(self.last_words[stream as usize].replace(line).is_some());
             return;
         }
         (self.lines, self.bytes) = (self.lines + 1, self.bytes + line.len());
@@ -184,6 +195,6 @@ mod tests {
         let (records, _) = proxied(&format!("{{\"a\":\"{}\"}}", &long[..20_000]));
         assert!(records[0].contains(" hook_truncated=\"{") && records[0].ends_with(":truncated\""));
         let (records, dropped) = proxied(&"line\n".repeat(5007));
-        assert_eq!((records.len(), dropped), (5000, 7));
+        assert_eq!((records.len(), dropped), (5001, 6));
     }
 }

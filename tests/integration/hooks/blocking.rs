@@ -132,6 +132,21 @@ fn a_directory_that_is_empty_at_the_start_may_be_unmounted_and_one_that_is_empti
     eventually(|| host.get("hooks"), Vec::is_empty);
     host.acquire("job", 1);
     assert_eq!(host.cli(&["release", "job"]).stderr, "");
+    host.daemon().says("releases no longer wait for the hook wipe");
+}
+
+#[test]
+fn a_hook_that_is_moved_aside_for_a_moment_goes_on_blocking() {
+    let (host, _plugin) = with_job("");
+    let (path, aside) = (host.scratch("hooks/wipe"), host.scratch("hooks/wipe~"));
+    fs::rename(&path, &aside).unwrap();
+    // A script in lib/ draws a warning, which tells us that a scan has seen the gap.
+    host.put("lib/script", 0o755, "");
+    host.daemon().says("lib/script is in lib/");
+    host.cli(&["release", "job"]).fails(0, &["until the hook wipe has succeeded"]);
+    fs::rename(&aside, &path).unwrap();
+    host.holds_nothing();
+    assert_eq!(names(&host.runs("wipe", 1)), "job");
 }
 
 #[test]
@@ -177,6 +192,7 @@ fn an_override_ends_the_run_before_it_frees_the_devices() {
     assert_eq!(host.cli(&["release", "job", "--skip-hooks"]).stderr, "");
     assert!(has_ended(&pid) && host.get("grants").is_empty());
     host.daemon().says("the grant job is released without its blocking hooks");
+    assert_eq!(host.events("GrantReleased")[0]["skippedHooks"], json!([{"hook": "wipe", "binding": "wipe"}]));
     assert_eq!(host.hook_is("wipe", "Ready", "")["queued"], 0);
 }
 

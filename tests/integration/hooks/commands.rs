@@ -100,12 +100,20 @@ fn hook_run_takes_contexts_or_events() {
 #[test]
 fn hook_run_does_not_wipe_the_devices_of_a_past_release() {
     let host = Host::stopped(&[]);
-    host.write_hook("hook", &on_events("GrantReleased", "name: wipe, blocking: true"), "");
-    let file = host.scratch("events");
-    fs::write(&file, json!({"type": "GrantReleased", "devices": [{"id": "a"}]}).to_string()).unwrap();
-    let run = host.cli(&["hook", "run", "hook", "--context", file.to_str().unwrap()]);
-    run.fails(1, &["may be another user's", "{\"binding\": \"wipe\", "]);
+    host.write_hook(
+        "hook",
+        &on_events("GrantReleased", "name: wipe, blocking: true, jqFilter: '.devices[].id'"),
+        "",
+    );
+    let run = |given: &Value| {
+        fs::write(host.scratch("given"), given.to_string()).unwrap();
+        host.cli(&["hook", "run", "hook", "--context", host.scratch("given").to_str().unwrap()])
+    };
+    let event = json!({"type": "GrantReleased", "devices": [{"id": "a"}]});
+    run(&event).fails(1, &["may be another user's", "{\"binding\": \"wipe\", "]);
     assert!(host.lines("order").is_empty());
+    run(&json!({"binding": "wipe", "event": event})).succeeds();
+    assert_eq!(host.runs("hook", 1)[0][0]["filterResult"], "a");
 }
 
 #[test]

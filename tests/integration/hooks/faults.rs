@@ -77,11 +77,12 @@ fn what_a_killed_daemon_left_running_is_ended_before_it_is_run_again() {
 #[test]
 fn much_output_is_cut_and_counted_and_a_flood_fails_the_run() {
     let host = Host::running(&[ANY_PORT, "--hook-max-attempts=1"]);
-    host.add_hook("chatty", ON_STARTUP, "seq 5100");
+    host.add_hook("chatty", ON_STARTUP, "seq 5100; echo last words");
     let hook = host.hook("chatty", |hook| hook["lastRun"]["result"] == "Succeeded");
     assert_mentions(&hook["warning"], &["lines of its output were dropped, 100 so far"]);
     host.measures(&["nodeplug_hook_dropped_total{hook=\"chatty\",what=\"lines\"} 100"]);
-    assert_eq!(host.daemon().output().matches("hook=chatty").count(), 5000);
+    assert_eq!(host.daemon().output().matches("hook=chatty").count(), 5001);
+    host.daemon().says("last words hook=chatty");
 
     host.add_hook("lines", &on_signals(""), "yes flood >&2");
     host.add_hook("one-line", &on_signals(""), "cat /dev/zero");

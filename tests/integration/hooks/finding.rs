@@ -2,6 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
+use std::time::{Duration, Instant};
 
 use super::*;
 use crate::support::*;
@@ -124,13 +125,11 @@ fn hooks_come_change_and_go_while_the_daemon_runs() {
 
     host.write_hook("deep/er/hook", "onStartup: broken", "");
     host.hook_is("deep/er/hook", "Broken", "onStartup");
-    host.signal_hooks("skipped");
+    host.signal_hooks("kept");
     host.add_hook("deep/er/hook", &format!("{ON_STARTUP}\n{}", on_signals("name: new")), "");
-    host.signal_hooks("b");
     let runs = host.runs("deep_er_hook", 3);
-    assert_eq!((names(&runs), &runs[2][0]["binding"]), ("- a b".into(), &"new".into()));
+    assert_eq!((names(&runs), &runs[2][0]["binding"]), ("- a kept".into(), &"new".into()));
     assert_eq!(host.events("HookRecovered").len(), 1);
-    assert_eq!(host.hook_is("deep/er/hook", "Ready", "")["dropped"]["tasks"], 1);
 
     fs::rename(&path, host.scratch("hooks/moved")).unwrap();
     eventually(|| listed(&host), |names| *names == ["moved"]);
@@ -162,4 +161,31 @@ fn an_edit_ends_a_config_call_that_hangs() {
     host.hook_is("hook", "Loading", "");
     host.add_hook("hook", ON_STARTUP, "");
     until(|| has_ended(&pid));
+}
+
+#[test]
+fn a_hook_that_was_broken_for_long_does_not_act_on_old_events() {
+    let host = Host::running(&[QUICK_RETRIES]);
+    host.script("hook", "exit 1");
+    host.hook_is("hook", "Broken", "");
+    host.signal_hooks("old");
+    host.hook_is("hook", "Broken", "");
+    let (seen, catch_up) = (Instant::now(), 120 * Duration::from_millis(10));
+    until(|| seen.elapsed() > catch_up);
+    host.add_hook("hook", &on_signals(""), "");
+    host.signal_hooks("new");
+    assert_eq!(names(&host.runs("hook", 1)), "new");
+    assert_mentions(host.text(&["status"]), &["1 so far: it was broken for too long"]);
+}
+
+#[test]
+fn a_run_that_outlasts_its_hook_is_shown() {
+    let host = Host::running(&[]);
+    let path = host.add_hook("hook", &on_signals(""), "await never");
+    host.signal_hooks("a");
+    assert!(host.hook_is("hook", "Running", "")["runningSince"].is_string());
+    host.signal_hooks("b");
+    fs::remove_file(path).unwrap();
+    host.daemon().says("the hook hook has been removed, with 1 waiting tasks");
+    assert_mentions(host.text(&["status"]), &["removed, and holds the queue main"]);
 }
