@@ -21,6 +21,7 @@ const HIGHEST_RATIO: f64 = 2.0;
 /// Between starts, so that each finds the machine at rest.
 const PAUSE: Duration = Duration::from_millis(5);
 const EVENTS: usize = 100_000;
+const EVENTS_IN_A_BURST: usize = 500;
 const MOST_GROWTH_KIB: u64 = 2048;
 
 /// A daemon with default periods. Each Register call that it refuses is an event.
@@ -159,7 +160,15 @@ fn measure_memory() -> bool {
     );
     node.host.add_hook("stuck", &on_events("PluginFailed", "queue: b"), "exec tail --pid=$PPID -f /dev/null");
     let [first, last] = [0..EVENTS / 5, EVENTS / 5..EVENTS].map(|numbers| {
-        numbers.for_each(|number| node.make_event(number));
+        for number in numbers {
+            node.make_event(number);
+            // A stall of the machine would fill their queues too, and the allocator keeps that high-water mark.
+            if number % EVENTS_IN_A_BURST == 0 {
+                for name in ["quick", "filtered"] {
+                    node.host.hook(name, |hook| hook["queued"] == 0);
+                }
+            }
+        }
         node.sum("signals", "VmRSS:")
     });
     let dropped =

@@ -58,7 +58,9 @@ enum Rank {
 }
 
 impl Task {
-    pub fn new(binding: Arc<Binding>, context: String, grant_id: Option<u64>, since: Instant) -> Self {
+    pub fn new(binding: Arc<Binding>, mut context: String, grant_id: Option<u64>, since: Instant) -> Self {
+        // Thousands may wait, and the limit on their bytes counts only the text.
+        context.shrink_to_fit();
         Self { binding, context, grant_id, since, rank: Rank::Arrival(0), attempts: 0 }
     }
 
