@@ -137,21 +137,7 @@ impl Trial<'_> {
                 (Some(_), _) => {
                     contexts.extend(self.complete(item, &mut filters).map_err(anyhow::Error::msg)?)
                 }
-                (None, Some(event_type)) => {
-                    for binding in self.config.bindings.iter().filter(|binding| binding.takes(event_type)) {
-                        ensure!(
-                            !(binding.is_blocking()
-                                && event_type == RELEASED
-                                && item["devices"][0].is_object()),
-                            "it has a past release for the blocking binding {0:?}, whose devices may be another \
-                             user's by now; if they are free, give it as {{\"binding\": {0:?}, \"type\": \
-                             \"NodeplugEvent\", \"event\": EVENT}}",
-                            binding.name
-                        );
-                        let verdict = context::of_filtered_event(binding, item, &mut filters);
-                        contexts.extend(verdict.map_err(anyhow::Error::msg)?);
-                    }
-                }
+                (None, Some(event_type)) => contexts.extend(self.route(item, event_type, &mut filters)?),
                 (None, None) => bail!("an item is no context and no event; give it a binding or a type"),
             }
         }
@@ -160,6 +146,22 @@ impl Trial<'_> {
             "it has no context, and no event that the hook's bindings and filters take"
         );
         Ok(context::array(contexts.iter().map(String::as_str)))
+    }
+
+    /// A context for each binding that takes the event.
+    fn route(&self, event: &Value, event_type: &str, filters: &mut Filters) -> Result<Vec<String>> {
+        let frees_devices = event_type == RELEASED && event["devices"][0].is_object();
+        let mut contexts = Vec::new();
+        for binding in self.config.bindings.iter().filter(|binding| binding.takes(event_type)) {
+            ensure!(
+                !(frees_devices && binding.is_blocking()),
+                "it has a past release for the blocking binding {0:?}, whose devices may be another user's by now; \
+                 if they are free, give it as {{\"binding\": {0:?}, \"type\": \"NodeplugEvent\", \"event\": EVENT}}",
+                binding.name
+            );
+            contexts.extend(context::of_filtered_event(binding, event, filters).map_err(anyhow::Error::msg)?);
+        }
+        Ok(contexts)
     }
 
     /// A context that has an event and lacks its `filterResult` goes through the filter.

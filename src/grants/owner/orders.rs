@@ -121,6 +121,7 @@ impl Owner {
         self.launch(name, Task::Release(how, reply), move |job| job.release(is_in_use, how));
     }
 
+    /// The grant must have no job in flight.
     pub(super) fn carry_out(&mut self, name: &str, order: Order) {
         let Some(entry) = self.grants.get(name) else { return };
         match order {

@@ -262,6 +262,7 @@ impl Owner {
         let labels: Vec<_> = config.bindings.iter().map(|binding| RunLabels::new(name, binding)).collect();
         self.builtin.keep_only(name, &labels);
         labels.iter().for_each(|labels| self.builtin.declare(labels));
+        self.roster.note_config(name, &config);
         self.prune(name);
         Ok(())
     }

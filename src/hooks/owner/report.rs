@@ -9,6 +9,7 @@ use crate::events::Event;
 use crate::hooks::Report;
 use crate::hooks::catalog::Hook;
 use crate::hooks::config::MAIN_QUEUE;
+use crate::hooks::faults::Faults;
 use crate::hooks::queue::Batch;
 use crate::hooks::view::describe;
 use crate::timestamp::Timestamp;
@@ -103,7 +104,9 @@ impl Owner {
     pub(super) fn forgive(&mut self, name: &str) {
         let has_tasks = self.waiting_tasks(name) > 0;
         let Some(hook) = self.catalog.named_mut(name) else { return };
-        hook.faults.retain(|_| has_tasks);
+        if !has_tasks {
+            hook.faults = Faults::default();
+        }
         hook.last_drop = None;
     }
 

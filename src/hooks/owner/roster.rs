@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use super::{Message, Owner};
 use crate::blocking::Desk;
 use crate::hooks::catalog::Hook;
+use crate::hooks::config::Config;
 use crate::hooks::{Remembered, Stored};
 use crate::store::Table;
 use crate::text::listed;
@@ -32,6 +33,14 @@ impl Roster {
         Self { bindings, is_filled, stored, saving: None, save_error: None }
     }
 
+    /// It takes effect with the next review.
+    pub fn note_config(&mut self, hook: &str, config: &Config) {
+        let names: Vec<_> = config.blocking().map(|binding| binding.name.clone()).collect();
+        if !names.is_empty() || self.bindings.contains_key(hook) {
+            self.bindings.insert(hook.to_owned(), names);
+        }
+    }
+
     pub fn blockers(&self) -> impl Iterator<Item = Blocker> {
         self.bindings.iter().flat_map(|(hook, bindings)| {
             bindings.iter().map(|binding| Blocker { hook: hook.clone(), binding: binding.clone() })
@@ -40,20 +49,13 @@ impl Roster {
 }
 
 impl Owner {
-    /// Brings the roster in line with the catalog, and stores it.
+    /// Forgets the hooks that no longer block, and stores the rest.
     pub(super) fn review_roster(&mut self) {
         // One that is loading may be one that has gone, under a new name.
         let may_forget = self.scans.is_conclusive && !self.catalog.0.values().any(Hook::is_loading);
         let bindings = &mut self.roster.bindings;
-        let earlier: Vec<_> = bindings.keys().cloned().collect();
-        for (name, hook) in &self.catalog.0 {
-            let names =
-                hook.config.iter().map(|config| config.blocking().map(|it| it.name.clone()).collect());
-            bindings.extend(names.map(|names| (name.clone(), names)));
-        }
-        bindings
-            .retain(|hook, names| !names.is_empty() && (!may_forget || self.catalog.named(hook).is_some()));
-        for hook in earlier.iter().filter(|hook| !bindings.contains_key(*hook)) {
+        let is_removed = |hook: &str| may_forget && self.catalog.named(hook).is_none();
+        for (hook, _) in bindings.extract_if(.., |hook, names| names.is_empty() || is_removed(hook)) {
             log::warn!("releases no longer wait for the hook {hook}");
         }
         self.roster.is_filled.store(!bindings.is_empty(), SeqCst);

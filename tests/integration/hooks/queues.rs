@@ -109,7 +109,7 @@ fn a_limited_hook_runs_again_once_its_interval_has_passed() {
 #[test]
 fn a_failure_lasts_until_the_same_binding_succeeds_or_is_gone() {
     let host = Host::running(&["--hook-retry-delay=1h"]);
-    let run = "echo >>runs; ! grep -q PluginFailed \"$BINDING_CONTEXT_PATH\"";
+    let run = "! grep -q PluginFailed \"$BINDING_CONTEXT_PATH\"";
     let configure = |first: &str| {
         let config = format!("{{configVersion: v1, nodeplug: [{first} {{events: [FlagsReloaded]}}]}}");
         host.put("lib/config.yaml", 0o644, &config);
