@@ -80,6 +80,12 @@ impl BindingCache {
 }
 
 fn check_usable(catalog: &Catalog, claim: &Key, volume: &Volume) -> Result<(), String> {
+    if !volume.is_mountable() {
+        return Err(format!(
+            "the {} of the {claim} is not a csi, local or hostPath one; use one that is",
+            volume.key()
+        ));
+    }
     if let Some(driver) = volume.csi().map(|csi| &csi.driver) {
         if !catalog.is_running(driver) {
             return Err(format!("the {claim} cannot be mounted: {}", no_driver(driver)));

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use k8s_openapi::api::storage::v1::CSIDriver;
 
-use super::Change;
 use super::shelves::Shelves;
-use crate::objects::{Claim, Class, Key, Kind, Labels, Node, Object, Volume, VolumePhase};
+use super::{Bound, Change};
+use crate::objects::{Claim, Class, Growth, Key, Kind, Labels, Node, Object, Volume, VolumePhase};
+use crate::volumes::Source;
 
 pub struct Catalog {
     objects: BTreeMap<Key, Object>,
@@ -59,6 +60,16 @@ impl Catalog {
             Some(topology) => self.drivers.insert(name, topology),
             None => self.drivers.remove(&name),
         };
+        self.relabel();
+    }
+
+    /// Replaces the labels that do not come from drivers. Of two with one key, the later wins.
+    pub fn set_labels<'a>(&mut self, labels: impl Iterator<Item = (&'a String, &'a String)>) {
+        self.configured.labels = labels.map(|(key, value)| (key.clone(), value.clone())).collect();
+        self.relabel();
+    }
+
+    fn relabel(&mut self) {
         let labels = self.drivers.values().flatten().chain(&self.configured.labels);
         let labels = labels.map(|(key, value)| (key.clone(), value.clone())).collect();
         if self.node.labels != labels {
@@ -145,6 +156,25 @@ impl Catalog {
         keys.into_iter().filter_map(|key| self.stored(key).cloned()).collect()
     }
 
+    /// The `only` one if that is given, and otherwise all of the kind. Without the assumed changes.
+    pub fn chosen(&self, kind: Kind, only: Option<&Key>) -> Vec<Object> {
+        only.map_or_else(|| self.all_stored(kind), |key| self.stored(key).cloned().into_iter().collect())
+    }
+
+    pub fn bound(&self, key: &Key) -> Option<Bound> {
+        let claim = self.claim(key)?;
+        let volume = self.volume_of(&claim)?;
+        let grow_to = match claim.growth(&volume) {
+            Some(Growth::OfFileSystem(size)) => Some(size.bytes()),
+            _ => None,
+        };
+        Some(Bound { claim: key.clone(), source: self.source(&claim, &volume), grow_to })
+    }
+
+    pub fn source(&self, claim: &Claim, volume: &Volume) -> Source {
+        Source::new(volume, claim, volume.csi().and_then(|csi| self.driver(&csi.driver)))
+    }
+
     pub fn put(&mut self, object: impl Into<Object>) {
         let object = object.into();
         self.assume(object.key(), Some(object));
@@ -189,7 +219,8 @@ impl Catalog {
         self.stored.entry(key).or_insert(old);
     }
 
-    fn set(&mut self, key: Key, object: Option<Object>) -> Option<Object> {
+    /// For a change that is durable already. It returns what was there.
+    pub fn set(&mut self, key: Key, object: Option<Object>) -> Option<Object> {
         let old = self.objects.remove(&key);
         if let Some(Object::Volume(volume)) = &old {
             self.unshelve(volume);
@@ -218,7 +249,11 @@ impl Catalog {
 
     fn shelves_for(&mut self, volume: &Volume) -> Option<&mut Shelves> {
         let is_unclaimed = volume.phase() == VolumePhase::Available && volume.spec().claim_ref.is_none();
-        if !is_unclaimed || volume.is_being_deleted() || self.reserved.contains(&volume.key()) {
+        if !is_unclaimed
+            || !volume.is_mountable()
+            || volume.is_being_deleted()
+            || self.reserved.contains(&volume.key())
+        {
             return None;
         }
         Some(if self.node.meets(&volume.spec().node_affinity) { &mut self.free } else { &mut self.elsewhere })

@@ -2,6 +2,8 @@
 
 mod bindings;
 mod catalog;
+mod cluster;
+mod holds;
 mod matcher;
 mod owner;
 mod plan;
@@ -17,14 +19,17 @@ use std::time::Duration;
 
 use anyhow::Result;
 use crossbeam_channel::{Sender, bounded, unbounded};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::Secret;
 
-use crate::csi::Failure;
+use crate::cluster::Cluster;
+use crate::csi::SecretValues;
 use crate::events::Events;
 use crate::objects::{Actor, Key, Kind, Labels, Manifest, Node, Object};
-use crate::rpc::{Code, Status};
+use crate::rpc::{Code, Failure, Status, await_answer};
 use crate::store::{Store, Table};
 use crate::threads::{Backoff, Cancel, NoAnswer, Probe, ask, spawn_owner, tell};
-use crate::volumes::{Consumer, Secrets, Source, Volumes, await_answer};
+use crate::volumes::{Consumer, Secrets, Source, Volumes};
 use owner::{Chore, Message, Owner};
 
 pub use owner::{Applied, Summary};
@@ -74,23 +79,37 @@ pub struct Bound {
 
 /// The way to the binder's owner thread.
 #[derive(Clone)]
-pub struct Binder(Sender<Message>);
+pub struct Binder {
+    owner: Sender<Message>,
+    cluster: Option<Cluster>,
+}
 
 impl Binder {
     pub fn start(backing: impl Backing, objects: Vec<Object>, around: Surroundings) -> io::Result<Self> {
         let (inbox, messages) = unbounded();
-        let owner = Owner::new(backing, objects, around, Self(inbox.clone()))?;
+        let binder = Self { owner: inbox, cluster: None };
+        let owner = Owner::new(backing, objects, around, binder.clone())?;
         spawn_owner("binder", move || owner.run(&messages))?;
-        Ok(Self(inbox))
+        Ok(binder)
+    }
+
+    pub fn start_in(cluster: &Cluster, around: Surroundings) -> io::Result<Self> {
+        let ((inbox, messages), owner) = (unbounded(), cluster::Owner::new(cluster.clone(), around)?);
+        spawn_owner("binder", move || owner.run(&messages))?;
+        Ok(Self { owner: inbox, cluster: Some(cluster.clone()) })
+    }
+
+    pub fn is_in_cluster(&self) -> bool {
+        self.cluster.is_some()
     }
 
     pub fn probe(&self) -> Probe {
-        Probe::new("binder", &self.0, Message::Ping)
+        Probe::new("binder", &self.owner, Message::Ping)
     }
 
     /// Returns once the write that is under way has ended. No other begins.
     pub fn close(&self) {
-        let _ = ask("binder", &self.0, Message::Close);
+        let _ = ask("binder", &self.owner, Message::Close);
     }
 
     /// With its topology, or `None` once no plugin serves it.
@@ -119,16 +138,19 @@ impl Binder {
     }
 
     /// As clients may see them, sorted by namespace and name.
-    pub fn list(&self, kind: Kind, only: Option<Key>) -> Result<Vec<Object>, NoAnswer> {
-        ask("binder", &self.0, |reply| Message::List(kind, only, reply))
+    pub fn list(&self, kind: Kind, only: Option<Key>) -> Result<Vec<Object>, Status> {
+        ask("binder", &self.owner, |reply| Message::List(kind, only, reply))?
     }
 
     pub fn summary(&self) -> Result<Summary, NoAnswer> {
-        ask("binder", &self.0, Message::Summary)
+        ask("binder", &self.owner, Message::Summary)
     }
 
     pub fn secrets(&self) -> Secrets {
-        let inbox = self.0.clone();
+        if let Some(cluster) = &self.cluster {
+            return cluster::secrets(cluster.clone());
+        }
+        let inbox = self.owner.clone();
         Arc::new(move |key| {
             ask("binder", &inbox, |reply| Message::Secret(key.clone(), reply)).map_err(|it| it.to_string())?
         })
@@ -161,7 +183,7 @@ impl Binder {
     }
 
     fn order(&self, chore: Chore) {
-        tell(&self.0, Message::Chore(chore));
+        tell(&self.owner, Message::Chore(chore));
     }
 
     fn request<T>(&self, chore: impl FnOnce(Sender<Result<T, Status>>) -> Chore) -> Result<T, Status> {
@@ -169,4 +191,12 @@ impl Binder {
         self.order(chore(reply));
         answer.recv().unwrap_or_else(|_| Err(Status::new(Code::UNAVAILABLE, "the daemon is stopping")))
     }
+}
+
+fn secret_values(key: &Key, secret: &Secret) -> Result<SecretValues, String> {
+    let text = |(name, value): (&String, &ByteString)| match str::from_utf8(&value.0) {
+        Ok(value) => Ok((name.clone(), value.to_owned())),
+        Err(_) => Err(format!("{name:?} in the {key} is not UTF-8, as CSI needs; check its base64")),
+    };
+    secret.data.iter().flatten().map(text).collect()
 }

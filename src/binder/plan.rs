@@ -28,7 +28,7 @@ pub fn waits_for_grant(catalog: &Catalog, claim: &Claim) -> bool {
         && promised_volume(catalog, claim).is_ok_and(is_ordinary)
 }
 
-fn is_delayed(catalog: &Catalog, claim: &Claim) -> bool {
+pub fn is_delayed(catalog: &Catalog, claim: &Claim) -> bool {
     claim.volume_name().is_none() && catalog.class_of(claim).is_some_and(|class| class.waits_for_grant())
 }
 

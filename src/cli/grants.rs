@@ -100,6 +100,7 @@ fn obtain(name: &str, flags: &Request, tied_to_caller: bool, run_dir: &Path) -> 
                 name: name.to_owned(),
                 devices: flags.devices(),
                 volumes: flags.volume.clone(),
+                claims: flags.claim.clone(),
                 fs_group: flags.fs_group,
                 wait_millis: left.as_micros().div_ceil(1000).try_into().unwrap_or(u64::MAX),
                 tied_to_caller,

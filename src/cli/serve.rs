@@ -117,7 +117,8 @@ pub fn reload(daemon: &RunDir) -> Result<()> {
 }
 
 pub fn validate(flags: &Serve, files: &[PathBuf]) -> Result<()> {
-    let mut out = io::stdout().lock();
+    let (config, mut out) = (flags.config(Written::new()), io::stdout().lock());
+    let server = config.cluster.as_ref().map(|cluster| cluster.check(&config.node)).transpose()?;
     match files.first() {
         Some(file) => write!(out, "The flags are valid in {}.", printable(&file.to_string_lossy()))?,
         None => write!(out, "No flag file was read.")?,
@@ -126,7 +127,9 @@ pub fn validate(flags: &Serve, files: &[PathBuf]) -> Result<()> {
     for (flag, dir) in flags.directories() {
         writeln!(out, "  {flag}={}", printable(&dir.to_string_lossy()))?;
     }
-    let config = flags.config(Written::new());
+    if let Some(server) = server {
+        writeln!(out, "  the cluster at {}, as the node {}", printable(&server), config.node.name)?;
+    }
     for (name, wants) in config.grants.standing.into_iter().collect::<BTreeMap<_, _>>() {
         writeln!(out, "  the standing grant {name}, of {}", printable(&wants.to_string()))?;
     }

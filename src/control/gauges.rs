@@ -7,9 +7,10 @@ use anyhow::Result;
 use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
 
 use super::Control;
+use crate::cluster::Cluster;
 use crate::objects::{Kind, Object};
 use crate::registration::{Progress, Survey};
-use crate::views::{GrantState, HookView};
+use crate::views::{GrantState, HookView, ResourceView};
 use crate::volumes::Usage;
 
 /// As often as kubelet measures volumes.
@@ -114,6 +115,12 @@ impl Control {
         gauges.add_one("nodeplug_last_reload_successful", "0 if the latest reload failed.", reloaded)?;
         let restart = flags.needs_restart.into();
         gauges.add_one("nodeplug_restart_needed", "1 if a reloaded flag needs a restart.", restart)?;
+        if let Some(cluster) = self.cluster.as_ref().map(Cluster::view).transpose()? {
+            let help = "1 while the daemon has its Node, and its heartbeats arrive.";
+            gauges.add_one("nodeplug_cluster_up", help, cluster.connected.into())?;
+            let help = "What else cannot be read or written in the cluster.";
+            gauges.add_one("nodeplug_cluster_problems", help, cluster.problems.len())?;
+        }
         let problems = survey.problems.len() + self.own_problems().count();
         gauges.add_one("nodeplug_daemon_problems", "Faults in the daemon's own sockets and files.", problems)
     }
@@ -138,16 +145,21 @@ impl Control {
     }
 
     fn device_gauges(&self, gauges: &Gauges) -> Result<()> {
-        let (resources, holders) = (self.devices.resources()?, self.grants.holders()?);
-        let counts = resources.iter().flat_map(|resource| {
-            let (name, healthy) = (resource.name.as_str(), resource.allocatable());
-            let is_held = |id| holders.get(name).is_some_and(|held| held.contains_key(id));
-            let held = resource.devices().filter(|(device, healthy)| *healthy && is_held(&device.id)).count();
-            [("free", healthy - held), ("held", held), ("unhealthy", resource.capacity() - healthy)]
-                .map(|(state, count)| ([name, state], count))
-        });
+        let resources = self.supplies()?;
+        let counts =
+            resources.iter().flat_map(|ResourceView { name, capacity, allocatable, free, .. }| {
+                [("free", *free), ("held", allocatable - free), ("unhealthy", capacity - allocatable)]
+                    .map(|(state, count)| ([name.as_str(), state], count))
+            });
+        let claims = self.claims.report()?.claims_in_use.into_iter().map(|(driver, count)| ([driver], count));
+        gauges.add(
+            "dra_resource_claims_in_use",
+            "Resource claims that are prepared.",
+            ["driver_name"],
+            claims,
+        )?;
         gauges.add("nodeplug_devices", "Devices by state.", ["resource_name", "state"], counts)?;
-        let active = resources.iter().map(|resource| ([&resource.name], resource.is_active().into()));
+        let active = resources.iter().map(|resource| ([&resource.name], resource.active.into()));
         gauges.add(
             "nodeplug_resource_active",
             "Whether a plugin serves a resource.",
@@ -166,8 +178,9 @@ impl Control {
         gauges.add("nodeplug_storage_problems", help, ["kind", "namespace", "name"], troubled)?;
 
         let usage = self.storage.volumes.usage(USAGE_PERIOD)?;
-        let claims =
-            if usage.is_empty() { Vec::new() } else { self.storage.binder.list(Kind::Claim, None)? };
+        // A cluster's claims may not be known yet.
+        let list = || self.storage.binder.list(Kind::Claim, None).ok();
+        let claims = (!usage.is_empty()).then(list).flatten().unwrap_or_default();
         let measured: Vec<_> = claims
             .iter()
             .filter_map(|object| match object {

@@ -14,9 +14,10 @@ use std::sync::Arc;
 use crossbeam_channel::Sender;
 use serde::Serialize;
 
+use crate::cluster::Cluster;
 use crate::csi::Csi;
 use crate::devices::Devices;
-use crate::dra::Dra;
+use crate::dra::Claims;
 use crate::events::Journal;
 use crate::grants::{Grants, Storage};
 use crate::hooks::Hooks;
@@ -62,7 +63,8 @@ pub struct Control {
     pub manager: PluginManager,
     pub devices: Devices,
     pub csi: Admitter<Csi>,
-    pub dra: Admitter<Dra>,
+    pub claims: Claims,
+    pub cluster: Option<Cluster>,
     pub grants: Grants,
     pub hooks: Hooks,
     pub storage: Storage,
@@ -87,7 +89,7 @@ impl Control {
             .unary(&STATUS, move |_| {
                 Ok(StatusResponse { status: json(for_status.status()?)?, ..Default::default() })
             })
-            .unary(&GET, move |request| for_get.get(&request))
+            .unary_by_caller(&GET, move |caller, request| for_get.get(&caller, &request))
             .unary(&EVENTS, move |request| for_events.events(&request))
             .unary_by_caller(&ACQUIRE, move |caller, request| {
                 let acquired = for_acquire.grants.acquire(caller, &request)?;
@@ -103,7 +105,11 @@ impl Control {
             })
     }
 
-    fn get(&self, GetRequest { kind, name, .. }: &GetRequest) -> Result<GetResponse, Status> {
+    fn get(
+        &self,
+        caller: &Caller,
+        GetRequest { kind, name, .. }: &GetRequest,
+    ) -> Result<GetResponse, Status> {
         let wanted = |candidate: &str| name.is_empty() || name == candidate;
         let items: Vec<_> = match kind.as_str() {
             "plugins" => {
@@ -119,7 +125,8 @@ impl Control {
                 let chosen = resources.iter().filter(|resource| wanted(&resource.name));
                 let views =
                     chosen.map(|resource| resource.view(&holders.remove(&resource.name).unwrap_or_default()));
-                views.map(json).collect::<Result<_, _>>()?
+                let drivers = self.claims.report()?.drivers.into_iter().filter(|driver| wanted(&driver.name));
+                views.chain(drivers).map(json).collect::<Result<_, _>>()?
             }
             "grants" => {
                 let grants = self.grants.list(Some(name.as_str()).filter(|name| !name.is_empty()))?;
@@ -136,7 +143,7 @@ impl Control {
                     );
                     Status::new(Code::INVALID_ARGUMENT, error)
                 };
-                let objects = self.objects(Kind::from_short(other).ok_or_else(unknown)?, name)?;
+                let objects = self.objects(caller, Kind::from_short(other).ok_or_else(unknown)?, name)?;
                 objects.into_iter().map(json).collect::<Result<_, _>>()?
             }
         };

@@ -17,7 +17,8 @@ impl Control {
     pub(super) fn plugins(&self, ignored: Vec<(PathBuf, String)>) -> Result<Vec<PluginView>, NoAnswer> {
         // Sockets first: a handler holds a plugin before its socket counts as registered.
         let sockets = self.manager.sockets()?;
-        let held = [self.devices.admitter.plugins()?, self.csi.plugins()?, self.dra.plugins()?].concat();
+        let held =
+            [self.devices.admitter.plugins()?, self.csi.plugins()?, self.claims.admitter.plugins()?].concat();
         let by_identity: HashMap<_, _> = held.iter().map(|plugin| (identity(plugin), plugin)).collect();
 
         let mut plugins: Vec<_> = sockets.into_iter().map(socket_view).collect();

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use super::Control;
 use crate::devices::Resource;
 use crate::rpc::protos::pod_resources::{
-    AllocatableResourcesResponse, ContainerDevices, ContainerResources, GET, GET_ALLOCATABLE_RESOURCES,
-    GetPodResourcesResponse, LIST, ListPodResourcesResponse, NumaNode, PodResources, TopologyInfo,
+    AllocatableResourcesResponse, CdiDevice, ClaimResource, ContainerDevices, ContainerResources,
+    DynamicResource, GET, GET_ALLOCATABLE_RESOURCES, GetPodResourcesResponse, LIST, ListPodResourcesResponse,
+    NumaNode, PodResources, TopologyInfo,
 };
 use crate::rpc::{Code, Service, Status};
 use crate::threads::Pool;
-use crate::views::{GrantView, POD_NAMESPACE};
+use crate::views::{GrantView, POD_NAMESPACE, ResourceClaimView};
 
 impl Control {
     pub fn pod_resources_service(self: &Arc<Self>, pool: &Pool) -> Service {
@@ -45,14 +46,40 @@ impl Control {
 fn pod(grant: GrantView) -> Option<PodResources> {
     let held =
         grant.devices.iter().flat_map(|device| entries(&device.resource, &device.id, &device.numa_nodes));
-    let container =
-        ContainerResources { name: grant.name.clone(), devices: held.collect(), ..Default::default() };
-    (!container.devices.is_empty()).then(|| PodResources {
+    let claims = grant.resource_claims.into_iter().filter(|claim| !claim.devices.is_empty());
+    let container = ContainerResources {
+        name: grant.name.clone(),
+        devices: held.collect(),
+        dynamic_resources: claims.map(dynamic_resource).collect(),
+        ..Default::default()
+    };
+    (!container.devices.is_empty() || !container.dynamic_resources.is_empty()).then(|| PodResources {
         name: grant.name,
         namespace: POD_NAMESPACE.to_owned(),
         containers: vec![container],
         ..Default::default()
     })
+}
+
+fn dynamic_resource(claim: ResourceClaimView) -> DynamicResource {
+    let devices = claim.devices.into_iter().map(|device| ClaimResource {
+        cdi_devices: device
+            .cdi_devices
+            .into_iter()
+            .map(|name| CdiDevice { name, ..Default::default() })
+            .collect(),
+        driver_name: device.driver,
+        pool_name: device.pool,
+        device_name: device.device,
+        share_id: device.share_id,
+        ..Default::default()
+    });
+    DynamicResource {
+        claim_name: claim.name,
+        claim_namespace: claim.namespace,
+        claim_resources: devices.collect(),
+        ..Default::default()
+    }
 }
 
 fn allocatable(resource: &Resource) -> impl Iterator<Item = ContainerDevices> {

@@ -1,16 +1,19 @@
 //! The daemon's health, and what needs attention.
 
 use super::Control;
-use crate::devices::{Resource, no_plugin};
+use crate::cluster::Cluster;
+use crate::devices::no_plugin;
+use crate::dra::{Dra, no_driver};
+use crate::instances::Protocol;
 use crate::objects::Kind;
 use crate::threads::NoAnswer;
-use crate::views::{GrantState, PluginState, PluginView, StatusView};
+use crate::views::{GrantState, PluginState, PluginView, ResourceView, StatusView};
 
 impl Control {
     pub(super) fn status(&self) -> Result<StatusView, NoAnswer> {
         let survey = self.manager.survey()?;
         let plugins = self.plugins(survey.ignored)?;
-        let resources = self.devices.resources()?;
+        let (resources, cluster) = (self.supplies()?, self.cluster.as_ref().map(Cluster::view).transpose()?);
         let grants = self.grants.list(None)?;
         let storage = self.storage.binder.summary()?;
         let hooks = self.hooks.report()?;
@@ -18,6 +21,8 @@ impl Control {
 
         let mut attention = survey.problems;
         attention.extend(self.own_problems().chain(self.flag_report()?.problems));
+        let troubles = cluster.iter().flat_map(|cluster| cluster.error.iter().chain(&cluster.problems));
+        attention.extend(troubles.map(|trouble| format!("cluster: {trouble}")));
         attention.extend(resources.iter().filter_map(resource_trouble));
         attention.extend(plugins.iter().filter_map(plugin_trouble));
         attention.extend(
@@ -40,28 +45,34 @@ impl Control {
                 .filter(|plugin| plugin.state == PluginState::Registered)
                 .count(),
             resources: resources.len(),
-            capacity: resources.iter().map(Resource::capacity).sum(),
-            allocatable: resources.iter().map(Resource::allocatable).sum(),
+            capacity: resources.iter().map(|resource| resource.capacity).sum(),
+            allocatable: resources.iter().map(|resource| resource.allocatable).sum(),
             grants: grants.iter().filter(|grant| grant.state != GrantState::Waiting).count(),
             claims: claims("Pending") + claims("Bound"),
             bound_claims: claims("Bound"),
             hooks: hooks.hooks.len(),
+            cluster,
             attention,
         })
     }
+
+    /// The totals of the resources and of the DRA drivers.
+    pub(super) fn supplies(&self) -> Result<Vec<ResourceView>, NoAnswer> {
+        let (resources, mut holders) = (self.devices.resources()?, self.grants.holders()?);
+        let totals = resources.iter().map(|it| it.totals(&holders.remove(&it.name).unwrap_or_default()));
+        Ok(totals.chain(self.claims.report()?.drivers).collect())
+    }
 }
 
-fn resource_trouble(resource: &Resource) -> Option<String> {
-    let (name, capacity) = (&resource.name, resource.capacity());
-    let unhealthy = capacity - resource.allocatable();
-    if resource.is_active() {
-        (unhealthy > 0).then(|| {
-            format!(
-                "{name} has {unhealthy} of {capacity} devices unhealthy; see `nodeplug get devices {name}`"
-            )
-        })
-    } else {
-        Some(no_plugin(name))
+fn resource_trouble(resource: &ResourceView) -> Option<String> {
+    let ResourceView { name, capacity, allocatable, .. } = resource;
+    match capacity - allocatable {
+        _ if !resource.active && resource.plugin_type == Dra::TYPE => Some(no_driver(name)),
+        _ if !resource.active => Some(no_plugin(name)),
+        0 => None,
+        unhealthy => Some(format!(
+            "{name} has {unhealthy} of {capacity} devices unhealthy; see `nodeplug get devices {name}`"
+        )),
     }
 }
 

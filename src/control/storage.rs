@@ -39,9 +39,22 @@ impl Control {
     }
 
     /// All of the kind, if `name` is empty.
-    pub(super) fn objects(&self, kind: Kind, name: &str) -> Result<Vec<Object>, Status> {
+    pub(super) fn objects(&self, caller: &Caller, kind: Kind, name: &str) -> Result<Vec<Object>, Status> {
         let only = (!name.is_empty()).then(|| Key::parse(kind, name)).transpose().map_err(invalid)?;
         let mut objects = self.storage.binder.list(kind, only.clone())?;
+        if let Some(cluster) = &self.cluster {
+            let may_see = |namespace: &str| cluster.check_access(caller.peer.uid, namespace);
+            let named =
+                only.as_ref().filter(|_| kind == Kind::Claim).map_or(Ok(()), |key| may_see(&key.namespace));
+            named.map_err(|error| Status::new(Code::PERMISSION_DENIED, error))?;
+            objects.retain(|object| match object {
+                Object::Claim(claim) => may_see(&claim.key().namespace).is_ok(),
+                Object::Volume(volume) => {
+                    may_see(&volume.claim().map(|it| it.namespace).unwrap_or_default()).is_ok()
+                }
+                _ => true,
+            });
+        }
         if let Some(key) = only.filter(|_| objects.is_empty()) {
             return Err(Status::new(Code::NOT_FOUND, key.missing()));
         }

@@ -13,7 +13,7 @@ use crate::instances::Settings;
 use crate::rpc::protos::csi::{
     CONTROLLER_GET_CAPABILITIES, GET_PLUGIN_CAPABILITIES, GET_PLUGIN_INFO, NODE_GET_CAPABILITIES, Nothing,
 };
-use crate::rpc::{CallError, Code, Connection, Method};
+use crate::rpc::{CallError, Code, Connection, Failure, Method, Outcome};
 use crate::text::clipped;
 use crate::threads::Cancel;
 
@@ -21,40 +21,6 @@ use crate::threads::Cancel;
 const SHORTEST_HIDDEN: usize = 4;
 
 pub type SecretValues = HashMap<String, String>;
-
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
-pub struct Failure {
-    pub message: String,
-    pub outcome: Outcome,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Outcome {
-    /// The call was not made, for want of something that may yet come.
-    Postponed,
-    /// The driver may have done it, or may still be at it.
-    Unknown,
-    Failed(Code),
-}
-
-impl Failure {
-    pub fn postponed(message: impl ToString) -> Self {
-        Self { message: message.to_string(), outcome: Outcome::Postponed }
-    }
-
-    pub fn unknown(message: impl ToString) -> Self {
-        Self { message: message.to_string(), outcome: Outcome::Unknown }
-    }
-
-    pub fn lasting(message: impl ToString) -> Self {
-        Self { message: message.to_string(), outcome: Outcome::Failed(Code::FAILED_PRECONDITION) }
-    }
-
-    pub fn may_pass(&self) -> bool {
-        !matches!(self.outcome, Outcome::Failed(_))
-    }
-}
 
 pub fn no_driver(name: &str) -> String {
     format!(
@@ -88,19 +54,10 @@ impl Server {
         secrets: &SecretValues,
     ) -> Result<Reply, Failure> {
         self.connection.call(method, request, self.timeout, &Cancel::never()).map_err(|mut error| {
-            let unsettled = [Code::CANCELLED, Code::UNAVAILABLE, Code::ABORTED, Code::DEADLINE_EXCEEDED];
-            let (outcome, advice) = match error {
-                CallError::Status { code, .. } if !unsettled.contains(&code) => (Outcome::Failed(code), ""),
-                CallError::TimedOut { .. } => (Outcome::Unknown, ", or raise --csi-timeout"),
-                _ => (Outcome::Unknown, ""),
-            };
             if let CallError::Status { message, .. } = &mut error {
                 hide(secrets, message);
             }
-            Failure {
-                message: format!("the driver {}: {error}; check its log{advice}", self.driver),
-                outcome,
-            }
+            Failure::of_call(&self.driver, &error, "--csi-timeout")
         })
     }
 

@@ -16,7 +16,7 @@ use crate::text::check_driver_name;
 use crate::threads::Cancel;
 
 pub use capabilities::Can;
-pub use driver::{Driver, Failure, Outcome, SecretValues, Server, no_driver};
+pub use driver::{Driver, SecretValues, Server, no_driver};
 pub use owner::{ControllerEndpoints, start};
 
 /// Both limits are the CSI specification's.

@@ -2,6 +2,7 @@
 
 mod claim;
 mod monitoring;
+mod owners;
 mod reload;
 mod sockets;
 mod storage;
@@ -16,24 +17,16 @@ use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender, after, bounded, never, select, tick, unbounded};
 use rustix::process::{Gid, Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::blocking::Blockers;
-use crate::control::{self, Control, FlagReport, ToMain};
-use crate::csi::{self, ControllerEndpoints, Csi};
-use crate::devices::{DevicePlugin, Devices};
-use crate::dra::Dra;
-use crate::events::{Event, Journal};
-use crate::grants::{self, Grants, Surroundings};
-use crate::hooks::{self, Hooks};
-use crate::instances::{self, Protocol, Settings};
+use crate::control::{Control, FlagReport, ToMain};
+use crate::csi::ControllerEndpoints;
+use crate::events::Event;
+use crate::instances::Settings;
 use crate::layout::{self, Layout};
-use crate::logging;
-use crate::metrics::Recorder;
 use crate::objects::Node;
-use crate::registration::{Options, PluginManager};
+use crate::registration::Options;
 use crate::rpc::Service;
-use crate::store::Store;
-use crate::threads::{Pool, Probe, spawn_owner, tell};
-use crate::timestamp::Timestamp;
+use crate::threads::{Pool, spawn_owner, tell};
+use crate::{cluster, dra, grants, hooks, logging};
 use claim::Claim;
 use monitoring::{Monitoring, Port};
 use reload::{Parts, Reloader, Reread};
@@ -53,6 +46,8 @@ pub struct Config {
     pub csi_timeout: Duration,
     pub controller_endpoints: ControllerEndpoints,
     pub node: Node,
+    pub cluster: Option<cluster::Config>,
+    pub dra: dra::Config,
     pub grants: grants::Config,
     pub hooks: hooks::Config,
     pub control_group: Option<Gid>,
@@ -81,7 +76,7 @@ pub fn serve(
     let (inbox, messages) = unbounded();
     // A thread for every request admitted, since followers of events and requests that wait each keep one.
     let request_pools = ["pod-resources", "control"].map(|name| Pool::new(name, Service::MAX_REQUESTS));
-    let control = Arc::new(start_owners(config, inbox, &request_pools)?);
+    let control = Arc::new(owners::start(config, inbox, &request_pools)?);
     let [mut register, mut pod_resources, mut clients] = open_sockets(config, &control, request_pools)?;
     let events = control.journal.events();
     events.emit(Event::DaemonStarted { version: env!("CARGO_PKG_VERSION") });
@@ -89,6 +84,7 @@ pub fn serve(
     let (ended, manager_ended) = bounded(1);
     let manager = control.manager.clone();
     spawn_owner("reconciler", move || tell(&ended, manager.run())).context("cannot start the reconciler")?;
+    control.cluster.as_ref().inspect(|cluster| cluster.join());
     let mut monitoring = Monitoring::start(&control, port)?;
     systemd::start_watchdog(control.clone()).context("cannot start the watchdog's thread")?;
     report_ready();
@@ -149,93 +145,6 @@ fn raise_descriptor_limit() {
             "cannot raise the limit on open files: {cause}; raise it yourself for more than 200 plugins"
         );
     }
-}
-
-/// Every handler is in place before the first handshake, because a refusal kills some plugins.
-fn start_owners(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> Result<Control> {
-    const NO_THREAD: &str = "cannot start the daemon's threads";
-    let layout = Layout::new(&config.root_dir);
-    let (store, (stored_grants, stored_volumes, stored_hooks)) =
-        Store::open(&config.grants.state_dir, |contents| {
-            Ok((
-                grants::Stored::read(&contents)?,
-                storage::Stored::read(&contents)?,
-                hooks::Stored::read(&contents)?,
-            ))
-        })?;
-    let boot = grants::boot_id().context("cannot read the kernel's boot_id; mount all of /proc")?;
-    let recorder = Recorder::start().context(NO_THREAD)?;
-    let (subscriber, feed) = unbounded();
-    let journal = Journal::start(subscriber).context(NO_THREAD)?;
-    let events = journal.events();
-    // Each handler's owner thread puts its work in order.
-    let options = Options { order_by_name: false, ..config.manager.clone() };
-    let manager = PluginManager::with_events(layout.registry.clone(), options, events.clone());
-    let handler_pools = ["devices-pool", "csi-pool", "dra-pool", "grants-pool", "storage-pool", "hooks-pool"]
-        .map(|name| Pool::new(name, config.manager.max_pool_threads));
-    let pools = [&handler_pools, request_pools, std::slice::from_ref(&manager.handshakes)].concat();
-    let [devices_pool, csi_pool, dra_pool, grants_pool, storage_pool, hooks_pool] = handler_pools;
-
-    let (blockers, desk) = Blockers::pair();
-    let around =
-        hooks::Surroundings { feed, desk, events: events.clone(), store: store.clone(), pool: hooks_pool };
-    let hooks = Hooks::start(&config.hooks, stored_hooks, around).context(NO_THREAD)?;
-
-    let (to_grants, updates) = unbounded();
-    let devices = Devices::start(&devices_pool, config.handlers, &events, to_grants).context(NO_THREAD)?;
-    let csi_settings = Settings { greeting_timeout: config.csi_timeout, ..config.handlers };
-    let (storage, openings) = stored_volumes.start(config, &store, &boot, &events).context(NO_THREAD)?;
-    let (endpoints, announce) =
-        (config.controller_endpoints.clone(), storage::announce_drivers(storage.clone()));
-    let csi = csi::start(&csi_pool, csi_settings, &events, endpoints, announce).context(NO_THREAD)?;
-    let dra = instances::start::<Dra>("dra", &dra_pool, config.handlers, &events).context(NO_THREAD)?;
-    let (run_dir, period) = (config.run_dir.clone(), config.manager.reconcile_period);
-    let surroundings = Surroundings {
-        devices: devices.clone(),
-        updates,
-        storage: storage.clone(),
-        openings,
-        store,
-        boot,
-        pool: grants_pool,
-        storage_pool,
-        events,
-        run_dir,
-        period,
-    };
-    let grants = Grants::start(&config.grants, stored_grants, blockers, surroundings)?;
-    manager.add_handler_on(devices_pool, DevicePlugin::TYPE, devices.admitter.clone());
-    manager.add_handler_on(csi_pool, Csi::TYPE, csi.clone());
-    manager.add_handler_on(dra_pool, Dra::TYPE, dra.clone());
-
-    let mut probes = vec![Probe::new("main", &main, ToMain::Report), journal.probe(), recorder.probe()];
-    probes.extend([
-        devices.probe(),
-        csi.probe("csi"),
-        dra.probe("dra"),
-        storage.binder.probe(),
-        storage.volumes.probe(),
-        hooks.probe(),
-    ]);
-    probes.extend(manager.probes().into_iter().chain(grants.probes()));
-    let (socket, started) = (control::socket_path(&config.run_dir), Timestamp::now());
-    Ok(Control {
-        layout,
-        socket,
-        started,
-        manager,
-        devices,
-        csi,
-        dra,
-        grants,
-        hooks,
-        storage,
-        journal,
-        recorder,
-        main,
-        probes,
-        pools,
-    })
 }
 
 /// The control socket comes last, so a daemon that answers clients also answers plugins.

@@ -8,7 +8,8 @@ use crossbeam_channel::{Receiver, bounded};
 
 use super::Config;
 use crate::binder::{self, Binder};
-use crate::csi::Driver;
+use crate::cluster::{Cluster, CsiEntry};
+use crate::csi::{Driver, NodeInfo};
 use crate::events::Events;
 use crate::grants::Storage;
 use crate::objects::Object;
@@ -35,6 +36,7 @@ impl Stored {
         store: &Store,
         boot: &str,
         events: &Events,
+        cluster: Option<&Cluster>,
     ) -> io::Result<(Storage, Receiver<()>)> {
         let settings = volumes::Settings {
             root: config.root_dir.clone(),
@@ -51,14 +53,30 @@ impl Stored {
             retries: Backoff { first: config.manager.initial_backoff, longest: config.manager.max_backoff },
             openings,
         };
-        Ok((Storage { binder: Binder::start(store.clone(), self.objects, around)?, volumes }, announced))
+        let binder = match cluster {
+            Some(cluster) => {
+                if !self.objects.is_empty() {
+                    log::warn!(
+                        "the store's own storage objects are kept, and not used while there is a --kubeconfig"
+                    );
+                }
+                Binder::start_in(cluster, around)?
+            }
+            None => Binder::start(store.clone(), self.objects, around)?,
+        };
+        Ok((Storage { binder, volumes }, announced))
     }
 }
 
 /// The volumes' owner hears first, since the binder answers the news with tasks for it.
-pub fn announce_drivers(storage: Storage) -> impl Fn(&str, Option<Arc<Driver>>) {
+pub fn announce_drivers(storage: Storage, cluster: Option<Cluster>) -> impl Fn(&str, Option<Arc<Driver>>) {
     move |name, driver| {
         let topology = driver.as_ref().map(|driver| driver.info.topology.clone());
+        let entry = driver.as_ref().map(|driver| {
+            let NodeInfo { node_id, topology, max_volumes } = driver.info.clone();
+            CsiEntry { node_id, topology, max_volumes }
+        });
+        cluster.as_ref().inspect(|cluster| cluster.publish_driver(name, entry));
         storage.volumes.note_driver(name, driver);
         storage.binder.note_driver(name, topology);
     }

@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::DevicePlugin;
 use super::list::{Device, DeviceList};
-use crate::events::Event;
+use crate::events::{Event, MAX_DEVICE_EVENTS};
+use crate::instances::Protocol;
 use crate::timestamp::Timestamp;
 use crate::views::{DeviceView, ResourceView};
-
-/// One change announces no more devices than this. `ResourceChanged` still gives the totals.
-const MAX_DEVICE_EVENTS: usize = 256;
 
 #[derive(Clone)]
 pub struct Resource {
@@ -61,16 +60,27 @@ impl Resource {
             healthy,
             numa_nodes: device.numa_nodes.clone(),
             grant: holders.get(&device.id).cloned(),
+            health: None,
+            message: None,
+            claim: None,
         };
-        let devices: Vec<_> = self.devices().map(view).collect();
+        ResourceView { devices: self.devices().map(view).collect(), ..self.totals(holders) }
+    }
+
+    /// A view without the devices.
+    pub fn totals(&self, holders: &BTreeMap<String, String>) -> ResourceView {
         ResourceView {
             name: self.name.clone(),
+            plugin_type: DevicePlugin::TYPE.to_owned(),
             capacity: self.capacity(),
             allocatable: self.allocatable(),
-            free: devices.iter().filter(|device| device.healthy && device.grant.is_none()).count(),
+            free: self
+                .devices()
+                .filter(|(device, healthy)| *healthy && !holders.contains_key(&device.id))
+                .count(),
             active: self.is_active(),
             expires: self.expires_at.filter(|_| holders.is_empty()).map(Timestamp::of_deadline),
-            devices,
+            devices: Vec::new(),
         }
     }
 

@@ -87,15 +87,17 @@ pub struct Devices {
 }
 
 impl Devices {
+    /// `announce` must not block.
     pub fn start(
         pool: &Pool,
         settings: Settings,
         events: &Events,
-        updates: Sender<Update>,
+        announce: impl Fn(Update) + Send + 'static,
     ) -> io::Result<Self> {
         let (monitor, admitter) = Monitor::new(pool, settings, events);
         let (inbox, messages) = unbounded();
-        let owner = Owner::new(monitor, inbox.clone(), pool.clone(), settings, events.clone(), updates);
+        let owner =
+            Owner::new(monitor, inbox.clone(), pool.clone(), settings, events.clone(), Box::new(announce));
         spawn_owner("devices", move || owner.run(&messages))?;
         Ok(Self { admitter, owner: inbox, pool: pool.clone() })
     }

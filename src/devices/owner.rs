@@ -68,7 +68,7 @@ pub struct Owner {
     pool: Pool,
     settings: Settings,
     events: Events,
-    updates: Sender<Update>,
+    announce: Box<dyn Fn(Update) + Send>,
 }
 
 impl Owner {
@@ -78,7 +78,7 @@ impl Owner {
         pool: Pool,
         settings: Settings,
         events: Events,
-        updates: Sender<Update>,
+        announce: Box<dyn Fn(Update) + Send>,
     ) -> Self {
         let (watches, streams_opened, inventory, kept, refusals, timers) = Default::default();
         Self {
@@ -93,7 +93,7 @@ impl Owner {
             pool,
             settings,
             events,
-            updates,
+            announce,
         }
     }
 
@@ -278,6 +278,6 @@ impl Owner {
             let (_, connection) = self.monitor.connection(key)?;
             Some(Allocator { connection: connection.clone(), options: *self.monitor.details(key)? })
         });
-        tell(&self.updates, Update { name: name.to_owned(), resource, allocator });
+        (self.announce)(Update { name: name.to_owned(), resource, allocator });
     }
 }

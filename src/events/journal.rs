@@ -37,9 +37,10 @@ impl Journal {
     pub const LONGEST_WAIT: Duration = Duration::from_secs(20);
 
     /// The `subscriber` gets every event, and must take each in without waiting for anything.
-    pub fn start(subscriber: Sender<Arc<Record>>) -> io::Result<Self> {
+    /// The `outlet` gets those that are logged, as far as it has room.
+    pub fn start(subscriber: Sender<Arc<Record>>, outlet: Sender<Arc<Record>>) -> io::Result<Self> {
         let (inbox, messages) = unbounded();
-        spawn_owner("events", move || keep(&messages))?;
+        spawn_owner("events", move || keep(&messages, &outlet))?;
         Ok(Self { inbox, subscriber })
     }
 
@@ -71,7 +72,7 @@ impl Journal {
     }
 }
 
-fn keep(inbox: &Receiver<Message>) {
+fn keep(inbox: &Receiver<Message>, outlet: &Sender<Arc<Record>>) {
     let (mut recent, mut repeats) = (Recent::default(), Repeats::default());
     let mut sleepers: Vec<(Instant, Sender<()>)> = Vec::new();
     loop {
@@ -80,6 +81,7 @@ fn keep(inbox: &Receiver<Message>) {
             recv(repeats.period_ends().map_or_else(never, at)) -> _ => {
                 for (event, count) in repeats.end_period(Instant::now()) {
                     log::log!(event.level(), "{event} (the latest of {count} like it in the past minute)");
+                    let _ = outlet.try_send(Arc::new(event.into()));
                 }
                 continue;
             }
@@ -88,6 +90,7 @@ fn keep(inbox: &Receiver<Message>) {
             Ok(Message::Append(record)) => {
                 if repeats.admit(&record.event, Instant::now()) {
                     super::log(&record.event);
+                    let _ = outlet.try_send(record.clone());
                 } else {
                     log::debug!("{}", record.event);
                 }

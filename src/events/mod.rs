@@ -12,9 +12,12 @@ use strum::{IntoStaticStr, VariantNames};
 
 use crate::text::listed;
 use crate::timestamp::Timestamp;
-use crate::views::{Blocker, HeldDevice};
+use crate::views::{Blocker, HeldDevice, ResourceClaimView};
 
 pub use journal::Journal;
+
+/// One change announces no more devices than this. `ResourceChanged` still gives the totals.
+pub const MAX_DEVICE_EVENTS: usize = 256;
 
 /// The plugin that an event is about. Its type and name are empty until it has told us.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -44,13 +47,17 @@ pub struct GrantSummary {
     pub devices: Vec<HeldDevice>,
     pub claims: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub resource_claims: Vec<ResourceClaimView>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub skipped_hooks: Vec<Blocker>,
 }
 
 impl fmt::Display for GrantSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let devices = self.devices.iter().map(|device| format!("{} of {}", device.id, device.resource));
-        let held = listed(devices.chain(self.claims.iter().map(|claim| format!("pvc {claim}"))));
+        let claims = self.resource_claims.iter().map(|claim| format!("resourceclaim {}", claim.label()));
+        let held =
+            listed(devices.chain(claims).chain(self.claims.iter().map(|claim| format!("pvc {claim}"))));
         write!(f, "{}'s grant {} ({held})", self.user, self.name)
     }
 }
@@ -94,6 +101,10 @@ pub enum Event {
         resource: String,
         device: String,
         healthy: bool,
+    },
+    DeviceHealthUnknown {
+        resource: String,
+        device: String,
     },
     GrantAcquired(GrantSummary),
     GrantReleased(GrantSummary),
@@ -140,6 +151,10 @@ pub enum Event {
     HookRecovered {
         name: String,
     },
+    ClusterUnavailable {
+        error: String,
+    },
+    ClusterRecovered,
     DaemonDegraded {
         error: String,
     },
@@ -149,7 +164,7 @@ pub enum Event {
 }
 
 impl Event {
-    fn level(&self) -> Level {
+    pub fn level(&self) -> Level {
         match self {
             Self::ReloadFailed { .. } => Level::Error,
             Self::FlagsReloaded { needs_restart, .. } if !needs_restart.is_empty() => Level::Warn,
@@ -161,6 +176,8 @@ impl Event {
             | Self::ClaimFailed { .. }
             | Self::VolumeFailed { .. }
             | Self::HookFailed { .. }
+            | Self::DeviceHealthUnknown { .. }
+            | Self::ClusterUnavailable { .. }
             | Self::DaemonDegraded { .. }
             | Self::EventsMissed { .. } => Level::Warn,
             _ => Level::Info,
@@ -198,6 +215,11 @@ impl fmt::Display for Event {
                     if *healthy { "healthy" } else { "unhealthy" }
                 )
             }
+            Self::DeviceHealthUnknown { resource, device } => {
+                write!(f, "{resource} no longer says whether its device {device} is healthy")
+            }
+            Self::ClusterUnavailable { error } => write!(f, "the cluster is unavailable: {error}"),
+            Self::ClusterRecovered => f.write_str("the cluster is available again"),
             Self::GrantAcquired(grant) => write!(f, "acquired {grant}"),
             Self::GrantReleased(grant) => write!(f, "released {grant}"),
             Self::GrantFailed { name, error } => write!(f, "grant {name}: {error}"),
@@ -232,8 +254,8 @@ pub struct Record {
     #[serde(flatten)]
     pub event: Event,
     #[serde(serialize_with = "Timestamp::in_microseconds")]
-    time: Timestamp,
-    message: String,
+    pub time: Timestamp,
+    pub message: String,
 }
 
 impl Record {

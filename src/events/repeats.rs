@@ -88,7 +88,9 @@ fn topic(event: &Event) -> Option<String> {
         Event::ResourceChanged { resource, .. } | Event::ResourceRemoved { resource } => {
             Some(resource.clone())
         }
-        Event::DeviceHealthChanged { resource, device, .. } => Some(format!("{resource} {device}")),
+        Event::DeviceHealthChanged { resource, device, .. }
+        | Event::DeviceHealthUnknown { resource, device } => Some(format!("{resource} {device}")),
+        Event::ClusterUnavailable { .. } | Event::ClusterRecovered => Some("the cluster".to_owned()),
         // Not the name: `run` makes one up each time.
         Event::GrantFailed { error, .. } | Event::DaemonDegraded { error } => Some(error.clone()),
         Event::GrantDegraded { grant, .. } | Event::GrantRecovered(grant) => Some(grant.name.clone()),

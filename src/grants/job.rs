@@ -12,8 +12,7 @@ use anyhow::{Result, ensure};
 
 use super::allocation::{LoosePath, Translation};
 use super::dues::Collection;
-use super::mounts::Parting;
-use super::part::Plugins;
+use super::part::{Parting, Plugins};
 use super::record::{Container, Grant, Phase};
 use crate::blocking::Blockers;
 use crate::cdi::{Catalog, Hook, SpecDir};
@@ -121,11 +120,8 @@ impl Job {
     }
 
     fn build(&mut self, caller: Option<&Caller>) -> Result<()> {
-        // Binding needs no undoing, so a request that waits for a claim costs no commit and no Allocate.
-        self.grant
-            .volumes()
-            .map(|part| part.bind(&self.plugins.storage, &self.plugins.cancel))
-            .transpose()?;
+        // A binding is for good, so it comes after the reservations, which can be taken back.
+        self.grant.parts.iter_mut().rev().try_for_each(|part| part.reserve(&self.plugins))?;
         self.save()?;
         self.grant.parts.iter_mut().try_for_each(|part| part.prepare(&self.plugins))?;
         if self.grant.command.is_some() {
@@ -196,17 +192,19 @@ impl Job {
     pub fn tear_down(&mut self, abandon: bool, deadline: Option<Instant>) -> Result<()> {
         self.remove_spec()?;
         // A driver may take long over a volume, or never finish, and others may be waiting for the devices.
-        if self.grant.volumes().is_some() {
+        if self.grant.needs_drivers() {
             self.give_devices_back()?;
         } else {
             self.awaits_hooks = !self.collect_dues()?;
         }
         let parting = Parting { is_rollback: self.grant.phase == Phase::Acquiring, abandon, deadline };
-        self.grant.parts.iter_mut().rev().try_for_each(|part| part.undo(&self.plugins, parting))?;
+        // One driver's failure does not keep another's part.
+        let parts = self.grant.parts.iter_mut().rev();
+        parts.map(|part| part.undo(&self.plugins, parting)).fold(Ok(()), Result::and)?;
         if self.awaits_hooks {
             // Its claims may go to other grants now, so a restart must not hold them again.
-            let drop_volumes = |grant: &mut Grant| grant.parts.retain(|part| part.volumes().is_none());
-            return if self.grant.volumes().is_some() { self.commit(drop_volumes) } else { Ok(()) };
+            let drop_claims = |grant: &mut Grant| grant.parts.retain(|part| part.devices().is_some());
+            return if self.grant.needs_drivers() { self.commit(drop_claims) } else { Ok(()) };
         }
         let deleted = self.workshop.store.delete_grant(&self.grant.name);
         // An intent holds no device in the store, and is safe to undo twice. So a full disk reserves nothing.
@@ -230,7 +228,9 @@ impl Job {
         self.grant.device_parts().for_each(|part| translation.add(&part.resource, &part.allocation));
         let Translation { mut edits, mut warnings, loose_paths, .. } = translation;
 
-        let names: Vec<_> = self.grant.device_parts().flat_map(|part| part.allocation.cdi_names()).collect();
+        let names = self.grant.device_parts().flat_map(|part| part.allocation.cdi_names());
+        let names: Vec<_> =
+            names.chain(self.grant.claims().into_iter().flat_map(|part| part.cdi_names())).collect();
         if fresh_catalog && !names.is_empty() {
             self.catalog = self.catalog.refreshed(&self.workshop.vendor_dirs);
         }

@@ -1,6 +1,7 @@
-//! Grants: named, durable holds on devices and volumes, which container runtimes see as CDI devices.
+//! Grants: named, durable holds on devices, resource claims and volumes, which container runtimes see as CDI devices.
 
 mod allocation;
+mod claims;
 mod dues;
 mod job;
 mod mounts;
@@ -24,7 +25,9 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
 use crate::blocking::Blockers;
 use crate::cdi::SpecDir;
+use crate::cluster::Cluster;
 use crate::devices::{Devices, Update};
+use crate::dra::{self, Claims};
 use crate::events::Events;
 use crate::objects::{Actor, Key};
 use crate::rpc::protos::control::{AcquireRequest, ReleaseRequest, StartContainerRequest};
@@ -84,19 +87,23 @@ type Reply<T> = Sender<Result<T, Status>>;
 pub struct Grants {
     owner: Sender<Message>,
     workshop: Arc<Workshop>,
+    cluster: Option<Cluster>,
 }
 
 /// What the grants' owner takes from the rest of the daemon.
 pub struct Surroundings {
     pub devices: Devices,
     pub updates: Receiver<Update>,
+    pub claims: Claims,
+    pub claim_updates: Receiver<dra::Update>,
+    pub cluster: Option<Cluster>,
     pub storage: Storage,
     /// Ready when a request that was refused its volumes might now have them.
     pub openings: Receiver<()>,
     pub store: Store,
     pub boot: String,
     pub pool: Pool,
-    /// For the grants that have volumes, so that a driver that hangs keeps no device from anyone.
+    /// For the grants that have volumes or resource claims, so that a driver that hangs keeps no device from anyone.
     pub storage_pool: Pool,
     pub events: Events,
     pub run_dir: PathBuf,
@@ -126,11 +133,11 @@ impl Grants {
             boot: surroundings.boot.clone(),
             timeout: config.allocate_timeout,
         });
-        let (inbox, messages) = unbounded();
+        let ((inbox, messages), cluster) = (unbounded(), surroundings.cluster.clone());
         let mut owner = Owner::new(workshop.clone(), surroundings, inbox.clone())?;
         owner.recover(stored, &config.standing)?;
         spawn_owner("grants", move || owner.run(&messages)).context("cannot start the grants' thread")?;
-        Ok(Self { owner: inbox, workshop })
+        Ok(Self { owner: inbox, workshop, cluster })
     }
 
     /// Replaces [`Config::standing`]. The work that follows from it may still be under way on return.
@@ -161,7 +168,12 @@ impl Grants {
         check_grant_name(&request.name).map_err(invalid)?;
         let volumes = VolumeWants::new(&request.volumes, request.fs_group).map_err(invalid)?;
         request.tied_to_caller.then(|| mounts::check_variables(&volumes)).transpose().map_err(invalid)?;
-        let wants = Wants::new(&request.devices, volumes).map_err(invalid)?;
+        let wants = Wants::new(&request.devices, volumes, &request.claims).map_err(invalid)?;
+        if let Some(cluster) = &self.cluster {
+            let allowed =
+                wants.namespaces().try_for_each(|namespace| cluster.check_access(caller.peer.uid, namespace));
+            allowed.map_err(|error| Status::new(Code::PERMISSION_DENIED, error))?;
+        }
         let command = request.tied_to_caller.then(|| follow(caller.peer.pid, "the command")).transpose()?;
         let user = User::look_up(caller.peer.uid);
         let wait = Duration::from_millis(request.wait_millis).min(LONGEST_WAIT);

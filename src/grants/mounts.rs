@@ -1,15 +1,15 @@
 //! The part of a grant that holds its volumes.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
+use super::part::Parting;
 use super::wants::VolumeWants;
 use crate::binder::{Binder, Bound};
 use crate::cdi::{DeviceNode, Edits, Mount};
-use crate::csi::Failure;
 use crate::objects::{Key, new_uid};
+use crate::rpc::Failure;
 use crate::threads::Cancel;
 use crate::views::VolumeView;
 use crate::volumes::{Consumer, MountRequest, MountTable, Mounted, Volumes};
@@ -22,17 +22,6 @@ pub struct Storage {
     pub volumes: Volumes,
 }
 
-/// How a grant's volumes are let go of.
-#[derive(Clone, Copy)]
-pub struct Parting {
-    /// The grant was never made.
-    pub is_rollback: bool,
-    /// What a driver cannot undo is forgotten.
-    pub abandon: bool,
-    /// The end of the wait for the drivers, whose calls carry on.
-    pub deadline: Option<Instant>,
-}
-
 #[derive(Clone, Serialize, Deserialize)]
 pub struct VolumePart {
     pub consumer: Consumer,
@@ -41,20 +30,37 @@ pub struct VolumePart {
     mounted: BTreeMap<String, Mounted>,
     /// How often its volumes have been mounted, or found to be so.
     pub preparations: u64,
+    /// Its claims are a cluster's. One of the same name in the store is another, and the reverse.
+    #[serde(default)]
+    in_cluster: bool,
 }
 
 impl VolumePart {
-    pub fn new(grant: &str, user: u32, is_standing: bool, wants: &VolumeWants) -> Self {
+    pub fn new(grant: &str, user: u32, is_standing: bool, wants: &VolumeWants, storage: &Storage) -> Self {
         let consumer =
             Consumer { uid: new_uid(), name: grant.to_owned(), user, is_standing, group: wants.group };
-        Self { consumer, wants: wants.clone(), mounted: BTreeMap::new(), preparations: 0 }
+        let in_cluster = storage.binder.is_in_cluster();
+        Self { consumer, wants: wants.clone(), mounted: BTreeMap::new(), preparations: 0, in_cluster }
     }
 
-    pub fn claims(&self) -> Vec<Key> {
+    fn claims(&self) -> Vec<Key> {
         self.wants.claims().into_iter().cloned().collect()
     }
 
+    /// Keeps the claims of a stored grant from being deleted.
+    pub fn hold(&self, storage: &Storage) {
+        if self.in_cluster == storage.binder.is_in_cluster() {
+            storage.binder.hold(&self.consumer, self.claims());
+        }
+    }
+
     pub fn bind(&self, storage: &Storage, cancel: &Cancel) -> Result<Vec<Bound>, Failure> {
+        if self.in_cluster != storage.binder.is_in_cluster() {
+            let mode = if self.in_cluster { "with" } else { "without" };
+            return Err(Failure::lasting(format!(
+                "it was acquired {mode} --kubeconfig; run the daemon that way again, or release it"
+            )));
+        }
         storage.binder.bind(&self.consumer, self.claims(), cancel)
     }
 

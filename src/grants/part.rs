@@ -7,8 +7,10 @@ use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::allocation::Allocation;
-use super::mounts::{LOST_MOUNT, Parting, Storage, VolumePart};
+use super::claims::ClaimPart;
+use super::mounts::{LOST_MOUNT, Storage, VolumePart};
 use crate::devices::{Allocator, no_plugin};
+use crate::dra::Claims;
 use crate::metrics::{self, Sample};
 use crate::rpc::CallError;
 use crate::threads::Cancel;
@@ -19,6 +21,7 @@ pub struct Plugins {
     /// By resource.
     pub allocators: HashMap<String, Allocator>,
     pub storage: Storage,
+    pub claims: Claims,
     pub timeout: Duration,
     pub cancel: Cancel,
 }
@@ -39,11 +42,23 @@ impl Plugins {
     }
 }
 
+/// How a grant's volumes and resource claims are let go of.
+#[derive(Clone, Copy)]
+pub struct Parting {
+    /// The grant was never made.
+    pub is_rollback: bool,
+    /// What a driver cannot undo is forgotten.
+    pub abandon: bool,
+    /// The end of the wait for the drivers, whose calls carry on.
+    pub deadline: Option<Instant>,
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(tag = "kind")]
 pub enum Part {
     Devices(DevicePart),
     Volumes(VolumePart),
+    Claims(ClaimPart),
 }
 
 /// The devices of one resource.
@@ -68,22 +83,39 @@ impl Part {
     pub fn devices(&self) -> Option<&DevicePart> {
         match self {
             Self::Devices(part) => Some(part),
-            Self::Volumes(_) => None,
+            _ => None,
         }
     }
 
     pub fn devices_mut(&mut self) -> Option<&mut DevicePart> {
         match self {
             Self::Devices(part) => Some(part),
-            Self::Volumes(_) => None,
+            _ => None,
         }
     }
 
     pub fn volumes(&self) -> Option<&VolumePart> {
         match self {
             Self::Volumes(part) => Some(part),
-            Self::Devices(_) => None,
+            _ => None,
         }
+    }
+
+    pub fn claims(&self) -> Option<&ClaimPart> {
+        match self {
+            Self::Claims(part) => Some(part),
+            _ => None,
+        }
+    }
+
+    /// What comes before the grant is stored, so a request that waits for a claim costs no commit and no Allocate.
+    pub fn reserve(&mut self, plugins: &Plugins) -> Result<()> {
+        match self {
+            Self::Devices(_) => {}
+            Self::Volumes(part) => drop(part.bind(&plugins.storage, &plugins.cancel)?),
+            Self::Claims(part) => part.reserve(&plugins.claims, &plugins.cancel)?,
+        }
+        Ok(())
     }
 
     /// The "do", which is repeated in each boot, and after a device or a mount has been away.
@@ -104,6 +136,7 @@ impl Part {
                 part.allocation.create_mount_sources();
             }
             Self::Volumes(part) => part.mount(&plugins.storage, &plugins.cancel)?,
+            Self::Claims(part) => part.prepare(&plugins.claims, &plugins.cancel)?,
         }
         Ok(())
     }
@@ -124,6 +157,7 @@ impl Part {
                 !part.has_lost_a_mount(&MountTable::read()?),
                 "{LOST_MOUNT}; start it again in a moment"
             ),
+            Self::Claims(_) => {}
         }
         Ok(())
     }
@@ -134,6 +168,7 @@ impl Part {
             // The device plugin API has no call for this. The devices are free once the grant is gone.
             Self::Devices(part) => part.allocation = Allocation::default(),
             Self::Volumes(part) => part.unmount(&plugins.storage, parting, &plugins.cancel)?,
+            Self::Claims(part) => part.unprepare(&plugins.claims, parting, &plugins.cancel)?,
         }
         Ok(())
     }

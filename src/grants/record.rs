@@ -3,11 +3,13 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::claims::ClaimPart;
 use super::dues::Dues;
 use super::mounts::VolumePart;
 use super::part::{DevicePart, Part};
 use super::process::Process;
 use super::wants::Wants;
+use crate::dra::DeviceId;
 use crate::timestamp::Timestamp;
 use crate::views::Blocker;
 
@@ -75,6 +77,19 @@ impl Grant {
 
     pub fn volumes(&self) -> Option<&VolumePart> {
         self.parts.iter().find_map(Part::volumes)
+    }
+
+    pub fn claims(&self) -> Option<&ClaimPart> {
+        self.parts.iter().find_map(Part::claims)
+    }
+
+    pub fn claim_devices(&self) -> impl Iterator<Item = &DeviceId> {
+        self.claims().into_iter().flat_map(ClaimPart::devices)
+    }
+
+    /// Whether a driver has to undo any of its parts.
+    pub fn needs_drivers(&self) -> bool {
+        self.parts.iter().any(|part| part.devices().is_none())
     }
 
     /// Pairs of resource and device ID.

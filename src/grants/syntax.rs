@@ -65,21 +65,22 @@ pub fn parse_standing(text: &str) -> Result<(String, Wants), String> {
     const FORM: &str = "write it like NAME,device=example.com/gpu=2,volume=data:/var/lib/db";
     let (name, items) = text.split_once(',').ok_or(FORM)?;
     check_grant_name(name.trim())?;
-    let (mut devices, mut volumes, mut group) = (Vec::new(), Vec::new(), None);
+    let (mut devices, mut volumes, mut claims, mut group) = (Vec::new(), Vec::new(), Vec::new(), None);
     for item in items.split(',').filter(|item| !item.trim().is_empty()) {
         match item.split_once('=').map(|(key, value)| (key.trim(), value)) {
             Some(("device", value)) => devices.push(parse_count(value)?),
             Some(("device-id", value)) => devices.push(parse_id(value)?),
             Some(("volume", value)) => volumes.push(parse_volume(value)?),
+            Some(("claim", value)) => claims.push(value.to_owned()),
             Some(("fs-group", value)) => group = Some(parse_group(value.trim())?),
             _ => {
                 return Err(format!(
-                    "{item:?} is none of device=, device-id=, volume= and fs-group=; {FORM}"
+                    "{item:?} is none of device=, device-id=, claim=, volume= and fs-group=; {FORM}"
                 ));
             }
         }
     }
-    Ok((name.trim().to_owned(), Wants::new(&devices, VolumeWants::new(&volumes, group)?)?))
+    Ok((name.trim().to_owned(), Wants::new(&devices, VolumeWants::new(&volumes, group)?, &claims)?))
 }
 
 #[cfg(test)]
@@ -104,6 +105,8 @@ mod tests {
             ),
             ("g,volume=default/data:/a,volume=data:/a/.", Ok("data:/a")),
             ("g,volume=data:/a,volume=logs:/a", Err("two volumes")),
+            ("g,claim = ml/b ,claim=a,claim=default/a", Ok("claim default/a, claim ml/b")),
+            ("g,claim=a/b/c", Err("lower-case")),
             ("g,volume=data", Err("CLAIM:PATH")),
             ("g,volume=data:/a:z", Err("CLAIM:PATH")),
             ("g,volume=data:a", Err("absolute")),

@@ -6,6 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::devices::check_resource_name;
+use crate::dra::ClaimKey;
 use crate::objects::{Key, Kind};
 use crate::rpc::protos::control::{DeviceRequest, VolumeRequest};
 use crate::text::{clipped, is_label, listed};
@@ -14,6 +15,7 @@ use crate::text::{clipped, is_label, listed};
 pub const MAX_DEVICES: usize = 100_000;
 const MAX_RESOURCES: usize = 64;
 const MAX_VOLUMES: usize = 64;
+const MAX_CLAIMS: usize = 64;
 const MAX_PATH_BYTES: usize = 4096;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -89,10 +91,17 @@ pub struct Wants {
     pub devices: BTreeMap<String, Want>,
     #[serde(default)]
     pub volumes: VolumeWants,
+    #[serde(default)]
+    pub claims: BTreeSet<ClaimKey>,
 }
 
 impl Wants {
-    pub fn new(requests: &[DeviceRequest], volumes: VolumeWants) -> Result<Self, String> {
+    pub fn new(requests: &[DeviceRequest], volumes: VolumeWants, claims: &[String]) -> Result<Self, String> {
+        if claims.len() > MAX_CLAIMS {
+            return Err(format!("a grant holds up to {MAX_CLAIMS} resource claims; ask for fewer"));
+        }
+        let claims: BTreeSet<_> =
+            claims.iter().map(|claim| ClaimKey::parse(claim)).collect::<Result<_, _>>()?;
         let mut devices = BTreeMap::<_, Want>::new();
         for DeviceRequest { resource, count, ids, .. } in requests {
             check_resource_name(resource)?;
@@ -100,8 +109,8 @@ impl Wants {
             want.count = want.count.saturating_add(*count as usize).min(MAX_DEVICES + 1);
             want.ids.extend(ids.iter().cloned());
         }
-        if devices.is_empty() && volumes.mounts.is_empty() {
-            Err("no device or volume is asked for; give one, such as example.com/gpu=1 or data:/data"
+        if devices.is_empty() && volumes.mounts.is_empty() && claims.is_empty() {
+            Err("no device, volume or claim is asked for; give one, such as example.com/gpu=1 or data:/data"
                 .to_owned())
         } else if devices.values().any(|want| want.total() == 0) {
             Err("no device is asked for; give a resource and a count, such as example.com/gpu=1".to_owned())
@@ -112,12 +121,22 @@ impl Wants {
                 "a grant holds up to {MAX_DEVICES} devices of {MAX_RESOURCES} resources; ask for fewer"
             ))
         } else {
-            Ok(Self { devices, volumes })
+            Ok(Self { devices, volumes, claims })
         }
     }
 
     pub fn has_volumes(&self) -> bool {
         !self.volumes.mounts.is_empty()
+    }
+
+    /// Whether it has volumes or resource claims, which drivers may take long to set up and to undo.
+    pub fn has_claims(&self) -> bool {
+        self.has_volumes() || !self.claims.is_empty()
+    }
+
+    pub fn namespaces(&self) -> impl Iterator<Item = &String> {
+        let of_volumes = self.volumes.mounts.values().map(|want| &want.claim.namespace);
+        of_volumes.chain(self.claims.iter().map(|claim| &claim.namespace))
     }
 }
 
@@ -132,7 +151,8 @@ impl fmt::Display for Wants {
             format!("{}:{path}{}", want.claim.label(), if want.read_only { ":ro" } else { "" })
         });
         let group = self.volumes.group.map(|group| format!("fs-group {group}"));
-        f.write_str(&listed(self.devices.iter().map(describe).chain(volumes).chain(group)))
+        let claims = self.claims.iter().map(|claim| format!("claim {claim}"));
+        f.write_str(&listed(self.devices.iter().map(describe).chain(claims).chain(volumes).chain(group)))
     }
 }
 

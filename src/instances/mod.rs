@@ -8,16 +8,13 @@ mod dial;
 mod instance;
 mod monitor;
 
-use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crossbeam_channel::select;
 use serde::Serialize;
 
-use crate::events::Events;
 use crate::rpc::Connection;
-use crate::threads::{Cancel, Pool, spawn_owner};
+use crate::threads::Cancel;
 
 pub use admitter::Admitter;
 pub use dial::DialError;
@@ -58,23 +55,4 @@ pub struct Settings {
 pub struct Key {
     pub name: String,
     pub endpoint: PathBuf,
-}
-
-/// Starts the owner thread of a handler that has no state beyond its plugins.
-pub fn start<P: Protocol>(
-    thread: &str,
-    pool: &Pool,
-    settings: Settings,
-    events: &Events,
-) -> io::Result<Admitter<P>> {
-    let (mut monitor, admitter) = Monitor::new(pool, settings, events);
-    spawn_owner(thread, move || {
-        loop {
-            select! {
-                recv(monitor.messages()) -> message => message.into_iter().for_each(|message| drop(monitor.handle(message))),
-                recv(monitor.alarm()) -> _ => monitor.wake(),
-            }
-        }
-    })?;
-    Ok(admitter)
 }

@@ -136,10 +136,23 @@ impl<P: Protocol> Monitor<P> {
 
     /// The newest plugin of this name that can serve.
     pub fn active(&self, name: &str) -> Option<&Key> {
-        let first = Key { name: name.to_owned(), endpoint: PathBuf::new() };
-        let namesakes = self.instances.range(first..).take_while(|(key, _)| key.name == name);
-        let able = namesakes.filter(|(_, instance)| instance.can_serve());
+        let able = self.namesakes(name).filter(|(_, instance)| instance.can_serve());
         able.max_by_key(|(_, instance)| instance.arrival.generation).map(|(key, _)| key)
+    }
+
+    /// Whether any plugin of this name is, even one that is slow to answer.
+    pub fn is_connected(&self, name: &str) -> bool {
+        self.namesakes(name).any(|(_, instance)| instance.connection().is_some())
+    }
+
+    /// Those that it has registered with.
+    pub fn versions(&self, key: &Key) -> &[String] {
+        self.instances.get(key).map_or(&[], |instance| &instance.arrival.versions)
+    }
+
+    fn namesakes(&self, name: &str) -> impl Iterator<Item = (&Key, &Instance<P::Details>)> {
+        let first = Key { name: name.to_owned(), endpoint: PathBuf::new() };
+        self.instances.range(first..).take_while(move |(key, _)| key.name == name)
     }
 
     pub fn set_readiness(&mut self, key: &Key, now: Readiness) {

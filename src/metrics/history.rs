@@ -25,6 +25,8 @@ pub struct History {
     registration_failures: IntCounterVec,
     calls: HistogramVec,
     requests: HistogramVec,
+    api_requests: IntCounterVec,
+    dra_operations: HistogramVec,
     pod_resources: PodResources,
 }
 
@@ -76,6 +78,17 @@ impl History {
                 &["service", "method", "code"],
                 &SECONDS,
             )?,
+            api_requests: counter(
+                "nodeplug_api_requests_total",
+                "Requests to the Kubernetes API server.",
+                &["method", "code"],
+            )?,
+            dra_operations: histogram(
+                "dra_operations_duration_seconds",
+                "The time that DRA drivers took over the claims of a grant.",
+                &["operation_name", "is_error"],
+                &SECONDS,
+            )?,
             pod_resources: PodResources::new(&registry)?,
             resources: HashSet::new(),
             registry,
@@ -97,6 +110,15 @@ impl History {
             }
             Sample::RegistrationFailed { plugin_type, route, reason } => {
                 self.registration_failures.with_label_values(&[&*plugin_type, route, reason]).inc();
+            }
+            Sample::ApiRequest { method, code } => {
+                let code = code.map_or_else(|| "none".to_owned(), |code| code.to_string());
+                self.api_requests.with_label_values(&[method, code]).inc();
+            }
+            Sample::DraOperation { operation, failed, took } => {
+                self.dra_operations
+                    .with_label_values(&[operation, &failed.to_string()])
+                    .observe(took.as_secs_f64());
             }
             Sample::Call(exchange) => observe(&self.calls, &exchange),
             Sample::Request(exchange) => {

@@ -35,6 +35,17 @@ pub enum Sample {
         route: &'static str,
         reason: &'static str,
     },
+    /// The code is unset if there was no answer.
+    ApiRequest {
+        method: String,
+        code: Option<u16>,
+    },
+    /// The calls to DRA drivers for one grant.
+    DraOperation {
+        operation: &'static str,
+        failed: bool,
+        took: Duration,
+    },
     /// A call that we made to a plugin.
     Call(Exchange),
     /// A call that we answered.

@@ -94,7 +94,17 @@ impl Claim {
 
     /// Whether its driver may have made a volume that no object stands for yet.
     pub fn is_provisioning(&self) -> bool {
-        self.0.metadata.finalizers.iter().flatten().any(|finalizer| finalizer == PROVISIONING)
+        self.finalizers().iter().any(|finalizer| finalizer == PROVISIONING)
+    }
+
+    pub fn finalizers(&self) -> &[String] {
+        self.0.metadata.finalizers.as_deref().unwrap_or_default()
+    }
+
+    /// A cluster's resizer says so once it has done its part.
+    pub fn awaits_node_expansion(&self) -> bool {
+        let mut conditions = self.0.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        conditions.any(|condition| condition.type_ == "FileSystemResizePending")
     }
 
     pub fn with_provisioning(&self, is_provisioning: bool) -> Self {

@@ -105,7 +105,7 @@ impl Key {
         if self.kind == Kind::Driver {
             return crate::text::check_driver_name(&clipped(name));
         }
-        if name.len() > 253 || !name.split('.').all(is_dns_label) {
+        if !is_dns_name(name) {
             Err(format!(
                 "the name {:?} is not valid; use up to 253 lower-case letters and digits, with '-' or '.' between them",
                 clipped(name)
@@ -137,6 +137,10 @@ impl FromStr for Kind {
     fn from_str(name: &str) -> Result<Self, ()> {
         Self::ALL.into_iter().find(|kind| kind.name() == name).ok_or(())
     }
+}
+
+pub fn is_dns_name(text: &str) -> bool {
+    text.len() <= 253 && text.split('.').all(is_dns_label)
 }
 
 fn is_dns_label(text: &str) -> bool {

@@ -7,6 +7,9 @@ use k8s_openapi::api::core::v1::{
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
+use super::key::is_dns_name;
+use crate::text::is_label;
+
 pub type Labels = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -38,6 +41,12 @@ impl Node {
         };
         terms.is_empty() || terms.iter().any(matches)
     }
+}
+
+/// Whether Kubernetes would take it.
+pub fn is_valid_label(key: &str, value: &str) -> bool {
+    let (prefix, name) = key.split_once('/').unwrap_or(("any", key));
+    is_dns_name(prefix) && is_label(name, 63) && (value.is_empty() || is_label(value, 63))
 }
 
 pub fn selects(selector: &LabelSelector, labels: &Option<Labels>) -> bool {

@@ -66,6 +66,11 @@ impl Volume {
         self.spec().csi.as_ref()
     }
 
+    /// A cluster may hold volumes of the kinds that are built into kubelet.
+    pub fn is_mountable(&self) -> bool {
+        self.csi().is_some() || self.spec().local.is_some() || self.spec().host_path.is_some()
+    }
+
     pub fn class(&self) -> &str {
         self.0.metadata.annotation(OLD_CLASS).unwrap_or(text(&self.spec().storage_class_name))
     }

@@ -5,6 +5,7 @@
 
 mod caller;
 mod client;
+mod failure;
 mod server;
 mod socket;
 
@@ -17,6 +18,7 @@ use protobuf::{CodedInputStream, Message};
 
 pub use caller::Caller;
 pub use client::{CallError, Connection, StreamItem, Unacknowledged};
+pub use failure::{Failure, Outcome, await_answer};
 pub use grpcio::RpcStatusCode as Code;
 pub use server::{Feed, Server, Service, Status};
 pub use socket::{ConnectError, FileId, Peer, SocketFile, sockets_in};

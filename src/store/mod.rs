@@ -24,6 +24,8 @@ pub enum Table {
     Objects,
     Mounts,
     Hooks,
+    Claims,
+    Cluster,
 }
 
 impl Table {
@@ -33,6 +35,8 @@ impl Table {
             Self::Objects => "objects",
             Self::Mounts => "mounts",
             Self::Hooks => "hooks",
+            Self::Claims => "claims",
+            Self::Cluster => "cluster",
         }
     }
 }

@@ -33,6 +33,11 @@ pub const MIGRATIONS: &[&str] = &[
     "
     CREATE TABLE hooks (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
 ",
+    // A grant's record may now hold resource claims, and a cluster's volumes.
+    "
+    CREATE TABLE claims (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
+    CREATE TABLE cluster (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
+",
 ];
 
 /// The last wipes a secret that is deleted.

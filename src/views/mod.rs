@@ -1,12 +1,14 @@
 //! The objects that clients see. Their JSON is a promise: add fields, and never change or drop one.
 //! A new field has a default, since a client may meet the daemon of an earlier release.
 
+mod cluster;
 mod hooks;
 
 use serde::{Deserialize, Serialize};
 
 use crate::timestamp::Timestamp;
 
+pub use cluster::{ClaimDeviceView, ClusterView, ResourceClaimView};
 pub use hooks::{BindingView, Dropped, HookState, HookView, RunResult, RunView};
 
 /// Of the pod that a grant stands for, to drivers and in the PodResources API.
@@ -88,7 +90,10 @@ impl PluginView {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ResourceView {
+    /// For DRA, the driver's.
     pub name: String,
+    #[serde(default, rename = "type")]
+    pub plugin_type: String,
     pub capacity: usize,
     pub allocatable: usize,
     /// Healthy, and in no grant.
@@ -107,6 +112,14 @@ pub struct DeviceView {
     pub healthy: bool,
     pub numa_nodes: Vec<i64>,
     pub grant: Option<String>,
+    /// This and the rest are only for DRA devices.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub health: Option<Health>,
+    /// What the driver says about its health.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub claim: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -124,8 +137,15 @@ pub enum Health {
     Unhealthy,
     /// Its plugin no longer lists it.
     Missing,
-    /// No plugin serves its resource.
+    /// No plugin serves its resource, or its DRA driver has not said.
     Unknown,
+}
+
+impl Health {
+    pub fn of_report(is_healthy: Option<bool>) -> Self {
+        is_healthy
+            .map_or(Self::Unknown, |is_healthy| if is_healthy { Self::Healthy } else { Self::Unhealthy })
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -142,6 +162,8 @@ pub struct GrantView {
     pub devices: Vec<HeldDevice>,
     #[serde(default)]
     pub volumes: Vec<VolumeView>,
+    #[serde(default)]
+    pub resource_claims: Vec<ResourceClaimView>,
     pub fs_group: Option<u32>,
     /// The command of `nodeplug run`.
     pub pid: Option<i32>,
@@ -216,6 +238,8 @@ pub struct StatusView {
     pub bound_claims: usize,
     #[serde(default)]
     pub hooks: usize,
+    /// Unset without `--kubeconfig`.
+    pub cluster: Option<ClusterView>,
     /// One line for each thing that an operator should look at.
     pub attention: Vec<String>,
 }

@@ -13,7 +13,7 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-use crate::csi::Failure;
+use crate::rpc::Failure;
 use crate::threads::Cancel;
 
 const MAX_DEPTH: usize = 512;

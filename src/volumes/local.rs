@@ -7,9 +7,9 @@ use std::path::Path;
 
 use super::group::give_to_group;
 use super::{Consumer, Mounted};
-use crate::csi::Failure;
 use crate::layout::create_open_dir;
 use crate::objects::{Volume, text};
+use crate::rpc::Failure;
 use crate::threads::Cancel;
 
 #[derive(Clone, Debug)]

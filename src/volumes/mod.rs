@@ -20,11 +20,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender, at, bounded, never, select, unbounded};
+use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use serde::{Deserialize, Serialize};
 
-use crate::csi::{Driver, Failure, SecretValues};
+use crate::csi::{Driver, SecretValues};
 use crate::objects::Key;
+use crate::rpc::{Failure, await_answer};
 use crate::store::Store;
 use crate::threads::{Cancel, NoAnswer, Probe, ask, spawn_owner, tell};
 use owner::{Message, Owner, Task};
@@ -180,18 +181,4 @@ impl Volumes {
         );
         answer
     }
-}
-
-/// Giving up ends only the wait. A call that has begun runs to its end, ahead of the volume's next task.
-pub fn await_answer<T>(
-    answer: &Receiver<Result<T, Failure>>,
-    cancel: &Cancel,
-    deadline: Option<Instant>,
-) -> Result<T, Failure> {
-    let answer = select! {
-        recv(answer) -> answer => answer.ok(),
-        recv(cancel.signal()) -> _ => None,
-        recv(deadline.map_or_else(never, at)) -> _ => None,
-    };
-    answer.unwrap_or_else(|| Err(Failure::unknown("its driver has not answered yet")))
 }

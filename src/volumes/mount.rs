@@ -9,12 +9,12 @@ use super::paths::Paths;
 use super::record::{Record, Step};
 use super::session::look_up;
 use super::{Consumer, CsiSource, Mounted, Secrets, Session};
-use crate::csi::{Can, Failure, Outcome, Server};
-use crate::rpc::Code;
+use crate::csi::{Can, Server};
 use crate::rpc::protos::csi::{
     CONTROLLER_PUBLISH_VOLUME, ControllerPublishVolumeRequest, NODE_PUBLISH_VOLUME, NODE_STAGE_VOLUME,
     NODE_UNPUBLISH_VOLUME, NodePublishVolumeRequest, NodeStageVolumeRequest,
 };
+use crate::rpc::{Code, Failure, Outcome};
 use crate::views::POD_NAMESPACE;
 
 struct Mounting<'a> {

@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::csi::Failure;
+use crate::rpc::Failure;
 
 /// The mount points, escaped as the kernel writes them.
 pub struct MountTable(BTreeSet<Vec<u8>>);

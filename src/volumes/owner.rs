@@ -9,7 +9,8 @@ use crossbeam_channel::{Receiver, Sender};
 
 use super::session::{Session, Workshop};
 use super::{Record, Settings, Usage, VolumeId};
-use crate::csi::{Driver, Failure};
+use crate::csi::Driver;
+use crate::rpc::Failure;
 use crate::store::Store;
 use crate::threads::{Cancel, Pool, tell};
 

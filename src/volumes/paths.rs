@@ -10,9 +10,9 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::{Consumer, CsiSource, VolumeId};
-use crate::csi::Failure;
 use crate::layout::{Layout, create_dir};
 use crate::objects::Actor;
+use crate::rpc::Failure;
 
 /// Some drivers read it to find their mounts again.
 const NOTE: &str = "vol_data.json";

@@ -6,8 +6,9 @@ use crossbeam_channel::Sender;
 
 use super::owner::Message;
 use super::{Record, Secrets, Settings, VolumeId};
-use crate::csi::{Driver, Failure, SecretValues, no_driver};
+use crate::csi::{Driver, SecretValues, no_driver};
 use crate::objects::Key;
+use crate::rpc::Failure;
 use crate::store::{Store, Table};
 use crate::threads::{Cancel, tell};
 

@@ -7,9 +7,8 @@ use protobuf::MessageField;
 
 use super::session::look_up;
 use super::{Access, CsiSource, MountTable, Secrets, Session, paths};
-use crate::csi::{Can, Failure, Outcome, SecretValues, Server};
+use crate::csi::{Can, SecretValues, Server};
 use crate::objects::{Key, Size};
-use crate::rpc::Code;
 use crate::rpc::protos::csi::volume_usage::Unit;
 use crate::rpc::protos::csi::{
     CONTROLLER_EXPAND_VOLUME, CREATE_VOLUME, CapacityRange, ControllerExpandVolumeRequest,
@@ -17,6 +16,7 @@ use crate::rpc::protos::csi::{
     NODE_EXPAND_VOLUME, NODE_GET_VOLUME_STATS, NodeExpandVolumeRequest, NodeGetVolumeStatsRequest, Topology,
     TopologyRequirement, Volume,
 };
+use crate::rpc::{Code, Failure, Outcome};
 
 /// The volume's other tasks wait for it.
 const MEASURE_TIMEOUT: Duration = Duration::from_secs(5);

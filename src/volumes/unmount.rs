@@ -6,12 +6,12 @@ use super::mount_table::{MountTable, real_place};
 use super::record::{Record, Step};
 use super::session::look_up;
 use super::{Secrets, Session};
-use crate::csi::{Failure, Outcome, SecretValues};
+use crate::csi::SecretValues;
 use crate::rpc::protos::csi::{
     CONTROLLER_UNPUBLISH_VOLUME, ControllerUnpublishVolumeRequest, NODE_UNPUBLISH_VOLUME,
     NODE_UNSTAGE_VOLUME, Nothing, PathRequest,
 };
-use crate::rpc::{Code, Method};
+use crate::rpc::{Code, Failure, Method, Outcome};
 
 struct Unmounting<'a> {
     session: &'a Session,

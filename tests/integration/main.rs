@@ -1,5 +1,6 @@
 //! Drives the `nodeplug` binary and library through real processes, sockets and files.
 
+mod api_client;
 mod bad_plugins;
 mod binding;
 mod cdi;
@@ -8,11 +9,13 @@ mod containers;
 mod contention;
 mod devices;
 mod discovery;
+mod dra;
 mod drivers;
 mod flag_file;
 mod grants;
 mod handshake;
 mod hooks;
+mod kubeconfig;
 mod library;
 mod life_cycle;
 mod local_volumes;

@@ -200,3 +200,31 @@ fn a_store_of_version_3_opens_whole() {
     let owed = json!([{"hook": "scrub", "binding": "first"}, {"hook": "scrub", "binding": "second"}]);
     host.grant("next", |grant| grant["blockedBy"] == owed);
 }
+
+#[test]
+fn a_store_of_version_4_opens_whole() {
+    let mut host = Host::stopped(&[]);
+    fs::create_dir(host.scratch("state")).unwrap();
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    execute(
+        &host.scratch(STORE),
+        &include_str!("store_v4.sql")
+            .replace("THIS_BOOT", boot.trim())
+            .replace("OUR_UID", &rustix::process::geteuid().to_string()),
+    );
+    host.start();
+    let device = json!({
+        "driver": DRA, "pool": "rack", "device": "g0", "health": "Unknown", "cdiDevices": ["example.com/gpu=0"], "shareId": "s",
+    });
+    let claims = json!([{ "namespace": "ml", "name": "gpu", "devices": [device] }]);
+    assert_eq!(host.grant_is("job", "Preparing")["resourceClaims"], claims);
+    host.grant("db", |grant| {
+        grant["error"].as_str().is_some_and(|error| error.contains("acquired with --kubeconfig"))
+    });
+
+    host.cli(&["release", "job"]).fails(1, &["the DRA driver gpu.example.com is not running", "--abandon"]);
+    let plugin = host.plug_dra("dra", NEWEST, std::sync::Arc::new(|_, _| Vec::new()));
+    plugin.await_call("unprepare gpu");
+    host.text(&["release", "db"]);
+    host.holds_nothing();
+}

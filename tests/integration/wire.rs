@@ -1,7 +1,7 @@
 //! Pins the names and field numbers that Kubernetes fixes. The other tests share our generated code with the
 //! daemon, so a slip in a `.proto` file would pass them.
 
-use nodeplug::rpc::protos::{csi, device_plugin, plugin_registration, pod_resources};
+use nodeplug::rpc::protos::{csi, device_plugin, dra, dra_health, plugin_registration, pod_resources};
 use nodeplug::rpc::{Method, decode};
 use protobuf::Message;
 use serde_json::json;
@@ -32,6 +32,15 @@ fn method_paths() {
         (csi::GET_PLUGIN_CAPABILITIES.path(), "/csi.v1.Identity/GetPluginCapabilities"),
         (csi::CREATE_VOLUME.path(), "/csi.v1.Controller/CreateVolume"),
         (csi::NODE_GET_VOLUME_STATS.path(), "/csi.v1.Node/NodeGetVolumeStats"),
+        (
+            dra::NODE_PREPARE_RESOURCES.path(),
+            "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/NodePrepareResources",
+        ),
+        (
+            dra::NODE_UNPREPARE_RESOURCES.path(),
+            "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/NodeUnprepareResources",
+        ),
+        (dra_health::NODE_WATCH_RESOURCES.path(), "/v1.DRAResourceHealth/NodeWatchResources"),
         (pod_resources::LIST.path(), "/v1.PodResourcesLister/List"),
         (pod_resources::GET.path(), "/v1.PodResourcesLister/Get"),
         (pod_resources::GET_ALLOCATABLE_RESOURCES.path(), "/v1.PodResourcesLister/GetAllocatableResources"),
@@ -267,5 +276,51 @@ fn csi_node_fields() {
     assert_eq!(
         (it.available, it.total, it.used, it.unit.unwrap()),
         (1, 3, 2, csi::volume_usage::Unit::BYTES)
+    );
+}
+
+#[test]
+fn dra_fields() {
+    let claim = request(dra::NODE_PREPARE_RESOURCES, b"\x0a\x09\x0a\x01s\x12\x01u\x1a\x01n").claims.remove(0);
+    assert_eq!([claim.namespace, claim.uid, claim.name], ["s", "u", "n"]);
+    let prepared = b"\x0a\x16\x0a\x01u\x12\x11\x0a\x0c\x12\x01p\x1a\x01d\x22\x01c\x2a\x01s\x12\x01e";
+    let result = &reply(dra::NODE_PREPARE_RESOURCES, prepared).claims["u"];
+    let device = &result.devices[0];
+    assert_eq!(
+        json!([device.pool_name, device.device_name, device.cdi_device_ids, device.share_id, result.error]),
+        json!(["p", "d", ["c"], "s", "e"])
+    );
+    assert_eq!(
+        reply(dra::NODE_UNPREPARE_RESOURCES, b"\x0a\x08\x0a\x01u\x12\x03\x0a\x01e").claims["u"].error,
+        "e"
+    );
+
+    let health = b"\x0a\x0f\x0a\x06\x0a\x01p\x12\x01d\x10\x02\x20\x07\x2a\x01m";
+    let report = reply(dra_health::NODE_WATCH_RESOURCES, health).devices.remove(0);
+    assert_eq!(
+        json!([
+            report.device.pool_name,
+            report.device.device_name,
+            report.health_check_timeout_seconds,
+            report.message
+        ]),
+        json!(["p", "d", 7, "m"])
+    );
+    assert_eq!(report.health, dra_health::HealthStatus::UNHEALTHY.into());
+
+    let pods = b"\x0a\x1d\x1a\x1b\x2a\x19\x12\x01n\x1a\x01s\x22\x11\x0a\x03\x0a\x01c\x12\x01v\x1a\x01p\x22\x01d\x2a\x01i";
+    let claim = &reply(pod_resources::LIST, pods).pod_resources[0].containers[0].dynamic_resources[0];
+    let it = &claim.claim_resources[0];
+    assert_eq!(
+        json!([
+            claim.claim_name,
+            claim.claim_namespace,
+            it.cdi_devices[0].name,
+            it.driver_name,
+            it.pool_name,
+            it.device_name,
+            it.share_id
+        ]),
+        json!(["n", "s", "c", "v", "p", "d", "i"])
     );
 }

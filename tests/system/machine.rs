@@ -16,8 +16,12 @@ pub const DATA: &str = "--volume=data:/data";
 
 /// Its control group is `NOBODY`, and its program is a copy, since only root may be able to reach the build's.
 pub fn open_host() -> Host {
+    open_host_with(&[])
+}
+
+pub fn open_host_with(flags: &[&str]) -> Host {
     require_root();
-    let mut host = Host::stopped(&[&format!("--control-group={NOBODY}")]);
+    let mut host = Host::stopped(&[&[&*format!("--control-group={NOBODY}")], flags].concat());
     fs::set_permissions(host.scratch(""), Permissions::from_mode(0o755)).unwrap();
     fs::set_permissions(host.scratch("nodeplug.flags"), Permissions::from_mode(0o644)).unwrap();
     // A file that this process had written could still be open in a child of another test, and so not run.

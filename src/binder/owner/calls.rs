@@ -6,10 +6,9 @@ use crossbeam_channel::Sender;
 
 use super::{Chore, Owner};
 use crate::binder::provision;
-use crate::csi::{Failure, Outcome};
 use crate::events::Event;
 use crate::objects::{Claim, Growth, Key, Kind, SecretUse, Size, Volume};
-use crate::rpc::Code;
+use crate::rpc::{Code, Failure, Outcome};
 use crate::threads::{Fault, tell};
 use crate::volumes::{Expanded, Order, Secrets, Session, Source, VolumeId};
 
@@ -89,8 +88,10 @@ impl Owner {
     }
 
     pub(super) fn grow(&mut self, claim: &Claim) {
-        let needs =
-            self.catalog.volume_of(claim).and_then(|it| Some((claim.growth(&it)?, self.source(claim, &it))));
+        let needs = self
+            .catalog
+            .volume_of(claim)
+            .and_then(|it| Some((claim.growth(&it)?, self.catalog.source(claim, &it))));
         match needs {
             Some((Growth::OfVolume(size), Source::Csi(source))) => {
                 let (id, volume) = (source.id(), source.volume.clone());

@@ -1,52 +1,15 @@
-//! The grants that hold claims, and those that wait for theirs to be bound.
+//! The grants that wait for their claims to be bound.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::HashSet;
 
 use crossbeam_channel::Sender;
 
 use super::Owner;
 use crate::binder::Bound;
-use crate::csi::Failure;
-use crate::objects::{AccessMode, Actor, Claim, Growth, Key, Object, Volume};
+use crate::objects::{Actor, Key, Object};
+use crate::rpc::Failure;
 use crate::threads::tell;
-use crate::volumes::{Consumer, Source};
-
-#[derive(Default)]
-pub struct Holds {
-    /// For each claim, its grants by their UIDs.
-    grants: HashMap<Key, BTreeMap<String, Consumer>>,
-    claims: HashMap<String, Vec<Key>>,
-    /// The claims that a grant was refused because another had them.
-    contested: HashSet<Key>,
-}
-
-impl Holds {
-    pub fn add(&mut self, consumer: &Consumer, claims: &[Key]) {
-        for claim in claims {
-            self.grants.entry(claim.clone()).or_default().insert(consumer.uid.clone(), consumer.clone());
-        }
-        self.claims.insert(consumer.uid.clone(), claims.to_vec());
-    }
-
-    /// The names of its grants.
-    pub fn of(&self, claim: &Key) -> impl Iterator<Item = &String> + use<'_> {
-        self.grants.get(claim).into_iter().flat_map(BTreeMap::values).map(|grant| &grant.name)
-    }
-
-    fn remove(&mut self, grant: &str) -> Vec<Key> {
-        let claims = self.claims.remove(grant).unwrap_or_default();
-        for claim in &claims {
-            if self
-                .grants
-                .get_mut(claim)
-                .is_some_and(|grants| grants.remove(grant).is_some() && grants.is_empty())
-            {
-                self.grants.remove(claim);
-            }
-        }
-        claims
-    }
-}
+use crate::volumes::Consumer;
 
 pub struct Waiter {
     grant: String,
@@ -80,34 +43,15 @@ impl Owner {
                  name another, or change its owner"
             )));
         }
-        let is_exclusive = claim.modes().widest() == AccessMode::ReadWriteOncePod;
-        let others = self.holds.grants.get(key).into_iter().flat_map(BTreeMap::values);
-        let conflict =
-            others.filter(|other| other.uid != consumer.uid).find_map(|Consumer { name, group, .. }| {
-                match group.filter(|group| consumer.group.is_some_and(|wanted| wanted != *group)) {
-                    _ if is_exclusive => {
-                        Some(format!("is ReadWriteOncePod, and the grant {name} has it; release that first"))
-                    }
-                    // Its containers would lose their files.
-                    Some(group) => Some(format!(
-                        "belongs to group {group} for the grant {name}; use that --fs-group, or none"
-                    )),
-                    None => None,
-                }
-            });
-        let Some(conflict) = conflict else { return Ok(()) };
-        self.holds.contested.insert(key.clone());
-        Err(Failure::postponed(format!("the {key} {conflict}")))
+        self.holds.check_sharing(consumer, &claim)
     }
 
     pub(super) fn release(&mut self, grant: &str, was_granted: bool) {
         self.waiters.retain(|waiter| waiter.grant != grant);
         self.cache.delete(&mut self.catalog, grant);
-        for claim in self.holds.remove(grant) {
-            // Otherwise two requests that keep failing would wake each other without end.
-            if self.holds.contested.remove(&claim) && was_granted {
-                self.announce_opening();
-            }
+        let (claims, is_opening) = self.holds.remove(grant, was_granted);
+        is_opening.then(|| self.announce_opening());
+        for claim in claims {
             // Some drivers expand only what is not in use.
             if self.catalog.claim(&claim).is_some_and(|claim| claim.is_bound()) {
                 self.hasten(claim);
@@ -134,7 +78,7 @@ impl Owner {
             };
             if let Some(pairs) = self.cache.bind(&mut self.catalog, &grant) {
                 pairs.iter().for_each(|(claim, volume)| self.note_bound(claim, volume));
-                let bound = claims.into_iter().filter_map(|claim| self.bound(claim)).collect();
+                let bound = claims.iter().filter_map(|claim| self.catalog.bound(claim)).collect();
                 self.answer(&grant, Ok(bound));
                 continue;
             }
@@ -150,20 +94,6 @@ impl Owner {
                 );
             }
         }
-    }
-
-    fn bound(&self, key: Key) -> Option<Bound> {
-        let claim = self.catalog.claim(&key)?;
-        let volume = self.catalog.volume_of(&claim)?;
-        let grow_to = match claim.growth(&volume) {
-            Some(Growth::OfFileSystem(size)) => Some(size.bytes()),
-            _ => None,
-        };
-        Some(Bound { claim: key, source: self.source(&claim, &volume), grow_to })
-    }
-
-    pub(super) fn source(&self, claim: &Claim, volume: &Volume) -> Source {
-        Source::new(volume, claim, volume.csi().and_then(|csi| self.catalog.driver(&csi.driver)))
     }
 
     fn answer(&mut self, grant: &str, answer: Result<Vec<Bound>, Failure>) {

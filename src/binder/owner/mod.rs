@@ -18,18 +18,19 @@ use crossbeam_channel::{Receiver, Sender, select};
 
 use super::bindings::BindingCache;
 use super::catalog::Catalog;
+use super::holds::Holds;
 use super::plan::waits_for_grant;
 use super::queue::BindQueue;
 use super::{Backing, Binder, Bound, Files, Surroundings};
-use crate::csi::{Failure, SecretValues};
+use crate::csi::SecretValues;
 use crate::events::Event;
 use crate::objects::{Actor, Key, Kind, Labels, Manifest, Object};
-use crate::rpc::{Code, Status};
+use crate::rpc::{Code, Failure, Status};
 use crate::threads::{Timers, tell};
 use crate::volumes::Consumer;
 use calls::{Answer, Work};
 use delete::Deletion;
-use grants::{Holds, Waiter};
+use grants::Waiter;
 
 pub use apply::Applied;
 pub use report::Summary;
@@ -39,7 +40,7 @@ type Reply<T> = Sender<Result<T, Status>>;
 pub enum Message {
     Chore(Chore),
     Written(Result<(), String>),
-    List(Kind, Option<Key>, Sender<Vec<Object>>),
+    List(Kind, Option<Key>, Reply<Vec<Object>>),
     Summary(Sender<Summary>),
     Secret(Key, Sender<Result<SecretValues, String>>),
     Ping(Sender<()>),
@@ -86,7 +87,7 @@ impl Owner {
         around: Surroundings,
         binder: Binder,
     ) -> io::Result<Self> {
-        let inbox = binder.0.clone();
+        let inbox = binder.owner.clone();
         let (cache, is_writing, chores, sequels, dirty, work, retries, holds, waiters) = Default::default();
         let mut owner = Self {
             catalog: Catalog::new(around.node.clone(), objects),
@@ -116,7 +117,7 @@ impl Owner {
                 recv(messages) -> message => match message {
                     Ok(Message::Chore(chore)) => self.chores.push_back(chore),
                     Ok(Message::Written(outcome)) => self.end_turn(&outcome),
-                    Ok(Message::List(kind, only, reply)) => tell(&reply, self.list(kind, only.as_ref())),
+                    Ok(Message::List(kind, only, reply)) => tell(&reply, Ok(self.list(kind, only.as_ref()))),
                     Ok(Message::Summary(reply)) => tell(&reply, self.summary()),
                     Ok(Message::Secret(key, reply)) => tell(&reply, self.secret(&key)),
                     Ok(Message::Ping(reply)) => tell(&reply, ()),

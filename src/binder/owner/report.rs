@@ -4,17 +4,33 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Owner;
+use crate::binder::catalog::Catalog;
 use crate::binder::plan::{Plan, plan, waits_for_grant};
+use crate::binder::secret_values;
 use crate::csi::SecretValues;
-use crate::objects::annotation::USED_BY;
-use crate::objects::{Annotated, Claim, Growth, Key, Kind, Object, Volume, VolumePhase};
+use crate::objects::{Claim, Growth, Key, Kind, Object, Volume, VolumePhase};
 
-#[derive(Default)]
 pub struct Summary {
     /// How many there are of each kind and phase.
     pub phases: BTreeMap<(Kind, &'static str), usize>,
     /// What an operator should look at.
     pub problems: Vec<(Key, String)>,
+}
+
+impl Summary {
+    pub(in crate::binder) fn new(catalog: &Catalog, problems: Vec<(Key, String)>) -> Self {
+        let mut phases = BTreeMap::from(["Pending", "Bound"].map(|phase| ((Kind::Claim, phase), 0)));
+        phases.extend(VolumePhase::ALL.map(|(_, phase)| ((Kind::Volume, phase), 0)));
+        for object in [Kind::Claim, Kind::Volume].map(|kind| catalog.all_stored(kind)).concat() {
+            let phase = match &object {
+                Object::Volume(volume) => volume.phase().name(),
+                Object::Claim(claim) if claim.is_bound() => "Bound",
+                _ => "Pending",
+            };
+            *phases.entry((object.kind(), phase)).or_default() += 1;
+        }
+        Self { phases, problems }
+    }
 }
 
 /// Why a claim is not as it asks to be.
@@ -27,11 +43,7 @@ struct Condition {
 
 impl Owner {
     pub(super) fn list(&mut self, kind: Kind, only: Option<&Key>) -> Vec<Object> {
-        let objects = match only {
-            Some(key) => self.catalog.stored(key).cloned().into_iter().collect(),
-            None => self.catalog.all_stored(kind),
-        };
-        objects.into_iter().map(|object| self.view(object)).collect()
+        self.catalog.chosen(kind, only).into_iter().map(|object| self.view(object)).collect()
     }
 
     fn view(&mut self, mut object: Object) -> Object {
@@ -40,10 +52,7 @@ impl Owner {
                 if let Some(Condition { kind, reason, message, .. }) = self.condition(claim) {
                     Arc::make_mut(claim).add_condition(kind, reason, message);
                 }
-                let grants: Vec<_> = self.holds.of(&claim.key()).map(String::as_str).collect();
-                if !grants.is_empty() {
-                    Arc::make_mut(claim).0.metadata.annotate(USED_BY, grants.join(","));
-                }
+                self.holds.annotate(claim);
             }
             Object::Volume(volume) => {
                 if let Some(error) = self.deletion_error(volume) {
@@ -56,34 +65,25 @@ impl Owner {
     }
 
     pub(super) fn summary(&mut self) -> Summary {
-        let mut summary = Summary::default();
-        summary.phases.extend(["Pending", "Bound"].map(|phase| ((Kind::Claim, phase), 0)));
-        summary.phases.extend(VolumePhase::ALL.map(|(_, phase)| ((Kind::Volume, phase), 0)));
-        for object in [Kind::Claim, Kind::Volume].map(|kind| self.catalog.all_stored(kind)).concat() {
-            let (phase, problem) = match &object {
-                Object::Claim(claim) => (
-                    if claim.is_bound() { "Bound" } else { "Pending" },
-                    self.condition(claim).filter(|it| it.is_problem).map(|it| it.message),
-                ),
+        let objects = [Kind::Claim, Kind::Volume].map(|kind| self.catalog.all_stored(kind)).concat();
+        let problems = objects.iter().filter_map(|object| {
+            let problem = match object {
+                Object::Claim(claim) => self.condition(claim).filter(|it| it.is_problem).map(|it| it.message),
                 Object::Volume(volume) => {
                     let failure = volume.message().filter(|_| volume.phase() == VolumePhase::Failed);
-                    (volume.phase().name(), self.deletion_error(volume).or(failure.map(str::to_owned)))
+                    self.deletion_error(volume).or(failure.map(str::to_owned))
                 }
-                _ => continue,
+                _ => None,
             };
-            *summary.phases.entry((object.kind(), phase)).or_default() += 1;
-            summary.problems.extend(problem.map(|problem| (object.key(), problem)));
-        }
-        summary
+            Some((object.key(), problem?))
+        });
+        let problems = problems.collect();
+        Summary::new(&self.catalog, problems)
     }
 
     pub(super) fn secret(&self, key: &Key) -> Result<SecretValues, String> {
         let Some(Object::Secret(secret)) = self.catalog.stored(key) else { return Err(key.missing()) };
-        let text = |(name, value): (&String, &k8s_openapi::ByteString)| match str::from_utf8(&value.0) {
-            Ok(value) => Ok((name.clone(), value.to_owned())),
-            Err(_) => Err(format!("{name:?} in the {key} is not UTF-8, as CSI needs; check its base64")),
-        };
-        secret.data.iter().flatten().map(text).collect()
+        secret_values(key, secret)
     }
 
     fn error(&self, key: &Key) -> Option<String> {

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args};
 
-use super::values::{duration_or_zero, grant_name, time_to_wait};
+use super::values::{duration_or_zero, grant_name, resource_claim, time_to_wait};
 use super::{Query, RunDir};
 use crate::grants::{parse_count, parse_group, parse_id, parse_volume};
 use crate::rpc::protos::control::{DeviceRequest, VolumeRequest};
 
 #[derive(Args)]
-#[command(group = ArgGroup::new("wants").args(["device", "device_id", "volume"]).multiple(true).required(true))]
+#[command(group = ArgGroup::new("wants").args(["device", "device_id", "claim", "volume"]).multiple(true).required(true))]
 pub struct Request {
     /// Take N free devices of a resource, as in example.com/gpu=2; repeat it for more resources
     #[arg(long, value_name = "RESOURCE=N", value_parser = parse_count)]
@@ -19,6 +19,9 @@ pub struct Request {
     /// Take this very device; repeat it for more
     #[arg(long, value_name = "RESOURCE=ID", value_parser = parse_id)]
     device_id: Vec<DeviceRequest>,
+    /// Take the devices of a ResourceClaim in the cluster, which is allocated if need be; repeat it for more
+    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = resource_claim)]
+    pub claim: Vec<String>,
     /// Mount the volume of a PersistentVolumeClaim at PATH in containers, as in data:/var/lib/db; repeat it for more
     #[arg(long, value_name = "PVC:PATH[:ro]", value_parser = parse_volume)]
     pub volume: Vec<VolumeRequest>,
@@ -56,7 +59,7 @@ pub struct Release {
     /// Free its devices even if a container or command still runs with them; with --abandon, its volumes too
     #[arg(long)]
     pub force: bool,
-    /// Forget the volumes that a driver cannot unmount or detach, if nothing is mounted at their paths
+    /// Forget the volumes that a driver cannot unmount or detach, if nothing is mounted at their paths, and the claims that one cannot unprepare
     #[arg(long)]
     pub abandon: bool,
     /// Free its devices though blocking hooks have not succeeded, and end those that run for it; only for root

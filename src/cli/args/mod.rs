@@ -1,5 +1,6 @@
 //! Subcommands and flags. The comments on them are the help text.
 
+mod cluster;
 mod grants;
 mod hooks;
 mod serve;

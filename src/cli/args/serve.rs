@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::{ArgAction, Args, value_parser};
 use rustix::process::Gid;
 
+use super::cluster::Cluster;
 use super::values::{
     controller_endpoint, directory, duration, duration_or_zero, group, labels, listen_address, node_name,
 };
@@ -16,6 +17,7 @@ use crate::grants::{self, Wants, parse_standing};
 use crate::instances::Settings;
 use crate::objects::{Labels, Node};
 use crate::registration::Options;
+use crate::threads::Backoff;
 
 /// An alias, because clap takes a field of the type `Option` for a flag without a default.
 type AddressOrOff = Option<SocketAddr>;
@@ -41,10 +43,10 @@ pub struct Serve {
     /// Keep a standing grant, as in web,device=example.com/gpu=2,volume=data:/var/lib/db; repeat it for more
     #[arg(long, value_name = "NAME,WANT...", value_parser = parse_standing)]
     grant: Vec<(String, Wants)>,
-    /// The name that volumes' node affinity knows this machine by; the default is its host name
+    /// The name of this machine's Node, and for volumes' node affinity; the default is its host name
     #[arg(long, value_name = "NAME", value_parser = node_name)]
     node_name: Option<String>,
-    /// Labels of this machine for volumes' node affinity, as in zone=a,rack=7; repeat it for more
+    /// Labels of this machine, for its Node and for volumes' node affinity, as in zone=a,rack=7; repeat it for more
     #[arg(long, value_name = "KEY=VALUE,...", value_parser = labels)]
     node_labels: Vec<Labels>,
     /// The socket of a CSI driver's controller, if that is another process than its node plugin; repeat it for more
@@ -83,10 +85,10 @@ pub struct Serve {
     /// How long a fault that may pass is retried before the plugin is refused
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration_or_zero)]
     refuse_after: Duration,
-    /// The wait after a first failed handshake, or attempt to create, expand or delete a volume; it doubles with each further one
+    /// The wait after a first failed handshake, request to the API server, or attempt to create, expand or delete a volume; it doubles with each further one
     #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = duration)]
     initial_backoff: Duration,
-    /// The longest such wait
+    /// The longest such wait; for the API server it is at most 10s
     #[arg(long, value_name = "TIME", default_value = "2m", value_parser = duration)]
     max_backoff: Duration,
     /// The time between checks that each plugin still answers
@@ -98,6 +100,8 @@ pub struct Serve {
     /// The most threads in each pool that calls plugins or runs hooks
     #[arg(long, value_name = "N", default_value = "256", value_parser = value_parser!(u32).range(1..=4096))]
     max_pool_threads: u32,
+    #[command(flatten)]
+    cluster: Cluster,
     #[command(flatten)]
     hooks: hooks::Running,
     #[command(flatten)]
@@ -161,6 +165,8 @@ impl Serve {
             csi_timeout: self.csi_timeout,
             controller_endpoints: self.controller_endpoint.iter().cloned().collect(),
             node: self.node(),
+            cluster: self.cluster.config(Backoff { first: self.initial_backoff, longest: self.max_backoff }),
+            dra: self.cluster.dra(),
             grants: grants::Config {
                 state_dir: self.state_dir.clone(),
                 cdi_dir: self.cdi_dir.clone(),

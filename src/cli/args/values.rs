@@ -12,7 +12,9 @@ use rustix::process::Gid;
 use super::hooks::Variable;
 use crate::cdi::grant_behind;
 use crate::devices::check_resource_name;
+use crate::dra::ClaimKey;
 use crate::grants::{check_grant_name, parse_group};
+use crate::objects::{Key, Kind, is_valid_label};
 use crate::text::{check_driver_name, is_label};
 
 pub fn directory() -> impl TypedValueParser<Value = PathBuf> {
@@ -42,6 +44,10 @@ pub fn log_level() -> impl TypedValueParser<Value = log::LevelFilter> {
 
 pub fn resource_name(text: &str) -> Result<String, String> {
     check_resource_name(text).map(|()| text.to_owned())
+}
+
+pub fn resource_claim(text: &str) -> Result<String, String> {
+    ClaimKey::parse(text).map(|claim| claim.to_string())
 }
 
 pub fn device_glob(text: &str) -> Result<Pattern, String> {
@@ -85,10 +91,7 @@ pub fn listen_address(text: &str) -> Result<Option<SocketAddr>, &'static str> {
 pub fn labels(text: &str) -> Result<BTreeMap<String, String>, String> {
     let label = |pair: &str| {
         let (key, value) = pair.split_once('=').map(|(key, value)| (key.trim(), value.trim()))?;
-        let (prefix, name) = key.split_once('/').unwrap_or(("any", key));
-        let is_valid =
-            is_label(prefix, 253) && is_label(name, 63) && (value.is_empty() || is_label(value, 63));
-        is_valid.then(|| (key.to_owned(), value.to_owned()))
+        is_valid_label(key, value).then(|| (key.to_owned(), value.to_owned()))
     };
     let pairs = text.split(',').filter(|pair| !pair.trim().is_empty());
     pairs
@@ -96,6 +99,12 @@ pub fn labels(text: &str) -> Result<BTreeMap<String, String>, String> {
             label(pair).ok_or_else(|| format!("{pair:?} is not a label; write it like zone=a,rack=7"))
         })
         .collect()
+}
+
+/// Reads `NAMESPACE,NAMESPACE`.
+pub fn namespaces(text: &str) -> Result<Vec<String>, String> {
+    let names = text.split(',').map(str::trim).filter(|name| !name.is_empty());
+    names.map(|name| Key::new(Kind::Claim, name, "any").check().map(|()| name.to_owned())).collect()
 }
 
 pub fn node_name(text: &str) -> Result<String, &'static str> {

@@ -12,7 +12,9 @@ use tabwriter::TabWriter;
 use crate::layout::Layout;
 use crate::objects::{Key, Kind};
 use crate::text::printable;
-use crate::views::{GrantState, GrantView, PluginView, ResourceView, StatusView, VolumeView};
+use crate::views::{
+    ClusterView, GrantState, GrantView, Health, PluginView, ResourceView, StatusView, VolumeView,
+};
 
 pub use hooks::{checked_hooks, hook_details, hooks};
 pub use storage::objects;
@@ -24,6 +26,11 @@ pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
     let StatusView { version, pid, root_dir, registered_plugins, resources, capacity, allocatable, .. } =
         status;
     let row = |label: &str, value: String| [label.to_owned(), value];
+    let cluster = status.cluster.as_ref().map(|ClusterView { server, node, connected, error, .. }| {
+        let state =
+            if *connected { "connected" } else { error.as_ref().map_or("joining", |_| "unavailable") };
+        row("Cluster:", format!("{server}, as the node {node}, {state}"))
+    });
     table(
         out,
         [
@@ -34,7 +41,9 @@ pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
             row("Grants:", status.grants.to_string()),
             row("Claims:", format!("{}, with {} bound", status.claims, status.bound_claims)),
             row("Hooks:", status.hooks.to_string()),
-        ],
+        ]
+        .into_iter()
+        .chain(cluster),
     )?;
     if status.attention.is_empty() {
         return writeln!(out, "\nNothing needs attention.");
@@ -66,7 +75,7 @@ pub fn plugins(out: &mut impl Write, plugins: &[PluginView]) -> io::Result<()> {
     table(out, [heading].into_iter().chain(plugins.iter().map(row)))?;
     for plugin in plugins {
         if let Some(error) = &plugin.error {
-            writeln!(out, "\n{}:\n  {}", printable(short_socket(&plugin.socket)), printable(error))?;
+            remark(out, short_socket(&plugin.socket), error)?;
         }
     }
     Ok(())
@@ -114,12 +123,27 @@ pub fn resources(out: &mut impl Write, resources: &[ResourceView]) -> io::Result
 pub fn devices(out: &mut impl Write, resources: &[ResourceView]) -> io::Result<()> {
     let rows = resources.iter().flat_map(|resource| {
         resource.devices.iter().map(|device| {
-            let health = if device.healthy { "Healthy" } else { "Unhealthy" };
-            let grant = device.grant.clone().unwrap_or_default();
-            [resource.name.clone(), device.id.clone(), health.to_owned(), numbers(&device.numa_nodes), grant]
+            let health = device.health.unwrap_or(Health::of_report(Some(device.healthy)));
+            let (grant, claim) =
+                (device.grant.clone(), device.claim.as_ref().map(|it| format!("(claim {it})")));
+            let grant = grant.into_iter().chain(claim).collect::<Vec<_>>().join(" ");
+            [
+                resource.name.clone(),
+                device.id.clone(),
+                format!("{health:?}"),
+                numbers(&device.numa_nodes),
+                grant,
+            ]
         })
     });
-    table(out, [["RESOURCE", "DEVICE", "HEALTH", "NUMA", "GRANT"].map(String::from)].into_iter().chain(rows))
+    table(
+        out,
+        [["RESOURCE", "DEVICE", "HEALTH", "NUMA", "GRANT"].map(String::from)].into_iter().chain(rows),
+    )?;
+    let mut devices =
+        resources.iter().flat_map(|resource| &resource.devices).filter(|device| !device.healthy);
+    devices
+        .try_for_each(|device| device.message.iter().try_for_each(|message| remark(out, &device.id, message)))
 }
 
 /// What is wrong with a grant, or what it waits for, goes below the table.
@@ -127,6 +151,7 @@ pub fn grants(out: &mut impl Write, grants: &[GrantView]) -> io::Result<()> {
     let row = |grant: &GrantView| {
         let wants =
             grant.request.iter().map(|want| format!("{}={}", want.resource, want.count + want.ids.len()));
+        let wants = wants.chain(grant.resource_claims.iter().map(|claim| format!("claim {}", claim.label())));
         let command = grant.pid.map(|pid| format!("pid {pid}"));
         let containers = grant.containers.iter().map(|container| format!("{:.12}", container.id));
         [
@@ -137,7 +162,7 @@ pub fn grants(out: &mut impl Write, grants: &[GrantView]) -> io::Result<()> {
             first_few(wants.chain(grant.volumes.iter().map(|it| {
                 format!("{}:{}{}", claim_label(it), it.container_path, if it.read_only { ":ro" } else { "" })
             }))),
-            first_few(grant.devices.iter().map(|device| device.id.clone())),
+            first_few(held_devices(grant).map(|[_, id, ..]| id)),
             first_few(command.into_iter().chain(containers)),
         ]
     };
@@ -145,8 +170,8 @@ pub fn grants(out: &mut impl Write, grants: &[GrantView]) -> io::Result<()> {
     table(out, [heading].into_iter().chain(grants.iter().map(row)))?;
     volumes(out, grants)?;
     for grant in grants {
-        if let Some(remark) = grant.error.as_ref().or(grant.reason.as_ref()) {
-            writeln!(out, "\n{}:\n  {}", printable(&grant.name), printable(remark))?;
+        if let Some(text) = grant.error.as_ref().or(grant.reason.as_ref()) {
+            remark(out, &grant.name, text)?;
         }
     }
     Ok(())
@@ -194,21 +219,33 @@ pub fn grant_details(out: &mut impl Write, chosen: &[GrantView]) -> io::Result<(
             [fact("CDI name:", grant.cdi_name.clone())].into_iter().chain(containers).chain(warnings),
         )?;
 
-        if grant.devices.is_empty() {
+        let mut rows = held_devices(grant).peekable();
+        if rows.peek().is_none() {
             continue;
         }
-        let rows = grant.devices.iter().map(|device| {
-            [
-                device.resource.clone(),
-                device.id.clone(),
-                format!("{:?}", device.health),
-                numbers(&device.numa_nodes),
-            ]
-        });
         writeln!(out)?;
         table(out, [["RESOURCE", "DEVICE", "HEALTH", "NUMA"].map(String::from)].into_iter().chain(rows))?;
     }
     Ok(())
+}
+
+/// Each one's resource or driver, ID, health and NUMA nodes.
+fn held_devices(grant: &GrantView) -> impl Iterator<Item = [String; 4]> {
+    let own = grant.devices.iter().map(|device| {
+        [
+            device.resource.clone(),
+            device.id.clone(),
+            format!("{:?}", device.health),
+            numbers(&device.numa_nodes),
+        ]
+    });
+    own.chain(grant.resource_claims.iter().flat_map(|claim| &claim.devices).map(|it| {
+        [it.driver.clone(), format!("{}/{}", it.pool, it.device), format!("{:?}", it.health), String::new()]
+    }))
+}
+
+fn remark(out: &mut impl Write, about: &str, text: &str) -> io::Result<()> {
+    writeln!(out, "\n{}:\n  {}", printable(about), printable(text))
 }
 
 fn first_few(mut items: impl Iterator<Item = String>) -> String {

@@ -46,7 +46,7 @@ pub enum Obstacle {
     Twin,
     /// Another grant has the name.
     Namesake,
-    /// This grant has one of its claims, and is being released.
+    /// This grant has one of its claims, or may have devices for one, and is being released.
     Leaver(String),
     Fault,
     TooManyGrants,
@@ -116,7 +116,8 @@ impl Owner {
                 }
                 (due, clients) = (due.into_iter().chain([deadline]).min(), clients + 1);
             }
-            self.queue_due = self.queue_due.into_iter().chain(due).chain(choices_end).min();
+            let patience_ends = self.leaving_with_claims(&request, now).map(|(_, until)| until);
+            self.queue_due = [self.queue_due, due, choices_end, patience_ends].into_iter().flatten().min();
             // A standing grant's devices are kept for it while its predecessor unmounts.
             let is_successor = request.client.is_none()
                 && self
@@ -181,8 +182,12 @@ impl Owner {
                 let shortage = promises.shortage(&request.wants, &self.stocks).map(Obstacle::Shortage);
                 let leaver =
                     || request.wants.volumes.claims().into_iter().find_map(|claim| self.leaving_with(claim));
-                let obstacle =
-                    shortage.or_else(|| leaver().map(|it| Obstacle::Leaver(it.grant.name.clone())));
+                let leaver = || {
+                    leaver()
+                        .map(|it| &it.grant.name)
+                        .or_else(|| Some(self.leaving_with_claims(request, now)?.0))
+                };
+                let obstacle = shortage.or_else(|| leaver().cloned().map(Obstacle::Leaver));
                 obstacle.map_or(Verdict::Admit, Verdict::Wait)
             }
         }

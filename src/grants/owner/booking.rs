@@ -9,6 +9,7 @@ use crossbeam_channel::bounded;
 use super::entry::{Entry, Task};
 use super::orders::cannot_follow;
 use super::{Message, Owner, Request};
+use crate::grants::claims::ClaimPart;
 use crate::grants::job::Question;
 use crate::grants::mounts::VolumePart;
 use crate::grants::part::{DevicePart, Part};
@@ -50,7 +51,11 @@ impl Owner {
                 request.user.uid,
                 request.client.is_none(),
                 &request.wants.volumes,
+                &self.around.storage,
             )));
+        }
+        if !request.wants.claims.is_empty() {
+            parts.push(Part::Claims(ClaimPart::new(&request.name, &request.wants.claims)));
         }
         let mut entry = Entry::new(Grant {
             name: request.name.clone(),

@@ -5,6 +5,7 @@
 
 mod admission;
 mod booking;
+mod claims;
 mod entry;
 mod hooks;
 mod orders;
@@ -31,6 +32,7 @@ use super::{Holders, Surroundings};
 use crate::blocking::News;
 use crate::cdi::Catalog;
 use crate::devices::{Allocator, Update};
+use crate::dra::DeviceId;
 use crate::objects::Key;
 use crate::threads::{JobFailed, tell};
 use crate::views::{GrantView, Health};
@@ -63,13 +65,15 @@ pub struct Owner {
     grants: BTreeMap<String, Entry>,
     stocks: Stocks,
     allocators: HashMap<String, Allocator>,
+    /// For each that is running, whether the devices that it has reported on are healthy.
+    dra_drivers: HashMap<String, Arc<HashMap<DeviceId, bool>>>,
     /// In order of arrival.
     queue: VecDeque<Request>,
     /// When a request in the queue next runs out of time or may be tried again.
     queue_due: Option<Instant>,
     /// Who waits for the releases of the grants with a claim.
     release_watchers: Vec<(Key, Sender<()>)>,
-    /// How often the binder has announced an opening.
+    /// How often the binder or the DRA handler has announced an opening.
     openings: u64,
     standing: HashMap<String, Wants>,
     /// By resource, the devices that standing grants name.
@@ -96,6 +100,7 @@ impl Owner {
             grants,
             stocks,
             allocators,
+            dra_drivers: HashMap::new(),
             queue,
             queue_due: None,
             release_watchers: Vec::new(),
@@ -117,6 +122,7 @@ impl Owner {
 
     pub fn run(mut self, messages: &Receiver<Message>) {
         let (updates, mut openings) = (self.around.updates.clone(), self.around.openings.clone());
+        let claim_updates = self.around.claim_updates.clone();
         loop {
             self.serve_queue();
             self.tell_release_watchers();
@@ -124,6 +130,7 @@ impl Owner {
             let alarm = self.tick_due.into_iter().chain(self.queue_due).min().map_or_else(never, at);
             select! {
                 recv(updates) -> update => update.into_iter().for_each(|update| self.note_update(update)),
+                recv(claim_updates) -> update => update.into_iter().for_each(|update| self.note_claim_update(update)),
                 recv(openings) -> opening => match opening {
                     Ok(()) => self.note_opening(),
                     // The binder has closed, as the daemon stops.
@@ -132,6 +139,7 @@ impl Owner {
                 recv(messages) -> message => {
                     // A client that has seen a device appear or a command end expects us to know of it.
                     updates.try_iter().take(updates.len()).for_each(|update| self.note_update(update));
+                    claim_updates.try_iter().take(claim_updates.len()).for_each(|update| self.note_claim_update(update));
                     self.note_exits();
                     message.into_iter().for_each(|message| self.handle(message));
                 }

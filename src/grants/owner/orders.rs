@@ -70,7 +70,7 @@ impl Owner {
 
     fn check_release(&self, name: &str, uid: u32, how: Release) -> Result<(), Status> {
         if (how.abandon || how.skip_hooks) && !how.is_by_admin {
-            let deed = if how.abandon { "abandon volumes" } else { "skip hooks" };
+            let deed = if how.abandon { "abandon volumes or claims" } else { "skip hooks" };
             let error = format!("only root and the daemon's user may {deed}; run this with sudo");
             return Err(Status::new(Code::PERMISSION_DENIED, error));
         }
@@ -149,7 +149,7 @@ impl Owner {
         let (grant, name) = (&entry.grant, &entry.grant.name);
         // The devices that an administrator acquired are for all who may use the control socket.
         let is_shared =
-            Actor::new(grant.user.uid).is_admin && (!grant.wants.has_volumes() || Actor::new(uid).is_admin);
+            Actor::new(grant.user.uid).is_admin && (!grant.wants.has_claims() || Actor::new(uid).is_admin);
         let (code, error) = if !is_shared && !may_release(uid, &grant.user) {
             (
                 Code::PERMISSION_DENIED,

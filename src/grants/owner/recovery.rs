@@ -57,7 +57,8 @@ impl Owner {
             is_intent || self.book(&grant),
             "the store gives a device of the grant {name} to another too; restore the store from a backup"
         );
-        grant.volumes().inspect(|part| self.around.storage.binder.hold(&part.consumer, part.claims()));
+        grant.volumes().inspect(|part| part.hold(&self.around.storage));
+        grant.claims().inspect(|part| self.around.claims.hold(&part.consumer, part.wants.clone()));
         // If the mounts cannot be listed, the next survey tries again.
         let is_lost = |part: &VolumePart| mounts.is_some_and(|table| part.has_lost_a_mount(table));
         let has_lost_a_part = grant.volumes().is_some_and(is_lost);

@@ -6,6 +6,7 @@ use super::{Owner, Request};
 use crate::cdi::device_name;
 use crate::devices::no_plugin;
 use crate::events::{Event, GrantSummary};
+use crate::grants::claims::{self, ClaimPart};
 use crate::grants::record::{Grant, Phase, User};
 use crate::grants::wants::Wants;
 use crate::grants::{Acquired, mounts};
@@ -34,7 +35,10 @@ impl Owner {
         let env = entry.grant.device_parts().rev().flat_map(|part| part.allocation.env());
         let env = env.map(|(name, value)| (name.clone(), value.clone()));
         let paths = entry.grant.volumes().into_iter().flat_map(|part| part.env());
-        Acquired { grant: self.view(entry), env: env.chain(paths).collect() }
+        Acquired {
+            grant: self.view(entry),
+            env: env.chain(paths).chain(entry.grant.claims().map(ClaimPart::env)).collect(),
+        }
     }
 
     fn view(&self, entry: &Entry) -> GrantView {
@@ -59,6 +63,7 @@ impl Owner {
                 &grant.wants.volumes,
                 grant.volumes().filter(|_| state != GrantState::Preparing),
             ),
+            resource_claims: self.claim_views(grant),
             pid: entry.running_command().map(|command| command.pid),
             containers: entry
                 .running_containers()
@@ -110,7 +115,11 @@ impl Owner {
             return result.map(|()| None);
         };
         let (users, has_volumes) = (entry.users(), entry.grant.wants.has_volumes());
-        let way_out = if has_volumes { ". If the driver is gone for good, add --abandon" } else { "" };
+        let way_out = if entry.grant.wants.has_claims() {
+            ". If the driver is gone for good, add --abandon"
+        } else {
+            ""
+        };
         result.map_err(|error| {
             format!("{name} is not wholly released yet, and that will be retried: {error}{way_out}")
         })?;
@@ -124,9 +133,9 @@ impl Owner {
             )));
         }
         let (kept, advice) = match (entry.grant.has_devices(), has_volumes) {
-            (true, false) => ("devices", "--force frees them now"),
+            (_, false) => ("devices", "--force frees them now"),
             (true, true) => ("devices and volumes", "--force frees the devices now"),
-            (false, _) => ("volumes", "stop that to free them"),
+            (false, true) => ("volumes", "stop that to free them"),
         };
         Ok((!users.is_empty()).then(|| format!("{name} keeps its {kept} while in use by {users}; {advice}")))
     }
@@ -176,7 +185,7 @@ impl Owner {
             Health::Unhealthy => Some(format!("device {id} of {resource} is unhealthy")),
             Health::Missing | Health::Unknown => Some(format!("device {id} of {resource} is missing")),
         });
-        Some(listed(ill)).filter(|ill| !ill.is_empty())
+        Some(listed(ill)).filter(|ill| !ill.is_empty()).or_else(|| self.claim_trouble(grant))
     }
 
     pub(super) fn announce_health(&mut self, name: &str) {
@@ -203,6 +212,7 @@ impl Owner {
             user: grant.user.name.clone(),
             devices,
             claims,
+            resource_claims: self.claim_views(grant),
             skipped_hooks,
         }
     }
@@ -225,6 +235,7 @@ fn bare_view(name: &str, user: &User, wants: &Wants, since: Timestamp) -> GrantV
         request: request.collect(),
         devices: Vec::new(),
         volumes: mounts::views(&wants.volumes, None),
+        resource_claims: claims::views(&wants.claims, None, |_| Health::Unknown),
         fs_group: wants.volumes.group,
         pid: None,
         containers: Vec::new(),

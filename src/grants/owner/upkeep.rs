@@ -8,13 +8,12 @@ use anyhow::Result;
 use super::entry::{Entry, Task, Upkeep};
 use super::orders::{released, released_early};
 use super::{Message, Owner, Request};
-use crate::csi::Failure;
 use crate::events::Event;
 use crate::grants::job::{Job, Release};
 use crate::grants::part::Plugins;
 use crate::grants::process::Running;
 use crate::grants::record::Phase;
-use crate::rpc::{Code, Status};
+use crate::rpc::{Code, Failure, Status};
 use crate::threads::{Backoff, Cancel, Fault, JobFailed, tell};
 use crate::views::GrantState;
 
@@ -69,7 +68,13 @@ impl Owner {
         let (inbox, name) = (self.inbox.clone(), entry.grant.name.clone());
         Job {
             workshop: self.workshop.clone(),
-            plugins: Plugins { allocators: allocators.collect(), storage, timeout, cancel },
+            plugins: Plugins {
+                allocators: allocators.collect(),
+                storage,
+                claims: self.around.claims.clone(),
+                timeout,
+                cancel,
+            },
             catalog: self.catalog.clone(),
             grant: entry.current(),
             spec: entry.spec.clone(),
@@ -98,7 +103,7 @@ impl Owner {
             (entry.task, entry.wanted, entry.openings) = (Some(task), Some(wanted), self.openings);
         }
         let (name, inbox) = (name.to_owned(), self.inbox.clone());
-        let pool = if job.grant.wants.has_volumes() { &self.around.storage_pool } else { &self.around.pool };
+        let pool = if job.grant.wants.has_claims() { &self.around.storage_pool } else { &self.around.pool };
         let work = move || {
             let result = step(&mut job);
             (job, result)
@@ -111,7 +116,7 @@ impl Owner {
         let Some(task) = entry.task.take() else { return };
         let is_wanted = entry.wanted.take().is_some();
         // What it failed for want of may have come meanwhile.
-        let is_outdated = entry.grant.wants.has_volumes() && entry.openings != self.openings;
+        let is_outdated = entry.grant.wants.has_claims() && entry.openings != self.openings;
         let is_blocked = matches!(&report, Ok((job, Ok(()))) if job.awaits_hooks);
         entry.awaits_hooks &= is_blocked;
         if is_blocked {
@@ -188,7 +193,7 @@ impl Owner {
                     Some(self.fault(&request.name, error.clone(), request.fault.take(), is_outdated));
                 // Its driver has not undone the attempt yet.
                 if let Some(entry) =
-                    self.grants.get_mut(&request.name).filter(|it| it.grant.wants.has_volumes())
+                    self.grants.get_mut(&request.name).filter(|it| it.grant.wants.has_claims())
                 {
                     let error = format!("it is being undone, after this: {error}");
                     entry.fault = Some(Fault { error, failures: 0, retry_at: Instant::now() });

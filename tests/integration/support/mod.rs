@@ -1,3 +1,6 @@
+mod cluster;
+#[allow(dead_code, reason = "the system tests use the rest")]
+pub mod dra;
 mod driver;
 mod grants;
 mod hooks;
@@ -14,6 +17,8 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
 
+pub use cluster::{items, write_kubeconfig};
+pub use dra::{DRA, NEWEST, OLDEST};
 pub use driver::{Driver, Fault, Moment, Traits, mounts_under};
 pub use grants::{Control, gpus, ids};
 pub use hooks::{ON_STARTUP, QUICK_RETRIES, has_ended, on_events};

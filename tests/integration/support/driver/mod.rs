@@ -151,6 +151,14 @@ impl Driver {
         self.shared.lock().overlaps
     }
 
+    /// Makes or grows one, as a cluster's sidecars would have it done.
+    #[allow(dead_code, reason = "only the system tests have a cluster")]
+    pub fn set_volume(&self, handle: &str, bytes: i64) {
+        let mut state = self.shared.lock();
+        fs::create_dir_all(state.storage.join(handle)).unwrap();
+        state.volumes.entry(handle.to_owned()).or_default().bytes = bytes;
+    }
+
     pub fn volumes(&self) -> Vec<Volume> {
         self.shared.lock().volumes.values().cloned().collect()
     }

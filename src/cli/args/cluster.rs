@@ -1,0 +1,58 @@
+//! The daemon's flags for clusters and DRA. The comments on them are the help text.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+
+use super::values::{directory, duration, namespaces};
+use crate::threads::Backoff;
+use crate::{cluster, dra};
+
+/// A Node is taken for dead after 50 s without a heartbeat.
+const LONGEST_RETRY: Duration = Duration::from_secs(10);
+
+#[derive(Args)]
+pub struct Cluster {
+    /// Join the Kubernetes cluster of this file's current context, and use its storage objects and resource claims
+    #[arg(long, value_name = "FILE", value_parser = directory())]
+    kubeconfig: Option<PathBuf>,
+    /// The cluster's namespaces whose claims the members of --control-group may use, as in team-a,team-b; repeat it for more
+    #[arg(long, value_name = "NAMESPACE,...", value_parser = namespaces)]
+    group_namespaces: Vec<Namespaces>,
+    /// The deadline for requests to the API server
+    #[arg(long, value_name = "TIME", default_value = "15s", value_parser = duration)]
+    api_timeout: Duration,
+    /// The time between renewals of the Node's Lease, which lasts four times as long
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
+    heartbeat_period: Duration,
+    /// How long one attempt to acquire waits for the cluster to provision and bind its volumes
+    #[arg(long, value_name = "TIME", default_value = "2m", value_parser = duration)]
+    bind_timeout: Duration,
+    /// The deadline for NodePrepareResources and NodeUnprepareResources
+    #[arg(long, value_name = "TIME", default_value = "45s", value_parser = duration)]
+    dra_timeout: Duration,
+    /// How long a DRA driver may have no connected plugin before its ResourceSlices on this node are deleted
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
+    dra_grace_period: Duration,
+}
+
+/// An alias, because clap takes a `Vec` in a `Vec` for a flag with several values.
+type Namespaces = Vec<String>;
+
+impl Cluster {
+    pub fn config(&self, Backoff { first, longest }: Backoff) -> Option<cluster::Config> {
+        Some(cluster::Config {
+            kubeconfig: self.kubeconfig.clone()?,
+            timeout: self.api_timeout,
+            heartbeat_period: self.heartbeat_period,
+            bind_timeout: self.bind_timeout,
+            group_namespaces: self.group_namespaces.concat(),
+            retries: Backoff { first, longest: longest.min(LONGEST_RETRY) },
+        })
+    }
+
+    pub fn dra(&self) -> dra::Config {
+        dra::Config { timeout: self.dra_timeout, grace_period: self.dra_grace_period }
+    }
+}

@@ -1,0 +1,282 @@
+//! Requests to the API server. They block, so they run on pools and on threads of their own.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+use ureq::Body;
+use ureq::http::{Method, Request, Response, header};
+
+use super::Place;
+use super::credentials::{Credentials, Session};
+use crate::metrics::{self, Sample};
+use crate::rpc::Failure;
+use crate::text::clipped;
+use crate::threads::JobFailed;
+
+const PAGE_ITEMS: &str = "250";
+const MAX_REPLY_BYTES: u64 = 256 << 20;
+/// For what another writer keeps spoiling.
+pub const MAX_ATTEMPTS: usize = 8;
+/// The server sends a bookmark about once a minute, so a watch that is silent for longer may be dead.
+const LONGEST_SILENCE: Duration = Duration::from_secs(75);
+
+pub const UNAUTHORIZED: u16 = 401;
+const FORBIDDEN: u16 = 403;
+pub const NOT_FOUND: u16 = 404;
+pub const CONFLICT: u16 = 409;
+pub const GONE: u16 = 410;
+const TOO_MANY_REQUESTS: u16 = 429;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct ApiError {
+    /// Unset without an answer.
+    pub code: Option<u16>,
+    pub message: String,
+}
+
+impl ApiError {
+    pub fn is(&self, code: u16) -> bool {
+        self.code == Some(code)
+    }
+
+    /// Takes the report of a pool's job.
+    pub fn flatten<T>(report: Result<Result<T, Self>, JobFailed>) -> Result<T, Self> {
+        report.unwrap_or_else(|cause| Err(Self { code: None, message: cause.to_string() }))
+    }
+
+    /// Whether any other request would have failed too.
+    pub fn is_outage(&self) -> bool {
+        self.code.is_none_or(|code| matches!(code, UNAUTHORIZED | TOO_MANY_REQUESTS | 502..))
+    }
+}
+
+impl From<ApiError> for Failure {
+    fn from(error: ApiError) -> Self {
+        Self::postponed(error)
+    }
+}
+
+/// Reads one object from its JSON.
+pub trait Reader<T>: Fn(&str) -> serde_json::Result<T> {}
+
+impl<T, Read: Fn(&str) -> serde_json::Result<T>> Reader<T> for Read {}
+
+pub struct List<T> {
+    pub items: Vec<T>,
+    pub version: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct Position {
+    pub resource_version: String,
+    r#continue: String,
+}
+
+#[derive(Clone)]
+pub struct Api {
+    pub(super) server: Arc<str>,
+    pub(super) credentials: Credentials,
+    pub(super) timeout: Duration,
+}
+
+impl Api {
+    pub fn get<T: DeserializeOwned>(&self, place: &Place) -> Result<Option<T>, ApiError> {
+        unless_missing(self.exchange(Method::GET, place, &[], None))
+    }
+
+    /// `place` is where the object will be.
+    pub fn create(&self, place: &Place, object: &Value) -> Result<Value, ApiError> {
+        self.exchange(Method::POST, &place.collection(), &[], Some(object))
+    }
+
+    /// Merges `patch` into the object, if that is still at `version`.
+    pub fn patch(&self, place: &Place, version: &str, mut patch: Value) -> Result<Value, ApiError> {
+        patch["metadata"]["resourceVersion"] = version.into();
+        self.exchange(Method::PATCH, place, &[], Some(&patch))
+    }
+
+    /// A later object of the same name is left alone.
+    pub fn delete(&self, place: &Place, uid: &str) -> Result<(), ApiError> {
+        let options = json!({ "preconditions": { "uid": uid } });
+        match self.exchange::<Value>(Method::DELETE, place, &[], Some(&options)) {
+            Err(error) if !error.is(NOT_FOUND) && !error.is(CONFLICT) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Applies the patch that `change` makes for the object, if any, and asks again after a conflict. It returns
+    /// the object as it then is, unless there is none. `known` saves the first read.
+    pub fn amend(
+        &self,
+        place: &Place,
+        mut known: Option<Value>,
+        mut change: impl FnMut(&Value) -> Option<Value>,
+    ) -> Result<Option<Value>, ApiError> {
+        let mut attempts = 1..MAX_ATTEMPTS;
+        loop {
+            let object = known.take().map_or_else(|| self.get(&place.object()), |known| Ok(Some(known)))?;
+            let Some(object) = object else { return Ok(None) };
+            let Some(patch) = change(&object) else { return Ok(Some(object)) };
+            match self.patch(place, version_of(&object), patch) {
+                Err(error) if error.is(CONFLICT) && attempts.next().is_some() => {}
+                result => return unless_missing(result),
+            }
+        }
+    }
+
+    /// Only a page is in memory beside the results. An object that `read` refuses is left out.
+    pub fn list<T>(&self, place: &Place, read: impl Reader<T>) -> Result<List<T>, ApiError> {
+        #[derive(Deserialize)]
+        struct Page {
+            metadata: Position,
+            items: Option<Vec<Box<RawValue>>>,
+        }
+        let (mut items, mut rest, mut attempts) = (Vec::new(), String::new(), 1..MAX_ATTEMPTS);
+        loop {
+            let query = [("limit", PAGE_ITEMS), ("continue", &rest)];
+            let page: Page = match self.exchange(Method::GET, place, &query, None) {
+                Err(error) if error.is(GONE) && attempts.next().is_some() => {
+                    (items, rest) = Default::default();
+                    continue;
+                }
+                page => page?,
+            };
+            items.extend(page.items.iter().flatten().filter_map(|item| read_or_skip(place, item, &read)));
+            rest = page.metadata.r#continue;
+            if rest.is_empty() {
+                return Ok(List { items, version: page.metadata.resource_version });
+            }
+        }
+    }
+
+    fn exchange<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        place: &Place,
+        query: &[(&str, &str)],
+        body: Option<&Value>,
+    ) -> Result<T, ApiError> {
+        let mut reply = self.send(&method, place, query, body)?;
+        let bytes = reply.with_config().limit(MAX_REPLY_BYTES).read_to_vec();
+        // The cause could quote a secret.
+        serde_json::from_slice(&bytes.map_err(|cause| self.unreachable(cause))?)
+            .map_err(|_| self.unreachable(format!("its answer about {place} is not what Kubernetes sends")))
+    }
+
+    /// It renews credentials that are refused, and waits when it is told to, for up to the timeout.
+    pub(super) fn send(
+        &self,
+        method: &Method,
+        place: &Place,
+        query: &[(&str, &str)],
+        body: Option<&Value>,
+    ) -> Result<Body, ApiError> {
+        let (began, url) = (Instant::now(), format!("{}{}", self.server, place.path(query)));
+        let is_watch = query.iter().any(|(name, _)| *name == "watch");
+        let session = |refused| {
+            let no_login =
+                |cause| ApiError { code: None, message: format!("cannot log in to the cluster: {cause}") };
+            self.credentials.session(refused).map_err(no_login)
+        };
+        let (mut current, mut may_renew) = (session(None)?, true);
+        loop {
+            let response = self.attempt(&current, method, &url, body, is_watch);
+            let code = response.as_ref().ok().map(|response| response.status().as_u16());
+            metrics::record(Sample::ApiRequest { method: method.to_string(), code });
+            let (head, mut body) = response.map_err(|cause| self.unreachable(cause))?.into_parts();
+            let pause = head.headers.get(header::RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
+            let pause =
+                Duration::from_secs(pause.unwrap_or(1u16).max(1).into()).mul_f32(1.0 + fastrand::f32() / 4.0);
+            match head.status.as_u16() {
+                200..300 => return Ok(body),
+                UNAUTHORIZED if std::mem::take(&mut may_renew) => current = session(Some(current))?,
+                TOO_MANY_REQUESTS if began.elapsed() + pause < self.timeout => std::thread::sleep(pause),
+                code => {
+                    let status = serde_json::from_slice(&body.read_to_vec().unwrap_or_default());
+                    return Err(refusal(code, place, &status.unwrap_or_default()));
+                }
+            }
+        }
+    }
+
+    fn attempt(
+        &self,
+        session: &Session,
+        method: &Method,
+        url: &str,
+        body: Option<&Value>,
+        is_watch: bool,
+    ) -> Result<Response<Body>, ureq::Error> {
+        let mut request = Request::builder().method(method).uri(url);
+        if let Some(token) = &session.identity.token {
+            request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
+        }
+        if let Some(body) = body {
+            let format =
+                if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
+            return session.agent.run(request.header(header::CONTENT_TYPE, format).body(body.to_string())?);
+        }
+        let mut request = request.body(())?;
+        if is_watch {
+            let (lasting, timeout) = (session.agent.configure_request(request), Some(self.timeout));
+            let lasting = lasting.timeout_global(None).timeout_per_read(Some(LONGEST_SILENCE));
+            request = lasting
+                .timeout_resolve(timeout)
+                .timeout_connect(timeout)
+                .timeout_recv_response(timeout)
+                .build();
+        }
+        session.agent.run(request)
+    }
+
+    pub(super) fn unreachable(&self, cause: impl ToString) -> ApiError {
+        let (server, cause) = (&self.server, cause.to_string());
+        let advice = match cause.to_lowercase().contains("certificate") {
+            true => "check the certificates in the kubeconfig, and this machine's clock",
+            false => "check that it runs, and the network",
+        };
+        let cause = clipped(cause.trim_start_matches("io: "));
+        ApiError {
+            code: None,
+            message: format!("cannot reach the API server at {server}: {cause}; {advice}"),
+        }
+    }
+}
+
+pub(super) fn refusal(code: u16, place: &Place, status: &Value) -> ApiError {
+    let cause = status["message"].as_str().map_or_else(|| format!("HTTP status {code}"), clipped);
+    let message = match code {
+        UNAUTHORIZED => {
+            format!("the API server does not accept our credentials ({cause}); renew the kubeconfig's")
+        }
+        FORBIDDEN => format!("{cause}; bind the roles in nodeplug's rbac.yaml to that user"),
+        _ => format!("the API server fails a request for {place}: {cause}; check its log"),
+    };
+    ApiError { code: Some(code), message }
+}
+
+pub(super) fn read_or_skip<T>(place: &Place, object: &RawValue, read: impl Reader<T>) -> Option<T> {
+    let warn = |cause: &_| {
+        log::warn!("one of the cluster's {place} is passed over: {}", clipped(&format!("{cause}")))
+    };
+    read(object.get()).inspect_err(warn).ok()
+}
+
+fn unless_missing<T>(result: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
+    result.map(Some).or_else(|error| if error.is(NOT_FOUND) { Ok(None) } else { Err(error) })
+}
+
+pub fn version_of(object: &Value) -> &str {
+    object["metadata"]["resourceVersion"].as_str().unwrap_or_default()
+}
+
+/// Kubernetes makes no difference between a list that is unset and one that is empty.
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}

@@ -1,0 +1,213 @@
+//! Reads a kubeconfig file, and the files that it names.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use ureq::http::Uri;
+
+use super::exec::ExecPlugin;
+use crate::text::{clipped, listed};
+use crate::yaml;
+
+pub const MAX_FILE_BYTES: u64 = 4 << 20;
+
+/// What the current context says. It has no `Debug`, since it holds secrets.
+#[derive(Clone, PartialEq)]
+pub struct Kubeconfig {
+    pub server: Server,
+    pub identity: Identity,
+    pub exec: Option<ExecPlugin>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Server {
+    /// Without a slash at its end.
+    pub url: String,
+    /// In PEM. Without it, the system's authorities count.
+    pub authority: Option<Vec<u8>>,
+    pub skips_verification: bool,
+    pub proxy: Option<String>,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Identity {
+    pub token: Option<String>,
+    /// The chain and its key, in PEM.
+    pub certificate: Option<(Vec<u8>, Vec<u8>)>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct ContextEntry {
+    cluster: String,
+    user: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct ClusterEntry {
+    server: String,
+    certificate_authority: Option<String>,
+    certificate_authority_data: Option<String>,
+    insecure_skip_tls_verify: Option<bool>,
+    proxy_url: Option<String>,
+    #[serde(flatten)]
+    rest: BTreeMap<String, Value>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct UserEntry {
+    client_certificate: Option<String>,
+    client_certificate_data: Option<String>,
+    client_key: Option<String>,
+    client_key_data: Option<String>,
+    /// A value, so that no error about its type can quote it.
+    token: Option<Value>,
+    #[serde(rename = "tokenFile")]
+    token_file: Option<String>,
+    exec: Option<ExecPlugin>,
+    #[serde(flatten)]
+    rest: BTreeMap<String, Value>,
+}
+
+impl Kubeconfig {
+    pub fn read(file: &Path) -> Result<Self> {
+        let documents = yaml::documents(&read_file(file)?).map_err(anyhow::Error::msg)?;
+        let [document] = &documents[..] else {
+            bail!("it must hold one document; see `kubectl config view`")
+        };
+        let dir = file.parent().unwrap_or(file);
+        let current = match (document["current-context"].as_str(), names(document, "context")) {
+            (Some(name), _) if !name.is_empty() => name,
+            (_, names) if names.len() == 1 => names[0],
+            _ => bail!("it has no current-context; set one with `kubectl config use-context`"),
+        };
+        let context: ContextEntry = entry(document, "context", current)?;
+        let cluster: ClusterEntry = entry(document, "cluster", &context.cluster)?;
+        let user = set(context.user).map(|name| entry::<UserEntry>(document, "user", &name)).transpose()?;
+        let user = user.unwrap_or_default();
+        refuse(&cluster.rest, &["tls-server-name"], "put a name from the certificate in `server`")?;
+        let others = ["auth-provider", "username", "password", "as", "as-uid", "as-groups", "as-user-extra"];
+        refuse(&user.rest, &others, "use a client certificate, a token or an exec plugin")?;
+
+        let exec = user.exec.clone().map(|exec| exec.checked(dir)).transpose()?;
+        let config = Self { server: cluster.server(dir)?, identity: user.identity(dir)?, exec };
+        let has_secrets = config.identity != Identity::default() || config.exec.is_some();
+        ensure!(
+            !has_secrets || config.server.url.starts_with("https:"),
+            "the server is not an https:// URL, so the credentials would be sent in the clear; use https"
+        );
+        Ok(config)
+    }
+}
+
+impl ClusterEntry {
+    fn server(self, dir: &Path) -> Result<Server> {
+        let url = self.server.trim().trim_end_matches('/');
+        let url = if url.contains("://") { url.to_owned() } else { format!("https://{url}") };
+        let is_usable = url.parse::<Uri>().is_ok_and(|uri| {
+            matches!(uri.scheme_str(), Some("http" | "https")) && uri.query().is_none() && !url.contains('@')
+        });
+        ensure!(is_usable, "the server is not a plain URL; write it like https://k8s.example.com:6443");
+        let authority = content(
+            "certificate-authority",
+            self.certificate_authority_data,
+            self.certificate_authority,
+            dir,
+        )?;
+        let skips_verification = self.insecure_skip_tls_verify == Some(true);
+        ensure!(
+            !skips_verification || authority.is_none(),
+            "it has both a certificate-authority and insecure-skip-tls-verify; remove the latter"
+        );
+        Ok(Server { url, authority, skips_verification, proxy: set(self.proxy_url) })
+    }
+}
+
+impl UserEntry {
+    fn identity(self, dir: &Path) -> Result<Identity> {
+        let chain =
+            content("client-certificate", self.client_certificate_data, self.client_certificate, dir)?;
+        let key = content("client-key", self.client_key_data, self.client_key, dir)?;
+        ensure!(chain.is_some() == key.is_some(), "client-certificate and client-key go together; give both");
+        // The file wins, as it does in client-go: it is what gets renewed.
+        let token = match (content("tokenFile", None, self.token_file, dir)?, self.token) {
+            (Some(bytes), _) => Some(String::from_utf8_lossy(&bytes).into_owned()),
+            (None, Some(Value::String(token))) => set(Some(token)),
+            (None, Some(_)) => bail!("the token is not a string; put it in quotes"),
+            (None, None) => None,
+        };
+        Ok(Identity { token: token.as_deref().map(checked_token).transpose()?, certificate: chain.zip(key) })
+    }
+}
+
+pub fn checked_token(token: &str) -> Result<String> {
+    let token = token.trim_start_matches('\u{feff}').trim();
+    let is_one_word = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
+    ensure!(is_one_word, "the token is empty, or is not one word of ASCII; store only the token");
+    Ok(token.to_owned())
+}
+
+fn set(text: Option<String>) -> Option<String> {
+    text.filter(|text| !text.trim().is_empty())
+}
+
+fn named<'a>(document: &'a Value, kind: &str) -> impl Iterator<Item = (&'a str, &'a Value)> + use<'a> {
+    let entries = document[format!("{kind}s")].as_array().into_iter().flatten();
+    entries.filter_map(|entry| Some((entry["name"].as_str()?, entry)))
+}
+
+fn names<'a>(document: &'a Value, kind: &str) -> Vec<&'a str> {
+    named(document, kind).map(|(name, _)| name).collect()
+}
+
+fn entry<T: DeserializeOwned>(document: &Value, kind: &str, name: &str) -> Result<T> {
+    let shown = clipped(name);
+    let found: Vec<_> = named(document, kind).filter(|(other, _)| *other == name).collect();
+    match found[..] {
+        [(_, entry)] if entry[kind].is_object() => serde_path_to_error::deserialize(&entry[kind])
+            .map_err(|cause| anyhow!("the {kind} {shown:?}: {}; correct that", clipped(&cause.to_string()))),
+        [_] => bail!("the {kind} {shown:?} has no fields under `{kind}:`; check the indentation"),
+        [] => bail!("it has no {kind} {shown:?}; add it, or name one of [{}]", listed(names(document, kind))),
+        _ => bail!("it has the {kind} {shown:?} twice; remove one"),
+    }
+}
+
+/// Passing over these would connect as someone else, or trust another server.
+fn refuse(fields: &BTreeMap<String, Value>, unsupported: &[&str], advice: &str) -> Result<()> {
+    let is_set = |name: &&&str| fields.get(**name).is_some_and(|value| !value.is_null() && value != "");
+    unsupported.iter().find(is_set).map_or(Ok(()), |name| bail!("{name} is not supported; {advice}"))
+}
+
+fn content(field: &str, data: Option<String>, file: Option<String>, dir: &Path) -> Result<Option<Vec<u8>>> {
+    match (set(data), set(file).map(|file| dir.join(file))) {
+        (Some(data), _) => STANDARD
+            .decode(data.split_whitespace().collect::<String>())
+            .map(Some)
+            .map_err(|_| anyhow!("{field}-data is not base64; encode the PEM file with `base64 -w0`")),
+        (None, Some(file)) => {
+            read_file(&file).map(Some).with_context(|| format!("{field} {}", file.display()))
+        }
+        (None, None) => Ok(None),
+    }
+}
+
+fn read_file(file: &Path) -> Result<Vec<u8>> {
+    // A pipe would block, and could not be read again.
+    ensure!(!file.exists() || file.is_file(), "it is not a regular file; name one");
+    let mut bytes = Vec::new();
+    File::open(file)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|cause| anyhow!("{cause}; check the path, and that the daemon's user may read it"))?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is over {} MiB; check the path", MAX_FILE_BYTES >> 20);
+    Ok(bytes)
+}

@@ -1,0 +1,58 @@
+//! Publishes the daemon's events as Events of its Node.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, unbounded};
+use k8s_openapi::api::core::v1::Event;
+use serde_json::{Value, json};
+
+use crate::cluster::{CONFLICT, Cluster, Membership, Place};
+use crate::events::Record;
+use crate::text::clipped;
+use crate::threads::{spawn_owner, tell};
+
+/// Keeps a busy machine from flooding the server.
+const PAUSE: Duration = Duration::from_millis(50);
+
+pub fn start_events(cluster: Cluster, records: Receiver<Arc<Record>>) -> io::Result<()> {
+    let (listener, changes) = unbounded();
+    cluster.follow_membership(move |membership| tell(&listener, matches!(membership, Membership::Joined(_))));
+    spawn_owner("cluster-events", move || {
+        let (place, mut is_member) = (Place::of::<Event>().within("default"), false);
+        for record in records {
+            // With a name of its own, an attempt that only seemed to fail is not published twice.
+            let event = describe(&record, &cluster.node_name);
+            for failures in 1.. {
+                is_member =
+                    changes.try_iter().last().unwrap_or(is_member) || changes.iter().any(|joined| joined);
+                match cluster.api.create(&place, &event).err().filter(|error| !error.is(CONFLICT)) {
+                    Some(error) if error.is_outage() => {
+                        std::thread::sleep(cluster.config.retries.after(failures))
+                    }
+                    error => {
+                        cluster.report("cannot publish events".to_owned(), error);
+                        break;
+                    }
+                }
+            }
+            std::thread::sleep(PAUSE);
+        }
+    })
+}
+
+fn describe(record: &Record, node: &str) -> Value {
+    json!({
+        "metadata": { "name": format!("{node}.{:014x}", fastrand::u64(..) >> 8) },
+        // kubelet gives the name as the UID, and `kubectl describe node` looks for that.
+        "involvedObject": { "apiVersion": "v1", "kind": "Node", "name": node, "uid": node },
+        "type": if record.event.level() <= log::Level::Warn { "Warning" } else { "Normal" },
+        "reason": <&str>::from(&record.event),
+        "message": clipped(&record.message),
+        "source": { "component": "nodeplug", "host": node },
+        "firstTimestamp": record.time,
+        "lastTimestamp": record.time,
+        "count": 1,
+    })
+}

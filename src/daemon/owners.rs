@@ -1,0 +1,144 @@
+//! Starts the owner threads, each after those that it needs.
+
+use anyhow::{Context, Result};
+use crossbeam_channel::{Sender, bounded, unbounded};
+
+use super::{Config, storage};
+use crate::blocking::Blockers;
+use crate::cluster::{self, Cluster, Supply};
+use crate::control::{self, Control, ToMain};
+use crate::csi::{self, Csi};
+use crate::devices::{DevicePlugin, Devices, Update};
+use crate::dra::{self, Claims, Dra};
+use crate::events::Journal;
+use crate::grants::{self, Grants, Surroundings};
+use crate::hooks::{self, Hooks};
+use crate::instances::{Protocol, Settings};
+use crate::layout::Layout;
+use crate::metrics::Recorder;
+use crate::registration::{Options, PluginManager};
+use crate::store::{Store, Table};
+use crate::threads::{Pool, Probe, tell};
+use crate::timestamp::Timestamp;
+
+/// While the API server is away, later events are not published.
+const MAX_UNPUBLISHED_EVENTS: usize = 256;
+
+/// Every handler is in place before the first handshake, because a refusal kills some plugins.
+pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> Result<Control> {
+    const NO_THREAD: &str = "cannot start the daemon's threads";
+    let layout = Layout::new(&config.root_dir);
+    let (store, (stored_grants, stored_volumes, stored_hooks, stored_cluster, stored_claims)) =
+        Store::open(&config.grants.state_dir, |contents| {
+            Ok((
+                grants::Stored::read(&contents)?,
+                storage::Stored::read(&contents)?,
+                hooks::Stored::read(&contents)?,
+                cluster::Stored::read(&contents)?,
+                contents.records(Table::Claims, |record| serde_json::from_str(record))?,
+            ))
+        })?;
+    let boot = grants::boot_id().context("cannot read the kernel's boot_id; mount all of /proc")?;
+    let recorder = Recorder::start().context(NO_THREAD)?;
+    let ((subscriber, feed), (outlet, logged)) = (unbounded(), bounded(MAX_UNPUBLISHED_EVENTS));
+    let journal = Journal::start(subscriber, outlet).context(NO_THREAD)?;
+    let events = journal.events();
+    let connect =
+        |settings| Cluster::start(settings, &config.node, (stored_cluster, &store), &events, logged);
+    let cluster = config.cluster.as_ref().map(connect).transpose()?;
+    // Each handler's owner thread puts its work in order.
+    let options = Options { order_by_name: false, ..config.manager.clone() };
+    let manager = PluginManager::with_events(layout.registry.clone(), options, events.clone());
+    let handler_pools = ["devices-pool", "csi-pool", "dra-pool", "grants-pool", "storage-pool", "hooks-pool"]
+        .map(|name| Pool::new(name, config.manager.max_pool_threads));
+    let pools = [&handler_pools, request_pools, std::slice::from_ref(&manager.handshakes)].concat();
+    let [devices_pool, csi_pool, dra_pool, grants_pool, storage_pool, hooks_pool] = handler_pools;
+
+    let (blockers, desk) = Blockers::pair();
+    let around =
+        hooks::Surroundings { feed, desk, events: events.clone(), store: store.clone(), pool: hooks_pool };
+    let hooks = Hooks::start(&config.hooks, stored_hooks, around).context(NO_THREAD)?;
+
+    let (to_grants, updates) = unbounded();
+    let announce = announce_resources(to_grants, cluster.clone());
+    let devices = Devices::start(&devices_pool, config.handlers, &events, announce).context(NO_THREAD)?;
+    let csi_settings = Settings { greeting_timeout: config.csi_timeout, ..config.handlers };
+    let (storage, openings) =
+        stored_volumes.start(config, &store, &boot, &events, cluster.as_ref()).context(NO_THREAD)?;
+    let (endpoints, announce) =
+        (config.controller_endpoints.clone(), storage::announce_drivers(storage.clone(), cluster.clone()));
+    let csi = csi::start(&csi_pool, csi_settings, &events, endpoints, announce).context(NO_THREAD)?;
+    let (to_grants, claim_updates) = unbounded();
+    let around = dra::Surroundings {
+        config: config.dra,
+        cluster: cluster.clone(),
+        store: store.clone(),
+        boot: boot.clone(),
+        pool: dra_pool.clone(),
+        events: events.clone(),
+        updates: to_grants,
+    };
+    let claims = Claims::start(config.handlers, stored_claims, around).context(NO_THREAD)?;
+    let (run_dir, period) = (config.run_dir.clone(), config.manager.reconcile_period);
+    let surroundings = Surroundings {
+        devices: devices.clone(),
+        updates,
+        claims: claims.clone(),
+        claim_updates,
+        cluster: cluster.clone(),
+        storage: storage.clone(),
+        openings,
+        store,
+        boot,
+        pool: grants_pool,
+        storage_pool,
+        events,
+        run_dir,
+        period,
+    };
+    let grants = Grants::start(&config.grants, stored_grants, blockers, surroundings)?;
+    manager.add_handler_on(devices_pool, DevicePlugin::TYPE, devices.admitter.clone());
+    manager.add_handler_on(csi_pool, Csi::TYPE, csi.clone());
+    manager.add_handler_on(dra_pool, Dra::TYPE, claims.admitter.clone());
+
+    let mut probes = vec![Probe::new("main", &main, ToMain::Report), journal.probe(), recorder.probe()];
+    probes.extend([
+        devices.probe(),
+        csi.probe("csi"),
+        claims.probe(),
+        storage.binder.probe(),
+        storage.volumes.probe(),
+        hooks.probe(),
+    ]);
+    probes.extend(
+        manager.probes().into_iter().chain(grants.probes()).chain(cluster.as_ref().map(Cluster::probe)),
+    );
+    let (socket, started) = (control::socket_path(&config.run_dir), Timestamp::now());
+    Ok(Control {
+        layout,
+        socket,
+        started,
+        manager,
+        devices,
+        csi,
+        claims,
+        cluster,
+        grants,
+        hooks,
+        storage,
+        journal,
+        recorder,
+        main,
+        probes,
+        pools,
+    })
+}
+
+fn announce_resources(grants: Sender<Update>, cluster: Option<Cluster>) -> impl Fn(Update) {
+    move |update| {
+        let served = update.resource.as_ref().filter(|resource| resource.is_active());
+        let supply = served.map(|it| Supply { capacity: it.capacity(), allocatable: it.allocatable() });
+        cluster.as_ref().inspect(|cluster| cluster.publish_resource(&update.name, supply));
+        tell(&grants, update);
+    }
+}

@@ -1,0 +1,115 @@
+//! Evaluates the CEL expressions that select devices.
+
+mod device;
+mod library;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, LazyLock};
+
+use cel::common::types::CelBool;
+use cel::{Context, Env, ExecutionError, IdedExpr};
+use serde_json::Value;
+
+use super::DeviceId;
+use crate::text::{clipped, nearest};
+
+/// The API server's limit.
+const MAX_BYTES: usize = 10 * 1024;
+/// Parsing and evaluation recurse, and have to fit the stack of an ordinary thread.
+const MAX_DEPTH: u16 = 32;
+
+static ENVIRONMENT: LazyLock<Arc<Env>> =
+    LazyLock::new(|| Arc::new(library::environment().expect("no function is declared twice")));
+
+/// What `device` stands for.
+#[derive(Clone, Copy)]
+pub enum Subject<'a> {
+    Device(&'a DeviceId, &'a Value),
+    /// Only the driver is known, so an expression fails unless that settles it.
+    AnyOf(&'a str),
+}
+
+/// Remembers its work, since many requests share the selectors of a class.
+#[derive(Default)]
+pub struct Selectors<'a> {
+    compiled: HashMap<&'a str, IdedExpr>,
+    /// By driver and device.
+    subjects: HashMap<(&'a str, Option<&'a DeviceId>), Examined<'a>>,
+}
+
+struct Examined<'a> {
+    context: Context<'static, 'static>,
+    verdicts: HashMap<&'a str, Result<bool, String>>,
+}
+
+impl<'a> Selectors<'a> {
+    /// An error continues "the selector".
+    pub fn compile(&mut self, expression: &'a str) -> Result<(), String> {
+        compiled(&mut self.compiled, expression).map(drop)
+    }
+
+    /// An error has a cause and a next step.
+    pub fn evaluate(&mut self, expression: &'a str, subject: Subject<'a>) -> Result<bool, String> {
+        let tree = compiled(&mut self.compiled, expression)?;
+        let key = match subject {
+            Subject::Device(id, _) => (&*id.driver, Some(id)),
+            Subject::AnyOf(driver) => (driver, None),
+        };
+        let Examined { context, verdicts } = self.subjects.entry(key).or_insert_with(|| {
+            let mut context = Context::with_env(ENVIRONMENT.clone());
+            context.add_variable_as_val("device", device::variable(subject));
+            Examined { context, verdicts: HashMap::new() }
+        });
+        verdicts.entry(expression).or_insert_with(|| verdict(tree, context, subject)).clone()
+    }
+}
+
+fn compiled<'a, 'b>(
+    known: &'b mut HashMap<&'a str, IdedExpr>,
+    expression: &'a str,
+) -> Result<&'b IdedExpr, String> {
+    Ok(match known.entry(expression) {
+        Entry::Occupied(entry) => entry.into_mut(),
+        Entry::Vacant(entry) => entry.insert(parse(expression)?),
+    })
+}
+
+fn parse(expression: &str) -> Result<IdedExpr, String> {
+    if expression.len() > MAX_BYTES {
+        return Err(format!("is longer than {MAX_BYTES} bytes; shorten it"));
+    }
+    ENVIRONMENT.parser().max_recursion_depth(MAX_DEPTH).parse(expression).map_err(|failure| {
+        if failure.errors.iter().any(|error| error.msg.contains("Recursion limit")) {
+            return format!("is more than {MAX_DEPTH} levels deep; split it into several");
+        }
+        let first = failure.errors.first();
+        let detail = first.map(|it| format!(" at {}:{}: {}", it.pos.0, it.pos.1, clipped(&it.msg)));
+        format!("does not compile{}; correct it", detail.unwrap_or_default())
+    })
+}
+
+fn verdict(tree: &IdedExpr, context: &Context, subject: Subject) -> Result<bool, String> {
+    let value = cel::Value::resolve_val(tree, context).map_err(|error| explained(&error, subject))?;
+    let flag = value.downcast_ref::<CelBool>().map(|flag| *flag.inner());
+    flag.ok_or_else(|| format!("its result has the type {}; make it a bool", value.get_type().name()))
+}
+
+fn explained(error: &ExecutionError, subject: Subject) -> String {
+    match error {
+        ExecutionError::NoSuchKey(key) => {
+            let step = match nearest(key, device::names(subject)) {
+                Some(name) if name == key.as_str() => "look for it in another domain".to_owned(),
+                Some(name) => format!("write {} if you meant that", clipped(name)),
+                None => "correct the name".to_owned(),
+            };
+            format!("there is no {}; {step}, or test for it with has()", clipped(key))
+        }
+        ExecutionError::UndeclaredReference(name) => {
+            format!("{} is no supported function or variable; do without it", clipped(name))
+        }
+        other => format!("{}; correct it", clipped(&other.to_string())),
+    }
+}

@@ -1,0 +1,202 @@
+//! The DRA handler's owner thread.
+//!
+//! Invariants: a claim has one task with its drivers at most. Writes to claims in the cluster run one at a time, in
+//! the order in which they were asked for, so each knows of every hold that came before it.
+
+mod drivers;
+mod holds;
+mod streams;
+mod turns;
+
+use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
+use std::io;
+
+use crossbeam_channel::{Receiver, Sender, select};
+use k8s_openapi::api::resource::v1::ResourceClaim;
+
+use super::calls::{Plugin, Session};
+use super::driver::Slice;
+use super::reservation::slices_of;
+use super::{ClaimKey, Consumer, Dra, Record, Report, Reserved, SERVICES, Surroundings};
+use crate::cluster::{ApiError, Change, Membership, Place};
+use crate::instances::{Key, Monitor};
+use crate::rpc::protos::dra_health::HealthList;
+use crate::rpc::{Failure, StreamItem, Unacknowledged};
+use crate::threads::{Cancel, Pool, Timers, tell};
+use drivers::Entry;
+use holds::{Holds, Seen};
+use streams::{Stream, StreamId};
+use turns::Turns;
+
+pub use turns::Work;
+
+pub enum Message {
+    Hold(Consumer, Vec<ClaimKey>),
+    Reserve(Consumer, Vec<ClaimKey>, Cancel, Sender<Result<Vec<Reserved>, Failure>>),
+    /// `done` is dropped once the cluster has been told, or could not be.
+    Release {
+        grant: String,
+        was_granted: bool,
+        done: Sender<Infallible>,
+    },
+    Tidied(ClaimKey, Result<(), ApiError>),
+    Run(Work),
+    /// Without a session, the task has panicked or has not run.
+    Ran(Vec<ClaimKey>, Option<Box<Session>>),
+    Membership(Membership),
+    Slices(Change<Slice>),
+    Claims(Change<Seen>),
+    Wiped(String, Result<(), ApiError>),
+    Streamed(StreamId, StreamItem),
+    /// The stream stays paused until the list is applied, which keeps lists in order.
+    Decoded(StreamId, Option<(HealthList, Unacknowledged)>),
+    Report(Sender<Report>),
+    Ping(Sender<()>),
+}
+
+enum Reminder {
+    Review(String),
+    Reopen(StreamId),
+    Tidy(ClaimKey),
+}
+
+pub struct Owner {
+    monitor: Monitor<Dra>,
+    drivers: BTreeMap<String, Entry>,
+    streams: HashMap<Key, Stream>,
+    records: BTreeMap<ClaimKey, Record>,
+    turns: Turns,
+    holds: Holds,
+    membership: Membership,
+    /// It has one thread.
+    writer: Pool,
+    timers: Timers<Reminder>,
+    around: Surroundings,
+    inbox: Sender<Message>,
+}
+
+impl Owner {
+    pub fn new(
+        monitor: Monitor<Dra>,
+        records: Vec<Record>,
+        around: Surroundings,
+        inbox: Sender<Message>,
+    ) -> io::Result<Self> {
+        if let Some(cluster) = &around.cluster {
+            let ([for_membership, for_slices, for_claims], node) =
+                ([(); 3].map(|()| inbox.clone()), cluster.node_name.clone());
+            cluster.follow_membership(move |it| tell(&for_membership, Message::Membership(it)));
+            cluster
+                .watch(slices_of(cluster), Slice::read, move |it| tell(&for_slices, Message::Slices(it)))?;
+            let (claims, read) = (Place::of::<ResourceClaim>(), move |json: &str| Seen::read(json, &node));
+            cluster.watch(claims, read, move |it| tell(&for_claims, Message::Claims(it)))?;
+        }
+        let records = records.into_iter().map(|record| (record.claim.key.clone(), record)).collect();
+        let (drivers, streams, turns, holds, membership, timers) = Default::default();
+        let writer = Pool::new("claims-pool", 1);
+        Ok(Self {
+            monitor,
+            drivers,
+            streams,
+            records,
+            turns,
+            holds,
+            membership,
+            writer,
+            timers,
+            around,
+            inbox,
+        })
+    }
+
+    pub fn run(mut self, messages: &Receiver<Message>) {
+        loop {
+            select! {
+                recv(self.monitor.messages()) -> message => {
+                    if let Some(key) = message.ok().and_then(|message| self.monitor.handle(message)) {
+                        self.follow_connection(&key);
+                        self.review(&key.name);
+                    }
+                }
+                recv(self.monitor.alarm()) -> _ => self.monitor.wake(),
+                recv(messages) -> message => message.into_iter().for_each(|message| self.handle(message)),
+                recv(self.timers.alarm()) -> _ => self.timers.take_due().into_iter().for_each(|due| self.remind(due)),
+            }
+        }
+    }
+
+    fn handle(&mut self, message: Message) {
+        match message {
+            Message::Hold(consumer, claims) => self.holds.add(&consumer, &claims),
+            Message::Reserve(consumer, claims, cancel, reply) => {
+                self.reserve(consumer, claims, cancel, reply)
+            }
+            Message::Release { grant, was_granted, done } => self.release(&grant, was_granted, &done),
+            Message::Tidied(claim, result) => self.note_tidied(claim, result),
+            Message::Run(work) => {
+                self.turns.push(work);
+                self.start_tasks();
+            }
+            Message::Ran(claims, session) => {
+                if let Some(session) = session {
+                    claims.iter().for_each(|claim| drop(self.records.remove(claim)));
+                    self.records.extend(session.records);
+                }
+                self.turns.end(&claims);
+                self.start_tasks();
+            }
+            Message::Membership(membership) => {
+                self.membership = membership;
+                self.review_all();
+                self.tidy_all();
+                self.announce_opening();
+            }
+            Message::Slices(change) => self.note_slices(change),
+            Message::Claims(change) => self.note_claims(change),
+            Message::Wiped(driver, result) => self.note_wipe(&driver, result),
+            Message::Streamed(stream, item) => self.note_item(stream, item),
+            Message::Decoded(stream, list) => self.note_health(&stream, list.map(|(list, _applied)| list)),
+            Message::Report(reply) => tell(&reply, self.report()),
+            Message::Ping(reply) => tell(&reply, ()),
+        }
+    }
+
+    fn remind(&mut self, reminder: Reminder) {
+        match reminder {
+            Reminder::Review(driver) => self.review(&driver),
+            Reminder::Reopen(stream) => self.open_stream(stream),
+            Reminder::Tidy(claim) => self.tidy(claim, None),
+        }
+    }
+
+    fn start_tasks(&mut self) {
+        for Work { claims, work, .. } in self.turns.take_ready() {
+            let records =
+                claims.iter().filter_map(|claim| Some((claim.clone(), self.records.get(claim)?.clone())));
+            let mut session = Box::new(Session {
+                records: records.collect(),
+                plugins: self
+                    .drivers
+                    .keys()
+                    .filter_map(|name| Some((name.clone(), self.plugin(name)?)))
+                    .collect(),
+                store: self.around.store.clone(),
+                boot: self.around.boot.clone(),
+                timeout: self.around.config.timeout,
+            });
+            let inbox = self.inbox.clone();
+            let task = move || {
+                work(&mut session);
+                session
+            };
+            self.around.pool.run(task, move |session| tell(&inbox, Message::Ran(claims, session.ok())));
+        }
+    }
+
+    fn plugin(&self, driver: &str) -> Option<Plugin> {
+        let key = self.monitor.active(driver)?;
+        let is_beta = !self.monitor.versions(key).iter().any(|offered| offered == SERVICES[0]);
+        Some(Plugin { connection: self.monitor.connection(key)?.1.clone(), is_beta })
+    }
+}

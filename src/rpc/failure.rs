@@ -1,0 +1,69 @@
+//! Why work with a driver has failed, and whether it may yet succeed.
+
+use std::time::Instant;
+
+use crossbeam_channel::{Receiver, at, never, select};
+
+use super::{CallError, Code};
+use crate::threads::Cancel;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub message: String,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outcome {
+    /// The call was not made, for want of something that may yet come.
+    Postponed,
+    /// The driver may have done it, or may still be at it.
+    Unknown,
+    Failed(Code),
+}
+
+impl Failure {
+    pub fn postponed(message: impl ToString) -> Self {
+        Self { message: message.to_string(), outcome: Outcome::Postponed }
+    }
+
+    pub fn unknown(message: impl ToString) -> Self {
+        Self { message: message.to_string(), outcome: Outcome::Unknown }
+    }
+
+    pub fn lasting(message: impl ToString) -> Self {
+        Self { message: message.to_string(), outcome: Outcome::Failed(Code::FAILED_PRECONDITION) }
+    }
+
+    /// `flag` sets the call's timeout.
+    pub fn of_call(driver: &str, error: &CallError, flag: &str) -> Self {
+        let unsettled = [Code::CANCELLED, Code::UNAVAILABLE, Code::ABORTED, Code::DEADLINE_EXCEEDED];
+        let (outcome, advice) = match error {
+            CallError::Status { code, .. } if !unsettled.contains(code) => {
+                (Outcome::Failed(*code), String::new())
+            }
+            CallError::TimedOut { .. } => (Outcome::Unknown, format!(", or raise {flag}")),
+            _ => (Outcome::Unknown, String::new()),
+        };
+        Self { message: format!("the driver {driver}: {error}; check its log{advice}"), outcome }
+    }
+
+    pub fn may_pass(&self) -> bool {
+        !matches!(self.outcome, Outcome::Failed(_))
+    }
+}
+
+/// Giving up ends only the wait. A call that has begun runs to its end, ahead of the next one about the same thing.
+pub fn await_answer<T>(
+    answer: &Receiver<Result<T, Failure>>,
+    cancel: &Cancel,
+    deadline: Option<Instant>,
+) -> Result<T, Failure> {
+    let answer = select! {
+        recv(answer) -> answer => answer.ok(),
+        recv(cancel.signal()) -> _ => None,
+        recv(deadline.map_or_else(never, at)) -> _ => None,
+    };
+    answer.unwrap_or_else(|| Err(Failure::unknown("its driver has not answered yet")))
+}

@@ -1,0 +1,42 @@
+//! What clients see of the cluster and of resource claims.
+
+use serde::{Deserialize, Serialize};
+
+use super::Health;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ClusterView {
+    pub server: String,
+    pub node: String,
+    /// This daemon has its Node, and the latest heartbeat has arrived.
+    pub connected: bool,
+    /// Why not. It is unset while the daemon is joining.
+    pub error: Option<String>,
+    /// What else cannot be read or written.
+    pub problems: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ResourceClaimView {
+    pub namespace: String,
+    pub name: String,
+    /// Empty until it is allocated.
+    pub devices: Vec<ClaimDeviceView>,
+}
+
+impl ResourceClaimView {
+    pub fn label(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClaimDeviceView {
+    pub driver: String,
+    pub pool: String,
+    pub device: String,
+    pub health: Health,
+    pub cdi_devices: Vec<String>,
+    pub share_id: Option<String>,
+}
