@@ -88,6 +88,13 @@ groups:
         annotations:
           summary: The {{ $labels.kind }} {{ $labels.name }} on {{ $labels.instance }} cannot be bound, grown or reclaimed.
           action: Run nodeplug get {{ $labels.kind }}.
+      - alert: NodeplugClusterInTrouble
+        expr: nodeplug_cluster_up == 0 or nodeplug_cluster_problems > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: nodeplug on {{ $labels.instance }} cannot read or write all that it needs in its cluster.
+          action: Run nodeplug status.
       - alert: NodeplugHookInTrouble
         expr: sum without (state) (nodeplug_hooks{state=~"Broken|Failing"}) > 0
         for: 10m

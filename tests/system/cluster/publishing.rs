@@ -170,7 +170,7 @@ fn local_work_goes_on_through_an_outage_and_publishing_catches_up() {
     let mut host = plane.host("n1", &[QUICK, ANY_PORT, "--api-timeout=2s"]);
     let plugin = host.plug("gpu", Fake::device(GPU, &["a"]));
     has_gpus(&plane, "1", "1");
-    host.measures(&["nodeplug_cluster_up 1"]);
+    host.measures(&["nodeplug_cluster_up 1", "nodeplug_cluster_problems 0"]);
 
     plane.server().freeze();
     assert_mentions(&is_connected(&host, false)["error"], &["cannot reach the API server", "timeout"]);
