@@ -4,10 +4,10 @@ kind: ClusterRole
 metadata:
   name: nodeplug
 rules:
-  # Publishing.
+  # Publishing. Some clusters let only those who may delete a CSINode or a Lease say which Node owns it.
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, create, patch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
-  - {apiGroups: [storage.k8s.io], resources: [csinodes], verbs: [get, list, watch, create, patch]}
+  - {apiGroups: [storage.k8s.io], resources: [csinodes], verbs: [get, list, watch, create, patch, delete]}
   # Volumes.
   - {apiGroups: [storage.k8s.io], resources: [storageclasses, csidrivers], verbs: [list, watch]}
   - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [get, list, watch, patch]}
@@ -31,7 +31,7 @@ metadata:
   name: nodeplug
   namespace: kube-node-lease
 rules:
-  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, patch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, patch, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -53,10 +53,7 @@ pub fn priority_prefix(level: Level) -> &'static str {
 
 fn build(level: LevelFilter) -> env_logger::Logger {
     let mut builder = env_logger::Builder::new();
-    builder.filter_module(env!("CARGO_CRATE_NAME"), level).parse_default_env();
-    // Whatever RUST_LOG says, since its trace has the bytes of each request, with tokens and secrets.
-    builder.filter_module("ureq", LevelFilter::Off);
-    builder.format(write_line).build()
+    builder.filter_module(env!("CARGO_CRATE_NAME"), level).parse_default_env().format(write_line).build()
 }
 
 /// In JSON the fields stand beside the message, and in text after it.
@@ -98,7 +95,10 @@ impl Log for Current {
     }
 
     fn log(&self, record: &Record) {
-        current().log(record);
+        // Whatever RUST_LOG says, since its trace has the bytes of each request, with tokens and secrets.
+        if !record.target().starts_with("ureq") {
+            current().log(record);
+        }
     }
 
     fn flush(&self) {}

@@ -12,54 +12,19 @@ use ureq::http::{Method, Request, Response, header};
 
 use super::Place;
 use super::credentials::{Credentials, Session};
+use super::error::{
+    ApiError, CONFLICT, GONE, NOT_FOUND, TOO_MANY_REQUESTS, UNAUTHORIZED, refusal, unreachable,
+};
 use crate::metrics::{self, Sample};
-use crate::rpc::Failure;
 use crate::text::clipped;
-use crate::threads::JobFailed;
+use crate::threads::Cancel;
 
 const PAGE_ITEMS: &str = "250";
 const MAX_REPLY_BYTES: u64 = 256 << 20;
 /// For what another writer keeps spoiling.
 pub const MAX_ATTEMPTS: usize = 8;
 /// The server sends a bookmark about once a minute, so a watch that is silent for longer may be dead.
-const LONGEST_SILENCE: Duration = Duration::from_secs(75);
-
-pub const UNAUTHORIZED: u16 = 401;
-const FORBIDDEN: u16 = 403;
-pub const NOT_FOUND: u16 = 404;
-pub const CONFLICT: u16 = 409;
-pub const GONE: u16 = 410;
-const TOO_MANY_REQUESTS: u16 = 429;
-
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
-pub struct ApiError {
-    /// Unset without an answer.
-    pub code: Option<u16>,
-    pub message: String,
-}
-
-impl ApiError {
-    pub fn is(&self, code: u16) -> bool {
-        self.code == Some(code)
-    }
-
-    /// Takes the report of a pool's job.
-    pub fn flatten<T>(report: Result<Result<T, Self>, JobFailed>) -> Result<T, Self> {
-        report.unwrap_or_else(|cause| Err(Self { code: None, message: cause.to_string() }))
-    }
-
-    /// Whether any other request would have failed too.
-    pub fn is_outage(&self) -> bool {
-        self.code.is_none_or(|code| matches!(code, UNAUTHORIZED | TOO_MANY_REQUESTS | 502..))
-    }
-}
-
-impl From<ApiError> for Failure {
-    fn from(error: ApiError) -> Self {
-        Self::postponed(error)
-    }
-}
+pub const LONGEST_SILENCE: Duration = Duration::from_secs(75);
 
 /// Reads one object from its JSON.
 pub trait Reader<T>: Fn(&str) -> serde_json::Result<T> {}
@@ -78,14 +43,26 @@ pub(super) struct Position {
     r#continue: String,
 }
 
+#[derive(Deserialize)]
+struct Page {
+    metadata: Position,
+    items: Option<Vec<Box<RawValue>>>,
+}
+
 #[derive(Clone)]
 pub struct Api {
     pub(super) server: Arc<str>,
     pub(super) credentials: Credentials,
     pub(super) timeout: Duration,
+    pub(super) cancel: Cancel,
 }
 
 impl Api {
+    /// A client that sends nothing more once it is cancelled, not even a request that it was told to repeat.
+    pub fn until(self, cancel: Cancel) -> Self {
+        Self { cancel, ..self }
+    }
+
     pub fn get<T: DeserializeOwned>(&self, place: &Place) -> Result<Option<T>, ApiError> {
         unless_missing(self.exchange(Method::GET, place, &[], None))
     }
@@ -132,11 +109,6 @@ impl Api {
 
     /// Only a page is in memory beside the results. An object that `read` refuses is left out.
     pub fn list<T>(&self, place: &Place, read: impl Reader<T>) -> Result<List<T>, ApiError> {
-        #[derive(Deserialize)]
-        struct Page {
-            metadata: Position,
-            items: Option<Vec<Box<RawValue>>>,
-        }
         let (mut items, mut rest, mut attempts) = (Vec::new(), String::new(), 1..MAX_ATTEMPTS);
         loop {
             let query = [("limit", PAGE_ITEMS), ("continue", &rest)];
@@ -155,6 +127,12 @@ impl Api {
         }
     }
 
+    /// Whether the server has yet to come as far as `version`, as after it was restored from a backup.
+    pub(super) fn is_behind(&self, place: &Place, version: &str) -> Result<bool, ApiError> {
+        let page: Page = self.exchange(Method::GET, place, &[("limit", "1")], None)?;
+        Ok(is_older(&page.metadata.resource_version, version))
+    }
+
     fn exchange<T: DeserializeOwned>(
         &self,
         method: Method,
@@ -165,8 +143,9 @@ impl Api {
         let mut reply = self.send(&method, place, query, body)?;
         let bytes = reply.with_config().limit(MAX_REPLY_BYTES).read_to_vec();
         // The cause could quote a secret.
-        serde_json::from_slice(&bytes.map_err(|cause| self.unreachable(cause))?)
-            .map_err(|_| self.unreachable(format!("its answer about {place} is not what Kubernetes sends")))
+        serde_json::from_slice(&bytes.map_err(|cause| unreachable(&self.server, cause))?).map_err(|_| {
+            unreachable(&self.server, format!("its answer about {place} is not what Kubernetes sends"))
+        })
     }
 
     /// It renews credentials that are refused, and waits when it is told to, for up to the timeout.
@@ -186,17 +165,20 @@ impl Api {
         };
         let (mut current, mut may_renew) = (session(None)?, true);
         loop {
+            if self.cancel.is_cancelled() {
+                return Err(ApiError { code: None, message: "the request was withdrawn".to_owned() });
+            }
             let response = self.attempt(&current, method, &url, body, is_watch);
             let code = response.as_ref().ok().map(|response| response.status().as_u16());
             metrics::record(Sample::ApiRequest { method: method.to_string(), code });
-            let (head, mut body) = response.map_err(|cause| self.unreachable(cause))?.into_parts();
+            let (head, mut body) = response.map_err(|cause| unreachable(&self.server, cause))?.into_parts();
             let pause = head.headers.get(header::RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
             let pause =
                 Duration::from_secs(pause.unwrap_or(1u16).max(1).into()).mul_f32(1.0 + fastrand::f32() / 4.0);
             match head.status.as_u16() {
                 200..300 => return Ok(body),
                 UNAUTHORIZED if std::mem::take(&mut may_renew) => current = session(Some(current))?,
-                TOO_MANY_REQUESTS if began.elapsed() + pause < self.timeout => std::thread::sleep(pause),
+                TOO_MANY_REQUESTS if began.elapsed() + pause < self.timeout => self.cancel.sleep(pause),
                 code => {
                     let status = serde_json::from_slice(&body.read_to_vec().unwrap_or_default());
                     return Err(refusal(code, place, &status.unwrap_or_default()));
@@ -234,31 +216,6 @@ impl Api {
         }
         session.agent.run(request)
     }
-
-    pub(super) fn unreachable(&self, cause: impl ToString) -> ApiError {
-        let (server, cause) = (&self.server, cause.to_string());
-        let advice = match cause.to_lowercase().contains("certificate") {
-            true => "check the certificates in the kubeconfig, and this machine's clock",
-            false => "check that it runs, and the network",
-        };
-        let cause = clipped(cause.trim_start_matches("io: "));
-        ApiError {
-            code: None,
-            message: format!("cannot reach the API server at {server}: {cause}; {advice}"),
-        }
-    }
-}
-
-pub(super) fn refusal(code: u16, place: &Place, status: &Value) -> ApiError {
-    let cause = status["message"].as_str().map_or_else(|| format!("HTTP status {code}"), clipped);
-    let message = match code {
-        UNAUTHORIZED => {
-            format!("the API server does not accept our credentials ({cause}); renew the kubeconfig's")
-        }
-        FORBIDDEN => format!("{cause}; bind the roles in nodeplug's rbac.yaml to that user"),
-        _ => format!("the API server fails a request for {place}: {cause}; check its log"),
-    };
-    ApiError { code: Some(code), message }
 }
 
 pub(super) fn read_or_skip<T>(place: &Place, object: &RawValue, read: impl Reader<T>) -> Option<T> {
@@ -274,6 +231,11 @@ fn unless_missing<T>(result: Result<T, ApiError>) -> Result<Option<T>, ApiError>
 
 pub fn version_of(object: &Value) -> &str {
     object["metadata"]["resourceVersion"].as_str().unwrap_or_default()
+}
+
+/// False unless both are numbers, as every server in use has them.
+pub fn is_older(version: &str, other: &str) -> bool {
+    version.parse::<u128>().is_ok_and(|version| other.parse().is_ok_and(|other| version < other))
 }
 
 /// Kubernetes makes no difference between a list that is unset and one that is empty.

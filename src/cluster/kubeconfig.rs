@@ -82,8 +82,10 @@ struct UserEntry {
 impl Kubeconfig {
     pub fn read(file: &Path) -> Result<Self> {
         let documents = yaml::documents(&read_file(file)?).map_err(anyhow::Error::msg)?;
-        let [document] = &documents[..] else {
-            bail!("it must hold one document; see `kubectl config view`")
+        let document = match &documents[..] {
+            [] => bail!("it is empty; check the path"),
+            [document] if document.get("clusters").is_some() => document,
+            _ => bail!("it is not one document with `clusters`; compare it with `kubectl config view`"),
         };
         let dir = file.parent().unwrap_or(file);
         let current = match (document["current-context"].as_str(), names(document, "context")) {

@@ -2,10 +2,12 @@
 
 mod api;
 mod credentials;
+mod error;
 mod exec;
 mod kubeconfig;
 mod place;
 mod publish;
+mod record;
 mod watch;
 
 use std::io;
@@ -17,9 +19,9 @@ use anyhow::{Context, Result, ensure};
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
 use crate::events::{Events, Record};
-use crate::objects::{Actor, Labels, Node, is_dns_name, new_uid};
-use crate::store::{Contents, Store, Table};
-use crate::threads::{Backoff, NoAnswer, Probe, ask, spawn_owner, tell};
+use crate::objects::{Actor, Labels, Node, is_dns_name};
+use crate::store::Store;
+use crate::threads::{Backoff, Cancel, NoAnswer, Probe, ask, spawn_owner, tell};
 use crate::views::ClusterView;
 use api::Reader;
 use credentials::{Credentials, read_kubeconfig};
@@ -27,9 +29,11 @@ use kubeconfig::Kubeconfig;
 use publish::{Message, Publisher};
 use watch::Watch;
 
-pub use api::{Api, ApiError, CONFLICT, MAX_ATTEMPTS, NOT_FOUND, items, version_of};
+pub use api::{Api, MAX_ATTEMPTS, is_older, items, version_of};
+pub use error::{ApiError, CONFLICT, NOT_FOUND};
 pub use place::Place;
 pub use publish::{CsiEntry, Supply};
+pub use record::Stored;
 pub use watch::Change;
 
 /// The [`mark`] on a claim that a grant holds.
@@ -88,24 +92,6 @@ impl Membership {
     }
 }
 
-/// What the store holds about the cluster: the name under which this daemon holds its Lease.
-pub struct Stored(Option<String>);
-
-impl Stored {
-    pub fn read(contents: &Contents) -> Result<Self> {
-        Ok(Self(contents.records(Table::Cluster, |record| serde_json::from_str(record))?.pop()))
-    }
-
-    fn holder(self, store: &Store) -> Result<String> {
-        self.0.map(Ok).unwrap_or_else(|| {
-            let holder = format!("nodeplug-{}", new_uid());
-            store
-                .write(Table::Cluster, vec![("holder".to_owned(), Some(serde_json::to_string(&holder)?))])?;
-            Ok(holder)
-        })
-    }
-}
-
 /// The way to the API server, and to the thread that publishes there.
 #[derive(Clone)]
 pub struct Cluster {
@@ -124,13 +110,13 @@ impl Cluster {
         events: &Events,
         records: Receiver<Arc<Record>>,
     ) -> Result<Self> {
-        let (kubeconfig, holder) = (config.read(node)?, stored.holder(store)?);
+        let (kubeconfig, holder) = (config.read(node)?, stored.holder(&node.name, store)?);
         let start = || -> io::Result<Self> {
             let server = kubeconfig.server.url.as_str().into();
             let credentials = Credentials::start(config.kubeconfig.clone(), kubeconfig, config.timeout)?;
             let (publisher, messages) = unbounded();
             let cluster = Self {
-                api: Api { server, credentials, timeout: config.timeout },
+                api: Api { server, credentials, timeout: config.timeout, cancel: Cancel::never() },
                 node_name: node.name.as_str().into(),
                 config: Arc::new(config.clone()),
                 publisher,

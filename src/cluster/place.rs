@@ -43,6 +43,11 @@ impl Place {
         self.object().named("")
     }
 
+    /// A cluster before 1.34 has no DRA.
+    pub(super) fn may_be_unknown(&self) -> bool {
+        self.api_version.starts_with("resource.k8s.io/")
+    }
+
     /// Narrows a collection.
     pub fn with_field(self, field: &str, value: &str) -> Self {
         Self { field_selector: format!("{field}={value}"), ..self }

@@ -11,7 +11,8 @@ use serde_json::value::RawValue;
 use ureq::http::Method;
 
 use super::Place;
-use super::api::{Api, ApiError, GONE, List, NOT_FOUND, Position, Reader, read_or_skip, refusal};
+use super::api::{Api, LONGEST_SILENCE, List, Position, Reader, read_or_skip};
+use super::error::{ApiError, GONE, NOT_FOUND, refusal};
 use crate::threads::{Backoff, Streak};
 
 /// The server stores no object of over 3 MiB, but JSON may take several times that.
@@ -52,15 +53,14 @@ impl<T, Deliver: FnMut(Change<T>)> Watch<T, Deliver> {
             match self.follow(&mut version) {
                 Ok(()) => {}
                 Err(error) if error.is(GONE) => version = None,
-                // An older cluster has no DRA.
-                Err(error) if error.is(NOT_FOUND) => {
+                Err(error) if error.is(NOT_FOUND) && self.place.may_be_unknown() => {
                     version = None;
                     (self.deliver)(Change::Listed(Vec::new()));
                     std::thread::sleep(ABSENT_KIND_PERIOD);
                 }
                 Err(error) => {
-                    // A server that was restored from a backup has not come as far as our version.
-                    version.take_if(|_| error.message.contains("Too large resource version"));
+                    // It may return from a backup, and would then wait in silence to come as far as our version.
+                    version.take_if(|_| error.code.is_none());
                     (self.deliver)(Change::Interrupted(error));
                 }
             }
@@ -95,15 +95,22 @@ impl<T, Deliver: FnMut(Change<T>)> Watch<T, Deliver> {
         let mut stream =
             BufReader::new(self.api.send(&Method::GET, &self.place, &query, None)?.into_reader());
         (self.deliver)(Change::Resumed);
+        let lost = || refusal(GONE, &self.place, &Value::Null);
         loop {
             let mut line = Vec::new();
+            let began = Instant::now();
             // If the stream has broken for a reason that lasts, the next request says so.
             let _ = stream.by_ref().take(MAX_EVENT_BYTES).read_until(b'\n', &mut line);
             if !line.ends_with(b"\n") && (line.len() as u64) < MAX_EVENT_BYTES {
-                return Ok(());
+                let was_silent = began.elapsed() > LONGEST_SILENCE / 2;
+                return if was_silent && self.api.is_behind(&self.place, version)? {
+                    Err(lost())
+                } else {
+                    Ok(())
+                };
             }
             // A list gets past an event that cannot be read.
-            let garbled = |_| refusal(GONE, &self.place, &Value::Null);
+            let garbled = |_| lost();
             let WatchEvent { r#type, object } = serde_json::from_slice(&line).map_err(garbled)?;
             let change = match &*r#type {
                 "ERROR" => {

@@ -23,6 +23,7 @@ impl Control {
         attention.extend(self.own_problems().chain(self.flag_report()?.problems));
         let troubles = cluster.iter().flat_map(|cluster| cluster.error.iter().chain(&cluster.problems));
         attention.extend(troubles.map(|trouble| format!("cluster: {trouble}")));
+        attention.extend(self.claims.report()?.problems);
         attention.extend(resources.iter().filter_map(resource_trouble));
         attention.extend(plugins.iter().filter_map(plugin_trouble));
         attention.extend(

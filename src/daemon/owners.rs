@@ -30,11 +30,13 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
     let layout = Layout::new(&config.root_dir);
     let (store, (stored_grants, stored_volumes, stored_hooks, stored_cluster, stored_claims)) =
         Store::open(&config.grants.state_dir, |contents| {
+            let grants = grants::Stored::read(&contents)?;
+            let has_marks = grants.holds_claims_of_a_cluster();
             Ok((
-                grants::Stored::read(&contents)?,
+                grants,
                 storage::Stored::read(&contents)?,
                 hooks::Stored::read(&contents)?,
-                cluster::Stored::read(&contents)?,
+                cluster::Stored::read(&contents, has_marks)?,
                 contents.records(Table::Claims, |record| serde_json::from_str(record))?,
             ))
         })?;

@@ -10,6 +10,9 @@ pub fn check_resource_name(resource: &str) -> Result<(), String> {
         is_label(part, MAX_DOMAIN) && !part.contains(|c: char| c == '_' || c.is_ascii_uppercase())
     };
     let advice = match resource.split_once('/') {
+        None if resource.contains('.') => {
+            "write it as DOMAIN/NAME, or take a DRA driver's devices with --claim"
+        }
         None => "write it as DOMAIN/NAME, such as example.com/gpu",
         Some(_) if resource.contains("kubernetes.io/") || resource.starts_with("requests.") => {
             "use a domain of your own: kubernetes.io and the prefix requests. are reserved"

@@ -21,6 +21,9 @@ pub struct ClaimKey {
 impl ClaimKey {
     /// A name alone is in the default namespace.
     pub fn parse(text: &str) -> Result<Self, String> {
+        if text.contains([',', ':']) {
+            return Err("write one claim as NAMESPACE/NAME, and repeat the flag for more".to_owned());
+        }
         let Key { namespace, name, .. } = Key::parse(Kind::Claim, text.trim())?;
         Ok(Self { namespace, name })
     }

@@ -57,6 +57,7 @@ pub struct Driver {
     pub reports: HashMap<DeviceId, HealthReport>,
     /// Whether a plugin serves it.
     pub is_running: bool,
+    pub has_cluster: bool,
     announced_totals: (usize, usize),
     announced_health: HashMap<DeviceId, bool>,
 }
@@ -87,7 +88,7 @@ impl Driver {
         self.reports.values().map(|report| report.stale_at).min()
     }
 
-    /// Those of each pool's latest generation, and those that have a report.
+    /// Those of each pool's latest generation. Without a cluster, those that have a report.
     pub fn devices(&self) -> BTreeSet<DeviceId> {
         let mut latest = HashMap::new();
         for Slice { pool, generation, .. } in self.slices.values() {
@@ -104,7 +105,7 @@ impl Driver {
                 device: device.clone(),
             })
         });
-        published.chain(self.reports.keys().cloned()).collect()
+        published.chain(self.reports.keys().filter(|_| !self.has_cluster).cloned()).collect()
     }
 
     pub fn health(&self, device: &DeviceId) -> Health {

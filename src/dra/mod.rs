@@ -105,6 +105,7 @@ pub struct Report {
     pub drivers: Vec<ResourceView>,
     /// How many prepared claims each driver has, and `<any>` in all.
     pub claims_in_use: HashMap<String, usize>,
+    pub problems: Vec<String>,
 }
 
 /// The way to the handler's owner thread. Requests block until they are done.

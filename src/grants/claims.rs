@@ -60,6 +60,14 @@ impl ClaimPart {
         self.prepared.iter().flatten().flat_map(|device| &device.cdi_names).map(String::as_str)
     }
 
+    /// Kubernetes allows such a claim, but it is likely to be a slip in a manifest.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let empty = self.reserved.iter().filter(|claim| claim.devices.is_empty());
+        empty.map(|claim| {
+            format!("the resourceclaim {} has no devices; check its spec.devices.requests", claim.key)
+        })
+    }
+
     /// The variable that tells a command its devices.
     pub fn env(&self) -> (String, String) {
         let devices: Vec<_> = self.devices().map(ToString::to_string).collect();

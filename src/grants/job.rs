@@ -238,6 +238,7 @@ impl Job {
         let (vendor_edits, lacks) = self.catalog.resolve(&names);
         let lack =
             lacks.into_iter().next().map(|lack| format!("containers cannot start with it yet: {lack}"));
+        warnings.extend(self.grant.claims().into_iter().flat_map(|part| part.warnings()));
         warnings.truncate(MAX_WARNINGS);
 
         // Ours runs first, so that vendors' hooks find the devices prepared.

@@ -71,6 +71,12 @@ impl Stored {
         let grants = contents.records(Table::Grants, |record| serde_json::from_str(record))?;
         Ok(Self { grants, resources: contents.resources()? })
     }
+
+    pub fn holds_claims_of_a_cluster(&self) -> bool {
+        self.grants
+            .iter()
+            .any(|grant| grant.claims().is_some() || grant.volumes().is_some_and(|it| it.in_cluster))
+    }
 }
 
 pub struct Acquired {

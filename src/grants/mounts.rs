@@ -32,7 +32,7 @@ pub struct VolumePart {
     pub preparations: u64,
     /// Its claims are a cluster's. One of the same name in the store is another, and the reverse.
     #[serde(default)]
-    in_cluster: bool,
+    pub in_cluster: bool,
 }
 
 impl VolumePart {

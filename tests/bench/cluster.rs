@@ -26,8 +26,11 @@ const REST: Duration = Duration::from_secs(10);
 /// From the plugin's send to the arrival of the change at a client that watches the Node.
 fn health_millis(plane: &Plane, host: &Host) -> Vec<f64> {
     let plugin = host.plug("gpu", Fake::device(GPU, &["a", "b"]));
-    let mut watch =
-        plane.kubectl("get --raw /api/v1/nodes?watch=true").stdout(Stdio::piped()).spawn().unwrap();
+    let mut watch = plane
+        .kubectl("get --raw /api/v1/nodes?watch=true&resourceVersion=0")
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
     let mut events = BufReader::new(watch.stdout.take().unwrap()).lines().map(Result::unwrap);
     let mut change = |devices, healthy: &str| {
         let start = Instant::now();

@@ -60,9 +60,11 @@ fn they_follow_plugins_devices_and_grants_and_the_manual_lists_each() {
     let listed = rows.filter_map(|row| row.split('`').next()).filter(|name| name.contains('_'));
     // These need a mount or a cluster, so the system tests have them.
     let prefixes = ["kubelet_volume_stats_", "dra_", "nodeplug_cluster_", "nodeplug_api_"];
-    let (elsewhere, listed): (Vec<_>, Vec<_>) = listed.partition(|name| prefixes.iter().any(|it| name.starts_with(it)));
-    let listed =
-        listed.iter().flat_map(|name| ["list", "get", "get_allocatable"].map(|it| name.replace("METHOD", it)));
+    let (elsewhere, listed): (Vec<_>, Vec<_>) =
+        listed.partition(|name| prefixes.iter().any(|it| name.starts_with(it)));
+    let listed = listed
+        .iter()
+        .flat_map(|name| ["list", "get", "get_allocatable"].map(|it| name.replace("METHOD", it)));
     assert_eq!(served.iter().map(ToString::to_string).collect::<BTreeSet<_>>(), listed.collect());
     let words =
         include_str!("../../packaging/alerts.yml").split(|it: char| it != '_' && !it.is_alphanumeric());

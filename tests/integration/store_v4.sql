@@ -16,7 +16,7 @@ CREATE TABLE hooks (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
 CREATE TABLE claims (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
 CREATE TABLE cluster (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
 
-INSERT INTO cluster VALUES ('holder', '"nodeplug-1"');
+INSERT INTO cluster VALUES ('member', '{"node": "n1", "holder": "nodeplug-1"}');
 
 INSERT INTO claims VALUES ('ml/gpu', '{
   "claim": {"key": {"namespace": "ml", "name": "gpu"}, "uid": "c-1",

@@ -21,7 +21,7 @@ use super::catalog::Catalog;
 use super::holds::Holds;
 use super::owner::{Chore, Message};
 use super::{Summary, Surroundings, secret_values};
-use crate::cluster::{Change, Cluster, Membership, Place};
+use crate::cluster::{Change, Cluster, Membership, Place, is_older};
 use crate::objects::{Key, Kind, Object, text};
 use crate::rpc::{Code, Status};
 use crate::threads::{Fault, Pool, tell};
@@ -95,9 +95,9 @@ impl Owner {
     }
 
     pub fn run(mut self, messages: &Receiver<Message>) {
-        let news = self.news.1.clone();
+        let (news, mut looked_at) = (self.news.1.clone(), Instant::now());
         loop {
-            let retries = self.faults.values().map(|fault| fault.retry_at).filter(|at| Instant::now() < *at);
+            let retries = self.faults.values().map(|fault| fault.retry_at).filter(|at| looked_at < *at);
             let alarm = retries.chain(self.waiters.iter().map(Waiter::deadline)).min();
             let (mut message, mut first) = (None, None);
             select! {
@@ -114,6 +114,7 @@ impl Owner {
                 }
             }
             first.into_iter().chain(news.try_iter().take(count)).for_each(|news| self.note(news));
+            looked_at = Instant::now();
             self.serve_waiters();
             if self.check_ready().is_ok() {
                 self.keep_up();
@@ -184,9 +185,10 @@ impl Owner {
 
     /// The answer to a write may be ahead of the watch, or behind it.
     fn observe(&mut self, object: Object) {
-        let version = |object: &Object| text(&object.metadata().resource_version).parse::<u128>().ok();
         let key = object.key();
-        if self.catalog.get(&key).and_then(version).zip(version(&object)).is_none_or(|(old, new)| old < new) {
+        let [new, old] = [Some(&object), self.catalog.get(&key)]
+            .map(|it| it.map_or("", |it| text(&it.metadata().resource_version)));
+        if !is_older(new, old) {
             self.dirty.extend((key.kind == Kind::Claim).then(|| key.clone()));
             self.catalog.set(key, Some(object));
         }

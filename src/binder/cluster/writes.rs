@@ -53,19 +53,20 @@ impl Owner {
             if !is_held {
                 self.marked.remove(&key);
             }
-            if self.busy.contains(&key)
-                || self.faults.get(&key).is_some_and(|it| Instant::now() < it.retry_at)
-            {
+            if self.busy.contains(&key) {
+                self.dirty.insert(key);
+                continue;
+            }
+            if self.faults.get(&key).is_some_and(|it| Instant::now() < it.retry_at) {
                 continue;
             }
             match self.catalog.claim(&key).map(|claim| (self.bears_mark(&claim), claim)) {
                 Some((true, claim)) if !is_held => self.unmark(&claim),
                 Some((true, claim)) if claim.awaits_node_expansion() => self.grow(&claim),
                 // Someone has taken it off a claim that is mounted here.
-                Some((false, claim)) if is_held && !claim.is_being_deleted() => {
+                Some((false, claim)) if is_held && !claim.is_being_deleted() && !self.is_awaited(&key) => {
                     match self.check_other_nodes(&key) {
                         Ok(()) => self.mark(&key),
-                        Err(_) if self.is_awaited(&key) => {}
                         Err(_) => self
                             .fail(key, "another node has taken it over; release its grants here".to_owned()),
                     }

@@ -11,6 +11,8 @@ use serde_json::{Value, json};
 use super::node::{Offer, kubelet_version, new_node, owner_references};
 use crate::cluster::{ApiError, Cluster, Place};
 
+/// Tells an operator where the holder of a Lease runs.
+pub const HOST: &str = "nodeplug.local/host";
 /// As kubelet's lease does.
 const PERIODS_PER_LEASE: u64 = 4;
 
@@ -65,7 +67,11 @@ pub fn beat(
     let place = Place::of::<Lease>().within("kube-node-lease").named(&cluster.node_name);
     let seconds = PERIODS_PER_LEASE * cluster.config.heartbeat_period.as_secs().max(1);
     let renewal = json!({
-        "metadata": { "name": cluster.node_name, "ownerReferences": node.map(owner_references) },
+        "metadata": {
+            "name": cluster.node_name,
+            "annotations": { HOST: rustix::system::uname().nodename().to_string_lossy() },
+            "ownerReferences": node.map(owner_references),
+        },
         "spec": {
             "holderIdentity": holder,
             "leaseDurationSeconds": seconds,

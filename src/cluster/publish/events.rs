@@ -8,7 +8,7 @@ use crossbeam_channel::{Receiver, unbounded};
 use k8s_openapi::api::core::v1::Event;
 use serde_json::{Value, json};
 
-use crate::cluster::{CONFLICT, Cluster, Membership, Place};
+use crate::cluster::{ApiError, CONFLICT, Cluster, Membership, Place};
 use crate::events::Record;
 use crate::text::clipped;
 use crate::threads::{spawn_owner, tell};
@@ -20,10 +20,13 @@ pub fn start_events(cluster: Cluster, records: Receiver<Arc<Record>>) -> io::Res
     let (listener, changes) = unbounded();
     cluster.follow_membership(move |membership| tell(&listener, matches!(membership, Membership::Joined(_))));
     spawn_owner("cluster-events", move || {
-        let (place, mut is_member) = (Place::of::<Event>().within("default"), false);
+        let (place, mut is_member, mut serial) = (Place::of::<Event>().within("default"), false, 0);
         for record in records {
             // With a name of its own, an attempt that only seemed to fail is not published twice.
-            let event = describe(&record, &cluster.node_name);
+            // It rises, because kubectl shows the events of one second in the order of their names.
+            serial = jiff::Timestamp::now().as_microsecond().max(serial + 1);
+            let name = format!("{}.{serial:014x}", cluster.node_name);
+            let event = describe(&record, &name, &cluster.node_name);
             for failures in 1.. {
                 is_member =
                     changes.try_iter().last().unwrap_or(is_member) || changes.iter().any(|joined| joined);
@@ -32,6 +35,9 @@ pub fn start_events(cluster: Cluster, records: Receiver<Arc<Record>>) -> io::Res
                         std::thread::sleep(cluster.config.retries.after(failures))
                     }
                     error => {
+                        // A refusal that is new each time would make an event, to be refused in turn.
+                        let error =
+                            error.map(|it| ApiError { message: it.message.replace(&name, "NAME"), ..it });
                         cluster.report("cannot publish events".to_owned(), error);
                         break;
                     }
@@ -42,9 +48,9 @@ pub fn start_events(cluster: Cluster, records: Receiver<Arc<Record>>) -> io::Res
     })
 }
 
-fn describe(record: &Record, node: &str) -> Value {
+fn describe(record: &Record, name: &str, node: &str) -> Value {
     json!({
-        "metadata": { "name": format!("{node}.{:014x}", fastrand::u64(..) >> 8) },
+        "metadata": { "name": name },
         // kubelet gives the name as the UID, and `kubectl describe node` looks for that.
         "involvedObject": { "apiVersion": "v1", "kind": "Node", "name": node, "uid": node },
         "type": if record.event.level() <= log::Level::Warn { "Warning" } else { "Normal" },

@@ -6,6 +6,7 @@
 mod chores;
 mod events;
 mod node;
+mod standing;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -17,12 +18,13 @@ use k8s_openapi::api::storage::v1::CSINode;
 use serde_json::Value;
 
 use super::{ApiError, Change, Cluster, Membership, Place};
-use crate::events::{Event, Events};
+use crate::events::Events;
 use crate::objects::Labels;
 use crate::threads::{Pool, tell};
 use crate::views::ClusterView;
 use chores::Tenure;
-use node::{Offer, kubelet_version, labels_of};
+use node::{Offer, kubelet_version};
+use standing::Trouble;
 
 pub use events::start_events;
 pub use node::{CsiEntry, Supply};
@@ -37,8 +39,13 @@ pub enum Chore {
     CsiNode,
 }
 
-const CHORES: [(Chore, &str); 3] =
-    [(Chore::Lease, "Lease"), (Chore::Node, "Node"), (Chore::CsiNode, "CSINode")];
+const CHORES: [Chore; 3] = [Chore::Lease, Chore::Node, Chore::CsiNode];
+
+impl Chore {
+    fn topic(self) -> String {
+        format!("cannot publish the {}", ["Lease", "Node", "CSINode"][self as usize])
+    }
+}
 
 pub enum Outcome {
     Tenure(Tenure),
@@ -78,7 +85,7 @@ pub struct Publisher {
     membership: Membership,
     listeners: Vec<Box<dyn Fn(Membership) + Send>>,
     /// By what could not be done.
-    troubles: BTreeMap<String, ApiError>,
+    troubles: BTreeMap<String, Trouble>,
     outage: Option<String>,
     pool: Pool,
     events: Events,
@@ -117,7 +124,7 @@ impl Publisher {
     pub fn run(mut self, messages: &Receiver<Message>) {
         loop {
             let completion = self.completes_at.filter(|_| !self.offer.is_complete);
-            let due = CHORES.iter().filter_map(|(chore, _)| self.due(*chore)).chain(completion).min();
+            let due = CHORES.iter().filter_map(|chore| self.due(*chore)).chain(completion).min();
             select! {
                 recv(messages) -> message => message.into_iter().for_each(|message| self.handle(message)),
                 recv(due.map_or_else(never, at)) -> _ => {}
@@ -127,7 +134,7 @@ impl Publisher {
                 self.offer.is_complete = true;
                 self.touch(&[Chore::Node, Chore::CsiNode]);
             }
-            for (chore, _) in CHORES {
+            for chore in CHORES {
                 if self.due(chore).is_some_and(|due| due <= now) {
                     self.start(chore);
                 }
@@ -250,82 +257,7 @@ impl Publisher {
             Ok(Outcome::Object(object)) => self.note_object(chore, object),
             Err(_) => slot.due = Some(now + self.cluster.config.retries.after(slot.failures)),
         }
-        self.note_trouble(format!("cannot publish the {}", CHORES[chore as usize].1), error);
-    }
-
-    fn note_trouble(&mut self, topic: String, error: Option<ApiError>) {
-        let Some(error) = error else { return drop(self.troubles.remove(&topic)) };
-        let is_new = self.troubles.get(&topic).is_none_or(|earlier| earlier.message != error.message);
-        if is_new && !error.is_outage() {
-            self.events.emit(Event::DaemonDegraded { error: format!("{topic}: {error}") });
-        }
-        self.troubles.insert(topic, error);
-    }
-
-    /// Why this daemon must leave the Node alone.
-    fn rival(&self) -> Option<String> {
-        let name = &self.cluster.node_name;
-        if let Some(version) = self.node().and_then(kubelet_version) {
-            return Some(format!(
-                "kubelet {version} maintains the Node {name}; choose another --node-name, or delete the Node if \
-                 that kubelet is gone for good"
-            ));
-        }
-        let Some(Tenure::Theirs { lease, .. }) = &self.tenure else { return None };
-        Some(format!(
-            "{} holds the Lease of the Node {name}; choose another --node-name, or stop that and wait {}s",
-            lease["spec"]["holderIdentity"], lease["spec"]["leaseDurationSeconds"]
-        ))
-    }
-
-    fn announce(&mut self) {
-        let membership = match (self.rival(), self.node().filter(|_| self.tenure.is_some()), &self.membership)
-        {
-            (Some(rival), ..) => Membership::Barred(rival),
-            (None, Some(node), _) => Membership::Joined(labels_of(node)),
-            // The Node is being made again.
-            (None, None, Membership::Joined(_)) => self.membership.clone(),
-            (None, None, _) => self
-                .troubles
-                .values()
-                .next()
-                .map_or(Membership::Joining, |it| Membership::Barred(it.to_string())),
-        };
-        if membership != self.membership {
-            self.listeners.iter().for_each(|listener| listener(membership.clone()));
-            self.membership = membership;
-        }
-
-        let outage = match &self.membership {
-            Membership::Joining => return,
-            Membership::Barred(reason) => Some(reason.clone()),
-            Membership::Joined(_) => self.troubles.get("cannot publish the Lease").map(ApiError::to_string),
-        };
-        match (std::mem::replace(&mut self.outage, outage.clone()), outage) {
-            (None, Some(error)) => self.events.emit(Event::ClusterUnavailable { error }),
-            (Some(_), None) => {
-                self.events.emit(Event::ClusterRecovered);
-                [Chore::Node, Chore::CsiNode].into_iter().for_each(|chore| self.hasten(chore));
-            }
-            _ => {}
-        }
-    }
-
-    fn view(&self) -> ClusterView {
-        let is_member = matches!(self.membership, Membership::Joined(_));
-        let is_told = |error: &ApiError| {
-            self.outage.as_ref().is_some_and(|it| error.is_outage() || *it == error.message)
-        };
-        let troubles = self.troubles.iter().filter(|(_, error)| !is_told(error));
-        let conflicts =
-            self.node().filter(|_| is_member).into_iter().flat_map(|node| self.offer.conflicts(node));
-        ClusterView {
-            server: self.cluster.api.server.to_string(),
-            node: self.cluster.node_name.to_string(),
-            connected: is_member && self.outage.is_none(),
-            error: self.outage.clone(),
-            problems: troubles.map(|(topic, error)| format!("{topic}: {error}")).chain(conflicts).collect(),
-        }
+        self.note_trouble(chore.topic(), error);
     }
 }
 

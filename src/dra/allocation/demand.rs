@@ -130,7 +130,7 @@ impl<'a> Survey<'a> {
         match (devices.len(), class_size) {
             (0, _) => (
                 "no resourceslice offers a device on this node".to_owned(),
-                "start the driver, and check that it publishes them under this node's name",
+                "start the driver with the daemon's --node-name, or restart it if the Node was made anew",
             ),
             (all, 0) => (
                 format!("the {} selects none of the {} from {}", class.title, counted(all), listed(drivers)),

@@ -36,6 +36,7 @@ impl Owner {
     pub(super) fn note_slices(&mut self, change: Change<Slice>) {
         let slices = match change {
             Change::Listed(slices) => {
+                self.knows_slices = true;
                 self.drivers.values_mut().for_each(|entry| entry.driver.slices.clear());
                 slices
             }
@@ -67,6 +68,7 @@ impl Owner {
         let (now, is_connected) = (Instant::now(), self.monitor.is_connected(name));
         let Entry { driver, wipe, review_at } = self.drivers.entry(name.to_owned()).or_default();
         let was_running = std::mem::replace(&mut driver.is_running, self.monitor.active(name).is_some());
+        driver.has_cluster = self.around.cluster.is_some();
         if !is_connected {
             driver.reports.clear();
         }
@@ -102,12 +104,9 @@ impl Owner {
             (wipe.running, wipe.attempts) = (Some(wanted), wipe.attempts.saturating_add(1));
             let slices: Vec<_> =
                 driver.slices.values().map(|slice| (slice.name.clone(), slice.uid.clone())).collect();
-            let delete = move || {
-                let mut wanted = slices.iter().take_while(|_| !cancel.is_cancelled());
-                wanted.try_for_each(|(name, uid)| {
-                    cluster.api.delete(&Place::of::<ResourceSlice>().named(name), uid)
-                })
-            };
+            let (api, place) = (cluster.api.until(cancel), Place::of::<ResourceSlice>());
+            let delete =
+                move || slices.iter().try_for_each(|(name, uid)| api.delete(&place.clone().named(name), uid));
             let (inbox, name) = (self.inbox.clone(), name.to_owned());
             self.around
                 .pool
@@ -146,6 +145,15 @@ impl Owner {
                 *report.claims_in_use.entry(driver.to_owned()).or_default() += 1;
             }
         }
+        let is_unpublished = |driver: &Driver| driver.slices.is_empty() && !driver.reports.is_empty();
+        let unpublished =
+            self.drivers.iter().filter(|(_, entry)| self.knows_slices && is_unpublished(&entry.driver));
+        report.problems.extend(unpublished.map(|(name, _)| {
+            format!(
+                "the DRA driver {name} has devices, and no resourceslice on this node; give it the daemon's \
+                 --node-name, or restart it if the Node was made anew"
+            )
+        }));
         let claims = self.holds.allocations().chain(self.records.values().map(|record| &record.claim));
         let holders: HashMap<_, _> =
             claims.flat_map(|claim| claim.devices.iter().map(|device| (device, &claim.key))).collect();

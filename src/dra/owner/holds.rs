@@ -13,9 +13,9 @@ use crate::dra::reservation::{Reservation, tidy};
 use crate::dra::{ClaimKey, Consumer, NO_CLUSTER, Reserved, Update};
 use crate::objects::Node;
 use crate::rpc::Failure;
-use crate::threads::{Cancel, tell};
+use crate::threads::{Cancel, Fault, tell};
 
-/// Past this, requests that wait rely on their own retries.
+/// Past this, the failed attempts are forgotten, which costs each request that waits one retry.
 const MAX_AWAITED: usize = 4096;
 
 /// As little of a claim as will do, since every claim of the cluster has one.
@@ -39,8 +39,8 @@ pub struct Holds {
     awaited: HashSet<ClaimKey>,
     /// If the end of such an attempt's allocation were announced, the attempt would wake itself without end.
     rolled_back: HashSet<ClaimKey>,
-    /// How often in a row tidying has failed.
-    failures: HashMap<ClaimKey, u32>,
+    /// Of tidying.
+    faults: HashMap<ClaimKey, Fault>,
 }
 
 impl Holds {
@@ -108,16 +108,18 @@ impl Owner {
         for claim in self.holds.grants.remove(grant) {
             if was_granted {
                 self.holds.rolled_back.remove(&claim);
-            } else if self.holds.awaited.len().max(self.holds.rolled_back.len()) < MAX_AWAITED {
-                self.holds.awaited.insert(claim.clone());
-                self.holds.rolled_back.insert(claim.clone());
+            } else {
+                for claims in [&mut self.holds.awaited, &mut self.holds.rolled_back] {
+                    (claims.len() >= MAX_AWAITED).then(|| claims.clear());
+                    claims.insert(claim.clone());
+                }
             }
             self.tidy(claim, Some(done.clone()));
         }
     }
 
     /// A `release` cannot go by the watch, which may not have shown the reservation yet.
-    pub(super) fn tidy(&mut self, claim: ClaimKey, release: Option<Sender<Infallible>>) {
+    fn tidy(&mut self, claim: ClaimKey, release: Option<Sender<Infallible>>) {
         let cluster = self.around.cluster.clone().filter(|_| self.membership.labels().is_ok());
         let Some(cluster) = cluster else { return };
         if release.is_none() && !self.holds.is_untidy(&claim) {
@@ -136,25 +138,25 @@ impl Owner {
     pub(super) fn tidy_all(&mut self) {
         let untidy: Vec<_> =
             self.holds.seen.keys().filter(|claim| self.holds.is_untidy(claim)).cloned().collect();
-        untidy.into_iter().for_each(|claim| self.tidy_unless_resting(claim));
+        untidy.into_iter().for_each(|claim| self.tidy(claim, None));
     }
 
-    fn tidy_unless_resting(&mut self, claim: ClaimKey) {
-        if !self.holds.failures.contains_key(&claim) {
+    pub(super) fn tidy_unless_resting(&mut self, claim: ClaimKey) {
+        if self.holds.faults.get(&claim).is_none_or(|fault| fault.retry_at <= Instant::now()) {
             self.tidy(claim, None);
         }
     }
 
     pub(super) fn note_tidied(&mut self, claim: ClaimKey, result: Result<(), ApiError>) {
         let Some(cluster) = &self.around.cluster else { return };
-        let failures = self.holds.failures.remove(&claim);
-        if failures.is_some() || result.is_err() {
+        let earlier = self.holds.faults.remove(&claim);
+        if earlier.is_some() || result.is_err() {
             cluster.report(format!("cannot give up the resourceclaim {claim}"), result.clone().err());
         }
-        if result.is_err() {
-            let failures = failures.unwrap_or_default().saturating_add(1);
-            self.holds.failures.insert(claim.clone(), failures);
-            self.timers.set(Instant::now() + cluster.config.retries.after(failures), Reminder::Tidy(claim));
+        if let Err(error) = result {
+            let fault = Fault::following(earlier.as_ref(), error.message, cluster.config.retries);
+            self.timers.set(fault.retry_at, Reminder::Tidy(claim.clone()));
+            self.holds.faults.insert(claim, fault);
         }
     }
 

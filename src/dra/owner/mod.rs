@@ -64,6 +64,7 @@ enum Reminder {
 pub struct Owner {
     monitor: Monitor<Dra>,
     drivers: BTreeMap<String, Entry>,
+    knows_slices: bool,
     streams: HashMap<Key, Stream>,
     records: BTreeMap<ClaimKey, Record>,
     turns: Turns,
@@ -98,6 +99,7 @@ impl Owner {
         Ok(Self {
             monitor,
             drivers,
+            knows_slices: false,
             streams,
             records,
             turns,
@@ -166,7 +168,7 @@ impl Owner {
         match reminder {
             Reminder::Review(driver) => self.review(&driver),
             Reminder::Reopen(stream) => self.open_stream(stream),
-            Reminder::Tidy(claim) => self.tidy(claim, None),
+            Reminder::Tidy(claim) => self.tidy_unless_resting(claim),
         }
     }
 

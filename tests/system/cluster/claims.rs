@@ -163,6 +163,10 @@ fn a_claim_that_cannot_be_had_leaves_nothing_behind() {
     refuses("missing", "there is no resourceclaim default/missing");
     assert_eq!(fetched(&plane, "good")["status"], json!({}));
 
+    admin.create(CLAIMS, &json!({ "metadata": { "name": "empty" }, "spec": {} }));
+    host.cli(&["run", "--claim=empty", "--", "true"]).fails(0, &["default/empty has no devices"]);
+    is_given_back(&plane, "empty");
+
     plugin.fail("prepare", "bad");
     refuses("bad", "fails the resourceclaim default/bad: out of order");
     assert_eq!(plugin.calls(), ["prepare bad,good", "unprepare bad,good"]);

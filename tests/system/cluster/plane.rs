@@ -81,6 +81,7 @@ impl Plane {
              --endpoint-reconciler-type=none --service-cluster-ip-range=198.51.100.0/24 --authorization-mode=RBAC \
              --tls-cert-file=server.crt --tls-private-key-file=server.key --client-ca-file=ca.crt --token-auth-file=tokens.csv \
              --service-account-issuer=https://localhost --service-account-key-file=server.crt \
+             --enable-admission-plugins=OwnerReferencesPermissionEnforcement \
              --service-account-signing-key-file=server.key --audit-policy-file=audit.yaml --audit-log-path=audit.log",
             self.ports[0], self.ports[2]
         );

@@ -106,7 +106,10 @@ fn a_node_that_another_maintains_is_left_alone() {
 
     let (first, [kubeconfig, name]) = (plane.host("n1", &[QUICK]), plane.flags("n1"));
     let twin = Host::running(&[&kubeconfig, &name, QUICK]);
-    assert_mentions(&is_connected(&twin, false)["error"], &["holds the Lease of the Node n1"]);
+    assert_mentions(
+        &is_connected(&twin, false)["error"],
+        &["another daemon, on ", "holds the Lease of the Node n1"],
+    );
     // For longer than the lease lasts.
     await_heartbeats(&plane, 25);
     assert_eq!([&first, &twin].map(|it| it.json(&["status"])["cluster"]["connected"].take()), [true, false]);
@@ -146,8 +149,10 @@ fn every_kind_of_credentials_works() {
     });
     let mut by_plugin =
         Host::stopped(&[&plane.kubeconfig("exec", json!({ "exec": exec })), "--node-name=exec", QUICK]);
-    by_plugin.daemon =
-        Some(Process::spawn(by_plugin.command(&["serve"]).env("RUST_LOG", "trace"), &plane.file("")));
+    by_plugin.daemon = Some(Process::spawn(
+        by_plugin.command(&["serve"]).env("RUST_LOG", "trace,ureq_proto=trace"),
+        &plane.file(""),
+    ));
     let runs = eventually(
         || fs::read_to_string(plane.file("runs")).unwrap_or_default(),
         |it| it.lines().count() > 2,
@@ -155,13 +160,17 @@ fn every_kind_of_credentials_works() {
     assert_mentions(runs, &["\"interactive\":false", "https://127.0.0.1"]);
     is_connected(&by_plugin, true);
     let log = by_plugin.daemon().output();
-    assert!(!log.contains(TOKEN) && !log.contains("Bearer"));
+    assert!(!log.contains(TOKEN) && !log.contains("Bearer") && !log.contains("HTTP/1.1"));
 
+    assert_mentions(&is_connected(&host("nobody", json!({})), false)["error"], &["takes us for nobody"]);
     let mut config: Value = serde_json::from_slice(&fs::read(plane.file("admin")).unwrap()).unwrap();
     config["clusters"][0]["cluster"]["certificate-authority"] = "node.crt".into();
     fs::write(plane.file("distrust"), config.to_string()).unwrap();
     let wary = Host::running(&[&format!("--kubeconfig={}", plane.file("distrust").display())]);
-    assert_mentions(&is_connected(&wary, false)["error"], &["certificate", "clock"]);
+    assert_mentions(
+        &is_connected(&wary, false)["error"],
+        &["invalid peer certificate", "certificate-authority"],
+    );
 }
 
 #[test]

@@ -41,6 +41,8 @@ fn slices_are_deleted_only_once_their_driver_has_stayed_away() {
     let (mut host, admin) = (plane.host("n1", &["--dra-grace-period=2s", ANY_PORT]), plane.admin());
     let plug = |host: &Host, socket| host.plug_dra(socket, NEWEST, Arc::new(|_, _| Vec::new()));
     let old = plug(&host, "old");
+    old.report(&["g0"], 600);
+    eventually(|| host.text(&["status"]), |it| it.contains("has devices, and no resourceslice on this node"));
     admin.create(SLICES, &slice("ours", "n1", DRA, 2));
     admin.create(SLICES, &slice("theirs", "n2", DRA, 2));
     let deletions = |plane: &Plane| {

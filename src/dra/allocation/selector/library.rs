@@ -77,7 +77,8 @@ impl FromStr for Quantity {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let refused = || format!("{:?} is not a quantity from 0 to below 8Ei", clipped(text));
+        let refused =
+            || format!("{:?} is not a quantity like 40G or 40Gi, from 0 to below 8Ei", clipped(text));
         let exact: Size = text.parse().ok().filter(|_| text.trim() == text).ok_or_else(refused)?;
         let (number, suffix) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
         // A size tells only whole numbers, so a fraction has to come from the text.
