@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use serde_json::json;
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -133,8 +134,13 @@ fn a_command_without_a_flag_file_reads_the_default_one() {
 fn the_packaged_files_are_valid_with_each_example_in_use() {
     let host = Host::running(&[]);
     let examples = include_str!("../../packaging/etc/nodeplug.flags").replace("\n#--", "\n--");
-    // The package makes its group.
-    fs::write(host.scratch("examples"), examples.replace("group=nodeplug", "group=root")).unwrap();
+    let server = json!({ "server": "https://127.0.0.1:1" });
+    let kubeconfig = write_kubeconfig(&host.scratch("kubeconfig"), server, json!({ "token": "t" }));
+    // The package makes its group, and the operator the kubeconfig.
+    let examples = examples
+        .replace("group=nodeplug", "group=root")
+        .replace("--kubeconfig=/etc/nodeplug/kubeconfig", &kubeconfig);
+    fs::write(host.scratch("examples"), examples).unwrap();
     let validation = nodeplug(&["validate", "--flagfile", &host.scratch("examples").to_string_lossy()]);
     assert_eq!(validation.stderr, "");
     assert_mentions(validation.succeeds(), &["the standing grant web"]);
