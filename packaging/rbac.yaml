@@ -65,3 +65,16 @@ metadata:
   name: nodeplug-secrets
 rules:
   - {apiGroups: [""], resources: [secrets], verbs: [get]}
+---
+# Not bound here, since it lets its holder see and change every request to the cluster. Bind it for the machines that
+# have --webhook-address:
+#   kubectl create clusterrolebinding nodeplug-webhooks --clusterrole=nodeplug-webhooks --user=nodeplug:NODE
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: nodeplug-webhooks
+rules:
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations]
+    verbs: [get, list, watch, create, update, delete]
+  - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [get, list, watch, patch]}

@@ -93,6 +93,7 @@ mod share;
 mod store;
 mod text;
 mod timestamp;
+mod tls;
 mod views;
 mod volumes;
 mod yaml;

@@ -12,16 +12,16 @@ use tempfile::TempDir;
 
 use super::args::Hook;
 use super::{Severity, complain, tables};
-use crate::hooks::{Runner, Stream, Trials};
+use crate::hooks::{Means, Runner, Stream, Trials};
 use crate::text::listed;
 use crate::views::HookState;
 
 const MAX_CONTEXT_BYTES: u64 = 16 << 20;
 
-pub fn validate(runner: Runner) -> Result<()> {
+pub fn validate(runner: Runner, means: Means) -> Result<()> {
     let (trials, _scratch) = prepare(Runner { keep_files: false, ..runner })?;
     trials.problems().for_each(|problem| complain(Severity::Warning, &problem));
-    let hooks = trials.check_all()?;
+    let hooks = trials.check_all(means)?;
     if !hooks.is_empty() {
         writeln!(io::stdout())?;
         tables::checked_hooks(&mut io::stdout().lock(), &hooks)?;
@@ -37,7 +37,7 @@ pub fn validate(runner: Runner) -> Result<()> {
 
 pub fn run(flags: &Hook) -> Result<()> {
     let given = flags.context.as_deref().map(|file| read(file).map(|text| (file, text))).transpose()?;
-    let (trials, _scratch) = prepare(flags.running.runner(&flags.daemon.run_dir))?;
+    let (trials, _scratch) = prepare(flags.running.runner(&flags.daemon.run_dir, &flags.cluster))?;
     let trial = trials.load(&flags.name)?;
     let contexts = match given {
         Some((file, text)) => {
@@ -45,14 +45,17 @@ pub fn run(flags: &Hook) -> Result<()> {
         }
         None => {
             let contexts = trial.made_up_contexts()?;
-            complain(Severity::Notice, &format!("with no --context, it gets {}", contexts.trim_end()));
+            complain(
+                Severity::Notice,
+                &format!("with no --context, it gets {}", contexts.to_string().trim_end()),
+            );
             contexts
         }
     };
 
     let began = Instant::now();
     // The hook's result matters even when nobody reads its output.
-    let tried = trial.run(&contexts, &mut |stream, chunk| match stream {
+    let tried = trial.run(contexts, &mut |stream, chunk| match stream {
         Stream::Stdout => drop(io::stdout().write_all(chunk).and_then(|()| io::stdout().flush())),
         Stream::Stderr => drop(io::stderr().write_all(chunk)),
     });
@@ -67,11 +70,9 @@ pub fn run(flags: &Hook) -> Result<()> {
     tried
         .kept_files
         .inspect(|dir| complain(Severity::Notice, &format!("its files are kept in {}", dir.display())));
-    let (metrics, warning) = tried.result.map_err(|error| anyhow!("hook {}: {error}", trial.name()))?;
+    let (written, warning) = tried.result.map_err(|error| anyhow!("hook {}: {error}", trial.name()))?;
     warning.inspect(|warning| complain(Severity::Warning, warning));
-    for sample in metrics.lines().filter(|line| !line.starts_with('#')) {
-        complain(Severity::Notice, &format!("it wrote the metric {sample}"));
-    }
+    written.iter().for_each(|thing| complain(Severity::Notice, &format!("it wrote {thing}")));
     Ok(())
 }
 

@@ -133,5 +133,9 @@ pub fn validate(flags: &Serve, files: &[PathBuf]) -> Result<()> {
     for (name, wants) in config.grants.standing.into_iter().collect::<BTreeMap<_, _>>() {
         writeln!(out, "  the standing grant {name}, of {}", printable(&wants.to_string()))?;
     }
-    hooks::validate(config.hooks.runner)
+    if let Some(webhooks) = config.hooks.webhooks.filter(|_| config.hooks.means.cluster) {
+        writeln!(out, "  webhooks at {}", printable(&webhooks.url))?;
+        webhooks.check()?;
+    }
+    hooks::validate(config.hooks.runner, config.hooks.means)
 }

@@ -55,12 +55,18 @@ pub struct Api {
     pub(super) credentials: Credentials,
     pub(super) timeout: Duration,
     pub(super) cancel: Cancel,
+    /// The shipped roles do not cover what hooks ask for, so a refusal calls for other advice.
+    pub(super) is_for_hooks: bool,
 }
 
 impl Api {
     /// A client that sends nothing more once it is cancelled, not even a request that it was told to repeat.
     pub fn until(self, cancel: Cancel) -> Self {
         Self { cancel, ..self }
+    }
+
+    pub fn for_hooks(self) -> Self {
+        Self { is_for_hooks: true, ..self }
     }
 
     pub fn get<T: DeserializeOwned>(&self, place: &Place) -> Result<Option<T>, ApiError> {
@@ -76,6 +82,22 @@ impl Api {
     pub fn patch(&self, place: &Place, version: &str, mut patch: Value) -> Result<Value, ApiError> {
         patch["metadata"]["resourceVersion"] = version.into();
         self.exchange(Method::PATCH, place, &[], Some(&patch))
+    }
+
+    /// Applies a JSON patch if `patch` is an array, and otherwise merges it.
+    pub fn patch_blindly(&self, place: &Place, patch: &Value) -> Result<Value, ApiError> {
+        self.exchange(Method::PATCH, place, &[], Some(patch))
+    }
+
+    /// It fails with a conflict unless the object is still at the version that `object` has.
+    pub fn replace(&self, place: &Place, object: &Value) -> Result<Value, ApiError> {
+        self.exchange(Method::PUT, place, &[], Some(object))
+    }
+
+    /// Returns the object if it has to wait, or else a Status. `None` if there was no such object.
+    pub fn delete_in_manner(&self, place: &Place, propagation: &str) -> Result<Option<Value>, ApiError> {
+        let options = json!({ "propagationPolicy": propagation });
+        unless_missing(self.exchange(Method::DELETE, place, &[], Some(&options)))
     }
 
     /// A later object of the same name is left alone.
@@ -128,9 +150,13 @@ impl Api {
     }
 
     /// Whether the server has yet to come as far as `version`, as after it was restored from a backup.
-    pub(super) fn is_behind(&self, place: &Place, version: &str) -> Result<bool, ApiError> {
+    pub fn is_behind(&self, place: &Place, version: &str) -> Result<bool, ApiError> {
+        Ok(is_older(&self.current_version(place)?, version))
+    }
+
+    pub fn current_version(&self, place: &Place) -> Result<String, ApiError> {
         let page: Page = self.exchange(Method::GET, place, &[("limit", "1")], None)?;
-        Ok(is_older(&page.metadata.resource_version, version))
+        Ok(page.metadata.resource_version)
     }
 
     fn exchange<T: DeserializeOwned>(
@@ -181,7 +207,7 @@ impl Api {
                 TOO_MANY_REQUESTS if began.elapsed() + pause < self.timeout => self.cancel.sleep(pause),
                 code => {
                     let status = serde_json::from_slice(&body.read_to_vec().unwrap_or_default());
-                    return Err(refusal(code, place, &status.unwrap_or_default()));
+                    return Err(refusal(self, code, place, &status.unwrap_or_default()));
                 }
             }
         }
@@ -200,8 +226,11 @@ impl Api {
             request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
         }
         if let Some(body) = body {
-            let format =
-                if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
+            let format = match *method {
+                Method::PATCH if body.is_array() => "application/json-patch+json",
+                Method::PATCH => "application/merge-patch+json",
+                _ => "application/json",
+            };
             return session.agent.run(request.header(header::CONTENT_TYPE, format).body(body.to_string())?);
         }
         let mut request = request.body(())?;

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
@@ -16,6 +15,7 @@ use ureq::{Agent, Proxy};
 use super::exec::Credential;
 use super::kubeconfig::{Identity, Kubeconfig, Server};
 use crate::threads::{spawn_owner, tell};
+use crate::tls::{certificates, cryptography};
 
 /// As often as client-go reads a token file.
 const REREAD_PERIOD: Duration = Duration::from_secs(60);
@@ -141,25 +141,12 @@ fn agent(server: &Server, identity: &Identity, timeout: Duration) -> Result<Agen
     Ok(config.build().new_agent())
 }
 
-#[expect(
-    deprecated,
-    reason = "ring lacks only post-quantum key exchange, and the alternative is a second C library"
-)]
-fn cryptography() -> CryptoProvider {
-    rustls::crypto::ring::default_provider()
-}
-
 fn authorities(server: &Server) -> Result<Vec<CertificateDer<'static>>> {
     match &server.authority {
         Some(pem) => certificates("certificate-authority", pem),
         None if server.skips_verification => Ok(Vec::new()),
         None => Ok(rustls_native_certs::load_native_certs().certs),
     }
-}
-
-fn certificates(field: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
-    let all = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok();
-    all.filter(|all| !all.is_empty()).ok_or_else(|| anyhow!("{field} holds no certificate in PEM; check it"))
 }
 
 fn for_ureq(certificates: &[CertificateDer]) -> Vec<Certificate<'static>> {

@@ -2,19 +2,19 @@
 
 use serde_json::Value;
 
-use super::Place;
+use super::{Api, Place};
 use crate::rpc::Failure;
 use crate::text::clipped;
 use crate::threads::JobFailed;
 
 pub const UNAUTHORIZED: u16 = 401;
-const FORBIDDEN: u16 = 403;
+pub const FORBIDDEN: u16 = 403;
 pub const NOT_FOUND: u16 = 404;
 pub const CONFLICT: u16 = 409;
 pub const GONE: u16 = 410;
 pub const TOO_MANY_REQUESTS: u16 = 429;
 
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
     /// Unset without an answer.
@@ -44,7 +44,7 @@ impl From<ApiError> for Failure {
     }
 }
 
-pub fn refusal(code: u16, place: &Place, status: &Value) -> ApiError {
+pub fn refusal(api: &Api, code: u16, place: &Place, status: &Value) -> ApiError {
     let cause = status["message"].as_str().map_or_else(|| format!("HTTP status {code}"), clipped);
     let message = match code {
         UNAUTHORIZED => format!(
@@ -54,6 +54,12 @@ pub fn refusal(code: u16, place: &Place, status: &Value) -> ApiError {
         FORBIDDEN if cause.contains("\"system:anonymous\"") => {
             "the API server takes us for nobody; put a token or a client certificate in --kubeconfig"
                 .to_owned()
+        }
+        FORBIDDEN if api.is_for_hooks && cause.contains("forbidden: User") => {
+            format!("{cause}; bind a role that allows it to that user")
+        }
+        400..TOO_MANY_REQUESTS if api.is_for_hooks => {
+            format!("the API server refuses a request for {place}: {cause}; check what the hook asks for")
         }
         FORBIDDEN => format!(
             "{cause}; apply /usr/share/nodeplug/rbac.yaml, and check that its roles are bound to that user"

@@ -15,8 +15,9 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::kubeconfig::{Identity, MAX_FILE_BYTES, Server, checked_token};
+use super::kubeconfig::{Identity, Server, checked_token};
 use crate::text::clipped;
+use crate::tls::MAX_FILE_BYTES;
 
 const VERSIONS: [&str; 2] = ["client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1"];
 const TIMEOUT: Duration = Duration::from_secs(30);

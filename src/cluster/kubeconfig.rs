@@ -1,8 +1,6 @@
 //! Reads a kubeconfig file, and the files that it names.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -15,9 +13,8 @@ use ureq::http::Uri;
 
 use super::exec::ExecPlugin;
 use crate::text::{clipped, listed};
+use crate::tls::read_file;
 use crate::yaml;
-
-pub const MAX_FILE_BYTES: u64 = 4 << 20;
 
 /// What the current context says. It has no `Debug`, since it holds secrets.
 #[derive(Clone, PartialEq)]
@@ -201,15 +198,4 @@ fn content(field: &str, data: Option<String>, file: Option<String>, dir: &Path) 
         }
         (None, None) => Ok(None),
     }
-}
-
-fn read_file(file: &Path) -> Result<Vec<u8>> {
-    // A pipe would block, and could not be read again.
-    ensure!(!file.exists() || file.is_file(), "it is not a regular file; name one");
-    let mut bytes = Vec::new();
-    File::open(file)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|cause| anyhow!("{cause}; check the path, and that the daemon's user may read it"))?;
-    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is over {} MiB; check the path", MAX_FILE_BYTES >> 20);
-    Ok(bytes)
 }

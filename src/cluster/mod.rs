@@ -4,6 +4,7 @@ mod api;
 mod credentials;
 mod error;
 mod exec;
+mod kinds;
 mod kubeconfig;
 mod place;
 mod publish;
@@ -29,8 +30,9 @@ use kubeconfig::Kubeconfig;
 use publish::{Message, Publisher};
 use watch::Watch;
 
-pub use api::{Api, MAX_ATTEMPTS, is_older, items, version_of};
-pub use error::{ApiError, CONFLICT, NOT_FOUND};
+pub use api::{Api, List, MAX_ATTEMPTS, is_older, items, version_of};
+pub use error::{ApiError, CONFLICT, FORBIDDEN, GONE, NOT_FOUND};
+pub use kinds::ServedKind;
 pub use place::Place;
 pub use publish::{CsiEntry, Supply};
 pub use record::Stored;
@@ -116,7 +118,13 @@ impl Cluster {
             let credentials = Credentials::start(config.kubeconfig.clone(), kubeconfig, config.timeout)?;
             let (publisher, messages) = unbounded();
             let cluster = Self {
-                api: Api { server, credentials, timeout: config.timeout, cancel: Cancel::never() },
+                api: Api {
+                    server,
+                    credentials,
+                    timeout: config.timeout,
+                    cancel: Cancel::never(),
+                    is_for_hooks: false,
+                },
                 node_name: node.name.as_str().into(),
                 config: Arc::new(config.clone()),
                 publisher,

@@ -1,25 +1,40 @@
 //! The paths of the API.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
-/// A collection, an object, or an object's status.
-#[derive(Clone, Default)]
+/// A collection, an object, or an object's subresource.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Place {
-    api_version: &'static str,
-    plural: &'static str,
+    api_version: Cow<'static, str>,
+    plural: Cow<'static, str>,
     namespace: String,
     name: String,
-    is_status: bool,
+    subresource: String,
+    label_selector: String,
     field_selector: String,
 }
 
 impl Place {
     pub fn of<Kind: k8s_openapi::Resource>() -> Self {
-        Self { api_version: Kind::API_VERSION, plural: Kind::URL_PATH_SEGMENT, ..Self::default() }
+        Self {
+            api_version: Kind::API_VERSION.into(),
+            plural: Kind::URL_PATH_SEGMENT.into(),
+            ..Self::default()
+        }
+    }
+
+    /// With no `plural`, it is the list of that version's kinds. With neither, it is the list of groups.
+    pub fn new(api_version: &str, plural: &str) -> Self {
+        Self {
+            api_version: api_version.to_owned().into(),
+            plural: plural.to_owned().into(),
+            ..Self::default()
+        }
     }
 
     pub fn within(self, namespace: &str) -> Self {
@@ -31,12 +46,16 @@ impl Place {
     }
 
     pub fn status(&self) -> Self {
-        Self { is_status: true, ..self.clone() }
+        self.clone().part("status")
     }
 
-    /// The object that this is, or is the status of.
+    pub fn part(self, subresource: &str) -> Self {
+        Self { subresource: subresource.to_owned(), ..self }
+    }
+
+    /// The object that this is, or is a part of.
     pub fn object(&self) -> Self {
-        Self { is_status: false, ..self.clone() }
+        self.clone().part("")
     }
 
     pub fn collection(&self) -> Self {
@@ -53,16 +72,22 @@ impl Place {
         Self { field_selector: format!("{field}={value}"), ..self }
     }
 
+    /// Narrows a collection by selectors in the API's own syntax.
+    pub fn selecting(self, labels: &str, fields: &str) -> Self {
+        Self { label_selector: labels.to_owned(), field_selector: fields.to_owned(), ..self }
+    }
+
     /// Parameters with an empty value are left out.
     pub(super) fn path(&self, query: &[(&str, &str)]) -> String {
         let encoded = |text| utf8_percent_encode(text, RESERVED);
-        let root = if self.api_version.contains('/') { "apis" } else { "api" };
-        let mut path = format!("/{root}/{}", self.api_version);
+        let (group, version) = self.api_version.split_once('/').unwrap_or(("", &self.api_version));
+        let mut path = if group.is_empty() && !version.is_empty() { "/api" } else { "/apis" }.to_owned();
         let namespaces = if self.namespace.is_empty() { "" } else { "namespaces" };
-        let status = if self.is_status { "status" } else { "" };
-        let segments = [namespaces, &self.namespace, self.plural, &self.name, status];
+        let segments =
+            [group, version, namespaces, &self.namespace, &self.plural, &self.name, &self.subresource];
         path.extend(segments.into_iter().filter(|it| !it.is_empty()).map(|it| format!("/{}", encoded(it))));
-        let parameters = [("fieldSelector", &*self.field_selector)].into_iter().chain(query.iter().copied());
+        let selectors = [("labelSelector", &*self.label_selector), ("fieldSelector", &self.field_selector)];
+        let parameters = selectors.into_iter().chain(query.iter().copied());
         for (position, (name, value)) in parameters.filter(|(_, value)| !value.is_empty()).enumerate() {
             path += &format!("{}{name}={}", if position == 0 { '?' } else { '&' }, encoded(value));
         }
@@ -73,7 +98,8 @@ impl Place {
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (&*self.namespace, &*self.name) {
-            (_, "") => f.write_str(self.plural),
+            _ if self.plural.is_empty() => f.write_str("its kinds"),
+            (_, "") => f.write_str(&self.plural),
             ("", name) => write!(f, "{} {name}", self.plural),
             (namespace, name) => write!(f, "{} {namespace}/{name}", self.plural),
         }

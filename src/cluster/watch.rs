@@ -73,10 +73,6 @@ impl<T, Deliver: FnMut(Change<T>)> Watch<T, Deliver> {
 
     /// Returns when the stream ends, with the `version` to go on from.
     fn follow(&mut self, version: &mut Option<String>) -> Result<(), ApiError> {
-        #[derive(Deserialize)]
-        struct Stamped {
-            metadata: Position,
-        }
         let version = match version {
             Some(version) => version,
             None => {
@@ -85,6 +81,24 @@ impl<T, Deliver: FnMut(Change<T>)> Watch<T, Deliver> {
                 version.insert(listed)
             }
         };
+        self.api.stream(&self.place, version, &self.read, &mut self.deliver)
+    }
+}
+
+impl Api {
+    /// Delivers `Resumed`, and then each change after `version`, which it advances, until the stream ends or the
+    /// client is cancelled. After the error 410, the changes cannot be had.
+    pub fn stream<T>(
+        &self,
+        place: &Place,
+        version: &mut String,
+        read: impl Reader<T>,
+        mut deliver: impl FnMut(Change<T>),
+    ) -> Result<(), ApiError> {
+        #[derive(Deserialize)]
+        struct Stamped {
+            metadata: Position,
+        }
         let lifetime = fastrand::u16(300..600).to_string();
         let query = [
             ("watch", "true"),
@@ -92,22 +106,17 @@ impl<T, Deliver: FnMut(Change<T>)> Watch<T, Deliver> {
             ("resourceVersion", version),
             ("timeoutSeconds", &lifetime),
         ];
-        let mut stream =
-            BufReader::new(self.api.send(&Method::GET, &self.place, &query, None)?.into_reader());
-        (self.deliver)(Change::Resumed);
-        let lost = || refusal(GONE, &self.place, &Value::Null);
-        loop {
+        let mut stream = BufReader::new(self.send(&Method::GET, place, &query, None)?.into_reader());
+        deliver(Change::Resumed);
+        let lost = || refusal(self, GONE, place, &Value::Null);
+        while !self.cancel.is_cancelled() {
             let mut line = Vec::new();
             let began = Instant::now();
             // If the stream has broken for a reason that lasts, the next request says so.
             let _ = stream.by_ref().take(MAX_EVENT_BYTES).read_until(b'\n', &mut line);
             if !line.ends_with(b"\n") && (line.len() as u64) < MAX_EVENT_BYTES {
                 let was_silent = began.elapsed() > LONGEST_SILENCE / 2;
-                return if was_silent && self.api.is_behind(&self.place, version)? {
-                    Err(lost())
-                } else {
-                    Ok(())
-                };
+                return if was_silent && self.is_behind(place, version)? { Err(lost()) } else { Ok(()) };
             }
             // A list gets past an event that cannot be read.
             let garbled = |_| lost();
@@ -116,15 +125,16 @@ impl<T, Deliver: FnMut(Change<T>)> Watch<T, Deliver> {
                 "ERROR" => {
                     let status: Value = serde_json::from_str(object.get()).map_err(garbled)?;
                     let code = status["code"].as_u64().and_then(|code| code.try_into().ok());
-                    return Err(refusal(code.unwrap_or(GONE), &self.place, &status));
+                    return Err(refusal(self, code.unwrap_or(GONE), place, &status));
                 }
-                "ADDED" | "MODIFIED" => read_or_skip(&self.place, object, &self.read).map(Change::Put),
-                "DELETED" => read_or_skip(&self.place, object, &self.read).map(Change::Deleted),
+                "ADDED" | "MODIFIED" => read_or_skip(place, object, &read).map(Change::Put),
+                "DELETED" => read_or_skip(place, object, &read).map(Change::Deleted),
                 _ => None,
             };
             *version =
                 serde_json::from_str::<Stamped>(object.get()).map_err(garbled)?.metadata.resource_version;
-            change.into_iter().for_each(&mut self.deliver);
+            change.into_iter().for_each(&mut deliver);
         }
+        Ok(())
     }
 }

@@ -213,6 +213,11 @@ impl Control {
         gauges.add_totals("nodeplug_hook_dropped_total", help, ["hook", "what"], drops)?;
         let queues = report.queues.iter().map(|(queue, tasks)| ([queue], *tasks));
         gauges.add("shell_operator_tasks_queue_length", "Tasks that wait in a queue.", ["queue"], queues)?;
+        let snapshots = report.hooks.iter().flat_map(|hook| {
+            hook.bindings.iter().filter_map(|it| Some(([&hook.name, &it.name, &it.queue], it.objects?)))
+        });
+        let help = "Objects that a kubernetes binding has.";
+        gauges.add("shell_operator_kube_snapshot_objects", help, ["hook", "binding", "queue"], snapshots)?;
         let ticks = [([""; 0], report.age.as_secs() / 10)];
         gauges.add_totals(
             "shell_operator_live_ticks",

@@ -112,7 +112,7 @@ impl Monitoring {
 fn start_server(listener: TcpListener, control: Arc<Control>) -> io::Result<Server> {
     let (writer, orders) = unbounded();
     spawn_owner("pages", move || write_pages(&control, &orders))?;
-    Server::start(listener, move |path| {
+    Server::of_pages(listener, move |path| {
         let page = match path {
             "/metrics" => Page::Metrics,
             "/metrics/hooks" => Page::HookMetrics,

@@ -57,8 +57,14 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
     let [devices_pool, csi_pool, dra_pool, grants_pool, storage_pool, hooks_pool] = handler_pools;
 
     let (blockers, desk) = Blockers::pair();
-    let around =
-        hooks::Surroundings { feed, desk, events: events.clone(), store: store.clone(), pool: hooks_pool };
+    let around = hooks::Surroundings {
+        feed,
+        desk,
+        cluster: cluster.clone(),
+        events: events.clone(),
+        store: store.clone(),
+        pool: hooks_pool,
+    };
     let hooks = Hooks::start(&config.hooks, stored_hooks, around).context(NO_THREAD)?;
 
     let (to_grants, updates) = unbounded();

@@ -7,10 +7,13 @@ use std::time::{Duration, Instant};
 
 use super::alarm::Alarm;
 use super::config::{Binding, Config};
+use super::context::Context;
 use super::discovery::HookFile;
 use super::faults::Faults;
+use super::queue::Task;
 use super::rate::Bucket;
 use super::sieve::Sieve;
+use super::watches::{Mirror, Stage};
 use crate::events::Record;
 use crate::views::{Dropped, RunView};
 
@@ -72,6 +75,8 @@ pub struct Hook {
     pub startup: Startup,
     pub alarms: Vec<(Arc<Binding>, Alarm)>,
     pub sieve: Option<Sieve>,
+    /// One for each `kubernetes` binding, in their order.
+    pub mirrors: Vec<Mirror>,
     pub bucket: Bucket,
     pub faults: Faults,
     /// What the latest event said is wrong with it.
@@ -97,8 +102,30 @@ impl Hook {
         matches!(self.startup, Startup::Unbound | Startup::Done)
     }
 
-    pub fn error(&self) -> Option<&String> {
-        self.broken.as_ref().or(self.faults.first())
+    pub fn is_listed(&self) -> bool {
+        self.mirrors.iter().all(|mirror| mirror.stage > Stage::Listing)
+    }
+
+    pub fn error(&self) -> Option<String> {
+        let of_filters = || self.mirrors.iter().find_map(Mirror::filter_error);
+        self.broken.as_ref().or(self.faults.first()).cloned().or_else(of_filters)
+    }
+
+    /// With the objects as they are now.
+    pub fn context(&self, task: &Task) -> Context {
+        let binding = &task.binding;
+        let mut mirrors = self.mirrors.iter().filter(|_| task.is_synchronization && binding.group.is_none());
+        let snapshot = |name: &String| {
+            let mirror = self.mirrors.iter().find(|mirror| mirror.binding.name == *name)?;
+            Some((name.clone(), mirror.objects.all.clone()))
+        };
+        Context {
+            text: task.context.clone(),
+            objects: mirrors
+                .find(|mirror| mirror.binding == *binding)
+                .map(|mirror| mirror.objects.all.clone()),
+            snapshots: binding.snapshots.iter().filter_map(snapshot).collect(),
+        }
     }
 }
 
@@ -112,6 +139,13 @@ impl Catalog {
 
     pub fn named_mut(&mut self, name: &str) -> Option<&mut Hook> {
         self.0.get_mut(name)
+    }
+
+    /// From its rate limit.
+    pub fn take_token(&mut self, name: &str) {
+        if let Some(Hook { config: Some(config), bucket, .. }) = self.0.get_mut(name) {
+            bucket.take(&config.settings, Instant::now());
+        }
     }
 
     /// The active bindings that are `wanted`: by their hooks' names, and then as each hook lists them.

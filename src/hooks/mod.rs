@@ -1,4 +1,4 @@
-//! Hooks: executables that run at start-up, on a schedule and on events, under shell-operator's contract.
+//! Hooks: executables that run at start-up, on a schedule, on events and for a cluster, under shell-operator's contract.
 
 mod alarm;
 mod catalog;
@@ -8,8 +8,10 @@ mod cron;
 mod discovery;
 mod faults;
 mod filter;
+mod job;
 mod metrics;
 mod owner;
+mod patch;
 mod queue;
 mod rate;
 mod run;
@@ -18,6 +20,8 @@ mod trial;
 mod trust;
 mod view;
 mod watch;
+mod watches;
+mod webhooks;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -29,6 +33,7 @@ use prometheus::proto::MetricFamily;
 use serde::{Deserialize, Serialize};
 
 use crate::blocking::Desk;
+use crate::cluster::Cluster;
 use crate::events::{Events, Record};
 use crate::store::{Contents, Store, Table};
 use crate::threads::{NoAnswer, Pool, Probe, ask, spawn_owner, tell};
@@ -36,10 +41,12 @@ use crate::views::HookView;
 use discovery::Directory;
 use owner::{Message, Owner};
 
+pub use config::Means;
 pub use filter::{SUBCOMMAND as FILTER_SUBCOMMAND, serve as serve_filters};
 pub use queue::Policy;
 pub use run::{Environment, Runner, Stream};
 pub use trial::Trials;
+pub use webhooks::Config as WebhookConfig;
 
 /// For a run to die, once it is told to.
 const LONGEST_KILL: Duration = Duration::from_secs(5);
@@ -50,6 +57,8 @@ const CLOSE_PATIENCE: Duration = Duration::from_millis(200);
 pub struct Config {
     pub runner: Runner,
     pub policy: Policy,
+    pub means: Means,
+    pub webhooks: Option<WebhookConfig>,
     pub json_key: String,
     pub stop_timeout: Duration,
 }
@@ -77,6 +86,7 @@ pub struct Surroundings {
     /// Every event since the daemon started.
     pub feed: Receiver<Arc<Record>>,
     pub desk: Desk,
+    pub cluster: Option<Cluster>,
     pub events: Events,
     pub store: Store,
     pub pool: Pool,
@@ -96,6 +106,7 @@ pub struct Report {
 pub struct Hooks {
     owner: Sender<Message>,
     pool: Pool,
+    has_webhooks: bool,
     stop_timeout: Duration,
 }
 
@@ -106,7 +117,12 @@ impl Hooks {
         let discovery = Arc::new(Directory(config.runner.hooks_dir.clone()));
         let owner = Owner::new(config.clone(), discovery, stored, around, inbox.clone())?;
         spawn_owner("hooks", move || owner.run(&messages))?;
-        Ok(Self { owner: inbox, pool, stop_timeout: config.stop_timeout })
+        Ok(Self {
+            owner: inbox,
+            pool,
+            has_webhooks: config.means.cluster && config.means.webhooks,
+            stop_timeout: config.stop_timeout,
+        })
     }
 
     pub fn probe(&self) -> Probe {
@@ -130,13 +146,14 @@ impl Hooks {
         tell(&self.owner, Message::Reload);
     }
 
-    /// Starts no more runs. If some are under way, it returns a channel that tells of their end, and the longest
-    /// that this takes.
+    /// Starts no more runs, and withdraws the webhooks. If that takes time, it returns a channel that tells of the
+    /// end, and the longest that this takes.
     pub fn close(&self) -> Option<(Receiver<()>, Duration)> {
         let (reply, closed) = bounded(1);
         tell(&self.owner, Message::Close(reply));
         // It may be starting a run at this moment.
-        let is_idle = closed.recv_timeout(CLOSE_PATIENCE).is_ok() || self.pool.load().jobs == 0;
+        let is_idle =
+            closed.recv_timeout(CLOSE_PATIENCE).is_ok() || (self.pool.load().jobs == 0 && !self.has_webhooks);
         (!is_idle).then_some((closed, self.stop_timeout + LONGEST_KILL))
     }
 }

@@ -41,7 +41,7 @@ impl Sieve {
         thread::Builder::new().name("hook-filter".to_owned()).spawn(move || {
             let mut filters = Filters::new(environment);
             // So that the first event does not wait for this. A failure comes again with that event.
-            config.filters().for_each(|(_, filter)| drop(filters.check(filter)));
+            config.filters().filter(|(it, _)| it.takes_events()).for_each(|(_, it)| drop(filters.check(it)));
             let mut last_error = None;
             for offer in offered {
                 let verdict = match last_error.take().filter(|_| replaced.is_cancelled()) {

@@ -8,12 +8,13 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use prometheus::TextEncoder;
 use serde_json::{Value, json};
 
-use super::config::{Config, RELEASED, Trigger};
-use super::context;
+use super::config::{Config, Means, RELEASED, Trigger};
+use super::context::{self, Contexts};
 use super::discovery::{Directory, Discovery, Found, HookFile};
 use super::filter::Filters;
 use super::metrics::Series;
-use super::run::{Runner, Stream, Usage};
+use super::patch;
+use super::run::{Responses, Runner, Stream, Usage};
 use super::view::describe;
 use crate::text::nearest;
 use crate::timestamp::Timestamp;
@@ -36,8 +37,8 @@ pub struct Trial<'a> {
 }
 
 pub struct Tried {
-    /// The metrics that it wrote, in Prometheus' format, and a warning about them.
-    pub result: Result<(String, Option<String>), String>,
+    /// A line on each thing that it wrote, and a warning about its metrics.
+    pub result: Result<(Vec<String>, Option<String>), String>,
     pub usage: Option<Usage>,
     pub kept_files: Option<PathBuf>,
 }
@@ -51,11 +52,12 @@ impl Trials {
         self.found.problems()
     }
 
-    pub fn check_all(&self) -> Result<Vec<HookView>> {
+    pub fn check_all(&self, means: Means) -> Result<Vec<HookView>> {
         let mut views = Vec::new();
         for files in self.found.hooks.chunks(CALLS_AT_ONCE) {
             thread::scope(|scope| -> Result<()> {
-                let start = |file| thread::Builder::new().spawn_scoped(scope, move || self.check(file));
+                let start =
+                    |file| thread::Builder::new().spawn_scoped(scope, move || self.check(file, means));
                 let calls = files
                     .iter()
                     .map(start)
@@ -70,10 +72,10 @@ impl Trials {
         Ok(views)
     }
 
-    fn check(&self, file: &HookFile) -> HookView {
+    fn check(&self, file: &HookFile, means: Means) -> HookView {
         match self.runner.load(file, &self.stop) {
             Ok(config) => {
-                let error = config.inactive_because();
+                let error = config.inactive_because(means);
                 let state = if error.is_some() { HookState::Inactive } else { HookState::Ready };
                 HookView { state, error, ..describe(file, Some(&config)) }
             }
@@ -106,7 +108,7 @@ impl Trial<'_> {
     }
 
     /// For its first binding. An event has only the fields that all have.
-    pub fn made_up_contexts(&self) -> Result<String> {
+    pub fn made_up_contexts(&self) -> Result<Contexts> {
         let binding = &self.config.bindings[0];
         let context = match &binding.trigger {
             Trigger::Events { types, .. } => {
@@ -114,16 +116,17 @@ impl Trial<'_> {
                     json!({ "type": types[0], "time": Timestamp::now(), "message": "a trial of the hook" });
                 context::of_event(binding, &event, None)
             }
-            Trigger::Cluster(key) => {
-                bail!("no context can be made up for a {key} binding; give one with --context")
+            // A hook that is told of no objects might delete what belongs to them.
+            _ if binding.watched().is_some() || binding.is_webhook() || !binding.snapshots.is_empty() => {
+                bail!("no context can be made up for its {} binding; give one with --context", binding.kind())
             }
             _ => context::of_time(binding, self.config.version),
         };
-        Ok(context::array([&*context]))
+        Ok(Contexts::from_iter([context]))
     }
 
     /// Takes contexts, and events, which go to the bindings that take them. Either may be in arrays.
-    pub fn contexts_from(&self, text: &[u8]) -> Result<String> {
+    pub fn contexts_from(&self, text: &[u8]) -> Result<Contexts> {
         let values =
             serde_json::Deserializer::from_slice(text).into_iter().collect::<Result<Vec<Value>, _>>();
         let values = values.map_err(|cause| anyhow!("it is not JSON: {cause}; correct it"))?;
@@ -145,7 +148,7 @@ impl Trial<'_> {
             !contexts.is_empty(),
             "it has no context, and no event that the hook's bindings and filters take"
         );
-        Ok(context::array(contexts.iter().map(String::as_str)))
+        Ok(Contexts::from_iter(contexts))
     }
 
     /// A context for each binding that takes the event.
@@ -174,16 +177,24 @@ impl Trial<'_> {
         }
     }
 
-    pub fn run(&self, contexts: &str, output: &mut dyn FnMut(Stream, &[u8])) -> Tried {
+    /// Its operations are only checked.
+    pub fn run(&self, contexts: Contexts, output: &mut dyn FnMut(Stream, &[u8])) -> Tried {
         let Trials { runner, stop, .. } = self.trials;
         let outcome = runner.run(self.file, self.config.settings.timeout, contexts, stop, output);
         let result = outcome.result.and_then(|operations| {
             let mut series = Series::default();
             let warning = series.apply(&self.file.name, operations)?;
-            Ok((
-                TextEncoder::new().encode_to_string(&series.gather()).map_err(|cause| cause.to_string())?,
-                warning,
-            ))
+            let metrics =
+                TextEncoder::new().encode_to_string(&series.gather()).map_err(|cause| cause.to_string())?;
+            let samples =
+                metrics.lines().filter(|line| !line.starts_with('#')).map(|it| format!("the metric {it}"));
+            let operations = patch::parse(&outcome.patch?, &mut Filters::new(runner.environment.clone()))?;
+            let operations = operations.iter().map(|it| format!("a {it}, which a trial does not carry out"));
+            let Responses { admission, conversion } = outcome.responses;
+            let answers = [admission?, conversion?].into_iter().filter(|answer| !answer.is_empty());
+            let answers =
+                answers.map(|it| format!("the answer {}", String::from_utf8_lossy(it.trim_ascii())));
+            Ok((samples.chain(operations).chain(answers).collect(), warning))
         });
         Tried { result, usage: outcome.usage, kept_files: outcome.kept_files }
     }

@@ -24,14 +24,19 @@ fn describe_binding(binding: &Binding) -> BindingView {
         allow_failure: binding.allow_failure,
         blocking: binding.is_blocking(),
         jq_filter: binding.filter().map(String::from),
-        group: binding.group().map(String::from),
+        group: binding.group.clone(),
         ..BindingView::default()
     };
     match &binding.trigger {
         Trigger::Startup { order } => view.order = Some(*order),
         Trigger::Schedule { crontab, .. } => view.crontab = Some(crontab.clone()),
         Trigger::Events { types, .. } => view.events.clone_from(types),
-        Trigger::Cluster(_) => {}
+        Trigger::Watch(watched) => {
+            view.kind = Some(watched.kind.clone());
+            view.events = watched.events.iter().map(|event| format!("{event:?}")).collect();
+        }
+        Trigger::Conversion(conversion) => view.crd_name = Some(conversion.crd.clone()),
+        Trigger::Admission(_) => {}
     }
     view
 }

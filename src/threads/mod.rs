@@ -4,6 +4,7 @@ mod backoff;
 mod cancel;
 mod pool;
 mod probe;
+mod quota;
 mod readiness;
 mod timers;
 
@@ -17,6 +18,7 @@ pub use backoff::{Backoff, Fault, Streak};
 pub use cancel::{Cancel, CancelOnDrop};
 pub use pool::{JobFailed, Pool, PoolLoad};
 pub use probe::{Probe, RollCall};
+pub use quota::{Quota, Share};
 pub use readiness::{is_ready, when_ready};
 pub use timers::Timers;
 

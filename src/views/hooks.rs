@@ -11,11 +11,13 @@ pub enum HookState {
     Loading,
     Ready,
     Running,
-    /// The latest run for one of its bindings failed.
+    /// Its watches or webhooks are not in place.
+    Waiting,
+    /// The latest run for one of its bindings failed, or its filter fails on an object.
     Failing,
     /// It is refused, or gave no valid configuration.
     Broken,
-    /// It needs an API server.
+    /// It needs an API server, or to be called by one.
     Inactive,
 }
 
@@ -55,6 +57,10 @@ pub struct BindingView {
     pub next_run: Option<Timestamp>,
     pub events: Vec<String>,
     pub jq_filter: Option<String>,
+    /// What a `kubernetes` binding watches, and how many of them it has.
+    pub kind: Option<String>,
+    pub objects: Option<usize>,
+    pub crd_name: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

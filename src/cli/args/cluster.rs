@@ -13,10 +13,16 @@ use crate::{cluster, dra};
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
-pub struct Cluster {
-    /// Join the Kubernetes cluster of this file's current context, and use its storage objects and resource claims
+pub struct Kubeconfig {
+    /// The file whose current context names the Kubernetes cluster that the daemon joins; hooks get it as KUBECONFIG
     #[arg(long, value_name = "FILE", value_parser = directory())]
-    kubeconfig: Option<PathBuf>,
+    pub kubeconfig: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Cluster {
+    #[command(flatten)]
+    pub file: Kubeconfig,
     /// The cluster's namespaces whose claims the members of --control-group may use, as in team-a,team-b; repeat it for more
     #[arg(long, value_name = "NAMESPACE,...", value_parser = namespaces)]
     group_namespaces: Vec<Namespaces>,
@@ -43,7 +49,7 @@ type Namespaces = Vec<String>;
 impl Cluster {
     pub fn config(&self, Backoff { first, longest }: Backoff) -> Option<cluster::Config> {
         Some(cluster::Config {
-            kubeconfig: self.kubeconfig.clone()?,
+            kubeconfig: self.file.kubeconfig.clone()?,
             timeout: self.api_timeout,
             heartbeat_period: self.heartbeat_period,
             bind_timeout: self.bind_timeout,

@@ -7,9 +7,10 @@ use std::time::Duration;
 use clap::{ArgAction, Args, ValueEnum, value_parser};
 use glob::Pattern;
 
+use super::cluster::Kubeconfig;
 use super::values::{directory, duration, duration_or_zero, hook_variable, log_key};
 use super::{DIR, RUN_DIR_VARIABLE, RunDir};
-use crate::hooks::{self, Environment, Policy, Runner};
+use crate::hooks::{self, Environment, Means, Policy, Runner, WebhookConfig};
 
 /// The rest of our environment may hold secrets, and systemd's means of speaking for the service.
 const INHERITED: [&str; 9] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TZDIR", "TMPDIR"];
@@ -73,23 +74,31 @@ pub struct Hook {
     #[command(flatten)]
     pub running: Running,
     #[command(flatten)]
+    pub cluster: Kubeconfig,
+    #[command(flatten)]
     pub daemon: RunDir,
 }
 
 impl Running {
-    pub fn runner(&self, run_dir: &Path) -> Runner {
+    pub fn runner(&self, run_dir: &Path, cluster: &Kubeconfig) -> Runner {
         Runner {
             hooks_dir: self.hooks_dir.clone(),
             tmp_dir: run_dir.join("hook-runs"),
             keep_files: self.debug_keep_tmp_files,
-            environment: self.environment(run_dir),
+            environment: self.environment(run_dir, cluster.kubeconfig.as_deref()),
             timeout: self.hook_timeout,
         }
     }
 
-    fn environment(&self, run_dir: &Path) -> Environment {
+    fn environment(&self, run_dir: &Path, kubeconfig: Option<&Path>) -> Environment {
         let usual = INHERITED.iter().filter_map(|name| Pattern::new(name).ok()).map(Variable::Inherited);
         let mut environment = Environment::new();
+        if let Some(kubeconfig) = kubeconfig {
+            // A service has no HOME, so kubectl would keep its cache among the hooks.
+            let variables =
+                [("KUBECONFIG", kubeconfig.to_owned()), ("KUBECACHEDIR", run_dir.join("kubectl-cache"))];
+            environment.extend(variables.map(|(name, path)| (name.into(), path.into())));
+        }
         for variable in usual.chain(self.hook_env.clone()) {
             match variable {
                 Variable::Inherited(names) => {
@@ -108,11 +117,18 @@ impl Running {
 }
 
 impl Queueing {
-    pub fn config(&self, runner: Runner) -> hooks::Config {
+    pub fn config(
+        &self,
+        runner: Runner,
+        cluster: &Kubeconfig,
+        webhooks: Option<WebhookConfig>,
+    ) -> hooks::Config {
         let (limit, retry_delay) = (self.hook_queue_limit as usize, self.hook_retry_delay);
         hooks::Config {
             runner,
             policy: Policy { limit, retry_delay, max_attempts: self.hook_max_attempts },
+            means: Means { cluster: cluster.kubeconfig.is_some(), webhooks: webhooks.is_some() },
+            webhooks,
             json_key: self.log_proxy_hook_json_key.clone(),
             stop_timeout: self.hook_stop_timeout,
         }

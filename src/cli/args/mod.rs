@@ -7,6 +7,7 @@ mod serve;
 mod share;
 mod storage;
 mod values;
+mod webhooks;
 
 use std::path::PathBuf;
 use std::sync::LazyLock;

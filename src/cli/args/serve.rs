@@ -11,6 +11,7 @@ use super::cluster::Cluster;
 use super::values::{
     controller_endpoint, directory, duration, duration_or_zero, group, labels, listen_address, node_name,
 };
+use super::webhooks::Webhooks;
 use super::{DIR, Logging, RootDir, RunDir, hooks};
 use crate::daemon::{self, Written};
 use crate::grants::{self, Wants, parse_standing};
@@ -20,7 +21,7 @@ use crate::registration::Options;
 use crate::threads::Backoff;
 
 /// An alias, because clap takes a field of the type `Option` for a flag without a default.
-type AddressOrOff = Option<SocketAddr>;
+pub type AddressOrOff = Option<SocketAddr>;
 
 #[derive(Args)]
 pub struct Serve {
@@ -106,6 +107,8 @@ pub struct Serve {
     hooks: hooks::Running,
     #[command(flatten)]
     hook_queues: hooks::Queueing,
+    #[command(flatten)]
+    webhooks: Webhooks,
 }
 
 impl Serve {
@@ -174,7 +177,11 @@ impl Serve {
                 standing: self.grant.clone(),
                 allocate_timeout: self.allocate_timeout,
             },
-            hooks: self.hook_queues.config(self.hooks.runner(&self.run.run_dir)),
+            hooks: self.hook_queues.config(
+                self.hooks.runner(&self.run.run_dir, &self.cluster.file),
+                &self.cluster.file,
+                self.webhooks.config(&self.node().name),
+            ),
             control_group: self.control_group,
             metrics_address: self.metrics_address,
             logging: self.logging.settings(),

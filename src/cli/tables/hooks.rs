@@ -50,7 +50,13 @@ pub fn hook_details(out: &mut impl Write, chosen: &[HookView]) -> io::Result<()>
             [
                 binding.name.clone(),
                 binding.binding_type.clone(),
-                binding.order.map_or_else(|| triggers(binding).join(", "), |order| format!("order {order}")),
+                match (binding.order, binding.objects) {
+                    (Some(order), _) => format!("order {order}"),
+                    (_, Some(count)) => {
+                        format!("{} ({count}): {}", triggers(binding).concat(), binding.events.join(", "))
+                    }
+                    _ => triggers(binding).join(", "),
+                },
                 binding.queue.clone(),
                 first_few(options.into_iter().flatten().map(String::from)),
                 when(binding.next_run),
@@ -78,7 +84,7 @@ fn row(hook: &HookView) -> [String; 7] {
             None => format!("{:?}", hook.state),
         },
         first_few(bindings),
-        first_few(queues.into_iter()),
+        first_few(queues.into_iter().filter(|queue| !queue.is_empty())),
         hook.queued.to_string(),
         last.unwrap_or_default(),
         when(hook.next_run),
@@ -86,8 +92,8 @@ fn row(hook: &HookView) -> [String; 7] {
 }
 
 fn triggers(binding: &BindingView) -> Vec<String> {
-    match &binding.crontab {
-        Some(crontab) => vec![crontab.clone()],
+    match binding.crontab.as_ref().or(binding.kind.as_ref()).or(binding.crd_name.as_ref()) {
+        Some(subject) => vec![subject.clone()],
         None if binding.events.is_empty() => vec![binding.binding_type.clone()],
         None => binding.events.clone(),
     }

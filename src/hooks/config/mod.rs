@@ -1,26 +1,32 @@
 //! What a hook prints for `--config`, checked and with its defaults filled in.
 
+mod rules;
 mod schema;
+mod selectors;
 #[cfg(test)]
 mod tests;
+mod watches;
+mod webhooks;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use strum::VariantNames;
 
 use super::cron::Schedule;
-use crate::events::Event;
-use crate::text::{clipped, nearest};
+use crate::text::clipped;
 use crate::yaml;
+
+pub use selectors::escaped;
+pub use watches::{MAX_WATCHES, Namespaces, WatchEvent, Watched, check_kind};
+pub use webhooks::{Admission, Conversion, Rule};
 
 pub const MAIN_QUEUE: &str = "main";
 pub const MAX_BYTES: usize = 1 << 20;
-const MAX_BINDINGS: usize = 256;
-const MAX_NAME_BYTES: usize = 256;
-const MAX_BURST: u32 = 1_000_000;
+const VALIDATING: &str = "kubernetesValidating";
+const MUTATING: &str = "kubernetesMutating";
+const CONVERSION: &str = "kubernetesCustomResourceConversion";
 const EVERY_TYPE: &str = "*";
 pub const RELEASED: &str = "GrantReleased";
 
@@ -48,28 +54,30 @@ pub struct Settings {
 #[derive(Debug, PartialEq)]
 pub struct Binding {
     pub name: String,
+    /// Empty for a webhook.
     pub queue: String,
     pub allow_failure: bool,
+    pub group: Option<String>,
+    /// The bindings whose objects its contexts hold. Each name is that of exactly one.
+    pub snapshots: Vec<String>,
     pub trigger: Trigger,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Trigger {
-    Startup {
-        order: i64,
-    },
-    Schedule {
-        crontab: String,
-        schedule: Schedule,
-        group: Option<String>,
-    },
-    Events {
-        types: Vec<String>,
-        filter: Option<String>,
-        blocking: bool,
-    },
-    /// One that needs an API server, by its key in the configuration.
-    Cluster(&'static str),
+    Startup { order: i64 },
+    Schedule { crontab: String, schedule: Schedule },
+    Events { types: Vec<String>, filter: Option<String>, blocking: bool },
+    Watch(Arc<Watched>),
+    Admission(Admission),
+    Conversion(Conversion),
+}
+
+/// What the daemon has, of the things that only some bindings need.
+#[derive(Clone, Copy)]
+pub struct Means {
+    pub cluster: bool,
+    pub webhooks: bool,
 }
 
 impl Config {
@@ -87,7 +95,7 @@ impl Config {
                 return Err("it is not one YAML or JSON object; print anything else to standard error".into());
             }
         };
-        let (version, (bindings, settings)) = match document.get("configVersion") {
+        let (version, (mut bindings, settings)) = match document.get("configVersion") {
             Some(version) if version == "v1" => (Version::V1, decode::<schema::V1>(document)?.into_parts()?),
             Some(other) => {
                 return Err(format!("configVersion is {}; use v1", clipped(&other.to_string())));
@@ -97,14 +105,25 @@ impl Config {
                 (Version::V0, v0.map_err(|error| format!("{error}; or add configVersion: v1"))?.into_parts()?)
             }
         };
-        check(&bindings, &settings)?;
+        rules::check(&bindings, &settings)?;
+        rules::gather_snapshots(&mut bindings)?;
         Ok(Self { version, bindings: bindings.into_iter().map(Arc::new).collect(), settings })
     }
 
     /// Why it cannot be run here, though it is valid.
-    pub fn inactive_because(&self) -> Option<String> {
-        let binding = self.bindings.iter().find(|binding| matches!(binding.trigger, Trigger::Cluster(_)))?;
-        Some(format!("its {} binding needs an API server, and the daemon has none", binding.kind()))
+    pub fn inactive_because(&self, means: Means) -> Option<String> {
+        self.bindings.iter().find_map(|binding| {
+            let lack = match binding.is_webhook() {
+                is_webhook if !means.cluster && (is_webhook || binding.watched().is_some()) => {
+                    "needs an API server, and the daemon has none; give it --kubeconfig"
+                }
+                true if !means.webhooks => {
+                    "is called by the API server, and the daemon does not listen for that; give it --webhook-address"
+                }
+                _ => return None,
+            };
+            Some(format!("its {} binding {lack}", binding.kind()))
+        })
     }
 
     pub fn filters(&self) -> impl Iterator<Item = (&Binding, &str)> {
@@ -123,7 +142,11 @@ impl Binding {
             Trigger::Startup { .. } => "onStartup",
             Trigger::Schedule { .. } => "schedule",
             Trigger::Events { .. } => "nodeplug",
-            Trigger::Cluster(key) => key,
+            Trigger::Watch(ref watched) if watched.version == Version::V0 => "onKubernetesEvent",
+            Trigger::Watch(_) => "kubernetes",
+            Trigger::Admission(Admission { is_mutating: false, .. }) => VALIDATING,
+            Trigger::Admission(_) => MUTATING,
+            Trigger::Conversion(_) => CONVERSION,
         }
     }
 
@@ -136,11 +159,23 @@ impl Binding {
     }
 
     pub fn filter(&self) -> Option<&str> {
-        if let Trigger::Events { filter, .. } = &self.trigger { filter.as_deref() } else { None }
+        match &self.trigger {
+            Trigger::Events { filter, .. } => filter.as_deref(),
+            Trigger::Watch(watched) => watched.filter.as_deref(),
+            _ => None,
+        }
     }
 
-    pub fn group(&self) -> Option<&str> {
-        if let Trigger::Schedule { group, .. } = &self.trigger { group.as_deref() } else { None }
+    pub fn takes_events(&self) -> bool {
+        matches!(self.trigger, Trigger::Events { .. })
+    }
+
+    pub fn watched(&self) -> Option<&Arc<Watched>> {
+        if let Trigger::Watch(watched) = &self.trigger { Some(watched) } else { None }
+    }
+
+    pub fn is_webhook(&self) -> bool {
+        matches!(self.trigger, Trigger::Admission(_) | Trigger::Conversion(_))
     }
 
     pub fn takes(&self, event_type: &str) -> bool {
@@ -148,53 +183,11 @@ impl Binding {
     }
 }
 
-fn decode<T: DeserializeOwned>(document: &Value) -> Result<T, String> {
-    serde_path_to_error::deserialize(document).map_err(|error| clipped(&error.to_string()))
-}
-
-fn check(bindings: &[Binding], settings: &Settings) -> Result<(), String> {
-    if bindings.is_empty() {
-        return Err("it has no binding; add onStartup, schedule or nodeplug".into());
-    }
-    if bindings.len() > MAX_BINDINGS {
-        return Err(format!("it has more than {MAX_BINDINGS} bindings; split the hook"));
-    }
-    if settings.burst > MAX_BURST {
-        return Err(format!("settings.executionBurst is above {MAX_BURST}; lower it"));
-    }
-    for binding in bindings {
-        let Binding { name, queue, .. } = binding;
-        if [name, queue, binding.group().unwrap_or_default()].iter().any(|it| it.len() > MAX_NAME_BYTES) {
-            return Err(format!(
-                "a binding, queue or group has a name of over {MAX_NAME_BYTES} bytes; shorten it"
-            ));
-        }
-        check_events(binding, bindings).map_err(|error| format!("the nodeplug binding {name:?} {error}"))?;
-    }
-    Ok(())
-}
-
-fn check_events(binding: &Binding, all: &[Binding]) -> Result<(), String> {
-    let Trigger::Events { types, blocking, .. } = &binding.trigger else { return Ok(()) };
-    // That one only tells a client of its own gap.
-    let known = || Event::VARIANTS.iter().copied().filter(|name| *name != "EventsMissed");
-    if let Some(unknown) = types.iter().find(|it| *it != EVERY_TYPE && !known().any(|name| name == *it)) {
-        let unknown = clipped(unknown);
-        return Err(match nearest(&unknown, known()) {
-            Some(name) => format!("has the unknown event {unknown:?}; did you mean {name}?"),
-            None => {
-                format!("has the unknown event {unknown:?}; use {}", known().collect::<Vec<_>>().join(", "))
-            }
-        });
-    }
-    let namesakes = all.iter().filter(|other| other.is_blocking() && other.name == binding.name);
-    match blocking {
-        true if !binding.takes(RELEASED) => {
-            Err(format!("is blocking, which only {RELEASED} can be; add it to events"))
-        }
-        true if binding.allow_failure => Err("has both blocking and allowFailure; remove one".into()),
-        // A grant's record knows what it owes by this name.
-        true if namesakes.count() > 1 => Err("shares its name with another blocking one; rename it".into()),
-        _ => Ok(()),
-    }
+pub fn decode<T: DeserializeOwned>(document: &Value) -> Result<T, String> {
+    serde_path_to_error::deserialize(document).map_err(|error| {
+        let error = clipped(&error.to_string());
+        let is_unquoted = error.ends_with("expected a string")
+            && ["boolean `", "integer `"].iter().any(|it| error.contains(it));
+        if is_unquoted { error + "; put it in quotes" } else { error }
+    })
 }

@@ -6,7 +6,9 @@ use serde::Deserialize;
 use serde::de::{Deserializer, Error};
 use serde_json::Value;
 
-use super::{Binding, MAIN_QUEUE, Settings, Trigger};
+use super::watches::{WatchV0, WatchV1};
+use super::webhooks::{WrittenAdmission, WrittenConversion};
+use super::{Binding, CONVERSION, MAIN_QUEUE, MUTATING, Settings, Trigger, VALIDATING, Version};
 use crate::hooks::cron::{Schedule, parse_duration};
 use crate::text::clipped;
 
@@ -19,7 +21,7 @@ pub struct V0 {
     #[serde(default)]
     schedule: Vec<ScheduleV0>,
     #[serde(default)]
-    on_kubernetes_event: Vec<Cluster>,
+    on_kubernetes_event: Vec<WatchV0>,
 }
 
 #[derive(Deserialize)]
@@ -33,13 +35,13 @@ pub struct V1 {
     #[serde(default, deserialize_with = "not_empty")]
     nodeplug: Vec<Nodeplug>,
     #[serde(default, deserialize_with = "not_empty")]
-    kubernetes: Vec<Cluster>,
+    kubernetes: Vec<WatchV1>,
     #[serde(default, deserialize_with = "not_empty")]
-    kubernetes_validating: Vec<Cluster>,
+    kubernetes_validating: Vec<WrittenAdmission>,
     #[serde(default, deserialize_with = "not_empty")]
-    kubernetes_mutating: Vec<Cluster>,
+    kubernetes_mutating: Vec<WrittenAdmission>,
     #[serde(default, deserialize_with = "not_empty")]
-    kubernetes_custom_resource_conversion: Vec<Cluster>,
+    kubernetes_custom_resource_conversion: Vec<WrittenConversion>,
     settings: Option<WrittenSettings>,
 }
 
@@ -79,11 +81,14 @@ struct Nodeplug {
     blocking: bool,
 }
 
-/// As much as it takes to list a binding that needs an API server.
-#[derive(Deserialize)]
-struct Cluster {
-    name: Option<String>,
-    queue: Option<String>,
+/// What bindings of several kinds have.
+#[derive(Default)]
+pub struct Common {
+    pub name: Option<String>,
+    pub queue: Option<String>,
+    pub allow_failure: bool,
+    pub group: Option<String>,
+    pub snapshots: Vec<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -101,36 +106,23 @@ impl V0 {
         for ScheduleV0 { name, crontab, allow_failure } in self.schedule {
             bindings.push(ScheduleV1 { name, crontab, allow_failure, ..Default::default() }.into_binding()?);
         }
-        bindings.extend(self.on_kubernetes_event.into_iter().map(|it| it.into_binding("onKubernetesEvent")));
+        bindings.extend(each("onKubernetesEvent", self.on_kubernetes_event, WatchV0::into_binding)?);
         Ok((bindings, WrittenSettings { combine: Some(false), ..Default::default() }.into_settings()?))
     }
 }
 
 impl V1 {
     pub fn into_parts(self) -> Result<Parts, String> {
-        for source in self.schedule.iter().flat_map(|schedule| &schedule.include_snapshots_from) {
-            let named =
-                self.kubernetes.iter().filter(|it| it.name.as_deref().unwrap_or("kubernetes") == source);
-            if named.count() != 1 {
-                let source = clipped(source);
-                return Err(format!(
-                    "includeSnapshotsFrom has {source:?}; name exactly one kubernetes binding"
-                ));
-            }
-        }
         let mut bindings: Vec<_> = self.on_startup.map(startup).into_iter().collect();
         for schedule in self.schedule {
             bindings.push(schedule.into_binding()?);
         }
         bindings.extend(self.nodeplug.into_iter().map(Nodeplug::into_binding));
-        for (key, list) in [
-            ("kubernetes", self.kubernetes),
-            ("kubernetesValidating", self.kubernetes_validating),
-            ("kubernetesMutating", self.kubernetes_mutating),
-            ("kubernetesCustomResourceConversion", self.kubernetes_custom_resource_conversion),
-        ] {
-            bindings.extend(list.into_iter().map(|binding| binding.into_binding(key)));
-        }
+        bindings.extend(each("kubernetes", self.kubernetes, |it| it.into_binding(Version::V1))?);
+        bindings.extend(each(VALIDATING, self.kubernetes_validating, |it| it.into_binding(false))?);
+        bindings.extend(each(MUTATING, self.kubernetes_mutating, |it| it.into_binding(true))?);
+        let conversions = self.kubernetes_custom_resource_conversion;
+        bindings.extend(each(CONVERSION, conversions, WrittenConversion::into_binding)?);
         Ok((bindings, self.settings.unwrap_or_default().into_settings()?))
     }
 }
@@ -140,8 +132,9 @@ impl ScheduleV1 {
         let schedule = Schedule::parse(&self.crontab);
         let schedule =
             schedule.map_err(|error| format!("the crontab {:?}: {error}", clipped(&self.crontab)))?;
-        let trigger = Trigger::Schedule { crontab: self.crontab, schedule, group: given(self.group) };
-        Ok(binding(self.name, self.queue, self.allow_failure, trigger))
+        let Self { name, crontab, allow_failure, queue, group, include_snapshots_from: snapshots } = self;
+        Ok(Common { name, queue, allow_failure, group, snapshots }
+            .bind(Trigger::Schedule { crontab, schedule }))
     }
 }
 
@@ -149,13 +142,19 @@ impl Nodeplug {
     fn into_binding(self) -> Binding {
         let trigger =
             Trigger::Events { types: self.events, filter: given(self.jq_filter), blocking: self.blocking };
-        binding(self.name, self.queue, self.allow_failure, trigger)
+        let Self { name, queue, allow_failure, .. } = self;
+        Common { name, queue, allow_failure, ..Common::default() }.bind(trigger)
     }
 }
 
-impl Cluster {
-    fn into_binding(self, key: &'static str) -> Binding {
-        binding(self.name, self.queue, false, Trigger::Cluster(key))
+impl Common {
+    pub fn bind(self, trigger: Trigger) -> Binding {
+        let Self { name, queue, allow_failure, group, snapshots } = self;
+        let queue = given(queue).unwrap_or_else(|| MAIN_QUEUE.to_owned());
+        let unnamed =
+            Binding { name: String::new(), queue, allow_failure, group: given(group), snapshots, trigger };
+        let queue = if unnamed.is_webhook() { String::new() } else { unnamed.queue.clone() };
+        Binding { name: given(name).unwrap_or_else(|| unnamed.kind().to_owned()), queue, ..unnamed }
     }
 }
 
@@ -183,21 +182,25 @@ impl WrittenSettings {
 }
 
 fn startup(order: i64) -> Binding {
-    binding(None, None, false, Trigger::Startup { order })
+    Common::default().bind(Trigger::Startup { order })
 }
 
-fn binding(name: Option<String>, queue: Option<String>, allow_failure: bool, trigger: Trigger) -> Binding {
-    let queue = given(queue).unwrap_or_else(|| MAIN_QUEUE.to_owned());
-    let unnamed = Binding { name: String::new(), queue, allow_failure, trigger };
-    Binding { name: given(name).unwrap_or_else(|| unnamed.kind().to_owned()), ..unnamed }
+/// An error says which of the list it is about.
+fn each<T>(
+    key: &str,
+    list: Vec<T>,
+    bind: impl Fn(T) -> Result<Binding, String>,
+) -> Result<Vec<Binding>, String> {
+    let numbered = list.into_iter().enumerate();
+    numbered.map(|(index, it)| bind(it).map_err(|error| format!("{key}[{index}]: {error}"))).collect()
 }
 
 /// Go does not tell an empty string from none.
-fn given(text: Option<String>) -> Option<String> {
+pub fn given(text: Option<String>) -> Option<String> {
     text.filter(|text| !text.trim().is_empty())
 }
 
-fn not_empty<'de, D: Deserializer<'de>, T: Deserialize<'de>>(list: D) -> Result<Vec<T>, D::Error> {
+pub fn not_empty<'de, D: Deserializer<'de>, T: Deserialize<'de>>(list: D) -> Result<Vec<T>, D::Error> {
     let items = Option::<Vec<T>>::deserialize(list)?.filter(|items| !items.is_empty());
     items.ok_or_else(|| D::Error::custom("the list is empty; put an item in it"))
 }

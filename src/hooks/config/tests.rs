@@ -1,3 +1,4 @@
+use super::rules::{MAX_BINDINGS, MAX_NAME_BYTES};
 use super::*;
 
 fn v1(rest: &str) -> Result<Config, String> {
@@ -42,12 +43,85 @@ fn each_setting_stands_alone() {
 }
 
 #[test]
-fn a_binding_that_needs_an_api_server_makes_the_hook_inactive() {
+fn a_binding_that_needs_what_the_daemon_lacks_makes_the_hook_inactive() {
+    let (watch, webhook) = ("kubernetes: [{kind: Pod}]", "kubernetesMutating: [{name: a.b.c}]");
+    for (rest, cluster, webhooks, lack) in [
+        ("onStartup: 1", false, false, None),
+        (watch, false, true, Some("--kubeconfig")),
+        (watch, true, false, None),
+        (webhook, false, true, Some("--kubeconfig")),
+        (webhook, true, false, Some("--webhook-address")),
+        (webhook, true, true, None),
+    ] {
+        let reason = v1(rest).unwrap().inactive_because(Means { cluster, webhooks });
+        assert_eq!(reason.as_ref().and_then(|it| it.rsplit(' ').next()), lack, "{rest}");
+    }
+}
+
+#[test]
+fn selectors_are_put_in_one_order_and_their_values_stay_values() {
     let config = v1(
-        "schedule: [{crontab: '@daily', includeSnapshotsFrom: [pods]}]\nkubernetes: [{name: pods, kind: Pod}]",
+        "kubernetes:\n- kind: Pod\n  labelSelector: {matchLabels: {b: '', a: x}, matchExpressions: [\
+        {key: e, operator: DoesNotExist}, {key: d.io/d, operator: NotIn, values: [z, w]}, {key: c, operator: Exists}]}\n  \
+        fieldSelector: {matchExpressions: [{field: b, operator: NotEquals, value: 'x,y=z'}, {field: a, operator: '==', value: ''}]}",
     );
-    assert!(config.unwrap().inactive_because().unwrap().contains("kubernetes binding needs an API server"));
-    assert_eq!(v1("onStartup: 1").unwrap().inactive_because(), None);
+    let watched = config.unwrap().bindings[0].watched().unwrap().clone();
+    assert_eq!((&*watched.labels, &*watched.fields), ("!e,a=x,b=,c,d.io/d notin (w,z)", r"a=,b!=x\,y\=z"));
+}
+
+#[test]
+fn a_group_adds_its_snapshots_to_those_that_are_named() {
+    let config = v1("schedule: [{crontab: '@daily', group: g, includeSnapshotsFrom: [c, a]}]\n\
+        kubernetes: [{name: b, kind: Pod, group: g}, {name: a, kind: Pod, group: g}, {name: c, kind: Pod}]");
+    let snapshots = Vec::from_iter(config.unwrap().bindings.iter().map(|binding| binding.snapshots.concat()));
+    assert_eq!(snapshots, ["abc", "ab", "ab", ""]);
+}
+
+#[test]
+fn an_error_in_a_binding_for_a_cluster_names_its_cause() {
+    let names = Vec::from_iter((0..=MAX_WATCHES).map(|number| format!("n{number}"))).join(",");
+    let watches = [
+        ("kind: ''", "kubernetes[0]: \"\" is no kind"),
+        ("kind: a, apiVersion: a/b/c", "is no apiVersion"),
+        ("kind: a, executeHookOnEvent: [Add]", "unknown variant `Add`"),
+        ("kind: a, labelSelector: {app: web}", "unknown field `app`"),
+        ("kind: a, labelSelector: {matchLabels: {copy: yes}}", "put it in quotes"),
+        ("kind: a, labelSelector: {matchLabels: {app: 'a,b'}}", "\"app=a,b\" is no label"),
+        ("kind: a, labelSelector: {matchExpressions: [{key: a, operator: In}]}", "In has no values"),
+        (
+            "kind: a, namespace: {labelSelector: {matchExpressions: [{key: a, operator: Exists, values: [b]}]}}",
+            "namespace.labelSelector: Exists has values",
+        ),
+        ("kind: a, namespace: {nameSelector: {matchNames: ['..']}}", "cannot name a namespace"),
+        (
+            "kind: a, fieldSelector: {matchExpressions: [{field: 'a,b', operator: Equals, value: c}]}",
+            "is no field",
+        ),
+        (
+            "kind: a, nameSelector: {matchNames: [a]}, fieldSelector: {matchExpressions: [{field: metadata.name, operator: Equals, value: c}]}",
+            "remove one",
+        ),
+        ("kind: a, nameSelector: {matchNames: ['']}", "an empty name"),
+        (&format!("kind: a, nameSelector: {{matchNames: [{names}]}}"), "over 1000 watches"),
+        ("kind: a, resynchronizationPeriod: often", "resynchronizationPeriod"),
+        ("kind: a, group: g}, {kind: b, group: g", "rename them"),
+    ];
+    let admissions = [
+        ("name: example.com", "three lower-case parts"),
+        ("name: a.b.c, timeoutSeconds: 31", "use 1 to 30"),
+        ("name: a.b.c, rules: [{operations: [GET]}]", "unknown variant `GET`"),
+        ("name: a.b.c}, {name: a.b.c", "rename one"),
+    ];
+    let conversions = [
+        ("name: a, crdName: crontabs, conversions: [{fromVersion: v1, toVersion: v2}]", "is no crdName"),
+        ("name: a, crdName: a.b, conversions: [{fromVersion: v1, toVersion: ''}]", "is no version"),
+    ];
+    for (key, cases) in [("kubernetes", &watches[..]), (MUTATING, &admissions), (CONVERSION, &conversions)] {
+        for (fields, cause) in cases {
+            let error = v1(&format!("{key}: [{{{fields}}}]")).unwrap_err();
+            assert!(error.contains(cause), "{fields}: {error}");
+        }
+    }
 }
 
 #[test]

@@ -188,7 +188,7 @@ fn find_binding<'a>(
     if hook.startup == Startup::Failing {
         return Err(format!(
             "its onStartup has to succeed first, and {}",
-            hook.error().map_or("it failed", String::as_str)
+            hook.error().as_deref().unwrap_or("it failed")
         ));
     }
     let find = |config: &'a Arc<Config>| {

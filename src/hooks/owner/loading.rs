@@ -158,6 +158,7 @@ impl Owner {
         self.backlog = None;
         self.ledger.retry_filters();
         self.review_roster();
+        self.review_plan();
         self.review_debts();
     }
 
@@ -228,6 +229,7 @@ impl Owner {
         }
         hook.broken = broken;
         self.review_roster();
+        self.review_plan();
         if was_stale {
             self.queues.values_mut().for_each(|queue| queue.hasten(name));
             self.forgive(name);
@@ -239,6 +241,7 @@ impl Owner {
     }
 
     fn install(&mut self, name: &str, config: Config) -> Result<(), String> {
+        self.fit_mirrors(name, &config).map_err(|cause| cause.to_string())?;
         let Some(hook) = self.catalog.named_mut(name).filter(|hook| hook.config.as_deref() != Some(&config))
         else {
             return Ok(());
@@ -246,7 +249,7 @@ impl Owner {
         let (config, inbox, owner) = (Arc::new(config), self.inbox.clone(), name.to_owned());
         let report = move |offer, verdict| tell(&inbox, Message::Sifted(owner.clone(), offer, verdict));
         let start = |_| Sieve::start(config.clone(), self.settings.runner.environment.clone(), report);
-        let sieve = config.filters().next().map(start).transpose();
+        let sieve = config.filters().find(|(binding, _)| binding.takes_events()).map(start).transpose();
         hook.sieve = sieve.map_err(|cause| JobFailed::NoThread(cause).to_string())?;
 
         let alarms = config.bindings.iter().filter_map(|binding| match &binding.trigger {
@@ -254,7 +257,7 @@ impl Owner {
             _ => None,
         });
         (hook.alarms, hook.inactive, hook.config) =
-            (alarms.collect(), config.inactive_because(), Some(config.clone()));
+            (alarms.collect(), config.inactive_because(self.settings.means), Some(config.clone()));
         match &hook.inactive {
             Some(reason) => log::warn!("the hook {name} is inactive: {reason}"),
             None => log::info!("loaded the hook {name}"),
@@ -264,6 +267,7 @@ impl Owner {
         labels.iter().for_each(|labels| self.builtin.declare(labels));
         self.roster.note_config(name, &config);
         self.prune(name);
+        self.queue_synchronizations(name);
         Ok(())
     }
 

@@ -6,9 +6,11 @@
 mod debts;
 mod loading;
 mod report;
+mod reviews;
 mod roster;
 mod runs;
 mod triggers;
+mod watching;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -21,15 +23,20 @@ use prometheus::proto::MetricFamily;
 use super::catalog::{Backlog, Catalog, Hook, Startup};
 use super::config::Config;
 use super::discovery::{Discovery, Found};
+use super::job::Ran;
 use super::metrics::{Builtin, Series};
 use super::queue::Queue;
 use super::sieve::{Offer, Verdict};
+use super::watches::{self, Hub};
+use super::webhooks::{Call, Desk, Webhooks};
 use super::{Report, Stored, Surroundings};
+use crate::cluster::Cluster;
 use crate::threads::{JobFailed, tell};
 use debts::Ledger;
 use loading::Scans;
+use reviews::Reviews;
 use roster::Roster;
-use runs::{Ran, Running};
+use runs::Running;
 
 /// How long each phase of the start waits for a slow hook, so that the others start in their order.
 const STARTUP_PATIENCE: Duration = Duration::from_secs(5);
@@ -48,6 +55,9 @@ pub enum Message {
     Sifted(String, Offer, Verdict),
     /// With the queue's name.
     Ran(String, Ran),
+    /// With the hook's name and the mirror's ID.
+    Watched(String, u64, watches::Report),
+    Webhooks(Call),
     Report(Sender<Report>),
     GatherRuns(Sender<Vec<MetricFamily>>),
     GatherWritten(Sender<Vec<MetricFamily>>),
@@ -62,7 +72,7 @@ enum Phase {
     /// Only the main queue runs.
     StartingUp(Instant),
     Serving,
-    /// Nothing starts. Once the time is up, what still runs is ended.
+    /// Nothing but reviews starts. Once the time is up, what still runs is ended.
     Closing(Option<Instant>, Sender<()>),
 }
 
@@ -77,6 +87,9 @@ pub struct Owner {
     queues: BTreeMap<String, Queue>,
     /// By queue.
     running: HashMap<String, Running>,
+    /// Unset without a cluster.
+    hub: Option<Hub>,
+    reviews: Reviews,
     roster: Roster,
     ledger: Ledger,
     builtin: Builtin,
@@ -93,7 +106,17 @@ impl Owner {
         around: Surroundings,
         inbox: Sender<Message>,
     ) -> Result<Self> {
+        let start = |it: &Cluster| Hub::start(it.api.clone().for_hooks(), it.config.retries);
+        let hub = around.cluster.as_ref().map(start).transpose()?;
+        let webhooks = match (&settings.webhooks, &around.cluster, &hub) {
+            (Some(config), Some(cluster), Some(hub)) => {
+                Some(Webhooks::start(config, cluster, hub, Desk(inbox.clone()))?)
+            }
+            _ => None,
+        };
         Ok(Self {
+            hub,
+            reviews: Reviews::new(webhooks),
             settings: settings.into(),
             started: Instant::now(),
             phase: Phase::Loading(Instant::now() + STARTUP_PATIENCE),
@@ -114,7 +137,13 @@ impl Owner {
     pub fn run(mut self, messages: &Receiver<Message>) {
         let (feed, mut requests) = (self.around.feed.clone(), self.around.desk.requests.clone());
         loop {
-            let waits = [self.scan_if_due(), self.ring_alarms(), self.advance_phase(), self.start_runs()];
+            let waits = [
+                self.scan_if_due(),
+                self.ring_alarms(),
+                self.advance_phase(),
+                self.start_runs(),
+                self.start_reviews(),
+            ];
             let alarm = waits.into_iter().flatten().min().map_or_else(never, at);
             select! {
                 recv(feed) -> event => {
@@ -144,6 +173,8 @@ impl Owner {
             Message::Saved(result) => self.note_saved(result),
             Message::Sifted(hook, offer, verdict) => self.note_verdict(&hook, offer, verdict),
             Message::Ran(queue, ran) => self.finish_run(&queue, ran),
+            Message::Watched(hook, id, report) => self.note_watched(&hook, id, report),
+            Message::Webhooks(call) => self.note_call(call),
             Message::Report(reply) => tell(&reply, self.report()),
             Message::GatherRuns(reply) => tell(&reply, self.builtin.gather()),
             Message::GatherWritten(reply) => tell(&reply, self.written.gather()),
@@ -172,9 +203,12 @@ impl Owner {
             }
             Phase::Closing(until, closed) => {
                 if until.take_if(|until| *until <= now).is_some() {
-                    self.running.values_mut().for_each(Running::stop);
+                    self.running
+                        .values_mut()
+                        .chain(self.reviews.running.values_mut())
+                        .for_each(Running::stop);
                 }
-                if self.running.is_empty() && self.scans.calls == 0 {
+                if self.running.is_empty() && self.scans.calls == 0 && self.reviews.wind_down() {
                     let _ = closed.try_send(());
                 }
                 *until

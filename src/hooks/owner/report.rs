@@ -12,6 +12,7 @@ use crate::hooks::config::MAIN_QUEUE;
 use crate::hooks::faults::Faults;
 use crate::hooks::queue::Batch;
 use crate::hooks::view::describe;
+use crate::hooks::watches::Mirror;
 use crate::timestamp::Timestamp;
 use crate::views::{HookState, HookView};
 
@@ -28,7 +29,11 @@ struct Waiting {
 
 impl Owner {
     pub(super) fn report(&self) -> Report {
-        let bound = self.catalog.bound(|_| true).into_iter().map(|(_, binding)| binding.queue.clone());
+        let bound = self
+            .catalog
+            .bound(|binding| !binding.is_webhook())
+            .into_iter()
+            .map(|(_, binding)| binding.queue.clone());
         let mut queues: BTreeMap<_, _> = bound.chain([MAIN_QUEUE.to_owned()]).map(|name| (name, 0)).collect();
         let mut waiting = HashMap::<_, Waiting>::new();
         for (name, queue) in &self.queues {
@@ -50,18 +55,26 @@ impl Owner {
             format!("the hook {hook} has been removed, and holds the queue {queue} until its run ends or times out")
         });
         let problems = self.scans.found.problems().chain(self.roster_problems()).chain(orphans);
+        let problems = problems.chain(self.reviews.registrations.problems.clone());
         Report { hooks: hooks.collect(), problems: problems.collect(), queues, age: self.started.elapsed() }
     }
 
     fn view(&self, hook: &Hook, waiting: Waiting) -> HookView {
-        let runs = self.running.values().filter(|run| run.batch.hook == hook.file.name);
+        let runs = self
+            .running
+            .values()
+            .chain(self.reviews.running.values())
+            .filter(|run| run.batch.hook == hook.file.name);
         let running_since = runs.map(|run| run.started.1).min();
         let mut view = describe(&hook.file, hook.config.as_deref());
+        let (watch_error, unregistered) =
+            (hook.mirrors.iter().find_map(Mirror::watch_error), self.reviews.unregistered(&hook.file.name));
         let state = match hook {
             Hook { broken: Some(_), .. } => HookState::Broken,
             Hook { config: None, .. } => HookState::Loading,
             Hook { inactive: Some(_), .. } => HookState::Inactive,
-            _ if hook.faults.first().is_some() => HookState::Failing,
+            _ if hook.error().is_some() => HookState::Failing,
+            _ if !hook.is_listed() || watch_error.is_some() || unregistered.is_some() => HookState::Waiting,
             _ if running_since.is_some() => HookState::Running,
             _ => HookState::Ready,
         };
@@ -69,12 +82,16 @@ impl Owner {
         for (binding, (_, alarm)) in scheduled.zip(hook.active_config().map_or(&[][..], |_| &hook.alarms)) {
             binding.next_run = alarm.due();
         }
+        let watching = view.bindings.iter_mut().filter(|binding| binding.kind.is_some());
+        watching
+            .zip(&hook.mirrors)
+            .for_each(|(binding, mirror)| binding.objects = Some(mirror.objects.all.len()));
         let times = view.bindings.iter().filter_map(|binding| binding.next_run);
         let retry = waiting.retry_at.filter(|_| hook.active_config().is_some()).map(Timestamp::of_deadline);
         let last_drop = hook.last_drop.as_ref().filter(|(when, _)| when.elapsed() < DROP_SHOWN_FOR);
         HookView {
             state,
-            error: hook.error().or(hook.inactive.as_ref()).cloned(),
+            error: hook.error().or(hook.inactive.clone()).or(watch_error).or(unregistered.flatten()),
             warning: last_drop.map(|(_, warning)| warning.clone()),
             queued: waiting.tasks + hook.sieve.as_ref().map_or(0, |sieve| sieve.backlog()),
             dropped: hook.dropped,
@@ -88,7 +105,7 @@ impl Owner {
     /// Makes an event, and returns true, if the hook has begun or ceased to fail, or is broken in a new way.
     pub(super) fn announce(&mut self, name: &str) -> bool {
         let Some(hook) = self.catalog.named_mut(name) else { return false };
-        let (name, error) = (name.to_owned(), hook.error().cloned());
+        let (name, error) = (name.to_owned(), hook.error());
         if error == hook.announced || (error.is_some() && hook.announced.is_some() && hook.broken.is_none()) {
             return false;
         }

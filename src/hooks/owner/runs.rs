@@ -1,22 +1,22 @@
 //! Starts each queue's next run, and takes in what runs report.
 
-use std::io::{self, PipeReader, PipeWriter};
-use std::time::{Duration, Instant};
-
-use serde_json::Map;
+use std::io::{self, PipeWriter};
+use std::time::Instant;
 
 use super::{Message, Owner, Phase};
 use crate::hooks::catalog::{Catalog, Startup};
-use crate::hooks::config::{Binding, MAIN_QUEUE};
-use crate::hooks::discovery::HookFile;
+use crate::hooks::config::MAIN_QUEUE;
+use crate::hooks::context::Contexts;
+use crate::hooks::job::{Ended, Job, Ran};
 use crate::hooks::metrics::{Operations, RunLabels};
 use crate::hooks::queue::{Batch, Next, Permit, Task};
-use crate::hooks::run::{LogProxy, Outcome, Usage};
-use crate::hooks::{Config, context};
-use crate::logging;
+use crate::hooks::watches::Stage;
 use crate::threads::tell;
 use crate::timestamp::Timestamp;
 use crate::views::{RunResult, RunView};
+
+/// Of the snapshots that combining adds to a run's contexts.
+const MAX_COPIED_BYTES: usize = 16 << 20;
 
 pub struct Running {
     pub batch: Batch,
@@ -30,13 +30,6 @@ impl Running {
     pub fn stop(&mut self) {
         (self.wanted, self.is_stopped) = (None, true);
     }
-}
-
-pub enum Ran {
-    /// With the lines of output that were dropped.
-    Ended(Outcome, u64),
-    /// It does not count, since its file is no longer the one that gave its configuration.
-    Stale,
 }
 
 pub fn no_pipe(cause: &io::Error) -> String {
@@ -58,9 +51,7 @@ impl Owner {
             {
                 Next::Run(batch) => {
                     // At once, since the hook may be next in another queue too.
-                    if let Some(hook) = self.catalog.named_mut(&batch.hook) {
-                        hook.config.iter().for_each(|config| hook.bucket.take(&config.settings, now));
-                    }
+                    self.catalog.take_token(&batch.hook);
                     batches.push((name.clone(), batch));
                 }
                 Next::Wait(until) => wake_at = wake_at.into_iter().chain(until).min(),
@@ -70,30 +61,45 @@ impl Owner {
         wake_at
     }
 
-    fn launch(&mut self, queue: String, batch: Batch) {
-        let Some(hook) = self.catalog.named(&batch.hook) else { return };
-        let (file, settings, binding) =
-            (hook.file.clone(), self.settings.clone(), batch.head.binding.clone());
-        let timeout = hook.config.as_ref().and_then(|config| config.settings.timeout);
-        let (contexts, is_debt) = (context::array(batch.contexts()), batch.head.grant_id.is_some());
-        let (stop, wanted) = match io::pipe() {
-            Ok((stop, wanted)) => (Ok(stop), Some(wanted)),
-            Err(cause) => (Err(no_pipe(&cause)), None),
-        };
-        let started = (Instant::now(), Timestamp::now());
-        self.running.insert(queue.clone(), Running { batch, started, wanted, is_stopped: false });
+    pub(super) fn prepare(&self, batch: Batch) -> (Running, Result<Job, String>) {
+        let job = self.catalog.named(&batch.hook).ok_or("it has been removed".to_owned()).and_then(|hook| {
+            let (stop, wanted) = io::pipe().map_err(|cause| no_pipe(&cause))?;
+            let timeout = hook.config.as_ref().and_then(|config| config.settings.timeout);
+            let job = Job {
+                settings: self.settings.clone(),
+                api: self.hub.as_ref().map(|hub| hub.api.clone()),
+                file: hook.file.clone(),
+                binding: batch.head.binding.clone(),
+                contexts: Contexts(batch.shown().map(|task| hook.context(task)).collect()),
+                timeout: timeout.unwrap_or(self.settings.runner.timeout),
+                stop,
+                is_dry_run: false,
+            };
+            Ok((job, wanted))
+        });
+        let (job, wanted) =
+            job.map_or_else(|error| (Err(error), None), |(job, wanted)| (Ok(job), Some(wanted)));
+        (Running { batch, started: (Instant::now(), Timestamp::now()), wanted, is_stopped: false }, job)
+    }
 
-        let failed = |error| Ran::Ended(Outcome::failed(error), 0);
-        let work = move || {
-            let ran =
-                stop.map_or_else(failed, |stop| run(&settings, &file, &binding, timeout, &contexts, &stop));
+    fn launch(&mut self, queue: String, batch: Batch) {
+        if batch.head.is_synchronization {
+            self.begin_synchronization(&batch.hook, &batch.head.binding);
+        }
+        let (is_debt, (running, job)) = (batch.head.grant_id.is_some(), self.prepare(batch));
+        self.running.insert(queue.clone(), running);
+        let run = move |job: Job| {
+            let (file, ran) = (job.file.clone(), job.run(&mut |_| Ok(())));
             // A script that an editor has just emptied exits with 0, and has wiped nothing.
             if is_debt && !file.is_current() { Ran::Stale } else { ran }
         };
         let inbox = self.inbox.clone();
-        self.around.pool.run(work, move |ran| {
-            tell(&inbox, Message::Ran(queue, ran.unwrap_or_else(|cause| failed(cause.to_string()))));
-        });
+        self.around.pool.run(
+            move || job.map_or_else(Ran::failed, run),
+            move |ran| {
+                tell(&inbox, Message::Ran(queue, ran.unwrap_or_else(|cause| Ran::failed(cause.to_string()))));
+            },
+        );
     }
 
     pub(super) fn finish_run(&mut self, queue: &str, ran: Ran) {
@@ -106,20 +112,26 @@ impl Owner {
                     self.queues.entry(queue.to_owned()).or_default().put_back(batch, &self.settings.policy);
                 self.note_overflow(&name, overflow);
                 self.prune(&name);
-                self.catalog.named_mut(&name).into_iter().for_each(|hook| hook.is_stale = true);
-                self.scans.look_soon();
+                self.note_stale(&name);
             }
-            Ran::Ended(Outcome { result, usage, .. }, dropped_lines) => {
-                self.note_dropped_lines(&name, dropped_lines);
-                let error = result.and_then(|operations| self.apply_metrics(&name, operations)).err();
-                self.record(&batch, started, usage, error.clone());
+            Ran::Ended(ended) => {
+                let error = self.record(&batch, started, ended);
+                if batch.head.is_synchronization && (error.is_none() || batch.head.binding.allow_failure) {
+                    self.end_synchronization(&name, &batch.head.binding);
+                }
                 match error {
                     None => self.note_success(&batch),
                     Some(error) => self.note_failure(queue, batch, error),
                 }
+                self.resynchronize_if_behind(&name);
             }
         }
         self.review_debts();
+    }
+
+    pub(super) fn note_stale(&mut self, name: &str) {
+        self.catalog.named_mut(name).into_iter().for_each(|hook| hook.is_stale = true);
+        self.scans.look_soon();
     }
 
     fn apply_metrics(&mut self, name: &str, operations: Operations) -> Result<(), String> {
@@ -129,14 +141,17 @@ impl Owner {
         Ok(())
     }
 
-    fn record(
+    /// Returns why the run has failed, if it has.
+    pub(super) fn record(
         &mut self,
         batch: &Batch,
         (began, started): (Instant, Timestamp),
-        usage: Option<Usage>,
-        error: Option<String>,
-    ) {
-        let Some(hook) = self.catalog.named_mut(&batch.hook) else { return };
+        ended: Ended,
+    ) -> Option<String> {
+        let Ended { result, usage, dropped_lines } = ended;
+        self.note_dropped_lines(&batch.hook, dropped_lines);
+        let error = result.and_then(|operations| self.apply_metrics(&batch.hook, operations)).err();
+        let Some(hook) = self.catalog.named_mut(&batch.hook) else { return error };
         let result = match error {
             None => RunResult::Succeeded,
             Some(_) if batch.tasks().all(|task| task.binding.allow_failure) => RunResult::AllowedToFail,
@@ -146,19 +161,20 @@ impl Owner {
         self.builtin.count(&RunLabels::new(&batch.hook, binding), result, waited, took, usage);
         hook.last_run = Some(RunView {
             binding: binding.name.clone(),
-            queue: binding.queue.clone(),
-            contexts: batch.contexts().count(),
+            queue: batch.head.queue().to_owned(),
+            contexts: batch.shown().count(),
             started,
             seconds: took.as_secs_f64(),
             result,
-            error,
+            error: error.clone(),
             user_cpu_seconds: usage.map(|usage| usage.user.as_secs_f64()),
             system_cpu_seconds: usage.map(|usage| usage.system.as_secs_f64()),
             max_rss_bytes: usage.map(|usage| usage.max_rss_bytes),
         });
+        error
     }
 
-    fn note_success(&mut self, batch: &Batch) {
+    pub(super) fn note_success(&mut self, batch: &Batch) {
         if let Some(hook) = self.catalog.named_mut(&batch.hook) {
             batch.tasks().for_each(|task| hook.faults.note_success(task));
             if batch.head.binding.is_startup() {
@@ -207,35 +223,17 @@ fn permit(catalog: &Catalog, name: &str, task: &Task, now: Instant) -> Option<Pe
     let hook = catalog
         .named(name)
         .filter(|hook| !hook.is_stale && (hook.has_started() || task.binding.is_startup()))?;
-    let settings = &hook.active_config()?.settings;
-    Some(Permit { from: hook.bucket.next_token(settings, now), combine: settings.combine })
-}
-
-fn run(
-    settings: &Config,
-    file: &HookFile,
-    binding: &Binding,
-    timeout: Option<Duration>,
-    contexts: &str,
-    stop: &PipeReader,
-) -> Ran {
-    if !file.is_current() {
-        return Ran::Stale;
-    }
-    let fields = [
-        ("hook", &*file.name),
-        ("binding", &binding.name),
-        ("event", binding.kind()),
-        ("task", "HookRun"),
-        ("queue", &binding.queue),
-    ];
-    let fields = Map::from_iter(fields.map(|(key, value)| (key.to_owned(), value.into())));
-    let mut log = LogProxy::new(fields, settings.json_key.clone(), logging::log_with_fields);
-    let outcome =
-        settings.runner.run(file, timeout, contexts, stop, &mut |stream, chunk| log.take(stream, chunk));
-    outcome
-        .kept_files
-        .iter()
-        .for_each(|dir| log::info!("hook {}: its files are kept in {}", file.name, dir.display()));
-    Ran::Ended(outcome, log.finish())
+    let needed = match task.binding.watched() {
+        _ if task.is_obligation() && !task.is_synchronization => Stage::Listing,
+        Some(watched) if task.is_synchronization || !watched.awaits_synchronization => Stage::Listed,
+        _ => Stage::Live,
+    };
+    let settings =
+        &hook.active_config().filter(|_| hook.mirrors.iter().all(|it| it.stage >= needed))?.settings;
+    Some(Permit {
+        from: hook.bucket.next_token(settings, now),
+        combine: settings.combine && !task.is_synchronization,
+        snapshot_copies: MAX_COPIED_BYTES
+            / hook.mirrors.iter().map(|it| it.objects.bytes).sum::<usize>().max(1),
+    })
 }

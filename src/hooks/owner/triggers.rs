@@ -30,7 +30,7 @@ impl Owner {
         let Some(config) = self.catalog.named(name).and_then(|hook| hook.active_config().cloned()) else {
             return;
         };
-        if config.bindings.iter().any(|binding| binding.kind() == "nodeplug") {
+        if config.bindings.iter().any(|binding| binding.takes_events()) {
             let reason = "too many events came before it had answered --config";
             self.note_dropped_tasks(name, backlog.overflow, reason);
         }
@@ -89,8 +89,10 @@ impl Owner {
     pub(super) fn ring_alarms(&mut self) -> Option<Instant> {
         let (now, mut due, mut next) = (Now::read(), Vec::new(), None);
         for (name, hook) in &mut self.catalog.0 {
-            let version =
-                hook.active_config().filter(|_| hook.startup != Startup::Failing).map(|it| it.version);
+            let version = hook
+                .active_config()
+                .filter(|_| hook.startup != Startup::Failing && hook.is_listed())
+                .map(|it| it.version);
             for (binding, alarm) in &mut hook.alarms {
                 if let (true, Some(version)) = (alarm.rings(now), version) {
                     let context = context::of_time(binding, version);
@@ -104,13 +106,16 @@ impl Owner {
     }
 
     pub(super) fn enqueue(&mut self, name: &str, task: Task) {
-        let queue = self.queues.entry(task.binding.queue.clone()).or_default();
+        let queue = self.queues.entry(task.queue().to_owned()).or_default();
         let overflow = queue.push(name, task, &self.settings.policy);
         self.note_overflow(name, overflow);
     }
 
     pub(super) fn note_overflow(&mut self, name: &str, tasks: usize) {
         self.note_dropped_tasks(name, tasks, QUEUE_IS_FULL);
+        let mirrors =
+            self.catalog.named_mut(name).filter(|_| tasks > 0).into_iter().flat_map(|hook| &mut hook.mirrors);
+        mirrors.for_each(|mirror| mirror.is_behind = true);
     }
 
     /// Removes the tasks and faults of the bindings that the hook no longer has. What a grant owes stays owed.
@@ -119,7 +124,9 @@ impl Owner {
             faults.retain(|work| config.bindings.iter().any(|binding| work.is_for(binding)));
         }
         let mut queues = std::mem::take(&mut self.queues);
-        let wanted = |task: &Task| self.still_has(name, &task.binding, task.grant_id.is_some());
+        let wanted = |task: &Task| {
+            self.still_has(name, &task.binding, task.grant_id.is_some() || task.is_synchronization)
+        };
         let removed: Vec<_> = queues.values_mut().flat_map(|queue| queue.prune(name, wanted)).collect();
         self.queues = queues;
         for task in removed {
@@ -131,12 +138,12 @@ impl Owner {
         }
     }
 
-    fn still_has(&self, name: &str, old: &Binding, must_block: bool) -> bool {
+    fn still_has(&self, name: &str, old: &Binding, must_be_equal: bool) -> bool {
         let config = self.catalog.named(name).and_then(|hook| hook.config.as_ref());
         let mut bindings = config.into_iter().flat_map(|config| &config.bindings);
         // A debt is put to its binding anew after any change, since another filter may turn it down.
         bindings.any(|new| {
-            if must_block { **new == *old } else { (new.kind(), &new.name) == (old.kind(), &old.name) }
+            if must_be_equal { **new == *old } else { (new.kind(), &new.name) == (old.kind(), &old.name) }
         })
     }
 }

@@ -8,10 +8,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::config::{Binding, Trigger};
+use super::config::{Binding, MAIN_QUEUE, Trigger};
 
 /// Of the contexts that wait in one lane.
-const MAX_LANE_BYTES: usize = 16 << 20;
+const MAX_LANE_BYTES: usize = 64 << 20;
 const MAX_COMBINED: usize = 1000;
 /// A lane this long is combined whatever lies between its tasks, or two busy hooks would never catch up.
 const COMPACT_FROM: usize = 100;
@@ -47,6 +47,7 @@ pub struct Task {
     /// The grant whose devices it blocks.
     pub grant_id: Option<u64>,
     pub since: Instant,
+    pub is_synchronization: bool,
     rank: Rank,
     attempts: u32,
 }
@@ -61,16 +62,37 @@ impl Task {
     pub fn new(binding: Arc<Binding>, mut context: String, grant_id: Option<u64>, since: Instant) -> Self {
         // Thousands may wait, and the limit on their bytes counts only the text.
         context.shrink_to_fit();
-        Self { binding, context, grant_id, since, rank: Rank::Arrival(0), attempts: 0 }
+        Self {
+            binding,
+            context,
+            grant_id,
+            since,
+            is_synchronization: false,
+            rank: Rank::Arrival(0),
+            attempts: 0,
+        }
     }
 
-    /// Such a task has a lane to itself, and is never dropped.
-    fn is_obligation(&self) -> bool {
-        self.binding.is_startup() || self.grant_id.is_some()
+    pub fn synchronization(binding: Arc<Binding>, context: String, since: Instant) -> Self {
+        Self { is_synchronization: true, ..Self::new(binding, context, None, since) }
+    }
+
+    pub fn queue(&self) -> &str {
+        if self.is_synchronization { MAIN_QUEUE } else { &self.binding.queue }
+    }
+
+    /// Of neighbours in one group, only the last counts.
+    fn is_superseded_by(&self, next: &Self) -> bool {
+        next.binding.group.is_some() && self.binding.group == next.binding.group
+    }
+
+    /// Such a task is apart from the hook's others, and is never dropped.
+    pub fn is_obligation(&self) -> bool {
+        self.binding.is_startup() || self.is_synchronization || self.grant_id.is_some()
     }
 }
 
-/// The hook, and for an obligation its binding and grant.
+/// The hook, and for an obligation its binding and grant. Synchronizations share a lane, which keeps their order.
 type LaneKey = (String, Option<(String, Option<u64>)>);
 
 #[derive(Default)]
@@ -87,8 +109,9 @@ impl Lane {
 
     /// Drops the oldest tasks that do not fit, and returns how many.
     fn trim(&mut self, limit: usize) -> usize {
-        let before = self.tasks.len();
-        while self.tasks.len() > limit || (self.tasks.len() > 1 && self.bytes > MAX_LANE_BYTES) {
+        let (before, may_drop) = (self.tasks.len(), !self.tasks.front().is_some_and(Task::is_obligation));
+        while may_drop && (self.tasks.len() > limit || (self.tasks.len() > 1 && self.bytes > MAX_LANE_BYTES))
+        {
             self.pop();
         }
         before - self.tasks.len()
@@ -99,6 +122,8 @@ impl Lane {
 pub struct Permit {
     pub from: Instant,
     pub combine: bool,
+    /// Each context repeats its snapshots, so only this many that have some may follow the first.
+    pub snapshot_copies: usize,
 }
 
 /// The tasks of one run.
@@ -113,14 +138,12 @@ impl Batch {
         [&self.head].into_iter().chain(&self.rest)
     }
 
-    /// Of neighbours in one group, only the last counts.
-    pub fn contexts(&self) -> impl Iterator<Item = &str> {
-        let next_groups = self.rest.iter().map(|next| next.binding.group()).chain([None]);
-        let kept = self
-            .tasks()
-            .zip(next_groups)
-            .filter(|(task, next)| next.is_none() || task.binding.group() != *next);
-        kept.map(|(task, _)| task.context.as_str())
+    /// Those whose contexts the hook gets.
+    pub fn shown(&self) -> impl Iterator<Item = &Task> {
+        let pairs = self.tasks().zip(self.rest.iter().map(Some).chain([None]));
+        pairs
+            .filter(|(task, next)| !next.is_some_and(|next| task.is_superseded_by(next)))
+            .map(|(task, _)| task)
     }
 }
 
@@ -166,13 +189,17 @@ impl Queue {
     ) -> Next {
         let (mut ready, mut wake_at) = (Vec::new(), None);
         for (key, lane) in &self.lanes {
-            let Some(Permit { from, combine }) = permit(&key.0, &lane.tasks[0]) else { continue };
+            let Some(Permit { from, combine, snapshot_copies }) = permit(&key.0, &lane.tasks[0]) else {
+                continue;
+            };
             match lane.retry_at.map_or(from, |retry_at| retry_at.max(from)) {
-                from if from <= now => ready.push((lane.tasks[0].rank, key, combine)),
+                from if from <= now => ready.push((lane.tasks[0].rank, key, combine, snapshot_copies)),
                 from => wake_at = wake_at.into_iter().chain([from]).min(),
             }
         }
-        let Some((_, key, combine)) = ready.iter().min().copied() else { return Next::Wait(wake_at) };
+        let Some((_, key, combine, mut copies)) = ready.iter().min().copied() else {
+            return Next::Wait(wake_at);
+        };
         let rival = ready.iter().filter(|other| other.1 != key).map(|other| other.0).min();
 
         let key = key.clone();
@@ -183,6 +210,10 @@ impl Queue {
         let most = if combine && head.attempts + 1 < policy.max_attempts { MAX_COMBINED - 1 } else { 0 };
         let followers =
             lane.tasks.iter().take(most).take_while(|task| rival.is_none_or(|rival| task.rank < rival));
+        let followers = followers.zip([&head].into_iter().chain(&lane.tasks)).map_while(|(task, before)| {
+            let is_copy = !task.binding.snapshots.is_empty() && !before.is_superseded_by(task);
+            copies.checked_sub(is_copy.into()).map(|left| copies = left)
+        });
         let rest = (0..followers.count()).filter_map(|_| lane.pop()).collect();
         if !lane.tasks.is_empty() {
             self.lanes.insert(key.clone(), Lane { retry_at: None, ..lane });
@@ -252,7 +283,8 @@ impl Queue {
 }
 
 fn key(hook: &str, task: &Task) -> LaneKey {
-    (hook.to_owned(), task.is_obligation().then(|| (task.binding.name.clone(), task.grant_id)))
+    let binding = if task.is_synchronization { "" } else { &task.binding.name };
+    (hook.to_owned(), task.is_obligation().then(|| (binding.to_owned(), task.grant_id)))
 }
 
 #[cfg(test)]

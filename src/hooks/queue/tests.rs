@@ -7,18 +7,23 @@ use crate::hooks::cron::Schedule;
 const POLICY: Policy = Policy { limit: 1000, retry_delay: Duration::from_secs(5), max_attempts: 3 };
 
 /// A task is its hook's letter and a number. After that, `s` marks onStartup with that order, `d` a debt of that
-/// grant, `?` allowFailure, `g` a group, and `!` a task that fails every run that it is in.
+/// grant, `?` allowFailure, `g` a group, `c` snapshots, and `!` a task that fails every run that it is in.
 fn task(label: &str, now: Instant) -> Task {
     let number = label.trim_matches(|c: char| !c.is_ascii_digit()).parse().unwrap();
     let group = label.contains('g').then(|| "group".to_owned());
+    let snapshots = Vec::from_iter(label.contains('c').then(String::new));
     let trigger = match label.contains('s') {
         true => Trigger::Startup { order: number as i64 },
-        false => {
-            Trigger::Schedule { crontab: String::new(), schedule: Schedule::Every(Duration::MAX), group }
-        }
+        false => Trigger::Schedule { crontab: String::new(), schedule: Schedule::Every(Duration::MAX) },
     };
-    let binding =
-        Binding { name: String::new(), queue: String::new(), allow_failure: label.contains('?'), trigger };
+    let binding = Binding {
+        name: String::new(),
+        queue: String::new(),
+        allow_failure: label.contains('?'),
+        group,
+        snapshots,
+        trigger,
+    };
     Task::new(binding.into(), label.to_owned(), label.contains('d').then_some(number), now)
 }
 
@@ -29,10 +34,12 @@ fn history(labels: &str, policy: &Policy, runs: usize) -> Vec<String> {
         queue.push(&label[..1], task(label, now), policy);
     }
     while steps.len() < runs {
-        match queue.next(now, policy, |hook, _| Some(Permit { from: now, combine: hook != "n" })) {
+        match queue
+            .next(now, policy, |hook, _| Some(Permit { from: now, combine: hook != "n", snapshot_copies: 1 }))
+        {
             Next::Run(batch) => {
-                steps.push(batch.contexts().collect::<Vec<_>>().join("+"));
-                if batch.contexts().any(|context| context.contains('!')) {
+                steps.push(batch.shown().map(|task| &*task.context).collect::<Vec<_>>().join("+"));
+                if batch.shown().map(|task| &*task.context).any(|context| context.contains('!')) {
                     queue.retry(batch, now, policy, 0.0);
                 }
             }

@@ -1,13 +1,16 @@
 //! The files of one run, in a private directory that goes with it.
 
+use std::fmt::Display;
 use std::fs::{DirBuilder, OpenOptions, Permissions};
-use std::io::{self, Read, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
 const MAX_RESULT_BYTES: u64 = 4 << 20;
+/// Twice the largest review.
+const MAX_RESPONSE_BYTES: u64 = 32 << 20;
 
 /// A variable, and the file that it names.
 type Slot = (&'static str, &'static str);
@@ -21,6 +24,12 @@ const VALIDATING: Slot = ("VALIDATING_RESPONSE_PATH", ADMISSION.1);
 
 pub struct RunFiles(TempDir);
 
+/// What a webhook has answered.
+pub struct Responses {
+    pub admission: Result<Vec<u8>, String>,
+    pub conversion: Result<Vec<u8>, String>,
+}
+
 pub fn create_parent(dir: &Path) -> Result<(), String> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(|cause| cannot_write(dir, &cause))
 }
@@ -30,7 +39,7 @@ fn cannot_write(dir: &Path, cause: &io::Error) -> String {
 }
 
 impl RunFiles {
-    pub fn prepare(parent: &Path, hook: &str, contexts: &str, keep: bool) -> Result<Self, String> {
+    pub fn prepare(parent: &Path, hook: &str, contexts: impl Display, keep: bool) -> Result<Self, String> {
         create_parent(parent)?;
         let name = hook.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
         let create = || {
@@ -42,7 +51,8 @@ impl RunFiles {
             let create = |(_, file): Slot| {
                 OpenOptions::new().write(true).create_new(true).mode(0o600).open(dir.path().join(file))
             };
-            create(CONTEXT)?.write_all(contexts.as_bytes())?;
+            let mut context = BufWriter::new(create(CONTEXT)?);
+            write!(context, "{contexts}").and_then(|()| context.flush())?;
             [METRICS, PATCH, CONVERSION, ADMISSION]
                 .into_iter()
                 .try_for_each(|slot| create(slot).map(drop))?;
@@ -61,20 +71,25 @@ impl RunFiles {
     }
 
     pub fn metrics(&self) -> Result<Vec<u8>, String> {
-        self.read(METRICS)
+        self.read(METRICS, MAX_RESULT_BYTES)
     }
 
     pub fn patch(&self) -> Result<Vec<u8>, String> {
-        self.read(PATCH)
+        self.read(PATCH, MAX_RESULT_BYTES)
     }
 
-    fn read(&self, (variable, file): Slot) -> Result<Vec<u8>, String> {
+    pub fn responses(&self) -> Responses {
+        let [admission, conversion] = [ADMISSION, CONVERSION].map(|slot| self.read(slot, MAX_RESPONSE_BYTES));
+        Responses { admission, conversion }
+    }
+
+    fn read(&self, (variable, file): Slot, limit: u64) -> Result<Vec<u8>, String> {
         let mut bytes = Vec::new();
         // The hook may have put a pipe in its place.
         let opened = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(self.dir().join(file));
-        match opened.and_then(|file| file.take(MAX_RESULT_BYTES + 1).read_to_end(&mut bytes)) {
-            Ok(size) if size as u64 > MAX_RESULT_BYTES => {
-                Err(format!("it wrote more than 4 MiB to {variable}; write less"))
+        match opened.and_then(|file| file.take(limit + 1).read_to_end(&mut bytes)) {
+            Ok(size) if size as u64 > limit => {
+                Err(format!("it wrote more than {} MiB to {variable}; write less", limit >> 20))
             }
             Ok(_) => Ok(bytes),
             Err(cause) => {
@@ -95,7 +110,7 @@ mod tests {
         let parent = tempfile::tempdir().unwrap();
         let files = RunFiles::prepare(parent.path(), &"../é/".repeat(100), "[]", false).unwrap();
         assert_eq!(files.dir().parent(), Some(parent.path()));
-        assert_eq!((files.read(CONTEXT), files.patch()), (Ok(b"[]".into()), Ok(Vec::new())));
+        assert_eq!((files.read(CONTEXT, 2), files.patch()), (Ok(b"[]".into()), Ok(Vec::new())));
 
         let metrics = files.dir().join(METRICS.1);
         fs::File::create(&metrics).unwrap().set_len(1 << 40).unwrap();

@@ -16,6 +16,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use super::config::{self, Config};
+use super::context::Contexts;
 use super::discovery::HookFile;
 use super::filter::Filters;
 use super::metrics::{Operations, parse_operations};
@@ -25,6 +26,7 @@ use files::RunFiles;
 use process::{Fault, supervise};
 use strays::Mark;
 
+pub use files::Responses;
 pub use output::LogProxy;
 pub use process::{Stream, Usage};
 
@@ -50,11 +52,15 @@ pub struct Outcome {
     /// Unset if it was not started.
     pub usage: Option<Usage>,
     pub kept_files: Option<PathBuf>,
+    /// These are read even after a failure.
+    pub patch: Result<Vec<u8>, String>,
+    pub responses: Responses,
 }
 
 impl Outcome {
-    pub fn failed(error: String) -> Self {
-        Self { result: Err(error), usage: None, kept_files: None }
+    fn failed(error: String) -> Self {
+        let responses = Responses { admission: Ok(Vec::new()), conversion: Ok(Vec::new()) };
+        Self { result: Err(error), usage: None, kept_files: None, patch: Ok(Vec::new()), responses }
     }
 }
 
@@ -109,12 +115,12 @@ impl Runner {
         Ok(config)
     }
 
-    /// `contexts` is a JSON array. It ends early once `stop` is readable or closed.
+    /// It ends early once `stop` is readable or closed.
     pub fn run(
         &self,
         hook: &HookFile,
         timeout: Option<Duration>,
-        contexts: &str,
+        contexts: Contexts,
         stop: &PipeReader,
         output: &mut dyn FnMut(Stream, &[u8]),
     ) -> Outcome {
@@ -132,8 +138,9 @@ impl Runner {
             output(stream, chunk);
             bytes <= MAX_OUTPUT_BYTES
         });
-        let result = ended.map_err(|fault| explain(&hook.path, fault)).and_then(|()| read_results(&files));
-        Outcome { result, usage, kept_files: self.keep_files.then(|| files.dir().to_owned()) }
+        let result = ended.map_err(|fault| explain(&hook.path, fault)).and_then(|()| read_metrics(&files));
+        let kept_files = self.keep_files.then(|| files.dir().to_owned());
+        Outcome { result, usage, kept_files, patch: files.patch(), responses: files.responses() }
     }
 
     fn command(&self, hook: &HookFile) -> Result<(Command, Mark), String> {
@@ -145,15 +152,8 @@ impl Runner {
     }
 }
 
-fn read_results(files: &RunFiles) -> Result<Operations, String> {
-    let operations = parse_operations(&files.metrics()?);
-    if !files.patch()?.trim_ascii().is_empty() {
-        return Err(
-            "it wrote to KUBERNETES_PATCH_PATH, and the daemon has no API server; leave that file empty"
-                .into(),
-        );
-    }
-    operations.map_err(|error| format!("it wrote broken metrics: {error}"))
+fn read_metrics(files: &RunFiles) -> Result<Operations, String> {
+    parse_operations(&files.metrics()?).map_err(|error| format!("it wrote broken metrics: {error}"))
 }
 
 fn explain(hook: &Path, fault: Fault) -> String {
@@ -161,7 +161,7 @@ fn explain(hook: &Path, fault: Fault) -> String {
         Fault::NotStarted(cause) => return explain_failure_to_start(hook, cause),
         Fault::Flooded => "make it print less than 64 MiB",
         Fault::TimedOut(_) => {
-            "find out what it waits for, or raise settings.executionTimeout or --hook-timeout"
+            "find out what it waits for, or raise settings.executionTimeout, --hook-timeout or a webhook's timeoutSeconds"
         }
         Fault::LeftBehind(_) => "have it wait for that, or start that with setsid or systemd-run",
         Fault::Failed(_) => "see its output",

@@ -166,7 +166,7 @@ fn a_filter_that_fails_loops_or_recurses_costs_only_its_own_event() {
         ("loops", "last(repeat(1))", "took more than 5 s"),
         ("recurses", "def f: 1 + f; f", "ran out of memory"),
         ("grows", "\"x\" * 1000000000", "ran out of memory"),
-        ("floods", "repeat(.)", "more than 1 MiB"),
+        ("floods", "repeat(.)", "more than 4 MiB"),
     ];
     for (name, filter, _) in filters {
         host.add_hook(

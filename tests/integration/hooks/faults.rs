@@ -101,7 +101,7 @@ fn each_way_to_fail_is_told() {
         ("dies", "kill -9 $$", "SIGKILL"),
         (
             "patches",
-            "echo 'operation: Create' >$KUBERNETES_PATCH_PATH",
+            "echo '{operation: Delete, kind: Node, name: a}' >$KUBERNETES_PATCH_PATH",
             "KUBERNETES_PATCH_PATH, and the daemon has no API server",
         ),
         ("bloats", "truncate -s 5M $METRICS_PATH", "more than 4 MiB to METRICS_PATH"),

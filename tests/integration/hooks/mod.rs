@@ -9,6 +9,7 @@ mod finding;
 mod metrics;
 mod queues;
 mod shipped;
+mod webhooks;
 
 use serde_json::Value;
 

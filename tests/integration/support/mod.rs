@@ -9,6 +9,7 @@ mod http;
 mod plugin;
 mod process;
 mod storage;
+mod webhooks;
 
 use std::fmt::Debug;
 use std::path::Path;
@@ -27,6 +28,7 @@ pub use http::{ANY_PORT, fetch, response, send};
 pub use plugin::{Fake, device_spec};
 pub use process::{PROGRAM, Process, Run, command, nodeplug};
 pub use storage::{DRIVER, claim, class, secret};
+pub use webhooks::{make_certificate, slug, webhook_flags};
 
 pub const GPU: &str = "example.com/gpu";
 pub const PATIENCE: Duration = Duration::from_secs(30);

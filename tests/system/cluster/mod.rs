@@ -1,7 +1,10 @@
 //! Daemons in a real cluster.
 
 mod claims;
+mod patching;
 mod plane;
 mod publishing;
 mod slices;
 mod volumes;
+mod watching;
+mod webhooks;

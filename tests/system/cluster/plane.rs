@@ -131,6 +131,27 @@ impl Plane {
         host
     }
 
+    /// Its hooks may do anything.
+    pub fn host_for_hooks(&self, flags: &[&str]) -> Host {
+        self.empower_nodes();
+        self.host("n1", flags)
+    }
+
+    pub fn empower_nodes(&self) {
+        let binding = "create clusterrolebinding hooks --clusterrole=cluster-admin --group=nodeplug:nodes";
+        Run::of(&mut self.kubectl(binding)).succeeds();
+    }
+
+    /// Returns once the kind is served.
+    pub fn define(&self, definition: &Value) {
+        self.admin().create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition);
+        let version =
+            format!("/apis/example.com/{}", definition["spec"]["versions"][0]["name"].as_str().unwrap());
+        [version.clone(), version + "/widgets"]
+            .iter()
+            .for_each(|path| drop(self.shows(path, Value::is_object)));
+    }
+
     pub fn admin(&self) -> Admin {
         let config = ureq::Agent::config_builder().proxy(None).timeout_global(Some(PATIENCE));
         Admin(format!("http://127.0.0.1:{}", self.ports[3]), config.build().new_agent())
@@ -202,6 +223,19 @@ impl Admin {
     pub fn delete(&self, path: &str) {
         self.1.delete(format!("{}{path}", self.0)).call().unwrap();
     }
+}
+
+/// That of a Widget, which is stored in the first of these versions and may hold anything.
+pub fn definition(versions: &[&str]) -> Value {
+    let schema =
+        json!({ "openAPIV3Schema": { "type": "object", "x-kubernetes-preserve-unknown-fields": true } });
+    let version = |name: &&str| json!({ "name": name, "served": true, "storage": *name == versions[0], "schema": schema, "subresources": { "status": {} } });
+    let (names, versions) =
+        (json!({ "kind": "Widget", "plural": "widgets" }), Vec::from_iter(versions.iter().map(version)));
+    json!({
+        "metadata": { "name": "widgets.example.com" },
+        "spec": { "group": "example.com", "scope": "Cluster", "names": names, "versions": versions },
+    })
 }
 
 /// Waits until it is or is not, and returns what `status` then says about the cluster.

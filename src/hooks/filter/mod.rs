@@ -1,15 +1,13 @@
 //! jq filters, run by jaq in a process of their own. Inside the daemon, one that loops, recurses or
 //! allocates without end could not be stopped.
 
+mod dialect;
+
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 
-use jaq_core::data::JustLut;
-use jaq_core::load::{self, Arena, File, Loader};
-use jaq_core::{Compiler, Ctx, Vars};
-use jaq_json::Val;
 use nix::unistd::alarm;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::{Deserialize, Serialize};
@@ -17,16 +15,12 @@ use serde_json::Value;
 
 use super::run::Environment;
 use crate::text::clipped;
+use dialect::{compile, evaluate};
 
 pub const SUBCOMMAND: &str = "jq-filter";
 const MAX_SECONDS: u32 = 5;
 const MAX_MEMORY_BYTES: u64 = 256 << 20;
-const MAX_RESULT_BYTES: usize = 1 << 20;
 
-/// jq has these, and jaq does not.
-const DEFINITIONS: &str = "def IN(s): . as $x | any(s; . == $x); def IN(source; s): any(source; IN(s));";
-
-type Compiled = jaq_core::Filter<JustLut<Val>>;
 /// The outputs, as JSON texts.
 type Answer = Result<Vec<String>, String>;
 
@@ -66,6 +60,11 @@ impl Filters {
         let mut outputs =
             outputs.map_err(|cause| format!("gave a value that is not JSON ({cause}); correct it"))?;
         Ok(if outputs.len() > 1 { outputs.into() } else { outputs.pop().unwrap_or_default() })
+    }
+
+    /// Whether the latest filter went past a limit of time or memory.
+    pub fn has_overrun(&mut self) -> bool {
+        self.helper.as_mut().is_some_and(|helper| !matches!(helper.process.try_wait(), Ok(None)))
     }
 
     fn ask(&mut self, question: &Question) -> Answer {
@@ -121,6 +120,14 @@ impl Drop for Helper {
     }
 }
 
+/// jq's errors quote the values that they are about.
+pub fn discreet(error: String, kind: &str) -> String {
+    match kind == "Secret" && error.starts_with("failed: ") {
+        true => "failed, for a cause that may quote the Secret; try it on that with jq".to_owned(),
+        false => error,
+    }
+}
+
 /// The helper's side: answers each line of standard input with one line. It dies of what exceeds a limit.
 pub fn serve() -> io::Result<()> {
     for (resource, limit) in [(Resource::Data, MAX_MEMORY_BYTES), (Resource::Core, 0)] {
@@ -141,49 +148,4 @@ pub fn serve() -> io::Result<()> {
         io::stdout().write_all((serde_json::to_string(&answer)? + "\n").as_bytes())?;
     }
     Ok(())
-}
-
-fn compile(filter: &str) -> Result<Compiled, String> {
-    let definitions = jaq_core::defs().chain(jaq_std::defs()).chain(jaq_json::defs());
-    let functions = jaq_core::funs().chain(jaq_std::funs()).chain(jaq_json::funs());
-    let (code, arena) = (format!("{DEFINITIONS} env as $ENV | {filter}"), Arena::default());
-    let expected = |what: &str, rest: &str| match rest {
-        "" => format!("expected {what} at its end"),
-        rest => format!("expected {what} at {rest:.40?}"),
-    };
-    let modules = Loader::new(definitions).load(&arena, File { code: code.as_str(), path: () });
-    let modules = modules.map_err(|errors| {
-        let first = errors.into_iter().find_map(|(_, error)| match error {
-            load::Error::Io(errors) => errors.into_iter().next().map(|(_, error)| error),
-            load::Error::Lex(errors) => errors.first().map(|(what, rest)| expected(what.as_str(), rest)),
-            load::Error::Parse(errors) => errors.first().map(|(what, rest)| expected(what.as_str(), rest)),
-        });
-        first.unwrap_or_default()
-    })?;
-    Compiler::default().with_funs(functions).compile(modules).map_err(|errors| {
-        let first = errors.into_iter().flat_map(|(_, errors)| errors).next();
-        first.map(|(name, what)| format!("there is no {} {name}", what.as_str())).unwrap_or_default()
-    })
-}
-
-fn evaluate(filter: &Compiled, input: &str) -> Answer {
-    let input =
-        jaq_json::read::parse_single(input.as_bytes()).map_err(|cause| format!("got no JSON: {cause}"))?;
-    let (mut outputs, mut bytes) = (Vec::new(), 0);
-    for output in filter.id.run((Ctx::<JustLut<Val>>::new(&filter.lut, Vars::new([])), input)) {
-        let output = match output.map_err(|exception| exception.get_err()) {
-            Ok(output) => output.to_string(),
-            Err(Ok(error)) => return Err(format!("failed: {}; correct it", clipped(&error.to_string()))),
-            Err(Err(halt)) => match halt.get_halt() {
-                Ok(0) => break,
-                _ => return Err("halted with an error; correct it".to_owned()),
-            },
-        };
-        bytes += output.len();
-        if bytes > MAX_RESULT_BYTES {
-            return Err("gave more than 1 MiB; make it select less".to_owned());
-        }
-        outputs.push(output);
-    }
-    Ok(outputs)
 }

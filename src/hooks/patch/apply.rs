@@ -1,0 +1,147 @@
+//! Carries operations out, on the thread of their run.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use super::{Action, Operation, Target, Verb};
+use crate::cluster::{
+    Api, ApiError, CONFLICT, FORBIDDEN, MAX_ATTEMPTS, NOT_FOUND, Place, ServedKind, version_of,
+};
+use crate::hooks::filter::{Filters, discreet};
+use crate::threads::Backoff;
+
+const LONGEST_DELETION: Duration = Duration::from_secs(20);
+const POLLS: Backoff = Backoff { first: Duration::from_millis(10), longest: Duration::from_secs(1) };
+
+struct Applier<'a> {
+    api: &'a Api,
+    filters: &'a mut Filters,
+    must_end: &'a dyn Fn() -> bool,
+    kinds: HashMap<(Option<String>, String), Result<ServedKind, ApiError>>,
+}
+
+/// One that fails does not stop the rest, and nothing is undone.
+pub fn apply(
+    operations: &[Operation],
+    api: &Api,
+    filters: &mut Filters,
+    must_end: &dyn Fn() -> bool,
+) -> Result<(), String> {
+    let (mut applier, mut errors) = (Applier { api, filters, must_end, kinds: HashMap::new() }, Vec::new());
+    for operation in operations {
+        let result = match must_end() {
+            true => {
+                Err(own("the run's time was up; raise its timeout, or write fewer operations".to_owned()))
+            }
+            false => applier.carry_out(operation),
+        };
+        errors.extend(result.err().map(|error| format!("its {operation} failed: {error}")));
+    }
+    match &errors[..] {
+        [] => Ok(()),
+        [only] => Err(only.clone()),
+        [first, rest @ ..] => Err(format!("{first}. So did {} more of its operations", rest.len())),
+    }
+}
+
+impl Applier<'_> {
+    fn carry_out(&mut self, operation: &Operation) -> Result<(), ApiError> {
+        let Target { api_version, kind, namespace, name, subresource } = &operation.target;
+        let find = || self.api.find_kind(api_version.as_deref(), kind);
+        let kind = self.kinds.entry((api_version.clone(), kind.clone())).or_insert_with(find).clone()?;
+        if kind.is_namespaced && namespace.is_empty() {
+            return Err(own(format!("a {} is in a namespace; say which", kind.name)));
+        }
+        let place =
+            kind.place.within(if kind.is_namespaced { namespace } else { "" }).named(name).part(subresource);
+        let result = match &operation.action {
+            Action::Create(object) => self.create(&place, operation.verb, object.clone()),
+            Action::Delete(propagation) => self.delete(&place, propagation, operation.verb == Verb::Delete),
+            Action::Patch(patch) => self.api.patch_blindly(&place, patch).map(drop),
+            Action::Filter(filter) => despite_conflicts(|| self.filter(&place, &kind.name, filter)),
+        };
+        match result {
+            Err(error) if error.is(NOT_FOUND) && operation.ignores_missing => Ok(()),
+            // The server quotes the whole object that it cannot decode.
+            Err(ApiError { code: Some(code), .. })
+                if kind.name == "Secret" && ![FORBIDDEN, NOT_FOUND, CONFLICT].contains(&code) =>
+            {
+                Err(own(format!(
+                    "the API server's answer, with status {code}, may quote the Secret; try it with kubectl"
+                )))
+            }
+            result => result,
+        }
+    }
+
+    fn create(&self, place: &Place, verb: Verb, mut object: Value) -> Result<(), ApiError> {
+        // An object that was taken from a context has these.
+        if let Some(metadata) = object["metadata"].as_object_mut() {
+            metadata.retain(|key, _| !matches!(&**key, "resourceVersion" | "uid"));
+        }
+        match (self.api.create(place, &object), verb) {
+            (Err(error), Verb::CreateIfNotExists) if error.is(CONFLICT) => Ok(()),
+            (Err(error), Verb::CreateOrUpdate) if error.is(CONFLICT) => despite_conflicts(|| {
+                let Some(live) = self.api.get(place)? else {
+                    return self.api.create(place, &object).map(drop);
+                };
+                let mut successor = object.clone();
+                successor["metadata"]["resourceVersion"] = version_of(&live).into();
+                self.api.replace(place, &successor).map(drop)
+            }),
+            (result, _) => result.map(drop),
+        }
+    }
+
+    fn delete(&self, place: &Place, propagation: &str, waits: bool) -> Result<(), ApiError> {
+        let Some(doomed) = self.api.delete_in_manner(place, propagation)?.filter(|_| waits) else {
+            return Ok(());
+        };
+        let (began, mut polls) = (Instant::now(), 0);
+        while self
+            .api
+            .get::<Value>(place)?
+            .is_some_and(|it| it["metadata"]["uid"] == doomed["metadata"]["uid"])
+        {
+            if began.elapsed() > LONGEST_DELETION || (self.must_end)() {
+                let waited = began.elapsed().as_secs();
+                return Err(own(format!(
+                    "it is still there after {waited} s; see its finalizers, or use DeleteInBackground"
+                )));
+            }
+            polls += 1;
+            std::thread::sleep(POLLS.after(polls));
+        }
+        Ok(())
+    }
+
+    fn filter(&mut self, place: &Place, kind: &str, filter: &str) -> Result<(), ApiError> {
+        let message = "there is no such object; create it, or set ignoreMissingObject".to_owned();
+        let live: Value = self.api.get(place)?.ok_or(ApiError { code: Some(NOT_FOUND), message })?;
+        let changed = self.filters.apply(filter, live.to_string());
+        let mut changed = changed.map_err(|error| own(format!("its jqFilter {}", discreet(error, kind))))?;
+        if !changed["metadata"].is_object() {
+            return Err(own(
+                "its jqFilter gave no object with metadata; have it give the whole object".to_owned()
+            ));
+        }
+        changed["metadata"]["resourceVersion"] = version_of(&live).into();
+        if changed == live { Ok(()) } else { self.api.replace(place, &changed).map(drop) }
+    }
+}
+
+fn despite_conflicts(mut attempt: impl FnMut() -> Result<(), ApiError>) -> Result<(), ApiError> {
+    let mut attempts = 1..MAX_ATTEMPTS;
+    loop {
+        match attempt() {
+            Err(error) if error.is(CONFLICT) && attempts.next().is_some() => {}
+            result => return result,
+        }
+    }
+}
+
+fn own(message: String) -> ApiError {
+    ApiError { code: None, message }
+}

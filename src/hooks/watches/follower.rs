@@ -1,0 +1,301 @@
+//! A thread for each `kubernetes` binding: it finds the kind, follows the namespaces, lists, and runs the filter.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use crossbeam_channel::{at, never, select};
+use k8s_openapi::api::core::v1::Namespace;
+
+use super::hub::{Hub, Listener, News, Subscription};
+use super::item::{Head, Item, Key};
+use crate::cluster::{Api, ApiError, List, NOT_FOUND, Place, ServedKind, is_older};
+use crate::hooks::config::{MAX_WATCHES, Namespaces, Watched, escaped};
+use crate::hooks::filter::Filters;
+use crate::threads::{Backoff, Cancel};
+
+/// A filter that loops takes a core while it is tried.
+const PAUSE_AFTER_OVERRUN: Duration = Duration::from_secs(60);
+/// For an error that is the hook's own.
+const UNPROCESSABLE: u16 = 422;
+
+pub enum Report {
+    /// All that there is in a scope.
+    Listed(Key, BTreeMap<Key, Item>),
+    Put(Key, Item),
+    Deleted(Key, Item),
+    Standing(Standing),
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Standing {
+    /// As the server spells it.
+    pub kind: String,
+    pub is_listed: bool,
+    pub error: Option<ApiError>,
+}
+
+struct Source {
+    subscription: Subscription,
+    /// Unset for the namespaces.
+    scope: Option<Key>,
+    /// The latest list has every change up to this version. Unset while a list is needed.
+    listed_at: Option<String>,
+    list_due: Option<Instant>,
+    failures: u32,
+    list_error: Option<ApiError>,
+    stream_error: Option<ApiError>,
+}
+
+struct Follower {
+    watched: Arc<Watched>,
+    api: Api,
+    retries: Backoff,
+    listener: Listener,
+    filters: RefCell<Filters>,
+    /// Without one, why and until when.
+    kind: Result<ServedKind, (Option<ApiError>, Instant)>,
+    searches: u32,
+    /// The empty name stands for all.
+    namespaces: BTreeSet<String>,
+    /// By subscription.
+    sources: HashMap<u64, Source>,
+    standing: Standing,
+    report: Box<dyn Fn(Report) + Send>,
+}
+
+pub fn start(
+    watched: Arc<Watched>,
+    hub: &Hub,
+    filters: Filters,
+    cancel: Cancel,
+    report: Box<dyn Fn(Report) + Send>,
+) -> io::Result<()> {
+    let mut follower = Follower {
+        watched: watched.clone(),
+        api: hub.api.clone().until(cancel.clone()),
+        retries: hub.retries,
+        listener: hub.listener(),
+        filters: filters.into(),
+        kind: Err((None, Instant::now())),
+        searches: 0,
+        namespaces: BTreeSet::new(),
+        sources: HashMap::new(),
+        standing: Standing::default(),
+        report,
+    };
+    match &watched.namespaces {
+        Namespaces::Named(names) => follower.namespaces = or_any(names).cloned().collect(),
+        Namespaces::Labelled(labels) => {
+            follower.subscribe(Place::of::<Namespace>().selecting(labels, ""), None)
+        }
+    }
+    thread::Builder::new().name("hook-watch".to_owned()).spawn(move || follower.run(&cancel)).map(drop)
+}
+
+impl Follower {
+    fn run(mut self, cancel: &Cancel) {
+        let (news, mut alarm) = (self.listener.news.clone(), at(Instant::now()));
+        while !cancel.is_cancelled() {
+            let must_catch_up = select! {
+                recv(news) -> it => it.is_ok_and(|(id, news)| self.note(id, news, cancel)),
+                recv(alarm) -> _ => true,
+                recv(cancel.signal()) -> _ => false,
+            };
+            if must_catch_up {
+                alarm = self.catch_up().map_or_else(never, at);
+            }
+        }
+    }
+
+    /// Returns false for the change of an object, which needs nothing more.
+    fn note(&mut self, id: u64, news: News, cancel: &Cancel) -> bool {
+        let Some(source) = self.sources.get_mut(&id) else { return false };
+        match news {
+            News::Opened => (source.listed_at, source.list_due) = (None, Some(Instant::now())),
+            News::Resumed => source.stream_error = None,
+            News::Interrupted(error) if error.is(NOT_FOUND) && source.scope.is_some() => {
+                self.lose_kind(error)
+            }
+            News::Interrupted(error) => source.stream_error = Some(error),
+            News::Missed => {
+                let (place, scope) = (source.subscription.place.clone(), source.scope.clone());
+                cancel.sleep(self.retries.after(source.stream_error.is_some().into()));
+                self.sources.remove(&id);
+                self.subscribe(place, scope);
+            }
+            News::Changed { object, is_deleted, .. } => {
+                let is_later = |head: &Head| {
+                    let version = &*head.metadata.resource_version;
+                    source.listed_at.as_deref().is_some_and(|it| it != version && !is_older(version, it))
+                };
+                let Some(head) = serde_json::from_str(&object).ok().filter(is_later) else { return false };
+                if let (Some(_), Ok(kind)) = (&source.scope, &self.kind) {
+                    let (key, item) = head.item(&object, kind, &self.watched, self.filters.get_mut());
+                    (self.report)(if is_deleted {
+                        Report::Deleted(key, item)
+                    } else {
+                        Report::Put(key, item)
+                    });
+                    return false;
+                }
+                match String::from(head.metadata.name) {
+                    name if is_deleted => self.leave(&name),
+                    name => return self.namespaces.insert(name),
+                }
+            }
+        }
+        true
+    }
+
+    /// Does what is due, and returns when more will be.
+    fn catch_up(&mut self) -> Option<Instant> {
+        let now = Instant::now();
+        if self.kind.as_ref().is_err_and(|(_, due)| *due <= now) {
+            match self.find_kind() {
+                Ok(kind) => self.kind = Ok(kind),
+                Err(error) => self.lose_kind(error),
+            }
+        }
+        let due = self.sources.iter().filter(|(_, source)| source.list_due.is_some_and(|due| due <= now));
+        Vec::from_iter(due.map(|(id, _)| *id)).into_iter().for_each(|id| self.list(id));
+        let has_all = self.subscribe_to_scopes();
+        self.report_standing(has_all);
+        let lists = self.sources.values().filter_map(|source| source.list_due);
+        lists.chain(self.kind.as_ref().err().map(|(_, due)| *due)).min()
+    }
+
+    fn find_kind(&self) -> Result<ServedKind, ApiError> {
+        let kind = self.api.find_kind(self.watched.api_version.as_deref(), &self.watched.kind)?;
+        match kind.is_namespaced || self.namespaces.contains("") {
+            true => Ok(kind),
+            false => {
+                Err(own_error(format!("a {} is in no namespace; remove the namespace selector", kind.name)))
+            }
+        }
+    }
+
+    /// It may return in another version. Its objects are kept, for the next list to be compared with.
+    fn lose_kind(&mut self, error: ApiError) {
+        self.searches = self.searches.saturating_add(1);
+        self.kind = Err((Some(error), Instant::now() + self.retries.after(self.searches)));
+        self.sources.retain(|_, source| source.scope.is_none());
+    }
+
+    fn subscribe(&mut self, place: Place, scope: Option<Key>) {
+        let subscription = self.listener.subscribe(place);
+        let (listed_at, list_due, list_error, stream_error) = Default::default();
+        let source =
+            Source { subscription, scope, listed_at, list_due, failures: 0, list_error, stream_error };
+        self.sources.insert(source.subscription.id, source);
+    }
+
+    /// Returns whether all are within the limit.
+    fn subscribe_to_scopes(&mut self) -> bool {
+        let Ok(ServedKind { place, .. }) = self.kind.clone() else { return true };
+        let watched = self.watched.clone();
+        let followed: BTreeSet<_> =
+            self.sources.values().filter_map(|source| source.scope.as_ref()).collect();
+        let wanted = self.namespaces.iter().flat_map(|namespace| {
+            or_any(&watched.names).map(|name| Key { namespace: (**namespace).into(), name: (**name).into() })
+        });
+        let mut new = wanted.filter(|scope| !followed.contains(scope));
+        let admitted = Vec::from_iter(new.by_ref().take(MAX_WATCHES - followed.len()));
+        let has_all = new.next().is_none();
+        for scope in admitted {
+            let name = (!scope.name.is_empty()).then(|| format!("metadata.name={}", escaped(&scope.name)));
+            let fields =
+                Vec::from_iter(name.iter().chain([&watched.fields]).filter(|it| !it.is_empty()).cloned());
+            let place = place.clone().within(&scope.namespace).selecting(&watched.labels, &fields.join(","));
+            self.subscribe(place, Some(scope));
+        }
+        has_all
+    }
+
+    fn leave(&mut self, namespace: &str) {
+        self.namespaces.remove(namespace);
+        self.sources.retain(|_, source| source.scope.as_ref().is_none_or(|it| *it.namespace != *namespace));
+        (self.report)(Report::Listed(Key { namespace: namespace.into(), name: "".into() }, BTreeMap::new()));
+    }
+
+    fn list(&mut self, id: u64) {
+        let Some(source) = self.sources.get(&id) else { return };
+        let place = source.subscription.place.clone();
+        let listed = match source.scope.clone().zip(self.kind.clone().ok()) {
+            Some((scope, kind)) => self.list_objects(&place, scope, &kind),
+            None => self.list_namespaces(&place),
+        };
+        let Some(source) = self.sources.get_mut(&id) else { return };
+        let wait = match listed {
+            Ok(version) => {
+                (source.listed_at, source.failures, source.list_error) = (Some(version), 0, None);
+                self.watched.relist_period
+            }
+            Err(error) => {
+                source.failures = source.failures.saturating_add(1);
+                let is_own = source.list_error.insert(error).is(UNPROCESSABLE);
+                Some(if is_own { PAUSE_AFTER_OVERRUN } else { self.retries.after(source.failures) })
+            }
+        };
+        source.list_due = wait.map(|wait| Instant::now() + wait);
+    }
+
+    /// Each object is filtered as its page comes, so those that are not kept are never in memory together.
+    fn list_objects(&self, place: &Place, scope: Key, kind: &ServedKind) -> Result<String, ApiError> {
+        let overrun = OnceCell::new();
+        let List { items, version } = self.api.list(place, |json: &str| {
+            if overrun.get().is_some() {
+                return Ok(None);
+            }
+            let filters = &mut *self.filters.borrow_mut();
+            let (key, item) = serde_json::from_str::<Head>(json)?.item(json, kind, &self.watched, filters);
+            if let Some(error) = item.filter_error().filter(|_| filters.has_overrun()) {
+                overrun.get_or_init(|| own_error(format!("on {} {key}, its jqFilter {error}", kind.name)));
+            }
+            Ok(Some((key, item)))
+        })?;
+        overrun.into_inner().map_or(Ok(()), Err)?;
+        (self.report)(Report::Listed(scope, items.into_iter().flatten().collect()));
+        Ok(version)
+    }
+
+    fn list_namespaces(&mut self, place: &Place) -> Result<String, ApiError> {
+        let name = |json: &str| serde_json::from_str(json).map(|it: Head| String::from(it.metadata.name));
+        let List { items, version } = self.api.list(place, name)?;
+        let now = BTreeSet::from_iter(items);
+        (&self.namespaces - &now).iter().for_each(|namespace| self.leave(namespace));
+        self.namespaces = now;
+        Ok(version)
+    }
+
+    fn report_standing(&mut self, has_all: bool) {
+        let errors = self.sources.values().flat_map(|it| it.list_error.iter().chain(&it.stream_error));
+        let search_error = self.kind.as_ref().err().and_then(|(error, _)| error.as_ref());
+        let too_many = (!has_all)
+            .then(|| own_error(format!("it needs over {MAX_WATCHES} watches; select fewer namespaces")));
+        let standing = Standing {
+            kind: self.kind.as_ref().map_or(&self.standing.kind, |kind| &kind.name).clone(),
+            is_listed: has_all && self.kind.is_ok() && self.sources.values().all(|it| it.listed_at.is_some()),
+            error: search_error.or(errors.min_by_key(|error| &error.message)).cloned().or(too_many),
+        };
+        if standing.is_listed {
+            self.searches = 0;
+        }
+        if standing != self.standing {
+            self.standing = standing.clone();
+            (self.report)(Report::Standing(standing));
+        }
+    }
+}
+
+/// The names, or else the empty one.
+fn or_any(names: &BTreeSet<String>) -> impl Iterator<Item = &String> {
+    static ANY: String = String::new();
+    names.iter().chain(names.is_empty().then_some(&ANY))
+}
+
+fn own_error(message: String) -> ApiError {
+    ApiError { code: Some(UNPROCESSABLE), message }
+}

@@ -1,0 +1,95 @@
+//! One `kubernetes` binding, as the hooks' owner holds it.
+
+use std::sync::Arc;
+
+use super::follower::{self, Report, Standing};
+use super::hub::Hub;
+use super::objects::{Difference, Objects};
+use crate::hooks::config::{Binding, Watched};
+use crate::hooks::filter::Filters;
+use crate::threads::{Cancel, CancelOnDrop, JobFailed};
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Stage {
+    Listing,
+    /// It waits for the hook's other bindings to be listed.
+    Listed,
+    /// Its Synchronization is queued, and will show what changes until then.
+    Queued,
+    /// That has been started, and has not succeeded yet.
+    Synchronizing,
+    Live,
+}
+
+pub struct Mirror {
+    pub binding: Arc<Binding>,
+    pub watched: Arc<Watched>,
+    /// Its follower's reports bear this.
+    pub id: u64,
+    pub stage: Stage,
+    /// Events were dropped, so it is synchronized again once the hook has caught up.
+    pub is_behind: bool,
+    pub standing: Standing,
+    pub objects: Objects,
+    _wanted: CancelOnDrop,
+}
+
+impl Mirror {
+    pub fn start(
+        (binding, watched): (&Arc<Binding>, &Arc<Watched>),
+        hub: &Hub,
+        filters: Filters,
+        report: impl Fn(u64, Report) + Send + 'static,
+    ) -> Result<Self, JobFailed> {
+        let (id, (wanted, cancel)) = (fastrand::u64(..), Cancel::pair());
+        follower::start(watched.clone(), hub, filters, cancel, Box::new(move |it| report(id, it)))
+            .map_err(JobFailed::NoThread)?;
+        Ok(Self {
+            binding: binding.clone(),
+            watched: watched.clone(),
+            id,
+            stage: Stage::Listing,
+            is_behind: false,
+            standing: Standing::default(),
+            objects: Objects::default(),
+            _wanted: wanted,
+        })
+    }
+
+    /// Returns the events for which the hook is to be run.
+    pub fn note(&mut self, report: Report) -> Vec<Difference> {
+        let mut differences = match report {
+            Report::Listed(scope, items) => self.objects.replace(&scope, items),
+            Report::Put(key, item) => self.objects.put(key, item),
+            Report::Deleted(key, item) => self.objects.delete(key, Some(item)).into_iter().collect(),
+            Report::Standing(standing) => {
+                if standing.is_listed && self.stage == Stage::Listing {
+                    self.stage = Stage::Listed;
+                }
+                self.standing = standing;
+                Vec::new()
+            }
+        };
+        let first_heard =
+            if self.synchronization_covers_events() { Stage::Synchronizing } else { Stage::Listed };
+        differences.retain(|it| self.stage >= first_heard && self.watched.events.contains(&it.event));
+        differences
+    }
+
+    pub fn synchronization_covers_events(&self) -> bool {
+        self.watched.synchronizes && self.watched.awaits_synchronization
+    }
+
+    pub fn watch_error(&self) -> Option<String> {
+        Some(format!("the binding {:?} waits: {}", self.binding.name, self.standing.error.as_ref()?))
+    }
+
+    pub fn filter_error(&self) -> Option<String> {
+        let (key, error, count) = self.objects.filter_error()?;
+        let others = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
+        Some(format!(
+            "on {} {key}{others}, the jqFilter of {:?} {error}",
+            self.standing.kind, self.binding.name
+        ))
+    }
+}

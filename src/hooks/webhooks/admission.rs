@@ -1,0 +1,74 @@
+//! Answers an AdmissionReview.
+
+use std::time::Instant;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use super::desk::{Desk, first_value};
+use super::routes::Route;
+use super::server::{MARGIN, Review};
+use crate::hooks::config::Admission;
+use crate::hooks::context;
+use crate::text::clipped;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Answer {
+    allowed: bool,
+    message: Option<String>,
+    warnings: Option<Vec<String>>,
+    patch: Option<String>,
+}
+
+/// Returns the review's `response`, without its UID.
+pub fn admit(desk: &Desk, route: &Route, admission: &Admission, review: &Review, began: Instant) -> Value {
+    let Route { hook, binding } = route;
+    let context = context::of_admission(binding, admission.is_mutating, &review.request);
+    let mut answer = Answer::default();
+    let terms = (began + admission.timeout - MARGIN, review.is_dry_run);
+    let ran = desk.run(route, &context, terms, &mut |responses| {
+        answer = first_value("ADMISSION_RESPONSE_PATH", &responses.admission)?;
+        answer.patch = checked_patch(answer.patch.as_deref().unwrap_or_default(), admission.is_mutating)?;
+        Ok(())
+    });
+    let Answer { allowed, message, warnings, patch } = answer;
+    let (message, warnings) = (message.filter(|it| !it.is_empty()), warnings.unwrap_or_default());
+    let denial = |code, message| json!({ "allowed": false, "warnings": warnings, "status": { "code": code, "message": message } });
+    match (ran, patch) {
+        (Ok(()), _) if !allowed => {
+            denial(403, message.unwrap_or_else(|| format!("the hook {hook} gave no reason")))
+        }
+        (Ok(()), None) => json!({ "allowed": true, "warnings": warnings }),
+        (Ok(()), Some(patch)) => {
+            json!({ "allowed": true, "warnings": warnings, "patchType": "JSONPatch", "patch": patch })
+        }
+        (Err(error), _) => {
+            let said = message.map(|message| format!(". It said: {}", clipped(&message))).unwrap_or_default();
+            let error = format!("hook {hook}: {error}{said}");
+            match admission.ignores_failure {
+                // The server passes over a warning that has a line break.
+                true => json!({ "allowed": true, "warnings": [crate::text::printable(&error)] }),
+                false => denial(500, error),
+            }
+        }
+    }
+}
+
+/// The `base64` program breaks its lines.
+fn checked_patch(written: &str, is_mutating: bool) -> Result<Option<String>, String> {
+    let patch = String::from_iter(written.split_ascii_whitespace());
+    let steps =
+        STANDARD.decode(&patch).ok().and_then(|json| serde_json::from_slice::<Vec<IgnoredAny>>(&json).ok());
+    match steps {
+        _ if patch.is_empty() => Ok(None),
+        _ if !is_mutating => {
+            Err("it gave a patch, which only kubernetesMutating may; bind it with that".into())
+        }
+        None => Err("its patch is not a JSON array in base64; encode a JSON Patch with `base64 -w0`".into()),
+        Some(_) => Ok(Some(patch)),
+    }
+}

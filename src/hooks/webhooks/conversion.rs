@@ -1,0 +1,112 @@
+//! Answers a ConversionReview, with one run for each rule of each version's chain.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::chain::{is_same, shortest};
+use super::desk::{Desk, first_value};
+use super::routes::Route;
+use super::server::MARGIN;
+use crate::hooks::config::Rule;
+use crate::hooks::context;
+use crate::text::clipped;
+
+/// The API server's own.
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Deserialize, Serialize)]
+pub struct Request {
+    uid: String,
+    #[serde(rename = "desiredAPIVersion")]
+    desired: String,
+    objects: Vec<Value>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Answer {
+    converted_objects: Option<Vec<Value>>,
+    failed_message: Option<String>,
+}
+
+/// Returns the review's `response`, without its UID.
+pub fn convert(desk: &Desk, path: &str, request: Request, began: Instant) -> Value {
+    match convert_all(desk, path, request, began + TIMEOUT - MARGIN) {
+        Ok(objects) => json!({ "result": { "status": "Success" }, "convertedObjects": objects }),
+        Err(message) => json!({ "result": { "status": "Failure", "message": message } }),
+    }
+}
+
+fn convert_all(desk: &Desk, path: &str, request: Request, deadline: Instant) -> Result<Vec<Value>, String> {
+    let Request { uid, desired, mut objects } = request;
+    let mut positions = BTreeMap::<_, Vec<_>>::new();
+    for (position, object) in objects.iter().enumerate().filter(|(_, it)| version(it) != desired) {
+        positions.entry(version(object).to_owned()).or_default().push(position);
+    }
+    for (from, positions) in positions {
+        let chain = desk.find(deadline, |routes| {
+            let rules = routes.conversions.get(path)?;
+            let chain = shortest(rules.iter().map(|(rule, _)| rule), &from, &desired)?;
+            Some(Vec::from_iter(chain.into_iter().map(|position| rules[position].clone())))
+        });
+        let no_chain = || {
+            clipped(&format!(
+                "no hook's rules lead from {from} to {desired}; add one, or see `nodeplug get hooks`"
+            ))
+        };
+        // A hook gets only the objects that its rule is for.
+        let taken = positions.iter().map(|position| objects[*position].take()).collect();
+        let mut part = Request { uid: uid.clone(), desired: desired.clone(), objects: taken };
+        for (rule, route) in chain.ok_or_else(no_chain)? {
+            if part.objects.iter().any(|object| version(object) != desired) {
+                part.objects = step(desk, &rule, &route, &part, deadline)?;
+            }
+        }
+        positions.into_iter().zip(part.objects).for_each(|(position, object)| objects[position] = object);
+    }
+    Ok(objects)
+}
+
+fn step(
+    desk: &Desk,
+    rule: &Rule,
+    route: &Route,
+    request: &Request,
+    deadline: Instant,
+) -> Result<Vec<Value>, String> {
+    let context = context::of_conversion(&route.binding, rule, request);
+    let mut answer = Answer::default();
+    let ran = desk.run(route, &context, (deadline, false), &mut |responses| {
+        answer = first_value("CONVERSION_RESPONSE_PATH", &responses.conversion)?;
+        answer.failed_message.take_if(|message| message.is_empty());
+        let (given, converted) =
+            (request.objects.len(), answer.converted_objects.as_deref().unwrap_or_default());
+        let mut versions = converted.iter().map(version);
+        match versions.find(|it| !is_same(it, &rule.to_version) && *it != request.desired) {
+            _ if answer.failed_message.is_some() => Ok(()),
+            _ if converted.len() != given => Err(format!(
+                "it gave {} convertedObjects for {given}; give one for each, in order",
+                converted.len()
+            )),
+            Some(other) => Err(format!(
+                "it gave an object of {:?}; set its apiVersion to {}",
+                clipped(other),
+                rule.to_version
+            )),
+            None => Ok(()),
+        }
+    });
+    match (ran, answer.failed_message) {
+        (Ok(()), None) => Ok(answer.converted_objects.unwrap_or_default()),
+        (Ok(()), Some(message)) => Err(message),
+        (Err(error), None) => Err(format!("hook {}: {error}", route.hook)),
+        (Err(error), Some(message)) => Err(format!("hook {}: {error}. It said: {message}", route.hook)),
+    }
+}
+
+fn version(object: &Value) -> &str {
+    object["apiVersion"].as_str().unwrap_or_default()
+}

@@ -1,0 +1,75 @@
+//! The hooks that the API server calls: an HTTPS server, and its registration in the cluster.
+//!
+//! A connection's thread asks the hooks' owner for a turn, and then runs the hook itself.
+
+mod admission;
+mod chain;
+mod conversion;
+mod desk;
+mod identity;
+mod keeper;
+mod registrar;
+mod routes;
+mod server;
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use crossbeam_channel::{Sender, unbounded};
+
+use super::watches::Hub;
+use crate::cluster::Cluster;
+use crate::threads::tell;
+use identity::Files;
+use registrar::Order;
+
+pub use desk::{Call, Desk, Petition};
+pub use registrar::Registrations;
+pub use routes::{Plan, Routes};
+
+#[derive(Clone)]
+pub struct Config {
+    pub address: SocketAddr,
+    /// Without a slash at its end.
+    pub url: String,
+    pub cert_file: PathBuf,
+    pub key_file: PathBuf,
+    pub ca_file: PathBuf,
+    pub client_ca_file: Option<PathBuf>,
+    /// Of one hook at a time.
+    pub max_runs: usize,
+    pub stay_registered: bool,
+}
+
+impl Config {
+    pub fn check(&self) -> Result<()> {
+        Files::read(self)?.load(self).map(drop)
+    }
+}
+
+/// The way to the thread that registers the webhooks.
+pub struct Webhooks(Sender<Order>);
+
+impl Webhooks {
+    /// Returns before it listens. What keeps it from that is reported at the `desk`, and retried.
+    pub fn start(config: &Config, cluster: &Cluster, hub: &Hub, desk: Desk) -> io::Result<Self> {
+        let (orders, inbox) = unbounded();
+        let [for_keeper, for_membership] = [orders.clone(), orders.clone()];
+        cluster.follow_membership(move |it| tell(&for_membership, Order::Member(it.labels().is_ok())));
+        registrar::start(config.clone(), cluster.node_name.clone(), hub.clone(), desk.clone(), inbox)?;
+        keeper::start(config.clone(), desk, move |service| tell(&for_keeper, Order::Service(service)))?;
+        Ok(Self(orders))
+    }
+
+    pub fn register(&self, plan: Arc<Plan>) {
+        tell(&self.0, Order::Plan(plan));
+    }
+
+    /// The desk hears when it is done.
+    pub fn withdraw(&self) {
+        tell(&self.0, Order::Withdraw);
+    }
+}

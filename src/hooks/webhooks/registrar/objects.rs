@@ -1,0 +1,149 @@
+//! Reads and writes the objects that say where a webhook is.
+
+use std::collections::{BTreeMap, HashSet};
+
+use k8s_openapi::Resource;
+use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use serde_json::{Value, json};
+
+use crate::cluster::{Api, ApiError, Place};
+use crate::hooks::config::{Admission, Binding, Trigger};
+use crate::hooks::webhooks::routes::{Plan, admission_path, conversion_path, slug};
+use crate::text::{clipped, is_label};
+
+const API_VERSION: &str = ValidatingWebhookConfiguration::API_VERSION;
+const NODE_LABEL: &str = "nodeplug.local/node";
+const HOOK_ANNOTATION: &str = "nodeplug.local/hook";
+
+#[derive(Clone, Copy)]
+pub struct Side {
+    kind: &'static str,
+    is_mutating: bool,
+}
+
+impl Side {
+    pub const BOTH: [Self; 2] = [
+        Self { kind: "ValidatingWebhookConfiguration", is_mutating: false },
+        Self { kind: "MutatingWebhookConfiguration", is_mutating: true },
+    ];
+
+    pub fn has(self, binding: &Binding) -> Option<&Admission> {
+        match &binding.trigger {
+            Trigger::Admission(admission) if admission.is_mutating == self.is_mutating => Some(admission),
+            _ => None,
+        }
+    }
+
+    fn place(self) -> Place {
+        Place::new(API_VERSION, &format!("{}s", self.kind.to_lowercase()))
+    }
+}
+
+pub struct Registry {
+    api: Api,
+    /// Fit for a label.
+    node: String,
+    url: String,
+    /// The CRDs that have pointed here since the start.
+    directed: HashSet<String>,
+}
+
+impl Registry {
+    pub fn new(api: Api, node: &str, url: String) -> Self {
+        let node = if is_label(node, 63) { node.to_owned() } else { slug(node) };
+        Self { api, node, url, directed: HashSet::new() }
+    }
+
+    pub fn ours(&self, side: Side) -> Place {
+        side.place().selecting(&format!("{NODE_LABEL}={}", self.node), "")
+    }
+
+    /// Without a `ca_bundle`, it only removes what the plan lacks. It returns the hooks that were refused.
+    pub fn configure(
+        &self,
+        side: Side,
+        plan: &Plan,
+        ca_bundle: Option<&str>,
+    ) -> Result<Vec<(String, ApiError)>, ApiError> {
+        let stored = self.api.list(&self.ours(side), |json: &str| serde_json::from_str::<Value>(json))?.items;
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let mut stored: BTreeMap<_, _> =
+            stored.into_iter().map(|it| (text(&it["metadata"]["name"]), it)).collect();
+        let mut refused = Vec::new();
+        for (hook, bindings) in plan {
+            let entries = bindings.iter().flatten().filter_map(|binding| {
+                let mut entry = side.has(binding)?.entry.clone();
+                entry["clientConfig"] = json!({ "url": self.url.clone() + &admission_path(hook, binding), "caBundle": ca_bundle });
+                Some(entry)
+            });
+            let (entries, name) = (Vec::from_iter(entries), format!("nodeplug-{}-{}", self.node, slug(hook)));
+            match (bindings, entries.is_empty()) {
+                (Some(_), true) => {}
+                (Some(_), false) if ca_bundle.is_some() => {
+                    match self.write(side, &name, hook, entries.into(), stored.remove(&name)) {
+                        Err(error) if error.is_outage() => return Err(error),
+                        result => refused.extend(result.err().map(|error| (hook.clone(), error))),
+                    }
+                }
+                // A policy must not lapse because its hook is broken.
+                _ => drop(stored.remove(&name)),
+            }
+        }
+        for (name, unwanted) in stored {
+            self.api.delete(&side.place().named(&name), &text(&unwanted["metadata"]["uid"]))?;
+        }
+        Ok(refused)
+    }
+
+    fn write(
+        &self,
+        side: Side,
+        name: &str,
+        hook: &str,
+        entries: Value,
+        stored: Option<Value>,
+    ) -> Result<(), ApiError> {
+        let place = side.place().named(name);
+        let mut object = match stored.clone().map_or_else(|| self.api.get(&place), |it| Ok(Some(it)))? {
+            Some(found) => found,
+            None => json!({ "apiVersion": API_VERSION, "kind": side.kind, "metadata": { "name": name } }),
+        };
+        object["metadata"]["labels"][NODE_LABEL] = json!(self.node);
+        object["metadata"]["annotations"][HOOK_ANNOTATION] = hook.into();
+        object["webhooks"] = entries;
+        match object["metadata"].get("uid") {
+            _ if stored.as_ref() == Some(&object) => Ok(()),
+            Some(_) => self.api.replace(&place, &object).map(drop),
+            None => self.api.create(&place, &object).map(drop),
+        }
+    }
+
+    /// A CRD has room for one URL. Of several daemons with the same hook, the latest to start keeps it.
+    pub fn direct_conversions(&mut self, crd: &str, ca_bundle: &str) -> Result<(), String> {
+        let path = conversion_path(crd);
+        let ours = json!({ "url": self.url.clone() + &path, "caBundle": ca_bundle });
+        let mut rival = None;
+        let found = self.api.amend(&definition().named(crd), None, |found| {
+            let client = &found["spec"]["conversion"]["webhook"]["clientConfig"];
+            let other = client["url"].as_str().filter(|url| url.ends_with(&path) && *url != ours["url"]);
+            rival = other.filter(|_| self.directed.contains(crd)).map(clipped);
+            let mut webhook = json!({ "clientConfig": ours, "conversionReviewVersions": ["v1", "v1beta1"] });
+            webhook["clientConfig"]["service"] = Value::Null;
+            (*client != ours && rival.is_none())
+                .then(|| json!({ "spec": { "conversion": { "strategy": "Webhook", "webhook": webhook } } }))
+        });
+        let missing = || format!("the cluster has no CustomResourceDefinition {crd}; create it");
+        found.map_err(|error| error.to_string())?.ok_or_else(missing)?;
+        self.directed.insert(crd.to_owned());
+        rival.map_or(Ok(()), |url| {
+            Err(format!(
+                "{crd} is now converted at {url}; keep its hooks on one machine, and restart that daemon"
+            ))
+        })
+    }
+}
+
+pub fn definition() -> Place {
+    Place::of::<CustomResourceDefinition>()
+}

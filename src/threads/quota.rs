@@ -1,0 +1,26 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+/// A bound on the bytes that peers may have us hold at one time.
+#[derive(Clone)]
+pub struct Quota(Arc<AtomicUsize>);
+
+/// Goes back to its quota when it is dropped.
+pub struct Share(Quota, usize);
+
+impl Quota {
+    pub fn new(bytes: usize) -> Self {
+        Self(Arc::new(bytes.into()))
+    }
+
+    pub fn take(&self, bytes: usize) -> Option<Share> {
+        let taken = self.0.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(bytes));
+        taken.ok().map(|_| Share(self.clone(), bytes))
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.0.0.fetch_add(self.1, SeqCst);
+    }
+}
