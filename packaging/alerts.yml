@@ -96,11 +96,11 @@ groups:
           summary: nodeplug on {{ $labels.instance }} cannot read or write all that it needs in its cluster.
           action: Run nodeplug status.
       - alert: NodeplugHookInTrouble
-        expr: sum without (state) (nodeplug_hooks{state=~"Broken|Failing"}) > 0
+        expr: sum without (state) (nodeplug_hooks{state=~"Broken|Failing|Waiting"}) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: The hook {{ $labels.hook }} on {{ $labels.instance }} is broken, or keeps failing.
+          summary: The hook {{ $labels.hook }} on {{ $labels.instance }} is broken, keeps failing, or waits for the cluster.
           action: Run nodeplug get hooks {{ $labels.hook }}.
       - alert: NodeplugHookDropsTasks
         expr: increase(nodeplug_hook_dropped_total{what="tasks"}[15m]) > 0

@@ -136,10 +136,11 @@ fn the_packaged_files_are_valid_with_each_example_in_use() {
     let examples = include_str!("../../packaging/etc/nodeplug.flags").replace("\n#--", "\n--");
     let server = json!({ "server": "https://127.0.0.1:1" });
     let kubeconfig = write_kubeconfig(&host.scratch("kubeconfig"), server, json!({ "token": "t" }));
-    // The package makes its group, and the operator the kubeconfig.
+    // The package makes its group, and the operator the kubeconfig and the certificate.
     let examples = examples
         .replace("group=nodeplug", "group=root")
-        .replace("--kubeconfig=/etc/nodeplug/kubeconfig", &kubeconfig);
+        .replace("--kubeconfig=/etc/nodeplug/kubeconfig", &kubeconfig)
+        .replace("--webhook-address=:9680", &webhook_flags(&host.scratch("")).1);
     fs::write(host.scratch("examples"), examples).unwrap();
     let validation = nodeplug(&["validate", "--flagfile", &host.scratch("examples").to_string_lossy()]);
     assert_eq!(validation.stderr, "");

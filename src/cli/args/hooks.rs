@@ -43,7 +43,7 @@ pub struct Queueing {
     /// The wait after a hook's first failure; further waits grow to 6.4 times this
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = duration)]
     hook_retry_delay: Duration,
-    /// How often a hook is tried for an event or a scheduled time; onStartup and blocking bindings have no limit
+    /// How often a hook is tried for an event or a scheduled time; onStartup, Synchronization and blocking bindings have no limit
     #[arg(long, value_name = "N", default_value = "100", value_parser = value_parser!(u32).range(1..))]
     hook_max_attempts: u32,
     /// The most tasks of one hook that wait in a queue, past which its oldest are dropped
