@@ -8,7 +8,7 @@ use crate::text::clipped;
 use crate::threads::JobFailed;
 
 pub const UNAUTHORIZED: u16 = 401;
-pub const FORBIDDEN: u16 = 403;
+const FORBIDDEN: u16 = 403;
 pub const NOT_FOUND: u16 = 404;
 pub const CONFLICT: u16 = 409;
 pub const GONE: u16 = 410;

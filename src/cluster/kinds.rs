@@ -3,13 +3,17 @@
 use serde::Deserialize;
 
 use super::{Api, ApiError, NOT_FOUND, Place};
+use crate::text::listed;
 
 const CORE: &str = "v1";
+const UNAVAILABLE: u16 = 503;
 
 #[derive(Clone)]
 pub struct ServedKind {
     pub api_version: String,
     pub name: String,
+    /// Its plural and its group, which for a custom one is the name of its definition.
+    pub resource: String,
     pub is_namespaced: bool,
     pub place: Place,
 }
@@ -61,15 +65,21 @@ impl Api {
         }
         let groups: Option<Groups> =
             if api_version.is_none() { self.get(&Place::new("", ""))? } else { None };
+        let mut unsearched = Vec::new();
         for version in groups.into_iter().flat_map(|it| it.groups).flat_map(|group| group.versions) {
             match self.find_in(&version.group_version, name) {
                 Ok(Some(found)) => return Ok(found),
-                Err(error) if error.code.is_none() => return Err(error),
+                Ok(None) => {}
                 // An extension server that is down must not hide the kinds of the others.
-                Ok(None) | Err(_) => {}
+                Err(error) if error.is(UNAVAILABLE) => unsearched.push(version.group_version),
+                Err(error) => return Err(error),
             }
         }
-        let within = api_version.map(|version| format!(" in {version}")).unwrap_or_default();
+        let within = match api_version {
+            Some(version) => format!(" in {version}"),
+            None if unsearched.is_empty() => String::new(),
+            None => format!(", unless in {}, which is down", listed(unsearched)),
+        };
         let message = format!(
             "the cluster has no kind {name:?}{within}; create its CustomResourceDefinition, or see `kubectl api-resources`"
         );
@@ -81,6 +91,9 @@ impl Api {
         Ok(served.into_iter().flatten().find(|it| it.is_called(name)).map(|it| ServedKind {
             api_version: api_version.to_owned(),
             name: it.kind,
+            resource: api_version
+                .split_once('/')
+                .map_or(it.name.clone(), |(group, _)| format!("{}.{group}", it.name)),
             is_namespaced: it.namespaced,
             place: Place::new(api_version, &it.name),
         }))

@@ -31,7 +31,7 @@ use publish::{Message, Publisher};
 use watch::Watch;
 
 pub use api::{Api, List, MAX_ATTEMPTS, is_older, items, version_of};
-pub use error::{ApiError, CONFLICT, FORBIDDEN, GONE, NOT_FOUND};
+pub use error::{ApiError, CONFLICT, GONE, NOT_FOUND};
 pub use kinds::ServedKind;
 pub use place::Place;
 pub use publish::{CsiEntry, Supply};

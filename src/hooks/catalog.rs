@@ -77,6 +77,8 @@ pub struct Hook {
     pub sieve: Option<Sieve>,
     /// One for each `kubernetes` binding, in their order.
     pub mirrors: Vec<Mirror>,
+    /// When its queue first overflowed, until it has been synchronized again.
+    pub behind_since: Option<Instant>,
     pub bucket: Bucket,
     pub faults: Faults,
     /// What the latest event said is wrong with it.

@@ -116,6 +116,12 @@ struct NamespacesV0 {
     any: bool,
 }
 
+impl Watched {
+    pub fn synchronization_covers_events(&self) -> bool {
+        self.synchronizes && self.awaits_synchronization
+    }
+}
+
 impl WatchV0 {
     pub fn into_binding(self) -> Result<Binding, String> {
         let events = self.event.iter().map(|event| match event {

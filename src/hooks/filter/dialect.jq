@@ -13,6 +13,20 @@ def ltrimstr($x): if isstring then _ltrimstr($x) end;
 def rtrimstr($x): if isstring then _rtrimstr($x) end;
 def join($x): map(if . == null then "" end) | _join($x);
 
+def _reverse: reverse;
+def _base64d: @base64d;
+def reverse: if . == null then [] else _reverse end;
+def @base64d: tostring | . + ["", "", "==", "="][length % 4] | _base64d;
+def @csv: map(if isstring then "\"" + (split("\"") | join("\"\"")) + "\"" end) | join(",");
+def @tsv: map(if isstring then reduce ("\\", "\t", "\r", "\n") as $c (.; split($c) | join($c | tojson[1:-1])) end) | join("\t");
+
+def from_entries:
+  reduce .[] as $entry ({};
+    . + ($entry | {(.key // .Key // .name // .Name | tostring): (if has("value") then .value else .Value end)}));
+def with_entries(f): to_entries | map(f) | from_entries;
+
+def _whole: if isnumber and . < 9e15 and . > -9e15 and . == floor then floor end;
+
 def _with_room_for($key):
   if . == null then (if $key | isstring then {} else [] end) end
   | if isarray and ($key | isnumber) then . + [range(length; $key + 1) | null] end;

@@ -1,7 +1,7 @@
 //! Compiles and evaluates a filter with jaq, so that it means what it would to jq.
 //!
 //! jaq refuses to assign below a missing key, as in `.metadata.labels.a = "b"`, which patches do all the time.
-//! So each assignment is turned into a call of a definition in `dialect.jq`.
+//! And its quotients are never integers. So those operators are turned into calls of definitions in `dialect.jq`.
 
 use std::mem::take;
 
@@ -9,6 +9,7 @@ use jaq_core::data::JustLut;
 use jaq_core::load::lex::{StrPart, Token};
 use jaq_core::load::parse::{BinaryOp, Def, Pattern, Term};
 use jaq_core::load::{self, Arena, File, Lexer, Loader, Parser};
+use jaq_core::ops::Math;
 use jaq_core::path::Part;
 use jaq_core::{Compiler, Ctx, Vars};
 use jaq_json::Val;
@@ -23,7 +24,7 @@ pub type Compiled = jaq_core::Filter<JustLut<Val>>;
 
 pub fn compile(filter: &str) -> Result<Compiled, String> {
     let mut body = parse(filter)?;
-    replace_assignments(&mut body);
+    rewrite(&mut body);
     let ours = load::parse(include_str!("dialect.jq"), |parser| parser.defs()).ok_or("internal error")?;
     let definitions = jaq_core::defs().chain(jaq_std::defs()).chain(jaq_json::defs()).chain(ours);
     let mut definitions: Vec<Def<&str>> = definitions.collect::<Vec<Def>>();
@@ -53,17 +54,22 @@ fn parse(filter: &str) -> Result<Term<&str>, String> {
     })
 }
 
-fn replace_assignments(term: &mut Term<&str>) {
-    children(term).into_iter().for_each(replace_assignments);
+fn rewrite(term: &mut Term<&str>) {
+    children(term).into_iter().for_each(rewrite);
     let Term::BinOp(places, operator, value) = term else { return };
     let combine = match operator {
         BinaryOp::Assign => return *term = Term::Call("_assign", vec![take(places), take(value)]),
         BinaryOp::Update => return *term = Term::Call("_modify", vec![take(places), take(value)]),
         BinaryOp::UpdateMath(operation) => BinaryOp::Math(*operation),
         BinaryOp::UpdateAlt => BinaryOp::Alt,
+        BinaryOp::Math(Math::Div) => {
+            let whole = Term::Call("_whole", Vec::new());
+            return *term = Term::BinOp(take(term).into(), BinaryOp::Pipe(None), whole.into());
+        }
         _ => return,
     };
-    let change = Term::BinOp(Term::Id.into(), combine, Term::Var(OPERAND).into());
+    let mut change = Term::BinOp(Term::Id.into(), combine, Term::Var(OPERAND).into());
+    rewrite(&mut change);
     let update = Term::Call("_modify", vec![take(places), change]);
     *term = Term::BinOp(take(value), BinaryOp::Pipe(Some(Pattern::Var(OPERAND))), update.into());
 }
@@ -125,7 +131,7 @@ mod tests {
 
     /// The results are those of jq.
     #[test]
-    fn assignments_and_deletions_work_below_missing_keys() {
+    fn filters_mean_what_they_do_to_jq() {
         for (filter, results) in [
             (r#".m.labels.x = "y" | .m"#, r#"{"a":1,"labels":{"x":"y"}}"#),
             (".s.t = (.s, 2) | .s", r#"{"t":null} {"t":2}"#),
@@ -140,6 +146,12 @@ mod tests {
                 r#""2""#,
             ),
             (r#"(.s | ltrimstr("a")), ([.s, 1] | join("-")), (.l | INDEX(.)["2"])"#, r#"null "-1" 2"#),
+            (".l[3 / 3], 3 / 2, (.m.a /= 1 | .m)", r#"2 1.5 {"a":1}"#),
+            (r#"[{name: "a", value: false}, {Key: "b", Value: 1}] | from_entries"#, r#"{"a":false,"b":1}"#),
+            (
+                r#"(.s | reverse), ("aGk" | @base64d), ([1, null, "a\"\tb"] | @csv, @tsv)"#,
+                r#"[] "hi" "1,,\"a\"\"\tb\"" "1\t\ta\"\\tb""#,
+            ),
             ("[leaf_paths] | length # a comment", "4"),
         ] {
             let outputs = evaluate(&compile(filter).unwrap(), r#"{"m": {"a": 1}, "l": [1, 2, 3]}"#);

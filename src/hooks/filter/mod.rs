@@ -62,9 +62,9 @@ impl Filters {
         Ok(if outputs.len() > 1 { outputs.into() } else { outputs.pop().unwrap_or_default() })
     }
 
-    /// Whether the latest filter went past a limit of time or memory.
-    pub fn has_overrun(&mut self) -> bool {
-        self.helper.as_mut().is_some_and(|helper| !matches!(helper.process.try_wait(), Ok(None)))
+    /// Whether the latest filter went past a limit of time or memory, or its process failed in another way.
+    pub fn is_down(&mut self) -> bool {
+        self.helper.as_mut().is_none_or(|helper| !matches!(helper.process.try_wait(), Ok(None)))
     }
 
     fn ask(&mut self, question: &Question) -> Answer {

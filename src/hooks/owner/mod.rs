@@ -89,6 +89,8 @@ pub struct Owner {
     running: HashMap<String, Running>,
     /// Unset without a cluster.
     hub: Option<Hub>,
+    /// Set while the first Synchronizations are held back.
+    ordering_until: Option<Instant>,
     reviews: Reviews,
     roster: Roster,
     ledger: Ledger,
@@ -116,6 +118,7 @@ impl Owner {
         };
         Ok(Self {
             hub,
+            ordering_until: Some(Instant::now() + STARTUP_PATIENCE),
             reviews: Reviews::new(webhooks),
             settings: settings.into(),
             started: Instant::now(),
@@ -141,6 +144,7 @@ impl Owner {
                 self.scan_if_due(),
                 self.ring_alarms(),
                 self.advance_phase(),
+                self.order_synchronizations(),
                 self.start_runs(),
                 self.start_reviews(),
             ];

@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Owner;
 use super::runs::Running;
 use crate::hooks::catalog::Hook;
+use crate::hooks::config::Trigger;
 use crate::hooks::job::Ran;
 use crate::hooks::queue::{Batch, Task};
-use crate::hooks::watches::Stage;
+use crate::hooks::watches::{Mirror, Stage};
 use crate::hooks::webhooks::{Call, Desk, Petition, Plan, Registrations, Routes, Webhooks};
 use crate::threads::tell;
 
@@ -44,10 +45,10 @@ impl Reviews {
 
     /// `None` once its webhooks are registered, if it has any. Otherwise it holds the error, if there is one.
     pub fn unregistered(&self, hook: &str) -> Option<Option<String>> {
-        let wanted = self.plan.as_ref()?.get(hook).filter(|bindings| bindings.is_some())?;
+        let wanted = self.plan.as_ref()?.hooks.get(hook).filter(|bindings| bindings.is_some())?;
         let Registrations { plan, errors, .. } = &self.registrations;
         match errors.get(hook) {
-            _ if plan.get(hook) != Some(wanted) => Some(None),
+            _ if plan.hooks.get(hook) != Some(wanted) => Some(None),
             error => error.map(|error| Some(format!("its webhooks are not registered: {error}"))),
         }
     }
@@ -76,7 +77,7 @@ impl Owner {
                 .map(|it| Vec::from_iter(it.bindings.iter().filter(|it| it.is_webhook()).cloned()));
             bindings.as_ref().is_none_or(|bindings| !bindings.is_empty()).then(|| (name.clone(), bindings))
         });
-        let plan = Arc::new(Plan::from_iter(planned));
+        let plan = Arc::new(Plan { hooks: planned.collect(), is_conclusive: self.scans.is_conclusive });
         self.reviews.routes = Routes::new(&plan, !self.catalog.0.values().any(Hook::is_loading)).into();
         if self.reviews.plan.replace(plan.clone()).as_ref() != Some(&plan) {
             webhooks.register(plan);
@@ -146,7 +147,12 @@ impl Owner {
         let passing = |reason: &str| Some((reason.to_owned(), None));
         let Some(hook) = self.catalog.named(&route.hook) else { return lasting("it has been removed") };
         let runs = self.reviews.running.values().filter(|run| run.batch.hook == route.hook).count();
-        let mut needed = hook.mirrors.iter().filter(|it| route.binding.snapshots.contains(&it.binding.name));
+        // The list of its own kind may be what it is asked to convert.
+        let is_own = |it: &Mirror| matches!(&route.binding.trigger, Trigger::Conversion(own) if own.crd == it.standing.resource);
+        let mut needed = hook
+            .mirrors
+            .iter()
+            .filter(|it| route.binding.snapshots.contains(&it.binding.name) && !is_own(it));
         match (hook.active_config(), needed.find(|mirror| mirror.stage == Stage::Listing)) {
             _ if self.reviews.ending == Ending::Withdrawn => lasting("the daemon is stopping; try again"),
             _ if hook.is_stale => {
@@ -184,7 +190,7 @@ impl Owner {
         tell(
             &reply,
             job.map(|mut job| {
-                job.timeout = job.timeout.min(std::time::Duration::from_millis(left.as_millis() as u64));
+                job.timeout = job.timeout.min(Duration::from_millis(left.as_millis() as u64));
                 (turn, job)
             }),
         );

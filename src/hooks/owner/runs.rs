@@ -119,11 +119,12 @@ impl Owner {
                 if batch.head.is_synchronization && (error.is_none() || batch.head.binding.allow_failure) {
                     self.end_synchronization(&name, &batch.head.binding);
                 }
+                let done = batch.tasks().last().filter(|_| error.is_none()).map(|task| task.since);
                 match error {
                     None => self.note_success(&batch),
                     Some(error) => self.note_failure(queue, batch, error),
                 }
-                self.resynchronize_if_behind(&name);
+                self.resynchronize_if_behind(&name, done);
             }
         }
         self.review_debts();

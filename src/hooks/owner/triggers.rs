@@ -113,9 +113,9 @@ impl Owner {
 
     pub(super) fn note_overflow(&mut self, name: &str, tasks: usize) {
         self.note_dropped_tasks(name, tasks, QUEUE_IS_FULL);
-        let mirrors =
-            self.catalog.named_mut(name).filter(|_| tasks > 0).into_iter().flat_map(|hook| &mut hook.mirrors);
-        mirrors.for_each(|mirror| mirror.is_behind = true);
+        if let Some(hook) = self.catalog.named_mut(name).filter(|_| tasks > 0) {
+            hook.behind_since.get_or_insert_with(Instant::now);
+        }
     }
 
     /// Removes the tasks and faults of the bindings that the hook no longer has. What a grant owes stays owed.
@@ -141,9 +141,15 @@ impl Owner {
     fn still_has(&self, name: &str, old: &Binding, must_be_equal: bool) -> bool {
         let config = self.catalog.named(name).and_then(|hook| hook.config.as_ref());
         let mut bindings = config.into_iter().flat_map(|config| &config.bindings);
-        // A debt is put to its binding anew after any change, since another filter may turn it down.
+        // A debt is put to its binding anew after any change, since another filter may turn it down. And an
+        // old event must not follow the Synchronization of a binding that has changed.
         bindings.any(|new| {
-            if must_be_equal { **new == *old } else { (new.kind(), &new.name) == (old.kind(), &old.name) }
+            let synchronizes = new.watched().is_some_and(|it| it.synchronization_covers_events());
+            if must_be_equal || synchronizes {
+                **new == *old
+            } else {
+                (new.kind(), &new.name) == (old.kind(), &old.name)
+            }
         })
     }
 }

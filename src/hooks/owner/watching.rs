@@ -55,7 +55,11 @@ impl Owner {
 
     /// Once all are listed, so that every snapshot is whole. A group is synchronized once, for all its bindings.
     pub(super) fn queue_synchronizations(&mut self, name: &str) {
-        let Some(hook) = self.catalog.named_mut(name).filter(|hook| hook.is_listed()) else { return };
+        let Some(hook) =
+            self.catalog.named_mut(name).filter(|hook| hook.is_listed() && self.ordering_until.is_none())
+        else {
+            return;
+        };
         let mut due: Vec<Arc<Binding>> = Vec::new();
         for mirror in hook.mirrors.iter_mut().filter(|mirror| mirror.stage == Stage::Listed) {
             mirror.stage = if mirror.watched.synchronizes { Stage::Queued } else { Stage::Live };
@@ -74,8 +78,8 @@ impl Owner {
     pub(super) fn begin_synchronization(&mut self, name: &str, binding: &Binding) {
         let Some(hook) = self.catalog.named_mut(name) else { return };
         for mirror in synchronized_by(hook, binding) {
-            (mirror.stage, mirror.is_behind) = (Stage::Synchronizing, false);
-            if mirror.synchronization_covers_events() {
+            mirror.stage = Stage::Synchronizing;
+            if mirror.watched.synchronization_covers_events() {
                 let is_wanted = |task: &Task| task.is_synchronization || task.binding != mirror.binding;
                 self.queues.values_mut().for_each(|queue| drop(queue.prune(name, is_wanted)));
             }
@@ -88,19 +92,36 @@ impl Owner {
         mirrors.filter(|it| it.stage == Stage::Synchronizing).for_each(|mirror| mirror.stage = Stage::Live);
     }
 
-    /// For a hook that has lost events, and has now worked off the rest.
-    pub(super) fn resynchronize_if_behind(&mut self, name: &str) {
-        let is_behind = |mirror: &Mirror| mirror.is_behind && mirror.stage == Stage::Live;
-        if self.catalog.named(name).is_some_and(|it| it.mirrors.iter().any(is_behind))
-            && self.waiting_tasks(name) == 0
-        {
-            for mirror in self.catalog.named_mut(name).into_iter().flat_map(|hook| &mut hook.mirrors) {
-                if is_behind(mirror) {
-                    (mirror.stage, mirror.is_behind) = (Stage::Listed, false);
-                }
-            }
-            self.queue_synchronizations(name);
+    /// For a hook that has lost events, once it has worked off those that waited then. `done` is when the latest
+    /// task that it has finished came.
+    pub(super) fn resynchronize_if_behind(&mut self, name: &str, done: Option<Instant>) {
+        let Some(since) = self.catalog.named(name).and_then(|hook| hook.behind_since) else { return };
+        if done < Some(since) && self.waiting_tasks(name) > 0 {
+            return;
         }
+        if let Some(hook) = self.catalog.named_mut(name) {
+            hook.behind_since = None;
+            hook.mirrors
+                .iter_mut()
+                .filter(|it| it.stage == Stage::Live)
+                .for_each(|it| it.stage = Stage::Listed);
+        }
+        self.queue_synchronizations(name);
+    }
+
+    /// At the start, hooks are synchronized in the order of their names. Returns when that is given up.
+    pub(super) fn order_synchronizations(&mut self) -> Option<Instant> {
+        let until = self.ordering_until?;
+        let is_listing = |mirror: &Mirror| mirror.stage == Stage::Listing && mirror.standing.error.is_none();
+        let is_coming = |hook: &Hook| hook.is_loading() || hook.mirrors.iter().any(is_listing);
+        if Instant::now() < until && (self.backlog.is_some() || self.catalog.0.values().any(is_coming)) {
+            return Some(until);
+        }
+        self.ordering_until = None;
+        Vec::from_iter(self.catalog.0.keys().cloned())
+            .iter()
+            .for_each(|name| self.queue_synchronizations(name));
+        None
     }
 }
 

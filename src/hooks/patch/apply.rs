@@ -6,9 +6,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use super::{Action, Operation, Target, Verb};
-use crate::cluster::{
-    Api, ApiError, CONFLICT, FORBIDDEN, MAX_ATTEMPTS, NOT_FOUND, Place, ServedKind, version_of,
-};
+use crate::cluster::{Api, ApiError, CONFLICT, MAX_ATTEMPTS, NOT_FOUND, Place, ServedKind, version_of};
 use crate::hooks::filter::{Filters, discreet};
 use crate::threads::Backoff;
 
@@ -65,9 +63,7 @@ impl Applier<'_> {
         match result {
             Err(error) if error.is(NOT_FOUND) && operation.ignores_missing => Ok(()),
             // The server quotes the whole object that it cannot decode.
-            Err(ApiError { code: Some(code), .. })
-                if kind.name == "Secret" && ![FORBIDDEN, NOT_FOUND, CONFLICT].contains(&code) =>
-            {
+            Err(ApiError { code: Some(code @ (400 | 422 | 500)), .. }) if kind.name == "Secret" => {
                 Err(own(format!(
                     "the API server's answer, with status {code}, may quote the Secret; try it with kubectl"
                 )))

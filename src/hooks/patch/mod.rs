@@ -79,8 +79,8 @@ struct Written {
 
 /// Takes a stream of JSON objects, or YAML documents.
 pub fn parse(written: &[u8], filters: &mut Filters) -> Result<Vec<Operation>, String> {
-    let mut documents =
-        documents(written).map_err(|error| format!("its KUBERNETES_PATCH_PATH is wrong: {error}"))?;
+    let mut documents = documents(written, yaml::strict_documents)
+        .map_err(|error| format!("its KUBERNETES_PATCH_PATH is wrong: {error}"))?;
     documents.retain(|document| !document.is_null());
     if documents.len() > MAX_OPERATIONS {
         return Err(format!("it wrote over {MAX_OPERATIONS} operations; spread them over several runs"));
@@ -99,13 +99,13 @@ pub fn parse(written: &[u8], filters: &mut Filters) -> Result<Vec<Operation>, St
     documents.iter().zip(1..).map(|(it, number)| read(it).map_err(|error| wrong(number, error))).collect()
 }
 
-fn documents(text: &[u8]) -> Result<Vec<Value>, String> {
+/// shell-operator reads the file as YAML 1.2, and the strings in it as 1.1.
+fn documents(text: &[u8], as_yaml: fn(&[u8]) -> Result<Vec<Value>, String>) -> Result<Vec<Value>, String> {
     let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
     let stream: Result<_, _> = serde_json::Deserializer::from_slice(text).into_iter().collect();
     stream.or_else(|cause| {
         let is_json = text.trim_ascii_start().starts_with(b"{\"");
-        yaml::documents(text)
-            .map_err(|error| if is_json { format!("{cause}; correct that JSON") } else { error })
+        as_yaml(text).map_err(|error| if is_json { format!("{cause}; correct that JSON") } else { error })
     })
 }
 
@@ -146,14 +146,10 @@ impl Written {
         if matches!(action, Action::Delete(_)) && !target.subresource.is_empty() {
             return Err("a subresource cannot be deleted; remove that key to delete the whole object".into());
         }
+        let ignores_missing =
+            self.ignore_missing_object == Some(true) && !matches!(action, Action::Create(_));
         let ignores_hook_error = self.ignore_hook_error == Some(true) && target.subresource == "status";
-        Ok(Operation {
-            verb,
-            target,
-            action,
-            ignores_missing: self.ignore_missing_object == Some(true),
-            ignores_hook_error,
-        })
+        Ok(Operation { verb, target, action, ignores_missing, ignores_hook_error })
     }
 }
 
@@ -161,7 +157,8 @@ impl Written {
 fn body(key: &str, written: Option<Value>, has_shape: fn(&Value) -> bool) -> Result<Value, String> {
     let body = match written.ok_or_else(|| format!("it has no {key}; give one"))? {
         Value::String(text) => {
-            let mut all = documents(text.as_bytes()).map_err(|error| format!("{key}: {error}"))?;
+            let mut all =
+                documents(text.as_bytes(), yaml::documents).map_err(|error| format!("{key}: {error}"))?;
             all.retain(|document| !document.is_null());
             all.pop().filter(|_| all.is_empty()).unwrap_or_default()
         }
@@ -219,6 +216,10 @@ mod tests {
         ] {
             assert_eq!(read(spelling), clean, "{spelling}");
         }
+        let merged = |patch| {
+            read(&format!("{{operation: MergePatch, kind: a, name: b, mergePatch: {patch}}}")).unwrap()
+        };
+        assert_eq!(merged("{a: yes, b: true}"), merged(r#"'{a: "yes", b: yes}'"#));
         assert_eq!(read(" \n# nothing\n"), Ok(Vec::new()));
     }
 

@@ -33,6 +33,7 @@ pub enum Report {
 pub struct Standing {
     /// As the server spells it.
     pub kind: String,
+    pub resource: String,
     pub is_listed: bool,
     pub error: Option<ApiError>,
 }
@@ -134,12 +135,17 @@ impl Follower {
                 let Some(head) = serde_json::from_str(&object).ok().filter(is_later) else { return false };
                 if let (Some(_), Ok(kind)) = (&source.scope, &self.kind) {
                     let (key, item) = head.item(&object, kind, &self.watched, self.filters.get_mut());
+                    // The fault may not be the filter's, and nothing else would try the object again.
+                    let must_retry = item.filter_error().is_some() && self.filters.get_mut().is_down();
+                    if must_retry {
+                        source.list_due.get_or_insert(Instant::now() + PAUSE_AFTER_OVERRUN);
+                    }
                     (self.report)(if is_deleted {
                         Report::Deleted(key, item)
                     } else {
                         Report::Put(key, item)
                     });
-                    return false;
+                    return must_retry;
                 }
                 match String::from(head.metadata.name) {
                     name if is_deleted => self.leave(&name),
@@ -251,7 +257,7 @@ impl Follower {
             }
             let filters = &mut *self.filters.borrow_mut();
             let (key, item) = serde_json::from_str::<Head>(json)?.item(json, kind, &self.watched, filters);
-            if let Some(error) = item.filter_error().filter(|_| filters.has_overrun()) {
+            if let Some(error) = item.filter_error().filter(|_| filters.is_down()) {
                 overrun.get_or_init(|| own_error(format!("on {} {key}, its jqFilter {error}", kind.name)));
             }
             Ok(Some((key, item)))
@@ -277,6 +283,7 @@ impl Follower {
             .then(|| own_error(format!("it needs over {MAX_WATCHES} watches; select fewer namespaces")));
         let standing = Standing {
             kind: self.kind.as_ref().map_or(&self.standing.kind, |kind| &kind.name).clone(),
+            resource: self.kind.as_ref().map(|kind| kind.resource.clone()).unwrap_or_default(),
             is_listed: has_all && self.kind.is_ok() && self.sources.values().all(|it| it.listed_at.is_some()),
             error: search_error.or(errors.min_by_key(|error| &error.message)).cloned().or(too_many),
         };

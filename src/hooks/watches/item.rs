@@ -61,7 +61,11 @@ impl Head {
             None => json.into(),
         };
         let filtered = watched.filter.as_ref().map(|filter| match filters.apply(filter, whole.to_string()) {
-            Ok(result) => Ok(result.to_string().into()),
+            Ok(mut result) => {
+                // Results are compared as text, and `del` reorders keys.
+                result.sort_all_objects();
+                Ok(result.to_string().into())
+            }
             Err(error) => Err(discreet(error, &kind.name).into()),
         });
         let object = watched.keeps_objects.then(|| whole.replace('\n', "").into());

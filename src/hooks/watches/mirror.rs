@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::follower::{self, Report, Standing};
 use super::hub::Hub;
 use super::objects::{Difference, Objects};
+use crate::cluster::NOT_FOUND;
 use crate::hooks::config::{Binding, Watched};
 use crate::hooks::filter::Filters;
 use crate::threads::{Cancel, CancelOnDrop, JobFailed};
@@ -27,8 +28,8 @@ pub struct Mirror {
     /// Its follower's reports bear this.
     pub id: u64,
     pub stage: Stage,
-    /// Events were dropped, so it is synchronized again once the hook has caught up.
-    pub is_behind: bool,
+    /// Its kind was missing, so even the objects of its first list are new.
+    was_early: bool,
     pub standing: Standing,
     pub objects: Objects,
     _wanted: CancelOnDrop,
@@ -49,7 +50,7 @@ impl Mirror {
             watched: watched.clone(),
             id,
             stage: Stage::Listing,
-            is_behind: false,
+            was_early: false,
             standing: Standing::default(),
             objects: Objects::default(),
             _wanted: wanted,
@@ -66,18 +67,18 @@ impl Mirror {
                 if standing.is_listed && self.stage == Stage::Listing {
                     self.stage = Stage::Listed;
                 }
+                self.was_early |= standing.error.as_ref().is_some_and(|error| error.is(NOT_FOUND));
                 self.standing = standing;
                 Vec::new()
             }
         };
-        let first_heard =
-            if self.synchronization_covers_events() { Stage::Synchronizing } else { Stage::Listed };
+        let first_heard = match &*self.watched {
+            watched if watched.synchronization_covers_events() => Stage::Synchronizing,
+            Watched { synchronizes: false, .. } if self.was_early => Stage::Listing,
+            _ => Stage::Listed,
+        };
         differences.retain(|it| self.stage >= first_heard && self.watched.events.contains(&it.event));
         differences
-    }
-
-    pub fn synchronization_covers_events(&self) -> bool {
-        self.watched.synchronizes && self.watched.awaits_synchronization
     }
 
     pub fn watch_error(&self) -> Option<String> {

@@ -13,12 +13,12 @@ use super::routes::Route;
 use super::server::{MARGIN, Review};
 use crate::hooks::config::Admission;
 use crate::hooks::context;
-use crate::text::clipped;
+use crate::text::{clipped, printable};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Answer {
-    allowed: bool,
+    allowed: Option<bool>,
     message: Option<String>,
     warnings: Option<Vec<String>>,
     patch: Option<String>,
@@ -28,20 +28,20 @@ struct Answer {
 pub fn admit(desk: &Desk, route: &Route, admission: &Admission, review: &Review, began: Instant) -> Value {
     let Route { hook, binding } = route;
     let context = context::of_admission(binding, admission.is_mutating, &review.request);
-    let mut answer = Answer::default();
+    let (mut answer, mut denies) = (Answer::default(), false);
     let terms = (began + admission.timeout - MARGIN, review.is_dry_run);
     let ran = desk.run(route, &context, terms, &mut |responses| {
         answer = first_value("ADMISSION_RESPONSE_PATH", &responses.admission)?;
+        denies = answer.allowed != Some(true);
         answer.patch = checked_patch(answer.patch.as_deref().unwrap_or_default(), admission.is_mutating)?;
         Ok(())
     });
-    let Answer { allowed, message, warnings, patch } = answer;
+    let Answer { message, warnings, patch, .. } = answer;
     let (message, warnings) = (message.filter(|it| !it.is_empty()), warnings.unwrap_or_default());
     let denial = |code, message| json!({ "allowed": false, "warnings": warnings, "status": { "code": code, "message": message } });
     match (ran, patch) {
-        (Ok(()), _) if !allowed => {
-            denial(403, message.unwrap_or_else(|| format!("the hook {hook} gave no reason")))
-        }
+        // No later failure turns a denial into an admission.
+        _ if denies => denial(403, message.unwrap_or_else(|| format!("the hook {hook} gave no reason"))),
         (Ok(()), None) => json!({ "allowed": true, "warnings": warnings }),
         (Ok(()), Some(patch)) => {
             json!({ "allowed": true, "warnings": warnings, "patchType": "JSONPatch", "patch": patch })
@@ -51,7 +51,7 @@ pub fn admit(desk: &Desk, route: &Route, admission: &Admission, review: &Review,
             let error = format!("hook {hook}: {error}{said}");
             match admission.ignores_failure {
                 // The server passes over a warning that has a line break.
-                true => json!({ "allowed": true, "warnings": [crate::text::printable(&error)] }),
+                true => json!({ "allowed": true, "warnings": [printable(&error)] }),
                 false => denial(500, error),
             }
         }

@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Sender, bounded};
+use serde::de::DeserializeOwned;
 
 use super::registrar::Registrations;
 use super::routes::{Route, Routes};
 use crate::hooks::job::{Job, Ran};
 use crate::hooks::owner::Message;
 use crate::hooks::run::Responses;
+use crate::text::clipped;
 use crate::threads::tell;
 
 /// Only in the moments in which a hook is loading.
@@ -99,7 +101,7 @@ impl Drop for Turn {
 }
 
 /// Reads the first JSON value in a file that a hook has written.
-pub(super) fn first_value<T: serde::de::DeserializeOwned>(
+pub(super) fn first_value<T: DeserializeOwned>(
     variable: &str,
     written: &Result<Vec<u8>, String>,
 ) -> Result<T, String> {
@@ -109,6 +111,6 @@ pub(super) fn first_value<T: serde::de::DeserializeOwned>(
         return Err(format!("it wrote nothing to {variable}; have it write its answer there"));
     }
     serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(written)).map_err(|cause| {
-        format!("its {variable} is wrong: {}; correct that JSON", crate::text::clipped(&cause.to_string()))
+        format!("its {variable} is wrong: {}; correct that JSON", clipped(&cause.to_string()))
     })
 }

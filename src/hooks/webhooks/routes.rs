@@ -7,8 +7,13 @@ use sha2::{Digest, Sha256};
 
 use crate::hooks::config::{Binding, Rule, Trigger};
 
-/// The webhook bindings of each hook that has some. They are unset for one that has yet to give a configuration.
-pub type Plan = BTreeMap<String, Option<Vec<Arc<Binding>>>>;
+#[derive(Default, PartialEq)]
+pub struct Plan {
+    /// The webhook bindings of each hook that has some. They are unset for one that has yet to give a configuration.
+    pub hooks: BTreeMap<String, Option<Vec<Arc<Binding>>>>,
+    /// Other hooks have been removed, and are not merely out of reach.
+    pub is_conclusive: bool,
+}
 
 #[derive(Clone)]
 pub struct Route {
@@ -28,7 +33,7 @@ pub struct Routes {
 impl Routes {
     pub fn new(plan: &Plan, is_complete: bool) -> Self {
         let mut routes = Self { is_complete, ..Self::default() };
-        for (hook, bindings) in plan {
+        for (hook, bindings) in &plan.hooks {
             for binding in bindings.iter().flatten() {
                 let route = Route { hook: hook.clone(), binding: binding.clone() };
                 match &binding.trigger {

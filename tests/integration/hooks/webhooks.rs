@@ -95,6 +95,11 @@ fn a_hook_that_cannot_answer_follows_its_failure_policy() {
     assert_eq!(response["allowed"], true);
     assert_mentions(&response["warnings"], &["hook hangs: it timed out"]);
 
+    let denial =
+        r#"echo '{"allowed": null, "message": "no"}' >$ADMISSION_RESPONSE_PATH; echo broken >$METRICS_PATH"#;
+    served.host.add_hook("denies", "kubernetesValidating: [{name: a.b.c, failurePolicy: Ignore}]", denial);
+    assert_eq!(served.validate("denies")["status"], json!({ "code": 403, "message": "no" }));
+
     served.host.script("silent", "exit 1");
     served.host.hook_is("silent", "Broken", "");
     assert_mentions(served.validate("silent"), &["\"allowed\":false", "it is broken"]);

@@ -155,6 +155,7 @@ fn a_bad_or_early_binding_delays_only_its_hook_and_goes_on_once_it_can() {
     plane.empower_nodes();
     host.hook_is("numbers", "Failing", "on ConfigMap default/a, the jqFilter of \"kubernetes\" failed");
     watch("early", "kind: Widget", "");
+    watch("unsynchronized", "kind: Widget, executeHookOnSynchronization: false", "");
     watch("loops", &format!("{LABELLED}, jqFilter: 'last(repeat(1))'"), "");
     watch(
         "fields",
@@ -170,7 +171,7 @@ fn a_bad_or_early_binding_delays_only_its_hook_and_goes_on_once_it_can() {
         "grep -q Synchronization $BINDING_CONTEXT_PATH || await mended",
     );
     host.hook_is("early", "Waiting", "the cluster has no kind \"Widget\"");
-    host.hook_is("fields", "Waiting", "field label not supported: data.a");
+    host.hook_is("fields", "Waiting", "is not a known field selector");
     host.hook_is("scope", "Waiting", "a Node is in no namespace");
     host.hook_is("secret", "Failing", "may quote the Secret");
     host.hook_is("retries", "Failing", "exit status: 1");
@@ -193,10 +194,13 @@ fn a_bad_or_early_binding_delays_only_its_hook_and_goes_on_once_it_can() {
     assert!(host.runs("retries", 2).concat().iter().all(|context| context["type"] == "Synchronization"));
 
     let widget = "{apiVersion: example.com/v1, kind: Widget, metadata: {name: w}}";
+    host.hook_is("unsynchronized", "Waiting", "no kind");
+    host.daemon().freeze();
     plane.define(&definition(&["v1"]));
-    hears(&host, "early", "[]");
     plane.apply(widget);
-    hears(&host, "early", "[], Added w");
+    host.daemon().signal(rustix::process::Signal::CONT);
+    hears(&host, "early", "[w]");
+    hears(&host, "unsynchronized", "Added w");
     Run::of(&mut plane.kubectl("delete crd widgets.example.com")).succeeds();
     host.hook_is("early", "Waiting", "no kind");
     plane.define(&definition(&["v2"]));
@@ -204,7 +208,7 @@ fn a_bad_or_early_binding_delays_only_its_hook_and_goes_on_once_it_can() {
         "/apis/example.com/v2/widgets",
         &json!({ "apiVersion": "example.com/v2", "kind": "Widget", "metadata": { "name": "x" } }),
     );
-    hears(&host, "early", "[], Added w, Deleted w, Added x");
+    hears(&host, "early", "[w], Deleted w, Added x");
     host.hook_is("loops", "Waiting", "took more than 5 s");
     assert!(!host.daemon().output().contains("aHVzaA") && !host.daemon().output().contains(TOKEN));
 }
@@ -239,4 +243,28 @@ fn a_watch_survives_a_restart_of_the_server_and_loses_no_change() {
     host.hook("hook", |hook| hook["bindings"][1].is_object() && hook["state"] == "Ready");
     admin.patch(&(maps("default") + "/same"), set("2"));
     hears(&host, "hook", &format!("{missed}, Modified same"));
+}
+
+#[test]
+fn synchronizations_come_in_order_and_no_older_event_follows_one() {
+    let plane = Plane::start();
+    let (mut host, admin) = (plane.host_for_hooks(&["--hook-retry-delay=1h"]), plane.admin());
+    host.daemon = None;
+    admin.create(&maps("default"), &map("a", "1"));
+    host.write_hook("1-slow", &format!("kubernetes: [{{{LABELLED}, jqFilter: 'last(range(1000000))'}}]"), "");
+    host.write_hook(
+        "2-edited",
+        &format!("kubernetes: [{{{LABELLED}}}]"),
+        "! grep -q Added $BINDING_CONTEXT_PATH",
+    );
+    host.start();
+    assert_eq!(host.await_lines("order", 2), ["1-slow", "2-edited"]);
+
+    admin.create(&maps("default"), &map("b", "1"));
+    host.hook_is("2-edited", "Failing", "");
+    admin.delete(&(maps("default") + "/b"));
+    host.write_hook("2-edited", &format!("kubernetes: [{{{LABELLED}, jqFilter: .data}}]"), "");
+    hears(&host, "2-edited", "[a], Added b, [a]");
+    admin.delete(&(maps("default") + "/a"));
+    hears(&host, "2-edited", "[a], Added b, [a], Deleted a");
 }

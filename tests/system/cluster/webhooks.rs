@@ -94,9 +94,12 @@ fn objects_are_denied_and_mutated_for_as_long_as_the_daemon_serves() {
         items(&admin.get(CONFIGURATIONS)["items"]).len()
     };
     assert_eq!(stop(&mut host), 1);
+    host.start_with(&[&format!("--hooks-dir={}", host.scratch("unmounted").display())]);
+    host.daemon().says("stay registered, since --hooks-dir is missing");
+    assert!(admin.get(&configuration("policy")).is_object());
     host.start();
     assert_eq!(stop(&mut host), 0);
-    assert!(!eventually(|| try_to_create("bad"), |run| run.code == Some(0)).stdout.contains("stamp"));
+    assert!(!eventually(|| try_to_create("bad"), |run| run.code == Some(0)).stdout.contains("one line"));
 }
 
 #[test]
@@ -127,6 +130,13 @@ fn an_object_is_converted_through_two_hooks() {
     plane.shows("/apis/example.com/v3/widgets/w", |it| it["spec"]["way"] == json!(["first", "second"]));
     create("odd", json!({ "odd": true }));
     Run::of(&mut plane.kubectl("get --raw /apis/example.com/v3/widgets/odd")).fails(1, &["it is odd"]);
+
+    // Its list needs its own conversion.
+    let binding = "{name: a, crdName: widgets.example.com, includeSnapshotsFrom: [kubernetes], conversions: [{fromVersion: v1, toVersion: v3}]}";
+    let action = r#"jq '{convertedObjects: [.[0].review.request.objects[]? | .apiVersion = "example.com/v3"]}' $BINDING_CONTEXT_PATH >$CONVERSION_RESPONSE_PATH"#;
+    let watch = "kubernetes: [{kind: Widget, apiVersion: example.com/v3}]";
+    host.add_hook("short", &format!("{watch}\nkubernetesCustomResourceConversion: [{binding}]"), action);
+    host.hook("short", |hook| hook["bindings"][0]["objects"] == 2);
 
     let crd = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/widgets.example.com";
     plane.admin().patch(crd, json!({ "spec": { "conversion": null } }));

@@ -17,8 +17,9 @@ use super::keeper::Serving;
 use super::routes::Plan;
 use crate::hooks::config::{Binding, Trigger};
 use crate::hooks::watches::{Hub, Listener, News, Subscription};
+use crate::text::listed;
 use crate::threads::{Streak, spawn_owner};
-use objects::{Registry, Side, definition};
+use objects::{Configured, Registry, Side, definition};
 
 /// For the API servers to learn that a configuration is gone.
 const PROPAGATION: Duration = Duration::from_millis(250);
@@ -123,7 +124,7 @@ impl Registrar {
             _ => None,
         };
         if let Some(obstacle) = obstacle {
-            result.errors.extend(plan.keys().map(|hook| (hook.clone(), obstacle.to_owned())));
+            result.errors.extend(plan.hooks.keys().map(|hook| (hook.clone(), obstacle.to_owned())));
         }
         let is_done = !self.is_member || self.plan.is_none() || self.reconcile(&plan, &mut result);
         self.desk.tell(Call::Registered(result));
@@ -131,23 +132,21 @@ impl Registrar {
     }
 
     fn reconcile(&mut self, plan: &Plan, result: &mut Registrations) -> bool {
-        let before = (result.errors.len(), result.problems.len());
         let (ca_bundle, mut crds) = (self.serving.ca_bundle.as_deref(), BTreeMap::<_, BTreeSet<_>>::new());
+        let (mut errors, mut failure, mut orphans) = (BTreeMap::new(), None, Vec::new());
         for side in Side::BOTH {
             match self.registry.configure(side, plan, ca_bundle) {
-                Ok(errors) => {
-                    result.errors.extend(errors.into_iter().map(|(hook, error)| (hook, error.to_string())))
+                Ok(Configured { refused, kept }) => {
+                    errors.extend(refused);
+                    orphans.extend(kept);
                 }
                 Err(error) => {
                     let bound = bindings(plan).filter(|(_, binding)| side.has(binding).is_some());
-                    result.errors.extend(bound.map(|(hook, _)| (hook.clone(), error.to_string())));
-                    let problem = format!("cannot keep the webhook configurations in order: {error}");
-                    result.problems.push(problem);
+                    errors.extend(bound.map(|(hook, _)| (hook.clone(), error.to_string())));
+                    failure = Some(format!("cannot keep the webhook configurations in order: {error}"));
                 }
             }
         }
-        let is_away = result.problems.len() > before.1;
-        result.problems.truncate(before.1 + 1);
         for (hook, binding) in bindings(plan) {
             if let Trigger::Conversion(conversion) = &binding.trigger {
                 crds.entry(&conversion.crd).or_default().insert(hook);
@@ -155,27 +154,40 @@ impl Registrar {
         }
         for (crd, hooks) in &crds {
             if let Some(Err(error)) = ca_bundle.map(|bundle| self.registry.direct_conversions(crd, bundle)) {
-                result.errors.extend(hooks.iter().map(|hook| ((*hook).clone(), error.clone())));
+                errors.extend(hooks.iter().map(|hook| ((*hook).clone(), error.clone())));
             }
         }
 
+        self.follow(crds.into_keys());
+        let is_done = failure.is_none() && errors.is_empty();
+        result.errors.extend(errors);
+        result.problems.extend(failure.into_iter().chain((!orphans.is_empty()).then(|| {
+            format!(
+                "{} stay registered, since --hooks-dir is missing, empty or unreadable; restore it, or make it with \
+                 any file in it, such as .keep",
+                listed(orphans)
+            )
+        })));
+        is_done
+    }
+
+    fn follow<'a>(&mut self, crds: impl Iterator<Item = &'a String>) {
         let watched = Side::BOTH.map(|side| self.registry.ours(side)).into_iter();
-        let mut watched = Vec::from_iter(
-            watched.chain(crds.keys().map(|crd| definition().with_field("metadata.name", crd))),
-        );
+        let mut watched =
+            Vec::from_iter(watched.chain(crds.map(|crd| definition().with_field("metadata.name", crd))));
         self.subscriptions.retain(|subscription| watched.contains(&subscription.place));
         watched.retain(|place| !self.subscriptions.iter().any(|subscription| subscription.place == *place));
         self.subscriptions.extend(watched.into_iter().map(|place| self.listener.subscribe(place)));
-        !is_away && result.errors.len() == before.0
     }
 
     /// A CRD is left as it is: without its webhook, the server would relabel objects and not convert them.
     fn withdraw(self) {
         if self.is_member && !self.stay_registered {
-            match Side::BOTH
-                .into_iter()
-                .try_for_each(|side| self.registry.configure(side, &Plan::new(), None).map(drop))
-            {
+            match Side::BOTH.into_iter().try_for_each(|side| {
+                self.registry
+                    .configure(side, &Plan { is_conclusive: true, ..Plan::default() }, None)
+                    .map(drop)
+            }) {
                 Ok(()) => std::thread::sleep(PROPAGATION),
                 Err(error) => log::warn!("the webhooks stay registered until the next start: {error}"),
             }
@@ -185,5 +197,7 @@ impl Registrar {
 }
 
 fn bindings(plan: &Plan) -> impl Iterator<Item = (&String, &Arc<Binding>)> {
-    plan.iter().flat_map(|(hook, bindings)| bindings.iter().flatten().map(move |binding| (hook, binding)))
+    plan.hooks
+        .iter()
+        .flat_map(|(hook, bindings)| bindings.iter().flatten().map(move |binding| (hook, binding)))
 }

@@ -40,6 +40,13 @@ impl Side {
     }
 }
 
+pub struct Configured {
+    /// Hooks, each with why.
+    pub refused: Vec<(String, String)>,
+    /// The configurations whose hooks are out of reach.
+    pub kept: Vec<String>,
+}
+
 pub struct Registry {
     api: Api,
     /// Fit for a label.
@@ -59,19 +66,19 @@ impl Registry {
         side.place().selecting(&format!("{NODE_LABEL}={}", self.node), "")
     }
 
-    /// Without a `ca_bundle`, it only removes what the plan lacks. It returns the hooks that were refused.
+    /// Without a `ca_bundle`, it only removes what the plan lacks.
     pub fn configure(
         &self,
         side: Side,
         plan: &Plan,
         ca_bundle: Option<&str>,
-    ) -> Result<Vec<(String, ApiError)>, ApiError> {
+    ) -> Result<Configured, ApiError> {
         let stored = self.api.list(&self.ours(side), |json: &str| serde_json::from_str::<Value>(json))?.items;
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let mut stored: BTreeMap<_, _> =
             stored.into_iter().map(|it| (text(&it["metadata"]["name"]), it)).collect();
         let mut refused = Vec::new();
-        for (hook, bindings) in plan {
+        for (hook, bindings) in &plan.hooks {
             let entries = bindings.iter().flatten().filter_map(|binding| {
                 let mut entry = side.has(binding)?.entry.clone();
                 entry["clientConfig"] = json!({ "url": self.url.clone() + &admission_path(hook, binding), "caBundle": ca_bundle });
@@ -83,17 +90,20 @@ impl Registry {
                 (Some(_), false) if ca_bundle.is_some() => {
                     match self.write(side, &name, hook, entries.into(), stored.remove(&name)) {
                         Err(error) if error.is_outage() => return Err(error),
-                        result => refused.extend(result.err().map(|error| (hook.clone(), error))),
+                        result => refused.extend(result.err().map(|error| (hook.clone(), error.to_string()))),
                     }
                 }
                 // A policy must not lapse because its hook is broken.
                 _ => drop(stored.remove(&name)),
             }
         }
+        if !plan.is_conclusive {
+            return Ok(Configured { refused, kept: stored.into_keys().collect() });
+        }
         for (name, unwanted) in stored {
             self.api.delete(&side.place().named(&name), &text(&unwanted["metadata"]["uid"]))?;
         }
-        Ok(refused)
+        Ok(Configured { refused, kept: Vec::new() })
     }
 
     fn write(
