@@ -153,7 +153,7 @@ fn measure_admission(plane: &Plane, host: &mut Host, url: &str) -> bool {
 fn main() -> ExitCode {
     let plane = Plane::start();
     let (url, flags) = webhook_flags(&plane.file(""));
-    // As under /run. A disk's journal would take longer over a run's files than the rest of the review.
+    // In memory, as /run is.
     let run_dir = tempfile::tempdir_in("/dev/shm").unwrap();
     let run_dir = format!("--run-dir={}", run_dir.path().display());
     let mut host = plane.host_for_hooks(&["--reconcile-period=1s", &flags, &run_dir]);

@@ -61,6 +61,8 @@ fn histories_of_a_queue() {
         ("start-up comes first, by order and name", "a1 c5s a9s b5s", "b5s c5s a9s a1"),
         ("a debt runs alone, in its turn", "a1 a2d a3d a4", "a1 a2d a3d a4"),
         ("the last neighbour of a group stays", "a1g a2g a3 a4g", "a2g+a3+a4g"),
+        ("few contexts repeat their snapshots", "a1c a2 a3c a4c a5c", "a1c+a2+a3c a4c+a5c"),
+        ("those of a group count as one", "a1gc a2gc a3gc a4gc", "a4gc"),
         ("a failure holds up only its hook", "a1! b2 a3 b4", "a1! b2+b4 5 a1!+a3 6 a1! a3"),
         ("each task has its own allowFailure", "a1?! a2 a3?", "a1?!+a2+a3? 5 a2"),
         ("an allowed failure causes no wait", "n1?! n2", "n1?! n2"),

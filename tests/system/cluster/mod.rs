@@ -1,6 +1,7 @@
 //! Daemons in a real cluster.
 
 mod claims;
+mod dropped_watches;
 mod patching;
 mod plane;
 mod publishing;

@@ -107,13 +107,17 @@ impl Plane {
         self.server.as_ref().unwrap()
     }
 
+    pub fn server_address(&self) -> String {
+        format!("127.0.0.1:{}", self.ports[2])
+    }
+
     pub fn file(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
     }
 
     /// Returns the flag that names it.
     pub fn kubeconfig(&self, name: &str, user: Value) -> String {
-        let server = format!("https://127.0.0.1:{}", self.ports[2]);
+        let server = format!("https://{}", self.server_address());
         let cluster = json!({ "server": server, "certificate-authority": "ca.crt" });
         write_kubeconfig(&self.file(name), cluster, user)
     }

@@ -6,23 +6,23 @@ use super::plane::{Plane, TOKEN, definition};
 use crate::support::*;
 
 const NAMESPACES: &str = "/api/v1/namespaces";
-const LABELLED: &str = "kind: cm, labelSelector: {matchLabels: {app: web}}";
+pub const LABELLED: &str = "kind: cm, labelSelector: {matchLabels: {app: web}}";
 
-fn maps(namespace: &str) -> String {
+pub fn maps(namespace: &str) -> String {
     format!("{NAMESPACES}/{namespace}/configmaps")
 }
 
-fn map(name: &str, value: &str) -> Value {
+pub fn map(name: &str, value: &str) -> Value {
     json!({ "metadata": { "name": name, "labels": { "app": "web" } }, "data": { "key": value } })
 }
 
-fn set(value: &str) -> Value {
+pub fn set(value: &str) -> Value {
     json!({ "data": { "key": value } })
 }
 
 /// Waits until the hook has had just these contexts, however they were combined, and returns them.
 #[track_caller]
-fn hears(host: &Host, hook: &str, wanted: &str) -> Vec<Value> {
+pub fn hears(host: &Host, hook: &str, wanted: &str) -> Vec<Value> {
     let name =
         |item: &Value| item["object"]["metadata"].get("name").unwrap_or(&item["filterResult"]).to_string();
     let brief = |context: &Value| match context["type"].as_str() {
@@ -214,38 +214,6 @@ fn a_bad_or_early_binding_delays_only_its_hook_and_goes_on_once_it_can() {
 }
 
 #[test]
-fn a_watch_survives_a_restart_of_the_server_and_loses_no_change() {
-    let mut plane = Plane::start();
-    let (host, admin) = (plane.host_for_hooks(&[]), plane.admin());
-    ["gone", "changed", "replaced", "same"]
-        .iter()
-        .for_each(|name| admin.create(&maps("default"), &map(name, "1")));
-    host.add_hook("hook", &format!("kubernetes: [{{{LABELLED}}}]"), "");
-    let listed = "[changed gone replaced same]";
-    hears(&host, "hook", listed);
-    plane.kill_server();
-    host.hook_is("hook", "Waiting", "cannot reach the API server");
-
-    // So that the changes are made before it is back, and the server has forgotten them by then.
-    host.daemon().freeze();
-    plane.start_server();
-    ["/gone", "/replaced"].iter().for_each(|name| admin.delete(&(maps("default") + name)));
-    ["new", "replaced"].iter().for_each(|name| admin.create(&maps("default"), &map(name, "1")));
-    admin.patch(&(maps("default") + "/changed"), set("2"));
-    plane.kill_server();
-    plane.start_server();
-    host.daemon().signal(rustix::process::Signal::CONT);
-    let missed =
-        format!("{listed}, Deleted gone, Modified changed, Added new, Deleted replaced, Added replaced");
-    hears(&host, "hook", &missed);
-
-    host.add_hook("hook", &format!("kubernetes: [{{{LABELLED}}}]\nschedule: [{{crontab: '@yearly'}}]"), "");
-    host.hook("hook", |hook| hook["bindings"][1].is_object() && hook["state"] == "Ready");
-    admin.patch(&(maps("default") + "/same"), set("2"));
-    hears(&host, "hook", &format!("{missed}, Modified same"));
-}
-
-#[test]
 fn synchronizations_come_in_order_and_no_older_event_follows_one() {
     let plane = Plane::start();
     let (mut host, admin) = (plane.host_for_hooks(&["--hook-retry-delay=1h"]), plane.admin());
@@ -267,4 +235,24 @@ fn synchronizations_come_in_order_and_no_older_event_follows_one() {
     hears(&host, "2-edited", "[a], Added b, [a]");
     admin.delete(&(maps("default") + "/a"));
     hears(&host, "2-edited", "[a], Added b, [a], Deleted a");
+}
+
+#[test]
+fn a_binding_may_pass_its_synchronization_by_and_be_listed_again() {
+    let plane = Plane::start();
+    let (host, admin) = (plane.host_for_hooks(&[]), plane.admin());
+    let options = "queue: other, waitForSynchronization: false, resynchronizationPeriod: 1s";
+    host.add_hook(
+        "hook",
+        &format!("kubernetes: [{{{LABELLED}, {options}}}]"),
+        "grep -q Added $BINDING_CONTEXT_PATH || await go",
+    );
+    hears(&host, "hook", "[]");
+    admin.create(&maps("default"), &map("a", "1"));
+    hears(&host, "hook", "[], Added a");
+    host.touch("go");
+    let lists = || plane.requests().iter().filter(|it| it.ends_with("app%3Dweb&limit=250")).count();
+    let before = lists();
+    until(|| lists() > before + 1);
+    hears(&host, "hook", "[], Added a");
 }

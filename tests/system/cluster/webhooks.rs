@@ -132,6 +132,7 @@ fn an_object_is_converted_through_two_hooks() {
     Run::of(&mut plane.kubectl("get --raw /apis/example.com/v3/widgets/odd")).fails(1, &["it is odd"]);
 
     // Its list needs its own conversion.
+    plane.empower_nodes();
     let binding = "{name: a, crdName: widgets.example.com, includeSnapshotsFrom: [kubernetes], conversions: [{fromVersion: v1, toVersion: v3}]}";
     let action = r#"jq '{convertedObjects: [.[0].review.request.objects[]? | .apiVersion = "example.com/v3"]}' $BINDING_CONTEXT_PATH >$CONVERSION_RESPONSE_PATH"#;
     let watch = "kubernetes: [{kind: Widget, apiVersion: example.com/v3}]";

@@ -1,6 +1,8 @@
 //! A thread for each `kubernetes` binding: it finds the kind, follows the namespaces, lists, and runs the filter.
 
-use std::cell::{OnceCell, RefCell};
+mod listing;
+
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,7 +13,7 @@ use k8s_openapi::api::core::v1::Namespace;
 
 use super::hub::{Hub, Listener, News, Subscription};
 use super::item::{Head, Item, Key};
-use crate::cluster::{Api, ApiError, List, NOT_FOUND, Place, ServedKind, is_older};
+use crate::cluster::{Api, ApiError, NOT_FOUND, Place, ServedKind, is_older};
 use crate::hooks::config::{MAX_WATCHES, Namespaces, Watched, escaped};
 use crate::hooks::filter::Filters;
 use crate::threads::{Backoff, Cancel};
@@ -224,56 +226,6 @@ impl Follower {
         self.namespaces.remove(namespace);
         self.sources.retain(|_, source| source.scope.as_ref().is_none_or(|it| *it.namespace != *namespace));
         (self.report)(Report::Listed(Key { namespace: namespace.into(), name: "".into() }, BTreeMap::new()));
-    }
-
-    fn list(&mut self, id: u64) {
-        let Some(source) = self.sources.get(&id) else { return };
-        let place = source.subscription.place.clone();
-        let listed = match source.scope.clone().zip(self.kind.clone().ok()) {
-            Some((scope, kind)) => self.list_objects(&place, scope, &kind),
-            None => self.list_namespaces(&place),
-        };
-        let Some(source) = self.sources.get_mut(&id) else { return };
-        let wait = match listed {
-            Ok(version) => {
-                (source.listed_at, source.failures, source.list_error) = (Some(version), 0, None);
-                self.watched.relist_period
-            }
-            Err(error) => {
-                source.failures = source.failures.saturating_add(1);
-                let is_own = source.list_error.insert(error).is(UNPROCESSABLE);
-                Some(if is_own { PAUSE_AFTER_OVERRUN } else { self.retries.after(source.failures) })
-            }
-        };
-        source.list_due = wait.map(|wait| Instant::now() + wait);
-    }
-
-    /// Each object is filtered as its page comes, so those that are not kept are never in memory together.
-    fn list_objects(&self, place: &Place, scope: Key, kind: &ServedKind) -> Result<String, ApiError> {
-        let overrun = OnceCell::new();
-        let List { items, version } = self.api.list(place, |json: &str| {
-            if overrun.get().is_some() {
-                return Ok(None);
-            }
-            let filters = &mut *self.filters.borrow_mut();
-            let (key, item) = serde_json::from_str::<Head>(json)?.item(json, kind, &self.watched, filters);
-            if let Some(error) = item.filter_error().filter(|_| filters.is_down()) {
-                overrun.get_or_init(|| own_error(format!("on {} {key}, its jqFilter {error}", kind.name)));
-            }
-            Ok(Some((key, item)))
-        })?;
-        overrun.into_inner().map_or(Ok(()), Err)?;
-        (self.report)(Report::Listed(scope, items.into_iter().flatten().collect()));
-        Ok(version)
-    }
-
-    fn list_namespaces(&mut self, place: &Place) -> Result<String, ApiError> {
-        let name = |json: &str| serde_json::from_str(json).map(|it: Head| String::from(it.metadata.name));
-        let List { items, version } = self.api.list(place, name)?;
-        let now = BTreeSet::from_iter(items);
-        (&self.namespaces - &now).iter().for_each(|namespace| self.leave(namespace));
-        self.namespaces = now;
-        Ok(version)
     }
 
     fn report_standing(&mut self, has_all: bool) {
