@@ -59,7 +59,8 @@ fn they_follow_plugins_devices_and_grants_and_the_manual_lists_each() {
     let rows = include_str!("../../docs/metrics.md").lines().filter_map(|row| row.strip_prefix("| `"));
     let listed = rows.filter_map(|row| row.split('`').next()).filter(|name| name.contains('_'));
     // These need a mount or a cluster, so the system tests have them.
-    let prefixes = ["kubelet_volume_stats_", "dra_", "nodeplug_cluster_", "nodeplug_api_"];
+    let prefixes =
+        ["kubelet_volume_stats_", "dra_", "nodeplug_cluster_", "nodeplug_api_", "shell_operator_kube_"];
     let (elsewhere, listed): (Vec<_>, Vec<_>) =
         listed.partition(|name| prefixes.iter().any(|it| name.starts_with(it)));
     let listed = listed

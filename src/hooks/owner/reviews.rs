@@ -148,7 +148,8 @@ impl Owner {
         let Some(hook) = self.catalog.named(&route.hook) else { return lasting("it has been removed") };
         let runs = self.reviews.running.values().filter(|run| run.batch.hook == route.hook).count();
         // The list of its own kind may be what it is asked to convert.
-        let is_own = |it: &Mirror| matches!(&route.binding.trigger, Trigger::Conversion(own) if own.crd == it.standing.resource);
+        let crd = if let Trigger::Conversion(it) = &route.binding.trigger { Some(&it.crd) } else { None };
+        let is_own = |mirror: &Mirror| crd == Some(&mirror.standing.resource);
         let mut needed = hook
             .mirrors
             .iter()

@@ -77,10 +77,12 @@ pub fn start(
 
 impl Registrar {
     fn run(mut self, orders: &Receiver<Order>) {
-        let (news, mut due, mut passes, mut latest) =
-            (self.listener.news.clone(), None, Streak::default(), None);
+        let (news, retries) = (self.listener.news.clone(), self.hub.retries);
+        let (mut retry_at, mut failures) = (None, 0u32);
+        let (mut check_at, mut checks, mut latest_check) = (None, Streak::default(), None);
         loop {
-            let must_look_again = select! {
+            let alarm = check_at.into_iter().chain(retry_at).min().map_or_else(never, at);
+            select! {
                 recv(orders) -> first => {
                     for order in first.into_iter().chain(orders.try_iter()) {
                         match order {
@@ -90,23 +92,20 @@ impl Registrar {
                             Order::Withdraw => return self.withdraw(),
                         }
                     }
-                    (due, passes) = (Some(Instant::now()), Streak::default());
-                    false
+                    (check_at, checks, failures) = (Some(Instant::now()), Streak::default(), 0);
                 }
                 recv(news) -> it => {
                     if let Ok((id, News::Missed)) = it {
                         self.subscriptions.retain(|subscription| subscription.id != id);
                     }
-                    true
+                    // Paced, since another controller may undo each write.
+                    check_at.get_or_insert_with(|| Instant::now() + checks.next_wait(retries, latest_check));
                 }
-                recv(due.map_or_else(never, at)) -> _ => {
-                    (due, latest) = (None, Some(Instant::now()));
-                    !self.pass()
+                recv(alarm) -> _ => {
+                    latest_check = check_at.take().map(|_| Instant::now()).or(latest_check);
+                    failures = if self.pass() { 0 } else { failures.saturating_add(1) };
+                    retry_at = (failures > 0).then(|| Instant::now() + retries.after(failures));
                 }
-            };
-            // Paced, since another controller may undo each write.
-            if must_look_again && due.is_none() {
-                due = Some(Instant::now() + passes.next_wait(self.hub.retries, latest));
             }
         }
     }
