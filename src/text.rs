@@ -22,6 +22,11 @@ pub fn clipped(text: &str) -> String {
     }
 }
 
+/// Some editors begin a file with a byte order mark, which a JSON parser refuses.
+pub fn without_bom(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+}
+
 /// Whether `text` is at most `max` ASCII letters and digits, with `-`, `_` or `.` allowed between them.
 pub fn is_label(text: &str, max: usize) -> bool {
     let alphanumeric = |c: char| c.is_ascii_alphanumeric();

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use super::args::Hook;
 use super::{Severity, complain, tables};
 use crate::hooks::{Means, Runner, Stream, Trials};
-use crate::text::listed;
+use crate::text::{listed, without_bom};
 use crate::views::HookState;
 
 const MAX_CONTEXT_BYTES: u64 = 16 << 20;
@@ -98,5 +98,5 @@ fn read(file: &Path) -> Result<Vec<u8>> {
         "{} is larger than 16 MiB; give fewer contexts",
         file.display()
     );
-    Ok(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text).to_owned())
+    Ok(without_bom(&text).to_owned())
 }

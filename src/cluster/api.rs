@@ -117,16 +117,12 @@ impl Api {
         mut known: Option<Value>,
         mut change: impl FnMut(&Value) -> Option<Value>,
     ) -> Result<Option<Value>, ApiError> {
-        let mut attempts = 1..MAX_ATTEMPTS;
-        loop {
+        despite_conflicts(|| {
             let object = known.take().map_or_else(|| self.get(&place.object()), |known| Ok(Some(known)))?;
             let Some(object) = object else { return Ok(None) };
             let Some(patch) = change(&object) else { return Ok(Some(object)) };
-            match self.patch(place, version_of(&object), patch) {
-                Err(error) if error.is(CONFLICT) && attempts.next().is_some() => {}
-                result => return unless_missing(result),
-            }
-        }
+            unless_missing(self.patch(place, version_of(&object), patch))
+        })
     }
 
     /// Only a page is in memory beside the results. An object that `read` refuses is left out.
@@ -252,6 +248,16 @@ pub(super) fn read_or_skip<T>(place: &Place, object: &RawValue, read: impl Reade
         log::warn!("one of the cluster's {place} is passed over: {}", clipped(&format!("{cause}")))
     };
     read(object.get()).inspect_err(warn).ok()
+}
+
+pub fn despite_conflicts<T>(mut attempt: impl FnMut() -> Result<T, ApiError>) -> Result<T, ApiError> {
+    let mut attempts = 1..MAX_ATTEMPTS;
+    loop {
+        match attempt() {
+            Err(error) if error.is(CONFLICT) && attempts.next().is_some() => {}
+            result => return result,
+        }
+    }
 }
 
 fn unless_missing<T>(result: Result<T, ApiError>) -> Result<Option<T>, ApiError> {

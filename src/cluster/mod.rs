@@ -30,7 +30,7 @@ use kubeconfig::Kubeconfig;
 use publish::{Message, Publisher};
 use watch::Watch;
 
-pub use api::{Api, List, MAX_ATTEMPTS, is_older, items, version_of};
+pub use api::{Api, List, MAX_ATTEMPTS, despite_conflicts, is_older, items, version_of};
 pub use error::{ApiError, CONFLICT, GONE, NOT_FOUND};
 pub use kinds::ServedKind;
 pub use place::Place;

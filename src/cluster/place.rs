@@ -1,6 +1,5 @@
 //! The paths of the API.
 
-use std::borrow::Cow;
 use std::fmt;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -10,8 +9,8 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b
 /// A collection, an object, or an object's subresource.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Place {
-    api_version: Cow<'static, str>,
-    plural: Cow<'static, str>,
+    api_version: String,
+    plural: String,
     namespace: String,
     name: String,
     subresource: String,
@@ -21,20 +20,12 @@ pub struct Place {
 
 impl Place {
     pub fn of<Kind: k8s_openapi::Resource>() -> Self {
-        Self {
-            api_version: Kind::API_VERSION.into(),
-            plural: Kind::URL_PATH_SEGMENT.into(),
-            ..Self::default()
-        }
+        Self::new(Kind::API_VERSION, Kind::URL_PATH_SEGMENT)
     }
 
     /// With no `plural`, it is the list of that version's kinds. With neither, it is the list of groups.
     pub fn new(api_version: &str, plural: &str) -> Self {
-        Self {
-            api_version: api_version.to_owned().into(),
-            plural: plural.to_owned().into(),
-            ..Self::default()
-        }
+        Self { api_version: api_version.to_owned(), plural: plural.to_owned(), ..Self::default() }
     }
 
     pub fn within(self, namespace: &str) -> Self {

@@ -64,10 +64,7 @@ impl<T, Deliver: FnMut(Change<T>)> Watch<T, Deliver> {
                     (self.deliver)(Change::Interrupted(error));
                 }
             }
-            // So that the machines of a cluster do not all return at once.
-            std::thread::sleep(
-                attempts.next_wait(self.retries, Some(began)).mul_f32(1.0 - fastrand::f32() / 4.0),
-            );
+            std::thread::sleep(attempts.next_scattered_wait(self.retries, began));
         }
     }
 

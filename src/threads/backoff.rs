@@ -44,6 +44,11 @@ impl Streak {
         self.0 = earlier.saturating_add(1);
         backoff.after(earlier)
     }
+
+    /// Up to a quarter shorter, so that the machines of a cluster do not all return at once.
+    pub fn next_scattered_wait(&mut self, backoff: Backoff, opened_at: Instant) -> Duration {
+        self.next_wait(backoff, Some(opened_at)).mul_f32(1.0 - fastrand::f32() / 4.0)
+    }
 }
 
 #[cfg(test)]

@@ -68,11 +68,6 @@ fn measure(claims: usize) -> (f64, Vec<f64>) {
     (bulk / claims as f64, singles)
 }
 
-fn median(mut times: Vec<f64>) -> f64 {
-    times.sort_by(f64::total_cmp);
-    times[times.len() / 2]
-}
-
 fn main() -> ExitCode {
     let (small, large): (Vec<_>, Vec<_>) = (0..ROUNDS).map(|_| (measure(100), measure(1000))).unzip();
     let [few, many] = [&small, &large].map(|rounds| median(rounds.iter().map(|(bulk, _)| *bulk).collect()));

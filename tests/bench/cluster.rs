@@ -53,8 +53,7 @@ fn health_millis(plane: &Plane, host: &Host) -> Vec<f64> {
 
 fn idle_mebibytes(host: &Host) -> f64 {
     std::thread::sleep(REST);
-    let status = std::fs::read_to_string(format!("/proc/{}/status", host.daemon().pid())).unwrap();
-    words(&status).iter().find(|line| line[0] == "VmRSS:").unwrap()[1].parse::<f64>().unwrap() / 1024.0
+    host.daemon().mebibytes("VmRSS:")
 }
 
 fn main() -> ExitCode {

@@ -29,11 +29,6 @@ const REVIEWS: usize = 1000;
 const PAUSE: Duration = Duration::from_millis(5);
 const LEAN: &str = "jqFilter: .metadata.name, keepFullObjectsInMemory: false";
 
-fn median(mut all: Vec<f64>) -> f64 {
-    all.sort_by(f64::total_cmp);
-    all[all.len() / 2]
-}
-
 fn fill(plane: &Plane, namespace: &str, count: usize, bytes: usize) {
     const WRITERS: usize = 8;
     plane.admin().create("/api/v1/namespaces", &json!({ "metadata": { "name": namespace } }));
@@ -67,9 +62,7 @@ fn synchronize(host: &mut Host, namespace: &str, count: usize, options: &str) ->
         host.await_lines("times", 2).iter().map(|it| it.replace(',', ".").parse::<f64>().unwrap()),
     );
     host.hook("hook", |hook| hook["lastRun"].is_object() && hook["bindings"][0]["objects"] == count);
-    let status = fs::read_to_string(format!("/proc/{}/status", host.daemon().pid())).unwrap();
-    let peak = words(&status).iter().find(|line| line[0] == "VmHWM:").unwrap()[1].parse::<f64>().unwrap();
-    (times[1] - times[0], peak / 1024.0)
+    (times[1] - times[0], host.daemon().mebibytes("VmHWM:"))
 }
 
 fn measure_synchronization(plane: &Plane, host: &mut Host) -> bool {

@@ -143,6 +143,8 @@ impl Serve {
     }
 
     pub fn config(&self, written: Written) -> daemon::Config {
+        let node = self.node();
+        let webhooks = self.webhooks.config(&node.name);
         daemon::Config {
             root_dir: self.root.root_dir.clone(),
             run_dir: self.run.run_dir.clone(),
@@ -167,7 +169,7 @@ impl Serve {
             },
             csi_timeout: self.csi_timeout,
             controller_endpoints: self.controller_endpoint.iter().cloned().collect(),
-            node: self.node(),
+            node,
             cluster: self.cluster.config(Backoff { first: self.initial_backoff, longest: self.max_backoff }),
             dra: self.cluster.dra(),
             grants: grants::Config {
@@ -180,7 +182,7 @@ impl Serve {
             hooks: self.hook_queues.config(
                 self.hooks.runner(&self.run.run_dir, &self.cluster.file),
                 &self.cluster.file,
-                self.webhooks.config(&self.node().name),
+                webhooks,
             ),
             control_group: self.control_group,
             metrics_address: self.metrics_address,

@@ -201,11 +201,16 @@ impl NamespaceSelector {
     }
 }
 
+/// With its group or without.
+pub fn is_api_version(text: &str) -> bool {
+    text.splitn(2, '/').all(is_dns_name)
+}
+
 pub fn check_kind(api_version: Option<&str>, kind: &str) -> Result<(), String> {
     if !is_label(kind, 253) {
         return Err(format!("{:?} is no kind; write one such as ConfigMap", clipped(kind)));
     }
-    match api_version.filter(|it| !it.splitn(2, '/').all(is_dns_name)) {
+    match api_version.filter(|it| !is_api_version(it)) {
         Some(wrong) => Err(format!("{:?} is no apiVersion; write one such as v1 or apps/v1", clipped(wrong))),
         None => Ok(()),
     }

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::schema::{Common, not_empty};
 use super::selectors::LabelSelector;
+use super::watches::is_api_version;
 use super::{Binding, Trigger};
 use crate::objects::is_dns_name;
 use crate::text::clipped;
@@ -179,7 +180,7 @@ impl WrittenConversion {
             return Err(format!("it has more than {MAX_CONVERSIONS} conversions; split it"));
         }
         let versions = rules.iter().flat_map(|rule| [&rule.from_version, &rule.to_version]);
-        if let Some(wrong) = versions.into_iter().find(|it| !it.splitn(2, '/').all(is_dns_name)) {
+        if let Some(wrong) = versions.into_iter().find(|it| !is_api_version(it)) {
             return Err(format!(
                 "{:?} is no version; write one such as v1 or example.com/v1",
                 clipped(wrong)

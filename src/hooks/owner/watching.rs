@@ -17,8 +17,8 @@ impl Owner {
     pub(super) fn fit_mirrors(&mut self, name: &str, config: &Config) -> Result<(), JobFailed> {
         let Some((hook, hub)) = self.catalog.named_mut(name).zip(self.hub.as_ref()) else { return Ok(()) };
         let mut earlier = std::mem::take(&mut hook.mirrors);
-        let active =
-            config.bindings.iter().filter(|_| config.inactive_because(self.settings.means).is_none());
+        let is_active = config.inactive_because(self.settings.means).is_none();
+        let active = config.bindings.iter().filter(|_| is_active);
         for (binding, watched) in active.filter_map(|binding| Some((binding, binding.watched()?))) {
             let (inbox, name) = (self.inbox.clone(), name.to_owned());
             let report = move |id, report| tell(&inbox, Message::Watched(name.clone(), id, report));

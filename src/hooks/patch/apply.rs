@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use super::{Action, Operation, Target, Verb};
-use crate::cluster::{Api, ApiError, CONFLICT, MAX_ATTEMPTS, NOT_FOUND, Place, ServedKind, version_of};
+use crate::cluster::{Api, ApiError, CONFLICT, NOT_FOUND, Place, ServedKind, despite_conflicts, version_of};
 use crate::hooks::filter::{Filters, discreet};
 use crate::threads::Backoff;
 
@@ -125,16 +125,6 @@ impl Applier<'_> {
         }
         changed["metadata"]["resourceVersion"] = version_of(&live).into();
         if changed == live { Ok(()) } else { self.api.replace(place, &changed).map(drop) }
-    }
-}
-
-fn despite_conflicts(mut attempt: impl FnMut() -> Result<(), ApiError>) -> Result<(), ApiError> {
-    let mut attempts = 1..MAX_ATTEMPTS;
-    loop {
-        match attempt() {
-            Err(error) if error.is(CONFLICT) && attempts.next().is_some() => {}
-            result => return result,
-        }
     }
 }
 

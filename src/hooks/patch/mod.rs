@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::config::{check_kind, decode};
 use super::filter::Filters;
-use crate::text::clipped;
+use crate::text::{clipped, without_bom};
 use crate::yaml;
 
 pub use apply::apply;
@@ -101,7 +101,7 @@ pub fn parse(written: &[u8], filters: &mut Filters) -> Result<Vec<Operation>, St
 
 /// shell-operator reads the file as YAML 1.2, and the strings in it as 1.1.
 fn documents(text: &[u8], as_yaml: fn(&[u8]) -> Result<Vec<Value>, String>) -> Result<Vec<Value>, String> {
-    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+    let text = without_bom(text);
     let stream: Result<_, _> = serde_json::Deserializer::from_slice(text).into_iter().collect();
     stream.or_else(|cause| {
         let is_json = text.trim_ascii_start().starts_with(b"{\"");

@@ -149,7 +149,7 @@ impl Hub {
             was_away = error.is_some();
             version.take_if(|_| error.as_ref().is_some_and(|it| it.is(GONE) || it.is(NOT_FOUND)));
             error.filter(|it| !it.is(GONE)).map(Change::Interrupted).into_iter().for_each(spread);
-            cancel.sleep(attempts.next_wait(self.retries, Some(began)).mul_f32(1.0 - fastrand::f32() / 4.0));
+            cancel.sleep(attempts.next_scattered_wait(self.retries, began));
         }
     }
 }

@@ -11,7 +11,7 @@ use super::routes::{Route, Routes};
 use crate::hooks::job::{Job, Ran};
 use crate::hooks::owner::Message;
 use crate::hooks::run::Responses;
-use crate::text::clipped;
+use crate::text::{clipped, without_bom};
 use crate::threads::tell;
 
 /// Only in the moments in which a hook is loading.
@@ -105,8 +105,7 @@ pub(super) fn first_value<T: DeserializeOwned>(
     variable: &str,
     written: &Result<Vec<u8>, String>,
 ) -> Result<T, String> {
-    let written = written.as_deref().map_err(String::clone)?;
-    let written = written.strip_prefix("\u{feff}".as_bytes()).unwrap_or(written);
+    let written = without_bom(written.as_deref().map_err(String::clone)?);
     if written.trim_ascii().is_empty() {
         return Err(format!("it wrote nothing to {variable}; have it write its answer there"));
     }

@@ -68,6 +68,12 @@ pub fn set_modified(file: &Path, seconds: i64) {
         .unwrap();
 }
 
+#[allow(dead_code, reason = "only the benchmarks use it")]
+pub fn median(mut times: Vec<f64>) -> f64 {
+    times.sort_by(f64::total_cmp);
+    times[times.len() / 2]
+}
+
 pub fn words(text: &str) -> Vec<Vec<&str>> {
     text.lines().map(|line| line.split_whitespace().collect()).collect()
 }

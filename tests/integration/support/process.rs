@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{assert_mentions, eventually};
+use super::{assert_mentions, eventually, words};
 
 #[derive(Debug, PartialEq)]
 pub struct Run {
@@ -100,6 +100,13 @@ impl Process {
     #[track_caller]
     pub fn exit_code(&mut self) -> Option<i32> {
         eventually(|| self.child.try_wait().unwrap(), Option::is_some).and_then(|status| status.code())
+    }
+
+    /// A figure of its memory, such as `VmRSS:`.
+    #[allow(dead_code, reason = "only the benchmarks use it")]
+    pub fn mebibytes(&self, figure: &str) -> f64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        words(&status).iter().find(|line| line[0] == figure).unwrap()[1].parse::<f64>().unwrap() / 1024.0
     }
 
     /// How many entries `/proc/PID/<dir>` has.
