@@ -1,4 +1,4 @@
-//! Generates messages from `protos/`, and one typed constant for each gRPC method.
+//! Generates messages from `protos/`, one typed constant for each gRPC method, and the schema for `--trace`.
 
 use std::error::Error;
 use std::fmt::Write;
@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use heck::ToShoutySnakeCase;
+use protobuf::Message;
 use protobuf::descriptor::FileDescriptorProto;
 use protobuf_codegen::{Codegen, Customize};
 
@@ -25,10 +26,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         .run()?;
 
     let mut parser = protobuf_parse::Parser::new();
-    for file in parser.pure().include("protos").inputs(&protos).file_descriptor_set()?.file {
+    let mut schema = parser.pure().include("protos").inputs(&protos).file_descriptor_set()?;
+    for file in &schema.file {
         let module = out_dir.join(Path::new(file.name()).with_extension("rs"));
-        fs::write(&module, fs::read_to_string(&module)? + &method_constants(&file)?)?;
+        fs::write(&module, fs::read_to_string(&module)? + &method_constants(file)?)?;
     }
+    // Its messages hold whole manifests, Secrets among them.
+    schema.file.retain(|file| file.name() != "control.proto");
+    fs::write(out_dir.with_file_name("traced.pb"), schema.write_to_bytes()?)?;
     Ok(())
 }
 

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::XattrFlags;
 
+pub const KUBELET_ROOT: &str = "/var/lib/kubelet";
 /// The name of the host's socket in both `device-plugins/` and `pod-resources/`.
 pub const HOST_SOCKET: &str = "kubelet.sock";
 

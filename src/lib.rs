@@ -72,6 +72,7 @@ pub mod threads;
 mod binder;
 mod blocking;
 mod cdi;
+mod check;
 mod cluster;
 mod control;
 mod csi;
@@ -79,6 +80,7 @@ mod daemon;
 mod devices;
 mod dra;
 mod events;
+mod files;
 mod grants;
 mod holds;
 mod hooks;
@@ -88,6 +90,7 @@ mod layout;
 mod logging;
 mod metrics;
 mod objects;
+mod processes;
 mod registration;
 mod share;
 mod store;
@@ -99,3 +102,10 @@ mod volumes;
 mod yaml;
 
 pub use registration::{HandlerError, Options, Plugin, PluginHandler, PluginManager};
+
+/// The settings of every property test: the same cases in each run, and no file of past failures.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

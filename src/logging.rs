@@ -61,6 +61,12 @@ pub fn log_with_fields(level: Level, message: &str, fields: &Map<String, Value>)
     log::log!(target: FINISHED, level, "{}", line(level, message, fields));
 }
 
+/// Writes a line of `--trace`, whatever the log's level.
+pub fn trace(message: &str, fields: &Map<String, Value>) {
+    // With standard error closed there is nobody left to tell.
+    let _ = io::stderr().write_all((line(Level::Trace, message, fields) + "\n").as_bytes());
+}
+
 fn write_line(out: &mut env_logger::fmt::Formatter, record: &Record) -> io::Result<()> {
     match record.target() {
         FINISHED => writeln!(out, "{}", record.args()),

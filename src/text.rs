@@ -1,5 +1,8 @@
 //! Keeps text from plugins and users harmless in logs and on terminals.
 
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
 /// Spells out control characters and direction overrides, so that text cannot forge a line or a column.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
@@ -20,6 +23,28 @@ pub fn clipped(text: &str) -> String {
         Some((end, _)) => format!("{}...", &text[..end]),
         None => text.to_owned(),
     }
+}
+
+/// What stands for a secret.
+pub const HIDDEN: &str = "***";
+
+/// Takes `secrets` out of `text` line by line, since a driver may have escaped the breaks between them.
+pub fn hide<'a>(secrets: impl IntoIterator<Item = &'a String>, text: &str) -> String {
+    /// Hiding a shorter value would garble the words around it, and show where it is.
+    const SHORTEST: usize = 4;
+    let lines = secrets.into_iter().flat_map(|value| value.lines()).map(str::trim);
+    let mut lines: Vec<_> = lines.filter(|line| line.len() >= SHORTEST).collect();
+    lines.sort_by_key(|line| std::cmp::Reverse(line.len()));
+    lines.into_iter().fold(text.to_owned(), |text, line| text.replace(line, HIDDEN))
+}
+
+/// A command's argument, with `value` in each place of `placeholder`.
+pub fn filled_in(argument: &OsStr, placeholder: &str, value: &OsStr) -> OsString {
+    let filled = argument.as_bytes().utf8_chunks().flat_map(|chunk| {
+        let between: Vec<_> = chunk.valid().split(placeholder).map(str::as_bytes).collect();
+        [&between.join(value.as_bytes()), chunk.invalid()].concat()
+    });
+    OsString::from_vec(filled.collect())
 }
 
 /// Some editors begin a file with a byte order mark, which a JSON parser refuses.

@@ -13,6 +13,7 @@ use anyhow::{Result, anyhow};
 use serde_json::json;
 
 use crate::layout::create_open_dir;
+use crate::text::is_label;
 
 pub use edits::{DeviceNode, Edits, Hook, Mount};
 pub use vendor::Catalog;
@@ -33,6 +34,16 @@ pub fn failed_device_name(grant: &str) -> String {
 /// The reverse of `device_name`.
 pub fn grant_behind(device: &str) -> Option<&str> {
     device.strip_prefix(KIND)?.strip_prefix('=')
+}
+
+/// Whether runtimes would take it for `VENDOR/CLASS=NAME`.
+pub fn is_device_name(text: &str) -> bool {
+    let is_word =
+        |word: &str| word.starts_with(|c: char| c.is_ascii_alphabetic()) && is_label(word, usize::MAX);
+    let parts = text.split_once('=').and_then(|(kind, name)| Some((kind.split_once('/')?, name)));
+    parts.is_some_and(|((vendor, class), name)| {
+        is_word(vendor) && is_word(class) && is_label(&name.replace(':', "-"), usize::MAX)
+    })
 }
 
 /// The directory of our specs, which other programs share.

@@ -79,8 +79,8 @@ fn implied_file(subcommand: &str, arguments: &[Argument]) -> Option<PathBuf> {
         Argument::Plain(word) => subcommand == "serve" && word.as_bytes().starts_with(b"--state-dir"),
     };
     match std::env::var_os(VARIABLE) {
-        // The hook is given all that it needs.
-        _ if subcommand == "oci-hook" || arguments.iter().any(opts_out) => None,
+        // The hook is given all that it needs, and a check must keep out of the installed daemon's root.
+        _ if matches!(subcommand, "oci-hook" | "check") || arguments.iter().any(opts_out) => None,
         Some(named) => (!named.is_empty()).then(|| named.into()),
         None => Path::new(INSTALLED).exists().then(|| INSTALLED.into()),
     }

@@ -1,8 +1,7 @@
 //! The subcommands that acquire, release, wait for and run with grants.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{self, Command, ExitCode};
@@ -18,6 +17,7 @@ use super::{Severity, complain};
 use crate::cdi::{device_name, failed_device_name};
 use crate::control::{Client, Failure};
 use crate::rpc::protos::control::{AcquireRequest, AcquireResponse, ReleaseRequest};
+use crate::text::filled_in;
 use crate::text::listed;
 use crate::views::{GrantState, GrantView};
 
@@ -55,7 +55,7 @@ pub fn run(flags: &Run) -> Result<()> {
     let acquired = obtain(&name, &flags.request, true, &flags.daemon.run_dir)?;
     let cdi_name = device_name(&name);
     let (program, arguments) = flags.command.split_first().context("give a command after --")?;
-    let arguments = arguments.iter().map(|argument| fill_in(argument, &cdi_name));
+    let arguments = arguments.iter().map(|argument| filled_in(argument, "{cdi}", cdi_name.as_ref()));
     let cause =
         Command::new(program).args(arguments).envs(acquired.env).env("NODEPLUG_CDI", &cdi_name).exec();
     Err(CannotRun { program: program.clone(), cause }.into())
@@ -73,13 +73,6 @@ impl CannotRun {
     pub fn exit_code(&self) -> ExitCode {
         ExitCode::from(if self.cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
     }
-}
-
-fn fill_in(argument: &OsStr, cdi_name: &str) -> OsString {
-    let chunks = argument.as_bytes().utf8_chunks();
-    let filled =
-        chunks.flat_map(|it| [it.valid().replace("{cdi}", cdi_name).as_bytes(), it.invalid()].concat());
-    OsString::from_vec(filled.collect())
 }
 
 /// Asking again after the daemon restarts is safe, since a repeated request gets the same grant.

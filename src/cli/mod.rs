@@ -1,6 +1,7 @@
 //! The command line: parses it, runs the subcommand and turns its outcome into an exit code.
 
 mod args;
+mod check;
 mod flagfile;
 mod grants;
 mod hooks;
@@ -8,6 +9,7 @@ mod invocation;
 mod oci_hook;
 mod queries;
 mod serve;
+mod signals;
 mod storage;
 mod tables;
 
@@ -57,6 +59,7 @@ fn run(Invocation { command, written, files }: Invocation) -> Result<()> {
     match command {
         Command::Serve(flags) => serve::serve(&flags, written, &files),
         Command::Share(flags) => serve::share(flags),
+        Command::Check(flags) => check::run(&flags),
         Command::Validate(flags) => serve::validate(&flags, &files),
         Command::Reload(daemon) => serve::reload(&daemon),
         Command::Status(query) => queries::status(&query),

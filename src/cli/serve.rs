@@ -3,31 +3,26 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use crossbeam_channel::{Sender, bounded, unbounded};
 use rustix::process::{Pid, Signal, kill_process};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 
 use super::args::{Command, RunDir, Serve, Share};
 use super::invocation::{Invocation, Refusal};
+use super::signals::{OnHangUp, listen};
 use super::{Severity, complain, hooks};
 use crate::control::Client;
 use crate::daemon::{self, Written};
 use crate::events::restart_advice;
+use crate::rpc::trace;
 use crate::text::printable;
-use crate::threads::spawn_owner;
 use crate::{logging, share};
-
-/// Reached only by a process that is stuck, as on a log that nobody reads.
-const LONGEST_STOP: Duration = Duration::from_secs(3);
 
 pub fn serve(flags: &Serve, written: Written, files: &[PathBuf]) -> Result<()> {
     let config = flags.config(written);
     logging::configure(config.logging);
-    daemon::serve(&config, &listen_for_signals(true)?, &|| reread(files))
+    trace::switch(config.trace);
+    daemon::serve(&config, &listen(OnHangUp::Reload)?, &|| reread(files))
 }
 
 pub fn share(flags: Share) -> Result<()> {
@@ -39,32 +34,8 @@ pub fn share(flags: Share) -> Result<()> {
         )?);
     }
     logging::configure(flags.logging.settings());
-    share::run(&flags.config(), &listen_for_signals(false)?.stop, daemon::report_ready);
+    share::run(&flags.config(), &listen(OnHangUp::Inherit)?.stop, daemon::report_ready);
     Ok(())
-}
-
-/// SIGTERM and SIGINT ask for a stop. Unless the process `reloads`, SIGHUP ends it.
-fn listen_for_signals(reloads: bool) -> Result<daemon::Signals> {
-    let ((running, stop), (hang_up, hang_ups), (extensions, extended)) =
-        (bounded(0), bounded(1), unbounded());
-    let wanted = [SIGTERM, SIGINT].into_iter().chain(reloads.then_some(SIGHUP));
-    let mut signals = Signals::new(wanted).context("cannot listen for signals")?;
-    // Keeps the channel open, so that only its timeout ends the wait.
-    let unused = extensions.clone();
-    let wait = move || {
-        for _ in signals.forever().take_while(|signal| *signal == SIGHUP) {
-            // A reload that is already due will read the same files.
-            let _ = hang_up.try_send(());
-        }
-        drop::<Sender<()>>(running);
-        if let Ok(extension) = extended.recv_timeout(LONGEST_STOP) {
-            std::thread::sleep(extension + LONGEST_STOP);
-        }
-        drop(unused);
-        std::process::exit(1);
-    };
-    spawn_owner("signals", wait).context("cannot start a thread")?;
-    Ok(daemon::Signals { stop, hang_ups, extensions })
 }
 
 /// `files` are those that were read at start-up.

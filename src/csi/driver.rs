@@ -14,11 +14,8 @@ use crate::rpc::protos::csi::{
     CONTROLLER_GET_CAPABILITIES, GET_PLUGIN_CAPABILITIES, GET_PLUGIN_INFO, NODE_GET_CAPABILITIES, Nothing,
 };
 use crate::rpc::{CallError, Code, Connection, Failure, Method, Outcome};
-use crate::text::clipped;
+use crate::text::{clipped, hide};
 use crate::threads::Cancel;
-
-/// Hiding a shorter value would garble the words around it, and show where it is.
-const SHORTEST_HIDDEN: usize = 4;
 
 pub type SecretValues = HashMap<String, String>;
 
@@ -55,7 +52,7 @@ impl Server {
     ) -> Result<Reply, Failure> {
         self.connection.call(method, request, self.timeout, &Cancel::never()).map_err(|mut error| {
             if let CallError::Status { message, .. } = &mut error {
-                hide(secrets, message);
+                *message = hide(secrets.values(), message);
             }
             Failure::of_call(&self.driver, &error, "--csi-timeout")
         })
@@ -68,14 +65,6 @@ impl Server {
             reply => reply.map(Some).map_err(Failure::postponed),
         }
     }
-}
-
-/// Line by line, since a driver may have escaped the breaks between them.
-fn hide(secrets: &SecretValues, message: &mut String) {
-    let lines = secrets.values().flat_map(|value| value.lines()).map(str::trim);
-    let mut lines: Vec<_> = lines.filter(|line| line.len() >= SHORTEST_HIDDEN).collect();
-    lines.sort_by_key(|line| std::cmp::Reverse(line.len()));
-    lines.into_iter().for_each(|line| *message = message.replace(line, "***"));
 }
 
 /// One connected plugin. It asks for each service's capabilities once, when they are first needed.

@@ -12,7 +12,6 @@ use serde::Serialize;
 use crate::instances::{DialError, Protocol};
 use crate::rpc::Connection;
 use crate::rpc::protos::csi::{NODE_GET_INFO, NodeGetInfoRequest, NodeGetInfoResponse};
-use crate::text::check_driver_name;
 use crate::threads::Cancel;
 
 pub use capabilities::Can;
@@ -38,8 +37,7 @@ impl Protocol for Csi {
 
     type Details = NodeInfo;
 
-    fn negotiate(name: &str, versions: &[String]) -> Result<String, String> {
-        check_driver_name(name)?;
+    fn choose_version(versions: &[String]) -> Result<String, String> {
         let usable = versions.iter().filter_map(|text| Some((parse_version(text)?, text)));
         let highest = usable.filter(|(numbers, _)| numbers.first() == Some(&1)).max();
         highest.map(|(_, text)| text.clone()).ok_or_else(|| {
@@ -109,7 +107,7 @@ mod tests {
         ];
         for (versions, want) in cases {
             let versions: Vec<_> = versions.iter().map(ToString::to_string).collect();
-            assert_eq!(Csi::negotiate("csi.example.com", &versions).ok().as_deref(), *want, "{versions:?}");
+            assert_eq!(Csi::choose_version(&versions).ok().as_deref(), *want, "{versions:?}");
         }
     }
 

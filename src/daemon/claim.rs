@@ -22,38 +22,53 @@ const LOOK_PERIOD: Duration = Duration::from_millis(20);
 #[error("{0}")]
 struct InUse(String);
 
+/// With the flag that names it, and the way to create it.
+type Directory<'a> = (&'a Path, &'static str, CreateDir);
+
 /// Locks on the directories themselves. They keep out a second daemon that starts at the same moment.
 pub struct Claim {
     _locks: Vec<File>,
 }
 
 impl Claim {
+    pub fn of_daemon(config: &Config) -> Result<Self> {
+        let run_dir = &config.run_dir;
+        let others: [Directory; 3] = [
+            // The socket's own mode guards it.
+            (run_dir, "--run-dir", layout::create_open_dir),
+            (&config.grants.state_dir, "--state-dir", create_private_dir),
+            (&config.grants.cdi_dir, "--cdi-dir", layout::create_open_dir),
+        ];
+        Self::take(&config.root_dir, &others, || {
+            refuse_if_served(&control::socket_path(run_dir), "--run-dir", run_dir)
+        })
+    }
+
+    pub fn of_root(root: &Path) -> Result<Self> {
+        Self::take(root, &[], || Ok(()))
+    }
+
     /// Changes nothing in a directory unless all are free.
-    pub fn take(config: &Config) -> Result<Self> {
-        let deadline = Instant::now() + PATIENCE;
+    fn take(root: &Path, others: &[Directory], check_others: impl Fn() -> Result<()>) -> Result<Self> {
+        let (layout, deadline) = (Layout::new(root), Instant::now() + PATIENCE);
+        let attempt = || {
+            refuse_if_served(&layout.register_socket(), "--root-dir", root)?;
+            refuse_if_served(&layout.pod_resources_socket(), "--root-dir", root)?;
+            check_others()?;
+            Self::lock_all(&layout, others)
+        };
         loop {
-            match Self::try_to_take(config) {
+            match attempt() {
                 Err(error) if error.is::<InUse>() && Instant::now() < deadline => thread::sleep(LOOK_PERIOD),
                 taken => return taken,
             }
         }
     }
 
-    fn try_to_take(config: &Config) -> Result<Self> {
-        let (layout, run_dir) = (Layout::new(&config.root_dir), &config.run_dir);
-        refuse_if_served(&layout.register_socket(), "--root-dir", &layout.root)?;
-        refuse_if_served(&layout.pod_resources_socket(), "--root-dir", &layout.root)?;
-        refuse_if_served(&control::socket_path(run_dir), "--run-dir", run_dir)?;
-
-        let ours: [(&Path, _, CreateDir); 4] = [
-            (&layout.root, "--root-dir", layout::create_dir),
-            // The socket's own mode guards it.
-            (run_dir, "--run-dir", layout::create_open_dir),
-            (&config.grants.state_dir, "--state-dir", create_private_dir),
-            (&config.grants.cdi_dir, "--cdi-dir", layout::create_open_dir),
-        ];
+    fn lock_all(layout: &Layout, others: &[Directory]) -> Result<Self> {
+        let root: Directory = (&layout.root, "--root-dir", layout::create_dir);
         let (mut locks, mut locked) = (Vec::new(), Vec::new());
-        for (dir, flag, create) in ours {
+        for &(dir, flag, create) in [root].iter().chain(others) {
             created(dir, flag, create)?;
             let id = FileId::from(&fs::metadata(dir)?);
             if !locked.contains(&id) {

@@ -1,6 +1,6 @@
 //! Wires the daemon's threads together, in start-up order.
 
-mod claim;
+pub mod claim;
 mod monitoring;
 mod owners;
 mod reload;
@@ -25,7 +25,7 @@ use crate::layout::{self, Layout};
 use crate::objects::Node;
 use crate::registration::Options;
 use crate::rpc::Service;
-use crate::threads::{Pool, spawn_owner, tell};
+use crate::threads::{Cancel, Pool, spawn_owner, tell};
 use crate::{cluster, dra, grants, hooks, logging};
 use claim::Claim;
 use monitoring::{Monitoring, Port};
@@ -53,12 +53,13 @@ pub struct Config {
     pub control_group: Option<Gid>,
     pub metrics_address: Option<SocketAddr>,
     pub logging: logging::Settings,
+    pub trace: bool,
     pub written: Written,
 }
 
 /// The daemon's end of the thread that takes its signals.
 pub struct Signals {
-    pub stop: Receiver<()>,
+    pub stop: Cancel,
     pub hang_ups: Receiver<()>,
     /// Asks for this much more time to stop in.
     pub extensions: Sender<Duration>,
@@ -70,7 +71,7 @@ pub fn serve(
     Signals { stop, hang_ups, extensions }: &Signals,
     reread: Reread,
 ) -> Result<()> {
-    let _claim = Claim::take(config)?;
+    let _claim = Claim::of_daemon(config)?;
     let port = config.metrics_address.map(Port::claim).transpose()?;
     raise_descriptor_limit();
     let (inbox, messages) = unbounded();
@@ -91,7 +92,7 @@ pub fn serve(
 
     let mut flags = Reloader::new(config, reread);
     let repairs = tick(config.manager.reconcile_period * PERIODS_PER_REPAIR);
-    let (mut stop, mut hooks_ended, mut patience_ended) = (stop.clone(), never(), never());
+    let (mut stop, mut hooks_ended, mut patience_ended) = (stop.signal().clone(), never(), never());
     loop {
         let parts = Parts { control: &control, clients: &mut clients, monitoring: &mut monitoring };
         select! {

@@ -12,10 +12,11 @@ use crate::control::Control;
 use crate::events::{Event, restart_advice};
 use crate::logging;
 use crate::rpc::protos::control::ReloadResponse;
+use crate::rpc::trace;
 
 /// The flags that [`Reloader::reload`] applies. The rest need a restart.
-pub const LIVE_FLAGS: [&str; 5] =
-    ["--control-group", "--grant", "--log-format", "--log-level", "--metrics-address"];
+pub const LIVE_FLAGS: [&str; 6] =
+    ["--control-group", "--grant", "--log-format", "--log-level", "--metrics-address", "--trace"];
 
 /// Each flag with its values as they were written, or its default.
 pub type Written = BTreeMap<String, Vec<OsString>>;
@@ -73,6 +74,7 @@ impl<'a> Reloader<'a> {
             return Err(error);
         }
         logging::configure(config.logging);
+        trace::switch(config.trace);
         control.grants.redeclare(&config.grants.standing);
         control.hooks.reload();
         warnings.iter().for_each(|warning| log::warn!("{warning}"));

@@ -14,7 +14,7 @@ use crate::threads::Cancel;
 /// The plugin that serves a resource.
 #[derive(Clone)]
 pub struct Allocator {
-    pub(super) connection: Connection,
+    pub connection: Connection,
     pub options: PluginOptions,
 }
 

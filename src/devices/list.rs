@@ -79,7 +79,6 @@ impl DeviceList {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -108,7 +107,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(20_000) })]
+        #![proptest_config(crate::seeded(20_000))]
 
         #[test]
         fn what_it_accepts_the_generated_decoder_reads_alike(

@@ -24,7 +24,7 @@ pub use allocator::Allocator;
 pub use inventory::Resource;
 pub use list::Device;
 pub use name::check_resource_name;
-pub use register_call::Refusal;
+pub use register_call::{Refusal, resolve_endpoint};
 
 const VERSION: &str = "v1beta1";
 
@@ -44,13 +44,17 @@ impl Protocol for DevicePlugin {
 
     type Details = PluginOptions;
 
-    fn negotiate(name: &str, versions: &[String]) -> Result<String, String> {
+    fn check_name(name: &str) -> Result<(), String> {
+        check_resource_name(name)
+    }
+
+    fn choose_version(versions: &[String]) -> Result<String, String> {
         if !versions.iter().any(|version| version == VERSION) {
             return Err(format!(
                 "none of the versions {versions:?} is supported; use a plugin that speaks {VERSION}"
             ));
         }
-        check_resource_name(name).map(|()| VERSION.to_owned())
+        Ok(VERSION.to_owned())
     }
 
     fn greet(

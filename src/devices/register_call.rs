@@ -58,7 +58,7 @@ impl Devices {
     }
 }
 
-fn resolve_endpoint(dir: &Path, endpoint: &str) -> Result<PathBuf, String> {
+pub fn resolve_endpoint(dir: &Path, endpoint: &str) -> Result<PathBuf, String> {
     let refuse = |cause: &str| {
         let (endpoint, dir) = (clipped(endpoint), dir.display());
         Err(format!("the endpoint {endpoint:?} {cause}; listen in {dir} and give the socket's file name"))

@@ -5,28 +5,22 @@ use std::time::{Duration, Instant};
 
 use protobuf::Message;
 
+use super::service::Service;
 use super::{ClaimKey, DeviceId, PreparedDevice, Record, Reserved, no_driver};
 use crate::metrics::{self, Sample};
-use crate::rpc::protos::dra::{
-    Claim, ClaimsRequest, Device, NODE_PREPARE_RESOURCES, NODE_UNPREPARE_RESOURCES, PrepareResponse,
-    UnprepareResponse,
-};
+use crate::rpc::protos::dra::{Claim, ClaimsRequest, Device};
 use crate::rpc::{Connection, Failure, Method};
 use crate::store::{Store, Table};
 use crate::text::{clipped, listed};
 use crate::threads::Cancel;
 
-const PREPARE_BETA: Method<ClaimsRequest, PrepareResponse> =
-    Method::at("/k8s.io.kubelet.pkg.apis.dra.v1beta1.DRAPlugin/NodePrepareResources");
-const UNPREPARE_BETA: Method<ClaimsRequest, UnprepareResponse> =
-    Method::at("/k8s.io.kubelet.pkg.apis.dra.v1beta1.DRAPlugin/NodeUnprepareResources");
 /// Replies are stored. A claim has up to 32 devices.
 const MAX_REPLY_BYTES: usize = 4 << 20;
 
 #[derive(Clone)]
 pub struct Plugin {
     pub connection: Connection,
-    pub is_beta: bool,
+    pub service: &'static Service,
 }
 
 /// What a task has to work with while it has some claims to itself.
@@ -78,7 +72,7 @@ impl Session {
         self.save(records.clone())?;
 
         let failures = self.call_each("PrepareResources", &batches, |plugin, driver, batch| {
-            let method = if plugin.is_beta { &PREPARE_BETA } else { &NODE_PREPARE_RESOURCES };
+            let method = &plugin.service.prepare;
             let mut results = self.call(plugin, driver, method, batch)?.claims;
             Ok(Vec::from_iter(batch.iter().map(|claim| {
                 let result = results.remove(&claim.uid)?;
@@ -112,7 +106,7 @@ impl Session {
         self.save(records.clone())?;
 
         let mut failures = self.call_each("UnprepareResources", &batches, |plugin, driver, batch| {
-            let method = if plugin.is_beta { &UNPREPARE_BETA } else { &NODE_UNPREPARE_RESOURCES };
+            let method = &plugin.service.unprepare;
             let mut results = self.call(plugin, driver, method, batch)?.claims;
             Ok(batch.iter().map(|claim| Some(results.remove(&claim.uid)?.error)).collect())
         });

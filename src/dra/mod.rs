@@ -8,6 +8,7 @@ mod marks;
 mod owner;
 mod record;
 mod reservation;
+mod service;
 
 use std::collections::HashMap;
 use std::io;
@@ -22,7 +23,6 @@ use crate::events::Events;
 use crate::instances::{Admitter, DialError, Monitor, Protocol, Settings};
 use crate::rpc::{Connection, Failure, await_answer};
 use crate::store::Store;
-use crate::text::check_driver_name;
 use crate::threads::{Cancel, NoAnswer, Pool, Probe, ask, spawn_owner, tell};
 use crate::views::ResourceView;
 use owner::{Message, Owner, Work};
@@ -30,9 +30,8 @@ use owner::{Message, Owner, Work};
 pub use allocation::DeviceId;
 pub use claim::{ClaimKey, Reserved};
 pub use record::{PreparedDevice, Record};
+pub use service::services_among;
 
-/// Best first. Our order decides, not the plugin's.
-const SERVICES: [&str; 2] = ["v1.DRAPlugin", "v1beta1.DRAPlugin"];
 /// How long a release waits to see its claims given up in the cluster. That goes on without it.
 const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -45,12 +44,11 @@ impl Protocol for Dra {
 
     type Details = ();
 
-    fn negotiate(name: &str, versions: &[String]) -> Result<String, String> {
-        check_driver_name(name)?;
-        let best = SERVICES.into_iter().find(|service| versions.iter().any(|offered| offered == service));
-        best.map(str::to_owned).ok_or_else(|| {
+    fn choose_version(versions: &[String]) -> Result<String, String> {
+        services_among(versions).next().map(|best| best.name.to_owned()).ok_or_else(|| {
+            let known = service::SERVICES.each_ref().map(|service| service.name);
             format!(
-                "none of the services {versions:?} is supported; use a driver that offers one of {SERVICES:?}"
+                "none of the services {versions:?} is supported; use a driver that offers one of {known:?}"
             )
         })
     }

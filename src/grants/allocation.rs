@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::cdi::{DeviceNode, Edits, Mount};
+use crate::cdi::{DeviceNode, Edits, Mount, is_device_name};
 use crate::layout::create_open_dir;
 use crate::rpc::protos::device_plugin::ContainerAllocateResponse;
 use crate::text::{clipped, listed};
@@ -64,7 +64,32 @@ impl<Access> Mapping<Access> {
     }
 }
 
+impl Mapping<String> {
+    fn device_paths(&self) -> Option<(&Path, PathBuf)> {
+        self.paths().filter(|_| self.access.chars().all(|c| "rwm".contains(c)))
+    }
+}
+
 impl Allocation {
+    /// What would keep a container from starting with it, under any host. Looks at the host's files.
+    pub fn first_fault(&self) -> Option<String> {
+        let variables = self.env.iter().filter(|(name, value)| !is_variable(name, value));
+        let devices = self.devices.iter().filter_map(|device| match device.device_paths() {
+            Some((path, _)) => fs::metadata(path).err().map(|cause| format!("the device {path:?}: {cause}")),
+            None => Some(format!(
+                "the device {:?} with permissions {:?} is not valid",
+                device.host, device.access
+            )),
+        });
+        let mounts = self.mounts.iter().filter(|mount| mount.paths().is_none());
+        let names = self.cdi_names().filter(|name| !is_device_name(name));
+        (variables.map(|(name, _)| format!("the variable {name:?} is not valid")))
+            .chain(devices)
+            .chain(mounts.map(|mount| format!("the mount of {:?} is not valid", mount.host)))
+            .chain(names.map(|name| format!("the CDI name {name:?} is not like vendor.com/class=name")))
+            .next()
+    }
+
     /// The devices of other CDI specs that the reply names, in its field or in annotations.
     pub fn cdi_names(&self) -> impl Iterator<Item = &str> {
         let lists = self.annotations.iter().filter(|(key, _)| key.starts_with(CDI_ANNOTATION));
@@ -152,8 +177,7 @@ impl Translation {
     /// CDI takes only device nodes, where CRI runtimes also follow links and expand directories.
     fn add_device(&mut self, device: &Mapping<String>) {
         let (host, permissions) = (&device.host, &device.access);
-        let Some((path, inside)) = device.paths().filter(|_| permissions.chars().all(|c| "rwm".contains(c)))
-        else {
+        let Some((path, inside)) = device.device_paths() else {
             return self.warn(format!(
                 "the device {host:?} with permissions {permissions:?} is not valid, so it is left out"
             ));

@@ -42,6 +42,7 @@ use process::Running;
 use record::{Grant, User};
 use wants::VolumeWants;
 
+pub use allocation::Allocation;
 pub use mounts::Storage;
 pub use process::boot_id;
 pub use syntax::{parse_count, parse_group, parse_id, parse_standing, parse_volume};

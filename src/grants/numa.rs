@@ -96,7 +96,6 @@ impl FreeDevices {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -130,7 +129,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(500) })]
+        #![proptest_config(crate::seeded(500))]
 
         #[test]
         fn no_choice_uses_fewer_nodes(nodes in prop::collection::vec(0..5i64, 1..11), count: prop::sample::Index) {

@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
 
+use crate::processes::Stat;
 use crate::threads::{is_ready, when_ready};
 
 /// Unique within one boot.
@@ -41,13 +42,12 @@ impl Running {
             Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => return Ok(None),
             opened => opened?,
         };
-        let stat = fs::read(format!("/proc/{pid}/stat"));
+        let stat = Stat::read(pid);
         // Checked after the read: a process that still runs has kept its number throughout.
         if is_ready(&pidfd, PollFlags::IN) {
             return Ok(None);
         }
-        let started = start_time(&String::from_utf8_lossy(&stat?)).ok_or(io::ErrorKind::InvalidData)?;
-        Ok(Some(Self { process: Process { pid, started }, pidfd }))
+        Ok(Some(Self { process: Process { pid, started: stat?.started }, pidfd }))
     }
 
     pub fn find_again(process: Process) -> io::Result<Option<Self>> {
@@ -64,11 +64,6 @@ impl Running {
     pub fn has_ended(&self) -> bool {
         is_ready(&self.pidfd, PollFlags::IN)
     }
-}
-
-/// Field 22. Field 2 is the program's name in brackets, which may hold anything.
-fn start_time(stat: &str) -> Option<u64> {
-    stat.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()
 }
 
 /// Tells which processes have ended, at a cost that does not grow with those that have not.
@@ -100,12 +95,6 @@ impl Exits {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_name_cannot_shift_the_fields() {
-        let stat = "7 (a) S 1 (b) S 1 7 7 0 -1 4194560 1 2 3 4 5 6 7 8 20 0 1 0 4242 100 200";
-        assert_eq!(start_time(stat), Some(4242));
-    }
 
     #[test]
     fn a_later_process_with_the_same_number_is_another() {

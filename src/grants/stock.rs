@@ -170,12 +170,11 @@ impl Stock {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(500) })]
+        #![proptest_config(crate::seeded(500))]
 
         #[test]
         fn the_counts_and_the_index_follow_any_history(steps in prop::collection::vec((0..4, "[a-d]", "[xy]", "[a-dA-D]{0,5}"), 1..30)) {

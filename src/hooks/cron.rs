@@ -177,7 +177,6 @@ impl Calendar {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -264,7 +263,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(100) })]
+        #![proptest_config(crate::seeded(100))]
 
         #[test]
         fn skipping_ahead_finds_what_a_look_at_each_minute_does(

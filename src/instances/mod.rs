@@ -14,6 +14,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::rpc::Connection;
+use crate::text::check_driver_name;
 use crate::threads::Cancel;
 
 pub use admitter::Admitter;
@@ -32,8 +33,17 @@ pub trait Protocol: 'static {
     /// What a plugin says about itself in the greeting.
     type Details: Serialize + Send;
 
-    /// Checks a plugin's name and versions, and returns the version to speak.
-    fn negotiate(name: &str, versions: &[String]) -> Result<String, String>;
+    fn check_name(name: &str) -> Result<(), String> {
+        check_driver_name(name)
+    }
+
+    fn choose_version(versions: &[String]) -> Result<String, String>;
+
+    /// Returns the version to speak, if the name is valid too.
+    fn negotiate(name: &str, versions: &[String]) -> Result<String, String> {
+        let version = Self::choose_version(versions)?;
+        Self::check_name(name).map(|()| version)
+    }
 
     /// The first call on each connection.
     fn greet(connection: &Connection, timeout: Duration, cancel: &Cancel)

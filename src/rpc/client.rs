@@ -18,6 +18,7 @@ use protobuf::Message;
 use protobuf::well_known_types::empty::Empty;
 use rustix::event::epoll::EventFlags;
 
+use super::trace::{self, Body, Entry};
 use super::{Code, ConnectError, Method, Peer, SocketFile, decode, environment};
 use crate::metrics::{self, Exchange, Sample};
 use crate::text::clipped;
@@ -59,6 +60,14 @@ impl CallError {
             Self::Status { code, .. } => *code,
             Self::Malformed { .. } => Code::INTERNAL,
         }
+    }
+
+    fn status(outcome: Result<(), &Self>) -> Option<(Code, String)> {
+        Some(match outcome {
+            Ok(()) => (Code::OK, String::new()),
+            Err(Self::Status { code, message, .. }) => (*code, message.clone()),
+            Err(error) => (error.code(), error.to_string()),
+        })
     }
 
     pub fn has_code(&self, wanted: Code) -> bool {
@@ -172,7 +181,9 @@ impl Connection {
             Ok((replies.try_next().await?, replies.try_next().await?))
         };
         let malformed = |cause| CallError::Malformed { method: name, cause };
-        let reply = match block_on(exchange, cancel) {
+        let answer = block_on(exchange, cancel);
+        let traced = if let Some(Ok((Some(bytes), _))) = &answer { Body::of(bytes) } else { None };
+        let reply = match answer {
             None => Err(CallError::Cancelled { method: name }),
             Some(Err(error)) => Err(CallError::new(name, Some(timeout), error)),
             Some(Ok((Some(bytes), None))) if bytes.len() > max_reply => {
@@ -182,7 +193,15 @@ impl Connection {
             Some(Ok(_)) => Err(malformed("it does not hold exactly one message".to_owned())),
         };
         let code = reply.as_ref().map_or_else(CallError::code, |_| Code::OK);
-        metrics::record(Sample::Call(Exchange { path: method.path(), code, took: began.elapsed() }));
+        let took = began.elapsed();
+        metrics::record(Sample::Call(Exchange { path: method.path(), code, took }));
+        trace::record(|| Entry {
+            took,
+            request: request.write_to_bytes().ok().and_then(|bytes| Body::of(&bytes)),
+            reply: traced,
+            status: CallError::status(reply.as_ref().map(drop)),
+            ..Entry::at("called", method.path(), self.file().path())
+        });
         reply
     }
 
@@ -193,7 +212,10 @@ impl Connection {
         request: &Request,
         deliver: impl Fn(StreamItem) + Send + 'static,
     ) {
-        let name = method.name();
+        let (name, path, socket, began) =
+            (method.name(), method.path(), self.file().path().to_owned(), Instant::now());
+        let entry = move |verb| Entry { took: began.elapsed(), ..Entry::at(verb, path, &socket) };
+        trace::record(|| entry("opened"));
         let started = self.start(method, request, None);
         self.0.client.spawn(async move {
             let end = match started {
@@ -201,6 +223,7 @@ impl Connection {
                 Ok(mut replies) => loop {
                     match replies.next().await {
                         Some(Ok(bytes)) => {
+                            trace::record(|| Entry { reply: Body::of(&bytes), ..entry("heard from") });
                             let (resume, acknowledged) = oneshot::channel();
                             deliver(StreamItem::Message(Unacknowledged { bytes, _resume: resume }));
                             let _ = acknowledged.await;
@@ -210,7 +233,9 @@ impl Connection {
                     }
                 },
             };
-            deliver(StreamItem::End(end.map_err(|error| CallError::new(name, None, error))));
+            let end = end.map_err(|error| CallError::new(name, None, error));
+            trace::record(|| Entry { status: CallError::status(end.as_ref().copied()), ..entry("ended") });
+            deliver(StreamItem::End(end));
         });
     }
 
@@ -235,10 +260,17 @@ impl Connection {
     /// plugin. HTTP/2 pings would not do: Go servers hang up on a client that pings within five minutes.
     fn start_ping(&self, timeout: Duration) -> impl Future<Output = Result<(), CallError>> + use<> {
         const PING: Method<Empty, Empty> = Method::at("/nodeplug.v1.Liveness/Ping");
+        let (socket, began) = (self.file().path().to_owned(), Instant::now());
         let started = self.start(&PING, &Empty::new(), Some(timeout));
         async move {
             let answer = async { started?.try_next().await }.await;
-            match answer.map_err(|error| CallError::new(PING_NAME, Some(timeout), error)) {
+            let answer = answer.map(drop).map_err(|error| CallError::new(PING_NAME, Some(timeout), error));
+            trace::record(|| Entry {
+                took: began.elapsed(),
+                status: Some((answer.as_ref().map_or_else(CallError::code, |()| Code::OK), String::new())),
+                ..Entry::at("called", PING.path(), &socket)
+            });
+            match answer {
                 Err(error) if !error.has_code(Code::UNIMPLEMENTED) => Err(error),
                 _ => Ok(()),
             }

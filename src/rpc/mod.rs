@@ -8,6 +8,7 @@ mod client;
 mod failure;
 mod server;
 mod socket;
+pub mod trace;
 
 use std::io::Read;
 use std::marker::PhantomData;

@@ -13,6 +13,7 @@ use futures_util::{SinkExt, StreamExt};
 use grpcio::{ChannelBuilder, MethodType, RpcContext, RpcStatus, ServerBuilder, ServiceBuilder, WriteFlags};
 use protobuf::Message;
 
+use super::trace::{self, Body, Entry};
 use super::{Caller, Code, Method, SocketFile, decode, environment, socket};
 use crate::metrics::{self, Exchange, Sample};
 use crate::text::clipped;
@@ -116,17 +117,16 @@ impl Service {
         let (pool, admitted, path) = (self.pool.clone(), self.admitted.clone(), method.path());
         self.methods =
             self.methods.add_unary_handler(&method.raw(MethodType::Unary), move |call, bytes, sink| {
-                let began = Instant::now();
-                let record = move |code| {
-                    metrics::record(Sample::Request(Exchange { path, code, took: began.elapsed() }))
-                };
+                let (began, request) = (Instant::now(), Body::of(&bytes));
+                let record = move |answer: &_| record(path, began, request, answer);
                 if admitted
                     .fetch_update(SeqCst, SeqCst, |n| (n < Self::MAX_REQUESTS).then_some(n + 1))
                     .is_err()
                 {
                     let message = format!("{} requests are under way; try again shortly", Self::MAX_REQUESTS);
-                    record(Code::RESOURCE_EXHAUSTED);
-                    let refused = sink.fail(Status::new(Code::RESOURCE_EXHAUSTED, message).0);
+                    let refusal = || Status::new(Code::RESOURCE_EXHAUSTED, &message);
+                    record(&Err(refusal()));
+                    let refused = sink.fail(refusal().0);
                     return call.spawn(async { drop(refused.await) });
                 }
                 let (answer, admitted, facts) = (answer.clone(), admitted.clone(), inspect(&call));
@@ -136,7 +136,7 @@ impl Service {
                     move |result| {
                         admitted.fetch_sub(1, SeqCst);
                         let result = result.unwrap_or_else(|cause| Err(Status::new(Code::INTERNAL, cause)));
-                        record(result.as_ref().map_or_else(|status| status.0.code(), |_| Code::OK));
+                        record(&result);
                         let _ = finish.send(result);
                     },
                 );
@@ -194,6 +194,16 @@ impl Service {
         spawn_owner("accept", move || accept(&listener, server, &stopped))?;
         Ok(handle)
     }
+}
+
+fn record(method: &'static str, began: Instant, request: Option<Body>, answer: &Result<Vec<u8>, Status>) {
+    let (code, error) = answer.as_ref().map_or_else(|it| (it.0.code(), it.0.message()), |_| (Code::OK, ""));
+    let took = began.elapsed();
+    metrics::record(Sample::Request(Exchange { path: method, code, took }));
+    trace::record(|| {
+        let (reply, status) = (answer.as_deref().ok().and_then(Body::of), Some((code, error.to_owned())));
+        Entry { verb: "served", method, socket: None, took, request, reply, status }
+    });
 }
 
 fn accept(listener: &UnixListener, mut server: grpcio::Server, stopped: &Cancel) {

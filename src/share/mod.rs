@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use crossbeam_channel::{Receiver, Sender, select, tick, unbounded};
+use crossbeam_channel::{Sender, select, tick, unbounded};
 use glob::Pattern;
 use log::Level;
 
@@ -75,9 +75,9 @@ struct Share<'a> {
     pool: Pool,
 }
 
-/// Runs until `stop` is ready, and then removes its socket. It calls `has_tried` once its first attempt to
+/// Runs until `stop` is cancelled, and then removes its socket. It calls `has_tried` once its first attempt to
 /// register has ended, in whatever way.
-pub fn run(config: &Config, stop: &Receiver<()>, has_tried: fn()) {
+pub fn run(config: &Config, stop: &Cancel, has_tried: fn()) {
     let (inbox, messages) = unbounded();
     let prefix = socket_prefix(&config.resource);
     remove_dead_sockets(&config.device_plugins_dir, &prefix);
@@ -105,7 +105,7 @@ pub fn run(config: &Config, stop: &Receiver<()>, has_tried: fn()) {
         select! {
             recv(ticks) -> _ => share.refresh(),
             recv(messages) -> message => message.into_iter().for_each(|message| share.handle(message)),
-            recv(stop) -> _ => return,
+            recv(stop.signal()) -> _ => return,
         }
     }
 }

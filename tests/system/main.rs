@@ -1,5 +1,6 @@
 //! The tests that need root or real services. `packaging/dev test-system` installs those, and runs them.
 
+mod check;
 mod cluster;
 mod deb;
 mod faults;

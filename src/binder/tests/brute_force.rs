@@ -1,7 +1,6 @@
 //! The matcher against brute force.
 
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::*;
 
@@ -37,7 +36,7 @@ fn drawn(own: &'static [&'static str], most: usize) -> impl Strategy<Value = Vec
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(crate::seeded(1000))]
 
     #[test]
     fn the_matcher_serves_as_many_claims_as_brute_force(

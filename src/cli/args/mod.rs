@@ -1,5 +1,6 @@
 //! Subcommands and flags. The comments on them are the help text.
 
+mod check;
 mod cluster;
 mod grants;
 mod hooks;
@@ -13,12 +14,14 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use clap::builder::PossibleValue;
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 
 use crate::hooks::FILTER_SUBCOMMAND;
+use crate::layout::KUBELET_ROOT;
 use crate::logging;
 use values::{directory, log_level};
 
+pub use check::{Check, ReportFormat};
 pub use grants::{Acquire, OciHook, Release, Request, Run, Wait};
 pub use hooks::Hook;
 pub use serve::Serve;
@@ -34,7 +37,7 @@ const RUN_DIR_VARIABLE: &str = "NODEPLUG_RUN_DIR";
 #[command(name = "nodeplug", version, args_override_self = true)]
 pub struct Cli {
     /// Read flags from FILE, one --name=value a line; a flag given later wins. The default is
-    /// $NODEPLUG_FLAGFILE or /etc/nodeplug/nodeplug.flags, except for serve with a --state-dir
+    /// $NODEPLUG_FLAGFILE or /etc/nodeplug/nodeplug.flags, except for check and for serve with a --state-dir
     // Declared for the help text: flag files are expanded before parsing.
     #[arg(long, global = true, value_name = "FILE")]
     flagfile: Option<PathBuf>,
@@ -88,6 +91,8 @@ pub enum Command {
     /// Run a device plugin that offers this machine's device files
     #[command(override_usage = "nodeplug share [OPTIONS] <RESOURCE> <GLOB>...")]
     Share(Share),
+    /// Test a plugin against kubelet's rules, under a throwaway host
+    Check(Check),
     /// Tell the daemon that a container starts; container runtimes run this
     #[command(hide = true)]
     OciHook(OciHook),
@@ -134,7 +139,7 @@ pub enum Output {
 #[derive(Args)]
 struct RootDir {
     /// The directory that plugins know as kubelet's
-    #[arg(long, value_name = DIR, default_value = "/var/lib/kubelet", value_parser = directory())]
+    #[arg(long, value_name = DIR, default_value = KUBELET_ROOT, value_parser = directory())]
     root_dir: PathBuf,
 }
 
@@ -160,6 +165,14 @@ impl Logging {
     pub fn settings(&self) -> logging::Settings {
         logging::Settings { level: self.log_level, as_json: self.log_format == Output::Json }
     }
+}
+
+#[derive(Args)]
+pub struct Tracing {
+    /// Log every gRPC call with its timing and its messages, with secrets hidden
+    #[arg(long, value_name = "BOOL", default_value = "false", default_missing_value = "true")]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    pub trace: bool,
 }
 
 #[derive(Args)]

@@ -12,7 +12,7 @@ use super::values::{
     controller_endpoint, directory, duration, duration_or_zero, group, labels, listen_address, node_name,
 };
 use super::webhooks::Webhooks;
-use super::{DIR, Logging, RootDir, RunDir, hooks};
+use super::{DIR, Logging, RootDir, RunDir, Tracing, hooks};
 use crate::daemon::{self, Written};
 use crate::grants::{self, Wants, parse_standing};
 use crate::instances::Settings;
@@ -58,6 +58,8 @@ pub struct Serve {
     metrics_address: AddressOrOff,
     #[command(flatten)]
     logging: Logging,
+    #[command(flatten)]
+    tracing: Tracing,
     /// The time between full passes, in which retries and repairs happen
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = duration)]
     reconcile_period: Duration,
@@ -187,6 +189,7 @@ impl Serve {
             control_group: self.control_group,
             metrics_address: self.metrics_address,
             logging: self.logging.settings(),
+            trace: self.tracing.trace,
             written,
         }
     }

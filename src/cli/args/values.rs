@@ -46,6 +46,14 @@ pub fn resource_name(text: &str) -> Result<String, String> {
     check_resource_name(text).map(|()| text.to_owned())
 }
 
+/// Reads `RESOURCE=N`.
+pub fn expectation(text: &str) -> Result<(String, usize), String> {
+    let parts =
+        text.split_once('=').and_then(|(resource, count)| Some((resource, count.trim().parse().ok()?)));
+    let (resource, count) = parts.ok_or("write a resource and a number, such as example.com/gpu=2")?;
+    Ok((resource_name(resource.trim())?, count))
+}
+
 pub fn resource_claim(text: &str) -> Result<String, String> {
     ClaimKey::parse(text).map(|claim| claim.to_string())
 }

@@ -18,7 +18,7 @@ use k8s_openapi::api::resource::v1::ResourceClaim;
 use super::calls::{Plugin, Session};
 use super::driver::Slice;
 use super::reservation::slices_of;
-use super::{ClaimKey, Consumer, Dra, Record, Report, Reserved, SERVICES, Surroundings};
+use super::{ClaimKey, Consumer, Dra, Record, Report, Reserved, Surroundings, services_among};
 use crate::cluster::{ApiError, Change, Membership, Place};
 use crate::instances::{Key, Monitor};
 use crate::rpc::protos::dra_health::HealthList;
@@ -198,7 +198,7 @@ impl Owner {
 
     fn plugin(&self, driver: &str) -> Option<Plugin> {
         let key = self.monitor.active(driver)?;
-        let is_beta = !self.monitor.versions(key).iter().any(|offered| offered == SERVICES[0]);
-        Some(Plugin { connection: self.monitor.connection(key)?.1.clone(), is_beta })
+        let service = services_among(self.monitor.versions(key)).next()?;
+        Some(Plugin { connection: self.monitor.connection(key)?.1.clone(), service })
     }
 }

@@ -1,5 +1,4 @@
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::hooks::cron::Schedule;
@@ -98,7 +97,7 @@ fn a_long_lane_is_combined_across_another_hook() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(300) })]
+    #![proptest_config(crate::seeded(300))]
 
     #[test]
     fn every_sound_task_succeeds_once_and_in_its_hooks_order(tasks in prop::collection::vec(("[abn]", "!?"), 1..40)) {

@@ -68,7 +68,11 @@ impl Runner {
     /// Ends the runs that a daemon left when it was killed, which would overlap with their repeats.
     pub fn clear_up(&self) {
         if self.tmp_dir.exists() {
-            Mark::of_all(&self.tmp_dir).kill();
+            if let Err(cause) = Mark::of_all(&self.tmp_dir).kill() {
+                log::warn!(
+                    "cannot look for the hooks that an earlier daemon has left: {cause}; end them yourself"
+                );
+            }
             if !self.keep_files {
                 // What stays does no harm.
                 let _ = fs::remove_dir_all(&self.tmp_dir);
@@ -165,7 +169,7 @@ fn explain(hook: &Path, fault: Fault) -> String {
         }
         Fault::LeftBehind(_) => "have it wait for that, or start that with setsid or systemd-run",
         Fault::Failed(_) => "see its output",
-        Fault::Stopped => return format!("it {fault}"),
+        Fault::Stopped | Fault::Unaccounted(_) => return format!("it {fault}"),
     };
     format!("it {fault}; {advice}")
 }

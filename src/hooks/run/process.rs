@@ -51,6 +51,8 @@ pub enum Fault {
     Flooded,
     #[error("left the process {0:?} behind, which was killed")]
     LeftBehind(String),
+    #[error("may have left a process behind, and we cannot look for it: {0}; raise the daemon's limits")]
+    Unaccounted(io::Error),
     #[error("was stopped")]
     Stopped,
 }
@@ -128,15 +130,15 @@ impl<'a> Group<'a> {
                 return Err(Fault::Flooded);
             }
         }
-        self.linger().map_or(Ok(()), |name| Err(Fault::LeftBehind(name)))
+        self.linger().map_err(Fault::Unaccounted)?.map_or(Ok(()), |name| Err(Fault::LeftBehind(name)))
     }
 
     /// Gives the run's processes their grace, and returns the name of one that is still there.
-    fn linger(&mut self) -> Option<String> {
+    fn linger(&mut self) -> io::Result<Option<String>> {
         let deadline = Instant::now() + GRACE;
         loop {
-            let member = self.mark.remains(self.leader).pop().map(|(_, name)| name);
-            if (member.is_none() && self.exit.is_some()) || deadline <= Instant::now() {
+            let member = self.mark.remains(self.leader).map(|mut groups| groups.pop().map(|(_, name)| name));
+            if (matches!(member, Ok(None)) && self.exit.is_some()) || deadline <= Instant::now() {
                 return member;
             }
             let next_look = Instant::now() + LOOK_PERIOD;
@@ -149,15 +151,14 @@ impl<'a> Group<'a> {
 
     fn end(&mut self) {
         for signal in [Signal::TERM, Signal::KILL] {
+            let groups =
+                self.mark.remains(self.leader).unwrap_or_else(|_| vec![(self.leader, String::new())]);
             // Each fails only if there is nothing left to signal.
-            self.mark
-                .remains(self.leader)
-                .iter()
-                .for_each(|(group, _)| _ = kill_process_group(*group, signal));
+            groups.iter().for_each(|(group, _)| _ = kill_process_group(*group, signal));
             if signal == Signal::KILL {
                 let _ = pidfd_send_signal(&self.pidfd, signal);
             }
-            self.linger();
+            let _ = self.linger();
         }
     }
 

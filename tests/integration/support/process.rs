@@ -37,6 +37,13 @@ impl Run {
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_nodeplug");
 
+/// The path of the plugin in `tests/specimen/`.
+pub fn specimen() -> String {
+    let program = Path::new(PROGRAM).with_file_name("examples/specimen");
+    assert!(program.exists(), "build it with `cargo build --release --example specimen`");
+    program.to_str().unwrap().to_owned()
+}
+
 pub fn command(program: impl AsRef<OsStr>, arguments: &[&str]) -> Command {
     let mut command = Command::new(program);
     // Whatever nodeplug or systemd this machine has must stay out of the tests.

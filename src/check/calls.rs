@@ -1,0 +1,97 @@
+//! The calls that kubelet makes once a plugin has registered. They block.
+
+use std::path::Path;
+use std::time::Duration;
+
+use super::admission::Admission;
+use super::rules::{Judgement, Rule, Verdicts};
+use crate::devices::Allocator;
+use crate::dra::services_among;
+use crate::grants::Allocation;
+use crate::rpc::protos::csi::{NODE_GET_CAPABILITIES, Nothing};
+use crate::rpc::protos::dra::ClaimsRequest;
+use crate::rpc::{CallError, Code, Connection};
+use crate::text::listed;
+
+const PRE_START_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long kubelet leaves a DRA driver's slices alone while it cannot connect.
+const DRA_PATIENCE: Duration = Duration::from_secs(30);
+const UNKNOWN_DEVICE: &str = "nodeplug-check-no-such-device";
+
+/// Allocates one device, with the calls before and after that the plugin has asked for.
+pub fn allocation(plugin: &Allocator, healthy: &[String], terms: &Admission, verdicts: &mut Verdicts) {
+    let Admission { timeout, cancel, .. } = terms;
+    let optional = [
+        (Rule::PreferredAllocation, plugin.options.get_preferred_allocation_available),
+        (Rule::PreStart, plugin.options.pre_start_required),
+    ];
+    for (rule, _) in optional.into_iter().filter(|(_, is_advertised)| !is_advertised) {
+        verdicts.judge(rule, Ok("it is not advertised, so kubelet never calls it".to_owned()));
+    }
+    let Some(first) = healthy.first() else {
+        for rule in [Rule::PreferredAllocation, Rule::Allocate, Rule::PreStart] {
+            if !verdicts.has(rule) {
+                verdicts.skip(rule, "the plugin lists no healthy device");
+            }
+        }
+        return;
+    };
+    let mut chosen = first.clone();
+    if plugin.options.get_preferred_allocation_available {
+        let answer = plugin.preferred(healthy.to_vec(), Vec::new(), 1, *timeout, cancel);
+        let answer = answer.map_err(|error| error.to_string()).and_then(|ids| among(healthy, ids));
+        let ids = verdicts.step(Rule::PreferredAllocation, answer, |ids| format!("it prefers {ids:?}"));
+        chosen = ids.and_then(|ids| ids.into_iter().next()).unwrap_or(chosen);
+    }
+    let reply = plugin.allocate(vec![chosen.clone()], *timeout, cancel).map_err(|error| error.to_string());
+    let usable = reply.and_then(|reply| Allocation::from(reply).first_fault().map_or(Ok(()), Err));
+    let allocated = verdicts.step(Rule::Allocate, usable, |()| format!("the reply for {chosen:?} is usable"));
+    if allocated.is_some() && plugin.options.pre_start_required {
+        let answer = plugin.pre_start(vec![chosen], PRE_START_TIMEOUT.min(*timeout), cancel);
+        verdicts.step(Rule::PreStart, answer, |()| "PreStartContainer succeeds".to_owned());
+    }
+}
+
+fn among(available: &[String], preferred: Vec<String>) -> Result<Vec<String>, String> {
+    match preferred.iter().find(|id| available.binary_search(id).is_err()) {
+        Some(id) => Err(format!("it prefers {id:?}, which is not among the available devices")),
+        None => Ok(preferred),
+    }
+}
+
+/// kubelet asks for a device that has just gone. This may crash a plugin, so it is the last call.
+pub fn unknown_device(plugin: &Allocator, Admission { timeout, cancel, .. }: &Admission) -> Judgement {
+    match plugin.allocate(vec![UNKNOWN_DEVICE.to_owned()], *timeout, cancel) {
+        Ok(_) => Err(format!("Allocate succeeds for {UNKNOWN_DEVICE:?}")),
+        Err(error @ CallError::TimedOut { .. }) => Err(error.to_string()),
+        Err(error) if plugin.connection.ping(*timeout, cancel).is_err_and(|it| it.is_unanswered()) => {
+            Err(format!("{error}, and the plugin no longer answers"))
+        }
+        Err(_) => Ok("Allocate refuses it".to_owned()),
+    }
+}
+
+pub fn node_capabilities(driver: &Connection, Admission { timeout, cancel, .. }: &Admission) -> Judgement {
+    let reply = driver.call(&NODE_GET_CAPABILITIES, &Nothing::new(), *timeout, cancel);
+    reply.map(|_| "NodeGetCapabilities answers".to_owned()).map_err(|error| error.to_string())
+}
+
+/// A request with no claims shows whether a service is there, and changes nothing.
+pub fn dra_services(endpoint: &Path, versions: &[String], terms: &Admission, verdicts: &mut Verdicts) {
+    let reached = terms.reach(endpoint, DRA_PATIENCE);
+    let Some(connection) = verdicts.step(Rule::ServesFirst, reached, |_| "its endpoint answers".into())
+    else {
+        return;
+    };
+    let offered: Vec<_> = services_among(versions).collect();
+    let missing = offered.iter().find_map(|service| {
+        let (request, Admission { timeout, cancel, .. }) = (ClaimsRequest::new(), terms);
+        let prepared = connection.call(&service.prepare, &request, *timeout, cancel).map(drop);
+        let unprepared = || connection.call(&service.unprepare, &request, *timeout, cancel).map(drop);
+        let is_missing = |error: &CallError| error.is_unanswered() || error.has_code(Code::UNIMPLEMENTED);
+        let error = prepared.err().filter(is_missing).or_else(|| unprepared().err().filter(is_missing))?;
+        Some(format!("in {}, {error}", service.name))
+    });
+    let served = format!("it serves {}", listed(offered.iter().map(|service| service.name)));
+    verdicts.judge(Rule::Services, missing.map_or(Ok(served), Err));
+}

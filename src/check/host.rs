@@ -1,0 +1,111 @@
+//! One life of the throwaway host: the daemon's plugin manager and `kubelet.sock`, with kubelet's deadlines.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use crossbeam_channel::Sender;
+
+use super::admission::{Admission, Arrival};
+use crate::csi::Csi;
+use crate::daemon::claim;
+use crate::devices::DevicePlugin;
+use crate::dra::Dra;
+use crate::instances::Protocol;
+use crate::layout::Layout;
+use crate::registration::{HandlerError, Identity, Options, Plugin, PluginHandler, PluginManager};
+use crate::rpc::protos::device_plugin::{Empty, REGISTER, RegisterRequest};
+use crate::rpc::{Code, Server, Service, Status, StreamItem};
+use crate::threads::{Pool, spawn_owner, tell};
+use crate::views::Route;
+
+pub const TYPES: [&str; 3] = [DevicePlugin::TYPE, Csi::TYPE, Dra::TYPE];
+
+pub enum News {
+    /// An `Arrived` follows.
+    Arriving,
+    Arrived(Box<Arrival>),
+    /// From the ListAndWatch stream of the arrival with this number.
+    Listed(u64, StreamItem),
+}
+
+pub struct Host {
+    pub manager: PluginManager,
+    _server: Server,
+}
+
+impl Host {
+    /// Gives device plugins the signs of a restart, as kubelet does.
+    pub fn start(admission: &Admission, news: &Sender<News>) -> Result<Self> {
+        let (layout, gate) =
+            (Layout::new(&admission.root), Gate { admission: admission.clone(), news: news.clone() });
+        let options = Options {
+            get_info_timeout: Duration::from_secs(1),
+            reconcile_period: Duration::from_millis(100),
+            max_backoff: Duration::from_secs(2),
+            ..Options::default()
+        };
+        let manager = PluginManager::new(&layout.registry, options);
+        TYPES.into_iter().for_each(|plugin_type| manager.add_handler(plugin_type, gate.clone()));
+        let (socket, dir) = (layout.register_socket(), layout.device_plugins);
+        claim::clear_sockets(&dir)?;
+        let service =
+            Service::new(&Pool::new("register", 64)).unary(&REGISTER, move |call| gate.call(&dir, call));
+        let server = service.serve(&socket, 0o777);
+        let server = server.with_context(|| format!("cannot listen on {}", socket.display()))?;
+        let runner = manager.clone();
+        let run =
+            move || runner.run().unwrap_or_else(|cause| log::error!("the plugin manager stopped: {cause}"));
+        spawn_owner("reconciler", run).context("cannot start a thread")?;
+        Ok(Self { manager, _server: server })
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        self.manager.stop();
+    }
+}
+
+/// Where both routes meet.
+#[derive(Clone)]
+struct Gate {
+    admission: Admission,
+    news: Sender<News>,
+}
+
+impl Gate {
+    fn admit(&self, mut arrival: Arrival) -> Result<(), String> {
+        tell(&self.news, News::Arriving);
+        self.admission.judge(&mut arrival);
+        let refusal = arrival.verdicts.first_failure().map(|(_, reason)| reason.to_owned());
+        tell(&self.news, News::Arrived(Box::new(arrival)));
+        refusal.map_or(Ok(()), Err)
+    }
+
+    fn call(&self, dir: &Path, request: RegisterRequest) -> Result<Empty, Status> {
+        let identity = Identity {
+            plugin_type: DevicePlugin::TYPE.to_owned(),
+            name: request.resource_name,
+            endpoint: PathBuf::from(request.endpoint),
+            versions: vec![request.version],
+        };
+        let admitted = self.admit(Arrival::new(identity, Route::RegisterCall, dir.to_owned()));
+        admitted.map(|()| Empty::new()).map_err(|refusal| Status::new(Code::UNKNOWN, refusal))
+    }
+}
+
+impl PluginHandler for Gate {
+    /// `register` judges all, so that the report has every fault and not only the first.
+    fn validate(&self, _: &Plugin) -> Result<(), HandlerError> {
+        Ok(())
+    }
+
+    fn register(&self, plugin: &Plugin) -> Result<(), HandlerError> {
+        let arrival = Arrival::new(plugin.identity.clone(), Route::Watcher, plugin.socket().to_owned());
+        self.admit(arrival).map_err(HandlerError::Refused)
+    }
+
+    /// The manager's report shows it.
+    fn deregister(&self, _: &str, _: &Path) {}
+}

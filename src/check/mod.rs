@@ -1,0 +1,246 @@
+//! `nodeplug check`: runs a plugin under a throwaway host, and holds it to kubelet's rules.
+
+mod admission;
+mod calls;
+mod command;
+mod host;
+mod lists;
+mod report;
+mod root;
+mod rules;
+mod session;
+mod subject;
+
+use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use humantime::format_duration;
+
+use crate::layout::{HOST_SOCKET, Layout};
+use crate::rpc::{SocketFile, sockets_in};
+use crate::text::listed;
+use crate::threads::Cancel;
+use admission::{Admission, Arrival, Contact};
+use command::PluginCommand;
+use rules::{Judgement, Rule, Verdicts};
+use session::Session;
+use subject::Subject;
+
+pub use report::Report;
+pub use root::Root;
+
+const LOOK_PERIOD: Duration = Duration::from_millis(20);
+
+pub struct Config {
+    pub root_dir: Option<PathBuf>,
+    pub command: Vec<OsString>,
+    /// How many healthy devices each resource must have.
+    pub expected: BTreeMap<String, usize>,
+    pub strict: bool,
+    pub timeout: Duration,
+    /// How long further plugins are waited for.
+    pub settle: Duration,
+}
+
+struct Check<'a> {
+    config: &'a Config,
+    terms: Admission,
+    command: PluginCommand,
+    /// Those on the command as a whole.
+    verdicts: Verdicts,
+}
+
+pub fn run(config: &Config, root: &Root, stop: &Cancel) -> Result<Report> {
+    let terms = Admission { root: root.path.clone(), timeout: config.timeout, cancel: stop.clone() };
+    let mut session = Session::start(&terms)?;
+    let command = PluginCommand::start(&config.command, &root.path)?;
+    let mut check = Check { config, terms, command, verdicts: Verdicts::default() };
+
+    check.await_plugins(&mut session)?;
+    check.use_plugins(&mut session)?;
+    let registered: Vec<_> = session.subjects.iter().map(Subject::is_registered).collect();
+    let ending = check.command.ending();
+    let is_running = ending.is_none();
+    check.verdicts.judge(Rule::KeepsRunning, ending.map_or(Ok("it has not ended by itself".to_owned()), Err));
+    let (mut subjects, session) = if is_running && registered.contains(&true) {
+        let mut subjects = session.end();
+        let session = check.restart_host(&mut subjects, &registered)?;
+        (subjects, session)
+    } else {
+        (std::mem::take(&mut session.subjects), session)
+    };
+    // The host is still there, as it is when a pod is deleted.
+    check.stop_plugins(&mut subjects, &session.subjects);
+    ensure!(!stop.is_cancelled(), "the check was interrupted");
+
+    check.verdicts.skip_rest([Rule::Stops], "the command has ended");
+    for subject in &mut subjects {
+        let rules = subject.rules();
+        subject.arrival.verdicts.skip_rest(rules, "the command has ended");
+    }
+    Ok(Report::new(&check.verdicts, subjects.iter().map(|subject| &subject.arrival), config.strict))
+}
+
+impl Check<'_> {
+    fn await_plugins(&mut self, session: &mut Session) -> Result<()> {
+        let Self { config, command, .. } = self;
+        session.follow(config.timeout, |Session { subjects, newest_at, .. }| {
+            let is_quiet = !subjects.is_empty() && newest_at.elapsed() >= config.settle;
+            let is_complete =
+                subjects.iter().all(Subject::is_settled) && expectations(config, subjects).is_ok();
+            is_quiet && is_complete || command.ending().is_some()
+        })?;
+        let registers = match session.subjects.len() {
+            0 => Err(self.explain_absence()),
+            1 => Ok("1 plugin has come forward".to_owned()),
+            count => Ok(format!("{count} plugins have come forward")),
+        };
+        self.verdicts.judge(Rule::Registers, registers);
+        if !self.config.expected.is_empty() {
+            self.verdicts.judge(Rule::Expect, expectations(self.config, &session.subjects));
+        }
+        session.subjects.iter_mut().for_each(Subject::judge_handshake);
+        Ok(())
+    }
+
+    fn explain_absence(&mut self) -> String {
+        let sockets = sockets_in(&Layout::new(&self.terms.root).device_plugins).unwrap_or_default();
+        let names = sockets.iter().filter_map(|(path, _)| path.file_name()?.to_str());
+        let silent = listed(names.filter(|name| *name != HOST_SOCKET));
+        let waited = format_duration(self.config.timeout);
+        let absence = match self.command.ending() {
+            Some(ending) => format!("{ending}, and no plugin has come forward"),
+            None => format!("no plugin has come forward within {waited}"),
+        };
+        if silent.is_empty() { absence } else { format!("{absence}; device-plugins/ has {silent}") }
+    }
+
+    fn use_plugins(&mut self, session: &mut Session) -> Result<()> {
+        let mut csi_names = HashSet::new();
+        for Subject { arrival, lists, .. } in session.subjects.iter_mut().filter(|it| it.is_registered()) {
+            let Arrival { identity, verdicts, contact, .. } = arrival;
+            match contact {
+                Some(Contact::Device(plugin)) => {
+                    if let Some(healthy) = lists.healthy.as_ref().filter(|_| lists.is_open()) {
+                        calls::allocation(plugin, healthy, &self.terms, verdicts);
+                    }
+                    lists.conclude(self.config.timeout, verdicts);
+                }
+                Some(Contact::Csi(driver)) => {
+                    verdicts.judge(Rule::NodeCapabilities, calls::node_capabilities(driver, &self.terms));
+                    let first = csi_names.insert(identity.name.clone()).then(|| "no other has it".to_owned());
+                    let taken = || "another instance has the name, and kubelet keeps only one".to_owned();
+                    verdicts.judge(Rule::UniqueName, first.ok_or_else(taken));
+                }
+                Some(Contact::Dra(endpoint)) => {
+                    calls::dra_services(endpoint, &identity.versions, &self.terms, verdicts);
+                }
+                None => {}
+            }
+        }
+        // A stream that has ended during those calls.
+        session.look()?;
+        for Subject { arrival, .. } in session.subjects.iter_mut().filter(|it| it.lists.is_open()) {
+            if let Some(Contact::Device(plugin)) = &arrival.contact {
+                arrival.verdicts.judge(Rule::UnknownDevice, calls::unknown_device(plugin, &self.terms));
+            }
+        }
+        Ok(())
+    }
+
+    /// A command that exits is started once more, as its DaemonSet would have it.
+    fn restart_host(&mut self, subjects: &mut [Subject], registered: &[bool]) -> Result<Session> {
+        let mut awaited: Vec<_> = subjects.iter_mut().zip(registered).filter(|(_, was)| **was).collect();
+        let (mut session, began) = (Session::start(&self.terms)?, Instant::now());
+        let (mut returns, mut how) = (vec![None; awaited.len()], "");
+        for is_last in [false, true] {
+            session.follow(self.config.timeout, |session| {
+                for ((subject, _), back) in awaited.iter().zip(&mut returns) {
+                    let is_back = successor(subject, &session.subjects).is_some_and(Subject::serves);
+                    *back = back.or(is_back.then(|| began.elapsed()));
+                }
+                returns.iter().all(Option::is_some) || self.command.ending().is_some()
+            })?;
+            if is_last || self.command.ending().is_none() {
+                break;
+            }
+            self.command.start_again()?;
+            how = ", once its command has exited and been started again";
+        }
+        for ((subject, _), back) in awaited.iter_mut().zip(returns) {
+            let judgement = match (back, successor(subject, &session.subjects)) {
+                (Some(took), _) => Ok(format!("it is back {} after the host's restart{how}", roughly(took))),
+                (None, Some(again)) => Err(format!("after the host's restart, {}", again.trouble())),
+                (None, None) => Err(self.command.ending().unwrap_or_else(|| {
+                    format!(
+                        "it is not back {} after the host's restart",
+                        format_duration(self.config.timeout)
+                    )
+                })),
+            };
+            subject.arrival.verdicts.judge(Rule::Restart, judgement);
+        }
+        Ok(session)
+    }
+
+    fn stop_plugins(&mut self, subjects: &mut [Subject], successors: &[Subject]) {
+        if self.command.ending().is_some() {
+            return;
+        }
+        let socket_now = |it: &Subject| successor(it, successors).unwrap_or(it).arrival.socket.clone();
+        let sockets: Vec<_> =
+            subjects.iter().map(|it| Some(socket_now(it)).filter(|it| is_socket(it))).collect();
+        let stopped = self.command.stop(self.config.timeout, &self.terms.cancel).map_err(|names| {
+            format!("{} after SIGTERM, these still ran: {names}", format_duration(self.config.timeout))
+        });
+        let stopped =
+            self.verdicts.step(Rule::Stops, stopped, |took| format!("{} after SIGTERM", roughly(*took)));
+        for (Subject { arrival: Arrival { verdicts, .. }, .. }, socket) in subjects.iter_mut().zip(sockets) {
+            match socket {
+                _ if stopped.is_none() => verdicts.skip(Rule::RemovesSocket, "stops has failed"),
+                None => verdicts.skip(Rule::RemovesSocket, "it had no socket before SIGTERM"),
+                Some(socket) if is_socket(&socket) => {
+                    verdicts.judge(Rule::RemovesSocket, Err(format!("{} is still there", socket.display())));
+                }
+                Some(_) => verdicts.judge(Rule::RemovesSocket, Ok("it is gone after SIGTERM".to_owned())),
+            }
+        }
+    }
+}
+
+fn is_socket(path: &Path) -> bool {
+    SocketFile::pin(path).is_ok()
+}
+
+/// The same plugin under the next host: the one at its socket, or else one of its name.
+fn successor<'a>(earlier: &Subject, later: &'a [Subject]) -> Option<&'a Subject> {
+    let Arrival { identity, socket, .. } = &earlier.arrival;
+    let is_namesake = |it: &&Subject| {
+        (&it.arrival.identity.plugin_type, &it.arrival.identity.name)
+            == (&identity.plugin_type, &identity.name)
+    };
+    let at_socket = later.iter().filter(|it| it.arrival.socket == *socket);
+    // `max_by_key` takes the last of equals.
+    later.iter().filter(is_namesake).chain(at_socket).max_by_key(|it| it.serves())
+}
+
+fn expectations(config: &Config, subjects: &[Subject]) -> Judgement {
+    for (resource, wanted) in &config.expected {
+        let plugins = subjects.iter().filter(|it| it.arrival.identity.name == *resource);
+        match plugins.filter_map(|it| it.lists.healthy.as_ref()).next_back().map(Vec::len) {
+            None => return Err(format!("no plugin lists {resource}")),
+            Some(count) if count != *wanted => {
+                return Err(format!("{resource} has {count} healthy devices, not {wanted}"));
+            }
+            Some(_) => {}
+        }
+    }
+    Ok(listed(config.expected.iter().map(|(resource, count)| format!("{resource} has {count}"))))
+}
+
+fn roughly(time: Duration) -> String {
+    format!("{:.1}s", time.as_secs_f64())
+}

@@ -1,0 +1,145 @@
+//! One plugin under the check.
+
+use super::admission::{Arrival, Contact};
+use super::host::TYPES;
+use super::lists::Lists;
+use super::rules::Rule;
+use crate::csi::Csi;
+use crate::devices::DevicePlugin;
+use crate::dra::Dra;
+use crate::instances::Protocol;
+use crate::registration::{Progress, SocketReport};
+use crate::views::Route;
+
+pub struct Subject {
+    pub arrival: Arrival,
+    /// That of the arrival, or 0 while the plugin has not got as far as a handler.
+    pub number: u64,
+    pub lists: Lists,
+    /// How its latest handshake has ended. A refusal counts as an end that went well.
+    handshake: Option<Result<(), String>>,
+}
+
+impl Subject {
+    pub fn new(arrival: Arrival, number: u64) -> Self {
+        let handshake = (arrival.route == Route::RegisterCall).then_some(Ok(()));
+        Self { arrival, number, lists: Lists::default(), handshake }
+    }
+
+    /// A plugin that registers again must not clear the faults of the lists that it has sent.
+    pub fn replace(&mut self, mut arrival: Arrival, number: u64) {
+        if let Some((rule, reason)) = self.arrival.verdicts.first_failure()
+            && self.arrival.contact.is_some()
+        {
+            arrival.verdicts.judge(rule, Err(reason.to_owned()));
+        }
+        (self.arrival, self.number, self.lists) = (arrival, number, Lists::default());
+    }
+
+    pub fn note_handshake(&mut self, SocketReport { identity, progress, .. }: SocketReport) {
+        if let Some(identity) = identity.filter(|_| self.number == 0) {
+            self.arrival.identity = identity;
+        }
+        match progress {
+            Progress::Registering => {}
+            // A registrar exits when it is refused, which is no further fault.
+            _ if self.is_refused() => self.handshake = Some(Ok(())),
+            Progress::Failing { refused: false, error, .. } => self.handshake = Some(Err(error)),
+            Progress::Failing { .. } => self.handshake = None,
+            Progress::Registered => self.handshake = Some(Ok(())),
+        }
+    }
+
+    /// Whether waiting longer would tell nothing more. kubelet retries a broken handshake, so we do too.
+    pub fn is_settled(&self) -> bool {
+        self.handshake == Some(Ok(())) && !self.owes_list()
+    }
+
+    pub fn is_registered(&self) -> bool {
+        self.handshake == Some(Ok(())) && self.arrival.contact.is_some()
+    }
+
+    /// Whether it has registered, and is of use.
+    pub fn serves(&self) -> bool {
+        self.is_registered()
+            && (self.lists.is_open() || !matches!(self.arrival.contact, Some(Contact::Device(_))))
+    }
+
+    /// Why it does not serve.
+    pub fn trouble(&self) -> &str {
+        match (self.arrival.verdicts.first_failure(), &self.handshake) {
+            (Some((_, reason)), _) => reason,
+            (_, Some(Err(error))) => error,
+            _ if self.owes_list() => "it registers, but sends no list",
+            _ => "its handshake has not ended",
+        }
+    }
+
+    fn owes_list(&self) -> bool {
+        matches!(self.arrival.contact, Some(Contact::Device(_))) && !self.lists.has_spoken()
+    }
+
+    fn has_answered(&self) -> bool {
+        self.arrival.identity != Default::default()
+    }
+
+    fn has_known_type(&self) -> bool {
+        TYPES.contains(&&*self.arrival.identity.plugin_type)
+    }
+
+    fn is_refused(&self) -> bool {
+        if self.number == 0 {
+            self.has_answered() && !self.has_known_type()
+        } else {
+            self.arrival.contact.is_none()
+        }
+    }
+
+    /// Gives the verdicts on the handshake, once the wait for it is over.
+    pub fn judge_handshake(&mut self) {
+        if self.arrival.route == Route::RegisterCall {
+            return;
+        }
+        let (has_answered, has_known_type) = (self.has_answered(), self.has_known_type());
+        let Arrival { identity, verdicts, contact, .. } = &mut self.arrival;
+        let handshake =
+            self.handshake.clone().unwrap_or_else(|| Err("the handshake has not ended".to_owned()));
+        if !has_answered {
+            return verdicts.judge(Rule::GetInfo, handshake.map(|()| String::new()));
+        }
+        verdicts.judge(Rule::GetInfo, Ok("it answers within 1s".to_owned()));
+        let (name, known) =
+            (&identity.plugin_type, has_known_type.then(|| "kubelet has a handler for it".to_owned()));
+        verdicts
+            .judge(Rule::Type, known.ok_or_else(|| format!("kubelet has no handler for the type {name:?}")));
+        if contact.is_some() {
+            verdicts
+                .judge(Rule::Notify, handshake.map(|()| "it takes the news of its registration".to_owned()));
+        }
+    }
+
+    /// All that apply to a plugin of its type and route.
+    pub fn rules(&self) -> Vec<Rule> {
+        use Rule::*;
+        let of_type: &[_] = match &*self.arrival.identity.plugin_type {
+            DevicePlugin::TYPE => &[
+                Options,
+                Lists,
+                ListSize,
+                DeviceIds,
+                DeviceHealth,
+                PreferredAllocation,
+                Allocate,
+                PreStart,
+                StreamStaysOpen,
+                UnknownDevice,
+            ],
+            Csi::TYPE => &[NodeInfo, NodeCapabilities, UniqueName],
+            Dra::TYPE => &[Services],
+            _ => &[],
+        };
+        let of_route: &[_] =
+            if self.arrival.route == Route::Watcher { &[GetInfo, Type, Notify] } else { &[] };
+        [&[Name, Version, Endpoint, ServesFirst, Restart, RemovesSocket], of_route, of_type].concat()
+    }
+}

@@ -1,0 +1,59 @@
+//! The flags of `check`. The comments on them are the help text.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+
+use super::values::{directory, duration, duration_or_zero, expectation};
+use super::{DIR, Tracing};
+use crate::check;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum ReportFormat {
+    Text,
+    Json,
+    Junit,
+}
+
+#[derive(Args)]
+pub struct Check {
+    /// The host's root directory; the default is a scratch directory
+    #[arg(long, value_name = DIR, value_parser = directory())]
+    root_dir: Option<PathBuf>,
+    /// Wait until this resource has exactly N healthy devices, and fail otherwise; repeat it for more
+    #[arg(long, value_name = "RESOURCE=N", value_parser = expectation)]
+    expect: Vec<(String, usize)>,
+    /// Count a rule that could not be checked as failed
+    #[arg(long)]
+    strict: bool,
+    /// How long the plugin may take to register, to answer a call, to register again and to stop
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
+    timeout: Duration,
+    /// How long to wait for a further plugin after each one that comes forward
+    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = duration_or_zero)]
+    settle: Duration,
+    /// The format of the report
+    #[arg(long, short, value_name = "FORMAT", default_value = "text")]
+    pub output: ReportFormat,
+    #[command(flatten)]
+    pub tracing: Tracing,
+    /// The plugin's command, in which {root} stands for the root directory. Without {root}, the command finds
+    /// that directory at /var/lib/kubelet
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+impl Check {
+    pub fn config(&self) -> check::Config {
+        check::Config {
+            root_dir: self.root_dir.clone(),
+            command: self.command.clone(),
+            expected: self.expect.iter().cloned().collect(),
+            strict: self.strict,
+            timeout: self.timeout,
+            settle: self.settle,
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! Reading files within a limit, and telling what is wrong with a file from what is wrong with us.
+
+use std::io;
+
+use rustix::io::Errno;
+
+/// Whether we have run out of descriptors, memory or disk. That says nothing of the file, and may pass.
+pub fn is_shortage(error: &io::Error) -> bool {
+    const SHORTAGES: [Errno; 5] = [Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::NOSPC, Errno::DQUOT];
+    Errno::from_io_error(error).is_some_and(|errno| SHORTAGES.contains(&errno))
+}
+
+/// `None` if the file is missing or cannot be used. Only a shortage is an error.
+pub fn unless_short<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if is_shortage(&error) => Err(error),
+        result => Ok(result.ok()),
+    }
+}
+
+/// The next step after `error`, which is `usually` unless it is a shortage.
+pub fn advice<'a>(error: &io::Error, usually: &'a str) -> &'a str {
+    match Errno::from_io_error(error) {
+        Some(Errno::MFILE | Errno::NFILE) => "raise the daemon's limit on open files",
+        Some(Errno::NOSPC | Errno::DQUOT) => "free some space",
+        Some(Errno::NOMEM) => "free some memory",
+        _ => usually,
+    }
+}

@@ -1,0 +1,137 @@
+//! A plugin as a process of its own, for the tests of `check` and for the soak test.
+//!
+//! Usage: `specimen ROOT KIND NAME [FAULT...]`. The kinds are `caller` and `watched`, which are device plugins
+//! on the two routes, `csi` and `dra`. Without a fault it keeps every rule.
+
+mod services;
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+use std::{fs, process, thread};
+
+use nodeplug::rpc::protos::device_plugin::{REGISTER, RegisterRequest};
+use nodeplug::rpc::protos::plugin_registration::{GET_INFO, NOTIFY_REGISTRATION_STATUS, PluginInfo};
+use nodeplug::rpc::{Code, Connection, Server, Service, SocketFile, Status};
+use nodeplug::threads::{Cancel, Pool};
+
+static ARGUMENTS: LazyLock<Vec<String>> = LazyLock::new(|| std::env::args().skip(1).collect());
+const LOOK_PERIOD: Duration = Duration::from_millis(10);
+
+fn has(fault: &str) -> bool {
+    ARGUMENTS[3..].iter().any(|given| given == fault)
+}
+
+fn or_fail<T>(fault: &str, reply: T) -> Result<T, Status> {
+    if has(fault) { Err(Status::new(Code::INTERNAL, "out of <order> & \x1b[2J\n")) } else { Ok(reply) }
+}
+
+fn version(usual: &str) -> String {
+    if has("old-version") { "v0.3" } else { usual }.to_owned()
+}
+
+fn main() {
+    let [root, kind, name, ..] = &ARGUMENTS[..] else { panic!("usage: specimen ROOT KIND NAME [FAULT...]") };
+    let stopped = Arc::new(AtomicBool::new(false));
+    signal_hook::flag::register(signal_hook::consts::SIGTERM, stopped.clone()).unwrap();
+    let goes_on = || {
+        thread::sleep(LOOK_PERIOD);
+        has("ignores-sigterm") || !stopped.load(SeqCst)
+    };
+    let pool = Pool::new("specimen", 16);
+    let servers = match &**kind {
+        "caller" => call_register(Path::new(root), name, &pool, goes_on),
+        _ => await_handshakes(Path::new(root), kind, name, &pool, goes_on),
+    };
+    if has("leaves-socket") {
+        process::exit(0);
+    }
+    drop(servers);
+}
+
+/// With `long-path`, one that fits an address only by way of `/proc/self/fd`.
+fn socket_name() -> String {
+    format!("{}{}.sock", "s".repeat(if has("long-path") { 70 } else { 1 }), process::id())
+}
+
+fn call_register(root: &Path, name: &str, pool: &Pool, goes_on: impl Fn() -> bool) -> Vec<Server> {
+    let (dir, endpoint) = (root.join("device-plugins"), socket_name());
+    let request = RegisterRequest {
+        version: version("v1beta1"),
+        endpoint: endpoint.clone(),
+        resource_name: name.to_owned(),
+        ..Default::default()
+    };
+    let serve = || services::devices(Service::new(pool)).serve(&dir.join(&endpoint), 0o700).ok();
+    let register = || -> Option<SocketFile> {
+        let host = Connection::to_path(&dir.join("kubelet.sock"), Duration::ZERO, &Cancel::never()).ok()?;
+        let answer = host.call(&REGISTER, &request, Duration::from_secs(30), &Cancel::never());
+        (!answer.is_err_and(|error| error.is_unanswered())).then(|| host.file().clone())
+    };
+    let (mut server, mut host): (Option<Server>, Option<SocketFile>) = (None, None);
+    while goes_on() {
+        let listens = server.as_ref().is_some_and(|server| server.file().is_in_place());
+        match &host {
+            Some(host) if host.is_in_place() && listens => continue,
+            Some(_) if has("registers-once") => continue,
+            Some(_) if has("exits-with-host") => process::exit(1),
+            _ => {}
+        }
+        if has("serves-late") {
+            host = register();
+        }
+        if !listens {
+            server = serve();
+        }
+        if !has("serves-late") && !has("never-calls") {
+            host = register();
+        }
+    }
+    server.into_iter().collect()
+}
+
+fn await_handshakes(
+    root: &Path,
+    kind: &str,
+    name: &str,
+    pool: &Pool,
+    goes_on: impl Fn() -> bool,
+) -> Vec<Server> {
+    let (plugin_type, versions, service) = match kind {
+        "watched" => ("DevicePlugin", &["v1beta1"][..], services::devices(Service::new(pool))),
+        "csi" => ("CSIPlugin", &["1.0.0"][..], services::csi(Service::new(pool))),
+        _ => ("DRAPlugin", &["v1.DRAPlugin", "v1beta1.DRAPlugin"][..], services::dra(Service::new(pool))),
+    };
+    let endpoint = Path::new("plugins").join(socket_name());
+    let advertised = match () {
+        () if has("scheme") => PathBuf::from(format!("unix://{}", root.join(&endpoint).display())),
+        () if has("in-container") => Path::new("/var/lib/kubelet").join(&endpoint),
+        () => root.join(&endpoint),
+    };
+    let info = PluginInfo {
+        type_: if has("odd-type") { "GPUPlugin" } else { plugin_type }.to_owned(),
+        name: name.to_owned(),
+        endpoint: advertised.to_str().unwrap().to_owned(),
+        supported_versions: versions.iter().map(|usual| version(usual)).collect(),
+        ..Default::default()
+    };
+    let questions = AtomicU32::new(0);
+    let registrar = Service::new(pool)
+        .unary(&GET_INFO, move |_| {
+            let is_first = questions.fetch_add(1, SeqCst) == 0;
+            if has("slow-info") || is_first && has("slow-start") {
+                thread::sleep(Duration::from_millis(1500));
+            }
+            or_fail(if is_first { "" } else { "registers-once" }, info.clone())
+        })
+        .unary(&NOTIFY_REGISTRATION_STATUS, |_| or_fail("fails-notify", Default::default()));
+    let serve = |service: Service, path: &Path| {
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        service.serve(path, 0o700).unwrap()
+    };
+    let endpoint = (!has("serves-late")).then(|| serve(service, &root.join(endpoint)));
+    let registrar = serve(registrar, &root.join("plugins_registry").join(socket_name()));
+    while goes_on() {}
+    [registrar].into_iter().chain(endpoint).collect()
+}

@@ -1,0 +1,116 @@
+//! What each kind of plugin serves at its endpoint.
+
+use std::sync::Mutex;
+
+use nodeplug::rpc::protos::csi::{NODE_GET_CAPABILITIES, NODE_GET_INFO, NodeGetInfoResponse, Topology};
+use nodeplug::rpc::protos::device_plugin::*;
+use nodeplug::rpc::protos::dra::{
+    ClaimsRequest, NODE_PREPARE_RESOURCES, NODE_UNPREPARE_RESOURCES, PrepareResponse, UnprepareResponse,
+};
+use nodeplug::rpc::{Code, Feed, Method, Service, Status};
+
+use super::{has, or_fail};
+
+const IDS: [&str; 4] = ["a", "b", "c", "d"];
+
+pub fn devices(service: Service) -> Service {
+    static OPEN: Mutex<Vec<Feed>> = Mutex::new(Vec::new());
+    let options = DevicePluginOptions {
+        pre_start_required: true,
+        get_preferred_allocation_available: true,
+        ..Default::default()
+    };
+    service
+        .unary(&GET_DEVICE_PLUGIN_OPTIONS, move |_| or_fail("fails-options", options.clone()))
+        .stream(&LIST_AND_WATCH, |mut feed| {
+            lists().iter().for_each(|list| assert!(feed.send(list)));
+            OPEN.lock().unwrap().extend((!has("ends-stream")).then_some(feed));
+        })
+        .unary(&GET_PREFERRED_ALLOCATION, |request| {
+            let last = request.container_requests[0].available_device_ids.last().cloned();
+            let device_ids =
+                if has("prefers-foreign") { vec!["z".into()] } else { last.into_iter().collect() };
+            let reply = ContainerPreferredAllocationResponse { device_ids, ..Default::default() };
+            or_fail(
+                "fails-preference",
+                PreferredAllocationResponse { container_responses: vec![reply], ..Default::default() },
+            )
+        })
+        .unary(&ALLOCATE, |request| allocate(&request.container_requests[0].device_ids))
+        .unary(&PRE_START_CONTAINER, |_| or_fail("fails-pre-start", Default::default()))
+}
+
+/// A fault is in the second list, so a host that looks only at the first or the last misses it.
+fn lists() -> Vec<ListAndWatchResponse> {
+    let device =
+        |id: &str, health: &str| Device { id: id.into(), health: health.into(), ..Default::default() };
+    let health = if has("all-unhealthy") { "Unhealthy" } else { "Healthy" };
+    let usual: Vec<_> = IDS.iter().map(|id| device(id, health)).collect();
+    let odd = match () {
+        () if has("never-lists") => return Vec::new(),
+        () if has("twin-ids") => vec![device("a", "Healthy"); 2],
+        () if has("empty-id") => vec![device("", "Healthy")],
+        () if has("odd-health") => vec![device("a", "healthy")],
+        () if has("huge-list") => (0..60_000).map(|n| device(&format!("{n:060}"), "Healthy")).collect(),
+        () => usual.clone(),
+    };
+    [usual.clone(), odd, usual].map(|devices| ListAndWatchResponse { devices, ..Default::default() }).into()
+}
+
+fn allocate(ids: &[String]) -> Result<AllocateResponse, Status> {
+    if !ids.iter().all(|id| IDS.contains(&&**id)) && !has("takes-any-id") {
+        if has("crashes-on-unknown") {
+            std::process::exit(2);
+        }
+        return Err(Status::new(Code::NOT_FOUND, "no such device"));
+    }
+    let pick = |fault, bad: &str, good: &str| if has(fault) { bad } else { good }.to_owned();
+    let device = DeviceSpec {
+        host_path: pick("missing-device", "/dev/no-such-device", "/dev/null"),
+        container_path: "/dev/null".into(),
+        permissions: pick("odd-permissions", "read", "rw"),
+        ..Default::default()
+    };
+    let mount = Mount { host_path: pick("relative-mount", "lib", "/usr"), ..Default::default() };
+    let reply = ContainerAllocateResponse {
+        envs: [(pick("odd-variable", "A=B", "IDS"), ids.join(",")), ("TOKEN".into(), "hunter22".into())]
+            .into(),
+        devices: vec![device],
+        mounts: vec![mount],
+        cdi_devices: has("odd-cdi-name")
+            .then(|| CdiDevice { name: "gpu0".into(), ..Default::default() })
+            .into_iter()
+            .collect(),
+        ..Default::default()
+    };
+    let container_responses = if has("empty-reply") { Vec::new() } else { vec![reply] };
+    Ok(AllocateResponse { container_responses, ..Default::default() })
+}
+
+pub fn csi(service: Service) -> Service {
+    let zone = if has("odd-topology") { "not a label" } else { "a" };
+    let info = NodeGetInfoResponse {
+        node_id: if has("no-node-id") { "" } else { "node-1" }.into(),
+        accessible_topology: Some(Topology {
+            segments: [("zone".into(), zone.into())].into(),
+            ..Default::default()
+        })
+        .into(),
+        ..Default::default()
+    };
+    service
+        .unary(&NODE_GET_INFO, move |_| Ok(info.clone()))
+        .unary(&NODE_GET_CAPABILITIES, |_| or_fail("fails-capabilities", Default::default()))
+}
+
+pub fn dra(service: Service) -> Service {
+    const PREPARE_BETA: Method<ClaimsRequest, PrepareResponse> =
+        Method::at("/k8s.io.kubelet.pkg.apis.dra.v1beta1.DRAPlugin/NodePrepareResources");
+    const UNPREPARE_BETA: Method<ClaimsRequest, UnprepareResponse> =
+        Method::at("/k8s.io.kubelet.pkg.apis.dra.v1beta1.DRAPlugin/NodeUnprepareResources");
+    let service = service
+        .unary(&NODE_PREPARE_RESOURCES, |_| Ok(Default::default()))
+        .unary(&NODE_UNPREPARE_RESOURCES, |_| Ok(Default::default()))
+        .unary(&PREPARE_BETA, |_| Ok(Default::default()));
+    if has("lacks-method") { service } else { service.unary(&UNPREPARE_BETA, |_| Ok(Default::default())) }
+}
