@@ -1,8 +1,20 @@
 //! Reading files within a limit, and telling what is wrong with a file from what is wrong with us.
 
-use std::io;
+use std::io::{self, Read};
 
 use rustix::io::Errno;
+
+/// Fails with `FileTooLarge` past `limit`, which is whole mebibytes, and reads no further.
+pub fn read_at_most(source: impl Read, limit: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if source.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
+        return Err(io::Error::new(
+            io::ErrorKind::FileTooLarge,
+            format!("it is larger than {} MiB", limit >> 20),
+        ));
+    }
+    Ok(bytes)
+}
 
 /// Whether we have run out of descriptors, memory or disk. That says nothing of the file, and may pass.
 pub fn is_shortage(error: &io::Error) -> bool {

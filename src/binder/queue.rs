@@ -45,15 +45,10 @@ impl BindQueue {
 }
 
 fn commit(backing: &impl Backing, batch: &[Change], closed: &Cancel) -> Result<(), String> {
-    let mut failures = 0;
-    while let Err(error) = backing.commit(batch) {
-        failures += 1;
-        if failures == ATTEMPTS || closed.is_cancelled() {
-            return Err(error.to_string());
-        }
-        closed.sleep(RETRIES.after(failures));
-    }
-    Ok(())
+    let mut retries = 1..ATTEMPTS;
+    RETRIES
+        .retry(closed, || backing.commit(batch), |_| retries.next().is_some())
+        .map_err(|error| error.to_string())
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow};
 use serde_json::json;
 
+use crate::files::{advice, unless_short};
 use crate::layout::create_open_dir;
 use crate::text::is_label;
 
@@ -72,8 +73,9 @@ impl SpecDir {
         write().map_err(|cause: io::Error| {
             let _ = fs::remove_file(&draft);
             anyhow!(
-                "cannot write {}: {cause}; check that the directory has space and is writable",
-                file.display()
+                "cannot write {}: {cause}; {}",
+                file.display(),
+                advice(&cause, "check that the directory is writable")
             )
         })
     }
@@ -83,13 +85,13 @@ impl SpecDir {
     }
 
     /// The grants that have a spec.
-    pub fn grants(&self) -> HashSet<String> {
-        self.our_files().filter_map(|name| Some(name.strip_suffix(".json")?.to_owned())).collect()
+    pub fn grants(&self) -> io::Result<HashSet<String>> {
+        Ok(self.our_files()?.filter_map(|name| Some(name.strip_suffix(".json")?.to_owned())).collect())
     }
 
     /// Removes our drafts, and the spec of each grant that is not `wanted`.
     pub fn clear(&self, wanted: impl Fn(&str) -> bool) -> Result<()> {
-        let mut stale = self.our_files().filter(|name| !name.strip_suffix(".json").is_some_and(&wanted));
+        let mut stale = self.our_files()?.filter(|name| !name.strip_suffix(".json").is_some_and(&wanted));
         stale.try_for_each(|name| remove(self.0.join(format!("{FILE_PREFIX}{name}"))))
     }
 
@@ -98,9 +100,10 @@ impl SpecDir {
     }
 
     /// Their names, less the prefix.
-    fn our_files(&self) -> impl Iterator<Item = String> {
-        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
-        entries.filter_map(|entry| Some(entry.file_name().to_str()?.strip_prefix(FILE_PREFIX)?.to_owned()))
+    fn our_files(&self) -> io::Result<impl Iterator<Item = String>> {
+        let entries = unless_short(fs::read_dir(&self.0))?.into_iter().flatten().flatten();
+        Ok(entries
+            .filter_map(|entry| Some(entry.file_name().to_str()?.strip_prefix(FILE_PREFIX)?.to_owned())))
     }
 }
 

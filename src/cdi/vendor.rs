@@ -3,16 +3,17 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::Read;
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::Deserialize;
 
 use super::{Edits, FILE_PREFIX};
+use crate::files::{is_shortage, read_at_most, unless_short};
 use crate::text::clipped;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -59,23 +60,27 @@ pub struct Catalog {
 
 impl Catalog {
     /// Reads the files that have changed since this catalog was made. A later directory overrides an earlier.
-    pub fn refreshed(self: &Arc<Self>, dirs: &[PathBuf]) -> Arc<Self> {
+    /// It fails only for a shortage, which must not be remembered as a file's fault.
+    pub fn refreshed(self: &Arc<Self>, dirs: &[PathBuf]) -> io::Result<Arc<Self>> {
         let read = Some(Instant::now());
-        let found: Vec<_> = dirs.iter().flat_map(|dir| list(dir)).collect();
+        let found = dirs.iter().map(|dir| list(dir)).collect::<io::Result<Vec<_>>>()?.concat();
         let stamp = hash(&found);
         if stamp == self.stamp {
-            return self.clone();
+            return Ok(self.clone());
         }
         let known: HashMap<_, _> = self.files.iter().map(|file| ((&file.path, file.stamp), file)).collect();
         let load = |(path, stamp): (PathBuf, u64)| match known.get(&(&path, stamp)) {
-            Some(&file) => file.clone(),
+            Some(&file) => Ok(file.clone()),
             None => {
-                let spec = parse(&path).map_err(|cause| clipped(&cause.to_string()));
-                Arc::new(SpecFile { path, stamp, spec })
+                let spec = match File::open(&path).and_then(|file| read_at_most(file, MAX_FILE_BYTES)) {
+                    Err(cause) if is_shortage(&cause) => return Err(cause),
+                    bytes => parse(bytes).map_err(|cause| clipped(&cause.to_string())),
+                };
+                Ok(Arc::new(SpecFile { path, stamp, spec }))
             }
         };
-        let files: Vec<_> = found.into_iter().map(load).collect();
-        Arc::new(Self { stamp, read, names: index(&files), files })
+        let files = found.into_iter().map(load).collect::<io::Result<Vec<_>>>()?;
+        Ok(Arc::new(Self { stamp, read, names: index(&files), files }))
     }
 
     /// The edits of these devices, and for each that cannot be found, why.
@@ -112,8 +117,8 @@ impl Catalog {
     }
 }
 
-fn list(dir: &Path) -> Vec<(PathBuf, u64)> {
-    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+fn list(dir: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
+    let entries = unless_short(fs::read_dir(dir))?.into_iter().flatten().flatten();
     let foreign =
         entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(FILE_PREFIX.as_bytes()));
     let stamped = foreign.filter_map(|entry| {
@@ -124,16 +129,13 @@ fn list(dir: &Path) -> Vec<(PathBuf, u64)> {
     });
     let mut files: Vec<_> = stamped.take(MAX_FILES_IN_A_DIR).collect();
     files.sort();
-    files
+    Ok(files)
 }
 
-fn parse(path: &Path) -> Result<Spec> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than {} MiB", MAX_FILE_BYTES >> 20);
+fn parse(bytes: io::Result<Vec<u8>>) -> Result<Spec> {
     // Runtimes read both kinds of file as YAML 1.1, in which a mode such as 0666 is octal.
     let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false };
-    Ok(serde_saphyr::from_slice_with_options(&bytes, options)?)
+    Ok(serde_saphyr::from_slice_with_options(&bytes?, options)?)
 }
 
 fn index(files: &[Arc<SpecFile>]) -> HashMap<String, Definition> {

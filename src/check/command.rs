@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use rustix::process::{
-    Pid, Signal, getpid, kill_process, set_child_subreaper, set_parent_process_death_signal,
+    Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, set_parent_process_death_signal,
+    wait,
 };
 
 use super::LOOK_PERIOD;
@@ -58,6 +59,8 @@ impl PluginCommand {
         let status = self.leader.try_wait().transpose()?;
         let ending =
             status.map_or_else(|_| "has ended".to_owned(), |status| format!("has ended with {status}"));
+        // Orphans that have ended would otherwise pass to init, which in a container may never reap them.
+        while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
         self.processes().is_empty().then(|| format!("the command {ending}"))
     }
 

@@ -145,7 +145,15 @@ fn authorities(server: &Server) -> Result<Vec<CertificateDer<'static>>> {
     match &server.authority {
         Some(pem) => certificates("certificate-authority", pem),
         None if server.skips_verification => Ok(Vec::new()),
-        None => Ok(rustls_native_certs::load_native_certs().certs),
+        None => {
+            let found = rustls_native_certs::load_native_certs();
+            let cause = found.errors.first().map_or("there are none".to_owned(), ToString::to_string);
+            ensure!(
+                !found.certs.is_empty(),
+                "cannot read the system's certificate authorities: {cause}; install them, or set certificate-authority"
+            );
+            Ok(found.certs)
+        }
     }
 }
 

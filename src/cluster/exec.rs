@@ -16,6 +16,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::kubeconfig::{Identity, Server, checked_token};
+use crate::files::advice;
 use crate::text::clipped;
 use crate::tls::MAX_FILE_BYTES;
 
@@ -98,7 +99,7 @@ impl ExecPlugin {
             .map_err(|cause| {
                 anyhow!(
                     "cannot start it: {cause}; {}",
-                    clipped(self.install_hint.as_deref().unwrap_or("install it"))
+                    clipped(advice(&cause, self.install_hint.as_deref().unwrap_or("install it")))
                 )
             })?;
         let (deadline, is_small) =

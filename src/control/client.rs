@@ -71,15 +71,10 @@ impl Client {
         before_retry: impl Fn(&Failure),
         attempt: impl Fn(&Self) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let mut failures = 0;
-        loop {
-            match Self::connect(run_dir).and_then(|client| attempt(&client)) {
-                Err(failure) if failure.may_pass && Instant::now() < deadline => before_retry(&failure),
-                outcome => return outcome,
-            }
-            failures += 1;
-            thread::sleep(RETRIES.after(failures));
-        }
+        let again = |failure: &Failure| {
+            (failure.may_pass && Instant::now() < deadline).then(|| before_retry(failure)).is_some()
+        };
+        RETRIES.retry(&Cancel::never(), || Self::connect(run_dir).and_then(|client| attempt(&client)), again)
     }
 
     pub fn status(&self) -> Result<String, Failure> {

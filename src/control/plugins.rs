@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::Control;
+use crate::files::advice;
 use crate::layout::HOST_SOCKET;
 use crate::registration::{Progress, SocketReport};
 use crate::rpc::{SocketFile, sockets_in};
@@ -92,7 +93,9 @@ fn strays(dir: &Path, known: &[PluginView]) -> Vec<PluginView> {
                 "its plugin has not called Register; check the plugin's log, and that it calls {}",
                 dir.join(HOST_SOCKET).display()
             ),
-            Err(error) => format!("{error}; restart its plugin, or delete the socket"),
+            Err(error) => {
+                format!("{error}; {}", advice(&error.cause, "restart its plugin, or delete the socket"))
+            }
         };
         PluginView {
             pid: listener.ok().and_then(|peer| peer.pid),

@@ -1,10 +1,10 @@
 //! Takes the directories for this daemon alone, and makes them ready for plugins.
 
 use std::fs::{self, DirBuilder, File};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
 use anyhow::{Context, Result, bail};
 use rustix::fs::{FlockOperation, flock};
@@ -13,6 +13,7 @@ use super::Config;
 use crate::control;
 use crate::layout::{self, CreateDir, Layout};
 use crate::rpc::{FileId, SocketFile, sockets_in};
+use crate::threads::{Backoff, Cancel};
 
 /// A hook that a killed daemon was just starting holds that daemon's locks and sockets until its exec.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -57,12 +58,8 @@ impl Claim {
             check_others()?;
             Self::lock_all(&layout, others)
         };
-        loop {
-            match attempt() {
-                Err(error) if error.is::<InUse>() && Instant::now() < deadline => thread::sleep(LOOK_PERIOD),
-                taken => return taken,
-            }
-        }
+        Backoff::fixed(LOOK_PERIOD)
+            .retry(&Cancel::never(), attempt, |error| error.is::<InUse>() && Instant::now() < deadline)
     }
 
     fn lock_all(layout: &Layout, others: &[Directory]) -> Result<Self> {

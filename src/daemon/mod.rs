@@ -1,6 +1,7 @@
 //! Wires the daemon's threads together, in start-up order.
 
 pub mod claim;
+mod memory;
 mod monitoring;
 mod owners;
 mod reload;
@@ -88,6 +89,7 @@ pub fn serve(
     control.cluster.as_ref().inspect(|cluster| cluster.join());
     let mut monitoring = Monitoring::start(&control, port)?;
     systemd::start_watchdog(control.clone()).context("cannot start the watchdog's thread")?;
+    memory::forget_start_up();
     report_ready();
 
     let mut flags = Reloader::new(config, reread);
@@ -100,6 +102,7 @@ pub fn serve(
                 restore_directories(&control.layout);
                 [&mut register, &mut pod_resources, &mut clients].into_iter().for_each(|it| it.repair(&events));
                 monitoring.repair();
+                memory::return_what_is_free();
             }
             recv(hang_ups) -> _ => drop(flags.reload(parts)),
             recv(messages) -> message => match message? {

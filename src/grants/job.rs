@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 use super::allocation::{LoosePath, Translation};
 use super::dues::Collection;
@@ -16,6 +16,7 @@ use super::part::{Parting, Plugins};
 use super::record::{Container, Grant, Phase};
 use crate::blocking::Blockers;
 use crate::cdi::{Catalog, Hook, SpecDir};
+use crate::files::advice;
 use crate::rpc::Caller;
 use crate::store::Store;
 
@@ -225,14 +226,19 @@ impl Job {
     fn write_spec_from(&mut self, fresh_catalog: bool) -> Result<()> {
         self.spec = None;
         let mut translation = Translation::default();
-        self.grant.device_parts().for_each(|part| translation.add(&part.resource, &part.allocation));
+        let unlisted = |cause| {
+            anyhow!("cannot look for devices and their specs: {cause}; {}", advice(&cause, "try again"))
+        };
+        let mut parts = self.grant.device_parts();
+        parts.try_for_each(|part| translation.add(&part.resource, &part.allocation)).map_err(unlisted)?;
+        drop(parts);
         let Translation { mut edits, mut warnings, loose_paths, .. } = translation;
 
         let names = self.grant.device_parts().flat_map(|part| part.allocation.cdi_names());
         let names: Vec<_> =
             names.chain(self.grant.claims().into_iter().flat_map(|part| part.cdi_names())).collect();
         if fresh_catalog && !names.is_empty() {
-            self.catalog = self.catalog.refreshed(&self.workshop.vendor_dirs);
+            self.catalog = self.catalog.refreshed(&self.workshop.vendor_dirs).map_err(unlisted)?;
         }
         let catalog = (!names.is_empty()).then(|| self.catalog.clone());
         let (vendor_edits, lacks) = self.catalog.resolve(&names);

@@ -29,6 +29,7 @@ use crate::cluster::Cluster;
 use crate::devices::{Devices, Update};
 use crate::dra::{self, Claims};
 use crate::events::Events;
+use crate::files::advice;
 use crate::objects::{Actor, Key};
 use crate::rpc::protos::control::{AcquireRequest, ReleaseRequest, StartContainerRequest};
 use crate::rpc::{Caller, Code, Status};
@@ -235,6 +236,9 @@ fn follow(pid: Option<i32>, what: &str) -> Result<Running, Status> {
     })?;
     match Running::find(pid) {
         Ok(found) => found.ok_or_else(|| refuse(format!("process {pid} is not running"))),
-        Err(cause) => Err(refuse(format!("{cause}; the daemon needs Linux 5.3, and must see it in /proc"))),
+        Err(cause) => Err(refuse(format!(
+            "{cause}; {}",
+            advice(&cause, "the daemon needs Linux 5.3, and must see it in /proc")
+        ))),
     }
 }

@@ -8,8 +8,10 @@ use super::cron::{Calendar, Schedule};
 
 /// A sleep does not follow the wall clock, which may be set meanwhile.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
-/// After a smaller step back, no time is run twice. A larger one is a correction, as it is to cron.
+/// After a smaller step back, no time of day is run twice. A larger one is a correction, as it is to cron.
 const LARGEST_STEP_BACK: SignedDuration = SignedDuration::from_hours(3);
+/// A calendar that runs all day would otherwise be silent for as long as the step.
+const LARGEST_STEP_BACK_IF_FREQUENT: SignedDuration = SignedDuration::from_mins(1);
 
 #[derive(Clone, Copy)]
 pub struct Now {
@@ -48,7 +50,9 @@ impl Alarm {
             }
             Self::Calendar { calendar, set, due } => {
                 let is_due = due.is_some_and(|due| due <= now.wall);
-                if is_due || set.duration_since(now.wall) > LARGEST_STEP_BACK {
+                let largest =
+                    if calendar.is_frequent() { LARGEST_STEP_BACK_IF_FREQUENT } else { LARGEST_STEP_BACK };
+                if is_due || set.duration_since(now.wall) > largest {
                     (*set, *due) = (now.wall, calendar.after(now.wall));
                 }
                 is_due
@@ -102,5 +106,7 @@ mod tests {
         assert_eq!(minutely([58, DAY, DAY + 1, DAY + 59]), [false, true, false, true]);
         assert_eq!(minutely([59, 0, 59, 119]), [true, false, false, true]);
         assert_eq!(minutely([59, -DAY, -DAY + 58, -DAY + 59]), [true, false, false, true]);
+        assert_eq!(minutely([7199, 0, 58, 59]), [true, false, false, true]);
+        assert_eq!(rings("TZ=UTC 0 2 * * *", &[(0, 7199), (0, 0), (0, 7199)]), [true, false, false]);
     }
 }

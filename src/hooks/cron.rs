@@ -45,6 +45,8 @@ pub struct Calendar {
     fields: [Field; 6],
     /// Unset for the machine's.
     zone: Option<TimeZone>,
+    /// The machine's when the crontab was read, for a moment at which it cannot be looked up.
+    fallback_zone: TimeZone,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -97,7 +99,7 @@ impl Schedule {
                 )
             })?;
         }
-        Ok(Self::Calendar(Calendar { fields, zone }))
+        Ok(Self::Calendar(Calendar { fields, zone, fallback_zone: TimeZone::system() }))
     }
 }
 
@@ -144,7 +146,8 @@ impl Calendar {
     /// match, and one that it repeats has two.
     pub fn after(&self, time: Timestamp) -> Option<Timestamp> {
         let [seconds, minutes, hours, _, months, _] = self.fields;
-        let zone = self.zone.clone().unwrap_or_else(TimeZone::system);
+        let zone =
+            self.zone.clone().or_else(|| TimeZone::try_system().ok()).unwrap_or(self.fallback_zone.clone());
         let mut at = Timestamp::from_second(time.as_second() + 1).ok()?.to_zoned(zone);
         let last_year = at.year() + MAX_YEARS_AHEAD;
         while at.year() <= last_year {
@@ -165,6 +168,12 @@ impl Calendar {
             };
         }
         None
+    }
+
+    /// Whether it names no particular time of day.
+    pub fn is_frequent(&self) -> bool {
+        let [_, minutes, hours, ..] = self.fields;
+        minutes.has_star || hours.has_star
     }
 
     fn has_day(&self, at: &Zoned) -> bool {

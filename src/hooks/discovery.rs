@@ -2,7 +2,7 @@
 
 use std::fs::{self, Metadata};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -10,6 +10,7 @@ use walkdir::{DirEntry, WalkDir};
 
 use super::run::first_line;
 use super::trust;
+use crate::files::advice;
 
 const MAX_HOOKS: usize = 1024;
 const MAX_ENTRIES: usize = 16_384;
@@ -106,13 +107,18 @@ impl Discovery for Directory {
                     if entry.path_is_symlink() {
                         watch(entry.path());
                     }
-                    self.consider(&entry, &mut found);
+                    if let Err(cause) = self.consider(&entry, &mut found) {
+                        let (path, advice) = (entry.path().display(), advice(&cause, "try again"));
+                        found.coverage = Coverage::Partial(format!("cannot read {path}: {cause}; {advice}"));
+                    }
                 }
                 Err(error) if error.io_error().is_some_and(|cause| cause.kind() == ErrorKind::NotFound) => {
                     found.coverage = if error.depth() == 0 { Coverage::NoDirectory } else { found.coverage };
                 }
                 Err(error) => {
-                    found.coverage = Coverage::Partial(format!("{error}; check its owner and mode"))
+                    const USUALLY: &str = "check its owner and mode";
+                    let advice = error.io_error().map_or(USUALLY, |cause| advice(cause, USUALLY));
+                    found.coverage = Coverage::Partial(format!("{error}; {advice}"));
                 }
             }
         }
@@ -138,20 +144,22 @@ impl Directory {
         ))
     }
 
-    fn consider(&self, entry: &DirEntry, found: &mut Found) {
+    fn consider(&self, entry: &DirEntry, found: &mut Found) -> io::Result<()> {
         let (path, target) = (entry.path(), fs::metadata(entry.path()));
         let name = path.strip_prefix(&self.0).unwrap_or(path);
         let ends_with = |endings: &[&str]| endings.iter().any(|it| name.to_string_lossy().ends_with(it));
         let is_library = is_in_library(entry) || (entry.file_name() == LIBRARY && path.is_dir());
         let is_executable = target.as_ref().is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0);
         let is_meant_to_run = || match &target {
-            Ok(file) if file.is_file() => is_executable || first_line(path).starts_with(b"#!"),
-            _ => entry.path_is_symlink(),
+            Ok(file) if file.is_file() => {
+                first_line(path).map(|line| is_executable || line.starts_with(b"#!"))
+            }
+            _ => Ok(entry.path_is_symlink()),
         };
         if ends_with(&COPIES) {
-            return;
+            return Ok(());
         }
-        if is_library || ends_with(&DATA) || !is_meant_to_run() {
+        if is_library || ends_with(&DATA) || !is_meant_to_run()? {
             if is_library && is_executable && entry.depth() == 2 {
                 found
                     .warnings
@@ -164,8 +172,9 @@ impl Directory {
                     .warnings
                     .extend(exposure.map(|error| format!("hooks may read {}, and {error}", name.display())));
             }
-            return;
+            return Ok(());
         }
+        let has_crlf = is_executable && has_dos_line_ends(&first_line(path)?);
         let refusal = trust::check(path, &self.0).err().or_else(|| {
             let reason = match &target {
                 _ if name.to_str().is_none() => "its name is not UTF-8; rename it",
@@ -176,13 +185,14 @@ impl Directory {
                     "it is not executable; run chmod +x on it, or move it to lib/ if it is no hook"
                 }
                 // The kernel would look for an interpreter whose name ends in a carriage return.
-                _ if has_dos_line_ends(&first_line(path)) => "its lines end in CRLF; save it with LF",
+                _ if has_crlf => "its lines end in CRLF; save it with LF",
                 _ => return None,
             };
             Some(reason.to_owned())
         });
         let stamp = stamp(path, target.as_ref().ok());
         found.hooks.push(HookFile { name: name.to_string_lossy().into(), path: path.into(), stamp, refusal });
+        Ok(())
     }
 }
 

@@ -47,7 +47,10 @@ impl Sieve {
                 let verdict = match last_error.take().filter(|_| replaced.is_cancelled()) {
                     // A filter that loops would take hours over its backlog.
                     Some(error) => Err(error),
-                    None => context::of_filtered_event(&offer.binding, &offer.event, &mut filters),
+                    None => {
+                        filters.await_start(&replaced);
+                        context::of_filtered_event(&offer.binding, &offer.event, &mut filters)
+                    }
                 };
                 last_error = verdict.as_ref().err().cloned();
                 report(offer, verdict);

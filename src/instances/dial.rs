@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::Protocol;
+use crate::files::advice;
 use crate::rpc::{CallError, Code, ConnectError, Connection, SocketFile};
 use crate::threads::Cancel;
 
@@ -35,7 +36,10 @@ impl DialError {
 
 impl From<ConnectError> for DialError {
     fn from(error: ConnectError) -> Self {
-        let message = format!("{error}; check that the plugin is running and listens there");
+        let message = format!(
+            "{error}; {}",
+            advice(&error.cause, "check that the plugin is running and listens there")
+        );
         if error.nobody_listens() { Self::Absent(message) } else { Self::Unanswered(message) }
     }
 }

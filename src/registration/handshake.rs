@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::state::{Failure, FailureKind};
 use super::{HandlerError, Identity, Options, Plugin, PluginHandler};
+use crate::files::advice;
 use crate::rpc::protos::plugin_registration::{
     GET_INFO, InfoRequest, NOTIFY_REGISTRATION_STATUS, PluginInfo, RegistrationStatus,
 };
@@ -22,7 +23,7 @@ pub fn get_info(
         broken(if error.nobody_listens() || error.is_busy() {
             format!("{error}; restart the plugin, or delete the socket if the plugin was uninstalled")
         } else {
-            format!("{error}; check that the daemon's user may open it")
+            format!("{error}; {}", advice(&error.cause, "check that the daemon's user may open it"))
         })
     })?;
     let PluginInfo { type_, name, endpoint, supported_versions, .. } = connection

@@ -137,6 +137,9 @@ impl Connection {
         let builder = ChannelBuilder::new(environment())
             // Servers built on tonic reset streams whose authority is a path.
             .default_authority("localhost")
+            // Both cost each connection memory or timers, and serve nothing on a Unix socket.
+            .http2_bdp_probe(false)
+            .raw_cfg_int(c"grpc.enable_channelz".into(), 0)
             .max_receive_message_len(max_message);
         // SAFETY: the descriptor is a connected, non-blocking socket, and gRPC becomes its only owner.
         let channel = unsafe { builder.connect_from_fd("localhost", descriptor) };

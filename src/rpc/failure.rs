@@ -1,10 +1,13 @@
 //! Why work with a driver has failed, and whether it may yet succeed.
 
+use std::fmt::Display;
+use std::io;
 use std::time::Instant;
 
 use crossbeam_channel::{Receiver, at, never, select};
 
 use super::{CallError, Code};
+use crate::files::{advice, is_shortage};
 use crate::threads::Cancel;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -34,6 +37,12 @@ impl Failure {
 
     pub fn lasting(message: impl ToString) -> Self {
         Self { message: message.to_string(), outcome: Outcome::Failed(Code::FAILED_PRECONDITION) }
+    }
+
+    /// It lasts, unless it is a shortage. `usual_advice` is for one that lasts.
+    pub fn of_io(failed: impl Display, cause: &io::Error, usual_advice: &str) -> Self {
+        let message = format!("{failed}: {cause}; {}", advice(cause, usual_advice));
+        if is_shortage(cause) { Self::postponed(message) } else { Self::lasting(message) }
     }
 
     /// `flag` sets the call's timeout.

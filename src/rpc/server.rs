@@ -15,6 +15,7 @@ use protobuf::Message;
 
 use super::trace::{self, Body, Entry};
 use super::{Caller, Code, Method, SocketFile, decode, environment, socket};
+use crate::files::advice;
 use crate::metrics::{self, Exchange, Sample};
 use crate::text::clipped;
 use crate::threads::{Cancel, CancelOnDrop, NoAnswer, Pool, spawn_owner};
@@ -96,8 +97,12 @@ impl Service {
         method: &Method<Request, Reply>,
         handler: impl Fn(Caller, Request) -> Result<Reply, Status> + Send + Sync + 'static,
     ) -> Self {
-        let unknown =
-            |cause| Status::new(Code::INTERNAL, format!("cannot tell who calls: {cause}; try again"));
+        let unknown = |cause| {
+            Status::new(
+                Code::ABORTED,
+                format!("cannot tell who calls: {cause}; {}", advice(&cause, "try again")),
+            )
+        };
         self.unary_with(method, Caller::of, move |caller, request| handler(caller.map_err(unknown)?, request))
     }
 

@@ -81,19 +81,9 @@ impl ConnectError {
         const PAUSES: Backoff =
             Backoff { first: Duration::from_micros(250), longest: Duration::from_millis(50) };
         let deadline = Instant::now() + patience;
-        let mut failures = 0;
-        loop {
-            match attempt() {
-                Err(error) if error.nobody_listens() || error.is_busy() => {
-                    if Instant::now() >= deadline || cancel.is_cancelled() {
-                        return Err(error);
-                    }
-                    failures += 1;
-                    cancel.sleep(PAUSES.after(failures));
-                }
-                outcome => return outcome,
-            }
-        }
+        PAUSES.retry(cancel, attempt, |error| {
+            (error.nobody_listens() || error.is_busy()) && Instant::now() < deadline
+        })
     }
 }
 

@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use glob::Pattern;
 
+use crate::files::is_shortage;
 use crate::rpc::protos::device_plugin::{
     ContainerAllocateResponse, Device, DeviceSpec, ListAndWatchResponse,
 };
@@ -20,11 +21,15 @@ pub struct Offer {
 
 impl Offer {
     /// A device that several paths lead to is offered once, under the first.
-    pub fn scan(globs: &[Pattern], count: u32) -> Self {
+    /// `None` if a directory cannot be listed just now, which must not pass for its devices being unplugged.
+    pub fn scan(globs: &[Pattern], count: u32) -> Option<Self> {
         let mut seen = HashSet::new();
-        let matches =
-            globs.iter().filter_map(|pattern| glob::glob(pattern.as_str()).ok()).flatten().flatten();
-        let files = matches.filter_map(|path| {
+        let found: Vec<_> =
+            globs.iter().filter_map(|pattern| glob::glob(pattern.as_str()).ok()).flatten().collect();
+        if found.iter().any(|found| found.as_ref().is_err_and(|error| is_shortage(error.error()))) {
+            return None;
+        }
+        let files = found.into_iter().flatten().filter_map(|path| {
             let metadata = fs::metadata(&path).ok()?;
             let kind = metadata.file_type();
             let is_device = kind.is_char_device() || kind.is_block_device();
@@ -32,7 +37,7 @@ impl Offer {
             let name = file.strip_prefix("/dev/").unwrap_or(&file).to_owned();
             (is_device && seen.insert((kind, metadata.rdev()))).then_some((name, file))
         });
-        Self { files: files.collect(), count }
+        Some(Self { files: files.collect(), count })
     }
 
     pub fn paths(&self) -> Vec<&str> {

@@ -1,5 +1,7 @@
 use std::time::{Duration, Instant};
 
+use super::Cancel;
+
 /// Waits that double from `first` up to `longest`.
 #[derive(Clone, Copy, Debug)]
 pub struct Backoff {
@@ -13,6 +15,29 @@ impl Backoff {
         match failures.checked_sub(1) {
             Some(doublings) => self.first.saturating_mul(2u32.saturating_pow(doublings)).min(self.longest),
             None => Duration::ZERO,
+        }
+    }
+
+    pub const fn fixed(pause: Duration) -> Self {
+        Self { first: pause, longest: pause }
+    }
+
+    /// Repeats `attempt` on this thread, while it is wanted and `again` says so of its error.
+    pub fn retry<T, E>(
+        self,
+        cancel: &Cancel,
+        mut attempt: impl FnMut() -> Result<T, E>,
+        mut again: impl FnMut(&E) -> bool,
+    ) -> Result<T, E> {
+        let mut failures = 0u32;
+        loop {
+            match attempt() {
+                Err(error) if !cancel.is_cancelled() && again(&error) => {
+                    failures = failures.saturating_add(1)
+                }
+                outcome => return outcome,
+            }
+            cancel.sleep(self.after(failures));
         }
     }
 }

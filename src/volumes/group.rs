@@ -36,10 +36,11 @@ pub fn give_to_group(top: &Path, group: u32, cancel: &Cancel) -> Result<(), Fail
         Walk { group, cancel }.visit(&top, &stat, 0)
     };
     walk().map_err(|cause: io::Error| {
-        Failure::lasting(format!(
-            "cannot give {} to group {group}: {cause}; leave --fs-group out",
-            top.display()
-        ))
+        Failure::of_io(
+            format!("cannot give {} to group {group}", top.display()),
+            &cause,
+            "leave --fs-group out",
+        )
     })
 }
 

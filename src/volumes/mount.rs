@@ -166,7 +166,10 @@ impl Mounting<'_> {
                 node.call(&NODE_STAGE_VOLUME, &request, &request.secrets)
             },
         )?;
-        self.record.staging_is_mount = MountTable::read()?.has_at_or_below(&real_place(&self.paths.staging));
+        // A wrong yes costs one more call. After a wrong no, a lost mount would send data to the machine's own disk.
+        let staging = real_place(&self.paths.staging);
+        self.record.staging_is_mount =
+            MountTable::read().map_or(true, |table| table.has_at_or_below(&staging));
         Ok(())
     }
 

@@ -5,6 +5,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::files::advice;
 use crate::rpc::Failure;
 
 /// The mount points, escaped as the kernel writes them.
@@ -13,11 +14,18 @@ pub struct MountTable(BTreeSet<Vec<u8>>);
 impl MountTable {
     pub fn read() -> Result<Self, Failure> {
         let table = fs::read("/proc/self/mountinfo").map_err(|cause| {
-            Failure::postponed(format!("cannot read /proc/self/mountinfo: {cause}; mount /proc"))
+            Failure::postponed(format!(
+                "cannot read /proc/self/mountinfo: {cause}; {}",
+                advice(&cause, "mount /proc")
+            ))
         })?;
+        Ok(Self::parse(&table))
+    }
+
+    fn parse(table: &[u8]) -> Self {
         let points =
             table.split(|byte| *byte == b'\n').filter_map(|line| line.split(|byte| *byte == b' ').nth(4));
-        Ok(Self(points.map(<[u8]>::to_vec).collect()))
+        Self(points.map(<[u8]>::to_vec).collect())
     }
 
     /// `real` has no link in it.

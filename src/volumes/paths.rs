@@ -86,7 +86,13 @@ impl Paths {
         path.parent().map_or(Ok(()), create_dir)?;
         let mut note = self.note.clone();
         note["nodeName"] = node.into();
-        if self.is_block { Ok(()) } else { fs::write(path.with_file_name(NOTE), note.to_string()) }
+        let (file, note) = (path.with_file_name(NOTE), note.to_string());
+        // On a full disk, writing it again would leave it empty.
+        if self.is_block || fs::read(&file).is_ok_and(|old| old == note.as_bytes()) {
+            Ok(())
+        } else {
+            fs::write(file, note)
+        }
     }
 
     /// Nothing may be mounted there.
@@ -130,10 +136,11 @@ fn digest(handle: &str) -> String {
 }
 
 fn cannot_create(path: &Path, cause: &io::Error) -> Failure {
-    Failure::lasting(format!(
-        "cannot prepare {}: {cause}; check that the daemon may write there",
-        path.display()
-    ))
+    Failure::of_io(
+        format!("cannot prepare {}", path.display()),
+        cause,
+        "check that the daemon may write there",
+    )
 }
 
 /// Sets the ACL `u::rwx,u:USER:--x,g::r-x,m::r-x,o::---`. As the directory's owner, the user could put a link

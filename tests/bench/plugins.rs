@@ -23,7 +23,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use support::*;
 
 const SIZES: [usize; 2] = [100, 1000];
-const DAEMONS: usize = 5;
+const DAEMONS: usize = 3;
 const ROUNDS: usize = 100;
 /// Long enough for the pools' threads to retire, and for the daemon to give back what it has freed.
 const REST: Duration = Duration::from_secs(12);
@@ -146,7 +146,11 @@ fn measure(count: usize) -> [f64; FIGURES.len()] {
     until(|| factory.feeds.1.len() == count + 1);
     let spent = processor_time(&host) - spent;
 
-    let (memory, threads) = at_rest();
+    let (memory, mut threads) = at_rest();
+    // gRPC retires its own spare threads after 30 s.
+    for _ in 0..4 {
+        threads = if threads > threads_before { at_rest().1 } else { threads };
+    }
     let [bare, ours] = time_registrations(&host, &factory);
     let resources = host.get("devices");
     assert!(resources.iter().filter(|resource| resource["allocatable"] == 8).count() > count);

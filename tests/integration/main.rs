@@ -28,6 +28,8 @@ mod reload;
 mod run;
 mod service;
 mod share;
+mod shortage;
+mod soak;
 mod standing;
 mod store;
 mod support;

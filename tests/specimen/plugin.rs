@@ -6,7 +6,7 @@
 mod services;
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 use std::{fs, process, thread};
@@ -50,9 +50,21 @@ fn main() {
     drop(servers);
 }
 
-/// With `long-path`, one that fits an address only by way of `/proc/self/fd`.
 fn socket_name() -> String {
-    format!("{}{}.sock", "s".repeat(if has("long-path") { 70 } else { 1 }), process::id())
+    match () {
+        () if has("same-socket") => format!("{}.sock", ARGUMENTS[1]),
+        // It fits an address only by way of `/proc/self/fd`.
+        () if has("long-path") => format!("{}.sock", "s".repeat(79)),
+        () => format!("s{}.sock", process::id()),
+    }
+}
+
+/// Listens at `path` anew, unless `server` still does.
+fn keep_serving(server: &mut Option<Server>, path: &Path, service: impl Fn() -> Service) {
+    if !server.as_ref().is_some_and(|server| server.file().is_in_place()) {
+        let _ = fs::remove_file(path);
+        *server = service().serve(path, 0o700).ok();
+    }
 }
 
 fn call_register(root: &Path, name: &str, pool: &Pool, goes_on: impl Fn() -> bool) -> Vec<Server> {
@@ -63,7 +75,6 @@ fn call_register(root: &Path, name: &str, pool: &Pool, goes_on: impl Fn() -> boo
         resource_name: name.to_owned(),
         ..Default::default()
     };
-    let serve = || services::devices(Service::new(pool)).serve(&dir.join(&endpoint), 0o700).ok();
     let register = || -> Option<SocketFile> {
         let host = Connection::to_path(&dir.join("kubelet.sock"), Duration::ZERO, &Cancel::never()).ok()?;
         let answer = host.call(&REGISTER, &request, Duration::from_secs(30), &Cancel::never());
@@ -81,9 +92,7 @@ fn call_register(root: &Path, name: &str, pool: &Pool, goes_on: impl Fn() -> boo
         if has("serves-late") {
             host = register();
         }
-        if !listens {
-            server = serve();
-        }
+        keep_serving(&mut server, &dir.join(&endpoint), || services::devices(Service::new(pool)));
         if !has("serves-late") && !has("never-calls") {
             host = register();
         }
@@ -98,10 +107,10 @@ fn await_handshakes(
     pool: &Pool,
     goes_on: impl Fn() -> bool,
 ) -> Vec<Server> {
-    let (plugin_type, versions, service) = match kind {
-        "watched" => ("DevicePlugin", &["v1beta1"][..], services::devices(Service::new(pool))),
-        "csi" => ("CSIPlugin", &["1.0.0"][..], services::csi(Service::new(pool))),
-        _ => ("DRAPlugin", &["v1.DRAPlugin", "v1beta1.DRAPlugin"][..], services::dra(Service::new(pool))),
+    let (plugin_type, versions, methods): (_, &[_], fn(_) -> _) = match kind {
+        "watched" => ("DevicePlugin", &["v1beta1"], services::devices),
+        "csi" => ("CSIPlugin", &["1.0.0"], services::csi),
+        _ => ("DRAPlugin", &["v1.DRAPlugin", "v1beta1.DRAPlugin"], services::dra),
     };
     let endpoint = Path::new("plugins").join(socket_name());
     let advertised = match () {
@@ -116,22 +125,27 @@ fn await_handshakes(
         supported_versions: versions.iter().map(|usual| version(usual)).collect(),
         ..Default::default()
     };
-    let questions = AtomicU32::new(0);
-    let registrar = Service::new(pool)
+    let (mut registrar, mut server) = (None, None);
+    while goes_on() {
+        if !has("serves-late") {
+            keep_serving(&mut server, &root.join(&endpoint), || methods(Service::new(pool)));
+        }
+        keep_serving(&mut registrar, &root.join("plugins_registry").join(socket_name()), || {
+            registration(pool, info.clone())
+        });
+    }
+    registrar.into_iter().chain(server).collect()
+}
+
+fn registration(pool: &Pool, info: PluginInfo) -> Service {
+    let has_answered = AtomicBool::new(false);
+    Service::new(pool)
         .unary(&GET_INFO, move |_| {
-            let is_first = questions.fetch_add(1, SeqCst) == 0;
+            let is_first = !has_answered.swap(true, SeqCst);
             if has("slow-info") || is_first && has("slow-start") {
                 thread::sleep(Duration::from_millis(1500));
             }
-            or_fail(if is_first { "" } else { "registers-once" }, info.clone())
+            if is_first { Ok(info.clone()) } else { or_fail("registers-once", info.clone()) }
         })
-        .unary(&NOTIFY_REGISTRATION_STATUS, |_| or_fail("fails-notify", Default::default()));
-    let serve = |service: Service, path: &Path| {
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        service.serve(path, 0o700).unwrap()
-    };
-    let endpoint = (!has("serves-late")).then(|| serve(service, &root.join(endpoint)));
-    let registrar = serve(registrar, &root.join("plugins_registry").join(socket_name()));
-    while goes_on() {}
-    [registrar].into_iter().chain(endpoint).collect()
+        .unary(&NOTIFY_REGISTRATION_STATUS, |_| or_fail("fails-notify", Default::default()))
 }

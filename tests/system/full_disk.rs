@@ -1,32 +1,75 @@
-//! A full disk under the store or under the CDI specs.
+//! A full disk under the store, the CDI specs, the hooks' files or the volumes' paths.
 
 use std::fs;
 use std::process::Command;
 
 use crate::support::*;
 
+/// The small disk is in the daemon's own mount namespace, and so ends with it.
+fn host_with_small(dir: &str) -> Host {
+    let mut host = Host::stopped(&[QUICK_RETRIES]);
+    fs::create_dir(host.scratch(dir)).unwrap();
+    let mut serve = Command::new("unshare");
+    serve.args(["--mount", "sh", "-c", r#"mount -t tmpfs -o size=1m tmpfs "$0" && exec "$@""#]);
+    serve.arg(host.scratch(dir)).arg(&host.program).args([&host.flagfile, "serve"]);
+    host.daemon = Some(Process::spawn(&mut serve, &host.scratch("")));
+    host.text(&["wait"]);
+    host
+}
+
+/// Returns the file that fills it.
+fn fill(host: &Host, dir: &str) -> String {
+    let filler = format!("/proc/{}/root{}", host.daemon().pid(), host.scratch(dir).join("filler").display());
+    assert_eq!(fs::write(&filler, vec![0; 2 << 20]).unwrap_err().kind(), std::io::ErrorKind::StorageFull);
+    filler
+}
+
 #[test]
 fn a_full_disk_refuses_a_grant_and_reserves_nothing() {
-    for (dir, cause) in [("state", "free some space"), ("cdi", "has space")] {
-        let mut host = Host::stopped(&[]);
-        fs::create_dir(host.scratch(dir)).unwrap();
-        // The small disk is in the daemon's own mount namespace, and so ends with it.
-        let mut serve = Command::new("unshare");
-        serve.args(["--mount", "sh", "-c", r#"mount -t tmpfs -o size=1m tmpfs "$0" && exec "$@""#]);
-        serve.arg(host.scratch(dir)).arg(&host.program).args([&host.flagfile, "serve"]);
-        host.daemon = Some(Process::spawn(&mut serve, &host.scratch("")));
-        host.text(&["wait"]);
+    for dir in ["state", "cdi"] {
+        let host = host_with_small(dir);
         let _plugin = host.plug("gpu", Fake::device(GPU, &["a", "b"]));
         host.acquire("first", 1);
 
-        let filler =
-            format!("/proc/{}/root{}", host.daemon().pid(), host.scratch(dir).join("filler").display());
-        assert_eq!(fs::write(&filler, vec![0; 1 << 20]).unwrap_err().kind(), std::io::ErrorKind::StorageFull);
-        host.cli(&["acquire", "second", &gpus(1)]).fails(1, &[host.scratch(dir).to_str().unwrap(), cause]);
+        let filler = fill(&host, dir);
+        host.cli(&["acquire", "second", &gpus(1)])
+            .fails(1, &[host.scratch(dir).to_str().unwrap(), "free some space"]);
         assert_eq!((host.get("grants").len(), &host.get("devices")[0]["free"]), (1, &1.into()));
         assert_eq!(host.acquire("first", 1), ["a"]);
 
         fs::remove_file(filler).unwrap();
         assert_eq!(host.acquire("second", 1), ["b"]);
     }
+}
+
+#[test]
+fn a_device_whose_wipe_has_no_room_to_start_stays_held() {
+    let host = host_with_small("run");
+    let _plugin = host.plug("gpu", Fake::device(GPU, &["a"]));
+    host.add_hook("wipe", &on_events("GrantReleased", "blocking: true"), "");
+    host.acquire("job", 1);
+
+    let filler = fill(&host, "run");
+    host.cli(&["release", "job"]);
+    host.hook("wipe", |hook| hook["error"].as_str().is_some_and(|error| error.contains("No space left")));
+    host.cli(&["acquire", "next", &gpus(1)]).fails(1, &["waiting for the hook wipe"]);
+    fs::remove_file(filler).unwrap();
+    host.holds_nothing();
+    assert_eq!(host.runs("wipe", 1).len(), 1);
+}
+
+#[test]
+fn a_volume_whose_paths_have_no_room_is_waited_for() {
+    let host = host_with_small("root");
+    let root = format!("/proc/{}/root{}", host.daemon().pid(), host.root.display());
+    let driver = host.plug_driver_in(root.as_ref(), Traits::default());
+    host.apply(&(class("fast", "") + &claim("data", "1Gi", "storageClassName: fast"))).succeeds();
+    host.bound("data");
+
+    let filler = fill(&host, "root");
+    let waiting = host.spawn(&["acquire", "db", "--volume=data:/data", "--wait"]);
+    waiting.says("free some space");
+    assert!(!driver.calls().contains("NodeStage"));
+    fs::remove_file(filler).unwrap();
+    until(|| driver.calls().contains("NodeStage"));
 }

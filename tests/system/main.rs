@@ -1,6 +1,7 @@
 //! The tests that need root or real services. `packaging/dev test-system` installs those, and runs them.
 
 mod check;
+mod clock;
 mod cluster;
 mod deb;
 mod faults;

@@ -1,6 +1,9 @@
 //! Applies manifests, each file whole or not at all.
 
 use std::collections::HashMap;
+use std::time::Duration;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::Owner;
 use crate::binder::Files;
@@ -63,7 +66,10 @@ impl Owner {
     fn check(&self, actor: Actor, manifest: &Manifest, file: &[Manifest]) -> Result<Object, String> {
         let old = self.catalog.get(&manifest.object.key());
         old.into_iter().chain([&manifest.object]).try_for_each(|object| actor.check(object))?;
-        let new = merge(manifest, old, actor)?;
+        let mut new = merge(manifest, old, actor)?;
+        if let (Object::Class(_), None) = (&new, old) {
+            self.date_after_default_class(&mut new);
+        }
         match (&new, old) {
             (Object::Claim(new), Some(Object::Claim(old))) => {
                 if let Some(grant) = self.holds.of(&old.key()).next().filter(|_| new.owner() != old.owner()) {
@@ -78,6 +84,15 @@ impl Owner {
             _ => {}
         }
         Ok(new)
+    }
+
+    /// Of several default classes the newest wins, also after the clock has been set back.
+    fn date_after_default_class(&self, new: &mut Object) {
+        let created = &mut new.metadata_mut().creation_timestamp;
+        let incumbent = self.catalog.default_class().and_then(|it| it.0.metadata.creation_timestamp.clone());
+        if let Some(later) = incumbent.filter(|incumbent| Some(incumbent) > created.as_ref()) {
+            *created = later.0.checked_add(Duration::from_secs(1)).ok().map(Time);
+        }
     }
 
     fn check_storage_lasts(&self, new: &Volume) -> Result<(), String> {

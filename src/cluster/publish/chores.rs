@@ -95,10 +95,23 @@ pub fn beat(
         lease["spec"]["holderIdentity"].as_str().is_none_or(|other| ["", holder].contains(&other))
             || unchanged_since(lease).elapsed() >= duration
     };
-    let lease = cluster.api.amend(&place, known, |lease| is_free(lease).then(|| renewal.clone()))?;
+    let lease =
+        cluster.api.amend(&place, known, |lease| is_free(lease).then(|| later_than(lease, &renewal)))?;
     let lease = lease.map_or_else(|| cluster.api.create(&place, &renewal), Ok)?;
     Ok(match lease["spec"]["holderIdentity"] == holder {
         true => Tenure::Ours(lease),
         false => Tenure::Theirs { unchanged_since: unchanged_since(&lease), lease },
     })
+}
+
+/// The node controller counts a renewal only if its time is later than the last, though our clock be set back.
+fn later_than(lease: &Value, renewal: &Value) -> Value {
+    let time = |lease: &Value| lease["spec"]["renewTime"].as_str()?.parse::<jiff::Timestamp>().ok();
+    let mut renewal = renewal.clone();
+    if let Some(next) = time(lease).and_then(|last| last.checked_add(Duration::from_millis(1)).ok())
+        && time(&renewal) < Some(next)
+    {
+        renewal["spec"]["renewTime"] = json!(MicroTime(next));
+    }
+    renewal
 }

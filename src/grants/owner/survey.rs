@@ -35,18 +35,19 @@ impl Owner {
         let mounted: Vec<_> =
             ready.filter_map(|it| Some((it.grant.id, it.grant.volumes()?.clone()))).collect();
         let (workshop, inbox) = (self.workshop.clone(), self.inbox.clone());
+        // A look that fails shows nothing, and the next period has another.
         let look = move || {
-            let mut intact = workshop.specs.grants();
+            let mut intact = workshop.specs.grants().ok()?;
             for (name, _) in loose.iter().filter(|(_, paths)| paths.iter().any(LoosePath::has_changed)) {
                 intact.remove(name);
             }
             let table = mounted.first().and_then(|_| MountTable::read().ok());
             let lost =
                 mounted.iter().filter(|(_, part)| table.as_ref().is_some_and(|it| part.has_lost_a_mount(it)));
-            let catalog = catalog.map(|catalog| catalog.refreshed(&workshop.vendor_dirs));
-            Survey { catalog, intact, unmounted: lost.map(|(id, _)| *id).collect() }
+            let catalog = catalog.map(|catalog| catalog.refreshed(&workshop.vendor_dirs)).transpose().ok()?;
+            Some(Survey { catalog, intact, unmounted: lost.map(|(id, _)| *id).collect() })
         };
-        self.around.pool.run(look, move |survey| tell(&inbox, Message::Surveyed(survey.ok())));
+        self.around.pool.run(look, move |survey| tell(&inbox, Message::Surveyed(survey.ok().flatten())));
     }
 
     /// A spec that was written during the survey may be taken for stale, which costs one comparison.

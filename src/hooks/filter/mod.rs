@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
+use std::time::Duration;
 
 use nix::unistd::alarm;
 use rustix::process::{Resource, Rlimit, setrlimit};
@@ -14,7 +15,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::run::Environment;
+use crate::files::is_shortage;
 use crate::text::clipped;
+use crate::threads::{Backoff, Cancel};
 use dialect::{compile, evaluate};
 
 pub const SUBCOMMAND: &str = "jq-filter";
@@ -67,14 +70,26 @@ impl Filters {
         self.helper.as_mut().is_none_or(|helper| !matches!(helper.process.try_wait(), Ok(None)))
     }
 
-    fn ask(&mut self, question: &Question) -> Answer {
+    /// Waits out a shortage that keeps the process from starting, for a caller who would otherwise lose its input.
+    pub fn await_start(&mut self, cancel: &Cancel) {
+        const PAUSES: Backoff = Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(1) };
+        let may_pass = |cause: &io::Error| is_shortage(cause) || cause.kind() == io::ErrorKind::WouldBlock;
+        // Any other failure comes again with the question.
+        let _ = PAUSES.retry(cancel, || self.helper().map(drop), may_pass);
+    }
+
+    fn helper(&mut self) -> io::Result<&mut Helper> {
         self.helper.take_if(|helper| !matches!(helper.process.try_wait(), Ok(None)));
-        let helper = match &mut self.helper {
-            Some(helper) => helper,
-            none => none.insert(Helper::start(&self.environment).map_err(|cause| {
-                format!("cannot be started: {cause}; check the daemon's limits on tasks and open files")
-            })?),
-        };
+        match &mut self.helper {
+            Some(helper) => Ok(helper),
+            none => Ok(none.insert(Helper::start(&self.environment)?)),
+        }
+    }
+
+    fn ask(&mut self, question: &Question) -> Answer {
+        let helper = self.helper().map_err(|cause| {
+            format!("cannot be started: {cause}; check the daemon's limits on tasks and open files")
+        })?;
         helper.ask(question).unwrap_or_else(|_| match helper.end() {
             Some(libc::SIGALRM) => Err(format!("took more than {MAX_SECONDS} s; look for an endless loop")),
             _ => Err("ran out of memory or was killed; look for an endless loop or recursion".to_owned()),

@@ -21,6 +21,7 @@ use super::discovery::HookFile;
 use super::filter::Filters;
 use super::metrics::{Operations, parse_operations};
 use super::trust;
+use crate::files::unless_short;
 use crate::text::clipped;
 use files::RunFiles;
 use process::{Fault, supervise};
@@ -176,7 +177,7 @@ fn explain(hook: &Path, fault: Fault) -> String {
 
 /// The kernel's errors are about the interpreter, and read as if they were about the hook.
 fn explain_failure_to_start(hook: &Path, cause: &io::Error) -> String {
-    let line = first_line(hook);
+    let line = first_line(hook).unwrap_or_default();
     let advice = match (Errno::from_io_error(cause), line.strip_prefix(b"#!")) {
         (Some(Errno::NOEXEC), _) => {
             "begin it with a line such as #!/bin/sh, and no byte order mark".to_owned()
@@ -190,11 +191,11 @@ fn explain_failure_to_start(hook: &Path, cause: &io::Error) -> String {
     format!("cannot start it: {cause}; {advice}")
 }
 
-/// With its line ending. It is empty if the file cannot be read.
-pub fn first_line(file: &Path) -> Vec<u8> {
+/// With its line ending. It is empty if the file cannot be read, and fails only for a shortage.
+pub fn first_line(file: &Path) -> io::Result<Vec<u8>> {
     const LONGEST_INTERPRETER_LINE: u64 = 256;
     let mut line = Vec::new();
-    let _ = File::open(file)
-        .and_then(|file| BufReader::new(file.take(LONGEST_INTERPRETER_LINE)).read_until(b'\n', &mut line));
-    line
+    let read = |file: File| BufReader::new(file.take(LONGEST_INTERPRETER_LINE)).read_until(b'\n', &mut line);
+    unless_short(File::open(file).and_then(read))?;
+    Ok(line)
 }

@@ -7,7 +7,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
@@ -15,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open, pidfd_send_signal};
 
 use super::strays::Mark;
-use crate::threads::when_ready;
+use crate::threads::{Backoff, Cancel, when_ready};
 
 /// For the processes that outlive the program, and again between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
@@ -192,14 +191,9 @@ impl<'a> Group<'a> {
 /// A file cannot be run while it is open for writing, as for a moment when it is saved.
 fn spawn(command: &mut Command) -> io::Result<Child> {
     let deadline = Instant::now() + GRACE;
-    loop {
-        match command.spawn() {
-            Err(cause) if cause.kind() == io::ErrorKind::ExecutableFileBusy && Instant::now() < deadline => {
-                thread::sleep(LOOK_PERIOD);
-            }
-            spawned => return spawned,
-        }
-    }
+    let is_busy =
+        |cause: &io::Error| cause.kind() == io::ErrorKind::ExecutableFileBusy && Instant::now() < deadline;
+    Backoff::fixed(LOOK_PERIOD).retry(&Cancel::never(), || command.spawn(), is_busy)
 }
 
 /// It would inherit the service's protection, and workloads would die of its leaks.

@@ -73,11 +73,20 @@ impl Process {
 
     #[track_caller]
     pub fn await_thread(&self, name: &str) {
-        let names = || -> Vec<String> {
-            let tasks = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
-            tasks.filter_map(|task| fs::read_to_string(task.path().join("comm")).ok()).collect()
-        };
-        eventually(names, |names| names.iter().any(|found| found.trim_end() == name));
+        eventually(|| self.threads(), |names| names.iter().any(|found| found == name));
+    }
+
+    /// Their names, sorted.
+    pub fn threads(&self) -> Vec<String> {
+        let tasks = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
+        let names = tasks.filter_map(|task| fs::read_to_string(task.path().join("comm")).ok());
+        let mut names: Vec<_> = names.map(|name| name.trim_end().to_owned()).collect();
+        names.sort();
+        names
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
     }
 
     pub fn pid(&self) -> u32 {
@@ -110,7 +119,6 @@ impl Process {
     }
 
     /// A figure of its memory, such as `VmRSS:`.
-    #[allow(dead_code, reason = "only the benchmarks use it")]
     pub fn mebibytes(&self, figure: &str) -> f64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
         words(&status).iter().find(|line| line[0] == figure).unwrap()[1].parse::<f64>().unwrap() / 1024.0

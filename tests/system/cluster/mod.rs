@@ -3,7 +3,7 @@
 mod claims;
 mod dropped_watches;
 mod patching;
-mod plane;
+pub mod plane;
 mod publishing;
 mod slices;
 mod volumes;

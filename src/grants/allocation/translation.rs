@@ -1,121 +1,16 @@
-//! A plugin's Allocate reply, and how it is put in CDI's terms.
+//! Puts Allocate replies in CDI's terms.
 
-use std::collections::{BTreeMap, HashMap};
-use std::fs;
+use std::collections::HashMap;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use serde::{Deserialize, Serialize};
-
-use crate::cdi::{DeviceNode, Edits, Mount, is_device_name};
-use crate::layout::create_open_dir;
-use crate::rpc::protos::device_plugin::ContainerAllocateResponse;
+use super::{Allocation, CDI_ANNOTATION, Mapping, is_variable};
+use crate::cdi::{DeviceNode, Edits, Mount};
+use crate::files::unless_short;
 use crate::text::{clipped, listed};
 
-const CDI_ANNOTATION: &str = "cdi.k8s.io/";
 const MAX_DIRECTORY_ENTRIES: usize = 4096;
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Allocation {
-    env: BTreeMap<String, String>,
-    devices: Vec<Mapping<String>>,
-    /// Whether each is read-only.
-    mounts: Vec<Mapping<bool>>,
-    annotations: BTreeMap<String, String>,
-    cdi_names: Vec<String>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-struct Mapping<Access> {
-    host: String,
-    container: String,
-    access: Access,
-}
-
-impl From<ContainerAllocateResponse> for Allocation {
-    fn from(reply: ContainerAllocateResponse) -> Self {
-        let devices =
-            reply.devices.into_iter().map(|it| Mapping::new(it.host_path, it.container_path, it.permissions));
-        let mounts =
-            reply.mounts.into_iter().map(|it| Mapping::new(it.host_path, it.container_path, it.read_only));
-        Self {
-            env: reply.envs.into_iter().collect(),
-            devices: devices.collect(),
-            mounts: mounts.collect(),
-            annotations: reply.annotations.into_iter().collect(),
-            cdi_names: reply.cdi_devices.into_iter().map(|device| device.name).collect(),
-        }
-    }
-}
-
-impl<Access> Mapping<Access> {
-    /// Either path stands in for the other.
-    fn new(host: String, container: String, access: Access) -> Self {
-        let container = if container.is_empty() { host.clone() } else { container };
-        Self { host: if host.is_empty() { container.clone() } else { host }, container, access }
-    }
-
-    /// CRI runtimes take a relative path in the container to start at its root.
-    fn paths(&self) -> Option<(&Path, PathBuf)> {
-        let usable =
-            self.host.starts_with('/') && !self.host.contains('\0') && !self.container.contains('\0');
-        usable.then(|| (Path::new(&self.host), Path::new("/").join(&self.container)))
-    }
-}
-
-impl Mapping<String> {
-    fn device_paths(&self) -> Option<(&Path, PathBuf)> {
-        self.paths().filter(|_| self.access.chars().all(|c| "rwm".contains(c)))
-    }
-}
-
-impl Allocation {
-    /// What would keep a container from starting with it, under any host. Looks at the host's files.
-    pub fn first_fault(&self) -> Option<String> {
-        let variables = self.env.iter().filter(|(name, value)| !is_variable(name, value));
-        let devices = self.devices.iter().filter_map(|device| match device.device_paths() {
-            Some((path, _)) => fs::metadata(path).err().map(|cause| format!("the device {path:?}: {cause}")),
-            None => Some(format!(
-                "the device {:?} with permissions {:?} is not valid",
-                device.host, device.access
-            )),
-        });
-        let mounts = self.mounts.iter().filter(|mount| mount.paths().is_none());
-        let names = self.cdi_names().filter(|name| !is_device_name(name));
-        (variables.map(|(name, _)| format!("the variable {name:?} is not valid")))
-            .chain(devices)
-            .chain(mounts.map(|mount| format!("the mount of {:?} is not valid", mount.host)))
-            .chain(names.map(|name| format!("the CDI name {name:?} is not like vendor.com/class=name")))
-            .next()
-    }
-
-    /// The devices of other CDI specs that the reply names, in its field or in annotations.
-    pub fn cdi_names(&self) -> impl Iterator<Item = &str> {
-        let lists = self.annotations.iter().filter(|(key, _)| key.starts_with(CDI_ANNOTATION));
-        let names =
-            self.cdi_names.iter().map(String::as_str).chain(lists.flat_map(|(_, list)| list.split(',')));
-        names.map(str::trim).filter(|name| !name.is_empty())
-    }
-
-    /// CRI runtimes create a missing source, and CDI does not. The translation warns of any that still lacks.
-    pub fn create_mount_sources(&self) {
-        for (source, _) in
-            self.mounts.iter().filter_map(Mapping::paths).filter(|(source, _)| !source.exists())
-        {
-            let _ = create_open_dir(source);
-        }
-    }
-
-    /// The variables that a process can be given.
-    pub fn env(&self) -> impl Iterator<Item = (&String, &String)> {
-        self.env.iter().filter(|(name, value)| is_variable(name, value))
-    }
-}
-
-fn is_variable(name: &str, value: &str) -> bool {
-    !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0')
-}
 
 /// A path in a reply that is a link or is missing, and so may come to mean another file.
 #[derive(Clone)]
@@ -142,8 +37,8 @@ pub struct Translation {
 }
 
 impl Translation {
-    /// Looks at the host's files.
-    pub fn add(&mut self, resource: &str, reply: &Allocation) {
+    /// Looks at the host's files, and fails only for a shortage.
+    pub fn add(&mut self, resource: &str, reply: &Allocation) -> io::Result<()> {
         resource.clone_into(&mut self.resource);
         for (name, value) in &reply.env {
             if !is_variable(name, value) {
@@ -152,7 +47,7 @@ impl Translation {
                 self.edits.env.push(format!("{name}={value}"));
             }
         }
-        reply.devices.iter().for_each(|device| self.add_device(device));
+        reply.devices.iter().try_for_each(|device| self.add_device(device))?;
         reply.mounts.iter().for_each(|mount| self.add_mount(mount));
 
         let foreign = listed(reply.annotations.keys().filter(|key| !key.starts_with(CDI_ANNOTATION)));
@@ -172,18 +67,20 @@ impl Translation {
                       if it needs one, see whether the plugin has a CDI mode",
             });
         }
+        Ok(())
     }
 
     /// CDI takes only device nodes, where CRI runtimes also follow links and expand directories.
-    fn add_device(&mut self, device: &Mapping<String>) {
+    fn add_device(&mut self, device: &Mapping<String>) -> io::Result<()> {
         let (host, permissions) = (&device.host, &device.access);
         let Some((path, inside)) = device.device_paths() else {
-            return self.warn(format!(
+            self.warn(format!(
                 "the device {host:?} with permissions {permissions:?} is not valid, so it is left out"
             ));
+            return Ok(());
         };
         let real = self.resolve("the device", path);
-        let nodes = if real.is_dir() { nodes_below(&real, &inside) } else { vec![(real, inside)] };
+        let nodes = if real.is_dir() { nodes_below(&real, &inside)? } else { vec![(real, inside)] };
         if nodes.is_empty() {
             self.warn(format!("the directory {host} holds no device file"));
         }
@@ -199,6 +96,7 @@ impl Translation {
                 });
             }
         }
+        Ok(())
     }
 
     fn add_mount(&mut self, mount: &Mapping<bool>) {
@@ -239,11 +137,11 @@ impl Translation {
 }
 
 /// The device files below `dir`, each with its place below `inside`. Links are not followed.
-fn nodes_below(dir: &Path, inside: &Path) -> Vec<(PathBuf, PathBuf)> {
+fn nodes_below(dir: &Path, inside: &Path) -> io::Result<Vec<(PathBuf, PathBuf)>> {
     let (mut nodes, mut unread, mut budget) =
         (Vec::new(), vec![(dir.to_owned(), inside.to_owned())], MAX_DIRECTORY_ENTRIES);
     while let Some((dir, inside)) = unread.pop() {
-        for entry in fs::read_dir(dir).into_iter().flatten().flatten().take(budget) {
+        for entry in unless_short(fs::read_dir(dir))?.into_iter().flatten().flatten().take(budget) {
             budget -= 1;
             let paths = (entry.path(), inside.join(entry.file_name()));
             match entry.file_type() {
@@ -254,5 +152,5 @@ fn nodes_below(dir: &Path, inside: &Path) -> Vec<(PathBuf, PathBuf)> {
         }
     }
     nodes.sort();
-    nodes
+    Ok(nodes)
 }

@@ -1,0 +1,119 @@
+//! A plugin's Allocate reply, as the store keeps it.
+
+mod translation;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::cdi::is_device_name;
+use crate::layout::create_open_dir;
+use crate::rpc::protos::device_plugin::ContainerAllocateResponse;
+
+pub use translation::{LoosePath, Translation};
+
+const CDI_ANNOTATION: &str = "cdi.k8s.io/";
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Allocation {
+    env: BTreeMap<String, String>,
+    devices: Vec<Mapping<String>>,
+    /// Whether each is read-only.
+    mounts: Vec<Mapping<bool>>,
+    annotations: BTreeMap<String, String>,
+    cdi_names: Vec<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Mapping<Access> {
+    host: String,
+    container: String,
+    access: Access,
+}
+
+impl From<ContainerAllocateResponse> for Allocation {
+    fn from(reply: ContainerAllocateResponse) -> Self {
+        let devices =
+            reply.devices.into_iter().map(|it| Mapping::new(it.host_path, it.container_path, it.permissions));
+        let mounts =
+            reply.mounts.into_iter().map(|it| Mapping::new(it.host_path, it.container_path, it.read_only));
+        Self {
+            env: reply.envs.into_iter().collect(),
+            devices: devices.collect(),
+            mounts: mounts.collect(),
+            annotations: reply.annotations.into_iter().collect(),
+            cdi_names: reply.cdi_devices.into_iter().map(|device| device.name).collect(),
+        }
+    }
+}
+
+impl<Access> Mapping<Access> {
+    /// Either path stands in for the other.
+    fn new(host: String, container: String, access: Access) -> Self {
+        let container = if container.is_empty() { host.clone() } else { container };
+        Self { host: if host.is_empty() { container.clone() } else { host }, container, access }
+    }
+
+    /// CRI runtimes take a relative path in the container to start at its root.
+    fn paths(&self) -> Option<(&Path, PathBuf)> {
+        let usable =
+            self.host.starts_with('/') && !self.host.contains('\0') && !self.container.contains('\0');
+        usable.then(|| (Path::new(&self.host), Path::new("/").join(&self.container)))
+    }
+}
+
+impl Mapping<String> {
+    fn device_paths(&self) -> Option<(&Path, PathBuf)> {
+        self.paths().filter(|_| self.access.chars().all(|c| "rwm".contains(c)))
+    }
+}
+
+impl Allocation {
+    /// What would keep a container from starting with it, under any host. Looks at the host's files.
+    pub fn first_fault(&self) -> Option<String> {
+        let variables = self.env.iter().filter(|(name, value)| !is_variable(name, value));
+        let devices = self.devices.iter().filter_map(|device| match device.device_paths() {
+            Some((path, _)) => fs::metadata(path).err().map(|cause| format!("the device {path:?}: {cause}")),
+            None => Some(format!(
+                "the device {:?} with permissions {:?} is not valid",
+                device.host, device.access
+            )),
+        });
+        let mounts = self.mounts.iter().filter(|mount| mount.paths().is_none());
+        let names = self.cdi_names().filter(|name| !is_device_name(name));
+        (variables.map(|(name, _)| format!("the variable {name:?} is not valid")))
+            .chain(devices)
+            .chain(mounts.map(|mount| format!("the mount of {:?} is not valid", mount.host)))
+            .chain(names.map(|name| format!("the CDI name {name:?} is not like vendor.com/class=name")))
+            .next()
+    }
+
+    /// The devices of other CDI specs that the reply names, in its field or in annotations.
+    pub fn cdi_names(&self) -> impl Iterator<Item = &str> {
+        let lists = self.annotations.iter().filter(|(key, _)| key.starts_with(CDI_ANNOTATION));
+        let names =
+            self.cdi_names.iter().map(String::as_str).chain(lists.flat_map(|(_, list)| list.split(',')));
+        names.map(str::trim).filter(|name| !name.is_empty())
+    }
+
+    /// CRI runtimes create a missing source, and CDI does not. The translation warns of any that still lacks.
+    pub fn create_mount_sources(&self) {
+        for (source, _) in
+            self.mounts.iter().filter_map(Mapping::paths).filter(|(source, _)| !source.exists())
+        {
+            let _ = create_open_dir(source);
+        }
+    }
+
+    /// The variables that a process can be given.
+    pub fn env(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.env.iter().filter(|(name, value)| is_variable(name, value))
+    }
+}
+
+fn is_variable(name: &str, value: &str) -> bool {
+    !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0')
+}

@@ -1,0 +1,55 @@
+//! What a daemon takes of the machine.
+
+use std::fmt;
+
+use crate::support::{Process, eventually};
+
+const SPARE_MEBIBYTES: f64 = 2.0;
+/// gRPC adds these by itself when it is busy, whatever the number of connections.
+const ELASTIC: [&str; 2] = ["event_engine", "grpc_global_tim"];
+const MAX_ELASTIC: usize = 32;
+
+#[derive(Debug)]
+pub struct Footprint {
+    descriptors: usize,
+    threads: Vec<String>,
+    elastic_threads: usize,
+    /// Without the program's own pages.
+    mebibytes: f64,
+}
+
+impl Footprint {
+    /// Waits until the pools' threads have retired.
+    pub fn at_rest(daemon: &Process) -> Self {
+        let is_pooled = |name: &String| {
+            name.ends_with("-pool") || ["handshake", "control", "pod-resources"].contains(&&**name)
+        };
+        let threads = eventually(|| daemon.threads(), |names| !names.iter().any(is_pooled));
+        let (elastic, threads): (Vec<_>, _) =
+            threads.into_iter().partition(|name| ELASTIC.contains(&&**name));
+        // The watcher has a directory open now and then.
+        let descriptors = (0..20).map(|_| daemon.count("fd")).min().unwrap();
+        Self { descriptors, threads, elastic_threads: elastic.len(), mebibytes: daemon.mebibytes("RssAnon:") }
+    }
+
+    pub fn has_handles_of(&self, baseline: &Self) -> bool {
+        self.descriptors <= baseline.descriptors
+            && self.threads == baseline.threads
+            && self.elastic_threads <= MAX_ELASTIC
+    }
+
+    pub fn has_memory_of(&self, baseline: &Self) -> bool {
+        self.mebibytes <= baseline.mebibytes + SPARE_MEBIBYTES
+    }
+}
+
+impl fmt::Display for Footprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { descriptors, threads, elastic_threads, mebibytes } = self;
+        let threads = threads.len();
+        write!(
+            f,
+            "{descriptors} descriptors, {threads} threads and {elastic_threads} of gRPC's elastic ones, and {mebibytes:.1} MiB"
+        )
+    }
+}
