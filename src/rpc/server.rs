@@ -15,7 +15,7 @@ use protobuf::Message;
 
 use super::trace::{self, Body, Entry};
 use super::{Caller, Code, Method, SocketFile, decode, environment, socket};
-use crate::files::advice;
+use crate::files::{advice, is_shortage};
 use crate::metrics::{self, Exchange, Sample};
 use crate::text::clipped;
 use crate::threads::{Cancel, CancelOnDrop, NoAnswer, Pool, spawn_owner};
@@ -212,11 +212,18 @@ fn record(method: &'static str, began: Instant, request: Option<Body>, answer: &
 }
 
 fn accept(listener: &UnixListener, mut server: grpcio::Server, stopped: &Cancel) {
+    let mut was_short = false;
     while !stopped.is_cancelled() {
-        match listener.accept().and_then(|(stream, _)| stream.set_nonblocking(true).map(|()| stream)) {
+        let accepted = listener.accept().and_then(|(stream, _)| stream.set_nonblocking(true).map(|()| stream));
+        let shortage = accepted.as_ref().err().filter(|cause| is_shortage(cause));
+        let was_said = std::mem::replace(&mut was_short, shortage.is_some());
+        if let Some(cause) = shortage.filter(|_| !was_said) {
+            log::warn!("cannot accept a connection: {cause}; {}", advice(cause, "try again"));
+        }
+        match accepted {
             // SAFETY: the descriptor is a connected, non-blocking socket, and gRPC becomes its only owner.
             Ok(stream) => unsafe { server.add_channel_from_fd(stream.into_raw_fd()) },
-            // Out of descriptors, most likely. The connection waits in the queue.
+            // The connection waits in the queue.
             Err(_) => stopped.sleep(Duration::from_millis(100)),
         }
     }

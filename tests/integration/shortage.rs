@@ -1,7 +1,6 @@
 //! A daemon that runs out of descriptors takes that for nothing else, and recovers by itself.
 
 use std::fs;
-use std::os::unix::net::UnixListener;
 
 use nodeplug::rpc::protos::device_plugin::{CdiDevice, ContainerAllocateResponse};
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
@@ -12,7 +11,8 @@ use crate::support::*;
 fn starve(host: &Host, spare: usize) -> impl FnOnce() + use<> {
     let pid = host.daemon().pid();
     let is_free = |number: &u64| fs::symlink_metadata(format!("/proc/{pid}/fd/{number}")).is_err();
-    let current = if spare == 0 { Some(0) } else { (0..).filter(is_free).nth(spare) };
+    // With none to spare, one that it closes must not help. The lowest are its standard streams and its locks.
+    let current = if spare == 0 { Some(7) } else { (0..).filter(is_free).nth(spare) };
     let (pid, maximum) = (Pid::from_raw(pid as i32), rustix::process::getrlimit(Resource::Nofile).maximum);
     let usual = prlimit(pid, Resource::Nofile, Rlimit { current, maximum }).unwrap();
     move || _ = prlimit(pid, Resource::Nofile, usual).unwrap()
@@ -38,7 +38,7 @@ fn write_vendor_spec(host: &Host, value: usize) {
 
 #[test]
 fn grants_plugins_and_events_outlast_it_with_any_number_to_spare() {
-    let host = Host::running(&[QUICK_RETRIES]);
+    let host = Host::running(&[QUICK_RETRIES, "--trace", "--probe-period=20ms"]);
     write_vendor_spec(&host, 99);
     let cdi_devices = vec![CdiDevice { name: "v.com/gpu=a".into(), ..Default::default() }];
     let reply = ContainerAllocateResponse { cdi_devices, ..Default::default() };
@@ -46,12 +46,9 @@ fn grants_plugins_and_events_outlast_it_with_any_number_to_spare() {
     host.acquire("job", 1);
     host.add_hook("watch", &on_events("DeviceHealthChanged", "jqFilter: .device"), "");
 
-    // Each pass tries it again, so its failures count the passes.
-    drop(UnixListener::bind(host.registry("dead")).unwrap());
-    let control = host.control();
-    let passes =
-        || control.get("plugins", host.registry("dead").to_str().unwrap())[0]["failures"].as_u64().unwrap();
-    host.blames(&host.registry("dead"), "Failed", "nothing listens");
+    // A probe needs no new descriptor, and comes as often as a pass.
+    let probe = format!("status=UNIMPLEMENTED socket={}", host.registry("gpu").display());
+    let passes = || host.daemon().output().matches(&probe).count();
 
     for spare in 0..6 {
         end_filter_process(&host);
@@ -61,12 +58,10 @@ fn grants_plugins_and_events_outlast_it_with_any_number_to_spare() {
         let newcomer = Fake::device("example.com/new", &["a"]).at(&socket);
         plugin.offer(&["a", if spare % 2 == 0 { "b!" } else { "b" }]);
         let before = passes();
-        eventually(passes, |now| *now >= before + 4);
-        if spare == 0 {
-            assert_eq!(control.get("grants", "job")[0]["state"], "Ready");
-        }
+        eventually(passes, |now| *now >= before + 10);
         relieve();
 
+        assert!(spare > 0 || host.events("GrantFailed").is_empty());
         host.serves(&socket);
         assert_eq!(newcomer.verdicts().last(), Some(&Ok(())));
         eventually(|| host.edits("job")["env"].clone(), |env| env[0] == format!("A={spare}"));
@@ -104,6 +99,7 @@ fn an_acquire_says_what_is_short_and_reserves_nothing() {
     let relieve = starve(&host, 0);
     assert_mentions(control.acquire("job", 1, PATIENCE).unwrap_err(), &["limit on open files"]);
     let mut waiting = host.spawn(&["acquire", "next", &gpus(1), "--wait"]);
+    host.daemon().says("cannot accept a connection");
     relieve();
     assert_eq!((waiting.exit_code(), host.get("grants").len()), (Some(0), 1));
 }

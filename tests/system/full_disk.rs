@@ -8,7 +8,7 @@ use crate::support::*;
 /// The small disk is in the daemon's own mount namespace, and so ends with it.
 fn host_with_small(dir: &str) -> Host {
     let mut host = Host::stopped(&[QUICK_RETRIES]);
-    fs::create_dir(host.scratch(dir)).unwrap();
+    fs::create_dir_all(host.scratch(dir)).unwrap();
     let mut serve = Command::new("unshare");
     serve.args(["--mount", "sh", "-c", r#"mount -t tmpfs -o size=1m tmpfs "$0" && exec "$@""#]);
     serve.arg(host.scratch(dir)).arg(&host.program).args([&host.flagfile, "serve"]);
@@ -44,12 +44,12 @@ fn a_full_disk_refuses_a_grant_and_reserves_nothing() {
 
 #[test]
 fn a_device_whose_wipe_has_no_room_to_start_stays_held() {
-    let host = host_with_small("run");
+    let host = host_with_small("run/hook-runs");
     let _plugin = host.plug("gpu", Fake::device(GPU, &["a"]));
     host.add_hook("wipe", &on_events("GrantReleased", "blocking: true"), "");
     host.acquire("job", 1);
 
-    let filler = fill(&host, "run");
+    let filler = fill(&host, "run/hook-runs");
     host.cli(&["release", "job"]);
     host.hook("wipe", |hook| hook["error"].as_str().is_some_and(|error| error.contains("No space left")));
     host.cli(&["acquire", "next", &gpus(1)]).fails(1, &["waiting for the hook wipe"]);
@@ -67,8 +67,8 @@ fn a_volume_whose_paths_have_no_room_is_waited_for() {
     host.bound("data");
 
     let filler = fill(&host, "root");
-    let waiting = host.spawn(&["acquire", "db", "--volume=data:/data", "--wait"]);
-    waiting.says("free some space");
+    let _waiting = host.spawn(&["acquire", "db", "--volume=data:/data", "--wait"]);
+    host.daemon().says("free some space");
     assert!(!driver.calls().contains("NodeStage"));
     fs::remove_file(filler).unwrap();
     until(|| driver.calls().contains("NodeStage"));

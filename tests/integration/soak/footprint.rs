@@ -6,8 +6,7 @@ use crate::support::{Process, eventually};
 
 const SPARE_MEBIBYTES: f64 = 2.0;
 /// gRPC adds these by itself when it is busy, whatever the number of connections.
-const ELASTIC: [&str; 2] = ["event_engine", "grpc_global_tim"];
-const MAX_ELASTIC: usize = 32;
+const ELASTIC: [&str; 3] = ["default-executo", "event_engine", "grpc_global_tim"];
 
 #[derive(Debug)]
 pub struct Footprint {
@@ -35,7 +34,7 @@ impl Footprint {
     pub fn has_handles_of(&self, baseline: &Self) -> bool {
         self.descriptors <= baseline.descriptors
             && self.threads == baseline.threads
-            && self.elastic_threads <= MAX_ELASTIC
+            && self.elastic_threads <= 16 + 3 * std::thread::available_parallelism().unwrap().get()
     }
 
     pub fn has_memory_of(&self, baseline: &Self) -> bool {

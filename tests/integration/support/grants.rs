@@ -2,7 +2,7 @@ use std::fs;
 use std::time::Duration;
 
 use nodeplug::rpc::protos::control::{
-    ACQUIRE, AcquireRequest, DeviceRequest, GET, GetRequest, RELEASE, ReleaseRequest,
+    ACQUIRE, AcquireRequest, DeviceRequest, RELEASE, ReleaseRequest,
 };
 use nodeplug::rpc::{CallError, Connection};
 use nodeplug::threads::Cancel;
@@ -103,12 +103,6 @@ impl Control {
         };
         let reply = self.0.call(&ACQUIRE, &request, wait + PATIENCE, &Cancel::never())?;
         Ok(ids(&serde_json::from_str(&reply.grant).unwrap()))
-    }
-
-    pub fn get(&self, kind: &str, name: &str) -> Vec<Value> {
-        let request = GetRequest { kind: kind.into(), name: name.into(), ..Default::default() };
-        let items = self.0.call(&GET, &request, PATIENCE, &Cancel::never()).unwrap().items;
-        items.iter().map(|item| serde_json::from_str(item).unwrap()).collect()
     }
 
     pub fn release(&self, name: &str) -> Result<(), CallError> {
