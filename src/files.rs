@@ -1,6 +1,8 @@
 //! Reading files within a limit, and telling what is wrong with a file from what is wrong with us.
 
+use std::fs::File;
 use std::io::{self, Read};
+use std::path::Path;
 
 use rustix::io::Errno;
 
@@ -14,6 +16,11 @@ pub fn read_at_most(source: impl Read, limit: u64) -> io::Result<Vec<u8>> {
         ));
     }
     Ok(bytes)
+}
+
+/// For a command's argument, in which `-` stands for standard input.
+pub fn read_input(file: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    if file == "-" { read_at_most(io::stdin(), limit) } else { read_at_most(File::open(file)?, limit) }
 }
 
 /// Whether we have run out of descriptors, memory or disk. That says nothing of the file, and may pass.

@@ -94,18 +94,14 @@ mod processes;
 mod registration;
 mod share;
 mod store;
+#[cfg(test)]
+mod testing;
 mod text;
 mod timestamp;
 mod tls;
+mod users;
 mod views;
 mod volumes;
 mod yaml;
 
 pub use registration::{HandlerError, Options, Plugin, PluginHandler, PluginManager};
-
-/// The settings of every property test: the same cases in each run, and no file of past failures.
-#[cfg(test)]
-fn seeded(cases: u32) -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
-    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
-}

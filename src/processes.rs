@@ -56,7 +56,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::seeded(500))]
+        #![proptest_config(crate::testing::seeded(500))]
 
         #[test]
         fn a_name_cannot_shift_the_fields(name in "[ ()SZ1a\n]{0,15}") {

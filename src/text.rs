@@ -53,7 +53,7 @@ pub fn without_bom(bytes: &[u8]) -> &[u8] {
 }
 
 /// Whether `text` is at most `max` ASCII letters and digits, with `-`, `_` or `.` allowed between them.
-pub fn is_label(text: &str, max: usize) -> bool {
+pub fn is_plain_name(text: &str, max: usize) -> bool {
     let alphanumeric = |c: char| c.is_ascii_alphanumeric();
     text.len() <= max
         && text.starts_with(alphanumeric)
@@ -61,14 +61,31 @@ pub fn is_label(text: &str, max: usize) -> bool {
         && text.chars().all(|c| alphanumeric(c) || "-_.".contains(c))
 }
 
-/// The rule for the names of CSI and DRA drivers.
-pub fn check_driver_name(name: &str) -> Result<(), String> {
-    if is_label(name, 63) {
+pub fn is_dns_name(text: &str) -> bool {
+    text.len() <= 253 && text.split('.').all(is_dns_label)
+}
+
+pub fn is_dns_label(text: &str) -> bool {
+    let alphanumeric = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    text.starts_with(alphanumeric)
+        && text.ends_with(alphanumeric)
+        && text.chars().all(|c| alphanumeric(c) || c == '-')
+}
+
+/// The rule for the names of drivers and grants, which also become parts of paths and of CDI names.
+pub fn check_name(noun: &str, name: &str) -> Result<(), String> {
+    if is_plain_name(name, 63) {
         return Ok(());
     }
     Err(format!(
-        "the driver name {name:?} is not valid; use up to 63 letters and digits, with '-', '_' or '.' between them"
+        "the {noun} name {:?} is not valid; use up to 63 letters and digits, with '-', '_' or '.' between them",
+        clipped(name)
     ))
+}
+
+/// Go does not tell an empty string from none.
+pub fn given(text: Option<String>) -> Option<String> {
+    text.filter(|text| !text.trim().is_empty())
 }
 
 /// The first few items, with commas, and how many more there are.

@@ -1,13 +1,14 @@
 //! What the client of the API server and the webhooks' server share.
 
 use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+
+use crate::files::{advice, read_at_most};
 
 pub const MAX_FILE_BYTES: u64 = 4 << 20;
 
@@ -28,10 +29,7 @@ pub fn certificates(field: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'stati
 pub fn read_file(file: &Path) -> Result<Vec<u8>> {
     // A pipe would block, and could not be read again.
     ensure!(!file.exists() || file.is_file(), "it is not a regular file; name one");
-    let mut bytes = Vec::new();
-    File::open(file)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|cause| anyhow!("{cause}; check the path, and that the daemon's user may read it"))?;
-    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is over {} MiB; check the path", MAX_FILE_BYTES >> 20);
-    Ok(bytes)
+    File::open(file).and_then(|file| read_at_most(file, MAX_FILE_BYTES)).map_err(|cause| {
+        anyhow!("{cause}; {}", advice(&cause, "check the path, and that the daemon's user may read it"))
+    })
 }

@@ -7,7 +7,7 @@ const INTRODUCTION: &str = "\
 <!-- Generated from the flag definitions by `packaging/dev docs`. -->
 # Flags
 
-[Configuration](configuration.md) has the flag file's format and the limits. TIME is written like `500ms`,
+[Configuration](configuration.md) has the flag file's format. TIME is written like `500ms`,
 `10s` or `2m`. `validate` takes the flags of `serve`.
 ";
 

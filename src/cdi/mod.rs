@@ -14,7 +14,7 @@ use serde_json::json;
 
 use crate::files::{advice, unless_short};
 use crate::layout::create_open_dir;
-use crate::text::is_label;
+use crate::text::is_plain_name;
 
 pub use edits::{DeviceNode, Edits, Hook, Mount};
 pub use vendor::Catalog;
@@ -40,10 +40,10 @@ pub fn grant_behind(device: &str) -> Option<&str> {
 /// Whether runtimes would take it for `VENDOR/CLASS=NAME`.
 pub fn is_device_name(text: &str) -> bool {
     let is_word =
-        |word: &str| word.starts_with(|c: char| c.is_ascii_alphabetic()) && is_label(word, usize::MAX);
+        |word: &str| word.starts_with(|c: char| c.is_ascii_alphabetic()) && is_plain_name(word, usize::MAX);
     let parts = text.split_once('=').and_then(|(kind, name)| Some((kind.split_once('/')?, name)));
     parts.is_some_and(|((vendor, class), name)| {
-        is_word(vendor) && is_word(class) && is_label(&name.replace(':', "-"), usize::MAX)
+        is_word(vendor) && is_word(class) && is_plain_name(&name.replace(':', "-"), usize::MAX)
     })
 }
 

@@ -9,9 +9,10 @@ use crate::devices::{Allocator, DevicePlugin, resolve_endpoint};
 use crate::dra::Dra;
 use crate::instances::{DialError, Protocol};
 use crate::layout::{KUBELET_ROOT, Layout};
-use crate::objects::{is_dns_name, is_valid_label};
+use crate::objects::is_valid_label;
 use crate::registration::Identity;
 use crate::rpc::Connection;
+use crate::text::is_dns_name;
 use crate::threads::Cancel;
 use crate::views::Route;
 

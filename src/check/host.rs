@@ -8,7 +8,7 @@ use crossbeam_channel::Sender;
 
 use super::admission::{Admission, Arrival};
 use crate::csi::Csi;
-use crate::daemon::claim;
+use crate::daemon::clear_sockets;
 use crate::devices::DevicePlugin;
 use crate::dra::Dra;
 use crate::instances::Protocol;
@@ -48,7 +48,7 @@ impl Host {
         let manager = PluginManager::new(&layout.registry, options);
         TYPES.into_iter().for_each(|plugin_type| manager.add_handler(plugin_type, gate.clone()));
         let (socket, dir) = (layout.register_socket(), layout.device_plugins);
-        claim::clear_sockets(&dir)?;
+        clear_sockets(&dir)?;
         let service =
             Service::new(&Pool::new("register", 64)).unary(&REGISTER, move |call| gate.call(&dir, call));
         let server = service.serve(&socket, 0o777);

@@ -15,13 +15,13 @@ use walkdir::WalkDir;
 
 use super::Config;
 use super::command::mentions_root;
-use crate::daemon::claim::{self, Claim};
+use crate::daemon::{Locks, remove_socket};
 use crate::layout::{KUBELET_ROOT, Layout};
 use crate::rpc::SocketFile;
 
 pub struct Root {
     pub(super) path: PathBuf,
-    _claim: Claim,
+    _locks: Locks,
     _scratch: Option<TempDir>,
 }
 
@@ -39,7 +39,7 @@ impl Root {
                 (Some(scratch), dir)
             }
         };
-        let claim = Claim::of_root(&dir)?;
+        let locks = Locks::of_root(&dir)?;
         clear_registry(&dir)?;
         let needs_namespace = !mentions_root(&config.command) && dir != Path::new(KUBELET_ROOT);
         if needs_namespace {
@@ -51,7 +51,7 @@ impl Root {
             })?;
         }
         let path = if needs_namespace { KUBELET_ROOT.into() } else { dir };
-        Ok(Self { path, _claim: claim, _scratch: scratch })
+        Ok(Self { path, _locks: locks, _scratch: scratch })
     }
 }
 
@@ -65,7 +65,7 @@ fn clear_registry(root: &Path) -> Result<()> {
                 root.display(),
                 entry.path().display()
             );
-            claim::remove(entry.path())?;
+            remove_socket(entry.path())?;
         }
     }
     Ok(())

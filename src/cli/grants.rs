@@ -12,13 +12,12 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::args::{Acquire, Output, Release, Request, Run, Wait};
+use super::client::{Client, Failure};
 use super::queries::{parse, parse_all};
 use super::{Severity, complain};
 use crate::cdi::{device_name, failed_device_name};
-use crate::control::{Client, Failure};
 use crate::rpc::protos::control::{AcquireRequest, AcquireResponse, ReleaseRequest};
-use crate::text::filled_in;
-use crate::text::listed;
+use crate::text::{filled_in, listed};
 use crate::views::{GrantState, GrantView};
 
 pub fn acquire(flags: &Acquire) -> Result<()> {

@@ -1,7 +1,6 @@
 //! Checks hooks, and tries one in the foreground.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::Path;
 use std::time::Instant;
 
@@ -12,6 +11,7 @@ use tempfile::TempDir;
 
 use super::args::Hook;
 use super::{Severity, complain, tables};
+use crate::files::read_input;
 use crate::hooks::{Means, Runner, Stream, Trials};
 use crate::text::{listed, without_bom};
 use crate::views::HookState;
@@ -88,15 +88,7 @@ fn prepare(runner: Runner) -> Result<(Trials, TempDir)> {
 }
 
 fn read(file: &Path) -> Result<Vec<u8>> {
-    let unreadable = |cause| anyhow!("cannot read {}: {cause}; check --context", file.display());
-    let source: Box<dyn Read> =
-        if file == "-" { Box::new(io::stdin()) } else { Box::new(File::open(file).map_err(unreadable)?) };
-    let mut text = Vec::new();
-    source.take(MAX_CONTEXT_BYTES + 1).read_to_end(&mut text).map_err(unreadable)?;
-    ensure!(
-        text.len() as u64 <= MAX_CONTEXT_BYTES,
-        "{} is larger than 16 MiB; give fewer contexts",
-        file.display()
-    );
+    let text = read_input(file, MAX_CONTEXT_BYTES);
+    let text = text.map_err(|cause| anyhow!("cannot read {}: {cause}; check --context", file.display()))?;
     Ok(without_bom(&text).to_owned())
 }

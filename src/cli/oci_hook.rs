@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 
 use super::args::OciHook;
-use crate::control::Client;
+use super::client::Client;
 use crate::rpc::protos::control::StartContainerRequest;
 
 /// Covers a restart of the daemon, and the return of its plugins.

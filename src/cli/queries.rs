@@ -8,8 +8,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::args::{Kind, Output, Query};
+use super::client::Client;
 use super::tables;
-use crate::control::Client;
 use crate::objects::{self, Object};
 use crate::text::printable;
 

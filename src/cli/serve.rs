@@ -8,10 +8,10 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::args::{Command, RunDir, Serve, Share};
+use super::client::Client;
 use super::invocation::{Invocation, Refusal};
 use super::signals::{OnHangUp, listen};
 use super::{Severity, complain, hooks};
-use crate::control::Client;
 use crate::daemon::{self, Written};
 use crate::events::restart_advice;
 use crate::rpc::trace;

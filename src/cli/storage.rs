@@ -1,14 +1,15 @@
 //! The subcommands that apply and delete storage objects.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::fs::{self};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::args::{Apply, Delete};
+use super::client::{Client, Failure};
 use super::{Severity, complain};
-use crate::control::{Client, Failure};
+use crate::files::read_input;
 use crate::objects::{Kind, manifest};
 use crate::rpc::protos::control::{ApplyRequest, DeleteRequest, Document, FileOutcome, ManifestFile};
 use crate::text::{clipped, listed, printable};
@@ -111,10 +112,12 @@ fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
 
 /// Takes the file's size from `room`.
 fn load(path: &Path, room: &mut usize) -> Result<Loaded, String> {
-    let bytes = read(path).map_err(|cause| format!("{cause}; check the path"))?;
-    let limit = manifest::MAX_BYTES >> 20;
-    *room =
-        room.checked_sub(bytes.len()).ok_or(format!("one command applies up to {limit} MiB; split it"))?;
+    let too_much = || format!("one command applies up to {} MiB; split it", manifest::MAX_BYTES >> 20);
+    let bytes = read_input(path, manifest::MAX_BYTES as u64).map_err(|cause| match cause.kind() {
+        io::ErrorKind::FileTooLarge => too_much(),
+        _ => format!("{cause}; check the path"),
+    })?;
+    *room = room.checked_sub(bytes.len()).ok_or_else(too_much)?;
     let (mut file, mut warnings) = Loaded::default();
     for document in manifest::split(&bytes)? {
         let (place, json) = (document.place.clone(), document.content.to_string());
@@ -124,12 +127,4 @@ fn load(path: &Path, room: &mut usize) -> Result<Loaded, String> {
         }
     }
     Ok((file, warnings))
-}
-
-fn read(file: &Path) -> io::Result<Vec<u8>> {
-    let input: Box<dyn Read> =
-        if file == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(file)?) };
-    let mut bytes = Vec::new();
-    input.take(manifest::MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-    Ok(bytes)
 }

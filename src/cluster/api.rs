@@ -181,14 +181,13 @@ impl Api {
         let (began, url) = (Instant::now(), format!("{}{}", self.server, place.path(query)));
         let is_watch = query.iter().any(|(name, _)| *name == "watch");
         let session = |refused| {
-            let no_login =
-                |cause| ApiError { code: None, message: format!("cannot log in to the cluster: {cause}") };
+            let no_login = |cause| ApiError::unanswered(format!("cannot log in to the cluster: {cause}"));
             self.credentials.session(refused).map_err(no_login)
         };
         let (mut current, mut may_renew) = (session(None)?, true);
         loop {
             if self.cancel.is_cancelled() {
-                return Err(ApiError { code: None, message: "the request was withdrawn".to_owned() });
+                return Err(ApiError::unanswered("the request was withdrawn"));
             }
             let response = self.attempt(&current, method, &url, body, is_watch);
             let code = response.as_ref().ok().map(|response| response.status().as_u16());

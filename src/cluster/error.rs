@@ -23,13 +23,17 @@ pub struct ApiError {
 }
 
 impl ApiError {
+    pub fn unanswered(message: impl ToString) -> Self {
+        Self { code: None, message: message.to_string() }
+    }
+
     pub fn is(&self, code: u16) -> bool {
         self.code == Some(code)
     }
 
     /// Takes the report of a pool's job.
     pub fn flatten<T>(report: Result<Result<T, Self>, JobFailed>) -> Result<T, Self> {
-        report.unwrap_or_else(|cause| Err(Self { code: None, message: cause.to_string() }))
+        report.unwrap_or_else(|cause| Err(Self::unanswered(cause)))
     }
 
     /// Whether any other request would have failed too.
@@ -80,5 +84,5 @@ pub fn unreachable(server: &str, cause: impl ToString) -> ApiError {
         _ => "check that it runs, and the network",
     };
     let cause = clipped(cause.trim_start_matches("io: "));
-    ApiError { code: None, message: format!("cannot reach the API server at {server}: {cause}; {advice}") }
+    ApiError::unanswered(format!("cannot reach the API server at {server}: {cause}; {advice}"))
 }

@@ -150,3 +150,23 @@ fn read_credential(output: &[u8], version: &str) -> Result<Credential> {
         expires: expires.context("its expirationTimestamp is not RFC 3339; check it")?,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::mangled;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(500))]
+
+        #[test]
+        fn no_error_shows_the_token(output in mangled(r#"{"kind":"ExecCredential","apiVersion":"v1","status":{"token":"hunter2","expirationTimestamp":"2030-01-01T00:00:00Z"}}"#)) {
+            match read_credential(&output, "v1") {
+                Ok(credential) => prop_assert!(credential.identity.token.unwrap().bytes().all(|it| it.is_ascii_graphic())),
+                Err(error) => prop_assert!(!error.to_string().contains("hunter2")),
+            }
+        }
+    }
+}

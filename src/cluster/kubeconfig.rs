@@ -12,7 +12,7 @@ use serde_json::Value;
 use ureq::http::Uri;
 
 use super::exec::ExecPlugin;
-use crate::text::{clipped, listed};
+use crate::text::{clipped, given, listed};
 use crate::tls::read_file;
 use crate::yaml;
 
@@ -92,7 +92,7 @@ impl Kubeconfig {
         };
         let context: ContextEntry = entry(document, "context", current)?;
         let cluster: ClusterEntry = entry(document, "cluster", &context.cluster)?;
-        let user = set(context.user).map(|name| entry::<UserEntry>(document, "user", &name)).transpose()?;
+        let user = given(context.user).map(|name| entry::<UserEntry>(document, "user", &name)).transpose()?;
         let user = user.unwrap_or_default();
         refuse(&cluster.rest, &["tls-server-name"], "put a name from the certificate in `server`")?;
         let others = ["auth-provider", "username", "password", "as", "as-uid", "as-groups", "as-user-extra"];
@@ -128,7 +128,7 @@ impl ClusterEntry {
             !skips_verification || authority.is_none(),
             "it has both a certificate-authority and insecure-skip-tls-verify; remove the latter"
         );
-        Ok(Server { url, authority, skips_verification, proxy: set(self.proxy_url) })
+        Ok(Server { url, authority, skips_verification, proxy: given(self.proxy_url) })
     }
 }
 
@@ -141,7 +141,7 @@ impl UserEntry {
         // The file wins, as it does in client-go: it is what gets renewed.
         let token = match (content("tokenFile", None, self.token_file, dir)?, self.token) {
             (Some(bytes), _) => Some(String::from_utf8_lossy(&bytes).into_owned()),
-            (None, Some(Value::String(token))) => set(Some(token)),
+            (None, Some(Value::String(token))) => given(Some(token)),
             (None, Some(_)) => bail!("the token is not a string; put it in quotes"),
             (None, None) => None,
         };
@@ -154,10 +154,6 @@ pub fn checked_token(token: &str) -> Result<String> {
     let is_one_word = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
     ensure!(is_one_word, "the token is empty, or is not one word of ASCII; store only the token");
     Ok(token.to_owned())
-}
-
-fn set(text: Option<String>) -> Option<String> {
-    text.filter(|text| !text.trim().is_empty())
 }
 
 fn named<'a>(document: &'a Value, kind: &str) -> impl Iterator<Item = (&'a str, &'a Value)> + use<'a> {
@@ -188,7 +184,7 @@ fn refuse(fields: &BTreeMap<String, Value>, unsupported: &[&str], advice: &str) 
 }
 
 fn content(field: &str, data: Option<String>, file: Option<String>, dir: &Path) -> Result<Option<Vec<u8>>> {
-    match (set(data), set(file).map(|file| dir.join(file))) {
+    match (given(data), given(file).map(|file| dir.join(file))) {
         (Some(data), _) => STANDARD
             .decode(data.split_whitespace().collect::<String>())
             .map(Some)
@@ -197,5 +193,32 @@ fn content(field: &str, data: Option<String>, file: Option<String>, dir: &Path) 
             read_file(&file).map(Some).with_context(|| format!("{field} {}", file.display()))
         }
         (None, None) => Ok(None),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::mangled_values;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(500))]
+
+        #[test]
+        fn no_error_shows_the_token_and_none_goes_out_in_the_clear(config in mangled_values("{current-context: x,
+            contexts: [{name: x, context: {cluster: c, user: u}}],
+            clusters: [{name: c, cluster: {server: 'https://k:6443', certificate-authority-data: YQ==}}],
+            users: [{name: u, user: {token: hunter2, client-key-data: YQ==, client-certificate-data: YQ==}}]}"),
+            scheme in "https?",
+        ) {
+            let file = tempfile::NamedTempFile::new()?;
+            std::fs::write(&file, config.to_string().replace("https", &scheme))?;
+            match Kubeconfig::read(file.path()) {
+                Ok(config) => prop_assert!(config.identity.token.is_none() || config.server.url.starts_with("https://")),
+                Err(error) => assert!(!format!("{error:#}").contains("hunter2")),
+            }
+        }
     }
 }

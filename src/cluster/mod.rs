@@ -20,9 +20,11 @@ use anyhow::{Context, Result, ensure};
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
 use crate::events::{Events, Record};
-use crate::objects::{Actor, Labels, Node, is_dns_name};
+use crate::objects::{Labels, Node};
 use crate::store::Store;
+use crate::text::is_dns_name;
 use crate::threads::{Backoff, Cancel, NoAnswer, Probe, ask, spawn_owner, tell};
+use crate::users::is_admin;
 use crate::views::ClusterView;
 use api::Reader;
 use credentials::{Credentials, read_kubeconfig};
@@ -197,7 +199,7 @@ impl Cluster {
 
     /// The daemon's credentials reach every namespace, and the members of the control group have none of their own.
     pub fn check_access(&self, uid: u32, namespace: &str) -> Result<(), String> {
-        if Actor::new(uid).is_admin || self.config.group_namespaces.iter().any(|open| open == namespace) {
+        if is_admin(uid) || self.config.group_namespaces.iter().any(|open| open == namespace) {
             return Ok(());
         }
         Err(format!(

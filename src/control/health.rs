@@ -42,6 +42,7 @@ impl Control {
             )),
             Err(error) => Some(format!("{error}; if this lasts, restart nodeplug")),
         });
-        lost.chain(self.grants.problems())
+        lost.chain(self.store.check_in_place().err().map(|error| error.to_string()))
+            .chain(self.grants.problem())
     }
 }

@@ -1,6 +1,5 @@
 //! The daemon's answers to clients: the control socket and the PodResources API.
 
-mod client;
 mod gauges;
 mod health;
 mod plugins;
@@ -24,7 +23,7 @@ use crate::hooks::Hooks;
 use crate::instances::Admitter;
 use crate::layout::Layout;
 use crate::metrics::Recorder;
-use crate::objects::{Actor, Kind, manifest};
+use crate::objects::{Kind, manifest};
 use crate::registration::PluginManager;
 use crate::rpc::protos::control::{
     ACQUIRE, APPLY, AcquireResponse, DELETE, EVENTS, EventsRequest, EventsResponse, GET, GetRequest,
@@ -32,10 +31,11 @@ use crate::rpc::protos::control::{
     StartContainerResponse, StatusResponse,
 };
 use crate::rpc::{Caller, Code, Service, Status};
+use crate::store::Store;
 use crate::threads::{NoAnswer, Pool, Probe, ask};
 use crate::timestamp::Timestamp;
+use crate::users::is_admin;
 
-pub use client::{Client, Failure};
 pub use health::describe_silence;
 
 pub fn socket_path(run_dir: &Path) -> PathBuf {
@@ -68,6 +68,7 @@ pub struct Control {
     pub grants: Grants,
     pub hooks: Hooks,
     pub storage: Storage,
+    pub store: Store,
     pub journal: Journal,
     pub recorder: Recorder,
     pub main: Sender<ToMain>,
@@ -155,7 +156,7 @@ impl Control {
     }
 
     fn reload(&self, caller: &Caller) -> Result<ReloadResponse, Status> {
-        if !Actor::new(caller.peer.uid).is_admin {
+        if !is_admin(caller.peer.uid) {
             let error = "only root and the daemon's user may reload it; run this with sudo";
             return Err(Status::new(Code::PERMISSION_DENIED, error));
         }

@@ -27,14 +27,14 @@ pub fn no_driver(name: &str) -> String {
 
 /// The node service or the controller service of a driver.
 #[derive(Clone)]
-pub struct Server {
+pub struct ServiceClient {
     driver: String,
     connection: Connection,
     timeout: Duration,
     capabilities: Vec<Can>,
 }
 
-impl Server {
+impl ServiceClient {
     pub fn can(&self, capability: Can) -> bool {
         self.capabilities.contains(&capability)
     }
@@ -71,9 +71,9 @@ impl Server {
 pub struct Driver {
     pub info: NodeInfo,
     /// The plugin's own socket, with no capabilities.
-    plugin: Server,
-    node: OnceLock<Server>,
-    controller: OnceLock<Option<Server>>,
+    plugin: ServiceClient,
+    node: OnceLock<ServiceClient>,
+    controller: OnceLock<Option<ServiceClient>>,
     controller_endpoint: Option<PathBuf>,
     connect_timeout: Duration,
     /// Runs when the connection to `controller_endpoint` closes.
@@ -89,22 +89,22 @@ impl Driver {
         on_loss: Arc<dyn Fn() + Send + Sync>,
     ) -> Self {
         let timeout = settings.greeting_timeout;
-        let plugin = Server { driver: name.to_owned(), connection, timeout, capabilities: Vec::new() };
+        let plugin = ServiceClient { driver: name.to_owned(), connection, timeout, capabilities: Vec::new() };
         let (node, controller, connect_timeout) =
             (OnceLock::new(), OnceLock::new(), settings.connect_timeout);
         Self { info, plugin, node, controller, controller_endpoint, connect_timeout, on_loss }
     }
 
-    pub fn node(&self) -> Result<&Server, Failure> {
+    pub fn node(&self) -> Result<&ServiceClient, Failure> {
         if let Some(node) = self.node.get() {
             return Ok(node);
         }
         let capabilities =
             capabilities::of_node(&self.plugin.query(&NODE_GET_CAPABILITIES)?.unwrap_or_default());
-        Ok(self.node.get_or_init(|| Server { capabilities, ..self.plugin.clone() }))
+        Ok(self.node.get_or_init(|| ServiceClient { capabilities, ..self.plugin.clone() }))
     }
 
-    pub fn controller(&self) -> Result<&Server, Failure> {
+    pub fn controller(&self) -> Result<&ServiceClient, Failure> {
         self.controller_if_any()?.ok_or_else(|| {
             let name = &self.plugin.driver;
             Failure::lasting(format!(
@@ -114,7 +114,7 @@ impl Driver {
         })
     }
 
-    pub fn controller_if_any(&self) -> Result<Option<&Server>, Failure> {
+    pub fn controller_if_any(&self) -> Result<Option<&ServiceClient>, Failure> {
         if self.controller.get().is_none() {
             let server =
                 self.controller_endpoint.as_deref().map_or(Ok(self.plugin.clone()), |it| self.dial(it))?;
@@ -128,7 +128,8 @@ impl Driver {
                 return Err(self.wrong_endpoint("it has no controller service"));
             }
             let (connection, on_loss) = (server.connection.clone(), self.on_loss.clone());
-            let is_first = self.controller.set(reply.map(|_| Server { capabilities, ..server })).is_ok();
+            let is_first =
+                self.controller.set(reply.map(|_| ServiceClient { capabilities, ..server })).is_ok();
             if is_first
                 && self.controller_endpoint.is_some()
                 && connection.on_close(move || on_loss()).is_err()
@@ -139,9 +140,9 @@ impl Driver {
         Ok(self.controller.get().and_then(Option::as_ref))
     }
 
-    fn dial(&self, endpoint: &Path) -> Result<Server, Failure> {
+    fn dial(&self, endpoint: &Path) -> Result<ServiceClient, Failure> {
         let connection = Connection::to_path(endpoint, self.connect_timeout, &Cancel::never());
-        let server = Server {
+        let server = ServiceClient {
             connection: connection.map_err(|error| self.wrong_endpoint(error))?,
             ..self.plugin.clone()
         };

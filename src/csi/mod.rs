@@ -15,7 +15,7 @@ use crate::rpc::protos::csi::{NODE_GET_INFO, NodeGetInfoRequest, NodeGetInfoResp
 use crate::threads::Cancel;
 
 pub use capabilities::Can;
-pub use driver::{Driver, SecretValues, Server, no_driver};
+pub use driver::{Driver, SecretValues, ServiceClient, no_driver};
 pub use owner::{ControllerEndpoints, start};
 
 /// Both limits are the CSI specification's.
@@ -91,8 +91,12 @@ fn parse_version(text: &str) -> Option<Vec<u64>> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
     use crate::rpc::protos::csi::Topology;
+    use regex::Regex;
+    use std::sync::LazyLock;
 
     #[test]
     fn the_highest_version_with_major_one_wins() {
@@ -127,5 +131,16 @@ mod tests {
         assert_eq!(max_volumes(1, 1, i64::MAX), Some(Some(i32::MAX)));
         assert_eq!([max_volumes(1, 1, 0), max_volumes(1, 1, -1)], [Some(None); 2]);
         assert_eq!([max_volumes(0, 1, 0), max_volumes(257, 1, 0), max_volumes(1, 4097, 0)], [None; 3]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(2000))]
+
+        #[test]
+        fn a_version_is_read_by_kubelets_pattern(text in r" ?v?[0129.]{0,7}[-a.+]{0,2}") {
+            static PATTERN: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^ *v?((?:0|[1-9][0-9]*)(?:\.[0-9]+)+)").unwrap());
+            let numbers = PATTERN.captures(&text).map(|it| it[1].split('.').map(|part| part.parse().unwrap()).collect());
+            prop_assert_eq!(parse_version(&text), numbers);
+        }
     }
 }

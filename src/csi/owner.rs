@@ -5,11 +5,11 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crossbeam_channel::{Sender, select, unbounded};
+use crossbeam_channel::{Sender, never, unbounded};
 
 use super::{Csi, Driver};
 use crate::events::Events;
-use crate::instances::{Admitter, Monitor, Settings, Ticket};
+use crate::instances::{Admitter, Monitor, Settings, Ticket, Turn};
 use crate::threads::{Pool, spawn_owner, tell};
 
 /// By driver.
@@ -40,14 +40,10 @@ pub fn start(
         Owner { monitor, announced: HashMap::new(), announcements: 0, losses, endpoints, settings, announce };
     spawn_owner("csi", move || {
         loop {
-            select! {
-                recv(owner.monitor.messages()) -> message => {
-                    if let Some(key) = message.ok().and_then(|message| owner.monitor.handle(message)) {
-                        owner.review(&key.name);
-                    }
-                }
-                recv(lost) -> loss => loss.into_iter().for_each(|(name, number)| owner.renew(&name, number)),
-                recv(owner.monitor.alarm()) -> _ => owner.monitor.wake(),
+            match owner.monitor.next(&lost, &never()) {
+                Turn::Changed(key) => owner.review(&key.name),
+                Turn::Message((name, number)) => owner.renew(&name, number),
+                Turn::Alarm => {}
             }
         }
     })?;

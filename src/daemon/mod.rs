@@ -1,6 +1,6 @@
 //! Wires the daemon's threads together, in start-up order.
 
-pub mod claim;
+mod locks;
 mod memory;
 mod monitoring;
 mod owners;
@@ -18,22 +18,22 @@ use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender, after, bounded, never, select, tick, unbounded};
 use rustix::process::{Gid, Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::control::{Control, FlagReport, ToMain};
+use crate::control::{FlagReport, ToMain};
 use crate::csi::ControllerEndpoints;
 use crate::events::Event;
 use crate::instances::Settings;
-use crate::layout::{self, Layout};
+use crate::layout::Layout;
 use crate::objects::Node;
 use crate::registration::Options;
 use crate::rpc::Service;
 use crate::threads::{Cancel, Pool, spawn_owner, tell};
 use crate::{cluster, dra, grants, hooks, logging};
-use claim::Claim;
 use monitoring::{Monitoring, Port};
 use reload::{Parts, Reloader, Reread};
-use sockets::{Listener, Served};
 
+pub use locks::Locks;
 pub use reload::{LIVE_FLAGS, Written};
+pub use sockets::{clear_sockets, remove_socket};
 pub use systemd::report_ready;
 
 /// A deleted socket is rare, so it is not worth a wake-up in every period.
@@ -42,6 +42,7 @@ const PERIODS_PER_REPAIR: u32 = 5;
 pub struct Config {
     pub root_dir: PathBuf,
     pub run_dir: PathBuf,
+    pub state_dir: PathBuf,
     pub manager: Options,
     pub handlers: Settings,
     pub csi_timeout: Duration,
@@ -72,14 +73,14 @@ pub fn serve(
     Signals { stop, hang_ups, extensions }: &Signals,
     reread: Reread,
 ) -> Result<()> {
-    let _claim = Claim::of_daemon(config)?;
-    let port = config.metrics_address.map(Port::claim).transpose()?;
+    let _locks = Locks::of_daemon(config)?;
+    let port = config.metrics_address.map(Port::bind).transpose()?;
     raise_descriptor_limit();
     let (inbox, messages) = unbounded();
     // A thread for every request admitted, since followers of events and requests that wait each keep one.
     let request_pools = ["pod-resources", "control"].map(|name| Pool::new(name, Service::MAX_REQUESTS));
     let control = Arc::new(owners::start(config, inbox, &request_pools)?);
-    let [mut register, mut pod_resources, mut clients] = open_sockets(config, &control, request_pools)?;
+    let [mut register, mut pod_resources, mut clients] = sockets::open_all(config, &control, request_pools)?;
     let events = control.journal.events();
     events.emit(Event::DaemonStarted { version: env!("CARGO_PKG_VERSION") });
 
@@ -128,7 +129,7 @@ pub fn serve(
     // Nothing is logged here: with nobody reading the log, that would block.
     control.manager.stop();
     control.storage.binder.close();
-    control.grants.close();
+    control.store.close();
     Ok(())
 }
 
@@ -149,42 +150,4 @@ fn raise_descriptor_limit() {
             "cannot raise the limit on open files: {cause}; raise it yourself for more than 200 plugins"
         );
     }
-}
-
-/// The control socket comes last, so a daemon that answers clients also answers plugins.
-fn open_sockets(config: &Config, control: &Arc<Control>, pools: [Pool; 2]) -> Result<[Served; 3]> {
-    // As for kubelet's sockets, the umask and the directory decide who may connect.
-    const UNRESTRICTED: u32 = 0o777;
-    let layout = &control.layout;
-    let [pod_resources_pool, control_pool] = pools;
-    let [for_register, for_pod_resources, for_clients] = [(); 3].map(|()| control.clone());
-    let register = Listener {
-        path: layout.register_socket(),
-        mode: UNRESTRICTED,
-        group: None,
-        create_dir: layout::create_plugin_dir,
-        service: Box::new(move || for_register.devices.register_service(&for_register.layout.device_plugins)),
-    };
-    let pod_resources = Listener {
-        path: layout.pod_resources_socket(),
-        mode: UNRESTRICTED,
-        group: None,
-        create_dir: layout::create_dir,
-        service: Box::new(move || for_pod_resources.pod_resources_service(&pod_resources_pool)),
-    };
-    let clients = Listener {
-        path: control.socket.clone(),
-        mode: 0o600,
-        group: config.control_group,
-        create_dir: layout::create_open_dir,
-        service: Box::new(move || for_clients.service(&control_pool)),
-    };
-
-    claim::remove(&pod_resources.path)?;
-    claim::remove(&clients.path)?;
-    let pod_resources = pod_resources.open()?;
-    // Bind at once after this: a plugin that notices calls Register, and some exit if that fails.
-    claim::clear_sockets(&layout.device_plugins)?;
-    claim::remove(&register.path)?;
-    Ok([register.open()?, pod_resources, clients.open()?])
 }

@@ -28,7 +28,7 @@ pub struct Port {
 }
 
 impl Port {
-    pub fn claim(address: SocketAddr) -> Result<Self> {
+    pub fn bind(address: SocketAddr) -> Result<Self> {
         match TcpListener::bind(address) {
             Ok(listener) => Ok(Self { address, listener: Some(listener) }),
             Err(cause) if cause.kind() == io::ErrorKind::AddrNotAvailable => {
@@ -63,7 +63,7 @@ impl Monitoring {
         // The old one goes first, since the two may overlap.
         (self.address, self.server, self.problem) = (None, None, None);
         let moved = address.map_or(Ok(()), |address| {
-            let port = Port::claim(address)?;
+            let port = Port::bind(address)?;
             ensure!(
                 port.listener.is_some(),
                 "this machine has no address {}; check --metrics-address",
@@ -80,7 +80,7 @@ impl Monitoring {
 
     pub fn repair(&mut self) {
         if let (Some(address), None) = (self.address, &self.server)
-            && let Err(error) = Port::claim(address).and_then(|port| self.serve(port))
+            && let Err(error) = Port::bind(address).and_then(|port| self.serve(port))
         {
             self.note(format!("{error:#}"));
         }

@@ -29,7 +29,7 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
     const NO_THREAD: &str = "cannot start the daemon's threads";
     let layout = Layout::new(&config.root_dir);
     let (store, (stored_grants, stored_volumes, stored_hooks, stored_cluster, stored_claims)) =
-        Store::open(&config.grants.state_dir, |contents| {
+        Store::open(&config.state_dir, |contents| {
             let grants = grants::Stored::read(&contents)?;
             let has_marks = grants.holds_claims_of_a_cluster();
             Ok((
@@ -96,7 +96,7 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
         cluster: cluster.clone(),
         storage: storage.clone(),
         openings,
-        store,
+        store: store.clone(),
         boot,
         pool: grants_pool,
         storage_pool,
@@ -117,10 +117,10 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
         storage.binder.probe(),
         storage.volumes.probe(),
         hooks.probe(),
+        grants.probe(),
+        store.probe(),
     ]);
-    probes.extend(
-        manager.probes().into_iter().chain(grants.probes()).chain(cluster.as_ref().map(Cluster::probe)),
-    );
+    probes.extend(manager.probes().into_iter().chain(cluster.as_ref().map(Cluster::probe)));
     let (socket, started) = (control::socket_path(&config.run_dir), Timestamp::now());
     Ok(Control {
         layout,
@@ -134,6 +134,7 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
         grants,
         hooks,
         storage,
+        store,
         journal,
         recorder,
         main,

@@ -1,23 +1,28 @@
 //! The sockets that the daemon serves, put back if someone deletes them.
 
 use std::fs::{self, Permissions};
+use std::io;
 use std::os::unix::fs::{PermissionsExt, chown};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use rustix::process::{Gid, getegid};
 
+use super::Config;
+use crate::control::Control;
 use crate::events::{Event, Events};
-use crate::layout::CreateDir;
-use crate::rpc::{Server, Service};
+use crate::layout::{self, CreateDir};
+use crate::rpc::{Server, Service, sockets_in};
+use crate::threads::Pool;
 
-pub struct Listener {
-    pub path: PathBuf,
-    pub mode: u32,
+struct Listener {
+    path: PathBuf,
+    mode: u32,
     /// Its members may connect too.
-    pub group: Option<Gid>,
-    pub create_dir: CreateDir,
-    pub service: Box<dyn Fn() -> Service>,
+    group: Option<Gid>,
+    create_dir: CreateDir,
+    service: Box<dyn Fn() -> Service>,
 }
 
 pub struct Served {
@@ -27,7 +32,7 @@ pub struct Served {
 }
 
 impl Listener {
-    pub fn open(self) -> Result<Served> {
+    fn open(self) -> Result<Served> {
         Ok(Served { server: self.bind()?, listener: self, last_problem: None })
     }
 
@@ -87,5 +92,59 @@ impl Served {
             events.emit(Event::DaemonDegraded { error });
         }
         self.last_problem = problem;
+    }
+}
+
+/// The control socket comes last, so a daemon that answers clients also answers plugins.
+pub(super) fn open_all(config: &Config, control: &Arc<Control>, pools: [Pool; 2]) -> Result<[Served; 3]> {
+    // As for kubelet's sockets, the umask and the directory decide who may connect.
+    const UNRESTRICTED: u32 = 0o777;
+    let layout = &control.layout;
+    let [pod_resources_pool, control_pool] = pools;
+    let [for_register, for_pod_resources, for_clients] = [(); 3].map(|()| control.clone());
+    let register = Listener {
+        path: layout.register_socket(),
+        mode: UNRESTRICTED,
+        group: None,
+        create_dir: layout::create_plugin_dir,
+        service: Box::new(move || for_register.devices.register_service(&for_register.layout.device_plugins)),
+    };
+    let pod_resources = Listener {
+        path: layout.pod_resources_socket(),
+        mode: UNRESTRICTED,
+        group: None,
+        create_dir: layout::create_dir,
+        service: Box::new(move || for_pod_resources.pod_resources_service(&pod_resources_pool)),
+    };
+    let clients = Listener {
+        path: control.socket.clone(),
+        mode: 0o600,
+        group: config.control_group,
+        create_dir: layout::create_open_dir,
+        service: Box::new(move || for_clients.service(&control_pool)),
+    };
+
+    remove_socket(&pod_resources.path)?;
+    remove_socket(&clients.path)?;
+    let pod_resources = pod_resources.open()?;
+    // Bind at once after this: a plugin that notices calls Register, and some exit if that fails.
+    clear_sockets(&layout.device_plugins)?;
+    remove_socket(&register.path)?;
+    Ok([register.open()?, pod_resources, clients.open()?])
+}
+
+/// Unlinks the sockets in `dir`. Some device plugins take the loss of their own socket as the sign of a
+/// restart, and others the host's socket being removed and then created.
+pub fn clear_sockets(dir: &Path) -> Result<()> {
+    let sockets = sockets_in(dir).with_context(|| format!("cannot list {}", dir.display()))?;
+    sockets.iter().try_for_each(|(socket, _)| remove_socket(socket))
+}
+
+pub fn remove_socket(socket: &Path) -> Result<()> {
+    match fs::remove_file(socket) {
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+            bail!("cannot remove the old socket {}: {cause}; remove it yourself", socket.display())
+        }
+        _ => Ok(()),
     }
 }

@@ -107,7 +107,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(20_000))]
+        #![proptest_config(crate::testing::seeded(20_000))]
 
         #[test]
         fn what_it_accepts_the_generated_decoder_reads_alike(

@@ -5,6 +5,7 @@ mod inventory;
 mod list;
 mod name;
 mod owner;
+mod refusals;
 mod register_call;
 
 use std::io;
@@ -24,7 +25,8 @@ pub use allocator::Allocator;
 pub use inventory::Resource;
 pub use list::Device;
 pub use name::check_resource_name;
-pub use register_call::{Refusal, resolve_endpoint};
+pub use refusals::Refusal;
+pub use register_call::resolve_endpoint;
 
 const VERSION: &str = "v1beta1";
 

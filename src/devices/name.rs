@@ -1,14 +1,11 @@
 //! Kubernetes' rule for the names of extended resources.
 
-use crate::text::is_label;
+use crate::text::{is_dns_name, is_plain_name};
 
 /// A quota prefixes the name with `requests.`, and the result must still fit 253 characters.
 const MAX_DOMAIN: usize = 253 - "requests.".len();
 
 pub fn check_resource_name(resource: &str) -> Result<(), String> {
-    let is_domain_part = |part: &str| {
-        is_label(part, MAX_DOMAIN) && !part.contains(|c: char| c == '_' || c.is_ascii_uppercase())
-    };
     let advice = match resource.split_once('/') {
         None if resource.contains('.') => {
             "write it as DOMAIN/NAME, or take a DRA driver's devices with --claim"
@@ -17,10 +14,10 @@ pub fn check_resource_name(resource: &str) -> Result<(), String> {
         Some(_) if resource.contains("kubernetes.io/") || resource.starts_with("requests.") => {
             "use a domain of your own: kubernetes.io and the prefix requests. are reserved"
         }
-        Some((domain, _)) if domain.len() > MAX_DOMAIN || !domain.split('.').all(is_domain_part) => {
+        Some((domain, _)) if domain.len() > MAX_DOMAIN || !is_dns_name(domain) => {
             "before the slash, use a lower-case DNS name of up to 244 characters"
         }
-        Some((_, name)) if !is_label(name, 63) => {
+        Some((_, name)) if !is_plain_name(name, 63) => {
             "after the slash, use up to 63 letters and digits, with '-', '_' or '.' between them"
         }
         Some(_) => return Ok(()),
@@ -30,7 +27,11 @@ pub fn check_resource_name(resource: &str) -> Result<(), String> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use regex::Regex;
+    use std::sync::LazyLock;
 
     #[test]
     fn names_follow_kubernetes() {
@@ -60,6 +61,19 @@ mod tests {
         ];
         for name in bad {
             assert!(check_resource_name(name).is_err(), "{name}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(4000))]
+
+        #[test]
+        fn the_rule_is_kubernetes_pattern(name in "[a0Z._-]{0,5}/?[a0Z._/-]{0,4}") {
+            static PATTERN: LazyLock<Regex> = LazyLock::new(|| {
+                let label = "[a-z0-9]([-a-z0-9]*[a-z0-9])?";
+                Regex::new(&format!(r"^{label}(\.{label})*/([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9]$")).unwrap()
+            });
+            prop_assert_eq!(check_resource_name(&name).is_ok(), PATTERN.is_match(&name));
         }
     }
 }

@@ -7,14 +7,14 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender, select};
+use crossbeam_channel::{Receiver, Sender};
 
 use super::inventory::{Inventory, Resource};
 use super::list::DeviceList;
-use super::register_call::{Refusal, Refusals};
+use super::refusals::{Refusal, Refusals};
 use super::{Allocator, DevicePlugin, Update};
 use crate::events::Events;
-use crate::instances::{Key, Monitor, Readiness, Settings, Ticket};
+use crate::instances::{Key, Monitor, Readiness, Settings, Ticket, Turn};
 use crate::rpc::protos::device_plugin::{Empty, LIST_AND_WATCH};
 use crate::rpc::{CallError, Code, Connection, StreamItem, Unacknowledged};
 use crate::threads::{Backoff, Pool, Streak, Timers, tell};
@@ -99,15 +99,10 @@ impl Owner {
 
     pub fn run(mut self, messages: &Receiver<Message>) {
         loop {
-            select! {
-                recv(self.monitor.messages()) -> message => {
-                    if let Some(key) = message.ok().and_then(|message| self.monitor.handle(message)) {
-                        self.follow_connection(&key);
-                    }
-                }
-                recv(self.monitor.alarm()) -> _ => self.monitor.wake(),
-                recv(messages) -> message => message.into_iter().for_each(|message| self.handle(message)),
-                recv(self.timers.alarm()) -> _ => self.timers.take_due().into_iter().for_each(|due| self.remind(due)),
+            match self.monitor.next(messages, &self.timers.alarm()) {
+                Turn::Changed(key) => self.follow_connection(&key),
+                Turn::Message(message) => self.handle(message),
+                Turn::Alarm => self.timers.take_due().into_iter().for_each(|due| self.remind(due)),
             }
         }
     }

@@ -1,13 +1,11 @@
 //! The route by which most device plugins arrive: a Register call on `device-plugins/kubelet.sock`.
 
-use std::collections::VecDeque;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::owner::Message;
 use super::{DevicePlugin, Devices};
-use crate::events::{Event, Subject};
 use crate::instances::{Key, Protocol};
 use crate::metrics::{self, Sample};
 use crate::rpc::protos::device_plugin::{Empty, REGISTER, RegisterRequest};
@@ -90,48 +88,27 @@ pub fn resolve_endpoint(dir: &Path, endpoint: &str) -> Result<PathBuf, String> {
     }
 }
 
-#[derive(Clone)]
-pub struct Refusal {
-    pub call: PluginView,
-    /// A later call under its name was accepted: from the same plugin mended, or from another instance.
-    pub superseded: bool,
-    at: Instant,
-}
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
 
-/// Refused calls, kept for whoever asks why a plugin is missing.
-#[derive(Default)]
-pub struct Refusals(VecDeque<Refusal>);
+    use super::*;
 
-impl Refusals {
-    const KEPT: usize = 256;
-    const KEPT_FOR: Duration = Duration::from_secs(3600);
+    proptest! {
+        #![proptest_config(crate::testing::seeded(1000))]
 
-    /// Returns an event unless the refusal only repeats an earlier one.
-    pub fn note(&mut self, mut call: PluginView) -> Option<Event> {
-        // Some plugins pick a new socket name for every try.
-        let repeats = |known: &Refusal| known.call.name == call.name && known.call.error == call.error;
-        let earlier = self.0.iter().position(repeats).and_then(|index| self.0.remove(index));
-        let event = if let Some(Refusal { call: earlier, .. }) = earlier {
-            (call.since, call.failures) = (earlier.since, earlier.failures.saturating_add(1));
-            None
-        } else {
-            let PluginView { plugin_type, name, endpoint, error, .. } = call.clone();
-            error.map(|error| Event::PluginFailed { plugin: Subject { plugin_type, name, endpoint }, error })
-        };
-        self.0.truncate(Self::KEPT - 1);
-        self.0.push_front(Refusal { call, superseded: false, at: Instant::now() });
-        event
-    }
-
-    pub fn forgive(&mut self, accepted: &Key) {
-        self.0.retain_mut(|Refusal { call, superseded, .. }| {
-            *superseded |= call.name == accepted.name;
-            Path::new(&call.endpoint) != accepted.endpoint
-        });
-    }
-
-    pub fn recent(&mut self) -> Vec<Refusal> {
-        self.0.retain(|refusal| refusal.at.elapsed() < Self::KEPT_FOR);
-        self.0.iter().cloned().collect()
+        #[test]
+        fn an_endpoint_stays_below_the_directory(parts in prop::collection::vec("a|b|\\.|\\.\\.|", 0..7)) {
+            let (dir, mut stack) = (Path::new("/no/such/dir"), Some(Vec::new()));
+            for part in &parts {
+                stack = stack.and_then(|mut stack| match &**part {
+                    "" | "." => Some(stack),
+                    ".." => stack.pop().map(|_| stack),
+                    name => Some([stack, vec![name]].concat()),
+                });
+            }
+            let wanted = stack.filter(|stack| !stack.is_empty()).map(|stack| dir.join(stack.join("/")));
+            prop_assert_eq!(resolve_endpoint(dir, &format!("./{}", parts.join("/"))).ok(), wanted);
+        }
     }
 }

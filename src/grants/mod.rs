@@ -30,12 +30,13 @@ use crate::devices::{Devices, Update};
 use crate::dra::{self, Claims};
 use crate::events::Events;
 use crate::files::advice;
-use crate::objects::{Actor, Key};
+use crate::objects::Key;
 use crate::rpc::protos::control::{AcquireRequest, ReleaseRequest, StartContainerRequest};
 use crate::rpc::{Caller, Code, Status};
 use crate::store::{Contents, Store, Table};
 use crate::text::clipped;
 use crate::threads::{NoAnswer, Pool, Probe, ask, spawn_owner, tell};
+use crate::users::is_admin;
 use crate::views::GrantView;
 use job::{Release, Workshop};
 use owner::{Client, Message, Order, Owner, Request};
@@ -54,7 +55,6 @@ const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 const RELEASE_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Config {
-    pub state_dir: PathBuf,
     pub cdi_dir: PathBuf,
     pub vendor_cdi_dirs: Vec<PathBuf>,
     /// In the order declared.
@@ -153,22 +153,16 @@ impl Grants {
         tell(&self.owner, Message::Redeclare(standing.to_vec()));
     }
 
-    pub fn probes(&self) -> [Probe; 2] {
-        [Probe::new("grants", &self.owner, Message::Ping), self.workshop.store.probe()]
-    }
-
-    /// Later changes fail.
-    pub fn close(&self) {
-        self.workshop.store.close();
+    pub fn probe(&self) -> Probe {
+        Probe::new("grants", &self.owner, Message::Ping)
     }
 
     /// What an operator should look at, beside single grants.
-    pub fn problems(&self) -> impl Iterator<Item = String> {
+    pub fn problem(&self) -> Option<String> {
         let program = &self.workshop.program;
-        let lost_hook = (!Path::new(program).exists()).then(|| {
+        (!Path::new(program).exists()).then(|| {
             format!("{program} is gone, so no container can start with a grant; put it back, or restart the daemon")
-        });
-        self.workshop.store.check_in_place().err().map(|error| error.to_string()).into_iter().chain(lost_hook)
+        })
     }
 
     pub fn acquire(&self, caller: Caller, request: &AcquireRequest) -> Result<Acquired, Status> {
@@ -195,7 +189,7 @@ impl Grants {
     pub fn release(&self, caller: &Caller, request: ReleaseRequest) -> Result<Option<String>, Status> {
         check_grant_name(&request.name).map_err(|error| Status::new(Code::INVALID_ARGUMENT, error))?;
         let (uid, ReleaseRequest { name, force, abandon, skip_hooks, .. }) = (caller.peer.uid, request);
-        let how = Release { force, abandon, skip_hooks, is_by_admin: Actor::new(uid).is_admin };
+        let how = Release { force, abandon, skip_hooks, is_by_admin: is_admin(uid) };
         self.request(|reply| Message::Order(name, Order::Release { uid, how, reply }))
     }
 

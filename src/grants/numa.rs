@@ -129,7 +129,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(500))]
+        #![proptest_config(crate::testing::seeded(500))]
 
         #[test]
         fn no_choice_uses_fewer_nodes(nodes in prop::collection::vec(0..5i64, 1..11), count: prop::sample::Index) {

@@ -174,7 +174,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::seeded(500))]
+        #![proptest_config(crate::testing::seeded(500))]
 
         #[test]
         fn the_counts_and_the_index_follow_any_history(steps in prop::collection::vec((0..4, "[a-d]", "[xy]", "[a-dA-D]{0,5}"), 1..30)) {

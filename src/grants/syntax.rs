@@ -85,7 +85,10 @@ pub fn parse_standing(text: &str) -> Result<(String, Wants), String> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::testing::{gap, is_readable, mangled};
 
     #[test]
     fn standing_grants() {
@@ -128,6 +131,36 @@ mod tests {
                 (Ok((name, wants)), Ok(want)) => assert_eq!((&*name, &*wants.to_string()), ("g", want)),
                 (Err(error), Err(want)) => assert!(error.contains(want), "{text}: {error}"),
                 (got, _) => panic!("{text}: {got:?}"),
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(500))]
+
+        #[test]
+        fn order_spaces_and_split_counts_change_nothing(
+            counts in prop::collection::vec(1..9u32, 1..4), path in "(/[a-z]{1,3}){1,3}", filler in r"(/|/\./)", gap in gap(), turn in 0..9usize,
+        ) {
+            let clean = format!("g,device=a/b={},device-id=a/b=x,volume=data:{path}:ro,claim=n/c", counts.iter().sum::<u32>());
+            let mut items: Vec<_> = counts.iter().map(|count| format!("device=a/b={count}")).collect();
+            let volume = format!("volume=default/data:{}/:ro", path.replace('/', &format!("{filler}/")));
+            items.extend([volume, "claim=n/c".into(), "device-id=a/b=x".into(), String::new()]);
+            let turn = turn % items.len();
+            items.rotate_left(turn);
+            let space = |text: String, sign| text.replace(sign, &format!("{gap}{sign}{gap}"));
+            let messy = [',', '=', ':'].into_iter().fold(format!("{gap}g,{}", items.join(",")), space);
+            prop_assert_eq!(parse_standing(&messy).unwrap(), parse_standing(&clean).unwrap());
+        }
+
+        #[test]
+        fn a_mangled_line_is_refused_or_safe(text in mangled("web,device=a.com/gpu=2,volume=ns/data:/var/db:ro,claim=ml/c")) {
+            match parse_standing(&String::from_utf8_lossy(&text)) {
+                Ok((name, wants)) => {
+                    let is_plain = |path: &String| path.starts_with('/') && !path.split('/').any(|part| part == "..");
+                    prop_assert!(!name.contains('/') && wants.volumes.mounts.keys().all(is_plain));
+                }
+                Err(error) => prop_assert!(is_readable(&error)),
             }
         }
     }

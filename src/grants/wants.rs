@@ -9,7 +9,7 @@ use crate::devices::check_resource_name;
 use crate::dra::ClaimKey;
 use crate::objects::{Key, Kind};
 use crate::rpc::protos::control::{DeviceRequest, VolumeRequest};
-use crate::text::{clipped, is_label, listed};
+use crate::text::{check_name, clipped, listed};
 
 /// Some plugins offer a device for each MiB of a GPU's memory.
 pub const MAX_DEVICES: usize = 100_000;
@@ -130,7 +130,7 @@ impl Wants {
     }
 
     /// Whether it has volumes or resource claims, which drivers may take long to set up and to undo.
-    pub fn has_claims(&self) -> bool {
+    pub fn needs_drivers(&self) -> bool {
         self.has_volumes() || !self.claims.is_empty()
     }
 
@@ -156,13 +156,6 @@ impl fmt::Display for Wants {
     }
 }
 
-/// The name must also do as a CDI device's, and as part of a file's.
 pub fn check_grant_name(name: &str) -> Result<(), String> {
-    if is_label(name, 63) {
-        return Ok(());
-    }
-    Err(format!(
-        "the grant name {:?} is not valid; use up to 63 letters and digits, with '-', '_' or '.' between them",
-        clipped(name)
-    ))
+    check_name("grant", name)
 }

@@ -8,6 +8,7 @@ mod cron;
 mod discovery;
 mod faults;
 mod filter;
+mod inotify;
 mod job;
 mod metrics;
 mod owner;
@@ -19,7 +20,6 @@ mod sieve;
 mod trial;
 mod trust;
 mod view;
-mod watch;
 mod watches;
 mod webhooks;
 

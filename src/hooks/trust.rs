@@ -4,6 +4,8 @@ use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use crate::users::is_admin;
+
 const MAX_LINKS: u32 = 40;
 const WRITABLE_BY_OTHERS: u32 = 0o022;
 const STICKY: u32 = 0o1000;
@@ -18,7 +20,7 @@ fn follow(file: &Path, hooks_dir: &Path, links: &mut u32) -> Result<(), String> 
         let shown = path.display();
         let unreadable = |cause| format!("cannot look at {shown}: {cause}; put it there, or remove the hook");
         let found = fs::symlink_metadata(path).map_err(unreadable)?;
-        if ![0, rustix::process::geteuid().as_raw()].contains(&found.uid()) {
+        if !is_admin(found.uid()) {
             let uid = found.uid();
             return Err(format!(
                 "{shown} belongs to user {uid}, who could change it; chown it to the daemon's user"

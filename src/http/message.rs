@@ -94,3 +94,37 @@ impl Request {
         self.headers.iter().find(|(other, _)| other == name).map(|(_, value)| &**value)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::mangled;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(500))]
+
+        #[test]
+        fn a_head_is_read_whole_and_no_further_however_it_arrives(
+            path in "/[a-z/]{0,9}", value in "[A-Z0-9]{1,9}", body in "[a-z\r\n]{0,9}", end in "\r?\n", chunk in 1..80usize,
+        ) {
+            let sent = format!("POST {path}?a=b HTTP/1.1{end}Host: x{end}X-Key:  {value} {end}{end}{body}");
+            let mut client = io::BufReader::with_capacity(chunk, sent.as_bytes());
+            let request = Request::read(&mut client).ok().unwrap();
+            prop_assert_eq!(request.header("x-key"), Some(&*value.to_lowercase()));
+            prop_assert_eq!((&*request.method, request.path, io::read_to_string(client)?), ("POST", path, body));
+        }
+
+        #[test]
+        fn a_broken_head_gets_one_answer_however_it_arrives(
+            sent in mangled("GET /metrics HTTP/1.1\r\nHost: x\r\nAccept: */*\r\n\r\n"), chunk in 1..9usize,
+        ) {
+            let [whole, cut] = [99, chunk].map(|chunk| {
+                let request = Request::read(&mut io::BufReader::with_capacity(chunk, &sent[..]));
+                request.map(|it| (it.method, it.path, it.headers)).map_err(|response| response.status)
+            });
+            prop_assert_eq!(whole, cut);
+        }
+    }
+}

@@ -7,6 +7,7 @@ use super::Protocol;
 use crate::files::advice;
 use crate::rpc::{CallError, Code, ConnectError, Connection, SocketFile};
 use crate::threads::Cancel;
+use crate::users::is_admin;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum DialError {
@@ -92,7 +93,7 @@ impl Target {
             }
             Self::Advertised { path, by_uid } => {
                 let connection = Connection::to_path(path, connect_timeout, cancel)?;
-                check_owner(path, *by_uid, connection.peer().uid, rustix::process::geteuid().as_raw())?;
+                check_owner(path, *by_uid, connection.peer().uid)?;
                 connection
             }
         };
@@ -120,8 +121,8 @@ fn check_place(socket: &SocketFile, dir: &Path) -> Result<(), DialError> {
 }
 
 /// Keeps an unprivileged plugin from having us call a socket that it could not call itself.
-fn check_owner(endpoint: &Path, registrar: u32, listener: u32, daemon: u32) -> Result<(), DialError> {
-    if [0, daemon, listener].contains(&registrar) {
+fn check_owner(endpoint: &Path, registrar: u32, listener: u32) -> Result<(), DialError> {
+    if is_admin(registrar) || registrar == listener {
         return Ok(());
     }
     Err(DialError::Unusable(format!(
@@ -137,14 +138,17 @@ mod tests {
 
     #[test]
     fn only_a_privileged_registrar_may_name_another_users_endpoint() {
-        let cases = [(0, 7, 5, true), (5, 7, 5, true), (7, 7, 0, true), (7, 0, 0, false), (7, 8, 0, false)];
-        for (registrar, listener, daemon, allowed) in cases {
-            let verdict = check_owner(Path::new("/csi.sock"), registrar, listener, daemon);
-            assert_eq!(
-                verdict.is_ok(),
-                allowed,
-                "registrar {registrar}, listener {listener}, daemon {daemon}"
-            );
+        let (daemon, user, other) = (rustix::process::geteuid().as_raw(), 4_000_001, 4_000_002);
+        let cases = [
+            (0, user, true),
+            (daemon, user, true),
+            (user, user, true),
+            (user, 0, false),
+            (user, other, false),
+        ];
+        for (registrar, listener, allowed) in cases {
+            let verdict = check_owner(Path::new("/csi.sock"), registrar, listener);
+            assert_eq!(verdict.is_ok(), allowed, "registrar {registrar}, listener {listener}");
         }
     }
 }

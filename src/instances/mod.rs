@@ -14,13 +14,13 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::rpc::Connection;
-use crate::text::check_driver_name;
+use crate::text::check_name;
 use crate::threads::Cancel;
 
 pub use admitter::Admitter;
 pub use dial::DialError;
 pub use instance::{Readiness, Ticket};
-pub use monitor::Monitor;
+pub use monitor::{Monitor, Turn};
 
 /// What sets one plugin type apart.
 pub trait Protocol: 'static {
@@ -34,7 +34,7 @@ pub trait Protocol: 'static {
     type Details: Serialize + Send;
 
     fn check_name(name: &str) -> Result<(), String> {
-        check_driver_name(name)
+        check_name("driver", name)
     }
 
     fn choose_version(versions: &[String]) -> Result<String, String>;

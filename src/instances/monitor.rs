@@ -9,7 +9,7 @@ use std::collections::btree_map::{BTreeMap, Entry};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use crossbeam_channel::{Receiver, Sender, unbounded};
+use crossbeam_channel::{Receiver, Sender, select, unbounded};
 
 use super::dial::{DialError, Dialled};
 use super::instance::{Arrival, Instance, Link, Readiness, Ticket};
@@ -31,6 +31,13 @@ pub enum Message<D> {
     Probed(Key, Ticket, Result<(), CallError>),
     Report(Sender<Vec<PluginView>>),
     Ping(Sender<()>),
+}
+
+pub enum Turn<M> {
+    /// The plugin's connection or standing may have changed.
+    Changed(Key),
+    Message(M),
+    Alarm,
 }
 
 enum Reminder {
@@ -62,18 +69,25 @@ impl<P: Protocol> Monitor<P> {
         (Self { instances, last_ticket, timers, inbox, messages, pool, settings, events }, admitter)
     }
 
-    /// The owner passes what arrives here to [`Self::handle`].
-    pub fn messages(&self) -> Receiver<Message<P::Details>> {
-        self.messages.clone()
+    /// Waits for what the owner has to act on, and does the monitor's own work meanwhile.
+    pub fn next<M>(&mut self, inbox: &Receiver<M>, alarm: &Receiver<Instant>) -> Turn<M> {
+        loop {
+            let turn = select! {
+                recv(self.messages) -> message => message.ok().and_then(|it| self.handle(it)).map(Turn::Changed),
+                recv(self.timers.alarm()) -> _ => {
+                    self.wake();
+                    None
+                }
+                recv(inbox) -> message => message.ok().map(Turn::Message),
+                recv(alarm) -> _ => Some(Turn::Alarm),
+            };
+            if let Some(turn) = turn {
+                return turn;
+            }
+        }
     }
 
-    /// When this is ready, the owner calls [`Self::wake`].
-    pub fn alarm(&self) -> Receiver<Instant> {
-        self.timers.alarm()
-    }
-
-    /// Returns the plugin whose connection or standing may have changed.
-    pub fn handle(&mut self, message: Message<P::Details>) -> Option<Key> {
+    fn handle(&mut self, message: Message<P::Details>) -> Option<Key> {
         let key = match message {
             Message::Admit(arrival, dialled, reply) => {
                 let key = arrival.key.clone();
@@ -115,7 +129,7 @@ impl<P: Protocol> Monitor<P> {
         Some(key)
     }
 
-    pub fn wake(&mut self) {
+    fn wake(&mut self) {
         for reminder in self.timers.take_due() {
             match reminder {
                 Reminder::Redial(key, ticket) => self.redial(key, ticket),

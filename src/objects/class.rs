@@ -153,3 +153,25 @@ fn fill(template: &str, naming: Naming, allowed: &[&str]) -> Result<String, Stri
     }
     Ok(filled)
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(1000))]
+
+        #[test]
+        fn each_token_is_filled_in_once(pieces in prop::collection::vec(("[a$}-]{0,2}", 0..3usize), 0..4)) {
+            const TOKENS: [&str; 3] = ["pvc.name", "pvc.namespace", "pvc.annotations['k']"];
+            const VALUES: [&str; 3] = ["data", "team", "${pvc.name}"];
+            let claim = serde_json::json!({"metadata": {"name": "data", "namespace": "team", "annotations": {"k": VALUES[2]}}});
+            let template = String::from_iter(pieces.iter().map(|(text, token)| format!("{text}${{{}}}", TOKENS[*token])));
+            let allowed = ["pvc.name", "pvc.namespace", "pvc.annotations['KEY']"];
+            let filled = fill(&template, Naming::Claim(&Claim(serde_json::from_value(claim)?)), &allowed);
+            prop_assert_eq!(filled, Ok(pieces.iter().flat_map(|(text, token)| [text, VALUES[*token]]).collect()));
+        }
+    }
+}

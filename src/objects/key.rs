@@ -7,7 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
 use super::text;
-use crate::text::clipped;
+use crate::text::{check_name, clipped, is_dns_label, is_dns_name};
 
 pub const DEFAULT_NAMESPACE: &str = "default";
 
@@ -103,7 +103,7 @@ impl Key {
     pub fn check(&self) -> Result<(), String> {
         let (name, namespace) = (&self.name, &self.namespace);
         if self.kind == Kind::Driver {
-            return crate::text::check_driver_name(&clipped(name));
+            return check_name("driver", name);
         }
         if !is_dns_name(name) {
             Err(format!(
@@ -139,13 +139,21 @@ impl FromStr for Kind {
     }
 }
 
-pub fn is_dns_name(text: &str) -> bool {
-    text.len() <= 253 && text.split('.').all(is_dns_label)
-}
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
 
-fn is_dns_label(text: &str) -> bool {
-    let alphanumeric = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    text.starts_with(alphanumeric)
-        && text.ends_with(alphanumeric)
-        && text.chars().all(|c| alphanumeric(c) || c == '-')
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(2000))]
+
+        #[test]
+        fn a_key_reads_back_and_is_safe_in_a_path(label in "(default/|[a0A.-]{0,3}/)?[a0A./-]{0,4}") {
+            if let Ok(key) = Key::parse(Kind::Claim, &label) {
+                prop_assert!([&key.namespace, &key.name].iter().all(|it| !it.contains('/') && !it.starts_with('.')));
+                prop_assert_eq!(Key::parse(Kind::Claim, &key.label()), Ok(key));
+            }
+        }
+    }
 }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::Kind;
-use crate::text::is_label;
+use crate::text::is_plain_name;
 use crate::yaml;
 
 /// Of all the files of one command.
@@ -23,7 +23,7 @@ impl Document {
         };
         let kind =
             self.content["kind"].as_str().filter(|kind| Kind::from_short(&kind.to_lowercase()).is_none())?;
-        (is_label(kind, 63) && !Kind::ALL.into_iter().any(|ours| is_slip(kind, ours))).then_some(kind)
+        (is_plain_name(kind, 63) && !Kind::ALL.into_iter().any(|ours| is_slip(kind, ours))).then_some(kind)
     }
 }
 
@@ -54,4 +54,64 @@ pub fn split(bytes: &[u8]) -> Result<Vec<Document>, String> {
         }
     }
     Ok(documents)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::objects::{Actor, decode, merge};
+    use crate::testing::{is_readable, mangled, mangled_values};
+    use serde_json::json;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(1000))]
+
+        #[test]
+        fn a_list_is_its_items(names in prop::collection::vec("[a-z]{1,3}", 1..4), end in "\r?\n") {
+            let bare = |name| json!({ "metadata": { "name": name } });
+            let whole = |name| json!({ "metadata": { "name": name }, "kind": "Secret", "apiVersion": "v1" });
+            let objects: Vec<_> = names.iter().map(whole).collect();
+            for text in [
+                String::from_iter(objects.iter().map(|it| format!("---{end}# note{end}{it}{end}---{end}"))),
+                json!({ "kind": "List", "items": objects }).to_string(),
+                json!({ "kind": "SecretList", "apiVersion": "v1", "items": Vec::from_iter(names.iter().map(bare)) }).to_string(),
+            ] {
+                prop_assert_eq!(&Vec::from_iter(split(text.as_bytes()).unwrap().into_iter().map(|it| it.content)), &objects);
+            }
+        }
+
+        #[test]
+        fn no_error_shows_a_secret(text in mangled("apiVersion: v1\nkind: Secret\nmetadata: {name: key}\nstringData: {p: hunter2}\n")) {
+            let is_still_a_value = text.ends_with(b"\nstringData: {p: hunter2}\n") && text.windows(7).filter(|it| it == b"hunter2").count() == 1;
+            let decoded = |it: &Document| decode(&it.place, &it.content.to_string()).map(drop);
+            if let Err(error) = split(&text).and_then(|documents| documents.iter().try_for_each(decoded)) {
+                prop_assert!(is_readable(&error) && !(is_still_a_value && error.contains("hunter2")), "{}", error);
+            }
+        }
+
+        #[test]
+        fn an_object_of_any_shape_is_refused_or_can_be_applied_again(content in prop_oneof![
+            mangled_values("{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: a, namespace: b, labels: {c: d}}, spec: {
+                accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}, volumeMode: Block, volumeName: v,
+                selector: {matchLabels: {e: f}, matchExpressions: [{key: g, operator: In, values: [h]}]}}}"),
+            mangled_values("{apiVersion: v1, kind: PersistentVolume, metadata: {name: a}, spec: {accessModes: [ReadWriteOnce],
+                capacity: {storage: 1Gi}, csi: {driver: d, volumeHandle: h, nodeStageSecretRef: {name: s, namespace: t}},
+                claimRef: {name: c, namespace: t}, mountOptions: [ro],
+                nodeAffinity: {required: {nodeSelectorTerms: [{matchExpressions: [{key: g, operator: Gt, values: ['1']}]}]}}}}"),
+            mangled_values("{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: a}, provisioner: p, reclaimPolicy: Retain,
+                parameters: {csi.storage.k8s.io/secret-name: '${pvc.name}', csi.storage.k8s.io/secret-namespace: t},
+                allowedTopologies: [{matchLabelExpressions: [{key: zone, values: [a]}]}]}"),
+            mangled_values("{apiVersion: v1, kind: Secret, metadata: {name: a}, data: {b: YQ==}, stringData: {c: d}, immutable: true}"),
+        ]) {
+            match decode("here", &content.to_string()) {
+                Ok(manifest) => {
+                    let stored = merge(&manifest, None, Actor::new(0)).unwrap();
+                    prop_assert!(merge(&manifest, Some(&stored), Actor::new(0)) == Ok(stored));
+                }
+                Err(error) => prop_assert!(error.starts_with("here") && error.len() < 8192, "{}", error),
+            }
+        }
+    }
 }

@@ -28,7 +28,7 @@ pub use access::{AccessMode, Modes};
 pub use claim::{Claim, Growth};
 pub use class::{Class, Naming, SecretUse};
 pub use decode::{Manifest, decode};
-pub use key::{Key, Kind, is_dns_name};
+pub use key::{Key, Kind};
 pub use selector::{Labels, Node, is_valid_label};
 pub use size::Size;
 pub use update::{Actor, merge};

@@ -7,8 +7,7 @@ use k8s_openapi::api::core::v1::{
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
-use super::key::is_dns_name;
-use crate::text::is_label;
+use crate::text::{is_dns_name, is_plain_name};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -46,7 +45,7 @@ impl Node {
 /// Whether Kubernetes would take it.
 pub fn is_valid_label(key: &str, value: &str) -> bool {
     let (prefix, name) = key.split_once('/').unwrap_or(("any", key));
-    is_dns_name(prefix) && is_label(name, 63) && (value.is_empty() || is_label(value, 63))
+    is_dns_name(prefix) && is_plain_name(name, 63) && (value.is_empty() || is_plain_name(value, 63))
 }
 
 pub fn selects(selector: &LabelSelector, labels: &Option<Labels>) -> bool {

@@ -106,6 +106,8 @@ impl fmt::Display for Size {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -140,5 +142,30 @@ mod tests {
             [5, 1536, 200 << 20].map(|bytes| Size::from_bytes(bytes).rounded()),
             ["5", "1.5Ki", "200Mi"]
         );
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(2000))]
+
+        #[test]
+        fn what_is_shown_reads_back(count in 0..i64::MAX, shift in 0..63) {
+            let size = Size::from_bytes(count >> shift << (shift / 10 * 10));
+            prop_assert_eq!(size.to_string().parse(), Ok(size));
+        }
+
+        #[test]
+        fn a_fraction_of_a_unit_is_exact(thousandths in 0..8_000_000u128, step in 0..5u32, zeros in "0{0,3}") {
+            let number = format!("+{zeros}{}.{:03}{zeros}", thousandths / 1000, thousandths % 1000);
+            let (binary, decimal) = (BINARY[step as usize], DECIMAL[step as usize + 4]);
+            for (suffix, base) in [(binary, 1024u128), (decimal, 1000), (&format!("e{}", 3 * step + 3), 1000)] {
+                let billionths = thousandths * base.pow(step + 1) * 1_000_000;
+                prop_assert_eq!(format!("{number}{suffix}").parse(), Ok(Size(billionths)));
+            }
+        }
+
+        #[test]
+        fn any_text_is_refused_or_within_range(text in "[+-]?[0-9.]{0,45}([eE][+-]?[0-9]{0,11}|[kKMEimn é]{0,2})") {
+            prop_assert!(text.parse::<Size>().unwrap_or_default() <= Size::from_bytes(i64::MAX));
+        }
     }
 }

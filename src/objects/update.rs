@@ -10,6 +10,7 @@ use super::annotation::{
     PROVISIONED_BY, SELECTED_NODE,
 };
 use super::{Annotated, Claim, Kind, Manifest, Object, Size, Volume, VolumePhase, new_uid, now};
+use crate::users::is_admin;
 
 /// An object keeps these when its manifest leaves them out.
 const KEPT_ANNOTATIONS: [&str; 8] = [
@@ -27,13 +28,12 @@ const KEPT_ANNOTATIONS: [&str; 8] = [
 #[derive(Clone, Copy, Debug)]
 pub struct Actor {
     pub uid: u32,
-    /// Root or the daemon's user.
     pub is_admin: bool,
 }
 
 impl Actor {
     pub fn new(uid: u32) -> Self {
-        Self { uid, is_admin: uid == 0 || uid == rustix::process::geteuid().as_raw() }
+        Self { uid, is_admin: is_admin(uid) }
     }
 
     pub fn check(self, object: &Object) -> Result<(), String> {
@@ -69,7 +69,7 @@ pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<
     // A user may have taken the name of a claim that an administrator is about to set up.
     let owner = was.annotation(OWNER).filter(|_| old.kind() == Kind::Claim && is.annotation(OWNER).is_none());
     if let Some(owner) =
-        owner.filter(|owner| owner.parse().is_ok_and(|uid| uid != actor.uid && !Actor::new(uid).is_admin))
+        owner.filter(|owner| owner.parse().is_ok_and(|uid| uid != actor.uid && !is_admin(uid)))
     {
         return Err(format!(
             "it belongs to user {owner}; choose another name, or say whose it is to be with the annotation {OWNER}"

@@ -6,7 +6,7 @@ use k8s_openapi::api::storage::v1::CSIDriverSpec;
 use super::annotation::{OWNER, SECRET_KEYS};
 use super::size::Resources;
 use super::{AccessMode, Annotated, Claim, Class, Key, Kind, Object, SecretUse, Size, Volume, text};
-use crate::text::{check_driver_name, clipped};
+use crate::text::{check_name, clipped};
 
 const VOLUME_MODES: [&str; 2] = ["Filesystem", "Block"];
 const HOST_PATH_TYPES: [&str; 8] =
@@ -134,7 +134,7 @@ fn check_source(spec: &PersistentVolumeSpec) -> Checked {
     match (&sources[..], &spec.csi, &spec.local, &spec.host_path) {
         ([], ..) => Err("spec: it has no source; add csi, local or hostPath".to_owned()),
         ([_], Some(csi), ..) => {
-            at("spec.csi.driver", check_driver_name(&clipped(&csi.driver)))?;
+            at("spec.csi.driver", check_name("driver", &clipped(&csi.driver)))?;
             require("spec.csi.volumeHandle", !csi.volume_handle.is_empty())
         }
         ([_], _, Some(local), _) => check_path("spec.local.path", &local.path),

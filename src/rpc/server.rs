@@ -214,7 +214,8 @@ fn record(method: &'static str, began: Instant, request: Option<Body>, answer: &
 fn accept(listener: &UnixListener, mut server: grpcio::Server, stopped: &Cancel) {
     let mut was_short = false;
     while !stopped.is_cancelled() {
-        let accepted = listener.accept().and_then(|(stream, _)| stream.set_nonblocking(true).map(|()| stream));
+        let accepted =
+            listener.accept().and_then(|(stream, _)| stream.set_nonblocking(true).map(|()| stream));
         let shortage = accepted.as_ref().err().filter(|cause| is_shortage(cause));
         let was_said = std::mem::replace(&mut was_short, shortage.is_some());
         if let Some(cause) = shortage.filter(|_| !was_said) {

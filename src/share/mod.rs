@@ -11,7 +11,6 @@ use crossbeam_channel::{Sender, select, tick, unbounded};
 use glob::Pattern;
 use log::Level;
 
-use crate::layout::HOST_SOCKET;
 use crate::rpc::protos::device_plugin::{
     ALLOCATE, AllocateRequest, AllocateResponse, DevicePluginOptions, GET_DEVICE_PLUGIN_OPTIONS,
     LIST_AND_WATCH, REGISTER, RegisterRequest,
@@ -28,6 +27,7 @@ pub struct Config {
     pub globs: Vec<Pattern>,
     pub count: u32,
     pub device_plugins_dir: PathBuf,
+    pub host_socket: PathBuf,
     pub period: Duration,
 }
 
@@ -178,7 +178,7 @@ impl Share<'_> {
             resource_name: self.config.resource.clone(),
             ..Default::default()
         };
-        let (host, inbox) = (dir.join(HOST_SOCKET), self.inbox.clone());
+        let (host, inbox) = (self.config.host_socket.clone(), self.inbox.clone());
         self.registration = Registration::UnderWay;
         self.pool.run(
             move || register(&host, &request),

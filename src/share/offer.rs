@@ -85,3 +85,24 @@ impl Offer {
 fn device_id(name: &str, copy: u32) -> String {
     if copy == 0 { name.to_owned() } else { format!("{name}::{copy}") }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(1000))]
+
+        #[test]
+        fn only_the_listed_ids_lead_to_a_file(names in prop::collection::vec("[ab]{1,2}", 1..4), count in 1..12u32, id in r"[ab]{1,2}(::?\+?[01]{0,2})?") {
+            let offer = Offer { files: names.iter().map(|name| (name.clone(), format!("/dev/{name}"))).collect(), count };
+            let listed: Vec<_> = offer.list().devices.into_iter().map(|device| device.id).collect();
+            for id in listed.iter().chain([&id]) {
+                let file = listed.contains(id).then(|| format!("/dev/{}", id.split(':').next().unwrap()));
+                prop_assert_eq!(offer.file(id), file.as_ref());
+            }
+        }
+    }
+}

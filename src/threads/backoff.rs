@@ -54,6 +54,16 @@ impl Fault {
         let failures = earlier.map_or(1, |earlier| earlier.failures.saturating_add(1));
         Self { error, failures, retry_at: Instant::now() + backoff.after(failures) }
     }
+
+    /// Whether `error` is worth announcing, as opposed to being the last one again.
+    pub fn is_news(earlier: Option<&Self>, error: &str) -> bool {
+        earlier.is_none_or(|earlier| earlier.error != error)
+    }
+
+    /// Whether the next attempt has yet to come due.
+    pub fn is_resting(&self) -> bool {
+        Instant::now() < self.retry_at
+    }
 }
 
 /// Paces the re-opening of something that should last: at once at first, and slower while it keeps ending.

@@ -20,7 +20,7 @@ pub use pool::{JobFailed, Pool, PoolLoad};
 pub use probe::{Probe, RollCall};
 pub use quota::{Quota, Share};
 pub use readiness::{is_ready, when_ready};
-pub use timers::Timers;
+pub use timers::{Timers, earliest};
 
 /// Starts a thread that owns some state. The state dies with it, so a panic ends the process.
 pub fn spawn_owner(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {

@@ -27,3 +27,8 @@ impl<T> Timers<T> {
         std::mem::replace(&mut self.0, later).into_values().flatten().collect()
     }
 }
+
+/// `None` stands for never.
+pub fn earliest<T: Ord>(one: Option<T>, other: Option<T>) -> Option<T> {
+    one.into_iter().chain(other).min()
+}

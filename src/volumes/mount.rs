@@ -9,7 +9,7 @@ use super::paths::Paths;
 use super::record::{Record, Step};
 use super::session::look_up;
 use super::{Consumer, CsiSource, Mounted, Secrets, Session};
-use crate::csi::{Can, Server};
+use crate::csi::{Can, ServiceClient};
 use crate::rpc::protos::csi::{
     CONTROLLER_PUBLISH_VOLUME, ControllerPublishVolumeRequest, NODE_PUBLISH_VOLUME, NODE_STAGE_VOLUME,
     NODE_UNPUBLISH_VOLUME, NodePublishVolumeRequest, NodeStageVolumeRequest,
@@ -19,7 +19,7 @@ use crate::views::POD_NAMESPACE;
 
 struct Mounting<'a> {
     session: &'a Session,
-    node: &'a Server,
+    node: &'a ServiceClient,
     source: &'a CsiSource,
     consumer: &'a Consumer,
     secrets: &'a Secrets,

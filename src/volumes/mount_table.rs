@@ -60,3 +60,29 @@ fn escaped(path: &Path) -> Vec<u8> {
     };
     path.as_os_str().as_bytes().iter().flat_map(escape).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(1000))]
+
+        #[test]
+        fn any_path_is_found_as_the_kernel_writes_it(
+            points in prop::collection::vec("(/[a0 \t\n\\\\é]{1,2}){1,2}", 0..6), asked in "(/[a0 \t\n\\\\é]{1,2}){1,2}",
+        ) {
+            let written = |point: &String| {
+                let point = point.replace('\\', r"\134").replace(' ', r"\040").replace('\t', r"\011").replace('\n', r"\012");
+                format!("36 35 98:0 /src {point} rw - ext4 /dev/root rw\n")
+            };
+            let table = MountTable::parse(String::from_iter(points.iter().map(written)).as_bytes());
+            for asked in points.iter().chain([&asked]).flat_map(|it| Path::new(it).ancestors()).filter(|it| *it != "/") {
+                prop_assert_eq!(table.has(asked), points.iter().any(|point| asked == Path::new(point)));
+                prop_assert_eq!(table.has_at_or_below(asked), points.iter().any(|it| Path::new(it).starts_with(asked)));
+            }
+        }
+    }
+}

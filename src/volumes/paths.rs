@@ -11,8 +11,8 @@ use sha2::{Digest, Sha256};
 
 use super::{Consumer, CsiSource, VolumeId};
 use crate::layout::{Layout, create_dir};
-use crate::objects::Actor;
 use crate::rpc::Failure;
+use crate::users::is_admin;
 
 /// Some drivers read it to find their mounts again.
 const NOTE: &str = "vol_data.json";
@@ -67,7 +67,7 @@ impl Paths {
     pub fn prepare_target(&self, consumer: &Consumer, node: &str) -> Result<(), Failure> {
         let target = self.target(&consumer.uid);
         self.prepare_parent(&target, node).map_err(|cause| cannot_create(&target, &cause))?;
-        if self.is_block || Actor::new(consumer.user).is_admin {
+        if self.is_block || is_admin(consumer.user) {
             return Ok(());
         }
         // The user's own command, or rootless runtime, has to get there. Nobody else may.

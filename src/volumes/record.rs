@@ -2,8 +2,7 @@
 //!
 //! Invariant: a step is stored as `Unknown` before its call or its reverse is made.
 
-use std::collections::BTreeMap;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};

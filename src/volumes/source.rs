@@ -6,7 +6,7 @@ use k8s_openapi::api::storage::v1::CSIDriver;
 use serde::{Deserialize, Serialize};
 
 use super::local::LocalSource;
-use crate::csi::{Can, Server};
+use crate::csi::{Can, ServiceClient};
 use crate::objects::{AccessMode, Claim, Key, SecretUse, Volume, text};
 use crate::rpc::protos::csi::{self, Mode, MountAccess, Nothing, VolumeCapability};
 
@@ -105,7 +105,7 @@ impl CsiSource {
 
 impl Access {
     /// In the terms that `server` understands.
-    pub(super) fn capability(&self, server: &Server, group: Option<u32>) -> VolumeCapability {
+    pub(super) fn capability(&self, server: &ServiceClient, group: Option<u32>) -> VolumeCapability {
         let mode = match (self.mode, server.can(Can::CountWriters)) {
             (AccessMode::ReadOnlyMany, _) => Mode::MULTI_NODE_READER_ONLY,
             (AccessMode::ReadWriteMany, _) => Mode::MULTI_NODE_MULTI_WRITER,

@@ -7,7 +7,7 @@ use protobuf::MessageField;
 
 use super::session::look_up;
 use super::{Access, CsiSource, MountTable, Secrets, Session, paths};
-use crate::csi::{Can, SecretValues, Server};
+use crate::csi::{Can, SecretValues, ServiceClient};
 use crate::objects::{Key, Size};
 use crate::rpc::protos::csi::volume_usage::Unit;
 use crate::rpc::protos::csi::{
@@ -103,7 +103,7 @@ impl Session {
 
     fn check_room(
         &self,
-        controller: &Server,
+        controller: &ServiceClient,
         create: &CreateVolumeRequest,
         room: i64,
     ) -> Result<(), Failure> {
@@ -235,7 +235,7 @@ impl Session {
         }))
     }
 
-    fn provisioner(&self) -> Result<&Server, Failure> {
+    fn provisioner(&self) -> Result<&ServiceClient, Failure> {
         Some(self.driver()?.controller()?)
             .filter(|controller| controller.can(Can::CreateAndDelete))
             .ok_or_else(|| {
@@ -247,7 +247,7 @@ impl Session {
     }
 }
 
-fn delete(controller: &Server, volume_id: String, secrets: SecretValues) -> Result<(), Failure> {
+fn delete(controller: &ServiceClient, volume_id: String, secrets: SecretValues) -> Result<(), Failure> {
     let request = DeleteVolumeRequest { volume_id, secrets, ..Default::default() };
     match controller.call(&DELETE_VOLUME, &request, &request.secrets) {
         Ok(_) | Err(Failure { outcome: Outcome::Failed(Code::NOT_FOUND), .. }) => Ok(()),

@@ -100,10 +100,15 @@ fn a_watch_that_is_cut_at_any_byte_resumes_after_its_last_whole_event() {
     let (script, mut random, mut version) = (Script::start(&mut host), fastrand::Rng::with_seed(1), 10);
     script.answer("limit=250 ", "200 OK", &page("10", "", &[]));
     for _ in 0..20 {
-        let line = |version: usize| format!("{}\n", event("ADDED", volume(&format!("v{version}"), &version.to_string())));
+        let line = |version: usize| {
+            format!("{}\n", event("ADDED", volume(&format!("v{version}"), &version.to_string())))
+        };
         let lines = String::from_iter((version + 1..version + 4).map(line));
         let sent = &lines[..random.usize(..=lines.len())];
-        script.answer(&format!("resourceVersion={version}&"), "200 OK", &[]).write_all(sent.as_bytes()).unwrap();
+        script
+            .answer(&format!("resourceVersion={version}&"), "200 OK", &[])
+            .write_all(sent.as_bytes())
+            .unwrap();
         version += sent.matches('\n').count();
     }
     let _open = script.answer(&format!("resourceVersion={version}&"), "200 OK", &[]);

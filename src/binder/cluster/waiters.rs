@@ -165,7 +165,7 @@ impl Owner {
     }
 
     fn await_write(&mut self, claim: &Key, write: impl FnOnce(&mut Self)) -> Step {
-        match self.faults.get(claim).filter(|fault| Instant::now() < fault.retry_at) {
+        match self.faults.get(claim).filter(|fault| fault.is_resting()) {
             Some(fault) => return Step::Fail(Failure::postponed(format!("the {claim}: {}", fault.error))),
             None if self.busy.contains(claim) => {}
             None => write(self),

@@ -1,7 +1,5 @@
 //! What the binder writes in a cluster. A write that meets a newer version fetches that, and is decided anew.
 
-use std::time::Instant;
-
 use serde_json::{Value, json};
 
 use super::{News, Owner, place, read, secrets};
@@ -42,11 +40,7 @@ impl Owner {
 
     /// Brings the marks in line with the holds, and grows what is mounted.
     pub(super) fn keep_up(&mut self) {
-        let due = self
-            .faults
-            .iter()
-            .filter(|(_, fault)| fault.retry_at <= Instant::now())
-            .map(|(key, _)| key.clone());
+        let due = self.faults.iter().filter(|(_, fault)| !fault.is_resting()).map(|(key, _)| key.clone());
         self.dirty.extend(due.collect::<Vec<_>>());
         for key in std::mem::take(&mut self.dirty) {
             let is_held = self.holds.of(&key).next().is_some();
@@ -57,7 +51,7 @@ impl Owner {
                 self.dirty.insert(key);
                 continue;
             }
-            if self.faults.get(&key).is_some_and(|it| Instant::now() < it.retry_at) {
+            if self.faults.get(&key).is_some_and(Fault::is_resting) {
                 continue;
             }
             match self.catalog.claim(&key).map(|claim| (self.bears_mark(&claim), claim)) {
@@ -189,7 +183,7 @@ impl Owner {
 
     fn fail(&mut self, claim: Key, error: String) {
         let earlier = self.faults.get(&claim);
-        if earlier.is_none_or(|earlier| earlier.error != error) {
+        if Fault::is_news(earlier, &error) {
             self.around.events.emit(Event::ClaimFailed { claim: claim.label(), error: error.clone() });
         }
         let fault = Fault::following(earlier, error, self.cluster.config.retries);

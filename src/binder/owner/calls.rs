@@ -226,7 +226,7 @@ impl Owner {
         }
         let (work, error) = (self.work.entry(key.clone()).or_default(), failure.message);
         work.watchers.drain(..).for_each(|watcher| tell(&watcher, Err(error.clone())));
-        if work.fault.as_ref().is_none_or(|earlier| earlier.error != error) {
+        if Fault::is_news(work.fault.as_ref(), &error) {
             self.around.events.emit(match (key.kind, error.clone()) {
                 (Kind::Claim, error) => Event::ClaimFailed { claim: key.label(), error },
                 (_, error) => Event::VolumeFailed { volume: key.label(), error },

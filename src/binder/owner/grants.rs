@@ -9,6 +9,7 @@ use crate::binder::Bound;
 use crate::objects::{Actor, Key, Object};
 use crate::rpc::Failure;
 use crate::threads::tell;
+use crate::users::is_admin;
 use crate::volumes::Consumer;
 
 pub struct Waiter {
@@ -35,9 +36,7 @@ impl Owner {
     fn check_access(&mut self, consumer: &Consumer, key: &Key) -> Result<(), Failure> {
         let claim = self.catalog.claim(key).ok_or_else(|| Failure::postponed(key.missing()))?;
         Actor::new(consumer.user).check(&Object::Claim(claim.clone())).map_err(Failure::lasting)?;
-        if let Some(owner) =
-            claim.owner().filter(|owner| consumer.is_standing && !Actor::new(*owner).is_admin)
-        {
+        if let Some(owner) = claim.owner().filter(|owner| consumer.is_standing && !is_admin(*owner)) {
             return Err(Failure::postponed(format!(
                 "the {key} belongs to user {owner}, and a standing grant takes only root's and the daemon's user's; \
                  name another, or change its owner"

@@ -12,7 +12,6 @@ mod report;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::io;
-use std::time::Instant;
 
 use crossbeam_channel::{Receiver, Sender, select};
 
@@ -26,7 +25,7 @@ use crate::csi::SecretValues;
 use crate::events::Event;
 use crate::objects::{Actor, Key, Kind, Labels, Manifest, Object};
 use crate::rpc::{Code, Failure, Status};
-use crate::threads::{Timers, tell};
+use crate::threads::{Fault, Timers, tell};
 use crate::volumes::Consumer;
 use calls::{Answer, Work};
 use delete::Deletion;
@@ -204,8 +203,7 @@ impl Owner {
 
     fn is_resting(&self, key: &Key) -> bool {
         self.work.get(key).is_some_and(|work| {
-            work.is_busy
-                || !work.is_hastened && work.fault.as_ref().is_some_and(|it| Instant::now() < it.retry_at)
+            work.is_busy || !work.is_hastened && work.fault.as_ref().is_some_and(Fault::is_resting)
         })
     }
 

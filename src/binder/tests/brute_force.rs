@@ -36,7 +36,7 @@ fn drawn(own: &'static [&'static str], most: usize) -> impl Strategy<Value = Vec
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(1000))]
+    #![proptest_config(crate::testing::seeded(1000))]
 
     #[test]
     fn the_matcher_serves_as_many_claims_as_brute_force(

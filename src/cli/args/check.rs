@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
-use super::values::{directory, duration, duration_or_zero, expectation};
+use super::values::{absolute_path, duration, duration_or_zero, expectation};
 use super::{DIR, Tracing};
 use crate::check;
 
@@ -20,7 +20,7 @@ pub enum ReportFormat {
 #[derive(Args)]
 pub struct Check {
     /// The host's root directory; the default is a scratch directory
-    #[arg(long, value_name = DIR, value_parser = directory())]
+    #[arg(long, value_name = DIR, value_parser = absolute_path())]
     root_dir: Option<PathBuf>,
     /// Wait until this resource has exactly N healthy devices, and fail otherwise; repeat it for more
     #[arg(long, value_name = "RESOURCE=N", value_parser = expectation)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::values::{directory, duration, namespaces};
+use super::values::{absolute_path, duration, namespaces};
 use crate::threads::Backoff;
 use crate::{cluster, dra};
 
@@ -15,7 +15,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(10);
 #[derive(Args)]
 pub struct Kubeconfig {
     /// The file whose current context names the Kubernetes cluster that the daemon joins; hooks get it as KUBECONFIG
-    #[arg(long, value_name = "FILE", value_parser = directory())]
+    #[arg(long, value_name = "FILE", value_parser = absolute_path())]
     pub kubeconfig: Option<PathBuf>,
 }
 

@@ -62,7 +62,7 @@ pub struct Release {
     /// Forget the volumes that a driver cannot unmount or detach, if nothing is mounted at their paths, and the claims that one cannot unprepare
     #[arg(long)]
     pub abandon: bool,
-    /// Free its devices though blocking hooks have not succeeded, and end those that run for it; only for root
+    /// Free its devices though blocking hooks have not succeeded, and end those that run for it; only for root and the daemon's user
     #[arg(long)]
     pub skip_hooks: bool,
     #[command(flatten)]

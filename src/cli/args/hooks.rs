@@ -8,7 +8,7 @@ use clap::{ArgAction, Args, ValueEnum, value_parser};
 use glob::Pattern;
 
 use super::cluster::Kubeconfig;
-use super::values::{directory, duration, duration_or_zero, hook_variable, log_key};
+use super::values::{absolute_path, duration, duration_or_zero, hook_variable, log_key};
 use super::{DIR, RUN_DIR_VARIABLE, RunDir};
 use crate::hooks::{self, Environment, Means, Policy, Runner, WebhookConfig};
 
@@ -24,7 +24,7 @@ pub enum Variable {
 #[derive(Args)]
 pub struct Running {
     /// The directory of the hooks
-    #[arg(long, value_name = DIR, default_value = "/etc/nodeplug/hooks", value_parser = directory())]
+    #[arg(long, value_name = DIR, default_value = "/etc/nodeplug/hooks", value_parser = absolute_path())]
     pub hooks_dir: PathBuf,
     /// How long a hook may run, unless its settings have an executionTimeout
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration)]

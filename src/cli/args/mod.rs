@@ -19,7 +19,7 @@ use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 use crate::hooks::FILTER_SUBCOMMAND;
 use crate::layout::KUBELET_ROOT;
 use crate::logging;
-use values::{directory, log_level};
+use values::{absolute_path, log_level};
 
 pub use check::{Check, ReportFormat};
 pub use grants::{Acquire, OciHook, Release, Request, Run, Wait};
@@ -139,14 +139,14 @@ pub enum Output {
 #[derive(Args)]
 struct RootDir {
     /// The directory that plugins know as kubelet's
-    #[arg(long, value_name = DIR, default_value = KUBELET_ROOT, value_parser = directory())]
+    #[arg(long, value_name = DIR, default_value = KUBELET_ROOT, value_parser = absolute_path())]
     root_dir: PathBuf,
 }
 
 #[derive(Args)]
 pub struct RunDir {
     /// The directory of the daemon's control socket
-    #[arg(long, value_name = DIR, default_value = "/run/nodeplug", value_parser = directory())]
+    #[arg(long, value_name = DIR, default_value = "/run/nodeplug", value_parser = absolute_path())]
     #[arg(env = RUN_DIR_VARIABLE, hide_env_values = true)]
     pub run_dir: PathBuf,
 }

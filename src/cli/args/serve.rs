@@ -9,7 +9,7 @@ use rustix::process::Gid;
 
 use super::cluster::Cluster;
 use super::values::{
-    controller_endpoint, directory, duration, duration_or_zero, group, labels, listen_address, node_name,
+    absolute_path, controller_endpoint, duration, duration_or_zero, group, labels, listen_address, node_name,
 };
 use super::webhooks::Webhooks;
 use super::{DIR, Logging, RootDir, RunDir, Tracing, hooks};
@@ -30,13 +30,13 @@ pub struct Serve {
     #[command(flatten)]
     run: RunDir,
     /// The directory of the store, which holds the grants and the storage objects
-    #[arg(long, value_name = DIR, default_value = "/var/lib/nodeplug", value_parser = directory())]
+    #[arg(long, value_name = DIR, default_value = "/var/lib/nodeplug", value_parser = absolute_path())]
     state_dir: PathBuf,
     /// The directory in which each grant has a CDI spec
-    #[arg(long, value_name = DIR, default_value = "/var/run/cdi", value_parser = directory())]
+    #[arg(long, value_name = DIR, default_value = "/var/run/cdi", value_parser = absolute_path())]
     cdi_dir: PathBuf,
     /// A directory of the CDI specs whose devices plugins name; repeat it, with the least important first
-    #[arg(long, value_name = DIR, default_values = ["/etc/cdi", "/var/run/cdi"], value_parser = directory())]
+    #[arg(long, value_name = DIR, default_values = ["/etc/cdi", "/var/run/cdi"], value_parser = absolute_path())]
     vendor_cdi_dir: Vec<PathBuf>,
     /// The group, by name or number, whose members may use the control socket too
     #[arg(long, value_name = "GROUP", value_parser = group)]
@@ -150,6 +150,7 @@ impl Serve {
         daemon::Config {
             root_dir: self.root.root_dir.clone(),
             run_dir: self.run.run_dir.clone(),
+            state_dir: self.state_dir.clone(),
             manager: Options {
                 reconcile_period: self.reconcile_period,
                 reconcile_on_event: self.reconcile_on_event,
@@ -175,7 +176,6 @@ impl Serve {
             cluster: self.cluster.config(Backoff { first: self.initial_backoff, longest: self.max_backoff }),
             dra: self.cluster.dra(),
             grants: grants::Config {
-                state_dir: self.state_dir.clone(),
                 cdi_dir: self.cdi_dir.clone(),
                 vendor_cdi_dirs: self.vendor_cdi_dir.clone(),
                 standing: self.grant.clone(),

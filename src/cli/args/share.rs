@@ -43,12 +43,14 @@ pub struct Share {
 
 impl Share {
     pub fn config(self) -> share::Config {
+        let layout = Layout::new(&self.root.root_dir);
         share::Config {
             // The parser demands one of the two.
             resource: self.resource.or(self.resource_flag).unwrap_or_default(),
             globs: [self.globs, self.path].concat(),
             count: self.count,
-            device_plugins_dir: Layout::new(&self.root.root_dir).device_plugins,
+            host_socket: layout.register_socket(),
+            device_plugins_dir: layout.device_plugins,
             period: self.rescan_period,
         }
     }

@@ -15,9 +15,9 @@ use crate::devices::check_resource_name;
 use crate::dra::ClaimKey;
 use crate::grants::{check_grant_name, parse_group};
 use crate::objects::{Key, Kind, is_valid_label};
-use crate::text::{check_driver_name, is_label};
+use crate::text::{check_name, is_dns_name, is_plain_name};
 
-pub fn directory() -> impl TypedValueParser<Value = PathBuf> {
+pub fn absolute_path() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().try_map(std::path::absolute)
 }
 
@@ -116,7 +116,7 @@ pub fn namespaces(text: &str) -> Result<Vec<String>, String> {
 }
 
 pub fn node_name(text: &str) -> Result<String, &'static str> {
-    let name = is_label(text, 253).then(|| text.to_lowercase());
+    let name = Some(text.to_lowercase()).filter(|name| is_dns_name(name));
     name.ok_or("use up to 253 letters and digits, with '-' or '.' between them")
 }
 
@@ -125,7 +125,7 @@ pub fn controller_endpoint(text: &str) -> Result<(String, PathBuf), String> {
     let parts = text.split_once('=').map(|(driver, socket)| (driver.trim(), socket.trim()));
     match parts.map(|(driver, socket)| (driver, socket.strip_prefix("unix://").unwrap_or(socket))) {
         Some((driver, socket)) if socket.starts_with('/') => {
-            check_driver_name(driver).map(|()| (driver.to_owned(), socket.into()))
+            check_name("driver", driver).map(|()| (driver.to_owned(), socket.into()))
         }
         _ => {
             Err("write a driver's name and an absolute path, such as nfs.csi.k8s.io=/run/nfs/controller.sock"
@@ -149,6 +149,37 @@ pub fn hook_variable(text: &str) -> Result<Variable, &'static str> {
 pub fn log_key(text: &str) -> Result<String, &'static str> {
     const TAKEN: [&str; 9] =
         ["time", "level", "message", "hook", "binding", "event", "task", "queue", "output"];
-    let key = (is_label(text, 63) && !TAKEN.contains(&text)).then(|| text.to_owned());
+    let key = (is_plain_name(text, 63) && !TAKEN.contains(&text)).then(|| text.to_owned());
     key.ok_or("use up to 63 letters and digits, with '-', '_' or '.' between them, and no key that the log has already")
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::gap;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(500))]
+
+        #[test]
+        fn lists_and_pairs_read_back_whatever_the_spaces(pairs in prop::collection::btree_map("[a-z]{1,3}", "[a-z]{0,3}", 0..4), gap in gap()) {
+            let joined = |items: Vec<String>| format!("{gap}{}{gap},", items.join(&format!("{gap},{gap}")));
+            let (names, written) = pairs.iter().map(|(key, value)| (key.clone(), format!("{key}{gap}={gap}{value}"))).unzip();
+            prop_assert_eq!(namespaces(&joined(Vec::clone(&names))), Ok(names));
+            for (name, path) in &pairs {
+                let endpoint = controller_endpoint(&format!("{name}{gap}={gap}unix:///{path}{gap}"));
+                prop_assert_eq!(endpoint, Ok((name.clone(), format!("/{path}").into())));
+                prop_assert_eq!(expectation(&format!("a/{name}{gap}={gap}{}", path.len())), Ok((format!("a/{name}"), path.len())));
+            }
+            prop_assert_eq!(labels(&joined(written)), Ok(pairs));
+        }
+
+        #[test]
+        fn an_address_reads_back(ip in any::<std::net::IpAddr>(), port in any::<u16>()) {
+            let address = SocketAddr::new(ip, port);
+            prop_assert_eq!(listen_address(&address.to_string()), Ok(Some(address)));
+        }
+    }
 }

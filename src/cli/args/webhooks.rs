@@ -6,7 +6,7 @@ use clap::{ArgAction, Args, value_parser};
 use ureq::http::Uri;
 
 use super::serve::AddressOrOff;
-use super::values::{directory, listen_address};
+use super::values::{absolute_path, listen_address};
 use crate::hooks::WebhookConfig;
 
 const FILE: &str = "FILE";
@@ -20,16 +20,16 @@ pub struct Webhooks {
     #[arg(long, value_name = "URL", value_parser = url)]
     webhook_url: Option<String>,
     /// The webhooks' certificate and its chain, in PEM
-    #[arg(long, value_name = FILE, default_value = "/etc/nodeplug/webhook/tls.crt", value_parser = directory())]
+    #[arg(long, value_name = FILE, default_value = "/etc/nodeplug/webhook/tls.crt", value_parser = absolute_path())]
     webhook_cert_file: PathBuf,
     /// That certificate's key, in PEM
-    #[arg(long, value_name = FILE, default_value = "/etc/nodeplug/webhook/tls.key", value_parser = directory())]
+    #[arg(long, value_name = FILE, default_value = "/etc/nodeplug/webhook/tls.key", value_parser = absolute_path())]
     webhook_key_file: PathBuf,
     /// The authority that the API server is told to trust for the webhooks; the default is their certificate itself
-    #[arg(long, value_name = FILE, value_parser = directory())]
+    #[arg(long, value_name = FILE, value_parser = absolute_path())]
     webhook_ca_file: Option<PathBuf>,
     /// Serve the webhooks only to clients with a certificate from this authority
-    #[arg(long, value_name = FILE, value_parser = directory())]
+    #[arg(long, value_name = FILE, value_parser = absolute_path())]
     webhook_client_ca_file: Option<PathBuf>,
     /// The most requests for which one hook runs at a time
     #[arg(long, value_name = "N", default_value = "16", value_parser = value_parser!(u16).range(1..=256))]

@@ -2,10 +2,9 @@
 
 use std::io::{self, Write};
 
-use super::{brief, table};
+use super::{brief, remark, table};
 use crate::objects::annotation::{SECRET_KEYS, USED_BY, USED_BYTES};
 use crate::objects::{Annotated, Object, Size, now, text};
-use crate::text::printable;
 
 /// They are of one kind. Why one is not as it should be goes below the table.
 pub fn objects(out: &mut impl Write, objects: &[Object]) -> io::Result<()> {
@@ -15,7 +14,7 @@ pub fn objects(out: &mut impl Write, objects: &[Object]) -> io::Result<()> {
     });
     let rows = objects.iter().map(|object| {
         let created = object.metadata().creation_timestamp.as_ref();
-        let age = created.map(|time| brief(now().0.duration_since(time.0).unsigned_abs()));
+        let age = created.map(|time| brief(now().0.duration_since(time.0).try_into().unwrap_or_default()));
         line(
             object.key().label(),
             columns(object).into_iter().map(|(_, cell)| cell).collect(),
@@ -24,14 +23,12 @@ pub fn objects(out: &mut impl Write, objects: &[Object]) -> io::Result<()> {
     });
     table(out, heading.into_iter().chain(rows))?;
     for object in objects {
-        let remark = match object {
+        let why = match object {
             Object::Claim(claim) => claim.condition().and_then(|condition| condition.message.as_deref()),
             Object::Volume(volume) => volume.message(),
             _ => None,
         };
-        if let Some(remark) = remark {
-            writeln!(out, "\n{}:\n  {}", printable(&object.key().label()), printable(remark))?;
-        }
+        why.map_or(Ok(()), |why| remark(out, &object.key().label(), why))?;
     }
     Ok(())
 }

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::cluster::items;
-use crate::objects::{Labels, Size, is_dns_name, is_valid_label, now};
+use crate::objects::{Labels, Size, is_valid_label, now};
+use crate::text::is_dns_name;
 
 /// Tells our labels and resources from those that others have put on the Node.
 const OWNED: &str = "nodeplug.local/published";

@@ -189,3 +189,29 @@ pub fn is_set(value: &Value) -> bool {
         Value::Object(fields) => fields.values().any(is_set),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{mangled_values, pointers};
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(500))]
+
+        #[test]
+        fn an_unknown_field_is_refused_wherever_it_is_set(mut spec in mangled_values("{devices: {
+            requests: [{name: r, exactly: {deviceClassName: c, count: 2, selectors: [{cel: {expression: 'true'}}]}}],
+            config: [{requests: [r], opaque: {driver: d}}]}}"), place in any::<prop::sample::Index>(),
+        ) {
+            let was_valid = Claim::read("c", &spec).is_ok();
+            let mut places = pointers(&spec);
+            places.retain(|place| !place.contains("opaque"));
+            if let Some(fields) = spec.pointer_mut(place.get::<String>(&places)).and_then(Value::as_object_mut) && was_valid {
+                fields.insert("novelty".into(), true.into());
+                prop_assert!(matches!(Claim::read("c", &spec), Err(Refusal::Invalid(why)) if why.contains("novelty")));
+            }
+        }
+    }
+}

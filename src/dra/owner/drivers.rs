@@ -12,7 +12,7 @@ use crate::dra::driver::{Driver, Slice};
 use crate::dra::{DeviceId, Dra, Report, Update};
 use crate::events::Event;
 use crate::instances::Protocol;
-use crate::threads::{Cancel, CancelOnDrop, tell};
+use crate::threads::{Cancel, CancelOnDrop, earliest, tell};
 use crate::timestamp::Timestamp;
 use crate::views::{DeviceView, ResourceView};
 
@@ -115,9 +115,7 @@ impl Owner {
 
         let wipe_at = wipe.as_ref().filter(|wipe| wipe.running.is_none()).map(|wipe| wipe.due);
         review_at.take_if(|at| *at <= now);
-        if let Some(due) =
-            stale_at.into_iter().chain(wipe_at).min().filter(|due| review_at.is_none_or(|at| *due < at))
-        {
+        if let Some(due) = earliest(stale_at, wipe_at).filter(|due| review_at.is_none_or(|at| *due < at)) {
             *review_at = Some(due);
             self.timers.set(due, Reminder::Review(name.to_owned()));
         }

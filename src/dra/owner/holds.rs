@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::convert::Infallible;
-use std::time::Instant;
 
 use crossbeam_channel::Sender;
 
@@ -142,7 +141,7 @@ impl Owner {
     }
 
     pub(super) fn tidy_unless_resting(&mut self, claim: ClaimKey) {
-        if self.holds.faults.get(&claim).is_none_or(|fault| fault.retry_at <= Instant::now()) {
+        if self.holds.faults.get(&claim).is_none_or(|fault| !fault.is_resting()) {
             self.tidy(claim, None);
         }
     }

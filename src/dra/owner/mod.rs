@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::io;
 
-use crossbeam_channel::{Receiver, Sender, select};
+use crossbeam_channel::{Receiver, Sender};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 
 use super::calls::{Plugin, Session};
@@ -20,7 +20,7 @@ use super::driver::Slice;
 use super::reservation::slices_of;
 use super::{ClaimKey, Consumer, Dra, Record, Report, Reserved, Surroundings, services_among};
 use crate::cluster::{ApiError, Change, Membership, Place};
-use crate::instances::{Key, Monitor};
+use crate::instances::{Key, Monitor, Turn};
 use crate::rpc::protos::dra_health::HealthList;
 use crate::rpc::{Failure, StreamItem, Unacknowledged};
 use crate::threads::{Cancel, Pool, Timers, tell};
@@ -114,16 +114,13 @@ impl Owner {
 
     pub fn run(mut self, messages: &Receiver<Message>) {
         loop {
-            select! {
-                recv(self.monitor.messages()) -> message => {
-                    if let Some(key) = message.ok().and_then(|message| self.monitor.handle(message)) {
-                        self.follow_connection(&key);
-                        self.review(&key.name);
-                    }
+            match self.monitor.next(messages, &self.timers.alarm()) {
+                Turn::Changed(key) => {
+                    self.follow_connection(&key);
+                    self.review(&key.name);
                 }
-                recv(self.monitor.alarm()) -> _ => self.monitor.wake(),
-                recv(messages) -> message => message.into_iter().for_each(|message| self.handle(message)),
-                recv(self.timers.alarm()) -> _ => self.timers.take_due().into_iter().for_each(|due| self.remind(due)),
+                Turn::Message(message) => self.handle(message),
+                Turn::Alarm => self.timers.take_due().into_iter().for_each(|due| self.remind(due)),
             }
         }
     }

@@ -11,7 +11,7 @@ use crate::grants::turns::{Cause, Promises, Shortage};
 use crate::grants::wants::Wants;
 use crate::grants::{Acquired, Reply};
 use crate::rpc::{Caller, Code, Service, Status};
-use crate::threads::{Fault, tell};
+use crate::threads::{Fault, earliest, tell};
 use crate::timestamp::Timestamp;
 use crate::views::GrantState;
 
@@ -114,7 +114,7 @@ impl Owner {
                     request.answer(Err(Status::new(Code::RESOURCE_EXHAUSTED, error)));
                     continue;
                 }
-                (due, clients) = (due.into_iter().chain([deadline]).min(), clients + 1);
+                (due, clients) = (earliest(due, Some(deadline)), clients + 1);
             }
             let patience_ends = self.leaving_with_claims(&request, now).map(|(_, until)| until);
             self.queue_due = [self.queue_due, due, choices_end, patience_ends].into_iter().flatten().min();

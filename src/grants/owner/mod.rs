@@ -34,7 +34,7 @@ use crate::cdi::Catalog;
 use crate::devices::{Allocator, Update};
 use crate::dra::DeviceId;
 use crate::objects::Key;
-use crate::threads::{JobFailed, tell};
+use crate::threads::{JobFailed, earliest, tell};
 use crate::views::{GrantView, Health};
 use entry::Entry;
 use survey::Survey;
@@ -127,7 +127,7 @@ impl Owner {
             self.serve_queue();
             self.tell_release_watchers();
             self.set_alarms();
-            let alarm = self.tick_due.into_iter().chain(self.queue_due).min().map_or_else(never, at);
+            let alarm = earliest(self.tick_due, self.queue_due).map_or_else(never, at);
             select! {
                 recv(updates) -> update => update.into_iter().for_each(|update| self.note_update(update)),
                 recv(claim_updates) -> update => update.into_iter().for_each(|update| self.note_claim_update(update)),
@@ -186,8 +186,7 @@ impl Owner {
             return;
         }
         let periods = if self.is_calm { PERIODS_PER_CALM_TICK } else { 1 };
-        self.tick_due =
-            self.tick_due.into_iter().chain([Instant::now() + self.around.period * periods]).min();
+        self.tick_due = earliest(self.tick_due, Some(Instant::now() + self.around.period * periods));
         if !self.awaits_exit {
             let inbox = self.inbox.clone();
             // If this fails, the next tick finds the exits.

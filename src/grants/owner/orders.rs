@@ -6,9 +6,9 @@ use crate::grants::Reply;
 use crate::grants::job::Release;
 use crate::grants::process::Running;
 use crate::grants::record::{Container, Phase, User};
-use crate::objects::Actor;
 use crate::rpc::{Code, Status};
 use crate::threads::tell;
+use crate::users::is_admin;
 use crate::views::GrantState;
 
 const MAX_CONTAINERS: usize = 1024;
@@ -88,8 +88,10 @@ impl Owner {
             (None, None) => return Ok(()),
         };
         if !may_release(uid, user) {
-            let error =
-                format!("the grant {name} belongs to {}; only they and root may release it", user.name);
+            let error = format!(
+                "the grant {name} belongs to {}; only they, root and the daemon's user may release it",
+                user.name
+            );
             return Err(Status::new(Code::PERMISSION_DENIED, error));
         }
         if is_standing {
@@ -148,8 +150,7 @@ impl Owner {
     fn check_start(&self, entry: &Entry, uid: u32, grant_id: u64) -> Result<(), Status> {
         let (grant, name) = (&entry.grant, &entry.grant.name);
         // The devices that an administrator acquired are for all who may use the control socket.
-        let is_shared =
-            Actor::new(grant.user.uid).is_admin && (!grant.wants.has_claims() || Actor::new(uid).is_admin);
+        let is_shared = is_admin(grant.user.uid) && (!grant.wants.needs_drivers() || is_admin(uid));
         let (code, error) = if !is_shared && !may_release(uid, &grant.user) {
             (
                 Code::PERMISSION_DENIED,
@@ -182,7 +183,7 @@ impl Owner {
 }
 
 fn may_release(uid: u32, owner: &User) -> bool {
-    uid == 0 || uid == owner.uid
+    is_admin(uid) || uid == owner.uid
 }
 
 pub fn released(name: &str) -> Status {

@@ -115,7 +115,7 @@ impl Owner {
             return result.map(|()| None);
         };
         let (users, has_volumes) = (entry.users(), entry.grant.wants.has_volumes());
-        let way_out = if entry.grant.wants.has_claims() {
+        let way_out = if entry.grant.wants.needs_drivers() {
             ". If the driver is gone for good, add --abandon"
         } else {
             ""

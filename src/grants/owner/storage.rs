@@ -13,12 +13,12 @@ impl Owner {
     /// Retries at once whatever failed for want of a claim, a volume or a driver.
     pub(super) fn note_opening(&mut self) {
         self.openings += 1;
-        let waiting = self.queue.iter_mut().filter(|request| request.wants.has_claims());
+        let waiting = self.queue.iter_mut().filter(|request| request.wants.needs_drivers());
         waiting
             .filter_map(|request| request.fault.as_mut())
             .for_each(|fault| fault.retry_at = Instant::now());
         let mut faulty = Vec::new();
-        for (name, entry) in self.grants.iter_mut().filter(|(_, entry)| entry.grant.wants.has_claims()) {
+        for (name, entry) in self.grants.iter_mut().filter(|(_, entry)| entry.grant.wants.needs_drivers()) {
             if let Some(fault) = &mut entry.fault {
                 fault.retry_at = Instant::now();
                 faulty.push(name.clone());

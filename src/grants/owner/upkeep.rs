@@ -41,7 +41,7 @@ impl Owner {
 
     fn keep_up(&mut self, name: &str) {
         let entry = &self.grants[name];
-        if entry.fault.as_ref().is_some_and(|fault| Instant::now() < fault.retry_at) {
+        if entry.fault.as_ref().is_some_and(Fault::is_resting) {
             return;
         }
         let is_in_use = !entry.running.is_empty();
@@ -103,7 +103,8 @@ impl Owner {
             (entry.task, entry.wanted, entry.openings) = (Some(task), Some(wanted), self.openings);
         }
         let (name, inbox) = (name.to_owned(), self.inbox.clone());
-        let pool = if job.grant.wants.has_claims() { &self.around.storage_pool } else { &self.around.pool };
+        let pool =
+            if job.grant.wants.needs_drivers() { &self.around.storage_pool } else { &self.around.pool };
         let work = move || {
             let result = step(&mut job);
             (job, result)
@@ -116,7 +117,7 @@ impl Owner {
         let Some(task) = entry.task.take() else { return };
         let is_wanted = entry.wanted.take().is_some();
         // What it failed for want of may have come meanwhile.
-        let is_outdated = entry.grant.wants.has_claims() && entry.openings != self.openings;
+        let is_outdated = entry.grant.wants.needs_drivers() && entry.openings != self.openings;
         let is_blocked = matches!(&report, Ok((job, Ok(()))) if job.awaits_hooks);
         entry.awaits_hooks &= is_blocked;
         if is_blocked {
@@ -193,7 +194,7 @@ impl Owner {
                     Some(self.fault(&request.name, error.clone(), request.fault.take(), is_outdated));
                 // Its driver has not undone the attempt yet.
                 if let Some(entry) =
-                    self.grants.get_mut(&request.name).filter(|it| it.grant.wants.has_claims())
+                    self.grants.get_mut(&request.name).filter(|it| it.grant.wants.needs_drivers())
                 {
                     let error = format!("it is being undone, after this: {error}");
                     entry.fault = Some(Fault { error, failures: 0, retry_at: Instant::now() });
@@ -210,7 +211,7 @@ impl Owner {
 
     /// Announces the error, unless it only repeats.
     fn fault(&self, name: &str, error: String, earlier: Option<Fault>, retry_now: bool) -> Fault {
-        if earlier.as_ref().is_none_or(|earlier| earlier.error != error) {
+        if Fault::is_news(earlier.as_ref(), &error) {
             self.around.events.emit(Event::GrantFailed { name: name.to_owned(), error: error.clone() });
         }
         let fault = Fault::following(earlier.as_ref(), error, RETRIES);

@@ -10,7 +10,7 @@ use super::watches::{WatchV0, WatchV1};
 use super::webhooks::{WrittenAdmission, WrittenConversion};
 use super::{Binding, CONVERSION, MAIN_QUEUE, MUTATING, Settings, Trigger, VALIDATING, Version};
 use crate::hooks::cron::{Schedule, parse_duration};
-use crate::text::clipped;
+use crate::text::{clipped, given};
 
 type Parts = (Vec<Binding>, Settings);
 
@@ -193,11 +193,6 @@ fn each<T>(
 ) -> Result<Vec<Binding>, String> {
     let numbered = list.into_iter().enumerate();
     numbered.map(|(index, it)| bind(it).map_err(|error| format!("{key}[{index}]: {error}"))).collect()
-}
-
-/// Go does not tell an empty string from none.
-pub fn given(text: Option<String>) -> Option<String> {
-    text.filter(|text| !text.trim().is_empty())
 }
 
 pub fn not_empty<'de, D: Deserializer<'de>, T: Deserialize<'de>>(list: D) -> Result<Vec<T>, D::Error> {

@@ -119,3 +119,39 @@ fn sorted(mut terms: Vec<String>) -> String {
     terms.sort();
     terms.join(",")
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use std::collections::BTreeSet;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(1000))]
+
+        #[test]
+        fn a_field_value_cannot_add_a_term(values in prop::collection::vec(r"[a,=!\\]{0,4}", 1..4)) {
+            let test = |value: &String| FieldTest { field: "f".into(), operator: FieldOperator::Equals, value: value.clone() };
+            let text = FieldSelector { match_expressions: values.iter().map(test).collect() }.text().unwrap();
+            // As the API server reads it.
+            let (mut terms, mut characters) = (vec![String::new()], text.chars());
+            while let Some(character) = characters.next() {
+                match character {
+                    ',' => terms.push(String::new()),
+                    '=' => prop_assert_eq!(std::mem::take(terms.last_mut().unwrap()), "f"),
+                    '\\' => terms.last_mut().unwrap().extend(characters.next()),
+                    _ => terms.last_mut().unwrap().push(character),
+                }
+            }
+            prop_assert_eq!(terms.iter().collect::<BTreeSet<_>>(), values.iter().collect());
+        }
+
+        #[test]
+        fn a_label_cannot_add_a_term(key in "[a/ ,()=!]{1,3}", value in "[a ,()=!]{0,3}") {
+            if let Ok(text) = (LabelSelector { match_labels: [(key, value)].into(), ..Default::default() }).text() {
+                prop_assert_eq!(text.replace(['a', '/'], ""), "=");
+            }
+        }
+    }
+}

@@ -1,5 +1,6 @@
 use super::rules::{MAX_BINDINGS, MAX_NAME_BYTES};
 use super::*;
+use crate::testing::{is_readable, mangled, mangled_values};
 
 fn v1(rest: &str) -> Result<Config, String> {
     Config::parse(format!("configVersion: v1\n{rest}").as_bytes())
@@ -166,5 +167,41 @@ fn an_error_names_its_cause() {
     ] {
         let error = Config::parse(printed.as_bytes()).unwrap_err();
         assert!(error.contains(cause), "{printed:.40}: {error}");
+    }
+}
+
+const EVERYTHING: &str = "configVersion: v1
+onStartup: 1
+schedule: [{name: s, crontab: '*/5 * * * *', queue: q, allowFailure: true, group: g, includeSnapshotsFrom: [k]}]
+nodeplug: [{name: e, events: [GrantReleased], blocking: true, jqFilter: .name}]
+kubernetes:
+- {name: k, apiVersion: v1, kind: Pod, executeHookOnEvent: [Added], nameSelector: {matchNames: [a]},
+   labelSelector: {matchExpressions: [{key: a, operator: In, values: [b]}]}, namespace: {nameSelector: {matchNames: [c]}},
+   fieldSelector: {matchExpressions: [{field: status.phase, operator: '=', value: x}]}}
+kubernetesValidating:
+- {name: a.example.com, timeoutSeconds: 5, rules: [{apiGroups: [''], apiVersions: [v1], operations: [CREATE], resources: [pods]}]}
+kubernetesCustomResourceConversion: [{name: c, crdName: a.example.com, conversions: [{fromVersion: v1, toVersion: v2}]}]
+settings: {executionMinInterval: 3s, executionBurst: 2, executionTimeout: 1m}
+";
+
+#[test]
+fn the_sample_for_mangling_is_valid() {
+    assert_eq!(Config::parse(EVERYTHING.as_bytes()).map(|config| config.bindings.len()), Ok(6));
+}
+
+proptest::proptest! {
+    #![proptest_config(crate::testing::seeded(1000))]
+
+    #[test]
+    fn values_of_any_shape_read_alike_in_any_layout(document in mangled_values(EVERYTHING)) {
+        let [compact, spread] = [document.to_string(), format!("{document:#}").replace('\n', "\r\n")];
+        let config = Config::parse(compact.as_bytes());
+        assert!(config.as_ref().err().is_none_or(|error| is_readable(error)), "{config:?}");
+        assert_eq!(config.ok(), Config::parse(spread.as_bytes()).ok());
+    }
+
+    #[test]
+    fn mangled_text_is_taken_or_explained(text in mangled(EVERYTHING)) {
+        assert!(Config::parse(&text).err().is_none_or(|error| is_readable(&error)));
     }
 }

@@ -5,12 +5,11 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::schema::{Common, given, not_empty};
+use super::schema::{Common, not_empty};
 use super::selectors::{FieldSelector, LabelSelector};
 use super::{Binding, Trigger, Version};
 use crate::hooks::cron::parse_duration;
-use crate::objects::is_dns_name;
-use crate::text::{clipped, is_label};
+use crate::text::{clipped, given, is_dns_name, is_plain_name};
 
 /// A binding needs one for each name in each namespace.
 pub const MAX_WATCHES: usize = 1000;
@@ -207,7 +206,7 @@ pub fn is_api_version(text: &str) -> bool {
 }
 
 pub fn check_kind(api_version: Option<&str>, kind: &str) -> Result<(), String> {
-    if !is_label(kind, 253) {
+    if !is_plain_name(kind, 253) {
         return Err(format!("{:?} is no kind; write one such as ConfigMap", clipped(kind)));
     }
     match api_version.filter(|it| !is_api_version(it)) {

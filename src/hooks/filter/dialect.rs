@@ -127,6 +127,8 @@ pub fn evaluate(filter: &Compiled, input: &str) -> Result<Vec<String>, String> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     /// The results are those of jq.
@@ -156,6 +158,21 @@ mod tests {
         ] {
             let outputs = evaluate(&compile(filter).unwrap(), r#"{"m": {"a": 1}, "l": [1, 2, 3]}"#);
             assert_eq!(outputs.map(|it| it.join(" ")).as_deref(), Ok(results), "{filter}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(60))]
+
+        #[test]
+        fn assignments_agree_with_jq(
+            filter in r#"(\.(m|s|l\[[0-4]\]|l\[-1\]|m\.a|s\.t|m\.b\.c|s\.t\[1\]|l\[\]) (=|\+=|//=|\|=) (1|\.m\.a|\[2\]|null|4/2)|del\(\.(s\.t|m\.a|l\[1\])\))( \| \.(s\.u|m\.a) (=|\+=) 3)?"#,
+        ) {
+            const INPUT: &str = r#"{"m": {"a": 1}, "l": [1, 2, 3]}"#;
+            let value = |json: &str| serde_json::from_str::<serde_json::Value>(json).unwrap();
+            let jq = std::process::Command::new("jq").args(["-n", &format!("{INPUT} | {filter}")]).output().unwrap();
+            let theirs = jq.status.success().then(|| value(&String::from_utf8_lossy(&jq.stdout)));
+            prop_assert_eq!(evaluate(&compile(&filter).unwrap(), INPUT).ok().map(|it| value(&it[0])), theirs);
         }
     }
 }

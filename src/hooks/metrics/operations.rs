@@ -140,7 +140,10 @@ fn checked_buckets(buckets: Vec<f64>) -> Result<Vec<f64>, String> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::testing::{is_readable, mangled_values};
 
     #[test]
     fn a_shortcut_alone_wins_and_an_unknown_action_is_counted() {
@@ -178,6 +181,25 @@ mod tests {
             let error =
                 parse_operations(format!("{{\"action\":\"expire\"}}\n{text}").as_bytes()).unwrap_err();
             assert!(error.starts_with("operation 2: ") && error.contains(cause), "{text}: {error}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(1000))]
+
+        #[test]
+        fn what_is_taken_is_fit_for_prometheus(
+            written in mangled_values("{name: a_b, action: observe, value: 1, buckets: [1, 2], labels: {c: d}, group: g}"),
+            label in "[a_0é-]{0,3}",
+        ) {
+            let is_name = |name: &str| name.starts_with(['a', 'c', '_', 'x']) && !name.contains(['é', '-', '/', ' ', '.']);
+            match parse_operations(written.to_string().replace("\"c\":", &format!("\"{label}\":")).as_bytes()) {
+                Ok(operations) => for Sample { name, labels, action, value } in operations.list.into_iter().filter_map(|it| it.sample) {
+                    prop_assert!(is_name(&name) && labels.keys().all(|key| is_name(key)) && value.is_finite());
+                    assert!(matches!(action, Action::Observe { buckets } if buckets.is_sorted() && !buckets.is_empty()));
+                },
+                Err(error) => prop_assert!(is_readable(&error)),
+            }
         }
     }
 }

@@ -9,6 +9,7 @@ mod report;
 mod reviews;
 mod roster;
 mod runs;
+mod scans;
 mod triggers;
 mod watching;
 
@@ -28,15 +29,15 @@ use super::metrics::{Builtin, Series};
 use super::queue::Queue;
 use super::sieve::{Offer, Verdict};
 use super::watches::{self, Hub};
-use super::webhooks::{Call, Desk, Webhooks};
+use super::webhooks::{Call, Mailbox, Webhooks};
 use super::{Report, Stored, Surroundings};
 use crate::cluster::Cluster;
 use crate::threads::{JobFailed, tell};
 use debts::Ledger;
-use loading::Scans;
 use reviews::Reviews;
 use roster::Roster;
 use runs::Running;
+use scans::Scans;
 
 /// How long each phase of the start waits for a slow hook, so that the others start in their order.
 const STARTUP_PATIENCE: Duration = Duration::from_secs(5);
@@ -112,7 +113,7 @@ impl Owner {
         let hub = around.cluster.as_ref().map(start).transpose()?;
         let webhooks = match (&settings.webhooks, &around.cluster, &hub) {
             (Some(config), Some(cluster), Some(hub)) => {
-                Some(Webhooks::start(config, cluster, hub, Desk(inbox.clone()))?)
+                Some(Webhooks::start(config, cluster, hub, Mailbox(inbox.clone()))?)
             }
             _ => None,
         };

@@ -13,6 +13,7 @@ use crate::hooks::faults::Faults;
 use crate::hooks::queue::Batch;
 use crate::hooks::view::describe;
 use crate::hooks::watches::Mirror;
+use crate::threads::earliest;
 use crate::timestamp::Timestamp;
 use crate::views::{HookState, HookView};
 
@@ -40,10 +41,7 @@ impl Owner {
             for (hook, tasks, retry_at) in queue.lanes() {
                 *queues.entry(name.clone()).or_default() += tasks;
                 let sum = waiting.entry(hook).or_default();
-                *sum = Waiting {
-                    tasks: sum.tasks + tasks,
-                    retry_at: sum.retry_at.into_iter().chain(retry_at).min(),
-                };
+                *sum = Waiting { tasks: sum.tasks + tasks, retry_at: earliest(sum.retry_at, retry_at) };
             }
         }
         let hooks = self.catalog.0.iter();

@@ -11,8 +11,8 @@ use crate::hooks::config::Trigger;
 use crate::hooks::job::Ran;
 use crate::hooks::queue::{Batch, Task};
 use crate::hooks::watches::{Mirror, Stage};
-use crate::hooks::webhooks::{Call, Desk, Petition, Plan, Registrations, Routes, Webhooks};
-use crate::threads::tell;
+use crate::hooks::webhooks::{Call, Mailbox, Petition, Plan, Registrations, Routes, Webhooks};
+use crate::threads::{earliest, tell};
 
 /// For one hook. Each keeps a connection, and those must last for the other hooks too.
 const MAX_WAITING: usize = 128;
@@ -125,7 +125,7 @@ impl Owner {
                     self.refuse(petition, reason)
                 }
                 Some((_, until)) => {
-                    wake_at = wake_at.into_iter().chain([until.unwrap_or(petition.deadline)]).min();
+                    wake_at = earliest(wake_at, Some(until.unwrap_or(petition.deadline)));
                     self.reviews
                         .waiting
                         .entry(petition.route.hook.clone())
@@ -185,7 +185,7 @@ impl Owner {
         let (mut running, job) = self.prepare(Batch { hook: route.hook, head, rest: Vec::new() });
         running.batch.head.context = String::new();
         let id = fastrand::u64(..);
-        let turn = Desk(self.inbox.clone()).turn(id);
+        let turn = Mailbox(self.inbox.clone()).turn(id);
         self.reviews.running.insert(id, running);
         let left = deadline.saturating_duration_since(Instant::now());
         tell(

@@ -11,7 +11,7 @@ use crate::hooks::job::{Ended, Job, Ran};
 use crate::hooks::metrics::{Operations, RunLabels};
 use crate::hooks::queue::{Batch, Next, Permit, Task};
 use crate::hooks::watches::Stage;
-use crate::threads::tell;
+use crate::threads::{earliest, tell};
 use crate::timestamp::Timestamp;
 use crate::views::{RunResult, RunView};
 
@@ -54,7 +54,7 @@ impl Owner {
                     self.catalog.take_token(&batch.hook);
                     batches.push((name.clone(), batch));
                 }
-                Next::Wait(until) => wake_at = wake_at.into_iter().chain(until).min(),
+                Next::Wait(until) => wake_at = earliest(wake_at, until),
             }
         }
         batches.into_iter().for_each(|(queue, batch)| self.launch(queue, batch));

@@ -11,6 +11,7 @@ use crate::hooks::config::{Binding, Config};
 use crate::hooks::context;
 use crate::hooks::queue::Task;
 use crate::hooks::sieve::{Offer, Verdict};
+use crate::threads::earliest;
 
 const QUEUE_IS_FULL: &str = "its queue was full; make it quicker, or raise --hook-queue-limit";
 
@@ -98,7 +99,7 @@ impl Owner {
                     let context = context::of_time(binding, version);
                     due.push((name.clone(), Task::new(binding.clone(), context, None, now.steady)));
                 }
-                next = next.into_iter().chain(alarm.next_look(now)).min();
+                next = earliest(next, alarm.next_look(now));
             }
         }
         due.into_iter().for_each(|(name, task)| self.enqueue(&name, task));

@@ -30,9 +30,9 @@ pub fn apply(
     let (mut applier, mut errors) = (Applier { api, filters, must_end, kinds: HashMap::new() }, Vec::new());
     for operation in operations {
         let result = match must_end() {
-            true => {
-                Err(own("the run's time was up; raise its timeout, or write fewer operations".to_owned()))
-            }
+            true => Err(ApiError::unanswered(
+                "the run's time was up; raise its timeout, or write fewer operations".to_owned(),
+            )),
             false => applier.carry_out(operation),
         };
         errors.extend(result.err().map(|error| format!("its {operation} failed: {error}")));
@@ -50,7 +50,7 @@ impl Applier<'_> {
         let find = || self.api.find_kind(api_version.as_deref(), kind);
         let kind = self.kinds.entry((api_version.clone(), kind.clone())).or_insert_with(find).clone()?;
         if kind.is_namespaced && namespace.is_empty() {
-            return Err(own(format!("a {} is in a namespace; say which", kind.name)));
+            return Err(ApiError::unanswered(format!("a {} is in a namespace; say which", kind.name)));
         }
         let place =
             kind.place.within(if kind.is_namespaced { namespace } else { "" }).named(name).part(subresource);
@@ -64,7 +64,7 @@ impl Applier<'_> {
             Err(error) if error.is(NOT_FOUND) && operation.ignores_missing => Ok(()),
             // The server quotes the whole object that it cannot decode.
             Err(ApiError { code: Some(code @ (400 | 422 | 500)), .. }) if kind.name == "Secret" => {
-                Err(own(format!(
+                Err(ApiError::unanswered(format!(
                     "the API server's answer, with status {code}, may quote the Secret; try it with kubectl"
                 )))
             }
@@ -103,7 +103,7 @@ impl Applier<'_> {
         {
             if began.elapsed() > LONGEST_DELETION || (self.must_end)() {
                 let waited = began.elapsed().as_secs();
-                return Err(own(format!(
+                return Err(ApiError::unanswered(format!(
                     "it is still there after {waited} s; see its finalizers, or use DeleteInBackground"
                 )));
             }
@@ -117,17 +117,14 @@ impl Applier<'_> {
         let message = "there is no such object; create it, or set ignoreMissingObject".to_owned();
         let live: Value = self.api.get(place)?.ok_or(ApiError { code: Some(NOT_FOUND), message })?;
         let changed = self.filters.apply(filter, live.to_string());
-        let mut changed = changed.map_err(|error| own(format!("its jqFilter {}", discreet(error, kind))))?;
+        let mut changed = changed
+            .map_err(|error| ApiError::unanswered(format!("its jqFilter {}", discreet(error, kind))))?;
         if !changed["metadata"].is_object() {
-            return Err(own(
-                "its jqFilter gave no object with metadata; have it give the whole object".to_owned()
+            return Err(ApiError::unanswered(
+                "its jqFilter gave no object with metadata; have it give the whole object".to_owned(),
             ));
         }
         changed["metadata"]["resourceVersion"] = version_of(&live).into();
         if changed == live { Ok(()) } else { self.api.replace(place, &changed).map(drop) }
     }
-}
-
-fn own(message: String) -> ApiError {
-    ApiError { code: None, message }
 }

@@ -194,7 +194,10 @@ impl fmt::Display for Operation {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::testing::mangled_values;
 
     fn read(written: &str) -> Result<Vec<Operation>, String> {
         parse(written.as_bytes(), &mut Filters::new(Default::default()))
@@ -246,6 +249,23 @@ mod tests {
         ] {
             let error = read(written).unwrap_err();
             assert!(error.contains(cause), "{written:.80}: {error}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(1000))]
+
+        #[test]
+        fn a_stream_equals_documents_and_no_target_is_a_path(written in prop_oneof![
+            mangled_values("{operation: MergePatch, apiVersion: v1, kind: Pod, namespace: a, name: b, subresource: status, mergePatch: {c: d}}"),
+            mangled_values("{operation: Create, object: {apiVersion: v1, kind: Pod, metadata: {name: a, namespace: b}}}"),
+        ]) {
+            prop_assume!(written.is_object());
+            let operations = read(&format!("{written}{written}"));
+            prop_assert_eq!(&operations, &read(&format!("---\n{written}\n---\n{written:#}\n")));
+            for Operation { target: Target { namespace, name, subresource, .. }, .. } in operations.iter().flatten() {
+                prop_assert!(!name.is_empty() && [namespace, name, subresource].iter().all(|it| !it.contains('/') && *it != ".."));
+            }
         }
     }
 }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::config::{Binding, MAIN_QUEUE, Trigger};
+use crate::threads::earliest;
 
 /// Of the contexts that wait in one lane.
 const MAX_LANE_BYTES: usize = 64 << 20;
@@ -194,7 +195,7 @@ impl Queue {
             };
             match lane.retry_at.map_or(from, |retry_at| retry_at.max(from)) {
                 from if from <= now => ready.push((lane.tasks[0].rank, key, combine, snapshot_copies)),
-                from => wake_at = wake_at.into_iter().chain([from]).min(),
+                from => wake_at = earliest(wake_at, Some(from)),
             }
         }
         let Some((_, key, combine, mut copies)) = ready.iter().min().copied() else {

@@ -2,11 +2,13 @@
 
 use std::fmt::Display;
 use std::fs::{DirBuilder, OpenOptions, Permissions};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
+
+use crate::files::read_at_most;
 
 const MAX_RESULT_BYTES: u64 = 4 << 20;
 /// Twice the largest review.
@@ -84,14 +86,13 @@ impl RunFiles {
     }
 
     fn read(&self, (variable, file): Slot, limit: u64) -> Result<Vec<u8>, String> {
-        let mut bytes = Vec::new();
         // The hook may have put a pipe in its place.
         let opened = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(self.dir().join(file));
-        match opened.and_then(|file| file.take(limit + 1).read_to_end(&mut bytes)) {
-            Ok(size) if size as u64 > limit => {
+        match opened.and_then(|file| read_at_most(file, limit)) {
+            Err(cause) if cause.kind() == ErrorKind::FileTooLarge => {
                 Err(format!("it wrote more than {} MiB to {variable}; write less", limit >> 20))
             }
-            Ok(_) => Ok(bytes),
+            Ok(bytes) => Ok(bytes),
             Err(cause) => {
                 Err(format!("cannot read its {variable}: {cause}; have it leave that file in place"))
             }

@@ -148,7 +148,10 @@ fn cut(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::testing::mangled_values;
 
     /// The records, and the lines dropped. They must not depend on how the output is cut into reads.
     fn proxied(output: &str) -> (Vec<String>, u64) {
@@ -196,5 +199,22 @@ mod tests {
         assert!(records[0].contains(" hook_truncated=\"{") && records[0].ends_with(":truncated\""));
         let (records, dropped) = proxied(&"line\n".repeat(5007));
         assert_eq!((records.len(), dropped), (5001, 6));
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(500))]
+
+        #[test]
+        fn every_word_is_logged_once(lines in prop::collection::vec(r#"[{}\[\]",: \r]{0,3}(\{"msg":"w"\}|"w"|w|)[{}\]," é]{0,2}"#, 1..9)) {
+            let output = lines.join("\n") + "\n";
+            let (records, dropped) = proxied(&output);
+            prop_assert_eq!((records.concat().matches('w').count(), dropped), (output.matches('w').count(), 0));
+        }
+
+        #[test]
+        fn an_object_is_one_record_however_it_is_laid_out(object in mangled_values("{msg: a, level: warn, b: [1, {c: d}]}")) {
+            prop_assume!(object.is_object());
+            prop_assert_eq!(proxied(&format!("{object:#}")), proxied(&object.to_string()));
+        }
     }
 }

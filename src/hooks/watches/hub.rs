@@ -94,8 +94,7 @@ impl Hub {
                     match feeds.remove(&place).map_or_else(|| self.open(place.clone(), id), Ok) {
                         Ok(feed) => drop(feeds.insert(place, feed.with(id, outlet))),
                         Err(cause) => {
-                            let error =
-                                ApiError { code: None, message: JobFailed::NoThread(cause).to_string() };
+                            let error = ApiError::unanswered(JobFailed::NoThread(cause));
                             tell(&outlet.news, (id, News::Interrupted(error)));
                             tell(&outlet.news, (id, News::Missed));
                         }

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::desk::{Desk, first_value};
+use super::mailbox::{Mailbox, first_value};
 use super::routes::Route;
 use super::server::{MARGIN, Review};
 use crate::hooks::config::Admission;
@@ -25,12 +25,18 @@ struct Answer {
 }
 
 /// Returns the review's `response`, without its UID.
-pub fn admit(desk: &Desk, route: &Route, admission: &Admission, review: &Review, began: Instant) -> Value {
+pub fn admit(
+    mailbox: &Mailbox,
+    route: &Route,
+    admission: &Admission,
+    review: &Review,
+    began: Instant,
+) -> Value {
     let Route { hook, binding } = route;
     let context = context::of_admission(binding, admission.is_mutating, &review.request);
     let (mut answer, mut denies) = (Answer::default(), false);
     let terms = (began + admission.timeout - MARGIN, review.is_dry_run);
-    let ran = desk.run(route, &context, terms, &mut |responses| {
+    let ran = mailbox.run(route, &context, terms, &mut |responses| {
         answer = first_value("ADMISSION_RESPONSE_PATH", &responses.admission)?;
         denies = answer.allowed != Some(true);
         answer.patch = checked_patch(answer.patch.as_deref().unwrap_or_default(), admission.is_mutating)?;
@@ -70,5 +76,23 @@ fn checked_patch(written: &str, is_mutating: bool) -> Result<Option<String>, Str
         }
         None => Err("its patch is not a JSON array in base64; encode a JSON Patch with `base64 -w0`".into()),
         Some(_) => Ok(Some(patch)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(200))]
+
+        #[test]
+        fn a_patch_may_be_wrapped_at_any_width(steps in prop::collection::vec(any::<i32>(), 0..30), width in 1..80usize, end in "\r?\n") {
+            let patch = STANDARD.encode(serde_json::to_string(&steps)?);
+            let wrapped = patch.as_bytes().chunks(width).map(|line| String::from_utf8_lossy(line) + &*end);
+            prop_assert_eq!(checked_patch(&String::from_iter(wrapped), true), Ok(Some(patch)));
+        }
     }
 }

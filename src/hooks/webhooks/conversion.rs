@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::chain::{is_same, shortest};
-use super::desk::{Desk, first_value};
+use super::mailbox::{Mailbox, first_value};
 use super::routes::Route;
 use super::server::MARGIN;
 use crate::hooks::config::Rule;
@@ -33,21 +33,26 @@ struct Answer {
 }
 
 /// Returns the review's `response`, without its UID.
-pub fn convert(desk: &Desk, path: &str, request: Request, began: Instant) -> Value {
-    match convert_all(desk, path, request, began + TIMEOUT - MARGIN) {
+pub fn convert(mailbox: &Mailbox, path: &str, request: Request, began: Instant) -> Value {
+    match convert_all(mailbox, path, request, began + TIMEOUT - MARGIN) {
         Ok(objects) => json!({ "result": { "status": "Success" }, "convertedObjects": objects }),
         Err(message) => json!({ "result": { "status": "Failure", "message": message } }),
     }
 }
 
-fn convert_all(desk: &Desk, path: &str, request: Request, deadline: Instant) -> Result<Vec<Value>, String> {
+fn convert_all(
+    mailbox: &Mailbox,
+    path: &str,
+    request: Request,
+    deadline: Instant,
+) -> Result<Vec<Value>, String> {
     let Request { uid, desired, mut objects } = request;
     let mut positions = BTreeMap::<_, Vec<_>>::new();
     for (position, object) in objects.iter().enumerate().filter(|(_, it)| version(it) != desired) {
         positions.entry(version(object).to_owned()).or_default().push(position);
     }
     for (from, positions) in positions {
-        let chain = desk.find(deadline, |routes| {
+        let chain = mailbox.find(deadline, |routes| {
             let rules = routes.conversions.get(path)?;
             let chain = shortest(rules.iter().map(|(rule, _)| rule), &from, &desired)?;
             Some(Vec::from_iter(chain.into_iter().map(|position| rules[position].clone())))
@@ -62,7 +67,7 @@ fn convert_all(desk: &Desk, path: &str, request: Request, deadline: Instant) -> 
         let mut part = Request { uid: uid.clone(), desired: desired.clone(), objects: taken };
         for (rule, route) in chain.ok_or_else(no_chain)? {
             if part.objects.iter().any(|object| version(object) != desired) {
-                part.objects = step(desk, &rule, &route, &part, deadline)?;
+                part.objects = step(mailbox, &rule, &route, &part, deadline)?;
             }
         }
         positions.into_iter().zip(part.objects).for_each(|(position, object)| objects[position] = object);
@@ -71,7 +76,7 @@ fn convert_all(desk: &Desk, path: &str, request: Request, deadline: Instant) -> 
 }
 
 fn step(
-    desk: &Desk,
+    mailbox: &Mailbox,
     rule: &Rule,
     route: &Route,
     request: &Request,
@@ -79,7 +84,7 @@ fn step(
 ) -> Result<Vec<Value>, String> {
     let context = context::of_conversion(&route.binding, rule, request);
     let mut answer = Answer::default();
-    let ran = desk.run(route, &context, (deadline, false), &mut |responses| {
+    let ran = mailbox.run(route, &context, (deadline, false), &mut |responses| {
         answer = first_value("CONVERSION_RESPONSE_PATH", &responses.conversion)?;
         answer.failed_message.take_if(|message| message.is_empty());
         let (given, converted) =

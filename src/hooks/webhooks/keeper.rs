@@ -10,8 +10,8 @@ use crossbeam_channel::{Sender, select, tick, unbounded};
 use rustls::ServerConfig;
 
 use super::Config;
-use super::desk::Desk;
 use super::identity::{Files, Identity};
+use super::mailbox::Mailbox;
 use super::server::{MAX_CONNECTIONS, Service};
 use crate::http::Server;
 use crate::threads::{ask, spawn_owner, tell};
@@ -28,7 +28,7 @@ pub struct Serving {
 
 struct Keeper {
     config: Config,
-    desk: Desk,
+    mailbox: Mailbox,
     /// The latest that could be used.
     current: Option<(Files, Identity)>,
     server: Option<Server>,
@@ -36,9 +36,9 @@ struct Keeper {
     inbox: Sender<Sender<Arc<ServerConfig>>>,
 }
 
-pub fn start(config: Config, desk: Desk, report: impl Fn(Serving) + Send + 'static) -> io::Result<()> {
+pub fn start(config: Config, mailbox: Mailbox, report: impl Fn(Serving) + Send + 'static) -> io::Result<()> {
     let (inbox, questions) = unbounded();
-    let mut keeper = Keeper { config, desk, current: None, server: None, inbox };
+    let mut keeper = Keeper { config, mailbox, current: None, server: None, inbox };
     spawn_owner("webhook-keeper", move || {
         let (ticks, mut serving) = (tick(LOOK_PERIOD), keeper.look());
         report(serving.clone());
@@ -82,7 +82,7 @@ impl Keeper {
             return Ok(());
         }
         let (address, service, inbox) =
-            (self.config.address, Service::new(self.desk.clone()), self.inbox.clone());
+            (self.config.address, Service::new(self.mailbox.clone()), self.inbox.clone());
         let server = TcpListener::bind(address).and_then(|listener| {
             Server::start(listener, MAX_CONNECTIONS, move |connection| {
                 service.converse(

@@ -5,9 +5,9 @@
 mod admission;
 mod chain;
 mod conversion;
-mod desk;
 mod identity;
 mod keeper;
+mod mailbox;
 mod registrar;
 mod routes;
 mod server;
@@ -26,7 +26,7 @@ use crate::threads::tell;
 use identity::Files;
 use registrar::Order;
 
-pub use desk::{Call, Desk, Petition};
+pub use mailbox::{Call, Mailbox, Petition};
 pub use registrar::Registrations;
 pub use routes::{Plan, Routes};
 
@@ -54,13 +54,13 @@ impl Config {
 pub struct Webhooks(Sender<Order>);
 
 impl Webhooks {
-    /// Returns before it listens. What keeps it from that is reported at the `desk`, and retried.
-    pub fn start(config: &Config, cluster: &Cluster, hub: &Hub, desk: Desk) -> io::Result<Self> {
+    /// Returns before it listens. What keeps it from that is reported at the `mailbox`, and retried.
+    pub fn start(config: &Config, cluster: &Cluster, hub: &Hub, mailbox: Mailbox) -> io::Result<Self> {
         let (orders, inbox) = unbounded();
         let [for_keeper, for_membership] = [orders.clone(), orders.clone()];
         cluster.follow_membership(move |it| tell(&for_membership, Order::Member(it.labels().is_ok())));
-        registrar::start(config.clone(), cluster.node_name.clone(), hub.clone(), desk.clone(), inbox)?;
-        keeper::start(config.clone(), desk, move |service| tell(&for_keeper, Order::Service(service)))?;
+        registrar::start(config.clone(), cluster.node_name.clone(), hub.clone(), mailbox.clone(), inbox)?;
+        keeper::start(config.clone(), mailbox, move |service| tell(&for_keeper, Order::Service(service)))?;
         Ok(Self(orders))
     }
 
@@ -68,7 +68,7 @@ impl Webhooks {
         tell(&self.0, Order::Plan(plan));
     }
 
-    /// The desk hears when it is done.
+    /// The mailbox hears when it is done.
     pub fn withdraw(&self) {
         tell(&self.0, Order::Withdraw);
     }

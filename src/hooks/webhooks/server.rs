@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::desk::Desk;
+use super::mailbox::Mailbox;
 use super::routes::conversion_path;
 use super::{admission, conversion};
 use crate::hooks::config::Trigger;
@@ -53,13 +53,13 @@ struct Identified {
 }
 
 pub struct Service {
-    desk: Desk,
+    mailbox: Mailbox,
     room: Quota,
 }
 
 impl Service {
-    pub fn new(desk: Desk) -> Self {
-        Self { desk, room: Quota::new(MAX_BYTES_OF_LARGE_BODIES) }
+    pub fn new(mailbox: Mailbox) -> Self {
+        Self { mailbox, room: Quota::new(MAX_BYTES_OF_LARGE_BODIES) }
     }
 
     pub fn converse(&self, connection: &Connection, tls: Arc<ServerConfig>) -> io::Result<()> {
@@ -143,9 +143,10 @@ impl Service {
         let Identified { uid, dry_run } = serde_json::from_str(request.get()).map_err(malformed)?;
         let (group, kind, mut response) = if path.starts_with(&conversion_path("")) {
             let request = serde_json::from_str(request.get()).map_err(malformed)?;
-            ("apiextensions", "ConversionReview", conversion::convert(&self.desk, path, request, began))
+            ("apiextensions", "ConversionReview", conversion::convert(&self.mailbox, path, request, began))
         } else {
-            let route = self.desk.find(began + LONGEST_SEARCH, |routes| routes.admissions.get(path).cloned());
+            let route =
+                self.mailbox.find(began + LONGEST_SEARCH, |routes| routes.admissions.get(path).cloned());
             let Some((route, Trigger::Admission(terms))) = route.as_ref().map(|it| (it, &it.binding.trigger))
             else {
                 let advice =
@@ -156,7 +157,7 @@ impl Service {
                 request: request.get().replace(['\r', '\n'], ""),
                 is_dry_run: dry_run == Some(true),
             };
-            ("admission", "AdmissionReview", admission::admit(&self.desk, route, terms, &review, began))
+            ("admission", "AdmissionReview", admission::admit(&self.mailbox, route, terms, &review, began))
         };
         response["uid"] = uid.into();
         let api_version = api_version.unwrap_or_else(|| format!("{group}.k8s.io/v1"));

@@ -218,7 +218,7 @@ impl World {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(3000))]
+    #![proptest_config(crate::testing::seeded(3000))]
 
     #[test]
     fn any_history_keeps_the_invariants_and_settles(

@@ -1,9 +1,7 @@
 use std::fs;
 use std::time::Duration;
 
-use nodeplug::rpc::protos::control::{
-    ACQUIRE, AcquireRequest, DeviceRequest, RELEASE, ReleaseRequest,
-};
+use nodeplug::rpc::protos::control::{ACQUIRE, AcquireRequest, DeviceRequest, RELEASE, ReleaseRequest};
 use nodeplug::rpc::{CallError, Connection};
 use nodeplug::threads::Cancel;
 use serde_json::Value;

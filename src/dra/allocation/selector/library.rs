@@ -227,3 +227,29 @@ fn patch(this: &Semver) -> Result<CelInt, ExecutionError> {
 fn version_part(name: &str, number: u64) -> Result<CelInt, ExecutionError> {
     i64::try_from(number).map(CelInt::from).map_err(|why| ExecutionError::function_error(name, why))
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(1000))]
+
+        #[test]
+        fn a_quantitys_two_values_agree(text in r"[0-9]{1,3}(\.[0-9]{1,3})?(Ki|Gi|k|G|m|u|e[0-9]|E-[1-3])?") {
+            let Quantity { exact, approximate } = text.parse().unwrap();
+            prop_assert!((-1e-3..1.001).contains(&(exact.bytes() as f64 - approximate)), "{}", approximate);
+        }
+
+        #[test]
+        fn a_loose_version_equals_its_strict_form(numbers in [0..12u8, 0..3, 0..3], prefix in "v?", zero in "0?", label in "(-rc)?") {
+            let strict = numbers.map(|it| it.to_string()).join(".") + &label;
+            let loose = numbers.map(|it| format!("{zero}{it}")).join(".");
+            let loose = if label.is_empty() { loose.trim_end_matches(&format!(".{zero}0")) } else { &loose };
+            let read = lenient_semver(&format!("{prefix}{loose}{label}").into(), &true.into());
+            prop_assert_eq!(read.unwrap().0.to_string(), strict);
+        }
+    }
+}

@@ -12,13 +12,13 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, at, never, select};
 
 use super::Config;
-use super::desk::{Call, Desk};
 use super::keeper::Serving;
+use super::mailbox::{Call, Mailbox};
 use super::routes::Plan;
 use crate::hooks::config::{Binding, Trigger};
 use crate::hooks::watches::{Hub, Listener, News, Subscription};
 use crate::text::listed;
-use crate::threads::{Streak, spawn_owner};
+use crate::threads::{Streak, earliest, spawn_owner};
 use objects::{Configured, Registry, Side, definition};
 
 /// For the API servers to learn that a configuration is gone.
@@ -47,7 +47,7 @@ struct Registrar {
     listener: Listener,
     /// They only say when to look again.
     subscriptions: Vec<Subscription>,
-    desk: Desk,
+    mailbox: Mailbox,
     /// Unset until the hooks have been found.
     plan: Option<Arc<Plan>>,
     serving: Serving,
@@ -58,7 +58,7 @@ pub fn start(
     config: Config,
     node: Arc<str>,
     hub: Hub,
-    desk: Desk,
+    mailbox: Mailbox,
     orders: Receiver<Order>,
 ) -> io::Result<()> {
     let registrar = Registrar {
@@ -67,7 +67,7 @@ pub fn start(
         listener: hub.listener(),
         subscriptions: Vec::new(),
         hub,
-        desk,
+        mailbox,
         plan: None,
         serving: Serving::default(),
         is_member: false,
@@ -81,7 +81,7 @@ impl Registrar {
         let (mut retry_at, mut failures) = (None, 0u32);
         let (mut check_at, mut checks, mut latest_check) = (None, Streak::default(), None);
         loop {
-            let alarm = check_at.into_iter().chain(retry_at).min().map_or_else(never, at);
+            let alarm = earliest(check_at, retry_at).map_or_else(never, at);
             select! {
                 recv(orders) -> first => {
                     for order in first.into_iter().chain(orders.try_iter()) {
@@ -126,7 +126,7 @@ impl Registrar {
             result.errors.extend(plan.hooks.keys().map(|hook| (hook.clone(), obstacle.to_owned())));
         }
         let is_done = !self.is_member || self.plan.is_none() || self.reconcile(&plan, &mut result);
-        self.desk.tell(Call::Registered(result));
+        self.mailbox.tell(Call::Registered(result));
         is_done
     }
 
@@ -191,7 +191,7 @@ impl Registrar {
                 Err(error) => log::warn!("the webhooks stay registered until the next start: {error}"),
             }
         }
-        self.desk.tell(Call::Withdrawn);
+        self.mailbox.tell(Call::Withdrawn);
     }
 }
 

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::cluster::{Api, ApiError, Place};
 use crate::hooks::config::{Admission, Binding, Trigger};
 use crate::hooks::webhooks::routes::{Plan, admission_path, conversion_path, slug};
-use crate::text::{clipped, is_label};
+use crate::text::{clipped, is_plain_name};
 
 const API_VERSION: &str = ValidatingWebhookConfiguration::API_VERSION;
 const NODE_LABEL: &str = "nodeplug.local/node";
@@ -58,7 +58,7 @@ pub struct Registry {
 
 impl Registry {
     pub fn new(api: Api, node: &str, url: String) -> Self {
-        let node = if is_label(node, 63) { node.to_owned() } else { slug(node) };
+        let node = if is_plain_name(node, 63) { node.to_owned() } else { slug(node) };
         Self { api, node, url, directed: HashSet::new() }
     }
 

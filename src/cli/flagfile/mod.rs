@@ -1,5 +1,8 @@
 //! Replaces each `--flagfile` on the command line with the flags in it that apply to the subcommand.
 
+#[cfg(test)]
+mod tests;
+
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{ErrorKind, Read};

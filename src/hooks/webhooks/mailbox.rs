@@ -37,21 +37,21 @@ pub struct Petition {
 
 /// Counts against the hook's limit until it is dropped.
 pub struct Turn {
-    desk: Desk,
+    mailbox: Mailbox,
     id: u64,
     ran: Option<Ran>,
 }
 
 #[derive(Clone)]
-pub struct Desk(pub Sender<Message>);
+pub struct Mailbox(pub Sender<Message>);
 
-impl Desk {
+impl Mailbox {
     pub fn tell(&self, call: Call) {
         tell(&self.0, Message::Webhooks(call));
     }
 
     pub fn turn(&self, id: u64) -> Turn {
-        Turn { desk: self.clone(), id, ran: None }
+        Turn { mailbox: self.clone(), id, ran: None }
     }
 
     /// Waits for the hooks that are loading, if `find` needs them.
@@ -96,7 +96,7 @@ impl Desk {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        self.desk.tell(Call::Ended(self.id, self.ran.take()));
+        self.mailbox.tell(Call::Ended(self.id, self.ran.take()));
     }
 }
 

@@ -7,6 +7,7 @@ use std::{io, thread};
 use crossbeam_channel::bounded;
 use protobuf::Message;
 
+use crate::control::socket_path;
 use crate::events::Journal;
 use crate::rpc::protos::control::{
     ACQUIRE, APPLY, AcquireRequest, AcquireResponse, ApplyRequest, ApplyResponse, DELETE, DeleteRequest,
@@ -48,7 +49,7 @@ pub struct Client(Connection);
 
 impl Client {
     pub fn connect(run_dir: &Path) -> Result<Self, Failure> {
-        Connection::to_daemon(&super::socket_path(run_dir)).map(Self).map_err(|error| {
+        Connection::to_daemon(&socket_path(run_dir)).map(Self).map_err(|error| {
             if error.nobody_listens() {
                 Failure::passing(format!(
                     "no daemon is running at {}; start the service or `nodeplug serve`, or give the --flagfile or --run-dir that it uses",
@@ -72,7 +73,11 @@ impl Client {
         attempt: impl Fn(&Self) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
         let again = |failure: &Failure| {
-            (failure.may_pass && Instant::now() < deadline).then(|| before_retry(failure)).is_some()
+            let goes_on = failure.may_pass && Instant::now() < deadline;
+            if goes_on {
+                before_retry(failure);
+            }
+            goes_on
         };
         RETRIES.retry(&Cancel::never(), || Self::connect(run_dir).and_then(|client| attempt(&client)), again)
     }

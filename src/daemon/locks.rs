@@ -6,13 +6,13 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use rustix::fs::{FlockOperation, flock};
 
 use super::Config;
 use crate::control;
 use crate::layout::{self, CreateDir, Layout};
-use crate::rpc::{FileId, SocketFile, sockets_in};
+use crate::rpc::{FileId, SocketFile};
 use crate::threads::{Backoff, Cancel};
 
 /// A hook that a killed daemon was just starting holds that daemon's locks and sockets until its exec.
@@ -27,17 +27,17 @@ struct InUse(String);
 type Directory<'a> = (&'a Path, &'static str, CreateDir);
 
 /// Locks on the directories themselves. They keep out a second daemon that starts at the same moment.
-pub struct Claim {
-    _locks: Vec<File>,
+pub struct Locks {
+    _files: Vec<File>,
 }
 
-impl Claim {
+impl Locks {
     pub fn of_daemon(config: &Config) -> Result<Self> {
         let run_dir = &config.run_dir;
         let others: [Directory; 3] = [
             // The socket's own mode guards it.
             (run_dir, "--run-dir", layout::create_open_dir),
-            (&config.grants.state_dir, "--state-dir", create_private_dir),
+            (&config.state_dir, "--state-dir", create_private_dir),
             (&config.grants.cdi_dir, "--cdi-dir", layout::create_open_dir),
         ];
         Self::take(&config.root_dir, &others, || {
@@ -76,7 +76,7 @@ impl Claim {
         for (dir, create) in layout.directories() {
             created(dir, "--root-dir", create)?;
         }
-        Ok(Self { _locks: locks })
+        Ok(Self { _files: locks })
     }
 }
 
@@ -84,22 +84,6 @@ impl Claim {
 fn create_private_dir(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), layout::create_open_dir)?;
     DirBuilder::new().recursive(true).mode(0o700).create(path)
-}
-
-/// Unlinks the sockets in `dir`. Some device plugins take the loss of their own socket as the sign of a
-/// restart, and others the host's socket being removed and then created.
-pub fn clear_sockets(dir: &Path) -> Result<()> {
-    let sockets = sockets_in(dir).with_context(|| format!("cannot list {}", dir.display()))?;
-    sockets.iter().try_for_each(|(socket, _)| remove(socket))
-}
-
-pub fn remove(socket: &Path) -> Result<()> {
-    match fs::remove_file(socket) {
-        Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
-            bail!("cannot remove the old socket {}: {cause}; remove it yourself", socket.display())
-        }
-        _ => Ok(()),
-    }
 }
 
 fn refuse_if_served(socket: &Path, flag: &str, dir: &Path) -> Result<()> {
