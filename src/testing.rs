@@ -11,7 +11,8 @@ pub fn seeded(cases: u32) -> Config {
         Ok(times) => (times.parse().expect("NODEPLUG_FUZZ is a number"), RngSeed::Random),
         Err(_) => (1, RngSeed::Fixed(1)),
     };
-    Config { cases: cases * times, rng_seed, failure_persistence: None, ..Default::default() }
+    let cases = cases * times;
+    Config { cases, max_global_rejects: cases, rng_seed, failure_persistence: None, ..Default::default() }
 }
 
 /// Perhaps some white space.

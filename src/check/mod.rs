@@ -33,6 +33,7 @@ pub use report::Report;
 pub use root::Root;
 
 const LOOK_PERIOD: Duration = Duration::from_millis(20);
+const CRASH_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Config {
     pub root_dir: Option<PathBuf>,
@@ -143,10 +144,18 @@ impl Check<'_> {
         }
         // A stream that has ended during those calls.
         session.look()?;
+        let mut may_have_crashed = false;
         for Subject { arrival, .. } in session.subjects.iter_mut().filter(|it| it.lists.is_open()) {
             if let Some(Contact::Device(plugin)) = &arrival.contact {
-                arrival.verdicts.judge(Rule::UnknownDevice, calls::unknown_device(plugin, &self.terms));
+                let judgement = calls::unknown_device(plugin, &self.terms);
+                may_have_crashed |= judgement.is_err();
+                arrival.verdicts.judge(Rule::UnknownDevice, judgement);
             }
+        }
+        // Its connection closes before its process has ended, and that must not pass for an exit with the host.
+        let began = Instant::now();
+        while may_have_crashed && self.command.ending().is_none() && began.elapsed() < CRASH_PATIENCE {
+            self.terms.cancel.sleep(LOOK_PERIOD);
         }
         Ok(())
     }

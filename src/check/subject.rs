@@ -62,7 +62,7 @@ impl Subject {
     /// Whether it has registered, and is of use.
     pub fn serves(&self) -> bool {
         self.is_registered()
-            && (self.lists.is_open() || !matches!(self.arrival.contact, Some(Contact::Device(_))))
+            && (self.lists.healthy.is_some() || !matches!(self.arrival.contact, Some(Contact::Device(_))))
     }
 
     /// Why it does not serve.

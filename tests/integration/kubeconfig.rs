@@ -25,7 +25,9 @@ fn a_file_as_kubectl_writes_it_is_read_however_it_was_saved() {
             host.text(&["validate", &flag, "--node-name=N1"]),
             &["cluster at https://127.0.0.1:1, as the node n1"],
         );
-        host.cli(&["validate", &flag, "--node-name=n_1"]).fails(1, &["cannot name a Node"]);
+        host.cli(&["validate", &flag, "--node-name=n_1"]).fails(2, &["with '-' or '.' between them"]);
+        host.cli(&["validate", &flag, &format!("--node-name={}", "n".repeat(253))])
+            .fails(1, &["cannot name a Node"]);
     }
 }
 

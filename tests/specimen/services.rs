@@ -40,21 +40,22 @@ pub fn devices(service: Service) -> Service {
         .unary(&PRE_START_CONTAINER, |_| or_fail("fails-pre-start", Default::default()))
 }
 
-/// A fault is in the second list, so a host that looks only at the first or the last misses it.
+/// One fault comes after a sound list and one before, for a host that looks only at the first or the last.
 fn lists() -> Vec<ListAndWatchResponse> {
     let device =
         |id: &str, health: &str| Device { id: id.into(), health: health.into(), ..Default::default() };
     let health = if has("all-unhealthy") { "Unhealthy" } else { "Healthy" };
     let usual: Vec<_> = IDS.iter().map(|id| device(id, health)).collect();
-    let odd = match () {
-        () if has("never-lists") => return Vec::new(),
-        () if has("twin-ids") => vec![device("a", "Healthy"); 2],
-        () if has("empty-id") => vec![device("", "Healthy")],
-        () if has("odd-health") => vec![device("a", "healthy")],
-        () if has("huge-list") => (0..60_000).map(|n| device(&format!("{n:060}"), "Healthy")).collect(),
-        () => usual.clone(),
+    let with = |id, health| [&usual[..], &[device(id, health)]].concat();
+    let lists = match () {
+        () if has("never-lists") => vec![],
+        () if has("twin-ids") => vec![usual.clone(), with("a", "Healthy")],
+        () if has("odd-health") => vec![with("e", "healthy"), usual.clone()],
+        () if has("empty-id") => vec![with("", "Unhealthy")],
+        () if has("huge-list") => vec![(0..60_000).map(|n| device(&format!("{n:060}"), "Healthy")).collect()],
+        () => vec![usual.clone()],
     };
-    [usual.clone(), odd, usual].map(|devices| ListAndWatchResponse { devices, ..Default::default() }).into()
+    lists.into_iter().map(|devices| ListAndWatchResponse { devices, ..Default::default() }).collect()
 }
 
 fn allocate(ids: &[String]) -> Result<AllocateResponse, Status> {

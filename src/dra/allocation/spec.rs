@@ -210,7 +210,7 @@ mod tests {
             places.retain(|place| !place.contains("opaque"));
             if let Some(fields) = spec.pointer_mut(place.get::<String>(&places)).and_then(Value::as_object_mut) && was_valid {
                 fields.insert("novelty".into(), true.into());
-                prop_assert!(matches!(Claim::read("c", &spec), Err(Refusal::Invalid(why)) if why.contains("novelty")));
+                prop_assert!(matches!(Claim::read("c", &spec), Err(Refusal::Invalid(why)) if why.contains("not supported")));
             }
         }
     }

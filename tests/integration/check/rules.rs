@@ -44,7 +44,7 @@ const BROKEN: &[(&str, &str, &str)] = &[
     ("caller a.com/gpu odd-variable", "allocate", "\"A=B\""),
     ("caller a.com/gpu odd-cdi-name", "allocate", "\"gpu0\""),
     ("caller a.com/gpu fails-pre-start", "pre-start", "out of <order>"),
-    ("caller a.com/gpu ends-stream", "stream-stays-open restart", "ended the stream"),
+    ("caller a.com/gpu ends-stream", "stream-stays-open", "ended the stream"),
     ("caller a.com/gpu takes-any-id", "unknown-device", "succeeds"),
     ("csi csi.a.com fails-capabilities", "node-capabilities", "out of <order>"),
     ("dra gpu.a.com lacks-method", "services", "in v1beta1.DRAPlugin, NodeUnprepareResources"),
