@@ -1,7 +1,6 @@
 //! Wires the daemon's threads together, in start-up order.
 
 mod locks;
-mod memory;
 mod monitoring;
 mod owners;
 mod reload;
@@ -90,7 +89,6 @@ pub fn serve(
     control.cluster.as_ref().inspect(|cluster| cluster.join());
     let mut monitoring = Monitoring::start(&control, port)?;
     systemd::start_watchdog(control.clone()).context("cannot start the watchdog's thread")?;
-    memory::forget_start_up();
     report_ready();
 
     let mut flags = Reloader::new(config, reread);
@@ -103,7 +101,7 @@ pub fn serve(
                 restore_directories(&control.layout);
                 [&mut register, &mut pod_resources, &mut clients].into_iter().for_each(|it| it.repair(&events));
                 monitoring.repair();
-                memory::return_what_is_free();
+                return_free_memory();
             }
             recv(hang_ups) -> _ => drop(flags.reload(parts)),
             recv(messages) -> message => match message? {
@@ -140,6 +138,13 @@ fn restore_directories(layout: &Layout) {
             log::debug!("cannot create {}: {cause}", dir.display());
         }
     }
+}
+
+/// glibc would keep for good what a burst of registrations or events has taken.
+fn return_free_memory() {
+    // SAFETY: it takes no pointer, and locks each arena as `free` does.
+    #[cfg(target_env = "gnu")]
+    let _ = unsafe { libc::malloc_trim(0) };
 }
 
 /// Each plugin takes up to four descriptors, and the usual soft limit is 1,024.

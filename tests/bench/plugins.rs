@@ -2,24 +2,23 @@
 //!
 //! The plugins live in this process. The bare calls come from a copy of it, so they too cross between processes.
 
+mod factory;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../integration/support/mod.rs"]
 mod support;
 
 use std::io::{self, BufRead, BufReader, Write};
-use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 use std::time::Duration;
 use std::{fs, thread};
 
-use crossbeam_channel::{Receiver, Sender, unbounded};
-use nix::time::{ClockId, clock_getcpuclockid};
+use factory::{Factory, milliseconds, now};
+use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
-use nodeplug::rpc::protos::device_plugin::*;
-use nodeplug::rpc::protos::plugin_registration::*;
-use nodeplug::rpc::{Connection, Feed, Server, Service};
-use nodeplug::threads::{Cancel, Pool};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use nodeplug::rpc::Connection;
+use nodeplug::rpc::protos::device_plugin::GET_DEVICE_PLUGIN_OPTIONS;
+use nodeplug::rpc::protos::plugin_registration::{GET_INFO, NOTIFY_REGISTRATION_STATUS, RegistrationStatus};
+use nodeplug::threads::Cancel;
 use support::*;
 
 const SIZES: [usize; 2] = [100, 1000];
@@ -28,50 +27,6 @@ const ROUNDS: usize = 100;
 /// Long enough for the pools' threads to retire, and for the daemon to give back what it has freed.
 const REST: Duration = Duration::from_secs(12);
 const AS_CALLER: &str = "--make-bare-calls";
-
-/// Milliseconds on a clock that all processes share.
-fn now() -> f64 {
-    milliseconds(ClockId::CLOCK_MONOTONIC)
-}
-
-fn milliseconds(clock: ClockId) -> f64 {
-    Duration::from(clock.now().unwrap()).as_secs_f64() * 1e3
-}
-
-/// Makes device plugins, each with 8 devices and a socket that is not yet in the registry.
-struct Factory {
-    pool: Pool,
-    notices: (Sender<f64>, Receiver<f64>),
-    feeds: (Sender<Feed>, Receiver<Feed>),
-}
-
-impl Factory {
-    fn plugin(&self, socket: &Path) -> Server {
-        let info = PluginInfo {
-            type_: "DevicePlugin".into(),
-            name: format!("example.com/{}", socket.file_name().unwrap().display()),
-            supported_versions: vec!["v1beta1".into()],
-            ..Default::default()
-        };
-        let device = |n| Device { id: format!("gpu{n}"), health: "Healthy".into(), ..Default::default() };
-        let list = ListAndWatchResponse { devices: (0..8).map(device).collect(), ..Default::default() };
-        let (notices, feeds) = (self.notices.0.clone(), self.feeds.0.clone());
-        fs::create_dir_all(socket.parent().unwrap()).unwrap();
-        let service = Service::new(&self.pool)
-            .unary(&GET_INFO, move |_| Ok(info.clone()))
-            .unary(&GET_DEVICE_PLUGIN_OPTIONS, |_| Ok(Default::default()))
-            .unary(&NOTIFY_REGISTRATION_STATUS, move |status| {
-                assert!(status.plugin_registered && notices.send(now()).is_ok());
-                Ok(Default::default())
-            })
-            .stream(&LIST_AND_WATCH, move |mut feed| assert!(feed.send(&list) && feeds.send(feed).is_ok()));
-        service.serve(socket, 0o700).unwrap()
-    }
-
-    fn next_notice(&self) -> f64 {
-        self.notices.1.recv_timeout(PATIENCE).unwrap()
-    }
-}
 
 /// For each socket on standard input, makes the calls of a registration and prints when it began.
 fn make_bare_calls() {
@@ -128,7 +83,7 @@ const FIGURES: [&str; 6] = [
 ];
 
 fn measure(count: usize) -> [f64; FIGURES.len()] {
-    let factory = Factory { pool: Pool::new("plugins", 8), notices: unbounded(), feeds: unbounded() };
+    let factory = Factory::new();
     let host = Host::running(&["--reconcile-period=1s", "--initial-backoff=500ms", "--max-backoff=2m"]);
     let at_rest = || {
         thread::sleep(REST);
@@ -163,8 +118,6 @@ fn main() -> ExitCode {
         make_bare_calls();
         return ExitCode::SUCCESS;
     }
-    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
     let runs: Vec<_> = (0..DAEMONS).map(|_| SIZES.map(measure)).collect();
     let figure = |size: usize, figure: usize| median(runs.iter().map(|run| run[size][figure]).collect());
     println!("{:40}{:>8}{:>8}", format!("Median of {DAEMONS} daemons, with"), SIZES[0], SIZES[1]);
