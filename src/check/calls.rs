@@ -9,6 +9,7 @@ use crate::devices::Allocator;
 use crate::dra::services_among;
 use crate::grants::Allocation;
 use crate::rpc::protos::csi::{NODE_GET_CAPABILITIES, Nothing};
+use crate::rpc::protos::device_plugin::ContainerAllocateResponse;
 use crate::rpc::protos::dra::ClaimsRequest;
 use crate::rpc::{CallError, Code, Connection};
 use crate::text::listed;
@@ -44,12 +45,21 @@ pub fn allocation(plugin: &Allocator, healthy: &[String], terms: &Admission, ver
         chosen = ids.and_then(|ids| ids.into_iter().next()).unwrap_or(chosen);
     }
     let reply = plugin.allocate(vec![chosen.clone()], *timeout, cancel).map_err(|error| error.to_string());
-    let usable = reply.and_then(|reply| Allocation::from(reply).first_fault().map_or(Ok(()), Err));
+    let usable = reply.and_then(|reply| first_fault(reply).map_or(Ok(()), Err));
     let allocated = verdicts.step(Rule::Allocate, usable, |()| format!("the reply for {chosen:?} is usable"));
     if allocated.is_some() && plugin.options.pre_start_required {
         let answer = plugin.pre_start(vec![chosen], PRE_START_TIMEOUT.min(*timeout), cancel);
         verdicts.step(Rule::PreStart, answer, |()| "PreStartContainer succeeds".to_owned());
     }
+}
+
+/// The daemon fills one path in from the other, and kubelet does not.
+fn first_fault(reply: ContainerAllocateResponse) -> Option<String> {
+    let lacks_path = reply.devices.iter().any(|device| device.host_path.is_empty())
+        || reply.mounts.iter().any(|mount| mount.host_path.is_empty() || mount.container_path.is_empty());
+    lacks_path
+        .then(|| "a device or a mount lacks a path".to_owned())
+        .or_else(|| Allocation::from(reply).first_fault())
 }
 
 fn among(available: &[String], preferred: Vec<String>) -> Result<Vec<String>, String> {

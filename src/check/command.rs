@@ -50,25 +50,31 @@ impl PluginCommand {
     }
 
     pub fn start_again(&mut self) -> Result<()> {
+        let _ = self.stop(HASTY_STOP, &Cancel::never());
         spawn(&mut self.command).map(|leader| self.leader = leader)
     }
 
-    /// How it has ended, once none of its processes is left.
+    /// How it has ended, if it has. As in a container, what it has left running does not count.
     pub fn ending(&mut self) -> Option<String> {
         // With SIGCHLD ignored, the kernel keeps no status.
-        let status = self.leader.try_wait().transpose()?;
-        let ending =
-            status.map_or_else(|_| "has ended".to_owned(), |status| format!("has ended with {status}"));
+        let status = self.leader.try_wait().transpose()?.map(|status| format!(" with {status}"));
+        Some(format!("the command has ended{}", status.unwrap_or_default()))
+    }
+
+    fn has_processes(&mut self) -> bool {
+        if self.ending().is_none() || !self.processes().is_empty() {
+            return true;
+        }
         // Orphans that have ended would otherwise pass to init, which in a container may never reap them.
         while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
-        self.processes().is_empty().then(|| format!("the command {ending}"))
+        false
     }
 
     /// Sends SIGTERM to the command, and then to each process that outlives its parent. None gets it twice from
     /// us, since many programs skip their clean-up at the second. Whatever is left after `patience` is killed.
     pub fn stop(&mut self, patience: Duration, cancel: &Cancel) -> Result<Duration, String> {
         let (began, mut told) = (Instant::now(), HashSet::new());
-        while self.ending().is_none() {
+        while self.has_processes() {
             let (processes, leader) = (self.processes(), Pid::from_child(&self.leader).as_raw_pid());
             if began.elapsed() > patience || cancel.is_cancelled() {
                 self.kill();
@@ -85,7 +91,7 @@ impl PluginCommand {
     fn kill(&mut self) {
         let began = Instant::now();
         // Each round makes orphans for the next. A process that is stuck in the kernel is given up on.
-        while self.ending().is_none() && began.elapsed() < HASTY_STOP {
+        while self.has_processes() && began.elapsed() < HASTY_STOP {
             self.processes().iter().for_each(|process| signal(process, Signal::KILL));
             std::thread::sleep(LOOK_PERIOD);
         }

@@ -78,7 +78,7 @@ impl Gate {
     fn admit(&self, mut arrival: Arrival) -> Result<(), String> {
         tell(&self.news, News::Arriving);
         self.admission.judge(&mut arrival);
-        let refusal = arrival.verdicts.first_failure().map(|(_, reason)| reason.to_owned());
+        let refusal = arrival.verdicts.failures().next().map(|(_, reason)| reason.to_owned());
         tell(&self.news, News::Arrived(Box::new(arrival)));
         refusal.map_or(Ok(()), Err)
     }

@@ -6,6 +6,7 @@ mod command;
 mod host;
 mod lists;
 mod report;
+mod restart;
 mod root;
 mod rules;
 mod session;
@@ -25,6 +26,7 @@ use crate::text::listed;
 use crate::threads::Cancel;
 use admission::{Admission, Arrival, Contact};
 use command::PluginCommand;
+use restart::successor;
 use rules::{Judgement, Rule, Verdicts};
 use session::Session;
 use subject::Subject;
@@ -62,14 +64,11 @@ pub fn run(config: &Config, root: &Root, stop: &Cancel) -> Result<Report> {
 
     check.await_plugins(&mut session)?;
     check.use_plugins(&mut session)?;
-    let registered: Vec<_> = session.subjects.iter().map(Subject::is_registered).collect();
     let ending = check.command.ending();
     let is_running = ending.is_none();
     check.verdicts.judge(Rule::KeepsRunning, ending.map_or(Ok("it has not ended by itself".to_owned()), Err));
-    let (mut subjects, session) = if is_running && registered.contains(&true) {
-        let mut subjects = session.end();
-        let session = check.restart_host(&mut subjects, &registered)?;
-        (subjects, session)
+    let (mut subjects, session) = if is_running && session.subjects.iter().any(Subject::is_registered) {
+        check.restart_host(session)?
     } else {
         (std::mem::take(&mut session.subjects), session)
     };
@@ -88,12 +87,19 @@ pub fn run(config: &Config, root: &Root, stop: &Cancel) -> Result<Report> {
 impl Check<'_> {
     fn await_plugins(&mut self, session: &mut Session) -> Result<()> {
         let Self { config, command, .. } = self;
-        session.follow(config.timeout, |Session { subjects, newest_at, .. }| {
-            let is_quiet = !subjects.is_empty() && newest_at.elapsed() >= config.settle;
-            let is_complete =
-                subjects.iter().all(Subject::is_settled) && expectations(config, subjects).is_ok();
-            is_quiet && is_complete || command.ending().is_some()
-        })?;
+        loop {
+            session.follow(config.timeout, |Session { subjects, .. }| {
+                let is_complete =
+                    subjects.iter().all(Subject::is_settled) && expectations(config, subjects).is_ok();
+                !subjects.is_empty() && is_complete || command.ending().is_some()
+            })?;
+            let (known, rest) =
+                (session.subjects.len(), config.settle.saturating_sub(session.newest_at.elapsed()));
+            session.follow(rest, |now| now.subjects.len() > known || command.ending().is_some())?;
+            if session.subjects.len() == known {
+                break;
+            }
+        }
         let registers = match session.subjects.len() {
             0 => Err(self.explain_absence()),
             1 => Ok("1 plugin has come forward".to_owned()),
@@ -146,7 +152,8 @@ impl Check<'_> {
         session.look()?;
         let mut may_have_crashed = false;
         for Subject { arrival, .. } in session.subjects.iter_mut().filter(|it| it.lists.is_open()) {
-            if let Some(Contact::Device(plugin)) = &arrival.contact {
+            let allocates = arrival.verdicts.failures().all(|(rule, _)| rule != Rule::Allocate);
+            if let Some(Contact::Device(plugin)) = arrival.contact.as_ref().filter(|_| allocates) {
                 let judgement = calls::unknown_device(plugin, &self.terms);
                 may_have_crashed |= judgement.is_err();
                 arrival.verdicts.judge(Rule::UnknownDevice, judgement);
@@ -157,42 +164,7 @@ impl Check<'_> {
         while may_have_crashed && self.command.ending().is_none() && began.elapsed() < CRASH_PATIENCE {
             self.terms.cancel.sleep(LOOK_PERIOD);
         }
-        Ok(())
-    }
-
-    /// A command that exits is started once more, as its DaemonSet would have it.
-    fn restart_host(&mut self, subjects: &mut [Subject], registered: &[bool]) -> Result<Session> {
-        let mut awaited: Vec<_> = subjects.iter_mut().zip(registered).filter(|(_, was)| **was).collect();
-        let (mut session, began) = (Session::start(&self.terms)?, Instant::now());
-        let (mut returns, mut how) = (vec![None; awaited.len()], "");
-        for is_last in [false, true] {
-            session.follow(self.config.timeout, |session| {
-                for ((subject, _), back) in awaited.iter().zip(&mut returns) {
-                    let is_back = successor(subject, &session.subjects).is_some_and(Subject::serves);
-                    *back = back.or(is_back.then(|| began.elapsed()));
-                }
-                returns.iter().all(Option::is_some) || self.command.ending().is_some()
-            })?;
-            if is_last || self.command.ending().is_none() {
-                break;
-            }
-            self.command.start_again()?;
-            how = ", once its command has exited and been started again";
-        }
-        for ((subject, _), back) in awaited.iter_mut().zip(returns) {
-            let judgement = match (back, successor(subject, &session.subjects)) {
-                (Some(took), _) => Ok(format!("it is back {} after the host's restart{how}", roughly(took))),
-                (None, Some(again)) => Err(format!("after the host's restart, {}", again.trouble())),
-                (None, None) => Err(self.command.ending().unwrap_or_else(|| {
-                    format!(
-                        "it is not back {} after the host's restart",
-                        format_duration(self.config.timeout)
-                    )
-                })),
-            };
-            subject.arrival.verdicts.judge(Rule::Restart, judgement);
-        }
-        Ok(session)
+        if may_have_crashed { Ok(()) } else { session.look() }
     }
 
     fn stop_plugins(&mut self, subjects: &mut [Subject], successors: &[Subject]) {
@@ -222,18 +194,6 @@ impl Check<'_> {
 
 fn is_socket(path: &Path) -> bool {
     SocketFile::pin(path).is_ok()
-}
-
-/// The same plugin under the next host: the one at its socket, or else one of its name.
-fn successor<'a>(earlier: &Subject, later: &'a [Subject]) -> Option<&'a Subject> {
-    let Arrival { identity, socket, .. } = &earlier.arrival;
-    let is_namesake = |it: &&Subject| {
-        (&it.arrival.identity.plugin_type, &it.arrival.identity.name)
-            == (&identity.plugin_type, &identity.name)
-    };
-    let at_socket = later.iter().filter(|it| it.arrival.socket == *socket);
-    // `max_by_key` takes the last of equals.
-    later.iter().filter(is_namesake).chain(at_socket).max_by_key(|it| it.serves())
 }
 
 fn expectations(config: &Config, subjects: &[Subject]) -> Judgement {

@@ -40,7 +40,7 @@ impl Root {
             }
         };
         let locks = Locks::of_root(&dir)?;
-        clear_registry(&dir)?;
+        clear_dead_sockets(&dir)?;
         let needs_namespace = !mentions_root(&config.command) && dir != Path::new(KUBELET_ROOT);
         if needs_namespace {
             show_at_kubelets_path(&dir).map_err(|cause| {
@@ -56,8 +56,9 @@ impl Root {
 }
 
 /// What an earlier check has left must not count against this command, and no other plugin may be disturbed.
-fn clear_registry(root: &Path) -> Result<()> {
-    for entry in WalkDir::new(Layout::new(root).registry).into_iter().flatten() {
+fn clear_dead_sockets(root: &Path) -> Result<()> {
+    let Layout { registry, device_plugins, .. } = Layout::new(root);
+    for entry in [registry, device_plugins].into_iter().flat_map(WalkDir::new).flatten() {
         if SocketFile::pin(entry.path()).is_ok() {
             ensure!(
                 SocketFile::listener_at(entry.path()).is_err_and(|error| error.nobody_listens()),

@@ -77,7 +77,7 @@ impl Rule {
                 "answer GetPreferredAllocation with some of the available IDs, or do not advertise it"
             }
             Self::Allocate => {
-                "answer each container request with one response, whose paths are absolute and on the host"
+                "answer Allocate for each listed device with one container response, which a runtime can apply"
             }
             Self::PreStart => "implement PreStartContainer, or do not set pre_start_required",
             Self::StreamStaysOpen => {
@@ -141,7 +141,7 @@ impl Verdicts {
 
     /// Skips those of `rules` that have no verdict, blaming the first failure, or else `otherwise`.
     pub fn skip_rest(&mut self, rules: impl IntoIterator<Item = Rule>, otherwise: &str) {
-        let failed = self.first_failure().map(|(rule, _)| format!("{} has failed", rule.name()));
+        let failed = self.failures().next().map(|(rule, _)| format!("{} has failed", rule.name()));
         for rule in rules {
             self.0.entry(rule).or_insert((Verdict::Skip, failed.as_deref().unwrap_or(otherwise).to_owned()));
         }
@@ -151,8 +151,10 @@ impl Verdicts {
         self.0.contains_key(&rule)
     }
 
-    pub fn first_failure(&self) -> Option<(Rule, &str)> {
-        self.iter().find(|(_, verdict, _)| *verdict == Verdict::Fail).map(|(rule, _, reason)| (rule, reason))
+    pub fn failures(&self) -> impl Iterator<Item = (Rule, &str)> {
+        self.iter()
+            .filter(|(_, verdict, _)| *verdict == Verdict::Fail)
+            .map(|(rule, _, reason)| (rule, reason))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Rule, Verdict, &str)> {

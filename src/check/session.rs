@@ -10,7 +10,7 @@ use super::admission::{Admission, Arrival, Contact};
 use super::host::{Host, News};
 use super::subject::Subject;
 use crate::rpc::protos::device_plugin::{Empty, LIST_AND_WATCH};
-use crate::threads::{Cancel, tell};
+use crate::threads::tell;
 use crate::views::Route;
 
 const MAX_PLUGINS: usize = 256;
@@ -23,16 +23,16 @@ pub struct Session {
     arrivals: u64,
     inbox: Sender<News>,
     news: Receiver<News>,
-    cancel: Cancel,
+    terms: Admission,
     host: Host,
 }
 
 impl Session {
     pub fn start(admission: &Admission) -> Result<Self> {
-        let ((inbox, news), cancel) = (unbounded(), admission.cancel.clone());
+        let ((inbox, news), terms) = (unbounded(), admission.clone());
         let host = Host::start(admission, &inbox)?;
         let (subjects, newest_at) = (Vec::new(), Instant::now());
-        Ok(Self { subjects, newest_at, arriving: 0, arrivals: 0, inbox, news, cancel, host })
+        Ok(Self { subjects, newest_at, arriving: 0, arrivals: 0, inbox, news, terms, host })
     }
 
     /// Follows the plugins until `is_done` or for `patience`, and then sees the attempts under way to their end.
@@ -41,7 +41,7 @@ impl Session {
         loop {
             self.look()?;
             // An attempt waits at most three times. A plugin that keeps making new ones is not waited for.
-            let limit = if self.arriving == 0 { patience } else { 4 * patience };
+            let limit = if self.arriving == 0 { patience } else { patience + 3 * self.terms.timeout };
             if began.elapsed() > limit || self.arriving == 0 && is_done(self) {
                 return self.look();
             }
@@ -67,7 +67,7 @@ impl Session {
             let place = self.place_of(&stand_in).unwrap_or_else(|| self.add(Subject::new(stand_in, 0)));
             self.subjects[place].note_handshake(report);
         }
-        ensure!(!self.cancel.is_cancelled(), "the check was interrupted");
+        ensure!(!self.terms.cancel.is_cancelled(), "the check was interrupted");
         ensure!(
             self.subjects.len() <= MAX_PLUGINS,
             "more than {MAX_PLUGINS} plugins have come forward; check them a few at a time"

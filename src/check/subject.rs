@@ -28,9 +28,7 @@ impl Subject {
 
     /// A plugin that registers again must not clear the faults of the lists that it has sent.
     pub fn replace(&mut self, mut arrival: Arrival, number: u64) {
-        if let Some((rule, reason)) = self.arrival.verdicts.first_failure()
-            && self.arrival.contact.is_some()
-        {
+        for (rule, reason) in self.arrival.verdicts.failures().filter(|_| self.arrival.contact.is_some()) {
             arrival.verdicts.judge(rule, Err(reason.to_owned()));
         }
         (self.arrival, self.number, self.lists) = (arrival, number, Lists::default());
@@ -67,7 +65,7 @@ impl Subject {
 
     /// Why it does not serve.
     pub fn trouble(&self) -> &str {
-        match (self.arrival.verdicts.first_failure(), &self.handshake) {
+        match (self.arrival.verdicts.failures().next(), &self.handshake) {
             (Some((_, reason)), _) => reason,
             (_, Some(Err(error))) => error,
             _ if self.owes_list() => "it registers, but sends no list",

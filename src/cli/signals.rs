@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use crossbeam_channel::{bounded, unbounded};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::daemon;
@@ -16,6 +16,7 @@ const LONGEST_STOP: Duration = Duration::from_secs(3);
 #[derive(Clone, Copy, PartialEq)]
 pub enum OnHangUp {
     Reload,
+    /// SIGQUIT does the same, for a subcommand that has children to end.
     Stop,
     /// It ends the process, unless `nohup` has started that.
     Inherit,
@@ -25,6 +26,7 @@ pub fn listen(on_hang_up: OnHangUp) -> Result<daemon::Signals> {
     let ((running, stop), (hang_up, hang_ups), (extensions, extended)) =
         (Cancel::pair(), bounded(1), unbounded());
     let wanted = [SIGTERM, SIGINT].into_iter().chain((on_hang_up != OnHangUp::Inherit).then_some(SIGHUP));
+    let wanted = wanted.chain((on_hang_up == OnHangUp::Stop).then_some(SIGQUIT));
     let mut signals = Signals::new(wanted).context("cannot listen for signals")?;
     // Keeps the channel open, so that only its timeout ends the wait.
     let unused = extensions.clone();

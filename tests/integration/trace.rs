@@ -22,15 +22,21 @@ fn a_reload_switches_it_on_and_off_whatever_the_log_level() {
     let host = Host::running(&quiet);
     host.set_flags(&[&quiet[..], &["--trace"]].concat());
     assert_eq!(host.text(&["reload"]), "Applied --trace.\n");
-    let reply =
-        ContainerAllocateResponse { envs: [("KEY".into(), "hunter2".into())].into(), ..Default::default() };
+    let reply = ContainerAllocateResponse {
+        envs: [("KEY".into(), "hunter2".into())].into(),
+        annotations: [("a".into(), "hunter2".into())].into(),
+        ..Default::default()
+    };
     let _plugin = host.plug("gpu", Fake::device(GPU, &["a@1"]).allocating(reply));
     host.acquire("job", 1);
 
     let allocate = traced(&host, "called Allocate", "OK");
     assert!(allocate["ms"].as_f64().unwrap() > 0.0 && allocate["socket"] == json!(host.registry("gpu")));
     assert_eq!(allocate["request"], json!({"container_requests": [{"device_ids": ["a"]}]}));
-    assert_eq!(allocate["reply"], json!({"container_responses": [{"envs": {"KEY": "***"}}]}));
+    assert_eq!(
+        allocate["reply"],
+        json!({"container_responses": [{"envs": {"KEY": "***"}, "annotations": {"a": "***"}}]})
+    );
     let device = json!({"id": "a", "health": "Healthy", "topology": {"nodes": [{"id": 1}]}});
     assert_eq!(traced(&host, "heard from ListAndWatch", "")["reply"], json!({"devices": [device]}));
     assert!(traced(&host, "served Acquire", "OK")["reply"].is_null());

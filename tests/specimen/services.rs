@@ -1,6 +1,7 @@
 //! What each kind of plugin serves at its endpoint.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use nodeplug::rpc::protos::csi::{NODE_GET_CAPABILITIES, NODE_GET_INFO, NodeGetInfoResponse, Topology};
 use nodeplug::rpc::protos::device_plugin::*;
@@ -46,9 +47,13 @@ fn lists() -> Vec<ListAndWatchResponse> {
         |id: &str, health: &str| Device { id: id.into(), health: health.into(), ..Default::default() };
     let health = if has("all-unhealthy") { "Unhealthy" } else { "Healthy" };
     let usual: Vec<_> = IDS.iter().map(|id| device(id, health)).collect();
+    static HAS_LISTED: AtomicBool = AtomicBool::new(false);
+    let is_repeat = HAS_LISTED.swap(true, SeqCst);
     let with = |id, health| [&usual[..], &[device(id, health)]].concat();
     let lists = match () {
         () if has("never-lists") => vec![],
+        () if is_repeat && has("returns-empty") => vec![vec![]],
+        () if is_repeat && has("returns-odd") => vec![with("e", "")],
         () if has("twin-ids") => vec![usual.clone(), with("a", "Healthy")],
         () if has("odd-health") => vec![with("e", "healthy"), usual.clone()],
         () if has("empty-id") => vec![with("", "Unhealthy")],
@@ -67,12 +72,20 @@ fn allocate(ids: &[String]) -> Result<AllocateResponse, Status> {
     }
     let pick = |fault, bad: &str, good: &str| if has(fault) { bad } else { good }.to_owned();
     let device = DeviceSpec {
-        host_path: pick("missing-device", "/dev/no-such-device", "/dev/null"),
+        host_path: pick(
+            "missing-device",
+            "/dev/no-such-device",
+            &pick("plain-file", "/proc/version", &pick("no-path", "", "/dev/null")),
+        ),
         container_path: "/dev/null".into(),
         permissions: pick("odd-permissions", "read", "rw"),
         ..Default::default()
     };
-    let mount = Mount { host_path: pick("relative-mount", "lib", "/usr"), ..Default::default() };
+    let mount = Mount {
+        host_path: pick("relative-mount", "lib", "/usr"),
+        container_path: "/opt".into(),
+        ..Default::default()
+    };
     let reply = ContainerAllocateResponse {
         envs: [(pick("odd-variable", "A=B", "IDS"), ids.join(",")), ("TOKEN".into(), "hunter22".into())]
             .into(),

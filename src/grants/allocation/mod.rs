@@ -4,6 +4,7 @@ mod translation;
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -76,7 +77,11 @@ impl Allocation {
     pub fn first_fault(&self) -> Option<String> {
         let variables = self.env.iter().filter(|(name, value)| !is_variable(name, value));
         let devices = self.devices.iter().filter_map(|device| match device.device_paths() {
-            Some((path, _)) => fs::metadata(path).err().map(|cause| format!("the device {path:?}: {cause}")),
+            Some((path, _)) => match fs::metadata(path).map(|file| file.file_type()) {
+                Ok(kind) if kind.is_char_device() || kind.is_block_device() || kind.is_dir() => None,
+                Ok(_) => Some(format!("{path:?} is not a device file")),
+                Err(cause) => Some(format!("the device {path:?}: {cause}")),
+            },
             None => Some(format!(
                 "the device {:?} with permissions {:?} is not valid",
                 device.host, device.access

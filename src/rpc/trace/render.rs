@@ -12,8 +12,8 @@ use crate::text::{HIDDEN, clipped, hide};
 
 /// CSI says that the first two may be sensitive. A driver may repeat them in its answer.
 const SECRET_FIELDS: [&str; 2] = ["secrets", "mount_flags"];
-/// A variable may hold a secret too, but mostly repeats the IDs and paths beside it.
-const VARIABLES: &str = "envs";
+/// These may hold a secret too, but mostly repeat the IDs and paths beside them.
+const PRIVATE_FIELDS: [&str; 2] = ["envs", "annotations"];
 
 /// The request and the reply of each `Service/Method`, in whichever version of its package.
 pub struct Schema(HashMap<String, [MessageDescriptor; 2]>);
@@ -103,7 +103,7 @@ impl Renderer {
                 self.secrets.push(secret.to_string());
                 json!(HIDDEN)
             }
-            _ if field == VARIABLES => json!(HIDDEN),
+            _ if PRIVATE_FIELDS.contains(&field) => json!(HIDDEN),
             ReflectValueRef::Message(message) => self.message(&**message),
             ReflectValueRef::String(text) => json!(self.text(text)),
             ReflectValueRef::Bool(truth) => json!(truth),

@@ -8,8 +8,10 @@ use crate::support::{Fake, GPU, Host, PROGRAM, Process, Run, assert_mentions, ev
 
 #[test]
 fn a_command_that_ends_or_is_missing_fails_at_once() {
-    let run =
-        Run::of(&mut check(&["-o", "json", "--timeout=1h"], &["sh", "-c", "echo oops; exit 3", "{root}"]));
+    let run = Run::of(&mut check(
+        &["-o", "json", "--timeout=1h"],
+        &["sh", "-c", "echo oops; sleep 600 & exit 3", "{root}"],
+    ));
     assert_eq!(with_verdict(&run, "fail"), ["registers", "keeps-running"]);
     assert_mentions(run.stdout, &["exit status: 3"]);
     assert_mentions(run.stderr, &["oops"]);
@@ -42,11 +44,12 @@ fn it_keeps_out_of_a_root_that_is_in_use_and_out_of_the_default_flag_file() {
     passes_all(&Run::of(beside.env("NODEPLUG_FLAGFILE", host.scratch("nodeplug.flags"))));
 
     host.daemon = None;
-    let bystander = Fake::device(GPU, &["a"]).moved_to(&host.registry("other.sock"));
-    check_specimen(&[&root], "dra gpu.a.com").fails(1, &["is in use", "other.sock"]);
-    assert_eq!(bystander.calls("GetInfo"), 0);
-    // Its socket stays, as one from an earlier check might.
-    drop(bystander);
+    // Each socket stays, as one from an earlier check might.
+    for socket in [host.registry("other.sock"), host.device_plugins("caller.sock")] {
+        let bystander = Fake::device(GPU, &["a"]).moved_to(&socket);
+        check_specimen(&[&root], "dra gpu.a.com").fails(1, &["is in use", ".sock; stop it"]);
+        assert!(socket.exists() && bystander.calls("GetInfo") == 0);
+    }
     eventually(|| check_specimen(&[&root], "dra gpu.a.com"), |run| run.code == Some(0));
 }
 

@@ -35,10 +35,13 @@ const BROKEN: &[(&str, &str, &str)] = &[
     ("caller a.com/gpu twin-ids", "device-ids", "listed twice"),
     ("watched a.com/gpu empty-id", "device-ids", "no ID"),
     ("caller a.com/gpu odd-health", "device-health", "\"healthy\""),
+    ("caller a.com/gpu returns-odd", "device-health", "after the host's restart"),
     ("caller a.com/gpu fails-preference", "preferred-allocation", "out of <order>"),
     ("caller a.com/gpu prefers-foreign", "preferred-allocation", "\"z\""),
     ("caller a.com/gpu empty-reply", "allocate", "no container response"),
     ("caller a.com/gpu missing-device", "allocate", "/dev/no-such-device"),
+    ("caller a.com/gpu plain-file", "allocate", "not a device file"),
+    ("caller a.com/gpu no-path", "allocate", "lacks a path"),
     ("caller a.com/gpu odd-permissions", "allocate", "\"read\""),
     ("caller a.com/gpu relative-mount", "allocate", "\"lib\""),
     ("caller a.com/gpu odd-variable", "allocate", "\"A=B\""),
@@ -111,7 +114,7 @@ fn a_script_may_start_several_plugins_but_only_one_of_a_csi_name() {
     let script = r#"for n in 1 2; do "$0" "$1" csi csi.a.com & done
         until [ "$(ls "$1/plugins_registry" | wc -l)" = 2 ]; do sleep 0.01; done
         "$0" "$1" caller a.com/gpu"#;
-    let flags = [JSON, "--expect=a.com/gpu=4", "--settle=500ms"];
+    let flags = [JSON, "--expect=a.com/gpu=4", "--settle=1s"];
     let run = Run::of(&mut check(&flags, &["sh", "-c", script, &specimen(), "{root}"]));
     assert_eq!(
         (with_verdict(&run, "fail"), with_verdict(&run, "skip")),
@@ -122,9 +125,24 @@ fn a_script_may_start_several_plugins_but_only_one_of_a_csi_name() {
 
 #[test]
 fn a_plugin_that_exits_with_its_host_is_started_again() {
-    let run = check_specimen(&[JSON], "caller a.com/gpu exits-with-host");
+    let script = r#"sleep 600 & exec "$0" "$1" caller a.com/gpu exits-with-host"#;
+    let run = Run::of(&mut check(&[JSON], &["sh", "-c", script, &specimen(), "{root}"]));
     passes_all(&run);
     assert_mentions(run.stdout, &["started again"]);
+}
+
+#[test]
+fn what_changes_with_the_hosts_restart_does_not_go_unseen() {
+    let run =
+        check_specimen(&[JSON, "--timeout=4s", "--expect=a.com/gpu=4"], "caller a.com/gpu returns-empty");
+    assert_eq!(with_verdict(&run, "fail"), ["expect"]);
+
+    // The link keeps the first host's socket, so that the next cannot be taken for it.
+    let script = r#"cd "$1"; ln device-plugins/kubelet.sock first; "$0" "$1" caller a.com/gpu registers-once &
+        while [ first -ef device-plugins/kubelet.sock ]; do sleep 0.01; done; "$0" "$1" dra late.a.com"#;
+    let run = Run::of(&mut check(&[JSON, "--timeout=4s"], &["sh", "-c", script, &specimen(), "{root}"]));
+    assert_eq!(with_verdict(&run, "fail"), ["registers", "restart"]);
+    assert_mentions(run.stdout, &["raise --settle"]);
 }
 
 #[test]
