@@ -1,5 +1,6 @@
 //! Wires the daemon's threads together, in start-up order.
 
+mod heap;
 mod locks;
 mod monitoring;
 mod owners;
@@ -75,6 +76,7 @@ pub fn serve(
     let _locks = Locks::of_daemon(config)?;
     let port = config.metrics_address.map(Port::bind).transpose()?;
     raise_descriptor_limit();
+    heap::use_few_arenas();
     let (inbox, messages) = unbounded();
     // A thread for every request admitted, since followers of events and requests that wait each keep one.
     let request_pools = ["pod-resources", "control"].map(|name| Pool::new(name, Service::MAX_REQUESTS));
@@ -101,7 +103,7 @@ pub fn serve(
                 restore_directories(&control.layout);
                 [&mut register, &mut pod_resources, &mut clients].into_iter().for_each(|it| it.repair(&events));
                 monitoring.repair();
-                return_free_memory();
+                heap::return_free_memory();
             }
             recv(hang_ups) -> _ => drop(flags.reload(parts)),
             recv(messages) -> message => match message? {
@@ -138,13 +140,6 @@ fn restore_directories(layout: &Layout) {
             log::debug!("cannot create {}: {cause}", dir.display());
         }
     }
-}
-
-/// glibc would keep for good what a burst of registrations or events has taken.
-fn return_free_memory() {
-    // SAFETY: it takes no pointer, and locks each arena as `free` does.
-    #[cfg(target_env = "gnu")]
-    let _ = unsafe { libc::malloc_trim(0) };
 }
 
 /// Each plugin takes up to four descriptors, and the usual soft limit is 1,024.

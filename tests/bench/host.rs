@@ -49,7 +49,8 @@ fn measure(root: &Path, pid: &str) {
         plugins.extend(sockets.map(|socket| factory.plugin(&socket)));
         thread::sleep(pause);
         let began = now();
-        fs::rename(aside.join(&name), registry.join(&name)).unwrap();
+        let moved = if count == 1 { aside.join(&name).join(format!("{name}-0")) } else { aside.join(&name) };
+        fs::rename(moved, registry.join(&name)).unwrap();
         (0..count).map(|_| factory.next_notice() - began).fold(0.0, f64::max)
     };
     let show_memory = |when: &str| {
@@ -64,7 +65,8 @@ fn measure(root: &Path, pid: &str) {
         (0..SAMPLES).map(|n| register(format!("one{n}"), 1, PERIOD * (2 * n + 1) / (2 * SAMPLES))).collect();
     let slowest = times.iter().copied().fold(0.0, f64::max);
     println!("One plugin: {:.1} ms, and at the slowest {slowest:.1} ms", median(times));
-    thread::sleep(WATCH);
+    // Past the deadlines of those calls.
+    thread::sleep(3 * WATCH);
     println!("Wake-ups a second: {:.1}", wake_ups_a_second(&process));
     show_memory("when idle");
 

@@ -73,13 +73,14 @@ fn processor_time(host: &Host) -> f64 {
     milliseconds(clock_getcpuclockid(Pid::from_raw(host.daemon().pid() as i32)).unwrap())
 }
 
-const FIGURES: [&str; 6] = [
+const FIGURES: [&str; 7] = [
     "Each plugin of a burst, ms",
     "Its processor time in the daemon, ms",
     "Each idle plugin, KiB",
     "Threads that the plugins add",
     "A bare connect and its calls, ms",
     "One more registration, ms",
+    "Spare threads that gRPC adds",
 ];
 
 fn measure(count: usize) -> [f64; FIGURES.len()] {
@@ -87,13 +88,15 @@ fn measure(count: usize) -> [f64; FIGURES.len()] {
     let host = Host::running(&["--reconcile-period=1s", "--initial-backoff=500ms", "--max-backoff=2m"]);
     let at_rest = || {
         thread::sleep(REST);
-        (host.daemon().mebibytes("VmRSS:") * 1024.0, host.daemon().count("task") as f64)
+        let (spares, others): (Vec<_>, _) =
+            host.daemon().threads().into_iter().partition(|it| is_grpcs_spare(it));
+        (host.daemon().mebibytes("VmRSS:") * 1024.0, others.len() as f64, spares.len() as f64)
     };
     // One, so that what all plugins share is not counted.
     let _first = (factory.plugin(&host.registry("first")), factory.next_notice());
     let sockets = (0..count).map(|number| host.scratch("burst").join(format!("p{number}")));
     let _plugins: Vec<_> = sockets.map(|socket| factory.plugin(&socket)).collect();
-    let (memory_before, threads_before) = at_rest();
+    let (memory_before, threads_before, spares_before) = at_rest();
 
     let (began, spent) = (now(), processor_time(&host));
     fs::rename(host.scratch("burst"), host.registry("burst")).unwrap();
@@ -101,16 +104,12 @@ fn measure(count: usize) -> [f64; FIGURES.len()] {
     until(|| factory.feeds.1.len() == count + 1);
     let spent = processor_time(&host) - spent;
 
-    let (memory, mut threads) = at_rest();
-    // gRPC retires its own spare threads after 30 s.
-    for _ in 0..4 {
-        threads = if threads > threads_before { at_rest().1 } else { threads };
-    }
+    let (memory, threads, spares) = at_rest();
     let [bare, ours] = time_registrations(&host, &factory);
     let resources = host.get("devices");
     assert!(resources.iter().filter(|resource| resource["allocatable"] == 8).count() > count);
     let [took, spent, memory] = [took, spent, memory - memory_before].map(|sum| sum / count as f64);
-    [took, spent, memory, threads - threads_before, bare, ours]
+    [took, spent, memory, threads - threads_before, bare, ours, spares - spares_before]
 }
 
 fn main() -> ExitCode {

@@ -2,11 +2,9 @@
 
 use std::fmt;
 
-use crate::support::{Process, eventually};
+use crate::support::{Process, eventually, is_grpcs_spare};
 
 const SPARE_MEBIBYTES: f64 = 2.0;
-/// gRPC adds these by itself when it is busy, whatever the number of connections.
-const ELASTIC: [&str; 3] = ["default-executo", "event_engine", "grpc_global_tim"];
 
 #[derive(Debug)]
 pub struct Footprint {
@@ -24,8 +22,7 @@ impl Footprint {
             name.ends_with("-pool") || ["handshake", "control", "pod-resources"].contains(&&**name)
         };
         let threads = eventually(|| daemon.threads(), |names| !names.iter().any(is_pooled));
-        let (elastic, threads): (Vec<_>, _) =
-            threads.into_iter().partition(|name| ELASTIC.contains(&&**name));
+        let (elastic, threads): (Vec<_>, _) = threads.into_iter().partition(|name| is_grpcs_spare(name));
         // The watcher has a directory open now and then.
         let descriptors = (0..20).map(|_| daemon.count("fd")).min().unwrap();
         Self { descriptors, threads, elastic_threads: elastic.len(), mebibytes: daemon.mebibytes("RssAnon:") }

@@ -26,7 +26,7 @@ pub use hooks::{ON_STARTUP, QUICK_RETRIES, has_ended, on_events};
 pub use host::Host;
 pub use http::{ANY_PORT, fetch, response, send};
 pub use plugin::{Fake, device_spec};
-pub use process::{PROGRAM, Process, Run, command, nodeplug, specimen};
+pub use process::{PROGRAM, Process, Run, command, is_grpcs_spare, nodeplug, specimen};
 pub use storage::{DRIVER, claim, class, secret};
 pub use webhooks::{make_certificate, slug, webhook_flags};
 

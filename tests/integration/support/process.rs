@@ -51,6 +51,11 @@ pub fn command(program: impl AsRef<OsStr>, arguments: &[&str]) -> Command {
     command
 }
 
+/// gRPC adds threads of these names when it is busy, whatever the number of connections, and keeps a few.
+pub fn is_grpcs_spare(thread: &str) -> bool {
+    ["default-executo", "event_engine", "grpc_global_tim"].contains(&thread)
+}
+
 pub fn nodeplug(arguments: &[&str]) -> Run {
     Run::of(&mut command(PROGRAM, arguments))
 }
