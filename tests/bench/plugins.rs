@@ -76,7 +76,7 @@ fn processor_time(host: &Host) -> f64 {
 const FIGURES: [&str; 7] = [
     "Each plugin of a burst, ms",
     "Its processor time in the daemon, ms",
-    "Each idle plugin, KiB",
+    "Memory at rest, KiB a plugin",
     "Threads that the plugins add",
     "A bare connect and its calls, ms",
     "One more registration, ms",
@@ -124,11 +124,13 @@ fn main() -> ExitCode {
         println!("{name:40}{:8.2}{:8.2}", figure(0, number), figure(1, number));
     }
     let worst = |of_size: &dyn Fn(usize) -> f64| of_size(0).max(of_size(1));
+    // The difference leaves out what the threads of any burst leave behind, which is no plugin's.
+    let memory = |size: usize| figure(size, 2) * SIZES[size] as f64;
     let limits = [
         ("Growth of the time for each plugin", figure(1, 0) / figure(0, 0), 1.5),
         ("Growth of the processor time", figure(1, 1) / figure(0, 1), 1.5),
         ("A registration, in bare ones", worst(&|size| figure(size, 5) / figure(size, 4)), 2.0),
-        ("KiB for an idle plugin", worst(&|size| figure(size, 2)), 64.0),
+        ("KiB for each further idle plugin", (memory(1) - memory(0)) / (SIZES[1] - SIZES[0]) as f64, 64.0),
         ("Threads for the plugins", worst(&|size| figure(size, 3)), 0.0),
     ];
     limits.iter().for_each(|(name, value, limit)| println!("{name:40}{value:8.2}, at most {limit}"));
