@@ -17,6 +17,7 @@ mod grants;
 mod handshake;
 mod hooks;
 mod kubeconfig;
+mod layers;
 mod library;
 mod life_cycle;
 mod local_volumes;
