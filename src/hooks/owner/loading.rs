@@ -62,6 +62,7 @@ impl Owner {
     }
 
     fn take_answer(&mut self, name: &str, answer: Result<Config, String>) {
+        let blockers: Vec<_> = self.roster.blockers().collect();
         let broken = answer.and_then(|config| self.install(name, config)).err();
         let Some(hook) = self.catalog.named_mut(name) else { return };
         let (was_stale, mut backlog) = (std::mem::take(&mut hook.is_stale), hook.backlog.take());
@@ -78,7 +79,7 @@ impl Owner {
             self.forgive(name);
         }
         self.queue_startup(name);
-        backlog.into_iter().for_each(|backlog| self.replay(name, backlog, was_broken));
+        backlog.into_iter().for_each(|backlog| self.replay(name, backlog, was_broken, &blockers));
         self.announce(name);
         self.review_debts();
     }

@@ -12,6 +12,7 @@ use crate::hooks::context;
 use crate::hooks::queue::Task;
 use crate::hooks::sieve::{Offer, Verdict};
 use crate::threads::earliest;
+use crate::views::Blocker;
 
 const QUEUE_IS_FULL: &str = "its queue was full; make it quicker, or raise --hook-queue-limit";
 
@@ -27,7 +28,14 @@ impl Owner {
         }
     }
 
-    pub(super) fn replay(&mut self, name: &str, mut backlog: Backlog, was_broken: bool) {
+    /// `blockers` are those that releases waited for before the hook answered.
+    pub(super) fn replay(
+        &mut self,
+        name: &str,
+        mut backlog: Backlog,
+        was_broken: bool,
+        blockers: &[Blocker],
+    ) {
         let Some(config) = self.catalog.named(name).and_then(|hook| hook.active_config().cloned()) else {
             return;
         };
@@ -43,8 +51,12 @@ impl Owner {
         for offer in offers(&config, &backlog) {
             if concerns(&offer.event.event, name, &offer.binding) {
                 self.offer(name, offer);
-            } else if matches!(offer.event.event, Event::GrantReleased(_)) {
-                self.note_dropped_tasks(name, 1, "a grant's devices were freed while it was not loaded");
+            } else if let Event::GrantReleased(grant) = &offer.event.event {
+                // One that was waited for, and not skipped, has run before the daemon's restart.
+                let us = Blocker { hook: name.to_owned(), binding: offer.binding.name.clone() };
+                if !blockers.contains(&us) || grant.skipped_hooks.contains(&us) {
+                    self.note_dropped_tasks(name, 1, "a grant's devices were freed while it was not loaded");
+                }
             }
         }
     }

@@ -150,6 +150,23 @@ fn a_hook_that_is_moved_aside_for_a_moment_goes_on_blocking() {
 }
 
 #[test]
+fn a_hook_that_ran_before_a_restart_is_not_said_to_have_missed_the_release() {
+    let (mut host, _plugin) = with_job("await go");
+    let config = format!("{{configVersion: v1, {}}}", blocking("queue: other"));
+    host.script("quick", &format!("[ ! -e restarted ] || await loaded; echo '{config}'"));
+    host.hook_is("quick", "Ready", "");
+    host.cli(&["release", "job"]);
+    host.grant("job", |grant| grant["blockedBy"] == json!([{"hook": "wipe", "binding": "wipe"}]));
+
+    host.daemon = None;
+    ["restarted", "go"].into_iter().for_each(|file| host.touch(file));
+    host.start();
+    host.holds_nothing();
+    host.touch("loaded");
+    assert_eq!(host.hook_is("quick", "Ready", "")["warning"], json!(null));
+}
+
+#[test]
 fn a_hook_that_is_renamed_blocks_under_its_old_name_until_it_has_loaded() {
     let (host, _plugin) = Host::with_gpus(&[], &["a"]);
     let config = format!("{{configVersion: v1, {}}}", blocking(""));
