@@ -3,6 +3,7 @@
 //! We connect and accept ourselves and give gRPC the descriptor. Its own dialler would reuse the connection
 //! to a replaced socket's old process, and its own listener would unlink a live kubelet's socket.
 
+mod call_error;
 mod caller;
 mod client;
 mod failure;
@@ -17,8 +18,9 @@ use std::sync::{Arc, OnceLock};
 use grpcio::{EnvBuilder, Environment, GrpcSlice, Marshaller, MethodType};
 use protobuf::{CodedInputStream, Message};
 
+pub use call_error::CallError;
 pub use caller::Caller;
-pub use client::{CallError, Connection, StreamItem, Unacknowledged};
+pub use client::{Connection, StreamItem, Unacknowledged};
 pub use failure::{Failure, Outcome, await_answer};
 pub use grpcio::RpcStatusCode as Code;
 pub use server::{Feed, Server, Service, Status};

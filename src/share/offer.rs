@@ -5,8 +5,8 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use glob::Pattern;
+use rustix::io::Errno;
 
-use crate::files::is_shortage;
 use crate::rpc::protos::device_plugin::{
     ContainerAllocateResponse, Device, DeviceSpec, ListAndWatchResponse,
 };
@@ -26,7 +26,8 @@ impl Offer {
         let mut seen = HashSet::new();
         let found: Vec<_> =
             globs.iter().filter_map(|pattern| glob::glob(pattern.as_str()).ok()).flatten().collect();
-        if found.iter().any(|found| found.as_ref().is_err_and(|error| is_shortage(error.error()))) {
+        let mut errors = found.iter().filter_map(|found| Errno::from_io_error(found.as_ref().err()?.error()));
+        if errors.any(|errno| [Errno::MFILE, Errno::NFILE, Errno::NOMEM].contains(&errno)) {
             return None;
         }
         let files = found.into_iter().flatten().filter_map(|path| {
