@@ -1,37 +1,47 @@
 //! A full disk under the store, the CDI specs, the hooks' files or the volumes' paths.
 
 use std::fs;
-use std::process::Command;
+use std::path::PathBuf;
+
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 use crate::support::*;
 
-/// The small disk is in the daemon's own mount namespace, and so ends with it.
-fn host_with_small(dir: &str) -> Host {
-    let mut host = Host::stopped(&[QUICK_RETRIES]);
-    fs::create_dir_all(host.scratch(dir)).unwrap();
-    let mut serve = Command::new("unshare");
-    serve.args(["--mount", "sh", "-c", r#"mount -t tmpfs -o size=1m tmpfs "$0" && exec "$@""#]);
-    serve.arg(host.scratch(dir)).arg(&host.program).args([&host.flagfile, "serve"]);
-    host.daemon = Some(Process::spawn(&mut serve, &host.scratch("")));
-    host.text(&["wait"]);
-    host
+/// A file system of 1 MiB, until it is dropped.
+struct SmallDisk(PathBuf);
+
+impl SmallDisk {
+    /// Returns the file that fills it.
+    fn fill(&self) -> PathBuf {
+        let filler = self.0.join("filler");
+        assert_eq!(fs::write(&filler, vec![0; 2 << 20]).unwrap_err().kind(), std::io::ErrorKind::StorageFull);
+        filler
+    }
 }
 
-/// Returns the file that fills it.
-fn fill(host: &Host, dir: &str) -> String {
-    let filler = format!("/proc/{}/root{}", host.daemon().pid(), host.scratch(dir).join("filler").display());
-    assert_eq!(fs::write(&filler, vec![0; 2 << 20]).unwrap_err().kind(), std::io::ErrorKind::StorageFull);
-    filler
+impl Drop for SmallDisk {
+    fn drop(&mut self) {
+        let _ = unmount(&self.0, UnmountFlags::DETACH);
+    }
+}
+
+fn host_with_small(dir: &str) -> (Host, SmallDisk) {
+    let mut host = Host::stopped(&[QUICK_RETRIES]);
+    let disk = SmallDisk(host.scratch(dir));
+    fs::create_dir_all(&disk.0).unwrap();
+    mount("tmpfs", &disk.0, "tmpfs", MountFlags::empty(), c"size=1m,mode=700").unwrap();
+    host.start();
+    (host, disk)
 }
 
 #[test]
 fn a_full_disk_refuses_a_grant_and_reserves_nothing() {
     for dir in ["state", "cdi"] {
-        let host = host_with_small(dir);
+        let (host, disk) = host_with_small(dir);
         let _plugin = host.plug("gpu", Fake::device(GPU, &["a", "b"]));
         host.acquire("first", 1);
 
-        let filler = fill(&host, dir);
+        let filler = disk.fill();
         host.cli(&["acquire", "second", &gpus(1)])
             .fails(1, &[host.scratch(dir).to_str().unwrap(), "free some space"]);
         assert_eq!((host.get("grants").len(), &host.get("devices")[0]["free"]), (1, &1.into()));
@@ -44,12 +54,12 @@ fn a_full_disk_refuses_a_grant_and_reserves_nothing() {
 
 #[test]
 fn a_device_whose_wipe_has_no_room_to_start_stays_held() {
-    let host = host_with_small("run/hook-runs");
+    let (host, disk) = host_with_small("run/hook-runs");
     let _plugin = host.plug("gpu", Fake::device(GPU, &["a"]));
     host.add_hook("wipe", &on_events("GrantReleased", "blocking: true"), "");
     host.acquire("job", 1);
 
-    let filler = fill(&host, "run/hook-runs");
+    let filler = disk.fill();
     host.cli(&["release", "job"]);
     host.hook("wipe", |hook| hook["error"].as_str().is_some_and(|error| error.contains("No space left")));
     host.cli(&["acquire", "next", &gpus(1)]).fails(1, &["waiting for the hook wipe"]);
@@ -60,13 +70,12 @@ fn a_device_whose_wipe_has_no_room_to_start_stays_held() {
 
 #[test]
 fn a_volume_whose_paths_have_no_room_is_waited_for() {
-    let host = host_with_small("root");
-    let root = format!("/proc/{}/root{}", host.daemon().pid(), host.root.display());
-    let driver = host.plug_driver_in(root.as_ref(), Traits::default());
+    let (host, disk) = host_with_small("root");
+    let driver = host.plug_driver(Traits::default());
     host.apply(&(class("fast", "") + &claim("data", "1Gi", "storageClassName: fast"))).succeeds();
     host.bound("data");
 
-    let filler = fill(&host, "root");
+    let filler = disk.fill();
     let _waiting = host.spawn(&["acquire", "db", "--volume=data:/data", "--wait"]);
     host.daemon().says("free some space");
     assert!(!driver.calls().contains("NodeStage"));

@@ -93,19 +93,11 @@ pub struct Driver {
 impl Host {
     /// Returns once the driver serves.
     pub fn plug_driver(&self, traits: Traits) -> Driver {
-        self.plug_driver_in(&self.root, traits)
-    }
-
-    /// `root` is the way from here to the daemon's root directory.
-    pub fn plug_driver_in(&self, root: &Path, traits: Traits) -> Driver {
         let state = State { traits, storage: self.scratch("storage"), ..State::default() };
-        let mut driver = Driver {
-            shared: Shared(Arc::new(state.into())),
-            socket: root.join("plugins_registry/csi"),
-            servers: vec![],
-        };
+        let mut driver =
+            Driver { shared: Shared(Arc::new(state.into())), socket: self.registry("csi"), servers: vec![] };
         driver.start();
-        self.serves(&self.registry("csi"));
+        self.serves(&driver.socket);
         driver
     }
 }
