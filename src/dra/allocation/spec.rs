@@ -209,8 +209,10 @@ mod tests {
             let mut places = pointers(&spec);
             places.retain(|place| !place.contains("opaque"));
             if let Some(fields) = spec.pointer_mut(place.get::<String>(&places)).and_then(Value::as_object_mut) && was_valid {
+                // An empty map may stand where a list or a number belongs, and is then refused for its type.
+                let cause = if fields.values().any(is_set) { "novelty is not supported" } else { " is not " };
                 fields.insert("novelty".into(), true.into());
-                prop_assert!(matches!(Claim::read("c", &spec), Err(Refusal::Invalid(why)) if why.contains("not supported")));
+                prop_assert!(matches!(Claim::read("c", &spec), Err(Refusal::Invalid(why)) if why.contains(cause)));
             }
         }
     }
