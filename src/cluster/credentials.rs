@@ -142,9 +142,10 @@ fn agent(server: &Server, identity: &Identity, timeout: Duration) -> Result<Agen
 }
 
 fn authorities(server: &Server) -> Result<Vec<CertificateDer<'static>>> {
+    let uses_tls = [&server.url].into_iter().chain(&server.proxy).any(|url| url.starts_with("https:"));
     match &server.authority {
         Some(pem) => certificates("certificate-authority", pem),
-        None if server.skips_verification => Ok(Vec::new()),
+        None if server.skips_verification || !uses_tls => Ok(Vec::new()),
         None => {
             let found = rustls_native_certs::load_native_certs();
             let cause = found.errors.first().map_or("there are none".to_owned(), ToString::to_string);

@@ -134,8 +134,7 @@ fn a_command_without_a_flag_file_reads_the_default_one() {
 fn the_packaged_files_are_valid_with_each_example_in_use() {
     let host = Host::running(&[]);
     let examples = include_str!("../../packaging/etc/nodeplug.flags").replace("\n#--", "\n--");
-    let server = json!({ "server": "https://127.0.0.1:1" });
-    let kubeconfig = write_kubeconfig(&host.scratch("kubeconfig"), server, json!({ "token": "t" }));
+    let kubeconfig = write_kubeconfig(&host.scratch("kubeconfig"), absent_cluster(), json!({ "token": "t" }));
     // The package makes its group, and the operator the kubeconfig and the certificate.
     let examples = examples
         .replace("group=nodeplug", "group=root")

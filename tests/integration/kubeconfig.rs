@@ -12,9 +12,10 @@ const SERVER: &str = "https://127.0.0.1:1";
 #[test]
 fn a_file_as_kubectl_writes_it_is_read_however_it_was_saved() {
     let host = Host::stopped(&[]);
-    let clean = "# Mine.\napiVersion: v1\nclusters:\n- cluster:\n    server: https://127.0.0.1:1/ \n  name: one\n\n\
+    let clean = "# Mine.\napiVersion: v1\nclusters:\n- cluster:\n    server: https://127.0.0.1:1/ \n    certificate-authority: ca.crt\n  name: one\n\n\
         contexts:\n- context:\n    cluster: one\n    namespace: x\n    user: me\n  name: only\ncurrent-context: \"\"\n\
         kind: Config\npreferences: {}\nusers:\n- name: me\n  user:\n    tokenFile: token\n    as-user-extra: null\n";
+    make_certificate(&host.scratch(""), "ca", "127.0.0.1");
     fs::write(host.scratch("token"), "\u{feff}abc\r\n").unwrap();
     for text in
         [clean.to_owned(), format!("\u{feff}{}", clean.replace('\n', "\r\n")), format!("---\n{clean}\n---\n")]
@@ -34,7 +35,7 @@ fn a_file_as_kubectl_writes_it_is_read_however_it_was_saved() {
 #[test]
 fn a_file_that_cannot_be_used_is_refused_with_its_cause() {
     let host = Host::stopped(&[]);
-    let (plain, secret) = (json!({ "server": SERVER }), json!({ "token": "hunter2" }));
+    let (plain, secret) = (absent_cluster(), json!({ "token": "hunter2" }));
     let exec = |more: &str, value: &str| json!({ "exec": { "apiVersion": "client.authentication.k8s.io/v1", "command": "a", more: value } });
     let cases = [
         (json!({}), &secret, "missing field `server`"),
@@ -50,7 +51,11 @@ fn a_file_that_cannot_be_used_is_refused_with_its_cause() {
             &secret,
             "tls-server-name is not supported",
         ),
-        (json!({ "server": SERVER, "proxy-url": "socks5://127.0.0.1:1" }), &secret, "proxy-url"),
+        (
+            json!({ "server": SERVER, "insecure-skip-tls-verify": true, "proxy-url": "socks5://127.0.0.1:1" }),
+            &secret,
+            "proxy-url",
+        ),
         (plain.clone(), &json!({ "username": "me", "password": "hunter2" }), "username is not supported"),
         (plain.clone(), &json!({ "token": "hunter2 hunter2" }), "one word"),
         (plain.clone(), &json!({ "token": ["hunter2"] }), "not a string"),
@@ -71,6 +76,22 @@ fn a_file_that_cannot_be_used_is_refused_with_its_cause() {
 }
 
 #[test]
+fn the_systems_authorities_are_needed_only_for_tls() {
+    let host = Host::stopped(&[]);
+    let validate =
+        |cluster| host.command(&["validate", &write_kubeconfig(&host.scratch("config"), cluster, json!({}))]);
+    Run::of(&mut validate(json!({ "server": "http://127.0.0.1:1" }))).succeeds();
+    make_certificate(&host.scratch(""), "ca", "127.0.0.1");
+    for cluster in
+        [json!({ "server": SERVER }), json!({ "server": "http://127.0.0.1:1", "proxy-url": SERVER })]
+    {
+        let mut command = validate(cluster);
+        Run::of(&mut command).fails(1, &["the system's certificate authorities", "install them"]);
+        Run::of(command.env("SSL_CERT_FILE", host.scratch("ca.crt"))).succeeds();
+    }
+}
+
+#[test]
 fn an_exec_plugin_that_fails_costs_only_the_cluster() {
     let cases = [
         ("/no/such/program", "", "cannot start it: No such file or directory (os error 2); ask Ops"),
@@ -85,7 +106,7 @@ fn an_exec_plugin_that_fails_costs_only_the_cluster() {
         });
         host.start_with(&[&write_kubeconfig(
             &host.scratch("config"),
-            json!({ "server": SERVER }),
+            absent_cluster(),
             json!({ "exec": exec }),
         )]);
         let status = eventually(|| host.text(&["status"]), |status| status.contains(cause));

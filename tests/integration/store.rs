@@ -212,8 +212,7 @@ fn a_store_of_version_4_opens_whole() {
             .replace("THIS_BOOT", boot.trim())
             .replace("OUR_UID", &rustix::process::geteuid().to_string()),
     );
-    let kubeconfig =
-        write_kubeconfig(&host.scratch("config"), json!({ "server": "https://127.0.0.1:1" }), json!({}));
+    let kubeconfig = write_kubeconfig(&host.scratch("config"), absent_cluster(), json!({}));
     let mut renamed = host.spawn(&["serve", &kubeconfig, "--node-name=n2"]);
     assert_eq!(renamed.exit_code(), Some(1));
     assert_mentions(renamed.output(), &["start with --node-name=n1"]);

@@ -15,6 +15,11 @@ pub fn write_kubeconfig(file: &Path, cluster: Value, user: Value) -> String {
     format!("--kubeconfig={}", file.display())
 }
 
+/// A kubeconfig's cluster, for a test that fails or ends before a request.
+pub fn absent_cluster() -> Value {
+    json!({ "server": "https://127.0.0.1:1", "insecure-skip-tls-verify": true })
+}
+
 pub fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }

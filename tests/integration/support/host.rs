@@ -91,7 +91,10 @@ impl Host {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        command(&self.program, &[&[&*self.flagfile], arguments].concat())
+        let mut command = command(&self.program, &[&[&*self.flagfile], arguments].concat());
+        // As on a machine that has no certificate authorities.
+        command.env("SSL_CERT_FILE", "/dev/null").env_remove("SSL_CERT_DIR");
+        command
     }
 
     pub fn spawn(&self, arguments: &[&str]) -> Process {

@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
 
-pub use cluster::{items, write_kubeconfig};
+pub use cluster::{absent_cluster, items, write_kubeconfig};
 pub use dra::{DRA, NEWEST, OLDEST};
 pub use driver::{Driver, Fault, Moment, Traits, mounts_under};
 pub use grants::{Control, gpus, ids};
