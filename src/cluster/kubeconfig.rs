@@ -112,7 +112,8 @@ impl Kubeconfig {
 impl ClusterEntry {
     fn server(self, dir: &Path) -> Result<Server> {
         let url = self.server.trim().trim_end_matches('/');
-        let url = if url.contains("://") { url.to_owned() } else { format!("https://{url}") };
+        let (scheme, rest) = url.split_once("://").unwrap_or(("https", url));
+        let url = format!("{}://{rest}", scheme.to_ascii_lowercase());
         let is_usable = url.parse::<Uri>().is_ok_and(|uri| {
             matches!(uri.scheme_str(), Some("http" | "https")) && uri.query().is_none() && !url.contains('@')
         });

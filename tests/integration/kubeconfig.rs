@@ -82,9 +82,11 @@ fn the_systems_authorities_are_needed_only_for_tls() {
         |cluster| host.command(&["validate", &write_kubeconfig(&host.scratch("config"), cluster, json!({}))]);
     Run::of(&mut validate(json!({ "server": "http://127.0.0.1:1" }))).succeeds();
     make_certificate(&host.scratch(""), "ca", "127.0.0.1");
-    for cluster in
-        [json!({ "server": SERVER }), json!({ "server": "http://127.0.0.1:1", "proxy-url": SERVER })]
-    {
+    for cluster in [
+        json!({ "server": SERVER }),
+        json!({ "server": SERVER.to_uppercase() }),
+        json!({ "server": "http://127.0.0.1:1", "proxy-url": SERVER }),
+    ] {
         let mut command = validate(cluster);
         Run::of(&mut command).fails(1, &["the system's certificate authorities", "install them"]);
         Run::of(command.env("SSL_CERT_FILE", host.scratch("ca.crt"))).succeeds();
