@@ -5,16 +5,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
 use crate::events::Record;
-use crate::threads::{Cancel, CancelOnDrop, NoAnswer, ask};
+use crate::threads::{NoAnswer, ask};
 use crate::views::Blocker;
-
-/// How long after the daemon's start a release waits to learn of blocking hooks that no earlier start has seen.
-const FIRST_LOAD_PATIENCE: Duration = Duration::from_secs(1);
 
 pub enum News {
     /// One of the hooks has succeeded.
@@ -42,29 +38,25 @@ pub enum Request {
 pub struct Blockers {
     requests: Sender<Request>,
     exist: Arc<AtomicBool>,
-    first_load: Cancel,
-    patience_ends: Instant,
 }
 
 /// The hooks' end.
 pub struct Desk {
     pub requests: Receiver<Request>,
-    /// While it is false, releases do not depend on the hooks' owner.
+    /// Whether any hook blocks, or may turn out to. While it is false, releases do not depend on the hooks' owner.
     pub blockers_exist: Arc<AtomicBool>,
-    pub first_load: Option<CancelOnDrop>,
 }
 
 impl Blockers {
     pub fn pair() -> (Self, Desk) {
-        let ((requests, received), (loading, first_load)) = (unbounded(), Cancel::pair());
-        let exist = Arc::<AtomicBool>::default();
-        let desk = Desk { requests: received, blockers_exist: exist.clone(), first_load: Some(loading) };
-        (Self { requests, exist, first_load, patience_ends: Instant::now() + FIRST_LOAD_PATIENCE }, desk)
+        let (requests, received) = unbounded();
+        // Until the first scan, any hook may be there.
+        let exist = Arc::new(AtomicBool::new(true));
+        (Self { requests, exist: exist.clone() }, Desk { requests: received, blockers_exist: exist })
     }
 
     /// What a grant that is released now owes.
     pub fn list(&self) -> Result<Vec<Blocker>, NoAnswer> {
-        self.first_load.sleep(self.patience_ends.saturating_duration_since(Instant::now()));
         if self.exist.load(SeqCst) { ask("hooks", &self.requests, Request::List) } else { Ok(Vec::new()) }
     }
 

@@ -46,3 +46,13 @@ pub fn advice<'a>(error: &io::Error, usually: &'a str) -> &'a str {
         _ => usually,
     }
 }
+
+/// Says so if the disk that holds `dir` has no room left.
+pub fn full_disk(dir: &Path) -> Option<String> {
+    let disk = rustix::fs::statvfs(dir).ok()?;
+    // A file system that has no such limit reports a total of zero.
+    let lacks_blocks = disk.f_blocks > 0 && disk.f_bavail == 0;
+    let lacks_inodes = disk.f_files > 0 && disk.f_favail == 0;
+    (lacks_blocks || lacks_inodes)
+        .then(|| format!("the disk of {} is full; free some space there", dir.display()))
+}

@@ -69,6 +69,7 @@ pub mod rpc;
 #[doc(hidden)]
 pub mod threads;
 
+mod acl;
 mod binder;
 mod blocking;
 mod cdi;
@@ -77,6 +78,7 @@ mod cluster;
 mod control;
 mod csi;
 mod daemon;
+mod device_files;
 mod devices;
 mod dra;
 mod events;
@@ -86,12 +88,15 @@ mod holds;
 mod hooks;
 mod http;
 mod instances;
+mod jobs;
 mod layout;
 mod logging;
 mod metrics;
+mod mount_table;
 mod objects;
 mod processes;
 mod registration;
+mod secrets;
 mod share;
 mod store;
 #[cfg(test)]

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use serde_json::{Map, Value, json};
 
-use crate::text::printable;
+use crate::text::{printable, printable_json};
 use crate::timestamp::Timestamp;
 
 /// One for each level: an `env_logger`'s filter is fixed once it is built.
@@ -79,7 +79,7 @@ fn line(level: Level, message: &str, fields: &Map<String, Value>) -> String {
     if AS_JSON.load(Relaxed) {
         let mut line = json!({ "time": time, "level": level.as_str().to_lowercase(), "message": message });
         fields.iter().for_each(|(key, value)| line[key] = value.clone());
-        return format!("{prefix}{line}");
+        return format!("{prefix}{}", printable_json(&line.to_string()));
     }
     let pairs = fields.iter().map(|(key, value)| match value.as_str() {
         Some(word) if !word.is_empty() && !word.contains([' ', '"', '=']) => format!(" {key}={word}"),

@@ -1,6 +1,9 @@
 //! The machine's processes, as `/proc` has them.
 
-use std::{fs, io};
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::MetadataExt;
 
 use crate::files::unless_short;
 
@@ -41,11 +44,70 @@ impl Stat {
     }
 }
 
+pub fn pids() -> io::Result<impl Iterator<Item = i32>> {
+    Ok(fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()))
+}
+
+/// The user who started a process, and the user whose rights it has. They differ for a set-user-ID program.
+pub struct Users {
+    pub real: u32,
+    pub effective: u32,
+}
+
+impl Users {
+    pub fn of(pid: i32) -> io::Result<Self> {
+        let status = fs::read(format!("/proc/{pid}/status"))?;
+        let status = String::from_utf8_lossy(&status);
+        let line = status.lines().find_map(|line| line.strip_prefix("Uid:")).unwrap_or_default();
+        let mut ids = line.split_whitespace().map(str::parse);
+        match (ids.next(), ids.next()) {
+            (Some(Ok(real)), Some(Ok(effective))) => Ok(Self { real, effective }),
+            _ => Err(io::ErrorKind::InvalidData.into()),
+        }
+    }
+}
+
+/// Whether the process runs as this user, or in a user namespace of theirs, as a rootless container does.
+pub fn belongs_to(pid: i32, uid: u32) -> io::Result<bool> {
+    if Users::of(pid)?.effective == uid {
+        return Ok(true);
+    }
+    match maker_of_namespace(pid) {
+        // A daemon that is not root cannot see another user's namespaces. The runtime is the container's parent.
+        Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
+            Ok(Users::of(Stat::read(pid)?.parent)?.effective == uid)
+        }
+        maker => Ok(maker? == Some(uid)),
+    }
+}
+
+/// The user who made the outermost user namespace around the process. It is `None` if the process is in ours.
+fn maker_of_namespace(pid: i32) -> io::Result<Option<u32>> {
+    let ours = fs::metadata("/proc/self/ns/user")?.ino();
+    let mut namespace = File::open(format!("/proc/{pid}/ns/user"))?;
+    let mut maker = None;
+    while namespace.metadata()?.ino() != ours {
+        let mut uid: libc::uid_t = 0;
+        // SAFETY: this request writes one `uid_t` at the address that it is given.
+        if unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_OWNER_UID, &raw mut uid) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        maker = Some(uid);
+        // SAFETY: this request takes no argument.
+        let parent = unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_PARENT) };
+        if parent < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the request has returned a new descriptor, which nothing else owns.
+        namespace = unsafe { File::from_raw_fd(parent) };
+    }
+    Ok(maker)
+}
+
 /// `is_candidate` spares the reading of a file for each process that it rules out.
 pub fn living(is_candidate: impl Fn(i32) -> bool) -> io::Result<Vec<Stat>> {
-    let pids = fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let stats =
-        pids.filter(|pid| is_candidate(*pid)).filter_map(|pid| unless_short(Stat::read(pid)).transpose());
+        pids()?.filter(|pid| is_candidate(*pid)).filter_map(|pid| unless_short(Stat::read(pid)).transpose());
     stats.filter(|stat| !stat.as_ref().is_ok_and(|stat| stat.is_dead)).collect()
 }
 

@@ -7,13 +7,33 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
-        if character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+        if steers_terminals(character) {
             safe.extend(character.escape_default());
         } else {
             safe.push(character);
         }
     }
     safe
+}
+
+/// Escapes the characters that JSON allows in a string and a terminal obeys. A parser reads the same value.
+pub fn printable_json(json: &str) -> String {
+    let mut safe = String::with_capacity(json.len());
+    for character in json.chars() {
+        // JSON has escaped the line breaks in its strings, so this one is between values.
+        if steers_terminals(character) && character != '\n' {
+            safe += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
+
+/// Whether it is a control character, a line separator, or a mark that changes the direction of text.
+fn steers_terminals(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Cuts text to a size that is safe to keep and to repeat.
@@ -25,17 +45,9 @@ pub fn clipped(text: &str) -> String {
     }
 }
 
-/// What stands for a secret.
-pub const HIDDEN: &str = "***";
-
-/// Takes `secrets` out of `text` line by line, since a driver may have escaped the breaks between them.
-pub fn hide<'a>(secrets: impl IntoIterator<Item = &'a String>, text: &str) -> String {
-    /// Hiding a shorter value would garble the words around it, and show where it is.
-    const SHORTEST: usize = 4;
-    let lines = secrets.into_iter().flat_map(|value| value.lines()).map(str::trim);
-    let mut lines: Vec<_> = lines.filter(|line| line.len() >= SHORTEST).collect();
-    lines.sort_by_key(|line| std::cmp::Reverse(line.len()));
-    lines.into_iter().fold(text.to_owned(), |text, line| text.replace(line, HIDDEN))
+/// The end of a variable's name that stands for a resource or a claim.
+pub fn variable_suffix(name: &str) -> String {
+    name.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_")
 }
 
 /// A command's argument, with `value` in each place of `placeholder`.
@@ -114,6 +126,14 @@ mod tests {
     fn only_dangerous_characters_are_spelled_out() {
         assert_eq!(printable("é 'a' \\ b"), "é 'a' \\ b");
         assert_eq!(printable("a\n\t\x1b[2J\u{202e}"), "a\\n\\t\\u{1b}[2J\\u{202e}");
+    }
+
+    #[test]
+    fn json_keeps_its_value_and_its_lines() {
+        let value = serde_json::json!({ "id": "a\u{9b}2J\u{202e}\u{7f}\n\u{e9}" });
+        let safe = printable_json(&format!("{value:#}"));
+        assert_eq!(safe, "{\n  \"id\": \"a\\u009b2J\\u202e\\u007f\\n\u{e9}\"\n}");
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&safe).unwrap(), value);
     }
 
     #[test]

@@ -5,7 +5,8 @@ use serde_json::Value;
 use crate::text::clipped;
 
 const MAX_DOCUMENTS: usize = 50_000;
-const MAX_NODES: usize = 4_000_000;
+/// 16 MiB of real manifests have about 1,500,000 keys and values.
+const MAX_NODES: usize = 2_000_000;
 
 pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, String> {
     read(bytes, false)

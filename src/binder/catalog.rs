@@ -168,7 +168,12 @@ impl Catalog {
             Some(Growth::OfFileSystem(size)) => Some(size.bytes()),
             _ => None,
         };
-        Some(Bound { claim: key.clone(), source: self.source(&claim, &volume), grow_to })
+        Some(Bound {
+            claim: key.clone(),
+            source: self.source(&claim, &volume),
+            grow_to,
+            objects: (claim, volume),
+        })
     }
 
     pub fn source(&self, claim: &Claim, volume: &Volume) -> Source {

@@ -1,7 +1,9 @@
 //! The volume binder: keeps the storage objects, binds claims to volumes, and has volumes made and deleted.
 
+mod access;
 mod bindings;
 mod catalog;
+mod catch_up;
 mod cluster;
 mod holds;
 mod matcher;
@@ -14,6 +16,7 @@ mod shelves;
 mod tests;
 
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,13 +28,14 @@ use k8s_openapi::api::core::v1::Secret;
 use crate::cluster::Cluster;
 use crate::csi::SecretValues;
 use crate::events::Events;
-use crate::objects::{Actor, Key, Kind, Labels, Manifest, Node, Object};
+use crate::objects::{Actor, Claim, Key, Kind, Labels, Manifest, Node, Object, Volume};
 use crate::rpc::{Code, Failure, Status, await_answer};
 use crate::store::{Store, Table};
 use crate::threads::{Backoff, Cancel, NoAnswer, Probe, ask, spawn_owner, tell};
 use crate::volumes::{Consumer, Secrets, Source, Volumes};
 use owner::{Chore, Message, Owner};
 
+pub use catch_up::keep_bindings;
 pub use owner::{Applied, Summary};
 
 /// How long the deletion of a claim waits for that of its storage.
@@ -51,11 +55,15 @@ pub trait Backing: Send + 'static {
 
 impl Backing for Store {
     fn commit(&self, changes: &[Change]) -> Result<()> {
-        let row = |(key, object): &Change| {
-            Ok((key.to_string(), object.as_ref().map(serde_json::to_string).transpose()?))
-        };
-        self.write(Table::Objects, changes.iter().map(row).collect::<Result<_>>()?)
+        self.write(Table::Objects, rows(changes)?)
     }
+}
+
+fn rows(changes: &[Change]) -> Result<Vec<(String, Option<String>)>> {
+    let row = |(key, object): &Change| {
+        Ok((key.to_string(), object.as_ref().map(serde_json::to_string).transpose()?))
+    };
+    changes.iter().map(row).collect()
 }
 
 /// What the binder's owner takes from the rest of the daemon.
@@ -75,6 +83,7 @@ pub struct Bound {
     pub source: Source,
     /// The size that its file system has yet to be grown to.
     pub grow_to: Option<i64>,
+    pub objects: (Arc<Claim>, Arc<Volume>),
 }
 
 /// The way to the binder's owner thread.
@@ -173,8 +182,9 @@ impl Binder {
         self.order(Chore::Hold(consumer.clone(), claims));
     }
 
-    pub fn note_mounted(&self, claim: Key) {
-        self.order(Chore::Mounted(claim));
+    /// `disk` is the mount point under a `local` or `hostPath` volume.
+    pub fn note_mounted(&self, claim: Key, disk: Option<PathBuf>) {
+        self.order(Chore::Mounted(claim, disk));
     }
 
     /// Lets go of a grant's claims, and deletes the bindings that it has not made yet.

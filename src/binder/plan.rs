@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::catalog::Catalog;
 use super::matcher::assign;
 use crate::csi::no_driver;
+use crate::objects::annotation::OWNER;
 use crate::objects::{Claim, Key, Kind, Volume, VolumePhase, text};
 
 #[derive(Clone)]
@@ -95,6 +96,12 @@ fn promised_volume(catalog: &Catalog, claim: &Claim) -> Result<Option<Arc<Volume
             "belonged to an earlier claim of this name; apply it with `claimRef: null` under spec".to_owned(),
         ),
         Some(other) => Some(format!("belongs to the {other}; name another")),
+        // Otherwise the volume would go to whichever member first took the name.
+        None if volume.claim().is_some() && volume.claim_uid().is_empty() && claim.is_named_by_member() => {
+            Some(format!(
+                "is reserved for a claim that root applies; choose another name, or have root apply this one with the annotation {OWNER}"
+            ))
+        }
         None => basic_misfit(claim, &volume).or_else(|| further_misfit(catalog, claim, &volume)),
     };
     misfit.map_or(Ok(Some(volume.clone())), |misfit| Err(format!("the {} {misfit}", volume.key())))

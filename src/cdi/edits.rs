@@ -50,6 +50,17 @@ pub struct DeviceNode {
     pub gid: Option<u32>,
 }
 
+impl DeviceNode {
+    pub fn on_host(&self) -> &str {
+        if self.host_path.is_empty() { &self.path } else { &self.host_path }
+    }
+}
+
+/// Whether a device's permissions, such as `rwm`, let a process write. None at all stand for all three.
+pub fn allow_writing(permissions: &str) -> bool {
+    permissions.is_empty() || permissions.contains('w')
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Mount {
@@ -68,9 +79,23 @@ pub struct Mount {
 
 impl Mount {
     pub fn bind(host_path: String, container_path: String, read_only: bool) -> Self {
-        let options = ["rbind", "rprivate", if read_only { "ro" } else { "rw" }].map(String::from).into();
+        // `ro` covers only the top of a recursive mount, and `rro` the mounts below it too. Where the kernel
+        // lacks that, those mounts are left out.
+        let options: &[&str] = match read_only {
+            false => &["rbind", "rprivate", "rw"],
+            true if has_recursive_read_only() => &["rbind", "rprivate", "ro", "rro"],
+            true => &["bind", "rprivate", "ro"],
+        };
+        let options = options.iter().map(ToString::to_string).collect();
         Self { host_path, container_path, options, kind: String::new() }
     }
+}
+
+fn has_recursive_read_only() -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse::<u32>().ok());
+    (numbers.next().flatten(), numbers.next().flatten()) >= (Some(5), Some(12))
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,26 +1,30 @@
 //! The Container Device Interface: the spec files from which container runtimes learn of grants.
 
 mod edits;
+mod host;
 mod vendor;
 
 use std::collections::HashSet;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use serde_json::json;
 
+use crate::acl::{self, Guest};
 use crate::files::{advice, unless_short};
 use crate::layout::create_open_dir;
 use crate::text::is_plain_name;
 
-pub use edits::{DeviceNode, Edits, Hook, Mount};
+pub use edits::{DeviceNode, Edits, Hook, Mount, allow_writing};
+pub use host::fit_devices;
 pub use vendor::Catalog;
 
 const KIND: &str = "nodeplug.local/grant";
 const FILE_PREFIX: &str = "nodeplug.local-grant_";
+const PRIVATE: u16 = 0o600;
 
 /// What users give to a runtime's `--device`.
 pub fn device_name(grant: &str) -> String {
@@ -52,22 +56,23 @@ pub struct SpecDir(pub PathBuf);
 
 impl SpecDir {
     /// Replaces the grant's spec in one step. It is not synced: the daemon writes it again when it starts.
-    pub fn write(&self, grant: &str, mut edits: Edits) -> Result<()> {
-        edits.simplify();
+    ///
+    /// It holds the plugins' variables, so beside root and the daemon's user only the `reader` can read it.
+    pub fn write(&self, grant: &str, edits: &Edits, reader: Option<Guest>) -> Result<()> {
         let device = json!({ "name": grant, "containerEdits": edits });
         let spec = json!({ "cdiVersion": edits.version(grant), "kind": KIND, "devices": [device] });
         let (text, file) = (format!("{spec:#}\n"), self.file(grant));
-        if fs::read(&file).is_ok_and(|old| old == text.as_bytes()) {
-            return Ok(());
-        }
         // Runtimes skip this extension.
         let draft = file.with_extension("draft");
         let write = || {
-            let mut out = File::create(&draft)
-                .or_else(|_| create_open_dir(&self.0).and_then(|()| File::create(&draft)))?;
-            // Rootless runtimes must read it, whatever our umask.
-            out.set_permissions(Permissions::from_mode(0o644))?;
+            if fs::read(&file).is_ok_and(|old| old == text.as_bytes()) {
+                return open_to(&file, reader);
+            }
+            let create =
+                || File::options().write(true).create(true).truncate(true).mode(PRIVATE.into()).open(&draft);
+            let mut out = create().or_else(|_| create_open_dir(&self.0).and_then(|()| create()))?;
             out.write_all(text.as_bytes())?;
+            open_to(&draft, reader)?;
             fs::rename(&draft, &file)
         };
         write().map_err(|cause: io::Error| {
@@ -75,7 +80,7 @@ impl SpecDir {
             anyhow!(
                 "cannot write {}: {cause}; {}",
                 file.display(),
-                advice(&cause, "check that the directory is writable")
+                advice(&cause, "check that the directory is writable, and on a file system with ACLs")
             )
         })
     }
@@ -104,6 +109,15 @@ impl SpecDir {
         let entries = unless_short(fs::read_dir(&self.0))?.into_iter().flatten().flatten();
         Ok(entries
             .filter_map(|entry| Some(entry.file_name().to_str()?.strip_prefix(FILE_PREFIX)?.to_owned())))
+    }
+}
+
+/// The reader must not own the spec: root's runtime would do whatever they wrote in it.
+fn open_to(file: &Path, reader: Option<Guest>) -> io::Result<()> {
+    match reader {
+        Some(reader) => acl::admit(file, PRIVATE, reader, acl::READ),
+        // This also takes away what an ACL has given.
+        None => fs::set_permissions(file, Permissions::from_mode(PRIVATE.into())),
     }
 }
 

@@ -12,7 +12,7 @@ use std::time::Instant;
 use anyhow::Result;
 use serde::Deserialize;
 
-use super::{Edits, FILE_PREFIX};
+use super::{DeviceNode, Edits, FILE_PREFIX};
 use crate::files::{is_shortage, read_at_most, unless_short};
 use crate::text::clipped;
 
@@ -105,6 +105,15 @@ impl Catalog {
             }
         }
         (edits, failures)
+    }
+
+    /// The kind and the name of every device, with the nodes that are its own.
+    pub fn device_nodes(&self) -> impl Iterator<Item = (&str, &str, &[DeviceNode])> {
+        self.files.iter().flat_map(|file| &file.spec).flat_map(|spec| {
+            spec.devices
+                .iter()
+                .map(|device| (&*spec.kind, &*device.name, &*device.container_edits.device_nodes))
+        })
     }
 
     fn advice(&self) -> String {

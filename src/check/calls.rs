@@ -3,13 +3,13 @@
 use std::path::Path;
 use std::time::Duration;
 
+use super::Config;
 use super::admission::Admission;
+use super::allocations::Allocations;
 use super::rules::{Judgement, Rule, Verdicts};
 use crate::devices::Allocator;
 use crate::dra::services_among;
-use crate::grants::Allocation;
 use crate::rpc::protos::csi::{NODE_GET_CAPABILITIES, Nothing};
-use crate::rpc::protos::device_plugin::ContainerAllocateResponse;
 use crate::rpc::protos::dra::ClaimsRequest;
 use crate::rpc::{CallError, Code, Connection};
 use crate::text::listed;
@@ -19,8 +19,15 @@ const PRE_START_TIMEOUT: Duration = Duration::from_secs(30);
 const DRA_PATIENCE: Duration = Duration::from_secs(30);
 const UNKNOWN_DEVICE: &str = "nodeplug-check-no-such-device";
 
-/// Allocates one device, with the calls before and after that the plugin has asked for.
-pub fn allocation(plugin: &Allocator, healthy: &[String], terms: &Admission, verdicts: &mut Verdicts) {
+/// Allocates every healthy device, with the calls before and after that the plugin has asked for.
+pub fn allocation(
+    resource: &str,
+    plugin: &Allocator,
+    healthy: &[String],
+    config: &Config,
+    terms: &Admission,
+    verdicts: &mut Verdicts,
+) {
     let Admission { timeout, cancel, .. } = terms;
     let optional = [
         (Rule::PreferredAllocation, plugin.options.get_preferred_allocation_available),
@@ -29,37 +36,51 @@ pub fn allocation(plugin: &Allocator, healthy: &[String], terms: &Admission, ver
     for (rule, _) in optional.into_iter().filter(|(_, is_advertised)| !is_advertised) {
         verdicts.judge(rule, Ok("it is not advertised, so kubelet never calls it".to_owned()));
     }
-    let Some(first) = healthy.first() else {
-        for rule in [Rule::PreferredAllocation, Rule::Allocate, Rule::PreStart] {
+    if healthy.is_empty() {
+        for rule in [
+            Rule::PreferredAllocation,
+            Rule::Allocate,
+            Rule::AllocateSeveral,
+            Rule::DistinctDevices,
+            Rule::PreStart,
+        ] {
             if !verdicts.has(rule) {
                 verdicts.skip(rule, "the plugin lists no healthy device");
             }
         }
         return;
-    };
-    let mut chosen = first.clone();
+    }
     if plugin.options.get_preferred_allocation_available {
         let answer = plugin.preferred(healthy.to_vec(), Vec::new(), 1, *timeout, cancel);
         let answer = answer.map_err(|error| error.to_string()).and_then(|ids| among(healthy, ids));
-        let ids = verdicts.step(Rule::PreferredAllocation, answer, |ids| format!("it prefers {ids:?}"));
-        chosen = ids.and_then(|ids| ids.into_iter().next()).unwrap_or(chosen);
+        verdicts.step(Rule::PreferredAllocation, answer, |ids| format!("it prefers {ids:?}"));
     }
-    let reply = plugin.allocate(vec![chosen.clone()], *timeout, cancel).map_err(|error| error.to_string());
-    let usable = reply.and_then(|reply| first_fault(reply).map_or(Ok(()), Err));
-    let allocated = verdicts.step(Rule::Allocate, usable, |()| format!("the reply for {chosen:?} is usable"));
-    if allocated.is_some() && plugin.options.pre_start_required {
-        let answer = plugin.pre_start(vec![chosen], PRE_START_TIMEOUT.min(*timeout), cancel);
-        verdicts.step(Rule::PreStart, answer, |()| "PreStartContainer succeeds".to_owned());
+    let mut allocations = Allocations::new(plugin, terms, &config.vendor_cdi_dirs);
+    if verdicts.step(Rule::Allocate, allocations.try_each(healthy), Clone::clone).is_none() {
+        return;
     }
-}
-
-/// The daemon fills one path in from the other, and kubelet does not.
-fn first_fault(reply: ContainerAllocateResponse) -> Option<String> {
-    let lacks_path = reply.devices.iter().any(|device| device.host_path.is_empty())
-        || reply.mounts.iter().any(|mount| mount.host_path.is_empty() || mount.container_path.is_empty());
-    lacks_path
-        .then(|| "a device or a mount lacks a path".to_owned())
-        .or_else(|| Allocation::from(reply).first_fault())
+    verdicts.judge(Rule::AllocateSeveral, allocations.try_together());
+    match allocations.judge_distinct() {
+        Err(_) if config.replicated.iter().any(|name| name == resource) => {
+            verdicts
+                .judge(Rule::DistinctDevices, Ok("--replicas says that its IDs share devices".to_owned()));
+        }
+        // Many sound plugins give their replicas other names, so this alone is no fault.
+        Err(doubt) if !config.strict => {
+            verdicts.skip(Rule::DistinctDevices, &format!("{doubt}; if they are replicas, add --replicas"))
+        }
+        judgement => verdicts.judge(Rule::DistinctDevices, judgement),
+    }
+    if plugin.options.pre_start_required {
+        let start = |id: &String| {
+            plugin
+                .pre_start(vec![id.clone()], PRE_START_TIMEOUT.min(*timeout), cancel)
+                .map_err(|error| format!("for {id:?}, {error}"))
+        };
+        verdicts.step(Rule::PreStart, healthy.iter().try_for_each(start), |()| {
+            "PreStartContainer succeeds for each device".to_owned()
+        });
+    }
 }
 
 fn among(available: &[String], preferred: Vec<String>) -> Result<Vec<String>, String> {

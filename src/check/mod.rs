@@ -1,6 +1,7 @@
 //! `nodeplug check`: runs a plugin under a throwaway host, and holds it to kubelet's rules.
 
 mod admission;
+mod allocations;
 mod calls;
 mod command;
 mod host;
@@ -42,6 +43,9 @@ pub struct Config {
     pub command: Vec<OsString>,
     /// How many healthy devices each resource must have.
     pub expected: BTreeMap<String, usize>,
+    /// The resources whose IDs are meant to share devices.
+    pub replicated: Vec<String>,
+    pub vendor_cdi_dirs: Vec<PathBuf>,
     pub strict: bool,
     pub timeout: Duration,
     /// How long further plugins are waited for.
@@ -132,7 +136,14 @@ impl Check<'_> {
             match contact {
                 Some(Contact::Device(plugin)) => {
                     if let Some(healthy) = lists.healthy.as_ref().filter(|_| lists.is_open()) {
-                        calls::allocation(plugin, healthy, &self.terms, verdicts);
+                        calls::allocation(
+                            &identity.name,
+                            plugin,
+                            healthy,
+                            self.config,
+                            &self.terms,
+                            verdicts,
+                        );
                     }
                     lists.conclude(self.config.timeout, verdicts);
                 }

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::admission::Arrival;
 use super::rules::{Verdict, Verdicts};
-use crate::text::{clipped, printable};
+use crate::text::{clipped, printable, printable_json};
 
 const UNSKIP: &str = "mend what keeps it from being checked";
 
@@ -70,7 +70,8 @@ impl Report {
     }
 
     pub fn write_json(&self, out: &mut impl Write) -> io::Result<()> {
-        writeln!(out, "{:#}", json!({ "passed": self.failures() == 0, "items": self.0 }))
+        let report = json!({ "passed": self.failures() == 0, "items": self.0 });
+        writeln!(out, "{}", printable_json(&format!("{report:#}")))
     }
 
     pub fn write_text(&self, out: &mut impl Write) -> io::Result<()> {

@@ -30,6 +30,8 @@ pub enum Rule {
     DeviceHealth,
     PreferredAllocation,
     Allocate,
+    AllocateSeveral,
+    DistinctDevices,
     PreStart,
     StreamStaysOpen,
     UnknownDevice,
@@ -78,6 +80,12 @@ impl Rule {
             }
             Self::Allocate => {
                 "answer Allocate for each listed device with one container response, which a runtime can apply"
+            }
+            Self::AllocateSeveral => {
+                "go through every ID of a request, and add the files and variables of each"
+            }
+            Self::DistinctDevices => {
+                "give each ID its own device; for replicas, name them like DEVICE::1, or check with --replicas RESOURCE"
             }
             Self::PreStart => "implement PreStartContainer, or do not set pre_start_required",
             Self::StreamStaysOpen => {

@@ -128,6 +128,8 @@ impl Subject {
                 DeviceHealth,
                 PreferredAllocation,
                 Allocate,
+                AllocateSeveral,
+                DistinctDevices,
                 PreStart,
                 StreamStaysOpen,
                 UnknownDevice,

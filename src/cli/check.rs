@@ -1,11 +1,10 @@
 //! The subcommand `check`.
 
-use std::io;
-
 use anyhow::{Result, bail};
 use log::LevelFilter;
 
 use super::args::{Check, ReportFormat};
+use super::output::Stdout;
 use super::signals::{OnHangUp, listen};
 use crate::check::{self, Root};
 use crate::logging;
@@ -19,13 +18,12 @@ pub fn run(flags: &Check) -> Result<()> {
     trace::switch(flags.tracing.trace);
     let report = check::run(&config, &root, &listen(OnHangUp::Stop)?.stop);
     trace::flush();
-    let (report, out) = (report?, &mut io::stdout().lock());
+    let (report, out) = (report?, &mut Stdout);
     let written = match flags.output {
         ReportFormat::Text => report.write_text(out),
         ReportFormat::Json => report.write_json(out),
         ReportFormat::Junit => report.write_junit(out),
     };
-    // First, so that a reader that has gone does not turn a failure into a success.
     match report.failures() {
         0 => Ok(written?),
         1 => bail!("1 rule has failed; the report has its fix"),

@@ -11,8 +11,9 @@ use crate::control::socket_path;
 use crate::events::Journal;
 use crate::rpc::protos::control::{
     ACQUIRE, APPLY, AcquireRequest, AcquireResponse, ApplyRequest, ApplyResponse, DELETE, DeleteRequest,
-    EVENTS, EventsRequest, EventsResponse, GET, GetRequest, RELEASE, RELOAD, ReleaseRequest, ReloadRequest,
-    ReloadResponse, START_CONTAINER, STATUS, StartContainerRequest, StatusRequest,
+    EVENTS, EventsRequest, EventsResponse, GET, GetRequest, RELEASE, RELOAD, RESTORE, ReleaseRequest,
+    ReloadRequest, ReloadResponse, RestoreRequest, START_CONTAINER, STATUS, StartContainerRequest,
+    StatusRequest,
 };
 use crate::rpc::{CallError, Code, Connection, Method};
 use crate::threads::{Backoff, Cancel, tell};
@@ -123,6 +124,10 @@ impl Client {
         self.call(&RELOAD, &ReloadRequest::new(), TIMEOUT, &Cancel::never())
     }
 
+    pub fn restore(&self) -> Result<(), Failure> {
+        self.call(&RESTORE, &RestoreRequest::new(), TIMEOUT, &Cancel::never()).map(drop)
+    }
+
     pub fn start_container(&self, request: &StartContainerRequest) -> Result<(), Failure> {
         self.call_patiently(&START_CONTAINER, request, || {}).map(drop)
     }
@@ -169,7 +174,7 @@ impl Client {
         let socket = self.0.file().path().display();
         match error {
             _ if error.is_unanswered() => Failure::passing(format!(
-                "the daemon at {socket} has stopped or is stuck ({error}); check its log"
+                "the daemon at {socket} has stopped or is stuck, or you have too many connections to it ({error}); check its log"
             )),
             CallError::Status { code, message, .. } if !message.is_empty() => {
                 Failure { message, may_pass: code == Code::ABORTED }

@@ -9,27 +9,28 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use serde::Deserialize;
-use serde_json::Value;
 
 use super::args::{Acquire, Output, Release, Request, Run, Wait};
 use super::client::{Client, Failure};
+use super::output::{Stdout, write_json};
 use super::queries::{parse, parse_all};
 use super::{Severity, complain};
 use crate::cdi::{device_name, failed_device_name};
+use crate::jobs::Mark;
 use crate::rpc::protos::control::{AcquireRequest, AcquireResponse, ReleaseRequest};
 use crate::text::{filled_in, listed};
 use crate::views::{GrantState, GrantView};
 
 pub fn acquire(flags: &Acquire) -> Result<()> {
     let acquired = obtain(&flags.name, &flags.request, false, &flags.query.daemon.run_dir);
-    let mut out = io::stdout().lock();
+    let mut out = Stdout;
     // Podman ignores an empty `--device "$(nodeplug acquire ...)"`, and would run the job without devices.
-    if acquired.is_err() && flags.query.output == Output::Text && !out.is_terminal() {
+    if acquired.is_err() && flags.query.output == Output::Text && !io::stdout().is_terminal() {
         let _ = writeln!(out, "{}", failed_device_name(&flags.name));
     }
     let acquired = acquired?;
     match flags.query.output {
-        Output::Json => writeln!(out, "{:#}", parse::<Value>(&acquired.grant)?)?,
+        Output::Json => write_json(&mut out, &parse(&acquired.grant)?)?,
         Output::Text => writeln!(out, "{}", device_name(&flags.name))?,
     }
     Ok(())
@@ -55,8 +56,12 @@ pub fn run(flags: &Run) -> Result<()> {
     let cdi_name = device_name(&name);
     let (program, arguments) = flags.command.split_first().context("give a command after --")?;
     let arguments = arguments.iter().map(|argument| filled_in(argument, "{cdi}", cdi_name.as_ref()));
-    let cause =
-        Command::new(program).args(arguments).envs(acquired.env).env("NODEPLUG_CDI", &cdi_name).exec();
+    if let Some(mark) = acquired.mark {
+        Mark(mark).apply().context("cannot mark the job's processes; lift the hard limit of `ulimit -x`")?;
+    }
+    let mut command = Command::new(program);
+    acquired.unset.iter().for_each(|name| _ = command.env_remove(name));
+    let cause = command.args(arguments).envs(acquired.env).env("NODEPLUG_CDI", &cdi_name).exec();
     Err(CannotRun { program: program.clone(), cause }.into())
 }
 

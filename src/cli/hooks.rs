@@ -10,6 +10,7 @@ use signal_hook::low_level::pipe;
 use tempfile::TempDir;
 
 use super::args::Hook;
+use super::output::Stdout;
 use super::{Severity, complain, tables};
 use crate::files::read_input;
 use crate::hooks::{Means, Runner, Stream, Trials};
@@ -23,8 +24,8 @@ pub fn validate(runner: Runner, means: Means) -> Result<()> {
     trials.problems().for_each(|problem| complain(Severity::Warning, &problem));
     let hooks = trials.check_all(means)?;
     if !hooks.is_empty() {
-        writeln!(io::stdout())?;
-        tables::checked_hooks(&mut io::stdout().lock(), &hooks)?;
+        writeln!(Stdout)?;
+        tables::checked_hooks(&mut Stdout, &hooks)?;
     }
     for (hook, error) in hooks.iter().filter_map(|hook| Some((hook, hook.error.as_ref()?))) {
         let severity = if hook.state == HookState::Broken { Severity::Error } else { Severity::Warning };

@@ -1,6 +1,7 @@
 //! The command line: parses it, runs the subcommand and turns its outcome into an exit code.
 
 mod args;
+mod backup;
 mod check;
 mod client;
 mod flagfile;
@@ -8,6 +9,7 @@ mod grants;
 mod hooks;
 mod invocation;
 mod oci_hook;
+mod output;
 mod queries;
 mod serve;
 mod signals;
@@ -38,12 +40,6 @@ pub fn main() -> ExitCode {
     }
     match invocation.map(run) {
         Ok(Ok(())) => ExitCode::SUCCESS,
-        // A reader such as `head` has all that it wanted.
-        Ok(Err(error))
-            if error.downcast_ref::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
         Ok(Err(error)) => {
             complain(Severity::Error, &format!("{error:#}"));
             error.downcast_ref().map_or(ExitCode::FAILURE, grants::CannotRun::exit_code)
@@ -63,6 +59,8 @@ fn run(Invocation { command, written, files }: Invocation) -> Result<()> {
         Command::Check(flags) => check::run(&flags),
         Command::Validate(flags) => serve::validate(&flags, &files),
         Command::Reload(daemon) => serve::reload(&daemon),
+        Command::Backup(flags) => backup::back_up(&flags),
+        Command::Restore(flags) => backup::restore(&flags),
         Command::Status(query) => queries::status(&query),
         Command::Get { kind, name, query } => queries::get(kind, name.as_deref(), &query),
         Command::Events { follow, query } => queries::events(follow, &query),
@@ -73,7 +71,7 @@ fn run(Invocation { command, written, files }: Invocation) -> Result<()> {
         Command::Wait(flags) => grants::wait(&flags),
         Command::Run(flags) => grants::run(&flags),
         Command::Hook(flags) => hooks::run(&flags),
-        Command::JqFilter => Ok(crate::hooks::serve_filters()?),
+        Command::JqFilter => Ok(crate::hooks::serve_filters().or_else(output::unless_reader_left)?),
         Command::OciHook(flags) => oci_hook::report(&flags),
     }
 }

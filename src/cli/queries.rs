@@ -9,17 +9,18 @@ use serde_json::{Value, json};
 
 use super::args::{Kind, Output, Query};
 use super::client::Client;
+use super::output::{Stdout, unless_reader_left, write_json};
 use super::tables;
 use crate::objects::{self, Object};
-use crate::text::printable;
+use crate::text::{printable, printable_json};
 
 const UNREADABLE: &str = "cannot read the daemon's answer; use the daemon's version of nodeplug, or -o json";
 
 pub fn status(query: &Query) -> Result<()> {
     let status = Client::connect(&query.daemon.run_dir)?.status()?;
-    let mut out = io::stdout().lock();
+    let mut out = Stdout;
     match query.output {
-        Output::Json => writeln!(out, "{:#}", parse::<Value>(&status)?)?,
+        Output::Json => write_json(&mut out, &parse(&status)?)?,
         Output::Text => tables::status(&mut out, &parse(&status)?)?,
     }
     Ok(())
@@ -35,18 +36,17 @@ pub fn get(kind: Kind, name: Option<&str>, query: &Query) -> Result<()> {
         Kind::Storage(kind) => (objects::Kind::from(kind).short(), "Make one with `nodeplug apply`"),
     };
     let items = Client::connect(&query.daemon.run_dir)?.get(plural, name.unwrap_or_default())?;
-    let mut out = BufWriter::new(io::stdout().lock());
+    let mut out = BufWriter::new(Stdout);
     match (query.output, kind, name) {
         (Output::Json, Kind::Storage(_), _) => {
-            writeln!(
-                out,
-                "{:#}",
-                json!({ "apiVersion": "v1", "kind": "List", "items": parse_all::<Value>(&items)? })
-            )?;
+            let list = json!({ "apiVersion": "v1", "kind": "List", "items": parse_all::<Value>(&items)? });
+            write_json(&mut out, &list)?;
         }
-        (Output::Json, ..) => writeln!(out, "{:#}", json!({ "items": parse_all::<Value>(&items)? }))?,
-        (_, Kind::Storage(_), _) if items.is_empty() => eprintln!("There is no {plural}. {advice}."),
-        _ if items.is_empty() => eprintln!("There are no {plural}. {advice}."),
+        (Output::Json, ..) => write_json(&mut out, &json!({ "items": parse_all::<Value>(&items)? }))?,
+        (_, Kind::Storage(_), _) if items.is_empty() => {
+            _ = writeln!(io::stderr(), "There is no {plural}. {advice}.")
+        }
+        _ if items.is_empty() => _ = writeln!(io::stderr(), "There are no {plural}. {advice}."),
         (_, Kind::Storage(_), _) => {
             let objects = items.iter().map(|item| Object::from_record(item)).collect::<Result<Vec<_>, _>>();
             tables::objects(&mut out, &objects.context(UNREADABLE)?)?;
@@ -76,11 +76,15 @@ pub fn events(follow: bool, query: &Query) -> Result<()> {
     let mut page = client.events(0, false)?;
     loop {
         for event in &page.events {
-            if query.output == Output::Json {
-                writeln!(out, "{event}")?;
+            let line = if query.output == Output::Json {
+                printable_json(event)
             } else {
                 let Summary { time, r#type: kind, message } = parse(event)?;
-                writeln!(out, "{}", printable(&format!("{time}  {kind:<19}  {message}")))?;
+                printable(&format!("{time}  {kind:<19}  {message}"))
+            };
+            // A reader such as `head` has all that it wanted, so there is no reason to follow any longer.
+            if let Err(cause) = writeln!(out, "{line}") {
+                return Ok(unless_reader_left(cause)?);
             }
         }
         if !follow {

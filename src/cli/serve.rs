@@ -1,7 +1,8 @@
 //! The subcommands that run as services, and those that check and reload the daemon's flags.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io::Write;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -10,9 +11,10 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::args::{Command, RunDir, Serve, Share};
 use super::client::Client;
 use super::invocation::{Invocation, Refusal};
+use super::output::Stdout;
 use super::signals::{OnHangUp, listen};
 use super::{Severity, complain, hooks};
-use crate::daemon::{self, Written};
+use crate::daemon::{self, Ending, Written};
 use crate::events::restart_advice;
 use crate::rpc::trace;
 use crate::text::printable;
@@ -22,16 +24,29 @@ pub fn serve(flags: &Serve, written: Written, files: &[PathBuf]) -> Result<()> {
     let config = flags.config(written);
     logging::configure(config.logging);
     trace::switch(config.trace);
-    daemon::serve(&config, &listen(OnHangUp::Reload)?, &|| reread(files))
+    // An upgrade may replace the file, after which the kernel no longer knows its path.
+    let program = std::env::current_exe().context("cannot find our own program; mount /proc")?;
+    let check_restart = || {
+        let written = if files.is_empty() { config.written.clone() } else { reread(files)?.0.written };
+        let has_moved =
+            ["--run-dir", "--state-dir"].iter().any(|flag| written.get(*flag) != config.written.get(*flag));
+        ensure!(!has_moved, "--run-dir or --state-dir has changed; restart the daemon first");
+        ensure!(program.exists(), "{} is gone; put it back", program.display());
+        Ok(())
+    };
+    match daemon::serve(&config, &listen(OnHangUp::Reload)?, &|| reread(files), &check_restart)? {
+        Ending::Stop => Ok(()),
+        // The process keeps its ID, so whatever supervises it sees no exit.
+        Ending::Restart => {
+            let cause = std::process::Command::new(&program).args(std::env::args_os().skip(1)).exec();
+            Err(cause).context("the backup is restored, but the daemon cannot start again; start it yourself")
+        }
+    }
 }
 
 pub fn share(flags: Share) -> Result<()> {
     if flags.check {
-        return Ok(writeln!(
-            io::stdout(),
-            "The flags are valid: {}.",
-            printable(&flags.config().describe())
-        )?);
+        return Ok(writeln!(Stdout, "The flags are valid: {}.", printable(&flags.config().describe()))?);
     }
     logging::configure(flags.logging.settings());
     share::run(&flags.config(), &listen(OnHangUp::Inherit)?.stop, daemon::report_ready);
@@ -77,9 +92,9 @@ pub fn reload(daemon: &RunDir) -> Result<()> {
     let reloaded = client.reload()?;
     reloaded.warnings.iter().for_each(|warning| complain(Severity::Warning, warning));
     match &reloaded.applied[..] {
-        [] if reloaded.needs_restart.is_empty() => writeln!(io::stdout(), "Nothing has changed.")?,
+        [] if reloaded.needs_restart.is_empty() => writeln!(Stdout, "Nothing has changed.")?,
         [] => {}
-        applied => writeln!(io::stdout(), "Applied {}.", printable(&applied.join(", ")))?,
+        applied => writeln!(Stdout, "Applied {}.", printable(&applied.join(", ")))?,
     }
     if !reloaded.needs_restart.is_empty() {
         complain(Severity::Warning, &restart_advice(&reloaded.needs_restart));
@@ -88,7 +103,7 @@ pub fn reload(daemon: &RunDir) -> Result<()> {
 }
 
 pub fn validate(flags: &Serve, files: &[PathBuf]) -> Result<()> {
-    let (config, mut out) = (flags.config(Written::new()), io::stdout().lock());
+    let (config, mut out) = (flags.config(Written::new()), Stdout);
     let server = config.cluster.as_ref().map(|cluster| cluster.check(&config.node)).transpose()?;
     match files.first() {
         Some(file) => write!(out, "The flags are valid in {}.", printable(&file.to_string_lossy()))?,

@@ -1,10 +1,11 @@
 //! The subcommands that apply and delete storage objects.
 
-use std::fs::{self};
+use std::collections::HashSet;
+use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::args::{Apply, Delete};
 use super::client::{Client, Failure};
@@ -21,13 +22,15 @@ type Loaded = (ManifestFile, Vec<String>);
 
 pub fn apply(flags: &Apply) -> Result<()> {
     let client = Client::connect(&flags.daemon.run_dir)?;
-    let paths = flags.filename.iter().map(|path| files_at(path)).collect::<Result<Vec<_>>>()?.concat();
+    let found = flags.filename.iter().map(|path| files_at(path)).collect::<Result<Vec<_>>>()?;
+    let paths = found.concat();
     let mut room = manifest::MAX_BYTES;
     let mut loaded: Vec<_> = paths.iter().map(|path| load(path, &mut room)).collect();
     let files = loaded.iter_mut().flatten().map(|(file, _)| std::mem::take(file)).collect();
     let mut outcomes = client.apply(&ApplyRequest { files, ..Default::default() })?.outcomes.into_iter();
 
-    let (mut errors, mut applied) = (Vec::new(), 0);
+    // A file in a directory may hold only other kinds, as long as the directory has something to apply.
+    let (mut errors, mut with_objects) = (Vec::new(), HashSet::new());
     for (path, loaded) in paths.iter().zip(loaded) {
         let (name, mut outcome) = (name_of(path), FileOutcome::new());
         match loaded {
@@ -44,14 +47,21 @@ pub fn apply(flags: &Apply) -> Result<()> {
             .for_each(|warning| complain(Severity::Warning, &format!("{name}, {warning}")));
         // A reader that has left must not hide an error.
         let _ = outcome.results.iter().try_for_each(|result| writeln!(io::stdout(), "{}", printable(result)));
-        applied += outcome.results.len();
+        with_objects.extend((!outcome.results.is_empty() || !outcome.error.is_empty()).then_some(path));
         errors.extend((!outcome.error.is_empty()).then(|| format!("cannot apply {name}: {}", outcome.error)));
     }
-    report(&errors, paths.len(), "files could not be applied")?;
-    let (given, kinds) =
-        (listed(flags.filename.iter().map(|it| name_of(it))), listed(Kind::ALL.map(Kind::name)));
-    ensure!(applied > 0, "there is nothing to apply in {given}; give a manifest of one of {kinds}");
-    Ok(())
+    let mut attempts = paths.len();
+    for (given, files) in flags.filename.iter().zip(&found) {
+        if !files.iter().any(|file| with_objects.contains(file)) {
+            let kinds = listed(Kind::ALL.map(Kind::name));
+            errors.push(format!(
+                "there is nothing to apply in {}; give a manifest of one of {kinds}",
+                name_of(given)
+            ));
+            attempts += usize::from(files.is_empty());
+        }
+    }
+    report(&errors, attempts, "files could not be applied")
 }
 
 pub fn delete(flags: &Delete) -> Result<()> {

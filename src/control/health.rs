@@ -42,7 +42,6 @@ impl Control {
             )),
             Err(error) => Some(format!("{error}; if this lasts, restart nodeplug")),
         });
-        lost.chain(self.store.check_in_place().err().map(|error| error.to_string()))
-            .chain(self.grants.problem())
+        lost.chain(self.store.problem()).chain(self.grants.problem())
     }
 }

@@ -27,8 +27,8 @@ use crate::objects::{Kind, manifest};
 use crate::registration::PluginManager;
 use crate::rpc::protos::control::{
     ACQUIRE, APPLY, AcquireResponse, DELETE, EVENTS, EventsRequest, EventsResponse, GET, GetRequest,
-    GetResponse, RELEASE, RELOAD, ReleaseResponse, ReloadResponse, START_CONTAINER, STATUS,
-    StartContainerResponse, StatusResponse,
+    GetResponse, RELEASE, RELOAD, RESTORE, ReleaseResponse, ReloadResponse, RestoreResponse, START_CONTAINER,
+    STATUS, StartContainerResponse, StatusResponse,
 };
 use crate::rpc::{Caller, Code, Service, Status};
 use crate::store::Store;
@@ -45,6 +45,8 @@ pub fn socket_path(run_dir: &Path) -> PathBuf {
 /// A message for the daemon's main thread, which owns its sockets and its flags.
 pub enum ToMain {
     Reload(Sender<Result<ReloadResponse, String>>),
+    /// Stop, put the staged backup in the store's place, and start again.
+    Restore(Sender<Result<(), String>>),
     Report(Sender<FlagReport>),
 }
 
@@ -59,6 +61,8 @@ pub struct FlagReport {
 pub struct Control {
     pub layout: Layout,
     pub socket: PathBuf,
+    pub state_dir: PathBuf,
+    pub cdi_dir: PathBuf,
     pub started: Timestamp,
     pub manager: PluginManager,
     pub devices: Devices,
@@ -81,8 +85,8 @@ impl Control {
     pub fn service(self: &Arc<Self>, pool: &Pool) -> Service {
         let [for_status, for_get, for_events, for_acquire, for_release, for_reload, for_start] =
             [(); 7].map(|()| self.clone());
-        let [for_apply, for_delete] = [(); 2].map(|()| self.clone());
-        Service::new(pool)
+        let [for_apply, for_delete, for_restore] = [(); 3].map(|()| self.clone());
+        Service::for_members(pool)
             // JSON has quotes where YAML has none.
             .with_request_limit(2 * manifest::MAX_BYTES as i32)
             .unary_by_caller(&APPLY, move |caller, request| for_apply.apply(&caller, &request))
@@ -94,13 +98,20 @@ impl Control {
             .unary(&EVENTS, move |request| for_events.events(&request))
             .unary_by_caller(&ACQUIRE, move |caller, request| {
                 let acquired = for_acquire.grants.acquire(caller, &request)?;
-                Ok(AcquireResponse { grant: json(acquired.grant)?, env: acquired.env, ..Default::default() })
+                Ok(AcquireResponse {
+                    grant: json(acquired.grant)?,
+                    env: acquired.environment.set,
+                    unset: acquired.environment.unset,
+                    mark: acquired.mark.map(|mark| mark.0),
+                    ..Default::default()
+                })
             })
             .unary_by_caller(&RELEASE, move |caller, request| {
                 let notice = for_release.grants.release(&caller, request)?.unwrap_or_default();
                 Ok(ReleaseResponse { notice, ..Default::default() })
             })
             .unary_by_caller(&RELOAD, move |caller, _| for_reload.reload(&caller))
+            .unary_by_caller(&RESTORE, move |caller, _| for_restore.restore(&caller))
             .unary_by_caller(&START_CONTAINER, move |caller, request| {
                 for_start.grants.start_container(&caller, request).map(|()| StartContainerResponse::new())
             })
@@ -156,12 +167,24 @@ impl Control {
     }
 
     fn reload(&self, caller: &Caller) -> Result<ReloadResponse, Status> {
+        self.order_main(caller, "reload it", ToMain::Reload)
+    }
+
+    fn restore(&self, caller: &Caller) -> Result<RestoreResponse, Status> {
+        self.order_main(caller, "restore a backup", ToMain::Restore).map(|()| RestoreResponse::new())
+    }
+
+    fn order_main<T>(
+        &self,
+        caller: &Caller,
+        deed: &str,
+        order: fn(Sender<Result<T, String>>) -> ToMain,
+    ) -> Result<T, Status> {
         if !is_admin(caller.peer.uid) {
-            let error = "only root and the daemon's user may reload it; run this with sudo";
+            let error = format!("only root and the daemon's user may {deed}; run this with sudo");
             return Err(Status::new(Code::PERMISSION_DENIED, error));
         }
-        ask("main", &self.main, ToMain::Reload)?
-            .map_err(|error| Status::new(Code::FAILED_PRECONDITION, error))
+        ask("main", &self.main, order)?.map_err(|error| Status::new(Code::FAILED_PRECONDITION, error))
     }
 
     pub fn flag_report(&self) -> Result<FlagReport, NoAnswer> {

@@ -4,7 +4,10 @@ use super::Control;
 use crate::cluster::Cluster;
 use crate::devices::no_plugin;
 use crate::dra::{Dra, no_driver};
+use crate::files::full_disk;
 use crate::instances::Protocol;
+use crate::jobs;
+use crate::metrics::SlowCall;
 use crate::objects::Kind;
 use crate::threads::NoAnswer;
 use crate::views::{GrantState, PluginState, PluginView, ResourceView, StatusView};
@@ -21,6 +24,15 @@ impl Control {
 
         let mut attention = survey.problems;
         attention.extend(self.own_problems().chain(self.flag_report()?.problems));
+        let dirs = [&self.state_dir, &self.cdi_dir, &self.layout.root];
+        attention.extend(dirs.into_iter().filter_map(|dir| full_disk(dir)));
+        attention.extend(self.recorder.slow_calls()?.iter().map(|call| describe_slow_call(call, &plugins)));
+        attention.extend(self.storage.volumes.problems()?);
+        let jobs_limitation = jobs::limitation();
+        let has_job = grants.iter().any(|grant| grant.pid.is_some() || !grant.lingering.is_empty());
+        attention.extend(
+            jobs_limitation.iter().filter(|_| has_job).map(|limitation| format!("jobs: {limitation}")),
+        );
         let troubles = cluster.iter().flat_map(|cluster| cluster.error.iter().chain(&cluster.problems));
         attention.extend(troubles.map(|trouble| format!("cluster: {trouble}")));
         attention.extend(self.claims.report()?.problems);
@@ -41,6 +53,7 @@ impl Control {
             pid: std::process::id(),
             started: self.started,
             root_dir: self.layout.root.display().to_string(),
+            state_dir: self.state_dir.display().to_string(),
             registered_plugins: plugins
                 .iter()
                 .filter(|plugin| plugin.state == PluginState::Registered)
@@ -52,6 +65,7 @@ impl Control {
             claims: claims("Pending") + claims("Bound"),
             bound_claims: claims("Bound"),
             hooks: hooks.hooks.len(),
+            jobs_limitation,
             cluster,
             attention,
         })
@@ -80,4 +94,11 @@ fn resource_trouble(resource: &ResourceView) -> Option<String> {
 fn plugin_trouble(plugin: &PluginView) -> Option<String> {
     let who = if plugin.name.is_empty() { &plugin.socket } else { &plugin.name };
     Some(format!("{who} ({:?}): {}", plugin.state, plugin.error.as_ref()?))
+}
+
+fn describe_slow_call(SlowCall { method, socket, began }: &SlowCall, plugins: &[PluginView]) -> String {
+    let socket = socket.display().to_string();
+    let plugin = plugins.iter().find(|plugin| plugin.endpoint == socket && !plugin.name.is_empty());
+    let who = plugin.map_or(&socket, |plugin| &plugin.name);
+    format!("{who} has not answered {method} for {} s; check its log", began.elapsed().as_secs())
 }

@@ -5,24 +5,31 @@ use std::time::Duration;
 
 use super::Control;
 use crate::binder::Applied;
+use crate::mount_table::MountTable;
 use crate::objects::annotation::{TOTAL_BYTES, USED_BYTES};
 use crate::objects::{Actor, Annotated, Key, Kind, Object, decode};
 use crate::rpc::protos::control::{
-    ApplyRequest, ApplyResponse, DeleteRequest, DeleteResponse, FileOutcome, ManifestFile,
+    ApplyRequest, ApplyResponse, DeleteRequest, DeleteResponse, Document, FileOutcome, ManifestFile,
 };
 use crate::rpc::{Caller, Code, Status};
+use crate::users::is_admin;
 
 impl Control {
     pub(super) fn apply(&self, caller: &Caller, request: &ApplyRequest) -> Result<ApplyResponse, Status> {
-        let read =
-            |file: &ManifestFile| file.documents.iter().map(|it| decode(&it.place, &it.json)).collect();
+        let (actor, mounts) = (Actor::new(caller.peer.uid), MountTable::read().ok());
+        let read_document = |document: &Document| {
+            let mut manifest = decode(&document.place, &document.json)?;
+            manifest.check_size_for(actor, document.json.len())?;
+            mounts.as_ref().inspect(|mounts| manifest.note_disk(mounts));
+            Ok(manifest)
+        };
+        let read = |file: &ManifestFile| file.documents.iter().map(read_document).collect();
         let files = request.files.iter().map(read).collect();
         let outcome = |applied| match applied {
             Ok(Applied { results, warnings }) => FileOutcome { results, warnings, ..Default::default() },
             Err(error) => FileOutcome { error, ..Default::default() },
         };
-        let outcomes =
-            self.storage.binder.apply(Actor::new(caller.peer.uid), files)?.into_iter().map(outcome);
+        let outcomes = self.storage.binder.apply(actor, files)?.into_iter().map(outcome);
         Ok(ApplyResponse { outcomes: outcomes.collect(), ..Default::default() })
     }
 
@@ -57,6 +64,9 @@ impl Control {
         }
         if let Some(key) = only.filter(|_| objects.is_empty()) {
             return Err(Status::new(Code::NOT_FOUND, key.missing()));
+        }
+        if !is_admin(caller.peer.uid) {
+            objects.iter_mut().for_each(Object::hide_credentials);
         }
         if kind == Kind::Claim {
             let usage = self.storage.volumes.usage(Duration::ZERO)?;

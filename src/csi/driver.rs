@@ -14,7 +14,8 @@ use crate::rpc::protos::csi::{
     CONTROLLER_GET_CAPABILITIES, GET_PLUGIN_CAPABILITIES, GET_PLUGIN_INFO, NODE_GET_CAPABILITIES, Nothing,
 };
 use crate::rpc::{CallError, Code, Connection, Failure, Method, Outcome};
-use crate::text::{clipped, hide};
+use crate::secrets::{hide, in_mount_options};
+use crate::text::clipped;
 use crate::threads::Cancel;
 
 pub type SecretValues = HashMap<String, String>;
@@ -32,6 +33,8 @@ pub struct ServiceClient {
     connection: Connection,
     timeout: Duration,
     capabilities: Vec<Can>,
+    /// These are kept out of every error, beside a call's own secrets.
+    credentials: Vec<String>,
 }
 
 impl ServiceClient {
@@ -43,6 +46,11 @@ impl ServiceClient {
         Self { timeout: timeout.min(self.timeout), ..self.clone() }
     }
 
+    /// For the calls that carry these options, which may hold a password.
+    pub fn with_mount_options(&self, options: &[String]) -> Self {
+        Self { credentials: in_mount_options(options), ..self.clone() }
+    }
+
     /// It is never cancelled, since the driver would carry on unseen. `secrets` are kept out of the error.
     pub fn call<Request: Message, Reply: Message>(
         &self,
@@ -52,7 +60,7 @@ impl ServiceClient {
     ) -> Result<Reply, Failure> {
         self.connection.call(method, request, self.timeout, &Cancel::never()).map_err(|mut error| {
             if let CallError::Status { message, .. } = &mut error {
-                *message = hide(secrets.values(), message);
+                *message = hide(secrets.values().chain(&self.credentials), message);
             }
             Failure::of_call(&self.driver, &error, "--csi-timeout")
         })
@@ -89,7 +97,13 @@ impl Driver {
         on_loss: Arc<dyn Fn() + Send + Sync>,
     ) -> Self {
         let timeout = settings.greeting_timeout;
-        let plugin = ServiceClient { driver: name.to_owned(), connection, timeout, capabilities: Vec::new() };
+        let plugin = ServiceClient {
+            driver: name.to_owned(),
+            connection,
+            timeout,
+            capabilities: Vec::new(),
+            credentials: Vec::new(),
+        };
         let (node, controller, connect_timeout) =
             (OnceLock::new(), OnceLock::new(), settings.connect_timeout);
         Self { info, plugin, node, controller, controller_endpoint, connect_timeout, on_loss }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -15,6 +15,8 @@ use crate::layout::{self, CreateDir, Layout};
 use crate::rpc::{FileId, SocketFile};
 use crate::threads::{Backoff, Cancel};
 
+/// Only its owner can open it. Anyone who can open a directory could lock that, and so keep the daemon out.
+const LOCK_FILE: &str = ".nodeplug.lock";
 /// A hook that a killed daemon was just starting holds that daemon's locks and sockets until its exec.
 const PATIENCE: Duration = Duration::from_millis(500);
 const LOOK_PERIOD: Duration = Duration::from_millis(20);
@@ -26,7 +28,7 @@ struct InUse(String);
 /// With the flag that names it, and the way to create it.
 type Directory<'a> = (&'a Path, &'static str, CreateDir);
 
-/// Locks on the directories themselves. They keep out a second daemon that starts at the same moment.
+/// A lock for each directory. They keep out a second daemon that starts at the same moment.
 pub struct Locks {
     _files: Vec<File>,
 }
@@ -49,7 +51,13 @@ impl Locks {
         Self::take(root, &[], || Ok(()))
     }
 
-    /// Changes nothing in a directory unless all are free.
+    /// For replacing the store while no daemon runs.
+    pub fn of_store(state_dir: &Path) -> Result<Self> {
+        created(state_dir, "--state-dir", create_private_dir)?;
+        Ok(Self { _files: vec![lock(state_dir, "--state-dir")?] })
+    }
+
+    /// Disturbs nothing in a directory unless all are free.
     fn take(root: &Path, others: &[Directory], check_others: impl Fn() -> Result<()>) -> Result<Self> {
         let (layout, deadline) = (Layout::new(root), Instant::now() + PATIENCE);
         let attempt = || {
@@ -117,8 +125,10 @@ fn created(dir: &Path, flag: &str, create: CreateDir) -> Result<()> {
 }
 
 fn lock(dir: &Path, flag: &str) -> Result<File> {
-    let locked = File::open(dir)
-        .and_then(|file| Ok(flock(&file, FlockOperation::NonBlockingLockExclusive).map(|()| file)?));
+    let opened =
+        File::options().write(true).create(true).truncate(false).mode(0o600).open(dir.join(LOCK_FILE));
+    let locked =
+        opened.and_then(|file| Ok(flock(&file, FlockOperation::NonBlockingLockExclusive).map(|()| file)?));
     match locked {
         Ok(file) => Ok(file),
         Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {

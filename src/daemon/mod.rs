@@ -7,6 +7,7 @@ mod owners;
 mod reload;
 mod sockets;
 mod storage;
+mod stored;
 mod systemd;
 
 use std::net::SocketAddr;
@@ -26,6 +27,7 @@ use crate::layout::Layout;
 use crate::objects::Node;
 use crate::registration::Options;
 use crate::rpc::Service;
+use crate::store::StagedBackup;
 use crate::threads::{Cancel, Pool, spawn_owner, tell};
 use crate::{cluster, dra, grants, hooks, logging};
 use monitoring::{Monitoring, Port};
@@ -34,6 +36,7 @@ use reload::{Parts, Reloader, Reread};
 pub use locks::Locks;
 pub use reload::{LIVE_FLAGS, Written};
 pub use sockets::{clear_sockets, remove_socket};
+pub use stored::{Stored, mirror};
 pub use systemd::report_ready;
 
 /// A deleted socket is rare, so it is not worth a wake-up in every period.
@@ -67,12 +70,22 @@ pub struct Signals {
     pub extensions: Sender<Duration>,
 }
 
-/// Runs until it is told to stop, and reloads at each hang-up.
+/// Why the daemon has stopped.
+#[derive(PartialEq)]
+pub enum Ending {
+    Stop,
+    /// A backup is now its store, and it is to start again.
+    Restart,
+}
+
+/// Runs until it is told to stop, and reloads at each hang-up. `check_restart` fails if a new start would.
 pub fn serve(
     config: &Config,
-    Signals { stop, hang_ups, extensions }: &Signals,
+    signals: &Signals,
     reread: Reread,
-) -> Result<()> {
+    check_restart: &dyn Fn() -> Result<()>,
+) -> Result<Ending> {
+    let Signals { stop, hang_ups, extensions } = signals;
     let _locks = Locks::of_daemon(config)?;
     let port = config.metrics_address.map(Port::bind).transpose()?;
     raise_descriptor_limit();
@@ -96,6 +109,7 @@ pub fn serve(
     let mut flags = Reloader::new(config, reread);
     let repairs = tick(config.manager.reconcile_period * PERIODS_PER_REPAIR);
     let (mut stop, mut hooks_ended, mut patience_ended) = (stop.signal().clone(), never(), never());
+    let mut ending = Ending::Stop;
     loop {
         let parts = Parts { control: &control, clients: &mut clients, monitoring: &mut monitoring };
         select! {
@@ -108,6 +122,15 @@ pub fn serve(
             recv(hang_ups) -> _ => drop(flags.reload(parts)),
             recv(messages) -> message => match message? {
                 ToMain::Reload(reply) => tell(&reply, flags.reload(parts)),
+                ToMain::Restore(reply) => {
+                    let checked = check_restart().map_err(|error| format!("{error:#}"));
+                    if checked.is_ok() {
+                        ending = Ending::Restart;
+                        // A channel that has no sender is always ready, as at a signal.
+                        stop = bounded(0).1;
+                    }
+                    tell(&reply, checked);
+                }
                 ToMain::Report(reply) => tell(&reply, FlagReport {
                     reload_failed: flags.error.is_some(),
                     needs_restart: !flags.needs_restart.is_empty(),
@@ -117,20 +140,25 @@ pub fn serve(
             // Hooks that are under way may still need the daemon.
             recv(stop) -> _ => {
                 let Some((ended, patience)) = control.hooks.close() else { break };
-                tell(extensions, patience);
-                systemd::report_stopping(patience);
+                if ending == Ending::Stop {
+                    tell(extensions, patience);
+                    systemd::report_stopping(patience);
+                }
                 (stop, hooks_ended, patience_ended) = (never(), ended, after(patience));
             }
             recv(hooks_ended) -> _ => break,
             recv(patience_ended) -> _ => break,
-            recv(manager_ended) -> result => return result?.context("the plugin manager stopped"),
+            recv(manager_ended) -> result => return result?.context("the plugin manager stopped").map(|()| Ending::Stop),
         }
     }
     // Nothing is logged here: with nobody reading the log, that would block.
     control.manager.stop();
     control.storage.binder.close();
     control.store.close();
-    Ok(())
+    if ending == Ending::Restart {
+        StagedBackup::in_dir(&config.state_dir).put_in_place(mirror(&config.run_dir)?)?;
+    }
+    Ok(if signals.stop.is_cancelled() { Ending::Stop } else { ending })
 }
 
 fn restore_directories(layout: &Layout) {

@@ -3,9 +3,10 @@
 use anyhow::{Context, Result};
 use crossbeam_channel::{Sender, bounded, unbounded};
 
+use super::stored::{Stored, boot_id, mirror};
 use super::{Config, storage};
 use crate::blocking::Blockers;
-use crate::cluster::{self, Cluster, Supply};
+use crate::cluster::{Cluster, Supply};
 use crate::control::{self, Control, ToMain};
 use crate::csi::{self, Csi};
 use crate::devices::{DevicePlugin, Devices, Update};
@@ -17,7 +18,7 @@ use crate::instances::{Protocol, Settings};
 use crate::layout::Layout;
 use crate::metrics::Recorder;
 use crate::registration::{Options, PluginManager};
-use crate::store::{Store, Table};
+use crate::store::Store;
 use crate::threads::{Pool, Probe, tell};
 use crate::timestamp::Timestamp;
 
@@ -28,25 +29,15 @@ const MAX_UNPUBLISHED_EVENTS: usize = 256;
 pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> Result<Control> {
     const NO_THREAD: &str = "cannot start the daemon's threads";
     let layout = Layout::new(&config.root_dir);
-    let (store, (stored_grants, stored_volumes, stored_hooks, stored_cluster, stored_claims)) =
-        Store::open(&config.state_dir, |contents| {
-            let grants = grants::Stored::read(&contents)?;
-            let has_marks = grants.holds_claims_of_a_cluster();
-            Ok((
-                grants,
-                storage::Stored::read(&contents)?,
-                hooks::Stored::read(&contents)?,
-                cluster::Stored::read(&contents, has_marks)?,
-                contents.records(Table::Claims, |record| serde_json::from_str(record))?,
-            ))
-        })?;
-    let boot = grants::boot_id().context("cannot read the kernel's boot_id; mount all of /proc")?;
+    let (store, stored) =
+        Store::open(&config.state_dir, mirror(&config.run_dir)?, grants::catch_up, Stored::read)?;
+    let boot = boot_id()?;
     let recorder = Recorder::start().context(NO_THREAD)?;
     let ((subscriber, feed), (outlet, logged)) = (unbounded(), bounded(MAX_UNPUBLISHED_EVENTS));
     let journal = Journal::start(subscriber, outlet).context(NO_THREAD)?;
     let events = journal.events();
     let connect =
-        |settings| Cluster::start(settings, &config.node, (stored_cluster, &store), &events, logged);
+        |settings| Cluster::start(settings, &config.node, (stored.cluster, &store), &events, logged);
     let cluster = config.cluster.as_ref().map(connect).transpose()?;
     // Each handler's owner thread puts its work in order.
     let options = Options { order_by_name: false, ..config.manager.clone() };
@@ -65,14 +56,14 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
         store: store.clone(),
         pool: hooks_pool,
     };
-    let hooks = Hooks::start(&config.hooks, stored_hooks, around).context(NO_THREAD)?;
+    let hooks = Hooks::start(&config.hooks, stored.hooks, around).context(NO_THREAD)?;
 
     let (to_grants, updates) = unbounded();
     let announce = announce_resources(to_grants, cluster.clone());
     let devices = Devices::start(&devices_pool, config.handlers, &events, announce).context(NO_THREAD)?;
     let csi_settings = Settings { greeting_timeout: config.csi_timeout, ..config.handlers };
     let (storage, openings) =
-        stored_volumes.start(config, &store, &boot, &events, cluster.as_ref()).context(NO_THREAD)?;
+        stored.volumes.start(config, &store, &boot, &events, cluster.as_ref()).context(NO_THREAD)?;
     let (endpoints, announce) =
         (config.controller_endpoints.clone(), storage::announce_drivers(storage.clone(), cluster.clone()));
     let csi = csi::start(&csi_pool, csi_settings, &events, endpoints, announce).context(NO_THREAD)?;
@@ -86,7 +77,7 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
         events: events.clone(),
         updates: to_grants,
     };
-    let claims = Claims::start(config.handlers, stored_claims, around).context(NO_THREAD)?;
+    let claims = Claims::start(config.handlers, stored.claims, around).context(NO_THREAD)?;
     let (run_dir, period) = (config.run_dir.clone(), config.manager.reconcile_period);
     let surroundings = Surroundings {
         devices: devices.clone(),
@@ -104,7 +95,7 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
         run_dir,
         period,
     };
-    let grants = Grants::start(&config.grants, stored_grants, blockers, surroundings)?;
+    let grants = Grants::start(&config.grants, stored.grants, blockers, surroundings)?;
     manager.add_handler_on(devices_pool, DevicePlugin::TYPE, devices.admitter.clone());
     manager.add_handler_on(csi_pool, Csi::TYPE, csi.clone());
     manager.add_handler_on(dra_pool, Dra::TYPE, claims.admitter.clone());
@@ -117,14 +108,16 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
         storage.binder.probe(),
         storage.volumes.probe(),
         hooks.probe(),
-        grants.probe(),
         store.probe(),
     ]);
+    probes.extend(grants.probes());
     probes.extend(manager.probes().into_iter().chain(cluster.as_ref().map(Cluster::probe)));
     let (socket, started) = (control::socket_path(&config.run_dir), Timestamp::now());
     Ok(Control {
         layout,
         socket,
+        state_dir: config.state_dir.clone(),
+        cdi_dir: config.grants.cdi_dir.clone(),
         started,
         manager,
         devices,

@@ -75,7 +75,7 @@ impl<'a> Reloader<'a> {
         }
         logging::configure(config.logging);
         trace::switch(config.trace);
-        control.grants.redeclare(&config.grants.standing);
+        control.grants.redeclare(&config.grants);
         control.hooks.reload();
         warnings.iter().for_each(|warning| log::warn!("{warning}"));
 

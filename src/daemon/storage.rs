@@ -64,7 +64,7 @@ impl Stored {
             }
             None => Binder::start(store.clone(), self.objects, around)?,
         };
-        Ok((Storage { binder, volumes }, announced))
+        Ok((Storage { binder, volumes, root_dir: config.root_dir.clone() }, announced))
     }
 }
 

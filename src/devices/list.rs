@@ -16,6 +16,12 @@ pub struct Device {
     pub numa_nodes: Vec<i64>,
 }
 
+/// The physical device behind an ID. Time slices and other replicas are named `DEVICE::N`.
+pub fn physical_id(id: &str) -> &str {
+    let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
+    id.rsplit_once("::").filter(|(_, replica)| is_number(replica)).map_or(id, |(device, _)| device)
+}
+
 /// Sorted by ID, with each ID once.
 #[derive(Debug, Default)]
 pub struct DeviceList {

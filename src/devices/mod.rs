@@ -23,7 +23,7 @@ use owner::{Message, Owner};
 
 pub use allocator::Allocator;
 pub use inventory::Resource;
-pub use list::Device;
+pub use list::{Device, physical_id};
 pub use name::check_resource_name;
 pub use refusals::Refusal;
 pub use register_call::resolve_endpoint;

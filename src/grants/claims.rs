@@ -57,7 +57,11 @@ impl ClaimPart {
     }
 
     pub fn cdi_names(&self) -> impl Iterator<Item = &str> {
-        self.prepared.iter().flatten().flat_map(|device| &device.cdi_names).map(String::as_str)
+        self.prepared_devices().flat_map(|device| &device.cdi_names).map(String::as_str)
+    }
+
+    pub fn prepared_devices(&self) -> impl Iterator<Item = &PreparedDevice> {
+        self.prepared.iter().flatten()
     }
 
     /// Kubernetes allows such a claim, but it is likely to be a slip in a manifest.

@@ -1,4 +1,4 @@
-//! What a released grant owes to blocking hooks, as its job deals with it.
+//! What a released grant owes to blocking hooks, as its task deals with it.
 //!
 //! Invariant: a device that was handed out goes back only once the record shows that nothing is owed, and no
 //! hook runs for it.
@@ -8,8 +8,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::job::Job;
 use super::record::Phase;
+use super::task::Task;
 use crate::blocking::{Demand, Notify};
 use crate::events::{Event, GrantSummary, Record};
 use crate::timestamp::Timestamp;
@@ -24,24 +24,22 @@ pub struct Dues {
     pub owed: Vec<Blocker>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub skipped: Vec<Blocker>,
-    /// The devices do not wait for what still runs with the grant.
-    pub forced: bool,
 }
 
-/// What a job needs from the owner to deal with hooks.
+/// What a task needs from the owner to deal with hooks.
 pub struct Collection {
     /// With every device.
     pub summary: GrantSummary,
     pub notify: Notify,
 }
 
-impl Job {
+impl Task {
     /// The first call decides what is owed.
     pub(super) fn dues(&self) -> Result<Dues> {
         let assess = || {
             let was_handed_out = self.grant.phase != Phase::Acquiring && self.grant.has_devices();
             let owed = if was_handed_out { self.workshop.blockers.list()? } else { Vec::new() };
-            Ok(Dues { released: Timestamp::now(), owed, skipped: Vec::new(), forced: false })
+            Ok(Dues { released: Timestamp::now(), owed, skipped: Vec::new() })
         };
         self.grant.dues.clone().map_or_else(assess, Ok)
     }

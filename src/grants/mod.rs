@@ -1,17 +1,21 @@
 //! Grants: named, durable holds on devices, resource claims and volumes, which container runtimes see as CDI devices.
 
 mod allocation;
+mod catch_up;
 mod claims;
 mod dues;
+mod environment;
 mod job;
 mod mounts;
 mod numa;
 mod owner;
 mod part;
-mod process;
 mod record;
+mod replicas;
+mod spec;
 mod stock;
 mod syntax;
+mod task;
 mod turns;
 mod wants;
 
@@ -26,11 +30,14 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use crate::blocking::Blockers;
 use crate::cdi::SpecDir;
 use crate::cluster::Cluster;
+use crate::device_files::DeviceFiles;
 use crate::devices::{Devices, Update};
 use crate::dra::{self, Claims};
 use crate::events::Events;
 use crate::files::advice;
+use crate::jobs::{Cgroup, Mark, Running};
 use crate::objects::Key;
+use crate::processes;
 use crate::rpc::protos::control::{AcquireRequest, ReleaseRequest, StartContainerRequest};
 use crate::rpc::{Caller, Code, Status};
 use crate::store::{Contents, Store, Table};
@@ -38,15 +45,15 @@ use crate::text::clipped;
 use crate::threads::{NoAnswer, Pool, Probe, ask, spawn_owner, tell};
 use crate::users::is_admin;
 use crate::views::GrantView;
-use job::{Release, Workshop};
+use environment::Environment;
 use owner::{Client, Message, Order, Owner, Request};
-use process::Running;
 use record::{Grant, User};
+use task::{Release, Workshop};
 use wants::VolumeWants;
 
 pub use allocation::Allocation;
+pub use catch_up::catch_up;
 pub use mounts::Storage;
-pub use process::boot_id;
 pub use syntax::{parse_count, parse_group, parse_id, parse_standing, parse_volume};
 pub use wants::{Wants, check_grant_name};
 
@@ -59,6 +66,8 @@ pub struct Config {
     pub vendor_cdi_dirs: Vec<PathBuf>,
     /// In the order declared.
     pub standing: Vec<(String, Wants)>,
+    /// Its members may start containers with the standing grants.
+    pub control_group: Option<u32>,
     pub allocate_timeout: Duration,
 }
 
@@ -83,7 +92,9 @@ impl Stored {
 
 pub struct Acquired {
     pub grant: GrantView,
-    pub env: HashMap<String, String>,
+    /// This and the mark are only for a job.
+    pub environment: Environment,
+    pub mark: Option<Mark>,
 }
 
 /// For each resource, the grant that holds each device.
@@ -96,6 +107,7 @@ pub struct Grants {
     owner: Sender<Message>,
     workshop: Arc<Workshop>,
     cluster: Option<Cluster>,
+    pool: Pool,
 }
 
 /// What the grants' owner takes from the rest of the daemon.
@@ -131,30 +143,37 @@ impl Grants {
             path.to_str().map(str::to_owned).with_context(problem)
         };
         let others = config.vendor_cdi_dirs.iter().filter(|dir| **dir != config.cdi_dir);
+        let vendor_dirs: Vec<_> = others.chain([&config.cdi_dir]).cloned().collect();
         let workshop = Arc::new(Workshop {
             store: surroundings.store.clone(),
             blockers,
             specs: SpecDir(config.cdi_dir.clone()),
-            vendor_dirs: others.chain([&config.cdi_dir]).cloned().collect(),
+            device_files: DeviceFiles::start(vendor_dirs.clone()).context("cannot start a thread")?,
+            vendor_dirs,
             program: for_json(&std::env::current_exe().context("cannot find our own program; mount /proc")?)?,
             run_dir: for_json(&surroundings.run_dir)?,
             boot: surroundings.boot.clone(),
             timeout: config.allocate_timeout,
         });
         let ((inbox, messages), cluster) = (unbounded(), surroundings.cluster.clone());
+        let pool = surroundings.pool.clone();
         let mut owner = Owner::new(workshop.clone(), surroundings, inbox.clone())?;
-        owner.recover(stored, &config.standing)?;
+        owner.recover(stored, config)?;
         spawn_owner("grants", move || owner.run(&messages)).context("cannot start the grants' thread")?;
-        Ok(Self { owner: inbox, workshop, cluster })
+        Ok(Self { owner: inbox, workshop, cluster, pool })
     }
 
-    /// Replaces [`Config::standing`]. The work that follows from it may still be under way on return.
-    pub fn redeclare(&self, standing: &[(String, Wants)]) {
-        tell(&self.owner, Message::Redeclare(standing.to_vec()));
+    /// Takes the standing grants and the control group from `config`. The work that follows may still be under
+    /// way on return.
+    pub fn redeclare(&self, config: &Config) {
+        tell(
+            &self.owner,
+            Message::Redeclare { standing: config.standing.clone(), control_group: config.control_group },
+        );
     }
 
-    pub fn probe(&self) -> Probe {
-        Probe::new("grants", &self.owner, Message::Ping)
+    pub fn probes(&self) -> [Probe; 2] {
+        [Probe::new("grants", &self.owner, Message::Ping), self.workshop.device_files.probe()]
     }
 
     /// What an operator should look at, beside single grants.
@@ -169,14 +188,20 @@ impl Grants {
         let invalid = |error| Status::new(Code::INVALID_ARGUMENT, error);
         check_grant_name(&request.name).map_err(invalid)?;
         let volumes = VolumeWants::new(&request.volumes, request.fs_group).map_err(invalid)?;
-        request.tied_to_caller.then(|| mounts::check_variables(&volumes)).transpose().map_err(invalid)?;
         let wants = Wants::new(&request.devices, volumes, &request.claims).map_err(invalid)?;
+        if request.tied_to_caller {
+            environment::check_variables(&wants).map_err(invalid)?;
+            self.pool.run(Cgroup::expect_a_move, drop);
+        }
         if let Some(cluster) = &self.cluster {
             let allowed =
                 wants.namespaces().try_for_each(|namespace| cluster.check_access(caller.peer.uid, namespace));
             allowed.map_err(|error| Status::new(Code::PERMISSION_DENIED, error))?;
         }
-        let command = request.tied_to_caller.then(|| follow(caller.peer.pid, "the command")).transpose()?;
+        let command = request
+            .tied_to_caller
+            .then(|| follow(caller.peer.pid, Some(caller.peer.uid), "the command"))
+            .transpose()?;
         let user = User::look_up(caller.peer.uid);
         let wait = Duration::from_millis(request.wait_millis).min(LONGEST_WAIT);
         self.request(|reply| {
@@ -189,7 +214,7 @@ impl Grants {
     pub fn release(&self, caller: &Caller, request: ReleaseRequest) -> Result<Option<String>, Status> {
         check_grant_name(&request.name).map_err(|error| Status::new(Code::INVALID_ARGUMENT, error))?;
         let (uid, ReleaseRequest { name, force, abandon, skip_hooks, .. }) = (caller.peer.uid, request);
-        let how = Release { force, abandon, skip_hooks, is_by_admin: is_admin(uid) };
+        let how = Release { force, abandon, skip_hooks };
         self.request(|reply| Message::Order(name, Order::Release { uid, how, reply }))
     }
 
@@ -202,7 +227,10 @@ impl Grants {
 
     pub fn start_container(&self, caller: &Caller, request: StartContainerRequest) -> Result<(), Status> {
         let shares_namespace = caller.peer.pid == Some(request.caller_pid);
-        let process = follow(Some(request.container_pid).filter(|_| shares_namespace), "the container")?;
+        // Root's runtime starts containers as any user.
+        let owner = Some(caller.peer.uid).filter(|uid| !is_admin(*uid));
+        let process =
+            follow(Some(request.container_pid).filter(|_| shares_namespace), owner, "the container")?;
         let (uid, grant_id, id) = (caller.peer.uid, request.id, clipped(&request.container_id));
         self.request(|reply| Message::Order(request.name, Order::Start { uid, grant_id, id, process, reply }))
     }
@@ -223,16 +251,26 @@ impl Grants {
     }
 }
 
-fn follow(pid: Option<i32>, what: &str) -> Result<Running, Status> {
+/// The process must be the `owner`'s, since the daemon may come to move it and to kill it.
+fn follow(pid: Option<i32>, owner: Option<u32>, what: &str) -> Result<Running, Status> {
     let refuse = |why: String| Status::new(Code::FAILED_PRECONDITION, format!("cannot follow {what}: {why}"));
+    let unknown = |cause| {
+        refuse(format!("{cause}; {}", advice(&cause, "the daemon needs Linux 5.3, and must see it in /proc")))
+    };
     let pid = pid.ok_or_else(|| {
         refuse("it is started from another PID namespace; start it from the daemon's".into())
     })?;
-    match Running::find(pid) {
-        Ok(found) => found.ok_or_else(|| refuse(format!("process {pid} is not running"))),
-        Err(cause) => Err(refuse(format!(
-            "{cause}; {}",
-            advice(&cause, "the daemon needs Linux 5.3, and must see it in /proc")
-        ))),
+    let process = Running::find(pid).map_err(unknown)?;
+    let is_theirs = owner.map_or(Ok(true), |uid| processes::belongs_to(pid, uid));
+    // A process that still runs after that look has kept its number throughout.
+    let process = process
+        .filter(|it| !it.has_ended())
+        .ok_or_else(|| refuse(format!("process {pid} is not running")))?;
+    if !is_theirs.map_err(unknown)? {
+        return Err(Status::new(
+            Code::PERMISSION_DENIED,
+            format!("cannot follow {what}: process {pid} is another user's"),
+        ));
     }
+    Ok(process)
 }

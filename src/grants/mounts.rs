@@ -1,6 +1,8 @@
 //! The part of a grant that holds its volumes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -8,18 +10,21 @@ use super::part::Parting;
 use super::wants::VolumeWants;
 use crate::binder::{Binder, Bound};
 use crate::cdi::{DeviceNode, Edits, Mount};
-use crate::objects::{Key, new_uid};
+use crate::device_files::{DeviceFile, Giver, Holding};
+use crate::mount_table::MountTable;
+use crate::objects::{Claim, Key, Volume, new_uid};
 use crate::rpc::Failure;
 use crate::threads::Cancel;
 use crate::views::VolumeView;
-use crate::volumes::{Consumer, MountRequest, MountTable, Mounted, Volumes};
+use crate::volumes::{Consumer, MountRequest, Mounted, ReadOnlyMounts, Volumes};
 
-pub const LOST_MOUNT: &str = "one of its volumes is no longer mounted, and is being mounted again";
+const LOST_MOUNT: &str = "one of its volumes is no longer mounted, and is being mounted again";
 
 #[derive(Clone)]
 pub struct Storage {
     pub binder: Binder,
     pub volumes: Volumes,
+    pub root_dir: PathBuf,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -33,6 +38,15 @@ pub struct VolumePart {
     /// Its claims are a cluster's. One of the same name in the store is another, and the reverse.
     #[serde(default)]
     pub in_cluster: bool,
+    /// The claims and their volumes as they were bound, for a store that is restored from before that.
+    #[serde(default)]
+    pub bindings: Vec<(Arc<Claim>, Arc<Volume>)>,
+    /// Set for a job.
+    #[serde(default)]
+    read_only_mounts: Option<ReadOnlyMounts>,
+    /// By the claim's label, where the job finds each volume that is read-only for it.
+    #[serde(default)]
+    read_only_paths: BTreeMap<String, String>,
 }
 
 impl VolumePart {
@@ -40,15 +54,25 @@ impl VolumePart {
         let consumer =
             Consumer { uid: new_uid(), name: grant.to_owned(), user, is_standing, group: wants.group };
         let in_cluster = storage.binder.is_in_cluster();
-        Self { consumer, wants: wants.clone(), mounted: BTreeMap::new(), preparations: 0, in_cluster }
+        Self {
+            consumer,
+            wants: wants.clone(),
+            mounted: BTreeMap::new(),
+            preparations: 0,
+            in_cluster,
+            bindings: Vec::new(),
+            read_only_mounts: None,
+            read_only_paths: BTreeMap::new(),
+        }
     }
 
     fn claims(&self) -> Vec<Key> {
         self.wants.claims().into_iter().cloned().collect()
     }
 
-    /// Keeps the claims of a stored grant from being deleted.
+    /// Keeps the claims of a stored grant from being deleted, and its directories from other grants.
     pub fn hold(&self, storage: &Storage) {
+        self.mounted.values().for_each(|volume| storage.volumes.hold(&self.consumer, volume));
         if self.in_cluster == storage.binder.is_in_cluster() {
             storage.binder.hold(&self.consumer, self.claims());
         }
@@ -65,20 +89,55 @@ impl VolumePart {
     }
 
     pub fn mount(&mut self, storage: &Storage, cancel: &Cancel) -> Result<(), Failure> {
-        for Bound { claim, source, grow_to } in self.bind(storage, cancel)? {
+        self.bindings.clear();
+        for Bound { claim, source, grow_to, objects } in self.bind(storage, cancel)? {
             let read_only = self.wants.mounts.values().all(|want| want.claim != claim || want.read_only);
-            let request = MountRequest { source, read_only, grow_to };
+            let disk = self.mounted.get(&claim.label()).and_then(Mounted::disk).cloned();
+            let request = MountRequest { source, read_only, grow_to, disk };
             let mounted = storage.volumes.mount(&self.consumer, request, &storage.binder.secrets(), cancel);
-            let in_context =
-                |it: Failure| Failure { message: format!("cannot mount the {claim}: {it}"), ..it };
-            self.mounted.insert(claim.label(), mounted.map_err(in_context)?);
-            storage.binder.note_mounted(claim);
+            let mounted =
+                mounted.map_err(|it| Failure { message: format!("cannot mount the {claim}: {it}"), ..it })?;
+            storage.binder.note_mounted(claim.clone(), mounted.disk().cloned());
+            self.mounted.insert(claim.label(), mounted);
+            self.bindings.extend((!self.in_cluster).then_some(objects));
         }
         self.preparations += 1;
         Ok(())
     }
 
+    /// Call it before the grant is first stored, so that a crash leaves no mount that the record does not know.
+    pub fn plan_for_job(&mut self, storage: &Storage) {
+        self.read_only_mounts = Some(ReadOnlyMounts::new(&storage.root_dir, &self.consumer));
+    }
+
+    /// Gives a job a read-only path to each file system that it may not write to.
+    pub fn protect_from_job(&mut self, storage: &Storage) -> Result<(), Failure> {
+        let Some(mounts) = &self.read_only_mounts else { return Ok(()) };
+        for (claim, volume) in self.mounted.iter().filter(|(_, volume)| volume.read_only && !volume.is_device)
+        {
+            self.read_only_paths
+                .insert(claim.clone(), mounts.show(&storage.root_dir, &self.consumer, volume)?);
+        }
+        Ok(())
+    }
+
+    /// The name of a block volume that may only be read.
+    pub fn read_only_device(&self) -> Option<&String> {
+        self.mounted.values().find(|volume| volume.read_only && volume.is_device).map(|volume| &volume.volume)
+    }
+
+    /// The device files of its block volumes.
+    pub fn holdings(&self) -> impl Iterator<Item = Holding> {
+        self.mounted.values().filter(|volume| volume.is_device).map(|volume| Holding {
+            giver: Giver::Volume(volume.volume.clone()),
+            ids: Arc::new([volume.volume.clone()].into()),
+            files: DeviceFile::at(&volume.host_path, !volume.read_only).into_iter().collect(),
+            cdi_kinds: BTreeSet::new(),
+        })
+    }
+
     pub fn unmount(&mut self, storage: &Storage, parting: Parting, cancel: &Cancel) -> Result<(), Failure> {
+        self.read_only_mounts.iter().try_for_each(ReadOnlyMounts::remove)?;
         let secrets = storage.binder.secrets();
         storage.volumes.unmount(&self.consumer, parting.abandon, &secrets, cancel, parting.deadline)?;
         storage.binder.release(&self.consumer, !parting.is_rollback);
@@ -86,12 +145,17 @@ impl VolumePart {
         Ok(())
     }
 
-    /// Whether a container would find an empty directory of this machine in place of a volume.
-    pub fn has_lost_a_mount(&self, table: &MountTable) -> bool {
-        self.mounted
-            .values()
-            .filter_map(|mounted| mounted.mount_point.as_ref())
-            .any(|point| !table.has(point))
+    /// Says so if a container would find an empty directory of this machine in place of a volume.
+    pub fn lost_mount(&self, table: &MountTable) -> Option<String> {
+        let is_lost =
+            |volume: &&Mounted| volume.mount_point.as_deref().is_some_and(|point: &Path| !table.has(point));
+        let lost = self.mounted.values().find(is_lost)?;
+        Some(match lost.disk() {
+            Some(disk) => {
+                format!("the disk of the pv {} is no longer mounted at {}", lost.volume, disk.display())
+            }
+            None => LOST_MOUNT.to_owned(),
+        })
     }
 
     /// It looks at no file, since a volume's server may be dead.
@@ -120,27 +184,12 @@ impl VolumePart {
         }
     }
 
-    /// The variables that give a command the volumes' paths.
-    pub fn env(&self) -> impl Iterator<Item = (String, String)> {
-        self.mounted.iter().map(|(claim, mounted)| (variable(claim), mounted.host_path.clone()))
+    /// By the claim's label, the path at which a job finds each volume.
+    pub fn paths_for_job(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.mounted
+            .iter()
+            .map(|(claim, volume)| (claim, self.read_only_paths.get(claim).unwrap_or(&volume.host_path)))
     }
-}
-
-fn variable(claim: &str) -> String {
-    format!("NODEPLUG_VOLUME_{}", claim.to_ascii_uppercase().replace(['-', '.', '/'], "_"))
-}
-
-/// A command must not take one claim's path for another's.
-pub fn check_variables(wants: &VolumeWants) -> Result<(), String> {
-    let mut seen = BTreeMap::new();
-    wants.claims().into_iter().map(Key::label).try_for_each(|claim| {
-        match seen.insert(variable(&claim), claim.clone()) {
-            Some(other) => {
-                Err(format!("{other} and {claim} would share {}; use acquire for them", variable(&claim)))
-            }
-            None => Ok(()),
-        }
-    })
 }
 
 pub fn views(wants: &VolumeWants, part: Option<&VolumePart>) -> Vec<VolumeView> {

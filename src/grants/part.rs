@@ -3,20 +3,20 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
 
 use super::allocation::Allocation;
 use super::claims::ClaimPart;
-use super::mounts::{LOST_MOUNT, Storage, VolumePart};
+use super::mounts::{Storage, VolumePart};
 use crate::devices::{Allocator, no_plugin};
 use crate::dra::Claims;
 use crate::metrics::{self, Sample};
 use crate::rpc::CallError;
 use crate::threads::Cancel;
-use crate::volumes::MountTable;
+use crate::volumes::mount_table;
 
-/// What one job may call.
+/// What one task may call.
 pub struct Plugins {
     /// By resource.
     pub allocators: HashMap<String, Allocator>,
@@ -153,10 +153,11 @@ impl Part {
                 }
             }
             // The runtime has made the container's mounts by now, so it is too late to mend one.
-            Self::Volumes(part) => ensure!(
-                !part.has_lost_a_mount(&MountTable::read()?),
-                "{LOST_MOUNT}; start it again in a moment"
-            ),
+            Self::Volumes(part) => {
+                if let Some(loss) = part.lost_mount(&mount_table()?) {
+                    bail!("{loss}; start it again once the grant is ready");
+                }
+            }
             Self::Claims(_) => {}
         }
         Ok(())

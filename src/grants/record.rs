@@ -7,9 +7,9 @@ use super::claims::ClaimPart;
 use super::dues::Dues;
 use super::mounts::VolumePart;
 use super::part::{DevicePart, Part};
-use super::process::Process;
 use super::wants::Wants;
 use crate::dra::DeviceId;
+use crate::jobs::{Job, Process};
 use crate::timestamp::Timestamp;
 use crate::views::Blocker;
 
@@ -40,6 +40,9 @@ impl User {
 pub struct Container {
     pub id: String,
     pub process: Process,
+    /// Who started it.
+    #[serde(default)]
+    pub user: Option<u32>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -55,8 +58,10 @@ pub struct Grant {
     pub parts: Vec<Part>,
     /// The boot in which its parts were prepared, and to which its processes belong.
     pub boot: String,
-    /// The grant is released once this is gone.
+    /// The grant is released once this is gone, and with it the rest of its `job`.
     pub command: Option<Process>,
+    #[serde(default)]
+    pub job: Option<Job>,
     /// Some may have ended: an exit needs no commit, since it can be seen again.
     pub containers: Vec<Container>,
     pub dues: Option<Dues>,
@@ -71,12 +76,21 @@ impl Grant {
         self.device_parts().next().is_some()
     }
 
+    /// Whether every member may start containers with it.
+    pub fn is_for_all_members(&self) -> bool {
+        self.standing && !self.wants.needs_drivers()
+    }
+
     pub fn owed(&self) -> &[Blocker] {
         self.dues.as_ref().map_or(&[], |dues| &dues.owed)
     }
 
     pub fn volumes(&self) -> Option<&VolumePart> {
         self.parts.iter().find_map(Part::volumes)
+    }
+
+    pub fn volumes_mut(&mut self) -> Option<&mut VolumePart> {
+        self.parts.iter_mut().find_map(|part| if let Part::Volumes(part) = part { Some(part) } else { None })
     }
 
     pub fn claims(&self) -> Option<&ClaimPart> {
@@ -95,6 +109,12 @@ impl Grant {
     /// Pairs of resource and device ID.
     pub fn devices(&self) -> impl Iterator<Item = (&String, &String)> {
         self.device_parts().flat_map(|part| part.held.keys().map(|id| (&part.resource, id)))
+    }
+
+    /// The pairs that the store keeps from other grants. An intent holds none.
+    pub fn holds(&self) -> Vec<(String, String)> {
+        let devices = self.devices().filter(|_| self.phase != Phase::Acquiring);
+        devices.map(|(resource, id)| (resource.clone(), id.clone())).collect()
     }
 
     pub fn devices_of(&mut self, resource: &str) -> Option<&mut DevicePart> {

@@ -6,8 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use super::numa::FreeDevices;
+use super::replicas::FreeReplicas;
 use super::wants::Want;
-use crate::devices::Resource;
+use crate::devices::{Device, Resource};
 use crate::views::Health;
 
 /// Keeps a GetPreferredAllocation request well below the 4 MiB that plugins accept.
@@ -27,8 +28,37 @@ pub struct Stock {
     kept: BTreeSet<String>,
     free: usize,
     /// Made on demand, so that a long list which keeps changing costs nothing until it is used.
-    index: Option<FreeDevices>,
+    index: Option<Index>,
     pub chooser: Option<Chooser>,
+}
+
+/// The free devices, by their position in the list.
+enum Index {
+    ByNode(FreeDevices),
+    /// Replicas on one NUMA node may all be of one device, so they are spread whatever their nodes.
+    ByPhysicalDevice(FreeReplicas),
+}
+
+impl Index {
+    fn new(devices: &[Device]) -> Self {
+        FreeReplicas::new(devices)
+            .map_or_else(|| Self::ByNode(FreeDevices::new(devices)), Self::ByPhysicalDevice)
+    }
+
+    fn set_free(&mut self, device: usize, free: bool) {
+        match self {
+            Self::ByNode(index) => index.set_free(device, free),
+            Self::ByPhysicalDevice(index) => index.set_free(device, free),
+        }
+    }
+
+    /// The `count` devices that go best with the `fixed` ones, and then others that would do, up to `limit` in all.
+    fn best(&self, count: usize, fixed: &[usize], limit: usize) -> Vec<usize> {
+        match self {
+            Self::ByNode(index) => index.first_on(index.choose_nodes(count, fixed), limit),
+            Self::ByPhysicalDevice(index) => index.spread(limit),
+        }
+    }
 }
 
 /// The grant whose plugin is being asked what it prefers. Other choices wait, so that the answer can be followed.
@@ -138,7 +168,7 @@ impl Stock {
         };
         let (fixed, promised) = (positions(&want.ids), positions(promised));
         let index = self.index.get_or_insert_with(|| {
-            let mut index = FreeDevices::new(resource.list());
+            let mut index = Index::new(resource.list());
             for (position, device) in resource.list().iter().enumerate() {
                 index.set_free(position, device.healthy && !self.holders.contains_key(&device.id));
             }
@@ -147,7 +177,7 @@ impl Stock {
 
         fixed.iter().chain(&promised).for_each(|&device| index.set_free(device, false));
         let limit = if with_candidates { want.count.max(MAX_CANDIDATES) } else { want.count };
-        let found = index.first_on(index.choose_nodes(want.count, &fixed), limit);
+        let found = index.best(want.count, &fixed, limit);
         fixed.iter().chain(&promised).for_each(|&device| index.set_free(device, true));
 
         choice.ids.extend(found.into_iter().map(|position| resource.list()[position].id.clone()));

@@ -17,6 +17,9 @@ const MAX_RESOURCES: usize = 64;
 const MAX_VOLUMES: usize = 64;
 const MAX_CLAIMS: usize = 64;
 const MAX_PATH_BYTES: usize = 4096;
+/// No plugin can list a longer one.
+const MAX_ID_BYTES: usize = 4096;
+const MAX_BYTES_OF_IDS: usize = 8 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Want {
@@ -102,6 +105,7 @@ impl Wants {
         }
         let claims: BTreeSet<_> =
             claims.iter().map(|claim| ClaimKey::parse(claim)).collect::<Result<_, _>>()?;
+        check_ids(requests)?;
         let mut devices = BTreeMap::<_, Want>::new();
         for DeviceRequest { resource, count, ids, .. } in requests {
             check_resource_name(resource)?;
@@ -138,6 +142,22 @@ impl Wants {
         let of_volumes = self.volumes.mounts.values().map(|want| &want.claim.namespace);
         of_volumes.chain(self.claims.iter().map(|claim| &claim.namespace))
     }
+}
+
+fn check_ids(requests: &[DeviceRequest]) -> Result<(), String> {
+    let lengths = || requests.iter().flat_map(|request| &request.ids).map(String::len);
+    if lengths().any(|length| length > MAX_ID_BYTES) {
+        return Err(format!(
+            "a device's ID has up to {MAX_ID_BYTES} bytes; `nodeplug get devices RESOURCE` lists them"
+        ));
+    }
+    if lengths().sum::<usize>() > MAX_BYTES_OF_IDS {
+        return Err(format!(
+            "the IDs of one request have up to {} MiB; ask for a count",
+            MAX_BYTES_OF_IDS >> 20
+        ));
+    }
+    Ok(())
 }
 
 impl fmt::Display for Wants {

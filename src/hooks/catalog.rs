@@ -100,6 +100,11 @@ impl Hook {
         self.config.is_none() && self.broken.is_none()
     }
 
+    /// Whether its file is new or has changed, and it has yet to say what its bindings are.
+    pub fn is_unsettled(&self) -> bool {
+        self.is_stale && self.missing_since.is_none()
+    }
+
     pub fn has_started(&self) -> bool {
         matches!(self.startup, Startup::Unbound | Startup::Done)
     }

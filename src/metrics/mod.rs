@@ -2,9 +2,10 @@
 
 mod history;
 mod pod_resources;
+mod slow_calls;
 
 use std::io;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use crossbeam_channel::{Sender, unbounded};
@@ -12,6 +13,9 @@ use prometheus::proto::MetricFamily;
 
 use crate::threads::{NoAnswer, Probe, ask, spawn_owner, tell};
 use history::History;
+use slow_calls::SlowCalls;
+
+pub use slow_calls::SlowCall;
 
 /// Like the logger, it is one for the process, so that no call has to carry it.
 static INBOX: OnceLock<Sender<Message>> = OnceLock::new();
@@ -61,6 +65,8 @@ pub struct Exchange {
 
 enum Message {
     Record(Sample),
+    Slow(Weak<SlowCall>),
+    ListSlow(Sender<Vec<Arc<SlowCall>>>),
     Gather(Sender<Vec<MetricFamily>>),
     Ping(Sender<()>),
 }
@@ -80,9 +86,12 @@ impl Recorder {
         let (inbox, messages) = unbounded();
         INBOX.set(inbox.clone()).map_err(|_| io::Error::other("a process has only one recorder"))?;
         spawn_owner("metrics", move || {
+            let mut slow_calls = SlowCalls::default();
             for message in messages {
                 match message {
                     Message::Record(sample) => history.add(sample),
+                    Message::Slow(call) => slow_calls.add(call),
+                    Message::ListSlow(reply) => tell(&reply, slow_calls.waiting()),
                     Message::Gather(reply) => tell(&reply, history.gather()),
                     Message::Ping(reply) => tell(&reply, ()),
                 }
@@ -93,6 +102,10 @@ impl Recorder {
 
     pub fn gather(&self) -> Result<Vec<MetricFamily>, NoAnswer> {
         ask("metrics", &self.0, Message::Gather)
+    }
+
+    pub fn slow_calls(&self) -> Result<Vec<Arc<SlowCall>>, NoAnswer> {
+        ask("metrics", &self.0, Message::ListSlow)
     }
 
     pub fn probe(&self) -> Probe {

@@ -8,9 +8,10 @@ use k8s_openapi::api::core::v1::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::annotation::{BIND_COMPLETED, BOUND_BY_CONTROLLER, OLD_CLASS, OWNER, SELECTED_NODE};
+use super::annotation::{BIND_COMPLETED, BOUND_BY_CONTROLLER, GIVEN, OLD_CLASS, OWNER, SELECTED_NODE};
 use super::size::Resources;
-use super::{Annotated, Key, Kind, Modes, Size, Volume, selector, text};
+use super::{Annotated, Key, Kind, Modes, Size, Volume, text};
+use crate::users::is_admin;
 
 /// It is there from before a CreateVolume call until the outcome is known and stored.
 const PROVISIONING: &str = "nodeplug.local/provisioning";
@@ -47,6 +48,16 @@ impl Claim {
         self.0.metadata.annotation(OWNER)?.parse().ok()
     }
 
+    /// Its owner, if that is neither root nor the daemon's user.
+    pub fn member(&self) -> Option<u32> {
+        self.owner().filter(|owner| !is_admin(*owner))
+    }
+
+    /// Whether a member chose its name, which may be one that a volume is reserved for.
+    pub fn is_named_by_member(&self) -> bool {
+        self.member().is_some() && self.0.metadata.annotation(GIVEN).is_none()
+    }
+
     /// Unset leaves it to the default class, and empty means none.
     pub fn class(&self) -> Option<&str> {
         self.0.metadata.annotation(OLD_CLASS).or(self.spec().storage_class_name.as_deref())
@@ -72,8 +83,10 @@ impl Claim {
         text(&self.spec().volume_mode) == "Block"
     }
 
+    /// The index of volumes decides this for the daemon. Tests hold it to this plain rule.
+    #[cfg(test)]
     pub fn selects(&self, volume: &Volume) -> bool {
-        self.spec().selector.as_ref().is_none_or(|it| selector::selects(it, &volume.0.metadata.labels))
+        self.spec().selector.as_ref().is_none_or(|it| super::selector::selects(it, &volume.0.metadata.labels))
     }
 
     pub fn selected_node(&self) -> Option<&str> {

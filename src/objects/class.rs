@@ -104,17 +104,28 @@ impl Class {
     }
 
     pub fn secret(&self, purpose: SecretUse, naming: Naming) -> Result<Option<Key>, String> {
-        for start in [SecretUse::ALL[purpose as usize].1, ""] {
+        let Some((parameter, templates)) = self.secret_templates(purpose) else { return Ok(None) };
+        let filled = match templates {
+            [Some(name), Some(namespace)] => secret_key(name, namespace, naming),
+            _ => Err(format!("it and {parameter}space go together; give both")),
+        };
+        filled.map(Some).map_err(|error| format!("{parameter}: {error}"))
+    }
+
+    /// Whether a claim's author has a say in which secret is used.
+    pub fn lets_claim_choose_secret(&self, purpose: SecretUse) -> bool {
+        let templates = self.secret_templates(purpose).into_iter().flat_map(|(_, templates)| templates);
+        templates.flatten().any(|template| template.contains("${pvc."))
+    }
+
+    /// The parameter that names the secret, and the templates of its name and its namespace.
+    fn secret_templates(&self, purpose: SecretUse) -> Option<(String, [Option<&String>; 2])> {
+        [SecretUse::ALL[purpose as usize].1, ""].into_iter().find_map(|start| {
             let parameter = format!("{PREFIX}{start}secret-name");
             let template = |key: &str| self.0.parameters.as_ref()?.get(key);
-            let filled = match (template(&parameter), template(&format!("{parameter}space"))) {
-                (None, None) => continue,
-                (Some(name), Some(namespace)) => secret_key(name, namespace, naming),
-                _ => Err(format!("it and {parameter}space go together; give both")),
-            };
-            return filled.map(Some).map_err(|error| format!("{parameter}: {error}"));
-        }
-        Ok(None)
+            let templates = [template(&parameter), template(&format!("{parameter}space"))];
+            templates.iter().any(Option::is_some).then_some((parameter, templates))
+        })
     }
 }
 

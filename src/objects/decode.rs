@@ -1,23 +1,28 @@
 //! Turns one document into a typed, checked object with Kubernetes' defaults.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use k8s_openapi::ByteString;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::Value;
 
-use super::annotation::{BIND_COMPLETED, BOUND_BY_CONTROLLER, TOTAL_BYTES, USED_BY, USED_BYTES};
-use super::{Kind, Object, validate};
+use super::annotation::{BIND_COMPLETED, BOUND_BY_CONTROLLER, GIVEN, TOTAL_BYTES, USED_BY, USED_BYTES};
+use super::{Actor, Kind, Object, validate};
+use crate::mount_table::MountTable;
 use crate::text::{clipped, nearest};
 
 /// Kubernetes' limit for a secret is 1 MiB, before base64.
 const MAX_SECRET_BYTES: usize = 3 << 19;
 const MAX_OTHER_BYTES: usize = 256 << 10;
+/// So that the 1,000 claims of one member cannot fill the daemon's memory or its disk.
+const MAX_BYTES_OF_A_MEMBER: usize = 16 << 10;
 /// kubectl keeps a copy of the manifest in the first, with a secret's values. The binder sets the rest.
-const DROPPED_ANNOTATIONS: [&str; 6] = [
+const DROPPED_ANNOTATIONS: [&str; 7] = [
     "kubectl.kubernetes.io/last-applied-configuration",
     BIND_COMPLETED,
     BOUND_BY_CONTROLLER,
+    GIVEN,
     USED_BY,
     USED_BYTES,
     TOTAL_BYTES,
@@ -31,6 +36,29 @@ pub struct Manifest {
     /// It says `claimRef: null`.
     pub clears_claim: bool,
     pub warnings: Vec<String>,
+    /// The mount point under the path of a `local` or `hostPath` volume, as the manifest is applied.
+    pub disk: Option<PathBuf>,
+}
+
+impl Manifest {
+    pub fn check_size_for(&self, actor: Actor, bytes: usize) -> Result<(), String> {
+        if actor.is_admin || bytes <= MAX_BYTES_OF_A_MEMBER {
+            return Ok(());
+        }
+        Err(format!(
+            "{}: a member's object has up to {} KiB; make it smaller",
+            self.title,
+            MAX_BYTES_OF_A_MEMBER >> 10
+        ))
+    }
+
+    /// It follows no link, since a look at the path could hang. The first grant of the volume does.
+    pub fn note_disk(&mut self, mounts: &MountTable) {
+        if let Object::Volume(volume) = &self.object {
+            let path = volume.local_path().filter(|_| !volume.is_block());
+            self.disk = path.and_then(|path| mounts.holding(path)).map(|mount| mount.point.clone());
+        }
+    }
 }
 
 /// `place` says where the document is in its file. An error begins with it, and then names the field.
@@ -55,7 +83,7 @@ pub fn decode(place: &str, json: &str) -> Result<Manifest, String> {
     });
     let (warnings, object) = checked.map_err(|error| format!("{title}: {error}"))?;
     let warnings = warnings.into_iter().map(|warning| format!("{title}: {warning}")).collect();
-    Ok(Manifest { title, object, clears_claim, warnings })
+    Ok(Manifest { title, object, clears_claim, warnings, disk: None })
 }
 
 fn kind_of(content: &Value) -> Result<Kind, String> {

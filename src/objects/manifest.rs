@@ -8,6 +8,10 @@ use crate::yaml;
 
 /// Of all the files of one command.
 pub const MAX_BYTES: usize = 16 << 20;
+/// Of one file, with the items of its lists. The daemon keeps no more than this in all.
+const MAX_OBJECTS: usize = 50_000;
+/// Each item of a list may get a copy of the list's kind and version.
+const MAX_KIND_BYTES: usize = 317;
 
 pub struct Document {
     /// Where it is in its file, such as `document 2, item 5`.
@@ -44,11 +48,20 @@ pub fn split(bytes: &[u8]) -> Result<Vec<Document>, String> {
             documents.push(Document { place, content });
             continue;
         };
+        if documents.len() + items.len() > MAX_OBJECTS {
+            return Err(format!("it has more than {MAX_OBJECTS} objects; split it"));
+        }
+        let version = content["apiVersion"].as_str().unwrap_or_default();
+        if item_kind.len().max(version.len()) > MAX_KIND_BYTES {
+            return Err(format!(
+                "{place}: its kind or apiVersion is longer than {MAX_KIND_BYTES} bytes; correct it"
+            ));
+        }
         for (number, mut item) in (1..).zip(items) {
             // The API server leaves both out of the items of a list that has one kind.
             if let Some(fields) = item.as_object_mut().filter(|_| !item_kind.is_empty()) {
                 fields.entry("kind").or_insert_with(|| item_kind.as_str().into());
-                fields.entry("apiVersion").or_insert_with(|| content["apiVersion"].clone());
+                fields.entry("apiVersion").or_insert_with(|| version.into());
             }
             documents.push(Document { place: format!("{place}, item {number}"), content: item });
         }

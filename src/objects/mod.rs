@@ -22,6 +22,7 @@ use k8s_openapi::jiff;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
+use crate::secrets::without_credentials;
 use crate::timestamp::Timestamp;
 
 pub use access::{AccessMode, Modes};
@@ -43,8 +44,12 @@ pub mod annotation {
     pub const DELETION_SECRET_NAME: &str = "volume.kubernetes.io/provisioner-deletion-secret-name";
     pub const DELETION_SECRET_NAMESPACE: &str = "volume.kubernetes.io/provisioner-deletion-secret-namespace";
     pub const OLD_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
-    /// A user ID.
+    /// A user ID, on a claim or a secret.
     pub const OWNER: &str = "nodeplug.local/owner";
+    /// On a claim that root or the daemon's user has applied for a member.
+    pub const GIVEN: &str = "nodeplug.local/given-by-admin";
+    /// On a `local` or `hostPath` volume, where the disk that holds it must be mounted.
+    pub const DISK: &str = "nodeplug.local/disk-mount-point";
     // The rest are only added to what clients are shown.
     pub const SECRET_KEYS: &str = "nodeplug.local/hidden-keys";
     pub const USED_BY: &str = "nodeplug.local/used-by";
@@ -115,6 +120,16 @@ impl Object {
             Self::Volume(volume) => &mut Arc::make_mut(volume).0.metadata,
             Self::Claim(claim) => &mut Arc::make_mut(claim).0.metadata,
         }
+    }
+
+    /// Takes the passwords out of mount options, for a member who lists the object.
+    pub fn hide_credentials(&mut self) {
+        let options = match self {
+            Self::Class(class) => &mut Arc::make_mut(class).0.mount_options,
+            Self::Volume(volume) => &mut Arc::make_mut(volume).spec_mut().mount_options,
+            _ => return,
+        };
+        options.iter_mut().flatten().for_each(|option| *option = without_credentials(option));
     }
 
     /// A secret keeps only the names of its keys.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::{
     NodeSelectorRequirement, NodeSelectorTerm, TopologySelectorTerm, VolumeNodeAffinity,
 };
+#[cfg(test)]
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
 use crate::text::{is_dns_name, is_plain_name};
@@ -48,6 +49,7 @@ pub fn is_valid_label(key: &str, value: &str) -> bool {
     is_dns_name(prefix) && is_plain_name(name, 63) && (value.is_empty() || is_plain_name(value, 63))
 }
 
+#[cfg(test)]
 pub fn selects(selector: &LabelSelector, labels: &Option<Labels>) -> bool {
     let label = |key| labels.as_ref().and_then(|labels| labels.get(key));
     selector.match_labels.iter().flatten().all(|(key, value)| label(key) == Some(value))

@@ -6,14 +6,14 @@ use k8s_openapi::api::core::v1::PersistentVolumeClaimStatus;
 use serde_json::Value;
 
 use super::annotation::{
-    BIND_COMPLETED, BOUND_BY_CONTROLLER, DELETION_SECRET_NAME, DELETION_SECRET_NAMESPACE, OLD_CLASS, OWNER,
-    PROVISIONED_BY, SELECTED_NODE,
+    BIND_COMPLETED, BOUND_BY_CONTROLLER, DELETION_SECRET_NAME, DELETION_SECRET_NAMESPACE, DISK, GIVEN,
+    OLD_CLASS, OWNER, PROVISIONED_BY, SELECTED_NODE,
 };
 use super::{Annotated, Claim, Kind, Manifest, Object, Size, Volume, VolumePhase, new_uid, now};
 use crate::users::is_admin;
 
 /// An object keeps these when its manifest leaves them out.
-const KEPT_ANNOTATIONS: [&str; 8] = [
+const KEPT_ANNOTATIONS: [&str; 10] = [
     BIND_COMPLETED,
     BOUND_BY_CONTROLLER,
     PROVISIONED_BY,
@@ -22,6 +22,8 @@ const KEPT_ANNOTATIONS: [&str; 8] = [
     DELETION_SECRET_NAMESPACE,
     OLD_CLASS,
     OWNER,
+    GIVEN,
+    DISK,
 ];
 
 /// Who applies, deletes or mounts.
@@ -57,7 +59,10 @@ impl Actor {
 /// Returns the object to store. Each error begins with its field, if it has one.
 pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<Object, String> {
     let mut new = manifest.object.clone();
-    let Some(old) = old else { return Ok(create(new, actor)) };
+    if actor.is_admin && matches!(&new, Object::Claim(claim) if claim.member().is_some()) {
+        new.metadata_mut().annotate(GIVEN, "yes");
+    }
+    let Some(old) = old else { return Ok(create(new, manifest, actor)) };
 
     let (was, is) = (old.metadata(), new.metadata_mut());
     if was.deletion_timestamp.is_some() {
@@ -93,7 +98,7 @@ pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<
     Ok(new)
 }
 
-fn create(mut object: Object, actor: Actor) -> Object {
+fn create(mut object: Object, manifest: &Manifest, actor: Actor) -> Object {
     // A bound claim from a cluster or a backup needs its UID, which its volume refers to. Any other claim
     // would be provisioned under that UID, and so be given the original's storage.
     let keeps_uid =
@@ -108,7 +113,15 @@ fn create(mut object: Object, actor: Actor) -> Object {
             claim.0.status =
                 Some(PersistentVolumeClaimStatus { phase: Some("Pending".into()), ..Default::default() });
         }
-        Object::Volume(volume) => set_unbound_phase(Arc::make_mut(volume)),
+        Object::Volume(volume) => {
+            let volume = Arc::make_mut(volume);
+            set_unbound_phase(volume);
+            if let Some(disk) =
+                manifest.disk.as_ref().filter(|_| volume.0.metadata.annotation(DISK).is_none())
+            {
+                volume.set_disk(disk);
+            }
+        }
         _ => {}
     }
     object

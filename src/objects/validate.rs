@@ -12,6 +12,8 @@ const VOLUME_MODES: [&str; 2] = ["Filesystem", "Block"];
 const HOST_PATH_TYPES: [&str; 8] =
     ["", "DirectoryOrCreate", "Directory", "FileOrCreate", "File", "Socket", "CharDevice", "BlockDevice"];
 const MAX_LABELS: usize = 256;
+/// Of the labels, expressions and values in a claim's selector, together.
+const MAX_SELECTOR_TERMS: usize = 512;
 
 type Checked = Result<(), String>;
 
@@ -22,6 +24,11 @@ pub fn check(object: &Object) -> Result<Vec<String>, String> {
     at("metadata", object.key().check())?;
     if metadata.labels.as_ref().is_some_and(|labels| labels.len() > MAX_LABELS) {
         return Err(format!("metadata.labels: there are more than {MAX_LABELS}; remove some"));
+    }
+    if metadata.annotation(OWNER).is_some_and(|owner| owner.parse::<u32>().is_err()) {
+        return Err(format!(
+            "metadata.annotations: {OWNER} is not a user ID; give the number that `id -u` prints"
+        ));
     }
     match object {
         Object::Class(class) => check_class(class)?,
@@ -80,11 +87,6 @@ fn check_claim(claim: &Claim) -> Checked {
             ));
         }
     }
-    if claim.0.metadata.annotation(OWNER).is_some() && claim.owner().is_none() {
-        return Err(format!(
-            "metadata.annotations: {OWNER} is not a user ID; give the number that `id -u` prints"
-        ));
-    }
     check_reference("spec.storageClassName", Kind::Class, claim.class().unwrap_or_default())?;
     check_reference("spec.volumeName", Kind::Volume, text(&spec.volume_name))?;
     check_modes(&spec.access_modes)?;
@@ -92,6 +94,15 @@ fn check_claim(claim: &Claim) -> Checked {
     let limits = spec.resources.as_ref().map_or(&None, |resources| &resources.limits);
     Size::written(limits).map_or(Ok(()), |_| check_size("spec.resources.limits.storage", limits))?;
     one_of("spec.volumeMode", text(&spec.volume_mode), &VOLUME_MODES)?;
+    if let Some(selector) = &spec.selector {
+        let expressions = selector.match_expressions.iter().flatten();
+        let of_expressions: usize = expressions.map(|it| 1 + it.values.iter().flatten().count()).sum();
+        if selector.match_labels.iter().flatten().count() + of_expressions > MAX_SELECTOR_TERMS {
+            return Err(format!(
+                "spec.selector: it has more than {MAX_SELECTOR_TERMS} labels, expressions and values; remove some"
+            ));
+        }
+    }
     let mut expressions =
         spec.selector.iter().flat_map(|selector| selector.match_expressions.iter().flatten());
     expressions

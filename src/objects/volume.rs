@@ -1,5 +1,6 @@
 //! A PersistentVolume, and the changes that the binder makes to one.
 
+use std::path::Path;
 use std::sync::LazyLock;
 
 use k8s_openapi::api::core::v1::{
@@ -9,7 +10,7 @@ use k8s_openapi::api::core::v1::{
 use serde::{Deserialize, Serialize};
 
 use super::annotation::{
-    BOUND_BY_CONTROLLER, DELETION_SECRET_NAME, DELETION_SECRET_NAMESPACE, OLD_CLASS, PROVISIONED_BY,
+    BOUND_BY_CONTROLLER, DELETION_SECRET_NAME, DELETION_SECRET_NAMESPACE, DISK, OLD_CLASS, PROVISIONED_BY,
 };
 use super::{Annotated, Claim, Key, Kind, Modes, SecretUse, Size, now, text};
 
@@ -69,6 +70,31 @@ impl Volume {
     /// A cluster may hold volumes of the kinds that are built into kubelet.
     pub fn is_mountable(&self) -> bool {
         self.csi().is_some() || self.spec().local.is_some() || self.spec().host_path.is_some()
+    }
+
+    /// The path of a `local` or `hostPath` volume.
+    pub fn local_path(&self) -> Option<&Path> {
+        let spec = self.spec();
+        spec.host_path.as_ref().map(|it| &it.path).or(spec.local.as_ref().map(|it| &it.path)).map(Path::new)
+    }
+
+    /// Where the disk that holds it must be mounted, unless that is the root file system.
+    pub fn disk(&self) -> Option<&Path> {
+        self.0.metadata.annotation(DISK).map(Path::new).filter(|point| point.parent().is_some())
+    }
+
+    pub fn set_disk(&mut self, point: &Path) {
+        if let Some(point) = point.to_str().filter(|_| point.parent().is_some()) {
+            self.0.metadata.annotate(DISK, point);
+        }
+    }
+
+    pub fn describe_missing_disk(point: &Path) -> String {
+        format!(
+            "its disk is not mounted at {}; mount it. If the data has moved for good, release its grants, and apply \
+             the pv with the annotation `{DISK}: /`",
+            point.display()
+        )
     }
 
     pub fn class(&self) -> &str {

@@ -19,16 +19,25 @@ pub struct Caller {
 
 impl Caller {
     pub(super) fn of(call: &RpcContext) -> io::Result<Self> {
-        let name = call.peer();
-        let number = name.strip_prefix("fd:").and_then(|number| number.parse::<RawFd>().ok());
-        let number = number.ok_or_else(|| io::Error::other(format!("gRPC calls the connection {name:?}")))?;
-        // SAFETY: gRPC closes the descriptor only when it destroys the transport, which `call` keeps alive.
-        // So the number cannot have passed to another client's connection.
-        let stream = UnixStream::from(unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned()?);
+        let stream = UnixStream::from(connection_of(call)?.try_clone_to_owned()?);
         Ok(Self { peer: Peer::of(&stream)?, stream: Arc::new(stream) })
+    }
+
+    /// Unlike [`Self::of`], it needs no further descriptor.
+    pub(super) fn uid_of(call: &RpcContext) -> Option<u32> {
+        Some(Peer::of(&connection_of(call).ok()?).ok()?.uid)
     }
 
     pub fn has_gone(&self) -> bool {
         is_ready(&self.stream, PollFlags::RDHUP)
     }
+}
+
+fn connection_of<'a>(call: &'a RpcContext) -> io::Result<BorrowedFd<'a>> {
+    let name = call.peer();
+    let number = name.strip_prefix("fd:").and_then(|number| number.parse::<RawFd>().ok());
+    let number = number.ok_or_else(|| io::Error::other(format!("gRPC calls the connection {name:?}")))?;
+    // SAFETY: gRPC closes the descriptor only when it destroys the transport, which `call` keeps alive.
+    // So the number cannot have passed to another client's connection.
+    Ok(unsafe { BorrowedFd::borrow_raw(number) })
 }

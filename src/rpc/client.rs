@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Sender, bounded, select};
+use crossbeam_channel::{Sender, after, bounded, select};
 use futures_channel::oneshot;
 use futures_util::{StreamExt, TryStreamExt};
 use grpcio::{CallOption, ChannelBuilder, ClientSStreamReceiver, MethodType};
@@ -20,10 +20,12 @@ use rustix::event::epoll::EventFlags;
 
 use super::trace::{self, Body, Entry};
 use super::{CallError, Code, ConnectError, Method, Peer, SocketFile, decode, environment};
-use crate::metrics::{self, Exchange, Sample};
+use crate::metrics::{self, Exchange, Sample, SlowCall};
 use crate::threads::{Cancel, when_ready};
 
 const PING_NAME: &str = "a liveness probe";
+/// A call that has had no answer for this long shows in `status`.
+const SLOW_CALL: Duration = Duration::from_secs(2);
 
 pub enum StreamItem {
     Message(Unacknowledged),
@@ -129,7 +131,10 @@ impl Connection {
             Ok((replies.try_next().await?, replies.try_next().await?))
         };
         let malformed = |cause| CallError::Malformed { method: name, cause };
-        let answer = block_on(exchange, cancel);
+        let mut listing = None;
+        let answer =
+            block_on(exchange, cancel, || listing = Some(SlowCall::list(name, self.file().path(), began)));
+        drop(listing);
         let traced = if let Some(Ok((Some(bytes), _))) = &answer { Body::of(bytes) } else { None };
         let reply = match answer {
             None => Err(CallError::Cancelled { method: name }),
@@ -189,7 +194,8 @@ impl Connection {
 
     /// Finds out whether a gRPC server answers, blocking until it does, `timeout` or `cancel`.
     pub fn ping(&self, timeout: Duration, cancel: &Cancel) -> Result<(), CallError> {
-        block_on(self.start_ping(timeout), cancel).unwrap_or(Err(CallError::Cancelled { method: PING_NAME }))
+        block_on(self.start_ping(timeout), cancel, || {})
+            .unwrap_or(Err(CallError::Cancelled { method: PING_NAME }))
     }
 
     /// Finds out whether a known gRPC server still answers, in whatever way. This takes no thread, and
@@ -251,7 +257,8 @@ impl Connection {
 }
 
 /// Polls `future` on this thread. Returns `None` once cancelled; dropping the future then ends its call.
-fn block_on<T>(future: impl Future<Output = T>, cancel: &Cancel) -> Option<T> {
+/// `when_slow` runs once, if the answer takes long.
+fn block_on<T>(future: impl Future<Output = T>, cancel: &Cancel, mut when_slow: impl FnMut()) -> Option<T> {
     struct Alarm(Sender<()>);
     impl Wake for Alarm {
         fn wake(self: Arc<Self>) {
@@ -262,12 +269,14 @@ fn block_on<T>(future: impl Future<Output = T>, cancel: &Cancel) -> Option<T> {
     let (alarm, woken) = bounded(1);
     let waker = Waker::from(Arc::new(Alarm(alarm)));
     let mut future = pin!(future);
+    let is_slow = after(SLOW_CALL);
     while !cancel.is_cancelled() {
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return Some(output);
         }
         select! {
             recv(woken) -> _ => {}
+            recv(is_slow) -> _ => when_slow(),
             recv(cancel.signal()) -> _ => {}
         }
     }

@@ -3,6 +3,8 @@
 //! We connect and accept ourselves and give gRPC the descriptor. Its own dialler would reuse the connection
 //! to a replaced socket's old process, and its own listener would unlink a live kubelet's socket.
 
+mod admission;
+mod allowance;
 mod call_error;
 mod caller;
 mod client;

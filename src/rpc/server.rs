@@ -4,7 +4,6 @@ use std::os::fd::IntoRawFd;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
@@ -13,6 +12,7 @@ use futures_util::{SinkExt, StreamExt};
 use grpcio::{ChannelBuilder, MethodType, RpcContext, RpcStatus, ServerBuilder, ServiceBuilder, WriteFlags};
 use protobuf::Message;
 
+use super::admission::{Admission, REQUESTS};
 use super::trace::{self, Body, Entry};
 use super::{Caller, Code, Method, SocketFile, decode, environment, socket};
 use crate::files::{advice, is_shortage};
@@ -62,21 +62,26 @@ impl Feed {
 pub struct Service {
     methods: ServiceBuilder,
     pool: Pool,
-    admitted: Arc<AtomicU32>,
+    admission: Admission,
     max_request_bytes: i32,
 }
 
 impl Service {
-    /// How many unary requests may be under way on one socket.
-    pub const MAX_REQUESTS: u32 = 1024;
+    /// How many unary requests may be under way on one socket, of all its users together.
+    pub const MAX_REQUESTS: u32 = (REQUESTS.admins + REQUESTS.all_members) as u32;
 
     pub fn new(pool: &Pool) -> Self {
         Self {
             methods: ServiceBuilder::new(),
             pool: pool.clone(),
-            admitted: Arc::default(),
+            admission: Admission::together(),
             max_request_bytes: MAX_REQUEST_BYTES,
         }
+    }
+
+    /// For a socket that members use too. Each user has limits of their own there.
+    pub fn for_members(pool: &Pool) -> Self {
+        Self { admission: Admission::by_user(), ..Self::new(pool) }
     }
 
     pub fn with_request_limit(self, max_request_bytes: i32) -> Self {
@@ -119,27 +124,26 @@ impl Service {
             let reply = handler(facts, decode(&bytes).map_err(malformed)?)?;
             reply.write_to_bytes().map_err(|cause| Status::new(Code::INTERNAL, cause))
         });
-        let (pool, admitted, path) = (self.pool.clone(), self.admitted.clone(), method.path());
+        let (pool, admission, path) = (self.pool.clone(), self.admission.clone(), method.path());
         self.methods =
             self.methods.add_unary_handler(&method.raw(MethodType::Unary), move |call, bytes, sink| {
                 let (began, request) = (Instant::now(), Body::of(&bytes));
                 let record = move |answer: &_| record(path, began, request, answer);
-                if admitted
-                    .fetch_update(SeqCst, SeqCst, |n| (n < Self::MAX_REQUESTS).then_some(n + 1))
-                    .is_err()
-                {
-                    let message = format!("{} requests are under way; try again shortly", Self::MAX_REQUESTS);
-                    let refusal = || Status::new(Code::RESOURCE_EXHAUSTED, &message);
-                    record(&Err(refusal()));
-                    let refused = sink.fail(refusal().0);
-                    return call.spawn(async { drop(refused.await) });
-                }
-                let (answer, admitted, facts) = (answer.clone(), admitted.clone(), inspect(&call));
+                let ticket = match admission.admit_request(|| Caller::uid_of(&call), bytes.len()) {
+                    Ok(ticket) => ticket,
+                    Err(message) => {
+                        let refusal = || Status::new(Code::RESOURCE_EXHAUSTED, &message);
+                        record(&Err(refusal()));
+                        let refused = sink.fail(refusal().0);
+                        return call.spawn(async { drop(refused.await) });
+                    }
+                };
+                let (answer, facts) = (answer.clone(), inspect(&call));
                 let (finish, finished) = oneshot::channel();
                 pool.run(
                     move || answer(facts, bytes),
                     move |result| {
-                        admitted.fetch_sub(1, SeqCst);
+                        drop(ticket);
                         let result = result.unwrap_or_else(|cause| Err(Status::new(Code::INTERNAL, cause)));
                         record(&result);
                         let _ = finish.send(result);
@@ -196,7 +200,8 @@ impl Service {
         let file = SocketFile::pin(path).map_err(|error| error.cause)?;
         let (running, stopped) = Cancel::pair();
         let handle = Server { file, listener: listener.clone(), running: Some(running) };
-        spawn_owner("accept", move || accept(&listener, server, &stopped))?;
+        let admission = self.admission;
+        spawn_owner("accept", move || accept(&listener, server, &admission, &stopped))?;
         Ok(handle)
     }
 }
@@ -211,7 +216,7 @@ fn record(method: &'static str, began: Instant, request: Option<Body>, answer: &
     });
 }
 
-fn accept(listener: &UnixListener, mut server: grpcio::Server, stopped: &Cancel) {
+fn accept(listener: &UnixListener, mut server: grpcio::Server, admission: &Admission, stopped: &Cancel) {
     let mut was_short = false;
     while !stopped.is_cancelled() {
         let accepted =
@@ -222,6 +227,7 @@ fn accept(listener: &UnixListener, mut server: grpcio::Server, stopped: &Cancel)
             log::warn!("cannot accept a connection: {cause}; {}", advice(cause, "try again"));
         }
         match accepted {
+            Ok(stream) if !admission.admit_connection(&stream) => {}
             // SAFETY: the descriptor is a connected, non-blocking socket, and gRPC becomes its only owner.
             Ok(stream) => unsafe { server.add_channel_from_fd(stream.into_raw_fd()) },
             // The connection waits in the queue.

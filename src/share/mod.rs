@@ -34,7 +34,7 @@ pub struct Config {
 impl Config {
     /// What it would offer now, in words.
     pub fn describe(&self) -> String {
-        self.describe_offer(&Offer::scan(&self.globs, self.count).unwrap_or_default())
+        self.describe_offer(&Offer::scan(&self.globs, self.count, &Offer::default()).unwrap_or_default())
     }
 
     fn describe_offer(&self, offer: &Offer) -> String {
@@ -134,7 +134,8 @@ impl Share<'_> {
     fn refresh(&mut self) {
         let was_watched = !self.feeds.is_empty();
         self.feeds.retain(Feed::is_open);
-        if let Some(offer) = Offer::scan(&self.config.globs, self.config.count).filter(|it| *it != self.offer)
+        if let Some(offer) =
+            Offer::scan(&self.config.globs, self.config.count, &self.offer).filter(|it| *it != self.offer)
         {
             // The host reports the changes, and knows how to keep a flapping device from flooding its log.
             let level = match (self.offer == Offer::default(), offer.paths().is_empty()) {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::Path;
 
 use glob::Pattern;
 use rustix::io::Errno;
@@ -10,6 +11,7 @@ use rustix::io::Errno;
 use crate::rpc::protos::device_plugin::{
     ContainerAllocateResponse, Device, DeviceSpec, ListAndWatchResponse,
 };
+use crate::text::variable_suffix;
 
 /// Device files by their path below `/dev`, each on offer `count` times.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -20,9 +22,10 @@ pub struct Offer {
 }
 
 impl Offer {
-    /// A device that several paths lead to is offered once, under the first.
+    /// A device that several paths lead to is offered once. It keeps its path from the `earlier` offer, since a
+    /// new ID would pass for a free device. Otherwise it gets the first.
     /// `None` if a directory cannot be listed just now, which must not pass for its devices being unplugged.
-    pub fn scan(globs: &[Pattern], count: u32) -> Option<Self> {
+    pub fn scan(globs: &[Pattern], count: u32, earlier: &Self) -> Option<Self> {
         let mut seen = HashSet::new();
         let found: Vec<_> =
             globs.iter().filter_map(|pattern| glob::glob(pattern.as_str()).ok()).flatten().collect();
@@ -30,7 +33,10 @@ impl Offer {
         if errors.any(|errno| [Errno::MFILE, Errno::NFILE, Errno::NOMEM].contains(&errno)) {
             return None;
         }
-        let files = found.into_iter().flatten().filter_map(|path| {
+        let offered: HashSet<_> = earlier.files.values().map(Path::new).collect();
+        let mut paths: Vec<_> = found.into_iter().flatten().collect();
+        paths.sort_by_key(|path| !offered.contains(path.as_path()));
+        let files = paths.into_iter().filter_map(|path| {
             let metadata = fs::metadata(&path).ok()?;
             let kind = metadata.file_type();
             let is_device = kind.is_char_device() || kind.is_block_device();
@@ -64,7 +70,7 @@ impl Offer {
             permissions: "rw".to_owned(),
             ..Default::default()
         };
-        let suffix = resource.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+        let suffix = variable_suffix(resource);
         let paths = files.iter().copied().collect::<Vec<_>>().join(",");
         Ok(ContainerAllocateResponse {
             envs: [(format!("NODEPLUG_DEVICES_{suffix}"), paths)].into(),

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE as KEEP_LOG;
+use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 /// Step N makes version N + 1. Append a step for each change to a table or to a record; never edit one.
@@ -38,10 +38,18 @@ pub const MIGRATIONS: &[&str] = &[
     CREATE TABLE claims (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
     CREATE TABLE cluster (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
 ",
+    // A grant's record may now hold a job. Each commit gets a random number, by which a store is told from its backups.
+    "
+    CREATE TABLE commits (latest INTEGER NOT NULL, previous INTEGER NOT NULL) STRICT;
+    INSERT INTO commits VALUES (random(), random());
+",
 ];
 
+pub const KEEP_LOG: DbConfig = DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
+pub const BUSY_PATIENCE: Duration = Duration::from_secs(1);
+
 /// The last wipes a secret that is deleted.
-const SETTINGS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON";
+const SETTINGS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON";
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"nplg");
 
 /// Returns the store at the latest version, and what `read` found in it.
@@ -66,14 +74,14 @@ pub fn open<T>(
     if version > latest {
         bail!(
             "{shown} has format version {version}, and this nodeplug reads up to {latest}; it was left untouched. \
-             Install the newer nodeplug again. Or replace it and its -wal and -shm files with {}, which loses \
+             Install the newer nodeplug again. Or run `nodeplug restore {}`, which loses \
              the changes since the upgrade",
             backup_path(file, latest).display()
         );
     }
     if version < latest {
         let backup = backup_path(file, version);
-        back_up(&store, &backup).and_then(|()| migrate(&mut store, migrations, version)).map_err(|cause| {
+        copy(&store, &backup).and_then(|()| migrate(&mut store, migrations, version)).map_err(|cause| {
             anyhow!(
                 "cannot bring {shown} from format version {version} to {latest}: {cause:#}; it is unchanged. \
                  Check its disk, or go back to the earlier nodeplug"
@@ -81,6 +89,7 @@ pub fn open<T>(
         })?;
         log::info!("brought {shown} to format version {latest}; {} is its backup", backup.display());
     }
+    store.pragma_update(None, "foreign_keys", true)?;
     let contents = read(&store).map_err(|cause| unreadable(file, &cause))?;
     store.set_db_config(KEEP_LOG, false)?;
     store.execute_batch(SETTINGS).map_err(|cause| unreadable(file, &cause.into()))?;
@@ -97,30 +106,35 @@ fn create(file: &Path, migrations: &[&str]) -> Result<()> {
     })
 }
 
-fn back_up(store: &Connection, backup: &Path) -> Result<()> {
+pub fn copy(store: &Connection, backup: &Path) -> Result<()> {
     publish(backup, |draft| {
         let draft = draft.as_os_str().as_encoded_bytes();
         Ok(store.execute("VACUUM INTO CAST(? AS TEXT)", [draft]).map(drop)?)
     })
 }
 
-/// Has `write` make the file under another name, and then moves it into place durably.
+/// Has `write` make the file under another name, for its owner alone, and then moves it into place durably.
 fn publish(file: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let draft = beside(file, ".new");
-    File::create(&draft)?.set_permissions(Permissions::from_mode(0o600))?;
-    write(&draft)?;
-    File::open(&draft)?.sync_all()?;
-    fs::rename(&draft, file)?;
-    Ok(File::open(file.with_file_name("."))?.sync_all()?)
+    // SQLite would take a relative path that begins with `file:` for a URI.
+    let dir = std::path::absolute(directory_of(file))?;
+    let draft = tempfile::Builder::new().prefix(".nodeplug-draft-").tempfile_in(&dir)?;
+    write(draft.path())?;
+    draft.as_file().sync_all()?;
+    draft.persist(file).map_err(|failure| failure.error)?;
+    Ok(File::open(dir)?.sync_all()?)
+}
+
+pub fn directory_of(file: &Path) -> &Path {
+    file.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 /// Opens the store without writing to it, and returns its version.
-fn inspect(file: &Path) -> Result<(Connection, usize)> {
+pub fn inspect(file: &Path) -> Result<(Connection, usize)> {
     // SQLite would start afresh in an empty file, and delete the log beside it.
     ensure!(fs::metadata(file).context("its log is there, but it is not")?.len() > 0, "it is empty");
     let store = Connection::open_with_flags(file, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
     store.set_db_config(KEEP_LOG, true)?;
-    store.busy_timeout(Duration::from_secs(1))?;
+    store.busy_timeout(BUSY_PATIENCE)?;
     let number = |pragma| store.pragma_query_value(None, pragma, |row| row.get::<_, i32>(0));
     ensure!(number("application_id")? == APPLICATION_ID, "it is another program's database");
     let version = usize::try_from(number("user_version")?).ok().filter(|version| *version > 0);
@@ -130,14 +144,14 @@ fn inspect(file: &Path) -> Result<(Connection, usize)> {
     Ok((store, version))
 }
 
-fn migrate(store: &mut Connection, migrations: &[&str], from: usize) -> Result<()> {
+pub fn migrate(store: &mut Connection, migrations: &[&str], from: usize) -> Result<()> {
     let transaction = store.transaction()?;
     migrations[from..].iter().try_for_each(|step| transaction.execute_batch(step))?;
     transaction.pragma_update(None, "user_version", i32::try_from(migrations.len())?)?;
     Ok(transaction.commit()?)
 }
 
-fn unreadable(file: &Path, cause: &anyhow::Error) -> anyhow::Error {
+pub fn unreadable(file: &Path, cause: &anyhow::Error) -> anyhow::Error {
     use ErrorCode::{CannotOpen, DatabaseBusy, DiskFull, PermissionDenied, ReadOnly, SystemIoFailure};
     let shown = file.display();
     match cause.downcast_ref().and_then(rusqlite::Error::sqlite_error_code) {
@@ -148,8 +162,8 @@ fn unreadable(file: &Path, cause: &anyhow::Error) -> anyhow::Error {
             )
         }
         _ => anyhow!(
-            "{shown} is damaged: {cause:#}; it was left untouched. Move {shown}* to another directory. \
-             Then put a backup in its place, or stop whatever uses a grant and start again with no grants, claims or volumes"
+            "{shown} is damaged: {cause:#}; it was left untouched. Run `nodeplug restore` with a backup, \
+             or move {shown}* to another directory to start again with only what is in use"
         ),
     }
 }
@@ -158,7 +172,7 @@ fn backup_path(file: &Path, version: usize) -> PathBuf {
     beside(file, &format!(".v{version}.backup"))
 }
 
-fn beside(file: &Path, suffix: &str) -> PathBuf {
+pub fn beside(file: &Path, suffix: &str) -> PathBuf {
     let mut path = file.as_os_str().to_owned();
     path.push(suffix);
     path.into()

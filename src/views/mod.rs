@@ -168,6 +168,9 @@ pub struct GrantView {
     /// The command of `nodeplug run`.
     pub pid: Option<i32>,
     pub containers: Vec<ContainerView>,
+    /// The oldest of the job's processes that have outlived its command.
+    #[serde(default)]
+    pub lingering: Vec<ProcessView>,
     /// The bindings that have to succeed before its devices are free.
     #[serde(default)]
     pub blocked_by: Vec<Blocker>,
@@ -211,7 +214,14 @@ pub struct VolumeView {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Blocker {
     pub hook: String,
+    /// Empty for a hook that was loading at the release. It stands for whatever blocking bindings that turns out to have.
     pub binding: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProcessView {
+    pub pid: i32,
+    pub name: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -227,6 +237,8 @@ pub struct StatusView {
     pub pid: u32,
     pub started: Timestamp,
     pub root_dir: String,
+    #[serde(default)]
+    pub state_dir: String,
     pub registered_plugins: usize,
     pub resources: usize,
     pub capacity: usize,
@@ -238,6 +250,8 @@ pub struct StatusView {
     pub bound_claims: usize,
     #[serde(default)]
     pub hooks: usize,
+    /// What the daemon cannot do for the jobs of `nodeplug run`, if anything.
+    pub jobs_limitation: Option<String>,
     /// Unset without `--kubeconfig`.
     pub cluster: Option<ClusterView>,
     /// One line for each thing that an operator should look at.

@@ -3,14 +3,16 @@
 use std::fs::{self, File, FileType};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileTypeExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::group::give_to_group;
-use super::{Consumer, Mounted};
+use super::owner::Message;
+use super::places::{Occupant, Place};
+use super::{Consumer, MountRequest, Mounted, Session, mount_table};
 use crate::layout::create_open_dir;
-use crate::objects::{Volume, text};
+use crate::objects::{AccessMode, Volume, text};
 use crate::rpc::Failure;
-use crate::threads::Cancel;
+use crate::threads::ask;
 
 #[derive(Clone, Debug)]
 pub struct LocalSource {
@@ -22,10 +24,13 @@ pub struct LocalSource {
     is_block: bool,
     read_only: bool,
     options: Vec<String>,
+    is_for_one_grant: bool,
+    /// Where the disk that holds it must be mounted.
+    disk: Option<PathBuf>,
 }
 
 impl LocalSource {
-    pub fn new(volume: &Volume, read_only: bool) -> Self {
+    pub fn new(volume: &Volume, mode: AccessMode, read_only: bool) -> Self {
         let (spec, is_block) = (volume.spec(), volume.is_block());
         let (path, kind) = match (&spec.host_path, &spec.local) {
             (Some(source), _) => (source.path.clone(), text(&source.type_)),
@@ -39,11 +44,23 @@ impl LocalSource {
             is_block,
             read_only,
             options: spec.mount_options.clone().unwrap_or_default(),
+            is_for_one_grant: mode == AccessMode::ReadWriteOncePod,
+            disk: volume.disk().map(Path::to_owned),
         }
     }
 
-    pub fn offer(&self, consumer: &Consumer, read_only: bool, cancel: &Cancel) -> Result<Mounted, Failure> {
-        let (path, read_only) = (Path::new(&self.path), read_only || self.read_only);
+    pub fn offer(
+        &self,
+        consumer: &Consumer,
+        request: &MountRequest,
+        session: &Session,
+    ) -> Result<Mounted, Failure> {
+        let (path, read_only) = (Path::new(&self.path), request.read_only || self.read_only);
+        // This comes first, so that no directory is created where the disk belongs.
+        let table = mount_table()?;
+        if let Some(disk) = self.disk.iter().chain(&request.disk).find(|disk| !table.has(disk)) {
+            return Err(Failure::postponed(Volume::describe_missing_disk(disk)));
+        }
         let found = self.find().map_err(|cause| {
             // A disk may be late.
             let failure =
@@ -71,9 +88,15 @@ impl LocalSource {
             )));
         }
 
+        let place = (!self.is_block).then(|| self.occupy(consumer, session)).transpose()?;
+        // Looking at the path may have had an automounter mount it.
+        let table = mount_table()?;
+        let disk =
+            place.as_ref().and_then(|place| table.holding(&place.real)).map(|mount| mount.point.clone());
+
         let group = consumer.group.filter(|_| !read_only && !self.is_block);
         if let Some(group) = group.filter(|_| !self.is_host_path) {
-            give_to_group(path, group, cancel)?;
+            give_to_group(path, group, &session.cancel)?;
         }
         Ok(Mounted {
             volume: self.volume.clone(),
@@ -81,11 +104,25 @@ impl LocalSource {
             is_device: self.is_block,
             read_only,
             options: self.options.clone(),
-            mount_point: None,
+            mount_point: disk.filter(|point| point != Path::new("/")),
+            place,
             warning: group
                 .filter(|_| self.is_host_path)
                 .map(|_| "a hostPath volume keeps its group".to_owned()),
         })
+    }
+
+    fn occupy(&self, consumer: &Consumer, session: &Session) -> Result<Place, Failure> {
+        let place = Place::of(self.path.as_ref(), self.is_for_one_grant)
+            .map_err(|cause| Failure::of_io(&self.path, &cause, "check the path in its pv"))?;
+        let occupant =
+            Occupant { grant: consumer.name.clone(), volume: self.volume.clone(), place: place.clone() };
+        let question =
+            |reply| Message::Occupy(consumer.uid.clone(), occupant, Some((session.cancel.clone(), reply)));
+        ask("volumes", &session.workshop.inbox, question)
+            .map_err(Failure::postponed)?
+            .map_err(Failure::postponed)?;
+        Ok(place)
     }
 
     fn find(&self) -> io::Result<FileType> {

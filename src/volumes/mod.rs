@@ -5,9 +5,10 @@
 mod group;
 mod local;
 mod mount;
-mod mount_table;
 mod owner;
 mod paths;
+mod places;
+mod read_only;
 mod record;
 mod session;
 mod source;
@@ -16,7 +17,7 @@ mod unmount;
 
 use std::collections::HashMap;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -24,13 +25,16 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use serde::{Deserialize, Serialize};
 
 use crate::csi::{Driver, SecretValues};
+use crate::files::advice;
+use crate::mount_table::MountTable;
 use crate::objects::Key;
 use crate::rpc::{Failure, await_answer};
 use crate::store::Store;
 use crate::threads::{Cancel, NoAnswer, Probe, ask, spawn_owner, tell};
 use owner::{Message, Owner, Task};
+use places::{Occupant, Place};
 
-pub use mount_table::MountTable;
+pub use read_only::ReadOnlyMounts;
 pub use record::Record;
 pub use session::Session;
 pub use source::{Access, CsiSource, Source, VolumeId};
@@ -68,6 +72,8 @@ pub struct MountRequest {
     pub read_only: bool,
     /// The size that its file system has yet to be grown to.
     pub grow_to: Option<i64>,
+    /// Where the disk of a local volume was mounted when this grant last had it.
+    pub disk: Option<PathBuf>,
 }
 
 /// A volume that is ready for use. It is stored with its grant.
@@ -80,9 +86,31 @@ pub struct Mounted {
     pub read_only: bool,
     /// For the container runtime's mount.
     pub options: Vec<String>,
-    /// As the kernel lists it. Unset unless a driver has mounted something there.
+    /// The mount that holds it, as the kernel lists that. Unset if that is the root file system, or there is none.
     pub mount_point: Option<PathBuf>,
     pub warning: Option<String>,
+    /// Set for the file or directory of a `local` or `hostPath` volume.
+    #[serde(default)]
+    pub place: Option<Place>,
+}
+
+impl Mounted {
+    /// Its path with the links resolved. This looks at no file, since a volume's server may be dead.
+    pub fn real_path(&self) -> &Path {
+        let real = self.place.as_ref().map(|place| &place.real).or(self.mount_point.as_ref());
+        real.map_or(Path::new(&self.host_path), PathBuf::as_path)
+    }
+
+    /// The mount point of the disk under a `local` or `hostPath` volume.
+    pub fn disk(&self) -> Option<&PathBuf> {
+        self.mount_point.as_ref().filter(|_| self.place.is_some())
+    }
+}
+
+pub fn mount_table() -> Result<MountTable, Failure> {
+    MountTable::read().map_err(|cause| {
+        Failure::postponed(format!("cannot list the mounts: {cause}; {}", advice(&cause, "mount /proc")))
+    })
 }
 
 /// The way to the volumes' owner thread.
@@ -130,7 +158,7 @@ impl Volumes {
             Source::Csi(source) => {
                 session.mount(source, &consumer, request.read_only, request.grow_to, &secrets)
             }
-            Source::Local(source) => source.offer(&consumer, request.read_only, &session.cancel),
+            Source::Local(source) => source.offer(&consumer, &request, session),
         });
         await_answer(&answer, cancel, None)
     }
@@ -155,7 +183,21 @@ impl Volumes {
         };
         let answers: Vec<_> = volumes.map_err(Failure::postponed)?.into_iter().map(begin).collect();
         let results: Vec<_> = answers.iter().map(|answer| await_answer(answer, cancel, deadline)).collect();
-        results.into_iter().collect()
+        results.into_iter().collect::<Result<(), _>>()?;
+        tell(&self.0, Message::Vacate(consumer.uid.clone()));
+        Ok(())
+    }
+
+    /// Counts the directory of a stored grant as taken.
+    pub fn hold(&self, consumer: &Consumer, volume: &Mounted) {
+        if let Some(place) = volume.place.clone() {
+            let occupant = Occupant { grant: consumer.name.clone(), volume: volume.volume.clone(), place };
+            tell(&self.0, Message::Occupy(consumer.uid.clone(), occupant, None));
+        }
+    }
+
+    pub fn problems(&self) -> Result<Vec<String>, NoAnswer> {
+        ask("volumes", &self.0, Message::Problems)
     }
 
     /// By the name of the PersistentVolume. Figures older than `max_age` are asked for anew, and kept if

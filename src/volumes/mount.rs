@@ -4,12 +4,13 @@ use std::path::Path;
 
 use super::group::give_to_group;
 use super::local::real_device;
-use super::mount_table::{MountTable, real_place};
+use super::mount_table;
 use super::paths::Paths;
 use super::record::{Record, Step};
 use super::session::look_up;
 use super::{Consumer, CsiSource, Mounted, Secrets, Session};
 use crate::csi::{Can, ServiceClient};
+use crate::mount_table::real_place;
 use crate::rpc::protos::csi::{
     CONTROLLER_PUBLISH_VOLUME, ControllerPublishVolumeRequest, NODE_PUBLISH_VOLUME, NODE_STAGE_VOLUME,
     NODE_UNPUBLISH_VOLUME, NodePublishVolumeRequest, NodeStageVolumeRequest,
@@ -36,7 +37,8 @@ impl Session {
         grow_to: Option<i64>,
         secrets: &Secrets,
     ) -> Result<Mounted, Failure> {
-        let (node, record) = (self.driver()?.node()?, self.record_for(source)?);
+        let node = &self.driver()?.node()?.with_mount_options(&source.access.mount_options);
+        let record = self.record_for(source)?;
         let (paths, read_only) = (record.paths(), read_only || source.read_only);
         let mut mounting = Mounting { session: self, node, source, consumer, secrets, paths, record };
         mounting.record.targets.entry(consumer.uid.clone()).or_default().read_only = read_only;
@@ -81,7 +83,7 @@ impl Mounting<'_> {
         if self.record.staged != Step::Done && !was_published {
             return Ok(());
         }
-        let (table, target) = (MountTable::read()?, self.paths.target(&self.consumer.uid));
+        let (table, target) = (mount_table()?, self.paths.target(&self.consumer.uid));
         // Publishing from there would put the data on the machine's own disk.
         if self.record.staging_is_mount && !table.has_at_or_below(&real_place(&self.paths.staging)) {
             self.record.staged.doubt();
@@ -134,6 +136,7 @@ impl Mounting<'_> {
             volume_context: source.attributes.clone(),
             ..Default::default()
         };
+        let controller = controller.with_mount_options(&source.access.mount_options);
         let call = || controller.call(&CONTROLLER_PUBLISH_VOLUME, &request, &request.secrets);
         let reply = self.take_step(|record| &mut record.attached, call);
         // The driver may have attached it before it failed, and no mount table would show that.
@@ -168,8 +171,7 @@ impl Mounting<'_> {
         )?;
         // A wrong yes costs one more call. After a wrong no, a lost mount would send data to the machine's own disk.
         let staging = real_place(&self.paths.staging);
-        self.record.staging_is_mount =
-            MountTable::read().map_or(true, |table| table.has_at_or_below(&staging));
+        self.record.staging_is_mount = mount_table().map_or(true, |table| table.has_at_or_below(&staging));
         Ok(())
     }
 
@@ -237,7 +239,7 @@ impl Mounting<'_> {
 
     fn finish(&self, read_only: bool) -> Result<Mounted, Failure> {
         let (target, is_device) = (self.paths.target(&self.consumer.uid), self.source.access.is_block);
-        let table = MountTable::read()?;
+        let table = mount_table()?;
         let mount_point = Some(real_place(&target)).filter(|point| table.has(point));
         let host_path = match mount_point {
             _ if is_device => real_device(&target).map_err(|_| self.invisible(&target))?,
@@ -258,7 +260,16 @@ impl Mounting<'_> {
             None => {}
         }
         let volume = self.source.volume.clone();
-        Ok(Mounted { volume, host_path, is_device, read_only, options: Vec::new(), mount_point, warning })
+        Ok(Mounted {
+            volume,
+            host_path,
+            is_device,
+            read_only,
+            options: Vec::new(),
+            mount_point,
+            warning,
+            place: None,
+        })
     }
 
     fn invisible(&self, target: &Path) -> Failure {

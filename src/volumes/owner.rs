@@ -1,17 +1,19 @@
 //! The volumes' owner thread: a queue of tasks for each volume, and a pool for each driver.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
 
+use super::places::{Occupant, Occupants};
 use super::session::{Session, Workshop};
 use super::{Record, Settings, Usage, VolumeId};
-use crate::csi::Driver;
+use crate::csi::{Driver, no_driver};
 use crate::rpc::Failure;
 use crate::store::Store;
+use crate::text::listed;
 use crate::threads::{Cancel, Pool, tell};
 
 /// As many as Kubernetes' provisioner has, so that no driver meets more calls at once than it is used to.
@@ -26,6 +28,10 @@ pub enum Message {
     Done(VolumeId),
     /// Asks which volumes may be mounted for a consumer.
     UsedBy(String, Sender<Vec<VolumeId>>),
+    /// With the consumer's UID. Without a reply, it is for a stored grant, and is taken as it is.
+    Occupy(String, Occupant, Option<(Cancel, Sender<Result<(), String>>)>),
+    Vacate(String),
+    Problems(Sender<Vec<String>>),
     /// The sender is dropped once every measurement has been taken in.
     Measure(Duration, Sender<Infallible>),
     Measured(VolumeId, Result<Option<Usage>, Failure>),
@@ -86,6 +92,7 @@ pub struct Owner {
     slots: HashMap<VolumeId, Slot>,
     drivers: HashMap<String, Arc<Driver>>,
     pools: HashMap<String, Pool>,
+    occupants: Occupants,
     workshop: Arc<Workshop>,
 }
 
@@ -95,7 +102,13 @@ impl Owner {
             |record: Record| (record.source.id(), Slot { record: Some(record.into()), ..Slot::default() });
         let (drivers, pools) = Default::default();
         let workshop = Arc::new(Workshop { settings, store, inbox });
-        Self { slots: records.into_iter().map(slot).collect(), drivers, pools, workshop }
+        Self {
+            slots: records.into_iter().map(slot).collect(),
+            drivers,
+            pools,
+            occupants: Occupants::default(),
+            workshop,
+        }
     }
 
     pub fn run(mut self, messages: &Receiver<Message>) {
@@ -125,6 +138,20 @@ impl Owner {
                 let used = self.slots.iter().filter(|(volume, slot)| !volume.is_local() && serves(slot));
                 tell(&reply, used.map(|(volume, _)| volume.clone()).collect());
             }
+            Message::Occupy(uid, occupant, None) => self.occupants.add(uid, occupant),
+            // The grant has given up meanwhile, and will not vacate the place again.
+            Message::Occupy(_, _, Some((wanted, _))) if wanted.is_cancelled() => {}
+            Message::Occupy(uid, occupant, Some((_, reply))) => {
+                match self.occupants.conflict(&uid, &occupant.place) {
+                    Some(conflict) => tell(&reply, Err(conflict)),
+                    None => {
+                        self.occupants.add(uid, occupant);
+                        tell(&reply, Ok(()));
+                    }
+                }
+            }
+            Message::Vacate(uid) => self.occupants.remove(&uid),
+            Message::Problems(reply) => tell(&reply, self.absent_drivers()),
             Message::Measure(max_age, measuring) => self.measure(max_age, &measuring),
             Message::Measured(volume, usage) => {
                 if let Some(slot) = self.slots.get_mut(&volume) {
@@ -138,6 +165,24 @@ impl Owner {
             }
             Message::Ping(reply) => tell(&reply, ()),
         }
+    }
+
+    /// A line on each driver that has stopped while it has volumes set up here.
+    fn absent_drivers(&self) -> Vec<String> {
+        let mut volumes = BTreeMap::<_, BTreeSet<_>>::new();
+        for source in self.slots.values().filter_map(|slot| Some(&slot.record.as_ref()?.source)) {
+            if !self.drivers.contains_key(&source.driver) {
+                volumes.entry(&source.driver).or_default().insert(&source.volume);
+            }
+        }
+        let describe = |(driver, volumes): (&String, _)| {
+            format!(
+                "the pv {} is mounted and cannot be released, since {}",
+                listed(volumes),
+                no_driver(driver)
+            )
+        };
+        volumes.into_iter().map(describe).collect()
     }
 
     fn enqueue(&mut self, volume: VolumeId, task: Task) {

@@ -5,11 +5,11 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{XattrFlags, setxattr};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::{Consumer, CsiSource, VolumeId};
+use crate::acl::{self, Guest};
 use crate::layout::{Layout, create_dir};
 use crate::rpc::Failure;
 use crate::users::is_admin;
@@ -67,19 +67,7 @@ impl Paths {
     pub fn prepare_target(&self, consumer: &Consumer, node: &str) -> Result<(), Failure> {
         let target = self.target(&consumer.uid);
         self.prepare_parent(&target, node).map_err(|cause| cannot_create(&target, &cause))?;
-        if self.is_block || is_admin(consumer.user) {
-            return Ok(());
-        }
-        // The user's own command, or rootless runtime, has to get there. Nobody else may.
-        let mut own = target.ancestors().skip(1).take_while(|dir| *dir != self.layout.pods);
-        let opened = own.try_for_each(|dir| let_user_pass(dir, consumer.user));
-        opened.and_then(|()| open_way_to_pods(&self.layout)).map_err(|cause| {
-            Failure::lasting(format!(
-                "cannot let user {} reach {}: {cause}; keep --root-dir on a file system with ACLs",
-                consumer.user,
-                target.display()
-            ))
-        })
+        if self.is_block { Ok(()) } else { let_user_reach(&self.layout, &target, consumer.user) }
     }
 
     fn prepare_parent(&self, path: &Path, node: &str) -> io::Result<()> {
@@ -143,19 +131,24 @@ fn cannot_create(path: &Path, cause: &io::Error) -> Failure {
     )
 }
 
-/// Sets the ACL `u::rwx,u:USER:--x,g::r-x,m::r-x,o::---`. As the directory's owner, the user could put a link
-/// where the driver is about to mount.
-fn let_user_pass(dir: &Path, user: u32) -> io::Result<()> {
-    const VERSION: u32 = 2;
-    let entries: [(u16, u16, u32); 5] =
-        [(0x01, 7, !0), (0x02, 1, user), (0x04, 5, !0), (0x10, 5, !0), (0x20, 0, !0)];
-    let entries = entries
-        .map(|(tag, mode, id)| [&tag.to_le_bytes()[..], &mode.to_le_bytes(), &id.to_le_bytes()].concat());
-    let acl = [&VERSION.to_le_bytes()[..], &entries.concat()].concat();
-    Ok(setxattr(dir, "system.posix_acl_access", &acl, XattrFlags::empty())?)
+/// Opens the way to `target`, below `pods/`, for the user's own command or rootless runtime, and for nobody else.
+pub fn let_user_reach(layout: &Layout, target: &Path, user: u32) -> Result<(), Failure> {
+    if is_admin(user) {
+        return Ok(());
+    }
+    // As a directory's owner, the user could put a link where a volume is about to be mounted.
+    let mut own = target.ancestors().skip(1).take_while(|dir| *dir != layout.pods);
+    let opened = own.try_for_each(|dir| acl::admit(dir, 0o750, Guest::User(user), acl::SEARCH));
+    opened.and_then(|()| open_way_to_pods(layout)).map_err(|cause| {
+        Failure::lasting(format!(
+            "cannot let user {user} reach {}: {cause}; keep --root-dir on a file system with ACLs",
+            target.display()
+        ))
+    })
 }
 
-/// What only the root's mode kept other users from gets that guard itself.
+/// Makes the root directory searchable. Its mode was all that protected the directories in it, so they are closed
+/// to other users first.
 fn open_way_to_pods(layout: &Layout) -> io::Result<()> {
     let change = |dir: &Path, change: fn(u32) -> u32| {
         fs::set_permissions(dir, Permissions::from_mode(change(fs::metadata(dir)?.permissions().mode())))

@@ -65,7 +65,7 @@ impl Source {
         let (mode, mount_options) =
             (claim.modes().widest(), volume.spec().mount_options.clone().unwrap_or_default());
         let read_only = mode == AccessMode::ReadOnlyMany || mount_options.iter().any(|option| option == "ro");
-        let Some(csi) = volume.csi() else { return Self::Local(LocalSource::new(volume, read_only)) };
+        let Some(csi) = volume.csi() else { return Self::Local(LocalSource::new(volume, mode, read_only)) };
         let (spec, fs_type) = (driver.map(|driver| &driver.spec), text(&csi.fs_type).to_owned());
         Self::Csi(Box::new(CsiSource {
             volume: volume.name().to_owned(),

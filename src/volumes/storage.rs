@@ -6,7 +6,7 @@ use std::time::Duration;
 use protobuf::MessageField;
 
 use super::session::look_up;
-use super::{Access, CsiSource, MountTable, Secrets, Session, paths};
+use super::{Access, CsiSource, Secrets, Session, mount_table, paths};
 use crate::csi::{Can, SecretValues, ServiceClient};
 use crate::objects::{Key, Size};
 use crate::rpc::protos::csi::volume_usage::Unit;
@@ -55,6 +55,8 @@ impl Session {
         let here =
             Topology { segments: driver.info.topology.clone().into_iter().collect(), ..Default::default() };
         let here = Some(here).filter(|here| controller.can(Can::Topology) && !here.segments.is_empty());
+        let options = order.accesses.first().map_or(&[][..], |access| &access.mount_options);
+        let controller = &controller.with_mount_options(options);
         let mut request = CreateVolumeRequest {
             name: order.name,
             capacity_range: at_least(order.bytes),
@@ -137,7 +139,7 @@ impl Session {
             )));
         }
         // A call that had timed out may have mounted it after all, and after its reverse.
-        if let Some(point) = MountTable::read()?.find(&paths::marks(volume, &self.volume)) {
+        if let Some(point) = mount_table()?.find(&paths::marks(volume, &self.volume)) {
             return Err(Failure::postponed(format!("it is still mounted at {point}; unmount that")));
         }
         delete(self.provisioner()?, self.volume.handle.clone(), look_up(secrets, secret)?)
@@ -178,7 +180,11 @@ impl Session {
             volume_capability: Some(source.access.capability(controller, None)).into(),
             ..Default::default()
         };
-        let reply = controller.call(&CONTROLLER_EXPAND_VOLUME, &request, &request.secrets)?;
+        let reply = controller.with_mount_options(&source.access.mount_options).call(
+            &CONTROLLER_EXPAND_VOLUME,
+            &request,
+            &request.secrets,
+        )?;
         if (1..bytes).contains(&reply.capacity_bytes) {
             let made = Size::from_bytes(reply.capacity_bytes);
             return Err(Failure::lasting(format!(
@@ -210,7 +216,11 @@ impl Session {
             secrets: look_up(secrets, &source.node_expand_secret)?,
             ..Default::default()
         };
-        node.call(&NODE_EXPAND_VOLUME, &request, &request.secrets)?;
+        node.with_mount_options(&source.access.mount_options).call(
+            &NODE_EXPAND_VOLUME,
+            &request,
+            &request.secrets,
+        )?;
         record.expanded_bytes = bytes;
         self.save(&record).map(|()| true)
     }

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use super::mount_table::{MountTable, real_place};
+use super::mount_table;
 use super::record::{Record, Step};
 use super::session::look_up;
 use super::{Secrets, Session};
 use crate::csi::SecretValues;
+use crate::mount_table::real_place;
 use crate::rpc::protos::csi::{
     CONTROLLER_UNPUBLISH_VOLUME, ControllerUnpublishVolumeRequest, NODE_UNPUBLISH_VOLUME,
     NODE_UNSTAGE_VOLUME, Nothing, PathRequest,
@@ -102,7 +103,7 @@ impl Unmounting<'_> {
         };
         let left = path
             .map(real_place)
-            .map(|path| MountTable::read().map(|table| table.has_at_or_below(&path).then_some(path)));
+            .map(|path| mount_table().map(|table| table.has_at_or_below(&path).then_some(path)));
         match (answer, left.transpose()?.flatten()) {
             (Ok(()), None) => {}
             (Ok(()), Some(path)) => {

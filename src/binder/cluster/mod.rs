@@ -140,7 +140,7 @@ impl Owner {
                 self.holds.add(&consumer, &claims);
                 self.dirty.extend(claims);
             }
-            Message::Chore(Chore::Mounted(claim)) => drop(self.dirty.insert(claim)),
+            Message::Chore(Chore::Mounted(claim, _)) => drop(self.dirty.insert(claim)),
             Message::Chore(Chore::Release { grant, was_granted }) => self.release(&grant, was_granted),
             Message::Chore(Chore::Driver(name, topology)) => {
                 self.catalog.set_driver(name, topology);

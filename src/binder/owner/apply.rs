@@ -137,6 +137,9 @@ impl Owner {
     }
 
     fn check_count(&self, actor: Actor, added: usize) -> Result<(), String> {
+        if added == 0 {
+            return Ok(());
+        }
         let owned = || self.catalog.claims().filter(|claim| claim.owner() == Some(actor.uid)).count();
         let limit = if self.catalog.len() + added > MAX_OBJECTS {
             format!("the daemon keeps up to {MAX_OBJECTS} objects")
@@ -145,6 +148,6 @@ impl Owner {
         } else {
             return Ok(());
         };
-        if added == 0 { Ok(()) } else { Err(format!("{limit}; delete some")) }
+        Err(format!("{limit}; delete some"))
     }
 }

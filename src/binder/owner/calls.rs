@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crossbeam_channel::Sender;
 
 use super::{Chore, Owner};
+use crate::binder::access::check_secrets;
 use crate::binder::provision;
 use crate::events::Event;
 use crate::objects::{Claim, Growth, Key, Kind, SecretUse, Size, Volume};
@@ -57,6 +58,7 @@ impl Owner {
                     Err(format!("the {} has the name that its volume needs; delete that", volume.key()))
                 }
                 None => {
+                    check_secrets(&self.catalog, &claim, &volume)?;
                     order.secret.iter().try_for_each(|key| self.check_secret(key)).map(|()| (order, volume))
                 }
             });

@@ -1,11 +1,14 @@
 //! The grants that wait for their claims to be bound.
 
 use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use crossbeam_channel::Sender;
 
 use super::Owner;
 use crate::binder::Bound;
+use crate::binder::access::check_secrets;
 use crate::objects::{Actor, Key, Object};
 use crate::rpc::Failure;
 use crate::threads::tell;
@@ -45,6 +48,17 @@ impl Owner {
         self.holds.check_sharing(consumer, &claim)
     }
 
+    /// A volume remembers its disk, so that no later grant gets the bare directory that is under it.
+    pub(super) fn note_mounted(&mut self, claim: Key, disk: Option<PathBuf>) {
+        let volume = self.catalog.claim(&claim).and_then(|claim| self.catalog.volume_of(&claim));
+        if let Some((volume, disk)) = volume.zip(disk).filter(|(volume, disk)| volume.disk() != Some(disk)) {
+            let mut volume = Arc::unwrap_or_clone(volume);
+            volume.set_disk(&disk);
+            self.catalog.put(volume);
+        }
+        self.hasten(claim);
+    }
+
     pub(super) fn release(&mut self, grant: &str, was_granted: bool) {
         self.waiters.retain(|waiter| waiter.grant != grant);
         self.cache.delete(&mut self.catalog, grant);
@@ -77,8 +91,11 @@ impl Owner {
             };
             if let Some(pairs) = self.cache.bind(&mut self.catalog, &grant) {
                 pairs.iter().for_each(|(claim, volume)| self.note_bound(claim, volume));
-                let bound = claims.iter().filter_map(|claim| self.catalog.bound(claim)).collect();
-                self.answer(&grant, Ok(bound));
+                let bound: Vec<_> = claims.iter().filter_map(|claim| self.catalog.bound(claim)).collect();
+                let allowed = bound.iter().try_for_each(|Bound { objects: (claim, volume), .. }| {
+                    check_secrets(&self.catalog, claim, volume)
+                });
+                self.answer(&grant, allowed.map(|()| bound).map_err(Failure::postponed));
                 continue;
             }
             self.cache.assume(&mut self.catalog, &grant);

@@ -12,6 +12,7 @@ mod report;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::io;
+use std::path::PathBuf;
 
 use crossbeam_channel::{Receiver, Sender, select};
 
@@ -52,7 +53,7 @@ pub enum Chore {
     Delete { actor: Actor, key: Key, force: bool, reply: Reply<Deletion> },
     Bind(Consumer, Vec<Key>, Sender<Result<Vec<Bound>, Failure>>),
     Hold(Consumer, Vec<Key>),
-    Mounted(Key),
+    Mounted(Key, Option<PathBuf>),
     Release { grant: String, was_granted: bool },
     Driver(String, Option<Labels>),
     Answered(Key, Answer),
@@ -144,7 +145,7 @@ impl Owner {
                 }
                 Chore::Bind(consumer, claims, reply) => self.admit(consumer, claims, reply),
                 Chore::Hold(consumer, claims) => self.holds.add(&consumer, &claims),
-                Chore::Mounted(claim) => self.hasten(claim),
+                Chore::Mounted(claim, disk) => self.note_mounted(claim, disk),
                 Chore::Release { grant, was_granted } => self.release(&grant, was_granted),
                 Chore::Driver(name, topology) => {
                     self.catalog.set_driver(name, topology);

@@ -1,6 +1,8 @@
 //! What clients are told about the objects. It rests on what is durable.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 
 use super::Owner;
@@ -8,6 +10,7 @@ use crate::binder::catalog::Catalog;
 use crate::binder::plan::{Plan, plan, waits_for_grant};
 use crate::binder::secret_values;
 use crate::csi::SecretValues;
+use crate::mount_table::MountTable;
 use crate::objects::{Claim, Growth, Key, Kind, Object, Volume, VolumePhase};
 
 pub struct Summary {
@@ -66,12 +69,16 @@ impl Owner {
 
     pub(super) fn summary(&mut self) -> Summary {
         let objects = [Kind::Claim, Kind::Volume].map(|kind| self.catalog.all_stored(kind)).concat();
+        // It is read only if a volume has a disk of its own.
+        let mounts = LazyCell::new(|| MountTable::read().ok());
+        let is_missing = |point: &&Path| mounts.as_ref().is_some_and(|mounts| !mounts.has(point));
         let problems = objects.iter().filter_map(|object| {
             let problem = match object {
                 Object::Claim(claim) => self.condition(claim).filter(|it| it.is_problem).map(|it| it.message),
                 Object::Volume(volume) => {
                     let failure = volume.message().filter(|_| volume.phase() == VolumePhase::Failed);
-                    self.deletion_error(volume).or(failure.map(str::to_owned))
+                    let missing_disk = volume.disk().filter(is_missing).map(Volume::describe_missing_disk);
+                    self.deletion_error(volume).or(failure.map(str::to_owned)).or(missing_disk)
                 }
                 _ => None,
             };

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
-use super::values::{absolute_path, duration, duration_or_zero, expectation};
-use super::{DIR, Tracing};
+use super::values::{absolute_path, duration, duration_or_zero, expectation, resource_name};
+use super::{DIR, Tracing, VendorCdiDirs};
 use crate::check;
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -25,6 +25,11 @@ pub struct Check {
     /// Wait until this resource has exactly N healthy devices, and fail otherwise; repeat it for more
     #[arg(long, value_name = "RESOURCE=N", value_parser = expectation)]
     expect: Vec<(String, usize)>,
+    /// Say that several IDs of this resource are meant to lead to one device; repeat it for more
+    #[arg(long, value_name = "RESOURCE", value_parser = resource_name)]
+    replicas: Vec<String>,
+    #[command(flatten)]
+    vendors: VendorCdiDirs,
     /// Count a rule that could not be checked as failed
     #[arg(long)]
     strict: bool,
@@ -51,6 +56,8 @@ impl Check {
             root_dir: self.root_dir.clone(),
             command: self.command.clone(),
             expected: self.expect.iter().cloned().collect(),
+            replicated: self.replicas.clone(),
+            vendor_cdi_dirs: self.vendors.vendor_cdi_dir.clone(),
             strict: self.strict,
             timeout: self.timeout,
             settle: self.settle,

@@ -56,10 +56,10 @@ pub struct Release {
     /// The grant's name
     #[arg(value_parser = grant_name)]
     pub name: String,
-    /// Free its devices even if a container or command still runs with them; with --abandon, its volumes too
+    /// First kill its job and its containers, and wait until they are gone
     #[arg(long)]
     pub force: bool,
-    /// Forget the volumes that a driver cannot unmount or detach, if nothing is mounted at their paths, and the claims that one cannot unprepare
+    /// Forget the volumes that a driver cannot unmount or detach, if nothing is mounted at their paths, the claims that one cannot unprepare, and with --force the processes that do not end
     #[arg(long)]
     pub abandon: bool,
     /// Free its devices though blocking hooks have not succeeded, and end those that run for it; only for root and the daemon's user

@@ -53,6 +53,10 @@ pub enum Command {
     Validate(Serve),
     /// Make the daemon read its flag file and its hooks again
     Reload(RunDir),
+    /// Copy the store to a private file, whether or not the daemon runs
+    Backup(Backup),
+    /// Replace the store with a backup, keeping the grants that are in use
+    Restore(Backup),
     /// Show the daemon's health and whatever needs attention
     Status(Query),
     /// List plugins, devices, grants, hooks or storage objects
@@ -83,7 +87,7 @@ pub enum Command {
     Release(Release),
     /// Wait until grants are ready for containers
     Wait(Wait),
-    /// Hold devices and volumes while a command runs
+    /// Run a command as a job, which holds devices and volumes until its last process is gone
     Run(Run),
     /// Try a hook in the foreground, with no daemon
     #[command(override_usage = "nodeplug hook run [OPTIONS] <NAME>")]
@@ -149,6 +153,30 @@ pub struct RunDir {
     #[arg(long, value_name = DIR, default_value = "/run/nodeplug", value_parser = absolute_path())]
     #[arg(env = RUN_DIR_VARIABLE, hide_env_values = true)]
     pub run_dir: PathBuf,
+}
+
+#[derive(Args)]
+pub struct StateDir {
+    /// The directory of the store, which holds the grants and the storage objects
+    #[arg(long, value_name = DIR, default_value = "/var/lib/nodeplug", value_parser = absolute_path())]
+    pub state_dir: PathBuf,
+}
+
+#[derive(Args)]
+pub struct Backup {
+    /// The backup's file
+    pub file: PathBuf,
+    #[command(flatten)]
+    pub daemon: RunDir,
+    #[command(flatten)]
+    pub store: StateDir,
+}
+
+#[derive(Args)]
+struct VendorCdiDirs {
+    /// A directory of the CDI specs whose devices plugins name; repeat it, with the least important first
+    #[arg(long, value_name = DIR, default_values = ["/etc/cdi", "/var/run/cdi"], value_parser = absolute_path())]
+    vendor_cdi_dir: Vec<PathBuf>,
 }
 
 #[derive(Args)]

@@ -12,7 +12,7 @@ use super::values::{
     absolute_path, controller_endpoint, duration, duration_or_zero, group, labels, listen_address, node_name,
 };
 use super::webhooks::Webhooks;
-use super::{DIR, Logging, RootDir, RunDir, Tracing, hooks};
+use super::{DIR, Logging, RootDir, RunDir, StateDir, Tracing, VendorCdiDirs, hooks};
 use crate::daemon::{self, Written};
 use crate::grants::{self, Wants, parse_standing};
 use crate::instances::Settings;
@@ -29,15 +29,13 @@ pub struct Serve {
     root: RootDir,
     #[command(flatten)]
     run: RunDir,
-    /// The directory of the store, which holds the grants and the storage objects
-    #[arg(long, value_name = DIR, default_value = "/var/lib/nodeplug", value_parser = absolute_path())]
-    state_dir: PathBuf,
+    #[command(flatten)]
+    store: StateDir,
     /// The directory in which each grant has a CDI spec
     #[arg(long, value_name = DIR, default_value = "/var/run/cdi", value_parser = absolute_path())]
     cdi_dir: PathBuf,
-    /// A directory of the CDI specs whose devices plugins name; repeat it, with the least important first
-    #[arg(long, value_name = DIR, default_values = ["/etc/cdi", "/var/run/cdi"], value_parser = absolute_path())]
-    vendor_cdi_dir: Vec<PathBuf>,
+    #[command(flatten)]
+    vendors: VendorCdiDirs,
     /// The group, by name or number, whose members may use the control socket too
     #[arg(long, value_name = "GROUP", value_parser = group)]
     control_group: Option<Gid>,
@@ -118,7 +116,7 @@ impl Serve {
         [
             ("--root-dir", &self.root.root_dir),
             ("--run-dir", &self.run.run_dir),
-            ("--state-dir", &self.state_dir),
+            ("--state-dir", &self.store.state_dir),
             ("--cdi-dir", &self.cdi_dir),
             ("--hooks-dir", &self.hooks.hooks_dir),
         ]
@@ -150,7 +148,7 @@ impl Serve {
         daemon::Config {
             root_dir: self.root.root_dir.clone(),
             run_dir: self.run.run_dir.clone(),
-            state_dir: self.state_dir.clone(),
+            state_dir: self.store.state_dir.clone(),
             manager: Options {
                 reconcile_period: self.reconcile_period,
                 reconcile_on_event: self.reconcile_on_event,
@@ -177,8 +175,9 @@ impl Serve {
             dra: self.cluster.dra(),
             grants: grants::Config {
                 cdi_dir: self.cdi_dir.clone(),
-                vendor_cdi_dirs: self.vendor_cdi_dir.clone(),
+                vendor_cdi_dirs: self.vendors.vendor_cdi_dir.clone(),
                 standing: self.grant.clone(),
+                control_group: self.control_group.map(|group| group.as_raw()),
                 allocate_timeout: self.allocate_timeout,
             },
             hooks: self.hook_queues.config(

@@ -43,6 +43,7 @@ pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
             row("Hooks:", status.hooks.to_string()),
         ]
         .into_iter()
+        .chain(status.jobs_limitation.clone().map(|limitation| row("Jobs:", limitation)))
         .chain(cluster),
     )?;
     if status.attention.is_empty() {
@@ -153,6 +154,8 @@ pub fn grants(out: &mut impl Write, grants: &[GrantView]) -> io::Result<()> {
             grant.request.iter().map(|want| format!("{}={}", want.resource, want.count + want.ids.len()));
         let wants = wants.chain(grant.resource_claims.iter().map(|claim| format!("claim {}", claim.label())));
         let command = grant.pid.map(|pid| format!("pid {pid}"));
+        let lingering =
+            grant.lingering.iter().map(|process| format!("pid {} ({})", process.pid, process.name));
         let containers = grant.containers.iter().map(|container| format!("{:.12}", container.id));
         [
             grant.name.clone(),
@@ -163,7 +166,7 @@ pub fn grants(out: &mut impl Write, grants: &[GrantView]) -> io::Result<()> {
                 format!("{}:{}{}", claim_label(it), it.container_path, if it.read_only { ":ro" } else { "" })
             }))),
             first_few(held_devices(grant).map(|[_, id, ..]| id)),
-            first_few(command.into_iter().chain(containers)),
+            first_few(command.into_iter().chain(containers).chain(lingering)),
         ]
     };
     let heading = ["NAME", "STATE", "USER", "AGE", "REQUEST", "DEVICES", "USED BY"].map(String::from);
@@ -212,11 +215,17 @@ pub fn grant_details(out: &mut impl Write, chosen: &[GrantView]) -> io::Result<(
         let fact = |label: &str, value: String| [label.to_owned(), value];
         let containers =
             grant.containers.iter().map(|it| fact("container:", format!("{}, pid {}", it.id, it.pid)));
+        let lingering =
+            grant.lingering.iter().map(|it| fact("lingering:", format!("{}, pid {}", it.name, it.pid)));
         let warnings = grant.warnings.iter().map(|warning| fact("warning:", warning.clone()));
         writeln!(out)?;
         table(
             out,
-            [fact("CDI name:", grant.cdi_name.clone())].into_iter().chain(containers).chain(warnings),
+            [fact("CDI name:", grant.cdi_name.clone())]
+                .into_iter()
+                .chain(containers)
+                .chain(lingering)
+                .chain(warnings),
         )?;
 
         let mut rows = held_devices(grant).peekable();

@@ -3,13 +3,14 @@
 mod translation;
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::cdi::is_device_name;
+use crate::cdi::{allow_writing, is_device_name};
+use crate::device_files::DeviceFile;
 use crate::layout::create_open_dir;
 use crate::rpc::protos::device_plugin::ContainerAllocateResponse;
 
@@ -87,11 +88,16 @@ impl Allocation {
                 device.host, device.access
             )),
         });
-        let mounts = self.mounts.iter().filter(|mount| mount.paths().is_none());
+        let mounts = self.mounts.iter().filter_map(|mount| match mount.paths() {
+            Some((source, _)) => {
+                fs::metadata(source).err().map(|cause| format!("the mount source {source:?}: {cause}"))
+            }
+            None => Some(format!("the mount of {:?} is not valid", mount.host)),
+        });
         let names = self.cdi_names().filter(|name| !is_device_name(name));
         (variables.map(|(name, _)| format!("the variable {name:?} is not valid")))
             .chain(devices)
-            .chain(mounts.map(|mount| format!("the mount of {:?} is not valid", mount.host)))
+            .chain(mounts)
             .chain(names.map(|name| format!("the CDI name {name:?} is not like vendor.com/class=name")))
             .next()
     }
@@ -104,19 +110,38 @@ impl Allocation {
         names.map(str::trim).filter(|name| !name.is_empty())
     }
 
-    /// CRI runtimes create a missing source, and CDI does not. The translation warns of any that still lacks.
+    /// The files that it names as devices, and those in the directories that it so names.
+    pub fn device_files(&self) -> io::Result<Vec<DeviceFile>> {
+        let mut files = Vec::new();
+        for device in &self.devices {
+            let Some((path, inside)) = device.device_paths() else { continue };
+            let nodes = if path.is_dir() {
+                translation::nodes_below(path, &inside)?
+            } else {
+                vec![(path.to_owned(), inside)]
+            };
+            files.extend(
+                nodes.into_iter().filter_map(|(path, _)| DeviceFile::at(path, allow_writing(&device.access))),
+            );
+        }
+        Ok(files)
+    }
+
+    /// Some plugins count on a CRI runtime to create a directory that their containers write to. Anything else
+    /// that is missing is likely a file yet to be installed, and a directory would then be in its way.
     pub fn create_mount_sources(&self) {
-        for (source, _) in
-            self.mounts.iter().filter_map(Mapping::paths).filter(|(source, _)| !source.exists())
+        let writable = self.mounts.iter().filter(|mount| !mount.access).filter_map(Mapping::paths);
+        for (source, _) in writable.filter(|(source, _)| may_be_scratch_directory(source) && !source.exists())
         {
             let _ = create_open_dir(source);
         }
     }
+}
 
-    /// The variables that a process can be given.
-    pub fn env(&self) -> impl Iterator<Item = (&String, &String)> {
-        self.env.iter().filter(|(name, value)| is_variable(name, value))
-    }
+fn may_be_scratch_directory(path: &Path) -> bool {
+    let is_installed =
+        ["/bin", "/dev", "/etc", "/lib", "/lib64", "/sbin", "/usr"].iter().any(|dir| path.starts_with(dir));
+    path.extension().is_none() && (!is_installed || path.starts_with("/dev/shm"))
 }
 
 fn is_variable(name: &str, value: &str) -> bool {

@@ -31,6 +31,8 @@ pub struct Translation {
     pub edits: Edits,
     pub warnings: Vec<String>,
     pub loose_paths: Vec<LoosePath>,
+    /// The first file that is named and is not there.
+    pub lack: Option<String>,
     /// For each variable or path in the container, what it was set to.
     taken: HashMap<String, String>,
     resource: String,
@@ -112,9 +114,13 @@ impl Translation {
     }
 
     fn resolve(&mut self, what: &str, given: &Path) -> PathBuf {
-        let missing =
-            |cause| format!("{what} {}: {cause}; containers cannot start until it is there", given.display());
-        let real = fs::canonicalize(given).map_err(|cause| self.warn(missing(cause))).ok();
+        let real = fs::canonicalize(given).map_err(|cause| {
+            let (resource, given) = (&self.resource, given.display());
+            self.lack.get_or_insert(clipped(&format!(
+                "{resource}: {what} {given}: {cause}; install it, or check the plugin's settings"
+            )));
+        });
+        let real = real.ok();
         if real.as_deref() != Some(given) {
             self.loose_paths.push(LoosePath { given: given.to_owned(), real: real.clone() });
         }
@@ -137,7 +143,7 @@ impl Translation {
 }
 
 /// The device files below `dir`, each with its place below `inside`. Links are not followed.
-fn nodes_below(dir: &Path, inside: &Path) -> io::Result<Vec<(PathBuf, PathBuf)>> {
+pub(super) fn nodes_below(dir: &Path, inside: &Path) -> io::Result<Vec<(PathBuf, PathBuf)>> {
     let (mut nodes, mut unread, mut budget) =
         (Vec::new(), vec![(dir.to_owned(), inside.to_owned())], MAX_DIRECTORY_ENTRIES);
     while let Some((dir, inside)) = unread.pop() {

@@ -4,20 +4,20 @@ use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::Owner;
-use super::entry::{Entry, Task};
-use crate::grants::process::{Process, Running};
+use super::entry::{Entry, Purpose};
+use super::quotas::{GRANTS, Tally, WAITING};
 use crate::grants::record::{Phase, User};
 use crate::grants::turns::{Cause, Promises, Shortage};
 use crate::grants::wants::Wants;
 use crate::grants::{Acquired, Reply};
-use crate::rpc::{Caller, Code, Service, Status};
+use crate::jobs::{Process, Running};
+use crate::rpc::{Caller, Code, Status};
 use crate::threads::{Fault, earliest, tell};
 use crate::timestamp::Timestamp;
 use crate::views::GrantState;
 
-/// Leaves room on the control socket for the releases that they wait for.
-const MAX_WAITING: usize = Service::MAX_REQUESTS as usize / 2;
-const MAX_GRANTS: usize = 16_384;
+/// How often a request gets other devices, after its own have turned out to be held under other names.
+const MAX_RETRIES: u32 = 256;
 
 pub struct Client {
     pub caller: Caller,
@@ -37,6 +37,7 @@ pub struct Request {
     /// Why the latest attempt failed.
     pub fault: Option<Fault>,
     pub obstacle: Obstacle,
+    pub retries_left: u32,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -49,7 +50,8 @@ pub enum Obstacle {
     /// This grant has one of its claims, or may have devices for one, and is being released.
     Leaver(String),
     Fault,
-    TooManyGrants,
+    /// With the limit that it has met, in words.
+    TooManyGrants(String),
 }
 
 enum Verdict {
@@ -61,7 +63,16 @@ enum Verdict {
 
 impl Request {
     pub fn new(name: String, wants: Wants, user: User, client: Option<Client>) -> Self {
-        Self { name, wants, user, since: Timestamp::now(), client, fault: None, obstacle: Obstacle::Twin }
+        Self {
+            name,
+            wants,
+            user,
+            since: Timestamp::now(),
+            client,
+            fault: None,
+            obstacle: Obstacle::Twin,
+            retries_left: MAX_RETRIES,
+        }
     }
 
     pub fn is_abandoned(&self) -> bool {
@@ -83,13 +94,18 @@ impl Owner {
     pub(super) fn serve_queue(&mut self) {
         let (mut promises, mut waiting, mut first_of_name) =
             (Promises::default(), VecDeque::new(), HashMap::new());
-        let (now, mut clients) = (Instant::now(), 0);
+        let (now, mut clients) = (Instant::now(), Tally::default());
         self.queue_due = None;
+        self.has_new_requests = false;
         for mut request in
             std::mem::take(&mut self.queue).into_iter().filter(|request| !request.is_abandoned())
         {
             let choices_end = self.end_slow_choices(&request.wants, now);
             let ahead = first_of_name.get(&request.name).map(|&position| &waiting[position]);
+            let is_repeat = ahead.is_some_and(|ahead: &Request| ahead.client.is_none());
+            if request.client.is_none() && (is_repeat || !self.is_owed(&request)) {
+                continue;
+            }
             request.obstacle = match self.judge(&request, ahead, &promises, now) {
                 Verdict::Wait(obstacle) => obstacle,
                 Verdict::Admit => {
@@ -109,12 +125,14 @@ impl Owner {
                 request.fault.as_ref().map(|fault| fault.retry_at).filter(|retry_at| now < *retry_at);
             if let Some(client) = &request.client {
                 let deadline = self.deadline(&request, client, ahead, now);
-                if deadline <= now || clients == MAX_WAITING {
-                    let error = self.refusal(&request, client, ahead, deadline > now);
+                let crowding = clients.refusal(request.user.uid, &WAITING).filter(|_| deadline > now);
+                if deadline <= now || crowding.is_some() {
+                    let error = self.refusal(&request, client, ahead, crowding);
                     request.answer(Err(Status::new(Code::RESOURCE_EXHAUSTED, error)));
                     continue;
                 }
-                (due, clients) = (earliest(due, Some(deadline)), clients + 1);
+                due = earliest(due, Some(deadline));
+                clients.add(request.user.uid);
             }
             let patience_ends = self.leaving_with_claims(&request, now).map(|(_, until)| until);
             self.queue_due = [self.queue_due, due, choices_end, patience_ends].into_iter().flatten().min();
@@ -152,7 +170,10 @@ impl Owner {
         now: Instant,
     ) -> Verdict {
         let entry = self.grants.get(&request.name);
-        let rival = match (entry.filter(|entry| entry.state() != GrantState::Releasing), ahead) {
+        let rival = match (
+            entry.filter(|entry| entry.state() != GrantState::Releasing && !entry.job_is_in_doubt()),
+            ahead,
+        ) {
             (Some(Entry { grant, .. }), _) => Some((&grant.user, &grant.wants, grant.command, "holds")),
             (None, Some(ahead)) => Some((&ahead.user, &ahead.wants, ahead.command(), "waits for")),
             (None, None) => None,
@@ -177,8 +198,13 @@ impl Owner {
             None if request.fault.as_ref().is_some_and(|fault| now < fault.retry_at) => {
                 Verdict::Wait(Obstacle::Fault)
             }
-            None if self.grants.len() >= MAX_GRANTS => Verdict::Wait(Obstacle::TooManyGrants),
             None => {
+                // A standing grant always has room.
+                let crowding =
+                    request.client.as_ref().and_then(|_| self.tally.refusal(request.user.uid, &GRANTS));
+                if let Some(limit) = crowding {
+                    return Verdict::Wait(Obstacle::TooManyGrants(limit));
+                }
                 let shortage = promises.shortage(&request.wants, &self.stocks).map(Obstacle::Shortage);
                 let leaver =
                     || request.wants.volumes.claims().into_iter().find_map(|claim| self.leaving_with(claim));
@@ -197,7 +223,7 @@ impl Owner {
     fn deadline(&self, request: &Request, client: &Client, ahead: Option<&Request>, now: Instant) -> Instant {
         let is_leaving = |grant: &String| self.grants.get(grant).is_some_and(Entry::is_leaving);
         // A request that waits for a claim books its devices for a moment in each attempt.
-        let is_only_trying = |grant: &String| matches!(self.grants.get(grant).and_then(|it| it.task.as_ref()), Some(Task::Acquire(it)) if it.fault.is_some());
+        let is_only_trying = |grant: &String| matches!(self.grants.get(grant).and_then(|it| it.task.as_ref()), Some(Purpose::Acquire(it)) if it.fault.is_some());
         let will_pass = |request: &Request| match &request.obstacle {
             Obstacle::Shortage(Shortage { cause: Cause::Choosing, .. }) => true,
             Obstacle::Shortage(Shortage { cause: Cause::NoPlugin, .. }) => false,
@@ -207,7 +233,7 @@ impl Owner {
             Obstacle::Twin => self.grants.get(&request.name).is_some_and(|entry| entry.task.is_some()),
             Obstacle::Namesake => is_leaving(&request.name),
             Obstacle::Leaver(_) => true,
-            Obstacle::Fault | Obstacle::TooManyGrants => false,
+            Obstacle::Fault | Obstacle::TooManyGrants(_) => false,
         };
         let deadline = client.arrived + client.wait;
         if deadline <= now && (will_pass(request) || ahead.is_some_and(will_pass)) {
@@ -221,15 +247,15 @@ impl Owner {
         request: &Request,
         client: &Client,
         ahead: Option<&Request>,
-        queue_is_full: bool,
+        crowding: Option<String>,
     ) -> String {
         // Its time may run out while a failed attempt is being undone.
         let failure = request.fault.as_ref().map(|fault| fault.error.clone());
         let reason = failure.unwrap_or_else(|| self.reason_to_wait(ahead.unwrap_or(request)));
+        if let Some(limit) = crowding {
+            return format!("{limit}; try again later. {reason}");
+        }
         match &request.obstacle {
-            _ if queue_is_full => {
-                format!("{MAX_WAITING} requests are waiting already; try again later. {reason}")
-            }
             _ if !client.wait.is_zero() => format!("gave up waiting: {reason}"),
             Obstacle::Shortage(Shortage { cause: Cause::TooFew { needed, .. }, resource }) => {
                 let has_enough = *needed <= self.stocks[resource].healthy();
@@ -248,7 +274,7 @@ impl Owner {
             (Obstacle::Shortage(shortage), _) => {
                 shortage.explain(&self.stocks, |grant| self.describe_holder(grant))
             }
-            (Obstacle::TooManyGrants, _) => format!("there are {MAX_GRANTS} grants; release some"),
+            (Obstacle::TooManyGrants(limit), _) => format!("{limit}; release some"),
             (Obstacle::Leaver(grant), _) => {
                 format!("the grant {grant} is still letting go of one of its claims")
             }

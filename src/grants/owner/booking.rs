@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use crossbeam_channel::bounded;
 
-use super::entry::{Entry, Task};
+use super::entry::{Entry, Purpose};
 use super::orders::cannot_follow;
 use super::{Message, Owner, Request};
 use crate::grants::claims::ClaimPart;
-use crate::grants::job::Question;
 use crate::grants::mounts::VolumePart;
 use crate::grants::part::{DevicePart, Part};
 use crate::grants::record::{Grant, Phase};
 use crate::grants::stock::Chooser;
+use crate::grants::task::{AlreadyHeld, Question};
 use crate::grants::turns::Promises;
 use crate::threads::tell;
 use crate::timestamp::Timestamp;
@@ -68,6 +68,7 @@ impl Owner {
             parts,
             boot: self.workshop.boot.clone(),
             command: request.command(),
+            job: None,
             containers: Vec::new(),
             dues: None,
         });
@@ -84,9 +85,10 @@ impl Owner {
 
         let (name, inbox) = (request.name.clone(), self.inbox.clone());
         let caller = request.client.as_ref().map(|client| client.caller.clone());
+        self.tally.add(entry.grant.user.uid);
         self.grants.insert(name.clone(), entry);
-        self.launch(&name, Task::Acquire(Box::new(request)), move |job| {
-            let grant = job.grant.name.clone();
+        self.launch(&name, Purpose::Acquire(Box::new(request)), move |task| {
+            let grant = task.grant.name.clone();
             let settle = |resource: &str, ids| {
                 let (reply, held) = bounded(1);
                 tell(
@@ -95,8 +97,33 @@ impl Owner {
                 );
                 held.recv().context("internal error: the devices are no longer booked")
             };
-            job.acquire(questions, &settle, caller.as_ref())
+            task.acquire(questions, &settle, caller.as_ref())
         });
+    }
+
+    /// Books devices for the grant that has their files under other names, so that no request is given them.
+    pub(super) fn book_aliases(&mut self, AlreadyHeld { resource, ids, conflict }: &AlreadyHeld) {
+        let holder =
+            self.grants.get_mut(&conflict.holder).filter(|holder| holder.grant.id == conflict.holder_id);
+        let (Some(holder), Some(stock)) = (holder, self.stocks.get_mut(resource)) else { return };
+        for id in ids {
+            if stock.take(id, &conflict.holder, holder.grant.standing) {
+                holder.aliases.push((resource.clone(), id.clone()));
+            }
+        }
+    }
+
+    /// Call it whenever the grant's files have gone or changed.
+    pub(super) fn free_aliases(&mut self, name: &str) {
+        let aliases = self.grants.get_mut(name).map(|entry| std::mem::take(&mut entry.aliases));
+        for (resource, id) in aliases.unwrap_or_default() {
+            if let Some(stock) = self.stocks.get_mut(&resource) {
+                stock.give_back(&id, name);
+                if stock.holders().is_empty() {
+                    self.around.devices.keep(&resource, false);
+                }
+            }
+        }
     }
 
     /// Swaps our choice for the `preferred` candidates, as far as they are still free.

@@ -3,11 +3,13 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use super::jobs::LiveJob;
 use super::{Order, Request};
 use crate::grants::Reply;
-use crate::grants::job::{Release, Spec};
-use crate::grants::process::{Exits, Process, Running};
 use crate::grants::record::{Container, Grant, Phase};
+use crate::grants::spec::Spec;
+use crate::grants::task::Release;
+use crate::jobs::{Exits, Process, Running};
 use crate::text::listed;
 use crate::threads::{CancelOnDrop, Fault};
 use crate::views::{GrantState, HeldDevice};
@@ -15,8 +17,8 @@ use crate::views::{GrantState, HeldDevice};
 /// How long a request that would not wait sits out the blocking hooks of a release.
 const HOOK_PATIENCE: Duration = Duration::from_secs(2);
 
-/// Who waits for the job in flight.
-pub enum Task {
+/// Who waits for the task in flight.
+pub enum Purpose {
     Acquire(Box<Request>),
     Start(Reply<()>),
     Release(Release, Reply<Option<String>>),
@@ -27,7 +29,6 @@ pub enum Task {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Upkeep {
     Release,
-    GiveDevicesBack,
     TearDown,
     PrepareAgain,
     WriteSpec,
@@ -35,7 +36,7 @@ pub enum Upkeep {
 }
 
 pub struct Entry {
-    /// As of the latest job that ended.
+    /// As of the latest task that ended.
     pub grant: Grant,
     pub spec: Option<Spec>,
     /// Its file is missing, or a file that it draws on has changed.
@@ -48,8 +49,12 @@ pub struct Entry {
     /// The flags have made it a standing grant, and the store does not know yet.
     pub is_adopted: bool,
     pub running: HashMap<Process, Running>,
-    pub task: Option<Task>,
-    /// Unsetting it cancels the calls to plugins of the job in flight.
+    /// Set until the last process of its job is known to be gone.
+    pub job: Option<LiveJob>,
+    /// Pairs of resource and ID that are booked for it because they are other names of its devices.
+    pub aliases: Vec<(String, String)>,
+    pub task: Option<Purpose>,
+    /// Unsetting it cancels the calls to plugins of the task in flight.
     pub wanted: Option<CancelOnDrop>,
     pub orders: VecDeque<Order>,
     pub fault: Option<Fault>,
@@ -57,13 +62,13 @@ pub struct Entry {
     pub announced: Option<String>,
     /// The devices that it has given back ahead of its volumes.
     pub freed: Vec<HeldDevice>,
-    /// How many openings the binder had announced when the latest job began.
+    /// How many openings the binder had announced when the latest task began.
     pub openings: u64,
-    /// The latest job left only blocking hooks to wait for, and nothing has happened since it began.
+    /// The latest task left only blocking hooks to wait for, and nothing has happened since it began.
     pub awaits_hooks: bool,
     /// When it first did.
     pub blocked_since: Option<Instant>,
-    /// When one of them first succeeded during the job in flight.
+    /// When one of them first succeeded during the task in flight.
     pub paid_at: Option<Instant>,
     /// What keeps those hooks from succeeding.
     pub hook_trouble: Option<String>,
@@ -81,6 +86,8 @@ impl Entry {
             is_undeclared: false,
             is_adopted: false,
             running,
+            job: None,
+            aliases: Vec::new(),
             task,
             wanted,
             orders,
@@ -101,11 +108,12 @@ impl Entry {
         Ok(())
     }
 
-    /// Takes over what a job has left, and stops following the processes that no longer count.
+    /// Takes over what a task has left, and stops following the processes that no longer count.
     pub fn adopt(&mut self, grant: Grant, spec: Option<Spec>) {
         let recorded: HashSet<_> = grant.processes().collect();
         self.running.retain(|process, _| recorded.contains(process));
-        // A reload may have made it a standing grant while the job ran.
+        self.job.take_if(|_| grant.command.is_none());
+        // A reload may have made it a standing grant while the task ran.
         let standing = self.grant.standing;
         (self.grant, self.spec) = (Grant { standing, ..grant }, spec);
     }
@@ -118,11 +126,28 @@ impl Entry {
         self.grant.containers.iter().filter(|container| self.running.contains_key(&container.process))
     }
 
+    pub fn is_in_use(&self) -> bool {
+        !self.running.is_empty() || self.job.is_some()
+    }
+
+    /// Whether processes of its job have outlived the command.
+    pub fn is_lingering(&self) -> bool {
+        self.job.is_some() && self.running_command().is_none()
+    }
+
+    /// Whether a process of its job has just ended, which may have been the last.
+    pub fn job_is_in_doubt(&self) -> bool {
+        self.job.as_ref().is_some_and(|job| job.is_in_doubt)
+    }
+
     pub fn state(&self) -> GrantState {
-        let is_disowned = self.is_undeclared || self.grant.command != self.running_command();
+        let is_job_over = self.grant.command != self.running_command() && self.job.is_none();
+        let is_disowned = self.is_undeclared || is_job_over;
         match (self.grant.phase, &self.task) {
-            (Phase::Acquiring, Some(Task::Acquire(..))) => GrantState::Preparing,
-            (Phase::Acquiring | Phase::Released, _) | (_, Some(Task::Release(..))) => GrantState::Releasing,
+            (Phase::Acquiring, Some(Purpose::Acquire(..))) => GrantState::Preparing,
+            (Phase::Acquiring | Phase::Released, _) | (_, Some(Purpose::Release(..))) => {
+                GrantState::Releasing
+            }
             (Phase::Held, _) if is_disowned => GrantState::Releasing,
             (Phase::Held, _) if self.spec.is_some() && !self.has_lost_a_part => GrantState::Ready,
             (Phase::Held, _) => GrantState::Preparing,
@@ -133,28 +158,23 @@ impl Entry {
     pub fn is_leaving(&self) -> bool {
         let is_slow = self.blocked_since.is_some_and(|since| since.elapsed() > HOOK_PATIENCE);
         let is_held_up = !self.grant.owed().is_empty() && (is_slow || self.hook_trouble.is_some());
-        self.state() == GrantState::Releasing
-            && self.running.is_empty()
-            && self.fault.is_none()
-            && !is_held_up
+        let is_free_to_go =
+            self.state() == GrantState::Releasing && !self.is_in_use() && self.fault.is_none() && !is_held_up;
+        is_free_to_go || self.job_is_in_doubt()
     }
 
     /// Whether it has no work ahead, and its spec draws on no file that may change.
     pub fn is_at_rest(&self) -> bool {
         let stands_alone = |spec: &Spec| spec.catalog.is_none() && spec.loose_paths.is_empty();
         let is_settled = self.awaits_hooks || self.spec.as_ref().is_some_and(stands_alone);
-        self.task.is_none() && self.fault.is_none() && is_settled
+        self.task.is_none() && self.fault.is_none() && is_settled && !self.is_lingering()
     }
 
     pub fn upkeep(&self, boot: &str) -> Option<Upkeep> {
         match (self.state(), self.grant.phase) {
             (GrantState::Releasing, Phase::Held) => Some(Upkeep::Release),
             (GrantState::Releasing, _) if self.awaits_hooks => None,
-            (GrantState::Releasing, _) if self.running.is_empty() => Some(Upkeep::TearDown),
-            (GrantState::Releasing, _) => {
-                let is_forced = self.grant.dues.as_ref().is_some_and(|dues| dues.forced);
-                (is_forced && self.grant.has_devices()).then_some(Upkeep::GiveDevicesBack)
-            }
+            (GrantState::Releasing, _) => (!self.is_in_use()).then_some(Upkeep::TearDown),
             _ if self.grant.boot != boot || self.has_lost_a_part => Some(Upkeep::PrepareAgain),
             _ if self.spec.is_none() || self.spec_is_stale => Some(Upkeep::WriteSpec),
             _ => self.is_adopted.then_some(Upkeep::Save),
@@ -170,6 +190,9 @@ impl Entry {
     pub fn users(&self) -> String {
         let command = self.running_command().map(|command| format!("process {}", command.pid));
         let containers = self.running_containers().map(|container| format!("container {:.12}", container.id));
-        listed(command.into_iter().chain(containers))
+        let survivors = self.job.iter().flat_map(|job| &job.survivors);
+        let survivors = survivors.map(|process| format!("process {} ({})", process.pid, process.name));
+        let users = listed(command.into_iter().chain(containers).chain(survivors));
+        if users.is_empty() && self.job.is_some() { "its job".to_owned() } else { users }
     }
 }

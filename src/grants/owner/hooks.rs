@@ -37,7 +37,7 @@ impl Owner {
 }
 
 impl Entry {
-    /// Whether its job is to be begun anew, so that it frees the devices first.
+    /// Whether its task is to be begun anew, so that it frees the devices first.
     pub fn keeps_wiped_devices(&self) -> bool {
         self.freed.is_empty() && self.paid_at.is_some_and(|when| when.elapsed() > DRIVER_PATIENCE)
     }

@@ -1,14 +1,16 @@
 //! The grants' owner thread: the one place that books devices.
 //!
-//! Invariants: a device is booked before any job hears of it, and until the job that undid its grant has
-//! reported. A grant has at most one job in flight, and only that job changes its record, spec and parts.
+//! Invariants: a device is booked before any task hears of it, and until the task that undid its grant has
+//! reported. A grant has at most one task in flight, and only that task changes its record, spec and parts.
 
 mod admission;
 mod booking;
 mod claims;
 mod entry;
 mod hooks;
+mod jobs;
 mod orders;
+mod quotas;
 mod recovery;
 mod report;
 mod standing;
@@ -23,20 +25,22 @@ use std::time::Instant;
 
 use crossbeam_channel::{Receiver, Sender, at, never, select};
 
-use super::job::{Job, Workshop};
-use super::process::Exits;
 use super::record::{Grant, User};
 use super::stock::Stocks;
+use super::task::{Task, Workshop};
 use super::wants::Wants;
 use super::{Holders, Surroundings};
 use crate::blocking::News;
 use crate::cdi::Catalog;
 use crate::devices::{Allocator, Update};
 use crate::dra::DeviceId;
+use crate::jobs::Exits;
 use crate::objects::Key;
 use crate::threads::{JobFailed, earliest, tell};
 use crate::views::{GrantView, Health};
 use entry::Entry;
+use jobs::Count;
+use quotas::Tally;
 use survey::Survey;
 
 pub use admission::{Client, Request};
@@ -50,25 +54,39 @@ pub enum Message {
     Order(String, Order),
     List(Option<String>, Sender<Vec<GrantView>>),
     Holders(Sender<Holders>),
-    Preferred { grant: String, resource: String, ids: Vec<String>, reply: Sender<BTreeMap<String, Vec<i64>>> },
-    Done(String, Result<(Box<Job>, anyhow::Result<()>), JobFailed>),
+    Preferred {
+        grant: String,
+        resource: String,
+        ids: Vec<String>,
+        reply: Sender<BTreeMap<String, Vec<i64>>>,
+    },
+    Done(String, Result<(Box<Task>, anyhow::Result<()>), JobFailed>),
     DevicesFreed(String),
     FromHooks(String, u64, News),
     AwaitReleases(Key, Sender<()>),
     Surveyed(Option<Survey>),
     ProcessEnded,
-    Redeclare(Vec<(String, Wants)>),
+    /// With the grant's name and ID.
+    Counted(String, u64, Count),
+    Redeclare {
+        standing: Vec<(String, Wants)>,
+        control_group: Option<u32>,
+    },
     Ping(Sender<()>),
 }
 
 pub struct Owner {
     grants: BTreeMap<String, Entry>,
+    /// How many of them each user has.
+    tally: Tally,
     stocks: Stocks,
     allocators: HashMap<String, Allocator>,
     /// For each that is running, whether the devices that it has reported on are healthy.
     dra_drivers: HashMap<String, Arc<HashMap<DeviceId, bool>>>,
     /// In order of arrival.
     queue: VecDeque<Request>,
+    /// Whether any has come since the queue was last served.
+    has_new_requests: bool,
     /// When a request in the queue next runs out of time or may be tried again.
     queue_due: Option<Instant>,
     /// Who waits for the releases of the grants with a claim.
@@ -80,6 +98,7 @@ pub struct Owner {
     named: HashMap<String, BTreeSet<String>>,
     /// Standing grants belong to this user.
     daemon_user: User,
+    control_group: Option<u32>,
     catalog: Arc<Catalog>,
     exits: Exits,
     awaits_exit: bool,
@@ -98,10 +117,13 @@ impl Owner {
         let (grants, stocks, allocators, queue, standing, named, catalog) = Default::default();
         Ok(Self {
             grants,
+            tally: Tally::default(),
+            control_group: None,
             stocks,
             allocators,
             dra_drivers: HashMap::new(),
             queue,
+            has_new_requests: false,
             queue_due: None,
             release_watchers: Vec::new(),
             openings: 0,
@@ -137,11 +159,13 @@ impl Owner {
                     Err(_) => openings = never(),
                 },
                 recv(messages) -> message => {
+                    // Serving the queue costs its whole length, so it is done once for all that has come.
+                    let batch: Vec<_> = message.into_iter().chain(messages.try_iter().take(messages.len())).collect();
                     // A client that has seen a device appear or a command end expects us to know of it.
                     updates.try_iter().take(updates.len()).for_each(|update| self.note_update(update));
                     claim_updates.try_iter().take(claim_updates.len()).for_each(|update| self.note_claim_update(update));
                     self.note_exits();
-                    message.into_iter().for_each(|message| self.handle(message));
+                    batch.into_iter().for_each(|message| self.handle(message));
                 }
                 recv(alarm) -> _ => {
                     if self.tick_due.take_if(|due| *due <= Instant::now()).is_some() {
@@ -155,8 +179,17 @@ impl Owner {
     fn handle(&mut self, message: Message) {
         self.is_calm &= matches!(message, Message::Surveyed(_) | Message::Ping(_));
         match message {
-            Message::Acquire(request) => self.queue.push_back(*request),
-            Message::Order(name, order) => self.take_order(&name, order),
+            Message::Acquire(request) => {
+                self.queue.push_back(*request);
+                self.has_new_requests = true;
+            }
+            Message::Order(name, order) => {
+                // A request that came before it must be in its place by now.
+                if self.has_new_requests {
+                    self.serve_queue();
+                }
+                self.take_order(&name, order);
+            }
             Message::List(name, reply) => {
                 self.serve_queue();
                 tell(&reply, self.views(name.as_deref()));
@@ -176,7 +209,8 @@ impl Owner {
             Message::AwaitReleases(claim, reply) => self.release_watchers.push((claim, reply)),
             Message::Surveyed(survey) => self.finish_survey(survey),
             Message::ProcessEnded => self.awaits_exit = false,
-            Message::Redeclare(standing) => self.redeclare(&standing),
+            Message::Counted(name, id, count) => self.note_count(&name, id, count),
+            Message::Redeclare { standing, control_group } => self.redeclare(&standing, control_group),
             Message::Ping(reply) => tell(&reply, ()),
         }
     }
@@ -201,11 +235,13 @@ impl Owner {
             None => self.allocators.remove(&name),
         };
         let stock = self.stocks.entry(name.clone()).or_default();
+        let list = resource.clone();
         let is_remembered = stock.resource().is_none() && resource.as_ref().is_some_and(|it| !it.is_active());
         if stock.resource().is_some() != resource.is_some() && !is_remembered {
             self.workshop.store.note_resource(&name, resource.is_some());
         }
         if stock.update(resource) && !is_remembered {
+            self.workshop.device_files.note_resource(&name, list);
             for grant in stock.shares().keys().cloned().collect::<Vec<_>>() {
                 self.note_absence(&grant);
                 self.announce_health(&grant);

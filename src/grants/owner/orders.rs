@@ -1,11 +1,12 @@
 //! What clients ask of a grant that exists: to release it, or to start a container with it.
 
 use super::Owner;
-use super::entry::{Entry, Task};
+use super::entry::{Entry, Purpose};
+use super::quotas::{CONTAINERS, Tally};
 use crate::grants::Reply;
-use crate::grants::job::Release;
-use crate::grants::process::Running;
 use crate::grants::record::{Container, Phase, User};
+use crate::grants::task::Release;
+use crate::jobs::Running;
 use crate::rpc::{Code, Status};
 use crate::threads::tell;
 use crate::users::is_admin;
@@ -46,7 +47,7 @@ impl Owner {
             match self.grants.get_mut(name) {
                 // So that a release waits for nothing but another release.
                 Some(entry) => {
-                    entry.wanted.take_if(|_| !matches!(entry.task, Some(Task::Release(..))));
+                    entry.wanted.take_if(|_| !matches!(entry.task, Some(Purpose::Release(..))));
                     entry.orders.retain(|order| match order {
                         Order::Start { reply, .. } => {
                             tell(reply, Err(released(name)));
@@ -69,7 +70,7 @@ impl Owner {
     }
 
     fn check_release(&self, name: &str, uid: u32, how: Release) -> Result<(), Status> {
-        if (how.abandon || how.skip_hooks) && !how.is_by_admin {
+        if (how.abandon || how.skip_hooks) && !is_admin(uid) {
             let deed = if how.abandon { "abandon volumes or claims" } else { "skip hooks" };
             let error = format!("only root and the daemon's user may {deed}; run this with sudo");
             return Err(Status::new(Code::PERMISSION_DENIED, error));
@@ -91,6 +92,16 @@ impl Owner {
             let error = format!(
                 "the grant {name} belongs to {}; only they, root and the daemon's user may release it",
                 user.name
+            );
+            return Err(Status::new(Code::PERMISSION_DENIED, error));
+        }
+        let is_anothers = |container: &Container| container.user != Some(uid);
+        let containers = self.grants.get(name).into_iter().flat_map(Entry::running_containers);
+        if let Some(container) = containers.filter(|_| how.force && !is_admin(uid)).find(|it| is_anothers(it))
+        {
+            let error = format!(
+                "the container {:.12} is not known to be yours, so only root may end it; leave out --force",
+                container.id
             );
             return Err(Status::new(Code::PERMISSION_DENIED, error));
         }
@@ -117,22 +128,26 @@ impl Owner {
         self.queue.len() < before
     }
 
-    /// The grant must have no job in flight.
+    /// The grant must have no task in flight.
     pub(super) fn start_release(&mut self, name: &str, how: Release, reply: Reply<Option<String>>) {
-        let is_in_use = !self.grants[name].running.is_empty();
-        self.launch(name, Task::Release(how, reply), move |job| job.release(is_in_use, how));
+        let is_in_use = self.grants[name].is_in_use();
+        self.launch(name, Purpose::Release(how, reply), move |task| task.release(is_in_use, how));
     }
 
-    /// The grant must have no job in flight.
+    /// The grant must have no task in flight.
     pub(super) fn carry_out(&mut self, name: &str, order: Order) {
         let Some(entry) = self.grants.get(name) else { return };
         match order {
-            Order::Release { how, reply, .. } => self.start_release(name, how, reply),
+            // A container may have started while the order waited.
+            Order::Release { uid, how, reply } => match self.check_release(name, uid, how) {
+                Ok(()) => self.start_release(name, how, reply),
+                Err(refusal) => tell(&reply, Err(refusal)),
+            },
             Order::Start { process, reply, .. } if process.has_ended() => {
                 tell(&reply, Err(Status::new(Code::CANCELLED, "the container has ended")));
             }
             Order::Start { uid, grant_id, id, process, reply } => {
-                let container = Container { id, process: process.process };
+                let container = Container { id, process: process.process, user: Some(uid) };
                 let followed = self.check_start(entry, uid, grant_id).and_then(|()| {
                     self.grants
                         .get_mut(name)
@@ -140,7 +155,9 @@ impl Owner {
                         .map_err(|cause| cannot_follow(&cause))
                 });
                 match followed {
-                    Ok(()) => self.launch(name, Task::Start(reply), |job| job.start_container(container)),
+                    Ok(()) => {
+                        self.launch(name, Purpose::Start(reply), |task| task.start_container(container))
+                    }
                     Err(refusal) => tell(&reply, Err(refusal)),
                 }
             }
@@ -149,9 +166,7 @@ impl Owner {
 
     fn check_start(&self, entry: &Entry, uid: u32, grant_id: u64) -> Result<(), Status> {
         let (grant, name) = (&entry.grant, &entry.grant.name);
-        // The devices that an administrator acquired are for all who may use the control socket.
-        let is_shared = is_admin(grant.user.uid) && (!grant.wants.needs_drivers() || is_admin(uid));
-        let (code, error) = if !is_shared && !may_release(uid, &grant.user) {
+        let (code, error) = if !grant.is_for_all_members() && !may_release(uid, &grant.user) {
             (
                 Code::PERMISSION_DENIED,
                 format!("the grant {name} belongs to {}; acquire one of your own", grant.user.name),
@@ -175,10 +190,22 @@ impl Owner {
                 Code::RESOURCE_EXHAUSTED,
                 format!("{MAX_CONTAINERS} containers run with the grant {name}; stop some"),
             )
+        } else if let Some(limit) = self.too_many_containers(uid) {
+            (Code::RESOURCE_EXHAUSTED, format!("{limit}; stop some"))
         } else {
             return Ok(());
         };
         Err(Status::new(code, error))
+    }
+
+    fn too_many_containers(&self, uid: u32) -> Option<String> {
+        if is_admin(uid) {
+            return None;
+        }
+        let mut tally = Tally::default();
+        let containers = self.grants.values().flat_map(Entry::running_containers);
+        containers.filter_map(|container| container.user).for_each(|user| tally.add(user));
+        tally.refusal(uid, &CONTAINERS)
     }
 }
 

@@ -4,18 +4,19 @@ use anyhow::{Context, Result, ensure};
 
 use super::Owner;
 use super::entry::{Entry, Upkeep};
-use crate::grants::Stored;
+use super::jobs::LiveJob;
 use crate::grants::mounts::VolumePart;
-use crate::grants::process::Running;
 use crate::grants::record::{Grant, Phase};
-use crate::grants::wants::Wants;
+use crate::grants::{Config, Stored};
+use crate::jobs::Running;
+use crate::mount_table::MountTable;
 use crate::threads::Cancel;
-use crate::volumes::MountTable;
 
 impl Owner {
     /// It may block, since the owner's thread has not started.
-    pub fn recover(&mut self, stored: Stored, standing: &[(String, Wants)]) -> Result<()> {
-        self.declare(standing);
+    pub fn recover(&mut self, stored: Stored, config: &Config) -> Result<()> {
+        self.control_group = config.control_group;
+        self.declare(&config.standing);
         let mounts = MountTable::read().ok();
         stored.grants.into_iter().try_for_each(|grant| self.take_up(grant, mounts.as_ref()))?;
         for name in stored.resources {
@@ -26,18 +27,30 @@ impl Owner {
         let names: Vec<_> = self.grants.keys().cloned().collect();
         let is_ready = |entry: &Entry| entry.upkeep(&self.workshop.boot) == Some(Upkeep::WriteSpec);
         self.workshop.specs.clear(|name| self.grants.get(name).is_some_and(is_ready))?;
+        names.iter().try_for_each(|name| self.restore_files_and_spec(name))?;
         for name in &names {
-            if self.grants[name].upkeep(&self.workshop.boot) == Some(Upkeep::WriteSpec) {
-                let mut job = self.job(&self.grants[name], Cancel::never());
-                // The first upkeep repeats a failure, and reports it.
-                let _ = job.write_spec();
-                self.catalog = job.catalog;
-                self.grants.entry(name.clone()).and_modify(|entry| entry.spec = job.spec);
-            }
+            self.review_job(name);
             self.advance(name);
         }
 
-        self.request_standing(standing);
+        self.request_standing(&config.standing);
+        Ok(())
+    }
+
+    fn restore_files_and_spec(&mut self, name: &str) -> Result<()> {
+        let entry = &self.grants[name];
+        // The replies of an earlier boot may name files that are now another device's.
+        if entry.grant.boot != self.workshop.boot || entry.grant.phase == Phase::Acquiring {
+            return Ok(());
+        }
+        let mut task = self.task(entry, Cancel::never());
+        task.take_up_files()?;
+        if entry.upkeep(&self.workshop.boot) == Some(Upkeep::WriteSpec) {
+            // The first upkeep repeats a failure, and reports it.
+            let _ = task.restore_spec();
+        }
+        self.catalog = task.catalog;
+        self.grants.entry(name.to_owned()).and_modify(|entry| entry.spec = task.spec);
         Ok(())
     }
 
@@ -60,10 +73,11 @@ impl Owner {
         grant.volumes().inspect(|part| part.hold(&self.around.storage));
         grant.claims().inspect(|part| self.around.claims.hold(&part.consumer, part.wants.clone()));
         // If the mounts cannot be listed, the next survey tries again.
-        let is_lost = |part: &VolumePart| mounts.is_some_and(|table| part.has_lost_a_mount(table));
+        let is_lost = |part: &VolumePart| mounts.is_some_and(|table| part.lost_mount(table).is_some());
         let has_lost_a_part = grant.volumes().is_some_and(is_lost);
         let mut entry = Entry { has_lost_a_part, is_adopted, ..Entry::new(grant) };
         if entry.grant.boot == self.workshop.boot && !is_intent {
+            entry.job = entry.grant.command.and(entry.grant.job.as_ref()).map(|_| LiveJob::default());
             for process in entry.grant.processes().collect::<Vec<_>>() {
                 let unknown = || {
                     format!("cannot tell whether process {} still runs with the grant {name}", process.pid)
@@ -73,6 +87,7 @@ impl Owner {
                 }
             }
         }
+        self.tally.add(entry.grant.user.uid);
         self.grants.insert(name, entry);
         Ok(())
     }

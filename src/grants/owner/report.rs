@@ -6,10 +6,11 @@ use super::{Owner, Request};
 use crate::cdi::device_name;
 use crate::devices::no_plugin;
 use crate::events::{Event, GrantSummary};
-use crate::grants::claims::{self, ClaimPart};
+use crate::grants::claims;
 use crate::grants::record::{Grant, Phase, User};
 use crate::grants::wants::Wants;
 use crate::grants::{Acquired, mounts};
+use crate::jobs::Job;
 use crate::objects::Key;
 use crate::text::listed;
 use crate::timestamp::Timestamp;
@@ -31,13 +32,11 @@ impl Owner {
     }
 
     pub(super) fn acquired(&self, entry: &Entry) -> Acquired {
-        // In reverse, so that the first resource wins, as it does in the spec.
-        let env = entry.grant.device_parts().rev().flat_map(|part| part.allocation.env());
-        let env = env.map(|(name, value)| (name.clone(), value.clone()));
-        let paths = entry.grant.volumes().into_iter().flat_map(|part| part.env());
+        let environment = entry.spec.as_ref().and_then(|spec| spec.environment.as_deref());
         Acquired {
             grant: self.view(entry),
-            env: env.chain(paths).chain(entry.grant.claims().map(ClaimPart::env)).collect(),
+            environment: environment.cloned().unwrap_or_default(),
+            mark: entry.grant.job.as_ref().and_then(Job::mark),
         }
     }
 
@@ -65,6 +64,7 @@ impl Owner {
             ),
             resource_claims: self.claim_views(grant),
             pid: entry.running_command().map(|command| command.pid),
+            lingering: entry.job.iter().flat_map(|job| job.survivors.clone()).collect(),
             containers: entry
                 .running_containers()
                 .map(|it| ContainerView { id: it.id.clone(), pid: it.process.pid })
@@ -94,7 +94,7 @@ impl Owner {
                     no_plugin(self.absent_starter(&entry.grant)?)
                 ))
             }),
-            GrantState::Releasing if !entry.running.is_empty() => {
+            GrantState::Releasing if entry.is_in_use() => {
                 Some(format!("it is released, and still in use by {}", entry.users()))
             }
             GrantState::Releasing if fault.is_none() && !entry.grant.owed().is_empty() => entry
@@ -105,7 +105,7 @@ impl Owner {
         }
     }
 
-    /// Takes the result of a release's job, and returns a notice if the grant keeps anything.
+    /// Takes the result of a release's task, and returns a notice if the grant keeps anything.
     pub(super) fn explain_release(
         &self,
         name: &str,
@@ -132,18 +132,26 @@ impl Owner {
                 "{name} keeps its devices {first}until the hook {hooks} has succeeded{trouble}"
             )));
         }
-        let (kept, advice) = match (entry.grant.has_devices(), has_volumes) {
-            (_, false) => ("devices", "--force frees them now"),
-            (true, true) => ("devices and volumes", "--force frees the devices now"),
-            (false, true) => ("volumes", "stop that to free them"),
+        let kept = match (entry.grant.has_devices(), has_volumes) {
+            (_, false) => "devices",
+            (true, true) => "devices and volumes",
+            (false, true) => "volumes",
         };
-        Ok((!users.is_empty()).then(|| format!("{name} keeps its {kept} while in use by {users}; {advice}")))
+        Ok((!users.is_empty())
+            .then(|| format!("{name} keeps its {kept} while in use by {users}; --force kills that first")))
     }
 
     pub(super) fn describe_holder(&self, name: &str) -> String {
         match self.grants.get(name) {
-            Some(entry) if entry.state() == GrantState::Releasing && !entry.running.is_empty() => {
+            Some(entry) if entry.state() == GrantState::Releasing && entry.is_in_use() => {
                 format!("{name} ({}; released, in use by {})", entry.grant.user.name, entry.users())
+            }
+            Some(entry) if entry.is_lingering() => {
+                format!(
+                    "{name} ({}; its command has ended, and left {})",
+                    entry.grant.user.name,
+                    entry.users()
+                )
             }
             Some(entry) if !entry.grant.owed().is_empty() => {
                 format!(
@@ -239,6 +247,7 @@ fn bare_view(name: &str, user: &User, wants: &Wants, since: Timestamp) -> GrantV
         fs_group: wants.volumes.group,
         pid: None,
         containers: Vec::new(),
+        lingering: Vec::new(),
         blocked_by: Vec::new(),
         reason: None,
         error: None,

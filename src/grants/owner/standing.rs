@@ -2,15 +2,16 @@
 
 use std::collections::HashSet;
 
-use super::entry::{Entry, Task};
+use super::entry::{Entry, Purpose};
 use super::{Owner, Request};
 use crate::grants::record::{Grant, Phase};
 use crate::grants::wants::Wants;
-use crate::views::GrantState;
+use crate::views::{GrantState, Health};
 
 impl Owner {
     /// Takes other declarations while the daemon runs, with the result that a restart would have.
-    pub(super) fn redeclare(&mut self, standing: &[(String, Wants)]) {
+    pub(super) fn redeclare(&mut self, standing: &[(String, Wants)], control_group: Option<u32>) {
+        let is_regrouped = std::mem::replace(&mut self.control_group, control_group) != control_group;
         self.declare(standing);
         for name in self.grants.keys().cloned().collect::<Vec<_>>() {
             let is_declared = self.is_declared(&self.grants[&name].grant);
@@ -23,6 +24,8 @@ impl Owner {
                 && entry.state() != GrantState::Releasing
             {
                 entry.is_adopted |= !entry.grant.standing;
+                // Others may now read its spec.
+                entry.spec_is_stale |= is_regrouped || !entry.grant.standing;
                 entry.grant.standing = true;
                 for (resource, id) in entry.grant.devices() {
                     self.stocks.entry(resource.clone()).or_default().keep(id);
@@ -70,22 +73,40 @@ impl Owner {
         Some(Request::new(name.to_owned(), self.standing.get(name)?.clone(), self.daemon_user.clone(), None))
     }
 
-    /// For one that has given its devices back. It goes ahead of the requests that wait for them.
+    /// For one that has given its devices back. It goes ahead of the requests that wait for them. Serving the
+    /// queue drops the later of two such requests.
     pub(super) fn request_standing_again(&mut self, name: &str) {
-        if let Some(request) = self.standing_request(name).filter(|it| self.is_missing_from_queue(it)) {
+        if let Some(request) = self.standing_request(name) {
             self.queue.push_front(request);
         }
     }
 
-    /// Whether a standing grant's request belongs in the queue and is not there.
-    pub(super) fn is_missing_from_queue(&self, request: &Request) -> bool {
-        self.is_owed(request)
-            && !self.queue.iter().any(|queued| queued.name == request.name && queued.client.is_none())
+    /// Whether an idle standing grant has a broken device of our choice, and enough others are free.
+    pub(super) fn should_replace_devices(&self, entry: &Entry) -> bool {
+        let grant = &entry.grant;
+        if !grant.standing || grant.phase != Phase::Held || entry.is_in_use() {
+            return false;
+        }
+        let mut has_broken_device = false;
+        for part in grant.device_parts() {
+            let (Some(stock), Some(want)) =
+                (self.stocks.get(&part.resource), grant.wants.devices.get(&part.resource))
+            else {
+                return false;
+            };
+            let broken: Vec<_> = part.held.keys().filter(|id| stock.health(id) != Health::Healthy).collect();
+            if broken.len() > stock.free() || broken.iter().any(|id| want.ids.contains(*id)) {
+                return false;
+            }
+            has_broken_device |= !broken.is_empty();
+        }
+        has_broken_device
     }
 
-    fn is_owed(&self, request: &Request) -> bool {
+    /// Whether the flags still ask for this, and no grant meets it.
+    pub(super) fn is_owed(&self, request: &Request) -> bool {
         let meets_it = |entry: &Entry| {
-            let is_under_way = matches!(entry.task, Some(Task::Acquire(_)));
+            let is_under_way = matches!(entry.task, Some(Purpose::Acquire(_)));
             entry.grant.standing && !entry.is_undeclared && (entry.grant.phase == Phase::Held || is_under_way)
         };
         self.standing.get(&request.name) == Some(&request.wants)

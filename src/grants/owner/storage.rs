@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use super::entry::Entry;
 use super::{Owner, Request};
-use crate::grants::process::Running;
 use crate::grants::record::Phase;
+use crate::jobs::Running;
 use crate::objects::Key;
 use crate::threads::tell;
 
@@ -57,12 +57,14 @@ impl Owner {
     /// For a grant that has only its volumes left to undo.
     pub(super) fn free_devices(&mut self, name: &str) {
         let Some(grant) = self.grants.get(name).map(|entry| entry.grant.clone()) else { return };
+        self.workshop.device_files.let_go_of_resources(grant.id);
+        self.free_aliases(name);
         self.unbook(&grant);
         let summary = self.summary(&grant);
         if let Some(entry) = self.grants.get_mut(name) {
             entry.grant.drop_devices();
             entry.freed = summary.devices;
-            // Its job has committed that.
+            // Its task has committed that.
             if entry.grant.phase == Phase::Held {
                 entry.grant.phase = Phase::Released;
             }

@@ -1,24 +1,23 @@
 //! Finds the specs that no longer fit the machine's files, and the mounts that are gone.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::{Message, Owner};
 use crate::cdi::Catalog;
 use crate::events::Event;
 use crate::grants::allocation::LoosePath;
-use crate::grants::mounts::LOST_MOUNT;
+use crate::mount_table::MountTable;
 use crate::threads::tell;
 use crate::views::GrantState;
-use crate::volumes::MountTable;
 
 pub struct Survey {
     /// Unset unless a grant draws on vendors' specs.
     catalog: Option<Arc<Catalog>>,
     /// The grants that have a spec, in which each path still means the same file.
     intact: HashSet<String>,
-    /// The IDs of the grants that lack a mount.
-    unmounted: HashSet<u64>,
+    /// By the grant's ID, which mount it lacks.
+    unmounted: HashMap<u64, String>,
 }
 
 impl Owner {
@@ -42,10 +41,9 @@ impl Owner {
                 intact.remove(name);
             }
             let table = mounted.first().and_then(|_| MountTable::read().ok());
-            let lost =
-                mounted.iter().filter(|(_, part)| table.as_ref().is_some_and(|it| part.has_lost_a_mount(it)));
+            let lost = mounted.iter().filter_map(|(id, part)| Some((*id, part.lost_mount(table.as_ref()?)?)));
             let catalog = catalog.map(|catalog| catalog.refreshed(&workshop.vendor_dirs)).transpose().ok()?;
-            Some(Survey { catalog, intact, unmounted: lost.map(|(id, _)| *id).collect() })
+            Some(Survey { catalog, intact, unmounted: lost.collect() })
         };
         self.around.pool.run(look, move |survey| tell(&inbox, Message::Surveyed(survey.ok().flatten())));
     }
@@ -58,8 +56,9 @@ impl Owner {
         for (name, entry) in &mut self.grants {
             let Some(spec) = &entry.spec else { continue };
             let catalogs = spec.catalog.as_ref().zip(catalog.as_ref());
-            if unmounted.contains(&entry.grant.id) {
-                (entry.has_lost_a_part, entry.announced) = (true, Some(LOST_MOUNT.to_owned()));
+            if let Some(loss) = unmounted.get(&entry.grant.id) {
+                entry.has_lost_a_part = true;
+                entry.announced = Some(loss.clone());
                 stale.push(name.clone());
             } else if !intact.contains(name) || catalogs.is_some_and(|(then, now)| then.stamp != now.stamp) {
                 entry.spec_is_stale = true;
@@ -67,11 +66,10 @@ impl Owner {
             }
         }
         self.catalog = catalog.unwrap_or_default();
-        for entry in stale.iter().map(|name| &self.grants[name]).filter(|it| unmounted.contains(&it.grant.id))
-        {
-            self.around
-                .events
-                .emit(Event::GrantDegraded { grant: self.summary(&entry.grant), error: LOST_MOUNT.into() });
+        for entry in stale.iter().map(|name| &self.grants[name]) {
+            if let Some(error) = unmounted.get(&entry.grant.id).cloned() {
+                self.around.events.emit(Event::GrantDegraded { grant: self.summary(&entry.grant), error });
+            }
         }
         stale.iter().for_each(|name| self.advance(name));
     }

@@ -83,6 +83,24 @@ impl Ledger {
 }
 
 impl Account {
+    /// Replaces the debt to each hook that was loading at the release with one for each of its blocking bindings.
+    fn learn_bindings(&mut self, catalog: &Catalog) {
+        let is_known = |blocker: &Blocker| {
+            blocker.binding.is_empty() && catalog.named(&blocker.hook).is_none_or(|hook| !hook.is_stale)
+        };
+        let known: Vec<_> = self.debts.extract_if(.., |blocker, _| is_known(blocker)).collect();
+        for (Blocker { hook, .. }, _) in &known {
+            let config = catalog.named(hook).and_then(|hook| hook.config.as_ref());
+            for binding in config.iter().flat_map(|config| config.blocking()) {
+                self.debts.entry(Blocker { hook: hook.clone(), binding: binding.name.clone() }).or_default();
+            }
+        }
+        if !known.is_empty() {
+            // This has the grant ask what it still owes.
+            (self.notify)(News::Paid);
+        }
+    }
+
     fn unpaid(&self) -> impl Iterator<Item = (&Blocker, &Debt)> {
         self.debts.iter().filter(|(_, debt)| debt.stage != Stage::Paid)
     }
@@ -91,7 +109,7 @@ impl Account {
 impl Owner {
     pub(super) fn serve(&mut self, request: Request) {
         match request {
-            Request::List(reply) => tell(&reply, self.roster.blockers().collect()),
+            Request::List(reply) => self.list_blockers(reply),
             Request::Demand(Demand { grant_id, event, owed, notify }, reply) => {
                 let unpaid = |account: &mut Account| account.unpaid().map(|(it, _)| it.clone()).collect();
                 let remaining = self.ledger.account(grant_id).map(unpaid).unwrap_or_else(|| {
@@ -126,8 +144,12 @@ impl Owner {
 
         let (mut offers, has_scanned) = (Vec::new(), self.backlog.is_none());
         for (grant_id, account) in self.ledger.accounts.iter_mut().filter(|_| has_scanned) {
+            account.learn_bindings(&self.catalog);
             let mut troubles = Vec::new();
-            for (blocker, debt) in account.debts.iter_mut().filter(|(_, debt)| debt.stage != Stage::Paid) {
+            let is_open = |(blocker, debt): &(&Blocker, &mut Debt)| {
+                debt.stage != Stage::Paid && !blocker.binding.is_empty()
+            };
+            for (blocker, debt) in account.debts.iter_mut().filter(is_open) {
                 let found = find_binding(&self.catalog, blocker);
                 if let (Ok(Some(binding)), Stage::Unoffered) = (&found, debt.stage) {
                     debt.stage = Stage::Offered;

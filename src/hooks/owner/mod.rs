@@ -129,7 +129,7 @@ impl Owner {
             backlog: Some(Backlog::default()),
             queues: BTreeMap::new(),
             running: HashMap::new(),
-            roster: Roster::new(stored, &around.desk),
+            roster: Roster::new(stored),
             ledger: Ledger::default(),
             builtin: Builtin::new()?,
             written: Series::default(),
@@ -141,6 +141,7 @@ impl Owner {
     pub fn run(mut self, messages: &Receiver<Message>) {
         let (feed, mut requests) = (self.around.feed.clone(), self.around.desk.requests.clone());
         loop {
+            self.serve_releases();
             let waits = [
                 self.scan_if_due(),
                 self.ring_alarms(),
@@ -196,7 +197,7 @@ impl Owner {
                 if now < *until && (self.backlog.is_some() || hooks.any(Hook::is_loading)) {
                     return Some(*until);
                 }
-                (self.phase, self.around.desk.first_load) = (Phase::StartingUp(now + STARTUP_PATIENCE), None);
+                self.phase = Phase::StartingUp(now + STARTUP_PATIENCE);
                 self.advance_phase()
             }
             Phase::StartingUp(until) if now < *until && hooks.any(|hook| hook.startup == Startup::Queued) => {

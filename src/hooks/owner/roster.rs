@@ -2,11 +2,11 @@
 //! loading, broken or not mounted.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
-use super::{Message, Owner};
-use crate::blocking::Desk;
+use crossbeam_channel::Sender;
+
+use super::{Message, Owner, Phase};
 use crate::hooks::catalog::Hook;
 use crate::hooks::config::Config;
 use crate::hooks::{Remembered, Stored};
@@ -20,17 +20,16 @@ type Bindings = BTreeMap<String, Vec<String>>;
 
 pub struct Roster {
     bindings: Bindings,
-    is_filled: Arc<AtomicBool>,
+    /// The releases that wait for a scan, to learn what they owe.
+    askers: Vec<Sender<Vec<Blocker>>>,
     stored: Bindings,
     saving: Option<Bindings>,
     save_error: Option<String>,
 }
 
 impl Roster {
-    pub fn new(Stored(stored): Stored, desk: &Desk) -> Self {
-        desk.blockers_exist.store(!stored.is_empty(), SeqCst);
-        let (bindings, is_filled) = (stored.clone(), desk.blockers_exist.clone());
-        Self { bindings, is_filled, stored, saving: None, save_error: None }
+    pub fn new(Stored(stored): Stored) -> Self {
+        Self { bindings: stored.clone(), askers: Vec::new(), stored, saving: None, save_error: None }
     }
 
     /// It takes effect with the next review.
@@ -49,6 +48,31 @@ impl Roster {
 }
 
 impl Owner {
+    /// The answer waits for a scan if the files have changed, since a hook that was just added counts too.
+    pub(super) fn list_blockers(&mut self, reply: Sender<Vec<Blocker>>) {
+        self.roster.askers.push(reply);
+        if self.scans.is_outdated() {
+            self.scans.look_within(std::time::Duration::ZERO);
+        }
+    }
+
+    /// Tells releases whether they need to ask, and answers those that have.
+    pub(super) fn serve_releases(&mut self) {
+        let unsettled =
+            || self.catalog.0.iter().filter(|(_, hook)| hook.is_unsettled()).map(|(name, _)| name);
+        let may_block =
+            !self.roster.bindings.is_empty() || self.scans.is_outdated() || unsettled().next().is_some();
+        self.around.desk.blockers_exist.store(may_block, SeqCst);
+        // No scan begins while the daemon stops.
+        let is_closing = matches!(self.phase, Phase::Closing(..));
+        if self.roster.askers.is_empty() || self.scans.is_outdated() && !is_closing {
+            return;
+        }
+        let unknown = unsettled().map(|hook| Blocker { hook: hook.clone(), binding: String::new() });
+        let owed: Vec<_> = self.roster.blockers().chain(unknown).collect();
+        self.roster.askers.drain(..).for_each(|reply| tell(&reply, owed.clone()));
+    }
+
     /// Forgets the hooks that no longer block, and stores the rest.
     pub(super) fn review_roster(&mut self) {
         // One that is loading may be one that has gone, under a new name.
@@ -58,7 +82,6 @@ impl Owner {
         for (hook, _) in bindings.extract_if(.., |hook, names| names.is_empty() || is_removed(hook)) {
             log::warn!("releases no longer wait for the hook {hook}");
         }
-        self.roster.is_filled.store(!bindings.is_empty(), SeqCst);
         if self.absent_blockers().next().is_some() {
             // No event tells of a mount.
             self.scans.look_later();

@@ -26,6 +26,10 @@ pub struct Scans {
     changes_in_a_row: u32,
     retries: u32,
     asks_all: bool,
+    /// The files have changed since the latest scan began, or there has been none.
+    has_change: bool,
+    /// The scan that is under way began after such a change.
+    follows_change: bool,
     /// The latest result, without its hooks.
     pub found: Found,
     /// A hook that the latest did not find has been removed.
@@ -47,6 +51,8 @@ impl Scans {
             changes_in_a_row: 0,
             retries: 0,
             asks_all: false,
+            has_change: true,
+            follows_change: false,
             found: Found::default(),
             is_conclusive: false,
             serial: 0,
@@ -54,7 +60,13 @@ impl Scans {
         }
     }
 
+    /// Whether there may be hooks that no scan has found yet.
+    pub fn is_outdated(&self) -> bool {
+        self.has_change || self.follows_change
+    }
+
     pub fn note_change(&mut self) {
+        self.has_change = true;
         let is_in_a_row = self.latest.elapsed() < SETTLING.after(self.changes_in_a_row);
         self.changes_in_a_row = if is_in_a_row { self.changes_in_a_row.saturating_add(1) } else { 1 };
         (self.awaits_change, self.retries) = (false, 0);
@@ -63,6 +75,7 @@ impl Scans {
 
     pub fn ask_all(&mut self) {
         self.asks_all = true;
+        self.has_change = true;
         self.look_within(Duration::ZERO);
     }
 
@@ -102,6 +115,7 @@ impl Owner {
             return scans.due;
         }
         (scans.is_under_way, scans.watch) = (true, scans.watch.take().or_else(|| Watch::new().ok()));
+        scans.follows_change = std::mem::take(&mut scans.has_change);
         let (discovery, watch, inbox) = (scans.discovery.clone(), scans.watch.clone(), self.inbox.clone());
         let at_start = self.backlog.as_ref().map(|_| self.settings.clone());
         let scan = move || {
@@ -118,6 +132,7 @@ impl Owner {
 
     pub(super) fn finish_scan(&mut self, scanned: Result<(Found, bool), JobFailed>) {
         (self.scans.is_under_way, self.scans.latest) = (false, Instant::now());
+        self.scans.follows_change = false;
         let (mut found, is_watched) = match scanned {
             Ok(scanned) => scanned,
             Err(cause) => {

@@ -8,7 +8,8 @@ use protobuf::{Message, MessageDyn};
 use serde_json::{Map, Value, json};
 
 use super::{Body, Entry};
-use crate::text::{HIDDEN, clipped, hide};
+use crate::secrets::{HIDDEN, hide};
+use crate::text::clipped;
 
 /// CSI says that the first two may be sensitive. A driver may repeat them in its answer.
 const SECRET_FIELDS: [&str; 2] = ["secrets", "mount_flags"];

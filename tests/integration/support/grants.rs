@@ -68,7 +68,8 @@ impl Host {
     }
 
     pub fn cdi_files(&self) -> usize {
-        fs::read_dir(self.scratch("cdi")).map_or(0, Iterator::count)
+        let entries = fs::read_dir(self.scratch("cdi")).into_iter().flatten().flatten();
+        entries.filter(|entry| entry.file_name() != ".nodeplug.lock").count()
     }
 
     /// Waits until there is no grant, and checks that none has left anything behind.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFlags, Timespec};
 use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 
 use crate::processes::Stat;
@@ -59,6 +59,14 @@ impl Running {
         // It fails only if there is no such watch.
         let _ = epoll::delete(&exits.0, &self.pidfd);
         self
+    }
+
+    /// Sends SIGKILL, and does not wait. A process that has ended already is no error.
+    pub fn kill(&self) -> io::Result<()> {
+        match pidfd_send_signal(&self.pidfd, Signal::KILL) {
+            Err(Errno::SRCH) => Ok(()),
+            sent => Ok(sent?),
+        }
     }
 
     pub fn has_ended(&self) -> bool {

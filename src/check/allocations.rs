@@ -1,0 +1,169 @@
+//! Allocates each of a plugin's devices, and then several at once, and holds the replies to the rules.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::admission::Admission;
+use super::rules::Judgement;
+use crate::cdi::Catalog;
+use crate::devices::{Allocator, physical_id};
+use crate::grants::Allocation;
+use crate::jobs::DeviceNumber;
+use crate::rpc::protos::device_plugin::ContainerAllocateResponse;
+use crate::text::listed;
+
+/// What a reply gives a container, with the vendors' CDI devices filled in.
+#[derive(Default)]
+struct Given {
+    devices: BTreeSet<DeviceNumber>,
+    /// The first device file, for the report.
+    first_file: Option<PathBuf>,
+    cdi_names: BTreeSet<String>,
+    mounts: BTreeSet<String>,
+    variables: BTreeMap<String, String>,
+}
+
+pub struct Allocations<'a> {
+    plugin: &'a Allocator,
+    terms: &'a Admission,
+    vendor_dirs: &'a [PathBuf],
+    catalog: Arc<Catalog>,
+    /// The reply for each device alone.
+    alone: BTreeMap<String, Given>,
+}
+
+impl<'a> Allocations<'a> {
+    pub fn new(plugin: &'a Allocator, terms: &'a Admission, vendor_dirs: &'a [PathBuf]) -> Self {
+        Self { plugin, terms, vendor_dirs, catalog: Arc::default(), alone: BTreeMap::new() }
+    }
+
+    pub fn try_each(&mut self, ids: &[String]) -> Judgement {
+        for id in ids {
+            let given = self.allocate(vec![id.clone()]).map_err(|fault| format!("for {id:?}, {fault}"))?;
+            self.alone.insert(id.clone(), given);
+        }
+        Ok(match ids {
+            [only] => format!("the reply for {only:?} is usable"),
+            _ => format!("the reply for each of {} devices is usable", ids.len()),
+        })
+    }
+
+    /// Asks for one ID of each physical device, which a plugin may limit no further than kubelet does.
+    pub fn try_together(&mut self) -> Judgement {
+        const MOST: usize = 64;
+        let mut physical = BTreeSet::new();
+        let ids: Vec<_> =
+            self.alone.keys().filter(|id| physical.insert(physical_id(id))).take(MOST).cloned().collect();
+        if ids.len() < 2 {
+            return Ok("there is only one device".to_owned());
+        }
+        let together = match self.allocate(ids.clone()) {
+            // NVIDIA's plugin can be set to give a container no more than one time slice.
+            Err(_) if ids.iter().all(|id| physical_id(id) != id) => {
+                return Ok("it gives one replica at a time".to_owned());
+            }
+            reply => reply.map_err(|fault| format!("for {}, {fault}", listed(&ids)))?,
+        };
+        match ids.iter().find_map(|id| Some((id, self.left_out(id, &together)?))) {
+            Some((id, what)) => Err(format!("the reply for {} lacks {what} of {id:?}", listed(&ids))),
+            None => Ok(format!("the reply for {} devices has all of each", ids.len())),
+        }
+    }
+
+    /// What the reply for `id` alone has, and the reply for several lacks.
+    fn left_out(&self, id: &str, together: &Given) -> Option<String> {
+        let own = &self.alone[id];
+        if !own.devices.is_subset(&together.devices) {
+            return Some("a device file".to_owned());
+        }
+        // Files say it all. A plugin may well make up new CDI names and directories for each request.
+        if !own.devices.is_empty() {
+            return None;
+        }
+        let is_anothers = |of: fn(&Given) -> &BTreeSet<String>| {
+            !of(own).is_subset(of(together)) && self.alone.values().any(|other| of(other) == of(together))
+        };
+        if is_anothers(|given| &given.cdi_names) || is_anothers(|given| &given.mounts) {
+            return Some("the CDI device or the mount".to_owned());
+        }
+        let mut variables =
+            own.variables.iter().filter(|(name, value)| together.variables.get(*name) != Some(value));
+        let lost = variables.find(|(name, value)| {
+            let joint = together.variables.get(*name);
+            let is_anothers = self.alone.values().any(|other| other.variables.get(*name) == joint);
+            is_anothers && !joint.is_some_and(|joint| joint.contains(*value))
+        });
+        lost.map(|(name, _)| format!("the part of {name}"))
+    }
+
+    /// Finds two IDs that give the very same devices, and are not named as replicas of one.
+    pub fn judge_distinct(&self) -> Judgement {
+        let mut firsts = HashMap::new();
+        for (id, given) in self.alone.iter().filter(|(_, given)| !given.devices.is_empty()) {
+            let first: &String = firsts.entry(&given.devices).or_insert(id);
+            if physical_id(first) != physical_id(id) {
+                let file = given.first_file.clone().unwrap_or_default();
+                return Err(format!(
+                    "{first:?} and {id:?} both lead to {}, and to no other device",
+                    file.display()
+                ));
+            }
+        }
+        Ok("no two IDs lead to the same device, unless they are named as its replicas".to_owned())
+    }
+
+    fn allocate(&mut self, ids: Vec<String>) -> Result<Given, String> {
+        let reply = self
+            .plugin
+            .allocate(ids, self.terms.timeout, &self.terms.cancel)
+            .map_err(|error| error.to_string())?;
+        check_paths(&reply)?;
+        let mut given = Given {
+            mounts: reply.mounts.iter().map(|mount| mount.host_path.clone()).collect(),
+            variables: reply.envs.clone().into_iter().collect(),
+            ..Given::default()
+        };
+        let allocation = Allocation::from(reply);
+        allocation.first_fault().map_or(Ok(()), Err)?;
+        let mut files: Vec<_> = allocation
+            .device_files()
+            .map_err(|cause| cause.to_string())?
+            .into_iter()
+            .map(|file| file.path)
+            .collect();
+        let names: Vec<_> = allocation.cdi_names().collect();
+        files.extend(self.files_of(&names)?);
+        given.cdi_names = names.into_iter().map(str::to_owned).collect();
+        given.devices = files.iter().filter_map(|file| DeviceNumber::at(file)).collect();
+        given.first_file = files.into_iter().next();
+        Ok(given)
+    }
+
+    /// The device files of these CDI devices. Each must be defined, and what it names must be there.
+    fn files_of(&mut self, names: &[&str]) -> Result<Vec<PathBuf>, String> {
+        if names.is_empty() {
+            return Ok(Vec::new());
+        }
+        // A plugin may write its spec during Allocate.
+        self.catalog = self.catalog.refreshed(self.vendor_dirs).map_err(|cause| cause.to_string())?;
+        let (edits, undefined) = self.catalog.resolve(names);
+        undefined.into_iter().next().map_or(Ok(()), Err)?;
+        // A runtime needs no file on the host for a node whose type and numbers are given.
+        let nodes = edits.device_nodes.iter().filter(|node| node.kind.is_empty() || node.major.is_none());
+        let binds =
+            edits.mounts.iter().filter(|mount| mount.options.iter().any(|option| option.ends_with("bind")));
+        let mut needed = nodes.map(|node| node.on_host()).chain(binds.map(|mount| mount.host_path.as_str()));
+        if let Some(missing) = needed.find(|path| !std::path::Path::new(path).exists()) {
+            return Err(format!("the CDI spec of {} names {missing}, which is not there", listed(names)));
+        }
+        Ok(edits.device_nodes.iter().map(|node| node.on_host().into()).collect())
+    }
+}
+
+/// The daemon fills one path in from the other, and kubelet does not.
+fn check_paths(reply: &ContainerAllocateResponse) -> Result<(), String> {
+    let lacks_path = reply.devices.iter().any(|device| device.host_path.is_empty())
+        || reply.mounts.iter().any(|mount| mount.host_path.is_empty() || mount.container_path.is_empty());
+    if lacks_path { Err("a device or a mount lacks a path".to_owned()) } else { Ok(()) }
+}

@@ -1,0 +1,38 @@
+//! All that the store holds, as the owners take it up.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::storage;
+use crate::store::{Contents, Mirror, Table};
+use crate::{cluster, dra, grants, hooks, jobs};
+
+pub struct Stored {
+    pub(super) grants: grants::Stored,
+    pub(super) volumes: storage::Stored,
+    pub(super) hooks: hooks::Stored,
+    pub(super) cluster: cluster::Stored,
+    pub(super) claims: Vec<dra::Record>,
+}
+
+impl Stored {
+    pub fn read(contents: Contents) -> Result<Self> {
+        let grants = grants::Stored::read(&contents)?;
+        Ok(Self {
+            volumes: storage::Stored::read(&contents)?,
+            hooks: hooks::Stored::read(&contents)?,
+            cluster: cluster::Stored::read(&contents, grants.holds_claims_of_a_cluster())?,
+            claims: contents.records(Table::Claims, |record| serde_json::from_str(record))?,
+            grants,
+        })
+    }
+}
+
+pub fn boot_id() -> Result<String> {
+    jobs::boot_id().context("cannot read the kernel's boot_id; mount all of /proc")
+}
+
+pub fn mirror(run_dir: &Path) -> Result<Mirror> {
+    Ok(Mirror::new(run_dir, &boot_id()?))
+}

@@ -1,0 +1,133 @@
+//! What one giver's replies have shown about its files. No I/O, clock or channel is used here.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::{DeviceFile, Giver, Holding};
+use crate::devices::{Resource, physical_id};
+use crate::jobs::DeviceNumber;
+
+/// Of one giver. It bounds the size of a job's filter, and the time that finding the files takes.
+pub const MAX_FILES: usize = 4096;
+const MEMORY_MAJOR: u32 = 1;
+const MISC_MAJOR: u32 = 10;
+
+struct Sighting {
+    number: DeviceNumber,
+    /// The IDs that it was last given for.
+    ids: Arc<BTreeSet<String>>,
+    /// It has been given for other IDs too, so it is a control file, or the file of replicas.
+    is_common: bool,
+}
+
+#[derive(Default)]
+pub struct Learned {
+    /// Unset for a giver that lists no IDs, and while no plugin serves the resource.
+    list: Option<Resource>,
+    files: BTreeMap<PathBuf, Sighting>,
+    /// The physical devices whose files a reply has shown.
+    seen: HashSet<String>,
+    /// The directories in which a file has had the name of its ID.
+    directories: BTreeSet<PathBuf>,
+    pub cdi_kinds: BTreeSet<String>,
+}
+
+impl Learned {
+    pub fn note_list(&mut self, list: Resource) {
+        let listed: HashSet<_> = list.list().iter().map(|device| physical_id(&device.id)).collect();
+        // A file that has gone with its device may come to belong to one that no plugin manages.
+        self.files
+            .retain(|_, file| file.is_common || file.ids.iter().any(|id| listed.contains(physical_id(id))));
+        self.seen.retain(|id| listed.contains(id.as_str()));
+        self.list = Some(list);
+    }
+
+    /// Returns whether it has shown anything new.
+    pub fn note_holding(&mut self, holding: &Holding) -> bool {
+        let before = (self.seen.len(), self.directories.len(), self.cdi_kinds.len());
+        let mut has_new_file = false;
+        for file in &holding.files {
+            let earlier = self.files.get(&file.path).filter(|earlier| earlier.number == file.number);
+            has_new_file |= earlier.is_none();
+            let is_common = earlier.is_some_and(|earlier| {
+                earlier.is_common || (earlier.ids.is_disjoint(&holding.ids) && self.lists_all(&earlier.ids))
+            });
+            if self.files.len() < MAX_FILES || self.files.contains_key(&file.path) {
+                let sighting = Sighting { number: file.number, ids: holding.ids.clone(), is_common };
+                self.files.insert(file.path.clone(), sighting);
+            }
+            self.directories.extend(directory_if_named(&file.path, &holding.ids));
+        }
+        if matches!(holding.giver, Giver::Resource(_)) {
+            let room = MAX_FILES.saturating_sub(self.seen.len());
+            self.seen.extend(holding.ids.iter().take(room).map(|id| physical_id(id).to_owned()));
+        }
+        self.cdi_kinds.extend(holding.cdi_kinds.iter().cloned());
+        has_new_file || before != (self.seen.len(), self.directories.len(), self.cdi_kinds.len())
+    }
+
+    /// It is true while there is no list to say otherwise.
+    pub fn lists_all(&self, ids: &BTreeSet<String>) -> bool {
+        self.list.as_ref().is_none_or(|list| ids.iter().all(|id| list.find(id).is_some()))
+    }
+
+    /// The files of a holding that no other holder of this giver is meant to have.
+    pub fn exclusive_files<'a>(&self, holding: &'a Holding) -> Vec<&'a DeviceFile> {
+        if holding.ids.iter().any(|id| self.is_replica(id)) {
+            return Vec::new();
+        }
+        holding.files.iter().filter(|file| !self.is_common(file, holding)).collect()
+    }
+
+    fn is_replica(&self, id: &str) -> bool {
+        // The first replica of `nodeplug share` has no suffix.
+        physical_id(id) != id
+            || self.list.as_ref().is_some_and(|list| list.find(&format!("{id}::1")).is_some())
+    }
+
+    fn is_common(&self, file: &DeviceFile, holding: &Holding) -> bool {
+        // A machine has one `/dev/fuse` and one `/dev/kvm`. A plugin that has several IDs for such a file, and
+        // does not name them after it, offers replicas. No second reply is needed to show that.
+        let is_one_of_a_kind =
+            !file.number.is_block && [MEMORY_MAJOR, MISC_MAJOR].contains(&file.number.major);
+        let has_several_ids = self.list.as_ref().is_some_and(|list| list.capacity() > 1);
+        let is_offered_as_replicas =
+            is_one_of_a_kind && has_several_ids && directory_if_named(&file.path, &holding.ids).is_none();
+        is_offered_as_replicas || self.files.get(&file.path).is_some_and(|it| it.is_common)
+    }
+
+    /// The files that replies have named, each with whether it had the name of its ID.
+    pub fn files(&self) -> impl Iterator<Item = (&Path, bool)> {
+        self.files.iter().map(|(path, file)| (path.as_path(), directory_if_named(path, &file.ids).is_some()))
+    }
+
+    /// The physical devices that no reply has shown yet. It is `None` if they are too many, or cannot be listed.
+    pub fn unseen(&self) -> Option<BTreeSet<&str>> {
+        let mut unseen = BTreeSet::new();
+        for id in self.list.as_ref()?.list().iter().map(|device| physical_id(&device.id)) {
+            if !self.seen.contains(id) && unseen.insert(id) && unseen.len() > MAX_FILES {
+                return None;
+            }
+        }
+        Some(unseen)
+    }
+
+    /// Where a device's file is, if it has the name of its ID. An ID may also be an absolute path.
+    pub fn guesses(&self, id: &str) -> impl Iterator<Item = PathBuf> {
+        let directories = self.directories.iter().map(PathBuf::as_path).chain([Path::new("/dev")]);
+        directories.map(move |directory| directory.join(id))
+    }
+}
+
+/// If the end of `path` is one of the IDs, this is the rest of it.
+fn directory_if_named(path: &Path, ids: &BTreeSet<String>) -> Option<PathBuf> {
+    let is_id = |name: &Path| {
+        let Some(name) = name.to_str() else { return false };
+        let first_replica = ids.range(format!("{name}::")..).next();
+        ids.contains(name) || first_replica.is_some_and(|id| physical_id(id) == name)
+    };
+    let mut directories = path.ancestors().skip(1);
+    let named_below = directories.find(|directory| path.strip_prefix(directory).is_ok_and(is_id));
+    named_below.or_else(|| is_id(path).then_some(Path::new("/dev"))).map(Path::to_owned)
+}

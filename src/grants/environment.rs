@@ -1,0 +1,95 @@
+//! The variables that tell a job what it has been given.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use super::record::Grant;
+use super::wants::Wants;
+use crate::cdi::Edits;
+use crate::device_files::nvidia;
+use crate::objects::Key;
+use crate::text::variable_suffix;
+
+const CUDA_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+/// Linux refuses to start a program that has a longer variable, counted with its name.
+const MAX_VARIABLE_BYTES: usize = (128 << 10) - 2;
+
+#[derive(Clone, Default)]
+pub struct Environment {
+    pub set: HashMap<String, String>,
+    /// The job must not inherit these from the client.
+    pub unset: Vec<String>,
+}
+
+impl Environment {
+    /// `edits` are those of the grant's spec, so the job has every variable that a container would.
+    pub fn of(grant: &Grant, edits: &Edits, warnings: &mut Vec<String>) -> Self {
+        let mut environment = Self::default();
+        let of_spec = edits.env.iter().filter_map(|variable| variable.split_once('='));
+        environment.set.extend(of_spec.map(|(name, value)| (name.to_owned(), value.to_owned())));
+        environment
+            .set
+            .extend(grant.device_parts().map(|part| (ids_variable(&part.resource), part.ids().join(","))));
+        let volumes = grant.volumes().into_iter().flat_map(|part| part.paths_for_job());
+        environment.set.extend(volumes.map(|(claim, path)| (volume_variable(claim), path.clone())));
+        environment.set.extend(grant.claims().map(|part| part.env()));
+        environment.tell_cuda(grant, edits);
+
+        for (name, _) in
+            environment.set.extract_if(|name, value| name.len() + value.len() > MAX_VARIABLE_BYTES)
+        {
+            warnings.push(format!("{name} is too long for a variable, so it is left out; `nodeplug get grants -o json` has the IDs"));
+            environment.unset.push(name);
+        }
+        environment
+    }
+
+    /// CUDA numbers only the GPUs that it can open, so it gets UUIDs and never indexes.
+    fn tell_cuda(&mut self, grant: &Grant, edits: &Edits) {
+        let ids = grant.devices().map(|(_, id)| id).chain(grant.claim_devices().map(|id| &id.device));
+        let mut uuids: Vec<_> = ids.filter_map(|id| nvidia::uuid_of(id)).map(str::to_owned).collect();
+        let files: Vec<_> = edits.device_nodes.iter().map(|node| Path::new(&node.path)).collect();
+        let has_nvidia_file = files.iter().any(|file| nvidia::is_gpu_file(file));
+        // A DRA driver's names hold no UUID, so the files have to tell. That of a MIG device is its whole GPU's.
+        let is_mig = files.iter().any(|file| file.starts_with(nvidia::MIG_FILES));
+        if has_nvidia_file && !is_mig {
+            uuids.extend(
+                nvidia::gpu_files()
+                    .into_iter()
+                    .filter(|(_, file)| files.contains(&&**file))
+                    .map(|(uuid, _)| uuid),
+            );
+        }
+        // Several time slices may be of one GPU, and CUDA takes no list that names one twice.
+        uuids.sort();
+        uuids.dedup();
+        if !uuids.is_empty() {
+            self.set.insert(CUDA_DEVICES.to_owned(), uuids.join(","));
+        } else if has_nvidia_file {
+            // CUDA then uses what the job can open. A list from the client's shell would be of other GPUs.
+            self.unset.push(CUDA_DEVICES.to_owned());
+        }
+    }
+}
+
+fn ids_variable(resource: &str) -> String {
+    format!("NODEPLUG_DEVICE_IDS_{}", variable_suffix(resource))
+}
+
+fn volume_variable(claim: &str) -> String {
+    format!("NODEPLUG_VOLUME_{}", variable_suffix(claim))
+}
+
+/// A job must not take one resource's IDs, or one claim's path, for another's.
+pub fn check_variables(wants: &Wants) -> Result<(), String> {
+    let resources = wants.devices.keys().map(|resource| (ids_variable(resource), resource.clone()));
+    let claims =
+        wants.volumes.claims().into_iter().map(Key::label).map(|claim| (volume_variable(&claim), claim));
+    let mut seen = BTreeMap::new();
+    for (variable, name) in resources.chain(claims) {
+        if let Some(other) = seen.insert(variable.clone(), name.clone()) {
+            return Err(format!("{other} and {name} would share {variable}; use acquire for them"));
+        }
+    }
+    Ok(())
+}

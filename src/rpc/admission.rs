@@ -1,0 +1,86 @@
+//! Which connections and requests a socket takes.
+
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use rustix::event::epoll::EventFlags;
+use rustix::process::{Resource, getrlimit};
+
+use super::Peer;
+use super::allowance::{Allowance, Limits, Taken};
+use crate::threads::{Quota, when_ready};
+use crate::users::is_admin;
+
+pub const REQUESTS: Limits = Limits { admins: 1024, each_member: 512, all_members: 4096 };
+const MEBIBYTE: usize = 1 << 20;
+const REQUEST_BYTES: Limits =
+    Limits { admins: 1024 * MEBIBYTE, each_member: 8 * MEBIBYTE, all_members: 256 * MEBIBYTE };
+/// A member's connection takes two descriptors, its request one, and its command one.
+const DESCRIPTORS_PER_CONNECTION: u64 = 4;
+
+#[derive(Clone)]
+pub enum Admission {
+    /// For a socket whose users are all trusted alike.
+    Together(Quota),
+    ByUser {
+        connections: Allowance,
+        requests: Allowance,
+        bytes: Allowance,
+    },
+}
+
+/// Counts a request for as long as it is kept.
+pub type Ticket = Box<dyn Send>;
+
+impl Admission {
+    pub fn together() -> Self {
+        Self::Together(Quota::new(REQUESTS.admins))
+    }
+
+    pub fn by_user() -> Self {
+        // Members together get half of the descriptors at most.
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let all_members = (descriptors / 2 / DESCRIPTORS_PER_CONNECTION).min(8192) as usize;
+        let each_member = (all_members / 4).min(1024);
+        Self::ByUser {
+            connections: Allowance::new(Limits { admins: usize::MAX, each_member, all_members }),
+            requests: Allowance::new(REQUESTS),
+            bytes: Allowance::new(REQUEST_BYTES),
+        }
+    }
+
+    /// Counts the connection until it closes. Returns false if its user has too many.
+    pub fn admit_connection(&self, stream: &UnixStream) -> bool {
+        let Self::ByUser { connections, .. } = self else { return true };
+        let Ok(Peer { uid, .. }) = Peer::of(stream) else { return false };
+        if is_admin(uid) {
+            return true;
+        }
+        let (Some(taken), Ok(watched)) = (connections.take(uid, 1), stream.try_clone()) else { return false };
+        // A client that stops sending has ended its connection, as far as gRPC is concerned.
+        when_ready(Arc::new(watched), EventFlags::RDHUP, move || drop(taken)).is_ok()
+    }
+
+    /// `uid` is asked for only if it matters. An error is for the client.
+    pub fn admit_request(&self, uid: impl FnOnce() -> Option<u32>, size: usize) -> Result<Ticket, String> {
+        match self {
+            Self::Together(quota) => match quota.take(1) {
+                Some(share) => Ok(Box::new(share)),
+                None => Err(format!("{} requests are under way; try again shortly", REQUESTS.admins)),
+            },
+            Self::ByUser { requests, bytes, .. } => {
+                let uid = uid().ok_or("cannot tell who calls; try again")?;
+                let own = |limits: Limits| if is_admin(uid) { limits.admins } else { limits.each_member };
+                let request = requests.take(uid, 1).ok_or_else(|| {
+                    format!("too many requests are under way, and you may have {}; end some, or try again shortly", own(REQUESTS))
+                })?;
+                let room = bytes.take(uid, size).ok_or_else(|| {
+                    let mebibytes = own(REQUEST_BYTES) / MEBIBYTE;
+                    format!("your requests may hold {mebibytes} MiB at one time; send less, or end those that wait")
+                })?;
+                let both: [Taken; 2] = [request, room];
+                Ok(Box::new(both))
+            }
+        }
+    }
+}

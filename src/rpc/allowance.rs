@@ -1,0 +1,67 @@
+//! Shares what a socket can take among its users, so that none of them can shut another out.
+
+use std::sync::Arc;
+
+use crate::threads::{Quota, Share};
+use crate::users::is_admin;
+
+/// Members are counted in a fixed table, which needs no lock. Two share a row only if their IDs differ by a
+/// multiple of this prime.
+const ROWS: usize = 509;
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// For root and the daemon's user. No member can use any of it.
+    pub admins: usize,
+    pub each_member: usize,
+    pub all_members: usize,
+}
+
+#[derive(Clone)]
+pub struct Allowance {
+    admins: Quota,
+    all_members: Quota,
+    each_member: Arc<[Quota]>,
+}
+
+/// Goes back to its allowance when it is dropped.
+pub struct Taken {
+    _own: Share,
+    _of_all_members: Option<Share>,
+}
+
+impl Allowance {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            admins: Quota::new(limits.admins),
+            all_members: Quota::new(limits.all_members),
+            each_member: (0..ROWS).map(|_| Quota::new(limits.each_member)).collect(),
+        }
+    }
+
+    pub fn take(&self, uid: u32, amount: usize) -> Option<Taken> {
+        if is_admin(uid) {
+            return Some(Taken { _own: self.admins.take(amount)?, _of_all_members: None });
+        }
+        let own = self.each_member[uid as usize % ROWS].take(amount)?;
+        Some(Taken { _own: own, _of_all_members: Some(self.all_members.take(amount)?) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn members_use_up_only_their_own_and_never_roots() {
+        let allowance = Allowance::new(Limits { admins: 1, each_member: 2, all_members: 3 });
+        let (alice, bob) = (4_000_001, 4_000_002);
+        let of_alice = allowance.take(alice, 2).unwrap();
+        assert!(allowance.take(alice, 1).is_none());
+        let _of_bob = allowance.take(bob, 1).unwrap();
+        assert!(allowance.take(bob, 1).is_none());
+        assert!(allowance.take(0, 1).is_some());
+        drop(of_alice);
+        assert!(allowance.take(bob, 1).is_some());
+    }
+}

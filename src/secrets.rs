@@ -1,0 +1,178 @@
+//! Takes secrets out of the text that a driver sends back.
+
+use std::cmp::Reverse;
+
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
+
+/// What stands for a secret.
+pub const HIDDEN: &str = "***";
+/// Hiding a shorter text would garble the words around it, and so show what it is.
+const SHORTEST: usize = 4;
+/// The most bytes that a driver may spend on one character, as in `\U0001f511` or `%F0%9F%94%91`.
+const LONGEST_ESCAPE: usize = 12;
+
+/// Hides each secret, whether the driver has repeated it as it is, quoted, escaped or encoded.
+pub fn hide<'a>(secrets: impl IntoIterator<Item = &'a String>, text: &str) -> String {
+    let mut forms: Vec<String> = secrets.into_iter().flat_map(|secret| forms_of(secret)).collect();
+    forms.retain(|form| form.len() >= SHORTEST);
+    forms.sort_by_key(|form| Reverse(form.len()));
+    forms.iter().fold(text.to_owned(), |text, form| hide_form(form, &text))
+}
+
+/// The values in mount options such as `password=VALUE`, which the CSI spec counts as sensitive.
+pub fn in_mount_options(options: &[String]) -> Vec<String> {
+    let settings = options.iter().flat_map(|option| option.split(',')).filter_map(|it| it.split_once('='));
+    settings.filter(|(name, _)| is_credential(name)).map(|(_, value)| value.to_owned()).collect()
+}
+
+/// The option, with `***` for each credential in it.
+pub fn without_credentials(option: &str) -> String {
+    let censor = |setting: &str| match setting.split_once('=') {
+        Some((name, _)) if is_credential(name) => format!("{name}={HIDDEN}"),
+        _ => setting.to_owned(),
+    };
+    option.split(',').map(censor).collect::<Vec<_>>().join(",")
+}
+
+fn is_credential(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    ["pass", "secret", "token", "key"].iter().any(|word| name.contains(word))
+}
+
+/// A driver may print any one line of a secret, or the whole of it in an encoding.
+fn forms_of(secret: &str) -> Vec<String> {
+    let mut forms: Vec<String> = secret.lines().map(|line| line.trim().to_owned()).collect();
+    if secret.len() >= SHORTEST {
+        forms.extend([STANDARD_NO_PAD.encode(secret), URL_SAFE_NO_PAD.encode(secret), hex::encode(secret)]);
+    }
+    forms
+}
+
+fn hide_form(form: &str, text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    let mut rest = text;
+    while let Some(first) = rest.chars().next() {
+        match length_of_match(form, rest) {
+            Some(length) => {
+                safe += HIDDEN;
+                rest = &rest[length..];
+            }
+            None => {
+                safe.push(first);
+                rest = &rest[first.len_utf8()..];
+            }
+        }
+    }
+    safe
+}
+
+/// How many bytes at the start of `text` spell `form`, with each character written in any of its ways.
+fn length_of_match(form: &str, text: &str) -> Option<usize> {
+    // A backslash or a percent sign may be itself or begin an escape, so there can be several ends.
+    let mut ends = vec![0];
+    for character in form.chars() {
+        let longer = |end: &usize| {
+            spellings(character, &text[*end..]).into_iter().map(|it| end + it).collect::<Vec<_>>()
+        };
+        ends = ends.iter().flat_map(longer).collect();
+        ends.sort_unstable();
+        ends.dedup();
+        if ends.is_empty() {
+            return None;
+        }
+    }
+    ends.pop()
+}
+
+/// The length of each way in which the start of `text` is `character`.
+fn spellings(character: char, text: &str) -> Vec<usize> {
+    let mut lengths = Vec::new();
+    if text.starts_with(character) {
+        lengths.push(character.len_utf8());
+    }
+    if character.is_ascii_alphanumeric() || !text.starts_with(['\\', '%', '&', '+', '\'']) {
+        return lengths;
+    }
+    // Text that was quoted more than once has more backslashes before each escape.
+    let backslashes = text.bytes().take(LONGEST_ESCAPE).take_while(|byte| *byte == b'\\').count();
+    for extra in 0..backslashes.max(1) {
+        let begins_with = |escape: &String| {
+            text[extra..].get(..escape.len()).is_some_and(|start| start.eq_ignore_ascii_case(escape))
+        };
+        lengths.extend(escapes(character).into_iter().filter(begins_with).map(|escape| extra + escape.len()));
+    }
+    lengths
+}
+
+/// As Go, JSON, Python, Rust, URLs, XML and shells write it.
+fn escapes(character: char) -> Vec<String> {
+    let code = u32::from(character);
+    let bytes = character.to_string().into_bytes();
+    let mut escapes = vec![
+        format!("\\{character}"),
+        format!("\\U{code:08x}"),
+        format!("&#{code};"),
+        format!("&#x{code:x};"),
+        character.escape_default().to_string(),
+        character.escape_unicode().to_string(),
+        character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect(),
+        bytes.iter().map(|byte| format!("\\x{byte:02x}")).collect(),
+        bytes.iter().map(|byte| format!("\\{byte:03o}")).collect(),
+        bytes.iter().map(|byte| format!("%{byte:02x}")).collect(),
+    ];
+    let named: &[&str] = match character {
+        ' ' => &["+"],
+        '"' => &["&quot;"],
+        '\'' => &["&apos;", r"'\''"],
+        '&' => &["&amp;"],
+        '<' => &["&lt;"],
+        '>' => &["&gt;"],
+        _ => &[],
+    };
+    escapes.extend(named.iter().map(ToString::to_string));
+    escapes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_is_hidden_however_it_is_written() {
+        let cases = [
+            ("hunter22", "hunter22"),
+            (r#"x"y\horse"#, r#"x\"y\\horse"#),
+            (r#"x"y\horse"#, r#"x\\\"y\\\\horse"#),
+            ("a<b&c", r"a\u003cb\u0026c"),
+            ("a<b&c", "a&lt;b&amp;c"),
+            ("p@ss w%rd", "p%40ss+w%25rd"),
+            ("p@ss w/rd", "p%40ss%20w%2Frd"),
+            ("it's\tmine", r"it'\''s\tmine"),
+            ("gr\u{fc}n\u{1f511}", r"gr\u00fcn\ud83d\udd11"),
+            ("gr\u{fc}n", r"gr\303\274n"),
+            ("hunter22", "aHVudGVyMjI"),
+            ("hunter22", "68756e7465723232"),
+        ];
+        for (secret, written) in cases {
+            assert_eq!(
+                hide([&secret.to_owned()], &format!("no \"{written}\" here")),
+                "no \"***\" here",
+                "{written}"
+            );
+        }
+    }
+
+    #[test]
+    fn other_text_stays() {
+        let secrets = ["a".to_owned(), "first\nsecond".to_owned()];
+        assert_eq!(hide(&secrets, r"a firs\t 100% first\nsecond"), r"a firs\t 100% ***\n***");
+    }
+
+    #[test]
+    fn only_credentials_leave_a_mount_option() {
+        let option = "user=me,password=hunter22,ro".to_owned();
+        assert_eq!(without_credentials(&option), "user=me,password=***,ro");
+        assert_eq!(in_mount_options(&[option]), ["hunter22"]);
+    }
+}

@@ -1,0 +1,94 @@
+//! Notices that another program has moved, cut short or overwritten the store's files.
+//!
+//! SQLite would not. It would go on acknowledging commits that the next start cannot read.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::schema::{self, beside};
+use super::tables::Contents;
+
+#[derive(Clone, Copy, PartialEq)]
+struct Stamp {
+    inode: u64,
+    size: u64,
+    modified: SystemTime,
+}
+
+/// Of the store's own file, and of its log. Each is unset if the file is missing.
+type Stamps = [Option<Stamp>; 2];
+
+pub struct Guard {
+    files: [PathBuf; 2],
+    /// As the daemon has left them.
+    expected: Stamps,
+    latest_commit: i64,
+    /// The damage that was found, which is not looked for again while the files stay as they are.
+    damage: Option<(Stamps, String)>,
+}
+
+impl Guard {
+    pub fn new(file: &Path, latest_commit: i64) -> Result<Self> {
+        let files = [file.to_owned(), beside(file, "-wal")];
+        let expected = stamps(&files);
+        expected[0].with_context(|| format!("cannot find {}", file.display()))?;
+        Ok(Self { files, expected, latest_commit, damage: None })
+    }
+
+    /// Call it after each attempt to write, with the number of the commit if one was made.
+    pub fn note_own_write(&mut self, commit: Option<i64>) {
+        self.latest_commit = commit.unwrap_or(self.latest_commit);
+        let now = stamps(&self.files);
+        // We never shrink or replace the store's own file, so another program has done that meanwhile.
+        let is_ours = now[0]
+            .zip(self.expected[0])
+            .is_some_and(|(now, was)| now.inode == was.inode && now.size >= was.size);
+        if is_ours {
+            self.expected = now;
+        }
+    }
+
+    pub fn check(&mut self) -> Result<()> {
+        let now = stamps(&self.files);
+        if now == self.expected {
+            return Ok(());
+        }
+        for ((file, now), expected) in self.files.iter().zip(now).zip(self.expected) {
+            ensure!(
+                expected.is_none_or(|was| now.is_some_and(|now| now.inode == was.inode)),
+                "{} was moved or deleted; put it back, or run `nodeplug restore` with a backup",
+                file.display()
+            );
+        }
+        if self.damage.as_ref().is_none_or(|(then, _)| *then != now) {
+            self.damage = self.verify().err().map(|cause| (now, format!("{cause:#}")));
+        }
+        if let Some((_, cause)) = &self.damage {
+            bail!(
+                "another program has damaged {}: {cause}; nothing is stored until you run `nodeplug restore` with a backup",
+                self.files[0].display()
+            );
+        }
+        self.expected = now;
+        Ok(())
+    }
+
+    /// Reads the files as the next start would. A change such as a new time of modification does no harm.
+    fn verify(&self) -> Result<()> {
+        let (store, _) = schema::inspect(&self.files[0])?;
+        let (latest, _) = Contents(&store).commits()?;
+        ensure!(latest == self.latest_commit, "it lacks the latest changes");
+        Ok(())
+    }
+}
+
+fn stamps(files: &[PathBuf; 2]) -> Stamps {
+    files.each_ref().map(|file| {
+        let metadata = fs::metadata(file).ok()?;
+        Some(Stamp { inode: metadata.ino(), size: metadata.len(), modified: metadata.modified().ok()? })
+    })
+}

@@ -1,0 +1,129 @@
+//! A copy, under `--run-dir`, of the records that say what is in use on this machine in this boot.
+//!
+//! A store that is restored, replaced or deleted no longer knows what runs. The mirror still does. It is never
+//! synced, since a reboot ends all that it describes.
+
+use std::fs::{self, File};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use rusqlite::{Connection, OpenFlags};
+
+use super::schema::beside;
+use super::tables::{self, Change, Contents, Table};
+
+const FILE_NAME: &str = "in-use.db";
+const TABLES: [Table; 5] = [Table::Grants, Table::Mounts, Table::Claims, Table::Hooks, Table::Cluster];
+/// The log makes a commit whole even if the daemon is killed in it. The small sizes save memory.
+const SETTINGS: &str = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF;
+    PRAGMA wal_autocheckpoint = 64; PRAGMA cache_size = 16";
+
+pub struct Mirror {
+    file: PathBuf,
+    boot: String,
+    /// Unset until the first rebuild. After a failure, it says why there is no mirror.
+    connection: Option<Result<Connection, String>>,
+}
+
+impl Mirror {
+    pub fn new(run_dir: &Path, boot: &str) -> Self {
+        Self { file: run_dir.join(FILE_NAME), boot: boot.to_owned(), connection: None }
+    }
+
+    /// Opens the mirror if it is of this boot, and `store` is not the store that it mirrors.
+    pub(super) fn open_if_ahead_of(&self, store: &Contents) -> Result<Option<Connection>> {
+        let Some((mirror, mirrored)) = self.open() else { return Ok(None) };
+        // A crash may have come between the store's commit and the mirror's.
+        let (latest, previous) = store.commits()?;
+        Ok((mirrored != latest && mirrored != previous).then_some(mirror))
+    }
+
+    pub(super) fn exists(&self) -> bool {
+        self.open().is_some()
+    }
+
+    /// Returns the number of the latest commit that it has too.
+    fn open(&self) -> Option<(Connection, i64)> {
+        let mirror = Connection::open_with_flags(&self.file, OpenFlags::SQLITE_OPEN_READ_WRITE).ok()?;
+        mirror.execute_batch(SETTINGS).ok()?;
+        let latest =
+            mirror.query_row("SELECT latest FROM commits WHERE boot = ?", [&self.boot], |row| row.get(0));
+        Some((mirror, latest.ok()?))
+    }
+
+    pub(super) fn problem(&self) -> Option<String> {
+        let cause = self.connection.as_ref()?.as_ref().err()?;
+        Some(format!(
+            "cannot write {}, without which a restore is not safe: {cause}; check its disk",
+            self.file.display()
+        ))
+    }
+
+    pub(super) fn rebuild(&mut self, store: &Contents) {
+        self.connection = None;
+        self.remove();
+        let built = self.build(store);
+        self.note(built);
+    }
+
+    /// Takes the changes that the store has just committed.
+    pub(super) fn follow(&mut self, changes: &[Change], number: i64) {
+        if let Some(Ok(mirror)) = self.connection.take_if(|it| it.is_ok()) {
+            let result = copy(&mirror, changes, number);
+            self.note(result.map(|()| mirror).map_err(Into::into));
+        }
+    }
+
+    fn note(&mut self, result: Result<Connection>) {
+        // A mirror that has fallen behind would be taken for the newer of the two.
+        if result.is_err() {
+            self.remove();
+        }
+        self.connection = Some(result.map_err(|cause| cause.to_string()));
+    }
+
+    fn remove(&self) {
+        for file in [self.file.clone(), beside(&self.file, "-wal")] {
+            let _ = fs::remove_file(file);
+        }
+    }
+
+    fn build(&self, store: &Contents) -> Result<Connection> {
+        // The records hold the plugins' variables.
+        File::options().write(true).create_new(true).mode(0o600).open(&self.file)?;
+        let mirror = Connection::open(&self.file)?;
+        mirror.execute_batch(SETTINGS)?;
+        let transaction = mirror.unchecked_transaction()?;
+        for table in TABLES {
+            mirror.execute_batch(&format!(
+                "CREATE TABLE {} (name TEXT PRIMARY KEY, record TEXT)",
+                table.name()
+            ))?;
+            for (name, record) in store.rows(table)? {
+                tables::set(&mirror, table, &name, Some(&record))?;
+            }
+        }
+        mirror.execute_batch("CREATE TABLE commits (latest INTEGER, boot TEXT)")?;
+        mirror.execute("INSERT INTO commits VALUES (?, ?)", (store.commits()?.0, &self.boot))?;
+        transaction.commit()?;
+        Ok(mirror)
+    }
+}
+
+fn copy(mirror: &Connection, changes: &[Change], number: i64) -> rusqlite::Result<()> {
+    let transaction = mirror.unchecked_transaction()?;
+    for change in changes {
+        match change {
+            Change::SaveGrant { name, record, .. } => tables::set(mirror, Table::Grants, name, Some(record))?,
+            Change::Write(table, records) if TABLES.contains(table) => {
+                for (name, record) in records {
+                    tables::set(mirror, *table, name, record.as_deref())?;
+                }
+            }
+            _ => {}
+        }
+    }
+    mirror.prepare_cached("UPDATE commits SET latest = ?")?.execute([number])?;
+    transaction.commit()
+}

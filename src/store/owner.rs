@@ -1,0 +1,134 @@
+//! The store's thread. It commits, mirrors each commit, and folds the write-ahead log into the store.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use crossbeam_channel::{Receiver, Sender, at, never, select};
+use rusqlite::{Connection, ErrorCode};
+
+use super::Mirror;
+use super::guard::Guard;
+use super::schema::{BUSY_PATIENCE, KEEP_LOG};
+use super::tables::{self, Change, Contents};
+use crate::threads::tell;
+
+/// SQLite takes a damaged or missing log for an empty one, so no change stays only there for longer than this.
+const FOLD_DELAY: Duration = Duration::from_secs(1);
+
+pub enum Message {
+    Commit(Change, Option<Sender<Result<()>>>),
+    Problem(Sender<Option<String>>),
+    Ping(Sender<()>),
+    Close(Sender<()>),
+}
+
+pub struct Owner {
+    file: PathBuf,
+    store: Connection,
+    guard: Guard,
+    mirror: Mirror,
+    /// Set while the log has changes that the store's own file lacks, or the mirror is behind.
+    fold_due: Option<Instant>,
+    /// Whether the latest commit has failed.
+    is_failing: bool,
+}
+
+impl Owner {
+    pub fn new(file: PathBuf, store: Connection, mut mirror: Mirror) -> Result<Self> {
+        let (latest_commit, _) = Contents(&store).commits()?;
+        let guard = Guard::new(&file, latest_commit)?;
+        mirror.rebuild(&Contents(&store));
+        Ok(Self {
+            file,
+            store,
+            guard,
+            mirror,
+            fold_due: Some(Instant::now() + FOLD_DELAY),
+            is_failing: false,
+        })
+    }
+
+    pub fn run(mut self, messages: &Receiver<Message>) {
+        loop {
+            let message = select! {
+                recv(messages) -> message => message,
+                recv(self.fold_due.map_or_else(never, at)) -> _ => {
+                    self.fold();
+                    continue;
+                }
+            };
+            match message {
+                Ok(Message::Commit(change, Some(reply))) => tell(&reply, self.commit(&[change])),
+                Ok(Message::Commit(change, None)) => {
+                    let was_failing = self.is_failing;
+                    if let (Err(error), false) = (self.commit(&[change]), was_failing) {
+                        log::warn!("cannot store the list of resources: {error}");
+                    }
+                }
+                Ok(Message::Problem(reply)) => tell(&reply, self.problem()),
+                Ok(Message::Ping(reply)) => tell(&reply, ()),
+                Ok(Message::Close(closed)) => {
+                    self.close();
+                    return tell(&closed, ());
+                }
+                Err(_) => return,
+            }
+        }
+    }
+
+    fn commit(&mut self, changes: &[Change]) -> Result<()> {
+        self.is_failing = true;
+        self.guard.check()?;
+        self.fold_due.get_or_insert_with(|| Instant::now() + FOLD_DELAY);
+        let number = fastrand::i64(..);
+        let result = tables::commit(&self.store, changes, number);
+        self.guard.note_own_write(result.is_ok().then_some(number));
+        result.map_err(|cause| self.explain(&cause))?;
+        self.mirror.follow(changes, number);
+        self.is_failing = false;
+        Ok(())
+    }
+
+    fn explain(&self, cause: &rusqlite::Error) -> anyhow::Error {
+        let advice = match cause.sqlite_error_code() {
+            Some(ErrorCode::DiskFull) => "free some space there, and try again",
+            Some(ErrorCode::DatabaseBusy) => "close the other program that writes to it, and try again",
+            _ => "check its disk and the daemon's log",
+        };
+        anyhow!("cannot write to {}: {cause}; {advice}", self.file.display())
+    }
+
+    fn problem(&mut self) -> Option<String> {
+        // Only a commit shows whether the cause of a failure has passed.
+        let result = if self.is_failing { self.commit(&[]) } else { self.guard.check() };
+        result.err().map(|error| error.to_string()).or_else(|| self.mirror.problem())
+    }
+
+    /// A reader, such as a backup, or a full disk can keep the log from being folded. It is then tried again.
+    fn fold(&mut self) {
+        let is_folded = self.guard.check().is_ok() && self.checkpoint().unwrap_or(false);
+        if self.mirror.problem().is_some() && is_folded {
+            self.mirror.rebuild(&Contents(&self.store));
+        }
+        let is_done = is_folded && self.mirror.problem().is_none();
+        self.fold_due = (!is_done).then(|| Instant::now() + FOLD_DELAY);
+    }
+
+    fn checkpoint(&mut self) -> rusqlite::Result<bool> {
+        // Waiting for a reader would hold up every commit.
+        self.store.busy_timeout(Duration::ZERO)?;
+        let is_blocked =
+            self.store.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get::<_, bool>(0));
+        self.guard.note_own_write(None);
+        self.store.busy_timeout(BUSY_PATIENCE)?;
+        Ok(!is_blocked?)
+    }
+
+    fn close(mut self) {
+        // The log must not be folded into a file that is no longer the one that it belongs to.
+        if self.guard.check().is_err() {
+            let _ = self.store.set_db_config(KEEP_LOG, true);
+        }
+    }
+}

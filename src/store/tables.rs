@@ -1,0 +1,118 @@
+//! What the store's tables hold, and the changes to them.
+
+use anyhow::{Context, Result};
+use rusqlite::Connection;
+
+/// The tables that hold a JSON record under each name.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Table {
+    Grants,
+    Objects,
+    Mounts,
+    Hooks,
+    Claims,
+    Cluster,
+}
+
+impl Table {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Grants => "grants",
+            Self::Objects => "objects",
+            Self::Mounts => "mounts",
+            Self::Hooks => "hooks",
+            Self::Claims => "claims",
+            Self::Cluster => "cluster",
+        }
+    }
+}
+
+/// What a store holds as it is opened.
+pub struct Contents<'a>(pub(super) &'a Connection);
+
+impl Contents<'_> {
+    pub fn records<T>(&self, table: Table, parse: fn(&str) -> serde_json::Result<T>) -> Result<Vec<T>> {
+        let parse_row = |(name, record): (String, String)| {
+            parse(&record)
+                .with_context(|| format!("the record {name:?} among the {} is not valid", table.name()))
+        };
+        self.rows(table)?.into_iter().map(parse_row).collect()
+    }
+
+    /// Pairs of name and record.
+    pub fn rows(&self, table: Table) -> rusqlite::Result<Vec<(String, String)>> {
+        let mut rows = self.0.prepare(&format!("SELECT name, record FROM {}", table.name()))?;
+        rows.query_map([], |row| row.try_into())?.collect()
+    }
+
+    /// The random numbers of the latest commit and of the one before it.
+    pub(super) fn commits(&self) -> rusqlite::Result<(i64, i64)> {
+        self.0.query_row("SELECT latest, previous FROM commits", [], |row| row.try_into())
+    }
+
+    pub fn resources(&self) -> Result<Vec<String>> {
+        let mut resources = self.0.prepare("SELECT name FROM resources UNION SELECT resource FROM holds")?;
+        Ok(resources.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
+    }
+}
+
+pub enum Change {
+    /// `holds` are pairs of resource and device.
+    SaveGrant {
+        name: String,
+        record: String,
+        holds: Vec<(String, String)>,
+    },
+    /// Sets or deletes each of the named records.
+    Write(Table, Vec<(String, Option<String>)>),
+    RememberResource(String),
+    ForgetResource(String),
+}
+
+/// Makes the changes in one transaction, which gets this `number`.
+pub(super) fn commit(store: &Connection, changes: &[Change], number: i64) -> rusqlite::Result<()> {
+    let transaction = store.unchecked_transaction()?;
+    for change in changes {
+        apply(store, change)?;
+    }
+    store.prepare_cached("UPDATE commits SET previous = latest, latest = ?")?.execute([number])?;
+    transaction.commit()
+}
+
+fn apply(store: &Connection, change: &Change) -> rusqlite::Result<()> {
+    match change {
+        Change::SaveGrant { name, record, holds } => {
+            set(store, Table::Grants, name, Some(record))?;
+            let sql = "INSERT INTO holds (resource, device, holder) VALUES (?, ?, ?)";
+            holds.iter().try_for_each(|(resource, device)| execute(store, sql, &[resource, device, name]))
+        }
+        Change::Write(table, records) => {
+            records.iter().try_for_each(|(name, record)| set(store, *table, name, record.as_deref()))
+        }
+        Change::RememberResource(name) => {
+            execute(store, "INSERT OR IGNORE INTO resources (name) VALUES (?)", &[name])
+        }
+        Change::ForgetResource(name) => execute(store, "DELETE FROM resources WHERE name = ?", &[name]),
+    }
+}
+
+/// The old row is deleted first, which takes a grant's holds with it.
+pub(super) fn set(
+    store: &Connection,
+    table: Table,
+    name: &str,
+    record: Option<&str>,
+) -> rusqlite::Result<()> {
+    let table = table.name();
+    execute(store, &format!("DELETE FROM {table} WHERE name = ?"), &[name])?;
+    match record {
+        Some(record) => {
+            execute(store, &format!("INSERT INTO {table} (name, record) VALUES (?, ?)"), &[name, record])
+        }
+        None => Ok(()),
+    }
+}
+
+fn execute(store: &Connection, sql: &str, values: &[&str]) -> rusqlite::Result<()> {
+    store.prepare_cached(sql)?.execute(rusqlite::params_from_iter(values)).map(drop)
+}
