@@ -1,6 +1,7 @@
 //! Reads YAML as Kubernetes' tools do, and with it JSON.
 
 use serde_json::Value;
+use serde_saphyr::budget::BudgetBreach;
 
 use crate::text::clipped;
 
@@ -24,6 +25,9 @@ fn read(bytes: &[u8], is_strict: bool) -> Result<Vec<Value>, String> {
     // kubectl reads YAML 1.1. A snippet could show a line of a secret.
     let options = serde_saphyr::options! { budget: budget, legacy_octal_numbers: true, strict_booleans: is_strict, with_snippet: false };
     serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+        if let Some(BudgetBreach::Nodes { .. } | BudgetBreach::Events { .. }) = error.budget_breach() {
+            return format!("it has more than {MAX_NODES} keys and values; split it");
+        }
         let error =
             clipped(&error.to_string()).replace(", set DuplicateKeyPolicy in Options if acceptable", "");
         let advice = if error.contains("unknown anchor") { "; quote a value that begins with *" } else { "" };

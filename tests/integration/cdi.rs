@@ -1,7 +1,7 @@
 //! What a grant's CDI spec carries.
 
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use nodeplug::rpc::protos::device_plugin::{CdiDevice, ContainerAllocateResponse as Reply, Mount};
 use serde_json::json;
@@ -18,6 +18,18 @@ fn acquire_from(host: &Host, reply: Reply) -> (Fake, String) {
 
 fn pairs(pairs: &[(&str, &str)]) -> std::collections::HashMap<String, String> {
     pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
+}
+
+/// Adds the mode and the group of the device's file on the host.
+fn node(mut fields: serde_json::Value) -> serde_json::Value {
+    let file = fs::metadata(fields.get("hostPath").unwrap_or(&fields["path"]).as_str().unwrap()).unwrap();
+    fields["fileMode"] = (file.mode() & 0o777).into();
+    fields["gid"] = file.gid().into();
+    fields
+}
+
+fn mount_of(source: &str, read_only: bool) -> Mount {
+    Mount { host_path: source.into(), container_path: "/opt".into(), read_only, ..Default::default() }
 }
 
 fn naming(device: &str) -> Reply {
@@ -41,12 +53,12 @@ fn a_plain_reply_gives_a_spec_of_the_oldest_version() {
         "path": fs::canonicalize(&host.program).unwrap(),
         "args": ["nodeplug", "oci-hook", format!("--run-dir={}", host.scratch("run").display()), "job", id],
     });
-    let edits = json!({"env": ["IDS=a"], "deviceNodes": [{"path": "/dev/null", "permissions": "rw"}], "hooks": [hook]});
+    let edits = json!({"env": ["IDS=a"], "deviceNodes": [node(json!({"path": "/dev/null", "permissions": "rw"}))], "hooks": [hook]});
     let devices = json!([{"name": "job", "containerEdits": edits}]);
     assert_eq!(spec, json!({"cdiVersion": "0.3.0", "kind": "nodeplug.local/grant", "devices": devices}));
 
     let file = host.scratch("cdi/nodeplug.local-grant_job.json");
-    assert_eq!(fs::metadata(file).unwrap().permissions().mode() & 0o777, 0o644);
+    assert_eq!(fs::metadata(file).unwrap().permissions().mode() & 0o777, 0o600);
     fs::remove_dir_all(host.scratch("cdi")).unwrap();
     eventually(|| host.spec("job"), |restored| *restored == spec);
 }
@@ -56,25 +68,20 @@ fn links_directories_and_mounts_are_carried_as_cri_runtimes_take_them() {
     let mut host = Host::running(&[]);
     let [link, source] = ["link", "not/there"].map(|name| host.scratch(name).display().to_string());
     symlink("/dev/zero", &link).unwrap();
-    let mount = Mount {
-        host_path: source.clone(),
-        container_path: "/opt".into(),
-        read_only: true,
-        ..Default::default()
-    };
+    let mount = mount_of(&source, false);
     let devices = vec![device_spec(&link, "/dev/gpu"), device_spec("/dev/pts", "/dev/many")];
     let (_plugin, warnings) =
         acquire_from(&host, Reply { devices, mounts: vec![mount], ..Default::default() });
 
     let edits = host.edits("job");
     let nodes = edits["deviceNodes"].as_array().unwrap();
-    assert_eq!(nodes[0], json!({"path": "/dev/gpu", "hostPath": "/dev/zero", "permissions": "rw"}));
-    assert!(
-        nodes.contains(&json!({"path": "/dev/many/ptmx", "hostPath": "/dev/pts/ptmx", "permissions": "rw"}))
-    );
+    assert_eq!(nodes[0], node(json!({"path": "/dev/gpu", "hostPath": "/dev/zero", "permissions": "rw"})));
+    assert!(nodes.contains(&node(
+        json!({"path": "/dev/many/ptmx", "hostPath": "/dev/pts/ptmx", "permissions": "rw"})
+    )));
     assert_eq!(
         edits["mounts"],
-        json!([{"hostPath": source, "containerPath": "/opt", "options": ["rbind", "rprivate", "ro"]}])
+        json!([{"hostPath": source, "containerPath": "/opt", "options": ["rbind", "rprivate", "rw"]}])
     );
     assert!(host.scratch("not/there").is_dir());
     assert_eq!((&host.spec("job")["cdiVersion"], &*warnings), (&json!("0.5.0"), ""));
@@ -127,7 +134,7 @@ fn what_cannot_be_carried_draws_a_warning() {
     for (reply, warning) in cases {
         let host = Host::running(&[]);
         let (_plugin, warnings) = acquire_from(&host, reply);
-        assert_mentions(&warnings, &["warning: example.com/gpu: ", warning]);
+        assert_mentions(&warnings, &["warning: ", "example.com/gpu: ", warning]);
         assert!(!warnings.contains('\x1b'));
         assert_mentions(host.text(&["get", "grant", "job"]), &[warning]);
     }
@@ -154,7 +161,7 @@ fn devices_named_in_the_field_and_in_annotations_are_copied_and_followed() {
     let edits = host.edits("job");
     assert_eq!(
         json!([warnings, edits["env"], edits["deviceNodes"], edits["mounts"][0]["hostPath"]]),
-        json!(["", ["ONE=1"], [{"path": "/dev/zero", "fileMode": 0o666}], "/lib/gpu.so.1"])
+        json!(["", ["ONE=1"], [node(json!({"path": "/dev/zero"}))], "/lib/gpu.so.1"])
     );
     assert_eq!(
         edits["hooks"].as_array().unwrap()[1..],
@@ -175,17 +182,49 @@ fn a_device_that_no_spec_defines_keeps_the_grant_unready_until_one_does() {
     host.grant_is("job", "Preparing");
     host.cli(&["wait", "job", "--timeout=0s"]).fails(1, &["vendor.com/gpu=0"]);
 
-    let spec = json!({"kind": "vendor.com/gpu", "devices": [{"name": "0", "containerEdits": {"additionalGids": [44]}}]});
+    let edits = json!({"deviceNodes": [{"path": "/dev/zero", "fileMode": 0o660, "gid": 44}], "additionalGids": [44, 45]});
+    let spec = json!({"kind": "vendor.com/gpu", "devices": [{"name": "0", "containerEdits": edits}]});
     write_vendor_spec(&host, "gpu.json", &spec.to_string());
     host.text(&["wait", "job"]);
-    assert_eq!(host.spec("job")["cdiVersion"], "0.7.0");
+    assert_eq!(
+        (&host.spec("job")["cdiVersion"], &host.edits("job")["additionalGids"]),
+        (&json!("0.7.0"), &json!([44]))
+    );
+    assert_mentions(&host.get("grants")[0]["warnings"], &["CDI 0.7.0"]);
 }
 
 #[test]
 fn a_spec_that_cannot_be_written_leaves_nothing_reserved() {
     let (host, _plugin) = Host::with_gpus(&[], &["a"]);
-    let _ = fs::remove_dir(host.scratch("cdi"));
+    fs::remove_dir_all(host.scratch("cdi")).unwrap();
     fs::write(host.scratch("cdi"), "in the way").unwrap();
     host.cli(&["acquire", "job", &gpus(1)]).fails(1, &["cannot write", "nodeplug.local-grant_job.json"]);
     host.holds_nothing();
+}
+
+#[test]
+fn a_vendors_stale_numbers_and_needless_group_are_left_out() {
+    let host = Host::running(&[]);
+    let stale = json!({"path": "/dev/zero", "type": "b", "major": 1, "minor": 7});
+    let devices = json!([{"name": "0", "containerEdits": {"deviceNodes": [stale], "additionalGids": [44]}}]);
+    write_vendor_spec(&host, "gpu.json", &json!({"kind": "vendor.com/gpu", "devices": devices}).to_string());
+    let (_plugin, warnings) = acquire_from(&host, naming("vendor.com/gpu=0"));
+    assert_eq!(host.edits("job")["deviceNodes"], json!([node(json!({"path": "/dev/zero"}))]));
+    assert_eq!((&host.spec("job")["cdiVersion"], &*warnings), (&json!("0.3.0"), ""));
+}
+
+#[test]
+fn a_missing_file_keeps_the_grant_unready_and_gets_no_directory_in_its_place() {
+    for (name, read_only) in [("libaccel.so.1", true), ("accel-smi", true), ("accel.sock", false)] {
+        let host = Host::running(&[]);
+        let source = host.scratch(name);
+        let reply =
+            Reply { mounts: vec![mount_of(source.to_str().unwrap(), read_only)], ..Default::default() };
+        let (_plugin, warnings) = acquire_from(&host, reply);
+        assert_mentions(warnings, &["containers cannot start", name]);
+        assert!(!source.exists());
+        host.grant_is("job", "Preparing");
+        fs::write(&source, "").unwrap();
+        host.grant_is("job", "Ready");
+    }
 }

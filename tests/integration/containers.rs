@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 struct Container {
-    _init: Process,
+    init: Process,
     hook: Process,
 }
 
@@ -24,7 +24,7 @@ impl Container {
         let mut command = Command::new(hook["path"].as_str().unwrap());
         command.args(hook["args"].as_array().unwrap()[1..].iter().map(|argument| argument.as_str().unwrap()));
         command.env_clear().stdin(File::open(host.scratch(id)).unwrap());
-        Self { _init: init, hook: Process::spawn(&mut command, &host.scratch("")) }
+        Self { init, hook: Process::spawn(&mut command, &host.scratch("")) }
     }
 
     #[track_caller]
@@ -62,15 +62,16 @@ fn a_released_grant_keeps_its_devices_until_its_last_container_is_gone() {
 }
 
 #[test]
-fn a_grant_outlives_its_containers_and_force_overrides_them() {
+fn a_grant_outlives_its_containers_and_force_ends_them() {
     let (host, _plugin) = Host::with_gpus(&[], &["a"]);
     host.acquire("job", 1);
     drop(Container::create(&host, &host.edits("job"), "ended").starts());
-    let _running = Container::create(&host, &host.edits("job"), "running").starts();
+    let mut running = Container::create(&host, &host.edits("job"), "running").starts();
     let grant = host.grant_is("job", "Ready");
     assert_eq!(json!([grant["containers"][0]["id"], grant["containers"][1]]), json!(["running", null]));
 
     host.text(&["release", "job", "--force"]);
+    assert!(!running.init.is_running());
     host.holds_nothing();
 }
 
@@ -132,4 +133,15 @@ fn a_release_does_not_wait_for_a_hung_pre_start() {
     host.text(&["release", "job"]);
     containers.into_iter().for_each(|container| container.fails("acquire it"));
     host.holds_nothing();
+}
+
+#[test]
+fn a_standing_grant_keeps_a_lost_device_while_a_container_runs_with_it() {
+    let (host, plugin) = Host::with_gpus(&[&format!("--grant=web,device={GPU}=1")], &["a"]);
+    host.text(&["wait"]);
+    let container = Container::create(&host, &host.edits("web"), "first").starts();
+    plugin.offer(&["b"]);
+    assert_eq!(ids(&host.grant_is("web", "Preparing")), ["a"]);
+    drop(container);
+    assert_eq!(ids(&host.grant_is("web", "Ready")), ["b"]);
 }

@@ -25,7 +25,7 @@ fn a_module_uses_only_the_rows_below_its_own() {
         }
         for path in fs::read_to_string(&file).unwrap().split("crate::").skip(1) {
             let used = path.strip_prefix('{').map_or_else(
-                || path.split(|c: char| !c.is_ascii_alphabetic()).take(1).collect::<Vec<_>>(),
+                || path.split(|c: char| !c.is_ascii_alphabetic() && c != '_').take(1).collect::<Vec<_>>(),
                 |list| list.split('}').next().unwrap().split(',').map(str::trim).collect(),
             );
             for used in used.into_iter().filter(|used| ![module, "testing"].contains(used)) {

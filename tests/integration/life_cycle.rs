@@ -13,9 +13,11 @@ use rustix::process::Signal;
 
 use crate::support::*;
 
+/// Without the daemon's lock.
 fn names_in(dir: &Path) -> Vec<String> {
     let mut names: Vec<_> =
         fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    names.retain(|name| name != ".nodeplug.lock");
     names.sort();
     names
 }
@@ -115,9 +117,10 @@ fn sigterm_waits_for_nobody_and_removes_only_the_daemons_sockets() {
     let mut daemon = host.daemon.take().unwrap();
     daemon.signal(Signal::TERM);
     assert_eq!(daemon.exit_code(), Some(0));
-    for dir in [host.device_plugins(""), host.root.join("pod-resources"), host.scratch("run")] {
+    for dir in [host.device_plugins(""), host.root.join("pod-resources")] {
         assert!(names_in(&dir).is_empty(), "{}", dir.display());
     }
+    assert_eq!(names_in(&host.scratch("run")), ["in-use.db"]);
     assert_eq!(names_in(&host.registry("")), ["csi", "gpu"]);
     assert_eq!((healthy.verdicts(), hung.verdicts()), (vec![Ok(())], vec![]));
     assert_eq!(follower.exit_code(), Some(1));
@@ -168,4 +171,17 @@ fn puts_back_a_deleted_socket_but_leaves_one_that_was_taken_over() {
     let _kubelet = Fake::dra().moved_to(&host.device_plugins("kubelet.sock"));
     host.daemon().says("another process has replaced");
     assert_mentions(host.text(&["status"]), &["another process has taken over"]);
+}
+
+#[test]
+fn a_lock_that_anyone_can_take_on_a_directory_does_not_keep_the_daemon_out() {
+    let mut host = Host::stopped(&[]);
+    let _locks = ["root", "run", "state", "cdi"].map(|dir| {
+        fs::create_dir(host.scratch(dir)).unwrap();
+        let directory = fs::File::open(host.scratch(dir)).unwrap();
+        directory.lock().unwrap();
+        directory
+    });
+    host.start();
+    assert_eq!(mode(&host.scratch("cdi/.nodeplug.lock")), 0o600);
 }

@@ -24,14 +24,17 @@ fn a_volume_joins_the_spec_beside_the_devices() {
         grant["volumes"][1],
         json!({"claim": "my.data", "namespace": "team", "containerPath": "/var/lib/db", "readOnly": false, "volume": "disk", "hostPath": path})
     );
-    let mount = |at, mode| json!({"hostPath": path, "containerPath": at, "options": ["rbind", "rprivate", mode, "noexec"]});
+    let mount = |at, modes: &[&str]| {
+        let options = [&["rbind", "rprivate"], modes, &["noexec"]].concat();
+        json!({"hostPath": path, "containerPath": at, "options": options})
+    };
     let edits = host.edits("db");
     assert_eq!(
         json!([edits["mounts"], edits["env"]]),
-        json!([[mount("/backup", "ro"), mount("/var/lib/db", "rw")], ["IDS=a"]])
+        json!([[mount("/backup", &["ro", "rro"]), mount("/var/lib/db", &["rw"])], ["IDS=a"]])
     );
     assert_mentions(host.text(&["get", "grants"]), &["team/my.data", path.to_str().unwrap()]);
-    let printed = host.text(&["run", request[1], "--", "printenv", "NODEPLUG_VOLUME_TEAM_MY_DATA"]);
+    let printed = host.text(&["run", request[0], "--", "printenv", "NODEPLUG_VOLUME_TEAM_MY_DATA"]);
     assert_eq!(printed.trim_end(), path.to_str().unwrap());
 
     fs::remove_dir_all(host.scratch("cdi")).unwrap();
@@ -124,19 +127,54 @@ fn a_standing_grant_gets_its_volume_once_there_is_one() {
 }
 
 #[test]
-fn a_forced_release_frees_the_devices_and_leaves_the_volumes_to_their_user() {
+fn a_forced_release_ends_the_command_and_then_frees_its_volumes() {
     let (host, _plugin) = Host::with_gpus(&[], &["a"]);
     with_claim(&host, "");
-    let _command = host.spawn(&["run", "db", DATA, &gpus(1), "--", "sleep", "600"]);
+    let mut command = host.spawn(&["run", "db", DATA, &gpus(1), "--", "sleep", "600"]);
     host.grant_is("db", "Ready");
     assert_mentions(
-        host.cli(&["release", "db", "--force"]).stderr,
-        &["keeps its volumes while in use by process"],
+        host.cli(&["release", "db"]).stderr,
+        &["keeps its devices and volumes while in use by process"],
     );
-    host.acquire("other", 1);
     host.cli(&["delete", "pvc", "data"]).fails(1, &["in use by the grant db"]);
-    host.text(&["release", "db", "--force", "--abandon"]);
+    host.text(&["release", "db", "--force"]);
+    assert!(!command.is_running());
+    host.acquire("other", 1);
     host.text(&["delete", "pvc", "data"]);
+}
+
+#[test]
+fn a_directory_for_one_grant_gets_no_second_through_another_volume() {
+    let mut host = Host::running(&[]);
+    fs::create_dir_all(host.scratch("srv/db/log")).unwrap();
+    std::os::unix::fs::symlink("srv/db", host.scratch("link")).unwrap();
+    let volumes = [
+        ("db", "srv/db"),
+        ("copy", "srv/db/"),
+        ("link", "link"),
+        ("above", "srv"),
+        ("below", "srv/db/log"),
+        ("beside", "srv/db2"),
+    ];
+    for (name, path) in volumes {
+        let source = format!("hostPath: {{path: {}}}", host.scratch(path).display());
+        let manifest =
+            host.volume(name, "1Gi", &source) + &claim(name, "1Gi", &format!("volumeName: {name}"));
+        let mode = if name == "db" { "ReadWriteOncePod" } else { "ReadWriteOnce" };
+        host.apply(&manifest.replace("ReadWriteOnce", mode)).succeeds();
+    }
+    let acquire = |host: &Host, name: &str| host.cli(&["acquire", name, &format!("--volume={name}:/data")]);
+    acquire(&host, "db").succeeds();
+    host.start();
+    for name in ["copy", "link", "above", "below"] {
+        acquire(&host, name).fails(1, &["the grant db has", "ReadWriteOncePod"]);
+    }
+    acquire(&host, "beside").succeeds();
+
+    host.text(&["release", "db"]);
+    acquire(&host, "copy").succeeds();
+    acquire(&host, "link").succeeds();
+    acquire(&host, "db").fails(1, &["ReadWriteOncePod"]);
 }
 
 #[test]

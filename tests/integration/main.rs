@@ -1,6 +1,7 @@
 //! Drives the `nodeplug` binary and library through real processes, sockets and files.
 
 mod api_client;
+mod backup;
 mod bad_plugins;
 mod binding;
 mod cdi;
@@ -14,6 +15,7 @@ mod dra;
 mod drivers;
 mod flag_file;
 mod grants;
+mod growth;
 mod handshake;
 mod hooks;
 mod kubeconfig;
@@ -23,6 +25,7 @@ mod life_cycle;
 mod local_volumes;
 mod manifests;
 mod metrics;
+mod one_holder;
 mod provisioning;
 mod register_call;
 mod reload;
@@ -30,6 +33,7 @@ mod run;
 mod service;
 mod share;
 mod shortage;
+mod silence;
 mod soak;
 mod standing;
 mod store;

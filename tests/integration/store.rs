@@ -112,6 +112,24 @@ fn a_grant_soon_outlives_the_loss_of_the_log() {
 }
 
 #[test]
+fn the_log_is_folded_once_a_reader_has_gone() {
+    let (host, _plugin) = Host::with_gpus(&[], &["a"]);
+    let reader = Connection::open(host.scratch(STORE)).unwrap();
+    let log = host.scratch("state/nodeplug.db-wal");
+    let time_of_store = || fs::metadata(host.scratch(STORE)).unwrap().modified().unwrap();
+    until(|| fs::metadata(&log).unwrap().len() == 0);
+    // The reader begins between two commits. So the first attempt folds the earlier one, and cannot finish.
+    let before = time_of_store();
+    host.apply(&secret("key", "hunter22")).succeeds();
+    reader.execute_batch("BEGIN; SELECT count(*) FROM grants").unwrap();
+    host.acquire("job", 1);
+    until(|| time_of_store() != before);
+    assert_ne!(fs::metadata(&log).unwrap().len(), 0);
+    reader.execute_batch("COMMIT").unwrap();
+    until(|| fs::metadata(&log).unwrap().len() == 0);
+}
+
+#[test]
 fn nothing_is_acknowledged_while_the_store_is_out_of_place() {
     let (host, _plugin) = Host::with_gpus(&[], &["a"]);
     fs::rename(host.scratch("state"), host.scratch("moved")).unwrap();
@@ -230,5 +248,31 @@ fn a_store_of_version_4_opens_whole() {
     let plugin = host.plug_dra("dra", NEWEST, std::sync::Arc::new(|_, _| Vec::new()));
     plugin.await_call("unprepare gpu");
     host.text(&["release", "db"]);
+    host.holds_nothing();
+}
+
+#[test]
+fn a_store_of_version_5_opens_whole() {
+    let mut host = Host::stopped(&[]);
+    fs::create_dir(host.scratch("state")).unwrap();
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    let uid = rustix::process::geteuid().to_string();
+    // It stands for what is left of the job that was followed by its mark.
+    let mut survivor = command("prlimit", &["--locks=4611686022722355200:", "sleep", "600"]);
+    let survivor = Process::spawn(&mut survivor, &host.scratch(""));
+    until(|| survivor.threads() == ["sleep"]);
+    execute(
+        &host.scratch(STORE),
+        &include_str!("store_v5.sql").replace("THIS_BOOT", boot.trim()).replace("OUR_UID", &uid),
+    );
+    host.start();
+
+    let grants =
+        eventually(|| host.get("grants"), |grants| grants.len() == 1 && grants[0]["lingering"] != json!([]));
+    assert_eq!(
+        json!([grants[0]["name"], grants[0]["lingering"][0]["pid"], grants[0]["volumes"][0]["hostPath"]]),
+        json!(["marked", survivor.pid(), "/"])
+    );
+    drop(survivor);
     host.holds_nothing();
 }

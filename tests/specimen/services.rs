@@ -13,6 +13,7 @@ use nodeplug::rpc::{Code, Feed, Method, Service, Status};
 use super::{has, or_fail};
 
 const IDS: [&str; 4] = ["a", "b", "c", "d"];
+const FILES: [&str; 4] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random"];
 
 pub fn devices(service: Service) -> Service {
     static OPEN: Mutex<Vec<Feed>> = Mutex::new(Vec::new());
@@ -71,28 +72,42 @@ fn allocate(ids: &[String]) -> Result<AllocateResponse, Status> {
         return Err(Status::new(Code::NOT_FOUND, "no such device"));
     }
     let pick = |fault, bad: &str, good: &str| if has(fault) { bad } else { good }.to_owned();
-    let device = DeviceSpec {
-        host_path: pick(
-            "missing-device",
-            "/dev/no-such-device",
-            &pick("plain-file", "/proc/version", &pick("no-path", "", "/dev/null")),
-        ),
-        container_path: "/dev/null".into(),
-        permissions: pick("odd-permissions", "read", "rw"),
-        ..Default::default()
+    let device = |id: &String| {
+        let own = IDS
+            .iter()
+            .position(|known| known == id)
+            .filter(|_| !has("one-file"))
+            .map_or(FILES[0], |at| FILES[at]);
+        DeviceSpec {
+            host_path: pick(
+                "missing-device",
+                "/dev/no-such-device",
+                &pick("plain-file", "/proc/version", &pick("no-path", "", own)),
+            ),
+            container_path: own.into(),
+            permissions: pick("odd-permissions", "read", "rw"),
+            ..Default::default()
+        }
     };
+    if has("fails-first-device") && ids.contains(&IDS[0].to_owned()) {
+        return Err(Status::new(Code::INTERNAL, "index out of range"));
+    }
+    let served = if has("first-id-only") || has("first-variable-only") { &ids[..1] } else { ids };
+    let cdi_name = [("odd-cdi-name", "gpu0"), ("undefined-cdi-name", "a.com/none=0")]
+        .into_iter()
+        .find(|(fault, _)| has(fault));
     let mount = Mount {
-        host_path: pick("relative-mount", "lib", "/usr"),
+        host_path: pick("relative-mount", "lib", &pick("missing-mount", "/usr/no-such.so", "/usr")),
         container_path: "/opt".into(),
         ..Default::default()
     };
     let reply = ContainerAllocateResponse {
-        envs: [(pick("odd-variable", "A=B", "IDS"), ids.join(",")), ("TOKEN".into(), "hunter22".into())]
+        envs: [(pick("odd-variable", "A=B", "IDS"), served.join(",")), ("TOKEN".into(), "hunter22".into())]
             .into(),
-        devices: vec![device],
+        devices: served.iter().filter(|_| !has("first-variable-only")).map(device).collect(),
         mounts: vec![mount],
-        cdi_devices: has("odd-cdi-name")
-            .then(|| CdiDevice { name: "gpu0".into(), ..Default::default() })
+        cdi_devices: cdi_name
+            .map(|(_, name)| CdiDevice { name: name.into(), ..Default::default() })
             .into_iter()
             .collect(),
         ..Default::default()

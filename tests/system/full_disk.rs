@@ -1,35 +1,13 @@
 //! A full disk under the store, the CDI specs, the hooks' files or the volumes' paths.
 
 use std::fs;
-use std::path::PathBuf;
 
-use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
-
+use crate::machine::SmallDisk;
 use crate::support::*;
-
-/// A file system of 1 MiB, until it is dropped.
-struct SmallDisk(PathBuf);
-
-impl SmallDisk {
-    /// Returns the file that fills it.
-    fn fill(&self) -> PathBuf {
-        let filler = self.0.join("filler");
-        assert_eq!(fs::write(&filler, vec![0; 2 << 20]).unwrap_err().kind(), std::io::ErrorKind::StorageFull);
-        filler
-    }
-}
-
-impl Drop for SmallDisk {
-    fn drop(&mut self) {
-        let _ = unmount(&self.0, UnmountFlags::DETACH);
-    }
-}
 
 fn host_with_small(dir: &str) -> (Host, SmallDisk) {
     let mut host = Host::stopped(&[QUICK_RETRIES]);
-    let disk = SmallDisk(host.scratch(dir));
-    fs::create_dir_all(&disk.0).unwrap();
-    mount("tmpfs", &disk.0, "tmpfs", MountFlags::empty(), c"size=1m,mode=700").unwrap();
+    let disk = SmallDisk::at(host.scratch(dir));
     host.start();
     (host, disk)
 }
@@ -46,8 +24,13 @@ fn a_full_disk_refuses_a_grant_and_reserves_nothing() {
             .fails(1, &[host.scratch(dir).to_str().unwrap(), "free some space"]);
         assert_eq!((host.get("grants").len(), &host.get("devices")[0]["free"]), (1, &1.into()));
         assert_eq!(host.acquire("first", 1), ["a"]);
+        assert_mentions(
+            host.text(&["status"]),
+            &[&format!("the disk of {} is full", host.scratch(dir).display())],
+        );
 
         fs::remove_file(filler).unwrap();
+        assert_mentions(host.text(&["status"]), &["Nothing needs attention"]);
         assert_eq!(host.acquire("second", 1), ["b"]);
     }
 }

@@ -17,15 +17,14 @@ fn a_member_can_neither_skip_a_blocking_hook_nor_have_it_run_early() {
         command.uid(NOBODY).gid(NOBODY);
         command
     };
-    let command =
+    let mut command =
         Process::spawn(&mut as_member(&["run", "job", &gpus(1), "--", "sleep", "600"]), &host.scratch(""));
     host.grant_is("job", "Ready");
     Run::of(&mut as_member(&["release", "job", "--skip-hooks"])).fails(1, &["only root", "skip hooks"]);
     host.grant_is("job", "Ready");
-    Run::of(&mut as_member(&["release", "job", "--force"])).fails(0, &["while in use by process"]);
-    assert!(host.hook_is("wipe", "Ready", "")["lastRun"].is_null());
+    Run::of(&mut as_member(&["release", "job", "--force"])).fails(0, &["until the hook wipe"]);
+    assert!(!command.is_running());
 
-    drop(command);
     host.runs("wipe", 1);
     Run::of(&mut as_member(&["release", "job", "--skip-hooks"])).fails(1, &["only root"]);
     host.text(&["release", "job", "--skip-hooks"]);

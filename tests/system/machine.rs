@@ -1,10 +1,13 @@
 //! Hosts that other users can reach, and hosts with a driver that mounts.
 
 use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
+use rustix::fs::{CWD, FileType, Mode, mknodat};
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use serde_json::Value;
 
 use crate::support::*;
@@ -69,4 +72,62 @@ fn require_root() {
 /// Returns the path of its first volume.
 pub fn acquire(host: &Host, name: &str, flags: &[&str]) -> PathBuf {
     host_path(&host.json(&[&["acquire", name], flags].concat()))
+}
+
+/// A command of a user in the control group of an open host.
+pub fn as_member(host: &Host, uid: u32, arguments: &[&str]) -> Command {
+    let mut command = host.command(arguments);
+    command.uid(uid).gid(NOBODY).current_dir("/");
+    command
+}
+
+/// A file system of 1 MiB, until it is dropped.
+pub struct SmallDisk(pub PathBuf);
+
+impl SmallDisk {
+    pub fn at(dir: PathBuf) -> Self {
+        fs::create_dir_all(&dir).unwrap();
+        mount("tmpfs", &dir, "tmpfs", MountFlags::empty(), c"size=1m,mode=755").unwrap();
+        Self(dir)
+    }
+
+    /// Returns the file that fills it.
+    pub fn fill(&self) -> PathBuf {
+        let filler = self.0.join("filler");
+        assert_eq!(fs::write(&filler, vec![0; 2 << 20]).unwrap_err().kind(), std::io::ErrorKind::StorageFull);
+        filler
+    }
+}
+
+impl Drop for SmallDisk {
+    fn drop(&mut self) {
+        let _ = unmount(&self.0, UnmountFlags::DETACH);
+    }
+}
+
+/// A block device with a file in the scratch directory that every user may open.
+pub struct LoopDevice {
+    pub file: String,
+    device: String,
+}
+
+impl LoopDevice {
+    pub fn new(host: &Host, name: &str) -> Self {
+        let (image, file) = (host.scratch(&format!("{name}.img")), host.scratch(name));
+        fs::write(&image, vec![0; 1 << 20]).unwrap();
+        let device = Run::of(Command::new("losetup").args(["--find", "--show"]).arg(image))
+            .succeeds()
+            .trim()
+            .to_owned();
+        mknodat(CWD, &file, FileType::BlockDevice, Mode::empty(), fs::metadata(&device).unwrap().rdev())
+            .unwrap();
+        fs::set_permissions(&file, Permissions::from_mode(0o666)).unwrap();
+        Self { file: file.display().to_string(), device }
+    }
+}
+
+impl Drop for LoopDevice {
+    fn drop(&mut self) {
+        Run::of(Command::new("losetup").args(["--detach", &self.device]));
+    }
 }

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::machine::{DATA, FAST, NOBODY, open_host};
+use crate::machine::{DATA, FAST, NOBODY, SmallDisk, open_host};
 use crate::support::*;
 
 const DEVICE: &str = "--device=example.com/log=1";
@@ -96,10 +96,10 @@ fn detached_container_keeps_its_device(uid: u32) {
     let script =
         format!("$nodeplug run job {DEVICE} -- $podman run -d --device {{cdi}} $image busybox sleep 600");
     let id = podman.shell(&script).succeeds();
-    assert_eq!(podman.host.grant_is("job", "Releasing")["containers"][0]["id"], id.trim());
+    assert_eq!(podman.host.grant("job", |grant| grant["pid"].is_null())["containers"][0]["id"], id.trim());
     podman.host.start();
     podman.host.offers("example.com/log", &["kmsg"]);
-    podman.host.cli(&["acquire", "other", DEVICE]).fails(1, &["in use by container", &id[..12]]);
+    podman.host.cli(&["acquire", "other", DEVICE]).fails(1, &[&format!("container {}", &id[..12])]);
 
     podman.shell("$podman rm --all --force --time=0").succeeds();
     podman.host.holds_nothing();
@@ -170,22 +170,63 @@ fn a_detached_rootless_container_keeps_its_device() {
 }
 
 #[test]
-fn a_user_may_use_the_devices_of_root_and_not_its_volumes_or_another_users_grants() {
+fn a_user_may_use_a_standing_grant_and_no_grant_of_another_user() {
     let podman = Podman::for_user(NOBODY);
     let start = || podman.shell(r#"$podman run --device nodeplug.local/grant=job $image sh -c "$show""#);
-    podman.host.text(&["acquire", "job", DEVICE]);
-    assert_eq!(start().succeeds(), SHOWN);
-    podman.host.text(&["release", "job"]);
-
+    for uid in [0, 60_001] {
+        Run::of(podman.host.command(&["acquire", "job", DEVICE]).uid(uid).gid(NOBODY)).succeeds();
+        let refused = start();
+        assert_eq!(refused.stdout, "");
+        assert_mentions(refused.stderr, &["unresolvable CDI devices"]);
+        podman.host.text(&["release", "job"]);
+    }
+    // Podman passes over the spec that it may not read.
     podman.host.apply(&(podman.host.volume("disk", "1Gi", "") + &claim("data", "1Gi", ""))).succeeds();
-    podman.host.text(&["acquire", "job", DEVICE, DATA]);
-    assert_mentions(start().stderr, &["the grant job belongs to root"]);
-    podman.host.text(&["release", "job"]);
+    podman.host.text(&["acquire", "roots", DATA]);
+    podman.host.set_flags(&[&format!("--control-group={NOBODY}"), "--grant=job,device=example.com/log=1"]);
+    podman.host.text(&["reload"]);
+    podman.host.text(&["wait"]);
+    assert_eq!(start().succeeds(), SHOWN);
+}
 
-    Run::of(podman.host.command(&["acquire", "job", DEVICE]).uid(60_001).gid(NOBODY)).succeeds();
-    let refused = start();
-    assert_eq!(refused.stdout, "");
-    assert_mentions(refused.stderr, &["the grant job belongs to 60001"]);
+#[test]
+fn a_container_cannot_write_to_a_disk_below_a_read_only_volume() {
+    for uid in [0, NOBODY] {
+        let podman = Podman::for_user(uid);
+        let below = SmallDisk::at(podman.host.scratch("disks/disk/below"));
+        chown(&below.0, Some(uid), Some(uid)).unwrap();
+        podman.host.apply(&podman.host.volume("disk", "1Gi", "")).succeeds();
+        podman.shell(&format!("echo '{}' | $nodeplug apply -f -", claim("data", "1Gi", ""))).succeeds();
+        let write = "$podman run --device {cdi} $image sh -c 'echo >/data/below/new'";
+        assert_mentions(
+            podman.shell(&format!("$nodeplug run {DATA}:ro -- {write}")).stderr,
+            &["Read-only file system"],
+        );
+        podman.shell(&format!("$nodeplug run {DATA} -- {write}")).succeeds();
+        podman.host.holds_nothing();
+    }
+}
+
+#[test]
+fn podmans_pause_process_neither_keeps_a_grant_nor_dies_with_its_job() {
+    // The job is the first to run Podman for this user, so it starts the process that keeps their namespaces.
+    let podman = Podman::for_user(NOBODY);
+    let pause = || fs::read_to_string(podman.home.join("run/libpod/tmp/pause.pid")).unwrap();
+    podman
+        .shell(&format!("$nodeplug run job {DEVICE} -- $podman run --device {{cdi}} $image busybox true"))
+        .succeeds();
+    podman.host.holds_nothing();
+    assert!(!has_ended(&pause()));
+
+    podman.shell("$podman system migrate").succeeds();
+    podman
+        .shell(&format!(
+            "$nodeplug run job {DEVICE} -- $podman run -d --device {{cdi}} $image busybox sleep 600"
+        ))
+        .succeeds();
+    let container = podman.host.get("grants")[0]["containers"][0]["pid"].to_string();
+    podman.shell("$nodeplug release job --force").succeeds();
+    assert!(has_ended(&container) && !has_ended(&pause()));
 }
 
 #[test]

@@ -46,6 +46,7 @@ proptest! {
             WANTS_FAST,
             "selector: {matchExpressions: [{key: tier, operator: In, values: [slow, fast]}]}",
             "selector: {matchExpressions: [{key: tier, operator: NotIn, values: [fast]}]}",
+            "selector: {matchExpressions: [{key: rack, operator: DoesNotExist}]}",
             "selector: {matchLabels: {rack: r}, matchExpressions: [{key: tier, operator: Exists}]}",
         ], 5),
         volumes in drawn(&["labels: {}", FAST, "labels: {tier: slow, rack: r}", "labels: {tier: fast, rack: r}", ZONE_B], 7),
@@ -66,5 +67,28 @@ proptest! {
 
         claims.reverse();
         prop_assert_eq!(pairs(&claims).into_iter().rev().collect::<Vec<_>>(), given);
+    }
+}
+
+/// Each tier's claims first take the volumes that the next tier needs. There are enough that the index goes
+/// through the volumes in order.
+#[test]
+fn every_claim_of_many_tiers_that_compete_gets_a_volume() {
+    let mut objects = Vec::new();
+    for (tier, suiting) in ["[a, b, c]", "[a, b]", "[a]"].into_iter().enumerate() {
+        let label = format!("labels: {{tier: {}}}", ["a", "b", "c"][tier]);
+        let selector =
+            format!("selector: {{matchExpressions: [{{key: tier, operator: In, values: {suiting}}}]}}");
+        for n in 0..100 {
+            objects.push(pv(&format!("v{tier}-{n}"), &format!("{}Gi", 10 + n % 3), &[&label]));
+            objects.push(pvc(&format!("c{tier}-{n}"), &format!("{}Gi", 1 + tier), &[&selector]));
+        }
+    }
+    let mut catalog = catalog(&objects);
+    let claims: Vec<_> = catalog.claims().cloned().collect();
+    let mut given = std::collections::HashSet::new();
+    for (claim, plan) in claims.iter().zip(plan(&mut catalog, &claims)) {
+        let Plan::Bind(volume) = plan else { panic!("{} has no volume", claim.key()) };
+        assert!(claim.selects(&volume) && given.insert(volume.name().to_owned()));
     }
 }

@@ -46,6 +46,11 @@ const BROKEN: &[(&str, &str, &str)] = &[
     ("caller a.com/gpu relative-mount", "allocate", "\"lib\""),
     ("caller a.com/gpu odd-variable", "allocate", "\"A=B\""),
     ("caller a.com/gpu odd-cdi-name", "allocate", "\"gpu0\""),
+    ("caller a.com/gpu undefined-cdi-name", "allocate", "no spec defines the CDI device a.com/none=0"),
+    ("caller a.com/gpu missing-mount", "allocate", "/usr/no-such.so"),
+    ("caller a.com/gpu fails-first-device", "allocate", "for \"a\""),
+    ("caller a.com/gpu first-id-only", "allocate-several", "lacks a device file of \"b\""),
+    ("caller a.com/gpu first-variable-only", "allocate-several", "lacks the part of IDS of \"b\""),
     ("caller a.com/gpu fails-pre-start", "pre-start", "out of <order>"),
     ("caller a.com/gpu ends-stream", "stream-stays-open", "ended the stream"),
     ("caller a.com/gpu takes-any-id", "unknown-device", "succeeds"),
@@ -83,8 +88,12 @@ fn sound_plugins_pass_every_rule_and_each_rule_is_documented_and_can_fail() {
         passes_all(&run);
         passed.extend(with_verdict(&run, "pass"));
     }
-    // These two have tests of their own, below.
-    let failed = BROKEN.iter().flat_map(|(_, rules, _)| rules.split(' ')).chain(["expect", "unique-name"]);
+    // These have tests of their own, below.
+    let failed = BROKEN.iter().flat_map(|(_, rules, _)| rules.split(' ')).chain([
+        "expect",
+        "unique-name",
+        "distinct-devices",
+    ]);
     assert_eq!(failed.map(str::to_owned).collect::<BTreeSet<_>>(), passed);
     let documented =
         include_str!("../../../docs/check.md").lines().filter_map(|line| line.strip_prefix("| `"));
@@ -97,6 +106,7 @@ fn sound_plugins_pass_every_rule_and_each_rule_is_documented_and_can_fail() {
 #[test]
 fn share_passes_and_its_devices_are_counted() {
     let share = [PROGRAM, "share", "a.com/demo", "/dev/null", "/dev/zero", "--root-dir={root}"];
+    passes_all(&Run::of(&mut check(&[JSON, "--strict"], &[&share[..], &["--count=3"]].concat())));
     let run = Run::of(&mut check(&[JSON, "--strict", "--expect", "a.com/demo=2"], &share));
     passes_all(&run);
     for (expectation, reason) in
@@ -146,9 +156,21 @@ fn what_changes_with_the_hosts_restart_does_not_go_unseen() {
 }
 
 #[test]
+fn ids_that_lead_to_one_file_fail_a_strict_check_unless_the_author_calls_them_replicas() {
+    let words = "caller a.com/gpu one-file";
+    assert_eq!(with_verdict(&check_specimen(&[JSON], words), "skip"), ["distinct-devices"]);
+    let strict = check_specimen(&[JSON, "--strict"], words);
+    assert_eq!(with_verdict(&strict, "fail"), ["distinct-devices"]);
+    assert_mentions(strict.stdout, &["both lead to /dev/null", "--replicas"]);
+    passes_all(&check_specimen(&[JSON, "--strict", "--replicas=a.com/gpu"], words));
+}
+
+#[test]
 fn a_skip_fails_only_when_strict() {
-    let (words, unchecked) =
-        ("caller a.com/gpu all-unhealthy", ["preferred-allocation", "allocate", "pre-start"]);
+    let (words, unchecked) = (
+        "caller a.com/gpu all-unhealthy",
+        ["preferred-allocation", "allocate", "allocate-several", "distinct-devices", "pre-start"],
+    );
     let lenient = check_specimen(&[JSON], words);
     assert_eq!((lenient.code, with_verdict(&lenient, "skip")), (Some(0), unchecked.map(String::from).into()));
     assert_eq!(with_verdict(&check_specimen(&[JSON, "--strict"], words), "fail"), unchecked);
@@ -162,7 +184,7 @@ fn text_and_junit_give_the_reason_and_the_fix_and_keep_a_plugins_words_harmless(
     let lines =
         ["DevicePlugin a.com/gpu\n", "  FAIL  options ", "\\u{1b}[2J\\n", "fix: implement", "  skip  lists "];
     assert_mentions(&text.stdout, &lines);
-    assert!(text.stdout.ends_with("\n8 passed, 1 failed, 10 skipped\n"), "{}", text.stdout);
+    assert!(text.stdout.ends_with("\n8 passed, 1 failed, 12 skipped\n"), "{}", text.stdout);
 
     let junit = check_specimen(&["-o", "junit"], words).stdout;
     let mut reader = quick_xml::Reader::from_str(&junit);
@@ -174,6 +196,6 @@ fn text_and_junit_give_the_reason_and_the_fix_and_keep_a_plugins_words_harmless(
         });
     let tags: Vec<_> = tags.collect();
     let count = |name: &str| tags.iter().filter(|tag| AsRef::<[u8]>::as_ref(*tag) == name.as_bytes()).count();
-    assert_eq!(["testsuite", "testcase", "failure", "skipped"].map(count), [2, 19, 1, 10]);
-    assert_mentions(&junit, &[r#"tests="19" failures="1" skipped="10""#, "out of &lt;order&gt; &amp;"]);
+    assert_eq!(["testsuite", "testcase", "failure", "skipped"].map(count), [2, 21, 1, 12]);
+    assert_mentions(&junit, &[r#"tests="21" failures="1" skipped="12""#, "out of &lt;order&gt; &amp;"]);
 }

@@ -263,7 +263,7 @@ fn a_grant_that_failed_owes_nothing_and_a_standing_one_that_was_removed_does() {
 }
 
 #[test]
-fn volumes_do_not_wait_for_the_hook_nor_forced_devices_for_the_volumes() {
+fn volumes_do_not_wait_for_the_hook_and_a_forced_release_does() {
     let (mut host, _plugin) = Host::with_gpus(&[], &["a"]);
     host.add_hook("wipe", &blocking("jqFilter: '.devices != []'"), "await go; rm go");
     let source = format!("hostPath: {{path: {}}}", host.scratch("").display());
@@ -280,13 +280,40 @@ fn volumes_do_not_wait_for_the_hook_nor_forced_devices_for_the_volumes() {
     host.offers(GPU, &["a"]);
     host.holds_nothing();
 
-    let _command = host.spawn(&["run", "job", &gpus(1), volume, "--", "sleep", "600"]);
+    let mut command = host.spawn(&["run", "job", &gpus(1), volume, "--", "sleep", "600"]);
     host.grant_is("job", "Ready");
     host.cli(&["release", "job", "--force"]).fails(0, &["until the hook wipe"]);
+    assert!(!command.is_running());
     host.cli(&["acquire", "next", &gpus(1)]).fails(1, &["held by job"]);
     host.touch("go");
     host.text(&["acquire", "next", &gpus(1), "--wait=30s"]);
-    assert_mentions(&host.grant_is("job", "Releasing")["reason"], &["in use by"]);
+}
+
+#[test]
+fn a_release_waits_for_a_hook_that_has_yet_to_say_whether_it_blocks() {
+    for (config, wipes) in [(blocking(""), 1), (on_events("GrantAcquired", ""), 0)] {
+        for is_there_at_start in [true, false] {
+            let mut host = Host::stopped(&[]);
+            let add_hook = |host: &Host| {
+                let answer = format!("await loaded; echo 'configVersion: v1'; echo '{config}'; exit");
+                let note = "grep -q GrantReleased \"$BINDING_CONTEXT_PATH\" && echo >>wiped; true";
+                host.script("wipe", &format!("if [ \"$1\" = --config ]; then {answer}; fi; {note}"));
+            };
+            host.put(".keep", 0o644, "");
+            is_there_at_start.then(|| add_hook(&host));
+            host.start();
+            let _plugin = host.plug("gpu", Fake::device(GPU, &["a"]));
+            host.acquire("job", 1);
+            (!is_there_at_start).then(|| add_hook(&host));
+            host.cli(&["release", "job"]).fails(0, &["until the hook wipe"]);
+            host.start();
+            host.grant_is("job", "Releasing");
+
+            host.touch("loaded");
+            host.text(&["acquire", "next", &gpus(1), "--wait=30s"]);
+            assert_eq!(host.lines("wiped").len(), wipes);
+        }
+    }
 }
 
 #[test]

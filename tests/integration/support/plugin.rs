@@ -36,6 +36,8 @@ struct Shared {
     skips_pre_start: bool,
     preferred: Option<Vec<String>>,
     allocation: Option<ContainerAllocateResponse>,
+    /// The device file of each ID that has its own.
+    files: HashMap<String, String>,
     /// Each call about devices that was answered, with its arguments.
     answered: Vec<String>,
 }
@@ -92,6 +94,13 @@ impl Fake {
     /// Otherwise Allocate gives `/dev/null`, and the IDs in the variable `IDS`.
     pub fn allocating(self, reply: ContainerAllocateResponse) -> Self {
         self.shared().allocation = Some(reply);
+        self
+    }
+
+    /// Has Allocate give each of these IDs its own device file.
+    pub fn with_files(self, files: &[(&str, impl AsRef<Path>)]) -> Self {
+        let files = files.iter().map(|(id, file)| (id.to_string(), file.as_ref().display().to_string()));
+        self.shared().files = files.collect();
         self
     }
 
@@ -238,9 +247,12 @@ impl Fake {
         let service = self.add(service, &ALLOCATE, |shared, request| {
             let ids = request.container_requests[0].device_ids.join(",");
             shared.answered.push(format!("Allocate {ids}"));
+            let file = |id| shared.files.get(id).map_or("/dev/null", String::as_str);
+            let files: std::collections::BTreeSet<_> =
+                request.container_requests[0].device_ids.iter().map(file).collect();
             let reply = shared.allocation.clone().unwrap_or_else(|| ContainerAllocateResponse {
                 envs: [("IDS".into(), ids)].into(),
-                devices: vec![device_spec("/dev/null", "/dev/null")],
+                devices: files.iter().map(|file| device_spec(file, file)).collect(),
                 ..Default::default()
             });
             AllocateResponse { container_responses: vec![reply], ..Default::default() }

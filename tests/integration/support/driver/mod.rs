@@ -53,6 +53,8 @@ pub enum Moment {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     Fail(Code),
+    /// It fails with these very words.
+    Say(&'static str),
     Hang,
 }
 
@@ -253,6 +255,9 @@ impl Shared {
         let life = self.lock().life;
         let Some(met) = fault() else { return Ok(()) };
         self.lock().faults_met += 1;
+        if let Fault::Say(words) = met {
+            return Err(Status::new(Code::PERMISSION_DENIED, words));
+        }
         if let Fault::Fail(code) = met {
             let request = String::from_utf8_lossy(&request.write_to_bytes().unwrap()).into_owned();
             let secrets = request.split_once("password").map_or("", |(_, rest)| rest);
