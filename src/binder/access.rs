@@ -8,15 +8,15 @@ use crate::objects::{Annotated, Claim, SecretUse, Volume};
 /// itself has led to it, by its name, its namespace or an annotation.
 pub fn check_secrets(catalog: &Catalog, claim: &Claim, volume: &Volume) -> Result<(), String> {
     let Some(member) = claim.member() else { return Ok(()) };
-    // An administrator has chosen the secrets of a volume that they applied, and of a claim that they gave away.
-    let class = catalog.class_of(claim).filter(|_| volume.is_provisioned() && claim.is_named_by_member());
+    // An administrator has chosen the secrets of a volume that they applied.
+    let class = catalog.class_of(claim).filter(|_| volume.is_provisioned());
     for (purpose, _) in SecretUse::ALL {
         let Some(key) = volume.secret(purpose) else { continue };
         let owner =
             catalog.get(&key).and_then(|secret| secret.metadata().annotation(OWNER)?.parse::<u32>().ok());
         let is_allowed = match owner {
             Some(owner) => owner == member,
-            None => !class.is_some_and(|class| class.lets_claim_choose_secret(purpose)),
+            None => !class.is_some_and(|class| class.lets_member_choose_secret(purpose, claim)),
         };
         if !is_allowed {
             return Err(format!(

@@ -6,6 +6,7 @@ mod plugins;
 mod pod_resources;
 mod status;
 mod storage;
+mod turns;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -35,6 +36,7 @@ use crate::store::Store;
 use crate::threads::{NoAnswer, Pool, Probe, ask};
 use crate::timestamp::Timestamp;
 use crate::users::is_admin;
+use turns::Turns;
 
 pub use health::describe_silence;
 
@@ -86,15 +88,24 @@ impl Control {
         let [for_status, for_get, for_events, for_acquire, for_release, for_reload, for_start] =
             [(); 7].map(|()| self.clone());
         let [for_apply, for_delete, for_restore] = [(); 3].map(|()| self.clone());
+        let turns = Arc::new(Turns::new());
+        let [apply_turns, status_turns, get_turns] = [(); 3].map(|()| turns.clone());
         Service::for_members(pool)
             // JSON has quotes where YAML has none.
             .with_request_limit(2 * manifest::MAX_BYTES as i32)
-            .unary_by_caller(&APPLY, move |caller, request| for_apply.apply(&caller, &request))
+            .unary_by_caller(&APPLY, move |caller, request| {
+                let _turn = apply_turns.wait(caller.peer.uid);
+                for_apply.apply(&caller, &request)
+            })
             .unary_by_caller(&DELETE, move |caller, request| for_delete.delete(&caller, &request))
-            .unary(&STATUS, move |_| {
+            .unary_by_user(&STATUS, move |uid, _| {
+                let _turn = status_turns.wait(uid);
                 Ok(StatusResponse { status: json(for_status.status()?)?, ..Default::default() })
             })
-            .unary_by_caller(&GET, move |caller, request| for_get.get(&caller, &request))
+            .unary_by_caller(&GET, move |caller, request| {
+                let _turn = get_turns.wait(caller.peer.uid);
+                for_get.get(&caller, &request)
+            })
             .unary(&EVENTS, move |request| for_events.events(&request))
             .unary_by_caller(&ACQUIRE, move |caller, request| {
                 let acquired = for_acquire.grants.acquire(caller, &request)?;

@@ -35,11 +35,11 @@ pub struct Learned {
 
 impl Learned {
     pub fn note_list(&mut self, list: Resource) {
-        let listed: HashSet<_> = list.list().iter().map(|device| physical_id(&device.id)).collect();
         // A file that has gone with its device may come to belong to one that no plugin manages.
-        self.files
-            .retain(|_, file| file.is_common || file.ids.iter().any(|id| listed.contains(physical_id(id))));
-        self.seen.retain(|id| listed.contains(id.as_str()));
+        self.files.retain(|_, file| {
+            file.is_common || file.ids.iter().any(|id| lists_physical(&list, physical_id(id)))
+        });
+        self.seen.retain(|id| lists_physical(&list, id));
         self.list = Some(list);
     }
 
@@ -118,6 +118,13 @@ impl Learned {
         let directories = self.directories.iter().map(PathBuf::as_path).chain([Path::new("/dev")]);
         directories.map(move |directory| directory.join(id))
     }
+}
+
+/// Whether the list has the device itself, or a replica of it.
+fn lists_physical(list: &Resource, id: &str) -> bool {
+    let prefix = format!("{id}::");
+    let first_replica = list.list().partition_point(|device| device.id < prefix);
+    list.find(id).is_some() || list.list().get(first_replica).is_some_and(|it| physical_id(&it.id) == id)
 }
 
 /// If the end of `path` is one of the IDs, this is the rest of it.

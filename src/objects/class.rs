@@ -112,10 +112,12 @@ impl Class {
         filled.map(Some).map_err(|error| format!("{parameter}: {error}"))
     }
 
-    /// Whether a claim's author has a say in which secret is used.
-    pub fn lets_claim_choose_secret(&self, purpose: SecretUse) -> bool {
+    /// Whether the member who owns the claim has a say in which secret is used.
+    pub fn lets_member_choose_secret(&self, purpose: SecretUse, claim: &Claim) -> bool {
+        // A member can edit the annotations even of a claim that root has named.
+        let their_fields = if claim.is_named_by_member() { "${pvc." } else { "${pvc.annotations" };
         let templates = self.secret_templates(purpose).into_iter().flat_map(|(_, templates)| templates);
-        templates.flatten().any(|template| template.contains("${pvc."))
+        templates.flatten().any(|template| template.contains(their_fields))
     }
 
     /// The parameter that names the secret, and the templates of its name and its namespace.

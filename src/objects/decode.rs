@@ -7,8 +7,10 @@ use k8s_openapi::ByteString;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::Value;
 
-use super::annotation::{BIND_COMPLETED, BOUND_BY_CONTROLLER, GIVEN, TOTAL_BYTES, USED_BY, USED_BYTES};
-use super::{Actor, Kind, Object, validate};
+use super::annotation::{
+    BIND_COMPLETED, BOUND_BY_CONTROLLER, GIVEN, IMPORTED, TOTAL_BYTES, USED_BY, USED_BYTES,
+};
+use super::{Actor, Annotated, Kind, Object, validate};
 use crate::mount_table::MountTable;
 use crate::text::{clipped, nearest};
 
@@ -78,6 +80,7 @@ pub fn decode(place: &str, json: &str) -> Result<Manifest, String> {
     let title = format!("{place} ({} {name})", kind.name());
     let clears_claim = content["spec"].get("claimRef").is_some_and(Value::is_null);
     let checked = typed(kind, content).and_then(|mut object| {
+        mark_if_imported(&mut object);
         complete(&mut object);
         Ok((validate::check(&object)?, object))
     });
@@ -149,6 +152,16 @@ fn typed(kind: Kind, mut content: Value) -> Result<Object, String> {
             _ => format!("{field}: {}; correct it", clipped(&cause)),
         }
     })
+}
+
+fn mark_if_imported(object: &mut Object) {
+    let is_provisioned = matches!(object, Object::Volume(volume) if volume.is_provisioned());
+    let metadata = object.metadata_mut();
+    // Only a cluster gives an object a resourceVersion.
+    let is_from_cluster = metadata.resource_version.as_ref().is_some_and(|version| !version.is_empty());
+    if is_provisioned && is_from_cluster && metadata.annotation(IMPORTED).is_none() {
+        metadata.annotate(IMPORTED, "yes");
+    }
 }
 
 fn complete(object: &mut Object) {

@@ -50,6 +50,8 @@ pub mod annotation {
     pub const GIVEN: &str = "nodeplug.local/given-by-admin";
     /// On a `local` or `hostPath` volume, where the disk that holds it must be mounted.
     pub const DISK: &str = "nodeplug.local/disk-mount-point";
+    /// "yes" on a provisioned volume whose manifest came from a cluster, which may still use its storage.
+    pub const IMPORTED: &str = "nodeplug.local/imported";
     // The rest are only added to what clients are shown.
     pub const SECRET_KEYS: &str = "nodeplug.local/hidden-keys";
     pub const USED_BY: &str = "nodeplug.local/used-by";

@@ -7,13 +7,13 @@ use serde_json::Value;
 
 use super::annotation::{
     BIND_COMPLETED, BOUND_BY_CONTROLLER, DELETION_SECRET_NAME, DELETION_SECRET_NAMESPACE, DISK, GIVEN,
-    OLD_CLASS, OWNER, PROVISIONED_BY, SELECTED_NODE,
+    IMPORTED, OLD_CLASS, OWNER, PROVISIONED_BY, SELECTED_NODE,
 };
 use super::{Annotated, Claim, Kind, Manifest, Object, Size, Volume, VolumePhase, new_uid, now};
 use crate::users::is_admin;
 
 /// An object keeps these when its manifest leaves them out.
-const KEPT_ANNOTATIONS: [&str; 10] = [
+const KEPT_ANNOTATIONS: [&str; 11] = [
     BIND_COMPLETED,
     BOUND_BY_CONTROLLER,
     PROVISIONED_BY,
@@ -24,6 +24,7 @@ const KEPT_ANNOTATIONS: [&str; 10] = [
     OWNER,
     GIVEN,
     DISK,
+    IMPORTED,
 ];
 
 /// Who applies, deletes or mounts.

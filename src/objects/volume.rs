@@ -10,7 +10,8 @@ use k8s_openapi::api::core::v1::{
 use serde::{Deserialize, Serialize};
 
 use super::annotation::{
-    BOUND_BY_CONTROLLER, DELETION_SECRET_NAME, DELETION_SECRET_NAMESPACE, DISK, OLD_CLASS, PROVISIONED_BY,
+    BOUND_BY_CONTROLLER, DELETION_SECRET_NAME, DELETION_SECRET_NAMESPACE, DISK, IMPORTED, OLD_CLASS,
+    PROVISIONED_BY,
 };
 use super::{Annotated, Claim, Key, Kind, Modes, SecretUse, Size, now, text};
 
@@ -131,6 +132,10 @@ impl Volume {
 
     pub fn is_provisioned(&self) -> bool {
         self.csi().is_some_and(|csi| self.0.metadata.annotation(PROVISIONED_BY) == Some(&csi.driver))
+    }
+
+    pub fn is_imported(&self) -> bool {
+        self.0.metadata.annotation(IMPORTED).is_some_and(|answer| answer != "no")
     }
 
     /// Its storage is to be deleted, and may be gone already.

@@ -96,6 +96,18 @@ impl Service {
         self.unary_with(method, |_| (), move |(), request| handler(request))
     }
 
+    /// Unlike [`Self::unary_by_caller`], it also works when the daemon has run out of descriptors.
+    pub fn unary_by_user<Request: Message, Reply: Message>(
+        self,
+        method: &Method<Request, Reply>,
+        handler: impl Fn(u32, Request) -> Result<Reply, Status> + Send + Sync + 'static,
+    ) -> Self {
+        let unknown = || Status::new(Code::ABORTED, "cannot tell who calls; try again");
+        self.unary_with(method, Caller::uid_of, move |uid, request| {
+            handler(uid.ok_or_else(unknown)?, request)
+        })
+    }
+
     /// For a method whose answer depends on who asks.
     pub fn unary_by_caller<Request: Message, Reply: Message>(
         self,

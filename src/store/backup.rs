@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::schema::{self, MIGRATIONS, beside};
 use super::{Contents, FILE_NAME, Mirror};
@@ -105,6 +105,9 @@ impl StagedBackup {
             && version == MIGRATIONS.len()
         {
             mirror.rebuild(&Contents(&outgoing));
+            if let Some(problem) = mirror.problem() {
+                bail!("{problem}; the store is unchanged");
+            }
         }
         self.swap()
             .map_err(|cause| anyhow!("cannot replace {}: {cause}; check its disk", self.store.display()))

@@ -10,8 +10,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use rusqlite::{Connection, OpenFlags};
 
-use super::schema::beside;
+use super::schema::{beside, directory_of};
 use super::tables::{self, Change, Contents, Table};
+use crate::layout::create_open_dir;
 
 const FILE_NAME: &str = "in-use.db";
 const TABLES: [Table; 5] = [Table::Grants, Table::Mounts, Table::Claims, Table::Hooks, Table::Cluster];
@@ -90,6 +91,7 @@ impl Mirror {
     }
 
     fn build(&self, store: &Contents) -> Result<Connection> {
+        create_open_dir(directory_of(&self.file))?;
         // The records hold the plugins' variables.
         File::options().write(true).create_new(true).mode(0o600).open(&self.file)?;
         let mirror = Connection::open(&self.file)?;

@@ -93,3 +93,17 @@ fn a_standing_grant_for_any_device_takes_another_once_it_is_idle() {
     host.text(&["release", "job"]);
     has("y");
 }
+
+#[test]
+fn a_standing_grant_takes_its_own_file_under_a_new_id() {
+    let host = Host::running(&[&format!("--grant=any,device={GPU}=1")]);
+    symlink("/dev/zero", host.scratch("link")).unwrap();
+    let files = [("old", "/dev/zero".into()), ("new", host.scratch("link"))];
+    let plugin = host.plug("gpu", Fake::device(GPU, &["old"]).with_files(&files));
+    host.text(&["wait"]);
+    plugin.offer(&["old", "new"]);
+    host.offers(GPU, &["new", "old"]);
+    host.cli(&["acquire", "second", &gpus(1)]).fails(1, &["held by any"]);
+    plugin.offer(&["new"]);
+    host.grant("any", |grant| grant["state"] == "Ready" && ids(grant) == ["new"]);
+}

@@ -103,6 +103,29 @@ fn only_the_deletion_of_its_claim_deletes_storage() {
 }
 
 #[test]
+fn storage_that_came_from_a_cluster_is_deleted_only_once_it_is_taken_over() {
+    let (host, driver) = host_with(&[], Traits::default(), "reclaimPolicy: Retain");
+    host.apply(&claim("data", "1Gi", FAST)).succeeds();
+    let mut volume = host.bound("data");
+    let name = volume["metadata"]["name"].as_str().unwrap().to_owned();
+    host.text(&["delete", "pvc", "data"]);
+    host.text(&["delete", "pv", &name]);
+
+    volume["metadata"]["resourceVersion"] = "420".into();
+    volume["spec"]["persistentVolumeReclaimPolicy"] = "Delete".into();
+    volume["spec"]["claimRef"] = Value::Null;
+    host.apply(&format!("{}{volume}", claim("again", "1Gi", FAST))).succeeds();
+    assert_mentions(host.cli(&["delete", "pvc", "again"]).stderr, &["keeps its data", "came from a cluster"]);
+    assert_eq!(driver.calls(), "Create");
+
+    let mut volume = host.object("pv", &name);
+    volume["metadata"]["annotations"]["nodeplug.local/imported"] = "no".into();
+    host.apply(&volume.to_string()).succeeds();
+    host.text(&["delete", "pv", &name]);
+    assert_eq!(driver.calls(), "Delete");
+}
+
+#[test]
 fn a_drivers_error_is_shown_without_secrets_and_retried() {
     let names =
         "parameters: {csi.storage.k8s.io/secret-name: key, csi.storage.k8s.io/secret-namespace: default}";

@@ -98,8 +98,8 @@ fn the_grant_lasts_until_the_last_process_of_the_job_is_gone() {
         let child = Orphan::of(&command);
         assert_eq!(command.exit_code(), Some(0));
         for _ in ["before a restart", "after it"] {
-            let grant =
-                host.grant("job", |grant| grant["lingering"] == json!([{"pid": child.0, "name": "sleep"}]));
+            // Without passes, the list is that of the moment at which the command ended.
+            let grant = host.grant("job", |grant| grant["lingering"][0]["pid"] == child.0);
             assert_eq!(json!([grant["state"], grant["pid"]]), json!(["Ready", null]));
             host.cli(&["acquire", "next", &gpus(1)]).fails(1, &["its command has ended, and left process"]);
             host.start();

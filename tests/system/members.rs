@@ -102,6 +102,12 @@ fn a_members_claim_leads_only_to_their_own_secrets() {
         apply_as(&host, BOB, &claim(name, "1Gi", "storageClassName: each")).succeeds();
         host.claim_says(name, &format!("is not user {BOB}'s"));
     }
+    let by_annotation = with_secret("chosen", "node-publish-", "roots")
+        .replace("name: key", "name: \"${pvc.annotations['key']}\"");
+    let given = owned_by(BOB, &claim("given", "1Gi", "storageClassName: chosen"));
+    host.apply(&(by_annotation + &given)).succeeds();
+    apply_as(&host, BOB, &given.replace("annotations: {", "annotations: {key: key, ")).succeeds();
+    host.claim_says("given", &format!("is not user {BOB}'s"));
     apply_as(&host, ALICE, &claim("alice/hers", "1Gi", "storageClassName: each")).succeeds();
     host.bound("alice/hers");
     apply_as(&host, BOB, &claim("his", "1Gi", "storageClassName: common")).succeeds();

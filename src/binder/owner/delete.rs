@@ -4,6 +4,7 @@ use crossbeam_channel::{Receiver, bounded};
 
 use super::Owner;
 use crate::events::Event;
+use crate::objects::annotation::IMPORTED;
 use crate::objects::{Actor, Claim, Key, Object, SecretUse, Volume, VolumePhase, now};
 use crate::rpc::{Code, Status};
 use crate::text::listed;
@@ -141,6 +142,9 @@ impl Owner {
             "Retain" => Some("its reclaim policy is Retain".to_owned()),
             "Recycle" => Some("nodeplug does not recycle".to_owned()),
             _ if !volume.is_provisioned() => Some("no driver provisioned it".to_owned()),
+            _ if volume.is_imported() => Some(format!(
+                "it came from a cluster, which may still use it, and lacks the annotation `{IMPORTED}: \"no\"`"
+            )),
             _ => {
                 let twin = self
                     .catalog

@@ -86,8 +86,19 @@ impl Running {
             tmp_dir: run_dir.join("hook-runs"),
             keep_files: self.debug_keep_tmp_files,
             environment: self.environment(run_dir, cluster.kubeconfig.as_deref()),
+            secrets: self.secrets(),
             timeout: self.hook_timeout,
         }
+    }
+
+    /// A value in a flag is no secret, since every user can read the flags.
+    fn secrets(&self) -> Vec<String> {
+        let is_passed_on = |name: &OsString| {
+            let matches = |it: &Variable| matches!(it, Variable::Inherited(names) if names.matches(&name.to_string_lossy()));
+            self.hook_env.iter().any(matches)
+        };
+        let passed_on = std::env::vars_os().filter(|(name, _)| is_passed_on(name));
+        passed_on.map(|(_, value)| value.to_string_lossy().into_owned()).collect()
     }
 
     fn environment(&self, run_dir: &Path, kubeconfig: Option<&Path>) -> Environment {

@@ -16,7 +16,7 @@ use crate::threads::{Fault, earliest, tell};
 use crate::timestamp::Timestamp;
 use crate::views::GrantState;
 
-/// How often a request gets other devices, after its own have turned out to be held under other names.
+/// How often in a row a request gets other devices, after its own have turned out to be held under other names.
 const MAX_RETRIES: u32 = 256;
 
 pub struct Client {
@@ -121,6 +121,7 @@ impl Owner {
                     continue;
                 }
             };
+            request.retries_left = MAX_RETRIES;
             let mut due =
                 request.fault.as_ref().map(|fault| fault.retry_at).filter(|retry_at| now < *retry_at);
             if let Some(client) = &request.client {

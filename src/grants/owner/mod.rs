@@ -243,6 +243,8 @@ impl Owner {
         if stock.update(resource) && !is_remembered {
             self.workshop.device_files.note_resource(&name, list);
             for grant in stock.shares().keys().cloned().collect::<Vec<_>>() {
+                // The IDs may lead to other files now. If they do not, the next request shows that again.
+                self.free_aliases(&grant);
                 self.note_absence(&grant);
                 self.announce_health(&grant);
                 self.advance(&grant);

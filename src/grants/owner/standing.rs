@@ -95,7 +95,12 @@ impl Owner {
                 return false;
             };
             let broken: Vec<_> = part.held.keys().filter(|id| stock.health(id) != Health::Healthy).collect();
-            if broken.len() > stock.free() || broken.iter().any(|id| want.ids.contains(*id)) {
+            // Its release also frees the IDs that lead to its files, such as the new name of a replugged device.
+            let is_healthy_alias = |(resource, id): &&(String, String)| {
+                *resource == part.resource && stock.health(id) == Health::Healthy
+            };
+            let free = stock.free() + entry.aliases.iter().filter(is_healthy_alias).count();
+            if broken.len() > free || broken.iter().any(|id| want.ids.contains(*id)) {
                 return false;
             }
             has_broken_device |= !broken.is_empty();

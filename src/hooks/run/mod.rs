@@ -22,6 +22,7 @@ use super::filter::Filters;
 use super::metrics::{Operations, parse_operations};
 use super::trust;
 use crate::files::unless_short;
+use crate::secrets;
 use crate::text::clipped;
 use files::RunFiles;
 use process::{Fault, supervise};
@@ -45,6 +46,8 @@ pub struct Runner {
     pub tmp_dir: PathBuf,
     pub keep_files: bool,
     pub environment: Environment,
+    /// The values that hooks are passed from our environment on request. Members must not see them.
+    pub secrets: Vec<String>,
     pub timeout: Duration,
 }
 
@@ -99,7 +102,7 @@ impl Runner {
             has_room
         });
         ended.map_err(|fault| {
-            let complaints = String::from_utf8_lossy(&complaints);
+            let complaints = secrets::hide(&self.secrets, &String::from_utf8_lossy(&complaints));
             match (fault, complaints.trim().lines().last()) {
                 (Fault::NotStarted(cause), _) => explain_failure_to_start(&hook.path, &cause),
                 (Fault::Flooded, _) => {
@@ -111,8 +114,9 @@ impl Runner {
                 (fault, None) => format!("--config {fault}; make it print its configuration and exit 0"),
             }
         })?;
-        let config =
-            Config::parse(&printed).map_err(|error| format!("its configuration is wrong: {error}"))?;
+        let config = Config::parse(&printed).map_err(|error| {
+            format!("its configuration is wrong: {}", secrets::hide(&self.secrets, &error.to_string()))
+        })?;
         let mut filters = Filters::new(self.environment.clone());
         for (binding, filter) in config.filters() {
             filters.check(filter).map_err(|error| format!("the jqFilter of {:?} {error}", binding.name))?;

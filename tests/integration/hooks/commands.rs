@@ -53,6 +53,14 @@ fn validate_checks_every_hook_and_runs_none() {
 }
 
 #[test]
+fn a_value_that_is_passed_on_is_hidden_in_the_error_of_a_broken_hook() {
+    let host = Host::stopped(&["--hook-env=API_*"]);
+    host.script("fails", "echo cannot log in with $API_TOKEN >&2; exit 1");
+    let mut validate = command(&host.program, &[&host.flagfile, "validate"]);
+    Run::of(validate.env("API_TOKEN", "hunter22")).fails(1, &["cannot log in with ***"]);
+}
+
+#[test]
 fn hook_run_shows_the_output_the_metrics_and_the_result() {
     let host = Host::stopped(&[]);
     let action = r#"echo out; echo err >&2; echo '{"name": "m", "set": 4}' >$METRICS_PATH; test ! -e fail"#;
