@@ -10,6 +10,8 @@ use crate::files::is_shortage;
 
 pub struct MountEntry {
     pub point: PathBuf,
+    /// The number of its file system, as `MAJOR:MINOR`.
+    pub device: String,
     /// The directory of the file system that shows at the mount point.
     pub root: PathBuf,
     pub file_system: String,
@@ -78,10 +80,11 @@ impl MountEntry {
     /// The fields are those of proc_pid_mountinfo(5).
     fn parse(line: &[u8]) -> Option<Self> {
         let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();
-        let [_, _, _, root, point, options, ref rest @ ..] = fields[..] else { return None };
+        let [_, _, device, root, point, options, ref rest @ ..] = fields[..] else { return None };
         let file_system = rest.iter().skip_while(|field| **field != b"-").nth(1)?;
         Some(Self {
             point: unescaped(point),
+            device: String::from_utf8_lossy(device).into_owned(),
             root: unescaped(root),
             file_system: String::from_utf8_lossy(file_system).into_owned(),
             read_only: options.starts_with(b"ro"),

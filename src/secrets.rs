@@ -45,8 +45,21 @@ fn forms_of(secret: &str) -> Vec<String> {
     let mut forms: Vec<String> = secret.lines().map(|line| line.trim().to_owned()).collect();
     if secret.len() >= SHORTEST {
         forms.extend([STANDARD_NO_PAD.encode(secret), URL_SAFE_NO_PAD.encode(secret), hex::encode(secret)]);
+        forms.extend(inside_base64(secret));
+        // This is how Go and Rust print bytes.
+        let numbers: Vec<_> = secret.bytes().map(|byte| byte.to_string()).collect();
+        forms.extend([numbers.join(" "), numbers.join(", ")]);
     }
     forms
+}
+
+/// What the secret becomes inside a longer text that is encoded, such as `user:secret`. That depends on how
+/// many bytes come before it, and the characters at both ends also depend on its neighbours.
+fn inside_base64(secret: &str) -> impl Iterator<Item = String> {
+    [0usize, 1, 2].into_iter().map(move |before| {
+        let encoded = STANDARD_NO_PAD.encode(" ".repeat(before) + secret);
+        encoded[(before * 8).div_ceil(6)..(before + secret.len()) * 8 / 6].to_owned()
+    })
 }
 
 fn hide_form(form: &str, text: &str) -> String {
@@ -153,6 +166,7 @@ mod tests {
             ("gr\u{fc}n", r"gr\303\274n"),
             ("hunter22", "aHVudGVyMjI"),
             ("hunter22", "68756e7465723232"),
+            ("abcd", "97 98 99 100"),
         ];
         for (secret, written) in cases {
             assert_eq!(
@@ -160,6 +174,15 @@ mod tests {
                 "no \"***\" here",
                 "{written}"
             );
+        }
+    }
+
+    #[test]
+    fn a_secret_is_hidden_inside_a_longer_encoded_text() {
+        for user in ["a", "ab", "abc"] {
+            let encoded = STANDARD_NO_PAD.encode(format!("{user}:correct-horse!"));
+            let shown = hide([&"correct-horse".to_owned()], &encoded);
+            assert!(shown.contains(HIDDEN) && shown.len() <= encoded.len() - 13, "{shown}");
         }
     }
 

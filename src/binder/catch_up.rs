@@ -1,4 +1,4 @@
-//! Gives a store that was restored the bindings of the volumes that are mounted.
+//! Gives a store that was restored what has become of its volumes since.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -7,6 +7,33 @@ use anyhow::Result;
 
 use crate::objects::{Claim, Object, Volume, VolumePhase};
 use crate::store::{Change, Contents, Table};
+
+/// A volume that another claim has had since the backup holds that claim's data, so it must not be offered again,
+/// nor go back to an earlier claim.
+pub fn keep_used_volumes(store: &Contents, mirror: &Contents) -> Result<Change> {
+    let restored = store.records(Table::Objects, Object::from_record)?;
+    let current = mirror.records(Table::Objects, Object::from_record)?;
+    let current: HashMap<_, _> = current.iter().map(|object| (object.key(), object)).collect();
+
+    let mut changes = BTreeMap::new();
+    for object in &restored {
+        let (Object::Volume(old), Some(Object::Volume(now))) = (object, current.get(&object.key())) else {
+            continue;
+        };
+        let has_same_storage =
+            old.shares_storage_with(now) || old.local_path().is_some_and(|it| Some(it) == now.local_path());
+        if !has_same_storage || ["", old.claim_uid()].contains(&now.claim_uid()) {
+            continue;
+        }
+        changes.extend(old.claim().filter(|_| old.phase() == VolumePhase::Bound).map(|claim| (claim, None)));
+        let mut used = Volume::clone(old);
+        used.spec_mut().claim_ref.clone_from(&now.spec().claim_ref);
+        let message = "a claim has had it since the backup, and its data is kept; apply it with `claimRef: null` to offer it again";
+        used.set_phase(VolumePhase::Released, Some("ClaimMissing"), Some(message.to_owned()));
+        changes.insert(used.key(), Some(Object::from(used)));
+    }
+    Ok(Change::Write(Table::Objects, super::rows(&Vec::from_iter(changes))?))
+}
 
 /// Otherwise a volume in use could be `Available` again, or belong to a claim that was deleted since the backup.
 pub fn keep_bindings(store: &Contents, mounted: Vec<(Arc<Claim>, Arc<Volume>)>) -> Result<Change> {

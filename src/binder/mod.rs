@@ -35,7 +35,7 @@ use crate::threads::{Backoff, Cancel, NoAnswer, Probe, ask, spawn_owner, tell};
 use crate::volumes::{Consumer, Secrets, Source, Volumes};
 use owner::{Chore, Message, Owner};
 
-pub use catch_up::keep_bindings;
+pub use catch_up::{keep_bindings, keep_used_volumes};
 pub use owner::{Applied, Summary};
 
 /// How long the deletion of a claim waits for that of its storage.

@@ -22,6 +22,17 @@ struct Given {
     cdi_names: BTreeSet<String>,
     mounts: BTreeSet<String>,
     variables: BTreeMap<String, String>,
+    has_annotations: bool,
+}
+
+impl Given {
+    fn is_empty(&self) -> bool {
+        self.devices.is_empty()
+            && self.cdi_names.is_empty()
+            && self.mounts.is_empty()
+            && self.variables.is_empty()
+            && !self.has_annotations
+    }
 }
 
 pub struct Allocations<'a> {
@@ -43,10 +54,23 @@ impl<'a> Allocations<'a> {
             let given = self.allocate(vec![id.clone()]).map_err(|fault| format!("for {id:?}, {fault}"))?;
             self.alone.insert(id.clone(), given);
         }
+        self.find_unserved(|given| given.devices.is_empty(), "no device file")?;
+        self.find_unserved(Given::is_empty, "nothing")?;
         Ok(match ids {
             [only] => format!("the reply for {only:?} is usable"),
             _ => format!("the reply for each of {} devices is usable", ids.len()),
         })
+    }
+
+    /// A plugin may give no ID a thing, but not only some.
+    fn find_unserved(&self, lacks: fn(&Given) -> bool, what: &str) -> Result<(), String> {
+        let first = |wanted: bool| self.alone.iter().find(|(_, given)| lacks(given) == wanted);
+        match (first(true), first(false)) {
+            (Some((unserved, _)), Some((served, _))) => {
+                Err(format!("the reply for {unserved:?} has {what}, unlike that for {served:?}"))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Asks for one ID of each physical device, which a plugin may limit no further than kubelet does.
@@ -77,14 +101,13 @@ impl<'a> Allocations<'a> {
         if !own.devices.is_subset(&together.devices) {
             return Some("a device file".to_owned());
         }
-        // Files say it all. A plugin may well make up new CDI names and directories for each request.
-        if !own.devices.is_empty() {
-            return None;
-        }
+        // A plugin may well make up new CDI names and directories for each request.
         let is_anothers = |of: fn(&Given) -> &BTreeSet<String>| {
             !of(own).is_subset(of(together)) && self.alone.values().any(|other| of(other) == of(together))
         };
-        if is_anothers(|given| &given.cdi_names) || is_anothers(|given| &given.mounts) {
+        if own.devices.is_empty()
+            && (is_anothers(|given| &given.cdi_names) || is_anothers(|given| &given.mounts))
+        {
             return Some("the CDI device or the mount".to_owned());
         }
         let mut variables =
@@ -95,6 +118,18 @@ impl<'a> Allocations<'a> {
             is_anothers && !joint.is_some_and(|joint| joint.contains(*value))
         });
         lost.map(|(name, _)| format!("the part of {name}"))
+    }
+
+    /// Finds an ID whose device files all come with other, different devices too.
+    pub fn find_covered(&self) -> Option<String> {
+        let sets: BTreeMap<_, _> = self.alone.iter().rev().map(|(id, given)| (&given.devices, id)).collect();
+        let mut uses = HashMap::<_, usize>::new();
+        for number in sets.keys().copied().flatten() {
+            *uses.entry(number).or_default() += 1;
+        }
+        let is_covered = |set: &BTreeSet<_>| !set.is_empty() && set.iter().all(|number| uses[number] > 1);
+        let (_, id) = sets.iter().find(|(set, _)| is_covered(set))?;
+        Some(format!("{id:?} has no device file of its own: the replies for other IDs have each of them"))
     }
 
     /// Finds two IDs that give the very same devices, and are not named as replicas of one.
@@ -110,7 +145,26 @@ impl<'a> Allocations<'a> {
                 ));
             }
         }
+        self.judge_distinct_without_files()?;
         Ok("no two IDs lead to the same device, unless they are named as its replicas".to_owned())
+    }
+
+    /// Equal replies are in order only if they say nothing about any one device.
+    fn judge_distinct_without_files(&self) -> Result<(), String> {
+        let mut firsts = HashMap::new();
+        for (id, given) in
+            self.alone.iter().filter(|(_, given)| given.devices.is_empty() && !given.has_annotations)
+        {
+            let first: &String =
+                firsts.entry((&given.variables, &given.mounts, &given.cdi_names)).or_insert(id);
+            let names_a_device = !given.mounts.is_empty()
+                || !given.cdi_names.is_empty()
+                || given.variables.values().any(|value| self.alone.contains_key(value));
+            if names_a_device && physical_id(first) != physical_id(id) {
+                return Err(format!("{first:?} and {id:?} get the very same reply"));
+            }
+        }
+        Ok(())
     }
 
     fn allocate(&mut self, ids: Vec<String>) -> Result<Given, String> {
@@ -122,6 +176,7 @@ impl<'a> Allocations<'a> {
         let mut given = Given {
             mounts: reply.mounts.iter().map(|mount| mount.host_path.clone()).collect(),
             variables: reply.envs.clone().into_iter().collect(),
+            has_annotations: !reply.annotations.is_empty(),
             ..Given::default()
         };
         let allocation = Allocation::from(reply);
@@ -165,5 +220,16 @@ impl<'a> Allocations<'a> {
 fn check_paths(reply: &ContainerAllocateResponse) -> Result<(), String> {
     let lacks_path = reply.devices.iter().any(|device| device.host_path.is_empty())
         || reply.mounts.iter().any(|mount| mount.host_path.is_empty() || mount.container_path.is_empty());
-    if lacks_path { Err("a device or a mount lacks a path".to_owned()) } else { Ok(()) }
+    if lacks_path {
+        return Err("a device or a mount lacks a path".to_owned());
+    }
+    let devices = reply.devices.iter().map(|device| (&device.container_path, &device.host_path));
+    let mounts = reply.mounts.iter().map(|mount| (&mount.container_path, &mount.host_path));
+    let mut sources = HashMap::new();
+    for (inside, source) in devices.chain(mounts).filter(|(inside, _)| !inside.is_empty()) {
+        if let Some(other) = sources.insert(inside, source).filter(|other| *other != source) {
+            return Err(format!("{other} and {source} would both be {inside} in the container"));
+        }
+    }
+    Ok(())
 }

@@ -60,13 +60,14 @@ pub fn allocation(
         return;
     }
     verdicts.judge(Rule::AllocateSeveral, allocations.try_together());
-    match allocations.judge_distinct() {
+    let covered = allocations.find_covered();
+    match covered.clone().map_or_else(|| allocations.judge_distinct(), Err) {
         Err(_) if config.replicated.iter().any(|name| name == resource) => {
             verdicts
                 .judge(Rule::DistinctDevices, Ok("--replicas says that its IDs share devices".to_owned()));
         }
         // Many sound plugins give their replicas other names, so this alone is no fault.
-        Err(doubt) if !config.strict => {
+        Err(doubt) if !config.strict && covered.is_none() => {
             verdicts.skip(Rule::DistinctDevices, &format!("{doubt}; if they are replicas, add --replicas"))
         }
         judgement => verdicts.judge(Rule::DistinctDevices, judgement),

@@ -11,7 +11,7 @@ use super::client::{Client, Failure};
 use super::output::Stdout;
 use super::queries::parse;
 use crate::daemon::{Locks, Stored, mirror};
-use crate::store::{self, StagedBackup};
+use crate::store::{self, Contents, StagedBackup};
 use crate::text::printable;
 use crate::views::StatusView;
 
@@ -20,7 +20,7 @@ const RESTART_PATIENCE: Duration = Duration::from_secs(120);
 
 pub fn back_up(flags: &Backup) -> Result<()> {
     let daemon = find_daemon(flags)?;
-    store::back_up(&state_dir(flags, daemon.as_ref()), &flags.file)?;
+    store::back_up(&state_dir(flags, daemon.as_ref()), &flags.file, read_all)?;
     Ok(writeln!(
         Stdout,
         "Wrote {}. It holds the secrets, so keep it private.",
@@ -33,7 +33,7 @@ pub fn restore(flags: &Backup) -> Result<()> {
     let state_dir = state_dir(flags, daemon.as_ref());
     let staged = StagedBackup::in_dir(&state_dir);
     let _lock = daemon.is_none().then(|| Locks::of_store(&state_dir)).transpose()?;
-    staged.stage(&flags.file, |contents| Stored::read(contents).map(drop))?;
+    staged.stage(&flags.file, read_all)?;
     match daemon {
         Some(before) => restore_through_daemon(flags, &before, &staged)?,
         None => staged.put_in_place(mirror(&flags.daemon.run_dir)?)?,
@@ -43,6 +43,10 @@ pub fn restore(flags: &Backup) -> Result<()> {
         Stdout,
         "Restored {file}. The store that it replaces, if there was one, is kept as {replaced}."
     )?)
+}
+
+fn read_all(contents: Contents) -> Result<()> {
+    Stored::read(contents).map(drop)
 }
 
 fn restore_through_daemon(flags: &Backup, before: &StatusView, staged: &StagedBackup) -> Result<()> {

@@ -139,7 +139,11 @@ fn unready(client: &Client, names: &[String]) -> Result<Vec<String>, Failure> {
     let mut grants = Vec::new();
     for name in names {
         // A name may have a grant, and after it a request that waits to take its place.
-        let namesakes = get(name)?;
+        let mut namesakes = get(name)?;
+        // A member's grant that has the name of a standing one is not what the caller waits for.
+        if namesakes.iter().any(|grant| grant.standing) {
+            namesakes.retain(|grant| grant.standing);
+        }
         if namesakes.iter().all(|grant| grant.reason.is_some()) {
             grants.extend(namesakes.into_iter().last());
         }

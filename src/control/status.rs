@@ -1,5 +1,8 @@
 //! The daemon's health, and what needs attention.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
 use super::Control;
 use crate::cluster::Cluster;
 use crate::devices::no_plugin;
@@ -8,9 +11,10 @@ use crate::files::full_disk;
 use crate::instances::Protocol;
 use crate::jobs;
 use crate::metrics::SlowCall;
+use crate::mount_table::MountTable;
 use crate::objects::Kind;
 use crate::threads::NoAnswer;
-use crate::views::{GrantState, PluginState, PluginView, ResourceView, StatusView};
+use crate::views::{GrantState, GrantView, PluginState, PluginView, ResourceView, StatusView};
 
 impl Control {
     pub(super) fn status(&self) -> Result<StatusView, NoAnswer> {
@@ -26,6 +30,7 @@ impl Control {
         attention.extend(self.own_problems().chain(self.flag_report()?.problems));
         let dirs = [&self.state_dir, &self.cdi_dir, &self.layout.root];
         attention.extend(dirs.into_iter().filter_map(|dir| full_disk(dir)));
+        attention.extend(disks_of_volumes(&grants).iter().filter_map(|disk| full_disk(disk)));
         attention.extend(self.recorder.slow_calls()?.iter().map(|call| describe_slow_call(call, &plugins)));
         attention.extend(self.storage.volumes.problems()?);
         let jobs_limitation = jobs::limitation();
@@ -77,6 +82,19 @@ impl Control {
         let totals = resources.iter().map(|it| it.totals(&holders.remove(&it.name).unwrap_or_default()));
         Ok(totals.chain(self.claims.report()?.drivers).collect())
     }
+}
+
+/// The mount points of the volumes that grants may write to. It leaves out what a dead server could hang.
+fn disks_of_volumes(grants: &[GrantView]) -> BTreeSet<PathBuf> {
+    const LOCAL: [&str; 8] = ["btrfs", "ext2", "ext3", "ext4", "f2fs", "tmpfs", "xfs", "zfs"];
+    let volumes = grants.iter().flat_map(|grant| &grant.volumes).filter(|volume| !volume.read_only);
+    let mut paths = volumes.filter_map(|volume| volume.host_path.as_ref()).peekable();
+    let Some(table) = paths.peek().and_then(|_| MountTable::read().ok()) else { return BTreeSet::new() };
+    let mounts = paths.filter_map(|path| table.holding(path.as_ref()));
+    mounts
+        .filter(|mount| LOCAL.contains(&mount.file_system.as_str()))
+        .map(|mount| mount.point.clone())
+        .collect()
 }
 
 fn resource_trouble(resource: &ResourceView) -> Option<String> {

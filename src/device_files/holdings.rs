@@ -37,8 +37,16 @@ pub struct Holdings {
 }
 
 impl Holdings {
+    pub fn knowing(learned: impl Iterator<Item = (Giver, Learned)>) -> Self {
+        Self { learned: learned.collect(), ..Self::default() }
+    }
+
     pub fn learned(&self) -> impl Iterator<Item = (&Giver, &Learned)> {
         self.learned.iter()
+    }
+
+    pub fn has_learned_of(&self, giver: &Giver) -> bool {
+        self.learned.get(giver).is_some_and(|learned| !learned.is_empty())
     }
 
     pub fn of(&self, grant: u64) -> &[Holding] {

@@ -1,8 +1,10 @@
 //! What one giver's replies have shown about its files. No I/O, clock or channel is used here.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
 
 use super::{DeviceFile, Giver, Holding};
 use crate::devices::{Resource, physical_id};
@@ -10,8 +12,6 @@ use crate::jobs::DeviceNumber;
 
 /// Of one giver. It bounds the size of a job's filter, and the time that finding the files takes.
 pub const MAX_FILES: usize = 4096;
-const MEMORY_MAJOR: u32 = 1;
-const MISC_MAJOR: u32 = 10;
 
 struct Sighting {
     number: DeviceNumber,
@@ -33,7 +33,55 @@ pub struct Learned {
     pub cdi_kinds: BTreeSet<String>,
 }
 
+/// What has been learned, as it is saved. The files that were given together share one list of IDs.
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    replies: Vec<SavedReply>,
+    seen: HashSet<String>,
+    directories: BTreeSet<PathBuf>,
+    cdi_kinds: BTreeSet<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedReply {
+    ids: Arc<BTreeSet<String>>,
+    /// Each with its number, and whether it is common.
+    files: Vec<(PathBuf, DeviceNumber, bool)>,
+}
+
+impl From<Record> for Learned {
+    fn from(Record { replies, seen, directories, cdi_kinds }: Record) -> Self {
+        let mut files = BTreeMap::new();
+        for reply in replies {
+            for (path, number, is_common) in reply.files {
+                files.insert(path, Sighting { number, ids: reply.ids.clone(), is_common });
+            }
+        }
+        Self { list: None, files, seen, directories, cdi_kinds }
+    }
+}
+
 impl Learned {
+    pub fn record(&self) -> Record {
+        let mut replies = HashMap::new();
+        for (path, Sighting { number, ids, is_common }) in &self.files {
+            let reply = replies
+                .entry(Arc::as_ptr(ids))
+                .or_insert_with(|| SavedReply { ids: ids.clone(), files: Vec::new() });
+            reply.files.push((path.clone(), *number, *is_common));
+        }
+        Record {
+            replies: replies.into_values().collect(),
+            seen: self.seen.clone(),
+            directories: self.directories.clone(),
+            cdi_kinds: self.cdi_kinds.clone(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty()
+    }
+
     pub fn note_list(&mut self, list: Resource) {
         // A file that has gone with its device may come to belong to one that no plugin manages.
         self.files.retain(|_, file| {
@@ -49,11 +97,11 @@ impl Learned {
         let mut has_new_file = false;
         for file in &holding.files {
             let earlier = self.files.get(&file.path).filter(|earlier| earlier.number == file.number);
-            has_new_file |= earlier.is_none();
             let is_common = earlier.is_some_and(|earlier| {
                 earlier.is_common || (earlier.ids.is_disjoint(&holding.ids) && self.lists_all(&earlier.ids))
             });
             if self.files.len() < MAX_FILES || self.files.contains_key(&file.path) {
+                has_new_file |= earlier.is_none_or(|earlier| earlier.is_common != is_common);
                 let sighting = Sighting { number: file.number, ids: holding.ids.clone(), is_common };
                 self.files.insert(file.path.clone(), sighting);
             }
@@ -87,13 +135,12 @@ impl Learned {
     }
 
     fn is_common(&self, file: &DeviceFile, holding: &Holding) -> bool {
-        // A machine has one `/dev/fuse` and one `/dev/kvm`. A plugin that has several IDs for such a file, and
-        // does not name them after it, offers replicas. No second reply is needed to show that.
-        let is_one_of_a_kind =
-            !file.number.is_block && [MEMORY_MAJOR, MISC_MAJOR].contains(&file.number.major);
+        // A plugin that has several IDs for such a file, and does not name them after it, offers replicas.
+        // No second reply is needed to show that.
         let has_several_ids = self.list.as_ref().is_some_and(|list| list.capacity() > 1);
-        let is_offered_as_replicas =
-            is_one_of_a_kind && has_several_ids && directory_if_named(&file.path, &holding.ids).is_none();
+        let is_offered_as_replicas = is_made_for_many(file.number)
+            && has_several_ids
+            && directory_if_named(&file.path, &holding.ids).is_none();
         is_offered_as_replicas || self.files.get(&file.path).is_some_and(|it| it.is_common)
     }
 
@@ -118,6 +165,16 @@ impl Learned {
         let directories = self.directories.iter().map(PathBuf::as_path).chain([Path::new("/dev")]);
         directories.map(move |directory| directory.join(id))
     }
+}
+
+/// `null`, `random` and `urandom`; `vfio`, `tun`, `uinput`, `fuse`, `kvm`, `vhost-net` and `vhost-vsock`.
+/// Whoever opens one of these gets an instance of their own.
+fn is_made_for_many(number: DeviceNumber) -> bool {
+    !number.is_block
+        && matches!(
+            (number.major, number.minor),
+            (1, 3 | 8 | 9) | (10, 196 | 200 | 223 | 229 | 232 | 238 | 241)
+        )
 }
 
 /// Whether the list has the device itself, or a replica of it.

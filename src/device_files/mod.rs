@@ -8,15 +8,17 @@ mod learned;
 mod managed;
 pub mod nvidia;
 mod owner;
+mod saved;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crossbeam_channel::{Sender, unbounded};
+use serde::{Deserialize, Serialize};
 
 use crate::devices::Resource;
 use crate::jobs::{Cgroup, DeviceNumber};
@@ -26,7 +28,7 @@ use owner::{Message, Owner};
 pub use holdings::Conflict;
 
 /// Who has given a grant some files.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Giver {
     Resource(String),
     DraDriver(String),
@@ -71,9 +73,11 @@ pub struct GrantFiles {
 pub struct DeviceFiles(Sender<Message>);
 
 impl DeviceFiles {
-    pub fn start(vendor_dirs: Vec<PathBuf>) -> io::Result<Self> {
+    /// `resources` are those that the daemon had before it started.
+    pub fn start(vendor_dirs: Vec<PathBuf>, run_dir: &Path, resources: &[String]) -> io::Result<Self> {
+        let owner = Owner::new(vendor_dirs, saved::SavedFile::in_dir(run_dir), resources);
         let (inbox, messages) = unbounded();
-        spawn_owner("device-files", move || Owner::new(vendor_dirs).run(&messages))?;
+        spawn_owner("device-files", move || owner.run(&messages))?;
         Ok(Self(inbox))
     }
 

@@ -5,10 +5,11 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crossbeam_channel::{Receiver, Sender};
+use crossbeam_channel::{Receiver, Sender, at, never, select};
 
 use super::holdings::{Conflict, Holdings};
 use super::managed::{Managed, is_needed_by_all};
+use super::saved::SavedFile;
 use super::{Giver, GrantFiles, Holding};
 use crate::cdi::Catalog;
 use crate::devices::Resource;
@@ -32,9 +33,9 @@ struct ConfinedJob {
     filter: Option<Filter>,
 }
 
-#[derive(Default)]
 pub struct Owner {
     holdings: Holdings,
+    saved: SavedFile,
     /// By the ID of its grant.
     jobs: HashMap<u64, ConfinedJob>,
     /// It is worked out when a job needs it, and dropped when more is learned.
@@ -46,13 +47,32 @@ pub struct Owner {
 }
 
 impl Owner {
-    pub fn new(vendor_dirs: Vec<PathBuf>) -> Self {
-        Self { vendor_dirs, ..Self::default() }
+    pub fn new(vendor_dirs: Vec<PathBuf>, saved: SavedFile, resources: &[String]) -> Self {
+        let is_forgotten =
+            |giver: &Giver| matches!(giver, Giver::Resource(name) if !resources.contains(name));
+        let holdings = Holdings::knowing(saved.read().filter(|(giver, _)| !is_forgotten(giver)));
+        Self {
+            holdings,
+            saved,
+            jobs: HashMap::new(),
+            managed: HashMap::new(),
+            is_behind: false,
+            catalog: Arc::default(),
+            vendor_dirs,
+        }
     }
 
     pub fn run(mut self, messages: &Receiver<Message>) {
-        for message in messages {
-            self.handle(message);
+        loop {
+            select! {
+                recv(messages) -> message => match message {
+                    Ok(message) => self.handle(message),
+                    Err(_) => return,
+                },
+                recv(self.saved.due().map_or_else(never, at)) -> _ => {
+                    self.saved.write(self.holdings.learned().filter(|(_, learned)| !learned.is_empty()));
+                }
+            }
             // A burst of new lists costs one update.
             if messages.is_empty() {
                 self.update_filters();
@@ -65,7 +85,11 @@ impl Owner {
             Message::Resource(name, list) => {
                 // The list from before a restart says nothing new, and the filters in force know more than we do.
                 self.is_behind |= list.as_ref().is_none_or(Resource::is_active);
-                self.managed.remove(&Giver::Resource(name.clone()));
+                let giver = Giver::Resource(name.clone());
+                self.managed.remove(&giver);
+                if self.holdings.has_learned_of(&giver) {
+                    self.saved.outdate();
+                }
                 self.holdings.note_resource(name, list);
             }
             Message::Hold(grant, reply) => {
@@ -104,6 +128,7 @@ impl Owner {
         for holding in &grant.holdings {
             if self.holdings.learn(holding) {
                 self.managed.remove(&holding.giver);
+                self.saved.outdate();
                 self.is_behind = true;
             }
         }

@@ -4,13 +4,17 @@ use super::holdings::Holdings;
 use super::*;
 
 /// Reads `RESOURCE IDS FILES`. A file is its name, with `=N` for its number unless that is its first letter.
-/// The file `f` is a `misc` device.
+/// The file `f` is `/dev/fuse`, and `m` is another `misc` device.
 fn holding(text: &str) -> Holding {
     let [resource, ids, files] = text.split(' ').collect::<Vec<_>>()[..] else { panic!("{text}") };
     let file = |file: &str| {
         let (name, device) = file.split_once('=').unwrap_or((file, file));
-        let major = if device == "f" { 10 } else { 200 };
-        let number = DeviceNumber { is_block: false, major, minor: device.as_bytes()[0].into() };
+        let (major, minor) = match device {
+            "f" => (10, 229),
+            "m" => (10, 60),
+            _ => (200, device.as_bytes()[0].into()),
+        };
+        let number = DeviceNumber { is_block: false, major, minor };
         DeviceFile { path: format!("/dev/x/{name}").into(), number, may_write: true }
     };
     Holding {
@@ -24,7 +28,7 @@ fn holding(text: &str) -> Holding {
 #[test]
 fn a_file_for_one_holder_gets_no_second() {
     // The IDs that both resources list, what is held, what is wanted, and the file that is in the way.
-    let cases: [(&str, &[&str], &str, Option<&str>); 17] = [
+    let cases: [(&str, &[&str], &str, Option<&str>); 18] = [
         ("ab", &["r a p"], "r b q", None),
         ("ab", &["r a p"], "s a p", Some("p")),
         ("ab", &["r a p"], "s a link=p", Some("link")),
@@ -34,6 +38,7 @@ fn a_file_for_one_holder_gets_no_second() {
         ("abc", &["r a p", "r b p"], "s a::1 p", None),
         ("ab", &["r a f"], "s a f", None),
         ("a", &["r a f"], "s a f", Some("f")),
+        ("ab", &["r a m"], "s a m", Some("m")),
         ("ab", &["r a::0 p"], "s a::1 p", None),
         ("ab", &["r a::0 p"], "s a p", Some("p")),
         ("ab", &["r a p"], "s a::1 p", Some("p")),

@@ -36,6 +36,7 @@ pub fn catch_up(store: &Contents, mirror: &Contents) -> Result<Vec<Change>> {
         kept.insert(grant.name.clone(), grant);
     }
     let bindings = kept.values().filter_map(Grant::volumes).flat_map(|part| part.bindings.iter().cloned());
+    changes.push(binder::keep_used_volumes(store, mirror)?);
     changes.push(binder::keep_bindings(store, bindings.collect())?);
 
     let taken: HashSet<_> = kept.values().flat_map(Grant::holds).collect();

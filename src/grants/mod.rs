@@ -148,7 +148,8 @@ impl Grants {
             store: surroundings.store.clone(),
             blockers,
             specs: SpecDir(config.cdi_dir.clone()),
-            device_files: DeviceFiles::start(vendor_dirs.clone()).context("cannot start a thread")?,
+            device_files: DeviceFiles::start(vendor_dirs.clone(), &surroundings.run_dir, &stored.resources)
+                .context("cannot start a thread")?,
             vendor_dirs,
             program: for_json(&std::env::current_exe().context("cannot find our own program; mount /proc")?)?,
             run_dir: for_json(&surroundings.run_dir)?,

@@ -113,7 +113,8 @@ impl VolumePart {
     /// Gives a job a read-only path to each file system that it may not write to.
     pub fn protect_from_job(&mut self, storage: &Storage) -> Result<(), Failure> {
         let Some(mounts) = &self.read_only_mounts else { return Ok(()) };
-        for (claim, volume) in self.mounted.iter().filter(|(_, volume)| volume.read_only && !volume.is_device)
+        for (claim, volume) in
+            self.mounted.iter().filter(|(_, volume)| volume.read_only && !volume.is_device_file())
         {
             self.read_only_paths
                 .insert(claim.clone(), mounts.show(&storage.root_dir, &self.consumer, volume)?);
@@ -123,12 +124,15 @@ impl VolumePart {
 
     /// The name of a block volume that may only be read.
     pub fn read_only_device(&self) -> Option<&String> {
-        self.mounted.values().find(|volume| volume.read_only && volume.is_device).map(|volume| &volume.volume)
+        self.mounted
+            .values()
+            .find(|volume| volume.read_only && volume.is_device_file())
+            .map(|volume| &volume.volume)
     }
 
     /// The device files of its block volumes.
     pub fn holdings(&self) -> impl Iterator<Item = Holding> {
-        self.mounted.values().filter(|volume| volume.is_device).map(|volume| Holding {
+        self.mounted.values().filter(|volume| volume.is_device_file()).map(|volume| Holding {
             giver: Giver::Volume(volume.volume.clone()),
             ids: Arc::new([volume.volume.clone()].into()),
             files: DeviceFile::at(&volume.host_path, !volume.read_only).into_iter().collect(),

@@ -12,7 +12,7 @@ use super::Cgroup;
 use crate::files::is_shortage;
 
 /// What the kernel knows a device by, whatever files lead to it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct DeviceNumber {
     pub is_block: bool,
     pub major: u32,

@@ -90,8 +90,11 @@ impl Mark {
     }
 
     fn look_at(self, pid: i32, user: u32) -> io::Result<Finding> {
-        // Anyone could copy a mark, so only the job's own user counts.
-        if !Self::of(pid)?.is_some_and(|mark| self.covers(mark)) || Users::of(pid)?.real != user {
+        if !Self::of(pid)?.is_some_and(|mark| self.covers(mark)) {
+            return Ok(Finding::Stranger);
+        }
+        // Anyone could copy a mark. But root's job may become any user, and a member's may become root by sudo.
+        if user != 0 && ![0, user].contains(&Users::of(pid)?.real) {
             return Ok(Finding::Stranger);
         }
         // A process whose first thread has ended shows as dead, though its other threads may run.

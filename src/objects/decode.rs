@@ -7,9 +7,7 @@ use k8s_openapi::ByteString;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::Value;
 
-use super::annotation::{
-    BIND_COMPLETED, BOUND_BY_CONTROLLER, GIVEN, IMPORTED, TOTAL_BYTES, USED_BY, USED_BYTES,
-};
+use super::annotation::{BIND_COMPLETED, BOUND_BY_CONTROLLER, IMPORTED, TOTAL_BYTES, USED_BY, USED_BYTES};
 use super::{Actor, Annotated, Kind, Object, validate};
 use crate::mount_table::MountTable;
 use crate::text::{clipped, nearest};
@@ -20,11 +18,10 @@ const MAX_OTHER_BYTES: usize = 256 << 10;
 /// So that the 1,000 claims of one member cannot fill the daemon's memory or its disk.
 const MAX_BYTES_OF_A_MEMBER: usize = 16 << 10;
 /// kubectl keeps a copy of the manifest in the first, with a secret's values. The binder sets the rest.
-const DROPPED_ANNOTATIONS: [&str; 7] = [
+const DROPPED_ANNOTATIONS: [&str; 6] = [
     "kubectl.kubernetes.io/last-applied-configuration",
     BIND_COMPLETED,
     BOUND_BY_CONTROLLER,
-    GIVEN,
     USED_BY,
     USED_BYTES,
     TOTAL_BYTES,

@@ -60,9 +60,7 @@ impl Actor {
 /// Returns the object to store. Each error begins with its field, if it has one.
 pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<Object, String> {
     let mut new = manifest.object.clone();
-    if actor.is_admin && matches!(&new, Object::Claim(claim) if claim.member().is_some()) {
-        new.metadata_mut().annotate(GIVEN, "yes");
-    }
+    note_if_given(&mut new, old, actor);
     let Some(old) = old else { return Ok(create(new, manifest, actor)) };
 
     let (was, is) = (old.metadata(), new.metadata_mut());
@@ -97,6 +95,19 @@ pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<
     }
     check_fixed_fields(old, &new)?;
     Ok(new)
+}
+
+/// Root does not vouch for a member's own claim by applying what `get` has printed of it.
+fn note_if_given(new: &mut Object, old: Option<&Object>, actor: Actor) {
+    let is_for_member = matches!(&new, Object::Claim(claim) if claim.member().is_some());
+    let metadata = new.metadata_mut();
+    let is_export = metadata.uid.is_some();
+    let has_new_owner = old.is_some_and(|old| old.metadata().annotation(OWNER) != metadata.annotation(OWNER));
+    if !actor.is_admin {
+        metadata.annotations.iter_mut().for_each(|all| _ = all.remove(GIVEN));
+    } else if is_for_member && (!is_export || has_new_owner) {
+        metadata.annotate(GIVEN, "yes");
+    }
 }
 
 fn create(mut object: Object, manifest: &Manifest, actor: Actor) -> Object {

@@ -10,8 +10,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::schema::{self, MIGRATIONS, beside};
 use super::{Contents, FILE_NAME, Mirror};
 
-/// The copy is whole, even while a daemon writes to the store.
-pub fn back_up(state_dir: &Path, backup: &Path) -> Result<()> {
+/// The copy is whole, even while a daemon writes to the store. A store that `check` cannot read is refused, so
+/// that it does not take the place of a sound backup.
+pub fn back_up(state_dir: &Path, backup: &Path, check: fn(Contents) -> Result<()>) -> Result<()> {
     let file = state_dir.join(FILE_NAME);
     fs::metadata(&file).map_err(|cause| {
         anyhow!(
@@ -29,7 +30,10 @@ pub fn back_up(state_dir: &Path, backup: &Path) -> Result<()> {
         "{} is not a regular file; give the name of one",
         backup.display()
     );
-    let (store, _) = schema::inspect(&file).map_err(|cause| schema::unreadable(&file, &cause))?;
+    let (store, version) = schema::inspect(&file).map_err(|cause| schema::unreadable(&file, &cause))?;
+    if version == MIGRATIONS.len() {
+        check(Contents(&store)).map_err(|cause| schema::unreadable(&file, &cause))?;
+    }
     schema::copy(&store, backup).map_err(|cause| {
         anyhow!("cannot write {}: {cause}; check its directory and its disk", backup.display())
     })

@@ -22,21 +22,25 @@ struct Stamp {
 /// Of the store's own file, and of its log. Each is unset if the file is missing.
 type Stamps = [Option<Stamp>; 2];
 
+/// Reads every record, as a start of the daemon does.
+pub type ReadAll = Box<dyn Fn(Contents) -> Result<()> + Send>;
+
 pub struct Guard {
     files: [PathBuf; 2],
     /// As the daemon has left them.
     expected: Stamps,
     latest_commit: i64,
+    read_all: ReadAll,
     /// The damage that was found, which is not looked for again while the files stay as they are.
     damage: Option<(Stamps, String)>,
 }
 
 impl Guard {
-    pub fn new(file: &Path, latest_commit: i64) -> Result<Self> {
+    pub fn new(file: &Path, latest_commit: i64, read_all: ReadAll) -> Result<Self> {
         let files = [file.to_owned(), beside(file, "-wal")];
         let expected = stamps(&files);
         expected[0].with_context(|| format!("cannot find {}", file.display()))?;
-        Ok(Self { files, expected, latest_commit, damage: None })
+        Ok(Self { files, expected, latest_commit, read_all, damage: None })
     }
 
     /// Call it after each attempt to write, with the number of the commit if one was made.
@@ -82,7 +86,7 @@ impl Guard {
         let (store, _) = schema::inspect(&self.files[0])?;
         let (latest, _) = Contents(&store).commits()?;
         ensure!(latest == self.latest_commit, "it lacks the latest changes");
-        Ok(())
+        (self.read_all)(Contents(&store))
     }
 }
 

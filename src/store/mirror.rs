@@ -15,7 +15,8 @@ use super::tables::{self, Change, Contents, Table};
 use crate::layout::create_open_dir;
 
 const FILE_NAME: &str = "in-use.db";
-const TABLES: [Table; 5] = [Table::Grants, Table::Mounts, Table::Claims, Table::Hooks, Table::Cluster];
+const TABLES: [Table; 6] =
+    [Table::Grants, Table::Mounts, Table::Claims, Table::Hooks, Table::Cluster, Table::Objects];
 /// The log makes a commit whole even if the daemon is killed in it. The small sizes save memory.
 const SETTINGS: &str = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF;
     PRAGMA wal_autocheckpoint = 64; PRAGMA cache_size = 16";
@@ -102,7 +103,8 @@ impl Mirror {
                 "CREATE TABLE {} (name TEXT PRIMARY KEY, record TEXT)",
                 table.name()
             ))?;
-            for (name, record) in store.rows(table)? {
+            for (name, record) in store.rows(table)?.into_iter().filter(|(name, _)| is_mirrored(table, name))
+            {
                 tables::set(&mirror, table, &name, Some(&record))?;
             }
         }
@@ -113,13 +115,18 @@ impl Mirror {
     }
 }
 
+/// Of the storage objects, only the volumes say whose data is where.
+fn is_mirrored(table: Table, name: &str) -> bool {
+    TABLES.contains(&table) && (table != Table::Objects || name.starts_with("pv "))
+}
+
 fn copy(mirror: &Connection, changes: &[Change], number: i64) -> rusqlite::Result<()> {
     let transaction = mirror.unchecked_transaction()?;
     for change in changes {
         match change {
             Change::SaveGrant { name, record, .. } => tables::set(mirror, Table::Grants, name, Some(record))?,
-            Change::Write(table, records) if TABLES.contains(table) => {
-                for (name, record) in records {
+            Change::Write(table, records) => {
+                for (name, record) in records.iter().filter(|(name, _)| is_mirrored(*table, name)) {
                     tables::set(mirror, *table, name, record.as_deref())?;
                 }
             }

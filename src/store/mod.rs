@@ -35,7 +35,7 @@ impl Store {
         dir: &Path,
         mirror: Mirror,
         catch_up: CatchUp,
-        read: impl FnOnce(Contents) -> Result<T>,
+        read: impl Fn(Contents) -> Result<T> + Send + 'static,
     ) -> Result<(Self, T)> {
         let file = dir.join(FILE_NAME);
         let read_up_to_date = |store: &Connection| {
@@ -50,7 +50,7 @@ impl Store {
             read(Contents(store))
         };
         let (connection, contents) = schema::open(&file, schema::MIGRATIONS, read_up_to_date)?;
-        let owner = Owner::new(file, connection, mirror)?;
+        let owner = Owner::new(file, connection, mirror, Box::new(move |contents| read(contents).map(drop)))?;
         let (inbox, messages) = unbounded();
         spawn_owner("store", move || owner.run(&messages)).context("cannot start the store's thread")?;
         Ok((Self(inbox), contents))

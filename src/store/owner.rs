@@ -8,7 +8,7 @@ use crossbeam_channel::{Receiver, Sender, at, never, select};
 use rusqlite::{Connection, ErrorCode};
 
 use super::Mirror;
-use super::guard::Guard;
+use super::guard::{Guard, ReadAll};
 use super::schema::{BUSY_PATIENCE, KEEP_LOG};
 use super::tables::{self, Change, Contents};
 use crate::threads::tell;
@@ -35,9 +35,9 @@ pub struct Owner {
 }
 
 impl Owner {
-    pub fn new(file: PathBuf, store: Connection, mut mirror: Mirror) -> Result<Self> {
+    pub fn new(file: PathBuf, store: Connection, mut mirror: Mirror, read_all: ReadAll) -> Result<Self> {
         let (latest_commit, _) = Contents(&store).commits()?;
-        let guard = Guard::new(&file, latest_commit)?;
+        let guard = Guard::new(&file, latest_commit, read_all)?;
         mirror.rebuild(&Contents(&store));
         Ok(Self {
             file,

@@ -102,6 +102,7 @@ impl LocalSource {
             volume: self.volume.clone(),
             host_path: if self.is_block { real_device(path)? } else { self.path.clone() },
             is_device: self.is_block,
+            is_path_of_device: !self.is_block && (found.is_block_device() || found.is_char_device()),
             read_only,
             options: self.options.clone(),
             mount_point: disk.filter(|point| point != Path::new("/")),

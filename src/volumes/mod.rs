@@ -82,7 +82,11 @@ pub struct MountRequest {
 pub struct Mounted {
     pub volume: String,
     pub host_path: String,
+    /// It has the volume mode `Block`.
     pub is_device: bool,
+    /// It is a `hostPath` volume of the other mode, whose path is a device file all the same.
+    #[serde(default)]
+    pub is_path_of_device: bool,
     pub read_only: bool,
     /// For the container runtime's mount.
     pub options: Vec<String>,
@@ -95,6 +99,11 @@ pub struct Mounted {
 }
 
 impl Mounted {
+    /// A read-only mount does not keep anyone from writing to such a volume.
+    pub fn is_device_file(&self) -> bool {
+        self.is_device || self.is_path_of_device
+    }
+
     /// Its path with the links resolved. This looks at no file, since a volume's server may be dead.
     pub fn real_path(&self) -> &Path {
         let real = self.place.as_ref().map(|place| &place.real).or(self.mount_point.as_ref());

@@ -264,6 +264,7 @@ impl Mounting<'_> {
             volume,
             host_path,
             is_device,
+            is_path_of_device: false,
             read_only,
             options: Vec::new(),
             mount_point,

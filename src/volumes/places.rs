@@ -7,6 +7,8 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
+use crate::mount_table::MountTable;
+
 /// Where a `local` or `hostPath` volume lies. It is stored with its grant.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -15,6 +17,8 @@ pub struct Place {
     pub real: PathBuf,
     /// The device and inode of the volume, and then of each directory above it. A bind mount does not change them.
     inodes: Vec<(u64, u64)>,
+    /// The number of its file system, and then its path in that. It tells where a bind mount has come from.
+    origin: Option<PathBuf>,
     is_for_one_grant: bool,
 }
 
@@ -22,11 +26,22 @@ impl Place {
     pub fn of(path: &Path, is_for_one_grant: bool) -> io::Result<Self> {
         let real = path.canonicalize()?;
         let inode = |path| fs::metadata(path).map(|file| (file.dev(), file.ino()));
-        Ok(Self { inodes: real.ancestors().map(inode).collect::<io::Result<_>>()?, real, is_for_one_grant })
+        let origin = MountTable::read()?.holding(&real).and_then(|mount| {
+            let below_mount = real.strip_prefix(&mount.point).ok()?;
+            Some(Path::new(&mount.device).join(mount.root.strip_prefix("/").ok()?).join(below_mount))
+        });
+        Ok(Self {
+            inodes: real.ancestors().map(inode).collect::<io::Result<_>>()?,
+            origin,
+            real,
+            is_for_one_grant,
+        })
     }
 
     fn is_at_or_below(&self, other: &Self) -> bool {
+        let origins = self.origin.as_ref().zip(other.origin.as_ref());
         other.inodes.first().is_some_and(|top| self.inodes.contains(top))
+            || origins.is_some_and(|(own, top)| own.starts_with(top))
     }
 }
 

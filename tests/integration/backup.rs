@@ -97,6 +97,22 @@ fn what_is_in_use_outlasts_every_way_of_going_back() {
 }
 
 #[test]
+fn a_volume_that_a_claim_has_had_since_the_backup_goes_to_no_other() {
+    let host = Host::running(&[]);
+    let [free, bound] = ["free", "bound"].map(|name| host.volume(name, "1Gi", ""));
+    let claim_of = |name, volume: &str| claim(name, "1Gi", &format!("volumeName: {volume}"));
+    host.apply(&(free + &bound + &claim_of("earlier", "bound"))).succeeds();
+    let backup = back_up(&host);
+
+    host.text(&["delete", "pvc", "earlier"]);
+    host.apply(&host.volume("bound", "1Gi", "claimRef: null")).succeeds();
+    host.apply(&(claim_of("first", "free") + &claim_of("second", "bound"))).succeeds();
+    assert_eq!(host.phases("pv"), "bound=Bound free=Bound");
+    host.text(&["restore", &backup]);
+    assert_eq!([host.phases("pv"), host.phases("pvc")], ["bound=Released free=Released", ""]);
+}
+
+#[test]
 fn an_idle_grant_that_a_restore_ends_has_its_devices_wiped() {
     let (host, _plugin) = Host::with_gpus(&[], &["a"]);
     host.add_hook("wipe", &on_events("GrantReleased", "blocking: true"), "await go");
@@ -112,7 +128,11 @@ fn an_idle_grant_that_a_restore_ends_has_its_devices_wiped() {
 #[test]
 fn a_store_that_is_damaged_under_the_daemon_acknowledges_nothing_until_it_is_restored() {
     type Damage = fn(&std::path::Path, &str);
-    let damages: [Damage; 4] = [
+    let damages: [Damage; 5] = [
+        |store, _| {
+            let edit = "UPDATE grants SET record = 'no longer a record'";
+            rusqlite::Connection::open(store).unwrap().execute(edit, []).unwrap();
+        },
         |store, _| fs::write(store, "").unwrap(),
         |store, _| fs::write(store, vec![0xff; fs::read(store).unwrap().len()]).unwrap(),
         |store, backup| fs::write(store, fs::read(backup).unwrap()).unwrap(),
@@ -132,6 +152,18 @@ fn a_store_that_is_damaged_under_the_daemon_acknowledges_nothing_until_it_is_res
         host.serves(&host.registry("gpu"));
         assert_eq!(host.acquire("job", 1), ["b"]);
     }
+}
+
+#[test]
+fn a_damaged_store_does_not_take_the_place_of_a_sound_backup() {
+    let (host, _plugin) = Host::with_gpus(&[], &["a"]);
+    host.acquire("job", 1);
+    let backup = back_up(&host);
+    let sound = fs::read(&backup).unwrap();
+    let store = rusqlite::Connection::open(host.scratch(STORE)).unwrap();
+    store.execute("UPDATE grants SET record = 'no longer a record'", []).unwrap();
+    host.cli(&["backup", &backup]).fails(1, &["is damaged"]);
+    assert!(fs::read(&backup).unwrap() == sound);
 }
 
 #[test]

@@ -84,7 +84,7 @@ fn allocate(ids: &[String]) -> Result<AllocateResponse, Status> {
                 "/dev/no-such-device",
                 &pick("plain-file", "/proc/version", &pick("no-path", "", own)),
             ),
-            container_path: own.into(),
+            container_path: pick("one-container-path", "/dev/card", own),
             permissions: pick("odd-permissions", "read", "rw"),
             ..Default::default()
         }
@@ -92,7 +92,16 @@ fn allocate(ids: &[String]) -> Result<AllocateResponse, Status> {
     if has("fails-first-device") && ids.contains(&IDS[0].to_owned()) {
         return Err(Status::new(Code::INTERNAL, "index out of range"));
     }
-    let served = if has("first-id-only") || has("first-variable-only") { &ids[..1] } else { ids };
+    let names_first =
+        ["first-id-only", "first-variable-only", "all-files-first-variable"].into_iter().any(has);
+    let served = if names_first { &ids[..1] } else { ids };
+    let with_files: Vec<String> = match () {
+        () if has("first-variable-only") || has("one-variable") => Vec::new(),
+        () if has("all-files-first-variable") => ids.to_vec(),
+        () if has("no-file-for-last") => ids.iter().filter(|id| *id != "d").cloned().collect(),
+        () if has("adds-first-file") => ids.iter().cloned().chain([IDS[0].to_owned()]).collect(),
+        () => served.to_vec(),
+    };
     let cdi_name = [("odd-cdi-name", "gpu0"), ("undefined-cdi-name", "a.com/none=0")]
         .into_iter()
         .find(|(fault, _)| has(fault));
@@ -102,9 +111,12 @@ fn allocate(ids: &[String]) -> Result<AllocateResponse, Status> {
         ..Default::default()
     };
     let reply = ContainerAllocateResponse {
-        envs: [(pick("odd-variable", "A=B", "IDS"), served.join(",")), ("TOKEN".into(), "hunter22".into())]
-            .into(),
-        devices: served.iter().filter(|_| !has("first-variable-only")).map(device).collect(),
+        envs: [
+            (pick("odd-variable", "A=B", "IDS"), pick("one-variable", IDS[0], &served.join(","))),
+            ("TOKEN".into(), "hunter22".into()),
+        ]
+        .into(),
+        devices: with_files.iter().map(device).collect(),
         mounts: vec![mount],
         cdi_devices: cdi_name
             .map(|(_, name)| CdiDevice { name: name.into(), ..Default::default() })

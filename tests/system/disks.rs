@@ -64,3 +64,34 @@ fn a_disk_is_not_both_a_device_and_a_block_volume() {
     host.text(&["acquire", "volume", DATA]);
     host.cli(&["acquire", "device", &gpus(1)]).fails(1, &["held by volume"]);
 }
+
+#[test]
+fn status_names_a_full_disk_under_a_volume_that_is_held() {
+    let host = open_host();
+    let disk = SmallDisk::at(host.scratch("disks/disk"));
+    host.apply(&(host.volume("disk", "1Gi", "") + &claim("data", "1Gi", ""))).succeeds();
+    host.text(&["acquire", "db", DATA]);
+    disk.fill();
+    assert_mentions(host.text(&["status"]), &[&format!("the disk of {} is full", disk.0.display())]);
+}
+
+#[test]
+fn a_bind_mount_leads_no_second_grant_into_a_directory_for_one() {
+    let host = open_host();
+    let _disk = SmallDisk::at(host.scratch("disks/whole"));
+    let [inside, bound] = ["disks/whole/part", "disks/part"].map(|dir| host.scratch(dir));
+    for dir in [&inside, &bound] {
+        fs::create_dir(dir).unwrap();
+    }
+    rustix::mount::mount_bind(inside, &bound).unwrap();
+    let _bound = SmallDisk(bound);
+    for name in ["whole", "part"] {
+        let modes = "accessModes: [ReadWriteOncePod]";
+        host.apply(
+            &(host.volume(name, "1Gi", modes) + &claim(name, "1Gi", &format!("{modes}, volumeName: {name}"))),
+        )
+        .succeeds();
+    }
+    host.text(&["acquire", "first", "--volume=whole:/data"]);
+    host.cli(&["acquire", "second", "--volume=part:/data"]).fails(1, &["the grant first has"]);
+}

@@ -78,6 +78,19 @@ fn a_running_job_loses_a_device_that_becomes_known_also_after_a_restart() {
 }
 
 #[test]
+fn a_restart_forgets_no_device_that_was_held_before_it() {
+    let mut host = open_host();
+    let _plugin = host.plug("gpu", Fake::device(GPU, &["0"]).with_files(&[("0", "/dev/full")]));
+    host.apply(&(host.volume("disk", "1Gi", "") + &claim("data", "1Gi", ""))).succeeds();
+    host.text(&["run", &gpus(1), "--", "true"]);
+    host.holds_nothing();
+    until(|| host.scratch("run/device-files.json").exists());
+    host.start();
+    host.offers(GPU, &["0"]);
+    assert_eq!(opened_by(host.command(&["run", DATA]), &["/dev/zero", "/dev/full"]), "zero");
+}
+
+#[test]
 fn a_job_inside_a_job_has_the_devices_of_both() {
     let host = open_host();
     let disks = ["outer", "inner", "idle"].map(|name| LoopDevice::new(&host, name));
@@ -150,6 +163,14 @@ fn a_read_only_volume_of_a_driver_or_a_block_device_is_read_only_for_a_job() {
     assert_eq!(refused.stdout, "1\n");
     assert_mentions(refused.stderr, &["not permitted"]);
     host.text(&[&["run", "--volume=raw:/dev/raw"], &copy[..]].concat());
+
+    // A read-only mount would not protect a device file that is offered as a plain path.
+    let source = format!("hostPath: {{path: {}, type: BlockDevice}}", disk.file);
+    host.apply(&(host.volume("path", "1Gi", &source) + &claim("path", "1Gi", "storageClassName: ''")))
+        .succeeds();
+    let write =
+        ["run", "--volume=path:/dev/raw:ro", "--wait", "--", "sh", "-c", r#"echo >"$NODEPLUG_VOLUME_PATH""#];
+    assert_mentions(host.cli(&write).stderr, &["not permitted"]);
 }
 
 #[test]
@@ -200,6 +221,14 @@ fn a_daemon_that_may_not_confine_still_follows_the_children_and_says_so() {
     host.grant_is("relay", "Ready");
     host.text(&["acquire", "next", &gpus(1), "--wait=30s"]);
     assert!(host.scratch("finished").exists());
+
+    host.text(&["release", "next"]);
+    let as_another = ["setpriv", "--reuid=60001", "sh", "-c", LEAVE_A_CHILD];
+    let command = host.spawn(&[&["run", "roots", &gpus(1), "--wait", "--"], &as_another[..]].concat());
+    let child = Orphan::of(&command);
+    host.grant("roots", |grant| grant["lingering"][0]["pid"] == child.0);
+    drop(child);
+    host.holds_nothing();
 
     host.apply(&(host.volume("disk", "1Gi", "") + &claim("data", "1Gi", ""))).succeeds();
     Run::of(&mut as_member(&host, NOBODY, &["run", "--volume=data:/data:ro", "--", "true"]))

@@ -73,6 +73,7 @@ fn a_reserved_volume_goes_only_to_a_claim_that_root_applies() {
         .replace("metadata: {", "metadata: {annotations: {nodeplug.local/given-by-admin: 'yes'}, ");
     for manifest in [claim("data", "1Gi", "volumeName: salaries"), forged] {
         apply_as(&host, BOB, &manifest).succeeds();
+        host.apply(&host.text(&["get", "pvc", "-o", "json"])).succeeds();
         Run::of(&mut as_member(&host, BOB, &["acquire", "peek", DATA])).fails(1, &["is reserved"]);
         host.text(&["delete", "pvc", "data"]);
     }
@@ -145,6 +146,18 @@ fn only_its_user_reads_a_grants_variables_or_starts_containers_with_it() {
     host.set_flags(&[STANDING, "--control-group=60003"]);
     host.text(&["reload"]);
     until(|| may_read("web", 60_003, 60_003) && !may_read("web", ALICE, NOBODY));
+}
+
+#[test]
+fn a_members_grant_does_not_pass_for_a_standing_grant_of_its_name() {
+    let host = open_host();
+    let _plugin = host.plug("gpu", Fake::device(GPU, &["a", "b"]));
+    Run::of(&mut as_member(&host, BOB, &["acquire", "web", &gpus(1)])).succeeds();
+    host.set_flags(&[STANDING, &format!("--control-group={NOBODY}")]);
+    host.text(&["reload"]);
+    host.cli(&["wait", "web", "--timeout=50ms"]).fails(1, &["the name is taken"]);
+    host.text(&["release", "web"]);
+    host.text(&["wait", "web"]);
 }
 
 #[test]

@@ -51,6 +51,10 @@ const BROKEN: &[(&str, &str, &str)] = &[
     ("caller a.com/gpu fails-first-device", "allocate", "for \"a\""),
     ("caller a.com/gpu first-id-only", "allocate-several", "lacks a device file of \"b\""),
     ("caller a.com/gpu first-variable-only", "allocate-several", "lacks the part of IDS of \"b\""),
+    ("caller a.com/gpu all-files-first-variable", "allocate-several", "lacks the part of IDS of \"b\""),
+    ("caller a.com/gpu one-container-path", "allocate-several", "would both be /dev/card"),
+    ("caller a.com/gpu no-file-for-last", "allocate", "for \"d\" has no device file"),
+    ("caller a.com/gpu adds-first-file", "distinct-devices", "\"a\" has no device file of its own"),
     ("caller a.com/gpu fails-pre-start", "pre-start", "out of <order>"),
     ("caller a.com/gpu ends-stream", "stream-stays-open", "ended the stream"),
     ("caller a.com/gpu takes-any-id", "unknown-device", "succeeds"),
@@ -89,11 +93,7 @@ fn sound_plugins_pass_every_rule_and_each_rule_is_documented_and_can_fail() {
         passed.extend(with_verdict(&run, "pass"));
     }
     // These have tests of their own, below.
-    let failed = BROKEN.iter().flat_map(|(_, rules, _)| rules.split(' ')).chain([
-        "expect",
-        "unique-name",
-        "distinct-devices",
-    ]);
+    let failed = BROKEN.iter().flat_map(|(_, rules, _)| rules.split(' ')).chain(["expect", "unique-name"]);
     assert_eq!(failed.map(str::to_owned).collect::<BTreeSet<_>>(), passed);
     let documented =
         include_str!("../../../docs/check.md").lines().filter_map(|line| line.strip_prefix("| `"));
@@ -163,6 +163,8 @@ fn ids_that_lead_to_one_file_fail_a_strict_check_unless_the_author_calls_them_re
     assert_eq!(with_verdict(&strict, "fail"), ["distinct-devices"]);
     assert_mentions(strict.stdout, &["both lead to /dev/null", "--replicas"]);
     passes_all(&check_specimen(&[JSON, "--strict", "--replicas=a.com/gpu"], words));
+    let without_files = check_specimen(&[JSON, "--strict"], "caller a.com/gpu one-variable");
+    assert_mentions(without_files.stdout, &["get the very same reply"]);
 }
 
 #[test]
