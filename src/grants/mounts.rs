@@ -173,6 +173,9 @@ impl VolumePart {
                     path: path.clone(),
                     host_path,
                     permissions,
+                    // Only the container's own file gets the group, so the host's stays as it is.
+                    gid: self.wants.group,
+                    file_mode: self.wants.group.map(|_| 0o660),
                     ..Default::default()
                 });
             } else {

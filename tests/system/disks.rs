@@ -61,7 +61,9 @@ fn a_disk_is_not_both_a_device_and_a_block_volume() {
     host.text(&["acquire", "device", &gpus(1), "--wait"]);
     host.cli(&["acquire", "volume", DATA]).fails(1, &["is held by the grant device"]);
     host.text(&["release", "device"]);
-    host.text(&["acquire", "volume", DATA]);
+    host.text(&["acquire", "volume", DATA, "--fs-group=999"]);
+    let node = &host.edits("volume")["deviceNodes"][0];
+    assert!(node["gid"] == 999 && node["fileMode"] == 0o660, "{node}");
     host.cli(&["acquire", "device", &gpus(1)]).fails(1, &["held by volume"]);
 }
 

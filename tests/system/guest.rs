@@ -47,6 +47,8 @@ impl Guest {
     fn nspawn(&self) -> Command {
         let mut nspawn = Command::new("systemd-nspawn");
         nspawn.args(["--quiet", "--register=no", "--keep-unit", "--private-network", "--console=pipe"]);
+        // The daemon confines jobs with this call, which a container lacks by default.
+        nspawn.arg("--system-call-filter=bpf");
         nspawn.arg("--directory").arg(self.dir.path().join("root")).stdin(Stdio::null());
         nspawn
     }

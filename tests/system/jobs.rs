@@ -243,6 +243,7 @@ fn a_units_stop_covers_its_job_and_a_restore_keeps_the_service_running() {
     let script = "setsid -f sleep 601; until [ -e /run/go ]; do sleep 0.01; done";
     guest.run(&format!("systemd-run --unit=work -p RemainAfterExit=yes nodeplug run work --device example.com/null=1 -- sh -c '{script}'"));
     guest.awaits("nodeplug wait work; grep '^0::.*/work.service/nodeplug-' /proc/$(systemctl show --value -p MainPID work)/cgroup");
+    assert_mentions(guest.run("nodeplug status -o json"), &[r#""jobsLimitation": null"#]);
     guest.run("systemctl daemon-reload; touch /run/go");
     guest
         .awaits("nodeplug get grants work | grep '(sleep)'; ! nodeplug get grants work | grep 'pid [0-9]*,'");

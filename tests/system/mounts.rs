@@ -90,7 +90,7 @@ fn a_driver_gets_only_the_calls_that_it_announces() {
     assert!(device.starts_with(host.root.join("plugins/kubernetes.io/csi/volumeDevices/publish")));
     assert_eq!(
         host.edits("db")["deviceNodes"],
-        json!([{"path": "/a", "hostPath": device, "permissions": "r"}])
+        json!([{"path": "/a", "hostPath": device, "permissions": "r", "fileMode": 0o600, "gid": 0}])
     );
     let request = driver.requests(&NODE_PUBLISH_VOLUME).remove(0);
     assert_eq!(
