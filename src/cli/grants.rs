@@ -16,7 +16,7 @@ use super::output::{Stdout, write_json};
 use super::queries::{parse, parse_all};
 use super::{Severity, complain};
 use crate::cdi::{device_name, failed_device_name};
-use crate::jobs::Mark;
+use crate::jobs::{self, Mark};
 use crate::rpc::protos::control::{AcquireRequest, AcquireResponse, ReleaseRequest};
 use crate::text::{filled_in, listed};
 use crate::views::{GrantState, GrantView};
@@ -50,6 +50,7 @@ pub fn release(flags: &Release) -> Result<()> {
 /// Returns only if it fails. The command takes this process over, so it has the identity that the daemon has
 /// stored, and its signals, terminal and exit status need no forwarding.
 pub fn run(flags: &Run) -> Result<()> {
+    jobs::announce_job();
     let made_up = || format!("run-{}-{:04x}", process::id(), fastrand::u16(..));
     let name = flags.name.clone().unwrap_or_else(made_up);
     let acquired = obtain(&name, &flags.request, true, &flags.daemon.run_dir)?;

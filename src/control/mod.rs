@@ -22,6 +22,7 @@ use crate::events::Journal;
 use crate::grants::{Grants, Storage};
 use crate::hooks::Hooks;
 use crate::instances::Admitter;
+use crate::jobs::{self, Cgroup};
 use crate::layout::Layout;
 use crate::metrics::Recorder;
 use crate::objects::{Kind, manifest};
@@ -90,7 +91,13 @@ impl Control {
         let [for_apply, for_delete, for_restore] = [(); 3].map(|()| self.clone());
         let turns = Arc::new(Turns::new());
         let [apply_turns, status_turns, get_turns] = [(); 3].map(|()| turns.clone());
+        let for_jobs = pool.clone();
         Service::for_members(pool)
+            .on_connection(move |peer| {
+                if peer.pid.is_some_and(jobs::has_announced_job) {
+                    for_jobs.run(Cgroup::expect_a_move, drop);
+                }
+            })
             // JSON has quotes where YAML has none.
             .with_request_limit(2 * manifest::MAX_BYTES as i32)
             .unary_by_caller(&APPLY, move |caller, request| {

@@ -35,7 +35,7 @@ use crate::devices::{Devices, Update};
 use crate::dra::{self, Claims};
 use crate::events::Events;
 use crate::files::advice;
-use crate::jobs::{Cgroup, Mark, Running};
+use crate::jobs::{Mark, Running};
 use crate::objects::Key;
 use crate::processes;
 use crate::rpc::protos::control::{AcquireRequest, ReleaseRequest, StartContainerRequest};
@@ -107,7 +107,6 @@ pub struct Grants {
     owner: Sender<Message>,
     workshop: Arc<Workshop>,
     cluster: Option<Cluster>,
-    pool: Pool,
 }
 
 /// What the grants' owner takes from the rest of the daemon.
@@ -157,11 +156,10 @@ impl Grants {
             timeout: config.allocate_timeout,
         });
         let ((inbox, messages), cluster) = (unbounded(), surroundings.cluster.clone());
-        let pool = surroundings.pool.clone();
         let mut owner = Owner::new(workshop.clone(), surroundings, inbox.clone())?;
         owner.recover(stored, config)?;
         spawn_owner("grants", move || owner.run(&messages)).context("cannot start the grants' thread")?;
-        Ok(Self { owner: inbox, workshop, cluster, pool })
+        Ok(Self { owner: inbox, workshop, cluster })
     }
 
     /// Takes the standing grants and the control group from `config`. The work that follows may still be under
@@ -192,7 +190,6 @@ impl Grants {
         let wants = Wants::new(&request.devices, volumes, &request.claims).map_err(invalid)?;
         if request.tied_to_caller {
             environment::check_variables(&wants).map_err(invalid)?;
-            self.pool.run(Cgroup::expect_a_move, drop);
         }
         if let Some(cluster) = &self.cluster {
             let allowed =

@@ -40,8 +40,8 @@ impl Cgroup {
             .map_err(|cause| io::Error::other(format!("cannot write in {}: {cause}", ours.display())))
     }
 
-    /// Moving a process makes the kernel wait some 10 ms, unless another has just been moved. This moves the
-    /// daemon to where it is already, so that the wait passes while a job's grant is prepared.
+    /// Moving a process makes the kernel wait some 10 ms, unless something has just been moved. This moves the
+    /// daemon to where it is already, so that the wait passes while a job's grant is asked for and prepared.
     pub fn expect_a_move() {
         if let Ok(Some(ours)) = directory_of("self") {
             let _ = write(&ours, PROCESSES, std::process::id());

@@ -8,7 +8,8 @@ mod helpers;
 mod mark;
 mod process;
 
-use std::io;
+use std::ffi::CStr;
+use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +20,9 @@ pub use cgroup::Cgroup;
 pub use filter::{DeviceNumber, Filter, Rights};
 pub use mark::Mark;
 pub use process::{Exits, Process, Running, boot_id};
+
+/// The name that a client has from its start until it becomes its job's command.
+const CLIENT_NAME: &CStr = c"nodeplug-run";
 
 /// How the processes of a job are told from all others. It is part of a grant's record.
 #[derive(Clone, Serialize, Deserialize)]
@@ -80,6 +84,17 @@ impl Job {
             Self::Marked { mark, user } => mark.kill(*user),
         }
     }
+}
+
+/// Lets the daemon see at the connection that a job will follow. gRPC takes several milliseconds to send the
+/// request, and [`Cgroup::expect_a_move`] can run meanwhile. Nothing but speed depends on it.
+pub fn announce_job() {
+    let _ = rustix::thread::set_name(CLIENT_NAME);
+}
+
+/// Unlike the rest of this module, it never blocks.
+pub fn has_announced_job(pid: i32) -> bool {
+    fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name.trim_ascii_end() == CLIENT_NAME.to_bytes())
 }
 
 /// Says what the daemon cannot do for jobs on this machine, and why.

@@ -14,7 +14,7 @@ use protobuf::Message;
 
 use super::admission::{Admission, REQUESTS};
 use super::trace::{self, Body, Entry};
-use super::{Caller, Code, Method, SocketFile, decode, environment, socket};
+use super::{Caller, Code, Method, Peer, SocketFile, decode, environment, socket};
 use crate::files::{advice, is_shortage};
 use crate::metrics::{self, Exchange, Sample};
 use crate::text::clipped;
@@ -58,11 +58,14 @@ impl Feed {
     }
 }
 
+type OnConnection = Box<dyn Fn(Peer) + Send>;
+
 /// The methods that one socket serves.
 pub struct Service {
     methods: ServiceBuilder,
     pool: Pool,
     admission: Admission,
+    on_connection: OnConnection,
     max_request_bytes: i32,
 }
 
@@ -75,6 +78,7 @@ impl Service {
             methods: ServiceBuilder::new(),
             pool: pool.clone(),
             admission: Admission::together(),
+            on_connection: Box::new(|_| {}),
             max_request_bytes: MAX_REQUEST_BYTES,
         }
     }
@@ -82,6 +86,11 @@ impl Service {
     /// For a socket that members use too. Each user has limits of their own there.
     pub fn for_members(pool: &Pool) -> Self {
         Self { admission: Admission::by_user(), ..Self::new(pool) }
+    }
+
+    /// `notice` sees the peer of each connection that is admitted, and must not block.
+    pub fn on_connection(self, notice: impl Fn(Peer) + Send + 'static) -> Self {
+        Self { on_connection: Box::new(notice), ..self }
     }
 
     pub fn with_request_limit(self, max_request_bytes: i32) -> Self {
@@ -212,8 +221,8 @@ impl Service {
         let file = SocketFile::pin(path).map_err(|error| error.cause)?;
         let (running, stopped) = Cancel::pair();
         let handle = Server { file, listener: listener.clone(), running: Some(running) };
-        let admission = self.admission;
-        spawn_owner("accept", move || accept(&listener, server, &admission, &stopped))?;
+        let (admission, on_connection) = (self.admission, self.on_connection);
+        spawn_owner("accept", move || accept(&listener, server, &admission, &on_connection, &stopped))?;
         Ok(handle)
     }
 }
@@ -228,7 +237,13 @@ fn record(method: &'static str, began: Instant, request: Option<Body>, answer: &
     });
 }
 
-fn accept(listener: &UnixListener, mut server: grpcio::Server, admission: &Admission, stopped: &Cancel) {
+fn accept(
+    listener: &UnixListener,
+    mut server: grpcio::Server,
+    admission: &Admission,
+    on_connection: &OnConnection,
+    stopped: &Cancel,
+) {
     let mut was_short = false;
     while !stopped.is_cancelled() {
         let accepted =
@@ -240,8 +255,13 @@ fn accept(listener: &UnixListener, mut server: grpcio::Server, admission: &Admis
         }
         match accepted {
             Ok(stream) if !admission.admit_connection(&stream) => {}
-            // SAFETY: the descriptor is a connected, non-blocking socket, and gRPC becomes its only owner.
-            Ok(stream) => unsafe { server.add_channel_from_fd(stream.into_raw_fd()) },
+            Ok(stream) => {
+                if let Ok(peer) = Peer::of(&stream) {
+                    on_connection(peer);
+                }
+                // SAFETY: the descriptor is a connected, non-blocking socket, and gRPC becomes its only owner.
+                unsafe { server.add_channel_from_fd(stream.into_raw_fd()) }
+            }
             // The connection waits in the queue.
             Err(_) => stopped.sleep(Duration::from_millis(100)),
         }

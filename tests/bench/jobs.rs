@@ -6,6 +6,9 @@
 #[path = "../integration/support/mod.rs"]
 mod support;
 
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
@@ -13,9 +16,13 @@ use support::*;
 
 const ROUNDS: usize = 200;
 const MOST_ADDED_MILLIS: f64 = 10.0;
+const NOBODY: u32 = 65_534;
 /// The kernel moves a process to a cgroup more slowly when it has not just moved another.
-const PAUSES: [(&str, Duration); 2] =
-    [("back to back", Duration::ZERO), ("after a pause", Duration::from_millis(100))];
+const CASES: [(&str, Duration, u32); 3] = [
+    ("back to back", Duration::ZERO, 0),
+    ("after a pause", Duration::from_millis(100), 0),
+    ("after a pause, as a member", Duration::from_millis(100), NOBODY),
+];
 
 fn milliseconds(command: &mut Command) -> f64 {
     let start = Instant::now();
@@ -24,7 +31,13 @@ fn milliseconds(command: &mut Command) -> f64 {
 }
 
 fn main() -> ExitCode {
-    let host = Host::running(&["--reconcile-period=1s", "--rescan-period=1s"]);
+    let mut host =
+        Host::running(&["--reconcile-period=1s", "--rescan-period=1s", &format!("--control-group={NOBODY}")]);
+    for (file, mode) in [("", 0o755), ("nodeplug.flags", 0o644)] {
+        fs::set_permissions(host.scratch(file), Permissions::from_mode(mode)).unwrap();
+    }
+    fs::copy(&host.program, host.scratch("nodeplug")).unwrap();
+    host.program = host.scratch("nodeplug");
     assert!(
         host.json(&["status"])["jobsLimitation"].is_null(),
         "run it as root, on a machine with cgroup v2"
@@ -42,14 +55,15 @@ fn main() -> ExitCode {
         "added"
     );
     let mut is_within_limit = true;
-    for (name, pause) in PAUSES {
+    for (name, pause, uid) in CASES {
+        let time = |mut command: Command| milliseconds(command.uid(uid).gid(NOBODY).current_dir("/"));
         let round = |_| {
-            let bare = milliseconds(&mut Command::new("/bin/true"));
+            let bare = time(Command::new("/bin/true"));
             std::thread::sleep(pause);
-            let acquire = milliseconds(&mut host.command(&["acquire", "job", &gpus(1)]));
+            let acquire = time(host.command(&["acquire", "job", &gpus(1)]));
             control.release("job").unwrap();
             std::thread::sleep(pause);
-            let run = milliseconds(&mut host.command(&["run", "job", &gpus(1), "--", "/bin/true"]));
+            let run = time(host.command(&["run", "job", &gpus(1), "--", "/bin/true"]));
             // The release is under way by itself. It must not run beside the next measurement.
             control.release("job").unwrap();
             [bare, acquire, run]
