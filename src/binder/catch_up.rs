@@ -1,4 +1,4 @@
-//! Gives a store that was restored what has become of its volumes since.
+//! Updates the volumes of a restored store, for the claims that have had them since the backup.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -29,13 +29,14 @@ pub fn keep_used_volumes(store: &Contents, mirror: &Contents) -> Result<Change> 
         let mut used = Volume::clone(old);
         used.spec_mut().claim_ref.clone_from(&now.spec().claim_ref);
         let message = "a claim has had it since the backup, and its data is kept; apply it with `claimRef: null` to offer it again";
-        used.set_phase(VolumePhase::Released, Some("ClaimMissing"), Some(message.to_owned()));
+        used.set_phase(VolumePhase::Released, Some(Volume::CLAIM_MISSING), Some(message.to_owned()));
         changes.insert(used.key(), Some(Object::from(used)));
     }
     Ok(Change::Write(Table::Objects, super::rows(&Vec::from_iter(changes))?))
 }
 
-/// Otherwise a volume in use could be `Available` again, or belong to a claim that was deleted since the backup.
+/// Puts back the claim and the volume of each mount that is in use. Otherwise the volume could be `Available`
+/// again, or belong to a claim that was deleted since the backup.
 pub fn keep_bindings(store: &Contents, mounted: Vec<(Arc<Claim>, Arc<Volume>)>) -> Result<Change> {
     let restored = store.records(Table::Objects, Object::from_record)?;
     let mut missing: HashMap<_, _> =

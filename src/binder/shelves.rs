@@ -146,7 +146,7 @@ impl Index {
     }
 
     fn entries(&self, numbers: &RoaringBitmap) -> impl Iterator<Item = &(Rank, Arc<Volume>)> {
-        numbers.iter().map(|number| &self.by_number[&number]).collect::<Vec<_>>().into_iter()
+        numbers.iter().map(|number| &self.by_number[&number])
     }
 
     /// The volumes that suit the claim in all but their size.

@@ -62,7 +62,7 @@ impl<'a> Allocations<'a> {
         })
     }
 
-    /// A plugin may give no ID a thing, but not only some.
+    /// Fails if the replies for some IDs lack what the others have. It is no fault if all of them lack it.
     fn find_unserved(&self, lacks: fn(&Given) -> bool, what: &str) -> Result<(), String> {
         let first = |wanted: bool| self.alone.iter().find(|(_, given)| lacks(given) == wanted);
         match (first(true), first(false)) {
@@ -73,7 +73,7 @@ impl<'a> Allocations<'a> {
         }
     }
 
-    /// Asks for one ID of each physical device, which a plugin may limit no further than kubelet does.
+    /// Allocates one ID of each physical device in a single request, and compares that with the replies for each.
     pub fn try_together(&mut self) -> Judgement {
         const MOST: usize = 64;
         let mut physical = BTreeSet::new();
@@ -149,7 +149,7 @@ impl<'a> Allocations<'a> {
         Ok("no two IDs lead to the same device, unless they are named as its replicas".to_owned())
     }
 
-    /// Equal replies are in order only if they say nothing about any one device.
+    /// Finds two IDs with equal replies that have no device file, but name a mount, a CDI device or an ID.
     fn judge_distinct_without_files(&self) -> Result<(), String> {
         let mut firsts = HashMap::new();
         for (id, given) in

@@ -195,11 +195,11 @@ impl Control {
     fn order_main<T>(
         &self,
         caller: &Caller,
-        deed: &str,
+        action: &str,
         order: fn(Sender<Result<T, String>>) -> ToMain,
     ) -> Result<T, Status> {
         if !is_admin(caller.peer.uid) {
-            let error = format!("only root and the daemon's user may {deed}; run this with sudo");
+            let error = format!("only root and the daemon's user may {action}; run this with sudo");
             return Err(Status::new(Code::PERMISSION_DENIED, error));
         }
         ask("main", &self.main, order)?.map_err(|error| Status::new(Code::FAILED_PRECONDITION, error))

@@ -1,5 +1,6 @@
 //! Applying, listing and deleting storage objects.
 
+use std::cell::LazyCell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,11 +17,17 @@ use crate::users::is_admin;
 
 impl Control {
     pub(super) fn apply(&self, caller: &Caller, request: &ApplyRequest) -> Result<ApplyResponse, Status> {
-        let (actor, mounts) = (Actor::new(caller.peer.uid), MountTable::read().ok());
+        let actor = Actor::new(caller.peer.uid);
+        // It is read only if there is a volume among the manifests.
+        let mounts = LazyCell::new(|| MountTable::read().ok());
         let read_document = |document: &Document| {
             let mut manifest = decode(&document.place, &document.json)?;
             manifest.check_size_for(actor, document.json.len())?;
-            mounts.as_ref().inspect(|mounts| manifest.note_disk(mounts));
+            if manifest.object.kind() == Kind::Volume
+                && let Some(mounts) = &*mounts
+            {
+                manifest.note_disk(mounts);
+            }
             Ok(manifest)
         };
         let read = |file: &ManifestFile| file.documents.iter().map(read_document).collect();

@@ -135,7 +135,7 @@ impl Learned {
     }
 
     fn is_common(&self, file: &DeviceFile, holding: &Holding) -> bool {
-        // A plugin that has several IDs for such a file, and does not name them after it, offers replicas.
+        // A plugin offers replicas if it has several IDs, and gives a file like `/dev/fuse` for an ID of another name.
         // No second reply is needed to show that.
         let has_several_ids = self.list.as_ref().is_some_and(|list| list.capacity() > 1);
         let is_offered_as_replicas = is_made_for_many(file.number)

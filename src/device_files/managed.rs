@@ -8,8 +8,8 @@ use super::{Giver, nvidia};
 use crate::cdi::Catalog;
 use crate::jobs::{DeviceNumber, Filter, Rights};
 
-/// A name this short, such as `0`, may by chance be both an ID and another vendor's CDI device.
-const SHORTEST_TELLING_ID: usize = 8;
+/// A shorter name, such as `0`, may by chance be both an ID and another vendor's CDI device.
+const SHORTEST_UNAMBIGUOUS_ID: usize = 8;
 
 /// The files of one giver.
 #[derive(Default)]
@@ -28,7 +28,7 @@ impl Managed {
 
         for (kind, name, nodes) in catalog.device_nodes() {
             let is_ours = learned.cdi_kinds.contains(kind) || *giver == Giver::Resource(kind.to_owned());
-            let id = ids.get_mut(name).filter(|_| is_ours || name.len() >= SHORTEST_TELLING_ID);
+            let id = ids.get_mut(name).filter(|_| is_ours || name.len() >= SHORTEST_UNAMBIGUOUS_ID);
             if is_ours || id.is_some() {
                 files.extend(nodes.iter().map(|node| node.on_host().into()));
             }

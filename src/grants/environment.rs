@@ -50,7 +50,8 @@ impl Environment {
         let mut uuids: Vec<_> = ids.filter_map(|id| nvidia::uuid_of(id)).map(str::to_owned).collect();
         let files: Vec<_> = edits.device_nodes.iter().map(|node| Path::new(&node.path)).collect();
         let has_nvidia_file = files.iter().any(|file| nvidia::is_gpu_file(file));
-        // A DRA driver's names hold no UUID, so the files have to tell. That of a MIG device is its whole GPU's.
+        // A DRA driver's names hold no UUID, so it is looked up by the GPU's file. For a MIG device, that would
+        // give the UUID of the whole GPU.
         let is_mig = files.iter().any(|file| file.starts_with(nvidia::MIG_FILES));
         if has_nvidia_file && !is_mig {
             uuids.extend(

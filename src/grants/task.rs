@@ -23,7 +23,7 @@ use crate::jobs::{Filter, Job};
 use crate::rpc::{Caller, Failure};
 use crate::store::Store;
 
-/// Of more devices than this, none is tried alone to find the one that another grant has.
+/// After a conflict, each device is allocated alone to find the cause, unless there are more than this.
 const MAX_TRIED_ALONE: usize = 64;
 /// How long a client waits for its error while a driver, which may have just timed out, undoes its work.
 const ROLLBACK_PATIENCE: Duration = Duration::from_secs(5);
@@ -159,9 +159,9 @@ impl Task {
         };
         let mut ids = part.ids();
         if (2..=MAX_TRIED_ALONE).contains(&ids.len()) {
-            let guilty: Vec<_> =
+            let conflicting: Vec<_> =
                 ids.iter().filter(|id| self.conflicts_alone(part, id).unwrap_or(false)).cloned().collect();
-            ids = if guilty.is_empty() { ids } else { guilty };
+            ids = if conflicting.is_empty() { ids } else { conflicting };
         }
         AlreadyHeld { resource: part.resource.clone(), ids, conflict }.into()
     }

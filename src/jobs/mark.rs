@@ -18,16 +18,16 @@ use crate::processes::{self, Stat, Users};
 const FLAG: u64 = 1 << 62;
 /// The bits that tell a job from others, then a job inside that job, and then one inside that.
 const LEVELS: [u64; 3] = [0x3fff_ffff_0000_0000, 0xffff_0000, 0xffff];
-/// A machine on which processes keep coming and going may never show a still picture.
+/// The most listings of the processes in one count. On a busy machine, each may have one that ends at once.
 const MAX_ROUNDS: usize = 50;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mark(pub u64);
 
 enum Finding {
-    Member,
-    Stranger,
-    /// It may have had a child first.
+    InJob,
+    Outside,
+    /// It ended before it could be looked at, and may have started a child first.
     Gone,
 }
 
@@ -74,16 +74,16 @@ impl Mark {
         let mut seen = HashSet::new();
         for _ in 0..MAX_ROUNDS {
             let new: Vec<_> = processes::pids()?.filter(|pid| seen.insert(*pid)).collect();
-            let (mut members, mut is_certain) = (Vec::new(), true);
+            let (mut in_job, mut is_certain) = (Vec::new(), true);
             for pid in new {
                 match unless_short(self.look_at(pid, user))?.unwrap_or(Finding::Gone) {
-                    Finding::Member => members.push(pid),
-                    Finding::Stranger => {}
+                    Finding::InJob => in_job.push(pid),
+                    Finding::Outside => {}
                     Finding::Gone => is_certain = false,
                 }
             }
-            if !members.is_empty() || is_certain {
-                return Ok((!members.is_empty()).then_some(members));
+            if !in_job.is_empty() || is_certain {
+                return Ok((!in_job.is_empty()).then_some(in_job));
             }
         }
         Ok(Some(Vec::new()))
@@ -91,24 +91,24 @@ impl Mark {
 
     fn look_at(self, pid: i32, user: u32) -> io::Result<Finding> {
         if !Self::of(pid)?.is_some_and(|mark| self.covers(mark)) {
-            return Ok(Finding::Stranger);
+            return Ok(Finding::Outside);
         }
         // Anyone could copy a mark. But root's job may become any user, and a member's may become root by sudo.
         if user != 0 && ![0, user].contains(&Users::of(pid)?.real) {
-            return Ok(Finding::Stranger);
+            return Ok(Finding::Outside);
         }
         // A process whose first thread has ended shows as dead, though its other threads may run.
         if Stat::read(pid)?.is_dead && Running::find(pid)?.is_none() {
             return Ok(Finding::Gone);
         }
-        Ok(if is_shared_helper(pid) { Finding::Stranger } else { Finding::Member })
+        Ok(if is_shared_helper(pid) { Finding::Outside } else { Finding::InJob })
     }
 
     pub(super) fn kill(self, user: u32) -> io::Result<()> {
         for pid in self.survivors(user)?.unwrap_or_default() {
             // The second look comes once the process is pinned, so that no later one of its number is killed.
             if let Some(process) = Running::find(pid)?
-                && matches!(self.look_at(pid, user), Ok(Finding::Member))
+                && matches!(self.look_at(pid, user), Ok(Finding::InJob))
             {
                 process.kill()?;
             }

@@ -8,8 +8,8 @@ use crate::yaml;
 
 /// Of all the files of one command.
 pub const MAX_BYTES: usize = 16 << 20;
-/// Of one file, with the items of its lists. The daemon keeps no more than this in all.
-const MAX_OBJECTS: usize = 50_000;
+/// The most that the daemon keeps, and so also the most in one file, with the items of its lists.
+pub const MAX_OBJECTS: usize = 50_000;
 /// Each item of a list may get a copy of the list's kind and version.
 const MAX_KIND_BYTES: usize = 317;
 

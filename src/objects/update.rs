@@ -146,7 +146,7 @@ fn set_unbound_phase(volume: &mut Volume) {
                 "it belongs to a {claim} with the UID {}; apply that claim, or remove the UID from spec.claimRef",
                 volume.claim_uid()
             );
-            volume.set_phase(VolumePhase::Released, Some("ClaimMissing"), Some(message));
+            volume.set_phase(VolumePhase::Released, Some(Volume::CLAIM_MISSING), Some(message));
         }
         None => volume.set_phase(VolumePhase::Available, None, None),
     }

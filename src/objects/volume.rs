@@ -46,6 +46,8 @@ impl VolumePhase {
 impl Volume {
     /// The `status.reason` of a volume whose claim a user has deleted here. No other's storage is ever deleted.
     pub const CLAIM_DELETED: &str = "ClaimDeleted";
+    /// The `status.reason` of a volume whose `claimRef` has the UID of a claim that is not here.
+    pub const CLAIM_MISSING: &str = "ClaimMissing";
 
     pub fn key(&self) -> Key {
         Key::of(Kind::Volume, &self.0.metadata)

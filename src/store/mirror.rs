@@ -45,7 +45,7 @@ impl Mirror {
         self.open().is_some()
     }
 
-    /// Returns the number of the latest commit that it has too.
+    /// Returns the mirror of this boot, with the number of its latest commit.
     fn open(&self) -> Option<(Connection, i64)> {
         let mirror = Connection::open_with_flags(&self.file, OpenFlags::SQLITE_OPEN_READ_WRITE).ok()?;
         mirror.execute_batch(SETTINGS).ok()?;
@@ -115,7 +115,7 @@ impl Mirror {
     }
 }
 
-/// Of the storage objects, only the volumes say whose data is where.
+/// Of the storage objects, only the volumes say whose data is where. Their rows are named `pv NAME`.
 fn is_mirrored(table: Table, name: &str) -> bool {
     TABLES.contains(&table) && (table != Table::Objects || name.starts_with("pv "))
 }

@@ -7,9 +7,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::Owner;
 use crate::binder::Files;
+use crate::objects::manifest::MAX_OBJECTS;
 use crate::objects::{Actor, Claim, Kind, Manifest, Object, Volume, merge};
 
-const MAX_OBJECTS: usize = 50_000;
 /// For each user other than root and the daemon's, so that one cannot crowd out the rest.
 const MAX_CLAIMS_PER_USER: usize = 1000;
 
