@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::XattrFlags;
+use crate::selinux;
 
 pub const KUBELET_ROOT: &str = "/var/lib/kubelet";
 /// The name of the host's socket in both `device-plugins/` and `pod-resources/`.
@@ -69,11 +69,9 @@ pub fn create_open_dir(path: &Path) -> io::Result<()> {
 
 /// Creates a directory in which plugins make sockets, also from containers that SELinux confines.
 pub fn create_plugin_dir(path: &Path) -> io::Result<()> {
-    const LABEL: &[u8] = b"system_u:object_r:container_file_t:s0";
     create_dir(path)?;
-    let selinux_is_on = Path::new("/sys/fs/selinux/enforce").exists();
-    if selinux_is_on
-        && let Err(cause) = rustix::fs::setxattr(path, "security.selinux", LABEL, XattrFlags::empty())
+    if selinux::is_enabled()
+        && let Err(cause) = selinux::label_for_containers(path)
     {
         log::warn!(
             "cannot label {} for SELinux: {cause}; if plugins in containers cannot use it, \

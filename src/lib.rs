@@ -97,6 +97,7 @@ mod objects;
 mod processes;
 mod registration;
 mod secrets;
+mod selinux;
 mod share;
 mod store;
 #[cfg(test)]

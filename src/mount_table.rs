@@ -15,7 +15,11 @@ pub struct MountEntry {
     /// The directory of the file system that shows at the mount point.
     pub root: PathBuf,
     pub file_system: String,
+    /// What was mounted, such as a disk or a server's share.
+    pub source: PathBuf,
     pub read_only: bool,
+    /// Each of its files has an SELinux label of its own.
+    pub has_labels: bool,
 }
 
 /// By mount point. Of the mounts at one point, the last lies on top.
@@ -30,7 +34,12 @@ impl MountTable {
         Ok(Self::parse(&table))
     }
 
-    fn parse(table: &[u8]) -> Self {
+    /// The mounts of the process's namespace.
+    pub fn of_process(pid: i32) -> io::Result<Self> {
+        Ok(Self::parse(&fs::read(format!("/proc/{pid}/mountinfo"))?))
+    }
+
+    pub fn parse(table: &[u8]) -> Self {
         let mut points = BTreeMap::<_, Vec<_>>::new();
         for entry in table.split(|byte| *byte == b'\n').filter_map(MountEntry::parse) {
             points.entry(entry.point.clone()).or_default().push(entry);
@@ -59,6 +68,11 @@ impl MountTable {
         self.at_or_below(real).next().is_some()
     }
 
+    /// The mounts at this point and below it.
+    pub fn tree(&self, real: &Path) -> impl Iterator<Item = &MountEntry> {
+        self.at_or_below(real).flatten()
+    }
+
     /// The mount that holds the file.
     pub fn holding(&self, real: &Path) -> Option<&MountEntry> {
         real.ancestors().find_map(|dir| self.0.get(dir)?.last())
@@ -81,15 +95,24 @@ impl MountEntry {
     fn parse(line: &[u8]) -> Option<Self> {
         let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();
         let [_, _, device, root, point, options, ref rest @ ..] = fields[..] else { return None };
-        let file_system = rest.iter().skip_while(|field| **field != b"-").nth(1)?;
+        let separator = rest.iter().position(|field| *field == b"-")?;
+        let [_, file_system, source, own_options, ..] = rest[separator..] else { return None };
         Some(Self {
             point: unescaped(point),
             device: String::from_utf8_lossy(device).into_owned(),
             root: unescaped(root),
             file_system: String::from_utf8_lossy(file_system).into_owned(),
+            source: unescaped(source),
             read_only: options.starts_with(b"ro"),
+            has_labels: has_labels(own_options),
         })
     }
+}
+
+/// With `context=`, all files of a mount have that one label, whatever else it says.
+fn has_labels(options: &[u8]) -> bool {
+    let options = || options.split(|byte| *byte == b',');
+    options().any(|option| option == b"seclabel") && !options().any(|option| option.starts_with(b"context="))
 }
 
 /// Resolves the links above `path`, and never looks at `path` itself.

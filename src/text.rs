@@ -1,5 +1,6 @@
 //! Keeps text from plugins and users harmless in logs and on terminals.
 
+use std::borrow::Cow;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
@@ -59,10 +60,15 @@ pub fn filled_in(argument: &OsStr, placeholder: &str, value: &OsStr) -> OsString
     OsString::from_vec(filled.collect())
 }
 
-/// Some editors begin a file with a byte order mark, which a JSON parser refuses.
-pub fn without_bom(bytes: &[u8]) -> &[u8] {
-    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+/// Reads UTF-8, or the UTF-16 that a byte order mark announces, as PowerShell writes it.
+pub fn decoded(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed || text.contains('\0') { Err(NotText) } else { Ok(text) }
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("it is not UTF-8 text, nor UTF-16 with a byte order mark; save it as UTF-8")]
+pub struct NotText;
 
 /// Whether `text` is at most `max` ASCII letters and digits, with `-`, `_` or `.` allowed between them.
 pub fn is_plain_name(text: &str, max: usize) -> bool {

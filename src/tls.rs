@@ -12,17 +12,15 @@ use crate::files::{advice, read_at_most};
 
 pub const MAX_FILE_BYTES: u64 = 4 << 20;
 
-#[expect(
-    deprecated,
-    reason = "ring lacks only post-quantum key exchange, and the alternative is a second C library"
-)]
 pub fn cryptography() -> CryptoProvider {
-    rustls::crypto::ring::default_provider()
+    rustls::crypto::aws_lc_rs::default_provider()
 }
 
 pub fn certificates(field: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
-    let all = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok();
-    all.filter(|all| !all.is_empty()).ok_or_else(|| anyhow!("{field} holds no certificate in PEM; check it"))
+    // Go passes over a block that it cannot read.
+    let all: Vec<_> = CertificateDer::pem_slice_iter(pem).flatten().collect();
+    ensure!(!all.is_empty(), "{field} holds no certificate in PEM; check it");
+    Ok(all)
 }
 
 /// For one that holds credentials.

@@ -7,8 +7,8 @@ use k8s_openapi::api::storage::v1::CSIDriver;
 
 use super::shelves::Shelves;
 use super::{Bound, Change};
-use crate::objects::{Claim, Class, Growth, Key, Kind, Labels, Node, Object, Volume, VolumePhase};
-use crate::volumes::Source;
+use crate::objects::{Claim, Class, Key, Kind, Labels, Node, Object, Size, Volume, VolumePhase};
+use crate::volumes::{Sizes, Source};
 
 pub struct Catalog {
     objects: BTreeMap<Key, Object>,
@@ -164,14 +164,12 @@ impl Catalog {
     pub fn bound(&self, key: &Key) -> Option<Bound> {
         let claim = self.claim(key)?;
         let volume = self.volume_of(&claim)?;
-        let grow_to = match claim.growth(&volume) {
-            Some(Growth::OfFileSystem(size)) => Some(size.bytes()),
-            _ => None,
-        };
+        let sizes =
+            Sizes { volume: volume.capacity().bytes(), file_system: Size::of(claim.capacity()).bytes() };
         Some(Bound {
             claim: key.clone(),
             source: self.source(&claim, &volume),
-            grow_to,
+            sizes,
             objects: (claim, volume),
         })
     }

@@ -15,6 +15,7 @@ mod shelves;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -32,7 +33,7 @@ use crate::objects::{Actor, Claim, Key, Kind, Labels, Manifest, Node, Object, Vo
 use crate::rpc::{Code, Failure, Status, await_answer};
 use crate::store::{Store, Table};
 use crate::threads::{Backoff, Cancel, NoAnswer, Probe, ask, spawn_owner, tell};
-use crate::volumes::{Consumer, Secrets, Source, Volumes};
+use crate::volumes::{Consumer, Secrets, Sizes, Source, Volumes};
 use owner::{Chore, Message, Owner};
 
 pub use catch_up::{keep_bindings, keep_used_volumes};
@@ -70,6 +71,8 @@ fn rows(changes: &[Change]) -> Result<Vec<(String, Option<String>)>> {
 pub struct Surroundings {
     /// With the labels that do not come from drivers.
     pub node: Node,
+    /// By driver, the file system of a new volume whose class names none.
+    pub default_fs_types: HashMap<String, String>,
     pub volumes: Volumes,
     pub events: Events,
     pub retries: Backoff,
@@ -81,8 +84,7 @@ pub struct Surroundings {
 pub struct Bound {
     pub claim: Key,
     pub source: Source,
-    /// The size that its file system has yet to be grown to.
-    pub grow_to: Option<i64>,
+    pub sizes: Sizes,
     pub objects: (Arc<Claim>, Arc<Volume>),
 }
 

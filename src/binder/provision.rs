@@ -14,9 +14,16 @@ use crate::rpc::protos::csi;
 use crate::volumes::{Access, Order};
 
 /// Returns the order, and the volume as far as it is known beforehand.
-pub fn prepare(class: &Class, claim: &Claim, room: Option<i64>) -> Result<(Order, Volume), String> {
+pub fn prepare(
+    class: &Class,
+    claim: &Claim,
+    default_fs_type: Option<&str>,
+) -> Result<(Order, Volume), String> {
+    class
+        .check_parameters()
+        .map_err(|error| format!("in the parameters of the sc {}, {error}", class.name()))?;
     let (name, key, is_block) = (claim.provisioned_name(), claim.key(), claim.is_block());
-    let fs_type = class.fs_type().filter(|_| !is_block);
+    let fs_type = class.fs_type().filter(|name| !name.is_empty()).or(default_fs_type).filter(|_| !is_block);
     let mut volume = Volume(PersistentVolume {
         metadata: ObjectMeta { name: Some(name.clone()), uid: Some(new_uid()), ..Default::default() },
         spec: Some(PersistentVolumeSpec {
@@ -56,7 +63,7 @@ pub fn prepare(class: &Class, claim: &Claim, room: Option<i64>) -> Result<(Order
         parameters: class.driver_parameters(),
         names: names.map(|(key, value)| (format!("csi.storage.k8s.io/{key}"), value)),
         secret: volume.secret(SecretUse::Provisioner),
-        room,
+        checks_room: false,
     };
     Ok((order, volume.promised_to(claim, VolumePhase::Pending)))
 }

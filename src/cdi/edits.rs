@@ -91,6 +91,18 @@ impl Mount {
     }
 }
 
+/// Whether a bind mount can have this option, apart from `ro` and `rw`. The rest belong to a file system, and runc
+/// refuses a container whose bind mount has one.
+pub fn is_bind_flag(option: &str) -> bool {
+    const PROPAGATIONS: [&str; 4] = ["private", "shared", "slave", "unbindable"];
+    const FLAGS: [&str; 8] =
+        ["atime", "dev", "diratime", "exec", "relatime", "strictatime", "suid", "symfollow"];
+    let is_flag = |option: &str| FLAGS.contains(&option.strip_prefix("no").unwrap_or(option));
+    let is_plain = |option: &str| is_flag(option) || PROPAGATIONS.contains(&option);
+    // With an `r` in front, each covers the mounts below too.
+    is_plain(option) || option.strip_prefix('r').is_some_and(is_plain) || option == "rro"
+}
+
 fn has_recursive_read_only() -> bool {
     let system = rustix::system::uname();
     let release = system.release().to_string_lossy();

@@ -2,6 +2,7 @@
 
 mod edits;
 mod host;
+mod spelling;
 mod vendor;
 
 use std::collections::HashSet;
@@ -18,7 +19,7 @@ use crate::files::{advice, unless_short};
 use crate::layout::create_open_dir;
 use crate::text::is_plain_name;
 
-pub use edits::{DeviceNode, Edits, Hook, Mount, allow_writing};
+pub use edits::{DeviceNode, Edits, Hook, Mount, allow_writing, is_bind_flag};
 pub use host::fit_devices;
 pub use vendor::Catalog;
 

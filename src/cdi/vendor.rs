@@ -9,19 +9,26 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
+use super::spelling::respelled;
 use super::{DeviceNode, Edits, FILE_PREFIX};
 use crate::files::{is_shortage, read_at_most, unless_short};
 use crate::text::clipped;
+use crate::yaml;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 const MAX_FILES_IN_A_DIR: usize = 4096;
 
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct Spec {
+    #[serde(default, rename = "cdiVersion")]
+    _version: IgnoredAny,
+    #[serde(default, rename = "annotations")]
+    _annotations: IgnoredAny,
     kind: String,
     devices: Vec<Device>,
     container_edits: Option<Edits>,
@@ -143,8 +150,9 @@ fn list(dir: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
 
 fn parse(bytes: io::Result<Vec<u8>>) -> Result<Spec> {
     // Runtimes read both kinds of file as YAML 1.1, in which a mode such as 0666 is octal.
-    let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false };
-    Ok(serde_saphyr::from_slice_with_options(&bytes?, options)?)
+    let documents = yaml::documents(&bytes?).map_err(anyhow::Error::msg)?;
+    let spec = documents.into_iter().next().context("it is empty")?;
+    Ok(serde_path_to_error::deserialize(respelled(spec))?)
 }
 
 fn index(files: &[Arc<SpecFile>]) -> HashMap<String, Definition> {

@@ -14,7 +14,7 @@ use super::output::Stdout;
 use super::{Severity, complain, tables};
 use crate::files::read_input;
 use crate::hooks::{Means, Runner, Stream, Trials};
-use crate::text::{listed, without_bom};
+use crate::text::{decoded, listed};
 use crate::views::HookState;
 
 const MAX_CONTEXT_BYTES: u64 = 16 << 20;
@@ -91,5 +91,6 @@ fn prepare(runner: Runner) -> Result<(Trials, TempDir)> {
 fn read(file: &Path) -> Result<Vec<u8>> {
     let text = read_input(file, MAX_CONTEXT_BYTES);
     let text = text.map_err(|cause| anyhow!("cannot read {}: {cause}; check --context", file.display()))?;
-    Ok(without_bom(&text).to_owned())
+    let text = decoded(&text).with_context(|| format!("cannot read {}", file.display()))?;
+    Ok(text.into_owned().into_bytes())
 }

@@ -71,7 +71,6 @@ fn run(Invocation { command, written, files }: Invocation) -> Result<()> {
         Command::Wait(flags) => grants::wait(&flags),
         Command::Run(flags) => grants::run(&flags),
         Command::Hook(flags) => hooks::run(&flags),
-        Command::JqFilter => Ok(crate::hooks::serve_filters().or_else(output::unless_reader_left)?),
         Command::OciHook(flags) => oci_hook::report(&flags),
     }
 }

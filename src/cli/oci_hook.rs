@@ -33,7 +33,15 @@ pub fn report(hook: &OciHook) -> Result<()> {
         caller_pid: rustix::process::getpid().as_raw_nonzero().get(),
         ..Default::default()
     };
-    let deadline = Instant::now() + PATIENCE;
-    Client::persist(&hook.daemon.run_dir, deadline, |_| {}, |client| client.start_container(&request))
-        .context("nodeplug keeps the container from starting")
+    let (run_dir, deadline) = (&hook.daemon.run_dir, Instant::now() + PATIENCE);
+    let started = match Client::persist(run_dir, deadline, |_| {}, |client| client.start_container(&request))
+    {
+        // The daemon announces such a refusal only if it knows that we give up.
+        Err(failure) if failure.may_pass() => {
+            let last = StartContainerRequest { is_last: true, ..request };
+            Client::connect(run_dir).and_then(|client| client.start_container(&last))
+        }
+        started => started,
+    };
+    started.context("nodeplug keeps the container from starting")
 }

@@ -109,13 +109,15 @@ fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
         .and_then(|entries| entries.map(|it| Ok(it?.path())).collect::<io::Result<Vec<_>>>());
     let mut files =
         entries.map_err(|cause| anyhow!("cannot list {}: {cause}; check its mode", path.display()))?;
-    // Editors and macOS leave hidden files with the same extension.
-    let is_hidden =
-        |file: &Path| file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+    // macOS and Emacs leave these beside a file, with the same extension.
+    let is_litter = |file: &Path| {
+        let name = file.file_name().unwrap_or_default().as_encoded_bytes();
+        name.starts_with(b"._") || name.starts_with(b".#")
+    };
     let is_manifest = |file: &Path| {
         file.extension().is_some_and(|it| EXTENSIONS.iter().any(|known| it.eq_ignore_ascii_case(known)))
     };
-    files.retain(|file| is_manifest(file) && !is_hidden(file) && !file.is_dir());
+    files.retain(|file| is_manifest(file) && !is_litter(file) && !file.is_dir());
     files.sort();
     Ok(files)
 }
@@ -131,6 +133,7 @@ fn load(path: &Path, room: &mut usize) -> Result<Loaded, String> {
     let (mut file, mut warnings) = Loaded::default();
     for document in manifest::split(&bytes)? {
         let (place, json) = (document.place.clone(), document.content.to_string());
+        warnings.extend(document.warning.iter().map(|warning| format!("{place}: {warning}")));
         match document.foreign_kind().map(clipped) {
             Some(kind) => warnings.push(format!("{place}: a {kind} is left out, since nodeplug has none")),
             None => file.documents.push(Document { place, json, ..Default::default() }),

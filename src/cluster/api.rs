@@ -25,6 +25,17 @@ const MAX_REPLY_BYTES: u64 = 256 << 20;
 pub const MAX_ATTEMPTS: usize = 8;
 /// The server sends a bookmark about once a minute, so a watch that is silent for longer may be dead.
 pub const LONGEST_SILENCE: Duration = Duration::from_secs(75);
+const BINARY: &str = "application/vnd.kubernetes.protobuf";
+
+/// What a request carries.
+#[derive(Clone, Copy)]
+pub(super) enum Content<'a> {
+    None,
+    /// Nothing, and it asks for the binary form.
+    NoneForBinary,
+    Json(&'a Value),
+    Binary(&'a [u8]),
+}
 
 /// Reads one object from its JSON.
 pub trait Reader<T>: Fn(&str) -> serde_json::Result<T> {}
@@ -70,40 +81,50 @@ impl Api {
     }
 
     pub fn get<T: DeserializeOwned>(&self, place: &Place) -> Result<Option<T>, ApiError> {
-        unless_missing(self.exchange(Method::GET, place, &[], None))
+        unless_missing(self.exchange(Method::GET, place, &[], Content::None))
     }
 
     /// `place` is where the object will be.
     pub fn create(&self, place: &Place, object: &Value) -> Result<Value, ApiError> {
-        self.exchange(Method::POST, &place.collection(), &[], Some(object))
+        self.exchange(Method::POST, &place.collection(), &[], Content::Json(object))
     }
 
     /// Merges `patch` into the object, if that is still at `version`.
     pub fn patch(&self, place: &Place, version: &str, mut patch: Value) -> Result<Value, ApiError> {
         patch["metadata"]["resourceVersion"] = version.into();
-        self.exchange(Method::PATCH, place, &[], Some(&patch))
+        self.exchange(Method::PATCH, place, &[], Content::Json(&patch))
     }
 
     /// Applies a JSON patch if `patch` is an array, and otherwise merges it.
     pub fn patch_blindly(&self, place: &Place, patch: &Value) -> Result<Value, ApiError> {
-        self.exchange(Method::PATCH, place, &[], Some(patch))
+        self.exchange(Method::PATCH, place, &[], Content::Json(patch))
     }
 
     /// It fails with a conflict unless the object is still at the version that `object` has.
     pub fn replace(&self, place: &Place, object: &Value) -> Result<Value, ApiError> {
-        self.exchange(Method::PUT, place, &[], Some(object))
+        self.exchange(Method::PUT, place, &[], Content::Json(object))
+    }
+
+    /// The object in the server's binary form.
+    pub fn get_binary(&self, place: &Place) -> Result<Vec<u8>, ApiError> {
+        self.read_all(self.send(&Method::GET, place, &[], Content::NoneForBinary)?)
+    }
+
+    /// As `replace`, with the binary form.
+    pub fn replace_binary(&self, place: &Place, object: &[u8]) -> Result<Value, ApiError> {
+        self.exchange(Method::PUT, place, &[], Content::Binary(object))
     }
 
     /// Returns the object if it has to wait, or else a Status. `None` if there was no such object.
     pub fn delete_in_manner(&self, place: &Place, propagation: &str) -> Result<Option<Value>, ApiError> {
         let options = json!({ "propagationPolicy": propagation });
-        unless_missing(self.exchange(Method::DELETE, place, &[], Some(&options)))
+        unless_missing(self.exchange(Method::DELETE, place, &[], Content::Json(&options)))
     }
 
     /// A later object of the same name is left alone.
     pub fn delete(&self, place: &Place, uid: &str) -> Result<(), ApiError> {
         let options = json!({ "preconditions": { "uid": uid } });
-        match self.exchange::<Value>(Method::DELETE, place, &[], Some(&options)) {
+        match self.exchange::<Value>(Method::DELETE, place, &[], Content::Json(&options)) {
             Err(error) if !error.is(NOT_FOUND) && !error.is(CONFLICT) => Err(error),
             _ => Ok(()),
         }
@@ -130,7 +151,7 @@ impl Api {
         let (mut items, mut rest, mut attempts) = (Vec::new(), String::new(), 1..MAX_ATTEMPTS);
         loop {
             let query = [("limit", PAGE_ITEMS), ("continue", &rest)];
-            let page: Page = match self.exchange(Method::GET, place, &query, None) {
+            let page: Page = match self.exchange(Method::GET, place, &query, Content::None) {
                 Err(error) if error.is(GONE) && attempts.next().is_some() => {
                     (items, rest) = Default::default();
                     continue;
@@ -145,13 +166,22 @@ impl Api {
         }
     }
 
+    /// Such as `v1.34.3-eks-2d5f260`. `None` if the server does not tell us.
+    pub fn server_version(&self) -> Result<Option<String>, ApiError> {
+        match self.exchange::<Value>(Method::GET, &Place::server_version(), &[], Content::None) {
+            Ok(info) => Ok(info["gitVersion"].as_str().map(clipped)),
+            Err(error) if error.is_outage() => Err(error),
+            Err(_) => Ok(None),
+        }
+    }
+
     /// Whether the server has yet to come as far as `version`, as after it was restored from a backup.
     pub fn is_behind(&self, place: &Place, version: &str) -> Result<bool, ApiError> {
         Ok(is_older(&self.current_version(place)?, version))
     }
 
     pub fn current_version(&self, place: &Place) -> Result<String, ApiError> {
-        let page: Page = self.exchange(Method::GET, place, &[("limit", "1")], None)?;
+        let page: Page = self.exchange(Method::GET, place, &[("limit", "1")], Content::None)?;
         Ok(page.metadata.resource_version)
     }
 
@@ -160,14 +190,18 @@ impl Api {
         method: Method,
         place: &Place,
         query: &[(&str, &str)],
-        body: Option<&Value>,
+        body: Content,
     ) -> Result<T, ApiError> {
-        let mut reply = self.send(&method, place, query, body)?;
-        let bytes = reply.with_config().limit(MAX_REPLY_BYTES).read_to_vec();
+        let bytes = self.read_all(self.send(&method, place, query, body)?)?;
         // The cause could quote a secret.
-        serde_json::from_slice(&bytes.map_err(|cause| unreachable(&self.server, cause))?).map_err(|_| {
+        serde_json::from_slice(&bytes).map_err(|_| {
             unreachable(&self.server, format!("its answer about {place} is not what Kubernetes sends"))
         })
+    }
+
+    fn read_all(&self, mut reply: Body) -> Result<Vec<u8>, ApiError> {
+        let bytes = reply.with_config().limit(MAX_REPLY_BYTES).read_to_vec();
+        bytes.map_err(|cause| unreachable(&self.server, cause))
     }
 
     /// It renews credentials that are refused, and waits when it is told to, for up to the timeout.
@@ -176,7 +210,7 @@ impl Api {
         method: &Method,
         place: &Place,
         query: &[(&str, &str)],
-        body: Option<&Value>,
+        body: Content,
     ) -> Result<Body, ApiError> {
         let (began, url) = (Instant::now(), format!("{}{}", self.server, place.path(query)));
         let is_watch = query.iter().any(|(name, _)| *name == "watch");
@@ -193,13 +227,15 @@ impl Api {
             let code = response.as_ref().ok().map(|response| response.status().as_u16());
             metrics::record(Sample::ApiRequest { method: method.to_string(), code });
             let (head, mut body) = response.map_err(|cause| unreachable(&self.server, cause))?.into_parts();
-            let pause = head.headers.get(header::RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
-            let pause =
-                Duration::from_secs(pause.unwrap_or(1u16).max(1).into()).mul_f32(1.0 + fastrand::f32() / 4.0);
+            let seconds = head.headers.get(header::RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
+            let pause = Duration::from_secs(seconds.unwrap_or(1u16).max(1).into())
+                .mul_f32(1.0 + fastrand::f32() / 4.0);
+            let has_time = began.elapsed() + pause < self.timeout;
             match head.status.as_u16() {
                 200..300 => return Ok(body),
                 UNAUTHORIZED if std::mem::take(&mut may_renew) => current = session(Some(current))?,
-                TOO_MANY_REQUESTS if began.elapsed() + pause < self.timeout => self.cancel.sleep(pause),
+                TOO_MANY_REQUESTS if has_time => self.cancel.sleep(pause),
+                500.. if has_time && seconds.is_some() => self.cancel.sleep(pause),
                 code => {
                     let status = serde_json::from_slice(&body.read_to_vec().unwrap_or_default());
                     return Err(refusal(self, code, place, &status.unwrap_or_default()));
@@ -213,20 +249,29 @@ impl Api {
         session: &Session,
         method: &Method,
         url: &str,
-        body: Option<&Value>,
+        body: Content,
         is_watch: bool,
     ) -> Result<Response<Body>, ureq::Error> {
         let mut request = Request::builder().method(method).uri(url);
         if let Some(token) = &session.identity.token {
             request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
         }
-        if let Some(body) = body {
-            let format = match *method {
-                Method::PATCH if body.is_array() => "application/json-patch+json",
-                Method::PATCH => "application/merge-patch+json",
-                _ => "application/json",
-            };
-            return session.agent.run(request.header(header::CONTENT_TYPE, format).body(body.to_string())?);
+        match body {
+            Content::Json(body) => {
+                let format = match *method {
+                    Method::PATCH if body.is_array() => "application/json-patch+json",
+                    Method::PATCH => "application/merge-patch+json",
+                    _ => "application/json",
+                };
+                return session
+                    .agent
+                    .run(request.header(header::CONTENT_TYPE, format).body(body.to_string())?);
+            }
+            Content::Binary(body) => {
+                return session.agent.run(request.header(header::CONTENT_TYPE, BINARY).body(body)?);
+            }
+            Content::NoneForBinary => request = request.header(header::ACCEPT, BINARY),
+            Content::None => {}
         }
         let mut request = request.body(())?;
         if is_watch {

@@ -4,18 +4,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::sign::CertifiedKey;
-use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
+use ureq::unversioned::resolver::DefaultResolver;
+use ureq::unversioned::transport::{ConnectProxyConnector, Connector, SocksConnector, TcpConnector};
 use ureq::{Agent, Proxy};
 
+use super::connector::TlsConnector;
 use super::exec::Credential;
 use super::kubeconfig::{Identity, Kubeconfig, Server};
+use super::trust::client_config;
 use crate::threads::{spawn_owner, tell};
-use crate::tls::{certificates, cryptography};
 
 /// As often as client-go reads a token file.
 const REREAD_PERIOD: Duration = Duration::from_secs(60);
@@ -109,8 +108,8 @@ impl Keeper {
     fn log_in(&mut self) -> Result<Arc<Session>> {
         let Kubeconfig { server, identity, exec } = &self.config;
         let Credential { identity, expires } = match exec {
-            Some(plugin) if *identity == Identity::default() => plugin.run(server)?,
-            _ => Credential { identity: identity.clone(), expires: None },
+            Some(plugin) => plugin.run(server)?,
+            None => Credential { identity: identity.clone(), expires: None },
         };
         self.expires = expires;
         Ok(Arc::new(Session { agent: agent(server, &identity, self.timeout)?, identity }))
@@ -118,18 +117,13 @@ impl Keeper {
 }
 
 fn agent(server: &Server, identity: &Identity, timeout: Duration) -> Result<Agent> {
-    let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(Arc::new(cryptography()))
-        .root_certs(RootCerts::new_with_certs(&for_ureq(&authorities(server)?)))
-        .disable_verification(server.skips_verification)
-        .client_cert(
-            identity.certificate.as_ref().map(|(chain, key)| client_certificate(chain, key)).transpose()?,
-        );
-    let proxy = server.proxy.as_deref().map(|url| Proxy::new(url).ok().filter(|_| url.starts_with("http")));
-    let proxy = proxy.map(|proxy| proxy.context("proxy-url is not an http:// or https:// URL; use one"));
+    let tls = TlsConnector {
+        config: client_config(server, identity)?.into(),
+        server: server.url.parse()?,
+        server_name: server.name.clone(),
+    };
     let config = Agent::config_builder()
-        .tls_config(tls.build())
-        .proxy(proxy.transpose()?)
+        .proxy(server.proxy.as_deref().map(proxy).transpose()?)
         .http_status_as_error(false)
         .max_redirects(0)
         .user_agent(concat!("nodeplug/", env!("CARGO_PKG_VERSION")))
@@ -138,37 +132,20 @@ fn agent(server: &Server, identity: &Identity, timeout: Duration) -> Result<Agen
         .input_buffer_size(BUFFER_BYTES)
         .output_buffer_size(BUFFER_BYTES)
         .max_response_header_size(BUFFER_BYTES);
-    Ok(config.build().new_agent())
+    let connector =
+        ().chain(SocksConnector::default())
+            .chain(ConnectProxyConnector::default())
+            .chain(TcpConnector::default())
+            .chain(tls);
+    Ok(Agent::with_parts(config.build(), connector, DefaultResolver::default()))
 }
 
-fn authorities(server: &Server) -> Result<Vec<CertificateDer<'static>>> {
-    let uses_tls = [&server.url].into_iter().chain(&server.proxy).any(|url| url.starts_with("https:"));
-    match &server.authority {
-        Some(pem) => certificates("certificate-authority", pem),
-        None if server.skips_verification || !uses_tls => Ok(Vec::new()),
-        None => {
-            let found = rustls_native_certs::load_native_certs();
-            let cause = found.errors.first().map_or("there are none".to_owned(), ToString::to_string);
-            ensure!(
-                !found.certs.is_empty(),
-                "cannot read the system's certificate authorities: {cause}; install them, or set certificate-authority"
-            );
-            Ok(found.certs)
-        }
-    }
-}
-
-fn for_ureq(certificates: &[CertificateDer]) -> Vec<Certificate<'static>> {
-    certificates.iter().map(|der| Certificate::from_der(der).to_owned()).collect()
-}
-
-fn client_certificate(chain: &[u8], key: &[u8]) -> Result<ClientCert> {
-    const NO_KEY: &str = "client-key holds no private key in PEM, or an encrypted one; check it";
-    let chain = certificates("client-certificate", chain)?;
-    let der = PrivateKeyDer::from_pem_slice(key).map_err(|_| anyhow!(NO_KEY))?;
-    // ureq would panic at the first connection.
-    CertifiedKey::from_der(chain.clone(), der, &cryptography()).map_err(|cause| {
-        anyhow!("client-certificate cannot be used: {cause}; give an X.509 v3 certificate, with its own key")
-    })?;
-    Ok(ClientCert::new_with_certs(&for_ureq(&chain), PrivateKey::from_pem(key).map_err(|_| anyhow!(NO_KEY))?))
+fn proxy(url: &str) -> Result<Proxy> {
+    let proxy = match url.split_once("://") {
+        Some(("http" | "https", _)) => Proxy::new(url).ok(),
+        // kubectl leaves it to the proxy to look up the server's name.
+        Some(("socks5" | "socks5h", rest)) => Proxy::new(&format!("socks5h://{rest}")).ok(),
+        _ => None,
+    };
+    proxy.context("proxy-url is not an http://, https:// or socks5:// URL; use one")
 }

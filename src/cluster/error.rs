@@ -7,11 +7,13 @@ use crate::rpc::Failure;
 use crate::text::clipped;
 use crate::threads::JobFailed;
 
+const BAD_REQUEST: u16 = 400;
 pub const UNAUTHORIZED: u16 = 401;
 const FORBIDDEN: u16 = 403;
 pub const NOT_FOUND: u16 = 404;
 pub const CONFLICT: u16 = 409;
 pub const GONE: u16 = 410;
+pub const INVALID: u16 = 422;
 pub const TOO_MANY_REQUESTS: u16 = 429;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -44,7 +46,7 @@ impl ApiError {
 
 impl From<ApiError> for Failure {
     fn from(error: ApiError) -> Self {
-        Self::postponed(error)
+        if error.is(BAD_REQUEST) || error.is(INVALID) { Self::lasting(error) } else { Self::postponed(error) }
     }
 }
 
@@ -65,6 +67,9 @@ pub fn refusal(api: &Api, code: u16, place: &Place, status: &Value) -> ApiError 
         400..TOO_MANY_REQUESTS if api.is_for_hooks => {
             format!("the API server refuses a request for {place}: {cause}; check what the hook asks for")
         }
+        BAD_REQUEST | INVALID => {
+            format!("the API server refuses a request for {place}: {cause}; correct that")
+        }
         FORBIDDEN => format!(
             "{cause}; apply /usr/share/nodeplug/rbac.yaml, and check that its roles are bound to that user"
         ),
@@ -77,7 +82,18 @@ pub fn unreachable(server: &str, cause: impl ToString) -> ApiError {
     let cause = cause.to_string();
     let advice = match cause.to_lowercase() {
         it if it.contains("unknownissuer") => "put this cluster's own certificate-authority in --kubeconfig",
-        it if it.contains("not valid for name") => "use one of those names for the server in --kubeconfig",
+        it if it.contains("not valid for name") => {
+            "put one of those names in --kubeconfig, as the server or as its tls-server-name"
+        }
+        it if it.contains("causedasendentity") => {
+            "its certificate says CA:TRUE; add that very certificate to certificate-authority, or issue one with CA:FALSE"
+        }
+        it if it.contains("unsupportedcertversion") => {
+            "its certificate is X.509 version 1; issue one with a subjectAltName"
+        }
+        it if it.contains("badsignature") => {
+            "check certificate-authority in --kubeconfig, and that no RSA key has fewer than 2048 bits"
+        }
         it if it.contains("certificate") => {
             "check the certificates in --kubeconfig, and this machine's clock"
         }

@@ -19,6 +19,7 @@ use super::kubeconfig::{Identity, Server, checked_token};
 use crate::files::advice;
 use crate::text::clipped;
 use crate::tls::MAX_FILE_BYTES;
+use crate::yaml;
 
 const VERSIONS: [&str; 2] = ["client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1"];
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -29,7 +30,7 @@ const POLL_PERIOD: Duration = Duration::from_millis(10);
 pub struct ExecPlugin {
     api_version: String,
     command: PathBuf,
-    args: Option<Vec<String>>,
+    args: Option<Vec<Option<String>>>,
     env: Option<Vec<Variable>>,
     install_hint: Option<String>,
     interactive_mode: Option<String>,
@@ -39,7 +40,7 @@ pub struct ExecPlugin {
 #[derive(Clone, PartialEq, Deserialize)]
 struct Variable {
     name: String,
-    value: String,
+    value: Option<String>,
 }
 
 pub struct Credential {
@@ -76,9 +77,11 @@ impl ExecPlugin {
         if self.provide_cluster_info == Some(true) {
             spec["cluster"] = json!({
                 "server": server.url,
+                "tls-server-name": server.name.as_ref().map(|name| name.to_str()),
                 "certificate-authority-data": server.authority.as_ref().map(|pem| STANDARD.encode(pem)),
                 "insecure-skip-tls-verify": server.skips_verification,
                 "proxy-url": server.proxy,
+                "config": server.exec_config,
             });
         }
         json!({ "apiVersion": self.api_version, "kind": "ExecCredential", "spec": spec })
@@ -88,9 +91,9 @@ impl ExecPlugin {
         // A pipe would stay open for as long as any child that the plugin leaves behind.
         let output = File::from(memfd_create("credential", MemfdFlags::CLOEXEC)?);
         let mut child = Command::new(&self.command)
-            .args(self.args.iter().flatten())
+            .args(self.args.iter().flatten().map(text))
             .env_remove("NOTIFY_SOCKET")
-            .envs(self.env.iter().flatten().map(|variable| (&variable.name, &variable.value)))
+            .envs(self.env.iter().flatten().map(|variable| (&variable.name, text(&variable.value))))
             .env("KUBERNETES_EXEC_INFO", self.request(server).to_string())
             .stdin(Stdio::null())
             .stdout(output.try_clone()?)
@@ -127,12 +130,17 @@ impl ExecPlugin {
     }
 }
 
+/// Go reads a null as the empty text.
+fn text(value: &Option<String>) -> &str {
+    value.as_deref().unwrap_or_default()
+}
+
 /// No error quotes the output, which holds a secret.
 fn read_credential(output: &[u8], version: &str) -> Result<Credential> {
-    let reply: Value = serde_json::from_slice(output).unwrap_or_default();
+    let reply = yaml::documents(output).unwrap_or_default().into_iter().next().unwrap_or_default();
     ensure!(
         reply["kind"] == "ExecCredential" && reply["apiVersion"] == version,
-        "it printed no ExecCredential of {version} in JSON; run it yourself, and compare"
+        "it printed no ExecCredential of {version}; run it yourself, and compare"
     );
     let field = |name| reply["status"][name].as_str().filter(|text| !text.is_empty());
     let certificate = field("clientCertificateData").zip(field("clientKeyData"));
@@ -144,7 +152,9 @@ fn read_credential(output: &[u8], version: &str) -> Result<Credential> {
         identity != Identity::default(),
         "it gave neither a token nor a certificate with its key; check it"
     );
-    let expires = field("expirationTimestamp").map(str::parse).transpose();
+    // The last days of the year 9999, which stand for "never", are beyond what a `Timestamp` holds.
+    let expires = field("expirationTimestamp").filter(|time| !time.starts_with("9999-"));
+    let expires = expires.map(str::parse).transpose();
     Ok(Credential {
         identity,
         expires: expires.context("its expirationTimestamp is not RFC 3339; check it")?,

@@ -6,15 +6,18 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use rustls::pki_types::ServerName;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 use ureq::http::Uri;
 
 use super::exec::ExecPlugin;
-use crate::text::{clipped, given, listed};
+use crate::text::{clipped, decoded, given, listed};
 use crate::tls::read_file;
 use crate::yaml;
+
+const EXEC_EXTENSION: &str = "client.authentication.k8s.io/exec";
 
 /// What the current context says. It has no `Debug`, since it holds secrets.
 #[derive(Clone, PartialEq)]
@@ -30,8 +33,12 @@ pub struct Server {
     pub url: String,
     /// In PEM. Without it, the system's authorities count.
     pub authority: Option<Vec<u8>>,
+    /// The name in its certificate, if that is not the URL's host.
+    pub name: Option<ServerName<'static>>,
     pub skips_verification: bool,
     pub proxy: Option<String>,
+    /// What the cluster's entry has for an exec plugin to read.
+    pub exec_config: Option<Value>,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -56,11 +63,11 @@ struct ClusterEntry {
     certificate_authority_data: Option<String>,
     insecure_skip_tls_verify: Option<bool>,
     proxy_url: Option<String>,
-    #[serde(flatten)]
-    rest: BTreeMap<String, Value>,
+    tls_server_name: Option<String>,
+    extensions: Option<Vec<Value>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 struct UserEntry {
     client_certificate: Option<String>,
@@ -78,12 +85,13 @@ struct UserEntry {
 
 impl Kubeconfig {
     pub fn read(file: &Path) -> Result<Self> {
-        let documents = yaml::documents(&read_file(file)?).map_err(anyhow::Error::msg)?;
-        let document = match &documents[..] {
-            [] => bail!("it is empty; check the path"),
-            [document] if document.get("clusters").is_some() => document,
-            _ => bail!("it is not one document with `clusters`; compare it with `kubectl config view`"),
-        };
+        let documents = yaml::lenient_documents(&read_file(file)?).map_err(anyhow::Error::msg)?;
+        // kubectl reads no further either.
+        let document = &documents.first().context("it is empty; check the path")?.content;
+        ensure!(
+            document.get("clusters").is_some(),
+            "it has no `clusters`; compare it with `kubectl config view`"
+        );
         let dir = file.parent().unwrap_or(file);
         let current = match (document["current-context"].as_str(), names(document, "context")) {
             (Some(name), _) if !name.is_empty() => name,
@@ -94,30 +102,24 @@ impl Kubeconfig {
         let cluster: ClusterEntry = entry(document, "cluster", &context.cluster)?;
         let user = given(context.user).map(|name| entry::<UserEntry>(document, "user", &name)).transpose()?;
         let user = user.unwrap_or_default();
-        refuse(&cluster.rest, &["tls-server-name"], "put a name from the certificate in `server`")?;
+
+        let server = cluster.server(dir, user != UserEntry::default())?;
+        // As with kubectl, no credentials are sent in the clear.
+        if !server.url.starts_with("https:") {
+            return Ok(Self { server, identity: Identity::default(), exec: None });
+        }
         let others = ["auth-provider", "username", "password", "as", "as-uid", "as-groups", "as-user-extra"];
         refuse(&user.rest, &others, "use a client certificate, a token or an exec plugin")?;
-
-        let exec = user.exec.clone().map(|exec| exec.checked(dir)).transpose()?;
-        let config = Self { server: cluster.server(dir)?, identity: user.identity(dir)?, exec };
-        let has_secrets = config.identity != Identity::default() || config.exec.is_some();
-        ensure!(
-            !has_secrets || config.server.url.starts_with("https:"),
-            "the server is not an https:// URL, so the credentials would be sent in the clear; use https"
-        );
-        Ok(config)
+        let exec = user.exec.clone();
+        let identity = user.identity(dir)?;
+        // client-go runs the plugin only for a user who has nothing else.
+        let exec = exec.filter(|_| identity == Identity::default());
+        Ok(Self { server, identity, exec: exec.map(|exec| exec.checked(dir)).transpose()? })
     }
 }
 
 impl ClusterEntry {
-    fn server(self, dir: &Path) -> Result<Server> {
-        let url = self.server.trim().trim_end_matches('/');
-        let (scheme, rest) = url.split_once("://").unwrap_or(("https", url));
-        let url = format!("{}://{rest}", scheme.to_ascii_lowercase());
-        let is_usable = url.parse::<Uri>().is_ok_and(|uri| {
-            matches!(uri.scheme_str(), Some("http" | "https")) && uri.query().is_none() && !url.contains('@')
-        });
-        ensure!(is_usable, "the server is not a plain URL; write it like https://k8s.example.com:6443");
+    fn server(self, dir: &Path, has_user: bool) -> Result<Server> {
         let authority = content(
             "certificate-authority",
             self.certificate_authority_data,
@@ -129,8 +131,34 @@ impl ClusterEntry {
             !skips_verification || authority.is_none(),
             "it has both a certificate-authority and insecure-skip-tls-verify; remove the latter"
         );
-        Ok(Server { url, authority, skips_verification, proxy: given(self.proxy_url) })
+        let name =
+            given(self.tls_server_name).map(|name| ServerName::try_from(name.trim().to_owned())).transpose();
+        let name =
+            name.map_err(|_| anyhow!("tls-server-name is no host name or address; give one without a port"))?;
+        let needs_tls = has_user || skips_verification || authority.is_some();
+        let url = server_url(&self.server, if needs_tls { "https" } else { "http" })?;
+        let proxy = given(self.proxy_url).map(|url| with_scheme(&url, "http"));
+        let extension = self.extensions.into_iter().flatten().find(|it| it["name"] == EXEC_EXTENSION);
+        let exec_config = extension.map(|entry| entry["extension"].clone());
+        Ok(Server { url, authority, name, skips_verification, proxy, exec_config })
     }
+}
+
+fn server_url(written: &str, default_scheme: &str) -> Result<String> {
+    let url = with_scheme(written, default_scheme);
+    let is_http = url.parse::<Uri>().is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+    ensure!(
+        is_http && !url.contains(['@', '?', '#']),
+        "the server is not a plain URL; write it like https://k8s.example.com:6443"
+    );
+    Ok(url)
+}
+
+/// With its scheme in lower case, and no slash at its end.
+fn with_scheme(written: &str, default_scheme: &str) -> String {
+    let url = written.trim().trim_end_matches('/');
+    let (scheme, rest) = url.split_once("://").unwrap_or((default_scheme, url));
+    format!("{}://{rest}", scheme.to_ascii_lowercase())
 }
 
 impl UserEntry {
@@ -139,19 +167,23 @@ impl UserEntry {
             content("client-certificate", self.client_certificate_data, self.client_certificate, dir)?;
         let key = content("client-key", self.client_key_data, self.client_key, dir)?;
         ensure!(chain.is_some() == key.is_some(), "client-certificate and client-key go together; give both");
-        // The file wins, as it does in client-go: it is what gets renewed.
-        let token = match (content("tokenFile", None, self.token_file, dir)?, self.token) {
-            (Some(bytes), _) => Some(String::from_utf8_lossy(&bytes).into_owned()),
-            (None, Some(Value::String(token))) => given(Some(token)),
-            (None, Some(_)) => bail!("the token is not a string; put it in quotes"),
-            (None, None) => None,
+        let written = match self.token {
+            Some(Value::String(token)) => given(Some(token)),
+            Some(_) => bail!("the token is not a string; put it in quotes"),
+            None => None,
+        };
+        // As in client-go, the file wins while it can be read, since that is what gets renewed.
+        let token = match content("tokenFile", None, self.token_file, dir) {
+            Ok(Some(bytes)) => Some(decoded(&bytes).context("tokenFile")?.into_owned()),
+            Err(error) if written.is_none() => return Err(error),
+            Ok(None) | Err(_) => written,
         };
         Ok(Identity { token: token.as_deref().map(checked_token).transpose()?, certificate: chain.zip(key) })
     }
 }
 
 pub fn checked_token(token: &str) -> Result<String> {
-    let token = token.trim_start_matches('\u{feff}').trim();
+    let token = token.trim();
     let is_one_word = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
     ensure!(is_one_word, "the token is empty, or is not one word of ASCII; store only the token");
     Ok(token.to_owned())
@@ -172,15 +204,23 @@ fn entry<T: DeserializeOwned>(document: &Value, kind: &str, name: &str) -> Resul
     match found[..] {
         [(_, entry)] if entry[kind].is_object() => serde_path_to_error::deserialize(&entry[kind])
             .map_err(|cause| anyhow!("the {kind} {shown:?}: {}; correct that", clipped(&cause.to_string()))),
+        // A user with nothing but a name is anonymous.
+        [(_, entry)] if kind == "user" && has_only_a_name(entry) => Ok(T::deserialize(json!({}))?),
         [_] => bail!("the {kind} {shown:?} has no fields under `{kind}:`; check the indentation"),
         [] => bail!("it has no {kind} {shown:?}; add it, or name one of [{}]", listed(names(document, kind))),
         _ => bail!("it has the {kind} {shown:?} twice; remove one"),
     }
 }
 
+fn has_only_a_name(entry: &Value) -> bool {
+    let mut fields = entry.as_object().into_iter().flatten();
+    fields.all(|(key, value)| key == "name" || value.is_null())
+}
+
 /// Passing over these would connect as someone else, or trust another server.
 fn refuse(fields: &BTreeMap<String, Value>, unsupported: &[&str], advice: &str) -> Result<()> {
-    let is_set = |name: &&&str| fields.get(**name).is_some_and(|value| !value.is_null() && value != "");
+    let unset = [Value::Null, json!(""), json!([]), json!({})];
+    let is_set = |name: &&&str| fields.get(**name).is_some_and(|value| !unset.contains(value));
     unsupported.iter().find(is_set).map_or(Ok(()), |name| bail!("{name} is not supported; {advice}"))
 }
 

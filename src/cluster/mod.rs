@@ -1,6 +1,7 @@
 //! The Kubernetes API server: a client for it, and what this machine publishes there.
 
 mod api;
+mod connector;
 mod credentials;
 mod error;
 mod exec;
@@ -9,6 +10,7 @@ mod kubeconfig;
 mod place;
 mod publish;
 mod record;
+mod trust;
 mod watch;
 
 use std::io;
@@ -33,7 +35,7 @@ use publish::{Message, Publisher};
 use watch::Watch;
 
 pub use api::{Api, List, MAX_ATTEMPTS, despite_conflicts, is_older, items, version_of};
-pub use error::{ApiError, CONFLICT, GONE, NOT_FOUND};
+pub use error::{ApiError, CONFLICT, GONE, INVALID, NOT_FOUND};
 pub use kinds::ServedKind;
 pub use place::Place;
 pub use publish::{CsiEntry, Supply};

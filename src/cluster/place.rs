@@ -28,6 +28,10 @@ impl Place {
         Self { api_version: api_version.to_owned(), plural: plural.to_owned(), ..Self::default() }
     }
 
+    pub(super) fn server_version() -> Self {
+        Self::new("", "version")
+    }
+
     pub fn within(self, namespace: &str) -> Self {
         Self { namespace: namespace.to_owned(), ..self }
     }
@@ -70,6 +74,9 @@ impl Place {
 
     /// Parameters with an empty value are left out.
     pub(super) fn path(&self, query: &[(&str, &str)]) -> String {
+        if *self == Self::server_version() {
+            return "/version".to_owned();
+        }
         let encoded = |text| utf8_percent_encode(text, RESERVED);
         let (group, version) = self.api_version.split_once('/').unwrap_or(("", &self.api_version));
         let mut path = if group.is_empty() && !version.is_empty() { "/api" } else { "/apis" }.to_owned();

@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 use ureq::http::Method;
 
 use super::Place;
-use super::api::{Api, LONGEST_SILENCE, List, Position, Reader, read_or_skip};
+use super::api::{Api, Content, LONGEST_SILENCE, List, Position, Reader, read_or_skip};
 use super::error::{ApiError, GONE, NOT_FOUND, refusal};
 use crate::threads::{Backoff, Streak};
 
@@ -103,7 +103,7 @@ impl Api {
             ("resourceVersion", version),
             ("timeoutSeconds", &lifetime),
         ];
-        let mut stream = BufReader::new(self.send(&Method::GET, place, &query, None)?.into_reader());
+        let mut stream = BufReader::new(self.send(&Method::GET, place, &query, Content::None)?.into_reader());
         deliver(Change::Resumed);
         let lost = || refusal(self, GONE, place, &Value::Null);
         while !self.cancel.is_cancelled() {

@@ -6,25 +6,31 @@ use super::Control;
 use crate::devices::Resource;
 use crate::rpc::protos::pod_resources::{
     AllocatableResourcesResponse, CdiDevice, ClaimResource, ContainerDevices, ContainerResources,
-    DynamicResource, GET, GET_ALLOCATABLE_RESOURCES, GetPodResourcesResponse, LIST, ListPodResourcesResponse,
-    NumaNode, PodResources, TopologyInfo,
+    DynamicResource, GET, GET_ALLOCATABLE_RESOURCES, GetPodResourcesResponse, LIST, ListPodResourcesRequest,
+    ListPodResourcesResponse, NumaNode, PodResources, TopologyInfo,
 };
-use crate::rpc::{Code, Service, Status};
+use crate::rpc::{Code, Method, Service, Status};
 use crate::threads::Pool;
 use crate::views::{GrantView, POD_NAMESPACE, ResourceClaimView};
+
+/// Older agents call this, as kubelet still serves it. Its messages are those of v1 with fewer fields.
+const LIST_V1ALPHA1: Method<ListPodResourcesRequest, ListPodResourcesResponse> =
+    Method::at("/v1alpha1.PodResourcesLister/List");
 
 impl Control {
     pub fn pod_resources_service(self: &Arc<Self>, pool: &Pool) -> Service {
         let [for_allocatable, for_list, for_get] = [(); 3].map(|()| self.clone());
+        let list = move |_| {
+            let pod_resources = for_list.grants.list(None)?.into_iter().filter_map(pod).collect();
+            Ok(ListPodResourcesResponse { pod_resources, ..Default::default() })
+        };
         Service::new(pool)
             .unary(&GET_ALLOCATABLE_RESOURCES, move |_| {
                 let devices = for_allocatable.devices.resources()?.iter().flat_map(allocatable).collect();
                 Ok(AllocatableResourcesResponse { devices, ..Default::default() })
             })
-            .unary(&LIST, move |_| {
-                let pod_resources = for_list.grants.list(None)?.into_iter().filter_map(pod).collect();
-                Ok(ListPodResourcesResponse { pod_resources, ..Default::default() })
-            })
+            .unary(&LIST, list.clone())
+            .unary(&LIST_V1ALPHA1, list)
             .unary(&GET, move |request| {
                 let (name, namespace) = (&request.pod_name, &request.pod_namespace);
                 match for_get.grants.list(Some(name))?.into_iter().find_map(pod) {

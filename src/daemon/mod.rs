@@ -10,6 +10,7 @@ mod storage;
 mod stored;
 mod systemd;
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -50,7 +51,12 @@ pub struct Config {
     pub handlers: Settings,
     pub csi_timeout: Duration,
     pub controller_endpoints: ControllerEndpoints,
+    /// By driver.
+    pub default_fs_types: HashMap<String, String>,
+    /// As volumes' node affinity sees it.
     pub node: Node,
+    /// As a cluster sees it.
+    pub published_node: Node,
     pub cluster: Option<cluster::Config>,
     pub dra: dra::Config,
     pub grants: grants::Config,

@@ -36,8 +36,9 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
     let ((subscriber, feed), (outlet, logged)) = (unbounded(), bounded(MAX_UNPUBLISHED_EVENTS));
     let journal = Journal::start(subscriber, outlet).context(NO_THREAD)?;
     let events = journal.events();
-    let connect =
-        |settings| Cluster::start(settings, &config.node, (stored.cluster, &store), &events, logged);
+    let connect = |settings| {
+        Cluster::start(settings, &config.published_node, (stored.cluster, &store), &events, logged)
+    };
     let cluster = config.cluster.as_ref().map(connect).transpose()?;
     // Each handler's owner thread puts its work in order.
     let options = Options { order_by_name: false, ..config.manager.clone() };

@@ -48,6 +48,7 @@ impl Stored {
         let (openings, announced) = bounded(1);
         let around = binder::Surroundings {
             node: config.node.clone(),
+            default_fs_types: config.default_fs_types.clone(),
             volumes: volumes.clone(),
             events: events.clone(),
             retries: Backoff { first: config.manager.initial_backoff, longest: config.manager.max_backoff },

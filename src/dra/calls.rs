@@ -9,7 +9,7 @@ use super::service::Service;
 use super::{ClaimKey, DeviceId, PreparedDevice, Record, Reserved, no_driver};
 use crate::metrics::{self, Sample};
 use crate::rpc::protos::dra::{Claim, ClaimsRequest, Device};
-use crate::rpc::{Connection, Failure, Method};
+use crate::rpc::{Code, Connection, Failure, Method, Outcome};
 use crate::store::{Store, Table};
 use crate::text::{clipped, listed};
 use crate::threads::Cancel;
@@ -132,14 +132,15 @@ impl Session {
             let errors = self.plugin(driver).and_then(|plugin| call(plugin, driver, batch));
             for (position, Reserved { key, .. }) in batch.iter().enumerate() {
                 let blame = |what: &str| {
-                    Failure::lasting(format!(
-                        "the driver {driver} fails the resourceclaim {key}: {what}; check its log"
-                    ))
+                    format!("the driver {driver} fails the resourceclaim {key}: {what}; check its log")
                 };
                 let failure = match errors.as_ref().map(|errors| errors[position].as_deref()) {
                     Ok(Some("")) => continue,
-                    Ok(Some(error)) => blame(&clipped(error)),
-                    Ok(None) => blame("its reply leaves it out"),
+                    // The API has no code for one claim's error, so nothing says that it is final.
+                    Ok(Some(error)) => {
+                        Failure { message: blame(&clipped(error)), outcome: Outcome::Failed(Code::UNKNOWN) }
+                    }
+                    Ok(None) => Failure::lasting(blame("its reply leaves it out")),
                     Err(failure) => failure.clone(),
                 };
                 failures.push((key.clone(), failure));
@@ -212,7 +213,8 @@ fn prepared_device(driver: &str, device: Device) -> PreparedDevice {
 
 /// It may pass only if each of them may.
 fn combined(failures: Vec<(ClaimKey, Failure)>) -> Result<(), Failure> {
-    let Some((_, worst)) = failures.iter().min_by_key(|(_, failure)| failure.may_pass()) else {
+    let hope = |failure: &Failure| (failure.may_pass(), failure.is_worth_repeating());
+    let Some((_, worst)) = failures.iter().min_by_key(|(_, failure)| hope(failure)) else {
         return Ok(());
     };
     let mut messages: Vec<_> = failures.iter().map(|(_, failure)| &failure.message).collect();

@@ -9,6 +9,7 @@ mod owner;
 mod record;
 mod reservation;
 mod service;
+mod writes;
 
 use std::collections::HashMap;
 use std::io;

@@ -118,6 +118,12 @@ pub enum Event {
         error: String,
     },
     GrantRecovered(GrantSummary),
+    ContainerRefused {
+        /// The grant's.
+        name: String,
+        container: String,
+        error: String,
+    },
     VolumeBound {
         claim: String,
         volume: String,
@@ -173,6 +179,7 @@ impl Event {
             | Self::DeviceHealthChanged { healthy: false, .. }
             | Self::GrantFailed { .. }
             | Self::GrantDegraded { .. }
+            | Self::ContainerRefused { .. }
             | Self::ClaimFailed { .. }
             | Self::VolumeFailed { .. }
             | Self::HookFailed { .. }
@@ -226,6 +233,9 @@ impl fmt::Display for Event {
             Self::GrantDegraded { grant, error } => write!(f, "grant {}: {error}", grant.name),
             Self::GrantRecovered(grant) => {
                 write!(f, "all that the grant {} holds is healthy again", grant.name)
+            }
+            Self::ContainerRefused { name, container, error } => {
+                write!(f, "refused to start the container {container:.12} with the grant {name}: {error}")
             }
             Self::VolumeBound { claim, volume } => write!(f, "bound the pvc {claim} to the pv {volume}"),
             Self::ClaimResized { claim, capacity } => write!(f, "the pvc {claim} has grown to {capacity}"),

@@ -93,6 +93,8 @@ fn topic(event: &Event) -> Option<String> {
         Event::ClusterUnavailable { .. } | Event::ClusterRecovered => Some("the cluster".to_owned()),
         // Not the name: `run` makes one up each time.
         Event::GrantFailed { error, .. } | Event::DaemonDegraded { error } => Some(error.clone()),
+        // Not the container: one that keeps restarting may be a new one each time.
+        Event::ContainerRefused { error, .. } => Some(error.clone()),
         Event::GrantDegraded { grant, .. } | Event::GrantRecovered(grant) => Some(grant.name.clone()),
         Event::HookFailed { name, .. } | Event::HookRecovered { name } => Some(name.clone()),
         // One driver's fault may be that of a thousand claims.

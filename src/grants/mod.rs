@@ -10,8 +10,10 @@ mod mounts;
 mod numa;
 mod owner;
 mod part;
+mod patience;
 mod record;
 mod replicas;
+mod restored;
 mod spec;
 mod stock;
 mod syntax;
@@ -33,7 +35,7 @@ use crate::cluster::Cluster;
 use crate::device_files::DeviceFiles;
 use crate::devices::{Devices, Update};
 use crate::dra::{self, Claims};
-use crate::events::Events;
+use crate::events::{Event, Events};
 use crate::files::advice;
 use crate::jobs::{Mark, Running};
 use crate::objects::Key;
@@ -64,6 +66,7 @@ const RELEASE_PATIENCE: Duration = Duration::from_secs(10);
 pub struct Config {
     pub cdi_dir: PathBuf,
     pub vendor_cdi_dirs: Vec<PathBuf>,
+    pub crun_dir: PathBuf,
     /// In the order declared.
     pub standing: Vec<(String, Wants)>,
     /// Its members may start containers with the standing grants.
@@ -107,6 +110,7 @@ pub struct Grants {
     owner: Sender<Message>,
     workshop: Arc<Workshop>,
     cluster: Option<Cluster>,
+    events: Events,
 }
 
 /// What the grants' owner takes from the rest of the daemon.
@@ -150,16 +154,18 @@ impl Grants {
             device_files: DeviceFiles::start(vendor_dirs.clone(), &surroundings.run_dir, &stored.resources)
                 .context("cannot start a thread")?,
             vendor_dirs,
+            crun_dir: config.crun_dir.clone(),
             program: for_json(&std::env::current_exe().context("cannot find our own program; mount /proc")?)?,
             run_dir: for_json(&surroundings.run_dir)?,
             boot: surroundings.boot.clone(),
             timeout: config.allocate_timeout,
         });
         let ((inbox, messages), cluster) = (unbounded(), surroundings.cluster.clone());
+        let events = surroundings.events.clone();
         let mut owner = Owner::new(workshop.clone(), surroundings, inbox.clone())?;
         owner.recover(stored, config)?;
         spawn_owner("grants", move || owner.run(&messages)).context("cannot start the grants' thread")?;
-        Ok(Self { owner: inbox, workshop, cluster })
+        Ok(Self { owner: inbox, workshop, cluster, events })
     }
 
     /// Takes the standing grants and the control group from `config`. The work that follows may still be under
@@ -223,7 +229,23 @@ impl Grants {
         let _ = settled.recv_timeout(RELEASE_PATIENCE);
     }
 
+    /// A refusal is announced too, since crun discards what the hook prints.
     pub fn start_container(&self, caller: &Caller, request: StartContainerRequest) -> Result<(), Status> {
+        let (name, container, is_last) =
+            (clipped(&request.name), clipped(&request.container_id), request.is_last);
+        self.ask_to_start(caller, request).inspect_err(|refusal| {
+            // The hook tries again after ABORTED.
+            if refusal.code() != Code::ABORTED || is_last {
+                self.events.emit(Event::ContainerRefused {
+                    name,
+                    container,
+                    error: refusal.message().to_owned(),
+                });
+            }
+        })
+    }
+
+    fn ask_to_start(&self, caller: &Caller, request: StartContainerRequest) -> Result<(), Status> {
         let shares_namespace = caller.peer.pid == Some(request.caller_pid);
         // Root's runtime starts containers as any user.
         let owner = Some(caller.peer.uid).filter(|uid| !is_admin(*uid));

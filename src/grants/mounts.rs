@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::part::Parting;
 use super::wants::VolumeWants;
 use crate::binder::{Binder, Bound};
-use crate::cdi::{DeviceNode, Edits, Mount};
+use crate::cdi::{DeviceNode, Edits, Mount, is_bind_flag};
 use crate::device_files::{DeviceFile, Giver, Holding};
 use crate::mount_table::MountTable;
 use crate::objects::{Claim, Key, Volume, new_uid};
@@ -90,10 +90,10 @@ impl VolumePart {
 
     pub fn mount(&mut self, storage: &Storage, cancel: &Cancel) -> Result<(), Failure> {
         self.bindings.clear();
-        for Bound { claim, source, grow_to, objects } in self.bind(storage, cancel)? {
+        for Bound { claim, source, sizes, objects } in self.bind(storage, cancel)? {
             let read_only = self.wants.mounts.values().all(|want| want.claim != claim || want.read_only);
             let disk = self.mounted.get(&claim.label()).and_then(Mounted::disk).cloned();
-            let request = MountRequest { source, read_only, grow_to, disk };
+            let request = MountRequest { source, read_only, sizes, is_first: self.preparations == 0, disk };
             let mounted = storage.volumes.mount(&self.consumer, request, &storage.binder.secrets(), cancel);
             let mounted =
                 mounted.map_err(|it| Failure { message: format!("cannot mount the {claim}: {it}"), ..it })?;
@@ -143,7 +143,15 @@ impl VolumePart {
     pub fn unmount(&mut self, storage: &Storage, parting: Parting, cancel: &Cancel) -> Result<(), Failure> {
         self.read_only_mounts.iter().try_for_each(ReadOnlyMounts::remove)?;
         let secrets = storage.binder.secrets();
-        storage.volumes.unmount(&self.consumer, parting.abandon, &secrets, cancel, parting.deadline)?;
+        let paths: Vec<_> = self.wants.mounts.keys().map(PathBuf::from).collect();
+        storage.volumes.unmount(
+            &self.consumer,
+            &paths,
+            parting.abandon,
+            &secrets,
+            cancel,
+            parting.deadline,
+        )?;
         storage.binder.release(&self.consumer, !parting.is_rollback);
         self.mounted.clear();
         Ok(())
@@ -179,7 +187,7 @@ impl VolumePart {
                     ..Default::default()
                 });
             } else {
-                let own = mounted.options.iter().filter(|option| !["ro", "rw"].contains(&option.as_str()));
+                let own = mounted.options.iter().filter(|option| is_bind_flag(option));
                 let mut mount = Mount::bind(host_path, path.clone(), read_only);
                 mount.options.extend(own.cloned());
                 edits.mounts.push(mount);

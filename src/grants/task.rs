@@ -12,6 +12,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 
 use super::dues::Collection;
 use super::part::{DevicePart, Part, Parting, Plugins};
+use super::patience::Patience;
 use super::record::{Container, Grant, Phase};
 use super::spec::{self, Draft, Spec};
 use crate::acl::Guest;
@@ -19,7 +20,7 @@ use crate::blocking::Blockers;
 use crate::cdi::{Catalog, Hook, SpecDir};
 use crate::device_files::{Conflict, DeviceFiles, Giver};
 use crate::files::advice;
-use crate::jobs::{Filter, Job};
+use crate::jobs::{Filter, Job, Running};
 use crate::rpc::{Caller, Failure};
 use crate::store::Store;
 
@@ -36,6 +37,7 @@ pub struct Workshop {
     pub device_files: DeviceFiles,
     /// In rising order of priority.
     pub vendor_dirs: Vec<PathBuf>,
+    pub crun_dir: PathBuf,
     /// The program that runtimes run as the OCI hook, and the daemon's `--run-dir`.
     pub program: String,
     pub run_dir: String,
@@ -82,6 +84,8 @@ pub struct Task {
     /// Nothing is left to do until a blocking hook succeeds or a process ends.
     pub awaits_hooks: bool,
     pub collection: Option<Collection>,
+    /// The containers that it has added to the grant, and that the owner does not follow yet.
+    pub restored: Vec<Running>,
     /// Tells the owner that the grant has let go of its devices.
     pub free_devices: Box<dyn Fn() + Send>,
 }
@@ -93,8 +97,9 @@ impl Task {
         questions: Vec<Question>,
         settle: Settle,
         caller: Option<&Caller>,
+        patience: &Patience,
     ) -> Result<()> {
-        let acquired = self.ask_preferences(questions, settle).and_then(|()| self.build(caller));
+        let acquired = self.ask_preferences(questions, settle).and_then(|()| self.build(caller, patience));
         if acquired.is_err()
             && let Err(cause) = self.tear_down(false, Some(Instant::now() + ROLLBACK_PATIENCE))
         {
@@ -124,12 +129,14 @@ impl Task {
         Ok(())
     }
 
-    fn build(&mut self, caller: Option<&Caller>) -> Result<()> {
+    fn build(&mut self, caller: Option<&Caller>, patience: &Patience) -> Result<()> {
         // A binding is for good, so it comes after the reservations, which can be taken back.
         self.grant.parts.iter_mut().rev().try_for_each(|part| part.reserve(&self.plugins))?;
         self.plan_job()?;
         self.save()?;
-        self.grant.parts.iter_mut().try_for_each(|part| part.prepare(&self.plugins))?;
+        for part in &mut self.grant.parts {
+            patience.repeat(&self.plugins.cancel, || part.prepare(&self.plugins))?;
+        }
         self.refresh_catalog()?;
         if let Some(conflict) = self.hold_files()? {
             return Err(self.trace_conflict(conflict));
@@ -208,8 +215,8 @@ impl Task {
             grant.phase = Phase::Released;
             grant.dues = Some(dues);
         })?;
-        if is_in_use {
-            self.remove_spec()?;
+        self.remove_spec()?;
+        if self.record_restored_containers()? || is_in_use {
             if !how.force {
                 return Ok(());
             }
@@ -228,6 +235,14 @@ impl Task {
         self.tear_down(how.abandon, None)
     }
 
+    /// For a grant that is released, once all that was known to run with it has ended.
+    pub fn finish_release(&mut self) -> Result<()> {
+        if self.grant.phase == Phase::Released && self.record_restored_containers()? {
+            return Ok(());
+        }
+        self.tear_down(false, None)
+    }
+
     /// Ahead of the volumes, unless a hook still blocks them.
     fn give_devices_back(&mut self) -> Result<()> {
         self.awaits_hooks = !self.collect_dues()?;
@@ -242,7 +257,7 @@ impl Task {
     }
 
     /// It waits for drivers until the `deadline`, and for no hook.
-    pub fn tear_down(&mut self, abandon: bool, deadline: Option<Instant>) -> Result<()> {
+    fn tear_down(&mut self, abandon: bool, deadline: Option<Instant>) -> Result<()> {
         self.remove_spec()?;
         self.remove_cgroup();
         // A driver may take long over a volume, or never finish, and others may be waiting for the devices.
@@ -333,15 +348,18 @@ impl Task {
     /// An incomplete spec gets no grant's token, so a container made from it is refused even after it is mended.
     fn hook(&self, is_complete: bool) -> Hook {
         let id = if is_complete { self.grant.token() } else { 0 };
-        let run_dir = format!("--run-dir={}", self.workshop.run_dir);
         Hook {
             hook_name: "createRuntime".to_owned(),
             path: self.workshop.program.clone(),
-            args: ["nodeplug", "oci-hook", &run_dir, &self.grant.name, &id.to_string()]
-                .map(String::from)
-                .into(),
+            args: self.hook_arguments().into_iter().chain([id.to_string()]).collect(),
             ..Default::default()
         }
+    }
+
+    /// Those that name this daemon and the grant.
+    pub(super) fn hook_arguments(&self) -> [String; 4] {
+        let run_dir = format!("--run-dir={}", self.workshop.run_dir);
+        ["nodeplug", "oci-hook", &run_dir, &self.grant.name].map(String::from)
     }
 
     fn remove_spec(&mut self) -> Result<()> {

@@ -103,7 +103,7 @@ pub fn of_filtered_event(
     event: &impl Serialize,
     filters: &mut Filters,
 ) -> Result<Option<String>, String> {
-    let result = binding.filter().map(|filter| filters.apply(filter, json!(event).to_string())).transpose();
+    let result = binding.filter().map(|filter| filters.apply(filter, &json!(event).to_string())).transpose();
     let result = result.map_err(|error| format!("the jqFilter of {:?} {error}", binding.name))?;
     let passes = !matches!(result, Some(Value::Null | Value::Bool(false)));
     Ok(passes.then(|| of_event(binding, event, result)))

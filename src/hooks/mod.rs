@@ -42,7 +42,6 @@ use discovery::Directory;
 use owner::{Message, Owner};
 
 pub use config::Means;
-pub use filter::{SUBCOMMAND as FILTER_SUBCOMMAND, serve as serve_filters};
 pub use queue::Policy;
 pub use run::{Environment, Runner, Stream};
 pub use trial::Trials;

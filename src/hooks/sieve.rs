@@ -48,7 +48,9 @@ impl Sieve {
                     // A filter that loops would take hours over its backlog.
                     Some(error) => Err(error),
                     None => {
-                        filters.await_start(&replaced);
+                        if let Some(filter) = offer.binding.filter() {
+                            filters.await_start(filter, &replaced);
+                        }
                         context::of_filtered_event(&offer.binding, &offer.event, &mut filters)
                     }
                 };

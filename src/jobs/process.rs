@@ -23,6 +23,12 @@ pub struct Process {
     started: u64,
 }
 
+impl Process {
+    pub fn new(pid: i32, started: u64) -> Self {
+        Self { pid, started }
+    }
+}
+
 pub fn boot_id() -> io::Result<String> {
     Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
 }

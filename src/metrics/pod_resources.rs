@@ -4,7 +4,8 @@ use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, Result};
 
 use super::Exchange;
 
-const SERVICE: &str = "/v1.PodResourcesLister/";
+/// In a call's path, it stands between the version and the method.
+const SERVICE: &str = ".PodResourcesLister/";
 /// Each with the end of its counters' names.
 const METHODS: [(&str, &str); 3] =
     [("List", "list"), ("Get", "get"), ("GetAllocatableResources", "get_allocatable")];
@@ -37,10 +38,11 @@ impl PodResources {
 
     /// Passes over the calls to other services.
     pub fn count(&self, Exchange { path, code, .. }: &Exchange) {
-        let called = METHODS.iter().position(|(method, _)| path.strip_prefix(SERVICE) == Some(method));
+        let Some((version, name)) = path.trim_start_matches('/').split_once(SERVICE) else { return };
+        let called = METHODS.iter().position(|(method, _)| *method == name);
         let Some([requests, errors]) = called.map(|index| &self.by_method[index]) else { return };
-        self.total.with_label_values(&["v1"]).inc();
-        requests.with_label_values(&["v1"]).inc();
-        errors.with_label_values(&["v1"]).add((*code != grpcio::RpcStatusCode::OK).into());
+        self.total.with_label_values(&[version]).inc();
+        requests.with_label_values(&[version]).inc();
+        errors.with_label_values(&[version]).add((*code != grpcio::RpcStatusCode::OK).into());
     }
 }

@@ -10,11 +10,13 @@ use serde::{Deserialize, Serialize};
 
 use super::annotation::{BIND_COMPLETED, BOUND_BY_CONTROLLER, GIVEN, OLD_CLASS, OWNER, SELECTED_NODE};
 use super::size::Resources;
-use super::{Annotated, Key, Kind, Modes, Size, Volume, text};
+use super::{AccessMode, Annotated, Key, Kind, Modes, Size, Volume, text};
 use crate::users::is_admin;
 
 /// It is there from before a CreateVolume call until the outcome is known and stored.
 const PROVISIONING: &str = "nodeplug.local/provisioning";
+/// A cluster's resizer sets it when the driver says that growing the volume was enough.
+const NO_NODE_EXPANSION: &str = "volume.kubernetes.io/node-expansion-not-required";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Claim(pub PersistentVolumeClaim);
@@ -114,10 +116,27 @@ impl Claim {
         self.0.metadata.finalizers.as_deref().unwrap_or_default()
     }
 
-    /// A cluster's resizer says so once it has done its part.
-    pub fn awaits_node_expansion(&self) -> bool {
-        let mut conditions = self.0.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        conditions.any(|condition| condition.type_ == "FileSystemResizePending")
+    /// The size to which a cluster's resizer has left it to a node to grow the file system. The resizer takes up a
+    /// higher request only after that.
+    pub fn pending_node_size(&self, volume: &Volume) -> Option<Size> {
+        let status = self.0.status.as_ref()?;
+        let stage = status.allocated_resource_statuses.as_ref().and_then(|stages| stages.get("storage"));
+        match stage.map(String::as_str) {
+            Some("NodeResizePending" | "NodeResizeInProgress") => Some(Size::of(&status.allocated_resources)),
+            Some(_) => None,
+            // An older resizer sets only a condition.
+            None => {
+                let is_pending =
+                    status.conditions.iter().flatten().any(|it| it.type_ == "FileSystemResizePending");
+                (is_pending && volume.capacity() > Size::of(&status.capacity)).then(|| volume.capacity())
+            }
+        }
+    }
+
+    /// Whether each node that has it mounted must grow it, though the first to do so has ended the resizing.
+    pub fn grows_on_every_node(&self) -> bool {
+        let is_shared = self.modes().widest() == AccessMode::ReadWriteMany;
+        is_shared && self.0.metadata.annotation(NO_NODE_EXPANSION).is_none()
     }
 
     pub fn with_provisioning(&self, is_provisioning: bool) -> Self {

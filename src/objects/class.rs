@@ -38,7 +38,21 @@ impl SecretUse {
         (Self::ControllerExpand, "controller-expand-"),
         (Self::NodeExpand, "node-expand-"),
     ];
+
+    /// The start of the names that its parameters had before CSI 1.0. Kubernetes' provisioner still takes them.
+    fn old_start(self) -> Option<&'static str> {
+        match self {
+            Self::Provisioner => Some("csiProvisioner"),
+            Self::ControllerPublish => Some("csiControllerPublish"),
+            Self::NodeStage => Some("csiNodeStage"),
+            Self::NodePublish => Some("csiNodePublish"),
+            Self::ControllerExpand | Self::NodeExpand => None,
+        }
+    }
 }
+
+/// A key and its value.
+type Parameter<'a> = (&'a String, &'a String);
 
 /// What the templates in a secret's name are filled from.
 #[derive(Clone, Copy)]
@@ -104,29 +118,43 @@ impl Class {
     }
 
     pub fn secret(&self, purpose: SecretUse, naming: Naming) -> Result<Option<Key>, String> {
-        let Some((parameter, templates)) = self.secret_templates(purpose) else { return Ok(None) };
-        let filled = match templates {
-            [Some(name), Some(namespace)] => secret_key(name, namespace, naming),
-            _ => Err(format!("it and {parameter}space go together; give both")),
+        let filled = match self.secret_parameters(purpose)? {
+            [None, None] => return Ok(None),
+            [Some((parameter, name)), Some((_, namespace))] => {
+                secret_key(name, namespace, naming).map_err(|error| format!("{parameter}: {error}"))
+            }
+            [Some((parameter, _)), None] => {
+                Err(format!("{parameter}: it and {parameter}space go together; give both"))
+            }
+            [None, Some((parameter, _))] => {
+                let name = parameter.trim_end_matches("space");
+                Err(format!("{name}: it and {parameter} go together; give both"))
+            }
         };
-        filled.map(Some).map_err(|error| format!("{parameter}: {error}"))
+        filled.map(Some)
     }
 
     /// Whether the member who owns the claim has a say in which secret is used.
     pub fn lets_member_choose_secret(&self, purpose: SecretUse, claim: &Claim) -> bool {
         // A member can edit the annotations even of a claim that root has named.
         let their_fields = if claim.is_named_by_member() { "${pvc." } else { "${pvc.annotations" };
-        let templates = self.secret_templates(purpose).into_iter().flat_map(|(_, templates)| templates);
-        templates.flatten().any(|template| template.contains(their_fields))
+        let parameters = self.secret_parameters(purpose).into_iter().flatten().flatten();
+        parameters.into_iter().any(|(_, template)| template.contains(their_fields))
     }
 
-    /// The parameter that names the secret, and the templates of its name and its namespace.
-    fn secret_templates(&self, purpose: SecretUse) -> Option<(String, [Option<&String>; 2])> {
-        [SecretUse::ALL[purpose as usize].1, ""].into_iter().find_map(|start| {
-            let parameter = format!("{PREFIX}{start}secret-name");
-            let template = |key: &str| self.0.parameters.as_ref()?.get(key);
-            let templates = [template(&parameter), template(&format!("{parameter}space"))];
-            templates.iter().any(Option::is_some).then_some((parameter, templates))
+    /// Those with the templates of the secret's name and of its namespace.
+    fn secret_parameters(&self, purpose: SecretUse) -> Result<[Option<Parameter<'_>>; 2], String> {
+        let find = |key: String| self.0.parameters.as_ref()?.get_key_value(&key);
+        let find_own = |part: &str, old_part: &str| {
+            let new = find(format!("{PREFIX}{}secret-{part}", SecretUse::ALL[purpose as usize].1));
+            match (new, purpose.old_start().and_then(|start| find(format!("{start}Secret{old_part}")))) {
+                (Some((new, _)), Some((old, _))) => Err(format!("{old} is an old name of {new}; remove it")),
+                (new, old) => Ok(new.or(old)),
+            }
+        };
+        Ok(match [find_own("name", "Name")?, find_own("namespace", "Namespace")?] {
+            [None, None] => ["name", "namespace"].map(|part| find(format!("{PREFIX}secret-{part}"))),
+            own => own,
         })
     }
 }

@@ -8,6 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::Value;
 
 use super::annotation::{BIND_COMPLETED, BOUND_BY_CONTROLLER, IMPORTED, TOTAL_BYTES, USED_BY, USED_BYTES};
+use super::blanks::clear_blanks;
 use super::{Actor, Annotated, Kind, Object, validate};
 use crate::mount_table::MountTable;
 use crate::text::{clipped, nearest};
@@ -127,6 +128,8 @@ fn typed(kind: Kind, mut content: Value) -> Result<Object, String> {
         }
     }
 
+    clear_blanks(&mut content);
+
     let (mut unknown, mut track) = (None, serde_path_to_error::Track::new());
     let mut note = |path: serde_ignored::Path| _ = unknown.get_or_insert_with(|| path.to_string());
     let strict = serde_ignored::Deserializer::new(content, &mut note);
@@ -171,7 +174,10 @@ fn complete(object: &mut Object) {
     let [labels, annotations] = [labels, annotations].map(|map| map.filter(|map| !map.is_empty()));
     *metadata = ObjectMeta { name, namespace, uid, labels, annotations, ..Default::default() };
 
-    let default = |field: &mut Option<String>, value: &str| _ = field.get_or_insert_with(|| value.to_owned());
+    let default = |field: &mut Option<String>, value: &str| {
+        field.take_if(|given| given.is_empty());
+        field.get_or_insert_with(|| value.to_owned());
+    };
     match object {
         Object::Class(class) => {
             let class = &mut Arc::make_mut(class).0;

@@ -3,8 +3,8 @@
 use serde_json::Value;
 
 use super::Kind;
-use crate::text::is_plain_name;
-use crate::yaml;
+use crate::text::{clipped, is_plain_name, listed};
+use crate::yaml::{self, Lenient};
 
 /// Of all the files of one command.
 pub const MAX_BYTES: usize = 16 << 20;
@@ -17,6 +17,7 @@ pub struct Document {
     /// Where it is in its file, such as `document 2, item 5`.
     pub place: String,
     pub content: Value,
+    pub warning: Option<String>,
 }
 
 impl Document {
@@ -32,21 +33,22 @@ impl Document {
 }
 
 pub fn split(bytes: &[u8]) -> Result<Vec<Document>, String> {
-    let contents = yaml::documents(bytes).map_err(|error| {
-        let hint = "; if a new document begins there, put a line with --- before it";
-        if error.contains("JSON: duplicate") { error + hint } else { error }
-    })?;
-
     let mut documents = Vec::new();
-    for (number, mut content) in (1..).zip(contents).filter(|(_, content)| !content.is_null()) {
+    for (number, Lenient { mut content, repeated_keys }) in (1..).zip(yaml::lenient_documents(bytes)?) {
+        if content.is_null() {
+            continue;
+        }
         let place = format!("document {number}");
+        let mut warning = describe_repeats(&repeated_keys).map_err(|error| format!("{place}: {error}"))?;
         let item_kind =
             content["kind"].as_str().and_then(|kind| kind.strip_suffix("List")).map(str::to_owned);
-        let (Some(item_kind), Some(Value::Array(items))) =
-            (item_kind, content.get_mut("items").map(Value::take))
-        else {
-            documents.push(Document { place, content });
-            continue;
+        let (item_kind, items) = match (item_kind, content.get_mut("items").map(Value::take)) {
+            (Some(item_kind), Some(Value::Array(items))) => (item_kind, items),
+            (Some(_), Some(Value::Null)) => continue,
+            _ => {
+                documents.push(Document { place, content, warning });
+                continue;
+            }
         };
         if documents.len() + items.len() > MAX_OBJECTS {
             return Err(format!("it has more than {MAX_OBJECTS} objects; split it"));
@@ -63,10 +65,20 @@ pub fn split(bytes: &[u8]) -> Result<Vec<Document>, String> {
                 fields.entry("kind").or_insert_with(|| item_kind.as_str().into());
                 fields.entry("apiVersion").or_insert_with(|| version.into());
             }
-            documents.push(Document { place: format!("{place}, item {number}"), content: item });
+            let place = format!("{place}, item {number}");
+            documents.push(Document { place, content: item, warning: warning.take() });
         }
     }
     Ok(documents)
+}
+
+/// Returns a warning, unless the repeats show that two objects have run together.
+fn describe_repeats(keys: &[String]) -> Result<Option<String>, String> {
+    if ["kind", "metadata"].iter().all(|name| keys.iter().any(|key| key == name)) {
+        return Err("it has kind and metadata twice; put a line with --- between the objects".to_owned());
+    }
+    let keys = clipped(&listed(keys));
+    Ok((!keys.is_empty()).then(|| format!("{keys}: given more than once, so the last value counts")))
 }
 
 #[cfg(test)]

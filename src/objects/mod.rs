@@ -1,9 +1,11 @@
 //! Kubernetes' storage objects: how they are named, read from manifests and checked. Nothing here has state.
 
 mod access;
+mod blanks;
 mod claim;
 mod class;
 mod decode;
+mod fixed;
 mod key;
 pub mod manifest;
 mod selector;

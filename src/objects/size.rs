@@ -10,6 +10,7 @@ use crate::text::clipped;
 
 const STORAGE: &str = "storage";
 const BILLION: u128 = 1_000_000_000;
+const MAX_DECIMALS: usize = 19;
 const BINARY: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
 /// Each is a thousand times the one before, from a billionth.
 const DECIMAL: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
@@ -59,25 +60,28 @@ impl FromStr for Size {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let problem = |what| format!("{:?} is {what}; write it like 500Mi, 10Gi or 1.5T", clipped(text));
+        let not_a_size = || format!("{:?} is not a size; write it like 500Mi, 10Gi or 1.5T", clipped(text));
         let unsigned = text.trim().strip_prefix('+').unwrap_or(text.trim());
         let digits = unsigned.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(unsigned.len());
         let (number, suffix) = unsigned.split_at(digits);
         let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+        if fraction.contains('.') {
+            return Err(not_a_size());
+        }
+        // Further digits stand for less than a byte in any unit.
+        let fraction = &fraction[..fraction.len().min(MAX_DECIMALS)];
         let mantissa = format!("{whole}{fraction}").parse::<u128>().ok();
-        let (mantissa, (factor, exponent)) =
-            mantissa.zip(scale(suffix)).ok_or_else(|| problem("not a size"))?;
+        let (mantissa, (factor, exponent)) = mantissa.zip(scale(suffix)).ok_or_else(not_a_size)?;
 
         let exponent = exponent + 9 - fraction.len() as i64;
         let power = u32::try_from(exponent.unsigned_abs()).ok().and_then(|power| 10u128.checked_pow(power));
         let billionths = mantissa.checked_mul(factor).and_then(|scaled| match power {
             _ if exponent < 0 => Some(scaled.div_ceil(power.unwrap_or(u128::MAX))),
+            _ if scaled == 0 => Some(0),
             power => scaled.checked_mul(power?),
         });
-        billionths
-            .map(Self)
-            .filter(|size| *size <= Self::from_bytes(i64::MAX))
-            .ok_or_else(|| problem("8Ei or more"))
+        // Kubernetes takes a larger size for the largest, as in the "8Ei" that stands for no limit.
+        Ok(Self(billionths.unwrap_or(u128::MAX)).min(Self::from_bytes(i64::MAX)))
     }
 }
 
@@ -126,6 +130,10 @@ mod tests {
             ("1e-99", 1, "1"),
             ("0", 0, "0"),
             ("9223372036854775807", i64::MAX, "9223372036854775807"),
+            ("8Ei", i64::MAX, "9223372036854775807"),
+            ("1e99", i64::MAX, "9223372036854775807"),
+            ("0e99", 0, "0"),
+            ("1.5000000000000000000000000000000000000000Gi", 3 << 29, "1536Mi"),
         ];
         for (text, bytes, shown) in cases {
             let size: Size = text.parse().unwrap();
@@ -134,8 +142,7 @@ mod tests {
         let size = |text: &str| text.parse::<Size>();
         assert!(size("9007199254740993").unwrap() > size("8Pi").unwrap());
         assert!(size("1001m").unwrap() < size("1002m").unwrap());
-        for text in ["", "Gi", "1GB", "1gi", "1K", "1 Gi", "-1Gi", "1.2.3", "1e", "1e1.5", "8Ei", "1e99", "."]
-        {
+        for text in ["", "Gi", "1GB", "1gi", "1K", "1 Gi", "-1Gi", "1.2.3", "1e", "1e1.5", "."] {
             assert!(size(text).is_err(), "{text}");
         }
         assert_eq!(

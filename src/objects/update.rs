@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaimStatus;
-use serde_json::Value;
 
 use super::annotation::{
     BIND_COMPLETED, BOUND_BY_CONTROLLER, DELETION_SECRET_NAME, DELETION_SECRET_NAMESPACE, DISK, GIVEN,
     IMPORTED, OLD_CLASS, OWNER, PROVISIONED_BY, SELECTED_NODE,
 };
+use super::fixed::{check_fixed_fields, fixed};
 use super::{Annotated, Claim, Kind, Manifest, Object, Size, Volume, VolumePhase, new_uid, now};
 use crate::users::is_admin;
 
@@ -82,6 +82,10 @@ pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<
     (is.uid, is.creation_timestamp) = (was.uid.clone(), was.creation_timestamp.clone());
     is.finalizers.clone_from(&was.finalizers);
     for name in KEPT_ANNOTATIONS {
+        // The old annotation would override the field that the manifest has in its place.
+        if name == OLD_CLASS && has_class_field(&manifest.object) {
+            continue;
+        }
         if let (Some(value), None) = (was.annotation(name), is.annotation(name)) {
             is.annotate(name, value);
         }
@@ -95,6 +99,14 @@ pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<
     }
     check_fixed_fields(old, &new)?;
     Ok(new)
+}
+
+fn has_class_field(object: &Object) -> bool {
+    match object {
+        Object::Claim(claim) => claim.spec().storage_class_name.is_some(),
+        Object::Volume(volume) => volume.spec().storage_class_name.is_some(),
+        _ => false,
+    }
 }
 
 /// Root does not vouch for a member's own claim by applying what `get` has printed of it.
@@ -208,39 +220,4 @@ fn update_volume(old: &Volume, new: &mut Volume, may_clear_claim: bool) -> Resul
         None => {}
     }
     Ok(())
-}
-
-/// The fields that Kubernetes fixes, less those that have their own rules above.
-fn check_fixed_fields(old: &Object, new: &Object) -> Result<(), String> {
-    let fields: &[&str] = match old {
-        Object::Class(_) => &["provisioner", "parameters", "reclaimPolicy", "volumeBindingMode"],
-        Object::Driver(_) => &["spec.attachRequired", "spec.volumeLifecycleModes"],
-        Object::Secret(secret) if secret.immutable == Some(true) => &["type", "immutable", "data"],
-        Object::Secret(_) => &["type"],
-        Object::Volume(volume) if volume.spec().node_affinity.is_some() => {
-            &["spec.csi", "spec.local", "spec.hostPath", "spec.volumeMode", "spec.nodeAffinity"]
-        }
-        Object::Volume(_) => &["spec.csi", "spec.local", "spec.hostPath", "spec.volumeMode"],
-        Object::Claim(_) => &[
-            "spec.accessModes",
-            "spec.selector",
-            "spec.volumeMode",
-            "spec.resources.limits",
-            "spec.volumeAttributesClassName",
-        ],
-    };
-    let [was, is] = [old, new].map(|object| serde_json::to_value(object).unwrap_or_default());
-    let value =
-        |object: &Value, field: &str| field.split('.').fold(object, |value, name| &value[name]).clone();
-    let changed = fields.iter().find(|field| value(&was, field) != value(&is, field));
-    changed.map_or(Ok(()), |field| Err(fixed(old.kind(), field)))
-}
-
-fn fixed(kind: Kind, field: &str) -> String {
-    let way_out = match kind {
-        // Deleting these may delete data.
-        Kind::Claim | Kind::Volume => "apply one of another name",
-        _ => "delete it with --force, which leaves claims and volumes as they are, and apply it again",
-    };
-    format!("{field}: it cannot be changed; leave it as it was, or {way_out}")
 }

@@ -11,6 +11,8 @@ use crate::text::{check_name, clipped};
 const VOLUME_MODES: [&str; 2] = ["Filesystem", "Block"];
 const HOST_PATH_TYPES: [&str; 8] =
     ["", "DirectoryOrCreate", "Directory", "FileOrCreate", "File", "Socket", "CharDevice", "BlockDevice"];
+const REQUEST: &str = "spec.resources.requests.storage";
+const CAPACITY: &str = "spec.capacity.storage";
 const MAX_LABELS: usize = 256;
 /// Of the labels, expressions and values in a claim's selector, together.
 const MAX_SELECTOR_TERMS: usize = 512;
@@ -31,20 +33,21 @@ pub fn check(object: &Object) -> Result<Vec<String>, String> {
         ));
     }
     match object {
-        Object::Class(class) => check_class(class)?,
-        Object::Driver(driver) => return check_driver(&driver.spec),
-        Object::Secret(secret) => check_secret(secret)?,
-        Object::Volume(volume) => check_volume(volume)?,
-        Object::Claim(claim) => check_claim(claim)?,
+        Object::Class(class) => check_class(class),
+        Object::Driver(driver) => check_driver(&driver.spec),
+        Object::Secret(secret) => check_secret(secret).map(|()| Vec::new()),
+        Object::Volume(volume) => check_volume(volume).map(|()| warn_if_tiny(CAPACITY, volume.capacity())),
+        Object::Claim(claim) => check_claim(claim).map(|()| warn_if_tiny(REQUEST, claim.request())),
     }
-    Ok(Vec::new())
 }
 
-fn check_class(class: &Class) -> Checked {
+fn check_class(class: &Class) -> Result<Vec<String>, String> {
     require("provisioner", !class.0.provisioner.is_empty())?;
     one_of("reclaimPolicy", text(&class.0.reclaim_policy), &["Delete", "Retain"])?;
     one_of("volumeBindingMode", text(&class.0.volume_binding_mode), &["Immediate", "WaitForFirstConsumer"])?;
-    at("parameters", class.check_parameters())
+    // Kubernetes takes such a class too, and it may serve only volumes that exist.
+    let fault = class.check_parameters().err();
+    Ok(Vec::from_iter(fault.map(|error| format!("it can provision nothing: parameters: {error}"))))
 }
 
 fn check_driver(spec: &CSIDriverSpec) -> Result<Vec<String>, String> {
@@ -90,9 +93,9 @@ fn check_claim(claim: &Claim) -> Checked {
     check_reference("spec.storageClassName", Kind::Class, claim.class().unwrap_or_default())?;
     check_reference("spec.volumeName", Kind::Volume, text(&spec.volume_name))?;
     check_modes(&spec.access_modes)?;
-    check_size("spec.resources.requests.storage", claim.requests())?;
+    check_size(REQUEST, claim.requests())?;
     let limits = spec.resources.as_ref().map_or(&None, |resources| &resources.limits);
-    Size::written(limits).map_or(Ok(()), |_| check_size("spec.resources.limits.storage", limits))?;
+    at("spec.resources.limits.storage", Size::written(limits).map(str::parse::<Size>).transpose())?;
     one_of("spec.volumeMode", text(&spec.volume_mode), &VOLUME_MODES)?;
     if let Some(selector) = &spec.selector {
         let expressions = selector.match_expressions.iter().flatten();
@@ -114,7 +117,7 @@ fn check_volume(volume: &Volume) -> Checked {
     check_source(spec)?;
     check_reference("spec.storageClassName", Kind::Class, volume.class())?;
     check_modes(&spec.access_modes)?;
-    check_size("spec.capacity.storage", &spec.capacity)?;
+    check_size(CAPACITY, &spec.capacity)?;
     one_of("spec.volumeMode", text(&spec.volume_mode), &VOLUME_MODES)?;
     one_of("spec.persistentVolumeReclaimPolicy", volume.reclaim_policy(), &["Retain", "Delete", "Recycle"])?;
     volume.claim().map_or(Ok(()), |claim| at("spec.claimRef", claim.check()))?;
@@ -210,12 +213,16 @@ fn check_modes(modes: &Option<Vec<String>>) -> Checked {
 fn check_size(field: &str, resources: &Resources) -> Checked {
     require(field, Size::written(resources).is_some())?;
     let size: Size = at(field, Size::written(resources).unwrap_or_default().parse())?;
-    if size < Size::from_bytes(1) {
-        return Err(format!(
-            "{field}: it is less than a byte; write it like 500Mi, where 500m means thousandths"
-        ));
+    if size == Size::default() {
+        return Err(format!("{field}: it is zero; write it like 500Mi"));
     }
     Ok(())
+}
+
+fn warn_if_tiny(field: &str, size: Size) -> Vec<String> {
+    let warning =
+        || format!("{field}: it is less than a byte, since 500m means thousandths; write it like 500Mi");
+    Vec::from_iter((size < Size::from_bytes(1)).then(warning))
 }
 
 fn one_of(field: &str, value: &str, allowed: &[&str]) -> Checked {

@@ -112,6 +112,12 @@ impl Volume {
         Modes::of(&self.spec().access_modes)
     }
 
+    /// One of its `mountOptions` may hold several, with commas between them.
+    pub fn mount_flags(&self) -> impl Iterator<Item = &str> {
+        let options = self.spec().mount_options.iter().flatten();
+        options.flat_map(|option| option.split(',')).map(str::trim).filter(|flag| !flag.is_empty())
+    }
+
     pub fn is_block(&self) -> bool {
         text(&self.spec().volume_mode) == "Block"
     }

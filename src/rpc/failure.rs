@@ -23,8 +23,21 @@ pub enum Outcome {
     Postponed,
     /// The driver may have done it, or may still be at it.
     Unknown,
+    /// The driver has answered with this code.
     Failed(Code),
+    /// The cause is not a driver's answer, and will not go away by itself.
+    Lasting,
 }
+
+/// For these, the CSI specification has the caller change something before it calls again.
+const FINAL_CODES: [Code; 6] = [
+    Code::INVALID_ARGUMENT,
+    Code::OUT_OF_RANGE,
+    Code::ALREADY_EXISTS,
+    Code::UNIMPLEMENTED,
+    Code::UNAUTHENTICATED,
+    Code::PERMISSION_DENIED,
+];
 
 impl Failure {
     pub fn postponed(message: impl ToString) -> Self {
@@ -36,7 +49,7 @@ impl Failure {
     }
 
     pub fn lasting(message: impl ToString) -> Self {
-        Self { message: message.to_string(), outcome: Outcome::Failed(Code::FAILED_PRECONDITION) }
+        Self { message: message.to_string(), outcome: Outcome::Lasting }
     }
 
     /// It lasts, unless it is a shortage. `usual_advice` is for one that lasts.
@@ -59,7 +72,16 @@ impl Failure {
     }
 
     pub fn may_pass(&self) -> bool {
-        !matches!(self.outcome, Outcome::Failed(_))
+        matches!(self.outcome, Outcome::Postponed | Outcome::Unknown)
+    }
+
+    /// Whether a driver was called to set something up, and may succeed if it is called again.
+    pub fn is_worth_repeating(&self) -> bool {
+        match self.outcome {
+            Outcome::Unknown => true,
+            Outcome::Failed(code) => !FINAL_CODES.contains(&code),
+            Outcome::Postponed | Outcome::Lasting => false,
+        }
     }
 }
 

@@ -31,6 +31,14 @@ impl Status {
         // The message travels in a header, and clients drop headers over 8 KiB.
         Self(RpcStatus::with_message(code, clipped(&message.to_string())))
     }
+
+    pub fn code(&self) -> Code {
+        self.0.code()
+    }
+
+    pub fn message(&self) -> &str {
+        self.0.message()
+    }
 }
 
 impl From<NoAnswer> for Status {

@@ -1,91 +1,43 @@
 //! Gives a volume's files to a group, as kubelet does for a pod's `fsGroup`.
-//!
-//! Another container may be changing the tree meanwhile. So each file is reached through its directory's
-//! descriptor, and no link is followed and no mount entered.
 
-use std::ffi::CStr;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{
-    AtFlags, Dir, FileType, Gid, Mode, OFlags, ResolveFlags, Stat, chmod, chownat, fstat, open, openat2,
-};
-use rustix::io::Errno;
+use rustix::fs::{AtFlags, FileType, Gid, Mode, chmod, chownat};
 
+use super::walk::{HeldFile, change_all};
 use crate::rpc::Failure;
 use crate::threads::Cancel;
 
-const MAX_DEPTH: usize = 512;
 const DIRECTORY_BITS: u32 = 0o2770;
 const FILE_BITS: u32 = 0o660;
 
-struct Walk<'a> {
-    group: u32,
-    cancel: &'a Cancel,
-}
-
-/// The top directory comes last. So if that is as it should be, the rest is taken to be too.
-pub fn give_to_group(top: &Path, group: u32, cancel: &Cancel) -> Result<(), Failure> {
+/// If the top directory is as it should be, the rest is taken to be too. Returns a warning about any files that
+/// keep their group.
+pub fn give_to_group(top: &Path, group: u32, cancel: &Cancel) -> Result<Option<String>, Failure> {
     let walk = || {
-        let top = open(top, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        let stat = fstat(&top)?;
-        if stat.st_gid == group && stat.st_mode & DIRECTORY_BITS == DIRECTORY_BITS {
-            return Ok(());
+        let top = HeldFile::open(top)?;
+        if top.stat.st_gid == group && top.stat.st_mode & DIRECTORY_BITS == DIRECTORY_BITS {
+            return Ok(None);
         }
-        Walk { group, cancel }.visit(&top, &stat, 0)
+        change_all(&top, cancel, &|file| give(file, group))
     };
-    walk().map_err(|cause: io::Error| {
-        Failure::of_io(
-            format!("cannot give {} to group {group}", top.display()),
-            &cause,
-            "leave --fs-group out",
-        )
-    })
+    let unchanged = walk().map_err(|cause| {
+        let failed = format!("cannot give {} to group {group}", top.display());
+        Failure::of_io(failed, &cause, "leave --fs-group out")
+    })?;
+    Ok(unchanged
+        .map(|files| format!("cannot give {files} to group {group}; if it needs them, change them yourself")))
 }
 
-impl Walk<'_> {
-    fn visit(&self, file: &OwnedFd, stat: &Stat, depth: usize) -> io::Result<()> {
-        let mode = match FileType::from_raw_mode(stat.st_mode) {
-            FileType::Directory => {
-                self.visit_entries(file, depth)?;
-                stat.st_mode & 0o7777 | DIRECTORY_BITS
-            }
-            // A set-ID program would hand the group to whoever runs it.
-            FileType::RegularFile | FileType::Fifo | FileType::Socket => stat.st_mode & 0o777 | FILE_BITS,
-            _ => return Ok(()),
-        };
-        chownat(file, "", None, Some(Gid::from_raw(self.group)), AtFlags::EMPTY_PATH)?;
-        Ok(chmod(format!("/proc/self/fd/{}", file.as_raw_fd()), Mode::from_raw_mode(mode))?)
-    }
-
-    fn visit_entries(&self, dir: &OwnedFd, depth: usize) -> io::Result<()> {
-        if depth == MAX_DEPTH {
-            return Err(io::Error::other(format!("it is nested more than {MAX_DEPTH} deep")));
-        }
-        let at = |name: &CStr, flags| {
-            openat2(
-                dir,
-                name,
-                flags | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-                Mode::empty(),
-                ResolveFlags::NO_XDEV,
-            )
-        };
-        for entry in Dir::new(at(c".", OFlags::DIRECTORY)?)? {
-            let entry = entry?;
-            if self.cancel.is_cancelled() {
-                return Err(io::ErrorKind::Interrupted.into());
-            }
-            match at(entry.file_name(), OFlags::PATH) {
-                _ if [c".", c".."].contains(&entry.file_name()) => {}
-                Err(Errno::NOENT | Errno::XDEV) => {}
-                opened => {
-                    let file = opened?;
-                    self.visit(&file, &fstat(&file)?, depth + 1)?;
-                }
-            }
-        }
-        Ok(())
-    }
+fn give(file: &HeldFile, group: u32) -> io::Result<()> {
+    let mode = match file.kind() {
+        FileType::Directory => file.stat.st_mode & 0o7777 | DIRECTORY_BITS,
+        // A set-ID program would hand the group to whoever runs it.
+        FileType::RegularFile | FileType::Fifo | FileType::Socket => file.stat.st_mode & 0o777 | FILE_BITS,
+        _ => return Ok(()),
+    };
+    // If this fails, the mode stays too, so that the old group gains nothing.
+    chownat(&file.descriptor, "", None, Some(Gid::from_raw(group)), AtFlags::EMPTY_PATH)?;
+    Ok(chmod(file.path(), Mode::from_raw_mode(mode))?)
 }

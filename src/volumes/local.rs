@@ -6,12 +6,15 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use super::group::give_to_group;
+use super::label::label_for_containers;
 use super::owner::Message;
 use super::places::{Occupant, Place};
-use super::{Consumer, MountRequest, Mounted, Session, mount_table};
+use super::{Consumer, MountRequest, Mounted, Session, joined, mount_table};
+use crate::cdi::is_bind_flag;
 use crate::layout::create_open_dir;
 use crate::objects::{AccessMode, Volume, text};
 use crate::rpc::Failure;
+use crate::text::listed;
 use crate::threads::ask;
 
 #[derive(Clone, Debug)]
@@ -43,7 +46,7 @@ impl LocalSource {
             is_host_path: spec.host_path.is_some(),
             is_block,
             read_only,
-            options: spec.mount_options.clone().unwrap_or_default(),
+            options: volume.mount_flags().map(str::to_owned).collect(),
             is_for_one_grant: mode == AccessMode::ReadWriteOncePod,
             disk: volume.disk().map(Path::to_owned),
         }
@@ -94,9 +97,14 @@ impl LocalSource {
         let disk =
             place.as_ref().and_then(|place| table.holding(&place.real)).map(|mount| mount.point.clone());
 
-        let group = consumer.group.filter(|_| !read_only && !self.is_block);
-        if let Some(group) = group.filter(|_| !self.is_host_path) {
-            give_to_group(path, group, &session.cancel)?;
+        let mut warnings = Vec::from_iter(self.describe_unused_options());
+        match consumer.group.filter(|_| !read_only && !self.is_block) {
+            Some(_) if self.is_host_path => warnings.push("a hostPath volume keeps its group".to_owned()),
+            Some(group) => warnings.extend(give_to_group(path, group, &session.cancel)?),
+            None => {}
+        }
+        if let Some(place) = place.as_ref().filter(|_| !self.is_host_path && !read_only) {
+            warnings.extend(label_for_containers(&place.real, &table, &session.cancel)?);
         }
         Ok(Mounted {
             volume: self.volume.clone(),
@@ -107,9 +115,21 @@ impl LocalSource {
             options: self.options.clone(),
             mount_point: disk.filter(|point| point != Path::new("/")),
             place,
-            warning: group
-                .filter(|_| self.is_host_path)
-                .map(|_| "a hostPath volume keeps its group".to_owned()),
+            warning: joined(warnings),
+        })
+    }
+
+    /// It gives only their names, since a value could be a password.
+    fn describe_unused_options(&self) -> Option<String> {
+        let is_used = |option: &str| {
+            is_bind_flag(option) || ["ro", "rw", "bind", "rbind", "defaults"].contains(&option)
+        };
+        let unused = self.options.iter().filter(|option| !is_used(option));
+        let names = listed(unused.filter_map(|option| option.split('=').next()));
+        (!names.is_empty()).then(|| {
+            format!(
+                "the mountOptions {names} have no effect on a bind mount; give them where the disk is mounted"
+            )
         })
     }
 

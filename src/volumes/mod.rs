@@ -3,8 +3,10 @@
 //! Invariant: a volume has at most one task running, so its driver never has two of our calls about it.
 
 mod group;
+mod label;
 mod local;
 mod mount;
+mod other_mounts;
 mod owner;
 mod paths;
 mod places;
@@ -14,6 +16,7 @@ mod session;
 mod source;
 mod storage;
 mod unmount;
+mod walk;
 
 use std::collections::HashMap;
 use std::io;
@@ -67,11 +70,20 @@ pub struct Consumer {
     pub group: Option<u32>,
 }
 
+/// In bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    pub volume: i64,
+    /// As its claim's status has it. It is less than the volume's while the file system has yet to be grown.
+    pub file_system: i64,
+}
+
 pub struct MountRequest {
     pub source: Source,
     pub read_only: bool,
-    /// The size that its file system has yet to be grown to.
-    pub grow_to: Option<i64>,
+    pub sizes: Sizes,
+    /// The grant is being acquired. One that is held already must get its volumes back, even in a lesser state.
+    pub is_first: bool,
     /// Where the disk of a local volume was mounted when this grant last had it.
     pub disk: Option<PathBuf>,
 }
@@ -92,6 +104,7 @@ pub struct Mounted {
     pub options: Vec<String>,
     /// The mount that holds it, as the kernel lists that. Unset if that is the root file system, or there is none.
     pub mount_point: Option<PathBuf>,
+    /// All that falls short, in one text.
     pub warning: Option<String>,
     /// Set for the file or directory of a `local` or `hostPath` volume.
     #[serde(default)]
@@ -114,6 +127,10 @@ impl Mounted {
     pub fn disk(&self) -> Option<&PathBuf> {
         self.mount_point.as_ref().filter(|_| self.place.is_some())
     }
+}
+
+fn joined(warnings: Vec<String>) -> Option<String> {
+    (!warnings.is_empty()).then(|| warnings.join(". Also, "))
 }
 
 pub fn mount_table() -> Result<MountTable, Failure> {
@@ -164,19 +181,18 @@ impl Volumes {
         let (volume, uid, consumer, secrets) =
             (request.source.id(), consumer.uid.clone(), consumer.clone(), secrets.clone());
         let answer = self.submit(volume, Some(uid), waiting, move |session| match &request.source {
-            Source::Csi(source) => {
-                session.mount(source, &consumer, request.read_only, request.grow_to, &secrets)
-            }
+            Source::Csi(source) => session.mount(source, &consumer, &request, &secrets),
             Source::Local(source) => source.offer(&consumer, &request, session),
         });
         await_answer(&answer, cancel, None)
     }
 
     /// Undoes all of a consumer's mounts. With `abandon`, it forgets those that the driver cannot undo, if
-    /// nothing is mounted at their paths.
+    /// nothing is mounted at their paths. `container_paths` are where its containers have the volumes.
     pub fn unmount(
         &self,
         consumer: &Consumer,
+        container_paths: &[PathBuf],
         abandon: bool,
         secrets: &Secrets,
         cancel: &Cancel,
@@ -186,8 +202,9 @@ impl Volumes {
         let volumes = ask("volumes", &self.0, |reply| Message::UsedBy(consumer.uid.clone(), reply));
         let begin = |volume| {
             let (uid, secrets) = (consumer.uid.clone(), secrets.clone());
+            let container_paths = container_paths.to_vec();
             self.submit(volume, None, waiting.clone(), move |session| {
-                session.unmount(&uid, abandon, &secrets)
+                session.unmount(&uid, &container_paths, abandon, &secrets)
             })
         };
         let answers: Vec<_> = volumes.map_err(Failure::postponed)?.into_iter().map(begin).collect();

@@ -1,22 +1,29 @@
 //! Attaches, stages and publishes a CSI volume, as far as that has not been done.
 
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use super::group::give_to_group;
+use super::label::label_for_containers;
 use super::local::real_device;
-use super::mount_table;
+use super::other_mounts::VolumeMounts;
 use super::paths::Paths;
 use super::record::{Record, Step};
 use super::session::look_up;
-use super::{Consumer, CsiSource, Mounted, Secrets, Session};
+use super::{Consumer, CsiSource, MountRequest, Mounted, Secrets, Session, Sizes, joined, mount_table};
 use crate::csi::{Can, ServiceClient};
-use crate::mount_table::real_place;
+use crate::mount_table::{MountTable, real_place};
 use crate::rpc::protos::csi::{
     CONTROLLER_PUBLISH_VOLUME, ControllerPublishVolumeRequest, NODE_PUBLISH_VOLUME, NODE_STAGE_VOLUME,
     NODE_UNPUBLISH_VOLUME, NodePublishVolumeRequest, NodeStageVolumeRequest,
 };
 use crate::rpc::{Code, Failure, Outcome};
+use crate::threads::Backoff;
 use crate::views::POD_NAMESPACE;
+
+/// How long a disk may take to appear on the machine after it is attached, even for a request that does not wait.
+const DISK_PATIENCE: Duration = Duration::from_secs(5);
+const DISK_PAUSES: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(1) };
 
 struct Mounting<'a> {
     session: &'a Session,
@@ -33,27 +40,32 @@ impl Session {
         &mut self,
         source: &CsiSource,
         consumer: &Consumer,
-        read_only: bool,
-        grow_to: Option<i64>,
+        request: &MountRequest,
         secrets: &Secrets,
     ) -> Result<Mounted, Failure> {
         let node = &self.driver()?.node()?.with_mount_options(&source.access.mount_options);
-        let record = self.record_for(source)?;
-        let (paths, read_only) = (record.paths(), read_only || source.read_only);
+        let record = self.record_for(source, request.sizes)?;
+        let (paths, read_only) = (record.paths(), request.read_only || source.read_only);
         let mut mounting = Mounting { session: self, node, source, consumer, secrets, paths, record };
+        if request.is_first {
+            mounting.check_group(read_only)?;
+        }
         mounting.record.targets.entry(consumer.uid.clone()).or_default().read_only = read_only;
-        let steps = [Mounting::forget_lost_mounts, Mounting::attach, Mounting::stage, Mounting::publish];
-        let published = steps.iter().try_for_each(|step| step(&mut mounting));
-        published.and(self.save(&mounting.record))?;
+        let table = mounting.take_steps();
+        let saved = self.save(&mounting.record);
+        let table = table?;
+        saved?;
 
-        let mounted = mounting.finish(read_only)?;
+        let mounted = mounting.finish(read_only, &table)?;
         self.record = Some(mounting.record);
-        // The volume is usable as it is. The binder tries again, and reports a failure.
-        let _ = grow_to.map(|bytes| self.expand_on_node(source, bytes, secrets));
+        if request.sizes.file_system < request.sizes.volume {
+            // The volume is usable as it is. The binder tries again, and reports a failure.
+            let _ = self.expand_on_node(source, request.sizes.volume, secrets);
+        }
         Ok(mounted)
     }
 
-    fn record_for(&self, source: &CsiSource) -> Result<Record, Failure> {
+    fn record_for(&self, source: &CsiSource, sizes: Sizes) -> Result<Record, Failure> {
         let settings = &self.workshop.settings;
         match &self.record {
             _ if settings.root.to_str().is_none() => {
@@ -72,12 +84,56 @@ impl Session {
                 "the driver {} has as many volumes on this machine as it allows; release one",
                 source.driver
             ))),
-            None => Ok(Record::new(source.clone(), settings.root.clone(), settings.boot.clone())),
+            None => Ok(Record::new(
+                source.clone(),
+                settings.root.clone(),
+                settings.boot.clone(),
+                sizes.file_system,
+            )),
         }
     }
 }
 
 impl Mounting<'_> {
+    /// The group that it falls to us to give the files to.
+    fn group(&self, read_only: bool) -> Option<u32> {
+        let is_ours = !read_only && !self.source.access.is_block && !self.node.can(Can::MountForGroup);
+        self.consumer.group.filter(|_| is_ours)
+    }
+
+    fn check_group(&self, read_only: bool) -> Result<(), Failure> {
+        if self.group(read_only).is_none() || !self.source.lacks_fs_type {
+            return Ok(());
+        }
+        let driver = &self.source.driver;
+        Err(Failure::lasting(format!(
+            "--fs-group cannot be carried out, since the volume has no file system type; apply a CSIDriver {driver} \
+             with fsGroupPolicy: File. New volumes get a type from their class, or from the daemon's \
+             --default-fstype={driver}=ext4"
+        )))
+    }
+
+    /// Returns the mounts as they are afterwards.
+    fn take_steps(&mut self) -> Result<MountTable, Failure> {
+        self.forget_lost_mounts()?;
+        let was_attached = self.record.attached == Step::Done;
+        self.attach()?;
+        let is_newly_attached = !was_attached && self.record.attached == Step::Done;
+        let (began, cancel) = (Instant::now(), &self.session.cancel);
+        let may_lack_its_disk = |failure: &Failure| {
+            let is_answer = matches!(failure.outcome, Outcome::Failed(_));
+            is_newly_attached && is_answer && failure.is_worth_repeating() && began.elapsed() < DISK_PATIENCE
+        };
+        DISK_PAUSES.retry(cancel, || self.stage().and_then(|()| self.publish()), may_lack_its_disk)?;
+
+        let table = mount_table()?;
+        if self.record.earlier_mounts.is_none() {
+            let mounts = VolumeMounts::of(&self.record, &self.consumer.uid, &table);
+            self.record.earlier_mounts = Some(mounts.on_host().map(Path::to_owned).collect());
+        }
+        Ok(table)
+    }
+
     fn forget_lost_mounts(&mut self) -> Result<(), Failure> {
         let was_published = *self.record.published(&self.consumer.uid) != Step::NotDone;
         if self.record.staged != Step::Done && !was_published {
@@ -231,33 +287,35 @@ impl Mounting<'_> {
         *step(&mut self.record) = match (result.as_ref().map_err(|failure| failure.outcome), before) {
             (Ok(_), _) => Step::Done,
             (Err(Outcome::Postponed), _) => before,
-            (Err(Outcome::Failed(_)), Step::NotDone | Step::Refused) => Step::Refused,
+            (Err(Outcome::Failed(_) | Outcome::Lasting), Step::NotDone | Step::Refused) => Step::Refused,
             (Err(_), _) => Step::Unknown,
         };
         result
     }
 
-    fn finish(&self, read_only: bool) -> Result<Mounted, Failure> {
+    fn finish(&self, read_only: bool, table: &MountTable) -> Result<Mounted, Failure> {
         let (target, is_device) = (self.paths.target(&self.consumer.uid), self.source.access.is_block);
-        let table = mount_table()?;
         let mount_point = Some(real_place(&target)).filter(|point| table.has(point));
         let host_path = match mount_point {
             _ if is_device => real_device(&target).map_err(|_| self.invisible(&target))?,
             Some(_) => target.display().to_string(),
             None => return Err(self.invisible(&target)),
         };
-        let mut warning = None;
-        match self.consumer.group.filter(|_| !read_only && !is_device && !self.node.can(Can::MountForGroup)) {
+        let (mut warnings, cancel) = (Vec::new(), &self.session.cancel);
+        match self.group(read_only) {
             Some(group) if self.source.allows_group_change => {
-                give_to_group(&target, group, &self.session.cancel)?
+                warnings.extend(give_to_group(&target, group, cancel)?)
             }
             Some(_) => {
                 let driver = &self.source.driver;
-                warning = Some(format!(
+                warnings.push(format!(
                     "it keeps its group; to change that, apply a CSIDriver {driver} with fsGroupPolicy: File"
                 ));
             }
             None => {}
+        }
+        if let Some(point) = mount_point.as_ref().filter(|_| !is_device && !read_only) {
+            warnings.extend(label_for_containers(point, table, cancel)?);
         }
         let volume = self.source.volume.clone();
         Ok(Mounted {
@@ -268,7 +326,7 @@ impl Mounting<'_> {
             read_only,
             options: Vec::new(),
             mount_point,
-            warning,
+            warning: joined(warnings),
             place: None,
         })
     }

@@ -119,6 +119,14 @@ pub fn marks(volume: &str, id: &VolumeId) -> [String; 4] {
     [file_system, staged, published, format!("{}/{}", id.driver, digest(&id.handle))]
 }
 
+/// Whether a volume is staged or published there, under any root, or shown there to a job.
+pub fn is_our_path(point: &Path) -> bool {
+    let point = point.to_string_lossy();
+    ["/plugins/kubernetes.io/csi/", "/volumes/kubernetes.io~csi/", "/volumes/nodeplug.local~read-only/"]
+        .iter()
+        .any(|dirs| point.contains(dirs))
+}
+
 fn digest(handle: &str) -> String {
     hex::encode(Sha256::digest(handle))
 }

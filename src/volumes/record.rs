@@ -44,25 +44,32 @@ pub struct Record {
     pub staging_is_mount: bool,
     /// By consumer. One stays here until all that was done for it alone is undone.
     pub targets: BTreeMap<String, Target>,
-    /// What NodeExpandVolume last grew it to.
+    /// The size of its file system when it was mounted, or what NodeExpandVolume has since grown it to.
     pub expanded_bytes: i64,
+    /// Where else it was mounted when it was first published in this boot, as by its driver. Unset until then.
+    #[serde(default = "none_known")]
+    pub earlier_mounts: Option<Vec<PathBuf>>,
+}
+
+/// Format 4 of the store has no such list.
+fn none_known() -> Option<Vec<PathBuf>> {
+    Some(Vec::new())
 }
 
 impl Record {
-    pub fn new(source: CsiSource, root: PathBuf, boot: String) -> Self {
-        let (attached, node_id, publish_context, staged, staging_is_mount, targets, expanded_bytes) =
-            Default::default();
+    pub fn new(source: CsiSource, root: PathBuf, boot: String, file_system_bytes: i64) -> Self {
         Self {
             source,
             root,
             boot,
-            attached,
-            node_id,
-            publish_context,
-            staged,
-            staging_is_mount,
-            targets,
-            expanded_bytes,
+            attached: Step::NotDone,
+            node_id: String::new(),
+            publish_context: HashMap::new(),
+            staged: Step::NotDone,
+            staging_is_mount: false,
+            targets: BTreeMap::new(),
+            expanded_bytes: file_system_bytes,
+            earlier_mounts: None,
         }
     }
 
@@ -70,6 +77,7 @@ impl Record {
     pub fn enter_boot(&mut self, boot: &str) {
         if self.boot != boot {
             boot.clone_into(&mut self.boot);
+            self.earlier_mounts = None;
             let targets = self.targets.values_mut().map(|target| &mut target.published);
             targets.chain([&mut self.attached, &mut self.staged]).for_each(Step::doubt);
         }

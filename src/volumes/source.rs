@@ -9,6 +9,7 @@ use super::local::LocalSource;
 use crate::csi::{Can, ServiceClient};
 use crate::objects::{AccessMode, Claim, Key, SecretUse, Volume, text};
 use crate::rpc::protos::csi::{self, Mode, MountAccess, Nothing, VolumeCapability};
+use crate::selinux;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct VolumeId {
@@ -44,6 +45,9 @@ pub struct CsiSource {
     pub attach_required: Option<bool>,
     pub wants_pod_info: bool,
     pub allows_group_change: bool,
+    /// Its driver would allow a change of group if it had a file system type.
+    #[serde(skip)]
+    pub lacks_fs_type: bool,
     pub attach_secret: Option<Key>,
     pub stage_secret: Option<Key>,
     pub publish_secret: Option<Key>,
@@ -62,11 +66,18 @@ pub struct Access {
 
 impl Source {
     pub fn new(volume: &Volume, claim: &Claim, driver: Option<&CSIDriver>) -> Self {
-        let (mode, mount_options) =
+        let (mode, mut mount_options) =
             (claim.modes().widest(), volume.spec().mount_options.clone().unwrap_or_default());
-        let read_only = mode == AccessMode::ReadOnlyMany || mount_options.iter().any(|option| option == "ro");
+        let read_only = mode == AccessMode::ReadOnlyMany || volume.mount_flags().any(|flag| flag == "ro");
         let Some(csi) = volume.csi() else { return Self::Local(LocalSource::new(volume, mode, read_only)) };
         let (spec, fs_type) = (driver.map(|driver| &driver.spec), text(&csi.fs_type).to_owned());
+        let group_policy = spec.map_or("", |spec| text(&spec.fs_group_policy));
+        let goes_by_fs_type = !matches!(group_policy, "File" | "None") && mode != AccessMode::ReadWriteMany;
+        let takes_label = spec.is_some_and(|spec| spec.se_linux_mount == Some(true)) && !volume.is_block();
+        if takes_label && selinux::is_enabled() && !volume.mount_flags().any(|flag| flag.contains("context="))
+        {
+            mount_options.push(format!("context=\"{}\"", selinux::CONTAINER_LABEL));
+        }
         Self::Csi(Box::new(CsiSource {
             volume: volume.name().to_owned(),
             driver: csi.driver.clone(),
@@ -75,11 +86,8 @@ impl Source {
             read_only: read_only || csi.read_only == Some(true),
             attach_required: spec.and_then(|spec| spec.attach_required),
             wants_pod_info: spec.is_some_and(|spec| spec.pod_info_on_mount == Some(true)),
-            allows_group_change: match spec.map_or("", |spec| text(&spec.fs_group_policy)) {
-                "File" => true,
-                "None" => false,
-                _ => !fs_type.is_empty() && mode != AccessMode::ReadWriteMany,
-            },
+            allows_group_change: group_policy == "File" || (goes_by_fs_type && !fs_type.is_empty()),
+            lacks_fs_type: goes_by_fs_type && fs_type.is_empty(),
             access: Access { mode, is_block: volume.is_block(), fs_type, mount_options },
             attach_secret: volume.secret(SecretUse::ControllerPublish),
             stage_secret: volume.secret(SecretUse::NodeStage),

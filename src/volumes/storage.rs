@@ -31,8 +31,8 @@ pub struct Order {
     /// The names of the claim and the volume, as further parameters.
     pub names: [(String, String); 3],
     pub secret: Option<Key>,
-    /// The space that the driver must first say it has.
-    pub room: Option<i64>,
+    /// The driver must first say that it has room.
+    pub checks_room: bool,
 }
 
 pub struct Expanded {
@@ -76,8 +76,8 @@ impl Session {
                 .into(),
             ..Default::default()
         };
-        if let Some(room) = order.room.filter(|_| controller.can(Can::TellCapacity)) {
-            self.check_room(controller, &request, room)?;
+        if order.checks_room && controller.can(Can::TellCapacity) {
+            self.check_room(controller, &request)?;
         }
         request.parameters.extend(order.names);
 
@@ -88,6 +88,10 @@ impl Session {
             return Err(Failure::unknown(format!(
                 "the driver {name} gave the new volume no ID; check its log"
             )));
+        }
+        if !controller.can(Can::Topology) {
+            // Kubernetes' provisioner ignores it too. Such a driver gives nodes no labels that could match it.
+            volume.accessible_topology.clear();
         }
         if volume.capacity_bytes == 0 {
             volume.capacity_bytes = order.bytes;
@@ -103,12 +107,7 @@ impl Session {
         Ok(volume)
     }
 
-    fn check_room(
-        &self,
-        controller: &ServiceClient,
-        create: &CreateVolumeRequest,
-        room: i64,
-    ) -> Result<(), Failure> {
+    fn check_room(&self, controller: &ServiceClient, create: &CreateVolumeRequest) -> Result<(), Failure> {
         let request = GetCapacityRequest {
             volume_capabilities: create.volume_capabilities.clone(),
             parameters: create.parameters.clone(),
@@ -117,18 +116,19 @@ impl Session {
         };
         let space =
             controller.call(&GET_CAPACITY, &request, &SecretValues::new()).map_err(Failure::postponed)?;
-        let largest =
-            space.maximum_volume_size.as_ref().map(|it| (it.value, create.capacity_range.required_bytes));
-        match [(space.available_capacity, room)].into_iter().chain(largest).find(|(has, needed)| has < needed)
-        {
-            Some((has, needed)) => Err(Failure::postponed(format!(
-                "the driver {} has room for {}, and {} is needed; free some, or ask for less",
-                self.volume.driver,
-                Size::from_bytes(has).rounded(),
-                Size::from_bytes(needed).rounded()
-            ))),
-            None => Ok(()),
+        // A thin pool has little free space, and makes large volumes all the same.
+        let room =
+            space.maximum_volume_size.as_ref().map_or(space.available_capacity, |largest| largest.value);
+        let needed = create.capacity_range.required_bytes;
+        if room >= needed {
+            return Ok(());
         }
+        Err(Failure::postponed(format!(
+            "the driver {} has room for {}, and {} is needed; free some, or ask for less",
+            self.volume.driver,
+            Size::from_bytes(room).rounded(),
+            Size::from_bytes(needed).rounded()
+        )))
     }
 
     pub fn delete(&self, volume: &str, secret: &Option<Key>, secrets: &Secrets) -> Result<(), Failure> {
@@ -197,11 +197,17 @@ impl Session {
         }))
     }
 
+    pub fn is_mounted(&self) -> bool {
+        self.record.is_some()
+    }
+
     /// Returns false if that has to wait until the volume is mounted for writing.
     pub fn expand_on_node(&self, source: &CsiSource, bytes: i64, secrets: &Secrets) -> Result<bool, Failure> {
+        if self.record.as_ref().is_some_and(|record| record.expanded_bytes >= bytes) {
+            return Ok(true);
+        }
         let node = self.driver()?.node()?;
-        if !node.can(Can::Expand) || self.record.as_ref().is_some_and(|record| record.expanded_bytes >= bytes)
-        {
+        if !node.can(Can::Expand) {
             return Ok(true);
         }
         let Some(mut record) = self.record.clone() else { return Ok(false) };
@@ -260,7 +266,12 @@ impl Session {
 fn delete(controller: &ServiceClient, volume_id: String, secrets: SecretValues) -> Result<(), Failure> {
     let request = DeleteVolumeRequest { volume_id, secrets, ..Default::default() };
     match controller.call(&DELETE_VOLUME, &request, &request.secrets) {
-        Ok(_) | Err(Failure { outcome: Outcome::Failed(Code::NOT_FOUND), .. }) => Ok(()),
+        Ok(_) => Ok(()),
+        // A driver must answer OK for a volume that is gone. So this one may be looking in the wrong place.
+        Err(Failure { message, outcome: outcome @ Outcome::Failed(Code::NOT_FOUND) }) => {
+            let advice = "If the storage is really gone, forget it with `nodeplug delete --force`";
+            Err(Failure { message: format!("{message}. {advice}"), outcome })
+        }
         Err(failure) => Err(failure),
     }
 }

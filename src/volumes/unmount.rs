@@ -1,8 +1,9 @@
 //! Unpublishes a CSI volume and, after its last consumer, unstages and detaches it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::mount_table;
+use super::other_mounts::VolumeMounts;
 use super::record::{Record, Step};
 use super::session::look_up;
 use super::{Secrets, Session};
@@ -13,6 +14,7 @@ use crate::rpc::protos::csi::{
     NODE_UNSTAGE_VOLUME, Nothing, PathRequest,
 };
 use crate::rpc::{Code, Failure, Method, Outcome};
+use crate::text::listed;
 
 struct Unmounting<'a> {
     session: &'a Session,
@@ -21,12 +23,19 @@ struct Unmounting<'a> {
 }
 
 impl Session {
-    pub(super) fn unmount(&self, consumer: &str, abandon: bool, secrets: &Secrets) -> Result<(), Failure> {
+    pub(super) fn unmount(
+        &self,
+        consumer: &str,
+        container_paths: &[PathBuf],
+        abandon: bool,
+        secrets: &Secrets,
+    ) -> Result<(), Failure> {
         let Some(record) = self.record.clone().filter(|record| record.targets.contains_key(consumer)) else {
             return Ok(());
         };
         let mut unmounting = Unmounting { session: self, record, abandon };
-        unmounting.undo_all(consumer, secrets).map_err(|failure| Failure {
+        let checked = unmounting.check_other_mounts(consumer, container_paths);
+        checked.and_then(|()| unmounting.undo_all(consumer, secrets)).map_err(|failure| Failure {
             message: format!("cannot unmount the pv {}: {failure}", unmounting.record.source.volume),
             ..failure
         })
@@ -44,6 +53,29 @@ impl Session {
 }
 
 impl Unmounting<'_> {
+    /// The last consumer waits for them, before it unpublishes: only our own mounts show what to look for.
+    fn check_other_mounts(&self, consumer: &str, container_paths: &[PathBuf]) -> Result<(), Failure> {
+        let is_last =
+            self.record.targets.iter().all(|(uid, it)| uid == consumer || it.published == Step::NotDone);
+        let Some(earlier) = self.record.earlier_mounts.as_ref().filter(|_| is_last && !self.abandon) else {
+            return Ok(());
+        };
+        let table = mount_table()?;
+        let mounts = VolumeMounts::of(&self.record, consumer, &table);
+        let later = mounts.on_host().filter(|point| !earlier.iter().any(|known| known == point));
+        let points = listed(later.map(Path::to_string_lossy));
+        if !points.is_empty() {
+            return Err(Failure::postponed(format!("it is also mounted at {points}; unmount that")));
+        }
+        match mounts.in_container(container_paths) {
+            Ok(None) => Ok(()),
+            Ok(Some(pid)) => {
+                Err(Failure::postponed(format!("the container of process {pid} still has it; stop that")))
+            }
+            Err(cause) => Err(Failure::of_io("cannot look for its containers", &cause, "mount /proc")),
+        }
+    }
+
     fn undo_all(&mut self, consumer: &str, secrets: &Secrets) -> Result<(), Failure> {
         let (session, source) = (self.session, self.record.source.clone());
         let paths = self.record.paths();
@@ -118,7 +150,8 @@ impl Unmounting<'_> {
                     path.display()
                 )));
             }
-            (Err(Failure { outcome: Outcome::Failed(Code::NOT_FOUND), .. }), None) => {}
+            // The mount table confirms this for a path. From a detach, it means that the volume may still be attached.
+            (Err(Failure { outcome: Outcome::Failed(Code::NOT_FOUND), .. }), None) if path.is_some() => {}
             (Err(failure), None) if self.abandon || (before == Step::Refused && !failure.may_pass()) => {
                 let volume = &self.record.source.volume;
                 log::warn!(

@@ -101,9 +101,8 @@ fn measure_admission(plane: &Plane, host: &mut Host, url: &str) -> bool {
     host.start();
     host.hook_is("hook", "Ready", "");
     let authority = Certificate::from_pem(&fs::read(plane.file("tls.crt")).unwrap()).unwrap();
-    #[expect(deprecated, reason = "it is the provider that the daemon has")]
     let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
+        .unversioned_rustls_crypto_provider(rustls::crypto::aws_lc_rs::default_provider().into());
     let tls = tls.root_certs(RootCerts::new_with_certs(&[authority])).build();
     let agent = ureq::Agent::config_builder().proxy(None).tls_config(tls).build().new_agent();
     let review =

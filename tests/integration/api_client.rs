@@ -75,6 +75,8 @@ fn lists_are_paged_and_watches_resume_through_every_setback() {
     assert!(told.elapsed() >= Duration::from_secs(2));
     script.answer("continue=stale", "410 Gone", &[]);
     script.answer("limit=250 ", OK, &page("5", "a/b", &[volume("a", "2"), json!({ "spec": 7 })]));
+    // The same page is asked for again. After a failure, the list would begin anew.
+    script.answer("continue=a%2Fb", "503 Stopping\r\nRetry-After: 1", &[]);
     script.answer("continue=a%2Fb", OK, &page("5", "", &[volume("b", "3")]));
 
     let news = [

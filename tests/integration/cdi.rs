@@ -64,6 +64,20 @@ fn a_plain_reply_gives_a_spec_of_the_oldest_version() {
 }
 
 #[test]
+fn a_vendors_keys_count_in_any_case() {
+    let host = Host::running(&[]);
+    let spec = "CDIVersion: 0.7.0\nKind: vendor.com/gpu\nContainerEdits: {Env: [ALL=1]}\n\
+        devices: [{name: 0, containeredits: {additionalGIDs: [44], ENV: [ONE=1], deviceNodes: [{Path: /dev/zero}]}}]\n";
+    write_vendor_spec(&host, "gpu.yaml", spec);
+    let _plugin = acquire_from(&host, naming("vendor.com/gpu=0"));
+    let edits = host.edits("job");
+    assert_eq!(
+        json!([edits["env"], edits["deviceNodes"][0]["path"]]),
+        json!([["ALL=1", "ONE=1"], "/dev/zero"])
+    );
+}
+
+#[test]
 fn links_directories_and_mounts_are_carried_as_cri_runtimes_take_them() {
     let mut host = Host::running(&[]);
     let [link, source] = ["link", "not/there"].map(|name| host.scratch(name).display().to_string());

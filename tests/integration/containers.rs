@@ -98,6 +98,45 @@ fn a_failed_pre_start_stops_the_container_and_keeps_the_grant() {
 }
 
 #[test]
+fn the_daemon_logs_a_refusal_since_crun_discards_what_the_hook_prints() {
+    let (host, _plugin) = Host::with_gpus(&[], &["a"]);
+    host.acquire("job", 1);
+    let edits = host.edits("job");
+    host.text(&["release", "job"]);
+    Container::create(&host, &edits, "orphan").fails("there is no grant");
+    let event = eventually(|| host.events("ContainerRefused"), |events| events.len() == 1).remove(0);
+    assert_eq!(json!([event["name"], event["container"]]), json!(["job", "orphan"]));
+    let line = "refused to start the container orphan with the grant job: there is no grant";
+    eventually(|| host.daemon().output(), |log| log.contains(line));
+}
+
+#[test]
+fn a_container_that_crun_has_restored_keeps_the_devices_though_no_hook_ran() {
+    let (host, _plugin) = Host::with_gpus(&[], &["a", "b"]);
+    let restore = |grant: &str| {
+        host.acquire(grant, 1);
+        let init = Process::spawn(Command::new("sleep").arg("600"), &host.scratch(""));
+        let stat = fs::read_to_string(format!("/proc/{}/stat", init.pid())).unwrap();
+        let started: u64 = stat.split(' ').nth(21).unwrap().parse().unwrap();
+        let dir = host.scratch("crun").join(format!("of-{grant}"));
+        fs::create_dir_all(&dir).unwrap();
+        let status = json!({ "pid": init.pid(), "process-start-time": started });
+        fs::write(dir.join("status"), status.to_string()).unwrap();
+        let config = json!({ "hooks": { "createRuntime": host.edits(grant)["hooks"] } });
+        fs::write(dir.join("config.json"), config.to_string()).unwrap();
+        init
+    };
+    let (patient, mut forced) = (restore("job"), restore("jobs"));
+
+    assert_mentions(host.cli(&["release", "job"]).stderr, &["container of-job", "--force"]);
+    host.cli(&["acquire", "other", &gpus(1)]).fails(1, &["in use by container of-job"]);
+    host.text(&["release", "jobs", "--force"]);
+    assert!(!forced.is_running());
+    drop(patient);
+    host.holds_nothing();
+}
+
+#[test]
 fn a_container_needs_no_plugin_unless_that_asked_for_pre_start() {
     let host = Host::running(&[]);
     let plugin = host.plug("gpu", Fake::device(GPU, &["a"]).without_pre_start());

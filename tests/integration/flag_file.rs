@@ -27,7 +27,8 @@ fn a_file_as_people_save_it_reads_like_a_clean_one() {
     let clean = validate(b"--root-dir=/a b\n--run-dir=/r\n");
     assert_eq!((clean.code, &*clean.stderr), (Some(0), ""));
     assert_mentions(&clean.stdout, &["--root-dir=/a b\n", "--run-dir=/r\n", "--cdi-dir=/var/run/cdi\n"]);
-    let variants: [&[u8]; 6] = [
+    let variants: [&[u8]; 7] = [
+        &utf16("\u{feff}--root-dir=/a b\r\n--run-dir=/r\r\n"),
         b"--root-dir=/a b\r\n--run-dir=/r",
         b"# classic Mac\r--root-dir=/a b\r--run-dir=/r\r",
         b"\xef\xbb\xbf--root-dir=/a b\n--run-dir=/r\n",
@@ -92,7 +93,7 @@ fn what_is_not_a_flag_file_is_refused_quickly() {
     let cases = [
         (cycle, "includes itself"),
         (many, "64 flag files"),
-        (validate(b"\xff\xfe-\0-\0"), "UTF-16"),
+        (validate(b"-\0-\0"), "UTF-16 with no byte order mark"),
         (validate(b"--hooks-dir=/dev/null/hooks"), "/dev/null is not a directory"),
         (nodeplug(&["validate", "--flagfile", "/dev/zero"]), "larger than 1 MiB"),
         (nodeplug(&["validate", "--flagfile=/"]), "Is a directory"),

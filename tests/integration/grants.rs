@@ -1,7 +1,10 @@
 //! `acquire`, `release` and what is shown of grants.
 
 use nodeplug::rpc::Code;
-use nodeplug::rpc::protos::pod_resources::{GET, GetPodResourcesRequest, LIST};
+use nodeplug::rpc::Method;
+use nodeplug::rpc::protos::pod_resources::{
+    GET, GetPodResourcesRequest, LIST, ListPodResourcesRequest, ListPodResourcesResponse,
+};
 use serde_json::json;
 
 use crate::support::*;
@@ -214,6 +217,9 @@ fn pod_resources_reports_each_grant_as_a_pod() {
     host.grant_is("next", "Waiting");
 
     let [pod] = host.pod_resources(&LIST, &Default::default()).unwrap().pod_resources.try_into().unwrap();
+    let old = Method::at("/v1alpha1.PodResourcesLister/List");
+    let listed: ListPodResourcesResponse = host.pod_resources(&old, &ListPodResourcesRequest::new()).unwrap();
+    assert_eq!(listed.pod_resources, std::slice::from_ref(&pod));
     let held = &pod.containers[0].devices[0];
     assert_eq!(
         json!([

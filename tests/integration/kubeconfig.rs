@@ -1,6 +1,8 @@
 //! Kubeconfig files as users write them, and exec plugins that fail.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
 
 use serde_json::{Value, json};
 
@@ -14,11 +16,12 @@ fn a_file_as_kubectl_writes_it_is_read_however_it_was_saved() {
     let host = Host::stopped(&[]);
     let clean = "# Mine.\napiVersion: v1\nclusters:\n- cluster:\n    server: https://127.0.0.1:1/ \n    certificate-authority: ca.crt\n  name: one\n\n\
         contexts:\n- context:\n    cluster: one\n    namespace: x\n    user: me\n  name: only\ncurrent-context: \"\"\n\
-        kind: Config\npreferences: {}\nusers:\n- name: me\n  user:\n    tokenFile: token\n    as-user-extra: null\n";
+        kind: Config\npreferences: {}\nusers:\n- name: me\n  user:\n    tokenFile: token\n    as: ''\n    as-uid: null\n    as-groups: []\n    as-user-extra: {}\n";
     make_certificate(&host.scratch(""), "ca", "127.0.0.1");
     fs::write(host.scratch("token"), "\u{feff}abc\r\n").unwrap();
+    let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
     for text in
-        [clean.to_owned(), format!("\u{feff}{}", clean.replace('\n', "\r\n")), format!("---\n{clean}\n---\n")]
+        [clean.into(), utf16(&windows), windows.into_bytes(), format!("---\n{clean}\n---\n").into_bytes()]
     {
         fs::write(host.scratch("config"), text).unwrap();
         let flag = format!("--kubeconfig={}", host.scratch("config").display());
@@ -33,6 +36,63 @@ fn a_file_as_kubectl_writes_it_is_read_however_it_was_saved() {
 }
 
 #[test]
+fn what_kubectl_connects_with_is_taken() {
+    let host = Host::stopped(&[]);
+    let exec = json!({
+        "apiVersion": "client.authentication.k8s.io/v1", "command": "a", "args": [null], "env": [{ "name": "A" }],
+    });
+    let unused = json!({ "apiVersion": "client.authentication.k8s.io/v1", "command": "a", "interactiveMode": "Always" });
+    let through =
+        |proxy: &str| json!({ "server": SERVER, "insecure-skip-tls-verify": true, "proxy-url": proxy });
+    let cases = [
+        (absent_cluster(), Value::Null, SERVER),
+        (absent_cluster(), json!({ "token": "t", "tokenFile": "gone" }), SERVER),
+        (absent_cluster(), json!({ "exec": exec }), SERVER),
+        (absent_cluster(), json!({ "token": "t", "exec": unused }), SERVER),
+        (through("socks5://127.0.0.1:1"), json!({}), SERVER),
+        (through("HTTP://127.0.0.1:1"), json!({}), SERVER),
+        (json!({ "server": "127.0.0.1:1" }), json!({}), "http://127.0.0.1:1"),
+        (json!({ "server": "127.0.0.1:1", "insecure-skip-tls-verify": true }), json!({}), SERVER),
+    ];
+    for (cluster, user, url) in cases {
+        let flag = write_kubeconfig(&host.scratch("config"), cluster, user);
+        assert_mentions(host.text(&["validate", &flag]), &[&format!("cluster at {url},")]);
+    }
+}
+
+/// Returns the first caller, and the daemon.
+fn call_of(cluster: impl Fn(String) -> Value) -> (BufReader<TcpStream>, Host) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let cluster = cluster(listener.local_addr().unwrap().to_string());
+    let mut host = Host::stopped(&[]);
+    host.start_with(&[&write_kubeconfig(&host.scratch("config"), cluster, json!({ "token": "hunter2" }))]);
+    listener.set_nonblocking(true).unwrap();
+    let (caller, _) = eventually(|| listener.accept(), Result::is_ok).unwrap();
+    caller.set_read_timeout(Some(PATIENCE)).unwrap();
+    (BufReader::new(caller), host)
+}
+
+#[test]
+fn a_server_without_tls_gets_no_credentials() {
+    let (caller, _host) = call_of(|address| json!({ "server": format!("http://{address}") }));
+    let head: String = caller.lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+    assert!(head.contains("nodeplug/") && !head.contains("hunter2"), "{head}");
+}
+
+#[test]
+fn a_socks_proxy_is_given_the_servers_name() {
+    let (mut caller, _host) = call_of(
+        |address| json!({ "server": "https://api.invalid", "insecure-skip-tls-verify": true, "proxy-url": format!("socks5://{address}") }),
+    );
+    let mut greeting = [0; 3];
+    caller.read_exact(&mut greeting).unwrap();
+    caller.get_mut().write_all(&[5, 0]).unwrap();
+    let mut request = [0; 16];
+    caller.read_exact(&mut request).unwrap();
+    assert_eq!(&request, b"\x05\x01\x00\x03\x0bapi.invalid");
+}
+
+#[test]
 fn a_file_that_cannot_be_used_is_refused_with_its_cause() {
     let host = Host::stopped(&[]);
     let (plain, secret) = (absent_cluster(), json!({ "token": "hunter2" }));
@@ -41,18 +101,18 @@ fn a_file_that_cannot_be_used_is_refused_with_its_cause() {
         (json!({}), &secret, "missing field `server`"),
         (json!({ "server": "ftp://a" }), &secret, "not a plain URL"),
         (json!({ "server": "https://me:hunter2@127.0.0.1" }), &secret, "not a plain URL"),
-        (json!({ "server": "http://127.0.0.1:1" }), &secret, "in the clear"),
+        (json!({ "server": "https://127.0.0.1:1#a" }), &secret, "not a plain URL"),
         (json!({ "server": SERVER, "certificate-authority": "gone.crt" }), &secret, "gone.crt: No such file"),
         (json!({ "server": SERVER, "certificate-authority": "/dev/zero" }), &secret, "not a regular file"),
         (json!({ "server": SERVER, "certificate-authority-data": "-----BEGIN" }), &secret, "not base64"),
         (json!({ "server": SERVER, "certificate-authority-data": "YQ==" }), &secret, "no certificate in PEM"),
         (
-            json!({ "server": SERVER, "tls-server-name": "other" }),
+            json!({ "server": SERVER, "tls-server-name": "other:443" }),
             &secret,
-            "tls-server-name is not supported",
+            "tls-server-name is no host name",
         ),
         (
-            json!({ "server": SERVER, "insecure-skip-tls-verify": true, "proxy-url": "socks5://127.0.0.1:1" }),
+            json!({ "server": SERVER, "insecure-skip-tls-verify": true, "proxy-url": "ftp://127.0.0.1:1" }),
             &secret,
             "proxy-url",
         ),
@@ -62,7 +122,8 @@ fn a_file_that_cannot_be_used_is_refused_with_its_cause() {
         (plain.clone(), &json!({ "client-key-data": "YQ==" }), "give both"),
         (plain.clone(), &exec("interactiveMode", "Always"), "no terminal"),
         (plain.clone(), &exec("apiVersion", "v0"), "exec.apiVersion"),
-        (plain, &Value::Null, "no fields under `user:`"),
+        (plain, &json!({ "tokenFile": "gone" }), "gone: No such file"),
+        (Value::Null, &secret, "no fields under `cluster:`"),
     ];
     for (cluster, user, cause) in cases {
         let flag = write_kubeconfig(&host.scratch("config"), cluster, user.clone());

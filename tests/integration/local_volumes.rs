@@ -48,6 +48,20 @@ fn a_volume_joins_the_spec_beside_the_devices() {
 }
 
 #[test]
+fn a_bind_mount_gets_only_the_options_that_it_can_have() {
+    let host = Host::running(&[]);
+    let options = "mountOptions: [discard, 'noatime,nosuid', password=hunter2, defaults]";
+    host.apply(&(host.volume("disk", "1Gi", options) + &claim("data", "1Gi", ""))).succeeds();
+    let run = host.cli(&["acquire", "db", DATA]);
+    run.fails(0, &["the mountOptions discard, password have no effect"]);
+    assert!(!run.stderr.contains("hunter2"));
+    assert_eq!(
+        host.edits("db")["mounts"][0]["options"],
+        json!(["rbind", "rprivate", "rw", "noatime", "nosuid"])
+    );
+}
+
+#[test]
 fn devices_and_volumes_roll_back_together() {
     let host = Host::running(&[]);
     let plugin = host.plug("gpu", Fake::device(GPU, &["a"]).failing("Allocate", Code::INTERNAL));

@@ -54,7 +54,7 @@ fn a_bad_document_is_named_with_its_field_and_nothing_of_its_file_is_applied() {
         (claim("data", "1Gi", "storageClass: fast"), "spec.storageClass: there is no such field"),
         (claim("data", "1Gi", "selector: {matchExpressions: [{key: a, operator: In, value: b}]}"), "matchExpressions.0.value: there"),
         (claim("data", "1GB", ""), "spec.resources.requests.storage: \"1GB\" is not a size"),
-        (claim("data", "500m", ""), "less than a byte"),
+        (claim("data", "0", ""), "it is zero"),
         (claim("data", "1Gi", "accessModes: [ReadWrite]"), "spec.accessModes: \"ReadWrite\""),
         (claim("data", "1Gi", "accessModes: ReadWriteOnce"), "spec.accessModes: invalid type"),
         (claim("data", "1Gi", "accessModes: [ReadWriteOncePod, ReadWriteOnce]"), "excludes the others"),
@@ -66,11 +66,7 @@ fn a_bad_document_is_named_with_its_field_and_nothing_of_its_file_is_applied() {
         (claim("data", "1Gi", &format!("volumeName: {}", "a".repeat(300_000))), "larger than 256 KiB"),
         (good.replace("Claim,", "Clam,"), "did you mean PersistentVolumeClaim?"),
         (good.replace("v1", "v2"), "apiVersion"),
-        (class("first", ""), "document 1 (StorageClass first) has that name too"),
         (class("fast", "parameters: {replicas: 3}"), "parameters.replicas: invalid type: integer `3`, expected a string; put it in quotes"),
-        (class("fast", "parameters: {csi.storage.k8s.io/fsType: ext4}"), "did you mean fstype?"),
-        (class("fast", "parameters: {csi.storage.k8s.io/node-stage-secret-name: key}"), "give both"),
-        (class("fast", "parameters: {csi.storage.k8s.io/secret-name: a, csi.storage.k8s.io/secret-namespace: '${pvc.name}'}"), "cannot be filled in"),
         (host.volume("disk", "1Gi", "local: {path: /a/../b}"), "spec.local.path"),
         (host.volume("disk", "1Gi", "nfs: {server: a, path: /b}"), "the sources hostPath and nfs"),
         (host.volume("disk", "1Gi", "csi: {driver: ../a, volumeHandle: b}"), "spec.csi.driver"),
@@ -82,7 +78,7 @@ fn a_bad_document_is_named_with_its_field_and_nothing_of_its_file_is_applied() {
             .fails(1, &["cannot apply standard input: document 2", cause]);
     }
     host.apply(&(class("first", "") + "a: [")).fails(1, &["not valid YAML", "line 3"]);
-    host.apply("kind: Secret\nkind: Secret\n").fails(1, &["put a line with ---"]);
+    host.apply(&"kind: Secret\nmetadata: {name: a}\n".repeat(2)).fails(1, &["put a line with ---"]);
     host.apply(&"[".repeat(100)).fails(1, &["not valid YAML"]);
     host.apply(&" ".repeat(17 << 20)).fails(1, &["up to 16 MiB"]);
     host.apply("# nothing\n").fails(1, &["nothing to apply"]);
@@ -138,14 +134,15 @@ fn a_directory_is_applied_file_by_file_in_every_format() {
         ("c.yml", class("c", "") + &class("d", "provisionr: a")),
         ("e.YAML", class("e", "")),
         (".f.yaml", class("f", "")),
+        ("._a.yaml", "\0\x05".to_owned()),
         ("README.md", class("g", "")),
     ];
     fs::create_dir(&dir).unwrap();
     files.iter().for_each(|(name, text)| fs::write(dir.join(name), text).unwrap());
     let applied = host.cli(&["apply", "-f", dir.to_str().unwrap(), "-f", "missing.yaml"]);
     applied
-        .fails(1, &["a Pod is left out", "c.yml: document 2", "missing.yaml: No such file", "2 of 5 files"]);
-    assert_eq!(applied.stdout, "sc a created\nsc b1 created\nsc b2 created\nsc e created\n");
+        .fails(1, &["a Pod is left out", "c.yml: document 2", "missing.yaml: No such file", "2 of 6 files"]);
+    assert_eq!(applied.stdout, "sc f created\nsc a created\nsc b1 created\nsc b2 created\nsc e created\n");
 }
 
 #[test]

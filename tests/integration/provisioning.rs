@@ -226,18 +226,92 @@ fn a_volume_that_is_too_small_is_deleted_and_one_of_unknown_size_is_taken() {
 }
 
 #[test]
-fn the_room_for_a_grants_claims_is_summed() {
-    let (host, driver) = host_with(
-        &[],
-        Traits { room: 3 << 30, ..Traits::default() },
-        "volumeBindingMode: WaitForFirstConsumer",
-    );
+fn each_claim_needs_room_for_itself_by_the_largest_volume_if_the_driver_has_one() {
     let tracking = format!(
-        "{{apiVersion: storage.k8s.io/v1, kind: CSIDriver, metadata: {{name: {DRIVER}}}, spec: {{storageCapacity: true}}}}"
+        "{{apiVersion: storage.k8s.io/v1, kind: CSIDriver, metadata: {{name: {DRIVER}}}, spec: {{storageCapacity: true}}}}\n---\n"
     );
-    host.apply(&(claim("a", "2Gi", FAST) + &claim("b", "2Gi", FAST) + &tracking)).succeeds();
-    host.cli(&["acquire", "db", "--volume=a:/a", "--volume=b:/b"])
-        .fails(1, &["has room for 3.0Gi, and 4.0Gi is needed"]);
+    let thick = Traits { room: 3 << 30, ..Traits::default() };
+    let thin = Traits { room: 1 << 20, largest_volume: Some(2 << 30), ..Traits::default() };
+    for (traits, room) in [(thick, "1.0Gi"), (thin, "2.0Gi")] {
+        let (host, driver) = host_with(&[], traits, "");
+        host.apply(&(tracking.clone() + &claim("fits", "2Gi", FAST))).succeeds();
+        host.bound("fits");
+        host.apply(&claim("large", "3Gi", FAST)).succeeds();
+        host.claim_says("large", &format!("has room for {room}, and 3.0Gi is needed"));
+        assert_eq!(driver.calls(), "Create");
+    }
+}
+
+#[test]
+fn storage_that_the_driver_cannot_find_is_not_taken_for_deleted() {
+    let (host, driver) = host_with(&[], Traits::default(), "");
+    host.apply(&claim("data", "1Gi", FAST)).succeeds();
+    let name = host.bound("data")["metadata"]["name"].as_str().unwrap().to_owned();
+    driver.upset("DeleteVolume", Moment::Before, Fault::Fail(Code::NOT_FOUND));
+    assert_mentions(host.cli(&["delete", "pvc", "data"]).stderr, &["DeleteVolume failed", "--force"]);
+    driver.await_faults(3);
+    assert_eq!(host.get("pv").len(), 1);
+    eventually(|| host.cli(&["delete", "pv", &name, "--force"]), |run| run.code == Some(0));
+    assert_eq!((host.get("pv").len(), driver.volumes().len()), (0, 1));
+}
+
+#[test]
+fn a_topology_counts_only_from_a_driver_that_announces_one() {
+    let (host, _driver) = host_with(&[], Traits { has_topology: false, ..Traits::default() }, "");
+    host.apply(&claim("data", "1Gi", FAST)).succeeds();
+    assert_eq!(host.bound("data")["spec"].get("nodeAffinity"), None);
+}
+
+#[test]
+fn a_drivers_default_file_system_serves_a_class_that_names_none() {
+    let (host, driver) = host_with(&[&format!("--default-fstype={DRIVER}=ext4")], Traits::default(), "");
+    host.apply(&class("own", "parameters: {csi.storage.k8s.io/fstype: xfs}")).succeeds();
+    for (name, more, fs_type) in [
+        ("plain", FAST, json!("ext4")),
+        ("own", "storageClassName: own", json!("xfs")),
+        ("raw", "storageClassName: fast, volumeMode: Block", Value::Null),
+    ] {
+        host.apply(&claim(name, "1Gi", more)).succeeds();
+        assert_eq!(host.bound(name)["spec"]["csi"]["fsType"], fs_type, "{name}");
+        let asked = driver.requests(&CREATE_VOLUME).pop().unwrap();
+        assert_eq!(asked.volume_capabilities[0].mount.fs_type, fs_type.as_str().unwrap_or_default());
+    }
+}
+
+#[test]
+fn the_old_names_of_the_secret_parameters_count() {
+    let uses = ["Provisioner", "ControllerPublish", "NodeStage", "NodePublish"];
+    let parameters = uses.map(|it| format!("csi{it}SecretName: key, csi{it}SecretNamespace: team"));
+    let (host, driver) =
+        host_with(&[], Traits::default(), &format!("parameters: {{{}}}", parameters.join(", ")));
+    host.apply(&(secret("team/key", "hunter2") + &claim("data", "1Gi", FAST))).succeeds();
+    let volume = host.bound("data");
+    assert_eq!(driver.requests(&CREATE_VOLUME)[0].secrets["password"], "hunter2");
+    for field in ["controllerPublishSecretRef", "nodeStageSecretRef", "nodePublishSecretRef"] {
+        assert_eq!(volume["spec"]["csi"][field], json!({ "name": "key", "namespace": "team" }));
+    }
+}
+
+#[test]
+fn a_class_with_a_wrong_parameter_is_taken_with_a_warning_and_provisions_nothing() {
+    let host = Host::running(&[]);
+    let driver = host.plug_driver(Traits::default());
+    let cases = [
+        ("csi.storage.k8s.io/fsType: ext4", "did you mean fstype?"),
+        ("csi.storage.k8s.io/node-stage-secret-name: key", "give both"),
+        (
+            "csi.storage.k8s.io/secret-name: a, csi.storage.k8s.io/secret-namespace: '${pvc.name}'",
+            "cannot be filled in",
+        ),
+        ("csi.storage.k8s.io/node-stage-secret-name: a, csiNodeStageSecretName: a", "an old name"),
+    ];
+    for (number, (parameters, cause)) in cases.into_iter().enumerate() {
+        let name = format!("c{number}");
+        let class = class(&name, &format!("parameters: {{{parameters}}}"));
+        host.apply(&(class + &claim(&name, "1Gi", &format!("storageClassName: {name}"))))
+            .fails(0, &["warning", "it can provision nothing", cause]);
+        host.claim_says(&name, cause);
+    }
     assert_eq!(driver.calls(), "");
 }
 

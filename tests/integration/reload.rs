@@ -83,7 +83,7 @@ fn a_bad_file_changes_nothing_and_shows_until_it_is_put_right() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let in_use = format!("--metrics-address={}", taken.local_addr().unwrap());
     for (line, cause) in [
-        ("--log-level=loud", "nodeplug.flags:11"),
+        ("--log-level=loud", "nodeplug.flags:12"),
         (&in_use, "in use"),
         ("--metrics-address=203.0.113.77:0", "no address 203.0.113.77"),
     ] {

@@ -5,6 +5,7 @@ mod clock;
 mod cluster;
 mod deb;
 mod disks;
+mod driver_errors;
 mod faults;
 mod full_disk;
 mod guest;
@@ -14,6 +15,7 @@ mod machine;
 mod members;
 mod mount_trouble;
 mod mounts;
+mod other_mounts;
 mod podman;
 mod rpm;
 #[allow(dead_code, unused_imports, reason = "other tests use the rest")]

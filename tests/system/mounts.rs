@@ -8,6 +8,7 @@ use nodeplug::rpc::Code;
 use nodeplug::rpc::protos::csi::{
     CONTROLLER_UNPUBLISH_VOLUME, Mode, NODE_EXPAND_VOLUME, NODE_PUBLISH_VOLUME, NODE_STAGE_VOLUME,
 };
+use rustix::fs::{IFlags, ioctl_getflags, ioctl_setflags};
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 use serde_json::json;
 
@@ -192,6 +193,11 @@ fn the_files_go_to_the_group_by_the_driver_or_by_its_policy() {
     fs::set_permissions(storage.join("dir/program"), Permissions::from_mode(0o6705)).unwrap();
     symlink(&outside, storage.join("link")).unwrap();
     let run = |host: &Host| host.cli(&["run", DATA, "--fs-group=4242", "--", "true"]).stderr;
+    driver.calls();
+    host.cli(&["acquire", "db", DATA, "--fs-group=4242", "--wait"])
+        .fails(1, &["no file system type", "fsGroupPolicy: File", "--default-fstype"]);
+    assert_eq!(driver.calls(), "");
+    host.apply(&csi_driver("fsGroupPolicy: None")).succeeds();
     assert_mentions(run(&host), &["it keeps its group", "fsGroupPolicy: File"]);
     host.apply(&csi_driver("fsGroupPolicy: File")).succeeds();
     assert_eq!(run(&host), "");
@@ -206,4 +212,19 @@ fn the_files_go_to_the_group_by_the_driver_or_by_its_policy() {
     assert_eq!(run(&host), "");
     assert_eq!(driver.requests(&NODE_STAGE_VOLUME)[0].volume_capability.mount.volume_mount_group, "4242");
     assert_eq!(state(driver.storage(&host.bound("data"))).0, 0);
+}
+
+#[test]
+fn a_file_that_cannot_go_to_the_group_keeps_no_other_from_it() {
+    let (host, driver) = mounting_host(&[&format!("--default-fstype={DRIVER}=ext4")], Traits::default());
+    let files = ["a", "b", "c"].map(|name| driver.storage(&host.bound("data")).join(name));
+    files.iter().for_each(|file| fs::write(file, "").unwrap());
+    let immutable = fs::File::open(&files[1]).unwrap();
+    let flags = ioctl_getflags(&immutable).unwrap();
+    ioctl_setflags(&immutable, flags | IFlags::IMMUTABLE).unwrap();
+    let run = host.cli(&["run", DATA, "--fs-group=4242", "--", "true"]);
+    ioctl_setflags(&immutable, flags).unwrap();
+    assert_mentions(&run.stderr, &["cannot give ./b (Operation not permitted", "to group 4242"]);
+    run.succeeds();
+    assert_eq!(files.map(|file| fs::metadata(file).unwrap().gid()), [4242, 0, 4242]);
 }

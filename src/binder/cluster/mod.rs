@@ -4,6 +4,7 @@
 //! Invariants: a claim has one write in flight at most, and each is guarded by the version that it was decided on.
 //! No grant gets a claim before this node's mark on it has been written anew.
 
+mod growth;
 mod waiters;
 mod writes;
 
@@ -189,7 +190,14 @@ impl Owner {
         let [new, old] = [Some(&object), self.catalog.get(&key)]
             .map(|it| it.map_or("", |it| text(&it.metadata().resource_version)));
         if !is_older(new, old) {
-            self.dirty.extend((key.kind == Kind::Claim).then(|| key.clone()));
+            match &object {
+                Object::Claim(_) => drop(self.dirty.insert(key.clone())),
+                // The watch on volumes may be behind the one that showed the claim's growth.
+                Object::Volume(volume) => {
+                    self.dirty.extend(volume.claim().filter(|it| self.holds.of(it).next().is_some()))
+                }
+                _ => {}
+            }
             self.catalog.set(key, Some(object));
         }
     }

@@ -9,7 +9,7 @@ use super::Owner;
 use crate::binder::Bound;
 use crate::binder::plan::is_delayed;
 use crate::cluster::{IN_USE, Membership, node_behind};
-use crate::objects::{AccessMode, Key};
+use crate::objects::{AccessMode, Key, Size};
 use crate::rpc::Failure;
 use crate::threads::tell;
 use crate::volumes::{Consumer, Source};
@@ -179,8 +179,9 @@ impl Owner {
             // As Kubernetes has it for a driver without a CSIDriver object.
             source.attach_required.get_or_insert(true);
         }
-        bound.grow_to =
-            bound.grow_to.filter(|_| self.catalog.claim(key).is_some_and(|it| it.awaits_node_expansion()));
+        // The file system grows only as far as the resizer has left it to a node.
+        let (claim, volume) = &bound.objects;
+        bound.sizes.volume = claim.pending_node_size(volume).map_or(bound.sizes.file_system, Size::bytes);
         Some(bound)
     }
 

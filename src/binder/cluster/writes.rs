@@ -2,14 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::{News, Owner, place, read, secrets};
-use crate::binder::Bound;
+use super::{News, Owner, place, read};
 use crate::cluster::{CONFLICT, Cluster, IN_USE, NOT_FOUND, Place, mark};
 use crate::events::Event;
 use crate::objects::annotation::{BOUND_BY_CONTROLLER, SELECTED_NODE};
 use crate::objects::{Claim, Key, Object, Volume, VolumePhase, new_uid, text};
 use crate::threads::{Fault, tell};
-use crate::volumes::{Session, Source};
 
 pub enum Purpose {
     Mark,
@@ -56,7 +54,11 @@ impl Owner {
             }
             match self.catalog.claim(&key).map(|claim| (self.bears_mark(&claim), claim)) {
                 Some((true, claim)) if !is_held => self.unmark(&claim),
-                Some((true, claim)) if claim.awaits_node_expansion() => self.grow(&claim),
+                Some((true, claim)) => {
+                    if !self.grow(&claim) {
+                        self.faults.remove(&key);
+                    }
+                }
                 // Someone has taken it off a claim that is mounted here.
                 Some((false, claim)) if is_held && !claim.is_being_deleted() && !self.is_awaited(&key) => {
                     match self.check_other_nodes(&key) {
@@ -102,45 +104,6 @@ impl Owner {
         });
         let event = Event::VolumeBound { claim: claim.key().label(), volume: volume.name().to_owned() };
         self.write(claim.key(), volume.clone().into(), patch, Purpose::Announce(event.into()));
-    }
-
-    /// The cluster's resizer has grown the volume, and left its file system to the node.
-    fn grow(&mut self, claim: &Claim) {
-        let (key, volume) = (claim.key(), self.catalog.volume_of(claim));
-        let Some((Bound { source: Source::Csi(source), grow_to: Some(bytes), .. }, volume)) =
-            self.catalog.bound(&key).zip(volume)
-        else {
-            return;
-        };
-        let conditions = claim.0.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        let conditions: Vec<_> = conditions.filter(|condition| !condition.type_.contains("Resiz")).collect();
-        let status = json!({ "capacity": volume.spec().capacity, "conditions": conditions, "allocatedResourceStatuses": null });
-        let event = Event::ClaimResized { claim: key.label(), capacity: volume.capacity().to_string() };
-        let (cluster, object, inbox) = (self.cluster.clone(), claim.clone().into(), self.news.0.clone());
-        let (id, status_place) = (source.id(), place(&key).status());
-        let work = move |session: &mut Session| {
-            let is_grown = session.expand_on_node(&source, bytes, &secrets(cluster.clone()))?;
-            let record = || {
-                patch(
-                    &cluster,
-                    &status_place,
-                    object,
-                    json!({ "status": status }),
-                    Purpose::Announce(event.into()),
-                )
-            };
-            Ok(is_grown.then(record).unwrap_or(Ok(Written::Nothing)))
-        };
-        self.busy.insert(key.clone());
-        self.around.volumes.run(id, work, move |result| {
-            tell(
-                &inbox,
-                News::Written(
-                    key,
-                    result.unwrap_or_else(|failure| Err(format!("cannot grow it yet: {failure}"))),
-                ),
-            );
-        });
     }
 
     fn write(&mut self, claim: Key, object: Object, change: Value, purpose: Purpose) {
@@ -191,7 +154,7 @@ impl Owner {
     }
 }
 
-fn patch(
+pub(super) fn patch(
     cluster: &Cluster,
     place: &Place,
     object: Object,

@@ -31,15 +31,20 @@ impl Owner {
     }
 
     fn apply_file(&mut self, actor: Actor, file: &[Manifest]) -> Result<Applied, String> {
-        let (mut titles, mut merged) = (HashMap::new(), Vec::new());
+        let last: HashMap<_, _> = file.iter().map(|manifest| (manifest.object.key(), manifest)).collect();
+        let mut warnings = Vec::new();
+        let mut merged = Vec::new();
         for manifest in file {
-            let new = match titles.insert(manifest.object.key(), &manifest.title) {
-                Some(first) => Err(format!("metadata.name: {first} has that name too; keep one of them")),
-                None => self.check(actor, manifest, file),
-            };
-            merged.push(new.map_err(|error| format!("{}: {error}", manifest.title))?);
+            let (title, winner) = (&manifest.title, last[&manifest.object.key()]);
+            // kubectl applies one after the other, so the last counts.
+            if !std::ptr::eq(manifest, winner) {
+                warnings.push(format!("{title}: it is left out, since {} has that name too", winner.title));
+                continue;
+            }
+            merged.push(self.check(actor, manifest, file).map_err(|error| format!("{title}: {error}"))?);
+            warnings.extend(manifest.warnings.iter().cloned());
         }
-        self.check_count(actor, titles.keys().filter(|key| self.catalog.get(key).is_none()).count())?;
+        self.check_count(actor, last.keys().filter(|key| self.catalog.get(key).is_none()).count())?;
 
         let mut results = Vec::new();
         for new in merged {
@@ -56,10 +61,7 @@ impl Owner {
                 self.hasten(key);
             }
         }
-        Ok(Applied {
-            results,
-            warnings: file.iter().flat_map(|manifest| manifest.warnings.clone()).collect(),
-        })
+        Ok(Applied { results, warnings })
     }
 
     /// Returns the object to store.
@@ -113,7 +115,7 @@ impl Owner {
         let volume =
             self.catalog.volume_of(old).filter(|it| new.request() > it.capacity().max(old.request()));
         let Some(volume) = volume else { return Ok(()) };
-        let in_file = file.iter().find_map(|manifest| match &manifest.object {
+        let in_file = file.iter().rev().find_map(|manifest| match &manifest.object {
             Object::Class(class) if Some(class.name()) == new.class() => Some(class),
             _ => None,
         });

@@ -36,24 +36,21 @@ pub enum Answer {
 }
 
 impl Owner {
-    pub(super) fn prepare(&self, claim: &Claim, room: Option<i64>) -> Result<(Order, Volume), String> {
+    pub(super) fn prepare(&self, claim: &Claim) -> Result<(Order, Volume), String> {
         let class = self.catalog.class_of(claim);
         let missing = || Key::new(Kind::Class, "", claim.class().unwrap_or_default()).missing();
-        provision::prepare(class.ok_or_else(missing)?, claim, room)
+        let class = class.ok_or_else(missing)?;
+        let default_fs_type = self.around.default_fs_types.get(&class.0.provisioner);
+        provision::prepare(class, claim, default_fs_type.map(String::as_str))
     }
 
-    /// Provisions the first claim, if its driver has room for the others of its class too.
-    pub(super) fn provision(&mut self, claims: &[Arc<Claim>]) {
-        let Some(claim) = claims.first().cloned() else { return };
+    pub(super) fn provision(&mut self, claim: Arc<Claim>) {
         let driver =
             self.catalog.class_of(&claim).and_then(|class| class.driver()).unwrap_or_default().to_owned();
         let tracks_capacity =
             self.catalog.driver(&driver).is_some_and(|it| it.spec.storage_capacity == Some(true));
-        let sizes = claims.iter().filter(|it| it.class() == claim.class()).map(|it| it.request().bytes());
-        // An earlier call may have taken the room already.
-        let room = (tracks_capacity && !claim.is_provisioning()).then(|| sizes.fold(0, i64::saturating_add));
         let prepared =
-            self.prepare(&claim, room).and_then(|(order, volume)| match self.catalog.volume(volume.name()) {
+            self.prepare(&claim).and_then(|(order, volume)| match self.catalog.volume(volume.name()) {
                 Some(_) => {
                     Err(format!("the {} has the name that its volume needs; delete that", volume.key()))
                 }
@@ -62,10 +59,12 @@ impl Owner {
                     order.secret.iter().try_for_each(|key| self.check_secret(key)).map(|()| (order, volume))
                 }
             });
-        let (order, volume) = match prepared {
+        let (mut order, volume) = match prepared {
             Ok(prepared) => prepared,
             Err(error) => return self.fail(&claim.key(), Failure::postponed(error)),
         };
+        // An earlier call may have taken the room already.
+        order.checks_room = tracks_capacity && !claim.is_provisioning();
         if !claim.is_provisioning() {
             self.catalog.put(claim.with_provisioning(true));
         }
@@ -170,7 +169,7 @@ impl Owner {
         let is_settled = created.as_ref().err().is_none_or(|failure| match failure.outcome {
             Outcome::Unknown => false,
             Outcome::Failed(code) if REFUSALS.contains(&code) => true,
-            Outcome::Failed(_) | Outcome::Postponed => !before.is_provisioning(),
+            Outcome::Failed(_) | Outcome::Lasting | Outcome::Postponed => !before.is_provisioning(),
         });
         let claim = self.catalog.claim(&before.key()).filter(|claim| claim.uid() == before.uid());
         if let Ok(volume) = &created {

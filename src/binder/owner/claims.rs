@@ -55,7 +55,7 @@ impl Owner {
                     self.note_bound(&claim, &volume);
                     self.announce_opening();
                 }
-                Plan::Provision => self.provision(&[claim]),
+                Plan::Provision => self.provision(claim),
                 // The reason is worked out anew for whoever asks.
                 Plan::Unmatched(_) | Plan::Blocked(_) => drop(self.work.remove(&claim.key())),
             }

@@ -99,8 +99,8 @@ impl Owner {
                     |it: &Volume| SecretUse::ALL.iter().any(|(to, _)| it.secret(*to).as_ref() == Some(&key));
                 let volumes = catalog.volumes().filter(|volume| needs_it(volume)).map(|volume| volume.key());
                 let pending = catalog.claims().filter(|claim| claim.is_provisioning());
-                let pending = pending
-                    .filter(|claim| self.prepare(claim, None).is_ok_and(|(_, volume)| needs_it(&volume)));
+                let pending =
+                    pending.filter(|claim| self.prepare(claim).is_ok_and(|(_, volume)| needs_it(&volume)));
                 (
                     listed(volumes.chain(pending.map(|claim| claim.key())).map(|user| format!("the {user}"))),
                     FORCE,

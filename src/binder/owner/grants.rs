@@ -101,8 +101,9 @@ impl Owner {
             self.cache.assume(&mut self.catalog, &grant);
             // One at a time, so that a failure leaves as few volumes unused as can be.
             if !to_provision.iter().any(|claim| self.work.get(&claim.key()).is_some_and(|work| work.is_busy))
+                && let Some(first) = to_provision.first()
             {
-                self.provision(&to_provision);
+                self.provision(first.clone());
             }
             if self.waiters.iter().any(|waiter| waiter.grant == grant) {
                 undecided.extend(

@@ -16,7 +16,6 @@ use std::sync::LazyLock;
 use clap::builder::PossibleValue;
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 
-use crate::hooks::FILTER_SUBCOMMAND;
 use crate::layout::KUBELET_ROOT;
 use crate::logging;
 use values::{absolute_path, log_level};
@@ -100,9 +99,6 @@ pub enum Command {
     /// Tell the daemon that a container starts; container runtimes run this
     #[command(hide = true)]
     OciHook(OciHook),
-    /// Apply hooks' jq filters; the daemon runs this
-    #[command(hide = true, name = FILTER_SUBCOMMAND)]
-    JqFilter,
 }
 
 #[derive(Clone, Copy)]

@@ -9,7 +9,8 @@ use rustix::process::Gid;
 
 use super::cluster::Cluster;
 use super::values::{
-    absolute_path, controller_endpoint, duration, duration_or_zero, group, labels, listen_address, node_name,
+    absolute_path, controller_endpoint, default_fs_type, duration, duration_or_zero, group, labels,
+    listen_address, node_name,
 };
 use super::webhooks::Webhooks;
 use super::{DIR, Logging, RootDir, RunDir, StateDir, Tracing, VendorCdiDirs, hooks};
@@ -36,6 +37,9 @@ pub struct Serve {
     cdi_dir: PathBuf,
     #[command(flatten)]
     vendors: VendorCdiDirs,
+    /// Where crun keeps its containers, in which to find those that it has restored from a checkpoint
+    #[arg(long, value_name = DIR, default_value = "/run/crun", value_parser = absolute_path())]
+    crun_dir: PathBuf,
     /// The group, by name or number, whose members may use the control socket too
     #[arg(long, value_name = "GROUP", value_parser = group)]
     control_group: Option<Gid>,
@@ -51,6 +55,9 @@ pub struct Serve {
     /// The socket of a CSI driver's controller, if that is another process than its node plugin; repeat it for more
     #[arg(long, value_name = "DRIVER=SOCKET", value_parser = controller_endpoint)]
     controller_endpoint: Vec<(String, PathBuf)>,
+    /// The file system of a driver's new volumes if their class names none, as in ebs.csi.aws.com=ext4; repeat it for more
+    #[arg(long, value_name = "DRIVER=TYPE", value_parser = default_fs_type)]
+    default_fstype: Vec<(String, String)>,
     /// Where to serve /metrics, /healthz and /readyz over HTTP, such as 127.0.0.1:9748
     #[arg(long, value_name = "ADDRESS", default_value = "off", value_parser = listen_address)]
     metrics_address: AddressOrOff,
@@ -122,24 +129,28 @@ impl Serve {
         ]
     }
 
-    fn node(&self) -> Node {
+    /// It has no label for its OS or architecture. DaemonSets choose nodes by those, and a pod that can never start
+    /// here would stall their rollouts on every node.
+    fn published_node(&self) -> Node {
         let host_name = || rustix::system::uname().nodename().to_string_lossy().trim().to_lowercase();
         let name = self.node_name.clone().unwrap_or_else(host_name);
+        let mut labels = Labels::from([("kubernetes.io/hostname".to_owned(), name.clone())]);
+        labels.extend(self.node_labels.iter().cloned().flatten());
+        Node { name, labels }
+    }
+
+    fn node(&self) -> Node {
         let architecture = match std::env::consts::ARCH {
             "x86_64" => "amd64",
             "aarch64" => "arm64",
             "powerpc64" => "ppc64le",
             other => other,
         };
-        let as_kubelet = [("hostname", &*name), ("os", "linux"), ("arch", architecture)];
-        let as_kubelet = as_kubelet.map(|(key, value)| (format!("kubernetes.io/{key}"), value.to_owned()));
-        Node {
-            labels: as_kubelet
-                .into_iter()
-                .chain(self.node_labels.iter().flatten().map(|(k, v)| (k.clone(), v.clone())))
-                .collect(),
-            name,
+        let mut node = self.published_node();
+        for (key, value) in [("kubernetes.io/os", "linux"), ("kubernetes.io/arch", architecture)] {
+            node.labels.entry(key.to_owned()).or_insert_with(|| value.to_owned());
         }
+        node
     }
 
     pub fn config(&self, written: Written) -> daemon::Config {
@@ -170,12 +181,15 @@ impl Serve {
             },
             csi_timeout: self.csi_timeout,
             controller_endpoints: self.controller_endpoint.iter().cloned().collect(),
+            default_fs_types: self.default_fstype.iter().cloned().collect(),
             node,
+            published_node: self.published_node(),
             cluster: self.cluster.config(Backoff { first: self.initial_backoff, longest: self.max_backoff }),
             dra: self.cluster.dra(),
             grants: grants::Config {
                 cdi_dir: self.cdi_dir.clone(),
                 vendor_cdi_dirs: self.vendors.vendor_cdi_dir.clone(),
+                crun_dir: self.crun_dir.clone(),
                 standing: self.grant.clone(),
                 control_group: self.control_group.map(|group| group.as_raw()),
                 allocate_timeout: self.allocate_timeout,

@@ -134,6 +134,16 @@ pub fn controller_endpoint(text: &str) -> Result<(String, PathBuf), String> {
     }
 }
 
+pub fn default_fs_type(text: &str) -> Result<(String, String), String> {
+    let (driver, fs_type) = text
+        .split_once('=')
+        .ok_or("write a driver's name and a file system, such as ebs.csi.aws.com=ext4")?;
+    let (driver, fs_type) = (driver.trim(), fs_type.trim());
+    check_name("driver", driver)?;
+    check_name("file system", fs_type)?;
+    Ok((driver.to_owned(), fs_type.to_owned()))
+}
+
 /// Reads `NAME=VALUE`, or a name in which `*` stands for anything.
 pub fn hook_variable(text: &str) -> Result<Variable, &'static str> {
     let is_name = |name: &str, more: &str| {

@@ -127,8 +127,12 @@ impl Reader<'_> {
         if bytes.len() as u64 > MAX_FILE_BYTES {
             return Err(format!("{shown} is larger than 1 MiB; check that it is a flag file"));
         }
-        if bytes.contains(&0) {
-            return Err(format!("{shown} is UTF-16 or is not text; save it as UTF-8"));
+        // A comment in another encoding does no harm, so a malformed byte is an error only on a flag's line.
+        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+        if text.contains('\0') {
+            return Err(format!(
+                "{shown} is not text, or is UTF-16 with no byte order mark; save it as UTF-8"
+            ));
         }
         if self.open_files.contains(&id) {
             return Err(format!("{shown} includes itself; remove this line to break the cycle"));
@@ -136,7 +140,7 @@ impl Reader<'_> {
 
         self.expansion.files.push(path.to_owned());
         self.open_files.push(id);
-        let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n");
+        let text = text.replace("\r\n", "\n");
         for (index, line) in text.split(['\n', '\r']).enumerate() {
             if self.expansion.errors.len() >= MAX_ERRORS {
                 break;

@@ -8,7 +8,7 @@ use k8s_openapi::api::storage::v1::CSINode;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::{Value, json};
 
-use super::node::{Offer, kubelet_version, new_node, owner_references};
+use super::node::{Offer, kubelet_version, new_node, owner_references, version_patch};
 use crate::cluster::{ApiError, Cluster, Place};
 
 /// Tells an operator where the holder of a Lease runs.
@@ -37,7 +37,9 @@ pub fn publish_node(
     let node = known.map_or_else(|| find_or_create(cluster, &place, &new_node(&cluster.node_name)), Ok)?;
     let is_ours = |node: &Value| kubelet_version(node).is_none();
     let node = api.amend(&place, Some(node), |node| offer.node_patch(node).filter(|_| is_ours(node)))?;
-    api.amend(&place.status(), node, |node| offer.status_patch(node).filter(|_| is_ours(node)))
+    let node = api.amend(&place.status(), node, |node| offer.status_patch(node).filter(|_| is_ours(node)))?;
+    let Some(version) = api.server_version()? else { return Ok(node) };
+    api.amend(&place.status(), node, |node| version_patch(node, &version).filter(|_| is_ours(node)))
 }
 
 pub fn publish_csi_node(

@@ -23,7 +23,7 @@ use crate::objects::Labels;
 use crate::threads::{Pool, tell};
 use crate::views::ClusterView;
 use chores::Tenure;
-use node::{Offer, kubelet_version};
+use node::{NO_PODS, Offer, kubelet_version};
 use standing::Trouble;
 
 pub use events::start_events;
@@ -31,6 +31,8 @@ pub use node::{CsiEntry, Supply};
 
 /// Plugins take up to this long to notice a restarted daemon.
 const RETURN_OF_PLUGINS: Duration = Duration::from_secs(5);
+/// Nothing announces that the servers have been upgraded, and the Node carries their version.
+const VERSION_PERIOD: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Chore {
@@ -92,7 +94,7 @@ pub struct Publisher {
 }
 
 impl Publisher {
-    pub fn new(cluster: Cluster, labels: Labels, holder: String, events: Events) -> io::Result<Self> {
+    pub fn new(cluster: Cluster, mut labels: Labels, holder: String, events: Events) -> io::Result<Self> {
         for (chore, place) in [(Chore::Node, Place::of::<Node>()), (Chore::CsiNode, Place::of::<CSINode>())] {
             let (inbox, place) =
                 (cluster.publisher.clone(), place.with_field("metadata.name", &cluster.node_name));
@@ -102,6 +104,7 @@ impl Publisher {
                 move |it| tell(&inbox, Message::Seen(chore, it)),
             )?;
         }
+        labels.insert(NO_PODS.to_owned(), "true".to_owned());
         let (offer, pool) =
             (Offer { labels, ..Offer::default() }, Pool::new("cluster-pool", CHORES.len() as u32));
         let (completes_at, slots, tenure, membership, listeners, troubles, outage) = Default::default();
@@ -247,6 +250,9 @@ impl Publisher {
         let (slot, now) = (&mut self.slots[chore as usize], Instant::now());
         (slot.is_busy, slot.failures) =
             (false, if outcome.is_ok() { 0 } else { slot.failures.saturating_add(1) });
+        if chore == Chore::Node {
+            slot.due.get_or_insert(now + VERSION_PERIOD);
+        }
         let error = outcome.as_ref().err().cloned();
         match outcome {
             Ok(Outcome::Tenure(tenure)) => {

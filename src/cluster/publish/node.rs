@@ -11,7 +11,13 @@ use crate::text::is_dns_name;
 
 /// Tells our labels and resources from those that others have put on the Node.
 const OWNED: &str = "nodeplug.local/published";
-const TAINT: &str = "nodeplug.local/no-pods";
+/// The key of our taint, and of a label by which a DaemonSet that tolerates every taint can leave this Node out.
+pub const NO_PODS: &str = "nodeplug.local/no-pods";
+/// Ends the version that we publish in a kubelet's place.
+const VERSION_SUFFIX: &str = "+nodeplug";
+/// The node controller copies each of the first labels to the second, and never removes the copy.
+const COPIED_LABELS: [(&str, &str); 2] =
+    [("kubernetes.io/os", "beta.kubernetes.io/os"), ("kubernetes.io/arch", "beta.kubernetes.io/arch")];
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Supply {
@@ -55,12 +61,21 @@ pub fn new_node(name: &str) -> Value {
 }
 
 fn taint() -> Value {
-    json!({ "key": TAINT, "effect": "NoSchedule" })
+    json!({ "key": NO_PODS, "effect": "NoSchedule" })
 }
 
-/// Only a kubelet writes this.
+/// `None` unless a real kubelet has written it.
 pub fn kubelet_version(node: &Value) -> Option<&str> {
-    node["status"]["nodeInfo"]["kubeletVersion"].as_str().filter(|version| !version.is_empty())
+    let version = node["status"]["nodeInfo"]["kubeletVersion"].as_str()?;
+    (!version.is_empty() && !version.ends_with(VERSION_SUFFIX)).then_some(version)
+}
+
+/// kubeadm upgrades no cluster in which a node's version cannot be parsed, or is far behind. So ours is the server's.
+pub fn version_patch(node: &Value, server_version: &str) -> Option<Value> {
+    let release = server_version.split(['-', '+']).next()?;
+    let version = format!("{release}{VERSION_SUFFIX}");
+    (node["status"]["nodeInfo"]["kubeletVersion"] != version)
+        .then(|| json!({ "status": { "nodeInfo": { "kubeletVersion": version } } }))
 }
 
 pub fn labels_of(node: &Value) -> Labels {
@@ -107,7 +122,11 @@ impl Offer {
         }
         for key in before.labels.iter().filter(|key| !wanted.contains_key(key)) {
             match self.is_complete {
-                true => drop(labels.insert(key.clone(), Value::Null)),
+                true => {
+                    let copies = COPIED_LABELS.iter().filter(|(original, _)| original == key);
+                    labels.extend(copies.map(|(_, copy)| (copy.to_string(), Value::Null)));
+                    labels.insert(key.clone(), Value::Null);
+                }
                 false => drop(owned.labels.insert(key.clone())),
             }
         }
@@ -117,7 +136,7 @@ impl Offer {
         owned.resources = self.resources.keys().chain(not_zero).cloned().collect();
 
         let taints = items(&node["spec"]["taints"]);
-        let is_tainted = taints.iter().any(|taint| taint["key"] == TAINT);
+        let is_tainted = taints.iter().any(|taint| taint["key"] == NO_PODS);
         (owned != before || !labels.is_empty() || !is_tainted).then(|| {
             let taints: Vec<_> = taints.iter().cloned().chain((!is_tainted).then(taint)).collect();
             let annotations = json!({ OWNED: json!(owned).to_string() });

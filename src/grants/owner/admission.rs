@@ -224,14 +224,20 @@ impl Owner {
     fn deadline(&self, request: &Request, client: &Client, ahead: Option<&Request>, now: Instant) -> Instant {
         let is_leaving = |grant: &String| self.grants.get(grant).is_some_and(Entry::is_leaving);
         // A request that waits for a claim books its devices for a moment in each attempt.
-        let is_only_trying = |grant: &String| matches!(self.grants.get(grant).and_then(|it| it.task.as_ref()), Some(Purpose::Acquire(it)) if it.fault.is_some());
+        let is_only_trying = |grant: &String| {
+            let entry = self.grants.get(grant).filter(|entry| entry.step_failure.is_none());
+            matches!(entry.and_then(|entry| entry.task.as_ref()), Some(Purpose::Acquire(it)) if it.fault.is_some())
+        };
         let will_pass = |request: &Request| match &request.obstacle {
             Obstacle::Shortage(Shortage { cause: Cause::Choosing, .. }) => true,
             Obstacle::Shortage(Shortage { cause: Cause::NoPlugin, .. }) => false,
             Obstacle::Shortage(Shortage { resource, .. }) => {
                 self.stocks[resource].shares().keys().any(|grant| is_leaving(grant) || is_only_trying(grant))
             }
-            Obstacle::Twin => self.grants.get(&request.name).is_some_and(|entry| entry.task.is_some()),
+            Obstacle::Twin => self
+                .grants
+                .get(&request.name)
+                .is_some_and(|entry| entry.task.is_some() && entry.step_failure.is_none()),
             Obstacle::Namesake => is_leaving(&request.name),
             Obstacle::Leaver(_) => true,
             Obstacle::Fault | Obstacle::TooManyGrants(_) => false,

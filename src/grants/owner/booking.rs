@@ -12,6 +12,7 @@ use super::{Message, Owner, Request};
 use crate::grants::claims::ClaimPart;
 use crate::grants::mounts::VolumePart;
 use crate::grants::part::{DevicePart, Part};
+use crate::grants::patience::Patience;
 use crate::grants::record::{Grant, Phase};
 use crate::grants::stock::Chooser;
 use crate::grants::task::{AlreadyHeld, Question};
@@ -85,6 +86,10 @@ impl Owner {
 
         let (name, inbox) = (request.name.clone(), self.inbox.clone());
         let caller = request.client.as_ref().map(|client| client.caller.clone());
+        let wait = request.client.as_ref().map(|client| client.wait.saturating_sub(client.arrived.elapsed()));
+        let (reporter, reported) = (inbox.clone(), name.clone());
+        let patience =
+            Patience::new(wait, move |error| tell(&reporter, Message::Repeating(reported.clone(), error)));
         self.tally.add(entry.grant.user.uid);
         self.grants.insert(name.clone(), entry);
         self.launch(&name, Purpose::Acquire(Box::new(request)), move |task| {
@@ -97,7 +102,7 @@ impl Owner {
                 );
                 held.recv().context("internal error: the devices are no longer booked")
             };
-            task.acquire(questions, &settle, caller.as_ref())
+            task.acquire(questions, &settle, caller.as_ref(), &patience)
         });
     }
 

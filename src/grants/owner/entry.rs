@@ -58,6 +58,8 @@ pub struct Entry {
     pub wanted: Option<CancelOnDrop>,
     pub orders: VecDeque<Order>,
     pub fault: Option<Fault>,
+    /// Why the task in flight is repeating a driver's step.
+    pub step_failure: Option<String>,
     /// What the latest event said is wrong with its devices.
     pub announced: Option<String>,
     /// The devices that it has given back ahead of its volumes.
@@ -92,6 +94,7 @@ impl Entry {
             wanted,
             orders,
             fault,
+            step_failure: None,
             announced,
             freed: Vec::new(),
             openings: 0,
@@ -108,6 +111,12 @@ impl Entry {
         Ok(())
     }
 
+    /// It passes over those that its record no longer has, since they were killed.
+    pub fn follow_all(&mut self, mut processes: Vec<Running>, exits: &Exits) -> std::io::Result<()> {
+        processes.retain(|running| self.grant.processes().any(|recorded| recorded == running.process));
+        processes.into_iter().try_for_each(|process| self.follow(process, exits))
+    }
+
     /// Takes over what a task has left, and stops following the processes that no longer count.
     pub fn adopt(&mut self, grant: Grant, spec: Option<Spec>) {
         let recorded: HashSet<_> = grant.processes().collect();
@@ -116,6 +125,10 @@ impl Entry {
         // A reload may have made it a standing grant while the task ran.
         let standing = self.grant.standing;
         (self.grant, self.spec) = (Grant { standing, ..grant }, spec);
+    }
+
+    pub fn latest_error(&self) -> Option<String> {
+        self.step_failure.clone().or_else(|| Some(self.fault.as_ref()?.error.clone()))
     }
 
     pub fn running_command(&self) -> Option<Process> {

@@ -61,6 +61,8 @@ pub enum Message {
         reply: Sender<BTreeMap<String, Vec<i64>>>,
     },
     Done(String, Result<(Box<Task>, anyhow::Result<()>), JobFailed>),
+    /// With the grant's name, and the failure of the step that its task will repeat.
+    Repeating(String, String),
     DevicesFreed(String),
     FromHooks(String, u64, News),
     AwaitReleases(Key, Sender<()>),
@@ -204,6 +206,7 @@ impl Owner {
                 self.settle_choice(&grant, &resource, ids).into_iter().for_each(|held| tell(&reply, held));
             }
             Message::Done(name, report) => self.finish(&name, report),
+            Message::Repeating(name, error) => self.note_repetition(&name, error),
             Message::DevicesFreed(name) => self.free_devices(&name),
             Message::FromHooks(name, id, news) => self.note_news(&name, id, news),
             Message::AwaitReleases(claim, reply) => self.release_watchers.push((claim, reply)),

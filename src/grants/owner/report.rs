@@ -42,7 +42,7 @@ impl Owner {
 
     fn view(&self, entry: &Entry) -> GrantView {
         let (grant, state, spec) = (&entry.grant, entry.state(), entry.spec.as_ref());
-        let fault = entry.fault.as_ref().map(|fault| fault.error.clone());
+        let fault = entry.latest_error();
         let lack = spec.and_then(|spec| spec.lack.clone());
         GrantView {
             state: if state == GrantState::Ready && lack.is_some() { GrantState::Preparing } else { state },
@@ -86,7 +86,7 @@ impl Owner {
 
     /// Why no container can start with it.
     pub(super) fn reason_not_ready(&self, entry: &Entry) -> Option<String> {
-        let fault = entry.fault.as_ref().map(|fault| fault.error.clone());
+        let fault = entry.latest_error();
         match entry.state() {
             GrantState::Ready => entry.spec.as_ref()?.lack.clone().or_else(|| {
                 Some(format!(

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use super::entry::Entry;
 use super::{Owner, Request};
+use crate::events::Event;
 use crate::grants::record::Phase;
 use crate::jobs::Running;
 use crate::objects::Key;
@@ -25,6 +26,14 @@ impl Owner {
             }
         }
         faulty.iter().for_each(|name| self.advance(name));
+    }
+
+    /// Announces the error, unless it only repeats.
+    pub(super) fn note_repetition(&mut self, name: &str, error: String) {
+        let Some(entry) = self.grants.get_mut(name) else { return };
+        if entry.step_failure.replace(error.clone()).is_none_or(|earlier| earlier != error) {
+            self.around.events.emit(Event::GrantFailed { name: name.to_owned(), error });
+        }
     }
 
     /// Puts a client's request back in the queue, unless its time is up.

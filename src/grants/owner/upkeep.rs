@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::entry::{Entry, Purpose, Upkeep};
 use super::jobs::LiveJob;
@@ -57,7 +57,7 @@ impl Owner {
         };
         self.launch(name, Purpose::Upkeep(upkeep), move |task| match upkeep {
             Upkeep::Release => task.release(is_in_use, Release::default()),
-            Upkeep::TearDown => task.tear_down(false, None),
+            Upkeep::TearDown => task.finish_release(),
             Upkeep::PrepareAgain => task.prepare_again(),
             Upkeep::WriteSpec => task.write_spec(),
             Upkeep::Save => task.save(),
@@ -89,6 +89,7 @@ impl Owner {
             is_gone: false,
             awaits_hooks: false,
             collection: None,
+            restored: Vec::new(),
             free_devices: Box::new(move || tell(&inbox, Message::DevicesFreed(name.clone()))),
         }
     }
@@ -124,6 +125,7 @@ impl Owner {
         let Some(entry) = self.grants.get_mut(name) else { return };
         let Some(purpose) = entry.task.take() else { return };
         let is_wanted = entry.wanted.take().is_some();
+        entry.step_failure = None;
         // What it failed for want of may have come meanwhile.
         let is_outdated = entry.grant.wants.needs_drivers() && entry.openings != self.openings;
         let is_blocked = matches!(&report, Ok((task, Ok(()))) if task.awaits_hooks);
@@ -138,6 +140,8 @@ impl Owner {
                 may_pass =
                     result.as_ref().is_err_and(|error| error.downcast_ref().is_some_and(Failure::may_pass));
                 entry.adopt(task.grant, task.spec);
+                let followed = entry.follow_all(task.restored, &self.exits);
+                let result = result.and(followed.context("cannot follow a restored container"));
                 let describe = |error: anyhow::Error| {
                     let message = error.to_string();
                     already_held = error.downcast().ok();

@@ -1,137 +1,103 @@
-//! jq filters, run by jaq in a process of their own. Inside the daemon, one that loops, recurses or
-//! allocates without end could not be stopped.
+//! jq filters, run by the same `jq` that hooks call, so that the two always agree.
+//!
+//! Each filter has a process that lasts, since jq takes far longer to start than to filter an object.
 
-mod dialect;
+mod process;
+#[cfg(test)]
+mod tests;
 
-use std::collections::HashMap;
-use std::io::{self, BufRead, BufReader, Write};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
+use std::io;
 use std::time::Duration;
 
-use nix::unistd::alarm;
-use rustix::process::{Resource, Rlimit, setrlimit};
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::run::Environment;
-use crate::files::is_shortage;
+use crate::files::{advice, is_shortage};
 use crate::text::clipped;
 use crate::threads::{Backoff, Cancel};
-use dialect::{compile, evaluate};
+use process::{Jq, MAX_OUTPUT_BYTES, MAX_TIME};
 
-pub const SUBCOMMAND: &str = "jq-filter";
-const MAX_SECONDS: u32 = 5;
-const MAX_MEMORY_BYTES: u64 = 256 << 20;
+/// Past this many filters, the process that was used least recently ends.
+const MAX_PROCESSES: usize = 64;
 
-/// The outputs, as JSON texts.
-type Answer = Result<Vec<String>, String>;
-
-#[derive(Serialize, Deserialize)]
-struct Question {
-    filter: String,
-    /// JSON text. Without it, the filter is only compiled.
-    input: Option<String>,
+/// Each message reads on from "the filter".
+#[derive(Debug, thiserror::Error)]
+enum FilterError {
+    #[error("cannot be started: jq: {0}; {advice}", advice = advice(.0, "install jq, on the PATH that hooks get"))]
+    NotStarted(#[from] io::Error),
+    #[error("does not compile: {0}; correct it")]
+    Invalid(String),
+    #[error("failed: {}; correct it", clipped(.0))]
+    Failed(String),
+    #[error("made jq exit with an error; try it with jq")]
+    Exited,
+    #[error("gave more than {} MiB; make it select less", MAX_OUTPUT_BYTES >> 20)]
+    TooLarge,
+    #[error("gave a value that cannot be read ({0}); make it simpler")]
+    Unreadable(serde_json::Error),
+    #[error("took more than {} s; look for an endless loop", MAX_TIME.as_secs())]
+    TooSlow,
+    #[error("ran out of memory or was killed; look for an endless loop or recursion")]
+    Killed,
 }
 
-/// Starts its process when it is first needed, and again after that has died. An error reads on from "the filter".
+/// Starts a filter's process when it is first needed, and again after it has ended.
 pub struct Filters {
     environment: Environment,
-    helper: Option<Helper>,
-}
-
-struct Helper {
-    process: Child,
-    questions: ChildStdin,
-    answers: BufReader<ChildStdout>,
+    /// By filter. The one that was used last comes last.
+    processes: Vec<(String, Jq)>,
+    is_down: bool,
 }
 
 impl Filters {
     pub fn new(environment: Environment) -> Self {
-        Self { environment, helper: None }
+        Self { environment, processes: Vec::new(), is_down: false }
     }
 
+    /// An error reads on from "the filter", here and below.
     pub fn check(&mut self, filter: &str) -> Result<(), String> {
-        self.ask(&Question { filter: filter.to_owned(), input: None }).map(drop)
+        self.process(filter).map(drop).map_err(|error| error.to_string())
     }
 
     /// No output gives null, and several give an array.
-    pub fn apply(&mut self, filter: &str, input: String) -> Result<Value, String> {
-        let outputs = self.ask(&Question { filter: filter.to_owned(), input: Some(input) })?;
-        let outputs =
-            outputs.iter().map(|output| serde_json::from_str(output)).collect::<Result<Vec<Value>, _>>();
-        let mut outputs =
-            outputs.map_err(|cause| format!("gave a value that is not JSON ({cause}); correct it"))?;
+    pub fn apply(&mut self, filter: &str, input: &str) -> Result<Value, String> {
+        let outputs = self.process(filter).and_then(|jq| jq.evaluate(input));
+        self.is_down =
+            matches!(outputs, Err(FilterError::NotStarted(_) | FilterError::TooSlow | FilterError::Killed));
+        let mut outputs = outputs.map_err(|error| error.to_string())?;
         Ok(if outputs.len() > 1 { outputs.into() } else { outputs.pop().unwrap_or_default() })
     }
 
     /// Whether the latest filter went past a limit of time or memory, or its process failed in another way.
-    pub fn is_down(&mut self) -> bool {
-        self.helper.as_mut().is_none_or(|helper| !matches!(helper.process.try_wait(), Ok(None)))
+    pub fn is_down(&self) -> bool {
+        self.is_down
     }
 
     /// Waits out a shortage that keeps the process from starting, for a caller who would otherwise lose its input.
-    pub fn await_start(&mut self, cancel: &Cancel) {
+    pub fn await_start(&mut self, filter: &str, cancel: &Cancel) {
         const PAUSES: Backoff = Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(1) };
-        let may_pass = |cause: &io::Error| is_shortage(cause) || cause.kind() == io::ErrorKind::WouldBlock;
-        // Any other failure comes again with the question.
-        let _ = PAUSES.retry(cancel, || self.helper().map(drop), may_pass);
+        let may_pass = |error: &FilterError| match error {
+            FilterError::NotStarted(cause) => is_shortage(cause) || cause.kind() == io::ErrorKind::WouldBlock,
+            _ => false,
+        };
+        // Any other failure comes again with the input.
+        let _ = PAUSES.retry(cancel, || self.process(filter).map(drop), may_pass);
     }
 
-    fn helper(&mut self) -> io::Result<&mut Helper> {
-        self.helper.take_if(|helper| !matches!(helper.process.try_wait(), Ok(None)));
-        match &mut self.helper {
-            Some(helper) => Ok(helper),
-            none => Ok(none.insert(Helper::start(&self.environment)?)),
+    fn process(&mut self, filter: &str) -> Result<&mut Jq, FilterError> {
+        let position = self.processes.iter().position(|(known, _)| known == filter);
+        let mut known = position.map(|position| self.processes.remove(position));
+        known.take_if(|(_, jq)| jq.has_ended());
+        let entry = match known {
+            Some(entry) => entry,
+            None => (filter.to_owned(), Jq::start(filter, &self.environment)?),
+        };
+        if self.processes.len() == MAX_PROCESSES {
+            self.processes.remove(0);
         }
-    }
-
-    fn ask(&mut self, question: &Question) -> Answer {
-        let helper = self.helper().map_err(|cause| {
-            format!("cannot be started: {cause}; check the daemon's limits on tasks and open files")
-        })?;
-        helper.ask(question).unwrap_or_else(|_| match helper.end() {
-            Some(libc::SIGALRM) => Err(format!("took more than {MAX_SECONDS} s; look for an endless loop")),
-            _ => Err("ran out of memory or was killed; look for an endless loop or recursion".to_owned()),
-        })
-    }
-}
-
-impl Helper {
-    fn start(environment: &Environment) -> io::Result<Self> {
-        // That path is this very program, even after an upgrade has replaced its file.
-        let mut command = Command::new("/proc/self/exe");
-        command
-            .arg0("nodeplug")
-            .arg(SUBCOMMAND)
-            .env_clear()
-            .envs(environment)
-            .current_dir("/")
-            .process_group(0);
-        let mut process =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-        let (questions, answers) =
-            process.stdin.take().zip(process.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
-        Ok(Self { process, questions, answers: BufReader::new(answers) })
-    }
-
-    fn ask(&mut self, question: &Question) -> io::Result<Answer> {
-        self.questions.write_all((serde_json::to_string(question)? + "\n").as_bytes())?;
-        let mut line = String::new();
-        self.answers.read_line(&mut line)?;
-        Ok(serde_json::from_str(&line)?)
-    }
-
-    /// Returns the signal of which it died.
-    fn end(&mut self) -> Option<i32> {
-        let _ = self.process.kill();
-        self.process.wait().ok()?.signal()
-    }
-}
-
-impl Drop for Helper {
-    fn drop(&mut self) {
-        self.end();
+        let last = self.processes.len();
+        self.processes.push(entry);
+        Ok(&mut self.processes[last].1)
     }
 }
 
@@ -143,24 +109,18 @@ pub fn discreet(error: String, kind: &str) -> String {
     }
 }
 
-/// The helper's side: answers each line of standard input with one line. It dies of what exceeds a limit.
-pub fn serve() -> io::Result<()> {
-    for (resource, limit) in [(Resource::Data, MAX_MEMORY_BYTES), (Resource::Core, 0)] {
-        // It fails only where the limit is lower already.
-        let _ = setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) });
+/// jq 1.6 rounds every number to a double, also those that a filter leaves alone. This puts the exact ones back.
+pub fn restore_numbers(filtered: &mut Value, original: &Value) {
+    match (filtered, original) {
+        (Value::Number(number), Value::Number(exact)) if number.as_f64() == exact.as_f64() => {
+            number.clone_from(exact);
+        }
+        (Value::Array(items), Value::Array(originals)) => {
+            items.iter_mut().zip(originals).for_each(|(item, original)| restore_numbers(item, original));
+        }
+        (Value::Object(fields), Value::Object(_)) => {
+            fields.iter_mut().for_each(|(key, value)| restore_numbers(value, &original[key]));
+        }
+        _ => {}
     }
-    let mut compiled = HashMap::new();
-    for line in io::stdin().lines() {
-        let Question { filter, input } = serde_json::from_str(&line?)?;
-        alarm::set(MAX_SECONDS);
-        let filter = compiled.entry(filter).or_insert_with_key(|filter| compile(filter));
-        let answer: Answer = match (filter, input) {
-            (Ok(filter), Some(input)) => evaluate(filter, &input),
-            (Ok(_), None) => Ok(Vec::new()),
-            (Err(error), _) => Err(format!("does not compile: {}; correct it", clipped(error))),
-        };
-        alarm::cancel();
-        io::stdout().write_all((serde_json::to_string(&answer)? + "\n").as_bytes())?;
-    }
-    Ok(())
 }

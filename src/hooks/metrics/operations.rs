@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::text::clipped;
+use crate::text::{clipped, decoded};
 
 const MAX_NAME_BYTES: usize = 256;
 const MAX_LABELS: usize = 32;
@@ -57,7 +57,8 @@ struct Written {
 
 pub fn parse_operations(bytes: &[u8]) -> Result<Operations, String> {
     let mut operations = Operations::default();
-    for (number, object) in (1..).zip(serde_json::Deserializer::from_slice(bytes).into_iter()) {
+    let text = decoded(bytes).map_err(|cause| cause.to_string())?;
+    for (number, object) in (1..).zip(serde_json::Deserializer::from_str(&text).into_iter()) {
         let read = |object| serde_path_to_error::deserialize(serde_json::Value::Object(object));
         let operation = object
             .map_err(|cause| format!("{cause}; write JSON objects, with no commas or array around them"))

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{Action, Operation, Target, Verb};
 use crate::cluster::{Api, ApiError, CONFLICT, NOT_FOUND, Place, ServedKind, despite_conflicts, version_of};
-use crate::hooks::filter::{Filters, discreet};
+use crate::hooks::filter::{Filters, discreet, restore_numbers};
 use crate::threads::Backoff;
 
 const LONGEST_DELETION: Duration = Duration::from_secs(20);
@@ -116,7 +116,7 @@ impl Applier<'_> {
     fn filter(&mut self, place: &Place, kind: &str, filter: &str) -> Result<(), ApiError> {
         let message = "there is no such object; create it, or set ignoreMissingObject".to_owned();
         let live: Value = self.api.get(place)?.ok_or(ApiError { code: Some(NOT_FOUND), message })?;
-        let changed = self.filters.apply(filter, live.to_string());
+        let changed = self.filters.apply(filter, &live.to_string());
         let mut changed = changed
             .map_err(|error| ApiError::unanswered(format!("its jqFilter {}", discreet(error, kind))))?;
         if !changed["metadata"].is_object() {
@@ -124,6 +124,7 @@ impl Applier<'_> {
                 "its jqFilter gave no object with metadata; have it give the whole object".to_owned(),
             ));
         }
+        restore_numbers(&mut changed, &live);
         changed["metadata"]["resourceVersion"] = version_of(&live).into();
         if changed == live { Ok(()) } else { self.api.replace(place, &changed).map(drop) }
     }

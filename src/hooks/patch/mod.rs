@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::config::{check_kind, decode};
 use super::filter::Filters;
-use crate::text::{clipped, without_bom};
+use crate::text::clipped;
 use crate::yaml;
 
 pub use apply::apply;
@@ -79,7 +79,8 @@ struct Written {
 
 /// Takes a stream of JSON objects, or YAML documents.
 pub fn parse(written: &[u8], filters: &mut Filters) -> Result<Vec<Operation>, String> {
-    let mut documents = documents(written, yaml::strict_documents)
+    // shell-operator reads the file as YAML 1.2, and the strings in it as 1.1.
+    let mut documents = yaml::strict_documents(written)
         .map_err(|error| format!("its KUBERNETES_PATCH_PATH is wrong: {error}"))?;
     documents.retain(|document| !document.is_null());
     if documents.len() > MAX_OPERATIONS {
@@ -97,16 +98,6 @@ pub fn parse(written: &[u8], filters: &mut Filters) -> Result<Vec<Operation>, St
     };
     let wrong = |number, error| format!("operation {number} is wrong, so none was carried out: {error}");
     documents.iter().zip(1..).map(|(it, number)| read(it).map_err(|error| wrong(number, error))).collect()
-}
-
-/// shell-operator reads the file as YAML 1.2, and the strings in it as 1.1.
-fn documents(text: &[u8], as_yaml: fn(&[u8]) -> Result<Vec<Value>, String>) -> Result<Vec<Value>, String> {
-    let text = without_bom(text);
-    let stream: Result<_, _> = serde_json::Deserializer::from_slice(text).into_iter().collect();
-    stream.or_else(|cause| {
-        let is_json = text.trim_ascii_start().starts_with(b"{\"");
-        as_yaml(text).map_err(|error| if is_json { format!("{cause}; correct that JSON") } else { error })
-    })
 }
 
 impl Written {
@@ -157,8 +148,7 @@ impl Written {
 fn body(key: &str, written: Option<Value>, has_shape: fn(&Value) -> bool) -> Result<Value, String> {
     let body = match written.ok_or_else(|| format!("it has no {key}; give one"))? {
         Value::String(text) => {
-            let mut all =
-                documents(text.as_bytes(), yaml::documents).map_err(|error| format!("{key}: {error}"))?;
+            let mut all = yaml::documents(text.as_bytes()).map_err(|error| format!("{key}: {error}"))?;
             all.retain(|document| !document.is_null());
             all.pop().filter(|_| all.is_empty()).unwrap_or_default()
         }

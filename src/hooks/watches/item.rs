@@ -60,7 +60,7 @@ impl Head {
             )),
             None => json.into(),
         };
-        let filtered = watched.filter.as_ref().map(|filter| match filters.apply(filter, whole.to_string()) {
+        let filtered = watched.filter.as_ref().map(|filter| match filters.apply(filter, &whole) {
             Ok(mut result) => {
                 // Results are compared as text, and `del` reorders keys.
                 result.sort_all_objects();

@@ -11,7 +11,7 @@ use super::routes::{Route, Routes};
 use crate::hooks::job::{Job, Ran};
 use crate::hooks::owner::Message;
 use crate::hooks::run::Responses;
-use crate::text::{clipped, without_bom};
+use crate::text::{clipped, decoded};
 use crate::threads::tell;
 
 /// Only in the moments in which a hook is loading.
@@ -105,11 +105,12 @@ pub(super) fn first_value<T: DeserializeOwned>(
     variable: &str,
     written: &Result<Vec<u8>, String>,
 ) -> Result<T, String> {
-    let written = without_bom(written.as_deref().map_err(String::clone)?);
+    let written = decoded(written.as_deref().map_err(String::clone)?);
+    let written = written.map_err(|cause| format!("its {variable} is wrong: {cause}"))?;
     if written.trim_ascii().is_empty() {
         return Err(format!("it wrote nothing to {variable}; have it write its answer there"));
     }
-    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(written)).map_err(|cause| {
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&written)).map_err(|cause| {
         format!("its {variable} is wrong: {}; correct that JSON", clipped(&cause.to_string()))
     })
 }

@@ -161,11 +161,11 @@ fn a_filter_picks_events_and_its_result_comes_along() {
 fn a_filter_that_fails_loops_or_recurses_costs_only_its_own_event() {
     let host = Host::running(&[]);
     let filters = [
-        ("fails", "error(.name)", "failed: \"bad\""),
-        ("halts", "halt_error", "halted with an error"),
+        ("fails", "error(.name)", "failed: bad"),
+        ("halts", ".name | halt_error", "failed: bad"),
         ("loops", "last(repeat(1))", "took more than 5 s"),
         ("recurses", "def f: 1 + f; f", "ran out of memory"),
-        ("grows", "\"x\" * 1000000000", "ran out of memory"),
+        ("grows", "reduce range(40) as $_ (\"x\"; . + .)", "ran out of memory"),
         ("floods", "repeat(.)", "more than 4 MiB"),
     ];
     for (name, filter, _) in filters {

@@ -45,7 +45,8 @@ fn validate_checks_every_hook_and_runs_none() {
 
     host.write_hook("cron", "schedule: [{crontab: '* * *'}]", "");
     host.write_hook("filter", &on_signals("jqFilter: '.a |'"), "");
-    let causes = ["hook cron: ", "it has 3 fields", "hook filter: ", "at its end", "would skip cron, filter"];
+    let causes =
+        ["hook cron: ", "it has 3 fields", "hook filter: ", "syntax error", "would skip cron, filter"];
     host.cli(&["validate"]).fails(1, &causes);
     assert!(host.lines("order").is_empty() && !host.scratch("run").exists());
     host.cli(&["validate", "--hook-env=A B"]).fails(2, &["NAME=VALUE"]);

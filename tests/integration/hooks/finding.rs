@@ -60,7 +60,7 @@ fn each_broken_hook_is_named_with_its_cause_and_the_sound_one_runs() {
 
     let causes = [
         ("bad-key", "unknown field `onStartUp`"),
-        ("bad-filter", "the jqFilter of \"mine\" does not compile: there is no filter nosuch"),
+        ("bad-filter", "the jqFilter of \"mine\" does not compile: nosuch/0 is not defined"),
         ("fails", "--config failed (exit status: 3), after it printed: no such module"),
         ("silent", "it is empty"),
         ("floods", "more than 1 MiB"),

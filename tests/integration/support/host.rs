@@ -45,6 +45,7 @@ impl Host {
             ("cdi", "cdi"),
             ("vendor-cdi", "vendor"),
             ("hooks", "hooks"),
+            ("crun", "crun"),
         ];
         let dirs = dirs.map(|(flag, name)| format!("--{flag}-dir={}", self.scratch(name).display()));
         let root = format!("--root-dir={}", self.root.display());

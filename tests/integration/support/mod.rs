@@ -70,6 +70,11 @@ pub fn set_modified(file: &Path, seconds: i64) {
         .unwrap();
 }
 
+#[allow(dead_code, reason = "only the integration tests use it")]
+pub fn utf16(text: &str) -> Vec<u8> {
+    text.encode_utf16().flat_map(u16::to_le_bytes).collect()
+}
+
 #[allow(dead_code, reason = "only the benchmarks use it")]
 pub fn median(mut times: Vec<f64>) -> f64 {
     times.sort_by(f64::total_cmp);

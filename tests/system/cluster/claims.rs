@@ -206,6 +206,69 @@ fn a_claim_that_cannot_be_had_leaves_nothing_behind() {
 }
 
 #[test]
+fn a_claim_that_its_driver_fails_at_first_keeps_its_devices_while_the_request_waits() {
+    let plane = plane();
+    let host = plane.host("n1", &[]);
+    let plugin = plug(&plane, &host, NEWEST);
+    add(&plane, "late", json!({}));
+    plugin.fail("prepare", "late");
+    let mut client = host.spawn(&["acquire", "job", "--claim=late", "--wait"]);
+    let mut calls = Vec::new();
+    until(|| {
+        calls.extend(plugin.calls());
+        calls.len() >= 3
+    });
+    assert_eq!(devices(&fetched(&plane, "late")), ["g1"]);
+    plugin.mend();
+    assert_eq!(client.exit_code(), Some(0));
+    calls.extend(plugin.calls());
+    assert!(calls.iter().all(|call| call == "prepare late"), "{calls:?}");
+}
+
+#[test]
+fn a_claim_whose_parameters_were_stored_with_spaces_can_be_had() {
+    let plane = plane();
+    let (host, admin) = (plane.host("n1", &[]), plane.admin());
+    let _plugin = plug(&plane, &host, NEWEST);
+    for name in ["open", "scheduled"] {
+        admin.send_spaced("POST", CLAIMS, &resource_claim(name, json!({})));
+    }
+    // A scheduler copies the parameters into its allocation as they are.
+    let mut scheduled = fetched(&plane, "scheduled");
+    let results = json!([{ "request": "r", "driver": DRA, "pool": POOL, "device": "g4" }]);
+    let config = json!([{ "source": "FromClaim", "opaque": opaque("claim")["opaque"] }]);
+    scheduled["status"] = json!({ "allocation": { "devices": { "results": results, "config": config } } });
+    admin.send_spaced("PUT", &format!("{CLAIMS}/scheduled/status"), &scheduled);
+
+    host.text(&["acquire", "job", "--claim=open", "--claim=scheduled"]);
+    assert_eq!(host.edits("job")["env"], json!(["GPU_g1=1", "GPU_g4=1"]));
+    assert_eq!(fetched(&plane, "scheduled")["status"]["reservedFor"][0]["name"], "n1/job");
+    host.text(&["release", "job"]);
+    is_given_back(&plane, "open");
+    let after = plane.shows(&format!("{CLAIMS}/scheduled"), |it| it["metadata"]["finalizers"].is_null());
+    assert_eq!([&after["spec"], &after["status"]], [&scheduled["spec"], &scheduled["status"]]);
+}
+
+#[test]
+fn a_write_that_the_server_calls_invalid_ends_the_wait() {
+    let plane = plane();
+    let host = plane.host("n1", &[]);
+    let _plugin = plug(&plane, &host, NEWEST);
+    add(&plane, "locked", json!({}));
+    let head = "apiVersion: admissionregistration.k8s.io/v1, metadata: {name: lock}";
+    plane.apply(&format!(
+        "{{{head}, kind: ValidatingAdmissionPolicy, spec: {{validations: [{{expression: 'false', message: ask Ops}}], \
+         matchConstraints: {{resourceRules: [{{apiGroups: [resource.k8s.io], apiVersions: ['*'], operations: [UPDATE], \
+         resources: [resourceclaims]}}]}}}}}}\n---\n\
+         {{{head}, kind: ValidatingAdmissionPolicyBinding, spec: {{policyName: lock, validationActions: [Deny]}}}}"
+    ));
+    let label = "label resourceclaim locked a=b --dry-run=server";
+    eventually(|| Run::of(&mut plane.kubectl(label)), |run| run.stderr.contains("ask Ops"));
+    host.cli(&["acquire", "job", "--claim=locked", "--wait"]).fails(1, &["ask Ops"]);
+    host.holds_nothing();
+}
+
+#[test]
 fn claims_survive_crashes_reboots_and_outages() {
     let mut plane = plane();
     let mut host = plane.host("n1", &["--grant=web,claim=standing"]);

@@ -101,7 +101,7 @@ fn a_watch_resumes_where_it_was_cut_and_one_that_falls_behind_lists_anew() {
     let children =
         String::from_iter(threads.filter_map(|it| fs::read_to_string(it.path().join("children")).ok()));
     let is_filter = |pid: &&str| {
-        fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it.contains("jq-filter"))
+        fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it.starts_with("jq\0"))
     };
     let filter =
         Pid::from_raw(children.split_whitespace().find(is_filter).unwrap().parse().unwrap()).unwrap();

@@ -16,7 +16,8 @@ pub const TOKEN: &str = "the-token-of-a-node";
 pub const STRANGERS_TOKEN: &str = "the-token-of-a-stranger";
 const PROGRAMS: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/kubernetes/bin");
 const CONTROLLERS: &str = "persistentvolume-binder-controller,persistentvolumeclaim-protection-controller,\
-    persistentvolume-protection-controller,node-lifecycle-controller,garbage-collector-controller,resourceclaim-controller";
+    persistentvolume-protection-controller,node-lifecycle-controller,garbage-collector-controller,resourceclaim-controller,\
+    daemonset-controller,serviceaccount-controller";
 const MAKE_KEYS: &str = "new() { openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout $1.key -out $1.crt \
         -subj $2 $3 $4; }
     leaf='-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE'
@@ -215,6 +216,14 @@ impl Admin {
             .content_type("application/json")
             .send(object.to_string())
             .unwrap();
+    }
+
+    /// It sends JSON with spaces, as Python's client does.
+    #[track_caller]
+    pub fn send_spaced(&self, method: &str, path: &str, object: &Value) {
+        let request = ureq::http::Request::builder().method(method).uri(format!("{}{path}", self.0));
+        let request = request.header("Content-Type", "application/json").body(format!("{object:#}"));
+        self.1.run(request.unwrap()).unwrap();
     }
 
     #[track_caller]

@@ -177,3 +177,84 @@ fn a_driver_that_cannot_attach_here_is_refused() {
     host.text(&["release", "db"]);
     is_clean(&host, &driver);
 }
+
+/// The claim `data` of 1Gi, bound to the driver's volume `disk`.
+fn add_bound_claim(plane: &Plane, host: &Host, mode: &str) {
+    let common = format!("{LATE}, accessModes: [{mode}]");
+    let volume =
+        host.volume("disk", "1Gi", &format!("{common}, csi: {{driver: {DRIVER}, volumeHandle: disk}}"));
+    plane.apply(&(late_class() + &volume + &claim("data", "1Gi", &format!("{common}, volumeName: disk"))));
+    plane.shows(&format!("{CLAIMS}/data"), |it| it["status"]["phase"] == "Bound");
+}
+
+/// Raises the request, and does what the resizer does before it leaves the rest to a node.
+fn resize(plane: &Plane, drivers: &[&Driver], gibibytes: i64) {
+    let (admin, size) = (plane.admin(), json!({ "storage": format!("{gibibytes}Gi") }));
+    admin.patch(&format!("{CLAIMS}/data"), json!({ "spec": { "resources": { "requests": size } } }));
+    drivers.iter().for_each(|driver| driver.set_volume("disk", gibibytes << 30));
+    admin.patch("/api/v1/persistentvolumes/disk", json!({ "spec": { "capacity": size } }));
+    let status = json!({
+        "allocatedResources": size,
+        "allocatedResourceStatuses": { "storage": "NodeResizePending" },
+        "conditions": [{ "type": "FileSystemResizePending", "status": "True" }],
+    });
+    admin.patch(&format!("{CLAIMS}/data/status"), json!({ "status": status }));
+}
+
+#[track_caller]
+fn has_grown(plane: &Plane, size: &str) {
+    plane.shows(&format!("{CLAIMS}/data"), |it| {
+        let status = &it["status"];
+        status["capacity"]["storage"] == size
+            && status["conditions"].is_null()
+            && status["allocatedResourceStatuses"].is_null()
+    });
+}
+
+#[test]
+fn a_claim_that_is_raised_again_first_finishes_its_growth() {
+    let plane = Plane::start();
+    let host = plane.host("n1", &[]);
+    let driver = host.plug_driver(Traits { mounts: true, ..Traits::default() });
+    add_bound_claim(&plane, &host, "ReadWriteOnce");
+    resize(&plane, &[&driver], 2);
+    let higher = json!({ "spec": { "resources": { "requests": { "storage": "3Gi" } } } });
+    plane.admin().patch(&format!("{CLAIMS}/data"), higher);
+    acquire(&host, "db", &[DATA, "--wait"]);
+    has_grown(&plane, "2Gi");
+    resize(&plane, &[&driver], 3);
+    has_grown(&plane, "3Gi");
+    let sizes =
+        driver.requests(&NODE_EXPAND_VOLUME).into_iter().map(|it| it.capacity_range.required_bytes >> 30);
+    assert_eq!(Vec::from_iter(sizes), [2, 3]);
+}
+
+#[test]
+fn every_node_grows_a_shared_volume_unless_its_driver_needs_no_such_step() {
+    let plane = Plane::start();
+    let [quick, mut slow] = ["n1", "n2"].map(|node| plane.host(node, &[]));
+    let drivers = [&quick, &slow].map(|host| host.plug_driver(Traits { mounts: true, ..Traits::default() }));
+    add_bound_claim(&plane, &quick, "ReadWriteMany");
+    for (host, driver) in [&quick, &slow].into_iter().zip(&drivers) {
+        driver.set_volume("disk", 1 << 30);
+        acquire(host, "db", &[DATA, "--wait"]);
+    }
+    slow.daemon = None;
+    resize(&plane, &drivers.each_ref(), 2);
+    has_grown(&plane, "2Gi");
+    slow.start();
+    eventually(|| drivers[1].volumes()[0].node_bytes, |bytes| *bytes == 2 << 30);
+
+    let (admin, data, size) = (plane.admin(), format!("{CLAIMS}/data"), json!({ "storage": "3Gi" }));
+    let annotations = json!({ "volume.kubernetes.io/node-expansion-not-required": "true" });
+    admin.patch(
+        &data,
+        json!({ "metadata": { "annotations": annotations }, "spec": { "resources": { "requests": size } } }),
+    );
+    admin.patch(&format!("{data}/status"), json!({ "status": { "capacity": size } }));
+    for (host, driver) in [&quick, &slow].into_iter().zip(&drivers) {
+        eventually(|| host.object("pvc", "data"), |it| it["status"]["capacity"] == size);
+        host.text(&["release", "db"]);
+        assert_eq!(driver.requests(&NODE_EXPAND_VOLUME).len(), 1);
+    }
+}

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use nodeplug::rpc::{Code, Method, Server, Service, Status, decode};
 use nodeplug::threads::Pool;
@@ -23,6 +24,12 @@ pub struct Traits {
     pub expansion: i32,
     pub max_volumes: i64,
     pub room: i64,
+    /// As a thin pool has it.
+    pub largest_volume: Option<i64>,
+    /// It gives each volume a topology even if it does not announce this.
+    pub has_topology: bool,
+    /// How long a disk takes to appear after it is attached. Until then, staging it gives NOT_FOUND.
+    pub disk_delay: Duration,
     /// The controller listens here, and not on the node's socket.
     pub controller_socket: Option<PathBuf>,
 }
@@ -38,6 +45,9 @@ impl Default for Traits {
             expansion: 1,
             max_volumes: 0,
             room: i64::MAX,
+            largest_volume: None,
+            has_topology: true,
+            disk_delay: Duration::ZERO,
             controller_socket: None,
         }
     }
@@ -53,6 +63,9 @@ pub enum Moment {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     Fail(Code),
+    /// It fails this many times, and then works.
+    #[allow(dead_code, reason = "only the system tests can mount")]
+    FailTimes(usize, Code),
     /// It fails with these very words.
     Say(&'static str),
     Hang,
@@ -63,6 +76,7 @@ pub struct Volume {
     pub bytes: i64,
     pub node_bytes: i64,
     pub is_attached: bool,
+    pub attached_at: Option<Instant>,
     pub staged: Option<PathBuf>,
     pub published: HashSet<PathBuf>,
 }
@@ -235,7 +249,9 @@ impl Shared {
                 return Err(Status::new(Code::ABORTED, "an operation is under way"));
             }
             drop(state);
-            let reply = shared.meet(name, Moment::Before, &request).and_then(|()| {
+            let ready =
+                shared.find_disk(name, &volume).and_then(|()| shared.meet(name, Moment::Before, &request));
+            let reply = ready.and_then(|()| {
                 let mut state = shared.lock();
                 answer(&mut state, &request).map_err(|violation| {
                     state.violations.push(format!("{name} of {volume}: {violation}"));
@@ -248,6 +264,16 @@ impl Shared {
         })
     }
 
+    fn find_disk(&self, method: &str, volume: &str) -> Result<(), Status> {
+        let state = self.lock();
+        let attached_at = state.volumes.get(volume).and_then(|volume| volume.attached_at);
+        let is_late = attached_at.is_some_and(|at| at.elapsed() < state.traits.disk_delay);
+        match method {
+            "NodeStageVolume" if is_late => Err(Status::new(Code::NOT_FOUND, "there is no such device")),
+            _ => Ok(()),
+        }
+    }
+
     /// A failure repeats the request, with its secrets, as careless drivers do.
     fn meet(&self, method: &str, moment: Moment, request: &impl Message) -> Result<(), Status> {
         let fault =
@@ -255,6 +281,9 @@ impl Shared {
         let life = self.lock().life;
         let Some(met) = fault() else { return Ok(()) };
         self.lock().faults_met += 1;
+        if let Fault::FailTimes(times, code) = met {
+            return if self.lock().faults_met > times { Ok(()) } else { Err(Status::new(code, "not yet")) };
+        }
         if let Fault::Say(words) = met {
             return Err(Status::new(Code::PERMISSION_DENIED, words));
         }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use nodeplug::rpc::Service;
 use nodeplug::rpc::protos::csi::{self, volume_usage::Unit, *};
@@ -92,8 +93,12 @@ impl Shared {
             &GET_PLUGIN_CAPABILITIES,
             |_| "",
             |state, _| {
-                let services =
-                    [1, 2].map(|it| PluginCapability { service: number(it), ..Default::default() });
+                let services = if state.traits.has_topology { vec![1, 2] } else { vec![1] };
+                let services = Vec::from_iter(
+                    services
+                        .into_iter()
+                        .map(|it| PluginCapability { service: number(it), ..Default::default() }),
+                );
                 let expansion = PluginCapability {
                     volume_expansion: number(state.traits.expansion),
                     ..Default::default()
@@ -120,7 +125,13 @@ impl Shared {
             |state, _| {
                 let available_capacity =
                     state.traits.room - state.volumes.values().map(|it| it.bytes).sum::<i64>();
-                Ok(GetCapacityResponse { available_capacity, ..Default::default() })
+                let largest =
+                    state.traits.largest_volume.map(|value| OptionalBytes { value, ..Default::default() });
+                Ok(GetCapacityResponse {
+                    available_capacity,
+                    maximum_volume_size: largest.into(),
+                    ..Default::default()
+                })
             },
         );
         let service = self.add(service, &CREATE_VOLUME, |it| &it.name, State::create);
@@ -149,7 +160,9 @@ impl Shared {
                     "it cannot be attached there",
                 )?;
                 require(!request.readonly, "it cannot be attached read-only")?;
-                state.volume(&request.volume_id)?.is_attached = true;
+                let volume = state.volume(&request.volume_id)?;
+                volume.is_attached = true;
+                volume.attached_at.get_or_insert_with(Instant::now);
                 Ok(ControllerPublishVolumeResponse {
                     publish_context: [("device".into(), "sdz".into())].into(),
                     ..Default::default()
@@ -167,6 +180,7 @@ impl Shared {
                     "it is mounted",
                 )?;
                 volume.is_attached = false;
+                volume.attached_at = None;
                 Ok(Nothing::new())
             },
         );
@@ -194,7 +208,7 @@ impl Shared {
             |_| "",
             |state, _| {
                 let (max_volumes_per_node, accessible_topology) =
-                    (state.traits.max_volumes, Some(zone()).into());
+                    (state.traits.max_volumes, state.traits.has_topology.then(zone).into());
                 Ok(NodeGetInfoResponse {
                     node_id: NODE_ID.into(),
                     max_volumes_per_node,
