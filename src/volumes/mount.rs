@@ -51,7 +51,7 @@ impl Session {
             mounting.check_group(read_only)?;
         }
         mounting.record.targets.entry(consumer.uid.clone()).or_default().read_only = read_only;
-        let table = mounting.take_steps();
+        let table = mounting.take_steps(request.is_first);
         let saved = self.save(&mounting.record);
         let table = table?;
         saved?;
@@ -114,8 +114,8 @@ impl Mounting<'_> {
     }
 
     /// Returns the mounts as they are afterwards.
-    fn take_steps(&mut self) -> Result<MountTable, Failure> {
-        self.forget_lost_mounts()?;
+    fn take_steps(&mut self, is_first: bool) -> Result<MountTable, Failure> {
+        self.forget_lost_mounts(is_first)?;
         let was_attached = self.record.attached == Step::Done;
         self.attach()?;
         let is_newly_attached = !was_attached && self.record.attached == Step::Done;
@@ -134,8 +134,10 @@ impl Mounting<'_> {
         Ok(table)
     }
 
-    fn forget_lost_mounts(&mut self) -> Result<(), Failure> {
-        let was_published = *self.record.published(&self.consumer.uid) != Step::NotDone;
+    fn forget_lost_mounts(&mut self, is_first: bool) -> Result<(), Failure> {
+        // A new grant's failed call is only repeated. To undo it could end what a slow driver has begun.
+        let published = *self.record.published(&self.consumer.uid);
+        let was_published = if is_first { published == Step::Done } else { published != Step::NotDone };
         if self.record.staged != Step::Done && !was_published {
             return Ok(());
         }

@@ -144,6 +144,8 @@ fn a_store_that_is_damaged_under_the_daemon_acknowledges_nothing_until_it_is_res
         let _command = host.spawn(&["run", "live", &gpus(1), "--", "sleep", "600"]);
         host.grant_is("live", "Ready");
         until(|| fs::metadata(host.scratch("state/nodeplug.db-wal")).unwrap().len() == 0);
+        // The store answers once its own write has ended. A change during that write would be taken for part of it.
+        host.text(&["status"]);
 
         damage(&host.scratch(STORE), &backup);
         host.cli(&["acquire", "job", &gpus(1)]).fails(1, &["nodeplug.db", "nodeplug restore"]);
