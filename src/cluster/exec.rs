@@ -139,7 +139,7 @@ fn text(value: &Option<String>) -> &str {
 fn read_credential(output: &[u8], version: &str) -> Result<Credential> {
     let reply = yaml::documents(output).unwrap_or_default().into_iter().next().unwrap_or_default();
     ensure!(
-        reply["kind"] == "ExecCredential" && reply["apiVersion"] == version,
+        reply["kind"].as_str().is_none_or(|kind| kind == "ExecCredential") && reply["apiVersion"] == version,
         "it printed no ExecCredential of {version}; run it yourself, and compare"
     );
     let field = |name| reply["status"][name].as_str().filter(|text| !text.is_empty());

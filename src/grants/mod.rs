@@ -218,7 +218,7 @@ impl Grants {
     pub fn release(&self, caller: &Caller, request: ReleaseRequest) -> Result<Option<String>, Status> {
         check_grant_name(&request.name).map_err(|error| Status::new(Code::INVALID_ARGUMENT, error))?;
         let (uid, ReleaseRequest { name, force, abandon, skip_hooks, .. }) = (caller.peer.uid, request);
-        let how = Release { force, abandon, skip_hooks };
+        let how = Release { force, abandon, skip_hooks, is_by_admin: is_admin(uid) };
         self.request(|reply| Message::Order(name, Order::Release { uid, how, reply }))
     }
 

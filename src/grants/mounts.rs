@@ -143,15 +143,7 @@ impl VolumePart {
     pub fn unmount(&mut self, storage: &Storage, parting: Parting, cancel: &Cancel) -> Result<(), Failure> {
         self.read_only_mounts.iter().try_for_each(ReadOnlyMounts::remove)?;
         let secrets = storage.binder.secrets();
-        let paths: Vec<_> = self.wants.mounts.keys().map(PathBuf::from).collect();
-        storage.volumes.unmount(
-            &self.consumer,
-            &paths,
-            parting.abandon,
-            &secrets,
-            cancel,
-            parting.deadline,
-        )?;
+        storage.volumes.unmount(&self.consumer, parting.abandon, &secrets, cancel, parting.deadline)?;
         storage.binder.release(&self.consumer, !parting.is_rollback);
         self.mounted.clear();
         Ok(())

@@ -14,6 +14,7 @@ use super::task::Task;
 use crate::files::{advice, read_at_most, unless_short};
 use crate::jobs::{Process, Running};
 use crate::text::clipped;
+use crate::users::is_admin;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
@@ -59,7 +60,12 @@ impl Task {
 
     fn find_restored(&self) -> io::Result<Vec<(Container, Running)>> {
         let mut found = Vec::new();
-        let ours = self.hook_arguments();
+        let mut ours = self.hook_arguments().to_vec();
+        // A checkpoint can outlast its grant, and then has an earlier token. But a member must not get hold of
+        // another's container by taking that grant's name.
+        if !is_admin(self.grant.user.uid) {
+            ours.push(self.grant.token().to_string());
+        }
         for dir in unless_short(fs::read_dir(&self.workshop.crun_dir))?.into_iter().flatten().flatten() {
             let Some(status) = read::<Status>(&dir.path().join("status"))? else { continue };
             let process = Process::new(status.pid, status.process_start_time);
@@ -67,7 +73,6 @@ impl Task {
                 continue;
             }
             let Some(config) = read::<Config>(&dir.path().join("config.json"))? else { continue };
-            // The token after these may be an earlier one, since a checkpoint can outlast a grant.
             if config.hooks.create_runtime.iter().any(|hook| hook.args.starts_with(&ours))
                 && let Some(running) = Running::find_again(process)?
             {

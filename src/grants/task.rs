@@ -69,6 +69,7 @@ pub struct Release {
     pub force: bool,
     pub abandon: bool,
     pub skip_hooks: bool,
+    pub is_by_admin: bool,
 }
 
 /// Once a step has ended, in whatever way, the fields say how things stand.
@@ -216,10 +217,15 @@ impl Task {
             grant.dues = Some(dues);
         })?;
         self.remove_spec()?;
-        if self.record_restored_containers()? || is_in_use {
+        let has_restored = self.record_restored_containers()?;
+        if has_restored || is_in_use {
             if !how.force {
                 return Ok(());
             }
+            ensure!(
+                !has_restored || how.is_by_admin,
+                "root has restored a container with it, and only root may end that; ask them"
+            );
             match self.kill_users() {
                 Err(cause) if how.abandon => {
                     log::warn!("the grant {} is released while in use: {cause:#}", self.grant.name)

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use base64::engine::general_purpose::{GeneralPurpose, PAD};
+use base64::{Engine, alphabet};
 use k8s_openapi::ByteString;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::Value;
@@ -107,12 +109,16 @@ fn typed(kind: Kind, mut content: Value) -> Result<Object, String> {
         fields.remove("status");
         fields.get_mut("metadata").and_then(Value::as_object_mut).map(|it| it.remove("managedFields"));
     }
-    // `base64` wraps its lines, and Kubernetes takes that.
+    // `base64` wraps its lines, and Kubernetes takes that. It also takes spare bits in the last character.
+    let lenient = GeneralPurpose::new(&alphabet::STANDARD, PAD.with_decode_allow_trailing_bits(true));
     for encoded in
         content.get_mut("data").and_then(Value::as_object_mut).into_iter().flat_map(|it| it.values_mut())
     {
         if let Value::String(encoded) = encoded {
             encoded.retain(|c| !c.is_ascii_whitespace());
+            if let Ok(bytes) = lenient.decode(&*encoded) {
+                *encoded = lenient.encode(bytes);
+            }
         }
     }
 

@@ -36,7 +36,7 @@ pub fn check(object: &Object) -> Result<Vec<String>, String> {
         Object::Class(class) => check_class(class),
         Object::Driver(driver) => check_driver(&driver.spec),
         Object::Secret(secret) => check_secret(secret).map(|()| Vec::new()),
-        Object::Volume(volume) => check_volume(volume).map(|()| warn_if_tiny(CAPACITY, volume.capacity())),
+        Object::Volume(volume) => check_volume(volume).map(|()| warn_of_volume(volume)),
         Object::Claim(claim) => check_claim(claim).map(|()| warn_if_tiny(REQUEST, claim.request())),
     }
 }
@@ -120,13 +120,24 @@ fn check_volume(volume: &Volume) -> Checked {
     check_size(CAPACITY, &spec.capacity)?;
     one_of("spec.volumeMode", text(&spec.volume_mode), &VOLUME_MODES)?;
     one_of("spec.persistentVolumeReclaimPolicy", volume.reclaim_policy(), &["Retain", "Delete", "Recycle"])?;
-    volume.claim().map_or(Ok(()), |claim| at("spec.claimRef", claim.check()))?;
+    let claim = volume.claim().filter(|claim| !claim.name.is_empty());
+    claim.map_or(Ok(()), |claim| at("spec.claimRef", claim.check()))?;
     let mut secrets = SecretUse::ALL.iter().filter_map(|(purpose, _)| volume.secret(*purpose));
     secrets.try_for_each(|secret| at("spec.csi: in a reference to a secret", secret.check()))?;
     let Some(affinity) = &spec.node_affinity else { return Ok(()) };
     let terms = affinity.required.as_ref().map_or(&[][..], |required| &required.node_selector_terms);
     require("spec.nodeAffinity.required.nodeSelectorTerms", !terms.is_empty())?;
     terms.iter().try_for_each(check_term)
+}
+
+fn warn_of_volume(volume: &Volume) -> Vec<String> {
+    let mut warnings = warn_if_tiny(CAPACITY, volume.capacity());
+    if volume.claim().is_some_and(|claim| claim.name.is_empty()) {
+        warnings.push(
+            "spec.claimRef: it names no claim, so none can have the volume; write claimRef: null".to_owned(),
+        );
+    }
+    warnings
 }
 
 fn check_source(spec: &PersistentVolumeSpec) -> Checked {

@@ -188,11 +188,10 @@ impl Volumes {
     }
 
     /// Undoes all of a consumer's mounts. With `abandon`, it forgets those that the driver cannot undo, if
-    /// nothing is mounted at their paths. `container_paths` are where its containers have the volumes.
+    /// nothing is mounted at their paths.
     pub fn unmount(
         &self,
         consumer: &Consumer,
-        container_paths: &[PathBuf],
         abandon: bool,
         secrets: &Secrets,
         cancel: &Cancel,
@@ -202,9 +201,8 @@ impl Volumes {
         let volumes = ask("volumes", &self.0, |reply| Message::UsedBy(consumer.uid.clone(), reply));
         let begin = |volume| {
             let (uid, secrets) = (consumer.uid.clone(), secrets.clone());
-            let container_paths = container_paths.to_vec();
             self.submit(volume, None, waiting.clone(), move |session| {
-                session.unmount(&uid, &container_paths, abandon, &secrets)
+                session.unmount(&uid, abandon, &secrets)
             })
         };
         let answers: Vec<_> = volumes.map_err(Failure::postponed)?.into_iter().map(begin).collect();

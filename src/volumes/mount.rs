@@ -1,5 +1,6 @@
 //! Attaches, stages and publishes a CSI volume, as far as that has not been done.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -128,8 +129,9 @@ impl Mounting<'_> {
 
         let table = mount_table()?;
         if self.record.earlier_mounts.is_none() {
-            let mounts = VolumeMounts::of(&self.record, &self.consumer.uid, &table);
-            self.record.earlier_mounts = Some(mounts.on_host().map(Path::to_owned).collect());
+            let others = VolumeMounts::of(&self.record, &self.consumer.uid, &table).others()?;
+            let points: BTreeSet<_> = others.into_iter().map(|mount| mount.point).collect();
+            self.record.earlier_mounts = Some(points.into_iter().collect());
         }
         Ok(table)
     }

@@ -8,11 +8,12 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{major, minor};
 
-use super::paths::is_our_path;
+use super::paths::{is_our_path, marks};
 use super::record::Record;
 use crate::files::unless_short;
 use crate::mount_table::{MountEntry, MountTable, real_place};
 use crate::processes;
+use crate::rpc::Failure;
 
 /// What tells the mounts of one volume from all others.
 pub struct VolumeMounts<'a> {
@@ -20,6 +21,22 @@ pub struct VolumeMounts<'a> {
     /// The number of a block volume, as `MAJOR:MINOR`. A file system on it has the same.
     block_device: Option<String>,
     table: &'a MountTable,
+    /// One of these is in each of its own paths.
+    marks: [String; 4],
+}
+
+pub struct OtherMount {
+    pub point: PathBuf,
+    /// A process of the mount namespace that has it, unless that is the host's.
+    pub process: Option<i32>,
+}
+
+impl OtherMount {
+    /// Whether it is at this point of the host's, perhaps as seen from a container that has the host's tree.
+    pub fn is_at(&self, point: &Path) -> bool {
+        self.point == point
+            || (self.process.is_some() && self.point.ends_with(point.strip_prefix("/").unwrap_or(point)))
+    }
 }
 
 impl<'a> VolumeMounts<'a> {
@@ -30,18 +47,31 @@ impl<'a> VolumeMounts<'a> {
         let ours = places.iter().flat_map(|place| table.tree(place)).collect();
         // Only a block volume's path is looked at, since a file system's server may be dead.
         let block_device = record.source.access.is_block.then(|| device_number(&target)).flatten();
-        Self { ours, block_device, table }
+        Self { ours, block_device, table, marks: marks(&record.source.volume, &record.source.id()) }
     }
 
-    /// The mount points on the host, without those of grants.
-    pub fn on_host(&self) -> impl Iterator<Item = &Path> {
-        let showing = self.table.entries().filter(|mount| self.shows_volume(mount));
-        showing.map(|mount| &*mount.point).filter(|point| !is_our_path(point))
+    /// All but those of grants. The host's come first.
+    pub fn others(&self) -> Result<Vec<OtherMount>, Failure> {
+        let mut found = self.others_in(self.table, None);
+        // The containers of a second volume with the same data could not be told from strangers.
+        if !self.has_twin() {
+            let in_containers = self.others_in_containers();
+            found.extend(
+                in_containers.map_err(|cause| {
+                    Failure::of_io("cannot look for its containers", &cause, "mount /proc")
+                })?,
+            );
+        }
+        Ok(found)
     }
 
-    /// A process whose own mount namespace has the volume at one of these paths. It is a container that no runtime
-    /// has told us of.
-    pub fn in_container(&self, paths: &[PathBuf]) -> io::Result<Option<i32>> {
+    fn others_in(&self, table: &MountTable, process: Option<i32>) -> Vec<OtherMount> {
+        let others = table.entries().filter(|mount| self.shows_volume(mount) && !is_our_path(&mount.point));
+        others.map(|mount| OtherMount { point: mount.point.clone(), process }).collect()
+    }
+
+    fn others_in_containers(&self) -> io::Result<Vec<OtherMount>> {
+        let mut found = Vec::new();
         let mut seen = HashSet::from([fs::read_link("/proc/self/ns/mnt")?]);
         for pid in processes::pids()? {
             // It may have ended, or be another user's.
@@ -53,17 +83,17 @@ impl<'a> VolumeMounts<'a> {
             }
             let Some(table) = unless_short(MountTable::of_process(pid))? else { continue };
             seen.insert(namespace);
-            // A namespace begins as a copy of the host's, so what the host has at such a path proves nothing.
-            let own_paths = paths.iter().filter(|path| !self.is_shown_at(self.table, path));
-            if own_paths.into_iter().any(|path| self.is_shown_at(&table, path)) {
-                return Ok(Some(pid));
-            }
+            found.extend(self.others_in(&table, Some(pid)));
         }
-        Ok(None)
+        Ok(found)
     }
 
-    fn is_shown_at(&self, table: &MountTable, path: &Path) -> bool {
-        table.has(path) && table.holding(path).is_some_and(|mount| self.shows_volume(mount))
+    /// Whether a grant has some of its data through another volume, as with two volumes for one NFS share.
+    fn has_twin(&self) -> bool {
+        let is_its_own =
+            |point: &Path| point.ancestors().any(|dir| self.marks.iter().any(|mark| dir.ends_with(mark)));
+        let mut showing = self.table.entries().filter(|mount| self.shows_volume(mount));
+        showing.any(|mount| is_our_path(&mount.point) && !is_its_own(&mount.point))
     }
 
     fn shows_volume(&self, mount: &MountEntry) -> bool {

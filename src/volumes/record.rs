@@ -47,13 +47,7 @@ pub struct Record {
     /// The size of its file system when it was mounted, or what NodeExpandVolume has since grown it to.
     pub expanded_bytes: i64,
     /// Where else it was mounted when it was first published in this boot, as by its driver. Unset until then.
-    #[serde(default = "none_known")]
     pub earlier_mounts: Option<Vec<PathBuf>>,
-}
-
-/// Format 4 of the store has no such list.
-fn none_known() -> Option<Vec<PathBuf>> {
-    Some(Vec::new())
 }
 
 impl Record {

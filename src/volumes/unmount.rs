@@ -1,6 +1,6 @@
 //! Unpublishes a CSI volume and, after its last consumer, unstages and detaches it.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::mount_table;
 use super::other_mounts::VolumeMounts;
@@ -14,7 +14,7 @@ use crate::rpc::protos::csi::{
     NODE_UNSTAGE_VOLUME, Nothing, PathRequest,
 };
 use crate::rpc::{Code, Failure, Method, Outcome};
-use crate::text::listed;
+use crate::text::clipped;
 
 struct Unmounting<'a> {
     session: &'a Session,
@@ -23,18 +23,12 @@ struct Unmounting<'a> {
 }
 
 impl Session {
-    pub(super) fn unmount(
-        &self,
-        consumer: &str,
-        container_paths: &[PathBuf],
-        abandon: bool,
-        secrets: &Secrets,
-    ) -> Result<(), Failure> {
+    pub(super) fn unmount(&self, consumer: &str, abandon: bool, secrets: &Secrets) -> Result<(), Failure> {
         let Some(record) = self.record.clone().filter(|record| record.targets.contains_key(consumer)) else {
             return Ok(());
         };
         let mut unmounting = Unmounting { session: self, record, abandon };
-        let checked = unmounting.check_other_mounts(consumer, container_paths);
+        let checked = unmounting.check_other_mounts(consumer);
         checked.and_then(|()| unmounting.undo_all(consumer, secrets)).map_err(|failure| Failure {
             message: format!("cannot unmount the pv {}: {failure}", unmounting.record.source.volume),
             ..failure
@@ -54,26 +48,22 @@ impl Session {
 
 impl Unmounting<'_> {
     /// The last consumer waits for them, before it unpublishes: only our own mounts show what to look for.
-    fn check_other_mounts(&self, consumer: &str, container_paths: &[PathBuf]) -> Result<(), Failure> {
+    fn check_other_mounts(&self, consumer: &str) -> Result<(), Failure> {
         let is_last =
             self.record.targets.iter().all(|(uid, it)| uid == consumer || it.published == Step::NotDone);
-        let Some(earlier) = self.record.earlier_mounts.as_ref().filter(|_| is_last && !self.abandon) else {
+        let Some(earlier) = self.record.earlier_mounts.as_ref().filter(|_| is_last) else {
             return Ok(());
         };
         let table = mount_table()?;
-        let mounts = VolumeMounts::of(&self.record, consumer, &table);
-        let later = mounts.on_host().filter(|point| !earlier.iter().any(|known| known == point));
-        let points = listed(later.map(Path::to_string_lossy));
-        if !points.is_empty() {
-            return Err(Failure::postponed(format!("it is also mounted at {points}; unmount that")));
-        }
-        match mounts.in_container(container_paths) {
-            Ok(None) => Ok(()),
-            Ok(Some(pid)) => {
-                Err(Failure::postponed(format!("the container of process {pid} still has it; stop that")))
-            }
-            Err(cause) => Err(Failure::of_io("cannot look for its containers", &cause, "mount /proc")),
-        }
+        let others = VolumeMounts::of(&self.record, consumer, &table).others()?;
+        let Some(later) = others.iter().find(|mount| !earlier.iter().any(|point| mount.is_at(point))) else {
+            return Ok(());
+        };
+        let point = clipped(&later.point.to_string_lossy());
+        Err(Failure::postponed(match later.process {
+            None => format!("it is also mounted at {point}; unmount that"),
+            Some(pid) => format!("the container of process {pid} still has it at {point}; stop that"),
+        }))
     }
 
     fn undo_all(&mut self, consumer: &str, secrets: &Secrets) -> Result<(), Failure> {

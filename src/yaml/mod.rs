@@ -7,7 +7,7 @@ use serde_json::Value;
 use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::{DuplicateKeyPolicy, MergeKeyPolicy, Options};
 
-use crate::text::{clipped, decoded};
+use crate::text::{NotText, clipped};
 
 pub use lenient::Lenient;
 
@@ -26,7 +26,7 @@ pub fn strict_documents(bytes: &[u8]) -> Result<Vec<Value>, String> {
     read(bytes, options)
 }
 
-/// For the files that kubectl reads: manifests and kubeconfigs.
+/// For what kubectl and shell-operator read: manifests, kubeconfigs and hooks' configurations.
 pub fn lenient_documents(bytes: &[u8]) -> Result<Vec<Lenient>, String> {
     let mut options = options();
     options.duplicate_keys = DuplicateKeyPolicy::PassThrough;
@@ -50,12 +50,29 @@ fn options() -> Options {
 }
 
 fn read<T: DeserializeOwned>(bytes: &[u8], options: Options) -> Result<Vec<T>, String> {
-    let text = decoded(bytes).map_err(|cause| cause.to_string())?;
-    let Some(after_brace) = text.trim_start().strip_prefix('{') else { return as_yaml(&text, options) };
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    // A comment in another encoding does no harm.
+    let is_garbled =
+        |documents: Vec<Value>| Value::from(documents).to_string().contains(char::REPLACEMENT_CHARACTER);
+    if text.contains('\0') || (is_malformed && parse(&text, options.clone()).is_ok_and(is_garbled)) {
+        return Err(NotText.to_string());
+    }
+    // Files that were joined may each have a byte order mark. kubectl also takes a comment right after a separator.
+    let text = text.replace("\n\u{feff}", "\n").replace("\n---#", "\n--- #");
+    parse(&text, options).map_err(|error| match text.contains('\u{a0}') {
+        true => {
+            format!("{error}. It has a no-break space, as text from a web page may; type a plain one there")
+        }
+        false => error,
+    })
+}
+
+fn parse<T: DeserializeOwned>(text: &str, options: Options) -> Result<Vec<T>, String> {
+    let Some(after_brace) = text.trim_start().strip_prefix('{') else { return as_yaml(text, options) };
     // kubectl takes this for JSON, and tries YAML's flow style second.
-    as_json(&text).or_else(|cause| {
+    as_json(text).or_else(|cause| {
         let is_meant_as_json = after_brace.trim_start().starts_with('"') && !text.contains("\n---");
-        as_yaml(&text, options).map_err(|error| if is_meant_as_json { cause } else { error })
+        as_yaml(text, options).map_err(|error| if is_meant_as_json { cause } else { error })
     })
 }
 
@@ -89,7 +106,13 @@ fn as_yaml<T: DeserializeOwned>(text: &str, options: Options) -> Result<Vec<T>, 
         }
         let error =
             clipped(&error.to_string()).replace(", set DuplicateKeyPolicy in Options if acceptable", "");
-        let advice = if error.contains("unknown anchor") { "; quote a value that begins with *" } else { "" };
+        let advice = match error.contains("unknown anchor") {
+            true => "; quote a value that begins with *",
+            false if text.lines().any(|line| line.trim_start().starts_with("//")) => {
+                "; a comment begins with #, not //"
+            }
+            false => "",
+        };
         format!("it is not valid YAML or JSON: {error}{advice}")
     })
 }

@@ -116,14 +116,7 @@ fn a_container_that_crun_has_restored_keeps_the_devices_though_no_hook_ran() {
     let restore = |grant: &str| {
         host.acquire(grant, 1);
         let init = Process::spawn(Command::new("sleep").arg("600"), &host.scratch(""));
-        let stat = fs::read_to_string(format!("/proc/{}/stat", init.pid())).unwrap();
-        let started: u64 = stat.split(' ').nth(21).unwrap().parse().unwrap();
-        let dir = host.scratch("crun").join(format!("of-{grant}"));
-        fs::create_dir_all(&dir).unwrap();
-        let status = json!({ "pid": init.pid(), "process-start-time": started });
-        fs::write(dir.join("status"), status.to_string()).unwrap();
-        let config = json!({ "hooks": { "createRuntime": host.edits(grant)["hooks"] } });
-        fs::write(dir.join("config.json"), config.to_string()).unwrap();
+        host.restore_with_crun(grant, &init);
         init
     };
     let (patient, mut forced) = (restore("job"), restore("jobs"));

@@ -27,7 +27,8 @@ fn a_file_as_people_save_it_reads_like_a_clean_one() {
     let clean = validate(b"--root-dir=/a b\n--run-dir=/r\n");
     assert_eq!((clean.code, &*clean.stderr), (Some(0), ""));
     assert_mentions(&clean.stdout, &["--root-dir=/a b\n", "--run-dir=/r\n", "--cdi-dir=/var/run/cdi\n"]);
-    let variants: [&[u8]; 7] = [
+    let variants: [&[u8]; 8] = [
+        b"--root-dir=/a b\n--trace=FALSE\n--reconcile-on-event=1\n--run-dir=/r\n",
         &utf16("\u{feff}--root-dir=/a b\r\n--run-dir=/r\r\n"),
         b"--root-dir=/a b\r\n--run-dir=/r",
         b"# classic Mac\r--root-dir=/a b\r--run-dir=/r\r",

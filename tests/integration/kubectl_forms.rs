@@ -31,7 +31,14 @@ fn a_file_gives_the_same_objects_however_it_was_saved() {
             assert_eq!([run.stdout, run.stderr], ["sc a unchanged\nsc b unchanged\n", ""]);
         }
     }
-    apply_bytes(&host, b"# caf\xe9\n").fails(1, &["save it as UTF-8"]);
+
+    let class = format!("{HEAD}metadata: {{name: a}}\n");
+    let joined = format!("\u{feff}{class}---\n\u{feff}{class}---# the last\n{class}");
+    assert_eq!(host.apply(&joined).succeeds(), "sc a unchanged\n");
+    apply_bytes(&host, &[b"# caf\xe9\n", class.as_bytes()].concat()).succeeds();
+    apply_bytes(&host, &[b"parameters: {a: caf\xe9}\n", class.as_bytes()].concat())
+        .fails(1, &["save it as UTF-8"]);
+    host.apply(&class.replace("kind: ", "kind:\u{a0}")).fails(1, &["a no-break space"]);
 }
 
 #[test]
@@ -72,7 +79,8 @@ fn the_blanks_that_a_template_leaves_stand_for_the_defaults() {
         "{HEAD}metadata:\n  name: fast\n  creationTimestamp: null\n  labels:\n    team:\n  annotations:\n    ticket:\n\
          reclaimPolicy: ''\nvolumeBindingMode:\nmountOptions:\n-\n---\n"
     );
-    let secret = "{apiVersion: v1, kind: Secret, metadata: {name: key}, type: '', data: {a: }}\n---\n";
+    let secret =
+        "{apiVersion: v1, kind: Secret, metadata: {name: key}, type: '', data: {a: , b: YR==}}\n---\n";
     let source =
         format!("csi: {{driver: {DRIVER}, volumeHandle: a, nodeStageSecretRef: {{name: , namespace: }}}}");
     let claim = claim("data", "1Gi", "dataSource: {}, selector: , volumeName: ''");
@@ -95,6 +103,8 @@ fn the_blanks_that_a_template_leaves_stand_for_the_defaults() {
 fn a_doubtful_object_is_taken_with_a_warning() {
     let host = Host::running(&[]);
     host.apply(&claim("tiny", "500m", "")).fails(0, &["warning", "less than a byte"]);
+    host.apply(&host.volume("kept", "1Gi", "claimRef: {}")).fails(0, &["it names no claim"]);
+    assert_eq!(host.phases("pvc"), "tiny=Pending");
     let twice = host.apply(&(class("fast", "") + &class("fast", "reclaimPolicy: Retain")));
     twice.fails(0, &["document 1 (StorageClass fast): it is left out", "document 2"]);
     assert_eq!(host.object("sc", "fast")["reclaimPolicy"], "Retain");

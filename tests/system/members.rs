@@ -184,6 +184,32 @@ fn a_member_neither_names_nor_ends_another_users_process() {
 }
 
 #[test]
+fn a_member_does_not_end_a_container_that_root_has_restored() {
+    let host = open_host();
+    let _plugin = host.plug("gpu", Fake::device(GPU, &["a"]));
+    let mut roots = sleeper(&host, 0);
+    host.acquire("db", 1);
+    host.restore_with_crun("db", &roots);
+    // The container is restored only after its grant has gone.
+    let (crun, aside) = (host.scratch("crun"), host.scratch("checkpoint"));
+    fs::rename(&crun, &aside).unwrap();
+    host.text(&["release", "db"]);
+    fs::rename(&aside, &crun).unwrap();
+
+    for arguments in [&["acquire", "db", &gpus(1)], &["release", "db", "--force"]] {
+        Run::of(&mut as_member(&host, ALICE, arguments)).succeeds();
+    }
+    assert!(roots.is_running());
+
+    Run::of(&mut as_member(&host, ALICE, &["acquire", "hers", &gpus(1)])).succeeds();
+    host.restore_with_crun("hers", &roots);
+    Run::of(&mut as_member(&host, ALICE, &["release", "hers", "--force"])).fails(1, &["only root may end"]);
+    assert!(roots.is_running());
+    drop(roots);
+    host.holds_nothing();
+}
+
+#[test]
 fn a_member_at_their_limit_of_grants_leaves_room_for_the_rest() {
     let host = open_host();
     let _share = host.spawn(&["share", GPU, "/dev/null", "--count=2000"]);

@@ -8,7 +8,7 @@ use clap::{ArgAction, Args, ValueEnum, value_parser};
 use glob::Pattern;
 
 use super::cluster::Kubeconfig;
-use super::values::{absolute_path, duration, duration_or_zero, hook_variable, log_key};
+use super::values::{absolute_path, boolean, duration, duration_or_zero, hook_variable, log_key};
 use super::{DIR, RUN_DIR_VARIABLE, RunDir};
 use crate::hooks::{self, Environment, Means, Policy, Runner, WebhookConfig};
 
@@ -34,7 +34,7 @@ pub struct Running {
     hook_env: Vec<Variable>,
     /// Keep the files of each run of a hook, and say where
     #[arg(long, value_name = "BOOL", default_value = "false", default_missing_value = "true")]
-    #[arg(action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, require_equals = true, value_parser = boolean())]
     debug_keep_tmp_files: bool,
 }
 

@@ -18,7 +18,7 @@ use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 
 use crate::layout::KUBELET_ROOT;
 use crate::logging;
-use values::{absolute_path, log_level};
+use values::{absolute_path, boolean, log_level};
 
 pub use check::{Check, ReportFormat};
 pub use grants::{Acquire, OciHook, Release, Request, Run, Wait};
@@ -195,7 +195,7 @@ impl Logging {
 pub struct Tracing {
     /// Log every gRPC call with its timing and its messages, with secrets hidden
     #[arg(long, value_name = "BOOL", default_value = "false", default_missing_value = "true")]
-    #[arg(action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, require_equals = true, value_parser = boolean())]
     pub trace: bool,
 }
 

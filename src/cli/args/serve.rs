@@ -9,7 +9,7 @@ use rustix::process::Gid;
 
 use super::cluster::Cluster;
 use super::values::{
-    absolute_path, controller_endpoint, default_fs_type, duration, duration_or_zero, group, labels,
+    absolute_path, boolean, controller_endpoint, default_fs_type, duration, duration_or_zero, group, labels,
     listen_address, node_name,
 };
 use super::webhooks::Webhooks;
@@ -70,7 +70,7 @@ pub struct Serve {
     reconcile_period: Duration,
     /// Deal with a new or removed socket at once, ahead of the next pass
     #[arg(long, value_name = "BOOL", default_value = "true", default_missing_value = "true")]
-    #[arg(action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, require_equals = true, value_parser = boolean())]
     reconcile_on_event: bool,
     /// How long one attempt waits for a plugin's socket to accept a connection
     #[arg(long, value_name = "TIME", default_value = "250ms", value_parser = duration)]

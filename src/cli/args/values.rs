@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
+use clap::builder::{PathBufValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use glob::Pattern;
 use rustix::process::Gid;
 
@@ -132,6 +132,14 @@ pub fn controller_endpoint(text: &str) -> Result<(String, PathBuf), String> {
                 .to_owned())
         }
     }
+}
+
+/// It takes the spellings that Go's flags take.
+pub fn boolean() -> impl TypedValueParser<Value = bool> {
+    const TRUE: [&str; 5] = ["True", "TRUE", "t", "T", "1"];
+    const FALSE: [&str; 5] = ["False", "FALSE", "f", "F", "0"];
+    let values = [PossibleValue::new("true").aliases(TRUE), PossibleValue::new("false").aliases(FALSE)];
+    PossibleValuesParser::new(values).map(|text| text == "true" || TRUE.contains(&text.as_str()))
 }
 
 pub fn default_fs_type(text: &str) -> Result<(String, String), String> {

@@ -6,7 +6,7 @@ use clap::{ArgAction, Args, value_parser};
 use ureq::http::Uri;
 
 use super::serve::AddressOrOff;
-use super::values::{absolute_path, listen_address};
+use super::values::{absolute_path, boolean, listen_address};
 use crate::hooks::WebhookConfig;
 
 const FILE: &str = "FILE";
@@ -36,7 +36,7 @@ pub struct Webhooks {
     webhook_max_runs: u16,
     /// Leave the admission webhooks registered when the daemon stops, so that their failurePolicy holds meanwhile
     #[arg(long, value_name = "BOOL", default_value = "false", default_missing_value = "true")]
-    #[arg(action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, require_equals = true, value_parser = boolean())]
     webhook_stay_registered: bool,
 }
 

@@ -82,10 +82,14 @@ pub struct Means {
 
 impl Config {
     pub fn parse(printed: &[u8]) -> Result<Self, String> {
-        let mut documents = yaml::documents(printed)?;
-        documents.retain(|document| !document.is_null());
+        let mut documents = yaml::lenient_documents(printed)?;
+        documents.retain(|document| !document.content.is_null());
+        // The first value would be lost, and with it perhaps a binding.
+        if let Some(key) = documents.iter().find_map(|document| document.repeated_keys.first()) {
+            return Err(format!("{} is a duplicate key; join the two", clipped(key)));
+        }
         let document = match &documents[..] {
-            [document] if document.is_object() => document,
+            [document] if document.content.is_object() => &document.content,
             [] => {
                 return Err(
                     "it is empty; print one such as {\"configVersion\": \"v1\", \"onStartup\": 1}".into()

@@ -61,7 +61,7 @@ impl Filters {
 
     /// No output gives null, and several give an array.
     pub fn apply(&mut self, filter: &str, input: &str) -> Result<Value, String> {
-        let outputs = self.process(filter).and_then(|jq| jq.evaluate(input));
+        let outputs = self.evaluate(filter, input);
         self.is_down =
             matches!(outputs, Err(FilterError::NotStarted(_) | FilterError::TooSlow | FilterError::Killed));
         let mut outputs = outputs.map_err(|error| error.to_string())?;
@@ -82,6 +82,15 @@ impl Filters {
         };
         // Any other failure comes again with the input.
         let _ = PAUSES.retry(cancel, || self.process(filter).map(drop), may_pass);
+    }
+
+    fn evaluate(&mut self, filter: &str, input: &str) -> Result<Vec<Value>, FilterError> {
+        let jq = self.process(filter)?;
+        match jq.evaluate(input) {
+            // Some of jq's functions leak, so earlier inputs may have used up its memory.
+            Err(FilterError::Killed) if jq.inputs() > 1 => self.process(filter)?.evaluate(input),
+            outputs => outputs,
+        }
     }
 
     fn process(&mut self, filter: &str) -> Result<&mut Jq, FilterError> {

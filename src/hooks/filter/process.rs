@@ -24,6 +24,7 @@ use crate::text::clipped;
 pub const MAX_TIME: Duration = Duration::from_secs(5);
 /// The API server stores no larger object.
 pub const MAX_OUTPUT_BYTES: usize = 4 << 20;
+const PRELUDE: &str = include_str!("prelude.jq");
 const MAX_MEMORY_BYTES: u64 = 256 << 20;
 /// The wrapping of an output counts towards no limit.
 const WRAPPING_BYTES: usize = r#"{"output":}"#.len() + 1;
@@ -45,13 +46,28 @@ pub struct Jq {
     /// The time that it has spent on inputs, which is at least its CPU time.
     busy: Duration,
     cpu_limit: u64,
+    inputs: u64,
 }
 
 impl Jq {
     /// Returns once the filter has compiled.
     pub fn start(filter: &str, environment: &Environment) -> Result<Self, FilterError> {
         // jq 1.6 takes no carriage return.
-        let filter = &filter.replace("\r\n", "\n");
+        let filter = filter.replace("\r\n", "\n");
+        if let Some(jq) = Self::launch(&filter, environment)? {
+            return Ok(jq);
+        }
+        if let Some(error) = compile_error(&filter, environment)? {
+            return Err(FilterError::Invalid(error));
+        }
+        // To jq, a program that has only comments or definitions is the identity.
+        let no_expression = "it is no plain expression, and a filter cannot import modules";
+        Self::launch(&format!("{filter}\n."), environment)?
+            .ok_or(FilterError::Invalid(no_expression.to_owned()))
+    }
+
+    /// `None` if the filter does not compile within our program.
+    fn launch(filter: &str, environment: &Environment) -> Result<Option<Self>, FilterError> {
         let (ours, theirs) = UnixStream::pair()?;
         let input = OwnedFd::from(theirs.try_clone()?);
         let child = command(&program(filter), environment)?
@@ -59,16 +75,23 @@ impl Jq {
             .stdout(OwnedFd::from(theirs))
             .stderr(Stdio::null())
             .spawn()?;
-        let mut jq = Self { child, stream: BufReader::new(ours), busy: Duration::ZERO, cpu_limit: 0 };
+        let mut jq =
+            Self { child, stream: BufReader::new(ours), busy: Duration::ZERO, cpu_limit: 0, inputs: 0 };
         match jq.ask("") {
-            Ok(_) => Ok(jq),
-            Err(FilterError::Exited) => Err(FilterError::Invalid(compile_error(filter, environment)?)),
+            Ok(_) => Ok(Some(jq)),
+            Err(FilterError::Exited) => Ok(None),
             Err(error) => Err(error),
         }
     }
 
     pub fn evaluate(&mut self, input: &str) -> Result<Vec<Value>, FilterError> {
+        self.inputs += 1;
         self.ask(input)
+    }
+
+    /// How many it has been given.
+    pub fn inputs(&self) -> u64 {
+        self.inputs
     }
 
     pub fn has_ended(&mut self) -> bool {
@@ -148,26 +171,22 @@ impl Drop for Jq {
 
 /// The filter stands here twice, so that one with unmatched brackets cannot compile by pairing them with ours.
 fn program(filter: &str) -> String {
-    // Further inputs would be later questions.
-    let no_inputs = r#"def input: error("No more inputs"); def inputs: empty;"#;
-    // jq 1.6 goes on to its next input after a halt, so we would not learn of the error.
-    let no_halt = "def halt_error: error(tostring); def halt_error($code): halt_error;";
     let answer = format!("try (({filter}\n) | {{output: .}}) catch {{error: .}}");
     let end = format!("def unused: {filter}\n; \"end\"");
-    format!("{no_inputs} {no_halt} if . == null then ({end}) else .[] | {answer} end")
+    format!("{PRELUDE} if . == null then ({end}) else .[] | {answer} end")
 }
 
 /// jq's own words about the filter alone, without our program around it.
-fn compile_error(filter: &str, environment: &Environment) -> io::Result<String> {
+fn compile_error(filter: &str, environment: &Environment) -> io::Result<Option<String>> {
     let output = command(filter, environment)?.stdin(Stdio::null()).output()?;
     if output.status.code() != Some(DOES_NOT_COMPILE) {
-        return Ok("it is no plain expression, and a filter cannot import modules".to_owned());
+        return Ok(None);
     }
     let complaint = String::from_utf8_lossy(&output.stderr);
     // The lines after the first repeat the filter, which may hold a secret.
     let first = complaint.lines().next().unwrap_or_default();
     let first = first.trim_start_matches("jq: error: ").trim_end_matches(':');
-    Ok(clipped(&first.replace(" (Unix shell quoting issues?)", "")))
+    Ok(Some(clipped(&first.replace(" (Unix shell quoting issues?)", ""))))
 }
 
 /// The program goes in a file, since a patch's filter may hold a secret and every user can read arguments.

@@ -7,8 +7,12 @@ use serde_json::json;
 use super::*;
 
 /// What hooks use, and what other engines are known to do differently.
-const FILTERS: [&str; 40] = [
+const FILTERS: [&str; 44] = [
     ".",
+    "# only a comment",
+    ".[] |= tojson",
+    "(.. | numbers) += 1",
+    "map_values([.])",
     ".a.b",
     ".[]",
     "..",
@@ -103,7 +107,7 @@ proptest! {
 }
 
 #[test]
-fn results_are_those_that_every_jq_agrees_on() {
+fn results_are_those_of_shell_operator_with_every_version_of_jq() {
     let mut filters = Filters::new(environment());
     for (filter, input, want) in [
         (r#"try tonumber catch "no""#, r#""500m""#, json!("no")),
@@ -116,6 +120,12 @@ fn results_are_those_that_every_jq_agrees_on() {
         ("1, halt, 2", "[]", json!(1)),
         (r#""end", {error: 1}"#, "{}", json!(["end", {"error": 1}])),
         ("$ENV.TEAM", "{}", json!("storage")),
+        (".n |= (tonumber? // 0)", r#"{"n": "3"}"#, json!({"n": 3})),
+        (".n |= try tonumber catch 0", r#"{"n": "3"}"#, json!({"n": 3})),
+        (".[] |= try tonumber catch .", r#"["3"]"#, json!([3])),
+        (".[] |= select(. > 2)", "[1, 2, 3, 4]", json!([3, 4])),
+        ("map_values(tonumber? // .)", r#"{"a": "3", "b": "x"}"#, json!({"a": 3, "b": "x"})),
+        (".a += 1 | .b //= 2 | .c |= (1, 2)", r#"{"a": 1}"#, json!({"a": 2, "b": 2, "c": 1})),
     ] {
         assert_eq!(filters.apply(filter, input), Ok(want), "{filter}");
     }

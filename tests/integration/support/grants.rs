@@ -4,7 +4,7 @@ use std::time::Duration;
 use nodeplug::rpc::protos::control::{ACQUIRE, AcquireRequest, DeviceRequest, RELEASE, ReleaseRequest};
 use nodeplug::rpc::{CallError, Connection};
 use nodeplug::threads::Cancel;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{Fake, GPU, Host, PATIENCE, eventually};
 
@@ -107,5 +107,19 @@ impl Control {
     pub fn release(&self, name: &str) -> Result<(), CallError> {
         let request = ReleaseRequest { name: name.into(), ..Default::default() };
         self.0.call(&RELEASE, &request, PATIENCE, &Cancel::never()).map(drop)
+    }
+}
+
+impl Host {
+    /// Leaves what crun does when it restores the container `of-GRANT`, with this process and the grant's hook.
+    pub fn restore_with_crun(&self, grant: &str, init: &super::Process) {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", init.pid())).unwrap();
+        let started: u64 = stat.split(' ').nth(21).unwrap().parse().unwrap();
+        let dir = self.scratch("crun").join(format!("of-{grant}"));
+        fs::create_dir_all(&dir).unwrap();
+        let status = json!({ "pid": init.pid(), "process-start-time": started });
+        fs::write(dir.join("status"), status.to_string()).unwrap();
+        let config = json!({ "hooks": { "createRuntime": self.edits(grant)["hooks"] } });
+        fs::write(dir.join("config.json"), config.to_string()).unwrap();
     }
 }
