@@ -135,7 +135,7 @@ impl Serve {
         let host_name = || rustix::system::uname().nodename().to_string_lossy().trim().to_lowercase();
         let name = self.node_name.clone().unwrap_or_else(host_name);
         let mut labels = Labels::from([("kubernetes.io/hostname".to_owned(), name.clone())]);
-        labels.extend(self.node_labels.iter().cloned().flatten());
+        labels.extend(self.node_labels.iter().flatten().map(|(key, value)| (key.clone(), value.clone())));
         Node { name, labels }
     }
 
