@@ -108,8 +108,11 @@ fn a_watch_resumes_where_it_was_cut_and_one_that_falls_behind_lists_anew() {
     host.add_hook("quick", &format!("kubernetes: [{{{LABELLED}, keepFullObjectsInMemory: false}}]"), "");
     hears(&host, "quick", "[]");
     kill_process(filter, Signal::STOP).unwrap();
+    // The stopped filter has 5 s. They begin only once these slow writes have all been made.
+    host.daemon().freeze();
     admin.create(&maps("default"), &map("a", "50"));
     (51..100).for_each(|number| admin.patch(&object, set(&number.to_string().repeat(450_000))));
+    host.daemon().signal(Signal::CONT);
     let heard_by_quick = || host.runs("quick", 1).concat().len();
     eventually(heard_by_quick, |count| *count == 51);
     kill_process(filter, Signal::CONT).unwrap();
