@@ -51,14 +51,14 @@ fn options() -> Options {
 
 fn read<T: DeserializeOwned>(bytes: &[u8], options: Options) -> Result<Vec<T>, String> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    // Files that were joined may each have a byte order mark. kubectl also takes a comment right after a separator.
+    let text = text.replace("\n\u{feff}", "\n").replace("\n---#", "\n--- #");
     // A comment in another encoding does no harm.
     let is_garbled =
         |documents: Vec<Value>| Value::from(documents).to_string().contains(char::REPLACEMENT_CHARACTER);
     if text.contains('\0') || (is_malformed && parse(&text, options.clone()).is_ok_and(is_garbled)) {
         return Err(NotText.to_string());
     }
-    // Files that were joined may each have a byte order mark. kubectl also takes a comment right after a separator.
-    let text = text.replace("\n\u{feff}", "\n").replace("\n---#", "\n--- #");
     parse(&text, options).map_err(|error| match text.contains('\u{a0}') {
         true => {
             format!("{error}. It has a no-break space, as text from a web page may; type a plain one there")

@@ -36,7 +36,7 @@ fn a_file_gives_the_same_objects_however_it_was_saved() {
     let joined = format!("\u{feff}{class}---\n\u{feff}{class}---# the last\n{class}");
     assert_eq!(host.apply(&joined).succeeds(), "sc a unchanged\n");
     apply_bytes(&host, &[b"# caf\xe9\n", class.as_bytes()].concat()).succeeds();
-    apply_bytes(&host, &[b"parameters: {a: caf\xe9}\n", class.as_bytes()].concat())
+    apply_bytes(&host, &[b"---\n\xef\xbb\xbfparameters: {a: caf\xe9}\n", class.as_bytes()].concat())
         .fails(1, &["save it as UTF-8"]);
     host.apply(&class.replace("kind: ", "kind:\u{a0}")).fails(1, &["a no-break space"]);
 }
