@@ -135,6 +135,17 @@ impl Api {
     pub fn amend(
         &self,
         place: &Place,
+        known: Option<Value>,
+        change: impl FnMut(&Value) -> Option<Value>,
+    ) -> Result<Option<Value>, ApiError> {
+        self.amend_with(Self::patch, place, known, change)
+    }
+
+    /// As `amend`, with `write` in the place of `patch`.
+    pub fn amend_with(
+        &self,
+        write: fn(&Self, &Place, &str, Value) -> Result<Value, ApiError>,
+        place: &Place,
         mut known: Option<Value>,
         mut change: impl FnMut(&Value) -> Option<Value>,
     ) -> Result<Option<Value>, ApiError> {
@@ -142,7 +153,7 @@ impl Api {
             let object = known.take().map_or_else(|| self.get(&place.object()), |known| Ok(Some(known)))?;
             let Some(object) = object else { return Ok(None) };
             let Some(patch) = change(&object) else { return Ok(Some(object)) };
-            unless_missing(self.patch(place, version_of(&object), patch))
+            unless_missing(write(self, place, version_of(&object), patch))
         })
     }
 

@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 
 use super::kubeconfig::{Identity, Server, checked_token};
 use crate::files::advice;
+use crate::objects::text;
 use crate::text::clipped;
 use crate::tls::MAX_FILE_BYTES;
 use crate::yaml;
@@ -128,11 +129,6 @@ impl ExecPlugin {
         output.read_exact_at(&mut bytes, 0)?;
         Ok(bytes)
     }
-}
-
-/// Go reads a null as the empty text.
-fn text(value: &Option<String>) -> &str {
-    value.as_deref().unwrap_or_default()
 }
 
 /// No error quotes the output, which holds a secret.

@@ -217,7 +217,7 @@ fn has_only_a_name(entry: &Value) -> bool {
     fields.all(|(key, value)| key == "name" || value.is_null())
 }
 
-/// Passing over these would connect as someone else, or trust another server.
+/// Passing over these would connect as someone else.
 fn refuse(fields: &BTreeMap<String, Value>, unsupported: &[&str], advice: &str) -> Result<()> {
     let unset = [Value::Null, json!(""), json!([]), json!({})];
     let is_set = |name: &&&str| fields.get(**name).is_some_and(|value| !unset.contains(value));

@@ -213,8 +213,8 @@ fn prepared_device(driver: &str, device: Device) -> PreparedDevice {
 
 /// It may pass only if each of them may.
 fn combined(failures: Vec<(ClaimKey, Failure)>) -> Result<(), Failure> {
-    let hope = |failure: &Failure| (failure.may_pass(), failure.is_worth_repeating());
-    let Some((_, worst)) = failures.iter().min_by_key(|(_, failure)| hope(failure)) else {
+    let can_succeed_later = |failure: &Failure| (failure.may_pass(), failure.is_worth_repeating());
+    let Some((_, worst)) = failures.iter().min_by_key(|(_, failure)| can_succeed_later(failure)) else {
         return Ok(());
     };
     let mut messages: Vec<_> = failures.iter().map(|(_, failure)| &failure.message).collect();

@@ -12,7 +12,7 @@ use super::allocation::{Refusal, Stock, allocate, classes_of};
 use super::claim::devices_in;
 use super::marks::Marks;
 use super::{ClaimKey, Consumer, DeviceId, Reserved, no_driver, writes};
-use crate::cluster::{ApiError, CONFLICT, Cluster, MAX_ATTEMPTS, NOT_FOUND, Place};
+use crate::cluster::{ApiError, CONFLICT, Cluster, MAX_ATTEMPTS, NOT_FOUND, Place, version_of};
 use crate::objects::Node;
 use crate::rpc::Failure;
 
@@ -134,10 +134,10 @@ impl Reservation {
     ) -> Result<Reserved, ApiError> {
         let (api, marks) = (&self.cluster.api, Marks(&self.node.name));
         if let Some(patch) = marks.add_finalizers(&claim, allocation.is_some()) {
-            claim = writes::patch(api, &key.place(), &claim, patch)?;
+            claim = writes::patch(api, &key.place(), version_of(&claim), patch)?;
         }
         if let Some(patch) = marks.reserve(&claim, &self.consumer, allocation) {
-            claim = writes::patch(api, &key.place().status(), &claim, patch)?;
+            claim = writes::patch(api, &key.place().status(), version_of(&claim), patch)?;
         }
         Ok(Reserved::of(&claim))
     }
@@ -146,6 +146,11 @@ impl Reservation {
 /// Takes back what this node has written on the claim, except what the `holders` need.
 pub fn tidy(cluster: &Cluster, key: &ClaimKey, holders: &BTreeSet<String>) -> Result<(), ApiError> {
     let marks = Marks(&cluster.node_name);
-    writes::amend(&cluster.api, &key.place().status(), |claim| marks.unreserve(claim, holders))?;
-    writes::amend(&cluster.api, &key.place(), |claim| marks.remove_finalizers(claim, holders))
+    let amend = |place: Place, known, change: &dyn Fn(&Value) -> Option<Value>| {
+        cluster.api.amend_with(writes::patch, &place, known, change)
+    };
+    let Some(claim) = amend(key.place().status(), None, &|claim| marks.unreserve(claim, holders))? else {
+        return Ok(());
+    };
+    amend(key.place(), Some(claim), &|claim| marks.remove_finalizers(claim, holders)).map(drop)
 }

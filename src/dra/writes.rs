@@ -7,16 +7,15 @@
 use protobuf::Message;
 use serde_json::Value;
 
-use crate::cluster::{Api, ApiError, INVALID, NOT_FOUND, Place, despite_conflicts, items, version_of};
+use crate::cluster::{Api, ApiError, INVALID, Place, items};
 use crate::rpc::decode;
 use crate::rpc::protos::resource_claim::{Consumer, Envelope};
 
 const PREFIX: &[u8] = b"k8s\0";
 
-/// Applies one of the merge patches of `Marks`, if the claim is still as `claim` shows it.
-pub fn patch(api: &Api, place: &Place, claim: &Value, patch: Value) -> Result<Value, ApiError> {
-    let version = version_of(claim);
-    // An allocation that is set or removed is compared with none.
+/// Applies one of the merge patches of `Marks`, if the claim is still at `version`.
+pub fn patch(api: &Api, place: &Place, version: &str, patch: Value) -> Result<Value, ApiError> {
+    // A patch that sets or removes the allocation leaves no old bytes to compare, so its refusal has another cause.
     let keeps_allocation = patch["status"].get("allocation").is_none();
     match api.patch(place, version, patch.clone()) {
         Err(error) if error.is(INVALID) && keeps_allocation => {
@@ -25,15 +24,6 @@ pub fn patch(api: &Api, place: &Place, claim: &Value, patch: Value) -> Result<Va
         }
         result => result,
     }
-}
-
-/// Applies the patch that `change` makes for the claim, if any, and asks again after a conflict.
-pub fn amend(api: &Api, place: &Place, change: impl Fn(&Value) -> Option<Value>) -> Result<(), ApiError> {
-    let amended = despite_conflicts(|| {
-        let Some(claim) = api.get(&place.object())? else { return Ok(()) };
-        change(&claim).map_or(Ok(()), |change| patch(api, place, &claim, change).map(drop))
-    });
-    amended.or_else(|error| if error.is(NOT_FOUND) { Ok(()) } else { Err(error) })
 }
 
 /// `None` if `stored` is not in the binary form.

@@ -116,8 +116,8 @@ impl Claim {
         self.0.metadata.finalizers.as_deref().unwrap_or_default()
     }
 
-    /// The size to which a cluster's resizer has left it to a node to grow the file system. The resizer takes up a
-    /// higher request only after that.
+    /// The size to which a node must now grow the file system. A cluster's resizer waits for that before it takes up
+    /// a higher request.
     pub fn pending_node_size(&self, volume: &Volume) -> Option<Size> {
         let status = self.0.status.as_ref()?;
         let stage = status.allocated_resource_statuses.as_ref().and_then(|stages| stages.get("storage"));

@@ -13,7 +13,7 @@ pub fn check_fixed_fields(old: &Object, new: &Object) -> Result<(), String> {
         csi.remove("controllerExpandSecretRef");
     }
     let changed = fixed_fields(old).iter().find(|field| meaning(&was, field) != meaning(&is, field));
-    changed.map_or(Ok(()), |field| Err(fixed(old.kind(), field)))
+    changed.map_or(Ok(()), |field| Err(cannot_change(old.kind(), field)))
 }
 
 fn fixed_fields(object: &Object) -> &'static [&'static str] {
@@ -67,7 +67,7 @@ fn without_zeros(name: &str, value: Value) -> Option<Value> {
     (!zeros.contains(&value)).then_some(value)
 }
 
-pub fn fixed(kind: Kind, field: &str) -> String {
+pub fn cannot_change(kind: Kind, field: &str) -> String {
     let way_out = match kind {
         // Deleting these may delete data.
         Kind::Claim | Kind::Volume => "apply one of another name",

@@ -8,7 +8,7 @@ use super::annotation::{
     BIND_COMPLETED, BOUND_BY_CONTROLLER, DELETION_SECRET_NAME, DELETION_SECRET_NAMESPACE, DISK, GIVEN,
     IMPORTED, OLD_CLASS, OWNER, PROVISIONED_BY, SELECTED_NODE,
 };
-use super::fixed::{check_fixed_fields, fixed};
+use super::fixed::{cannot_change, check_fixed_fields};
 use super::{Annotated, Claim, Kind, Manifest, Object, Size, Volume, VolumePhase, new_uid, now};
 use crate::users::is_admin;
 
@@ -174,14 +174,14 @@ fn update_claim(old: &Claim, new: &mut Claim) -> Result<(), String> {
 
     let is_open = !old.is_bound() && !old.is_provisioning();
     if new.class() != old.class() && !(is_open && old.class().is_none()) {
-        return Err(fixed(Kind::Claim, "spec.storageClassName"));
+        return Err(cannot_change(Kind::Claim, "spec.storageClassName"));
     }
     if new.volume_name() != old.volume_name() && !(is_open && old.volume_name().is_none()) {
-        return Err(fixed(Kind::Claim, "spec.volumeName"));
+        return Err(cannot_change(Kind::Claim, "spec.volumeName"));
     }
     let (was, is, capacity) = (old.request(), new.request(), Size::of(old.capacity()));
     if was != is && !old.is_bound() {
-        return Err(fixed(Kind::Claim, "spec.resources.requests.storage")
+        return Err(cannot_change(Kind::Claim, "spec.resources.requests.storage")
             .replace("cannot be changed", "is fixed until the claim is bound"));
     }
     // A growth that the driver refuses can be taken back.

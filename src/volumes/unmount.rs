@@ -47,7 +47,8 @@ impl Session {
 }
 
 impl Unmounting<'_> {
-    /// The last consumer waits for them, before it unpublishes: only our own mounts show what to look for.
+    /// Fails for the last consumer if someone else has mounted the volume. It must come before the unpublishing,
+    /// since our own mounts show which device to look for.
     fn check_other_mounts(&self, consumer: &str) -> Result<(), Failure> {
         let is_last =
             self.record.targets.iter().all(|(uid, it)| uid == consumer || it.published == Step::NotDone);
