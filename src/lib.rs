@@ -66,48 +66,22 @@
 pub mod cli;
 #[doc(hidden)]
 pub mod rpc;
-#[doc(hidden)]
-pub mod threads;
 
-mod acl;
-mod binder;
-mod blocking;
-mod cdi;
+mod base;
 mod check;
-mod cluster;
-mod control;
-mod csi;
 mod daemon;
-mod device_files;
-mod devices;
 mod dra;
-mod events;
-mod files;
 mod grants;
-mod holds;
 mod hooks;
-mod http;
-mod instances;
-mod jobs;
-mod layout;
-mod logging;
-mod metrics;
-mod mount_table;
-mod objects;
-mod processes;
-mod registration;
-mod secrets;
-mod selinux;
+mod kube;
+mod plugins;
 mod share;
+mod storage;
 mod store;
-#[cfg(test)]
-mod testing;
-mod text;
-mod timestamp;
-mod tls;
-mod users;
+mod telemetry;
 mod views;
-mod volumes;
-mod yaml;
+mod workloads;
 
-pub use registration::{HandlerError, Options, Plugin, PluginHandler, PluginManager};
+#[doc(hidden)]
+pub use base::threads;
+pub use plugins::registration::{HandlerError, Options, Plugin, PluginHandler, PluginManager};

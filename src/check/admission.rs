@@ -4,16 +4,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::rules::{Rule, Verdicts};
-use crate::csi::{Csi, NodeInfo};
-use crate::devices::{Allocator, DevicePlugin, resolve_endpoint};
-use crate::dra::Dra;
-use crate::instances::{DialError, Protocol};
-use crate::layout::{KUBELET_ROOT, Layout};
-use crate::objects::is_valid_label;
-use crate::registration::Identity;
+use crate::base::layout::{KUBELET_ROOT, Layout};
+use crate::base::text::is_dns_name;
+use crate::base::threads::Cancel;
+use crate::kube::is_valid_label;
+use crate::plugins::csi::{Csi, NodeInfo};
+use crate::plugins::devices::{Allocator, DevicePlugin, resolve_endpoint};
+use crate::plugins::dra::Dra;
+use crate::plugins::instances::{DialError, Protocol};
+use crate::plugins::registration::Identity;
 use crate::rpc::Connection;
-use crate::text::is_dns_name;
-use crate::threads::Cancel;
 use crate::views::Route;
 
 const MAX_SOCKET_PATH: usize = 107;

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use super::admission::Admission;
 use super::rules::Judgement;
-use crate::cdi::Catalog;
-use crate::devices::{Allocator, physical_id};
+use crate::base::text::listed;
 use crate::grants::Allocation;
-use crate::jobs::DeviceNumber;
+use crate::plugins::devices::{Allocator, physical_id};
 use crate::rpc::protos::device_plugin::ContainerAllocateResponse;
-use crate::text::listed;
+use crate::workloads::cdi::Catalog;
+use crate::workloads::jobs::DeviceNumber;
 
 /// What a reply gives a container, with the vendors' CDI devices filled in.
 #[derive(Default)]

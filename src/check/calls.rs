@@ -7,12 +7,12 @@ use super::Config;
 use super::admission::Admission;
 use super::allocations::Allocations;
 use super::rules::{Judgement, Rule, Verdicts};
-use crate::devices::Allocator;
-use crate::dra::services_among;
+use crate::base::text::listed;
+use crate::plugins::devices::Allocator;
+use crate::plugins::dra::services_among;
 use crate::rpc::protos::csi::{NODE_GET_CAPABILITIES, Nothing};
 use crate::rpc::protos::dra::ClaimsRequest;
 use crate::rpc::{CallError, Code, Connection};
-use crate::text::listed;
 
 const PRE_START_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long kubelet leaves a DRA driver's slices alone while it cannot connect.

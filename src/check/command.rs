@@ -15,9 +15,9 @@ use rustix::process::{
 };
 
 use super::LOOK_PERIOD;
-use crate::processes::{Stat, living};
-use crate::text::{filled_in, listed};
-use crate::threads::Cancel;
+use crate::base::linux::processes::{Stat, living};
+use crate::base::text::{filled_in, listed};
+use crate::base::threads::Cancel;
 
 const PLACEHOLDER: &str = "{root}";
 /// For a check that is cut short. The thread that takes signals ends the process soon after this.

@@ -7,16 +7,16 @@ use anyhow::{Context, Result};
 use crossbeam_channel::Sender;
 
 use super::admission::{Admission, Arrival};
-use crate::csi::Csi;
+use crate::base::layout::Layout;
+use crate::base::threads::{Pool, spawn_owner, tell};
 use crate::daemon::clear_sockets;
-use crate::devices::DevicePlugin;
-use crate::dra::Dra;
-use crate::instances::Protocol;
-use crate::layout::Layout;
-use crate::registration::{HandlerError, Identity, Options, Plugin, PluginHandler, PluginManager};
+use crate::plugins::csi::Csi;
+use crate::plugins::devices::DevicePlugin;
+use crate::plugins::dra::Dra;
+use crate::plugins::instances::Protocol;
+use crate::plugins::registration::{HandlerError, Identity, Options, Plugin, PluginHandler, PluginManager};
 use crate::rpc::protos::device_plugin::{Empty, REGISTER, RegisterRequest};
 use crate::rpc::{Code, Server, Service, Status, StreamItem};
-use crate::threads::{Pool, spawn_owner, tell};
 use crate::views::Route;
 
 pub const TYPES: [&str; 3] = [DevicePlugin::TYPE, Csi::TYPE, Dra::TYPE];

@@ -21,10 +21,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use humantime::format_duration;
 
-use crate::layout::{HOST_SOCKET, Layout};
+use crate::base::layout::{HOST_SOCKET, Layout};
+use crate::base::text::listed;
+use crate::base::threads::Cancel;
 use crate::rpc::{SocketFile, sockets_in};
-use crate::text::listed;
-use crate::threads::Cancel;
 use admission::{Admission, Arrival, Contact};
 use command::PluginCommand;
 use restart::successor;

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::admission::Arrival;
 use super::rules::{Verdict, Verdicts};
-use crate::text::{clipped, printable, printable_json};
+use crate::base::text::{clipped, printable, printable_json};
 
 const UNSKIP: &str = "mend what keeps it from being checked";
 

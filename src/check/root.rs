@@ -15,8 +15,8 @@ use walkdir::WalkDir;
 
 use super::Config;
 use super::command::mentions_root;
+use crate::base::layout::{KUBELET_ROOT, Layout};
 use crate::daemon::{Locks, remove_socket};
-use crate::layout::{KUBELET_ROOT, Layout};
 use crate::rpc::SocketFile;
 
 pub struct Root {

@@ -9,8 +9,8 @@ use super::LOOK_PERIOD;
 use super::admission::{Admission, Arrival, Contact};
 use super::host::{Host, News};
 use super::subject::Subject;
+use crate::base::threads::tell;
 use crate::rpc::protos::device_plugin::{Empty, LIST_AND_WATCH};
-use crate::threads::tell;
 use crate::views::Route;
 
 const MAX_PLUGINS: usize = 256;

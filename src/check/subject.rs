@@ -4,11 +4,11 @@ use super::admission::{Arrival, Contact};
 use super::host::TYPES;
 use super::lists::Lists;
 use super::rules::Rule;
-use crate::csi::Csi;
-use crate::devices::DevicePlugin;
-use crate::dra::Dra;
-use crate::instances::Protocol;
-use crate::registration::{Progress, SocketReport};
+use crate::plugins::csi::Csi;
+use crate::plugins::devices::DevicePlugin;
+use crate::plugins::dra::Dra;
+use crate::plugins::instances::Protocol;
+use crate::plugins::registration::{Progress, SocketReport};
 use crate::views::Route;
 
 pub struct Subject {

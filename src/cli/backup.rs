@@ -10,9 +10,9 @@ use super::args::Backup;
 use super::client::{Client, Failure};
 use super::output::Stdout;
 use super::queries::parse;
+use crate::base::text::printable;
 use crate::daemon::{Locks, Stored, mirror};
 use crate::store::{self, Contents, StagedBackup};
-use crate::text::printable;
 use crate::views::StatusView;
 
 /// The daemon first waits for the hooks that are running.

@@ -7,8 +7,8 @@ use super::args::{Check, ReportFormat};
 use super::output::Stdout;
 use super::signals::{OnHangUp, listen};
 use crate::check::{self, Root};
-use crate::logging;
 use crate::rpc::trace;
+use crate::telemetry::logging;
 
 pub fn run(flags: &Check) -> Result<()> {
     let config = flags.config();

@@ -7,8 +7,8 @@ use std::{io, thread};
 use crossbeam_channel::bounded;
 use protobuf::Message;
 
-use crate::control::socket_path;
-use crate::events::Journal;
+use crate::base::threads::{Backoff, Cancel, tell};
+use crate::daemon::control::socket_path;
 use crate::rpc::protos::control::{
     ACQUIRE, APPLY, AcquireRequest, AcquireResponse, ApplyRequest, ApplyResponse, DELETE, DeleteRequest,
     EVENTS, EventsRequest, EventsResponse, GET, GetRequest, RELEASE, RELOAD, RESTORE, ReleaseRequest,
@@ -16,7 +16,7 @@ use crate::rpc::protos::control::{
     StatusRequest,
 };
 use crate::rpc::{CallError, Code, Connection, Method};
-use crate::threads::{Backoff, Cancel, tell};
+use crate::telemetry::events::Journal;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// For calls that end by the daemon's deadlines, which a client does not know.

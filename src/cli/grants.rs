@@ -15,11 +15,11 @@ use super::client::{Client, Failure};
 use super::output::{Stdout, write_json};
 use super::queries::{parse, parse_all};
 use super::{Severity, complain};
-use crate::cdi::{device_name, failed_device_name};
-use crate::jobs::{self, Mark};
+use crate::base::text::{filled_in, listed};
 use crate::rpc::protos::control::{AcquireRequest, AcquireResponse, ReleaseRequest};
-use crate::text::{filled_in, listed};
 use crate::views::{GrantState, GrantView};
+use crate::workloads::cdi::{device_name, failed_device_name};
+use crate::workloads::jobs::{self, Mark};
 
 pub fn acquire(flags: &Acquire) -> Result<()> {
     let acquired = obtain(&flags.name, &flags.request, false, &flags.query.daemon.run_dir);

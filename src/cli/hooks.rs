@@ -12,9 +12,9 @@ use tempfile::TempDir;
 use super::args::Hook;
 use super::output::Stdout;
 use super::{Severity, complain, tables};
-use crate::files::read_input;
+use crate::base::files::read_input;
+use crate::base::text::{decoded, listed};
 use crate::hooks::{Means, Runner, Stream, Trials};
-use crate::text::{decoded, listed};
 use crate::views::HookState;
 
 const MAX_CONTEXT_BYTES: u64 = 16 << 20;

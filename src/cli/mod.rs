@@ -22,8 +22,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use log::Level;
 
-use crate::logging::priority_prefix;
-use crate::text::printable;
+use crate::base::text::printable;
+use crate::telemetry::logging::priority_prefix;
 use args::Command;
 use invocation::{Invocation, Refusal};
 

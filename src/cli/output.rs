@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde_json::Value;
 
-use crate::text::printable_json;
+use crate::base::text::printable_json;
 
 /// Drops what is written once its reader, such as `head`, has gone. Other errors, such as a full disk, stay errors.
 pub struct Stdout;

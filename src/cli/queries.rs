@@ -11,8 +11,8 @@ use super::args::{Kind, Output, Query};
 use super::client::Client;
 use super::output::{Stdout, unless_reader_left, write_json};
 use super::tables;
-use crate::objects::{self, Object};
-use crate::text::{printable, printable_json};
+use crate::base::text::{printable, printable_json};
+use crate::storage::objects::{self, Object};
 
 const UNREADABLE: &str = "cannot read the daemon's answer; use the daemon's version of nodeplug, or -o json";
 

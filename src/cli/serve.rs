@@ -14,11 +14,12 @@ use super::invocation::{Invocation, Refusal};
 use super::output::Stdout;
 use super::signals::{OnHangUp, listen};
 use super::{Severity, complain, hooks};
+use crate::base::text::printable;
 use crate::daemon::{self, Ending, Written};
-use crate::events::restart_advice;
 use crate::rpc::trace;
-use crate::text::printable;
-use crate::{logging, share};
+use crate::share;
+use crate::telemetry::events::restart_advice;
+use crate::telemetry::logging;
 
 pub fn serve(flags: &Serve, written: Written, files: &[PathBuf]) -> Result<()> {
     let config = flags.config(written);

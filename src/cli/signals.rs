@@ -7,8 +7,8 @@ use crossbeam_channel::{bounded, unbounded};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 
+use crate::base::threads::{Cancel, spawn_owner};
 use crate::daemon;
-use crate::threads::{Cancel, spawn_owner};
 
 /// Reached only by a process that is stuck, as on a log that nobody reads.
 const LONGEST_STOP: Duration = Duration::from_secs(3);

@@ -10,10 +10,10 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::args::{Apply, Delete};
 use super::client::{Client, Failure};
 use super::{Severity, complain};
-use crate::files::read_input;
-use crate::objects::{Kind, manifest};
+use crate::base::files::read_input;
+use crate::base::text::{clipped, listed, printable};
 use crate::rpc::protos::control::{ApplyRequest, DeleteRequest, Document, FileOutcome, ManifestFile};
-use crate::text::{clipped, listed, printable};
+use crate::storage::objects::{Kind, manifest};
 
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 

@@ -9,11 +9,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use rustix::fs::{FlockOperation, flock};
 
-use super::Config;
-use crate::control;
-use crate::layout::{self, CreateDir, Layout};
+use super::{Config, control};
+use crate::base::layout::{self, CreateDir, Layout};
+use crate::base::threads::{Backoff, Cancel};
 use crate::rpc::{FileId, SocketFile};
-use crate::threads::{Backoff, Cancel};
 
 /// Only its owner can open it. Anyone who can open a directory could lock that, and so keep the daemon out.
 const LOCK_FILE: &str = ".nodeplug.lock";

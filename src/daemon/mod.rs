@@ -1,5 +1,6 @@
 //! Wires the daemon's threads together, in start-up order.
 
+pub mod control;
 mod heap;
 mod locks;
 mod monitoring;
@@ -20,17 +21,21 @@ use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender, after, bounded, never, select, tick, unbounded};
 use rustix::process::{Gid, Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::control::{FlagReport, ToMain};
-use crate::csi::ControllerEndpoints;
-use crate::events::Event;
-use crate::instances::Settings;
-use crate::layout::Layout;
-use crate::objects::Node;
-use crate::registration::Options;
+use crate::base::layout::Layout;
+use crate::base::threads::{Cancel, Pool, spawn_owner, tell};
+use crate::daemon::control::{FlagReport, ToMain};
+use crate::dra;
+use crate::grants;
+use crate::hooks;
+use crate::kube;
+use crate::kube::Node;
+use crate::plugins::csi::ControllerEndpoints;
+use crate::plugins::instances::Settings;
+use crate::plugins::registration::Options;
 use crate::rpc::Service;
 use crate::store::StagedBackup;
-use crate::threads::{Cancel, Pool, spawn_owner, tell};
-use crate::{cluster, dra, grants, hooks, logging};
+use crate::telemetry::events::Event;
+use crate::telemetry::logging;
 use monitoring::{Monitoring, Port};
 use reload::{Parts, Reloader, Reread};
 
@@ -57,7 +62,7 @@ pub struct Config {
     pub node: Node,
     /// As a cluster sees it.
     pub published_node: Node,
-    pub cluster: Option<cluster::Config>,
+    pub cluster: Option<kube::Config>,
     pub dra: dra::Config,
     pub grants: grants::Config,
     pub hooks: hooks::Config,

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
-use crate::control::Control;
-use crate::events::Event;
-use crate::http::{Response, Server};
-use crate::threads::{spawn_owner, tell};
+use super::control::Control;
+use crate::base::http::{Response, Server};
+use crate::base::threads::{spawn_owner, tell};
+use crate::telemetry::events::Event;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Page {

@@ -3,24 +3,25 @@
 use anyhow::{Context, Result};
 use crossbeam_channel::{Sender, bounded, unbounded};
 
+use super::control::{self, Control, ToMain};
 use super::stored::{Stored, boot_id, mirror};
 use super::{Config, storage};
-use crate::blocking::Blockers;
-use crate::cluster::{Cluster, Supply};
-use crate::control::{self, Control, ToMain};
-use crate::csi::{self, Csi};
-use crate::devices::{DevicePlugin, Devices, Update};
-use crate::dra::{self, Claims, Dra};
-use crate::events::Journal;
+use crate::base::layout::Layout;
+use crate::base::threads::{Pool, Probe, tell};
+use crate::base::timestamp::Timestamp;
+use crate::dra::{self, Claims};
 use crate::grants::{self, Grants, Surroundings};
+use crate::hooks::blocking::Blockers;
 use crate::hooks::{self, Hooks};
-use crate::instances::{Protocol, Settings};
-use crate::layout::Layout;
-use crate::metrics::Recorder;
-use crate::registration::{Options, PluginManager};
+use crate::kube::{Cluster, Supply};
+use crate::plugins::csi::{self, Csi};
+use crate::plugins::devices::{DevicePlugin, Devices, Update};
+use crate::plugins::dra::Dra;
+use crate::plugins::instances::{Protocol, Settings};
+use crate::plugins::registration::{Options, PluginManager};
 use crate::store::Store;
-use crate::threads::{Pool, Probe, tell};
-use crate::timestamp::Timestamp;
+use crate::telemetry::events::Journal;
+use crate::telemetry::metrics::Recorder;
 
 /// While the API server is away, later events are not published.
 const MAX_UNPUBLISHED_EVENTS: usize = 256;

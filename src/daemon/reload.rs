@@ -5,14 +5,14 @@ use std::ffi::OsString;
 
 use anyhow::Result;
 
+use super::control::Control;
 use super::monitoring::Monitoring;
 use super::sockets::Served;
 use super::{Config, systemd};
-use crate::control::Control;
-use crate::events::{Event, restart_advice};
-use crate::logging;
 use crate::rpc::protos::control::ReloadResponse;
 use crate::rpc::trace;
+use crate::telemetry::events::{Event, restart_advice};
+use crate::telemetry::logging;
 
 /// The flags that [`Reloader::reload`] applies. The rest need a restart.
 pub const LIVE_FLAGS: [&str; 6] =

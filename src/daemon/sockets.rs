@@ -10,11 +10,11 @@ use anyhow::{Context, Result, anyhow, bail};
 use rustix::process::{Gid, getegid};
 
 use super::Config;
-use crate::control::Control;
-use crate::events::{Event, Events};
-use crate::layout::{self, CreateDir};
+use super::control::Control;
+use crate::base::layout::{self, CreateDir};
+use crate::base::threads::Pool;
 use crate::rpc::{Server, Service, sockets_in};
-use crate::threads::Pool;
+use crate::telemetry::events::{Event, Events};
 
 struct Listener {
     path: PathBuf,

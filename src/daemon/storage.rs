@@ -7,15 +7,15 @@ use anyhow::Result;
 use crossbeam_channel::{Receiver, bounded};
 
 use super::Config;
-use crate::binder::{self, Binder};
-use crate::cluster::{Cluster, CsiEntry};
-use crate::csi::{Driver, NodeInfo};
-use crate::events::Events;
+use crate::base::threads::Backoff;
 use crate::grants::Storage;
-use crate::objects::Object;
+use crate::kube::{Cluster, CsiEntry};
+use crate::plugins::csi::{Driver, NodeInfo};
+use crate::storage::binder::{self, Binder};
+use crate::storage::objects::Object;
+use crate::storage::volumes::{self, Record, Volumes};
 use crate::store::{Contents, Store, Table};
-use crate::threads::Backoff;
-use crate::volumes::{self, Record, Volumes};
+use crate::telemetry::events::Events;
 
 /// What the store holds about volumes.
 pub struct Stored {

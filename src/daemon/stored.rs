@@ -5,14 +5,18 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::storage;
+use crate::dra;
+use crate::grants;
+use crate::hooks;
+use crate::kube;
 use crate::store::{Contents, Mirror, Table};
-use crate::{cluster, dra, grants, hooks, jobs};
+use crate::workloads::jobs;
 
 pub struct Stored {
     pub(super) grants: grants::Stored,
     pub(super) volumes: storage::Stored,
     pub(super) hooks: hooks::Stored,
-    pub(super) cluster: cluster::Stored,
+    pub(super) cluster: kube::Stored,
     pub(super) claims: Vec<dra::Record>,
 }
 
@@ -22,7 +26,7 @@ impl Stored {
         Ok(Self {
             volumes: storage::Stored::read(&contents)?,
             hooks: hooks::Stored::read(&contents)?,
-            cluster: cluster::Stored::read(&contents, grants.holds_claims_of_a_cluster())?,
+            cluster: kube::Stored::read(&contents, grants.holds_claims_of_a_cluster())?,
             claims: contents.records(Table::Claims, |record| serde_json::from_str(record))?,
             grants,
         })

@@ -6,9 +6,9 @@ use std::{io, thread};
 
 use sd_notify::NotifyState;
 
-use crate::control::{Control, describe_silence};
-use crate::text::{clipped, printable};
-use crate::threads::{RollCall, spawn_owner};
+use super::control::{Control, describe_silence};
+use crate::base::text::{clipped, printable};
+use crate::base::threads::{RollCall, spawn_owner};
 
 /// An owner then has two thirds of the watchdog's time to answer.
 const FEEDS_PER_TIMEOUT: u32 = 3;

@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use protobuf::Message;
 
-use super::service::Service;
 use super::{ClaimKey, DeviceId, PreparedDevice, Record, Reserved, no_driver};
-use crate::metrics::{self, Sample};
+use crate::base::text::{clipped, listed};
+use crate::base::threads::Cancel;
+use crate::plugins::dra::Service;
 use crate::rpc::protos::dra::{Claim, ClaimsRequest, Device};
 use crate::rpc::{Code, Connection, Failure, Method, Outcome};
 use crate::store::{Store, Table};
-use crate::text::{clipped, listed};
-use crate::threads::Cancel;
+use crate::telemetry::metrics::{self, Sample};
 
 /// Replies are stored. A claim has up to 32 devices.
 const MAX_REPLY_BYTES: usize = 4 << 20;

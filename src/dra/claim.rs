@@ -8,8 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::DeviceId;
-use crate::cluster::{Place, items};
-use crate::objects::{Key, Kind};
+use crate::kube::{ApiPath, DEFAULT_NAMESPACE, check_namespace, check_object_name, items};
 
 /// Shown as `NAMESPACE/NAME`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -24,16 +23,20 @@ impl ClaimKey {
         if text.contains([',', ':']) {
             return Err("write one claim as NAMESPACE/NAME, and repeat the flag for more".to_owned());
         }
-        let Key { namespace, name, .. } = Key::parse(Kind::Claim, text.trim())?;
-        Ok(Self { namespace, name })
+        let text = text.trim();
+        let (namespace, name) = text.split_once('/').unwrap_or(("", text));
+        let namespace = if namespace.is_empty() { DEFAULT_NAMESPACE } else { namespace };
+        check_object_name(name)?;
+        check_namespace(namespace)?;
+        Ok(Self { namespace: namespace.to_owned(), name: name.to_owned() })
     }
 
     pub(super) fn of(claim: &Value) -> Self {
         Self { namespace: field(claim, "namespace"), name: field(claim, "name") }
     }
 
-    pub(super) fn place(&self) -> Place {
-        Place::of::<ResourceClaim>().within(&self.namespace).named(&self.name)
+    pub(super) fn place(&self) -> ApiPath {
+        ApiPath::of::<ResourceClaim>().within(&self.namespace).named(&self.name)
     }
 }
 

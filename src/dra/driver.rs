@@ -7,10 +7,10 @@ use serde_json::Value;
 
 use super::DeviceId;
 use super::claim::field;
-use crate::cluster::items;
-use crate::events::{Event, MAX_DEVICE_EVENTS};
+use crate::base::text::clipped;
+use crate::kube::items;
 use crate::rpc::protos::dra_health::{HealthList, HealthStatus};
-use crate::text::clipped;
+use crate::telemetry::events::{Event, MAX_DEVICE_EVENTS};
 use crate::views::Health;
 
 /// kubelet's, for a driver that names no other.

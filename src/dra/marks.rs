@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::Consumer;
-use crate::cluster::{IN_USE, items, mark};
+use crate::kube::{IN_USE, items, mark};
 
 const ALLOCATED: &str = "allocated";
 const GROUP: &str = "nodeplug.local";

@@ -1,4 +1,4 @@
-//! The handler for DRA drivers: their devices, and the claims that grants hold.
+//! Dynamic resource allocation: the devices of DRA drivers, and the resource claims that grants hold.
 
 mod allocation;
 mod calls;
@@ -8,7 +8,6 @@ mod marks;
 mod owner;
 mod record;
 mod reservation;
-mod service;
 mod writes;
 
 use std::collections::HashMap;
@@ -19,45 +18,22 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Sender, bounded, unbounded};
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::Cluster;
-use crate::events::Events;
-use crate::instances::{Admitter, DialError, Monitor, Protocol, Settings};
-use crate::rpc::{Connection, Failure, await_answer};
+use crate::base::threads::{Cancel, NoAnswer, Pool, Probe, ask, spawn_owner, tell};
+use crate::kube::Cluster;
+use crate::plugins::dra::Dra;
+use crate::plugins::instances::{Admitter, Monitor, Settings};
+use crate::rpc::{Failure, await_answer};
 use crate::store::Store;
-use crate::threads::{Cancel, NoAnswer, Pool, Probe, ask, spawn_owner, tell};
+use crate::telemetry::events::Events;
 use crate::views::ResourceView;
 use owner::{Message, Owner, Work};
 
 pub use allocation::DeviceId;
 pub use claim::{ClaimKey, Reserved};
 pub use record::{PreparedDevice, Record};
-pub use service::services_among;
 
 /// How long a release waits to see its claims given up in the cluster. That goes on without it.
 const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
-
-pub struct Dra;
-
-impl Protocol for Dra {
-    const TYPE: &'static str = "DRAPlugin";
-    /// kubelet registers a DRA plugin whose endpoint is not up yet.
-    const NEEDS_ENDPOINT: bool = false;
-
-    type Details = ();
-
-    fn choose_version(versions: &[String]) -> Result<String, String> {
-        services_among(versions).next().map(|best| best.name.to_owned()).ok_or_else(|| {
-            let known = service::SERVICES.each_ref().map(|service| service.name);
-            format!(
-                "none of the services {versions:?} is supported; use a driver that offers one of {known:?}"
-            )
-        })
-    }
-
-    fn greet(connection: &Connection, timeout: Duration, cancel: &Cancel) -> Result<(), DialError> {
-        connection.ping(timeout, cancel).map_err(DialError::unanswered)
-    }
-}
 
 pub fn no_driver(name: &str) -> String {
     format!("the DRA driver {name} is not running; start it, and see `nodeplug get plugins`")

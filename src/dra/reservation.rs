@@ -12,8 +12,7 @@ use super::allocation::{Refusal, Stock, allocate, classes_of};
 use super::claim::devices_in;
 use super::marks::Marks;
 use super::{ClaimKey, Consumer, DeviceId, Reserved, no_driver, writes};
-use crate::cluster::{ApiError, CONFLICT, Cluster, MAX_ATTEMPTS, NOT_FOUND, Place, version_of};
-use crate::objects::Node;
+use crate::kube::{ApiError, ApiPath, CONFLICT, Cluster, MAX_ATTEMPTS, NOT_FOUND, Node, version_of};
 use crate::rpc::Failure;
 
 /// With how this machine stood when it was asked for.
@@ -37,8 +36,8 @@ impl From<Refusal> for Failure {
     }
 }
 
-pub fn slices_of(cluster: &Cluster) -> Place {
-    Place::of::<ResourceSlice>().with_field("spec.nodeName", &cluster.node_name)
+pub fn slices_of(cluster: &Cluster) -> ApiPath {
+    ApiPath::of::<ResourceSlice>().with_field("spec.nodeName", &cluster.node_name)
 }
 
 impl Reservation {
@@ -93,12 +92,13 @@ impl Reservation {
             class_names.extend(classes_of(label, spec)?);
         }
         for name in class_names {
-            classes.extend(api.get(&Place::of::<DeviceClass>().named(&name))?.map(|class| (name, class)));
+            classes.extend(api.get(&ApiPath::of::<DeviceClass>().named(&name))?.map(|class| (name, class)));
         }
         // A watch could be behind our own latest allocation.
         let slices = api.list::<Value>(&slices_of(&self.cluster), |it| serde_json::from_str(it))?.items;
-        let others =
-            api.list(&Place::of::<ResourceClaim>(), |it| Ok(Reserved::of(&serde_json::from_str(it)?)))?.items;
+        let others = api
+            .list(&ApiPath::of::<ResourceClaim>(), |it| Ok(Reserved::of(&serde_json::from_str(it)?)))?
+            .items;
         let held = others
             .iter()
             .chain(&self.prepared)
@@ -146,7 +146,7 @@ impl Reservation {
 /// Takes back what this node has written on the claim, except what the `holders` need.
 pub fn tidy(cluster: &Cluster, key: &ClaimKey, holders: &BTreeSet<String>) -> Result<(), ApiError> {
     let marks = Marks(&cluster.node_name);
-    let amend = |place: Place, known, change: &dyn Fn(&Value) -> Option<Value>| {
+    let amend = |place: ApiPath, known, change: &dyn Fn(&Value) -> Option<Value>| {
         cluster.api.amend_with(writes::patch, &place, known, change)
     };
     let Some(claim) = amend(key.place().status(), None, &|claim| marks.unreserve(claim, holders))? else {

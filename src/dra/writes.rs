@@ -7,14 +7,14 @@
 use protobuf::Message;
 use serde_json::Value;
 
-use crate::cluster::{Api, ApiError, INVALID, Place, items};
+use crate::kube::{Api, ApiError, ApiPath, INVALID, items};
 use crate::rpc::decode;
 use crate::rpc::protos::resource_claim::{Consumer, Envelope};
 
 const PREFIX: &[u8] = b"k8s\0";
 
 /// Applies one of the merge patches of `Marks`, if the claim is still at `version`.
-pub fn patch(api: &Api, place: &Place, version: &str, patch: Value) -> Result<Value, ApiError> {
+pub fn patch(api: &Api, place: &ApiPath, version: &str, patch: Value) -> Result<Value, ApiError> {
     // A patch that sets or removes the allocation leaves no old bytes to compare, so its refusal has another cause.
     let keeps_allocation = patch["status"].get("allocation").is_none();
     match api.patch(place, version, patch.clone()) {

@@ -8,9 +8,9 @@ use std::collections::{BTreeMap, HashSet};
 use anyhow::Result;
 
 use super::record::{Grant, Phase};
-use crate::binder;
-use crate::jobs::Running;
+use crate::storage::binder;
 use crate::store::{Change, Contents, Table};
+use crate::workloads::jobs::Running;
 
 pub fn catch_up(store: &Contents, mirror: &Contents) -> Result<Vec<Change>> {
     let read =

@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::part::Parting;
+use crate::base::threads::Cancel;
 use crate::dra::{ClaimKey, Claims, Consumer, DeviceId, PreparedDevice, Reserved};
-use crate::objects::new_uid;
+use crate::kube::new_uid;
 use crate::rpc::Failure;
-use crate::threads::Cancel;
 use crate::views::{ClaimDeviceView, Health, ResourceClaimView};
 
 #[derive(Clone, Serialize, Deserialize)]

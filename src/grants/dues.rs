@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::record::Phase;
 use super::task::Task;
-use crate::blocking::{Demand, Notify};
-use crate::events::{Event, GrantSummary, Record};
-use crate::timestamp::Timestamp;
+use crate::base::timestamp::Timestamp;
+use crate::hooks::blocking::{Demand, Notify};
+use crate::telemetry::events::{Event, GrantSummary, Record};
 use crate::views::Blocker;
 
 /// Part of a grant's record, from its release on.

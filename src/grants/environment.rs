@@ -5,10 +5,10 @@ use std::path::Path;
 
 use super::record::Grant;
 use super::wants::Wants;
-use crate::cdi::Edits;
-use crate::device_files::nvidia;
-use crate::objects::Key;
-use crate::text::variable_suffix;
+use crate::base::text::variable_suffix;
+use crate::storage::objects::Key;
+use crate::workloads::cdi::Edits;
+use crate::workloads::device_files::nvidia;
 
 const CUDA_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 /// Linux refuses to start a program that has a longer variable, counted with its name.

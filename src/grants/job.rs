@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 
 use super::task::Task;
-use crate::files::advice;
-use crate::jobs::{Cgroup, Filter, Job, Process, Running};
-use crate::text::listed;
-use crate::threads::Backoff;
+use crate::base::files::advice;
+use crate::base::text::listed;
+use crate::base::threads::Backoff;
+use crate::workloads::jobs::{Cgroup, Filter, Job, Process, Running};
 
 /// A process that is stuck in a driver does not end even of SIGKILL.
 const KILL_PATIENCE: Duration = Duration::from_secs(10);

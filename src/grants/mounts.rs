@@ -8,15 +8,16 @@ use serde::{Deserialize, Serialize};
 
 use super::part::Parting;
 use super::wants::VolumeWants;
-use crate::binder::{Binder, Bound};
-use crate::cdi::{DeviceNode, Edits, Mount, is_bind_flag};
-use crate::device_files::{DeviceFile, Giver, Holding};
-use crate::mount_table::MountTable;
-use crate::objects::{Claim, Key, Volume, new_uid};
+use crate::base::linux::mount_table::MountTable;
+use crate::base::threads::Cancel;
+use crate::kube::new_uid;
 use crate::rpc::Failure;
-use crate::threads::Cancel;
+use crate::storage::binder::{Binder, Bound};
+use crate::storage::objects::{Claim, Key, Volume};
+use crate::storage::volumes::{Consumer, MountRequest, Mounted, ReadOnlyMounts, Volumes};
 use crate::views::VolumeView;
-use crate::volumes::{Consumer, MountRequest, Mounted, ReadOnlyMounts, Volumes};
+use crate::workloads::cdi::{DeviceNode, Edits, Mount, is_bind_flag};
+use crate::workloads::device_files::{DeviceFile, Giver, Holding};
 
 const LOST_MOUNT: &str = "one of its volumes is no longer mounted, and is being mounted again";
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::devices::Device;
+use crate::plugins::devices::Device;
 
 /// A set of NUMA nodes, one bit each, in the order in which the device list first mentions them.
 pub type Nodes = u64;
@@ -129,7 +129,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(500))]
+        #![proptest_config(crate::base::testing::seeded(500))]
 
         #[test]
         fn no_choice_uses_fewer_nodes(nodes in prop::collection::vec(0..5i64, 1..11), count: prop::sample::Index) {

@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 use super::allocation::Allocation;
 use super::claims::ClaimPart;
 use super::mounts::{Storage, VolumePart};
-use crate::devices::{Allocator, no_plugin};
+use crate::base::threads::Cancel;
 use crate::dra::Claims;
-use crate::metrics::{self, Sample};
+use crate::plugins::devices::{Allocator, no_plugin};
 use crate::rpc::CallError;
-use crate::threads::Cancel;
-use crate::volumes::mount_table;
+use crate::storage::volumes::mount_table;
+use crate::telemetry::metrics::{self, Sample};
 
 /// What one task may call.
 pub struct Plugins {

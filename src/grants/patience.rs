@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use crate::base::threads::{Backoff, Cancel};
 use crate::rpc::Failure;
-use crate::threads::{Backoff, Cancel};
 
 /// As long as kubelet waits for a pod's volumes. Then the attempt is undone, so that others can have its devices.
 const LONGEST_ATTEMPT: Duration = Duration::from_secs(120);

@@ -8,10 +8,10 @@ use super::dues::Dues;
 use super::mounts::VolumePart;
 use super::part::{DevicePart, Part};
 use super::wants::Wants;
+use crate::base::timestamp::Timestamp;
 use crate::dra::DeviceId;
-use crate::jobs::{Job, Process};
-use crate::timestamp::Timestamp;
 use crate::views::Blocker;
+use crate::workloads::jobs::{Job, Process};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Phase {

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap, HashMap};
 
-use crate::devices::{Device, physical_id};
+use crate::plugins::devices::{Device, physical_id};
 
 #[derive(Default)]
 struct Physical {

@@ -11,10 +11,10 @@ use serde::de::DeserializeOwned;
 
 use super::record::Container;
 use super::task::Task;
-use crate::files::{advice, read_at_most, unless_short};
-use crate::jobs::{Process, Running};
-use crate::text::clipped;
-use crate::users::is_admin;
+use crate::base::files::{advice, read_at_most, unless_short};
+use crate::base::linux::users::is_admin;
+use crate::base::text::clipped;
+use crate::workloads::jobs::{Process, Running};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 

@@ -8,8 +8,8 @@ use super::allocation::{LoosePath, Translation};
 use super::environment::Environment;
 use super::part::DevicePart;
 use super::record::Grant;
-use crate::cdi::{Catalog, Edits, allow_writing, fit_devices};
-use crate::device_files::{DeviceFile, Giver, GrantFiles, Holding, nvidia};
+use crate::workloads::cdi::{Catalog, Edits, allow_writing, fit_devices};
+use crate::workloads::device_files::{DeviceFile, Giver, GrantFiles, Holding, nvidia};
 
 const MAX_WARNINGS: usize = 32;
 /// The newest version of CDI that Podman 4.3 reads.

@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::numa::FreeDevices;
 use super::replicas::FreeReplicas;
 use super::wants::Want;
-use crate::devices::{Device, Resource};
+use crate::plugins::devices::{Device, Resource};
 use crate::views::Health;
 
 /// Keeps a GetPreferredAllocation request well below the 4 MiB that plugins accept.
@@ -204,7 +204,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(500))]
+        #![proptest_config(crate::base::testing::seeded(500))]
 
         #[test]
         fn the_counts_and_the_index_follow_any_history(steps in prop::collection::vec((0..4, "[a-d]", "[xy]", "[a-dA-D]{0,5}"), 1..30)) {

@@ -3,7 +3,7 @@
 use nix::unistd::Group;
 
 use super::wants::{MAX_DEVICES, VolumeWants, Wants, check_grant_name};
-use crate::devices::check_resource_name;
+use crate::plugins::devices::check_resource_name;
 use crate::rpc::protos::control::{DeviceRequest, VolumeRequest};
 
 /// Reads `RESOURCE=N`. A resource alone means one device.
@@ -88,7 +88,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::{gap, is_readable, mangled};
+    use crate::base::testing::{gap, is_readable, mangled};
 
     #[test]
     fn standing_grants() {
@@ -136,7 +136,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(500))]
+        #![proptest_config(crate::base::testing::seeded(500))]
 
         #[test]
         fn order_spaces_and_split_counts_change_nothing(

@@ -15,14 +15,14 @@ use super::part::{DevicePart, Part, Parting, Plugins};
 use super::patience::Patience;
 use super::record::{Container, Grant, Phase};
 use super::spec::{self, Draft, Spec};
-use crate::acl::Guest;
-use crate::blocking::Blockers;
-use crate::cdi::{Catalog, Hook, SpecDir};
-use crate::device_files::{Conflict, DeviceFiles, Giver};
-use crate::files::advice;
-use crate::jobs::{Filter, Job, Running};
+use crate::base::files::advice;
+use crate::base::linux::acl::Guest;
+use crate::hooks::blocking::Blockers;
 use crate::rpc::{Caller, Failure};
 use crate::store::Store;
+use crate::workloads::cdi::{Catalog, Hook, SpecDir};
+use crate::workloads::device_files::{Conflict, DeviceFiles, Giver};
+use crate::workloads::jobs::{Filter, Job, Running};
 
 /// After a conflict, each device is allocated alone to find the cause, unless there are more than this.
 const MAX_TRIED_ALONE: usize = 64;

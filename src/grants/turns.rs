@@ -7,8 +7,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::stock::{Stock, Stocks};
 use super::wants::{Want, Wants};
-use crate::devices::no_plugin;
-use crate::text::{listed, nearest};
+use crate::base::text::{listed, nearest};
+use crate::plugins::devices::no_plugin;
 use crate::views::Health;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -129,8 +129,8 @@ impl Shortage {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::devices::Resource;
     use crate::grants::parse_standing;
+    use crate::plugins::devices::Resource;
 
     #[test]
     fn a_request_gets_what_those_ahead_do_not_need() {

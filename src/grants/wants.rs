@@ -5,11 +5,11 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::devices::check_resource_name;
+use crate::base::text::{check_name, clipped, listed};
 use crate::dra::ClaimKey;
-use crate::objects::{Key, Kind};
+use crate::plugins::devices::check_resource_name;
 use crate::rpc::protos::control::{DeviceRequest, VolumeRequest};
-use crate::text::{check_name, clipped, listed};
+use crate::storage::objects::{Key, Kind};
 
 /// Some plugins offer a device for each MiB of a GPU's memory.
 pub const MAX_DEVICES: usize = 100_000;

@@ -70,9 +70,9 @@ impl Alarm {
         }
     }
 
-    pub fn due(&self) -> Option<crate::timestamp::Timestamp> {
+    pub fn due(&self) -> Option<crate::base::timestamp::Timestamp> {
         match self {
-            Self::Every { due, .. } => Some(crate::timestamp::Timestamp::of_deadline(*due)),
+            Self::Every { due, .. } => Some(crate::base::timestamp::Timestamp::of_deadline(*due)),
             Self::Calendar { due, .. } => due.map(|due| SystemTime::from(due).into()),
         }
     }

@@ -14,7 +14,7 @@ use super::queue::Task;
 use super::rate::Bucket;
 use super::sieve::Sieve;
 use super::watches::{Mirror, Stage};
-use crate::events::Record;
+use crate::telemetry::events::Record;
 use crate::views::{Dropped, RunView};
 
 #[derive(Clone, Copy, Default, PartialEq)]

@@ -10,7 +10,7 @@ use walkdir::{DirEntry, WalkDir};
 
 use super::run::first_line;
 use super::trust;
-use crate::files::advice;
+use crate::base::files::advice;
 
 const MAX_HOOKS: usize = 1024;
 const MAX_ENTRIES: usize = 16_384;

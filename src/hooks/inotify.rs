@@ -11,7 +11,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::io::Errno;
 
-use crate::threads::when_ready;
+use crate::base::threads::when_ready;
 
 const CHANGES: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::DELETE)

@@ -14,9 +14,9 @@ use super::filter::Filters;
 use super::metrics::Operations;
 use super::run::{LogProxy, Outcome, Responses, Usage};
 use super::{Config, patch};
-use crate::cluster::Api;
-use crate::logging;
-use crate::threads::is_ready;
+use crate::base::threads::is_ready;
+use crate::kube::Api;
+use crate::telemetry::logging;
 
 pub struct Job {
     pub settings: Arc<Config>,

@@ -1,6 +1,7 @@
 //! Hooks: executables that run at start-up, on a schedule, on events and for a cluster, under shell-operator's contract.
 
 mod alarm;
+pub mod blocking;
 mod catalog;
 mod config;
 mod context;
@@ -32,11 +33,11 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use prometheus::proto::MetricFamily;
 use serde::{Deserialize, Serialize};
 
-use crate::blocking::Desk;
-use crate::cluster::Cluster;
-use crate::events::{Events, Record};
+use crate::base::threads::{NoAnswer, Pool, Probe, ask, spawn_owner, tell};
+use crate::hooks::blocking::Desk;
+use crate::kube::Cluster;
 use crate::store::{Contents, Store, Table};
-use crate::threads::{NoAnswer, Pool, Probe, ask, spawn_owner, tell};
+use crate::telemetry::events::{Events, Record};
 use crate::views::HookView;
 use discovery::Directory;
 use owner::{Message, Owner};

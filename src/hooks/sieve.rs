@@ -10,8 +10,8 @@ use super::config::{Binding, Config};
 use super::context;
 use super::filter::Filters;
 use super::run::Environment;
-use crate::events::Record;
-use crate::threads::{Cancel, CancelOnDrop, tell};
+use crate::base::threads::{Cancel, CancelOnDrop, tell};
+use crate::telemetry::events::Record;
 
 /// An event for a binding that takes its type.
 pub struct Offer {

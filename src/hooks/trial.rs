@@ -16,8 +16,8 @@ use super::metrics::Series;
 use super::patch;
 use super::run::{Responses, Runner, Stream, Usage};
 use super::view::describe;
-use crate::text::nearest;
-use crate::timestamp::Timestamp;
+use crate::base::text::nearest;
+use crate::base::timestamp::Timestamp;
 use crate::views::{HookState, HookView};
 
 const CALLS_AT_ONCE: usize = 32;

@@ -4,7 +4,7 @@ use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use crate::users::is_admin;
+use crate::base::linux::users::is_admin;
 
 const MAX_LINKS: u32 = 40;
 const WRITABLE_BY_OTHERS: u32 = 0o022;

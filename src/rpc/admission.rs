@@ -8,8 +8,8 @@ use rustix::process::{Resource, getrlimit};
 
 use super::Peer;
 use super::allowance::{Allowance, Limits, Taken};
-use crate::threads::{Quota, when_ready};
-use crate::users::is_admin;
+use crate::base::linux::users::is_admin;
+use crate::base::threads::{Quota, when_ready};
 
 pub const REQUESTS: Limits = Limits { admins: 1024, each_member: 512, all_members: 4096 };
 const MEBIBYTE: usize = 1 << 20;

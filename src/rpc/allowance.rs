@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::threads::{Quota, Share};
-use crate::users::is_admin;
+use crate::base::linux::users::is_admin;
+use crate::base::threads::{Quota, Share};
 
 /// Members are counted in a fixed table, which needs no lock. Two share a row only if their IDs differ by a
 /// multiple of this prime.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Code;
-use crate::text::clipped;
+use crate::base::text::clipped;
 
 #[derive(Debug, thiserror::Error)]
 pub enum CallError {

@@ -9,7 +9,7 @@ use grpcio::RpcContext;
 use rustix::event::PollFlags;
 
 use super::Peer;
-use crate::threads::is_ready;
+use crate::base::threads::is_ready;
 
 #[derive(Clone)]
 pub struct Caller {

@@ -20,8 +20,8 @@ use rustix::event::epoll::EventFlags;
 
 use super::trace::{self, Body, Entry};
 use super::{CallError, Code, ConnectError, Method, Peer, SocketFile, decode, environment};
-use crate::metrics::{self, Exchange, Sample, SlowCall};
-use crate::threads::{Cancel, when_ready};
+use crate::base::threads::{Cancel, when_ready};
+use crate::telemetry::metrics::{self, Exchange, Sample, SlowCall};
 
 const PING_NAME: &str = "a liveness probe";
 /// A call that has had no answer for this long shows in `status`.

@@ -7,8 +7,8 @@ use std::time::Instant;
 use crossbeam_channel::{Receiver, at, never, select};
 
 use super::{CallError, Code};
-use crate::files::{advice, is_shortage};
-use crate::threads::Cancel;
+use crate::base::files::{advice, is_shortage};
+use crate::base::threads::Cancel;
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]

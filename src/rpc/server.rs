@@ -15,10 +15,10 @@ use protobuf::Message;
 use super::admission::{Admission, REQUESTS};
 use super::trace::{self, Body, Entry};
 use super::{Caller, Code, Method, Peer, SocketFile, decode, environment, socket};
-use crate::files::{advice, is_shortage};
-use crate::metrics::{self, Exchange, Sample};
-use crate::text::clipped;
-use crate::threads::{Cancel, CancelOnDrop, NoAnswer, Pool, spawn_owner};
+use crate::base::files::{advice, is_shortage};
+use crate::base::text::clipped;
+use crate::base::threads::{Cancel, CancelOnDrop, NoAnswer, Pool, spawn_owner};
+use crate::telemetry::metrics::{self, Exchange, Sample};
 
 const MAX_REQUEST_BYTES: i32 = 1 << 20;
 

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::{Mode, OFlags};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use crate::threads::{Backoff, Cancel};
+use crate::base::threads::{Backoff, Cancel};
 
 /// Tells files apart only while one of them is pinned: inode numbers repeat from one bind to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

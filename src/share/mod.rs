@@ -11,12 +11,12 @@ use crossbeam_channel::{Sender, select, tick, unbounded};
 use glob::Pattern;
 use log::Level;
 
+use crate::base::threads::{Cancel, Pool, ask, tell};
 use crate::rpc::protos::device_plugin::{
     ALLOCATE, AllocateRequest, AllocateResponse, DevicePluginOptions, GET_DEVICE_PLUGIN_OPTIONS,
     LIST_AND_WATCH, REGISTER, RegisterRequest,
 };
 use crate::rpc::{Code, Connection, Feed, Server, Service, SocketFile, Status, sockets_in};
-use crate::threads::{Cancel, Pool, ask, tell};
 use offer::Offer;
 
 /// Longer than the 10 s that kubelet gives itself to connect back.

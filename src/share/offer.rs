@@ -8,10 +8,10 @@ use std::path::Path;
 use glob::Pattern;
 use rustix::io::Errno;
 
+use crate::base::text::variable_suffix;
 use crate::rpc::protos::device_plugin::{
     ContainerAllocateResponse, Device, DeviceSpec, ListAndWatchResponse,
 };
-use crate::text::variable_suffix;
 
 /// Device files by their path below `/dev`, each on offer `count` times.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -100,7 +100,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(1000))]
+        #![proptest_config(crate::base::testing::seeded(1000))]
 
         #[test]
         fn only_the_listed_ids_lead_to_a_file(names in prop::collection::vec("[ab]{1,2}", 1..4), count in 1..12u32, id in r"[ab]{1,2}(::?\+?[01]{0,2})?") {

@@ -12,7 +12,7 @@ use rusqlite::{Connection, OpenFlags};
 
 use super::schema::{beside, directory_of};
 use super::tables::{self, Change, Contents, Table};
-use crate::layout::create_open_dir;
+use crate::base::layout::create_open_dir;
 
 const FILE_NAME: &str = "in-use.db";
 const TABLES: [Table; 6] =

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use crossbeam_channel::{Sender, bounded, unbounded};
 use rusqlite::Connection;
 
-use crate::threads::{Probe, ask, spawn_owner, tell};
+use crate::base::threads::{Probe, ask, spawn_owner, tell};
 use owner::{Message, Owner};
 
 pub use backup::{StagedBackup, back_up};

@@ -11,7 +11,7 @@ use super::Mirror;
 use super::guard::{Guard, ReadAll};
 use super::schema::{BUSY_PATIENCE, KEEP_LOG};
 use super::tables::{self, Change, Contents};
-use crate::threads::tell;
+use crate::base::threads::tell;
 
 /// SQLite takes a damaged or missing log for an empty one, so no change stays only there for longer than this.
 const FOLD_DELAY: Duration = Duration::from_secs(1);

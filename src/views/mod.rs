@@ -6,7 +6,7 @@ mod hooks;
 
 use serde::{Deserialize, Serialize};
 
-use crate::timestamp::Timestamp;
+use crate::base::timestamp::Timestamp;
 
 pub use cluster::{ClaimDeviceView, ClusterView, ResourceClaimView};
 pub use hooks::{BindingView, Dropped, HookState, HookView, RunResult, RunView};

@@ -20,7 +20,7 @@ fn a_module_uses_only_the_rows_below_its_own() {
     {
         let module =
             file.strip_prefix(&src).unwrap().iter().next().unwrap().to_str().unwrap().trim_end_matches(".rs");
-        if ["lib", "main", "testing"].contains(&module) {
+        if ["lib", "main"].contains(&module) {
             continue;
         }
         for path in fs::read_to_string(&file).unwrap().split("crate::").skip(1) {
@@ -28,7 +28,7 @@ fn a_module_uses_only_the_rows_below_its_own() {
                 || path.split(|c: char| !c.is_ascii_alphabetic() && c != '_').take(1).collect::<Vec<_>>(),
                 |list| list.split('}').next().unwrap().split(',').map(str::trim).collect(),
             );
-            for used in used.into_iter().filter(|used| ![module, "testing"].contains(used)) {
+            for used in used.into_iter().filter(|used| *used != module) {
                 assert!(
                     rows.contains_key(module) && rows.get(used) > rows.get(module),
                     "{file:?} uses {used}"

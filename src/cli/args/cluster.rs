@@ -6,8 +6,9 @@ use std::time::Duration;
 use clap::Args;
 
 use super::values::{absolute_path, duration, namespaces};
-use crate::threads::Backoff;
-use crate::{cluster, dra};
+use crate::base::threads::Backoff;
+use crate::dra;
+use crate::kube;
 
 /// A Node is taken for dead after 50 s without a heartbeat.
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
@@ -47,8 +48,8 @@ pub struct Cluster {
 type Namespaces = Vec<String>;
 
 impl Cluster {
-    pub fn config(&self, Backoff { first, longest }: Backoff) -> Option<cluster::Config> {
-        Some(cluster::Config {
+    pub fn config(&self, Backoff { first, longest }: Backoff) -> Option<kube::Config> {
+        Some(kube::Config {
             kubeconfig: self.file.kubeconfig.clone()?,
             timeout: self.api_timeout,
             heartbeat_period: self.heartbeat_period,

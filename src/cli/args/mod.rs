@@ -16,8 +16,8 @@ use std::sync::LazyLock;
 use clap::builder::PossibleValue;
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 
-use crate::layout::KUBELET_ROOT;
-use crate::logging;
+use crate::base::layout::KUBELET_ROOT;
+use crate::telemetry::logging;
 use values::{absolute_path, boolean, log_level};
 
 pub use check::{Check, ReportFormat};
@@ -211,7 +211,7 @@ pub struct Query {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::registration::Options;
+    use crate::plugins::registration::Options;
 
     #[test]
     fn the_daemon_and_the_library_have_the_same_defaults() {

@@ -14,12 +14,12 @@ use super::values::{
 };
 use super::webhooks::Webhooks;
 use super::{DIR, Logging, RootDir, RunDir, StateDir, Tracing, VendorCdiDirs, hooks};
+use crate::base::threads::Backoff;
 use crate::daemon::{self, Written};
 use crate::grants::{self, Wants, parse_standing};
-use crate::instances::Settings;
-use crate::objects::{Labels, Node};
-use crate::registration::Options;
-use crate::threads::Backoff;
+use crate::kube::{Labels, Node};
+use crate::plugins::instances::Settings;
+use crate::plugins::registration::Options;
 
 /// An alias, because clap takes a field of the type `Option` for a flag without a default.
 pub type AddressOrOff = Option<SocketAddr>;

@@ -7,7 +7,7 @@ use glob::Pattern;
 
 use super::values::{device_glob, duration, resource_name};
 use super::{Logging, RootDir};
-use crate::layout::Layout;
+use crate::base::layout::Layout;
 use crate::share;
 
 #[derive(Args)]

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 
 use super::RunDir;
-use crate::objects::Kind;
+use crate::storage::objects::Kind;
 
 #[derive(Args)]
 pub struct Apply {

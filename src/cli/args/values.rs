@@ -10,12 +10,13 @@ use glob::Pattern;
 use rustix::process::Gid;
 
 use super::hooks::Variable;
-use crate::cdi::grant_behind;
-use crate::devices::check_resource_name;
+use crate::base::text::{check_name, is_dns_name, is_plain_name};
 use crate::dra::ClaimKey;
 use crate::grants::{check_grant_name, parse_group};
-use crate::objects::{Key, Kind, is_valid_label};
-use crate::text::{check_name, is_dns_name, is_plain_name};
+use crate::kube::is_valid_label;
+use crate::plugins::devices::check_resource_name;
+use crate::storage::objects::{Key, Kind};
+use crate::workloads::cdi::grant_behind;
 
 pub fn absolute_path() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().try_map(std::path::absolute)
@@ -176,10 +177,10 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::gap;
+    use crate::base::testing::gap;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(500))]
+        #![proptest_config(crate::base::testing::seeded(500))]
 
         #[test]
         fn lists_and_pairs_read_back_whatever_the_spaces(pairs in prop::collection::btree_map("[a-z]{1,3}", "[a-z]{0,3}", 0..4), gap in gap()) {

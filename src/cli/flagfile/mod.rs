@@ -12,8 +12,8 @@ use std::path::{Path, PathBuf};
 use clap::{Arg, Command};
 
 use super::args::DIR;
+use crate::base::text::{clipped, nearest};
 use crate::rpc::FileId;
-use crate::text::{clipped, nearest};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_FILES: usize = 64;

@@ -4,8 +4,8 @@ use clap::CommandFactory;
 use proptest::prelude::*;
 
 use super::*;
+use crate::base::testing::{gap, is_readable, mangled};
 use crate::cli::Cli;
-use crate::testing::{gap, is_readable, mangled};
 
 const FLAGS: [&str; 4] = ["--log-level=warn", "--trace", "--root-dir=/a b/c", "--node-labels=a=b,c=d"];
 
@@ -18,7 +18,7 @@ fn expanded(outer: &[u8], inner: &[u8]) -> Expansion {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded(300))]
+    #![proptest_config(crate::base::testing::seeded(300))]
 
     #[test]
     fn a_messy_file_gives_the_flags_of_a_clean_one_and_a_bad_line_its_number(

@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use super::{brief, first_few, table};
-use crate::text::printable;
-use crate::timestamp::Timestamp;
+use crate::base::text::printable;
+use crate::base::timestamp::Timestamp;
 use crate::views::{BindingView, HookState, HookView, RunView};
 
 const HEADING: [&str; 7] = ["NAME", "STATE", "BINDINGS", "QUEUE", "WAITING", "LAST RESULT", "NEXT RUN"];

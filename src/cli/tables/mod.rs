@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use tabwriter::TabWriter;
 
-use crate::layout::Layout;
-use crate::objects::{Key, Kind};
-use crate::text::printable;
+use crate::base::layout::Layout;
+use crate::base::text::printable;
+use crate::storage::objects::{Key, Kind};
 use crate::views::{
     ClusterView, GrantState, GrantView, Health, PluginView, ResourceView, StatusView, VolumeView,
 };

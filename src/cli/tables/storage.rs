@@ -3,8 +3,9 @@
 use std::io::{self, Write};
 
 use super::{brief, remark, table};
-use crate::objects::annotation::{SECRET_KEYS, USED_BY, USED_BYTES};
-use crate::objects::{Annotated, Object, Size, now, text};
+use crate::kube::{Annotated, Size, now, text};
+use crate::storage::objects::Object;
+use crate::storage::objects::annotation::{SECRET_KEYS, USED_BY, USED_BYTES};
 
 /// They are of one kind. Why one is not as it should be goes below the table.
 pub fn objects(out: &mut impl Write, objects: &[Object]) -> io::Result<()> {

@@ -6,7 +6,7 @@ use super::Refusal;
 use super::inventory::{Inventory, Obstacle};
 use super::selector::{Selectors, Subject};
 use super::spec::{Amount, Class, Request, check_total};
-use crate::text::{clipped, listed};
+use crate::base::text::{clipped, listed};
 
 const WAIT_FOR_DRIVER: &str = "wait for the driver to publish the rest, or read its log";
 

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::spec::is_set;
 use super::{DeviceId, Stock};
-use crate::text::clipped;
+use crate::base::text::clipped;
 
 /// Each needs bookkeeping that only the scheduler does.
 const UNSUPPORTED: [&str; 3] = ["consumesCounters", "bindingConditions", "allowMultipleAllocations"];

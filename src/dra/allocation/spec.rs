@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{MAX_DEVICES, Refusal};
-use crate::text::clipped;
+use crate::base::text::clipped;
 
 pub struct Claim<'a> {
     /// What messages call it.
@@ -195,10 +195,10 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::{mangled_values, pointers};
+    use crate::base::testing::{mangled_values, pointers};
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(500))]
+        #![proptest_config(crate::base::testing::seeded(500))]
 
         #[test]
         fn an_unknown_field_is_refused_wherever_it_is_set(mut spec in mangled_values("{devices: {

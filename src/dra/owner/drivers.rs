@@ -7,13 +7,14 @@ use std::time::Instant;
 use k8s_openapi::api::resource::v1::ResourceSlice;
 
 use super::{Message, Owner, Reminder};
-use crate::cluster::{ApiError, Change, Place};
+use crate::base::threads::{Cancel, CancelOnDrop, earliest, tell};
+use crate::base::timestamp::Timestamp;
 use crate::dra::driver::{Driver, Slice};
-use crate::dra::{DeviceId, Dra, Report, Update};
-use crate::events::Event;
-use crate::instances::Protocol;
-use crate::threads::{Cancel, CancelOnDrop, earliest, tell};
-use crate::timestamp::Timestamp;
+use crate::dra::{DeviceId, Report, Update};
+use crate::kube::{ApiError, ApiPath, Change};
+use crate::plugins::dra::Dra;
+use crate::plugins::instances::Protocol;
+use crate::telemetry::events::Event;
 use crate::views::{DeviceView, ResourceView};
 
 #[derive(Default)]
@@ -104,7 +105,7 @@ impl Owner {
             (wipe.running, wipe.attempts) = (Some(wanted), wipe.attempts.saturating_add(1));
             let slices: Vec<_> =
                 driver.slices.values().map(|slice| (slice.name.clone(), slice.uid.clone())).collect();
-            let (api, place) = (cluster.api.until(cancel), Place::of::<ResourceSlice>());
+            let (api, place) = (cluster.api.until(cancel), ApiPath::of::<ResourceSlice>());
             let delete =
                 move || slices.iter().try_for_each(|(name, uid)| api.delete(&place.clone().named(name), uid));
             let (inbox, name) = (self.inbox.clone(), name.to_owned());

@@ -6,13 +6,12 @@ use std::convert::Infallible;
 use crossbeam_channel::Sender;
 
 use super::{Message, Owner, Reminder};
-use crate::cluster::{ApiError, Change};
+use crate::base::threads::{Cancel, Fault, tell};
 use crate::dra::marks::{Marks, Traces};
 use crate::dra::reservation::{Reservation, tidy};
 use crate::dra::{ClaimKey, Consumer, NO_CLUSTER, Reserved, Update};
-use crate::objects::Node;
+use crate::kube::{ApiError, Change, Node};
 use crate::rpc::Failure;
-use crate::threads::{Cancel, Fault, tell};
 
 /// Past this, the failed attempts are forgotten, which costs each request that waits one retry.
 const MAX_AWAITED: usize = 4096;
@@ -32,7 +31,7 @@ impl Seen {
 
 #[derive(Default)]
 pub struct Holds {
-    grants: crate::holds::Holds<ClaimKey, Consumer>,
+    grants: crate::base::holds::Holds<ClaimKey, Consumer>,
     seen: HashMap<ClaimKey, Seen>,
     /// The claims of attempts that have failed.
     awaited: HashSet<ClaimKey>,

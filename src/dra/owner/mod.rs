@@ -18,12 +18,13 @@ use k8s_openapi::api::resource::v1::ResourceClaim;
 use super::calls::{Plugin, Session};
 use super::driver::Slice;
 use super::reservation::slices_of;
-use super::{ClaimKey, Consumer, Dra, Record, Report, Reserved, Surroundings, services_among};
-use crate::cluster::{ApiError, Change, Membership, Place};
-use crate::instances::{Key, Monitor, Turn};
+use super::{ClaimKey, Consumer, Record, Report, Reserved, Surroundings};
+use crate::base::threads::{Cancel, Pool, Timers, tell};
+use crate::kube::{ApiError, ApiPath, Change, Membership};
+use crate::plugins::dra::{Dra, services_among};
+use crate::plugins::instances::{Key, Monitor, Turn};
 use crate::rpc::protos::dra_health::HealthList;
 use crate::rpc::{Failure, StreamItem, Unacknowledged};
-use crate::threads::{Cancel, Pool, Timers, tell};
 use drivers::Entry;
 use holds::{Holds, Seen};
 use streams::{Stream, StreamId};
@@ -90,7 +91,7 @@ impl Owner {
             cluster.follow_membership(move |it| tell(&for_membership, Message::Membership(it)));
             cluster
                 .watch(slices_of(cluster), Slice::read, move |it| tell(&for_slices, Message::Slices(it)))?;
-            let (claims, read) = (Place::of::<ResourceClaim>(), move |json: &str| Seen::read(json, &node));
+            let (claims, read) = (ApiPath::of::<ResourceClaim>(), move |json: &str| Seen::read(json, &node));
             cluster.watch(claims, read, move |it| tell(&for_claims, Message::Claims(it)))?;
         }
         let records = records.into_iter().map(|record| (record.claim.key.clone(), record)).collect();

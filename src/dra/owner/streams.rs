@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use super::{Message, Owner, Reminder};
-use crate::instances::{Key, Ticket};
+use crate::base::threads::{Backoff, Streak, tell};
+use crate::plugins::instances::{Key, Ticket};
 use crate::rpc::protos::dra_health::{HealthList, HealthRequest, NODE_WATCH_RESOURCES};
 use crate::rpc::{Code, Method, StreamItem, decode};
-use crate::threads::{Backoff, Streak, tell};
 
 /// Best first.
 const SERVICES: [(&str, Method<HealthRequest, HealthList>); 2] = [

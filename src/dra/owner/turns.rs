@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 
+use crate::base::threads::Cancel;
 use crate::dra::ClaimKey;
 use crate::dra::calls::Session;
-use crate::threads::Cancel;
 
 pub struct Work {
     pub claims: Vec<ClaimKey>,

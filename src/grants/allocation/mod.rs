@@ -9,10 +9,10 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::cdi::{allow_writing, is_device_name};
-use crate::device_files::DeviceFile;
-use crate::layout::create_open_dir;
+use crate::base::layout::create_open_dir;
 use crate::rpc::protos::device_plugin::ContainerAllocateResponse;
+use crate::workloads::cdi::{allow_writing, is_device_name};
+use crate::workloads::device_files::DeviceFile;
 
 pub use translation::{LoosePath, Translation};
 

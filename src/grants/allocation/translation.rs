@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use super::{Allocation, CDI_ANNOTATION, Mapping, is_variable};
-use crate::cdi::{DeviceNode, Edits, Mount};
-use crate::files::unless_short;
-use crate::text::{clipped, listed};
+use crate::base::files::unless_short;
+use crate::base::text::{clipped, listed};
+use crate::workloads::cdi::{DeviceNode, Edits, Mount};
 
 const MAX_DIRECTORY_ENTRIES: usize = 4096;
 

@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 use super::Owner;
 use super::entry::{Entry, Purpose};
 use super::quotas::{GRANTS, Tally, WAITING};
+use crate::base::threads::{Fault, earliest, tell};
+use crate::base::timestamp::Timestamp;
 use crate::grants::record::{Phase, User};
 use crate::grants::turns::{Cause, Promises, Shortage};
 use crate::grants::wants::Wants;
 use crate::grants::{Acquired, Reply};
-use crate::jobs::{Process, Running};
 use crate::rpc::{Caller, Code, Status};
-use crate::threads::{Fault, earliest, tell};
-use crate::timestamp::Timestamp;
 use crate::views::GrantState;
+use crate::workloads::jobs::{Process, Running};
 
 /// How often in a row a request gets other devices, after its own have turned out to be held under other names.
 const MAX_RETRIES: u32 = 256;

@@ -9,6 +9,8 @@ use crossbeam_channel::bounded;
 use super::entry::{Entry, Purpose};
 use super::orders::cannot_follow;
 use super::{Message, Owner, Request};
+use crate::base::threads::tell;
+use crate::base::timestamp::Timestamp;
 use crate::grants::claims::ClaimPart;
 use crate::grants::mounts::VolumePart;
 use crate::grants::part::{DevicePart, Part};
@@ -17,8 +19,6 @@ use crate::grants::record::{Grant, Phase};
 use crate::grants::stock::Chooser;
 use crate::grants::task::{AlreadyHeld, Question};
 use crate::grants::turns::Promises;
-use crate::threads::tell;
-use crate::timestamp::Timestamp;
 
 /// A plugin that is slower to say what it prefers may find those devices taken.
 const LONGEST_CHOICE: Duration = Duration::from_secs(1);

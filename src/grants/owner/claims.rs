@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use super::{Owner, Request};
+use crate::base::text::listed;
 use crate::dra::{DeviceId, Update, no_driver};
 use crate::grants::claims;
 use crate::grants::record::Grant;
-use crate::text::listed;
 use crate::views::{Health, ResourceClaimView};
 
 /// How long a request sits out the release of another grant, whose devices it may need.

@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use super::jobs::LiveJob;
 use super::{Order, Request};
+use crate::base::text::listed;
+use crate::base::threads::{CancelOnDrop, Fault};
 use crate::grants::Reply;
 use crate::grants::record::{Container, Grant, Phase};
 use crate::grants::spec::Spec;
 use crate::grants::task::Release;
-use crate::jobs::{Exits, Process, Running};
-use crate::text::listed;
-use crate::threads::{CancelOnDrop, Fault};
 use crate::views::{GrantState, HeldDevice};
+use crate::workloads::jobs::{Exits, Process, Running};
 
 /// How long a request that would not wait sits out the blocking hooks of a release.
 const HOOK_PATIENCE: Duration = Duration::from_secs(2);

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use super::entry::Entry;
 use super::{Message, Owner};
-use crate::blocking::News;
-use crate::events::GrantSummary;
+use crate::base::text::listed;
+use crate::base::threads::tell;
 use crate::grants::dues::Collection;
-use crate::text::listed;
-use crate::threads::tell;
+use crate::hooks::blocking::News;
+use crate::telemetry::events::GrantSummary;
 
 /// How long devices that a hook has wiped wait for a driver that is slow over the volumes.
 const DRIVER_PATIENCE: Duration = Duration::from_secs(1);

@@ -4,9 +4,9 @@
 //! thread counts the survivors again.
 
 use super::{Message, Owner};
-use crate::jobs::{Job, Running};
-use crate::threads::tell;
+use crate::base::threads::tell;
 use crate::views::ProcessView;
+use crate::workloads::jobs::{Job, Running};
 
 const MAX_LISTED: usize = 32;
 

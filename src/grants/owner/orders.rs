@@ -3,14 +3,14 @@
 use super::Owner;
 use super::entry::{Entry, Purpose};
 use super::quotas::{CONTAINERS, Tally};
+use crate::base::linux::users::is_admin;
+use crate::base::threads::tell;
 use crate::grants::Reply;
 use crate::grants::record::{Container, Phase, User};
 use crate::grants::task::Release;
-use crate::jobs::Running;
 use crate::rpc::{Code, Status};
-use crate::threads::tell;
-use crate::users::is_admin;
 use crate::views::GrantState;
+use crate::workloads::jobs::Running;
 
 const MAX_CONTAINERS: usize = 1024;
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::users::is_admin;
+use crate::base::linux::users::is_admin;
 
 pub struct Limits {
     /// For root and the daemon's user together. What members have does not count against it.

@@ -5,12 +5,12 @@ use anyhow::{Context, Result, ensure};
 use super::Owner;
 use super::entry::{Entry, Upkeep};
 use super::jobs::LiveJob;
+use crate::base::linux::mount_table::MountTable;
+use crate::base::threads::Cancel;
 use crate::grants::mounts::VolumePart;
 use crate::grants::record::{Grant, Phase};
 use crate::grants::{Config, Stored};
-use crate::jobs::Running;
-use crate::mount_table::MountTable;
-use crate::threads::Cancel;
+use crate::workloads::jobs::Running;
 
 impl Owner {
     /// It may block, since the owner's thread has not started.

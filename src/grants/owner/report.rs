@@ -3,18 +3,17 @@
 use super::admission::Obstacle;
 use super::entry::Entry;
 use super::{Owner, Request};
-use crate::cdi::device_name;
-use crate::devices::no_plugin;
-use crate::events::{Event, GrantSummary};
-use crate::grants::claims;
+use crate::base::text::listed;
+use crate::base::timestamp::Timestamp;
 use crate::grants::record::{Grant, Phase, User};
 use crate::grants::wants::Wants;
-use crate::grants::{Acquired, mounts};
-use crate::jobs::Job;
-use crate::objects::Key;
-use crate::text::listed;
-use crate::timestamp::Timestamp;
+use crate::grants::{Acquired, claims, mounts};
+use crate::plugins::devices::no_plugin;
+use crate::storage::objects::Key;
+use crate::telemetry::events::{Event, GrantSummary};
 use crate::views::{ContainerView, GrantState, GrantView, Health, HeldDevice, WantView};
+use crate::workloads::cdi::device_name;
+use crate::workloads::jobs::Job;
 
 const MAX_DEVICES_IN_AN_EVENT: usize = 256;
 

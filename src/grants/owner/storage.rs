@@ -4,11 +4,11 @@ use std::time::Instant;
 
 use super::entry::Entry;
 use super::{Owner, Request};
-use crate::events::Event;
+use crate::base::threads::tell;
 use crate::grants::record::Phase;
-use crate::jobs::Running;
-use crate::objects::Key;
-use crate::threads::tell;
+use crate::storage::objects::Key;
+use crate::telemetry::events::Event;
+use crate::workloads::jobs::Running;
 
 impl Owner {
     /// Retries at once whatever failed for want of a claim, a volume or a driver.

@@ -4,12 +4,12 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::{Message, Owner};
-use crate::cdi::Catalog;
-use crate::events::Event;
+use crate::base::linux::mount_table::MountTable;
+use crate::base::threads::tell;
 use crate::grants::allocation::LoosePath;
-use crate::mount_table::MountTable;
-use crate::threads::tell;
+use crate::telemetry::events::Event;
 use crate::views::GrantState;
+use crate::workloads::cdi::Catalog;
 
 pub struct Survey {
     /// Unset unless a grant draws on vendors' specs.

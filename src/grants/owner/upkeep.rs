@@ -9,16 +9,16 @@ use super::entry::{Entry, Purpose, Upkeep};
 use super::jobs::LiveJob;
 use super::orders::{released, released_early};
 use super::{Message, Owner, Request};
-use crate::acl::Guest;
-use crate::events::Event;
+use crate::base::linux::acl::Guest;
+use crate::base::linux::users::is_admin;
+use crate::base::threads::{Backoff, Cancel, Fault, JobFailed, tell};
 use crate::grants::part::Plugins;
 use crate::grants::record::Phase;
 use crate::grants::task::{AlreadyHeld, Release, Task};
-use crate::jobs::Running;
 use crate::rpc::{Code, Failure, Status};
-use crate::threads::{Backoff, Cancel, Fault, JobFailed, tell};
-use crate::users::is_admin;
+use crate::telemetry::events::Event;
 use crate::views::GrantState;
+use crate::workloads::jobs::Running;
 
 const RETRIES: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(30) };
 

@@ -15,8 +15,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::cron::Schedule;
-use crate::text::clipped;
-use crate::yaml;
+use crate::base::text::clipped;
+use crate::base::yaml;
 
 pub use selectors::escaped;
 pub use watches::{MAX_WATCHES, Namespaces, WatchEvent, Watched, check_kind};

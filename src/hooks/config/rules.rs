@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use strum::VariantNames;
 
 use super::{Binding, EVERY_TYPE, RELEASED, Settings, Trigger};
-use crate::events::Event;
-use crate::text::{clipped, nearest};
+use crate::base::text::{clipped, nearest};
+use crate::telemetry::events::Event;
 
 pub const MAX_BINDINGS: usize = 256;
 pub const MAX_NAME_BYTES: usize = 256;

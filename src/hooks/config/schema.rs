@@ -9,8 +9,8 @@ use serde_json::Value;
 use super::watches::{WatchV0, WatchV1};
 use super::webhooks::{WrittenAdmission, WrittenConversion};
 use super::{Binding, CONVERSION, MAIN_QUEUE, MUTATING, Settings, Trigger, VALIDATING, Version};
+use crate::base::text::{clipped, given};
 use crate::hooks::cron::{Schedule, parse_duration};
-use crate::text::{clipped, given};
 
 type Parts = (Vec<Binding>, Settings);
 

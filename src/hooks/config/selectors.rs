@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::objects::is_valid_label;
-use crate::text::clipped;
+use crate::base::text::clipped;
+use crate::kube::is_valid_label;
 
 const LABEL_RULE: &str = "use up to 63 letters and digits with '-', '_' or '.' between them, and for a key perhaps a prefix such as example.com/";
 
@@ -128,7 +128,7 @@ mod tests {
     use std::collections::BTreeSet;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(1000))]
+        #![proptest_config(crate::base::testing::seeded(1000))]
 
         #[test]
         fn a_field_value_cannot_add_a_term(values in prop::collection::vec(r"[a,=!\\]{0,4}", 1..4)) {

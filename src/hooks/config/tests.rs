@@ -1,6 +1,6 @@
 use super::rules::{MAX_BINDINGS, MAX_NAME_BYTES};
 use super::*;
-use crate::testing::{is_readable, mangled, mangled_values};
+use crate::base::testing::{is_readable, mangled, mangled_values};
 
 fn v1(rest: &str) -> Result<Config, String> {
     Config::parse(format!("configVersion: v1\n{rest}").as_bytes())
@@ -190,7 +190,7 @@ fn the_sample_for_mangling_is_valid() {
 }
 
 proptest::proptest! {
-    #![proptest_config(crate::testing::seeded(1000))]
+    #![proptest_config(crate::base::testing::seeded(1000))]
 
     #[test]
     fn values_of_any_shape_read_alike_in_any_layout(document in mangled_values(EVERYTHING)) {

@@ -8,8 +8,8 @@ use serde::Deserialize;
 use super::schema::{Common, not_empty};
 use super::selectors::{FieldSelector, LabelSelector};
 use super::{Binding, Trigger, Version};
+use crate::base::text::{clipped, given, is_dns_name, is_plain_name};
 use crate::hooks::cron::parse_duration;
-use crate::text::{clipped, given, is_dns_name, is_plain_name};
 
 /// A binding needs one for each name in each namespace.
 pub const MAX_WATCHES: usize = 1000;

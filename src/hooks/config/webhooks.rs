@@ -9,7 +9,7 @@ use super::schema::{Common, not_empty};
 use super::selectors::LabelSelector;
 use super::watches::is_api_version;
 use super::{Binding, Trigger};
-use crate::text::{clipped, is_dns_name};
+use crate::base::text::{clipped, is_dns_name};
 
 const MAX_CONVERSIONS: usize = 256;
 

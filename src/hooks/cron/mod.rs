@@ -9,7 +9,7 @@ use std::time::Duration;
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp, Zoned};
 
-use crate::text::clipped;
+use crate::base::text::clipped;
 
 const MAX_CRONTAB_BYTES: usize = 1024;
 const LONGEST_DURATION: Duration = Duration::from_secs(366 * 24 * 3600);

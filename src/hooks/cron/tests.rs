@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::testing::{is_readable, mangled};
+use crate::base::testing::{is_readable, mangled};
 
 fn calendar(crontab: &str) -> Calendar {
     match Schedule::parse(crontab) {
@@ -86,7 +86,7 @@ fn an_error_names_the_field() {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded(100))]
+    #![proptest_config(crate::base::testing::seeded(100))]
 
     #[test]
     fn skipping_ahead_finds_what_a_look_at_each_minute_does(

@@ -12,9 +12,9 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::run::Environment;
-use crate::files::{advice, is_shortage};
-use crate::text::clipped;
-use crate::threads::{Backoff, Cancel};
+use crate::base::files::{advice, is_shortage};
+use crate::base::text::clipped;
+use crate::base::threads::{Backoff, Cancel};
 use process::{Jq, MAX_OUTPUT_BYTES, MAX_TIME};
 
 /// Past this many filters, the process that was used least recently ends.

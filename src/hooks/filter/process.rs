@@ -18,8 +18,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::FilterError;
+use crate::base::text::clipped;
 use crate::hooks::run::Environment;
-use crate::text::clipped;
 
 pub const MAX_TIME: Duration = Duration::from_secs(5);
 /// The API server stores no larger object.

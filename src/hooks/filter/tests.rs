@@ -91,7 +91,7 @@ fn objects() -> impl Strategy<Value = Value> {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded(1))]
+    #![proptest_config(crate::base::testing::seeded(1))]
 
     /// One process answers for all of a filter's objects, so a failure must leave nothing behind.
     #[test]

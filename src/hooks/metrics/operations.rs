@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::text::{clipped, decoded};
+use crate::base::text::{clipped, decoded};
 
 const MAX_NAME_BYTES: usize = 256;
 const MAX_LABELS: usize = 32;
@@ -144,7 +144,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::{is_readable, mangled_values};
+    use crate::base::testing::{is_readable, mangled_values};
 
     #[test]
     fn a_shortcut_alone_wins_and_an_unknown_action_is_counted() {
@@ -186,7 +186,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(1000))]
+        #![proptest_config(crate::base::testing::seeded(1000))]
 
         #[test]
         fn what_is_taken_is_fit_for_prometheus(

@@ -6,7 +6,7 @@ use std::mem::discriminant;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
 use super::operations::{Action, HOOK_LABEL, Labels, Operation, Operations, Sample};
-use crate::text::listed;
+use crate::base::text::listed;
 
 const MAX_SERIES_OF_A_HOOK: usize = 10_000;
 const HISTOGRAM_ENDINGS: [&str; 3] = ["_bucket", "_sum", "_count"];

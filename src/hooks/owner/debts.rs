@@ -10,12 +10,12 @@ use std::time::Instant;
 use crossbeam_channel::Sender;
 
 use super::Owner;
-use crate::blocking::{Demand, News, Notify, Request};
-use crate::events::Record;
+use crate::base::threads::tell;
+use crate::hooks::blocking::{Demand, News, Notify, Request};
 use crate::hooks::catalog::{Catalog, Startup};
 use crate::hooks::config::{Binding, Config};
 use crate::hooks::sieve::{Offer, Verdict};
-use crate::threads::tell;
+use crate::telemetry::events::Record;
 use crate::views::Blocker;
 
 #[derive(Clone, Copy, Default, PartialEq)]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Message, Owner, Phase};
+use crate::base::threads::{JobFailed, tell};
 use crate::hooks::alarm::{Alarm, Now};
 use crate::hooks::catalog::{Asking, Hook, Startup};
 use crate::hooks::config::{Config, Trigger};
@@ -13,7 +14,6 @@ use crate::hooks::discovery::HookFile;
 use crate::hooks::metrics::RunLabels;
 use crate::hooks::queue::Task;
 use crate::hooks::sieve::Sieve;
-use crate::threads::{JobFailed, tell};
 
 impl Owner {
     pub(super) fn note_file(&mut self, file: HookFile, asks_all: bool) {

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::Owner;
 use super::runs::Running;
-use crate::events::Event;
+use crate::base::threads::earliest;
+use crate::base::timestamp::Timestamp;
 use crate::hooks::Report;
 use crate::hooks::catalog::Hook;
 use crate::hooks::config::MAIN_QUEUE;
@@ -13,8 +14,7 @@ use crate::hooks::faults::Faults;
 use crate::hooks::queue::Batch;
 use crate::hooks::view::describe;
 use crate::hooks::watches::Mirror;
-use crate::threads::earliest;
-use crate::timestamp::Timestamp;
+use crate::telemetry::events::Event;
 use crate::views::{HookState, HookView};
 
 /// How long a drop needs attention.

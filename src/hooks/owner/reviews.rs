@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use super::Owner;
 use super::runs::Running;
+use crate::base::threads::{earliest, tell};
 use crate::hooks::catalog::Hook;
 use crate::hooks::config::Trigger;
 use crate::hooks::job::Ran;
 use crate::hooks::queue::{Batch, Task};
 use crate::hooks::watches::{Mirror, Stage};
 use crate::hooks::webhooks::{Call, Mailbox, Petition, Plan, Registrations, Routes, Webhooks};
-use crate::threads::{earliest, tell};
 
 /// For one hook. Each keeps a connection, and those must last for the other hooks too.
 const MAX_WAITING: usize = 128;

@@ -7,12 +7,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use crossbeam_channel::Sender;
 
 use super::{Message, Owner, Phase};
+use crate::base::text::listed;
+use crate::base::threads::tell;
 use crate::hooks::catalog::Hook;
 use crate::hooks::config::Config;
 use crate::hooks::{Remembered, Stored};
 use crate::store::Table;
-use crate::text::listed;
-use crate::threads::tell;
 use crate::views::Blocker;
 
 /// The names of the blocking bindings, by hook.

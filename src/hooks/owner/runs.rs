@@ -4,6 +4,8 @@ use std::io::{self, PipeWriter};
 use std::time::Instant;
 
 use super::{Message, Owner, Phase};
+use crate::base::threads::{earliest, tell};
+use crate::base::timestamp::Timestamp;
 use crate::hooks::catalog::{Catalog, Startup};
 use crate::hooks::config::MAIN_QUEUE;
 use crate::hooks::context::Contexts;
@@ -11,8 +13,6 @@ use crate::hooks::job::{Ended, Job, Ran};
 use crate::hooks::metrics::{Operations, RunLabels};
 use crate::hooks::queue::{Batch, Next, Permit, Task};
 use crate::hooks::watches::Stage;
-use crate::threads::{earliest, tell};
-use crate::timestamp::Timestamp;
 use crate::views::{RunResult, RunView};
 
 /// Of the snapshots that combining adds to a run's contexts.

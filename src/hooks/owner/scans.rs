@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Message, Owner, Phase};
+use crate::base::threads::{Backoff, JobFailed, earliest, tell};
 use crate::hooks::discovery::{Coverage, Discovery, Found};
 use crate::hooks::inotify::Watch;
-use crate::threads::{Backoff, JobFailed, earliest, tell};
 
 /// After a change, so that an editor or a package manager can finish. It grows while changes keep coming.
 const SETTLING: Backoff = Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(1) };

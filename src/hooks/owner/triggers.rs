@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Owner;
-use crate::events::{Event, Record};
+use crate::base::threads::earliest;
 use crate::hooks::alarm::Now;
 use crate::hooks::catalog::{Backlog, Hook, Startup};
 use crate::hooks::config::{Binding, Config};
 use crate::hooks::context;
 use crate::hooks::queue::Task;
 use crate::hooks::sieve::{Offer, Verdict};
-use crate::threads::earliest;
+use crate::telemetry::events::{Event, Record};
 use crate::views::Blocker;
 
 const QUEUE_IS_FULL: &str = "its queue was full; make it quicker, or raise --hook-queue-limit";

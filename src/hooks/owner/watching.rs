@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Message, Owner};
+use crate::base::threads::{JobFailed, tell};
 use crate::hooks::catalog::Hook;
 use crate::hooks::config::{Binding, Config};
 use crate::hooks::context;
 use crate::hooks::filter::Filters;
 use crate::hooks::queue::Task;
 use crate::hooks::watches::{Mirror, Report, Stage};
-use crate::threads::{JobFailed, tell};
 
 impl Owner {
     /// A binding that has not changed keeps its mirror, and so is not synchronized again.

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use super::{Action, Operation, Target, Verb};
-use crate::cluster::{Api, ApiError, CONFLICT, NOT_FOUND, Place, ServedKind, despite_conflicts, version_of};
+use crate::base::threads::Backoff;
 use crate::hooks::filter::{Filters, discreet, restore_numbers};
-use crate::threads::Backoff;
+use crate::kube::{Api, ApiError, ApiPath, CONFLICT, NOT_FOUND, ServedKind, despite_conflicts, version_of};
 
 const LONGEST_DELETION: Duration = Duration::from_secs(20);
 const POLLS: Backoff = Backoff { first: Duration::from_millis(10), longest: Duration::from_secs(1) };
@@ -72,7 +72,7 @@ impl Applier<'_> {
         }
     }
 
-    fn create(&self, place: &Place, verb: Verb, mut object: Value) -> Result<(), ApiError> {
+    fn create(&self, place: &ApiPath, verb: Verb, mut object: Value) -> Result<(), ApiError> {
         // An object that was taken from a context has these.
         if let Some(metadata) = object["metadata"].as_object_mut() {
             metadata.retain(|key, _| !matches!(&**key, "resourceVersion" | "uid"));
@@ -91,7 +91,7 @@ impl Applier<'_> {
         }
     }
 
-    fn delete(&self, place: &Place, propagation: &str, waits: bool) -> Result<(), ApiError> {
+    fn delete(&self, place: &ApiPath, propagation: &str, waits: bool) -> Result<(), ApiError> {
         let Some(doomed) = self.api.delete_in_manner(place, propagation)?.filter(|_| waits) else {
             return Ok(());
         };
@@ -113,7 +113,7 @@ impl Applier<'_> {
         Ok(())
     }
 
-    fn filter(&mut self, place: &Place, kind: &str, filter: &str) -> Result<(), ApiError> {
+    fn filter(&mut self, place: &ApiPath, kind: &str, filter: &str) -> Result<(), ApiError> {
         let message = "there is no such object; create it, or set ignoreMissingObject".to_owned();
         let live: Value = self.api.get(place)?.ok_or(ApiError { code: Some(NOT_FOUND), message })?;
         let changed = self.filters.apply(filter, &live.to_string());

@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use super::config::{check_kind, decode};
 use super::filter::Filters;
-use crate::text::clipped;
-use crate::yaml;
+use crate::base::text::clipped;
+use crate::base::yaml;
 
 pub use apply::apply;
 
@@ -187,7 +187,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::mangled_values;
+    use crate::base::testing::mangled_values;
 
     fn read(written: &str) -> Result<Vec<Operation>, String> {
         parse(written.as_bytes(), &mut Filters::new(Default::default()))
@@ -243,7 +243,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(1000))]
+        #![proptest_config(crate::base::testing::seeded(1000))]
 
         #[test]
         fn a_stream_equals_documents_and_no_target_is_a_path(written in prop_oneof![

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::config::{Binding, MAIN_QUEUE, Trigger};
-use crate::threads::earliest;
+use crate::base::threads::earliest;
 
 /// Of the contexts that wait in one lane.
 const MAX_LANE_BYTES: usize = 64 << 20;

@@ -97,7 +97,7 @@ fn a_long_lane_is_combined_across_another_hook() {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded(300))]
+    #![proptest_config(crate::base::testing::seeded(300))]
 
     #[test]
     fn every_sound_task_succeeds_once_and_in_its_hooks_order(tasks in prop::collection::vec(("[abn]", "!?"), 1..40)) {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-use crate::files::read_at_most;
+use crate::base::files::read_at_most;
 
 const MAX_RESULT_BYTES: u64 = 4 << 20;
 /// Twice the largest review.

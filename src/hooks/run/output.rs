@@ -151,7 +151,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::mangled_values;
+    use crate::base::testing::mangled_values;
 
     /// The records, and the lines dropped. They must not depend on how the output is cut into reads.
     fn proxied(output: &str) -> (Vec<String>, u64) {
@@ -202,7 +202,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(500))]
+        #![proptest_config(crate::base::testing::seeded(500))]
 
         #[test]
         fn every_word_is_logged_once(lines in prop::collection::vec(r#"[{}\[\]",: \r]{0,3}(\{"msg":"w"\}|"w"|w|)[{}\]," é]{0,2}"#, 1..9)) {

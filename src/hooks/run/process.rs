@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open, pidfd_send_signal};
 
 use super::strays::Mark;
-use crate::threads::{Backoff, Cancel, when_ready};
+use crate::base::threads::{Backoff, Cancel, when_ready};
 
 /// For the processes that outlive the program, and again between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);

@@ -8,8 +8,8 @@ use std::{fs, io};
 use nix::unistd::{self, getpgrp, getsid};
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use crate::files::unless_short;
-use crate::processes::{Stat, living};
+use crate::base::files::unless_short;
+use crate::base::linux::processes::{Stat, living};
 
 const VARIABLE: &str = "NODEPLUG_HOOK_RUN";
 

@@ -9,8 +9,10 @@ use std::{io, thread};
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
-use crate::cluster::{Api, ApiError, Change, GONE, NOT_FOUND, Place};
-use crate::threads::{Backoff, Cancel, CancelOnDrop, JobFailed, Quota, Share, Streak, spawn_owner, tell};
+use crate::base::threads::{
+    Backoff, Cancel, CancelOnDrop, JobFailed, Quota, Share, Streak, spawn_owner, tell,
+};
+use crate::kube::{Api, ApiError, ApiPath, Change, GONE, NOT_FOUND};
 
 /// Of the changes that wait for one listener.
 const MAX_UNREAD_BYTES: usize = 32 << 20;
@@ -30,10 +32,10 @@ pub enum News {
 }
 
 enum Order {
-    Join(Place, u64, Outlet),
-    Leave(Place, u64),
+    Join(ApiPath, u64, Outlet),
+    Leave(ApiPath, u64),
     /// With its feed's serial number.
-    Spread(Arc<Place>, u64, Change<Arc<str>>),
+    Spread(Arc<ApiPath>, u64, Change<Arc<str>>),
 }
 
 #[derive(Clone)]
@@ -59,7 +61,7 @@ pub struct Listener {
 
 pub struct Subscription {
     pub id: u64,
-    pub place: Place,
+    pub place: ApiPath,
     orders: Sender<Order>,
 }
 
@@ -87,7 +89,7 @@ impl Hub {
     }
 
     fn run(&self, inbox: &Receiver<Order>) {
-        let mut feeds = HashMap::<Place, Feed>::new();
+        let mut feeds = HashMap::<ApiPath, Feed>::new();
         for order in inbox {
             match order {
                 Order::Join(place, id, outlet) => {
@@ -116,7 +118,7 @@ impl Hub {
         }
     }
 
-    fn open(&self, place: Place, serial: u64) -> io::Result<Feed> {
+    fn open(&self, place: ApiPath, serial: u64) -> io::Result<Feed> {
         let (hub, place, (wanted, cancel)) = (self.clone(), Arc::new(place), Cancel::pair());
         thread::Builder::new()
             .name("hook-feed".to_owned())
@@ -125,7 +127,7 @@ impl Hub {
     }
 
     /// An empty `Listed` marks each new start.
-    fn pump(&self, place: &Arc<Place>, serial: u64, cancel: &Cancel) {
+    fn pump(&self, place: &Arc<ApiPath>, serial: u64, cancel: &Cancel) {
         let api = self.api.clone().until(cancel.clone());
         let spread = |change| tell(&self.orders, Order::Spread(place.clone(), serial, change));
         let follow = |version: &mut Option<String>, was_away: bool| {
@@ -183,7 +185,7 @@ impl Feed {
 }
 
 impl Listener {
-    pub fn subscribe(&self, place: Place) -> Subscription {
+    pub fn subscribe(&self, place: ApiPath) -> Subscription {
         let id = fastrand::u64(..);
         tell(&self.orders, Order::Join(place.clone(), id, self.outlet.clone()));
         Subscription { id, place, orders: self.orders.clone() }

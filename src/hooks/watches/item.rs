@@ -7,9 +7,9 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use crate::cluster::ServedKind;
 use crate::hooks::config::Watched;
 use crate::hooks::filter::{Filters, discreet};
+use crate::kube::ServedKind;
 
 /// In a scope, an empty part stands for any.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::follower::{self, Report, Standing};
 use super::hub::Hub;
 use super::objects::{Difference, Objects};
-use crate::cluster::NOT_FOUND;
+use crate::base::threads::{Cancel, CancelOnDrop, JobFailed};
 use crate::hooks::config::{Binding, Watched};
 use crate::hooks::filter::Filters;
-use crate::threads::{Cancel, CancelOnDrop, JobFailed};
+use crate::kube::NOT_FOUND;
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Stage {

@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 use super::mailbox::{Mailbox, first_value};
 use super::routes::Route;
 use super::server::{MARGIN, Review};
+use crate::base::text::{clipped, printable};
 use crate::hooks::config::Admission;
 use crate::hooks::context;
-use crate::text::{clipped, printable};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -86,7 +86,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(200))]
+        #![proptest_config(crate::base::testing::seeded(200))]
 
         #[test]
         fn a_patch_may_be_wrapped_at_any_width(steps in prop::collection::vec(any::<i32>(), 0..30), width in 1..80usize, end in "\r?\n") {

@@ -10,9 +10,9 @@ use super::chain::{is_same, shortest};
 use super::mailbox::{Mailbox, first_value};
 use super::routes::Route;
 use super::server::MARGIN;
+use crate::base::text::clipped;
 use crate::hooks::config::Rule;
 use crate::hooks::context;
-use crate::text::clipped;
 
 /// The API server's own.
 const TIMEOUT: Duration = Duration::from_secs(30);

@@ -14,7 +14,7 @@ use rustls::{RootCertStore, ServerConfig};
 use ureq::http::Uri;
 
 use super::Config;
-use crate::tls::{certificates, cryptography, read_file};
+use crate::kube::tls::{certificates, cryptography, read_file};
 
 /// In PEM, as they were read.
 #[derive(PartialEq)]

@@ -13,8 +13,8 @@ use super::Config;
 use super::identity::{Files, Identity};
 use super::mailbox::Mailbox;
 use super::server::{MAX_CONNECTIONS, Service};
-use crate::http::Server;
-use crate::threads::{ask, spawn_owner, tell};
+use crate::base::http::Server;
+use crate::base::threads::{ask, spawn_owner, tell};
 
 /// The files may be links into a directory that is swapped, which no watch on them would show.
 const LOOK_PERIOD: Duration = Duration::from_secs(1);

@@ -8,11 +8,11 @@ use serde::de::DeserializeOwned;
 
 use super::registrar::Registrations;
 use super::routes::{Route, Routes};
+use crate::base::text::{clipped, decoded};
+use crate::base::threads::tell;
 use crate::hooks::job::{Job, Ran};
 use crate::hooks::owner::Message;
 use crate::hooks::run::Responses;
-use crate::text::{clipped, decoded};
-use crate::threads::tell;
 
 /// Only in the moments in which a hook is loading.
 const LOOK_PERIOD: Duration = Duration::from_millis(20);

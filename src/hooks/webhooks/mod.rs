@@ -21,8 +21,8 @@ use anyhow::Result;
 use crossbeam_channel::{Sender, unbounded};
 
 use super::watches::Hub;
-use crate::cluster::Cluster;
-use crate::threads::tell;
+use crate::base::threads::tell;
+use crate::kube::Cluster;
 use identity::Files;
 use registrar::Order;
 

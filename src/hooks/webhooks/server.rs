@@ -12,10 +12,10 @@ use serde_json::value::RawValue;
 use super::mailbox::Mailbox;
 use super::routes::conversion_path;
 use super::{admission, conversion};
+use crate::base::http::{Connection, LONGEST_REQUEST, Request, Response};
+use crate::base::text::{clipped, printable};
+use crate::base::threads::{Quota, Share};
 use crate::hooks::config::Trigger;
-use crate::http::{Connection, LONGEST_REQUEST, Request, Response};
-use crate::text::{clipped, printable};
-use crate::threads::{Quota, Share};
 
 pub const MAX_CONNECTIONS: usize = 512;
 /// Taken off the API server's timeout, so that it gets our account of why the time is up.

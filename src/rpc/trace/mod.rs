@@ -13,8 +13,8 @@ use once_cell::sync::OnceCell;
 use serde_json::Map;
 
 use super::Code;
-use crate::logging;
-use crate::threads::{spawn_owner, tell};
+use crate::base::threads::{spawn_owner, tell};
+use crate::telemetry::logging;
 use render::Schema;
 
 const MAX_WAITING: usize = 4096;

@@ -8,8 +8,8 @@ use protobuf::{Message, MessageDyn};
 use serde_json::{Map, Value, json};
 
 use super::{Body, Entry};
-use crate::secrets::{HIDDEN, hide};
-use crate::text::clipped;
+use crate::base::secrets::{HIDDEN, hide};
+use crate::base::text::clipped;
 
 /// CSI says that the first two may be sensitive. A driver may repeat them in its answer.
 const SECRET_FIELDS: [&str; 2] = ["secrets", "mount_flags"];

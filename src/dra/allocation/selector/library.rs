@@ -9,11 +9,13 @@ use cel::common::ast::{ComprehensionExpr, Expr, ListExpr, LiteralValue};
 use cel::common::types::{CelBool, CelDouble, CelInt, CelString, Type};
 use cel::common::value::{StaticVal, Val};
 use cel::parser::{Macro, MacroExprHelper};
-use cel::{DeclarationError, Env, ExecutionError, IdedExpr, ParseError};
-use cel::{add_member_overload, add_overload, extensions};
+use cel::{
+    DeclarationError, Env, ExecutionError, IdedExpr, ParseError, add_member_overload, add_overload,
+    extensions,
+};
 
-use crate::objects::Size;
-use crate::text::clipped;
+use crate::base::text::clipped;
+use crate::kube::Size;
 
 pub fn environment() -> Result<Env, DeclarationError> {
     let mut env = Env::stdlib();
@@ -235,7 +237,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(1000))]
+        #![proptest_config(crate::base::testing::seeded(1000))]
 
         #[test]
         fn a_quantitys_two_values_agree(text in r"[0-9]{1,3}(\.[0-9]{1,3})?(Ki|Gi|k|G|m|u|e[0-9]|E-[1-3])?") {

@@ -14,7 +14,7 @@ use cel::{Context, Env, ExecutionError, IdedExpr};
 use serde_json::Value;
 
 use super::DeviceId;
-use crate::text::{clipped, nearest};
+use crate::base::text::{clipped, nearest};
 
 /// The API server's limit.
 const MAX_BYTES: usize = 10 * 1024;

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use super::{Follower, PAUSE_AFTER_OVERRUN, Report, UNPROCESSABLE, own_error};
-use crate::cluster::{ApiError, List, Place, ServedKind};
 use crate::hooks::watches::item::{Head, Key};
+use crate::kube::{ApiError, ApiPath, List, ServedKind};
 
 impl Follower {
     pub(super) fn list(&mut self, id: u64) {
@@ -32,7 +32,7 @@ impl Follower {
     }
 
     /// Each object is filtered as its page comes, so those that are not kept are never in memory together.
-    fn list_objects(&self, place: &Place, scope: Key, kind: &ServedKind) -> Result<String, ApiError> {
+    fn list_objects(&self, place: &ApiPath, scope: Key, kind: &ServedKind) -> Result<String, ApiError> {
         let overrun = OnceCell::new();
         let List { items, version } = self.api.list(place, |json: &str| {
             if overrun.get().is_some() {
@@ -50,7 +50,7 @@ impl Follower {
         Ok(version)
     }
 
-    fn list_namespaces(&mut self, place: &Place) -> Result<String, ApiError> {
+    fn list_namespaces(&mut self, place: &ApiPath) -> Result<String, ApiError> {
         let name = |json: &str| serde_json::from_str(json).map(|it: Head| String::from(it.metadata.name));
         let List { items, version } = self.api.list(place, name)?;
         let now = BTreeSet::from_iter(items);

@@ -13,10 +13,10 @@ use k8s_openapi::api::core::v1::Namespace;
 
 use super::hub::{Hub, Listener, News, Subscription};
 use super::item::{Head, Item, Key};
-use crate::cluster::{Api, ApiError, NOT_FOUND, Place, ServedKind, is_older};
+use crate::base::threads::{Backoff, Cancel};
 use crate::hooks::config::{MAX_WATCHES, Namespaces, Watched, escaped};
 use crate::hooks::filter::Filters;
-use crate::threads::{Backoff, Cancel};
+use crate::kube::{Api, ApiError, ApiPath, NOT_FOUND, ServedKind, is_older};
 
 /// A filter that loops takes a core while it is tried.
 const PAUSE_AFTER_OVERRUN: Duration = Duration::from_secs(60);
@@ -92,7 +92,7 @@ pub fn start(
     match &watched.namespaces {
         Namespaces::Named(names) => follower.namespaces = or_any(names).cloned().collect(),
         Namespaces::Labelled(labels) => {
-            follower.subscribe(Place::of::<Namespace>().selecting(labels, ""), None)
+            follower.subscribe(ApiPath::of::<Namespace>().selecting(labels, ""), None)
         }
     }
     thread::Builder::new().name("hook-watch".to_owned()).spawn(move || follower.run(&cancel)).map(drop)
@@ -192,7 +192,7 @@ impl Follower {
         self.sources.retain(|_, source| source.scope.is_none());
     }
 
-    fn subscribe(&mut self, place: Place, scope: Option<Key>) {
+    fn subscribe(&mut self, place: ApiPath, scope: Option<Key>) {
         let subscription = self.listener.subscribe(place);
         let (listed_at, list_due, list_error, stream_error) = Default::default();
         let source =

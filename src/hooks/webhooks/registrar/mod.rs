@@ -15,10 +15,10 @@ use super::Config;
 use super::keeper::Serving;
 use super::mailbox::{Call, Mailbox};
 use super::routes::Plan;
+use crate::base::text::listed;
+use crate::base::threads::{Streak, earliest, spawn_owner};
 use crate::hooks::config::{Binding, Trigger};
 use crate::hooks::watches::{Hub, Listener, News, Subscription};
-use crate::text::listed;
-use crate::threads::{Streak, earliest, spawn_owner};
 use objects::{Configured, Registry, Side, definition};
 
 /// For the API servers to learn that a configuration is gone.

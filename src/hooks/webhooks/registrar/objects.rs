@@ -7,10 +7,10 @@ use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use serde_json::{Value, json};
 
-use crate::cluster::{Api, ApiError, Place};
+use crate::base::text::{clipped, is_plain_name};
 use crate::hooks::config::{Admission, Binding, Trigger};
 use crate::hooks::webhooks::routes::{Plan, admission_path, conversion_path, slug};
-use crate::text::{clipped, is_plain_name};
+use crate::kube::{Api, ApiError, ApiPath};
 
 const API_VERSION: &str = ValidatingWebhookConfiguration::API_VERSION;
 const NODE_LABEL: &str = "nodeplug.local/node";
@@ -35,8 +35,8 @@ impl Side {
         }
     }
 
-    fn place(self) -> Place {
-        Place::new(API_VERSION, &format!("{}s", self.kind.to_lowercase()))
+    fn place(self) -> ApiPath {
+        ApiPath::new(API_VERSION, &format!("{}s", self.kind.to_lowercase()))
     }
 }
 
@@ -62,7 +62,7 @@ impl Registry {
         Self { api, node, url, directed: HashSet::new() }
     }
 
-    pub fn ours(&self, side: Side) -> Place {
+    pub fn ours(&self, side: Side) -> ApiPath {
         side.place().selecting(&format!("{NODE_LABEL}={}", self.node), "")
     }
 
@@ -154,6 +154,6 @@ impl Registry {
     }
 }
 
-pub fn definition() -> Place {
-    Place::of::<CustomResourceDefinition>()
+pub fn definition() -> ApiPath {
+    ApiPath::of::<CustomResourceDefinition>()
 }

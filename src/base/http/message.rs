@@ -1,0 +1,130 @@
+//! The heads of HTTP/1.1 requests, and whole responses.
+
+use std::io::{self, BufRead, Write};
+use std::sync::Arc;
+
+const MAX_HEAD_BYTES: usize = 16 << 10;
+const MAX_HEADERS: usize = 100;
+
+#[derive(Clone)]
+pub struct Response {
+    /// The code and its phrase.
+    pub status: &'static str,
+    pub content_type: &'static str,
+    pub body: Arc<str>,
+}
+
+pub struct Request {
+    pub method: String,
+    /// Without its query.
+    pub path: String,
+    headers: Vec<(String, String)>,
+}
+
+impl Response {
+    pub const OK: &str = "200 OK";
+    pub const BAD_REQUEST: &str = "400 Bad Request";
+    pub const NOT_FOUND: &str = "404 Not Found";
+    pub const WRONG_METHOD: &str = "405 Method Not Allowed";
+    pub const UNAVAILABLE: &str = "503 Service Unavailable";
+
+    pub fn text(status: &'static str, line: &str) -> Self {
+        Self { status, content_type: "text/plain; charset=utf-8", body: format!("{line}\n").into() }
+    }
+
+    pub fn too_slow() -> Self {
+        let advice = format!("send the whole request within {} s", super::LONGEST_REQUEST.as_secs());
+        Self::text("408 Request Timeout", &advice)
+    }
+
+    /// Each of the further `headers` ends in CRLF.
+    pub fn write(&self, client: impl Write, headers: &str, with_body: bool) -> io::Result<()> {
+        let (Self { status, content_type, body }, mut client) = (self, io::BufWriter::new(client));
+        write!(
+            client,
+            "HTTP/1.1 {status}\r\nContent-Type: {content_type}\r\nContent-Length: {}\r\n\
+             X-Content-Type-Options: nosniff\r\n{headers}\r\n{}",
+            body.len(),
+            if with_body { body } else { "" }
+        )?;
+        client.flush()
+    }
+}
+
+impl Request {
+    /// Leaves the body unread.
+    pub fn read(client: &mut impl BufRead) -> Result<Self, Response> {
+        let too_large = || {
+            let advice = format!("send at most {MAX_HEADERS} headers, in {MAX_HEAD_BYTES} bytes");
+            Response::text("431 Request Header Fields Too Large", &advice)
+        };
+        let mut head = Vec::new();
+        while head.len() < MAX_HEAD_BYTES {
+            let (earlier, more) = (head.len(), client.fill_buf().ok().filter(|more| !more.is_empty()));
+            head.extend(more.ok_or_else(Response::too_slow)?.iter().take(MAX_HEAD_BYTES - earlier));
+            let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+            let mut request = httparse::Request::new(&mut headers);
+            match request.parse(&head) {
+                Ok(httparse::Status::Partial) => client.consume(head.len() - earlier),
+                Ok(httparse::Status::Complete(length)) => {
+                    client.consume(length - earlier);
+                    let text = |bytes| String::from_utf8_lossy(bytes).trim().to_lowercase();
+                    return Ok(Self {
+                        method: request.method.unwrap_or_default().into(),
+                        path: request.path.and_then(|it| it.split('?').next()).unwrap_or_default().into(),
+                        headers: request
+                            .headers
+                            .iter()
+                            .map(|it| (it.name.to_lowercase(), text(it.value)))
+                            .collect(),
+                    });
+                }
+                Err(httparse::Error::TooManyHeaders) => return Err(too_large()),
+                Err(cause) => {
+                    let advice = format!("{cause}; use HTTP/1.1, without TLS except for webhooks");
+                    return Err(Response::text(Response::BAD_REQUEST, &advice));
+                }
+            }
+        }
+        Err(too_large())
+    }
+
+    /// Both the name and the value are in lower case.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.iter().find(|(other, _)| other == name).map(|(_, value)| &**value)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::base::testing::mangled;
+
+    proptest! {
+        #![proptest_config(crate::base::testing::seeded(500))]
+
+        #[test]
+        fn a_head_is_read_whole_and_no_further_however_it_arrives(
+            path in "/[a-z/]{0,9}", value in "[A-Z0-9]{1,9}", body in "[a-z\r\n]{0,9}", end in "\r?\n", chunk in 1..80usize,
+        ) {
+            let sent = format!("POST {path}?a=b HTTP/1.1{end}Host: x{end}X-Key:  {value} {end}{end}{body}");
+            let mut client = io::BufReader::with_capacity(chunk, sent.as_bytes());
+            let request = Request::read(&mut client).ok().unwrap();
+            prop_assert_eq!(request.header("x-key"), Some(&*value.to_lowercase()));
+            prop_assert_eq!((&*request.method, request.path, io::read_to_string(client)?), ("POST", path, body));
+        }
+
+        #[test]
+        fn a_broken_head_gets_one_answer_however_it_arrives(
+            sent in mangled("GET /metrics HTTP/1.1\r\nHost: x\r\nAccept: */*\r\n\r\n"), chunk in 1..9usize,
+        ) {
+            let [whole, cut] = [99, chunk].map(|chunk| {
+                let request = Request::read(&mut io::BufReader::with_capacity(chunk, &sent[..]));
+                request.map(|it| (it.method, it.path, it.headers)).map_err(|response| response.status)
+            });
+            prop_assert_eq!(whole, cut);
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Serves HTTP/1.1, with a thread for each connection.
+//!
+//! Invariant: no client that only sits on its connection keeps a later client out.
+
+mod message;
+
+use std::collections::VecDeque;
+use std::io::{self, BufReader, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::threads::{Pool, spawn_owner};
+
+pub use message::{Request, Response};
+
+pub const LONGEST_REQUEST: Duration = Duration::from_secs(5);
+const MAX_PAGE_CONNECTIONS: usize = 64;
+const LONGEST_PAGE: Duration = Duration::from_secs(30);
+const LONGEST_FAREWELL: Duration = Duration::from_secs(1);
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
+
+type Converse = Arc<dyn Fn(&Connection) -> io::Result<()> + Send + Sync>;
+
+pub struct Connection {
+    stream: TcpStream,
+    is_busy: AtomicBool,
+}
+
+impl Connection {
+    pub fn until(&self, deadline: Instant) -> Timed<'_> {
+        Timed { stream: &self.stream, deadline }
+    }
+
+    /// Meanwhile, it is not closed to make room for another.
+    pub fn while_busy<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.is_busy.store(true, SeqCst);
+        let result = work();
+        self.is_busy.store(false, SeqCst);
+        result
+    }
+
+    /// Closing with bytes unread resets the connection, and the client may then miss the answer.
+    fn end(&self) -> io::Result<()> {
+        self.stream.shutdown(Shutdown::Write)?;
+        io::copy(&mut self.until(Instant::now() + LONGEST_FAREWELL), &mut io::sink()).map(drop)
+    }
+}
+
+/// Dropping it frees the address.
+pub struct Server {
+    listener: Arc<TcpListener>,
+}
+
+impl Server {
+    /// Serves small read-only pages by their paths, one to a connection.
+    pub fn of_pages(
+        listener: TcpListener,
+        pages: impl Fn(&str) -> Response + Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        Self::start(listener, MAX_PAGE_CONNECTIONS, move |connection| serve_page(connection, &pages))
+    }
+
+    pub fn start(
+        listener: TcpListener,
+        max_connections: usize,
+        converse: impl Fn(&Connection) -> io::Result<()> + Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        let (listener, converse): (_, Converse) = (Arc::new(listener), Arc::new(converse));
+        let accepting = listener.clone();
+        spawn_owner("http", move || accept_all(&accepting, max_connections, &converse))?;
+        Ok(Self { listener })
+    }
+
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // On Linux this stops the listening at once, and fails the `accept` under way with EINVAL.
+        let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
+    }
+}
+
+fn accept_all(listener: &TcpListener, max_connections: usize, converse: &Converse) {
+    let pool = Pool::new("http-pool", max_connections as u32);
+    let mut open: VecDeque<Weak<Connection>> = VecDeque::new();
+    loop {
+        let connection = match listener.accept() {
+            Ok((stream, _)) => Arc::new(Connection { stream, is_busy: false.into() }),
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
+            // Such as having no descriptor left.
+            Err(_) => {
+                thread::sleep(PAUSE_AFTER_ERROR);
+                continue;
+            }
+        };
+        open.retain(|it| it.strong_count() > 0);
+        if open.len() >= max_connections {
+            // A client in good faith is done in milliseconds, or dials again, so the oldest is the one to go.
+            let is_idle = |it: &Weak<Connection>| it.upgrade().is_none_or(|it| !it.is_busy.load(SeqCst));
+            if let Some(oldest) = open.iter().position(is_idle).and_then(|it| open.remove(it)?.upgrade()) {
+                let _ = oldest.stream.shutdown(Shutdown::Both);
+            }
+        }
+        // Each descriptor counts against the daemon's limit, so few may wait for a thread.
+        if pool.load().jobs < 2 * max_connections as u64 {
+            open.push_back(Arc::downgrade(&connection));
+            // An answer may take several writes, and none must wait for the client to acknowledge the last.
+            let _ = connection.stream.set_nodelay(true);
+            let converse = converse.clone();
+            pool.run(move || converse(&connection).and(connection.end()), drop);
+        }
+    }
+}
+
+/// A socket's own timeouts hold for each read or write, so a client could renew them a byte at a time.
+pub struct Timed<'a> {
+    stream: &'a TcpStream,
+    pub deadline: Instant,
+}
+
+impl Timed<'_> {
+    fn time_left(&self) -> io::Result<Option<Duration>> {
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() { Err(io::ErrorKind::TimedOut.into()) } else { Ok(Some(left)) }
+    }
+}
+
+impl Read for Timed<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.stream.set_read_timeout(self.time_left()?)?;
+        self.stream.read(buffer)
+    }
+}
+
+impl Write for Timed<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.stream.set_write_timeout(self.time_left()?)?;
+        self.stream.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn serve_page(connection: &Connection, pages: impl Fn(&str) -> Response) -> io::Result<()> {
+    let began = Instant::now();
+    let mut client = connection.until(began + LONGEST_REQUEST);
+    let (response, wants_body) = match Request::read(&mut BufReader::new(&mut client)) {
+        Ok(Request { method, path, .. }) if method == "GET" || method == "HEAD" => {
+            (pages(&path), method == "GET")
+        }
+        Ok(_) => (Response::text(Response::WRONG_METHOD, "use GET or HEAD"), true),
+        Err(refusal) => (refusal, true),
+    };
+    client.deadline = began + LONGEST_PAGE;
+    response.write(client, "Allow: GET, HEAD\r\nConnection: close\r\n", wants_body)
+}

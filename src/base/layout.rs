@@ -1,0 +1,83 @@
+//! Where things are under the root directory. Plugins hard-code these names.
+
+use std::fs::DirBuilder;
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use super::linux::selinux;
+
+pub const KUBELET_ROOT: &str = "/var/lib/kubelet";
+/// The name of the host's socket in both `device-plugins/` and `pod-resources/`.
+pub const HOST_SOCKET: &str = "kubelet.sock";
+
+pub type CreateDir = fn(&Path) -> io::Result<()>;
+
+pub struct Layout {
+    pub root: PathBuf,
+    pub registry: PathBuf,
+    pub plugins: PathBuf,
+    pub device_plugins: PathBuf,
+    pub pod_resources: PathBuf,
+    pub pods: PathBuf,
+    /// Where CSI volumes are staged.
+    pub csi: PathBuf,
+}
+
+impl Layout {
+    pub fn new(root: &Path) -> Self {
+        Self {
+            root: root.to_owned(),
+            registry: root.join("plugins_registry"),
+            plugins: root.join("plugins"),
+            device_plugins: root.join("device-plugins"),
+            pod_resources: root.join("pod-resources"),
+            pods: root.join("pods"),
+            csi: root.join("plugins/kubernetes.io/csi"),
+        }
+    }
+
+    /// Each directory below the root, with the way to create it.
+    pub fn directories(&self) -> [(&Path, CreateDir); 5] {
+        [
+            (&self.registry, create_plugin_dir),
+            (&self.plugins, create_plugin_dir),
+            (&self.device_plugins, create_plugin_dir),
+            (&self.pod_resources, create_dir),
+            (&self.pods, create_dir),
+        ]
+    }
+
+    pub fn register_socket(&self) -> PathBuf {
+        self.device_plugins.join(HOST_SOCKET)
+    }
+
+    pub fn pod_resources_socket(&self) -> PathBuf {
+        self.pod_resources.join(HOST_SOCKET)
+    }
+}
+
+/// Creates a directory with kubelet's mode. One that exists keeps its own.
+pub fn create_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o750).create(path)
+}
+
+/// Creates a directory that every user may look into.
+pub fn create_open_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o755).create(path)
+}
+
+/// Creates a directory in which plugins make sockets, also from containers that SELinux confines.
+pub fn create_plugin_dir(path: &Path) -> io::Result<()> {
+    create_dir(path)?;
+    if selinux::is_enabled()
+        && let Err(cause) = selinux::label_for_containers(path)
+    {
+        log::warn!(
+            "cannot label {} for SELinux: {cause}; if plugins in containers cannot use it, \
+             run `chcon -t container_file_t` on it",
+            path.display()
+        );
+    }
+    Ok(())
+}

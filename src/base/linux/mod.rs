@@ -1,0 +1,7 @@
+//! What the kernel knows about processes, mounts, users and access to files.
+
+pub mod acl;
+pub mod mount_table;
+pub mod processes;
+pub mod selinux;
+pub mod users;

@@ -1,0 +1,118 @@
+//! Reads YAML as Kubernetes' tools do, and with it JSON, also as a stream of objects.
+
+mod lenient;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use serde_saphyr::budget::BudgetBreach;
+use serde_saphyr::{DuplicateKeyPolicy, MergeKeyPolicy, Options};
+
+use super::text::{NotText, clipped};
+
+pub use lenient::Lenient;
+
+const MAX_DOCUMENTS: usize = 50_000;
+/// 16 MiB of real manifests have about 1,500,000 keys and values. Those that an alias repeats count too.
+const MAX_NODES: usize = 2_000_000;
+
+pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, String> {
+    read(bytes, options())
+}
+
+/// `yes`, `off` and the like stay text, as in YAML 1.2.
+pub fn strict_documents(bytes: &[u8]) -> Result<Vec<Value>, String> {
+    let mut options = options();
+    options.strict_booleans = true;
+    read(bytes, options)
+}
+
+/// For what kubectl and shell-operator read: manifests, kubeconfigs and hooks' configurations.
+pub fn lenient_documents(bytes: &[u8]) -> Result<Vec<Lenient>, String> {
+    let mut options = options();
+    options.duplicate_keys = DuplicateKeyPolicy::PassThrough;
+    options.merge_keys = MergeKeyPolicy::AsOrdinary;
+    read(bytes, options)
+}
+
+fn options() -> Options {
+    let budget = serde_saphyr::budget! {
+        max_documents: MAX_DOCUMENTS,
+        max_nodes: MAX_NODES,
+        max_events: 2 * MAX_NODES,
+        max_aliases: MAX_NODES,
+        max_anchors: MAX_NODES,
+        max_merge_keys: MAX_NODES,
+        // One anchor for many aliases is how people avoid repeating themselves.
+        enforce_alias_anchor_ratio: false,
+    };
+    // Kubernetes' tools read YAML 1.1. A snippet could show a line of a secret.
+    serde_saphyr::options! { budget: budget, legacy_octal_numbers: true, with_snippet: false }
+}
+
+fn read<T: DeserializeOwned>(bytes: &[u8], options: Options) -> Result<Vec<T>, String> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    // Files that were joined may each have a byte order mark. kubectl also takes a comment right after a separator.
+    let text = text.replace("\n\u{feff}", "\n").replace("\n---#", "\n--- #");
+    // A comment in another encoding does no harm.
+    let is_garbled =
+        |documents: Vec<Value>| Value::from(documents).to_string().contains(char::REPLACEMENT_CHARACTER);
+    if text.contains('\0') || (is_malformed && parse(&text, options.clone()).is_ok_and(is_garbled)) {
+        return Err(NotText.to_string());
+    }
+    parse(&text, options).map_err(|error| match text.contains('\u{a0}') {
+        true => {
+            format!("{error}. It has a no-break space, as text from a web page may; type a plain one there")
+        }
+        false => error,
+    })
+}
+
+fn parse<T: DeserializeOwned>(text: &str, options: Options) -> Result<Vec<T>, String> {
+    let Some(after_brace) = text.trim_start().strip_prefix('{') else { return as_yaml(text, options) };
+    // kubectl takes this for JSON, and tries YAML's flow style second.
+    as_json(text).or_else(|cause| {
+        let is_meant_as_json = after_brace.trim_start().starts_with('"') && !text.contains("\n---");
+        as_yaml(text, options).map_err(|error| if is_meant_as_json { cause } else { error })
+    })
+}
+
+fn as_json<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, String> {
+    // One of these comes before each key or value, apart from the first of an object.
+    if text.matches([',', ':', '[']).count() > MAX_NODES {
+        return Err(too_many_nodes());
+    }
+    let stream = serde_json::Deserializer::from_str(text).into_iter().take(MAX_DOCUMENTS + 1);
+    let documents = stream.collect::<Result<Vec<_>, _>>();
+    match documents.map_err(|cause| format!("it is not valid JSON: {cause}; correct that"))? {
+        documents if documents.len() > MAX_DOCUMENTS => Err(too_many_documents()),
+        documents => Ok(documents),
+    }
+}
+
+fn too_many_nodes() -> String {
+    format!("it has more than {MAX_NODES} keys and values; split it")
+}
+
+fn too_many_documents() -> String {
+    format!("it has more than {MAX_DOCUMENTS} documents; split it")
+}
+
+fn as_yaml<T: DeserializeOwned>(text: &str, options: Options) -> Result<Vec<T>, String> {
+    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+        match error.budget_breach() {
+            Some(BudgetBreach::Nodes { .. } | BudgetBreach::Events { .. }) => return too_many_nodes(),
+            Some(BudgetBreach::Documents { .. }) => return too_many_documents(),
+            _ => {}
+        }
+        let error =
+            clipped(&error.to_string()).replace(", set DuplicateKeyPolicy in Options if acceptable", "");
+        let advice = match error.contains("unknown anchor") {
+            true => "; quote a value that begins with *",
+            false if text.lines().any(|line| line.trim_start().starts_with("//")) => {
+                "; a comment begins with #, not //"
+            }
+            false => "",
+        };
+        format!("it is not valid YAML or JSON: {error}{advice}")
+    })
+}

@@ -1,0 +1,47 @@
+//! Whether the daemon itself works, whatever its plugins do.
+
+use std::time::Duration;
+
+use super::Control;
+use crate::base::threads::RollCall;
+use crate::rpc::SocketFile;
+
+/// Well inside the 10 s after which Prometheus gives a scrape up.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub fn describe_silence(threads: &[&str]) -> String {
+    format!("the daemon gets no answer from its {} thread", threads.join(" thread or its "))
+}
+
+impl Control {
+    /// Every owner thread answers.
+    pub fn check_health(&self) -> Result<(), String> {
+        let silent = self.silent_owners();
+        if silent.is_empty() { Ok(()) } else { Err(describe_silence(&silent)) }
+    }
+
+    /// It is healthy, every socket accepts, and its files are in place.
+    pub fn check_readiness(&self) -> Result<(), String> {
+        self.check_health()?;
+        self.own_problems().next().map_or(Ok(()), Err)
+    }
+
+    pub(super) fn silent_owners(&self) -> Vec<&'static str> {
+        RollCall::begin(&self.probes).silent_after(PATIENCE)
+    }
+
+    pub(super) fn own_problems(&self) -> impl Iterator<Item = String> {
+        let us = rustix::process::getpid().as_raw_nonzero().get();
+        let sockets =
+            [self.layout.register_socket(), self.layout.pod_resources_socket(), self.socket.clone()];
+        let lost = sockets.into_iter().filter_map(move |path| match SocketFile::listener_at(&path) {
+            Ok(peer) if peer.pid == Some(us) => None,
+            Ok(_) => Some(format!(
+                "another process has taken over {}; stop it, then restart nodeplug",
+                path.display()
+            )),
+            Err(error) => Some(format!("{error}; if this lasts, restart nodeplug")),
+        });
+        lost.chain(self.store.problem()).chain(self.grants.problem())
+    }
+}

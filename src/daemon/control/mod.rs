@@ -1,0 +1,224 @@
+//! The daemon's answers to clients: the control socket and the PodResources API.
+
+mod gauges;
+mod health;
+mod plugins;
+mod pod_resources;
+mod status;
+mod storage;
+mod turns;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crossbeam_channel::Sender;
+use serde::Serialize;
+
+use crate::base::layout::Layout;
+use crate::base::linux::users::is_admin;
+use crate::base::threads::{NoAnswer, Pool, Probe, ask};
+use crate::base::timestamp::Timestamp;
+use crate::dra::Claims;
+use crate::grants::{Grants, Storage};
+use crate::hooks::Hooks;
+use crate::kube::Cluster;
+use crate::plugins::csi::Csi;
+use crate::plugins::devices::Devices;
+use crate::plugins::instances::Admitter;
+use crate::plugins::registration::PluginManager;
+use crate::rpc::protos::control::{
+    ACQUIRE, APPLY, AcquireResponse, DELETE, EVENTS, EventsRequest, EventsResponse, GET, GetRequest,
+    GetResponse, RELEASE, RELOAD, RESTORE, ReleaseResponse, ReloadResponse, RestoreResponse, START_CONTAINER,
+    STATUS, StartContainerResponse, StatusResponse,
+};
+use crate::rpc::{Caller, Code, Service, Status};
+use crate::storage::objects::{Kind, manifest};
+use crate::store::Store;
+use crate::telemetry::events::Journal;
+use crate::telemetry::metrics::Recorder;
+use crate::workloads::jobs::{self, Cgroup};
+use turns::Turns;
+
+pub use health::describe_silence;
+
+pub fn socket_path(run_dir: &Path) -> PathBuf {
+    run_dir.join("control.sock")
+}
+
+/// A message for the daemon's main thread, which owns its sockets and its flags.
+pub enum ToMain {
+    Reload(Sender<Result<ReloadResponse, String>>),
+    /// Stop, put the staged backup in the store's place, and start again.
+    Restore(Sender<Result<(), String>>),
+    Report(Sender<FlagReport>),
+}
+
+/// How the flags in use stand to those that were asked for.
+pub struct FlagReport {
+    pub reload_failed: bool,
+    pub needs_restart: bool,
+    pub problems: Vec<String>,
+}
+
+/// The owners that the control socket reports on.
+pub struct Control {
+    pub layout: Layout,
+    pub socket: PathBuf,
+    pub state_dir: PathBuf,
+    pub cdi_dir: PathBuf,
+    pub started: Timestamp,
+    pub manager: PluginManager,
+    pub devices: Devices,
+    pub csi: Admitter<Csi>,
+    pub claims: Claims,
+    pub cluster: Option<Cluster>,
+    pub grants: Grants,
+    pub hooks: Hooks,
+    pub storage: Storage,
+    pub store: Store,
+    pub journal: Journal,
+    pub recorder: Recorder,
+    pub main: Sender<ToMain>,
+    /// One for each owner thread.
+    pub probes: Vec<Probe>,
+    pub pools: Vec<Pool>,
+}
+
+impl Control {
+    pub fn service(self: &Arc<Self>, pool: &Pool) -> Service {
+        let [for_status, for_get, for_events, for_acquire, for_release, for_reload, for_start] =
+            [(); 7].map(|()| self.clone());
+        let [for_apply, for_delete, for_restore] = [(); 3].map(|()| self.clone());
+        let turns = Arc::new(Turns::new());
+        let [apply_turns, status_turns, get_turns] = [(); 3].map(|()| turns.clone());
+        let for_jobs = pool.clone();
+        Service::for_members(pool)
+            .on_connection(move |peer| {
+                if peer.pid.is_some_and(jobs::has_announced_job) {
+                    for_jobs.run(Cgroup::expect_a_move, drop);
+                }
+            })
+            // JSON has quotes where YAML has none.
+            .with_request_limit(2 * manifest::MAX_BYTES as i32)
+            .unary_by_caller(&APPLY, move |caller, request| {
+                let _turn = apply_turns.wait(caller.peer.uid);
+                for_apply.apply(&caller, &request)
+            })
+            .unary_by_caller(&DELETE, move |caller, request| for_delete.delete(&caller, &request))
+            .unary_by_user(&STATUS, move |uid, _| {
+                let _turn = status_turns.wait(uid);
+                Ok(StatusResponse { status: json(for_status.status()?)?, ..Default::default() })
+            })
+            .unary_by_caller(&GET, move |caller, request| {
+                let _turn = get_turns.wait(caller.peer.uid);
+                for_get.get(&caller, &request)
+            })
+            .unary(&EVENTS, move |request| for_events.events(&request))
+            .unary_by_caller(&ACQUIRE, move |caller, request| {
+                let acquired = for_acquire.grants.acquire(caller, &request)?;
+                Ok(AcquireResponse {
+                    grant: json(acquired.grant)?,
+                    env: acquired.environment.set,
+                    unset: acquired.environment.unset,
+                    mark: acquired.mark.map(|mark| mark.0),
+                    ..Default::default()
+                })
+            })
+            .unary_by_caller(&RELEASE, move |caller, request| {
+                let notice = for_release.grants.release(&caller, request)?.unwrap_or_default();
+                Ok(ReleaseResponse { notice, ..Default::default() })
+            })
+            .unary_by_caller(&RELOAD, move |caller, _| for_reload.reload(&caller))
+            .unary_by_caller(&RESTORE, move |caller, _| for_restore.restore(&caller))
+            .unary_by_caller(&START_CONTAINER, move |caller, request| {
+                for_start.grants.start_container(&caller, request).map(|()| StartContainerResponse::new())
+            })
+    }
+
+    fn get(
+        &self,
+        caller: &Caller,
+        GetRequest { kind, name, .. }: &GetRequest,
+    ) -> Result<GetResponse, Status> {
+        let wanted = |candidate: &str| name.is_empty() || name == candidate;
+        let items: Vec<_> = match kind.as_str() {
+            "plugins" => {
+                let plugins = self.plugins(self.manager.survey()?.ignored)?.into_iter();
+                let socket = self.layout.root.join(name);
+                plugins
+                    .filter(|plugin| wanted(&plugin.name) || Path::new(&plugin.socket) == socket)
+                    .map(json)
+                    .collect::<Result<_, _>>()?
+            }
+            "devices" => {
+                let (resources, mut holders) = (self.devices.resources()?, self.grants.holders()?);
+                let chosen = resources.iter().filter(|resource| wanted(&resource.name));
+                let views =
+                    chosen.map(|resource| resource.view(&holders.remove(&resource.name).unwrap_or_default()));
+                let drivers = self.claims.report()?.drivers.into_iter().filter(|driver| wanted(&driver.name));
+                views.chain(drivers).map(json).collect::<Result<_, _>>()?
+            }
+            "grants" => {
+                let grants = self.grants.list(Some(name.as_str()).filter(|name| !name.is_empty()))?;
+                grants.into_iter().map(json).collect::<Result<_, _>>()?
+            }
+            "hooks" => {
+                let hooks = self.hooks.report()?.hooks.into_iter();
+                hooks.filter(|hook| wanted(&hook.name)).map(json).collect::<Result<_, _>>()?
+            }
+            other => {
+                let unknown = || {
+                    let error = format!(
+                        "unknown kind {kind:?}; use plugins, devices, grants, hooks, pvc, pv, sc, csidriver or secret"
+                    );
+                    Status::new(Code::INVALID_ARGUMENT, error)
+                };
+                let objects = self.objects(caller, Kind::from_short(other).ok_or_else(unknown)?, name)?;
+                objects.into_iter().map(json).collect::<Result<_, _>>()?
+            }
+        };
+        if items.is_empty() && !name.is_empty() {
+            let message = format!("{name:?} is not among the {kind}; `nodeplug get {kind}` lists them");
+            return Err(Status::new(Code::NOT_FOUND, message));
+        }
+        Ok(GetResponse { items, ..Default::default() })
+    }
+
+    fn reload(&self, caller: &Caller) -> Result<ReloadResponse, Status> {
+        self.order_main(caller, "reload it", ToMain::Reload)
+    }
+
+    fn restore(&self, caller: &Caller) -> Result<RestoreResponse, Status> {
+        self.order_main(caller, "restore a backup", ToMain::Restore).map(|()| RestoreResponse::new())
+    }
+
+    fn order_main<T>(
+        &self,
+        caller: &Caller,
+        action: &str,
+        order: fn(Sender<Result<T, String>>) -> ToMain,
+    ) -> Result<T, Status> {
+        if !is_admin(caller.peer.uid) {
+            let error = format!("only root and the daemon's user may {action}; run this with sudo");
+            return Err(Status::new(Code::PERMISSION_DENIED, error));
+        }
+        ask("main", &self.main, order)?.map_err(|error| Status::new(Code::FAILED_PRECONDITION, error))
+    }
+
+    pub fn flag_report(&self) -> Result<FlagReport, NoAnswer> {
+        ask("main", &self.main, ToMain::Report)
+    }
+
+    fn events(&self, request: &EventsRequest) -> Result<EventsResponse, Status> {
+        if request.wait {
+            self.journal.wait_for(request.from);
+        }
+        let page = self.journal.read(request.from)?;
+        let events = page.records.iter().map(json).collect::<Result<_, _>>()?;
+        Ok(EventsResponse { events, next: page.next, ..Default::default() })
+    }
+}
+
+fn json(value: impl Serialize) -> Result<String, Status> {
+    serde_json::to_string(&value).map_err(|cause| Status::new(Code::INTERNAL, cause))
+}

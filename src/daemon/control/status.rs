@@ -1,0 +1,123 @@
+//! The daemon's health, and what needs attention.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use super::Control;
+use crate::base::files::full_disk;
+use crate::base::linux::mount_table::MountTable;
+use crate::base::threads::NoAnswer;
+use crate::dra::no_driver;
+use crate::kube::Cluster;
+use crate::plugins::devices::no_plugin;
+use crate::plugins::dra::Dra;
+use crate::plugins::instances::Protocol;
+use crate::storage::objects::Kind;
+use crate::telemetry::metrics::SlowCall;
+use crate::views::{GrantState, GrantView, PluginState, PluginView, ResourceView, StatusView};
+use crate::workloads::jobs;
+
+impl Control {
+    pub(super) fn status(&self) -> Result<StatusView, NoAnswer> {
+        let survey = self.manager.survey()?;
+        let plugins = self.plugins(survey.ignored)?;
+        let (resources, cluster) = (self.supplies()?, self.cluster.as_ref().map(Cluster::view).transpose()?);
+        let grants = self.grants.list(None)?;
+        let storage = self.storage.binder.summary()?;
+        let hooks = self.hooks.report()?;
+        let claims = |phase| storage.phases[&(Kind::Claim, phase)];
+
+        let mut attention = survey.problems;
+        attention.extend(self.own_problems().chain(self.flag_report()?.problems));
+        let dirs = [&self.state_dir, &self.cdi_dir, &self.layout.root];
+        attention.extend(dirs.into_iter().filter_map(|dir| full_disk(dir)));
+        attention.extend(disks_of_volumes(&grants).iter().filter_map(|disk| full_disk(disk)));
+        attention.extend(self.recorder.slow_calls()?.iter().map(|call| describe_slow_call(call, &plugins)));
+        attention.extend(self.storage.volumes.problems()?);
+        let jobs_limitation = jobs::limitation();
+        let has_job = grants.iter().any(|grant| grant.pid.is_some() || !grant.lingering.is_empty());
+        attention.extend(
+            jobs_limitation.iter().filter(|_| has_job).map(|limitation| format!("jobs: {limitation}")),
+        );
+        let troubles = cluster.iter().flat_map(|cluster| cluster.error.iter().chain(&cluster.problems));
+        attention.extend(troubles.map(|trouble| format!("cluster: {trouble}")));
+        attention.extend(self.claims.report()?.problems);
+        attention.extend(resources.iter().filter_map(resource_trouble));
+        attention.extend(plugins.iter().filter_map(plugin_trouble));
+        attention.extend(
+            grants
+                .iter()
+                .filter_map(|grant| Some(format!("grant {}: {}", grant.name, grant.error.as_ref()?))),
+        );
+        attention.extend(storage.problems.iter().map(|(object, problem)| format!("{object}: {problem}")));
+        attention.extend(hooks.problems);
+        attention.extend(hooks.hooks.iter().flat_map(|hook| {
+            hook.error.iter().chain(&hook.warning).map(|problem| format!("hook {}: {problem}", hook.name))
+        }));
+        Ok(StatusView {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            pid: std::process::id(),
+            started: self.started,
+            root_dir: self.layout.root.display().to_string(),
+            state_dir: self.state_dir.display().to_string(),
+            registered_plugins: plugins
+                .iter()
+                .filter(|plugin| plugin.state == PluginState::Registered)
+                .count(),
+            resources: resources.len(),
+            capacity: resources.iter().map(|resource| resource.capacity).sum(),
+            allocatable: resources.iter().map(|resource| resource.allocatable).sum(),
+            grants: grants.iter().filter(|grant| grant.state != GrantState::Waiting).count(),
+            claims: claims("Pending") + claims("Bound"),
+            bound_claims: claims("Bound"),
+            hooks: hooks.hooks.len(),
+            jobs_limitation,
+            cluster,
+            attention,
+        })
+    }
+
+    /// The totals of the resources and of the DRA drivers.
+    pub(super) fn supplies(&self) -> Result<Vec<ResourceView>, NoAnswer> {
+        let (resources, mut holders) = (self.devices.resources()?, self.grants.holders()?);
+        let totals = resources.iter().map(|it| it.totals(&holders.remove(&it.name).unwrap_or_default()));
+        Ok(totals.chain(self.claims.report()?.drivers).collect())
+    }
+}
+
+/// The mount points of the volumes that grants may write to. It leaves out what a dead server could hang.
+fn disks_of_volumes(grants: &[GrantView]) -> BTreeSet<PathBuf> {
+    const LOCAL: [&str; 8] = ["btrfs", "ext2", "ext3", "ext4", "f2fs", "tmpfs", "xfs", "zfs"];
+    let volumes = grants.iter().flat_map(|grant| &grant.volumes).filter(|volume| !volume.read_only);
+    let mut paths = volumes.filter_map(|volume| volume.host_path.as_ref()).peekable();
+    let Some(table) = paths.peek().and_then(|_| MountTable::read().ok()) else { return BTreeSet::new() };
+    let mounts = paths.filter_map(|path| table.holding(path.as_ref()));
+    mounts
+        .filter(|mount| LOCAL.contains(&mount.file_system.as_str()))
+        .map(|mount| mount.point.clone())
+        .collect()
+}
+
+fn resource_trouble(resource: &ResourceView) -> Option<String> {
+    let ResourceView { name, capacity, allocatable, .. } = resource;
+    match capacity - allocatable {
+        _ if !resource.active && resource.plugin_type == Dra::TYPE => Some(no_driver(name)),
+        _ if !resource.active => Some(no_plugin(name)),
+        0 => None,
+        unhealthy => Some(format!(
+            "{name} has {unhealthy} of {capacity} devices unhealthy; see `nodeplug get devices {name}`"
+        )),
+    }
+}
+
+fn plugin_trouble(plugin: &PluginView) -> Option<String> {
+    let who = if plugin.name.is_empty() { &plugin.socket } else { &plugin.name };
+    Some(format!("{who} ({:?}): {}", plugin.state, plugin.error.as_ref()?))
+}
+
+fn describe_slow_call(SlowCall { method, socket, began }: &SlowCall, plugins: &[PluginView]) -> String {
+    let socket = socket.display().to_string();
+    let plugin = plugins.iter().find(|plugin| plugin.endpoint == socket && !plugin.name.is_empty());
+    let who = plugin.map_or(&socket, |plugin| &plugin.name);
+    format!("{who} has not answered {method} for {} s; check its log", began.elapsed().as_secs())
+}

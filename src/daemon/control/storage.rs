@@ -1,0 +1,98 @@
+//! Applying, listing and deleting storage objects.
+
+use std::cell::LazyCell;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Control;
+use crate::base::linux::mount_table::MountTable;
+use crate::base::linux::users::is_admin;
+use crate::kube::Annotated;
+use crate::rpc::protos::control::{
+    ApplyRequest, ApplyResponse, DeleteRequest, DeleteResponse, Document, FileOutcome, ManifestFile,
+};
+use crate::rpc::{Caller, Code, Status};
+use crate::storage::binder::Applied;
+use crate::storage::objects::annotation::{TOTAL_BYTES, USED_BYTES};
+use crate::storage::objects::{Actor, Key, Kind, Object, decode};
+
+impl Control {
+    pub(super) fn apply(&self, caller: &Caller, request: &ApplyRequest) -> Result<ApplyResponse, Status> {
+        let actor = Actor::new(caller.peer.uid);
+        // It is read only if there is a volume among the manifests.
+        let mounts = LazyCell::new(|| MountTable::read().ok());
+        let read_document = |document: &Document| {
+            let mut manifest = decode(&document.place, &document.json)?;
+            manifest.check_size_for(actor, document.json.len())?;
+            if manifest.object.kind() == Kind::Volume
+                && let Some(mounts) = &*mounts
+            {
+                manifest.note_disk(mounts);
+            }
+            Ok(manifest)
+        };
+        let read = |file: &ManifestFile| file.documents.iter().map(read_document).collect();
+        let files = request.files.iter().map(read).collect();
+        let outcome = |applied| match applied {
+            Ok(Applied { results, warnings }) => FileOutcome { results, warnings, ..Default::default() },
+            Err(error) => FileOutcome { error, ..Default::default() },
+        };
+        let outcomes = self.storage.binder.apply(actor, files)?.into_iter().map(outcome);
+        Ok(ApplyResponse { outcomes: outcomes.collect(), ..Default::default() })
+    }
+
+    pub(super) fn delete(&self, caller: &Caller, request: &DeleteRequest) -> Result<DeleteResponse, Status> {
+        let unknown =
+            || invalid(format!("{:?} cannot be deleted; use pvc, pv, sc, csidriver or secret", request.kind));
+        let key = Key::parse(Kind::from_short(&request.kind).ok_or_else(unknown)?, &request.name)
+            .map_err(invalid)?;
+        if key.kind == Kind::Claim {
+            self.grants.await_releases(key.clone());
+        }
+        let notice = self.storage.binder.delete(Actor::new(caller.peer.uid), key, request.force)?;
+        Ok(DeleteResponse { notice: notice.unwrap_or_default(), ..Default::default() })
+    }
+
+    /// All of the kind, if `name` is empty.
+    pub(super) fn objects(&self, caller: &Caller, kind: Kind, name: &str) -> Result<Vec<Object>, Status> {
+        let only = (!name.is_empty()).then(|| Key::parse(kind, name)).transpose().map_err(invalid)?;
+        let mut objects = self.storage.binder.list(kind, only.clone())?;
+        if let Some(cluster) = &self.cluster {
+            let may_see = |namespace: &str| cluster.check_access(caller.peer.uid, namespace);
+            let named =
+                only.as_ref().filter(|_| kind == Kind::Claim).map_or(Ok(()), |key| may_see(&key.namespace));
+            named.map_err(|error| Status::new(Code::PERMISSION_DENIED, error))?;
+            objects.retain(|object| match object {
+                Object::Claim(claim) => may_see(&claim.key().namespace).is_ok(),
+                Object::Volume(volume) => {
+                    may_see(&volume.claim().map(|it| it.namespace).unwrap_or_default()).is_ok()
+                }
+                _ => true,
+            });
+        }
+        if let Some(key) = only.filter(|_| objects.is_empty()) {
+            return Err(Status::new(Code::NOT_FOUND, key.missing()));
+        }
+        if !is_admin(caller.peer.uid) {
+            objects.iter_mut().for_each(Object::hide_credentials);
+        }
+        if kind == Kind::Claim {
+            let usage = self.storage.volumes.usage(Duration::ZERO)?;
+            for object in &mut objects {
+                let Object::Claim(claim) = object else { continue };
+                if let Some(usage) =
+                    claim.volume_name().filter(|_| claim.is_bound()).and_then(|it| usage.get(it))
+                {
+                    let metadata = &mut Arc::make_mut(claim).0.metadata;
+                    metadata.annotate(USED_BYTES, usage.used);
+                    metadata.annotate(TOTAL_BYTES, usage.total);
+                }
+            }
+        }
+        Ok(objects)
+    }
+}
+
+fn invalid(error: String) -> Status {
+    Status::new(Code::INVALID_ARGUMENT, error)
+}

@@ -1,0 +1,334 @@
+//! Requests to the API server. They block, so they run on pools and on threads of their own.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+use ureq::Body;
+use ureq::http::{Method, Request, Response, header};
+
+use super::ApiPath;
+use super::credentials::{Credentials, Session};
+use super::error::{
+    ApiError, CONFLICT, GONE, NOT_FOUND, TOO_MANY_REQUESTS, UNAUTHORIZED, refusal, unreachable,
+};
+use crate::base::text::clipped;
+use crate::base::threads::Cancel;
+use crate::telemetry::metrics::{self, Sample};
+
+const PAGE_ITEMS: &str = "250";
+const MAX_REPLY_BYTES: u64 = 256 << 20;
+/// For what another writer keeps spoiling.
+pub const MAX_ATTEMPTS: usize = 8;
+/// The server sends a bookmark about once a minute, so a watch that is silent for longer may be dead.
+pub const LONGEST_SILENCE: Duration = Duration::from_secs(75);
+const BINARY: &str = "application/vnd.kubernetes.protobuf";
+
+/// What a request carries.
+#[derive(Clone, Copy)]
+pub(super) enum Content<'a> {
+    None,
+    /// Nothing, and it asks for the binary form.
+    NoneForBinary,
+    Json(&'a Value),
+    Binary(&'a [u8]),
+}
+
+/// Reads one object from its JSON.
+pub trait Reader<T>: Fn(&str) -> serde_json::Result<T> {}
+
+impl<T, Read: Fn(&str) -> serde_json::Result<T>> Reader<T> for Read {}
+
+pub struct List<T> {
+    pub items: Vec<T>,
+    pub version: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct Position {
+    pub resource_version: String,
+    r#continue: String,
+}
+
+#[derive(Deserialize)]
+struct Page {
+    metadata: Position,
+    items: Option<Vec<Box<RawValue>>>,
+}
+
+#[derive(Clone)]
+pub struct Api {
+    pub(super) server: Arc<str>,
+    pub(super) credentials: Credentials,
+    pub(super) timeout: Duration,
+    pub(super) cancel: Cancel,
+    /// The shipped roles do not cover what hooks ask for, so a refusal calls for other advice.
+    pub(super) is_for_hooks: bool,
+}
+
+impl Api {
+    /// A client that sends nothing more once it is cancelled, not even a request that it was told to repeat.
+    pub fn until(self, cancel: Cancel) -> Self {
+        Self { cancel, ..self }
+    }
+
+    pub fn for_hooks(self) -> Self {
+        Self { is_for_hooks: true, ..self }
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, place: &ApiPath) -> Result<Option<T>, ApiError> {
+        unless_missing(self.exchange(Method::GET, place, &[], Content::None))
+    }
+
+    /// `place` is where the object will be.
+    pub fn create(&self, place: &ApiPath, object: &Value) -> Result<Value, ApiError> {
+        self.exchange(Method::POST, &place.collection(), &[], Content::Json(object))
+    }
+
+    /// Merges `patch` into the object, if that is still at `version`.
+    pub fn patch(&self, place: &ApiPath, version: &str, mut patch: Value) -> Result<Value, ApiError> {
+        patch["metadata"]["resourceVersion"] = version.into();
+        self.exchange(Method::PATCH, place, &[], Content::Json(&patch))
+    }
+
+    /// Applies a JSON patch if `patch` is an array, and otherwise merges it.
+    pub fn patch_blindly(&self, place: &ApiPath, patch: &Value) -> Result<Value, ApiError> {
+        self.exchange(Method::PATCH, place, &[], Content::Json(patch))
+    }
+
+    /// It fails with a conflict unless the object is still at the version that `object` has.
+    pub fn replace(&self, place: &ApiPath, object: &Value) -> Result<Value, ApiError> {
+        self.exchange(Method::PUT, place, &[], Content::Json(object))
+    }
+
+    /// The object in the server's binary form.
+    pub fn get_binary(&self, place: &ApiPath) -> Result<Vec<u8>, ApiError> {
+        self.read_all(self.send(&Method::GET, place, &[], Content::NoneForBinary)?)
+    }
+
+    /// As `replace`, with the binary form.
+    pub fn replace_binary(&self, place: &ApiPath, object: &[u8]) -> Result<Value, ApiError> {
+        self.exchange(Method::PUT, place, &[], Content::Binary(object))
+    }
+
+    /// Returns the object if it has to wait, or else a Status. `None` if there was no such object.
+    pub fn delete_in_manner(&self, place: &ApiPath, propagation: &str) -> Result<Option<Value>, ApiError> {
+        let options = json!({ "propagationPolicy": propagation });
+        unless_missing(self.exchange(Method::DELETE, place, &[], Content::Json(&options)))
+    }
+
+    /// A later object of the same name is left alone.
+    pub fn delete(&self, place: &ApiPath, uid: &str) -> Result<(), ApiError> {
+        let options = json!({ "preconditions": { "uid": uid } });
+        match self.exchange::<Value>(Method::DELETE, place, &[], Content::Json(&options)) {
+            Err(error) if !error.is(NOT_FOUND) && !error.is(CONFLICT) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Applies the patch that `change` makes for the object, if any, and asks again after a conflict. It returns
+    /// the object as it then is, unless there is none. `known` saves the first read.
+    pub fn amend(
+        &self,
+        place: &ApiPath,
+        known: Option<Value>,
+        change: impl FnMut(&Value) -> Option<Value>,
+    ) -> Result<Option<Value>, ApiError> {
+        self.amend_with(Self::patch, place, known, change)
+    }
+
+    /// As `amend`, with `write` in the place of `patch`.
+    pub fn amend_with(
+        &self,
+        write: fn(&Self, &ApiPath, &str, Value) -> Result<Value, ApiError>,
+        place: &ApiPath,
+        mut known: Option<Value>,
+        mut change: impl FnMut(&Value) -> Option<Value>,
+    ) -> Result<Option<Value>, ApiError> {
+        despite_conflicts(|| {
+            let object = known.take().map_or_else(|| self.get(&place.object()), |known| Ok(Some(known)))?;
+            let Some(object) = object else { return Ok(None) };
+            let Some(patch) = change(&object) else { return Ok(Some(object)) };
+            unless_missing(write(self, place, version_of(&object), patch))
+        })
+    }
+
+    /// Only a page is in memory beside the results. An object that `read` refuses is left out.
+    pub fn list<T>(&self, place: &ApiPath, read: impl Reader<T>) -> Result<List<T>, ApiError> {
+        let (mut items, mut rest, mut attempts) = (Vec::new(), String::new(), 1..MAX_ATTEMPTS);
+        loop {
+            let query = [("limit", PAGE_ITEMS), ("continue", &rest)];
+            let page: Page = match self.exchange(Method::GET, place, &query, Content::None) {
+                Err(error) if error.is(GONE) && attempts.next().is_some() => {
+                    (items, rest) = Default::default();
+                    continue;
+                }
+                page => page?,
+            };
+            items.extend(page.items.iter().flatten().filter_map(|item| read_or_skip(place, item, &read)));
+            rest = page.metadata.r#continue;
+            if rest.is_empty() {
+                return Ok(List { items, version: page.metadata.resource_version });
+            }
+        }
+    }
+
+    /// Such as `v1.34.3-eks-2d5f260`. `None` if the server does not tell us.
+    pub fn server_version(&self) -> Result<Option<String>, ApiError> {
+        match self.exchange::<Value>(Method::GET, &ApiPath::server_version(), &[], Content::None) {
+            Ok(info) => Ok(info["gitVersion"].as_str().map(clipped)),
+            Err(error) if error.is_outage() => Err(error),
+            Err(_) => Ok(None),
+        }
+    }
+
+    /// Whether the server has yet to come as far as `version`, as after it was restored from a backup.
+    pub fn is_behind(&self, place: &ApiPath, version: &str) -> Result<bool, ApiError> {
+        Ok(is_older(&self.current_version(place)?, version))
+    }
+
+    pub fn current_version(&self, place: &ApiPath) -> Result<String, ApiError> {
+        let page: Page = self.exchange(Method::GET, place, &[("limit", "1")], Content::None)?;
+        Ok(page.metadata.resource_version)
+    }
+
+    fn exchange<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        place: &ApiPath,
+        query: &[(&str, &str)],
+        body: Content,
+    ) -> Result<T, ApiError> {
+        let bytes = self.read_all(self.send(&method, place, query, body)?)?;
+        // The cause could quote a secret.
+        serde_json::from_slice(&bytes).map_err(|_| {
+            unreachable(&self.server, format!("its answer about {place} is not what Kubernetes sends"))
+        })
+    }
+
+    fn read_all(&self, mut reply: Body) -> Result<Vec<u8>, ApiError> {
+        let bytes = reply.with_config().limit(MAX_REPLY_BYTES).read_to_vec();
+        bytes.map_err(|cause| unreachable(&self.server, cause))
+    }
+
+    /// It renews credentials that are refused, and waits when it is told to, for up to the timeout.
+    pub(super) fn send(
+        &self,
+        method: &Method,
+        place: &ApiPath,
+        query: &[(&str, &str)],
+        body: Content,
+    ) -> Result<Body, ApiError> {
+        let (began, url) = (Instant::now(), format!("{}{}", self.server, place.path(query)));
+        let is_watch = query.iter().any(|(name, _)| *name == "watch");
+        let session = |refused| {
+            let no_login = |cause| ApiError::unanswered(format!("cannot log in to the cluster: {cause}"));
+            self.credentials.session(refused).map_err(no_login)
+        };
+        let (mut current, mut may_renew) = (session(None)?, true);
+        loop {
+            if self.cancel.is_cancelled() {
+                return Err(ApiError::unanswered("the request was withdrawn"));
+            }
+            let response = self.attempt(&current, method, &url, body, is_watch);
+            let code = response.as_ref().ok().map(|response| response.status().as_u16());
+            metrics::record(Sample::ApiRequest { method: method.to_string(), code });
+            let (head, mut body) = response.map_err(|cause| unreachable(&self.server, cause))?.into_parts();
+            let seconds = head.headers.get(header::RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
+            let pause = Duration::from_secs(seconds.unwrap_or(1u16).max(1).into())
+                .mul_f32(1.0 + fastrand::f32() / 4.0);
+            let has_time = began.elapsed() + pause < self.timeout;
+            match head.status.as_u16() {
+                200..300 => return Ok(body),
+                UNAUTHORIZED if std::mem::take(&mut may_renew) => current = session(Some(current))?,
+                TOO_MANY_REQUESTS if has_time => self.cancel.sleep(pause),
+                500.. if has_time && seconds.is_some() => self.cancel.sleep(pause),
+                code => {
+                    let status = serde_json::from_slice(&body.read_to_vec().unwrap_or_default());
+                    return Err(refusal(self, code, place, &status.unwrap_or_default()));
+                }
+            }
+        }
+    }
+
+    fn attempt(
+        &self,
+        session: &Session,
+        method: &Method,
+        url: &str,
+        body: Content,
+        is_watch: bool,
+    ) -> Result<Response<Body>, ureq::Error> {
+        let mut request = Request::builder().method(method).uri(url);
+        if let Some(token) = &session.identity.token {
+            request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
+        }
+        match body {
+            Content::Json(body) => {
+                let format = match *method {
+                    Method::PATCH if body.is_array() => "application/json-patch+json",
+                    Method::PATCH => "application/merge-patch+json",
+                    _ => "application/json",
+                };
+                return session
+                    .agent
+                    .run(request.header(header::CONTENT_TYPE, format).body(body.to_string())?);
+            }
+            Content::Binary(body) => {
+                return session.agent.run(request.header(header::CONTENT_TYPE, BINARY).body(body)?);
+            }
+            Content::NoneForBinary => request = request.header(header::ACCEPT, BINARY),
+            Content::None => {}
+        }
+        let mut request = request.body(())?;
+        if is_watch {
+            let (lasting, timeout) = (session.agent.configure_request(request), Some(self.timeout));
+            let lasting = lasting.timeout_global(None).timeout_per_read(Some(LONGEST_SILENCE));
+            request = lasting
+                .timeout_resolve(timeout)
+                .timeout_connect(timeout)
+                .timeout_recv_response(timeout)
+                .build();
+        }
+        session.agent.run(request)
+    }
+}
+
+pub(super) fn read_or_skip<T>(place: &ApiPath, object: &RawValue, read: impl Reader<T>) -> Option<T> {
+    let warn = |cause: &_| {
+        log::warn!("one of the cluster's {place} is passed over: {}", clipped(&format!("{cause}")))
+    };
+    read(object.get()).inspect_err(warn).ok()
+}
+
+pub fn despite_conflicts<T>(mut attempt: impl FnMut() -> Result<T, ApiError>) -> Result<T, ApiError> {
+    let mut attempts = 1..MAX_ATTEMPTS;
+    loop {
+        match attempt() {
+            Err(error) if error.is(CONFLICT) && attempts.next().is_some() => {}
+            result => return result,
+        }
+    }
+}
+
+fn unless_missing<T>(result: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
+    result.map(Some).or_else(|error| if error.is(NOT_FOUND) { Ok(None) } else { Err(error) })
+}
+
+pub fn version_of(object: &Value) -> &str {
+    object["metadata"]["resourceVersion"].as_str().unwrap_or_default()
+}
+
+/// False unless both are numbers, as every server in use has them.
+pub fn is_older(version: &str, other: &str) -> bool {
+    version.parse::<u128>().is_ok_and(|version| other.parse().is_ok_and(|other| version < other))
+}
+
+/// Kubernetes makes no difference between a list that is unset and one that is empty.
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}

@@ -1,0 +1,230 @@
+//! The Kubernetes API server: a client for it, and what this machine publishes there.
+
+mod api;
+mod api_path;
+mod connector;
+mod credentials;
+mod error;
+mod exec;
+mod kinds;
+mod kubeconfig;
+mod labels;
+mod meta;
+mod publish;
+mod record;
+mod size;
+pub mod tls;
+mod trust;
+mod watch;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use crossbeam_channel::{Receiver, Sender, unbounded};
+
+use crate::base::linux::users::is_admin;
+use crate::base::text::is_dns_name;
+use crate::base::threads::{Backoff, Cancel, NoAnswer, Probe, ask, spawn_owner, tell};
+use crate::store::Store;
+use crate::telemetry::events::{Events, Record};
+use crate::views::ClusterView;
+use api::Reader;
+use credentials::{Credentials, read_kubeconfig};
+use kubeconfig::Kubeconfig;
+use publish::{Message, Publisher};
+use watch::Watch;
+
+pub use api::{Api, List, MAX_ATTEMPTS, despite_conflicts, is_older, items, version_of};
+pub use api_path::ApiPath;
+pub use error::{ApiError, CONFLICT, GONE, INVALID, NOT_FOUND};
+pub use kinds::ServedKind;
+#[cfg(test)]
+pub use labels::selects;
+pub use labels::{Labels, Node, is_valid_label};
+pub use meta::{Annotated, DEFAULT_NAMESPACE, check_namespace, check_object_name, new_uid, now, text};
+pub use publish::{CsiEntry, Supply};
+pub use record::Stored;
+pub use size::{Resources, Size};
+pub use watch::Change;
+
+/// The [`mark`] on a claim that a grant holds.
+pub const IN_USE: &str = "in-use";
+const DOMAIN: &str = ".nodeplug.local";
+/// With [`DOMAIN`], the name must do as the prefix of a finalizer.
+const MAX_NODE_NAME: usize = 253 - DOMAIN.len();
+
+#[derive(Clone)]
+pub struct Config {
+    pub kubeconfig: PathBuf,
+    pub timeout: Duration,
+    pub heartbeat_period: Duration,
+    /// How long a grant waits for the cluster to bind its claims.
+    pub bind_timeout: Duration,
+    pub group_namespaces: Vec<String>,
+    pub retries: Backoff,
+}
+
+impl Config {
+    /// Returns the server's URL. It sends nothing, and runs no exec plugin.
+    pub fn check(&self, node: &Node) -> Result<String> {
+        Ok(self.read(node)?.server.url)
+    }
+
+    fn read(&self, Node { name, .. }: &Node) -> Result<Kubeconfig> {
+        ensure!(
+            is_dns_name(name) && name.len() <= MAX_NODE_NAME,
+            "{name:?} cannot name a Node; give --node-name up to {MAX_NODE_NAME} lower-case letters and digits, \
+             with '-' or '.' between them"
+        );
+        read_kubeconfig(&self.kubeconfig)
+    }
+}
+
+/// Whether this daemon may act for its Node.
+#[derive(Clone, Default, PartialEq)]
+pub enum Membership {
+    #[default]
+    Joining,
+    /// With the Node's labels. It lasts through an outage.
+    Joined(Labels),
+    Barred(String),
+}
+
+impl Membership {
+    /// An error says why not.
+    pub fn labels(&self) -> Result<&Labels, String> {
+        match self {
+            Self::Joined(labels) => Ok(labels),
+            Self::Joining => {
+                Err("this machine is still joining the cluster; try again in a moment".to_owned())
+            }
+            Self::Barred(reason) => Err(format!("this machine has not joined the cluster: {reason}")),
+        }
+    }
+}
+
+/// The way to the API server, and to the thread that publishes there.
+#[derive(Clone)]
+pub struct Cluster {
+    pub api: Api,
+    pub node_name: Arc<str>,
+    pub config: Arc<Config>,
+    publisher: Sender<Message>,
+}
+
+impl Cluster {
+    /// Nothing is written before [`Self::join`]. `records` are published as Events.
+    pub fn start(
+        config: &Config,
+        node: &Node,
+        (stored, store): (Stored, &Store),
+        events: &Events,
+        records: Receiver<Arc<Record>>,
+    ) -> Result<Self> {
+        let (kubeconfig, holder) = (config.read(node)?, stored.holder(&node.name, store)?);
+        let start = || -> io::Result<Self> {
+            let server = kubeconfig.server.url.as_str().into();
+            let credentials = Credentials::start(config.kubeconfig.clone(), kubeconfig, config.timeout)?;
+            let (publisher, messages) = unbounded();
+            let cluster = Self {
+                api: Api {
+                    server,
+                    credentials,
+                    timeout: config.timeout,
+                    cancel: Cancel::never(),
+                    is_for_hooks: false,
+                },
+                node_name: node.name.as_str().into(),
+                config: Arc::new(config.clone()),
+                publisher,
+            };
+            let owner = Publisher::new(cluster.clone(), node.labels.clone(), holder, events.clone())?;
+            spawn_owner("cluster", move || owner.run(&messages))?;
+            publish::start_events(cluster.clone(), records)?;
+            Ok(cluster)
+        };
+        start().context("cannot start the cluster's threads")
+    }
+
+    /// Members remove the marks that no grant needs, so every stored grant must have made its needs known.
+    pub fn join(&self) {
+        tell(&self.publisher, Message::Join);
+    }
+
+    pub fn probe(&self) -> Probe {
+        Probe::new("cluster", &self.publisher, Message::Report)
+    }
+
+    pub fn view(&self) -> Result<ClusterView, NoAnswer> {
+        ask("cluster", &self.publisher, Message::Report)
+    }
+
+    /// `None` once no plugin serves the resource.
+    pub fn publish_resource(&self, name: &str, supply: Option<Supply>) {
+        tell(&self.publisher, Message::Resource(name.to_owned(), supply));
+    }
+
+    pub fn publish_driver(&self, name: &str, entry: Option<CsiEntry>) {
+        tell(&self.publisher, Message::Driver(name.to_owned(), entry));
+    }
+
+    /// `listener` gets each change, and must not block.
+    pub fn follow_membership(&self, listener: impl Fn(Membership) + Send + 'static) {
+        tell(&self.publisher, Message::Listen(Box::new(listener)));
+    }
+
+    /// Has `status` show the error, until the same `topic` is reported without one.
+    pub fn report(&self, topic: String, error: Option<ApiError>) {
+        tell(&self.publisher, Message::Trouble(topic, error));
+    }
+
+    /// Starts a thread that follows the collection. `deliver` must not block.
+    pub fn watch<T: 'static>(
+        &self,
+        place: ApiPath,
+        read: impl Reader<T> + Send + 'static,
+        deliver: impl Fn(Change<T>) + Send + 'static,
+    ) -> io::Result<()> {
+        let (cluster, topic) = (self.clone(), format!("cannot follow the cluster's {place}"));
+        let deliver = move |change| {
+            match &change {
+                Change::Interrupted(error) => cluster.report(topic.clone(), Some(error.clone())),
+                Change::Listed(_) | Change::Resumed => cluster.report(topic.clone(), None),
+                Change::Put(_) | Change::Deleted(_) => {}
+            }
+            deliver(change);
+        };
+        let watch = Watch {
+            api: self.api.clone(),
+            place,
+            read: Box::new(read),
+            retries: self.config.retries,
+            deliver,
+        };
+        spawn_owner("watch", move || watch.run())
+    }
+
+    /// The daemon's credentials reach every namespace, and the members of the control group have none of their own.
+    pub fn check_access(&self, uid: u32, namespace: &str) -> Result<(), String> {
+        if is_admin(uid) || self.config.group_namespaces.iter().any(|open| open == namespace) {
+            return Ok(());
+        }
+        Err(format!(
+            "only root and the daemon's user may use the cluster's claims in the namespace {namespace}; \
+             run this with sudo, or add it to the daemon's --group-namespaces"
+        ))
+    }
+}
+
+/// The name of a finalizer or an annotation that only this node writes.
+pub fn mark(node: &str, what: &str) -> String {
+    format!("{node}{DOMAIN}/{what}")
+}
+
+/// The reverse of [`mark`].
+pub fn node_behind<'a>(mark: &'a str, what: &str) -> Option<&'a str> {
+    mark.strip_suffix(what)?.strip_suffix('/')?.strip_suffix(DOMAIN)
+}

@@ -1,0 +1,80 @@
+//! The CSI handler's owner thread. It announces which plugin serves each driver.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crossbeam_channel::{Sender, never, unbounded};
+
+use super::{Csi, Driver};
+use crate::base::threads::{Pool, spawn_owner, tell};
+use crate::plugins::instances::{Admitter, Monitor, Settings, Ticket, Turn};
+use crate::telemetry::events::Events;
+
+/// By driver.
+pub type ControllerEndpoints = HashMap<String, PathBuf>;
+
+struct Owner<Announce> {
+    monitor: Monitor<Csi>,
+    /// The connection that each driver was last announced with, and the number of that announcement.
+    announced: HashMap<String, (Ticket, u64)>,
+    announcements: u64,
+    /// Takes a driver that has lost its controller, and the number of its announcement.
+    losses: Sender<(String, u64)>,
+    endpoints: ControllerEndpoints,
+    settings: Settings,
+    announce: Announce,
+}
+
+/// `announce` gets a driver's name whenever the way to it changes, and must not block.
+pub fn start(
+    pool: &Pool,
+    settings: Settings,
+    events: &Events,
+    endpoints: ControllerEndpoints,
+    announce: impl Fn(&str, Option<Arc<Driver>>) + Send + 'static,
+) -> io::Result<Admitter<Csi>> {
+    let ((monitor, admitter), (losses, lost)) = (Monitor::new(pool, settings, events), unbounded());
+    let mut owner =
+        Owner { monitor, announced: HashMap::new(), announcements: 0, losses, endpoints, settings, announce };
+    spawn_owner("csi", move || {
+        loop {
+            match owner.monitor.next(&lost, &never()) {
+                Turn::Changed(key) => owner.review(&key.name),
+                Turn::Message((name, number)) => owner.renew(&name, number),
+                Turn::Alarm => {}
+            }
+        }
+    })?;
+    Ok(admitter)
+}
+
+impl<Announce: Fn(&str, Option<Arc<Driver>>)> Owner<Announce> {
+    fn review(&mut self, name: &str) {
+        let active = self
+            .monitor
+            .active(name)
+            .and_then(|key| self.monitor.connection(key).zip(self.monitor.details(key)));
+        if active.map(|((ticket, _), _)| ticket) == self.announced.get(name).map(|(ticket, _)| *ticket) {
+            return;
+        }
+        self.announced.remove(name);
+        let driver = active.map(|((ticket, connection), info)| {
+            self.announcements += 1;
+            self.announced.insert(name.to_owned(), (ticket, self.announcements));
+            let (losses, loss) = (self.losses.clone(), (name.to_owned(), self.announcements));
+            let on_loss = Arc::new(move || tell(&losses, loss.clone()));
+            let endpoint = self.endpoints.get(name).cloned();
+            Arc::new(Driver::new(name, (connection.clone(), info.clone()), endpoint, &self.settings, on_loss))
+        });
+        (self.announce)(name, driver);
+    }
+
+    fn renew(&mut self, name: &str, number: u64) {
+        if self.announced.get(name).is_some_and(|(_, latest)| *latest == number) {
+            self.announced.remove(name);
+            self.review(name);
+        }
+    }
+}

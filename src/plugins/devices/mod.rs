@@ -1,0 +1,132 @@
+//! The handler for device plugins.
+
+mod allocator;
+mod inventory;
+mod list;
+mod name;
+mod owner;
+mod refusals;
+mod register_call;
+
+use std::io;
+use std::time::Duration;
+
+use crossbeam_channel::{Sender, unbounded};
+use serde::Serialize;
+
+use super::instances::{Admitter, DialError, Monitor, Protocol, Readiness, Settings};
+use crate::base::threads::{Cancel, NoAnswer, Pool, Probe, ask, spawn_owner, tell};
+use crate::rpc::Connection;
+use crate::rpc::protos::device_plugin::{Empty, GET_DEVICE_PLUGIN_OPTIONS};
+use crate::telemetry::events::Events;
+use owner::{Message, Owner};
+
+pub use allocator::Allocator;
+pub use inventory::Resource;
+pub use list::{Device, physical_id};
+pub use name::check_resource_name;
+pub use refusals::Refusal;
+pub use register_call::resolve_endpoint;
+
+const VERSION: &str = "v1beta1";
+
+pub struct DevicePlugin;
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PluginOptions {
+    pub pre_start_required: bool,
+    pub get_preferred_allocation_available: bool,
+}
+
+impl Protocol for DevicePlugin {
+    const TYPE: &'static str = "DevicePlugin";
+    /// Until its first device list.
+    const WHEN_CONNECTED: Readiness = Readiness::Starting;
+
+    type Details = PluginOptions;
+
+    fn check_name(name: &str) -> Result<(), String> {
+        check_resource_name(name)
+    }
+
+    fn choose_version(versions: &[String]) -> Result<String, String> {
+        if !versions.iter().any(|version| version == VERSION) {
+            return Err(format!(
+                "none of the versions {versions:?} is supported; use a plugin that speaks {VERSION}"
+            ));
+        }
+        Ok(VERSION.to_owned())
+    }
+
+    fn greet(
+        connection: &Connection,
+        timeout: Duration,
+        cancel: &Cancel,
+    ) -> Result<PluginOptions, DialError> {
+        let options = connection.call(&GET_DEVICE_PLUGIN_OPTIONS, &Empty::new(), timeout, cancel)?;
+        Ok(PluginOptions {
+            pre_start_required: options.pre_start_required,
+            get_preferred_allocation_available: options.get_preferred_allocation_available,
+        })
+    }
+}
+
+pub fn no_plugin(resource: &str) -> String {
+    format!("no plugin serves {resource}; start its plugin")
+}
+
+/// How one resource stands, after something that may have changed it.
+pub struct Update {
+    pub name: String,
+    /// `None` once it is forgotten.
+    pub resource: Option<Resource>,
+    pub allocator: Option<Allocator>,
+}
+
+/// The way to the device handler's owner thread.
+#[derive(Clone)]
+pub struct Devices {
+    pub admitter: Admitter<DevicePlugin>,
+    owner: Sender<Message>,
+    pool: Pool,
+}
+
+impl Devices {
+    /// `announce` must not block.
+    pub fn start(
+        pool: &Pool,
+        settings: Settings,
+        events: &Events,
+        announce: impl Fn(Update) + Send + 'static,
+    ) -> io::Result<Self> {
+        let (monitor, admitter) = Monitor::new(pool, settings, events);
+        let (inbox, messages) = unbounded();
+        let owner =
+            Owner::new(monitor, inbox.clone(), pool.clone(), settings, events.clone(), Box::new(announce));
+        spawn_owner("devices", move || owner.run(&messages))?;
+        Ok(Self { admitter, owner: inbox, pool: pool.clone() })
+    }
+
+    pub fn probe(&self) -> Probe {
+        Probe::new("devices", &self.owner, Message::Ping)
+    }
+
+    pub fn resources(&self) -> Result<Vec<Resource>, NoAnswer> {
+        ask("devices", &self.owner, Message::Resources)
+    }
+
+    /// Lists a resource from before a restart as inactive, and starts its grace period.
+    pub fn remember(&self, resource: String) {
+        tell(&self.owner, Message::Remember(resource));
+    }
+
+    /// A resource that is kept outlasts its grace period.
+    pub fn keep(&self, resource: &str, kept: bool) {
+        tell(&self.owner, Message::Keep(resource.to_owned(), kept));
+    }
+
+    pub fn refused_calls(&self) -> Result<Vec<Refusal>, NoAnswer> {
+        ask("devices", &self.owner, Message::Refusals)
+    }
+}

@@ -1,0 +1,278 @@
+//! The device handler's owner thread: keeps one ListAndWatch stream open to each connected plugin.
+//!
+//! Invariant: a resource's devices are the latest list of its active plugin. Standby plugins keep their own
+//! lists current, so a takeover leaves no gap.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender};
+
+use super::inventory::{Inventory, Resource};
+use super::list::DeviceList;
+use super::refusals::{Refusal, Refusals};
+use super::{Allocator, DevicePlugin, Update};
+use crate::base::threads::{Backoff, Pool, Streak, Timers, tell};
+use crate::plugins::instances::{Key, Monitor, Readiness, Settings, Ticket, Turn};
+use crate::rpc::protos::device_plugin::{Empty, LIST_AND_WATCH};
+use crate::rpc::{CallError, Code, Connection, StreamItem, Unacknowledged};
+use crate::telemetry::events::Events;
+use crate::views::PluginView;
+
+const REOPEN: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(30) };
+
+/// Names one stream, so that late news of an earlier one is ignored.
+#[derive(Clone)]
+pub struct StreamId(Key, u64);
+
+pub enum Message {
+    Streamed(StreamId, StreamItem),
+    /// The stream stays paused until the list is applied, which keeps lists in order.
+    Decoded(StreamId, Result<DeviceList, String>, Option<Unacknowledged>),
+    Refused(Box<PluginView>),
+    Accepted(Key),
+    Remember(String),
+    Keep(String, bool),
+    Refusals(Sender<Vec<Refusal>>),
+    Resources(Sender<Vec<Resource>>),
+    Ping(Sender<()>),
+}
+
+enum Reminder {
+    Reopen(StreamId),
+    FirstListDue(StreamId),
+    Expire(String),
+}
+
+struct Watch {
+    connection: Ticket,
+    stream: u64,
+    opened_at: Instant,
+    /// Whether the stream has delivered a message or ended.
+    heard: bool,
+    reopenings: Streak,
+    /// Outlives its stream, so that a prompt reopening does not disturb the devices.
+    list: Option<Arc<DeviceList>>,
+}
+
+pub struct Owner {
+    monitor: Monitor<DevicePlugin>,
+    watches: HashMap<Key, Watch>,
+    streams_opened: u64,
+    inventory: Inventory,
+    kept: HashSet<String>,
+    refusals: Refusals,
+    timers: Timers<Reminder>,
+    inbox: Sender<Message>,
+    pool: Pool,
+    settings: Settings,
+    events: Events,
+    announce: Box<dyn Fn(Update) + Send>,
+}
+
+impl Owner {
+    pub fn new(
+        monitor: Monitor<DevicePlugin>,
+        inbox: Sender<Message>,
+        pool: Pool,
+        settings: Settings,
+        events: Events,
+        announce: Box<dyn Fn(Update) + Send>,
+    ) -> Self {
+        let (watches, streams_opened, inventory, kept, refusals, timers) = Default::default();
+        Self {
+            monitor,
+            watches,
+            streams_opened,
+            inventory,
+            kept,
+            refusals,
+            timers,
+            inbox,
+            pool,
+            settings,
+            events,
+            announce,
+        }
+    }
+
+    pub fn run(mut self, messages: &Receiver<Message>) {
+        loop {
+            match self.monitor.next(messages, &self.timers.alarm()) {
+                Turn::Changed(key) => self.follow_connection(&key),
+                Turn::Message(message) => self.handle(message),
+                Turn::Alarm => self.timers.take_due().into_iter().for_each(|due| self.remind(due)),
+            }
+        }
+    }
+
+    fn handle(&mut self, message: Message) {
+        match message {
+            Message::Streamed(stream, StreamItem::Message(encoded)) => self.decode(stream, encoded),
+            Message::Streamed(stream, StreamItem::End(end)) => self.note_end(stream, end),
+            Message::Decoded(stream, decoded, _applied) => self.note_list(&stream, decoded),
+            Message::Refused(call) => {
+                self.refusals.note(*call).into_iter().for_each(|event| self.events.emit(event))
+            }
+            Message::Accepted(key) => self.refusals.forgive(&key),
+            Message::Remember(name) => {
+                let expires_at = Instant::now() + self.settings.grace_period;
+                self.inventory.remember(&name, expires_at);
+                self.timers.set(expires_at, Reminder::Expire(name.clone()));
+                self.send_update(&name);
+            }
+            Message::Keep(name, true) => drop(self.kept.insert(name)),
+            Message::Keep(name, false) => {
+                self.kept.remove(&name);
+                self.expire(&name);
+            }
+            Message::Refusals(reply) => tell(&reply, self.refusals.recent()),
+            Message::Resources(reply) => tell(&reply, self.inventory.resources()),
+            Message::Ping(reply) => tell(&reply, ()),
+        }
+    }
+
+    fn remind(&mut self, reminder: Reminder) {
+        match reminder {
+            Reminder::Reopen(stream) => {
+                if self.current(&stream).is_some() {
+                    self.open_stream(&stream.0);
+                }
+            }
+            Reminder::FirstListDue(stream) => {
+                if self.current(&stream).is_some_and(|watch| !watch.heard) {
+                    let waited = humantime::format_duration(self.settings.greeting_timeout);
+                    let error =
+                        format!("ListAndWatch sent no device list within {waited}; check the plugin's log");
+                    self.fail(&stream.0, error, None);
+                }
+            }
+            Reminder::Expire(name) => self.expire(&name),
+        }
+    }
+
+    fn expire(&mut self, name: &str) {
+        if !self.kept.contains(name)
+            && let Some(event) = self.inventory.expire(name, Instant::now())
+        {
+            self.events.emit(event);
+            self.send_update(name);
+        }
+    }
+
+    fn current(&mut self, StreamId(key, stream): &StreamId) -> Option<&mut Watch> {
+        self.watches.get_mut(key).filter(|watch| watch.stream == *stream)
+    }
+
+    fn follow_connection(&mut self, key: &Key) {
+        match self.monitor.connection(key) {
+            None => drop(self.watches.remove(key)),
+            Some((ticket, _)) if self.watches.get(key).is_some_and(|watch| watch.connection == ticket) => {}
+            Some((connection, _)) => {
+                // A successor at the same endpoint inherits the list until it sends its own.
+                let list = self.watches.remove(key).and_then(|predecessor| predecessor.list);
+                if list.is_some() {
+                    self.monitor.set_readiness(key, Readiness::Ready);
+                }
+                let (opened_at, reopenings) = (Instant::now(), Streak::default());
+                self.watches.insert(
+                    key.clone(),
+                    Watch { connection, stream: 0, opened_at, heard: false, reopenings, list },
+                );
+                self.open_stream(key);
+            }
+        }
+        self.publish(&key.name);
+    }
+
+    fn open_stream(&mut self, key: &Key) {
+        let (Some((_, connection)), Some(watch)) = (self.monitor.connection(key), self.watches.get_mut(key))
+        else {
+            return;
+        };
+        self.streams_opened += 1;
+        (watch.stream, watch.opened_at, watch.heard) = (self.streams_opened, Instant::now(), false);
+        let stream = StreamId(key.clone(), watch.stream);
+        self.timers
+            .set(watch.opened_at + self.settings.greeting_timeout, Reminder::FirstListDue(stream.clone()));
+        let inbox = self.inbox.clone();
+        let deliver = move |item| tell(&inbox, Message::Streamed(stream.clone(), item));
+        connection.subscribe(&LIST_AND_WATCH, &Empty::new(), deliver);
+    }
+
+    fn decode(&self, stream: StreamId, encoded: Unacknowledged) {
+        let inbox = self.inbox.clone();
+        self.pool.run(
+            move || (DeviceList::decode(&encoded.bytes).map_err(|error| error.to_string()), Some(encoded)),
+            move |result| {
+                let (decoded, encoded) = result.unwrap_or_else(|cause| (Err(cause.to_string()), None));
+                tell(&inbox, Message::Decoded(stream, decoded, encoded));
+            },
+        );
+    }
+
+    fn note_list(&mut self, stream: &StreamId, decoded: Result<DeviceList, String>) {
+        let Some(watch) = self.current(stream) else { return };
+        watch.heard = true;
+        match decoded {
+            Ok(list) => {
+                watch.list = Some(Arc::new(list));
+                self.monitor.set_readiness(&stream.0, Readiness::Ready);
+                self.publish(&stream.0.name);
+            }
+            Err(error) => self.fail(&stream.0, error, None),
+        }
+    }
+
+    fn note_end(&mut self, stream: StreamId, end: Result<(), CallError>) {
+        let Some(watch) = self.current(&stream) else { return };
+        watch.heard = true;
+        let wait = watch.reopenings.next_wait(REOPEN, Some(watch.opened_at));
+        if wait.is_zero() {
+            return self.open_stream(&stream.0);
+        }
+        let error = match end {
+            Ok(()) => "the plugin keeps ending its ListAndWatch stream; check its log".to_owned(),
+            Err(error) if error.has_code(Code::RESOURCE_EXHAUSTED) => format!(
+                "{error}; a device list may take up to {} MiB, so configure the plugin to offer fewer devices",
+                Connection::MAX_PLUGIN_MESSAGE >> 20
+            ),
+            Err(error) => format!("{error}; check the plugin's log"),
+        };
+        let retry_at = Instant::now() + wait;
+        self.fail(&stream.0, error, Some(retry_at));
+        self.timers.set(retry_at, Reminder::Reopen(stream));
+    }
+
+    fn fail(&mut self, key: &Key, error: String, retry_at: Option<Instant>) {
+        if let Some(watch) = self.watches.get_mut(key) {
+            watch.list = None;
+        }
+        self.monitor.set_readiness(key, Readiness::Failing { error, retry_at });
+        self.publish(&key.name);
+    }
+
+    fn publish(&mut self, name: &str) {
+        let expires_at = Instant::now() + self.settings.grace_period;
+        let events = match self.monitor.active(name).and_then(|key| self.watches.get(key)?.list.as_ref()) {
+            Some(list) => self.inventory.offer(name, list),
+            None => {
+                let Some(events) = self.inventory.withdraw(name, expires_at) else { return };
+                self.timers.set(expires_at, Reminder::Expire(name.to_owned()));
+                events
+            }
+        };
+        events.into_iter().for_each(|event| self.events.emit(event));
+        self.send_update(name);
+    }
+
+    fn send_update(&self, name: &str) {
+        let resource = self.inventory.get(name).cloned();
+        let allocator = self.monitor.active(name).and_then(|key| {
+            let (_, connection) = self.monitor.connection(key)?;
+            Some(Allocator { connection: connection.clone(), options: *self.monitor.details(key)? })
+        });
+        (self.announce)(Update { name: name.to_owned(), resource, allocator });
+    }
+}

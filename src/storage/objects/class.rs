@@ -1,0 +1,219 @@
+//! A StorageClass, and the parameters in it that are meant for the host.
+
+use std::collections::HashMap;
+
+use k8s_openapi::api::storage::v1::StorageClass;
+use serde::{Deserialize, Serialize};
+
+use super::{Claim, Key, Kind};
+use crate::base::text::{clipped, nearest};
+use crate::kube::{Annotated, text};
+
+const PREFIX: &str = "csi.storage.k8s.io/";
+const NO_PROVISIONER: &str = "kubernetes.io/no-provisioner";
+const DEFAULT_MARKS: [&str; 2] =
+    ["storageclass.kubernetes.io/is-default-class", "storageclass.beta.kubernetes.io/is-default-class"];
+/// The secret for every call, and one for a call that nodeplug never makes.
+const OTHER_SECRETS: [&str; 2] = ["", "controller-modify-"];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Class(pub StorageClass);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SecretUse {
+    Provisioner,
+    ControllerPublish,
+    NodeStage,
+    NodePublish,
+    ControllerExpand,
+    NodeExpand,
+}
+
+impl SecretUse {
+    /// Each with the start of its parameters' names.
+    pub const ALL: [(Self, &str); 6] = [
+        (Self::Provisioner, "provisioner-"),
+        (Self::ControllerPublish, "controller-publish-"),
+        (Self::NodeStage, "node-stage-"),
+        (Self::NodePublish, "node-publish-"),
+        (Self::ControllerExpand, "controller-expand-"),
+        (Self::NodeExpand, "node-expand-"),
+    ];
+
+    /// The start of the names that its parameters had before CSI 1.0. Kubernetes' provisioner still takes them.
+    fn old_start(self) -> Option<&'static str> {
+        match self {
+            Self::Provisioner => Some("csiProvisioner"),
+            Self::ControllerPublish => Some("csiControllerPublish"),
+            Self::NodeStage => Some("csiNodeStage"),
+            Self::NodePublish => Some("csiNodePublish"),
+            Self::ControllerExpand | Self::NodeExpand => None,
+        }
+    }
+}
+
+/// A key and its value.
+type Parameter<'a> = (&'a String, &'a String);
+
+/// What the templates in a secret's name are filled from.
+#[derive(Clone, Copy)]
+pub enum Naming<'a> {
+    Claim(&'a Claim),
+    /// For checking a class, before it has a claim.
+    AnyClaim,
+}
+
+impl Class {
+    pub fn name(&self) -> &str {
+        text(&self.0.metadata.name)
+    }
+
+    pub fn is_default(&self) -> bool {
+        DEFAULT_MARKS.iter().any(|mark| self.0.metadata.annotation(mark) == Some("true"))
+    }
+
+    pub fn waits_for_grant(&self) -> bool {
+        text(&self.0.volume_binding_mode) == "WaitForFirstConsumer"
+    }
+
+    pub fn driver(&self) -> Option<&str> {
+        Some(self.0.provisioner.as_str()).filter(|name| *name != NO_PROVISIONER)
+    }
+
+    pub fn fs_type(&self) -> Option<&str> {
+        self.fs_types().next()
+    }
+
+    fn fs_types(&self) -> impl Iterator<Item = &str> {
+        let names_one =
+            |key: &str| key.eq_ignore_ascii_case("fstype") || key.strip_prefix(PREFIX) == Some("fstype");
+        self.0
+            .parameters
+            .iter()
+            .flatten()
+            .filter(move |(key, _)| names_one(key))
+            .map(|(_, value)| value.as_str())
+    }
+
+    /// Those that are meant for the driver.
+    pub fn driver_parameters(&self) -> HashMap<String, String> {
+        let parameters = self.0.parameters.iter().flatten().filter(|(key, _)| !key.starts_with(PREFIX));
+        parameters.map(|(key, value)| (key.clone(), value.clone())).collect()
+    }
+
+    pub fn check_parameters(&self) -> Result<(), String> {
+        let starts = SecretUse::ALL.map(|(_, start)| start).into_iter().chain(OTHER_SECRETS);
+        let secrets =
+            starts.flat_map(|start| ["name", "namespace"].map(|part| format!("{start}secret-{part}")));
+        let known: Vec<_> = secrets.chain(["fstype".to_owned()]).collect();
+        let mut ours = self.0.parameters.iter().flatten().filter_map(|(key, _)| key.strip_prefix(PREFIX));
+        if let Some(unknown) = ours.find(|key| !known.iter().any(|known| known == key)).map(clipped) {
+            let advice =
+                nearest(&unknown, &known).map_or("remove it".into(), |it| format!("did you mean {it}?"));
+            return Err(format!("{PREFIX}{unknown} is not known; {advice}"));
+        }
+        if self.fs_types().count() > 1 {
+            return Err(format!("the file system is given twice; keep only {PREFIX}fstype"));
+        }
+        SecretUse::ALL.iter().try_for_each(|(purpose, _)| self.secret(*purpose, Naming::AnyClaim).map(drop))
+    }
+
+    pub fn secret(&self, purpose: SecretUse, naming: Naming) -> Result<Option<Key>, String> {
+        let filled = match self.secret_parameters(purpose)? {
+            [None, None] => return Ok(None),
+            [Some((parameter, name)), Some((_, namespace))] => {
+                secret_key(name, namespace, naming).map_err(|error| format!("{parameter}: {error}"))
+            }
+            [Some((parameter, _)), None] => {
+                Err(format!("{parameter}: it and {parameter}space go together; give both"))
+            }
+            [None, Some((parameter, _))] => {
+                let name = parameter.trim_end_matches("space");
+                Err(format!("{name}: it and {parameter} go together; give both"))
+            }
+        };
+        filled.map(Some)
+    }
+
+    /// Whether the member who owns the claim has a say in which secret is used.
+    pub fn lets_member_choose_secret(&self, purpose: SecretUse, claim: &Claim) -> bool {
+        // A member can edit the annotations even of a claim that root has named.
+        let their_fields = if claim.is_named_by_member() { "${pvc." } else { "${pvc.annotations" };
+        let parameters = self.secret_parameters(purpose).into_iter().flatten().flatten();
+        parameters.into_iter().any(|(_, template)| template.contains(their_fields))
+    }
+
+    /// Those with the templates of the secret's name and of its namespace.
+    fn secret_parameters(&self, purpose: SecretUse) -> Result<[Option<Parameter<'_>>; 2], String> {
+        let find = |key: String| self.0.parameters.as_ref()?.get_key_value(&key);
+        let find_own = |part: &str, old_part: &str| {
+            let new = find(format!("{PREFIX}{}secret-{part}", SecretUse::ALL[purpose as usize].1));
+            match (new, purpose.old_start().and_then(|start| find(format!("{start}Secret{old_part}")))) {
+                (Some((new, _)), Some((old, _))) => Err(format!("{old} is an old name of {new}; remove it")),
+                (new, old) => Ok(new.or(old)),
+            }
+        };
+        Ok(match [find_own("name", "Name")?, find_own("namespace", "Namespace")?] {
+            [None, None] => ["name", "namespace"].map(|part| find(format!("{PREFIX}secret-{part}"))),
+            own => own,
+        })
+    }
+}
+
+fn secret_key(name: &str, namespace: &str, naming: Naming) -> Result<Key, String> {
+    // A claim's author chooses its name and annotations, so those must not choose the namespace.
+    let namespace = fill(namespace, naming, &["pv.name", "pvc.namespace"])?;
+    let name = fill(name, naming, &["pv.name", "pvc.namespace", "pvc.name", "pvc.annotations['KEY']"])?;
+    let key = Key::new(Kind::Secret, &namespace, &name);
+    key.check().map(|()| key)
+}
+
+fn fill(template: &str, naming: Naming, allowed: &[&str]) -> Result<String, String> {
+    let mut pieces = template.split("${");
+    let mut filled = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let (token, rest) = piece.split_once('}').unwrap_or_default();
+        let annotation = token.strip_prefix("pvc.annotations['").and_then(|rest| rest.strip_suffix("']"));
+        if !allowed.contains(&if annotation.is_some() { "pvc.annotations['KEY']" } else { token }) {
+            let allowed = allowed.iter().map(|token| format!("${{{token}}}")).collect::<Vec<_>>().join(", ");
+            return Err(format!("{:?} cannot be filled in; use only {allowed}", clipped(template)));
+        }
+        filled += &match (naming, token, annotation) {
+            (Naming::AnyClaim, ..) => "any".to_owned(),
+            (Naming::Claim(claim), _, Some(name)) => {
+                let missing = || format!("it needs the claim's annotation {name}; add that");
+                claim.0.metadata.annotation(name).ok_or_else(missing)?.to_owned()
+            }
+            (Naming::Claim(claim), "pv.name", _) => claim.provisioned_name(),
+            (Naming::Claim(claim), "pvc.name", _) => claim.key().name,
+            (Naming::Claim(claim), ..) => claim.key().namespace,
+        };
+        filled += rest;
+        if filled.len() > 253 {
+            break;
+        }
+    }
+    Ok(filled)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::base::testing::seeded(1000))]
+
+        #[test]
+        fn each_token_is_filled_in_once(pieces in prop::collection::vec(("[a$}-]{0,2}", 0..3usize), 0..4)) {
+            const TOKENS: [&str; 3] = ["pvc.name", "pvc.namespace", "pvc.annotations['k']"];
+            const VALUES: [&str; 3] = ["data", "team", "${pvc.name}"];
+            let claim = serde_json::json!({"metadata": {"name": "data", "namespace": "team", "annotations": {"k": VALUES[2]}}});
+            let template = String::from_iter(pieces.iter().map(|(text, token)| format!("{text}${{{}}}", TOKENS[*token])));
+            let allowed = ["pvc.name", "pvc.namespace", "pvc.annotations['KEY']"];
+            let filled = fill(&template, Naming::Claim(&Claim(serde_json::from_value(claim)?)), &allowed);
+            prop_assert_eq!(filled, Ok(pieces.iter().flat_map(|(text, token)| [text, VALUES[*token]]).collect()));
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! Turns one document into a typed, checked object with Kubernetes' defaults.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use base64::engine::general_purpose::{GeneralPurpose, PAD};
+use base64::{Engine, alphabet};
+use k8s_openapi::ByteString;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde_json::Value;
+
+use super::annotation::{BIND_COMPLETED, BOUND_BY_CONTROLLER, IMPORTED, TOTAL_BYTES, USED_BY, USED_BYTES};
+use super::blanks::clear_blanks;
+use super::{Actor, Kind, Object, validate};
+use crate::base::linux::mount_table::MountTable;
+use crate::base::text::{clipped, nearest};
+use crate::kube::Annotated;
+
+/// Kubernetes' limit for a secret is 1 MiB, before base64.
+const MAX_SECRET_BYTES: usize = 3 << 19;
+const MAX_OTHER_BYTES: usize = 256 << 10;
+/// So that the 1,000 claims of one member cannot fill the daemon's memory or its disk.
+const MAX_BYTES_OF_A_MEMBER: usize = 16 << 10;
+/// kubectl keeps a copy of the manifest in the first, with a secret's values. The binder sets the rest.
+const DROPPED_ANNOTATIONS: [&str; 6] = [
+    "kubectl.kubernetes.io/last-applied-configuration",
+    BIND_COMPLETED,
+    BOUND_BY_CONTROLLER,
+    USED_BY,
+    USED_BYTES,
+    TOTAL_BYTES,
+];
+
+pub struct Manifest {
+    /// How errors refer to it.
+    pub title: String,
+    /// It has no status, and of the metadata that a server sets only the UID.
+    pub object: Object,
+    /// It says `claimRef: null`.
+    pub clears_claim: bool,
+    pub warnings: Vec<String>,
+    /// The mount point under the path of a `local` or `hostPath` volume, as the manifest is applied.
+    pub disk: Option<PathBuf>,
+}
+
+impl Manifest {
+    pub fn check_size_for(&self, actor: Actor, bytes: usize) -> Result<(), String> {
+        if actor.is_admin || bytes <= MAX_BYTES_OF_A_MEMBER {
+            return Ok(());
+        }
+        Err(format!(
+            "{}: a member's object has up to {} KiB; make it smaller",
+            self.title,
+            MAX_BYTES_OF_A_MEMBER >> 10
+        ))
+    }
+
+    /// It follows no link, since a look at the path could hang. The first grant of the volume does.
+    pub fn note_disk(&mut self, mounts: &MountTable) {
+        if let Object::Volume(volume) = &self.object {
+            let path = volume.local_path().filter(|_| !volume.is_block());
+            self.disk = path.and_then(|path| mounts.holding(path)).map(|mount| mount.point.clone());
+        }
+    }
+}
+
+/// `place` says where the document is in its file. An error begins with it, and then names the field.
+pub fn decode(place: &str, json: &str) -> Result<Manifest, String> {
+    let place = clipped(place);
+    let check_size = |limit: usize| match json.len() > limit {
+        true => Err(format!("{place}: it is larger than {} KiB; make it smaller", limit >> 10)),
+        false => Ok(()),
+    };
+    check_size(MAX_SECRET_BYTES)?;
+    let content: Value = serde_json::from_str(json).map_err(|cause| format!("{place}: {cause}"))?;
+    let kind = kind_of(&content).map_err(|error| format!("{place}: {error}"))?;
+    if kind != Kind::Secret {
+        check_size(MAX_OTHER_BYTES)?;
+    }
+    let name = clipped(content["metadata"]["name"].as_str().unwrap_or("without a name"));
+    let title = format!("{place} ({} {name})", kind.name());
+    let clears_claim = content["spec"].get("claimRef").is_some_and(Value::is_null);
+    let checked = typed(kind, content).and_then(|mut object| {
+        mark_if_imported(&mut object);
+        complete(&mut object);
+        Ok((validate::check(&object)?, object))
+    });
+    let (warnings, object) = checked.map_err(|error| format!("{title}: {error}"))?;
+    let warnings = warnings.into_iter().map(|warning| format!("{title}: {warning}")).collect();
+    Ok(Manifest { title, object, clears_claim, warnings, disk: None })
+}
+
+fn kind_of(content: &Value) -> Result<Kind, String> {
+    let names = Kind::ALL.map(Kind::name);
+    let written = clipped(content["kind"].as_str().unwrap_or_default());
+    let kind: Kind = written.parse().map_err(|()| match nearest(&written, names) {
+        _ if written.is_empty() => "kind: it is missing; check that this is a Kubernetes manifest".to_owned(),
+        Some(name) => format!("kind: {written:?} is not known; did you mean {name}?"),
+        None => format!("kind: {written:?} is not known; use one of {}", names.join(", ")),
+    })?;
+    if content["apiVersion"] != kind.api_version() {
+        return Err(format!("apiVersion: a {written} needs {}; write that", kind.api_version()));
+    }
+    Ok(kind)
+}
+
+fn typed(kind: Kind, mut content: Value) -> Result<Object, String> {
+    // What a cluster has added may be of a newer version than our types.
+    if let Some(fields) = content.as_object_mut() {
+        fields.remove("status");
+        fields.get_mut("metadata").and_then(Value::as_object_mut).map(|it| it.remove("managedFields"));
+    }
+    // `base64` wraps its lines, and Kubernetes takes that. It also takes spare bits in the last character.
+    let lenient = GeneralPurpose::new(&alphabet::STANDARD, PAD.with_decode_allow_trailing_bits(true));
+    for encoded in
+        content.get_mut("data").and_then(Value::as_object_mut).into_iter().flat_map(|it| it.values_mut())
+    {
+        if let Value::String(encoded) = encoded {
+            encoded.retain(|c| !c.is_ascii_whitespace());
+            if let Ok(bytes) = lenient.decode(&*encoded) {
+                *encoded = lenient.encode(bytes);
+            }
+        }
+    }
+
+    // What is not a key may be a value that lacks the space after its colon, so it is not shown.
+    for field in ["data", "stringData"] {
+        let is_key = |key: &String| {
+            key.len() <= 253 && key.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        };
+        if content[field].as_object().is_some_and(|entries| !entries.keys().all(is_key)) {
+            return Err(format!(
+                "{field}: a key is not valid; write `key: value`, with letters, digits, '-', '_' and '.' in the key"
+            ));
+        }
+    }
+
+    clear_blanks(&mut content);
+
+    let (mut unknown, mut track) = (None, serde_path_to_error::Track::new());
+    let mut note = |path: serde_ignored::Path| _ = unknown.get_or_insert_with(|| path.to_string());
+    let strict = serde_ignored::Deserializer::new(content, &mut note);
+    let object = Object::read(kind, serde_path_to_error::Deserializer::new(strict, &mut track));
+    // serde_ignored marks each optional level with a "?".
+    if let Some(field) = unknown.map(|path| clipped(&path.replace("?.", ""))) {
+        return Err(format!("{field}: there is no such field; check its spelling and indentation"));
+    }
+    object.map_err(|cause| {
+        let (field, cause) = (clipped(&track.path().to_string()), cause.to_string());
+        // The cause would quote the value.
+        match field.split('.').next() {
+            Some("data") => {
+                format!("{field}: it is not a base64 string; encode it, or put it under stringData")
+            }
+            Some("stringData") => format!("{field}: it is not a string under a key; put the value in quotes"),
+            _ if cause.ends_with("expected a string") => {
+                format!("{field}: {}; put it in quotes", clipped(&cause))
+            }
+            _ => format!("{field}: {}; correct it", clipped(&cause)),
+        }
+    })
+}
+
+fn mark_if_imported(object: &mut Object) {
+    let is_provisioned = matches!(object, Object::Volume(volume) if volume.is_provisioned());
+    let metadata = object.metadata_mut();
+    // Only a cluster gives an object a resourceVersion.
+    let is_from_cluster = metadata.resource_version.as_ref().is_some_and(|version| !version.is_empty());
+    if is_provisioned && is_from_cluster && metadata.annotation(IMPORTED).is_none() {
+        metadata.annotate(IMPORTED, "yes");
+    }
+}
+
+fn complete(object: &mut Object) {
+    let namespace = Some(object.key().namespace).filter(|namespace| !namespace.is_empty());
+    let metadata = object.metadata_mut();
+    let ObjectMeta { name, uid, labels, mut annotations, .. } = std::mem::take(metadata);
+    annotations
+        .iter_mut()
+        .for_each(|all| all.retain(|name, _| !DROPPED_ANNOTATIONS.contains(&name.as_str())));
+    let [labels, annotations] = [labels, annotations].map(|map| map.filter(|map| !map.is_empty()));
+    *metadata = ObjectMeta { name, namespace, uid, labels, annotations, ..Default::default() };
+
+    let default = |field: &mut Option<String>, value: &str| {
+        field.take_if(|given| given.is_empty());
+        field.get_or_insert_with(|| value.to_owned());
+    };
+    match object {
+        Object::Class(class) => {
+            let class = &mut Arc::make_mut(class).0;
+            default(&mut class.reclaim_policy, "Delete");
+            default(&mut class.volume_binding_mode, "Immediate");
+            class.parameters.take_if(|parameters| parameters.is_empty());
+        }
+        Object::Driver(driver) => {
+            let spec = &mut Arc::make_mut(driver).spec;
+            spec.attach_required.get_or_insert(true);
+            for flag in [
+                &mut spec.pod_info_on_mount,
+                &mut spec.requires_republish,
+                &mut spec.se_linux_mount,
+                &mut spec.storage_capacity,
+            ] {
+                flag.get_or_insert(false);
+            }
+            default(&mut spec.fs_group_policy, "ReadWriteOnceWithFSType");
+            spec.volume_lifecycle_modes.take_if(|modes| modes.is_empty());
+            spec.volume_lifecycle_modes.get_or_insert_with(|| vec!["Persistent".to_owned()]);
+        }
+        Object::Secret(secret) => {
+            let secret = Arc::make_mut(secret);
+            default(&mut secret.type_, "Opaque");
+            let plain = secret.string_data.take().into_iter().flatten();
+            secret
+                .data
+                .get_or_insert_default()
+                .extend(plain.map(|(key, value)| (key, ByteString(value.into()))));
+        }
+        Object::Volume(volume) => {
+            let spec = Arc::make_mut(volume).spec_mut();
+            default(&mut spec.persistent_volume_reclaim_policy, "Retain");
+            default(&mut spec.volume_mode, "Filesystem");
+            spec.host_path.iter_mut().for_each(|source| default(&mut source.type_, ""));
+        }
+        Object::Claim(claim) => default(&mut Arc::make_mut(claim).spec_mut().volume_mode, "Filesystem"),
+    }
+}

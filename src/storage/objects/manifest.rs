@@ -1,0 +1,142 @@
+//! Splits a YAML or JSON file into the objects in it.
+
+use serde_json::Value;
+
+use super::Kind;
+use crate::base::text::{clipped, is_plain_name, listed};
+use crate::base::yaml::{self, Lenient};
+
+/// Of all the files of one command.
+pub const MAX_BYTES: usize = 16 << 20;
+/// The most that the daemon keeps, and so also the most in one file, with the items of its lists.
+pub const MAX_OBJECTS: usize = 50_000;
+/// Each item of a list may get a copy of the list's kind and version.
+const MAX_KIND_BYTES: usize = 317;
+
+pub struct Document {
+    /// Where it is in its file, such as `document 2, item 5`.
+    pub place: String,
+    pub content: Value,
+    pub warning: Option<String>,
+}
+
+impl Document {
+    /// The kind of an object that has nothing to do with storage here, such as a Pod beside its claim.
+    pub fn foreign_kind(&self) -> Option<&str> {
+        let is_slip = |kind: &str, ours: Kind| {
+            strsim::osa_distance(&kind.to_lowercase(), &ours.name().to_lowercase()) <= 2
+        };
+        let kind =
+            self.content["kind"].as_str().filter(|kind| Kind::from_short(&kind.to_lowercase()).is_none())?;
+        (is_plain_name(kind, 63) && !Kind::ALL.into_iter().any(|ours| is_slip(kind, ours))).then_some(kind)
+    }
+}
+
+pub fn split(bytes: &[u8]) -> Result<Vec<Document>, String> {
+    let mut documents = Vec::new();
+    for (number, Lenient { mut content, repeated_keys }) in (1..).zip(yaml::lenient_documents(bytes)?) {
+        if content.is_null() {
+            continue;
+        }
+        let place = format!("document {number}");
+        let mut warning = describe_repeats(&repeated_keys).map_err(|error| format!("{place}: {error}"))?;
+        let item_kind =
+            content["kind"].as_str().and_then(|kind| kind.strip_suffix("List")).map(str::to_owned);
+        let (item_kind, items) = match (item_kind, content.get_mut("items").map(Value::take)) {
+            (Some(item_kind), Some(Value::Array(items))) => (item_kind, items),
+            (Some(_), Some(Value::Null)) => continue,
+            _ => {
+                documents.push(Document { place, content, warning });
+                continue;
+            }
+        };
+        if documents.len() + items.len() > MAX_OBJECTS {
+            return Err(format!("it has more than {MAX_OBJECTS} objects; split it"));
+        }
+        let version = content["apiVersion"].as_str().unwrap_or_default();
+        if item_kind.len().max(version.len()) > MAX_KIND_BYTES {
+            return Err(format!(
+                "{place}: its kind or apiVersion is longer than {MAX_KIND_BYTES} bytes; correct it"
+            ));
+        }
+        for (number, mut item) in (1..).zip(items) {
+            // The API server leaves both out of the items of a list that has one kind.
+            if let Some(fields) = item.as_object_mut().filter(|_| !item_kind.is_empty()) {
+                fields.entry("kind").or_insert_with(|| item_kind.as_str().into());
+                fields.entry("apiVersion").or_insert_with(|| version.into());
+            }
+            let place = format!("{place}, item {number}");
+            documents.push(Document { place, content: item, warning: warning.take() });
+        }
+    }
+    Ok(documents)
+}
+
+/// Returns a warning, unless the repeats show that two objects have run together.
+fn describe_repeats(keys: &[String]) -> Result<Option<String>, String> {
+    if ["kind", "metadata"].iter().all(|name| keys.iter().any(|key| key == name)) {
+        return Err("it has kind and metadata twice; put a line with --- between the objects".to_owned());
+    }
+    let keys = clipped(&listed(keys));
+    Ok((!keys.is_empty()).then(|| format!("{keys}: given more than once, so the last value counts")))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::base::testing::{is_readable, mangled, mangled_values};
+    use crate::storage::objects::{Actor, decode, merge};
+    use serde_json::json;
+
+    proptest! {
+        #![proptest_config(crate::base::testing::seeded(1000))]
+
+        #[test]
+        fn a_list_is_its_items(names in prop::collection::vec("[a-z]{1,3}", 1..4), end in "\r?\n") {
+            let bare = |name| json!({ "metadata": { "name": name } });
+            let whole = |name| json!({ "metadata": { "name": name }, "kind": "Secret", "apiVersion": "v1" });
+            let objects: Vec<_> = names.iter().map(whole).collect();
+            for text in [
+                String::from_iter(objects.iter().map(|it| format!("---{end}# note{end}{it}{end}---{end}"))),
+                json!({ "kind": "List", "items": objects }).to_string(),
+                json!({ "kind": "SecretList", "apiVersion": "v1", "items": Vec::from_iter(names.iter().map(bare)) }).to_string(),
+            ] {
+                prop_assert_eq!(&Vec::from_iter(split(text.as_bytes()).unwrap().into_iter().map(|it| it.content)), &objects);
+            }
+        }
+
+        #[test]
+        fn no_error_shows_a_secret(text in mangled("apiVersion: v1\nkind: Secret\nmetadata: {name: key}\nstringData: {p: hunter2}\n")) {
+            let is_still_a_value = text.ends_with(b"\nstringData: {p: hunter2}\n") && text.windows(7).filter(|it| it == b"hunter2").count() == 1;
+            let decoded = |it: &Document| decode(&it.place, &it.content.to_string()).map(drop);
+            if let Err(error) = split(&text).and_then(|documents| documents.iter().try_for_each(decoded)) {
+                prop_assert!(is_readable(&error) && !(is_still_a_value && error.contains("hunter2")), "{}", error);
+            }
+        }
+
+        #[test]
+        fn an_object_of_any_shape_is_refused_or_can_be_applied_again(content in prop_oneof![
+            mangled_values("{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: a, namespace: b, labels: {c: d}}, spec: {
+                accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}, volumeMode: Block, volumeName: v,
+                selector: {matchLabels: {e: f}, matchExpressions: [{key: g, operator: In, values: [h]}]}}}"),
+            mangled_values("{apiVersion: v1, kind: PersistentVolume, metadata: {name: a}, spec: {accessModes: [ReadWriteOnce],
+                capacity: {storage: 1Gi}, csi: {driver: d, volumeHandle: h, nodeStageSecretRef: {name: s, namespace: t}},
+                claimRef: {name: c, namespace: t}, mountOptions: [ro],
+                nodeAffinity: {required: {nodeSelectorTerms: [{matchExpressions: [{key: g, operator: Gt, values: ['1']}]}]}}}}"),
+            mangled_values("{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: a}, provisioner: p, reclaimPolicy: Retain,
+                parameters: {csi.storage.k8s.io/secret-name: '${pvc.name}', csi.storage.k8s.io/secret-namespace: t},
+                allowedTopologies: [{matchLabelExpressions: [{key: zone, values: [a]}]}]}"),
+            mangled_values("{apiVersion: v1, kind: Secret, metadata: {name: a}, data: {b: YQ==}, stringData: {c: d}, immutable: true}"),
+        ]) {
+            match decode("here", &content.to_string()) {
+                Ok(manifest) => {
+                    let stored = merge(&manifest, None, Actor::new(0)).unwrap();
+                    prop_assert!(merge(&manifest, Some(&stored), Actor::new(0)) == Ok(stored));
+                }
+                Err(error) => prop_assert!(error.starts_with("here") && error.len() < 8192, "{}", error),
+            }
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Kubernetes' storage objects: how they are named, read from manifests and checked. Nothing here has state.
+
+mod access;
+mod blanks;
+mod claim;
+mod class;
+mod decode;
+mod fixed;
+mod key;
+pub mod manifest;
+mod update;
+mod validate;
+mod volume;
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::storage::v1::CSIDriver;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::{Deserialize, Serialize};
+
+use crate::base::secrets::without_credentials;
+use crate::kube::Annotated;
+
+pub use access::{AccessMode, Modes};
+pub use claim::{Claim, Growth};
+pub use class::{Class, Naming, SecretUse};
+pub use decode::{Manifest, decode};
+pub use key::{Key, Kind};
+pub use update::{Actor, merge};
+pub use volume::{Volume, VolumePhase};
+
+/// The annotations that nodeplug reads or writes.
+pub mod annotation {
+    pub const BIND_COMPLETED: &str = "pv.kubernetes.io/bind-completed";
+    pub const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
+    pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+    pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+    pub const DELETION_SECRET_NAME: &str = "volume.kubernetes.io/provisioner-deletion-secret-name";
+    pub const DELETION_SECRET_NAMESPACE: &str = "volume.kubernetes.io/provisioner-deletion-secret-namespace";
+    pub const OLD_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
+    /// A user ID, on a claim or a secret.
+    pub const OWNER: &str = "nodeplug.local/owner";
+    /// On a claim that root or the daemon's user has applied for a member.
+    pub const GIVEN: &str = "nodeplug.local/given-by-admin";
+    /// On a `local` or `hostPath` volume, where the disk that holds it must be mounted.
+    pub const DISK: &str = "nodeplug.local/disk-mount-point";
+    /// "yes" on a provisioned volume whose manifest came from a cluster, which may still use its storage.
+    pub const IMPORTED: &str = "nodeplug.local/imported";
+    // The rest are only added to what clients are shown.
+    pub const SECRET_KEYS: &str = "nodeplug.local/hidden-keys";
+    pub const USED_BY: &str = "nodeplug.local/used-by";
+    pub const USED_BYTES: &str = "nodeplug.local/used-bytes";
+    pub const TOTAL_BYTES: &str = "nodeplug.local/total-bytes";
+}
+
+/// Cheap to clone. Its JSON is Kubernetes', which is also what the store holds.
+#[derive(Clone, PartialEq, Serialize)]
+#[serde(untagged)]
+pub enum Object {
+    Class(Arc<Class>),
+    Driver(Arc<CSIDriver>),
+    Secret(Arc<Secret>),
+    Volume(Arc<Volume>),
+    Claim(Arc<Claim>),
+}
+
+impl Object {
+    pub fn read<'de, D: serde::Deserializer<'de>>(kind: Kind, input: D) -> Result<Self, D::Error> {
+        Ok(match kind {
+            Kind::Class => Self::Class(Deserialize::deserialize(input)?),
+            Kind::Driver => Self::Driver(Deserialize::deserialize(input)?),
+            Kind::Secret => Self::Secret(Deserialize::deserialize(input)?),
+            Kind::Volume => Self::Volume(Deserialize::deserialize(input)?),
+            Kind::Claim => Self::Claim(Deserialize::deserialize(input)?),
+        })
+    }
+
+    pub fn from_record(record: &str) -> serde_json::Result<Self> {
+        #[derive(Deserialize)]
+        struct Head {
+            kind: Kind,
+        }
+        let Head { kind } = serde_json::from_str(record)?;
+        Self::read(kind, &mut serde_json::Deserializer::from_str(record))
+    }
+
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Class(_) => Kind::Class,
+            Self::Driver(_) => Kind::Driver,
+            Self::Secret(_) => Kind::Secret,
+            Self::Volume(_) => Kind::Volume,
+            Self::Claim(_) => Kind::Claim,
+        }
+    }
+
+    pub fn key(&self) -> Key {
+        Key::of(self.kind(), self.metadata())
+    }
+
+    pub fn metadata(&self) -> &ObjectMeta {
+        match self {
+            Self::Class(class) => &class.0.metadata,
+            Self::Driver(driver) => &driver.metadata,
+            Self::Secret(secret) => &secret.metadata,
+            Self::Volume(volume) => &volume.0.metadata,
+            Self::Claim(claim) => &claim.0.metadata,
+        }
+    }
+
+    pub fn metadata_mut(&mut self) -> &mut ObjectMeta {
+        match self {
+            Self::Class(class) => &mut Arc::make_mut(class).0.metadata,
+            Self::Driver(driver) => &mut Arc::make_mut(driver).metadata,
+            Self::Secret(secret) => &mut Arc::make_mut(secret).metadata,
+            Self::Volume(volume) => &mut Arc::make_mut(volume).0.metadata,
+            Self::Claim(claim) => &mut Arc::make_mut(claim).0.metadata,
+        }
+    }
+
+    /// Takes the passwords out of mount options, for a member who lists the object.
+    pub fn hide_credentials(&mut self) {
+        let options = match self {
+            Self::Class(class) => &mut Arc::make_mut(class).0.mount_options,
+            Self::Volume(volume) => &mut Arc::make_mut(volume).spec_mut().mount_options,
+            _ => return,
+        };
+        options.iter_mut().flatten().for_each(|option| *option = without_credentials(option));
+    }
+
+    /// A secret keeps only the names of its keys.
+    pub fn without_secrets(mut self) -> Self {
+        if let Self::Secret(secret) = &mut self {
+            let secret = Arc::make_mut(secret);
+            let keys: Vec<_> = secret.data.take().unwrap_or_default().into_keys().collect();
+            secret.metadata.annotate(annotation::SECRET_KEYS, keys.join(","));
+        }
+        self
+    }
+}
+
+impl From<Claim> for Object {
+    fn from(claim: Claim) -> Self {
+        Self::Claim(Arc::new(claim))
+    }
+}
+
+impl From<Volume> for Object {
+    fn from(volume: Volume) -> Self {
+        Self::Volume(Arc::new(volume))
+    }
+}

@@ -1,0 +1,224 @@
+//! What a manifest makes of the object that is there, or of none.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::PersistentVolumeClaimStatus;
+
+use super::annotation::{
+    BIND_COMPLETED, BOUND_BY_CONTROLLER, DELETION_SECRET_NAME, DELETION_SECRET_NAMESPACE, DISK, GIVEN,
+    IMPORTED, OLD_CLASS, OWNER, PROVISIONED_BY, SELECTED_NODE,
+};
+use super::fixed::{cannot_change, check_fixed_fields};
+use super::{Claim, Kind, Manifest, Object, Volume, VolumePhase};
+use crate::base::linux::users::is_admin;
+use crate::kube::{Annotated, Size, new_uid, now};
+
+/// An object keeps these when its manifest leaves them out.
+const KEPT_ANNOTATIONS: [&str; 11] = [
+    BIND_COMPLETED,
+    BOUND_BY_CONTROLLER,
+    PROVISIONED_BY,
+    SELECTED_NODE,
+    DELETION_SECRET_NAME,
+    DELETION_SECRET_NAMESPACE,
+    OLD_CLASS,
+    OWNER,
+    GIVEN,
+    DISK,
+    IMPORTED,
+];
+
+/// Who applies, deletes or mounts.
+#[derive(Clone, Copy, Debug)]
+pub struct Actor {
+    pub uid: u32,
+    pub is_admin: bool,
+}
+
+impl Actor {
+    pub fn new(uid: u32) -> Self {
+        Self { uid, is_admin: is_admin(uid) }
+    }
+
+    pub fn check(self, object: &Object) -> Result<(), String> {
+        match object {
+            _ if self.is_admin => Ok(()),
+            Object::Claim(claim) => match claim.owner() {
+                Some(owner) if owner != self.uid => Err(format!(
+                    "the {} belongs to user {owner}; only they, root and the daemon's user may use, change or delete it",
+                    claim.key()
+                )),
+                _ => Ok(()),
+            },
+            _ => Err(format!(
+                "only root and the daemon's user may define or delete a {}; run this with sudo",
+                object.kind().name()
+            )),
+        }
+    }
+}
+
+/// Returns the object to store. Each error begins with its field, if it has one.
+pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<Object, String> {
+    let mut new = manifest.object.clone();
+    note_if_given(&mut new, old, actor);
+    let Some(old) = old else { return Ok(create(new, manifest, actor)) };
+
+    let (was, is) = (old.metadata(), new.metadata_mut());
+    if was.deletion_timestamp.is_some() {
+        let key = old.key();
+        return Err(format!(
+            "it is being deleted; apply it again once it is gone, or after `nodeplug delete {key} --force`"
+        ));
+    }
+    // A user may have taken the name of a claim that an administrator is about to set up.
+    let owner = was.annotation(OWNER).filter(|_| old.kind() == Kind::Claim && is.annotation(OWNER).is_none());
+    if let Some(owner) =
+        owner.filter(|owner| owner.parse().is_ok_and(|uid| uid != actor.uid && !is_admin(uid)))
+    {
+        return Err(format!(
+            "it belongs to user {owner}; choose another name, or say whose it is to be with the annotation {OWNER}"
+        ));
+    }
+    (is.uid, is.creation_timestamp) = (was.uid.clone(), was.creation_timestamp.clone());
+    is.finalizers.clone_from(&was.finalizers);
+    for name in KEPT_ANNOTATIONS {
+        // The old annotation would override the field that the manifest has in its place.
+        if name == OLD_CLASS && has_class_field(&manifest.object) {
+            continue;
+        }
+        if let (Some(value), None) = (was.annotation(name), is.annotation(name)) {
+            is.annotate(name, value);
+        }
+    }
+    match (old, &mut new) {
+        (Object::Claim(old), Object::Claim(new)) => update_claim(old, Arc::make_mut(new))?,
+        (Object::Volume(old), Object::Volume(new)) => {
+            update_volume(old, Arc::make_mut(new), manifest.clears_claim)?;
+        }
+        _ => {}
+    }
+    check_fixed_fields(old, &new)?;
+    Ok(new)
+}
+
+fn has_class_field(object: &Object) -> bool {
+    match object {
+        Object::Claim(claim) => claim.spec().storage_class_name.is_some(),
+        Object::Volume(volume) => volume.spec().storage_class_name.is_some(),
+        _ => false,
+    }
+}
+
+/// Root does not vouch for a member's own claim by applying what `get` has printed of it.
+fn note_if_given(new: &mut Object, old: Option<&Object>, actor: Actor) {
+    let is_for_member = matches!(&new, Object::Claim(claim) if claim.member().is_some());
+    let metadata = new.metadata_mut();
+    let is_export = metadata.uid.is_some();
+    let has_new_owner = old.is_some_and(|old| old.metadata().annotation(OWNER) != metadata.annotation(OWNER));
+    if !actor.is_admin {
+        metadata.annotations.iter_mut().for_each(|all| _ = all.remove(GIVEN));
+    } else if is_for_member && (!is_export || has_new_owner) {
+        metadata.annotate(GIVEN, "yes");
+    }
+}
+
+fn create(mut object: Object, manifest: &Manifest, actor: Actor) -> Object {
+    // A bound claim from a cluster or a backup needs its UID, which its volume refers to. Any other claim
+    // would be provisioned under that UID, and so be given the original's storage.
+    let keeps_uid =
+        actor.is_admin && matches!(&object, Object::Claim(claim) if claim.volume_name().is_some());
+    let metadata = object.metadata_mut();
+    metadata.uid = metadata.uid.take().filter(|uid| keeps_uid && !uid.is_empty()).or_else(|| Some(new_uid()));
+    metadata.creation_timestamp = Some(now());
+    match &mut object {
+        Object::Claim(claim) => {
+            let claim = Arc::make_mut(claim);
+            claim.0.metadata.annotate(OWNER, claim.owner().unwrap_or(actor.uid));
+            claim.0.status =
+                Some(PersistentVolumeClaimStatus { phase: Some("Pending".into()), ..Default::default() });
+        }
+        Object::Volume(volume) => {
+            let volume = Arc::make_mut(volume);
+            set_unbound_phase(volume);
+            if let Some(disk) =
+                manifest.disk.as_ref().filter(|_| volume.0.metadata.annotation(DISK).is_none())
+            {
+                volume.set_disk(disk);
+            }
+        }
+        _ => {}
+    }
+    object
+}
+
+fn set_unbound_phase(volume: &mut Volume) {
+    match volume.claim().filter(|_| !volume.claim_uid().is_empty()) {
+        Some(claim) => {
+            let message = format!(
+                "it belongs to a {claim} with the UID {}; apply that claim, or remove the UID from spec.claimRef",
+                volume.claim_uid()
+            );
+            volume.set_phase(VolumePhase::Released, Some(Volume::CLAIM_MISSING), Some(message));
+        }
+        None => volume.set_phase(VolumePhase::Available, None, None),
+    }
+}
+
+fn update_claim(old: &Claim, new: &mut Claim) -> Result<(), String> {
+    new.0.status.clone_from(&old.0.status);
+    let spec = new.spec_mut();
+    spec.storage_class_name =
+        spec.storage_class_name.take().or_else(|| old.spec().storage_class_name.clone());
+    spec.volume_name =
+        spec.volume_name.take().filter(|name| !name.is_empty()).or_else(|| old.spec().volume_name.clone());
+
+    let is_open = !old.is_bound() && !old.is_provisioning();
+    if new.class() != old.class() && !(is_open && old.class().is_none()) {
+        return Err(cannot_change(Kind::Claim, "spec.storageClassName"));
+    }
+    if new.volume_name() != old.volume_name() && !(is_open && old.volume_name().is_none()) {
+        return Err(cannot_change(Kind::Claim, "spec.volumeName"));
+    }
+    let (was, is, capacity) = (old.request(), new.request(), Size::of(old.capacity()));
+    if was != is && !old.is_bound() {
+        return Err(cannot_change(Kind::Claim, "spec.resources.requests.storage")
+            .replace("cannot be changed", "is fixed until the claim is bound"));
+    }
+    // A growth that the driver refuses can be taken back.
+    if is < was && is < capacity {
+        return Err(format!(
+            "spec.resources.requests.storage: a volume cannot shrink; ask for {} or more",
+            was.min(capacity)
+        ));
+    }
+    Ok(())
+}
+
+fn update_volume(old: &Volume, new: &mut Volume, may_clear_claim: bool) -> Result<(), String> {
+    new.0.status.clone_from(&old.0.status);
+    // The manifest that it was first applied from must not offer a deleted claim's data to the next of that name.
+    let is_as_first_applied =
+        old.reason() == Volume::CLAIM_DELETED && new.claim() == old.claim() && new.claim_uid().is_empty();
+    if (new.claim().is_none() || is_as_first_applied) && !may_clear_claim {
+        new.spec_mut().claim_ref.clone_from(&old.spec().claim_ref);
+    }
+
+    match old.claim().filter(|_| old.is_held()) {
+        Some(claim)
+            if new.claim().as_ref() != Some(&claim) || !["", old.claim_uid()].contains(&new.claim_uid()) =>
+        {
+            return Err(format!("spec.claimRef: the volume is in use by the {claim}; leave it as it was"));
+        }
+        Some(_) if new.capacity() != old.capacity() => {
+            return Err(format!(
+                "spec.capacity.storage: the volume is in use and has {}; write that, and grow it through its claim",
+                old.capacity()
+            ));
+        }
+        Some(_) => new.spec_mut().claim_ref.clone_from(&old.spec().claim_ref),
+        None if (new.claim(), new.claim_uid()) != (old.claim(), old.claim_uid()) => set_unbound_phase(new),
+        None => {}
+    }
+    Ok(())
+}

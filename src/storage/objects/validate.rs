@@ -1,0 +1,253 @@
+//! The rules that one object must keep, whatever others there are. Each error begins with its field.
+
+use k8s_openapi::api::core::v1::{NodeSelectorTerm, PersistentVolumeSpec, Secret};
+use k8s_openapi::api::storage::v1::CSIDriverSpec;
+
+use super::annotation::{OWNER, SECRET_KEYS};
+use super::{AccessMode, Claim, Class, Key, Kind, Object, SecretUse, Volume};
+use crate::base::text::{check_name, clipped};
+use crate::kube::{Annotated, Resources, Size, text};
+
+const VOLUME_MODES: [&str; 2] = ["Filesystem", "Block"];
+const HOST_PATH_TYPES: [&str; 8] =
+    ["", "DirectoryOrCreate", "Directory", "FileOrCreate", "File", "Socket", "CharDevice", "BlockDevice"];
+const REQUEST: &str = "spec.resources.requests.storage";
+const CAPACITY: &str = "spec.capacity.storage";
+const MAX_LABELS: usize = 256;
+/// Of the labels, expressions and values in a claim's selector, together.
+const MAX_SELECTOR_TERMS: usize = 512;
+
+type Checked = Result<(), String>;
+
+/// Returns the warnings.
+pub fn check(object: &Object) -> Result<Vec<String>, String> {
+    let metadata = object.metadata();
+    require("metadata.name", !text(&metadata.name).is_empty())?;
+    at("metadata", object.key().check())?;
+    if metadata.labels.as_ref().is_some_and(|labels| labels.len() > MAX_LABELS) {
+        return Err(format!("metadata.labels: there are more than {MAX_LABELS}; remove some"));
+    }
+    if metadata.annotation(OWNER).is_some_and(|owner| owner.parse::<u32>().is_err()) {
+        return Err(format!(
+            "metadata.annotations: {OWNER} is not a user ID; give the number that `id -u` prints"
+        ));
+    }
+    match object {
+        Object::Class(class) => check_class(class),
+        Object::Driver(driver) => check_driver(&driver.spec),
+        Object::Secret(secret) => check_secret(secret).map(|()| Vec::new()),
+        Object::Volume(volume) => check_volume(volume).map(|()| warn_of_volume(volume)),
+        Object::Claim(claim) => check_claim(claim).map(|()| warn_if_tiny(REQUEST, claim.request())),
+    }
+}
+
+fn check_class(class: &Class) -> Result<Vec<String>, String> {
+    require("provisioner", !class.0.provisioner.is_empty())?;
+    one_of("reclaimPolicy", text(&class.0.reclaim_policy), &["Delete", "Retain"])?;
+    one_of("volumeBindingMode", text(&class.0.volume_binding_mode), &["Immediate", "WaitForFirstConsumer"])?;
+    // Kubernetes takes such a class too, and it may serve only volumes that exist.
+    let fault = class.check_parameters().err();
+    Ok(Vec::from_iter(fault.map(|error| format!("it can provision nothing: parameters: {error}"))))
+}
+
+fn check_driver(spec: &CSIDriverSpec) -> Result<Vec<String>, String> {
+    one_of("spec.fsGroupPolicy", text(&spec.fs_group_policy), &["ReadWriteOnceWithFSType", "File", "None"])?;
+    for mode in spec.volume_lifecycle_modes.iter().flatten() {
+        one_of("spec.volumeLifecycleModes", mode, &["Persistent", "Ephemeral"])?;
+    }
+    let unmet = [
+        (
+            spec.token_requests.iter().flatten().count() > 0,
+            "spec.tokenRequests: the driver will get no token",
+        ),
+        (
+            spec.requires_republish == Some(true),
+            "spec.requiresRepublish: a mounted volume is not published again",
+        ),
+    ];
+    Ok(unmet.into_iter().filter(|(is_asked, _)| *is_asked).map(|(_, warning)| warning.to_owned()).collect())
+}
+
+fn check_secret(secret: &Secret) -> Checked {
+    if secret.metadata.annotation(SECRET_KEYS).is_some() {
+        return Err(format!(
+            "metadata.annotations: {SECRET_KEYS} marks the output of `nodeplug get`, which has no values; \
+             add them, and remove the annotation"
+        ));
+    }
+    Ok(())
+}
+
+fn check_claim(claim: &Claim) -> Checked {
+    let spec = claim.spec();
+    for (field, is_set) in
+        [("dataSource", spec.data_source.is_some()), ("dataSourceRef", spec.data_source_ref.is_some())]
+    {
+        if is_set {
+            return Err(format!(
+                "spec.{field}: nodeplug cannot fill a volume from a snapshot or another claim; \
+                 remove the field to get an empty volume"
+            ));
+        }
+    }
+    check_reference("spec.storageClassName", Kind::Class, claim.class().unwrap_or_default())?;
+    check_reference("spec.volumeName", Kind::Volume, text(&spec.volume_name))?;
+    check_modes(&spec.access_modes)?;
+    check_size(REQUEST, claim.requests())?;
+    let limits = spec.resources.as_ref().map_or(&None, |resources| &resources.limits);
+    at("spec.resources.limits.storage", Size::written(limits).map(str::parse::<Size>).transpose())?;
+    one_of("spec.volumeMode", text(&spec.volume_mode), &VOLUME_MODES)?;
+    if let Some(selector) = &spec.selector {
+        let expressions = selector.match_expressions.iter().flatten();
+        let of_expressions: usize = expressions.map(|it| 1 + it.values.iter().flatten().count()).sum();
+        if selector.match_labels.iter().flatten().count() + of_expressions > MAX_SELECTOR_TERMS {
+            return Err(format!(
+                "spec.selector: it has more than {MAX_SELECTOR_TERMS} labels, expressions and values; remove some"
+            ));
+        }
+    }
+    let mut expressions =
+        spec.selector.iter().flat_map(|selector| selector.match_expressions.iter().flatten());
+    expressions
+        .try_for_each(|it| check_operator("spec.selector.matchExpressions", &it.operator, &it.values, 4))
+}
+
+fn check_volume(volume: &Volume) -> Checked {
+    let spec = volume.spec();
+    check_source(spec)?;
+    check_reference("spec.storageClassName", Kind::Class, volume.class())?;
+    check_modes(&spec.access_modes)?;
+    check_size(CAPACITY, &spec.capacity)?;
+    one_of("spec.volumeMode", text(&spec.volume_mode), &VOLUME_MODES)?;
+    one_of("spec.persistentVolumeReclaimPolicy", volume.reclaim_policy(), &["Retain", "Delete", "Recycle"])?;
+    let claim = volume.claim().filter(|claim| !claim.name.is_empty());
+    claim.map_or(Ok(()), |claim| at("spec.claimRef", claim.check()))?;
+    let mut secrets = SecretUse::ALL.iter().filter_map(|(purpose, _)| volume.secret(*purpose));
+    secrets.try_for_each(|secret| at("spec.csi: in a reference to a secret", secret.check()))?;
+    let Some(affinity) = &spec.node_affinity else { return Ok(()) };
+    let terms = affinity.required.as_ref().map_or(&[][..], |required| &required.node_selector_terms);
+    require("spec.nodeAffinity.required.nodeSelectorTerms", !terms.is_empty())?;
+    terms.iter().try_for_each(check_term)
+}
+
+fn warn_of_volume(volume: &Volume) -> Vec<String> {
+    let mut warnings = warn_if_tiny(CAPACITY, volume.capacity());
+    if volume.claim().is_some_and(|claim| claim.name.is_empty()) {
+        warnings.push(
+            "spec.claimRef: it names no claim, so none can have the volume; write claimRef: null".to_owned(),
+        );
+    }
+    warnings
+}
+
+fn check_source(spec: &PersistentVolumeSpec) -> Checked {
+    let others = PersistentVolumeSpec {
+        access_modes: None,
+        capacity: None,
+        claim_ref: None,
+        mount_options: None,
+        node_affinity: None,
+        persistent_volume_reclaim_policy: None,
+        storage_class_name: None,
+        volume_attributes_class_name: None,
+        volume_mode: None,
+        ..spec.clone()
+    };
+    let others = serde_json::to_value(others).unwrap_or_default();
+    let sources: Vec<_> =
+        others.as_object().into_iter().flat_map(|it| it.keys().map(String::as_str)).collect();
+    match (&sources[..], &spec.csi, &spec.local, &spec.host_path) {
+        ([], ..) => Err("spec: it has no source; add csi, local or hostPath".to_owned()),
+        ([_], Some(csi), ..) => {
+            at("spec.csi.driver", check_name("driver", &clipped(&csi.driver)))?;
+            require("spec.csi.volumeHandle", !csi.volume_handle.is_empty())
+        }
+        ([_], _, Some(local), _) => check_path("spec.local.path", &local.path),
+        ([_], _, _, Some(host)) => {
+            one_of("spec.hostPath.type", text(&host.type_), &HOST_PATH_TYPES)?;
+            check_path("spec.hostPath.path", &host.path)
+        }
+        ([source], ..) => Err(format!(
+            "spec.{source}: nodeplug has no built-in plugin for this; run its CSI driver, and use spec.csi"
+        )),
+        _ => Err(format!("spec: it has the sources {}; keep one", sources.join(" and "))),
+    }
+}
+
+fn check_reference(field: &str, kind: Kind, name: &str) -> Checked {
+    if name.is_empty() { Ok(()) } else { at(field, Key::new(kind, "", name).check()) }
+}
+
+fn check_path(field: &str, path: &str) -> Checked {
+    if path.starts_with('/') && !path.contains('\0') && path.split('/').all(|part| part != "..") {
+        return Ok(());
+    }
+    Err(format!("{field}: {:?} is not valid; give an absolute path without \"..\"", clipped(path)))
+}
+
+fn check_term(term: &NodeSelectorTerm) -> Checked {
+    for it in term.match_fields.iter().flatten() {
+        one_of("spec.nodeAffinity: matchFields.key", &it.key, &["metadata.name"])?;
+        check_operator("spec.nodeAffinity: matchFields", &it.operator, &it.values, 2)?;
+    }
+    let mut expressions = term.match_expressions.iter().flatten();
+    expressions
+        .try_for_each(|it| check_operator("spec.nodeAffinity: matchExpressions", &it.operator, &it.values, 6))
+}
+
+/// Only the first `allowed` operators may be used.
+fn check_operator(field: &str, operator: &str, values: &Option<Vec<String>>, allowed: usize) -> Checked {
+    let operators = ["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"];
+    one_of(&format!("{field}.operator"), operator, &operators[..allowed])?;
+    let needs = match (operator, values.as_deref().unwrap_or_default()) {
+        ("In" | "NotIn", [_, ..]) | ("Exists" | "DoesNotExist", []) => return Ok(()),
+        ("Gt" | "Lt", [bound]) if bound.parse::<i64>().is_ok() => return Ok(()),
+        ("In" | "NotIn", _) => "at least one",
+        ("Gt" | "Lt", _) => "one whole number",
+        _ => "none",
+    };
+    Err(format!("{field}.values: they do not suit {operator}; give {needs}"))
+}
+
+fn check_modes(modes: &Option<Vec<String>>) -> Checked {
+    let modes = modes.as_deref().unwrap_or_default();
+    require("spec.accessModes", !modes.is_empty())?;
+    modes
+        .iter()
+        .try_for_each(|mode| one_of("spec.accessModes", mode, &AccessMode::ALL.map(|(_, name, _)| name)))?;
+    if modes.iter().any(|mode| mode == "ReadWriteOncePod") && modes.iter().any(|mode| *mode != modes[0]) {
+        return Err("spec.accessModes: ReadWriteOncePod excludes the others; keep it or them".to_owned());
+    }
+    Ok(())
+}
+
+fn check_size(field: &str, resources: &Resources) -> Checked {
+    require(field, Size::written(resources).is_some())?;
+    let size: Size = at(field, Size::written(resources).unwrap_or_default().parse())?;
+    if size == Size::default() {
+        return Err(format!("{field}: it is zero; write it like 500Mi"));
+    }
+    Ok(())
+}
+
+fn warn_if_tiny(field: &str, size: Size) -> Vec<String> {
+    let warning =
+        || format!("{field}: it is less than a byte, since 500m means thousandths; write it like 500Mi");
+    Vec::from_iter((size < Size::from_bytes(1)).then(warning))
+}
+
+fn one_of(field: &str, value: &str, allowed: &[&str]) -> Checked {
+    if allowed.contains(&value) {
+        return Ok(());
+    }
+    let allowed: Vec<_> = allowed.iter().copied().filter(|name| !name.is_empty()).collect();
+    Err(format!("{field}: {:?} is not valid; use one of {}", clipped(value), allowed.join(", ")))
+}
+
+fn require(field: &str, is_given: bool) -> Checked {
+    if is_given { Ok(()) } else { Err(format!("{field}: it is missing; add it")) }
+}
+
+fn at<T>(field: &str, result: Result<T, String>) -> Result<T, String> {
+    result.map_err(|error| format!("{field}: {error}"))
+}

@@ -1,0 +1,250 @@
+//! Everything that is done to a volume: create, attach, stage, publish, expand, measure, and their reverses.
+//!
+//! Invariant: a volume has at most one task running, so its driver never has two of our calls about it.
+
+mod group;
+mod label;
+mod local;
+mod mount;
+mod other_mounts;
+mod owner;
+mod paths;
+mod places;
+mod read_only;
+mod record;
+mod session;
+mod source;
+mod storage;
+mod unmount;
+mod walk;
+
+use std::collections::HashMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
+use serde::{Deserialize, Serialize};
+
+use super::objects::Key;
+use crate::base::files::advice;
+use crate::base::linux::mount_table::MountTable;
+use crate::base::threads::{Cancel, NoAnswer, Probe, ask, spawn_owner, tell};
+use crate::plugins::csi::{Driver, SecretValues};
+use crate::rpc::{Failure, await_answer};
+use crate::store::Store;
+use owner::{Message, Owner, Task};
+use places::{Occupant, Place};
+
+pub use read_only::ReadOnlyMounts;
+pub use record::Record;
+pub use session::Session;
+pub use source::{Access, CsiSource, Source, VolumeId};
+pub use storage::{Expanded, Order, Usage};
+
+/// How long a client waits for drivers to measure their volumes.
+const USAGE_PATIENCE: Duration = Duration::from_millis(500);
+
+/// Looks a secret up. Each attempt does, so that a corrected secret takes effect.
+pub type Secrets = Arc<dyn Fn(&Key) -> Result<SecretValues, String> + Send + Sync>;
+
+pub struct Settings {
+    pub root: PathBuf,
+    pub node_name: String,
+    pub boot: String,
+    /// For each driver.
+    pub max_threads: u32,
+}
+
+/// A grant, as drivers see a pod. It is stored with the grant.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Consumer {
+    pub uid: String,
+    pub name: String,
+    pub user: u32,
+    /// Nobody is there to see whose claim it gets.
+    pub is_standing: bool,
+    /// The group that is to own the files.
+    pub group: Option<u32>,
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    pub volume: i64,
+    /// As its claim's status has it. It is less than the volume's while the file system has yet to be grown.
+    pub file_system: i64,
+}
+
+pub struct MountRequest {
+    pub source: Source,
+    pub read_only: bool,
+    pub sizes: Sizes,
+    /// The grant is being acquired. One that is held already must get its volumes back, even in a lesser state.
+    pub is_first: bool,
+    /// Where the disk of a local volume was mounted when this grant last had it.
+    pub disk: Option<PathBuf>,
+}
+
+/// A volume that is ready for use. It is stored with its grant.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Mounted {
+    pub volume: String,
+    pub host_path: String,
+    /// It has the volume mode `Block`.
+    pub is_device: bool,
+    /// It is a `hostPath` volume of the other mode, whose path is a device file all the same.
+    #[serde(default)]
+    pub is_path_of_device: bool,
+    pub read_only: bool,
+    /// For the container runtime's mount.
+    pub options: Vec<String>,
+    /// The mount that holds it, as the kernel lists that. Unset if that is the root file system, or there is none.
+    pub mount_point: Option<PathBuf>,
+    /// All that falls short, in one text.
+    pub warning: Option<String>,
+    /// Set for the file or directory of a `local` or `hostPath` volume.
+    #[serde(default)]
+    pub place: Option<Place>,
+}
+
+impl Mounted {
+    /// A read-only mount does not keep anyone from writing to such a volume.
+    pub fn is_device_file(&self) -> bool {
+        self.is_device || self.is_path_of_device
+    }
+
+    /// Its path with the links resolved. This looks at no file, since a volume's server may be dead.
+    pub fn real_path(&self) -> &Path {
+        let real = self.place.as_ref().map(|place| &place.real).or(self.mount_point.as_ref());
+        real.map_or(Path::new(&self.host_path), PathBuf::as_path)
+    }
+
+    /// The mount point of the disk under a `local` or `hostPath` volume.
+    pub fn disk(&self) -> Option<&PathBuf> {
+        self.mount_point.as_ref().filter(|_| self.place.is_some())
+    }
+}
+
+fn joined(warnings: Vec<String>) -> Option<String> {
+    (!warnings.is_empty()).then(|| warnings.join(". Also, "))
+}
+
+pub fn mount_table() -> Result<MountTable, Failure> {
+    MountTable::read().map_err(|cause| {
+        Failure::postponed(format!("cannot list the mounts: {cause}; {}", advice(&cause, "mount /proc")))
+    })
+}
+
+/// The way to the volumes' owner thread.
+#[derive(Clone)]
+pub struct Volumes(Sender<Message>);
+
+impl Volumes {
+    pub fn start(settings: Settings, store: Store, records: Vec<Record>) -> io::Result<Self> {
+        let (inbox, messages) = unbounded();
+        let owner = Owner::new(settings, store, records, inbox.clone());
+        spawn_owner("volumes", move || owner.run(&messages))?;
+        Ok(Self(inbox))
+    }
+
+    pub fn probe(&self) -> Probe {
+        Probe::new("volumes", &self.0, Message::Ping)
+    }
+
+    pub fn note_driver(&self, name: &str, driver: Option<Arc<Driver>>) {
+        tell(&self.0, Message::Driver(name.to_owned(), driver));
+    }
+
+    /// Queues `work` without blocking. `report` must not block.
+    pub fn run<T: 'static>(
+        &self,
+        volume: VolumeId,
+        work: impl FnOnce(&mut Session) -> Result<T, Failure> + Send + 'static,
+        report: impl FnOnce(Result<T, Failure>) + Send + 'static,
+    ) {
+        tell(&self.0, Message::Run(volume, Task::new(None, Cancel::never(), work, report)));
+    }
+
+    /// After a failure, as after a success, [`Self::unmount`] undoes whatever was done.
+    pub fn mount(
+        &self,
+        consumer: &Consumer,
+        request: MountRequest,
+        secrets: &Secrets,
+        cancel: &Cancel,
+    ) -> Result<Mounted, Failure> {
+        let (_wanted, waiting) = Cancel::pair();
+        let (volume, uid, consumer, secrets) =
+            (request.source.id(), consumer.uid.clone(), consumer.clone(), secrets.clone());
+        let answer = self.submit(volume, Some(uid), waiting, move |session| match &request.source {
+            Source::Csi(source) => session.mount(source, &consumer, &request, &secrets),
+            Source::Local(source) => source.offer(&consumer, &request, session),
+        });
+        await_answer(&answer, cancel, None)
+    }
+
+    /// Undoes all of a consumer's mounts. With `abandon`, it forgets those that the driver cannot undo, if
+    /// nothing is mounted at their paths.
+    pub fn unmount(
+        &self,
+        consumer: &Consumer,
+        abandon: bool,
+        secrets: &Secrets,
+        cancel: &Cancel,
+        deadline: Option<Instant>,
+    ) -> Result<(), Failure> {
+        let (_wanted, waiting) = Cancel::pair();
+        let volumes = ask("volumes", &self.0, |reply| Message::UsedBy(consumer.uid.clone(), reply));
+        let begin = |volume| {
+            let (uid, secrets) = (consumer.uid.clone(), secrets.clone());
+            self.submit(volume, None, waiting.clone(), move |session| {
+                session.unmount(&uid, abandon, &secrets)
+            })
+        };
+        let answers: Vec<_> = volumes.map_err(Failure::postponed)?.into_iter().map(begin).collect();
+        let results: Vec<_> = answers.iter().map(|answer| await_answer(answer, cancel, deadline)).collect();
+        results.into_iter().collect::<Result<(), _>>()?;
+        tell(&self.0, Message::Vacate(consumer.uid.clone()));
+        Ok(())
+    }
+
+    /// Counts the directory of a stored grant as taken.
+    pub fn hold(&self, consumer: &Consumer, volume: &Mounted) {
+        if let Some(place) = volume.place.clone() {
+            let occupant = Occupant { grant: consumer.name.clone(), volume: volume.volume.clone(), place };
+            tell(&self.0, Message::Occupy(consumer.uid.clone(), occupant, None));
+        }
+    }
+
+    pub fn problems(&self) -> Result<Vec<String>, NoAnswer> {
+        ask("volumes", &self.0, Message::Problems)
+    }
+
+    /// By the name of the PersistentVolume. Figures older than `max_age` are asked for anew, and kept if
+    /// the driver is slow.
+    pub fn usage(&self, max_age: Duration) -> Result<HashMap<String, Usage>, NoAnswer> {
+        let (measuring, measured) = bounded(0);
+        tell(&self.0, Message::Measure(max_age, measuring));
+        let _ = measured.recv_timeout(USAGE_PATIENCE);
+        ask("volumes", &self.0, Message::Usage)
+    }
+
+    fn submit<T: Send + 'static>(
+        &self,
+        volume: VolumeId,
+        mounts_for: Option<String>,
+        cancel: Cancel,
+        work: impl FnOnce(&mut Session) -> Result<T, Failure> + Send + 'static,
+    ) -> Receiver<Result<T, Failure>> {
+        let (reply, answer) = bounded(1);
+        tell(
+            &self.0,
+            Message::Run(volume, Task::new(mounts_for, cancel, work, move |result| tell(&reply, result))),
+        );
+        answer
+    }
+}

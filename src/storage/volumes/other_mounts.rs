@@ -1,0 +1,112 @@
+//! Finds where a CSI volume is mounted apart from our own paths. Detaching or deleting it there would lose data.
+
+use std::collections::HashSet;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use rustix::fs::{major, minor};
+
+use super::paths::{is_our_path, marks};
+use super::record::Record;
+use crate::base::files::unless_short;
+use crate::base::linux::mount_table::{MountEntry, MountTable, real_place};
+use crate::base::linux::processes;
+use crate::rpc::Failure;
+
+/// What tells the mounts of one volume from all others.
+pub struct VolumeMounts<'a> {
+    ours: Vec<&'a MountEntry>,
+    /// The number of a block volume, as `MAJOR:MINOR`. A file system on it has the same.
+    block_device: Option<String>,
+    table: &'a MountTable,
+    /// One of these is in each of its own paths.
+    marks: [String; 4],
+}
+
+pub struct OtherMount {
+    pub point: PathBuf,
+    /// A process of the mount namespace that has it, unless that is the host's.
+    pub process: Option<i32>,
+}
+
+impl OtherMount {
+    /// Whether it is at this point of the host's, perhaps as seen from a container that has the host's tree.
+    pub fn is_at(&self, point: &Path) -> bool {
+        self.point == point
+            || (self.process.is_some() && self.point.ends_with(point.strip_prefix("/").unwrap_or(point)))
+    }
+}
+
+impl<'a> VolumeMounts<'a> {
+    pub fn of(record: &Record, consumer: &str, table: &'a MountTable) -> Self {
+        let paths = record.paths();
+        let target = paths.target(consumer);
+        let places = [real_place(&paths.staging), real_place(&target)];
+        let ours = places.iter().flat_map(|place| table.tree(place)).collect();
+        // Only a block volume's path is looked at, since a file system's server may be dead.
+        let block_device = record.source.access.is_block.then(|| device_number(&target)).flatten();
+        Self { ours, block_device, table, marks: marks(&record.source.volume, &record.source.id()) }
+    }
+
+    /// All but those of grants. The host's come first.
+    pub fn others(&self) -> Result<Vec<OtherMount>, Failure> {
+        let mut found = self.others_in(self.table, None);
+        // The containers of a second volume with the same data could not be told from strangers.
+        if !self.has_twin() {
+            let in_containers = self.others_in_containers();
+            found.extend(
+                in_containers.map_err(|cause| {
+                    Failure::of_io("cannot look for its containers", &cause, "mount /proc")
+                })?,
+            );
+        }
+        Ok(found)
+    }
+
+    fn others_in(&self, table: &MountTable, process: Option<i32>) -> Vec<OtherMount> {
+        let others = table.entries().filter(|mount| self.shows_volume(mount) && !is_our_path(&mount.point));
+        others.map(|mount| OtherMount { point: mount.point.clone(), process }).collect()
+    }
+
+    fn others_in_containers(&self) -> io::Result<Vec<OtherMount>> {
+        let mut found = Vec::new();
+        let mut seen = HashSet::from([fs::read_link("/proc/self/ns/mnt")?]);
+        for pid in processes::pids()? {
+            // It may have ended, or be another user's.
+            let Some(namespace) = unless_short(fs::read_link(format!("/proc/{pid}/ns/mnt")))? else {
+                continue;
+            };
+            if seen.contains(&namespace) {
+                continue;
+            }
+            let Some(table) = unless_short(MountTable::of_process(pid))? else { continue };
+            seen.insert(namespace);
+            found.extend(self.others_in(&table, Some(pid)));
+        }
+        Ok(found)
+    }
+
+    /// Whether a grant has some of its data through another volume, as with two volumes for one NFS share.
+    fn has_twin(&self) -> bool {
+        let is_its_own =
+            |point: &Path| point.ancestors().any(|dir| self.marks.iter().any(|mark| dir.ends_with(mark)));
+        let mut showing = self.table.entries().filter(|mount| self.shows_volume(mount));
+        showing.any(|mount| is_our_path(&mount.point) && !is_its_own(&mount.point))
+    }
+
+    fn shows_volume(&self, mount: &MountEntry) -> bool {
+        // The shares of one file server can have the same number and root, so the source counts too.
+        let is_part_of = |ours: &&MountEntry| {
+            mount.device == ours.device
+                && mount.root.starts_with(&ours.root)
+                && mount.source.starts_with(&ours.source)
+        };
+        self.ours.iter().any(is_part_of) || self.block_device.as_ref() == Some(&mount.device)
+    }
+}
+
+fn device_number(path: &Path) -> Option<String> {
+    let device = fs::metadata(path).ok().filter(|file| file.file_type().is_block_device())?.rdev();
+    Some(format!("{}:{}", major(device), minor(device)))
+}

@@ -1,0 +1,241 @@
+//! The volumes' owner thread: a queue of tasks for each volume, and a pool for each driver.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender};
+
+use super::places::{Occupant, Occupants};
+use super::session::{Session, Workshop};
+use super::{Record, Settings, Usage, VolumeId};
+use crate::base::text::listed;
+use crate::base::threads::{Cancel, Pool, tell};
+use crate::plugins::csi::{Driver, no_driver};
+use crate::rpc::Failure;
+use crate::store::Store;
+
+/// As many as Kubernetes' provisioner has, so that no driver meets more calls at once than it is used to.
+const MAX_THREADS_PER_DRIVER: u32 = 100;
+/// A call that hangs on a dead file server may keep a thread of the driver for good.
+const REST_AFTER_FAILED_MEASURE: Duration = Duration::from_secs(30);
+
+pub enum Message {
+    Driver(String, Option<Arc<Driver>>),
+    Run(VolumeId, Task),
+    Saved(VolumeId, Option<Box<Record>>),
+    Done(VolumeId),
+    /// Asks which volumes may be mounted for a consumer.
+    UsedBy(String, Sender<Vec<VolumeId>>),
+    /// With the consumer's UID. Without a reply, it is for a stored grant, and is taken as it is.
+    Occupy(String, Occupant, Option<(Cancel, Sender<Result<(), String>>)>),
+    Vacate(String),
+    Problems(Sender<Vec<String>>),
+    /// The sender is dropped once every measurement has been taken in.
+    Measure(Duration, Sender<Infallible>),
+    Measured(VolumeId, Result<Option<Usage>, Failure>),
+    Usage(Sender<HashMap<String, Usage>>),
+    Ping(Sender<()>),
+}
+
+type Start = Box<dyn FnOnce(&Pool, Session) + Send>;
+
+pub struct Task {
+    mounts_for: Option<String>,
+    /// A task that is cancelled before its turn is dropped.
+    cancel: Cancel,
+    start: Start,
+}
+
+impl Task {
+    pub fn new<T: 'static>(
+        mounts_for: Option<String>,
+        cancel: Cancel,
+        work: impl FnOnce(&mut Session) -> Result<T, Failure> + Send + 'static,
+        report: impl FnOnce(Result<T, Failure>) + Send + 'static,
+    ) -> Self {
+        let start = move |pool: &Pool, mut session: Session| {
+            let (inbox, volume) = (session.workshop.inbox.clone(), session.volume.clone());
+            pool.run(
+                move || work(&mut session),
+                move |result| {
+                    tell(&inbox, Message::Done(volume));
+                    report(result.unwrap_or_else(|cause| Err(Failure::unknown(cause))));
+                },
+            );
+        };
+        Self { mounts_for, cancel, start: Box::new(start) }
+    }
+}
+
+#[derive(Default)]
+struct Slot {
+    /// As the store has it.
+    record: Option<Box<Record>>,
+    queue: VecDeque<Task>,
+    is_busy: bool,
+    /// The consumer of the mount that is running, which may not be in the record yet.
+    mounting_for: Option<String>,
+    usage: Option<Usage>,
+    /// When the latest measurement ended, and whether it failed.
+    measured: Option<(Instant, bool)>,
+}
+
+impl Slot {
+    fn is_in_use(&self) -> bool {
+        self.record.is_some() || self.mounting_for.is_some()
+    }
+}
+
+pub struct Owner {
+    slots: HashMap<VolumeId, Slot>,
+    drivers: HashMap<String, Arc<Driver>>,
+    pools: HashMap<String, Pool>,
+    occupants: Occupants,
+    workshop: Arc<Workshop>,
+}
+
+impl Owner {
+    pub fn new(settings: Settings, store: Store, records: Vec<Record>, inbox: Sender<Message>) -> Self {
+        let slot =
+            |record: Record| (record.source.id(), Slot { record: Some(record.into()), ..Slot::default() });
+        let (drivers, pools) = Default::default();
+        let workshop = Arc::new(Workshop { settings, store, inbox });
+        Self {
+            slots: records.into_iter().map(slot).collect(),
+            drivers,
+            pools,
+            occupants: Occupants::default(),
+            workshop,
+        }
+    }
+
+    pub fn run(mut self, messages: &Receiver<Message>) {
+        messages.iter().for_each(|message| self.handle(message));
+    }
+
+    fn handle(&mut self, message: Message) {
+        match message {
+            Message::Driver(name, Some(driver)) => drop(self.drivers.insert(name, driver)),
+            Message::Driver(name, None) => drop(self.drivers.remove(&name)),
+            Message::Run(volume, task) => self.enqueue(volume, task),
+            Message::Saved(volume, record) => {
+                let slot = self.slots.entry(volume).or_default();
+                (slot.record, slot.measured) = (record, None);
+            }
+            Message::Done(volume) => {
+                let slot = self.slots.entry(volume.clone()).or_default();
+                (slot.is_busy, slot.mounting_for) = (false, None);
+                self.advance(volume);
+            }
+            Message::UsedBy(uid, reply) => {
+                let serves = |slot: &Slot| {
+                    slot.mounting_for.as_ref() == Some(&uid)
+                        || slot.record.as_ref().is_some_and(|record| record.targets.contains_key(&uid))
+                };
+                // A local volume has nothing to undo.
+                let used = self.slots.iter().filter(|(volume, slot)| !volume.is_local() && serves(slot));
+                tell(&reply, used.map(|(volume, _)| volume.clone()).collect());
+            }
+            Message::Occupy(uid, occupant, None) => self.occupants.add(uid, occupant),
+            // The grant has given up meanwhile, and will not vacate the place again.
+            Message::Occupy(_, _, Some((wanted, _))) if wanted.is_cancelled() => {}
+            Message::Occupy(uid, occupant, Some((_, reply))) => {
+                match self.occupants.conflict(&uid, &occupant.place) {
+                    Some(conflict) => tell(&reply, Err(conflict)),
+                    None => {
+                        self.occupants.add(uid, occupant);
+                        tell(&reply, Ok(()));
+                    }
+                }
+            }
+            Message::Vacate(uid) => self.occupants.remove(&uid),
+            Message::Problems(reply) => tell(&reply, self.absent_drivers()),
+            Message::Measure(max_age, measuring) => self.measure(max_age, &measuring),
+            Message::Measured(volume, usage) => {
+                if let Some(slot) = self.slots.get_mut(&volume) {
+                    slot.measured = Some((Instant::now(), usage.is_err()));
+                    slot.usage = usage.ok().flatten();
+                }
+            }
+            Message::Usage(reply) => {
+                let figures = |slot: &Slot| Some((slot.record.as_ref()?.source.volume.clone(), slot.usage?));
+                tell(&reply, self.slots.values().filter_map(figures).collect());
+            }
+            Message::Ping(reply) => tell(&reply, ()),
+        }
+    }
+
+    /// A line on each driver that has stopped while it has volumes set up here.
+    fn absent_drivers(&self) -> Vec<String> {
+        let mut volumes = BTreeMap::<_, BTreeSet<_>>::new();
+        for source in self.slots.values().filter_map(|slot| Some(&slot.record.as_ref()?.source)) {
+            if !self.drivers.contains_key(&source.driver) {
+                volumes.entry(&source.driver).or_default().insert(&source.volume);
+            }
+        }
+        let describe = |(driver, volumes): (&String, _)| {
+            format!(
+                "the pv {} is mounted and cannot be released, since {}",
+                listed(volumes),
+                no_driver(driver)
+            )
+        };
+        volumes.into_iter().map(describe).collect()
+    }
+
+    fn enqueue(&mut self, volume: VolumeId, task: Task) {
+        let queue = &mut self.slots.entry(volume.clone()).or_default().queue;
+        queue.retain(|task| !task.cancel.is_cancelled());
+        queue.push_back(task);
+        self.advance(volume);
+    }
+
+    fn advance(&mut self, volume: VolumeId) {
+        let driver = self.drivers.get(&volume.driver).cloned();
+        let is_full = driver.as_ref().and_then(|driver| driver.info.max_volumes).is_some_and(|limit| {
+            let used =
+                self.slots.iter().filter(|(other, slot)| other.driver == volume.driver && slot.is_in_use());
+            used.count() >= limit as usize
+        });
+        let Some(slot) = self.slots.get_mut(&volume).filter(|slot| !slot.is_busy) else { return };
+        let Some(task) =
+            std::iter::from_fn(|| slot.queue.pop_front()).find(|task| !task.cancel.is_cancelled())
+        else {
+            if slot.record.is_none() {
+                self.slots.remove(&volume);
+            }
+            return;
+        };
+        (slot.is_busy, slot.mounting_for) = (true, task.mounts_for);
+        let threads = self.workshop.settings.max_threads.min(MAX_THREADS_PER_DRIVER);
+        let pool =
+            self.pools.entry(volume.driver.clone()).or_insert_with(|| Pool::new("volumes-pool", threads));
+        let (workshop, record) = (self.workshop.clone(), slot.record.as_deref().cloned());
+        (task.start)(pool, Session { workshop, volume, driver, record, is_full, cancel: task.cancel });
+    }
+
+    fn measure(&mut self, max_age: Duration, measuring: &Sender<Infallible>) {
+        let is_due = |slot: &Slot| {
+            slot.measured.is_none_or(|(at, failed)| {
+                at.elapsed() >= if failed { REST_AFTER_FAILED_MEASURE.max(max_age) } else { max_age }
+            })
+        };
+        let due = self.slots.iter().filter(|(volume, slot)| {
+            slot.record.is_some()
+                && !slot.is_busy
+                && is_due(slot)
+                && self.drivers.contains_key(&volume.driver)
+        });
+        for volume in due.map(|(volume, _)| volume.clone()).collect::<Vec<_>>() {
+            let (inbox, measured, measuring) =
+                (self.workshop.inbox.clone(), volume.clone(), measuring.clone());
+            let report = move |usage| {
+                tell(&inbox, Message::Measured(measured, usage));
+                drop(measuring);
+            };
+            self.enqueue(volume, Task::new(None, Cancel::never(), |session| session.usage(), report));
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! The owner of recent events. Readers keep their own place, so a slow one costs nothing.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender, at, bounded, never, select, unbounded};
+
+use super::repeats::Repeats;
+use super::{Event, Events, Record};
+use crate::base::threads::{NoAnswer, Probe, ask, spawn_owner, tell};
+
+const KEPT: usize = 4096;
+
+pub struct Page {
+    pub records: Vec<Arc<Record>>,
+    /// Where to read from next.
+    pub next: u64,
+}
+
+enum Message {
+    Append(Arc<Record>),
+    Read { from: u64, reply: Sender<Page> },
+    WakeAt { position: u64, until: Instant, reply: Sender<()> },
+    Ping(Sender<()>),
+}
+
+#[derive(Clone)]
+pub struct Journal {
+    inbox: Sender<Message>,
+    subscriber: Sender<Arc<Record>>,
+}
+
+impl Journal {
+    /// How long a read may wait for a new event.
+    pub const LONGEST_WAIT: Duration = Duration::from_secs(20);
+
+    /// The `subscriber` gets every event, and must take each in without waiting for anything.
+    /// The `outlet` gets those that are logged, as far as it has room.
+    pub fn start(subscriber: Sender<Arc<Record>>, outlet: Sender<Arc<Record>>) -> io::Result<Self> {
+        let (inbox, messages) = unbounded();
+        spawn_owner("events", move || keep(&messages, &outlet))?;
+        Ok(Self { inbox, subscriber })
+    }
+
+    pub(super) fn append(&self, record: Arc<Record>) {
+        tell(&self.subscriber, record.clone());
+        tell(&self.inbox, Message::Append(record));
+    }
+
+    pub fn probe(&self) -> Probe {
+        Probe::new("events", &self.inbox, Message::Ping)
+    }
+
+    pub fn events(&self) -> Events {
+        Events(Some(self.clone()))
+    }
+
+    /// The events from position `from` on. Positions begin at 1, and 0 means the oldest event kept.
+    pub fn read(&self, from: u64) -> Result<Page, NoAnswer> {
+        ask("events", &self.inbox, |reply| Message::Read { from, reply })
+    }
+
+    /// Returns once the event at `position` has happened, or after [`Self::LONGEST_WAIT`].
+    pub fn wait_for(&self, position: u64) {
+        // The owner wakes us by dropping `reply`.
+        let (reply, woken) = bounded(0);
+        let until = Instant::now() + Self::LONGEST_WAIT;
+        tell(&self.inbox, Message::WakeAt { position, until, reply });
+        let _ = woken.recv_deadline(until);
+    }
+}
+
+fn keep(inbox: &Receiver<Message>, outlet: &Sender<Arc<Record>>) {
+    let (mut recent, mut repeats) = (Recent::default(), Repeats::default());
+    let mut sleepers: Vec<(Instant, Sender<()>)> = Vec::new();
+    loop {
+        let message = select! {
+            recv(inbox) -> message => message,
+            recv(repeats.period_ends().map_or_else(never, at)) -> _ => {
+                for (event, count) in repeats.end_period(Instant::now()) {
+                    log::log!(event.level(), "{event} (the latest of {count} like it in the past minute)");
+                    let _ = outlet.try_send(Arc::new(event.into()));
+                }
+                continue;
+            }
+        };
+        match message {
+            Ok(Message::Append(record)) => {
+                if repeats.admit(&record.event, Instant::now()) {
+                    super::log(&record.event);
+                    let _ = outlet.try_send(record.clone());
+                } else {
+                    log::debug!("{}", record.event);
+                }
+                recent.append(record);
+                sleepers.clear();
+            }
+            Ok(Message::Read { from, reply }) => tell(&reply, recent.read(from)),
+            Ok(Message::WakeAt { position, until, reply }) if position >= recent.next() => {
+                sleepers.retain(|(until, _)| *until > Instant::now());
+                sleepers.push((until, reply));
+            }
+            Ok(Message::WakeAt { .. }) => {}
+            Ok(Message::Ping(reply)) => tell(&reply, ()),
+            Err(_) => return,
+        }
+    }
+}
+
+#[derive(Default)]
+struct Recent {
+    records: VecDeque<Arc<Record>>,
+    forgotten: u64,
+}
+
+impl Recent {
+    fn append(&mut self, record: Arc<Record>) {
+        if self.records.len() == KEPT {
+            self.records.pop_front();
+            self.forgotten += 1;
+        }
+        self.records.push_back(record);
+    }
+
+    fn next(&self) -> u64 {
+        self.forgotten + self.records.len() as u64 + 1
+    }
+
+    fn read(&self, from: u64) -> Page {
+        let oldest = self.forgotten + 1;
+        let missed = (1..oldest)
+            .contains(&from)
+            .then(|| Arc::new(Event::EventsMissed { count: oldest - from }.into()));
+        let seen = usize::try_from(from.saturating_sub(oldest)).unwrap_or(usize::MAX);
+        Page {
+            records: missed.into_iter().chain(self.records.iter().skip(seen).cloned()).collect(),
+            next: self.next(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reader_gets_what_is_new_and_is_told_what_it_missed() {
+        let numbered = |number: usize| Event::ResourceRemoved { resource: number.to_string() };
+        let mut recent = Recent::default();
+        (1..=KEPT + 10).for_each(|number| recent.append(Arc::new(numbered(number).into())));
+        let last = KEPT as u64 + 10;
+        let cases = [
+            (0, KEPT, Some(numbered(11))),
+            (4, KEPT + 1, Some(Event::EventsMissed { count: 7 })),
+            (11, KEPT, Some(numbered(11))),
+            (last, 1, Some(numbered(KEPT + 10))),
+            (last + 1, 0, None),
+            (u64::MAX, 0, None),
+        ];
+        for (from, count, first) in cases {
+            let Page { records, next } = recent.read(from);
+            assert_eq!((records.len(), next), (count, last + 1), "from {from}");
+            assert_eq!(records.first().map(|record| record.event.clone()), first, "from {from}");
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Counts and times what happens. One thread owns the figures, and the others send it samples.
+
+mod history;
+mod pod_resources;
+mod slow_calls;
+
+use std::io;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use crossbeam_channel::{Sender, unbounded};
+use prometheus::proto::MetricFamily;
+
+use crate::base::threads::{NoAnswer, Probe, ask, spawn_owner, tell};
+use history::History;
+use slow_calls::SlowCalls;
+
+pub use slow_calls::SlowCall;
+
+/// Like the logger, it is one for the process, so that no call has to carry it.
+static INBOX: OnceLock<Sender<Message>> = OnceLock::new();
+
+pub enum Sample {
+    /// A device plugin called Register, whatever came of it.
+    RegisterCall {
+        resource: String,
+    },
+    Allocate {
+        resource: String,
+        took: Duration,
+    },
+    Registered {
+        plugin_type: String,
+        route: &'static str,
+        took: Duration,
+    },
+    RegistrationFailed {
+        plugin_type: String,
+        route: &'static str,
+        reason: &'static str,
+    },
+    /// The code is unset if there was no answer.
+    ApiRequest {
+        method: String,
+        code: Option<u16>,
+    },
+    /// The calls to DRA drivers for one grant.
+    DraOperation {
+        operation: &'static str,
+        failed: bool,
+        took: Duration,
+    },
+    /// A call that we made to a plugin.
+    Call(Exchange),
+    /// A call that we answered.
+    Request(Exchange),
+}
+
+pub struct Exchange {
+    /// As gRPC has it: `/package.Service/Method`.
+    pub path: &'static str,
+    pub code: grpcio::RpcStatusCode,
+    pub took: Duration,
+}
+
+enum Message {
+    Record(Sample),
+    Slow(Weak<SlowCall>),
+    ListSlow(Sender<Vec<Arc<SlowCall>>>),
+    Gather(Sender<Vec<MetricFamily>>),
+    Ping(Sender<()>),
+}
+
+/// Does nothing in a process that has not started a [`Recorder`].
+pub fn record(sample: Sample) {
+    if let Some(inbox) = INBOX.get() {
+        tell(inbox, Message::Record(sample));
+    }
+}
+
+pub struct Recorder(Sender<Message>);
+
+impl Recorder {
+    pub fn start() -> io::Result<Self> {
+        let mut history = History::new().map_err(io::Error::other)?;
+        let (inbox, messages) = unbounded();
+        INBOX.set(inbox.clone()).map_err(|_| io::Error::other("a process has only one recorder"))?;
+        spawn_owner("metrics", move || {
+            let mut slow_calls = SlowCalls::default();
+            for message in messages {
+                match message {
+                    Message::Record(sample) => history.add(sample),
+                    Message::Slow(call) => slow_calls.add(call),
+                    Message::ListSlow(reply) => tell(&reply, slow_calls.waiting()),
+                    Message::Gather(reply) => tell(&reply, history.gather()),
+                    Message::Ping(reply) => tell(&reply, ()),
+                }
+            }
+        })?;
+        Ok(Self(inbox))
+    }
+
+    pub fn gather(&self) -> Result<Vec<MetricFamily>, NoAnswer> {
+        ask("metrics", &self.0, Message::Gather)
+    }
+
+    pub fn slow_calls(&self) -> Result<Vec<Arc<SlowCall>>, NoAnswer> {
+        ask("metrics", &self.0, Message::ListSlow)
+    }
+
+    pub fn probe(&self) -> Probe {
+        Probe::new("metrics", &self.0, Message::Ping)
+    }
+}

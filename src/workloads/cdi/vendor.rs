@@ -1,0 +1,182 @@
+//! The CDI specs of other programs. A spec cannot refer to another's device, so we copy its edits.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::spelling::respelled;
+use super::{DeviceNode, Edits, FILE_PREFIX};
+use crate::base::files::{is_shortage, read_at_most, unless_short};
+use crate::base::text::clipped;
+use crate::base::yaml;
+
+const MAX_FILE_BYTES: u64 = 4 << 20;
+const MAX_FILES_IN_A_DIR: usize = 4096;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Spec {
+    #[serde(default, rename = "cdiVersion")]
+    _version: IgnoredAny,
+    #[serde(default, rename = "annotations")]
+    _annotations: IgnoredAny,
+    kind: String,
+    devices: Vec<Device>,
+    container_edits: Option<Edits>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Device {
+    name: String,
+    container_edits: Edits,
+}
+
+struct SpecFile {
+    path: PathBuf,
+    /// Changes whenever the file does.
+    stamp: u64,
+    spec: Result<Spec, String>,
+}
+
+#[derive(Clone, Copy)]
+enum Definition {
+    At { file: usize, device: usize },
+    Twice { files: [usize; 2] },
+}
+
+/// What the spec directories held at one moment.
+#[derive(Default)]
+pub struct Catalog {
+    /// Equal for catalogs of the same files.
+    pub stamp: u64,
+    /// When these files were first seen. Unset for a catalog of nothing.
+    pub read: Option<Instant>,
+    files: Vec<Arc<SpecFile>>,
+    names: HashMap<String, Definition>,
+}
+
+impl Catalog {
+    /// Reads the files that have changed since this catalog was made. A later directory overrides an earlier.
+    /// It fails only for a shortage, which must not be remembered as a file's fault.
+    pub fn refreshed(self: &Arc<Self>, dirs: &[PathBuf]) -> io::Result<Arc<Self>> {
+        let read = Some(Instant::now());
+        let found = dirs.iter().map(|dir| list(dir)).collect::<io::Result<Vec<_>>>()?.concat();
+        let stamp = hash(&found);
+        if stamp == self.stamp {
+            return Ok(self.clone());
+        }
+        let known: HashMap<_, _> = self.files.iter().map(|file| ((&file.path, file.stamp), file)).collect();
+        let load = |(path, stamp): (PathBuf, u64)| match known.get(&(&path, stamp)) {
+            Some(&file) => Ok(file.clone()),
+            None => {
+                let spec = match File::open(&path).and_then(|file| read_at_most(file, MAX_FILE_BYTES)) {
+                    Err(cause) if is_shortage(&cause) => return Err(cause),
+                    bytes => parse(bytes).map_err(|cause| clipped(&cause.to_string())),
+                };
+                Ok(Arc::new(SpecFile { path, stamp, spec }))
+            }
+        };
+        let files = found.into_iter().map(load).collect::<io::Result<Vec<_>>>()?;
+        Ok(Arc::new(Self { stamp, read, names: index(&files), files }))
+    }
+
+    /// The edits of these devices, and for each that cannot be found, why.
+    pub fn resolve(&self, names: &[&str]) -> (Edits, Vec<String>) {
+        let (mut edits, mut failures) = (Edits::default(), Vec::new());
+        let (mut names_seen, mut files_seen) = (HashSet::new(), HashSet::new());
+        for name in names.iter().filter(|name| names_seen.insert(**name)) {
+            match self.names.get(*name) {
+                Some(&Definition::At { file, device }) => {
+                    let Ok(spec) = &self.files[file].spec else { continue };
+                    if files_seen.insert(file) {
+                        edits.append(spec.container_edits.clone().unwrap_or_default());
+                    }
+                    edits.append(spec.devices[device].container_edits.clone());
+                }
+                Some(Definition::Twice { files }) => {
+                    let [first, second] = files.map(|file| self.files[file].path.display());
+                    failures
+                        .push(format!("both {first} and {second} define the CDI device {name}; remove one"));
+                }
+                None => failures.push(format!("no spec defines the CDI device {name}; {}", self.advice())),
+            }
+        }
+        (edits, failures)
+    }
+
+    /// The kind and the name of every device, with the nodes that are its own.
+    pub fn device_nodes(&self) -> impl Iterator<Item = (&str, &str, &[DeviceNode])> {
+        self.files.iter().flat_map(|file| &file.spec).flat_map(|spec| {
+            spec.devices
+                .iter()
+                .map(|device| (&*spec.kind, &*device.name, &*device.container_edits.device_nodes))
+        })
+    }
+
+    fn advice(&self) -> String {
+        match self.files.iter().find_map(|file| Some((&file.path, file.spec.as_ref().err()?))) {
+            Some((path, cause)) => format!("if {} should, mend it: {cause}", path.display()),
+            None => {
+                "have its vendor's tool write one, as *.json or *.yaml, or name its directory with --vendor-cdi-dir".to_owned()
+            }
+        }
+    }
+}
+
+fn list(dir: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
+    let entries = unless_short(fs::read_dir(dir))?.into_iter().flatten().flatten();
+    let foreign =
+        entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(FILE_PREFIX.as_bytes()));
+    let stamped = foreign.filter_map(|entry| {
+        let path = entry.path();
+        path.extension().filter(|extension| *extension == "json" || *extension == "yaml")?;
+        let file = fs::metadata(&path).ok().filter(fs::Metadata::is_file)?;
+        Some((path, hash(&(file.ino(), file.len(), file.ctime(), file.ctime_nsec()))))
+    });
+    let mut files: Vec<_> = stamped.take(MAX_FILES_IN_A_DIR).collect();
+    files.sort();
+    Ok(files)
+}
+
+fn parse(bytes: io::Result<Vec<u8>>) -> Result<Spec> {
+    // Runtimes read both kinds of file as YAML 1.1, in which a mode such as 0666 is octal.
+    let documents = yaml::documents(&bytes?).map_err(anyhow::Error::msg)?;
+    let spec = documents.into_iter().next().context("it is empty")?;
+    Ok(serde_path_to_error::deserialize(respelled(spec))?)
+}
+
+fn index(files: &[Arc<SpecFile>]) -> HashMap<String, Definition> {
+    let mut names = HashMap::new();
+    for (file, SpecFile { path, spec, .. }) in files.iter().map(Arc::as_ref).enumerate() {
+        let Ok(spec) = spec else { continue };
+        for (device, Device { name, .. }) in spec.devices.iter().enumerate() {
+            let name = format!("{}={name}", spec.kind);
+            let definition = match names.get(&name) {
+                Some(&(Definition::At { file: other, .. } | Definition::Twice { files: [other, _] }))
+                    if files[other].path.parent() == path.parent() =>
+                {
+                    Definition::Twice { files: [other, file] }
+                }
+                _ => Definition::At { file, device },
+            };
+            names.insert(name, definition);
+        }
+    }
+    names
+}
+
+fn hash(value: &impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}

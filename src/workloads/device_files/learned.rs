@@ -1,0 +1,197 @@
+//! What one giver's replies have shown about its files. No I/O, clock or channel is used here.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{DeviceFile, Giver, Holding};
+use crate::plugins::devices::{Resource, physical_id};
+use crate::workloads::jobs::DeviceNumber;
+
+/// Of one giver. It bounds the size of a job's filter, and the time that finding the files takes.
+pub const MAX_FILES: usize = 4096;
+
+struct Sighting {
+    number: DeviceNumber,
+    /// The IDs that it was last given for.
+    ids: Arc<BTreeSet<String>>,
+    /// It has been given for other IDs too, so it is a control file, or the file of replicas.
+    is_common: bool,
+}
+
+#[derive(Default)]
+pub struct Learned {
+    /// Unset for a giver that lists no IDs, and while no plugin serves the resource.
+    list: Option<Resource>,
+    files: BTreeMap<PathBuf, Sighting>,
+    /// The physical devices whose files a reply has shown.
+    seen: HashSet<String>,
+    /// The directories in which a file has had the name of its ID.
+    directories: BTreeSet<PathBuf>,
+    pub cdi_kinds: BTreeSet<String>,
+}
+
+/// What has been learned, as it is saved. The files that were given together share one list of IDs.
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    replies: Vec<SavedReply>,
+    seen: HashSet<String>,
+    directories: BTreeSet<PathBuf>,
+    cdi_kinds: BTreeSet<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedReply {
+    ids: Arc<BTreeSet<String>>,
+    /// Each with its number, and whether it is common.
+    files: Vec<(PathBuf, DeviceNumber, bool)>,
+}
+
+impl From<Record> for Learned {
+    fn from(Record { replies, seen, directories, cdi_kinds }: Record) -> Self {
+        let mut files = BTreeMap::new();
+        for reply in replies {
+            for (path, number, is_common) in reply.files {
+                files.insert(path, Sighting { number, ids: reply.ids.clone(), is_common });
+            }
+        }
+        Self { list: None, files, seen, directories, cdi_kinds }
+    }
+}
+
+impl Learned {
+    pub fn record(&self) -> Record {
+        let mut replies = HashMap::new();
+        for (path, Sighting { number, ids, is_common }) in &self.files {
+            let reply = replies
+                .entry(Arc::as_ptr(ids))
+                .or_insert_with(|| SavedReply { ids: ids.clone(), files: Vec::new() });
+            reply.files.push((path.clone(), *number, *is_common));
+        }
+        Record {
+            replies: replies.into_values().collect(),
+            seen: self.seen.clone(),
+            directories: self.directories.clone(),
+            cdi_kinds: self.cdi_kinds.clone(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty()
+    }
+
+    pub fn note_list(&mut self, list: Resource) {
+        // A file that has gone with its device may come to belong to one that no plugin manages.
+        self.files.retain(|_, file| {
+            file.is_common || file.ids.iter().any(|id| lists_physical(&list, physical_id(id)))
+        });
+        self.seen.retain(|id| lists_physical(&list, id));
+        self.list = Some(list);
+    }
+
+    /// Returns whether it has shown anything new.
+    pub fn note_holding(&mut self, holding: &Holding) -> bool {
+        let before = (self.seen.len(), self.directories.len(), self.cdi_kinds.len());
+        let mut has_new_file = false;
+        for file in &holding.files {
+            let earlier = self.files.get(&file.path).filter(|earlier| earlier.number == file.number);
+            let is_common = earlier.is_some_and(|earlier| {
+                earlier.is_common || (earlier.ids.is_disjoint(&holding.ids) && self.lists_all(&earlier.ids))
+            });
+            if self.files.len() < MAX_FILES || self.files.contains_key(&file.path) {
+                has_new_file |= earlier.is_none_or(|earlier| earlier.is_common != is_common);
+                let sighting = Sighting { number: file.number, ids: holding.ids.clone(), is_common };
+                self.files.insert(file.path.clone(), sighting);
+            }
+            self.directories.extend(directory_if_named(&file.path, &holding.ids));
+        }
+        if matches!(holding.giver, Giver::Resource(_)) {
+            let room = MAX_FILES.saturating_sub(self.seen.len());
+            self.seen.extend(holding.ids.iter().take(room).map(|id| physical_id(id).to_owned()));
+        }
+        self.cdi_kinds.extend(holding.cdi_kinds.iter().cloned());
+        has_new_file || before != (self.seen.len(), self.directories.len(), self.cdi_kinds.len())
+    }
+
+    /// It is true while there is no list to say otherwise.
+    pub fn lists_all(&self, ids: &BTreeSet<String>) -> bool {
+        self.list.as_ref().is_none_or(|list| ids.iter().all(|id| list.find(id).is_some()))
+    }
+
+    /// The files of a holding that no other holder of this giver is meant to have.
+    pub fn exclusive_files<'a>(&self, holding: &'a Holding) -> Vec<&'a DeviceFile> {
+        if holding.ids.iter().any(|id| self.is_replica(id)) {
+            return Vec::new();
+        }
+        holding.files.iter().filter(|file| !self.is_common(file, holding)).collect()
+    }
+
+    fn is_replica(&self, id: &str) -> bool {
+        // The first replica of `nodeplug share` has no suffix.
+        physical_id(id) != id
+            || self.list.as_ref().is_some_and(|list| list.find(&format!("{id}::1")).is_some())
+    }
+
+    fn is_common(&self, file: &DeviceFile, holding: &Holding) -> bool {
+        // A plugin offers replicas if it has several IDs, and gives a file like `/dev/fuse` for an ID of another name.
+        // No second reply is needed to show that.
+        let has_several_ids = self.list.as_ref().is_some_and(|list| list.capacity() > 1);
+        let is_offered_as_replicas = is_made_for_many(file.number)
+            && has_several_ids
+            && directory_if_named(&file.path, &holding.ids).is_none();
+        is_offered_as_replicas || self.files.get(&file.path).is_some_and(|it| it.is_common)
+    }
+
+    /// The files that replies have named, each with whether it had the name of its ID.
+    pub fn files(&self) -> impl Iterator<Item = (&Path, bool)> {
+        self.files.iter().map(|(path, file)| (path.as_path(), directory_if_named(path, &file.ids).is_some()))
+    }
+
+    /// The physical devices that no reply has shown yet. It is `None` if they are too many, or cannot be listed.
+    pub fn unseen(&self) -> Option<BTreeSet<&str>> {
+        let mut unseen = BTreeSet::new();
+        for id in self.list.as_ref()?.list().iter().map(|device| physical_id(&device.id)) {
+            if !self.seen.contains(id) && unseen.insert(id) && unseen.len() > MAX_FILES {
+                return None;
+            }
+        }
+        Some(unseen)
+    }
+
+    /// Where a device's file is, if it has the name of its ID. An ID may also be an absolute path.
+    pub fn guesses(&self, id: &str) -> impl Iterator<Item = PathBuf> {
+        let directories = self.directories.iter().map(PathBuf::as_path).chain([Path::new("/dev")]);
+        directories.map(move |directory| directory.join(id))
+    }
+}
+
+/// `null`, `random` and `urandom`; `vfio`, `tun`, `uinput`, `fuse`, `kvm`, `vhost-net` and `vhost-vsock`.
+/// Whoever opens one of these gets an instance of their own.
+fn is_made_for_many(number: DeviceNumber) -> bool {
+    !number.is_block
+        && matches!(
+            (number.major, number.minor),
+            (1, 3 | 8 | 9) | (10, 196 | 200 | 223 | 229 | 232 | 238 | 241)
+        )
+}
+
+/// Whether the list has the device itself, or a replica of it.
+fn lists_physical(list: &Resource, id: &str) -> bool {
+    let prefix = format!("{id}::");
+    let first_replica = list.list().partition_point(|device| device.id < prefix);
+    list.find(id).is_some() || list.list().get(first_replica).is_some_and(|it| physical_id(&it.id) == id)
+}
+
+/// If the end of `path` is one of the IDs, this is the rest of it.
+fn directory_if_named(path: &Path, ids: &BTreeSet<String>) -> Option<PathBuf> {
+    let is_id = |name: &Path| {
+        let Some(name) = name.to_str() else { return false };
+        let first_replica = ids.range(format!("{name}::")..).next();
+        ids.contains(name) || first_replica.is_some_and(|id| physical_id(id) == name)
+    };
+    let mut directories = path.ancestors().skip(1);
+    let named_below = directories.find(|directory| path.strip_prefix(directory).is_ok_and(is_id));
+    named_below.or_else(|| is_id(path).then_some(Path::new("/dev"))).map(Path::to_owned)
+}

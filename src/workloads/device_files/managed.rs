@@ -1,0 +1,95 @@
+//! Works out which devices are managed, also those that nobody has had yet. It looks at the host's files.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use super::learned::Learned;
+use super::{Giver, nvidia};
+use crate::workloads::cdi::Catalog;
+use crate::workloads::jobs::{DeviceNumber, Filter, Rights};
+
+/// A shorter name, such as `0`, may by chance be both an ID and another vendor's CDI device.
+const SHORTEST_UNAMBIGUOUS_ID: usize = 8;
+
+/// The files of one giver.
+#[derive(Default)]
+pub struct Managed {
+    files: BTreeSet<PathBuf>,
+    /// Files that have siblings which are not known, and which have the same major number.
+    with_siblings: BTreeSet<PathBuf>,
+}
+
+impl Managed {
+    pub fn find(giver: &Giver, learned: &Learned, catalog: &Catalog) -> Self {
+        let mut files: BTreeSet<_> = learned.files().map(|(path, _)| path.to_owned()).collect();
+        let unseen = learned.unseen();
+        let mut ids: BTreeMap<&str, Knowledge> =
+            unseen.iter().flatten().map(|id| (*id, Knowledge::None)).collect();
+
+        for (kind, name, nodes) in catalog.device_nodes() {
+            let is_ours = learned.cdi_kinds.contains(kind) || *giver == Giver::Resource(kind.to_owned());
+            let id = ids.get_mut(name).filter(|_| is_ours || name.len() >= SHORTEST_UNAMBIGUOUS_ID);
+            if is_ours || id.is_some() {
+                files.extend(nodes.iter().map(|node| node.on_host().into()));
+            }
+            if let Some(knowledge) = id {
+                *knowledge = Knowledge::AllFiles;
+            }
+        }
+        let gpus = if ids.keys().any(|id| nvidia::uuid_of(id).is_some()) {
+            nvidia::gpu_files()
+        } else {
+            BTreeMap::new()
+        };
+        for (id, knowledge) in ids.iter_mut().filter(|(_, knowledge)| **knowledge == Knowledge::None) {
+            if let Some(file) = gpus.get(*id) {
+                files.insert(file.clone());
+                *knowledge = Knowledge::AllFiles;
+            } else if let Some(file) = learned.guesses(id).find(|path| DeviceNumber::at(path).is_some()) {
+                files.insert(file);
+                *knowledge = Knowledge::NamedFile;
+            }
+        }
+
+        let least = unseen
+            .as_ref()
+            .map_or(Knowledge::None, |_| ids.into_values().min().unwrap_or(Knowledge::AllFiles));
+        let has_unknown_siblings = |is_named: bool| match least {
+            Knowledge::None => true,
+            Knowledge::NamedFile => !is_named,
+            Knowledge::AllFiles => false,
+        };
+        let with_siblings = learned.files().filter(|(_, is_named)| has_unknown_siblings(*is_named));
+        Self { files, with_siblings: with_siblings.map(|(path, _)| path.to_owned()).collect() }
+    }
+
+    /// Denies the devices that the files now lead to.
+    pub fn deny_in(&self, filter: &mut Filter) {
+        let numbers = |paths: &BTreeSet<PathBuf>| {
+            paths.iter().filter_map(|path| DeviceNumber::at(path)).collect::<Vec<_>>()
+        };
+        filter.devices.extend(numbers(&self.files).into_iter().map(|number| (number, Rights::None)));
+        let families =
+            numbers(&self.with_siblings).into_iter().filter(|number| !has_unrelated_siblings(*number));
+        filter.denied_families.extend(families.map(DeviceNumber::family));
+    }
+}
+
+/// How much is known about the files of a device that nobody has had yet.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Knowledge {
+    None,
+    /// There is a file with the name of its ID. It may have others, as a graphics card has a render node.
+    NamedFile,
+    AllFiles,
+}
+
+/// Memory devices, terminals, `misc`, input devices and USB, by the kernel's `devices.txt`.
+fn has_unrelated_siblings(number: DeviceNumber) -> bool {
+    !number.is_block && matches!(number.major, 1..=5 | 10 | 13 | 128..=143 | 180 | 189)
+}
+
+/// `null`, `random`, `urandom`, `tty` and `ptmx`. Hardly any program runs without them, so no job is denied them.
+pub fn is_needed_by_all(number: DeviceNumber) -> bool {
+    !number.is_block && matches!((number.major, number.minor), (1, 3 | 8 | 9) | (5, 0 | 2))
+}

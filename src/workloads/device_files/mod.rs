@@ -1,0 +1,123 @@
+//! Which device files lie behind the plugins' IDs, and which grant has each.
+//!
+//! The device plugin API lists no files, so they are learned. That serves two ends: a file that is meant for one
+//! holder gets no second one under another name, and a job cannot open the files that are not in its grant.
+
+mod holdings;
+mod learned;
+mod managed;
+pub mod nvidia;
+mod owner;
+mod saved;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crossbeam_channel::{Sender, unbounded};
+use serde::{Deserialize, Serialize};
+
+use super::jobs::{Cgroup, DeviceNumber};
+use crate::base::threads::{NoAnswer, Probe, ask, spawn_owner, tell};
+use crate::plugins::devices::Resource;
+use owner::{Message, Owner};
+
+pub use holdings::Conflict;
+
+/// Who has given a grant some files.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Giver {
+    Resource(String),
+    DraDriver(String),
+    /// A block volume, by the name of its PersistentVolume.
+    Volume(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct DeviceFile {
+    /// As it was given, which may be a link.
+    pub path: PathBuf,
+    pub number: DeviceNumber,
+    pub may_write: bool,
+}
+
+impl DeviceFile {
+    pub fn at(path: impl Into<PathBuf>, may_write: bool) -> Option<Self> {
+        let path = path.into();
+        Some(Self { number: DeviceNumber::at(&path)?, path, may_write })
+    }
+}
+
+/// The files that a grant has from one giver.
+#[derive(Clone, Debug)]
+pub struct Holding {
+    pub giver: Giver,
+    pub ids: Arc<BTreeSet<String>>,
+    pub files: Vec<DeviceFile>,
+    /// The kinds of the CDI devices that gave them, such as `nvidia.com/gpu`.
+    pub cdi_kinds: BTreeSet<String>,
+}
+
+/// All the device files of one grant.
+pub struct GrantFiles {
+    pub id: u64,
+    pub name: String,
+    pub holdings: Vec<Holding>,
+}
+
+/// The way to the owner thread.
+#[derive(Clone)]
+pub struct DeviceFiles(Sender<Message>);
+
+impl DeviceFiles {
+    /// `resources` are those that the daemon had before it started.
+    pub fn start(vendor_dirs: Vec<PathBuf>, run_dir: &Path, resources: &[String]) -> io::Result<Self> {
+        let owner = Owner::new(vendor_dirs, saved::SavedFile::in_dir(run_dir), resources);
+        let (inbox, messages) = unbounded();
+        spawn_owner("device-files", move || owner.run(&messages))?;
+        Ok(Self(inbox))
+    }
+
+    pub fn probe(&self) -> Probe {
+        Probe::new("device-files", &self.0, Message::Ping)
+    }
+
+    /// The list is `None` once the resource is forgotten.
+    pub fn note_resource(&self, name: &str, list: Option<Resource>) {
+        tell(&self.0, Message::Resource(name.to_owned(), list));
+    }
+
+    /// Replaces the grant's files, unless another grant has one that is meant for one holder. When it returns,
+    /// no other job can open them.
+    pub fn hold(&self, files: GrantFiles) -> Result<Result<(), Conflict>, NoAnswer> {
+        ask("device-files", &self.0, |reply| Message::Hold(files, reply))
+    }
+
+    /// What [`Self::hold`] would say to this, for the grant with this ID.
+    pub fn conflict(&self, grant: u64, holding: Holding) -> Result<Option<Conflict>, NoAnswer> {
+        ask("device-files", &self.0, |reply| Message::Check(grant, holding, reply))
+    }
+
+    /// Takes up a stored grant, and the cgroup of its job, as they are.
+    pub fn take_up(&self, files: GrantFiles, job: Option<Cgroup>) {
+        tell(&self.0, Message::TakeUp(files, job));
+    }
+
+    /// Keeps the cgroup from every managed device but those that the grant holds, from now on.
+    pub fn confine(&self, grant: u64, cgroup: &Cgroup) -> io::Result<()> {
+        ask("device-files", &self.0, |reply| Message::Confine(grant, cgroup.clone(), reply))
+            .map_err(io::Error::other)?
+    }
+
+    /// For a grant that has given its plugins' devices back, and still has its volumes and resource claims.
+    pub fn let_go_of_resources(&self, grant: u64) {
+        tell(&self.0, Message::LetGoOfResources(grant));
+    }
+
+    pub fn let_go(&self, grant: u64) {
+        tell(&self.0, Message::LetGo(grant));
+    }
+}

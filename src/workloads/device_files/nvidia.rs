@@ -1,0 +1,87 @@
+//! What there is to know about NVIDIA's GPUs beyond their plugin's reply, which by default names no file.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::plugins::devices::physical_id;
+
+const GPUS: &str = "/proc/driver/nvidia/gpus";
+/// The directory of the files that open a MIG device.
+pub const MIG_FILES: &str = "/dev/nvidia-caps";
+/// Every user of a GPU needs these.
+const CONTROL_FILES: [&str; 4] =
+    ["/dev/nvidiactl", "/dev/nvidia-modeset", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"];
+
+/// The name by which CUDA knows the GPU or MIG device behind an ID, if it is one of those.
+pub fn uuid_of(id: &str) -> Option<&str> {
+    let device = physical_id(id);
+    // Drivers before R470 name a MIG device `MIG-GPU-UUID/N/N`.
+    let rest = ["MIG-GPU-", "MIG-", "GPU-"].iter().find_map(|prefix| device.strip_prefix(prefix))?;
+    let uuid = rest.split('/').next()?;
+    uuid::Uuid::try_parse(uuid).is_ok().then_some(device)
+}
+
+pub fn is_gpu_file(path: &Path) -> bool {
+    path.to_str()
+        .and_then(|path| path.strip_prefix("/dev/nvidia"))
+        .is_some_and(|minor| minor.parse::<u8>().is_ok())
+}
+
+/// The device file of each GPU that the kernel's driver knows, by its UUID.
+pub fn gpu_files() -> BTreeMap<String, PathBuf> {
+    let gpus = fs::read_dir(GPUS).into_iter().flatten().flatten();
+    gpus.filter_map(|gpu| parse(&fs::read_to_string(gpu.path().join("information")).ok()?)).collect()
+}
+
+/// The files that a holder of these IDs needs.
+pub fn files_for<'a>(ids: impl Iterator<Item = &'a String>) -> Vec<PathBuf> {
+    let uuids: BTreeSet<_> = ids.filter_map(|id| uuid_of(id)).collect();
+    if uuids.is_empty() {
+        return Vec::new();
+    }
+    let mut gpus = gpu_files();
+    gpus.retain(|uuid, _| uuids.contains(uuid.as_str()));
+    // Without a GPU's own file, these would pass for the whole device, and for a conflict with its neighbours.
+    let control_files = CONTROL_FILES.iter().filter(|_| !gpus.is_empty()).map(PathBuf::from);
+    control_files.chain(gpus.values().cloned()).collect()
+}
+
+fn parse(information: &str) -> Option<(String, PathBuf)> {
+    let field = |name| information.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+    let minor: u32 = field("Device Minor:")?.parse().ok()?;
+    Some((uuid_of(field("GPU UUID:")?)?.to_owned(), format!("/dev/nvidia{minor}").into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const UUID: &str = "8932f937-d72c-4106-c12f-20bd9faed9f6";
+
+    #[test]
+    fn cuda_gets_the_physical_device() {
+        let cases = [
+            ("GPU-U", Some("GPU-U")),
+            ("GPU-U::12", Some("GPU-U")),
+            ("MIG-U", Some("MIG-U")),
+            ("MIG-U::0", Some("MIG-U")),
+            ("MIG-GPU-U/1/0", Some("MIG-GPU-U/1/0")),
+            ("GPU-0", None),
+            ("U", None),
+            ("3", None),
+        ];
+        let spelled_out = |text: &str| text.replace("-U", &format!("-{UUID}"));
+        for (id, want) in cases {
+            assert_eq!(uuid_of(&spelled_out(id)), want.map(spelled_out).as_deref(), "{id}");
+        }
+    }
+
+    #[test]
+    fn the_driver_says_which_file_a_gpu_is() {
+        let information =
+            |uuid: &str| format!("Model: \t\t A100\nGPU UUID: \t GPU-{uuid}\nDevice Minor: \t 3\n");
+        assert_eq!(parse(&information(UUID)), Some((format!("GPU-{UUID}"), "/dev/nvidia3".into())));
+        assert_eq!(parse(&information("????????-????-????-????-????????????")), None);
+    }
+}

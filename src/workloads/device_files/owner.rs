@@ -1,0 +1,202 @@
+//! The thread that owns the holdings, and keeps the filter of each job in line with them.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crossbeam_channel::{Receiver, Sender, at, never, select};
+
+use super::holdings::{Conflict, Holdings};
+use super::managed::{Managed, is_needed_by_all};
+use super::saved::SavedFile;
+use super::{Giver, GrantFiles, Holding};
+use crate::base::threads::tell;
+use crate::plugins::devices::Resource;
+use crate::workloads::cdi::Catalog;
+use crate::workloads::jobs::{Cgroup, Filter, Rights};
+
+pub enum Message {
+    Resource(String, Option<Resource>),
+    Hold(GrantFiles, Sender<Result<(), Conflict>>),
+    Check(u64, Holding, Sender<Option<Conflict>>),
+    TakeUp(GrantFiles, Option<Cgroup>),
+    Confine(u64, Cgroup, Sender<io::Result<()>>),
+    LetGoOfResources(u64),
+    LetGo(u64),
+    Ping(Sender<()>),
+}
+
+struct ConfinedJob {
+    cgroup: Cgroup,
+    /// Unset for a job that an earlier daemon has confined.
+    filter: Option<Filter>,
+}
+
+pub struct Owner {
+    holdings: Holdings,
+    saved: SavedFile,
+    /// By the ID of its grant.
+    jobs: HashMap<u64, ConfinedJob>,
+    /// It is worked out when a job needs it, and dropped when more is learned.
+    managed: HashMap<Giver, Managed>,
+    /// The filters may lack something that has been learned.
+    is_behind: bool,
+    catalog: Arc<Catalog>,
+    vendor_dirs: Vec<PathBuf>,
+}
+
+impl Owner {
+    pub fn new(vendor_dirs: Vec<PathBuf>, saved: SavedFile, resources: &[String]) -> Self {
+        let is_forgotten =
+            |giver: &Giver| matches!(giver, Giver::Resource(name) if !resources.contains(name));
+        let holdings = Holdings::knowing(saved.read().filter(|(giver, _)| !is_forgotten(giver)));
+        Self {
+            holdings,
+            saved,
+            jobs: HashMap::new(),
+            managed: HashMap::new(),
+            is_behind: false,
+            catalog: Arc::default(),
+            vendor_dirs,
+        }
+    }
+
+    pub fn run(mut self, messages: &Receiver<Message>) {
+        loop {
+            select! {
+                recv(messages) -> message => match message {
+                    Ok(message) => self.handle(message),
+                    Err(_) => return,
+                },
+                recv(self.saved.due().map_or_else(never, at)) -> _ => {
+                    self.saved.write(self.holdings.learned().filter(|(_, learned)| !learned.is_empty()));
+                }
+            }
+            // A burst of new lists costs one update.
+            if messages.is_empty() {
+                self.update_filters();
+            }
+        }
+    }
+
+    fn handle(&mut self, message: Message) {
+        match message {
+            Message::Resource(name, list) => {
+                // The list from before a restart says nothing new, and the filters in force know more than we do.
+                self.is_behind |= list.as_ref().is_none_or(Resource::is_active);
+                let giver = Giver::Resource(name.clone());
+                self.managed.remove(&giver);
+                if self.holdings.has_learned_of(&giver) {
+                    self.saved.outdate();
+                }
+                self.holdings.note_resource(name, list);
+            }
+            Message::Hold(grant, reply) => {
+                let result = self.hold(grant);
+                self.update_filters();
+                tell(&reply, result);
+            }
+            Message::Check(grant, holding, reply) => tell(&reply, self.holdings.conflict(grant, &holding)),
+            Message::TakeUp(grant, job) => {
+                for holding in &grant.holdings {
+                    self.holdings.learn(holding);
+                }
+                self.jobs.extend(job.map(|cgroup| (grant.id, ConfinedJob { cgroup, filter: None })));
+                self.holdings.insert(grant);
+            }
+            Message::Confine(grant, cgroup, reply) => {
+                self.jobs.insert(grant, ConfinedJob { cgroup, filter: None });
+                tell(&reply, self.denials().and_then(|denials| self.confine(grant, denials)));
+            }
+            Message::LetGoOfResources(grant) => {
+                if let Some(mut grant) = self.holdings.remove(grant) {
+                    grant.holdings.retain(|holding| !matches!(holding.giver, Giver::Resource(_)));
+                    self.holdings.insert(grant);
+                }
+            }
+            Message::LetGo(grant) => {
+                self.jobs.remove(&grant);
+                let holdings = self.holdings.remove(grant).map(|grant| grant.holdings).unwrap_or_default();
+                self.is_behind |= holdings.iter().any(|holding| matches!(holding.giver, Giver::Volume(_)));
+            }
+            Message::Ping(reply) => tell(&reply, ()),
+        }
+    }
+
+    fn hold(&mut self, grant: GrantFiles) -> Result<(), Conflict> {
+        for holding in &grant.holdings {
+            if self.holdings.learn(holding) {
+                self.managed.remove(&holding.giver);
+                self.saved.outdate();
+                self.is_behind = true;
+            }
+        }
+        if let Some(conflict) =
+            grant.holdings.iter().find_map(|holding| self.holdings.conflict(grant.id, holding))
+        {
+            return Err(conflict);
+        }
+        self.is_behind |= self.jobs.contains_key(&grant.id);
+        self.holdings.insert(grant);
+        Ok(())
+    }
+
+    fn update_filters(&mut self) {
+        if !std::mem::take(&mut self.is_behind) || self.jobs.is_empty() {
+            return;
+        }
+        let denials = match self.denials() {
+            Ok(denials) => denials,
+            Err(cause) => {
+                self.is_behind = true;
+                return log::warn!("cannot update the device filters of the jobs yet: {cause}");
+            }
+        };
+        for grant in self.jobs.keys().copied().collect::<Vec<_>>() {
+            match self.confine(grant, denials.clone()) {
+                // Its job has just ended.
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
+                Err(cause) => {
+                    self.is_behind = true;
+                    log::warn!("cannot update the device filter of a job yet: {cause}");
+                }
+                Ok(()) => {}
+            }
+        }
+    }
+
+    /// The filter of a job that holds nothing.
+    fn denials(&mut self) -> io::Result<Filter> {
+        let catalog = self.catalog.refreshed(&self.vendor_dirs)?;
+        if catalog.stamp != self.catalog.stamp {
+            self.managed.clear();
+        }
+        self.catalog = catalog;
+        let mut filter = Filter::default();
+        for (giver, learned) in self.holdings.learned() {
+            let managed = self.managed.entry(giver.clone());
+            managed.or_insert_with(|| Managed::find(giver, learned, &self.catalog)).deny_in(&mut filter);
+        }
+        filter.devices.extend(self.holdings.held_numbers().map(|number| (number, Rights::None)));
+        Ok(filter)
+    }
+
+    fn confine(&mut self, grant: u64, mut filter: Filter) -> io::Result<()> {
+        let Some(cgroup) = self.jobs.get(&grant).map(|job| job.cgroup.clone()) else { return Ok(()) };
+        // A job that runs inside another job has the devices of both.
+        let around = self.jobs.iter().filter(|(_, job)| cgroup.path().starts_with(job.cgroup.path()));
+        for file in around.flat_map(|(id, _)| self.holdings.of(*id)).flat_map(|holding| &holding.files) {
+            let rights = filter.devices.entry(file.number).or_insert(Rights::None);
+            *rights = (*rights).max(if file.may_write { Rights::All } else { Rights::Read });
+        }
+        filter.devices.retain(|number, _| !is_needed_by_all(*number));
+
+        let job = self.jobs.entry(grant).or_insert(ConfinedJob { cgroup, filter: None });
+        if job.filter.as_ref() != Some(&filter) {
+            filter.attach(&job.cgroup)?;
+            job.filter = Some(filter);
+        }
+        Ok(())
+    }
+}

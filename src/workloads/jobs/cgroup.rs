@@ -1,0 +1,209 @@
+//! A job's cgroup. It lies below the one that the client was in, so a unit's limits and stop still cover the job.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use rustix::fs::{Access, access};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+use walkdir::WalkDir;
+
+use super::Running;
+use super::helpers::is_shared_helper;
+use crate::base::linux::mount_table::MountTable;
+use crate::base::threads::{Backoff, Cancel};
+
+const PROCESSES: &str = "cgroup.procs";
+/// The kernel goes on counting a process for a moment after it has left the list.
+const EXIT_PATIENCE: Duration = Duration::from_millis(200);
+const LOOKS: Backoff = Backoff { first: Duration::from_micros(200), longest: Duration::from_millis(10) };
+
+/// Its directory, in the hierarchy of cgroup v2.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Cgroup(PathBuf);
+
+impl Cgroup {
+    /// Returns `None` if there is no cgroup v2, or the daemon may not write where the process is.
+    pub(super) fn plan(pid: i32, grant_id: u64) -> io::Result<Option<Self>> {
+        let parent = directory_of(&pid.to_string())?.filter(|dir| may_write(dir).is_ok());
+        Ok(parent.map(|parent| Self(parent.join(format!("nodeplug-{grant_id:016x}")))))
+    }
+
+    pub(super) fn check_access() -> io::Result<()> {
+        let ours = directory_of("self")?.ok_or_else(|| io::Error::other("cgroup v2 is not mounted"))?;
+        may_write(&ours)
+            .map_err(|cause| io::Error::other(format!("cannot write in {}: {cause}", ours.display())))
+    }
+
+    /// Moving a process makes the kernel wait some 10 ms, unless something has just been moved. This moves the
+    /// daemon to where it is already, so that the wait passes while a job's grant is asked for and prepared.
+    pub fn expect_a_move() {
+        if let Ok(Some(ours)) = directory_of("self") {
+            let _ = write(&ours, PROCESSES, std::process::id());
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn create(&self) -> io::Result<()> {
+        fs::create_dir(&self.0)?;
+        // The job reads its own cgroup's files, whatever our umask.
+        fs::set_permissions(&self.0, Permissions::from_mode(0o755))?;
+        // A user who could make cgroups where the client was can still do that inside the job.
+        let parent = fs::metadata(self.parent())?;
+        if parent.uid() != rustix::process::geteuid().as_raw() {
+            for name in ["", PROCESSES, "cgroup.threads", "cgroup.subtree_control"] {
+                chown(self.0.join(name), Some(parent.uid()), Some(parent.gid()))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn admit(&self, process: &Running) -> io::Result<()> {
+        // The kernel takes only a number, which another process may have by now.
+        if process.has_ended() {
+            return Err(Errno::SRCH.into());
+        }
+        write(&self.0, PROCESSES, process.process.pid)
+    }
+
+    pub(super) fn survivors(&self) -> io::Result<Option<Vec<i32>>> {
+        let deadline = Instant::now() + EXIT_PATIENCE;
+        for looks in 1.. {
+            if !self.is_populated()? {
+                return Ok(None);
+            }
+            let pids = self.without_helpers()?;
+            if !pids.is_empty() || Instant::now() > deadline {
+                return Ok(Some(pids));
+            }
+            std::thread::sleep(LOOKS.after(looks));
+        }
+        Ok(Some(Vec::new()))
+    }
+
+    pub(super) fn kill(&self) -> io::Result<()> {
+        self.without_helpers()?;
+        let killed = match write(&self.0, "cgroup.kill", 1) {
+            // Linux has that file from 5.14 on.
+            Err(cause) if cause.kind() == ErrorKind::NotFound => self.freeze_and_kill(),
+            killed => killed,
+        };
+        unless_gone(killed).map(drop)
+    }
+
+    /// A frozen process cannot fork, and still dies of SIGKILL.
+    fn freeze_and_kill(&self) -> io::Result<()> {
+        write(&self.0, "cgroup.freeze", 1)?;
+        let kill = |pid| Running::find(pid)?.map_or(Ok(()), |process| process.kill());
+        let killed = self.pids().and_then(|pids| pids.into_iter().try_for_each(kill));
+        write(&self.0, "cgroup.freeze", 0).and(killed)
+    }
+
+    /// Moves whatever is still there back to where the client was, and removes the cgroup.
+    pub fn remove(&self) -> io::Result<()> {
+        let attempt = || {
+            self.pids()?.into_iter().try_for_each(|pid| self.move_out(pid))?;
+            self.directories()?.iter().try_for_each(|dir| unless_gone(fs::remove_dir(dir)).map(drop))
+        };
+        let deadline = Instant::now() + EXIT_PATIENCE;
+        let is_busy =
+            |cause: &io::Error| cause.kind() == ErrorKind::ResourceBusy && Instant::now() < deadline;
+        LOOKS.retry(&Cancel::never(), attempt, is_busy)
+    }
+
+    /// Moves the shared helpers out, and returns the other processes.
+    fn without_helpers(&self) -> io::Result<Vec<i32>> {
+        let (helpers, others): (Vec<_>, _) = self.pids()?.into_iter().partition(|pid| is_shared_helper(*pid));
+        helpers.into_iter().try_for_each(|pid| self.move_out(pid))?;
+        Ok(others)
+    }
+
+    fn move_out(&self, pid: i32) -> io::Result<()> {
+        unless_gone(write(self.parent(), PROCESSES, pid)).map(drop)
+    }
+
+    /// Whether any process is in it or below it. Unlike the lists of processes, this cannot miss one that forks.
+    fn is_populated(&self) -> io::Result<bool> {
+        let events = unless_gone(fs::read_to_string(self.0.join("cgroup.events")))?;
+        Ok(events.is_some_and(|events| events.lines().any(|line| line == "populated 1")))
+    }
+
+    fn pids(&self) -> io::Result<Vec<i32>> {
+        let mut pids = Vec::new();
+        for dir in self.directories()? {
+            let list = match unless_gone(fs::read_to_string(dir.join(PROCESSES))) {
+                // A threaded cgroup's processes are listed in a cgroup above it.
+                Err(cause) if cause.kind() == ErrorKind::Unsupported => None,
+                list => list?,
+            };
+            // A process outside our PID namespace is listed as 0, which would mean the daemon itself.
+            let numbers =
+                list.iter().flat_map(|list| list.lines()).filter_map(|line| line.parse::<i32>().ok());
+            pids.extend(numbers.filter(|pid| *pid > 0));
+        }
+        Ok(pids)
+    }
+
+    /// Its own and those below it, each before its parent.
+    fn directories(&self) -> io::Result<Vec<PathBuf>> {
+        let mut found = Vec::new();
+        for entry in WalkDir::new(&self.0).contents_first(true) {
+            let entry = unless_gone(
+                entry.map_err(|failure| failure.into_io_error().unwrap_or(ErrorKind::Other.into())),
+            )?;
+            found.extend(entry.filter(|it| it.file_type().is_dir()).map(walkdir::DirEntry::into_path));
+        }
+        Ok(found)
+    }
+
+    fn parent(&self) -> &Path {
+        self.0.parent().unwrap_or(&self.0)
+    }
+}
+
+/// Where the cgroup of a process shows, if it does. `process` is its name in `/proc`.
+fn directory_of(process: &str) -> io::Result<Option<PathBuf>> {
+    let memberships = fs::read(format!("/proc/{process}/cgroup"))?;
+    let mut lines = memberships.split(|byte| *byte == b'\n');
+    let Some(path) = lines.find_map(|line| line.strip_prefix(b"0::")) else { return Ok(None) };
+    let path = Path::new(OsStr::from_bytes(path));
+    // The kernel writes `..` for a cgroup outside our cgroup namespace.
+    if path.iter().any(|name| name == "..") {
+        return Ok(None);
+    }
+    let table = MountTable::read()?;
+    let mounts = table.entries().filter(|mount| mount.file_system == "cgroup2");
+    let mut dirs = mounts.filter_map(|mount| Some(mount.point.join(path.strip_prefix(&mount.root).ok()?)));
+    // Containers' copies of the hierarchy come and go, so the usual place is preferred.
+    let first = dirs.next();
+    Ok(first.clone().into_iter().chain(dirs).find(|dir| dir.starts_with("/sys/fs/cgroup")).or(first))
+}
+
+fn may_write(dir: &Path) -> io::Result<()> {
+    access(dir, Access::WRITE_OK)?;
+    Ok(access(dir.join(PROCESSES), Access::WRITE_OK)?)
+}
+
+fn write(dir: &Path, file: &str, number: impl ToString) -> io::Result<()> {
+    File::options().write(true).open(dir.join(file))?.write_all(number.to_string().as_bytes())
+}
+
+/// systemd removes the cgroups of a unit that has stopped, and any process may end at any moment.
+fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(cause)
+            if matches!(Errno::from_io_error(&cause), Some(Errno::NOENT | Errno::NODEV | Errno::SRCH)) =>
+        {
+            Ok(None)
+        }
+        result => result.map(Some),
+    }
+}

@@ -1,0 +1,26 @@
+//! Podman's processes that serve all of a user's containers.
+//!
+//! The first `podman` command starts them, and they outlive it. They use nothing of the job that happened to
+//! start them, so they must neither keep its grant nor be killed with it.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use crate::base::linux::processes::Stat;
+use crate::base::linux::users::is_admin;
+
+/// The first keeps a rootless user's namespaces. The others serve container networks.
+const PROGRAMS: [&str; 7] =
+    ["catatonit", "aardvark-dns", "slirp4netns", "pasta", "pasta.avx2", "passt", "passt.avx2"];
+
+/// A process can give itself any name, so the file of its program decides. A member must not own that.
+pub fn is_shared_helper(pid: i32) -> bool {
+    let link = format!("/proc/{pid}/exe");
+    let Ok(program) = fs::read_link(&link) else { return false };
+    let is_known = match program.file_name().and_then(|name| name.to_str()) {
+        // Where catatonit is not installed, Podman keeps the namespaces itself.
+        Some("podman") => Stat::read(pid).is_ok_and(|process| process.name == "podman pause"),
+        name => name.is_some_and(|name| PROGRAMS.contains(&name)),
+    };
+    is_known && fs::metadata(link).is_ok_and(|file| is_admin(file.uid()))
+}
