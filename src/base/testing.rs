@@ -1,4 +1,4 @@
-//! What the property tests share.
+//! What the property tests and the history tests share.
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -13,6 +13,58 @@ pub fn seeded(cases: u32) -> Config {
     };
     let cases = cases * times;
     Config { cases, max_global_rejects: cases, rng_seed, failure_persistence: None, ..Default::default() }
+}
+
+/// Plays seeded random histories of a core. `play` gets the number of steps, and draws on `fastrand`.
+///
+/// They have 10,000 steps in all, or as many as `NODEPLUG_HISTORY_STEPS` says. `play` returns words for what has
+/// happened, and each of the `expected` words must come up, so that a history which gets nowhere does not pass.
+pub fn histories(expected: &[&str], play: impl Fn(usize) -> Vec<String>) {
+    const LENGTH: usize = 200;
+    let steps = std::env::var("NODEPLUG_HISTORY_STEPS");
+    let steps = steps.map_or(10_000, |steps| steps.parse().expect("NODEPLUG_HISTORY_STEPS is a number"));
+    let mut missing = expected.to_vec();
+    for seed in 0..steps / LENGTH {
+        fastrand::seed(seed as u64);
+        let happened = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| play(LENGTH)));
+        let happened = happened.unwrap_or_else(|_| panic!("the history with the seed {seed} has failed"));
+        missing.retain(|word| !happened.iter().any(|line| line.contains(word)));
+    }
+    assert!(missing.is_empty(), "no history has come to {missing:?}");
+}
+
+/// One of the `choices`, at random.
+pub fn any_of<T: Clone>(choices: &[T]) -> T {
+    choices[fastrand::usize(..choices.len())].clone()
+}
+
+/// The commands of a history, and what each has led to. It is printed if the test fails.
+#[derive(Default)]
+pub struct Transcript(Vec<String>);
+
+impl Transcript {
+    const COMMAND: &str = "> ";
+
+    pub fn note_command(&mut self, command: &str) {
+        self.0.push(format!("{}{command}", Self::COMMAND));
+    }
+
+    pub fn note(&mut self, line: String) {
+        self.0.push(line);
+    }
+
+    /// All but the commands.
+    pub fn results(&self) -> Vec<String> {
+        self.0.iter().filter(|line| !line.starts_with(Self::COMMAND)).cloned().collect()
+    }
+}
+
+impl Drop for Transcript {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", self.0.join("\n"));
+        }
+    }
 }
 
 /// Perhaps some white space.

@@ -4,6 +4,8 @@ use std::borrow::Cow;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
+use crate::base::error::Invalid;
+
 /// Spells out control characters and direction overrides, so that text cannot forge a line or a column.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
@@ -91,14 +93,14 @@ pub fn is_dns_label(text: &str) -> bool {
 }
 
 /// The rule for the names of drivers and grants, which also become parts of paths and of CDI names.
-pub fn check_name(noun: &str, name: &str) -> Result<(), String> {
+pub fn check_name(noun: &str, name: &str) -> Result<(), Invalid> {
     if is_plain_name(name, 63) {
         return Ok(());
     }
-    Err(format!(
+    Err(Invalid(format!(
         "the {noun} name {:?} is not valid; use up to 63 letters and digits, with '-', '_' or '.' between them",
         clipped(name)
-    ))
+    )))
 }
 
 /// Go does not tell an empty string from none.

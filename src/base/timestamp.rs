@@ -1,10 +1,38 @@
-//! Wall-clock times for people and JSON. No decision depends on one.
+//! The time that a core is told, and wall-clock times for people and JSON.
 
 use std::fmt;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize, Serializer};
 
+/// One reading of both clocks. An owner reads it, so that its core does not have to.
+#[derive(Clone, Copy)]
+pub struct Now {
+    pub steady: Instant,
+    pub wall: jiff::Timestamp,
+}
+
+impl Now {
+    pub fn read() -> Self {
+        Self { wall: jiff::Timestamp::now(), steady: Instant::now() }
+    }
+
+    pub fn timestamp(self) -> Timestamp {
+        self.timestamp_of(self.steady)
+    }
+
+    /// When `deadline` falls, or now if it has passed.
+    pub fn timestamp_of(self, deadline: Instant) -> Timestamp {
+        (SystemTime::from(self.wall) + deadline.saturating_duration_since(self.steady)).into()
+    }
+
+    #[cfg(test)]
+    pub fn after(self, time: Duration) -> Self {
+        Self { steady: self.steady + time, wall: self.wall + time }
+    }
+}
+
+/// No decision depends on one, since the wall clock may be set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Timestamp(SystemTime);
@@ -16,7 +44,7 @@ impl Timestamp {
 
     /// When `deadline` falls, or now if it has passed.
     pub fn of_deadline(deadline: Instant) -> Self {
-        (SystemTime::now() + deadline.saturating_duration_since(Instant::now())).into()
+        Now::read().timestamp_of(deadline)
     }
 
     pub fn in_microseconds<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {

@@ -4,9 +4,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::rules::{Rule, Verdicts};
+use crate::base::error::Invalid;
 use crate::base::layout::{KUBELET_ROOT, Layout};
 use crate::base::text::is_dns_name;
 use crate::base::threads::Cancel;
+use crate::check::rules::Violation;
 use crate::kube::is_valid_label;
 use crate::plugins::csi::{Csi, NodeInfo};
 use crate::plugins::devices::{Allocator, DevicePlugin, resolve_endpoint};
@@ -67,7 +69,7 @@ impl Admission {
         let options = DevicePlugin::greet(&connection, self.timeout, &self.cancel);
         let options =
             arrival.verdicts.step(Rule::Options, options, |_| "GetDevicePluginOptions answers".into())?;
-        Some(Contact::Device(Allocator { connection, options }))
+        Some(Contact::Device(Allocator { resource: arrival.identity.name.clone(), connection, options }))
     }
 
     fn csi_driver(&self, arrival: &mut Arrival) -> Option<Contact> {
@@ -85,7 +87,7 @@ impl Admission {
         let Arrival { identity: Identity { name, versions, .. }, verdicts, .. } = arrival;
         // The API server holds a driver's name to more than the daemon does.
         let is_publishable = P::TYPE == DevicePlugin::TYPE || is_dns_name(&name.to_lowercase());
-        let unpublishable = || format!("the driver name {name:?} is not a DNS name");
+        let unpublishable = || Invalid(format!("the driver name {name:?} is not a DNS name"));
         let named = P::check_name(name).and_then(|()| is_publishable.then_some(()).ok_or_else(unpublishable));
         let named = verdicts.step(Rule::Name, named, |()| "it is valid".into());
         let version =
@@ -95,7 +97,7 @@ impl Admission {
         named.and(version).and(endpoint)
     }
 
-    fn endpoint(&self, arrival: &mut Arrival) -> Result<PathBuf, String> {
+    fn endpoint(&self, arrival: &mut Arrival) -> Result<PathBuf, Violation> {
         let given = &arrival.identity.endpoint;
         let endpoint = match arrival.route {
             Route::RegisterCall => {
@@ -104,7 +106,7 @@ impl Admission {
                 arrival.socket.clone()
             }
             _ if given.is_relative() => {
-                return Err(format!("the endpoint {given:?} is not an absolute path"));
+                return Err(Violation(format!("the endpoint {given:?} is not an absolute path")));
             }
             _ if given.starts_with(&self.root) => given.clone(),
             // A plugin in a container names the path that its host would have under kubelet.
@@ -114,7 +116,9 @@ impl Admission {
             let size = path.as_os_str().len();
             if size > MAX_SOCKET_PATH {
                 let path = path.display();
-                return Err(format!("{path} has {size} bytes, and kubelet can reach only {MAX_SOCKET_PATH}"));
+                return Err(Violation(format!(
+                    "{path} has {size} bytes, and kubelet can reach only {MAX_SOCKET_PATH}"
+                )));
             }
         }
         Ok(endpoint)
@@ -133,11 +137,13 @@ impl Admission {
     }
 
     /// A connection that has been accepted is not enough: a socket can listen long before its server runs.
-    pub fn reach(&self, endpoint: &Path, patience: Duration) -> Result<Connection, String> {
+    pub fn reach(&self, endpoint: &Path, patience: Duration) -> Result<Connection, Violation> {
         let connection = Connection::to_path(endpoint, patience.min(self.timeout), &self.cancel);
-        let connection = connection.map_err(|error| error.to_string())?;
+        let connection = connection.map_err(|error| Violation(error.to_string()))?;
         match connection.ping(patience.max(CONNECT_PATIENCE).min(self.timeout), &self.cancel) {
-            Err(error) if error.is_unanswered() => Err(format!("at {}, {error}", endpoint.display())),
+            Err(error) if error.is_unanswered() => {
+                Err(Violation(format!("at {}, {error}", endpoint.display())))
+            }
             _ => Ok(connection),
         }
     }

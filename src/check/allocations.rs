@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::admission::Admission;
 use super::rules::Judgement;
 use crate::base::text::listed;
+use crate::check::rules::Violation;
 use crate::grants::Allocation;
 use crate::plugins::devices::{Allocator, physical_id};
 use crate::rpc::protos::device_plugin::ContainerAllocateResponse;
@@ -51,7 +52,8 @@ impl<'a> Allocations<'a> {
 
     pub fn try_each(&mut self, ids: &[String]) -> Judgement {
         for id in ids {
-            let given = self.allocate(vec![id.clone()]).map_err(|fault| format!("for {id:?}, {fault}"))?;
+            let given =
+                self.allocate(vec![id.clone()]).map_err(|fault| Violation(format!("for {id:?}, {fault}")))?;
             self.alone.insert(id.clone(), given);
         }
         self.find_unserved(|given| given.devices.is_empty(), "no device file")?;
@@ -63,11 +65,11 @@ impl<'a> Allocations<'a> {
     }
 
     /// Fails if the replies for some IDs lack what the others have. It is no fault if all of them lack it.
-    fn find_unserved(&self, lacks: fn(&Given) -> bool, what: &str) -> Result<(), String> {
+    fn find_unserved(&self, lacks: fn(&Given) -> bool, what: &str) -> Result<(), Violation> {
         let first = |wanted: bool| self.alone.iter().find(|(_, given)| lacks(given) == wanted);
         match (first(true), first(false)) {
             (Some((unserved, _)), Some((served, _))) => {
-                Err(format!("the reply for {unserved:?} has {what}, unlike that for {served:?}"))
+                Err(Violation(format!("the reply for {unserved:?} has {what}, unlike that for {served:?}")))
             }
             _ => Ok(()),
         }
@@ -87,10 +89,12 @@ impl<'a> Allocations<'a> {
             Err(_) if ids.iter().all(|id| physical_id(id) != id) => {
                 return Ok("it gives one replica at a time".to_owned());
             }
-            reply => reply.map_err(|fault| format!("for {}, {fault}", listed(&ids)))?,
+            reply => reply.map_err(|fault| Violation(format!("for {}, {fault}", listed(&ids))))?,
         };
         match ids.iter().find_map(|id| Some((id, self.left_out(id, &together)?))) {
-            Some((id, what)) => Err(format!("the reply for {} lacks {what} of {id:?}", listed(&ids))),
+            Some((id, what)) => {
+                Err(Violation(format!("the reply for {} lacks {what} of {id:?}", listed(&ids))))
+            }
             None => Ok(format!("the reply for {} devices has all of each", ids.len())),
         }
     }
@@ -139,10 +143,10 @@ impl<'a> Allocations<'a> {
             let first: &String = firsts.entry(&given.devices).or_insert(id);
             if physical_id(first) != physical_id(id) {
                 let file = given.first_file.clone().unwrap_or_default();
-                return Err(format!(
+                return Err(Violation(format!(
                     "{first:?} and {id:?} both lead to {}, and to no other device",
                     file.display()
-                ));
+                )));
             }
         }
         self.judge_distinct_without_files()?;
@@ -150,7 +154,7 @@ impl<'a> Allocations<'a> {
     }
 
     /// Finds two IDs with equal replies that have no device file, but name a mount, a CDI device or an ID.
-    fn judge_distinct_without_files(&self) -> Result<(), String> {
+    fn judge_distinct_without_files(&self) -> Result<(), Violation> {
         let mut firsts = HashMap::new();
         for (id, given) in
             self.alone.iter().filter(|(_, given)| given.devices.is_empty() && !given.has_annotations)
@@ -161,17 +165,17 @@ impl<'a> Allocations<'a> {
                 || !given.cdi_names.is_empty()
                 || given.variables.values().any(|value| self.alone.contains_key(value));
             if names_a_device && physical_id(first) != physical_id(id) {
-                return Err(format!("{first:?} and {id:?} get the very same reply"));
+                return Err(Violation(format!("{first:?} and {id:?} get the very same reply")));
             }
         }
         Ok(())
     }
 
-    fn allocate(&mut self, ids: Vec<String>) -> Result<Given, String> {
+    fn allocate(&mut self, ids: Vec<String>) -> Result<Given, Violation> {
         let reply = self
             .plugin
             .allocate(ids, self.terms.timeout, &self.terms.cancel)
-            .map_err(|error| error.to_string())?;
+            .map_err(|error| Violation(error.to_string()))?;
         check_paths(&reply)?;
         let mut given = Given {
             mounts: reply.mounts.iter().map(|mount| mount.host_path.clone()).collect(),
@@ -180,10 +184,10 @@ impl<'a> Allocations<'a> {
             ..Given::default()
         };
         let allocation = Allocation::from(reply);
-        allocation.first_fault().map_or(Ok(()), Err)?;
+        allocation.first_fault().map(Violation).map_or(Ok(()), Err)?;
         let mut files: Vec<_> = allocation
             .device_files()
-            .map_err(|cause| cause.to_string())?
+            .map_err(|cause| Violation(cause.to_string()))?
             .into_iter()
             .map(|file| file.path)
             .collect();
@@ -196,39 +200,43 @@ impl<'a> Allocations<'a> {
     }
 
     /// The device files of these CDI devices. Each must be defined, and what it names must be there.
-    fn files_of(&mut self, names: &[&str]) -> Result<Vec<PathBuf>, String> {
+    fn files_of(&mut self, names: &[&str]) -> Result<Vec<PathBuf>, Violation> {
         if names.is_empty() {
             return Ok(Vec::new());
         }
         // A plugin may write its spec during Allocate.
-        self.catalog = self.catalog.refreshed(self.vendor_dirs).map_err(|cause| cause.to_string())?;
+        self.catalog =
+            self.catalog.refreshed(self.vendor_dirs).map_err(|cause| Violation(cause.to_string()))?;
         let (edits, undefined) = self.catalog.resolve(names);
-        undefined.into_iter().next().map_or(Ok(()), Err)?;
+        undefined.into_iter().next().map(Violation).map_or(Ok(()), Err)?;
         // A runtime needs no file on the host for a node whose type and numbers are given.
         let nodes = edits.device_nodes.iter().filter(|node| node.kind.is_empty() || node.major.is_none());
         let binds =
             edits.mounts.iter().filter(|mount| mount.options.iter().any(|option| option.ends_with("bind")));
         let mut needed = nodes.map(|node| node.on_host()).chain(binds.map(|mount| mount.host_path.as_str()));
         if let Some(missing) = needed.find(|path| !std::path::Path::new(path).exists()) {
-            return Err(format!("the CDI spec of {} names {missing}, which is not there", listed(names)));
+            return Err(Violation(format!(
+                "the CDI spec of {} names {missing}, which is not there",
+                listed(names)
+            )));
         }
         Ok(edits.device_nodes.iter().map(|node| node.on_host().into()).collect())
     }
 }
 
 /// The daemon fills one path in from the other, and kubelet does not.
-fn check_paths(reply: &ContainerAllocateResponse) -> Result<(), String> {
+fn check_paths(reply: &ContainerAllocateResponse) -> Result<(), Violation> {
     let lacks_path = reply.devices.iter().any(|device| device.host_path.is_empty())
         || reply.mounts.iter().any(|mount| mount.host_path.is_empty() || mount.container_path.is_empty());
     if lacks_path {
-        return Err("a device or a mount lacks a path".to_owned());
+        return Err(Violation("a device or a mount lacks a path".into()));
     }
     let devices = reply.devices.iter().map(|device| (&device.container_path, &device.host_path));
     let mounts = reply.mounts.iter().map(|mount| (&mount.container_path, &mount.host_path));
     let mut sources = HashMap::new();
     for (inside, source) in devices.chain(mounts).filter(|(inside, _)| !inside.is_empty()) {
         if let Some(other) = sources.insert(inside, source).filter(|other| *other != source) {
-            return Err(format!("{other} and {source} would both be {inside} in the container"));
+            return Err(Violation(format!("{other} and {source} would both be {inside} in the container")));
         }
     }
     Ok(())

@@ -8,6 +8,7 @@ use super::admission::Admission;
 use super::allocations::Allocations;
 use super::rules::{Judgement, Rule, Verdicts};
 use crate::base::text::listed;
+use crate::check::rules::Violation;
 use crate::plugins::devices::Allocator;
 use crate::plugins::dra::services_among;
 use crate::rpc::protos::csi::{NODE_GET_CAPABILITIES, Nothing};
@@ -52,7 +53,7 @@ pub fn allocation(
     }
     if plugin.options.get_preferred_allocation_available {
         let answer = plugin.preferred(healthy.to_vec(), Vec::new(), 1, *timeout, cancel);
-        let answer = answer.map_err(|error| error.to_string()).and_then(|ids| among(healthy, ids));
+        let answer = answer.map_err(|error| Violation(error.to_string())).and_then(|ids| among(healthy, ids));
         verdicts.step(Rule::PreferredAllocation, answer, |ids| format!("it prefers {ids:?}"));
     }
     let mut allocations = Allocations::new(plugin, terms, &config.vendor_cdi_dirs);
@@ -60,7 +61,7 @@ pub fn allocation(
         return;
     }
     verdicts.judge(Rule::AllocateSeveral, allocations.try_together());
-    let covered = allocations.find_covered();
+    let covered = allocations.find_covered().map(Violation);
     match covered.clone().map_or_else(|| allocations.judge_distinct(), Err) {
         Err(_) if config.replicated.iter().any(|name| name == resource) => {
             verdicts
@@ -76,7 +77,7 @@ pub fn allocation(
         let start = |id: &String| {
             plugin
                 .pre_start(vec![id.clone()], PRE_START_TIMEOUT.min(*timeout), cancel)
-                .map_err(|error| format!("for {id:?}, {error}"))
+                .map_err(|error| Violation(format!("for {id:?}, {error}")))
         };
         verdicts.step(Rule::PreStart, healthy.iter().try_for_each(start), |()| {
             "PreStartContainer succeeds for each device".to_owned()
@@ -84,9 +85,9 @@ pub fn allocation(
     }
 }
 
-fn among(available: &[String], preferred: Vec<String>) -> Result<Vec<String>, String> {
+fn among(available: &[String], preferred: Vec<String>) -> Result<Vec<String>, Violation> {
     match preferred.iter().find(|id| available.binary_search(id).is_err()) {
-        Some(id) => Err(format!("it prefers {id:?}, which is not among the available devices")),
+        Some(id) => Err(Violation(format!("it prefers {id:?}, which is not among the available devices"))),
         None => Ok(preferred),
     }
 }
@@ -94,10 +95,10 @@ fn among(available: &[String], preferred: Vec<String>) -> Result<Vec<String>, St
 /// kubelet asks for a device that has just gone. This may crash a plugin, so it is the last call.
 pub fn unknown_device(plugin: &Allocator, Admission { timeout, cancel, .. }: &Admission) -> Judgement {
     match plugin.allocate(vec![UNKNOWN_DEVICE.to_owned()], *timeout, cancel) {
-        Ok(_) => Err(format!("Allocate succeeds for {UNKNOWN_DEVICE:?}")),
-        Err(error @ CallError::TimedOut { .. }) => Err(error.to_string()),
+        Ok(_) => Err(Violation(format!("Allocate succeeds for {UNKNOWN_DEVICE:?}"))),
+        Err(error @ CallError::TimedOut { .. }) => Err(Violation(error.to_string())),
         Err(error) if plugin.connection.ping(*timeout, cancel).is_err_and(|it| it.is_unanswered()) => {
-            Err(format!("{error}, and the plugin no longer answers"))
+            Err(Violation(format!("{error}, and the plugin no longer answers")))
         }
         Err(_) => Ok("Allocate refuses it".to_owned()),
     }
@@ -105,7 +106,7 @@ pub fn unknown_device(plugin: &Allocator, Admission { timeout, cancel, .. }: &Ad
 
 pub fn node_capabilities(driver: &Connection, Admission { timeout, cancel, .. }: &Admission) -> Judgement {
     let reply = driver.call(&NODE_GET_CAPABILITIES, &Nothing::new(), *timeout, cancel);
-    reply.map(|_| "NodeGetCapabilities answers".to_owned()).map_err(|error| error.to_string())
+    reply.map(|_| "NodeGetCapabilities answers".to_owned()).map_err(|error| Violation(error.to_string()))
 }
 
 /// A request with no claims shows whether a service is there, and changes nothing.
@@ -125,5 +126,5 @@ pub fn dra_services(endpoint: &Path, versions: &[String], terms: &Admission, ver
         Some(format!("in {}, {error}", service.name))
     });
     let served = format!("it serves {}", listed(offered.iter().map(|service| service.name)));
-    verdicts.judge(Rule::Services, missing.map_or(Ok(served), Err));
+    verdicts.judge(Rule::Services, missing.map(Violation).map_or(Ok(served), Err));
 }

@@ -18,6 +18,7 @@ use super::LOOK_PERIOD;
 use crate::base::linux::processes::{Stat, living};
 use crate::base::text::{filled_in, listed};
 use crate::base::threads::Cancel;
+use crate::check::rules::Violation;
 
 const PLACEHOLDER: &str = "{root}";
 /// For a check that is cut short. The thread that takes signals ends the process soon after this.
@@ -72,13 +73,13 @@ impl PluginCommand {
 
     /// Sends SIGTERM to the command, and then to each process that outlives its parent. None gets it twice from
     /// us, since many programs skip their clean-up at the second. Whatever is left after `patience` is killed.
-    pub fn stop(&mut self, patience: Duration, cancel: &Cancel) -> Result<Duration, String> {
+    pub fn stop(&mut self, patience: Duration, cancel: &Cancel) -> Result<Duration, Violation> {
         let (began, mut told) = (Instant::now(), HashSet::new());
         while self.has_processes() {
             let (processes, leader) = (self.processes(), Pid::from_child(&self.leader).as_raw_pid());
             if began.elapsed() > patience || cancel.is_cancelled() {
                 self.kill();
-                return Err(listed(processes.iter().map(|process| &process.name)));
+                return Err(Violation(listed(processes.iter().map(|process| &process.name))));
             }
             let has_leader = processes.iter().any(|process| process.pid == leader);
             let due = processes.iter().filter(|process| !has_leader || process.pid == leader);

@@ -8,7 +8,8 @@ use crossbeam_channel::Sender;
 
 use super::admission::{Admission, Arrival};
 use crate::base::layout::Layout;
-use crate::base::threads::{Pool, spawn_owner, tell};
+use crate::base::threads::{Pool, spawn_named, tell};
+use crate::check::rules::Violation;
 use crate::daemon::clear_sockets;
 use crate::plugins::csi::Csi;
 use crate::plugins::devices::DevicePlugin;
@@ -56,7 +57,7 @@ impl Host {
         let runner = manager.clone();
         let run =
             move || runner.run().unwrap_or_else(|cause| log::error!("the plugin manager stopped: {cause}"));
-        spawn_owner("reconciler", run).context("cannot start a thread")?;
+        spawn_named("reconciler", run).context("cannot start a thread")?;
         Ok(Self { manager, _server: server })
     }
 }
@@ -75,12 +76,12 @@ struct Gate {
 }
 
 impl Gate {
-    fn admit(&self, mut arrival: Arrival) -> Result<(), String> {
+    fn admit(&self, mut arrival: Arrival) -> Result<(), Violation> {
         tell(&self.news, News::Arriving);
         self.admission.judge(&mut arrival);
         let refusal = arrival.verdicts.failures().next().map(|(_, reason)| reason.to_owned());
         tell(&self.news, News::Arrived(Box::new(arrival)));
-        refusal.map_or(Ok(()), Err)
+        refusal.map(Violation).map_or(Ok(()), Err)
     }
 
     fn call(&self, dir: &Path, request: RegisterRequest) -> Result<Empty, Status> {
@@ -103,7 +104,7 @@ impl PluginHandler for Gate {
 
     fn register(&self, plugin: &Plugin) -> Result<(), HandlerError> {
         let arrival = Arrival::new(plugin.identity.clone(), Route::Watcher, plugin.socket().to_owned());
-        self.admit(arrival).map_err(HandlerError::Refused)
+        self.admit(arrival).map_err(|Violation(reason)| HandlerError::Refused(reason))
     }
 
     /// The manager's report shows it.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use humantime::format_duration;
 
 use super::rules::{Judgement, Rule, Verdicts};
+use crate::check::rules::Violation;
 use crate::rpc::protos::device_plugin::{Device, ListAndWatchResponse};
 use crate::rpc::{Code, StreamItem, decode};
 
@@ -52,7 +53,7 @@ impl Lists {
                 )
             }
         };
-        verdicts.judge(broken_rule, Err(end.clone()));
+        verdicts.judge(broken_rule, Err(Violation(end.clone())));
         self.end = Some(end);
     }
 
@@ -74,7 +75,10 @@ impl Lists {
         if self.is_open() {
             verdicts.judge(Rule::StreamStaysOpen, Ok("it is still open".to_owned()));
         } else if !self.has_spoken() {
-            verdicts.judge(Rule::Lists, Err(format!("no list has come within {}", format_duration(waited))));
+            verdicts.judge(
+                Rule::Lists,
+                Err(Violation(format!("no list has come within {}", format_duration(waited)))),
+            );
         }
     }
 }
@@ -82,8 +86,8 @@ impl Lists {
 fn judge_ids(devices: &[Device]) -> Judgement {
     let mut seen = HashSet::new();
     match devices.iter().map(|device| &*device.id).find(|id| id.is_empty() || !seen.insert(*id)) {
-        Some("") => Err("a device has no ID".to_owned()),
-        Some(id) => Err(format!("{id:?} is listed twice, and kubelet counts it once")),
+        Some("") => Err(Violation("a device has no ID".to_owned())),
+        Some(id) => Err(Violation(format!("{id:?} is listed twice, and kubelet counts it once"))),
         None => Ok("each is listed once".to_owned()),
     }
 }
@@ -91,7 +95,7 @@ fn judge_ids(devices: &[Device]) -> Judgement {
 fn judge_health(devices: &[Device]) -> Judgement {
     match devices.iter().find(|device| !["Healthy", "Unhealthy"].contains(&&*device.health)) {
         Some(Device { id, health, .. }) => {
-            Err(format!("{id:?} has the health {health:?}, which kubelet takes for unhealthy"))
+            Err(Violation(format!("{id:?} has the health {health:?}, which kubelet takes for unhealthy")))
         }
         None => Ok("each is Healthy or Unhealthy".to_owned()),
     }

@@ -24,6 +24,7 @@ use humantime::format_duration;
 use crate::base::layout::{HOST_SOCKET, Layout};
 use crate::base::text::listed;
 use crate::base::threads::Cancel;
+use crate::check::rules::Violation;
 use crate::rpc::{SocketFile, sockets_in};
 use admission::{Admission, Arrival, Contact};
 use command::PluginCommand;
@@ -70,7 +71,10 @@ pub fn run(config: &Config, root: &Root, stop: &Cancel) -> Result<Report> {
     check.use_plugins(&mut session)?;
     let ending = check.command.ending();
     let is_running = ending.is_none();
-    check.verdicts.judge(Rule::KeepsRunning, ending.map_or(Ok("it has not ended by itself".to_owned()), Err));
+    check.verdicts.judge(
+        Rule::KeepsRunning,
+        ending.map(Violation).map_or(Ok("it has not ended by itself".to_owned()), Err),
+    );
     let (mut subjects, session) = if is_running && session.subjects.iter().any(Subject::is_registered) {
         check.restart_host(session)?
     } else {
@@ -105,7 +109,7 @@ impl Check<'_> {
             }
         }
         let registers = match session.subjects.len() {
-            0 => Err(self.explain_absence()),
+            0 => Err(Violation(self.explain_absence())),
             1 => Ok("1 plugin has come forward".to_owned()),
             count => Ok(format!("{count} plugins have come forward")),
         };
@@ -150,7 +154,8 @@ impl Check<'_> {
                 Some(Contact::Csi(driver)) => {
                     verdicts.judge(Rule::NodeCapabilities, calls::node_capabilities(driver, &self.terms));
                     let first = csi_names.insert(identity.name.clone()).then(|| "no other has it".to_owned());
-                    let taken = || "another instance has the name, and kubelet keeps only one".to_owned();
+                    let taken =
+                        || Violation("another instance has the name, and kubelet keeps only one".to_owned());
                     verdicts.judge(Rule::UniqueName, first.ok_or_else(taken));
                 }
                 Some(Contact::Dra(endpoint)) => {
@@ -195,7 +200,10 @@ impl Check<'_> {
                 _ if stopped.is_none() => verdicts.skip(Rule::RemovesSocket, "stops has failed"),
                 None => verdicts.skip(Rule::RemovesSocket, "it had no socket before SIGTERM"),
                 Some(socket) if is_socket(&socket) => {
-                    verdicts.judge(Rule::RemovesSocket, Err(format!("{} is still there", socket.display())));
+                    verdicts.judge(
+                        Rule::RemovesSocket,
+                        Err(Violation(format!("{} is still there", socket.display()))),
+                    );
                 }
                 Some(_) => verdicts.judge(Rule::RemovesSocket, Ok("it is gone after SIGTERM".to_owned())),
             }
@@ -211,9 +219,9 @@ fn expectations(config: &Config, subjects: &[Subject]) -> Judgement {
     for (resource, wanted) in &config.expected {
         let plugins = subjects.iter().filter(|it| it.arrival.identity.name == *resource);
         match plugins.filter_map(|it| it.lists.healthy.as_ref()).next_back().map(Vec::len) {
-            None => return Err(format!("no plugin lists {resource}")),
+            None => return Err(Violation(format!("no plugin lists {resource}"))),
             Some(count) if count != *wanted => {
-                return Err(format!("{resource} has {count} healthy devices, not {wanted}"));
+                return Err(Violation(format!("{resource} has {count} healthy devices, not {wanted}")));
             }
             Some(_) => {}
         }

@@ -10,6 +10,7 @@ use super::rules::Rule;
 use super::session::Session;
 use super::subject::Subject;
 use super::{Check, expectations, roughly};
+use crate::check::rules::Violation;
 
 /// The same plugin under the next host: the one at its socket, or else one of its name.
 pub fn successor<'a>(earlier: &Subject, later: &'a [Subject]) -> Option<&'a Subject> {
@@ -67,19 +68,19 @@ impl Check<'_> {
             for (rule, reason) in
                 again.iter().filter(|_| judgement.is_ok()).flat_map(|it| it.arrival.verdicts.failures())
             {
-                verdicts.judge(rule, Err(format!("after the host's restart, {reason}")));
+                verdicts.judge(rule, Err(Violation(format!("after the host's restart, {reason}"))));
             }
-            verdicts.judge(Rule::Restart, judgement);
+            verdicts.judge(Rule::Restart, judgement.map_err(Violation));
         }
         if let Err(lack) = expectations(self.config, &session.subjects) {
-            self.verdicts.judge(Rule::Expect, Err(format!("after the host's restart, {lack}")));
+            self.verdicts.judge(Rule::Expect, Err(Violation(format!("after the host's restart, {lack}"))));
         }
         if let Some(late) =
             session.subjects.iter().find(|it| !subjects.iter().any(|known| is_same(known, it)))
         {
             let socket = late.arrival.socket.display();
             let reason = format!("the plugin at {socket} came too late to be checked; raise --settle");
-            self.verdicts.judge(Rule::Registers, Err(reason));
+            self.verdicts.judge(Rule::Registers, Err(Violation(reason)));
         }
         Ok((subjects, session))
     }

@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use serde::Serialize;
 
+use crate::base::error::Invalid;
 use crate::base::text::clipped;
 
 /// In the order of the report. The names are part of its JSON.
@@ -117,7 +118,18 @@ pub enum Verdict {
 }
 
 /// Why a rule holds, or why it does not.
-pub type Judgement = Result<String, String>;
+pub type Judgement = Result<String, Violation>;
+
+/// How a plugin breaks a rule.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{0}")]
+pub struct Violation(pub String);
+
+impl From<Invalid> for Violation {
+    fn from(Invalid(message): Invalid) -> Self {
+        Self(message)
+    }
+}
 
 /// The verdicts on one plugin or on the command, each with its reason.
 #[derive(Default)]
@@ -128,7 +140,7 @@ impl Verdicts {
     pub fn judge(&mut self, rule: Rule, judgement: Judgement) {
         match judgement {
             Ok(reason) => self.note(rule, Verdict::Pass, &reason),
-            Err(reason) => self.note(rule, Verdict::Fail, &reason),
+            Err(reason) => self.note(rule, Verdict::Fail, &reason.0),
         }
     }
 
@@ -139,7 +151,7 @@ impl Verdicts {
         result: Result<T, impl Display>,
         reason: impl FnOnce(&T) -> String,
     ) -> Option<T> {
-        self.judge(rule, result.as_ref().map(reason).map_err(ToString::to_string));
+        self.judge(rule, result.as_ref().map(reason).map_err(|error| Violation(error.to_string())));
         result.ok()
     }
 

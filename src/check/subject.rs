@@ -4,6 +4,7 @@ use super::admission::{Arrival, Contact};
 use super::host::TYPES;
 use super::lists::Lists;
 use super::rules::Rule;
+use crate::check::rules::Violation;
 use crate::plugins::csi::Csi;
 use crate::plugins::devices::DevicePlugin;
 use crate::plugins::dra::Dra;
@@ -17,7 +18,7 @@ pub struct Subject {
     pub number: u64,
     pub lists: Lists,
     /// How its latest handshake has ended. A refusal counts as an end that went well.
-    handshake: Option<Result<(), String>>,
+    handshake: Option<Result<(), Violation>>,
 }
 
 impl Subject {
@@ -29,7 +30,7 @@ impl Subject {
     /// A plugin that registers again must not clear the faults of the lists that it has sent.
     pub fn replace(&mut self, mut arrival: Arrival, number: u64) {
         for (rule, reason) in self.arrival.verdicts.failures().filter(|_| self.arrival.contact.is_some()) {
-            arrival.verdicts.judge(rule, Err(reason.to_owned()));
+            arrival.verdicts.judge(rule, Err(Violation(reason.to_owned())));
         }
         (self.arrival, self.number, self.lists) = (arrival, number, Lists::default());
     }
@@ -42,7 +43,7 @@ impl Subject {
             Progress::Registering => {}
             // A registrar exits when it is refused, which is no further fault.
             _ if self.is_refused() => self.handshake = Some(Ok(())),
-            Progress::Failing { refused: false, error, .. } => self.handshake = Some(Err(error)),
+            Progress::Failing { refused: false, error, .. } => self.handshake = Some(Err(Violation(error))),
             Progress::Failing { .. } => self.handshake = None,
             Progress::Registered => self.handshake = Some(Ok(())),
         }
@@ -67,7 +68,7 @@ impl Subject {
     pub fn trouble(&self) -> &str {
         match (self.arrival.verdicts.failures().next(), &self.handshake) {
             (Some((_, reason)), _) => reason,
-            (_, Some(Err(error))) => error,
+            (_, Some(Err(error))) => &error.0,
             _ if self.owes_list() => "it registers, but sends no list",
             _ => "its handshake has not ended",
         }
@@ -101,15 +102,17 @@ impl Subject {
         let (has_answered, has_known_type) = (self.has_answered(), self.has_known_type());
         let Arrival { identity, verdicts, contact, .. } = &mut self.arrival;
         let handshake =
-            self.handshake.clone().unwrap_or_else(|| Err("the handshake has not ended".to_owned()));
+            self.handshake.clone().unwrap_or_else(|| Err(Violation("the handshake has not ended".into())));
         if !has_answered {
             return verdicts.judge(Rule::GetInfo, handshake.map(|()| String::new()));
         }
         verdicts.judge(Rule::GetInfo, Ok("it answers within 1s".to_owned()));
         let (name, known) =
             (&identity.plugin_type, has_known_type.then(|| "kubelet has a handler for it".to_owned()));
-        verdicts
-            .judge(Rule::Type, known.ok_or_else(|| format!("kubelet has no handler for the type {name:?}")));
+        verdicts.judge(
+            Rule::Type,
+            known.ok_or_else(|| Violation(format!("kubelet has no handler for the type {name:?}"))),
+        );
         if contact.is_some() {
             verdicts
                 .judge(Rule::Notify, handshake.map(|()| "it takes the news of its registration".to_owned()));

@@ -23,6 +23,7 @@ use anyhow::Result;
 use log::Level;
 
 use crate::base::text::printable;
+use crate::base::threads::exit_on_panic;
 use crate::telemetry::logging::priority_prefix;
 use args::Command;
 use invocation::{Invocation, Refusal};
@@ -33,6 +34,7 @@ pub use args::Cli;
 const WRONG_USAGE: u8 = 2;
 
 pub fn main() -> ExitCode {
+    exit_on_panic();
     let (invocation, warnings) = Invocation::read();
     // The daemon reads the same file, and its answer says what is wrong with it.
     if !matches!(invocation, Ok(Invocation { command: Command::Reload(_), .. })) {

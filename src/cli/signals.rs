@@ -7,7 +7,7 @@ use crossbeam_channel::{bounded, unbounded};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use crate::base::threads::{Cancel, spawn_owner};
+use crate::base::threads::{Cancel, spawn_named};
 use crate::daemon;
 
 /// Reached only by a process that is stuck, as on a log that nobody reads.
@@ -42,6 +42,6 @@ pub fn listen(on_hang_up: OnHangUp) -> Result<daemon::Signals> {
         drop(unused);
         std::process::exit(1);
     };
-    spawn_owner("signals", wait).context("cannot start a thread")?;
+    spawn_named("signals", wait).context("cannot start a thread")?;
     Ok(daemon::Signals { stop, hang_ups, extensions })
 }

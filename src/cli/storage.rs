@@ -10,6 +10,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::args::{Apply, Delete};
 use super::client::{Client, Failure};
 use super::{Severity, complain};
+use crate::base::error::Invalid;
 use crate::base::files::read_input;
 use crate::base::text::{clipped, listed, printable};
 use crate::rpc::protos::control::{ApplyRequest, DeleteRequest, Document, FileOutcome, ManifestFile};
@@ -39,7 +40,7 @@ pub fn apply(flags: &Apply) -> Result<()> {
                     outcomes.next().context("the daemon has left a file out; use its version of nodeplug")?;
                 outcome.warnings.extend(warnings);
             }
-            Err(error) => outcome.error = error,
+            Err(Invalid(error)) => outcome.error = error,
         }
         outcome
             .warnings
@@ -123,11 +124,12 @@ fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// Takes the file's size from `room`.
-fn load(path: &Path, room: &mut usize) -> Result<Loaded, String> {
-    let too_much = || format!("one command applies up to {} MiB; split it", manifest::MAX_BYTES >> 20);
+fn load(path: &Path, room: &mut usize) -> Result<Loaded, Invalid> {
+    let too_much =
+        || Invalid(format!("one command applies up to {} MiB; split it", manifest::MAX_BYTES >> 20));
     let bytes = read_input(path, manifest::MAX_BYTES as u64).map_err(|cause| match cause.kind() {
         io::ErrorKind::FileTooLarge => too_much(),
-        _ => format!("{cause}; check the path"),
+        _ => Invalid(format!("{cause}; check the path")),
     })?;
     *room = room.checked_sub(bytes.len()).ok_or_else(too_much)?;
     let (mut file, mut warnings) = Loaded::default();

@@ -22,7 +22,7 @@ use crossbeam_channel::{Receiver, Sender, after, bounded, never, select, tick, u
 use rustix::process::{Gid, Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::base::layout::Layout;
-use crate::base::threads::{Cancel, Pool, spawn_owner, tell};
+use crate::base::threads::{Cancel, Pool, spawn_named, tell};
 use crate::daemon::control::{FlagReport, ToMain};
 use crate::dra;
 use crate::grants;
@@ -111,7 +111,7 @@ pub fn serve(
 
     let (ended, manager_ended) = bounded(1);
     let manager = control.manager.clone();
-    spawn_owner("reconciler", move || tell(&ended, manager.run())).context("cannot start the reconciler")?;
+    spawn_named("reconciler", move || tell(&ended, manager.run())).context("cannot start the reconciler")?;
     control.cluster.as_ref().inspect(|cluster| cluster.join());
     let mut monitoring = Monitoring::start(&control, port)?;
     systemd::start_watchdog(control.clone()).context("cannot start the watchdog's thread")?;
@@ -134,7 +134,7 @@ pub fn serve(
             recv(messages) -> message => match message? {
                 ToMain::Reload(reply) => tell(&reply, flags.reload(parts)),
                 ToMain::Restore(reply) => {
-                    let checked = check_restart().map_err(|error| format!("{error:#}"));
+                    let checked = check_restart();
                     if checked.is_ok() {
                         ending = Ending::Restart;
                         // A channel that has no sender is always ready, as at a signal.

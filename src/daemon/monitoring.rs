@@ -9,7 +9,7 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
 use super::control::Control;
 use crate::base::http::{Response, Server};
-use crate::base::threads::{spawn_owner, tell};
+use crate::base::threads::{spawn_named, tell};
 use crate::telemetry::events::Event;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -111,7 +111,7 @@ impl Monitoring {
 
 fn start_server(listener: TcpListener, control: Arc<Control>) -> io::Result<Server> {
     let (writer, orders) = unbounded();
-    spawn_owner("pages", move || write_pages(&control, &orders))?;
+    spawn_named("pages", move || write_pages(&control, &orders))?;
     Server::of_pages(listener, move |path| {
         let page = match path {
             "/metrics" => Page::Metrics,
@@ -145,17 +145,19 @@ fn write_pages(control: &Control, orders: &Receiver<(Page, Sender<Response>)>) {
 }
 
 fn write(control: &Control, page: Page) -> Response {
-    let ok = |()| Response::text(Response::OK, "ok");
+    let unavailable = |problem: String| Response::text(Response::UNAVAILABLE, &problem);
+    let ok = || Response::text(Response::OK, "ok");
     let metrics = |text: String| Response {
         status: Response::OK,
         content_type: "text/plain; version=0.0.4; charset=utf-8",
         body: text.into(),
     };
-    let written = match page {
-        Page::Metrics => control.metrics().map(metrics).map_err(|error| error.to_string()),
-        Page::HookMetrics => control.hook_metrics().map(metrics).map_err(|error| error.to_string()),
-        Page::Health => control.check_health().map(ok),
-        Page::Readiness => control.check_readiness().map(ok),
-    };
-    written.unwrap_or_else(|error| Response::text(Response::UNAVAILABLE, &error))
+    match page {
+        Page::Metrics => control.metrics().map_or_else(|error| unavailable(error.to_string()), metrics),
+        Page::HookMetrics => {
+            control.hook_metrics().map_or_else(|error| unavailable(error.to_string()), metrics)
+        }
+        Page::Health => control.health_problem().map_or_else(ok, unavailable),
+        Page::Readiness => control.readiness_problem().map_or_else(ok, unavailable),
+    }
 }

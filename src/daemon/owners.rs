@@ -10,7 +10,7 @@ use crate::base::layout::Layout;
 use crate::base::threads::{Pool, Probe, tell};
 use crate::base::timestamp::Timestamp;
 use crate::dra::{self, Claims};
-use crate::grants::{self, Grants, Surroundings};
+use crate::grants::{self, Grants, Peers};
 use crate::hooks::blocking::Blockers;
 use crate::hooks::{self, Hooks};
 use crate::kube::{Cluster, Supply};
@@ -49,28 +49,28 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
     let pools = [&handler_pools, request_pools, std::slice::from_ref(&manager.handshakes)].concat();
     let [devices_pool, csi_pool, dra_pool, grants_pool, storage_pool, hooks_pool] = handler_pools;
 
-    let (blockers, desk) = Blockers::pair();
-    let around = hooks::Surroundings {
+    let (blockers, releases) = Blockers::pair();
+    let peers = hooks::Peers {
         feed,
-        desk,
+        releases,
         cluster: cluster.clone(),
         events: events.clone(),
         store: store.clone(),
         pool: hooks_pool,
     };
-    let hooks = Hooks::start(&config.hooks, stored.hooks, around).context(NO_THREAD)?;
+    let hooks = Hooks::start(&config.hooks, stored.hooks, peers).context(NO_THREAD)?;
 
-    let (to_grants, updates) = unbounded();
+    let (to_grants, resource_updates) = unbounded();
     let announce = announce_resources(to_grants, cluster.clone());
     let devices = Devices::start(&devices_pool, config.handlers, &events, announce).context(NO_THREAD)?;
     let csi_settings = Settings { greeting_timeout: config.csi_timeout, ..config.handlers };
-    let (storage, openings) =
+    let (storage, retry_hints) =
         stored.volumes.start(config, &store, &boot, &events, cluster.as_ref()).context(NO_THREAD)?;
     let (endpoints, announce) =
         (config.controller_endpoints.clone(), storage::announce_drivers(storage.clone(), cluster.clone()));
     let csi = csi::start(&csi_pool, csi_settings, &events, endpoints, announce).context(NO_THREAD)?;
-    let (to_grants, claim_updates) = unbounded();
-    let around = dra::Surroundings {
+    let (to_grants, dra_updates) = unbounded();
+    let peers = dra::Peers {
         config: config.dra,
         cluster: cluster.clone(),
         store: store.clone(),
@@ -79,16 +79,16 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
         events: events.clone(),
         updates: to_grants,
     };
-    let claims = Claims::start(config.handlers, stored.claims, around).context(NO_THREAD)?;
+    let claims = Claims::start(config.handlers, stored.claims, peers).context(NO_THREAD)?;
     let (run_dir, period) = (config.run_dir.clone(), config.manager.reconcile_period);
-    let surroundings = Surroundings {
+    let peers = Peers {
         devices: devices.clone(),
-        updates,
+        resource_updates,
         claims: claims.clone(),
-        claim_updates,
+        dra_updates,
         cluster: cluster.clone(),
         storage: storage.clone(),
-        openings,
+        retry_hints,
         store: store.clone(),
         boot,
         pool: grants_pool,
@@ -97,7 +97,7 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
         run_dir,
         period,
     };
-    let grants = Grants::start(&config.grants, stored.grants, blockers, surroundings)?;
+    let grants = Grants::start(&config.grants, stored.grants, blockers, peers)?;
     manager.add_handler_on(devices_pool, DevicePlugin::TYPE, devices.admitter.clone());
     manager.add_handler_on(csi_pool, Csi::TYPE, csi.clone());
     manager.add_handler_on(dra_pool, Dra::TYPE, claims.admitter.clone());

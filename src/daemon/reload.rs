@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use super::control::Control;
 use super::monitoring::Monitoring;
@@ -45,17 +45,19 @@ impl<'a> Reloader<'a> {
     }
 
     /// Applies all that it can, or nothing.
-    pub fn reload(&mut self, parts: Parts) -> Result<ReloadResponse, String> {
+    pub fn reload(&mut self, parts: Parts) -> Result<ReloadResponse> {
         let events = parts.control.journal.events();
-        let reloaded = self.apply(parts).map_err(|error| format!("{error:#}"));
-        let event = match reloaded.clone() {
-            Ok(ReloadResponse { applied, needs_restart, .. }) => {
-                Event::FlagsReloaded { applied, needs_restart }
-            }
-            Err(error) => Event::ReloadFailed { error },
+        let reloaded = self.apply(parts);
+        let event = match &reloaded {
+            Ok(response) => Event::FlagsReloaded {
+                applied: response.applied.clone(),
+                needs_restart: response.needs_restart.clone(),
+            },
+            Err(error) => Event::ReloadFailed { error: format!("{error:#}") },
         };
-        let reloaded = reloaded.map_err(|_| event.to_string());
-        self.error = reloaded.as_ref().err().cloned();
+        // The client and `status` get the words of the event.
+        let reloaded = reloaded.map_err(|_| anyhow!("{event}"));
+        self.error = reloaded.as_ref().err().map(ToString::to_string);
         systemd::show(&self.problems().collect::<Vec<_>>().join("; "));
         events.emit(event);
         reloaded

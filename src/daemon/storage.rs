@@ -29,7 +29,7 @@ impl Stored {
         Ok(Self { objects: contents.records(Table::Objects, Object::from_record)?, mounts })
     }
 
-    /// Returns the binder's openings too.
+    /// Returns the channel of the binder's retry hints too.
     pub fn start(
         self,
         config: &Config,
@@ -45,14 +45,14 @@ impl Stored {
             max_threads: config.manager.max_pool_threads,
         };
         let volumes = Volumes::start(settings, store.clone(), self.mounts)?;
-        let (openings, announced) = bounded(1);
-        let around = binder::Surroundings {
+        let (retry_hints, announced) = bounded(1);
+        let peers = binder::Peers {
             node: config.node.clone(),
             default_fs_types: config.default_fs_types.clone(),
             volumes: volumes.clone(),
             events: events.clone(),
             retries: Backoff { first: config.manager.initial_backoff, longest: config.manager.max_backoff },
-            openings,
+            retry_hints,
         };
         let binder = match cluster {
             Some(cluster) => {
@@ -61,9 +61,9 @@ impl Stored {
                         "the store's own storage objects are kept, and not used while there is a --kubeconfig"
                     );
                 }
-                Binder::start_in(cluster, around)?
+                Binder::start_in(cluster, peers)?
             }
-            None => Binder::start(store.clone(), self.objects, around)?,
+            None => Binder::start(store.clone(), self.objects, peers)?,
         };
         Ok((Storage { binder, volumes, root_dir: config.root_dir.clone() }, announced))
     }

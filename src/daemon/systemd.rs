@@ -8,7 +8,7 @@ use sd_notify::NotifyState;
 
 use super::control::{Control, describe_silence};
 use crate::base::text::{clipped, printable};
-use crate::base::threads::{RollCall, spawn_owner};
+use crate::base::threads::{RollCall, spawn_named};
 
 /// An owner then has two thirds of the watchdog's time to answer.
 const FEEDS_PER_TIMEOUT: u32 = 3;
@@ -34,7 +34,7 @@ pub fn show(status: &str) {
 pub fn start_watchdog(control: Arc<Control>) -> io::Result<()> {
     let Some(timeout) = sd_notify::watchdog_enabled() else { return Ok(()) };
     let period = timeout / FEEDS_PER_TIMEOUT;
-    spawn_owner("watchdog", move || {
+    spawn_named("watchdog", move || {
         loop {
             let (began, mut roll_call) = (Instant::now(), RollCall::begin(&control.probes));
             let silent = roll_call.silent_after(period);

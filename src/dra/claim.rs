@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::DeviceId;
+use crate::base::error::Invalid;
 use crate::kube::{ApiPath, DEFAULT_NAMESPACE, check_namespace, check_object_name, items};
 
 /// Shown as `NAMESPACE/NAME`.
@@ -19,9 +20,9 @@ pub struct ClaimKey {
 
 impl ClaimKey {
     /// A name alone is in the default namespace.
-    pub fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, Invalid> {
         if text.contains([',', ':']) {
-            return Err("write one claim as NAMESPACE/NAME, and repeat the flag for more".to_owned());
+            return Err(Invalid("write one claim as NAMESPACE/NAME, and repeat the flag for more".into()));
         }
         let text = text.trim();
         let (namespace, name) = text.split_once('/').unwrap_or(("", text));

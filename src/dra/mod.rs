@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Sender, bounded, unbounded};
 use serde::{Deserialize, Serialize};
 
-use crate::base::threads::{Cancel, NoAnswer, Pool, Probe, ask, spawn_owner, tell};
+use crate::base::threads::{Cancel, NoAnswer, Pool, Probe, ask, spawn_named, tell};
 use crate::kube::Cluster;
 use crate::plugins::dra::Dra;
 use crate::plugins::instances::{Admitter, Monitor, Settings};
@@ -50,7 +50,7 @@ pub struct Config {
 }
 
 /// What the handler's owner takes from the rest of the daemon.
-pub struct Surroundings {
+pub struct Peers {
     pub config: Config,
     pub cluster: Option<Cluster>,
     pub store: Store,
@@ -65,7 +65,7 @@ pub enum Update {
     /// `None` once no plugin serves it. Otherwise, whether each device that it has reported on is healthy.
     Driver(String, Option<Arc<HashMap<DeviceId, bool>>>),
     /// A grant that was refused its claims might now have them.
-    Opening,
+    RetryHint,
 }
 
 /// A grant, as a claim's `reservedFor` names it. It is stored with the grant.
@@ -91,11 +91,11 @@ pub struct Claims {
 }
 
 impl Claims {
-    pub fn start(settings: Settings, records: Vec<Record>, around: Surroundings) -> io::Result<Self> {
+    pub fn start(settings: Settings, records: Vec<Record>, peers: Peers) -> io::Result<Self> {
         let ((monitor, admitter), (inbox, messages)) =
-            (Monitor::new(&around.pool, settings, &around.events), unbounded());
-        let owner = Owner::new(monitor, records, around, inbox.clone())?;
-        spawn_owner("dra", move || owner.run(&messages))?;
+            (Monitor::new(&peers.pool, settings, &peers.events), unbounded());
+        let owner = Owner::new(monitor, records, peers, inbox.clone())?;
+        spawn_named("dra", move || owner.run(&messages))?;
         Ok(Self { admitter, owner: inbox })
     }
 
@@ -163,7 +163,7 @@ impl Claims {
     ) -> Result<T, Failure> {
         let ((reply, answer), (_wanted, waiting)) = (bounded(1), Cancel::pair());
         let work = Box::new(move |session: &mut _| tell(&reply, work(session)));
-        tell(&self.owner, Message::Run(Work { claims, cancel: waiting, work }));
+        tell(&self.owner, Message::Run(claims, Work { cancel: waiting, work }));
         await_answer(&answer, cancel, deadline)
     }
 }

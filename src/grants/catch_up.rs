@@ -28,7 +28,7 @@ pub fn catch_up(store: &Contents, mirror: &Contents) -> Result<Vec<Change>> {
                 "the grant {} is released, since it is not in the store and nothing runs with it",
                 grant.name
             );
-            if !grant.needs_drivers() && !has_blocking_hooks && grant.owed().is_empty() {
+            if !grant.needs_drivers() && !has_blocking_hooks && grant.blockers().is_empty() {
                 continue;
             }
             grant.phase = if grant.phase == Phase::Held { Phase::Released } else { grant.phase };

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use super::record::Grant;
 use super::wants::Wants;
+use crate::base::error::Invalid;
 use crate::base::text::variable_suffix;
 use crate::storage::objects::Key;
 use crate::workloads::cdi::Edits;
@@ -82,14 +83,14 @@ fn volume_variable(claim: &str) -> String {
 }
 
 /// A job must not take one resource's IDs, or one claim's path, for another's.
-pub fn check_variables(wants: &Wants) -> Result<(), String> {
+pub fn check_variables(wants: &Wants) -> Result<(), Invalid> {
     let resources = wants.devices.keys().map(|resource| (ids_variable(resource), resource.clone()));
     let claims =
         wants.volumes.claims().into_iter().map(Key::label).map(|claim| (volume_variable(&claim), claim));
     let mut seen = BTreeMap::new();
     for (variable, name) in resources.chain(claims) {
         if let Some(other) = seen.insert(variable.clone(), name.clone()) {
-            return Err(format!("{other} and {name} would share {variable}; use acquire for them"));
+            return Err(Invalid(format!("{other} and {name} would share {variable}; use acquire for them")));
         }
     }
     Ok(())

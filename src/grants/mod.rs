@@ -2,23 +2,15 @@
 
 mod allocation;
 mod catch_up;
-mod claims;
-mod dues;
+mod core;
 mod environment;
-mod job;
-mod mounts;
-mod numa;
+mod error;
 mod owner;
-mod part;
-mod patience;
+mod parts;
 mod record;
-mod replicas;
-mod restored;
 mod spec;
-mod stock;
 mod syntax;
-mod task;
-mod turns;
+mod tasks;
 mod wants;
 
 use std::collections::{BTreeMap, HashMap};
@@ -29,17 +21,18 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
+use self::core::{Input, Release};
 use crate::base::files::advice;
 use crate::base::linux::processes;
 use crate::base::linux::users::is_admin;
 use crate::base::text::clipped;
-use crate::base::threads::{NoAnswer, Pool, Probe, ask, spawn_owner, tell};
+use crate::base::threads::{NoAnswer, Pool, Probe, ask, spawn_named, tell};
 use crate::dra::{self, Claims};
 use crate::hooks::blocking::Blockers;
 use crate::kube::Cluster;
 use crate::plugins::devices::{Devices, Update};
 use crate::rpc::protos::control::{AcquireRequest, ReleaseRequest, StartContainerRequest};
-use crate::rpc::{Caller, Code, Status};
+use crate::rpc::{Caller, Peer, Status};
 use crate::storage::objects::Key;
 use crate::store::{Contents, Store, Table};
 use crate::telemetry::events::{Event, Events};
@@ -48,20 +41,19 @@ use crate::workloads::cdi::SpecDir;
 use crate::workloads::device_files::DeviceFiles;
 use crate::workloads::jobs::{Mark, Running};
 use environment::Environment;
-use owner::{Client, Message, Order, Owner, Request};
+use error::Refusal;
+use owner::{AcquireCall, Message, Owner, Reply, StartCall};
 use record::{Grant, User};
-use task::{Release, Workshop};
+use tasks::TaskContext;
 use wants::VolumeWants;
 
 pub use allocation::Allocation;
 pub use catch_up::catch_up;
-pub use mounts::Storage;
+pub use parts::Storage;
 pub use syntax::{parse_count, parse_group, parse_id, parse_standing, parse_volume};
 pub use wants::{Wants, check_grant_name};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
-/// How long the deletion of a claim waits for the release of its grants.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Config {
     pub cdi_dir: PathBuf,
@@ -103,26 +95,24 @@ pub struct Acquired {
 /// For each resource, the grant that holds each device.
 pub type Holders = HashMap<String, BTreeMap<String, String>>;
 
-type Reply<T> = Sender<Result<T, Status>>;
-
 /// The way to the grants' owner thread. Requests block until they are done.
 pub struct Grants {
     owner: Sender<Message>,
-    workshop: Arc<Workshop>,
+    context: Arc<TaskContext>,
     cluster: Option<Cluster>,
     events: Events,
 }
 
 /// What the grants' owner takes from the rest of the daemon.
-pub struct Surroundings {
+pub struct Peers {
     pub devices: Devices,
-    pub updates: Receiver<Update>,
+    pub resource_updates: Receiver<Update>,
     pub claims: Claims,
-    pub claim_updates: Receiver<dra::Update>,
+    pub dra_updates: Receiver<dra::Update>,
     pub cluster: Option<Cluster>,
     pub storage: Storage,
     /// Ready when a request that was refused its volumes might now have them.
-    pub openings: Receiver<()>,
+    pub retry_hints: Receiver<()>,
     pub store: Store,
     pub boot: String,
     pub pool: Pool,
@@ -135,124 +125,125 @@ pub struct Surroundings {
 
 impl Grants {
     /// Returns once the CDI directory agrees with the store.
-    pub fn start(
-        config: &Config,
-        stored: Stored,
-        blockers: Blockers,
-        surroundings: Surroundings,
-    ) -> Result<Self> {
+    pub fn start(config: &Config, stored: Stored, blockers: Blockers, peers: Peers) -> Result<Self> {
         let for_json = |path: &Path| {
             let problem = || format!("{} is not UTF-8, as CDI needs; choose another path", path.display());
             path.to_str().map(str::to_owned).with_context(problem)
         };
         let others = config.vendor_cdi_dirs.iter().filter(|dir| **dir != config.cdi_dir);
         let vendor_dirs: Vec<_> = others.chain([&config.cdi_dir]).cloned().collect();
-        let workshop = Arc::new(Workshop {
-            store: surroundings.store.clone(),
+        let context = Arc::new(TaskContext {
+            store: peers.store.clone(),
             blockers,
             specs: SpecDir(config.cdi_dir.clone()),
-            device_files: DeviceFiles::start(vendor_dirs.clone(), &surroundings.run_dir, &stored.resources)
+            device_files: DeviceFiles::start(vendor_dirs.clone(), &peers.run_dir, &stored.resources)
                 .context("cannot start a thread")?,
             vendor_dirs,
             crun_dir: config.crun_dir.clone(),
             program: for_json(&std::env::current_exe().context("cannot find our own program; mount /proc")?)?,
-            run_dir: for_json(&surroundings.run_dir)?,
-            boot: surroundings.boot.clone(),
+            run_dir: for_json(&peers.run_dir)?,
+            boot: peers.boot.clone(),
             timeout: config.allocate_timeout,
         });
-        let ((inbox, messages), cluster) = (unbounded(), surroundings.cluster.clone());
-        let events = surroundings.events.clone();
-        let mut owner = Owner::new(workshop.clone(), surroundings, inbox.clone())?;
+        let (inbox, messages) = unbounded();
+        let cluster = peers.cluster.clone();
+        let events = peers.events.clone();
+        let mut owner = Owner::new(context.clone(), peers, inbox.clone())?;
         owner.recover(stored, config)?;
-        spawn_owner("grants", move || owner.run(&messages)).context("cannot start the grants' thread")?;
-        Ok(Self { owner: inbox, workshop, cluster, events })
+        spawn_named("grants", move || owner.run(&messages)).context("cannot start the grants' thread")?;
+        Ok(Self { owner: inbox, context, cluster, events })
     }
 
     /// Takes the standing grants and the control group from `config`. The work that follows may still be under
     /// way on return.
     pub fn redeclare(&self, config: &Config) {
-        tell(
-            &self.owner,
-            Message::Redeclare { standing: config.standing.clone(), control_group: config.control_group },
-        );
+        let input =
+            Input::Redeclare { standing: config.standing.clone(), control_group: config.control_group };
+        tell(&self.owner, Message::Input(input));
     }
 
     pub fn probes(&self) -> [Probe; 2] {
-        [Probe::new("grants", &self.owner, Message::Ping), self.workshop.device_files.probe()]
+        [Probe::new("grants", &self.owner, Message::Ping), self.context.device_files.probe()]
     }
 
     /// What an operator should look at, beside single grants.
     pub fn problem(&self) -> Option<String> {
-        let program = &self.workshop.program;
+        let program = &self.context.program;
         (!Path::new(program).exists()).then(|| {
             format!("{program} is gone, so no container can start with a grant; put it back, or restart the daemon")
         })
     }
 
-    pub fn acquire(&self, caller: Caller, request: &AcquireRequest) -> Result<Acquired, Status> {
-        let invalid = |error| Status::new(Code::INVALID_ARGUMENT, error);
-        check_grant_name(&request.name).map_err(invalid)?;
-        let volumes = VolumeWants::new(&request.volumes, request.fs_group).map_err(invalid)?;
-        let wants = Wants::new(&request.devices, volumes, &request.claims).map_err(invalid)?;
+    pub fn acquire(&self, caller: Caller, request: &AcquireRequest) -> Result<Box<Acquired>, Status> {
+        check_grant_name(&request.name)?;
+        let volumes = VolumeWants::new(&request.volumes, request.fs_group)?;
+        let wants = Wants::new(&request.devices, volumes, &request.claims)?;
         if request.tied_to_caller {
-            environment::check_variables(&wants).map_err(invalid)?;
+            environment::check_variables(&wants)?;
         }
+        let Peer { uid, pid, .. } = caller.peer;
         if let Some(cluster) = &self.cluster {
-            let allowed =
-                wants.namespaces().try_for_each(|namespace| cluster.check_access(caller.peer.uid, namespace));
-            allowed.map_err(|error| Status::new(Code::PERMISSION_DENIED, error))?;
+            wants.namespaces().try_for_each(|namespace| cluster.check_access(uid, namespace))?;
         }
-        let command = request
-            .tied_to_caller
-            .then(|| follow(caller.peer.pid, Some(caller.peer.uid), "the command"))
-            .transpose()?;
-        let user = User::look_up(caller.peer.uid);
+        let command =
+            if request.tied_to_caller { Some(follow(pid, Some(uid), "the command")?) } else { None };
+        let user = User::look_up(uid);
         let wait = Duration::from_millis(request.wait_millis).min(LONGEST_WAIT);
-        self.request(|reply| {
-            let client = Client { caller, reply, command, wait, arrived: Instant::now() };
-            Message::Acquire(Request::new(request.name.clone(), wants, user, Some(client)).into())
-        })
+        Ok(self.request(|reply| {
+            let name = request.name.clone();
+            let arrived = Instant::now();
+            Message::Acquire(Box::new(AcquireCall {
+                name,
+                wants,
+                user,
+                caller,
+                command,
+                wait,
+                arrived,
+                reply,
+            }))
+        })?)
     }
 
     /// Returns a notice, unless the grant was there and its devices are now free.
     pub fn release(&self, caller: &Caller, request: ReleaseRequest) -> Result<Option<String>, Status> {
-        check_grant_name(&request.name).map_err(|error| Status::new(Code::INVALID_ARGUMENT, error))?;
-        let (uid, ReleaseRequest { name, force, abandon, skip_hooks, .. }) = (caller.peer.uid, request);
-        let how = Release { force, abandon, skip_hooks, is_by_admin: is_admin(uid) };
-        self.request(|reply| Message::Order(name, Order::Release { uid, how, reply }))
+        let ReleaseRequest { name, force, abandon, skip_hooks, .. } = request;
+        check_grant_name(&name)?;
+        let how = Release { uid: Some(caller.peer.uid), force, abandon, skip_hooks };
+        Ok(self.request(|reply| Message::Release(name, how, reply))?)
     }
 
-    /// Waits a while for the releases that are under way of grants with this claim, as after a `run`.
+    /// Returns once no grant with this volume claim is about to go, as one is after a `run`. It waits no longer
+    /// than a request to acquire would.
     pub fn await_releases(&self, claim: Key) {
         let (reply, settled) = bounded(1);
         tell(&self.owner, Message::AwaitReleases(claim, reply));
-        let _ = settled.recv_timeout(RELEASE_PATIENCE);
+        let _ = settled.recv_timeout(self.context.timeout);
     }
 
     /// A refusal is announced too, since crun discards what the hook prints.
-    pub fn start_container(&self, caller: &Caller, request: StartContainerRequest) -> Result<(), Status> {
-        let (name, container, is_last) =
-            (clipped(&request.name), clipped(&request.container_id), request.is_last);
-        self.ask_to_start(caller, request).inspect_err(|refusal| {
-            // The hook tries again after ABORTED.
-            if refusal.code() != Code::ABORTED || is_last {
-                self.events.emit(Event::ContainerRefused {
-                    name,
-                    container,
-                    error: refusal.message().to_owned(),
-                });
-            }
-        })
+    pub fn start_container(&self, caller: &Caller, request: &StartContainerRequest) -> Result<(), Status> {
+        let Err(refusal) = self.ask_to_start(caller, request) else { return Ok(()) };
+        if request.is_last || !matches!(refusal, Refusal::TryAgain(_)) {
+            self.events.emit(Event::ContainerRefused {
+                name: clipped(&request.name),
+                container: clipped(&request.container_id),
+                error: clipped(&refusal.to_string()),
+            });
+        }
+        Err(refusal.into())
     }
 
-    fn ask_to_start(&self, caller: &Caller, request: StartContainerRequest) -> Result<(), Status> {
+    fn ask_to_start(&self, caller: &Caller, request: &StartContainerRequest) -> Result<(), Refusal> {
+        let uid = caller.peer.uid;
         let shares_namespace = caller.peer.pid == Some(request.caller_pid);
         // Root's runtime starts containers as any user.
-        let owner = Some(caller.peer.uid).filter(|uid| !is_admin(*uid));
-        let process =
-            follow(Some(request.container_pid).filter(|_| shares_namespace), owner, "the container")?;
-        let (uid, grant_id, id) = (caller.peer.uid, request.id, clipped(&request.container_id));
-        self.request(|reply| Message::Order(request.name, Order::Start { uid, grant_id, id, process, reply }))
+        let owner = (!is_admin(uid)).then_some(uid);
+        let process = follow(shares_namespace.then_some(request.container_pid), owner, "the container")?;
+        let grant = request.name.clone();
+        let container = clipped(&request.container_id);
+        let call = |reply| StartCall { grant, uid, token: request.id, container, process, reply };
+        self.request(|reply| Message::StartContainer(call(reply))).map(drop)
     }
 
     /// The grants and waiting requests of this name, or all, sorted by name.
@@ -264,16 +255,16 @@ impl Grants {
         ask("grants", &self.owner, Message::Holders)
     }
 
-    fn request<T>(&self, message: impl FnOnce(Reply<T>) -> Message) -> Result<T, Status> {
+    fn request<T>(&self, message: impl FnOnce(Reply<T>) -> Message) -> Result<T, Refusal> {
         let (reply, answer) = bounded(1);
         tell(&self.owner, message(reply));
-        answer.recv().unwrap_or_else(|_| Err(Status::new(Code::CANCELLED, "the request was withdrawn")))
+        answer.recv().unwrap_or_else(|_| Err(Refusal::withdrawn()))
     }
 }
 
 /// The process must be the `owner`'s, since the daemon may come to move it and to kill it.
-fn follow(pid: Option<i32>, owner: Option<u32>, what: &str) -> Result<Running, Status> {
-    let refuse = |why: String| Status::new(Code::FAILED_PRECONDITION, format!("cannot follow {what}: {why}"));
+fn follow(pid: Option<i32>, owner: Option<u32>, what: &str) -> Result<Running, Refusal> {
+    let refuse = |why: String| Refusal::Failed(format!("cannot follow {what}: {why}"));
     let unknown = |cause| {
         refuse(format!("{cause}; {}", advice(&cause, "the daemon needs Linux 5.3, and must see it in /proc")))
     };
@@ -287,10 +278,7 @@ fn follow(pid: Option<i32>, owner: Option<u32>, what: &str) -> Result<Running, S
         .filter(|it| !it.has_ended())
         .ok_or_else(|| refuse(format!("process {pid} is not running")))?;
     if !is_theirs.map_err(unknown)? {
-        return Err(Status::new(
-            Code::PERMISSION_DENIED,
-            format!("cannot follow {what}: process {pid} is another user's"),
-        ));
+        return Err(Refusal::Denied(format!("cannot follow {what}: process {pid} is another user's")));
     }
     Ok(process)
 }

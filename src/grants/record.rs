@@ -3,10 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::claims::ClaimPart;
-use super::dues::Dues;
-use super::mounts::VolumePart;
-use super::part::{DevicePart, Part};
+use super::parts::{ClaimPart, DevicePart, Part, VolumePart};
 use super::wants::Wants;
 use crate::base::timestamp::Timestamp;
 use crate::dra::DeviceId;
@@ -64,7 +61,20 @@ pub struct Grant {
     pub job: Option<Job>,
     /// Some may have ended: an exit needs no commit, since it can be seen again.
     pub containers: Vec<Container>,
-    pub dues: Option<Dues>,
+    /// It is set from its release on.
+    #[serde(rename = "dues")]
+    pub pending_hooks: Option<PendingHooks>,
+}
+
+/// The blocking hooks that must succeed before a released grant's devices are free.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PendingHooks {
+    #[serde(serialize_with = "Timestamp::in_microseconds")]
+    pub released: Timestamp,
+    #[serde(rename = "owed")]
+    pub remaining: Vec<Blocker>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub skipped: Vec<Blocker>,
 }
 
 impl Grant {
@@ -81,8 +91,14 @@ impl Grant {
         self.standing && !self.wants.needs_drivers()
     }
 
-    pub fn owed(&self) -> &[Blocker] {
-        self.dues.as_ref().map_or(&[], |dues| &dues.owed)
+    /// The blocking bindings that have yet to succeed for it.
+    pub fn blockers(&self) -> &[Blocker] {
+        self.pending_hooks.as_ref().map_or(&[], |hooks| &hooks.remaining)
+    }
+
+    /// Whether it has been handed out in this boot, so that processes may run with it.
+    pub fn may_be_in_use(&self, boot: &str) -> bool {
+        self.boot == boot && self.phase != Phase::Acquiring
     }
 
     pub fn volumes(&self) -> Option<&VolumePart> {

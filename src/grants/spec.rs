@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::allocation::{LoosePath, Translation};
 use super::environment::Environment;
-use super::part::DevicePart;
+use super::parts::DevicePart;
 use super::record::Grant;
 use crate::workloads::cdi::{Catalog, Edits, allow_writing, fit_devices};
 use crate::workloads::device_files::{DeviceFile, Giver, GrantFiles, Holding, nvidia};

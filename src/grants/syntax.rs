@@ -3,47 +3,48 @@
 use nix::unistd::Group;
 
 use super::wants::{MAX_DEVICES, VolumeWants, Wants, check_grant_name};
+use crate::base::error::Invalid;
 use crate::plugins::devices::check_resource_name;
 use crate::rpc::protos::control::{DeviceRequest, VolumeRequest};
 
 /// Reads `RESOURCE=N`. A resource alone means one device.
-pub fn parse_count(text: &str) -> Result<DeviceRequest, String> {
+pub fn parse_count(text: &str) -> Result<DeviceRequest, Invalid> {
     let (resource, count) = text.split_once('=').unwrap_or((text, "1"));
     let request = for_resource(resource)?;
     match count.trim().parse() {
         Ok(count) if (1..=MAX_DEVICES).contains(&(count as usize)) => Ok(DeviceRequest { count, ..request }),
-        _ => Err(format!(
+        _ => Err(Invalid(format!(
             "the count {count:?} is not a whole number from 1 to {MAX_DEVICES}; to name a device, use device-id"
-        )),
+        ))),
     }
 }
 
 /// Reads `RESOURCE=ID`.
-pub fn parse_id(text: &str) -> Result<DeviceRequest, String> {
+pub fn parse_id(text: &str) -> Result<DeviceRequest, Invalid> {
     match text.split_once('=').map(|(resource, id)| (resource, id.trim())) {
         Some((resource, id)) if !id.is_empty() => {
             Ok(DeviceRequest { ids: vec![id.to_owned()], ..for_resource(resource)? })
         }
-        _ => Err("write RESOURCE=ID; `nodeplug get devices RESOURCE` lists the IDs".to_owned()),
+        _ => Err(Invalid("write RESOURCE=ID; `nodeplug get devices RESOURCE` lists the IDs".into())),
     }
 }
 
-fn for_resource(resource: &str) -> Result<DeviceRequest, String> {
+fn for_resource(resource: &str) -> Result<DeviceRequest, Invalid> {
     let resource = resource.trim().to_owned();
     check_resource_name(&resource).map(|()| DeviceRequest { resource, ..Default::default() })
 }
 
 /// Reads `[NAMESPACE/]CLAIM:PATH[:ro]`.
-pub fn parse_volume(text: &str) -> Result<VolumeRequest, String> {
+pub fn parse_volume(text: &str) -> Result<VolumeRequest, Invalid> {
     let (claim, path, read_only) = match text.split(':').map(str::trim).collect::<Vec<_>>()[..] {
         [claim, ..] if claim.starts_with(['/', '.']) => {
-            return Err(
-                "a volume is named by its claim; for a directory, apply a hostPath pv and a pvc".to_owned()
-            );
+            return Err(Invalid(
+                "a volume is named by its claim; for a directory, apply a hostPath pv and a pvc".into(),
+            ));
         }
         [claim, path] | [claim, path, "rw"] => (claim, path, false),
         [claim, path, "ro"] => (claim, path, true),
-        _ => return Err("write CLAIM:PATH or CLAIM:PATH:ro, such as data:/var/lib/db".to_owned()),
+        _ => return Err(Invalid("write CLAIM:PATH or CLAIM:PATH:ro, such as data:/var/lib/db".into())),
     };
     let request =
         VolumeRequest { claim: claim.to_owned(), path: path.to_owned(), read_only, ..Default::default() };
@@ -51,19 +52,19 @@ pub fn parse_volume(text: &str) -> Result<VolumeRequest, String> {
 }
 
 /// Reads a group's name or number.
-pub fn parse_group(text: &str) -> Result<u32, String> {
+pub fn parse_group(text: &str) -> Result<u32, Invalid> {
     match (Group::from_name(text), text.parse()) {
         (Ok(Some(group)), _) => Ok(group.gid.as_raw()),
         (_, Ok(number)) if number != u32::MAX => Ok(number),
-        (Ok(None), _) => Err("there is no such group; create it with groupadd".to_owned()),
-        (Err(cause), _) => Err(format!("cannot look the group up: {cause}; give its number")),
+        (Ok(None), _) => Err(Invalid("there is no such group; create it with groupadd".into())),
+        (Err(cause), _) => Err(Invalid(format!("cannot look the group up: {cause}; give its number"))),
     }
 }
 
 /// Reads the name and wants of a standing grant: `NAME,KEY=VALUE...`, where each key is a flag of `acquire`.
-pub fn parse_standing(text: &str) -> Result<(String, Wants), String> {
+pub fn parse_standing(text: &str) -> Result<(String, Wants), Invalid> {
     const FORM: &str = "write it like NAME,device=example.com/gpu=2,volume=data:/var/lib/db";
-    let (name, items) = text.split_once(',').ok_or(FORM)?;
+    let (name, items) = text.split_once(',').ok_or_else(|| Invalid(FORM.to_owned()))?;
     check_grant_name(name.trim())?;
     let (mut devices, mut volumes, mut claims, mut group) = (Vec::new(), Vec::new(), Vec::new(), None);
     for item in items.split(',').filter(|item| !item.trim().is_empty()) {
@@ -74,9 +75,9 @@ pub fn parse_standing(text: &str) -> Result<(String, Wants), String> {
             Some(("claim", value)) => claims.push(value.to_owned()),
             Some(("fs-group", value)) => group = Some(parse_group(value.trim())?),
             _ => {
-                return Err(format!(
+                return Err(Invalid(format!(
                     "{item:?} is none of device=, device-id=, claim=, volume= and fs-group=; {FORM}"
-                ));
+                )));
             }
         }
     }
@@ -129,7 +130,7 @@ mod tests {
         for (text, want) in cases {
             match (parse_standing(text), want) {
                 (Ok((name, wants)), Ok(want)) => assert_eq!((&*name, &*wants.to_string()), ("g", want)),
-                (Err(error), Err(want)) => assert!(error.contains(want), "{text}: {error}"),
+                (Err(error), Err(want)) => assert!(error.0.contains(want), "{text}: {error}"),
                 (got, _) => panic!("{text}: {got:?}"),
             }
         }
@@ -160,7 +161,7 @@ mod tests {
                     let is_plain = |path: &String| path.starts_with('/') && !path.split('/').any(|part| part == "..");
                     prop_assert!(!name.contains('/') && wants.volumes.mounts.keys().all(is_plain));
                 }
-                Err(error) => prop_assert!(is_readable(&error)),
+                Err(error) => prop_assert!(is_readable(&error.0)),
             }
         }
     }

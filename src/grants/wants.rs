@@ -5,6 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::base::error::Invalid;
 use crate::base::text::{check_name, clipped, listed};
 use crate::dra::ClaimKey;
 use crate::plugins::devices::check_resource_name;
@@ -50,20 +51,23 @@ pub struct VolumeWants {
 }
 
 impl VolumeWants {
-    pub fn new(requests: &[VolumeRequest], group: Option<u32>) -> Result<Self, String> {
+    pub fn new(requests: &[VolumeRequest], group: Option<u32>) -> Result<Self, Invalid> {
         if requests.len() > MAX_VOLUMES {
-            return Err(format!("a grant holds up to {MAX_VOLUMES} volumes; ask for fewer"));
+            return Err(Invalid(format!("a grant holds up to {MAX_VOLUMES} volumes; ask for fewer")));
         }
         if group.is_some_and(|group| requests.is_empty() || group == u32::MAX) {
-            return Err(
-                "fs-group needs a volume, and a group that exists; add one, or leave it out".to_owned()
-            );
+            return Err(Invalid(
+                "fs-group needs a volume, and a group that exists; add one, or leave it out".into(),
+            ));
         }
         let mut mounts = BTreeMap::new();
         for VolumeRequest { claim, path, read_only, .. } in requests {
             let want = VolumeWant { claim: Key::parse(Kind::Claim, claim)?, read_only: *read_only };
             if mounts.insert(container_path(path)?, want.clone()).is_some_and(|other| other != want) {
-                return Err(format!("two volumes are to be at {}; give each its own path", clipped(path)));
+                return Err(Invalid(format!(
+                    "two volumes are to be at {}; give each its own path",
+                    clipped(path)
+                )));
             }
         }
         Ok(Self { mounts, group })
@@ -75,14 +79,14 @@ impl VolumeWants {
 }
 
 /// In its shortest form, so that two ways to write one path are one.
-fn container_path(path: &str) -> Result<String, String> {
+fn container_path(path: &str) -> Result<String, Invalid> {
     let parts: Vec<_> = path.split('/').filter(|part| !["", "."].contains(part)).collect();
     let is_usable = path.starts_with('/') && path.len() <= MAX_PATH_BYTES && !path.contains('\0');
     if !is_usable || parts.is_empty() || parts.contains(&"..") {
-        return Err(format!(
+        return Err(Invalid(format!(
             "the path {:?} is not valid; give an absolute one below /, without \"..\"",
             clipped(path)
-        ));
+        )));
     }
     Ok(format!("/{}", parts.join("/")))
 }
@@ -99,9 +103,9 @@ pub struct Wants {
 }
 
 impl Wants {
-    pub fn new(requests: &[DeviceRequest], volumes: VolumeWants, claims: &[String]) -> Result<Self, String> {
+    pub fn new(requests: &[DeviceRequest], volumes: VolumeWants, claims: &[String]) -> Result<Self, Invalid> {
         if claims.len() > MAX_CLAIMS {
-            return Err(format!("a grant holds up to {MAX_CLAIMS} resource claims; ask for fewer"));
+            return Err(Invalid(format!("a grant holds up to {MAX_CLAIMS} resource claims; ask for fewer")));
         }
         let claims: BTreeSet<_> =
             claims.iter().map(|claim| ClaimKey::parse(claim)).collect::<Result<_, _>>()?;
@@ -114,16 +118,20 @@ impl Wants {
             want.ids.extend(ids.iter().cloned());
         }
         if devices.is_empty() && volumes.mounts.is_empty() && claims.is_empty() {
-            Err("no device, volume or claim is asked for; give one, such as example.com/gpu=1 or data:/data"
-                .to_owned())
+            Err(Invalid(
+                "no device, volume or claim is asked for; give one, such as example.com/gpu=1 or data:/data"
+                    .into(),
+            ))
         } else if devices.values().any(|want| want.total() == 0) {
-            Err("no device is asked for; give a resource and a count, such as example.com/gpu=1".to_owned())
+            Err(Invalid(
+                "no device is asked for; give a resource and a count, such as example.com/gpu=1".into(),
+            ))
         } else if devices.len() > MAX_RESOURCES
             || devices.values().map(Want::total).sum::<usize>() > MAX_DEVICES
         {
-            Err(format!(
+            Err(Invalid(format!(
                 "a grant holds up to {MAX_DEVICES} devices of {MAX_RESOURCES} resources; ask for fewer"
-            ))
+            )))
         } else {
             Ok(Self { devices, volumes, claims })
         }
@@ -144,18 +152,18 @@ impl Wants {
     }
 }
 
-fn check_ids(requests: &[DeviceRequest]) -> Result<(), String> {
+fn check_ids(requests: &[DeviceRequest]) -> Result<(), Invalid> {
     let lengths = || requests.iter().flat_map(|request| &request.ids).map(String::len);
     if lengths().any(|length| length > MAX_ID_BYTES) {
-        return Err(format!(
+        return Err(Invalid(format!(
             "a device's ID has up to {MAX_ID_BYTES} bytes; `nodeplug get devices RESOURCE` lists them"
-        ));
+        )));
     }
     if lengths().sum::<usize>() > MAX_BYTES_OF_IDS {
-        return Err(format!(
+        return Err(Invalid(format!(
             "the IDs of one request have up to {} MiB; ask for a count",
             MAX_BYTES_OF_IDS >> 20
-        ));
+        )));
     }
     Ok(())
 }
@@ -176,6 +184,6 @@ impl fmt::Display for Wants {
     }
 }
 
-pub fn check_grant_name(name: &str) -> Result<(), String> {
+pub fn check_grant_name(name: &str) -> Result<(), Invalid> {
     check_name("grant", name)
 }

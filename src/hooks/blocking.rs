@@ -1,7 +1,7 @@
 //! What a released grant and the hooks that block its devices say to each other.
 //!
-//! The grant's record holds what is owed. The hooks' owner only knows what it has been asked for since the
-//! daemon started, so every request is safe to repeat.
+//! The grant's record lists the hooks that it waits for. The hooks' owner knows only what it has been asked since
+//! the daemon started, so every request is safe to repeat.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -13,59 +13,60 @@ use crate::telemetry::events::Record;
 use crate::views::Blocker;
 
 pub enum News {
-    /// One of the hooks has succeeded.
-    Paid,
-    /// What now keeps them from succeeding.
+    /// The grant should ask again which hooks remain, as one has succeeded or has said what its bindings are.
+    Progress,
+    /// What now keeps the hooks from succeeding.
     Trouble(Option<String>),
 }
 
 pub type Notify = Arc<dyn Fn(News) + Send + Sync>;
 
-pub struct Demand {
-    pub grant_id: u64,
+pub struct ReleasedGrant {
+    pub id: u64,
     pub event: Arc<Record>,
-    pub owed: Vec<Blocker>,
-    pub notify: Notify,
+    /// The bindings that have yet to succeed for it.
+    pub blockers: Vec<Blocker>,
 }
 
 pub enum Request {
     List(Sender<Vec<Blocker>>),
-    Demand(Demand, Sender<Vec<Blocker>>),
+    Run(ReleasedGrant, Notify, Sender<Vec<Blocker>>),
     Close(u64, Sender<()>),
 }
 
 /// The grants' end.
 pub struct Blockers {
     requests: Sender<Request>,
-    exist: Arc<AtomicBool>,
+    may_exist: Arc<AtomicBool>,
 }
 
 /// The hooks' end.
-pub struct Desk {
+pub struct ReleaseRequests {
     pub requests: Receiver<Request>,
     /// Whether any hook blocks, or may turn out to. While it is false, releases do not depend on the hooks' owner.
-    pub blockers_exist: Arc<AtomicBool>,
+    pub blockers_may_exist: Arc<AtomicBool>,
 }
 
 impl Blockers {
-    pub fn pair() -> (Self, Desk) {
+    pub fn pair() -> (Self, ReleaseRequests) {
         let (requests, received) = unbounded();
         // Until the first scan, any hook may be there.
-        let exist = Arc::new(AtomicBool::new(true));
-        (Self { requests, exist: exist.clone() }, Desk { requests: received, blockers_exist: exist })
+        let may_exist = Arc::new(AtomicBool::new(true));
+        let other_end = ReleaseRequests { requests: received, blockers_may_exist: may_exist.clone() };
+        (Self { requests, may_exist }, other_end)
     }
 
-    /// What a grant that is released now owes.
+    /// The bindings that a grant must wait for if it is released now.
     pub fn list(&self) -> Result<Vec<Blocker>, NoAnswer> {
-        if self.exist.load(SeqCst) { ask("hooks", &self.requests, Request::List) } else { Ok(Vec::new()) }
+        if self.may_exist.load(SeqCst) { ask("hooks", &self.requests, Request::List) } else { Ok(Vec::new()) }
     }
 
-    /// Has the hooks run until each succeeds, and returns those that have not yet.
-    pub fn demand(&self, demand: Demand) -> Result<Vec<Blocker>, NoAnswer> {
-        ask("hooks", &self.requests, |reply| Request::Demand(demand, reply))
+    /// Has the grant's blockers run until each succeeds, and returns those that have not yet.
+    pub fn run(&self, grant: ReleasedGrant, notify: Notify) -> Result<Vec<Blocker>, NoAnswer> {
+        ask("hooks", &self.requests, |reply| Request::Run(grant, notify, reply))
     }
 
-    /// Ends the grant's demand, and returns once no hook runs for it.
+    /// Ends what [`Self::run`] began, and returns once no hook runs for the grant.
     pub fn close(&self, grant_id: u64) -> Result<(), NoAnswer> {
         ask("hooks", &self.requests, |reply| Request::Close(grant_id, reply))
     }

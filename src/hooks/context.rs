@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::config::{Binding, Rule, Trigger, Version, WatchEvent};
 use super::filter::Filters;
 use super::watches::{Difference, Item, Snapshot};
+use crate::hooks::error::FilterFailed;
 
 /// The whole file. Objects are added only as it is written, so they are as late as can be, and are not copied.
 #[derive(Default)]
@@ -102,9 +103,10 @@ pub fn of_filtered_event(
     binding: &Binding,
     event: &impl Serialize,
     filters: &mut Filters,
-) -> Result<Option<String>, String> {
+) -> Result<Option<String>, FilterFailed> {
     let result = binding.filter().map(|filter| filters.apply(filter, &json!(event).to_string())).transpose();
-    let result = result.map_err(|error| format!("the jqFilter of {:?} {error}", binding.name))?;
+    let result =
+        result.map_err(|error| FilterFailed(format!("the jqFilter of {:?} {error}", binding.name)))?;
     let passes = !matches!(result, Some(Value::Null | Value::Bool(false)));
     Ok(passes.then(|| of_event(binding, event, result)))
 }

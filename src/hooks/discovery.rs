@@ -10,6 +10,7 @@ use walkdir::{DirEntry, WalkDir};
 
 use super::run::first_line;
 use super::trust;
+use crate::base::error::Denied;
 use crate::base::files::advice;
 
 const MAX_HOOKS: usize = 1024;
@@ -34,11 +35,6 @@ const COPIES: [&str; 11] = [
 /// What a hook may make its configuration from.
 const SOURCES: [&str; 6] = [".yaml", ".yml", ".json", ".sh", ".bash", ".py"];
 
-pub trait Discovery: Send + Sync {
-    /// Calls `watch`, before it looks there, with each path at which a change would alter the result.
-    fn find(&self, watch: &mut dyn FnMut(&Path)) -> Found;
-}
-
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct HookFile {
     pub name: String,
@@ -46,7 +42,7 @@ pub struct HookFile {
     /// Changes with the file.
     pub stamp: u64,
     /// Why it must not be run.
-    pub refusal: Option<String>,
+    pub refusal: Option<Denied>,
 }
 
 impl HookFile {
@@ -91,8 +87,9 @@ pub enum Coverage {
 /// The executables under a directory.
 pub struct Directory(pub PathBuf);
 
-impl Discovery for Directory {
-    fn find(&self, watch: &mut dyn FnMut(&Path)) -> Found {
+impl Directory {
+    /// Calls `watch`, before it looks there, with each path at which a change would alter the result.
+    pub fn find(&self, watch: &mut dyn FnMut(&Path)) -> Found {
         // Above it too, to see it made, replaced or moved.
         self.0.ancestors().skip(1).find(|above| above.exists()).into_iter().for_each(&mut *watch);
         let mut found = Found::default();
@@ -134,9 +131,7 @@ impl Discovery for Directory {
         }
         found
     }
-}
 
-impl Directory {
     fn too_large(&self, limit: &str) -> Coverage {
         let dir = self.0.display();
         Coverage::Partial(format!(
@@ -188,7 +183,7 @@ impl Directory {
                 _ if has_crlf => "its lines end in CRLF; save it with LF",
                 _ => return None,
             };
-            Some(reason.to_owned())
+            Some(Denied(reason.to_owned()))
         });
         let stamp = stamp(path, target.as_ref().ok());
         found.hooks.push(HookFile { name: name.to_string_lossy().into(), path: path.into(), stamp, refusal });

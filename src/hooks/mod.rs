@@ -1,23 +1,21 @@
 //! Hooks: executables that run at start-up, on a schedule, on events and for a cluster, under shell-operator's contract.
 
-mod alarm;
 pub mod blocking;
-mod catalog;
 mod config;
 mod context;
+mod core;
 mod cron;
 mod discovery;
-mod faults;
+mod error;
+mod event_filter;
 mod filter;
 mod inotify;
-mod job;
 mod metrics;
 mod owner;
 mod patch;
-mod queue;
-mod rate;
+mod record;
 mod run;
-mod sieve;
+mod tasks;
 mod trial;
 mod trust;
 mod view;
@@ -31,19 +29,19 @@ use std::time::Duration;
 use anyhow::Result;
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use prometheus::proto::MetricFamily;
-use serde::{Deserialize, Serialize};
 
-use crate::base::threads::{NoAnswer, Pool, Probe, ask, spawn_owner, tell};
-use crate::hooks::blocking::Desk;
+use self::core::Input;
+use crate::base::threads::{NoAnswer, Pool, Probe, ask, spawn_named, tell};
 use crate::kube::Cluster;
-use crate::store::{Contents, Store, Table};
+use crate::store::Store;
 use crate::telemetry::events::{Events, Record};
 use crate::views::HookView;
-use discovery::Directory;
+use blocking::ReleaseRequests;
 use owner::{Message, Owner};
 
+pub use self::core::Policy;
 pub use config::Means;
-pub use queue::Policy;
+pub use record::Stored;
 pub use run::{Environment, Runner, Stream};
 pub use trial::Trials;
 pub use webhooks::Config as WebhookConfig;
@@ -63,29 +61,11 @@ pub struct Config {
     pub stop_timeout: Duration,
 }
 
-/// A hook's blocking bindings as the store holds them.
-#[derive(Serialize, Deserialize)]
-struct Remembered {
-    hook: String,
-    blocking: Vec<String>,
-}
-
-/// What the store holds about hooks: the names of the blocking bindings, by hook.
-pub struct Stored(BTreeMap<String, Vec<String>>);
-
-impl Stored {
-    pub fn read(contents: &Contents) -> Result<Self> {
-        let records: Vec<Remembered> =
-            contents.records(Table::Hooks, |record| serde_json::from_str(record))?;
-        Ok(Self(records.into_iter().map(|record| (record.hook, record.blocking)).collect()))
-    }
-}
-
 /// What the hooks' owner takes from the rest of the daemon.
-pub struct Surroundings {
+pub struct Peers {
     /// Every event since the daemon started.
     pub feed: Receiver<Arc<Record>>,
-    pub desk: Desk,
+    pub releases: ReleaseRequests,
     pub cluster: Option<Cluster>,
     pub events: Events,
     pub store: Store,
@@ -112,11 +92,11 @@ pub struct Hooks {
 
 impl Hooks {
     /// Returns before any hook is looked at.
-    pub fn start(config: &Config, stored: Stored, around: Surroundings) -> Result<Self> {
-        let ((inbox, messages), pool) = (unbounded(), around.pool.clone());
-        let discovery = Arc::new(Directory(config.runner.hooks_dir.clone()));
-        let owner = Owner::new(config.clone(), discovery, stored, around, inbox.clone())?;
-        spawn_owner("hooks", move || owner.run(&messages))?;
+    pub fn start(config: &Config, stored: Stored, peers: Peers) -> Result<Self> {
+        let (inbox, messages) = unbounded();
+        let pool = peers.pool.clone();
+        let owner = Owner::new(config, stored, peers, inbox.clone())?;
+        spawn_named("hooks", move || owner.run(&messages))?;
         Ok(Self {
             owner: inbox,
             pool,
@@ -143,7 +123,7 @@ impl Hooks {
 
     /// Asks every hook for its configuration again.
     pub fn reload(&self) {
-        tell(&self.owner, Message::Reload);
+        tell(&self.owner, Message::Input(Input::Reload));
     }
 
     /// Starts no more runs, and withdraws the webhooks. If that takes time, it returns a channel that tells of the
@@ -152,8 +132,8 @@ impl Hooks {
         let (reply, closed) = bounded(1);
         tell(&self.owner, Message::Close(reply));
         // It may be starting a run at this moment.
-        let is_idle =
-            closed.recv_timeout(CLOSE_PATIENCE).is_ok() || (self.pool.load().jobs == 0 && !self.has_webhooks);
+        let is_idle = closed.recv_timeout(CLOSE_PATIENCE).is_ok()
+            || (self.pool.load().tasks == 0 && !self.has_webhooks);
         (!is_idle).then_some((closed, self.stop_timeout + LONGEST_KILL))
     }
 }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::config::{Config, Means, RELEASED, Trigger};
 use super::context::{self, Contexts};
-use super::discovery::{Directory, Discovery, Found, HookFile};
+use super::discovery::{Directory, Found, HookFile};
 use super::filter::Filters;
 use super::metrics::Series;
 use super::patch;
@@ -18,6 +18,7 @@ use super::run::{Responses, Runner, Stream, Usage};
 use super::view::describe;
 use crate::base::text::nearest;
 use crate::base::timestamp::Timestamp;
+use crate::hooks::error::RunFailed;
 use crate::views::{HookState, HookView};
 
 const CALLS_AT_ONCE: usize = 32;
@@ -38,7 +39,7 @@ pub struct Trial<'a> {
 
 pub struct Tried {
     /// A line on each thing that it wrote, and a warning about its metrics.
-    pub result: Result<(Vec<String>, Option<String>), String>,
+    pub result: Result<(Vec<String>, Option<String>), RunFailed>,
     pub usage: Option<Usage>,
     pub kept_files: Option<PathBuf>,
 }
@@ -79,7 +80,7 @@ impl Trials {
                 let state = if error.is_some() { HookState::Inactive } else { HookState::Ready };
                 HookView { state, error, ..describe(file, Some(&config)) }
             }
-            Err(error) => HookView { state: HookState::Broken, error: Some(error), ..describe(file, None) },
+            Err(error) => HookView { state: HookState::Broken, error: Some(error.0), ..describe(file, None) },
         }
     }
 
@@ -168,10 +169,11 @@ impl Trial<'_> {
     }
 
     /// A context that has an event and lacks its `filterResult` goes through the filter.
-    fn complete(&self, given: &Value, filters: &mut Filters) -> Result<Option<String>, String> {
+    fn complete(&self, given: &Value, filters: &mut Filters) -> Result<Option<String>, RunFailed> {
         match self.config.filters().find(|(binding, _)| given["binding"] == binding.name) {
             Some((binding, _)) if given["event"].is_object() && given.get("filterResult").is_none() => {
                 context::of_filtered_event(binding, &given["event"], filters)
+                    .map_err(|error| RunFailed(error.0))
             }
             _ => Ok(Some(given.to_string())),
         }
@@ -184,8 +186,9 @@ impl Trial<'_> {
         let result = outcome.result.and_then(|operations| {
             let mut series = Series::default();
             let warning = series.apply(&self.file.name, operations)?;
-            let metrics =
-                TextEncoder::new().encode_to_string(&series.gather()).map_err(|cause| cause.to_string())?;
+            let metrics = TextEncoder::new()
+                .encode_to_string(&series.gather())
+                .map_err(|cause| RunFailed(cause.to_string()))?;
             let samples =
                 metrics.lines().filter(|line| !line.starts_with('#')).map(|it| format!("the metric {it}"));
             let operations = patch::parse(&outcome.patch?, &mut Filters::new(runner.environment.clone()))?;

@@ -14,7 +14,7 @@ use super::connector::TlsConnector;
 use super::exec::Credential;
 use super::kubeconfig::{Identity, Kubeconfig, Server};
 use super::trust::client_config;
-use crate::base::threads::{spawn_owner, tell};
+use crate::base::threads::{spawn_named, tell};
 
 /// As often as client-go reads a token file.
 const REREAD_PERIOD: Duration = Duration::from_secs(60);
@@ -27,8 +27,13 @@ pub struct Session {
     pub identity: Identity,
 }
 
+/// There are no credentials to send. A later request tries again.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct LoginFailed(String);
+
 /// With the session that the server has refused, if any.
-type Question = (Option<Arc<Session>>, Sender<Result<Arc<Session>, String>>);
+type Question = (Option<Arc<Session>>, Sender<Result<Arc<Session>, LoginFailed>>);
 
 #[derive(Clone)]
 pub struct Credentials(Sender<Question>);
@@ -37,7 +42,7 @@ struct Keeper {
     file: PathBuf,
     config: Kubeconfig,
     timeout: Duration,
-    session: Result<Arc<Session>, String>,
+    session: Result<Arc<Session>, LoginFailed>,
     expires: Option<jiff::Timestamp>,
     renewed: Option<Instant>,
 }
@@ -50,18 +55,24 @@ pub fn read_kubeconfig(file: &Path) -> Result<Kubeconfig> {
 
 impl Credentials {
     pub fn start(file: PathBuf, config: Kubeconfig, timeout: Duration) -> std::io::Result<Self> {
-        let keeper =
-            Keeper { file, config, timeout, session: Err(String::new()), expires: None, renewed: None };
+        let keeper = Keeper {
+            file,
+            config,
+            timeout,
+            session: Err(LoginFailed(String::new())),
+            expires: None,
+            renewed: None,
+        };
         let (inbox, questions) = unbounded();
-        spawn_owner("credentials", move || keeper.run(&questions))?;
+        spawn_named("credentials", move || keeper.run(&questions))?;
         Ok(Self(inbox))
     }
 
     /// It blocks while an exec plugin runs.
-    pub fn session(&self, refused: Option<Arc<Session>>) -> Result<Arc<Session>, String> {
+    pub fn session(&self, refused: Option<Arc<Session>>) -> Result<Arc<Session>, LoginFailed> {
         let (reply, answer) = bounded(1);
         tell(&self.0, (refused, reply));
-        answer.recv().map_err(|_| "the daemon is stopping")?
+        answer.recv().map_err(|_| LoginFailed("the daemon is stopping".to_owned()))?
     }
 }
 
@@ -78,7 +89,7 @@ impl Keeper {
             let period = if is_spent { SHORTEST_RENEWAL } else { REREAD_PERIOD };
             if self.renewed.is_none_or(|at| at.elapsed() >= period) {
                 if self.reread() || is_spent {
-                    self.session = self.log_in().map_err(|error| format!("{error:#}"));
+                    self.session = self.log_in().map_err(|error| LoginFailed(format!("{error:#}")));
                 }
                 self.renewed = Some(Instant::now());
             }

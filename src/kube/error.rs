@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::{Api, ApiPath};
 use crate::base::text::clipped;
-use crate::base::threads::JobFailed;
+use crate::base::threads::TaskFailed;
 use crate::rpc::Failure;
 
 const BAD_REQUEST: u16 = 400;
@@ -34,7 +34,7 @@ impl ApiError {
     }
 
     /// Takes the report of a pool's job.
-    pub fn flatten<T>(report: Result<Result<T, Self>, JobFailed>) -> Result<T, Self> {
+    pub fn flatten<T>(report: Result<Result<T, Self>, TaskFailed>) -> Result<T, Self> {
         report.unwrap_or_else(|cause| Err(Self::unanswered(cause)))
     }
 
@@ -48,6 +48,15 @@ impl From<ApiError> for Failure {
     fn from(error: ApiError) -> Self {
         if error.is(BAD_REQUEST) || error.is(INVALID) { Self::lasting(error) } else { Self::postponed(error) }
     }
+}
+
+/// Why this daemon may not act for its Node.
+#[derive(Debug, thiserror::Error)]
+pub enum NotJoined {
+    #[error("this machine is still joining the cluster; try again in a moment")]
+    Joining,
+    #[error("this machine has not joined the cluster: {0}")]
+    Barred(String),
 }
 
 pub fn refusal(api: &Api, code: u16, place: &ApiPath, status: &Value) -> ApiError {

@@ -6,29 +6,30 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use k8s_openapi::jiff;
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use crate::base::error::Invalid;
 use crate::base::text::{clipped, is_dns_label, is_dns_name};
-use crate::base::timestamp::Timestamp;
+use crate::base::timestamp::Now;
 
 pub const DEFAULT_NAMESPACE: &str = "default";
 
-pub fn check_object_name(name: &str) -> Result<(), String> {
+pub fn check_object_name(name: &str) -> Result<(), Invalid> {
     if is_dns_name(name) {
         return Ok(());
     }
-    Err(format!(
+    Err(Invalid(format!(
         "the name {:?} is not valid; use up to 253 lower-case letters and digits, with '-' or '.' between them",
         clipped(name)
-    ))
+    )))
 }
 
-pub fn check_namespace(namespace: &str) -> Result<(), String> {
+pub fn check_namespace(namespace: &str) -> Result<(), Invalid> {
     if namespace.len() <= 63 && is_dns_label(namespace) {
         return Ok(());
     }
-    Err(format!(
+    Err(Invalid(format!(
         "the namespace {:?} is not valid; use up to 63 lower-case letters and digits, with '-' between them",
         clipped(namespace)
-    ))
+    )))
 }
 
 pub trait Annotated {
@@ -59,6 +60,10 @@ pub fn new_uid() -> String {
 }
 
 /// In whole seconds, which is all that the JSON keeps.
+pub fn time_of(now: Now) -> Time {
+    Time(jiff::Timestamp::from_second(now.timestamp().unix_seconds().cast_signed()).unwrap_or_default())
+}
+
 pub fn now() -> Time {
-    Time(jiff::Timestamp::from_second(Timestamp::now().unix_seconds().cast_signed()).unwrap_or_default())
+    time_of(Now::read())
 }

@@ -25,9 +25,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
+use crate::base::error::Denied;
 use crate::base::linux::users::is_admin;
 use crate::base::text::is_dns_name;
-use crate::base::threads::{Backoff, Cancel, NoAnswer, Probe, ask, spawn_owner, tell};
+use crate::base::threads::{Backoff, Cancel, NoAnswer, Probe, ask, spawn_named, tell};
 use crate::store::Store;
 use crate::telemetry::events::{Events, Record};
 use crate::views::ClusterView;
@@ -39,12 +40,14 @@ use watch::Watch;
 
 pub use api::{Api, List, MAX_ATTEMPTS, despite_conflicts, is_older, items, version_of};
 pub use api_path::ApiPath;
-pub use error::{ApiError, CONFLICT, GONE, INVALID, NOT_FOUND};
+pub use error::{ApiError, CONFLICT, GONE, INVALID, NOT_FOUND, NotJoined};
 pub use kinds::ServedKind;
 #[cfg(test)]
 pub use labels::selects;
 pub use labels::{Labels, Node, is_valid_label};
-pub use meta::{Annotated, DEFAULT_NAMESPACE, check_namespace, check_object_name, new_uid, now, text};
+pub use meta::{
+    Annotated, DEFAULT_NAMESPACE, check_namespace, check_object_name, new_uid, now, text, time_of,
+};
 pub use publish::{CsiEntry, Supply};
 pub use record::Stored;
 pub use size::{Resources, Size};
@@ -94,14 +97,11 @@ pub enum Membership {
 }
 
 impl Membership {
-    /// An error says why not.
-    pub fn labels(&self) -> Result<&Labels, String> {
+    pub fn labels(&self) -> Result<&Labels, NotJoined> {
         match self {
             Self::Joined(labels) => Ok(labels),
-            Self::Joining => {
-                Err("this machine is still joining the cluster; try again in a moment".to_owned())
-            }
-            Self::Barred(reason) => Err(format!("this machine has not joined the cluster: {reason}")),
+            Self::Joining => Err(NotJoined::Joining),
+            Self::Barred(reason) => Err(NotJoined::Barred(reason.clone())),
         }
     }
 }
@@ -142,7 +142,7 @@ impl Cluster {
                 publisher,
             };
             let owner = Publisher::new(cluster.clone(), node.labels.clone(), holder, events.clone())?;
-            spawn_owner("cluster", move || owner.run(&messages))?;
+            spawn_named("cluster", move || owner.run(&messages))?;
             publish::start_events(cluster.clone(), records)?;
             Ok(cluster)
         };
@@ -204,18 +204,18 @@ impl Cluster {
             retries: self.config.retries,
             deliver,
         };
-        spawn_owner("watch", move || watch.run())
+        spawn_named("watch", move || watch.run())
     }
 
     /// The daemon's credentials reach every namespace, and the members of the control group have none of their own.
-    pub fn check_access(&self, uid: u32, namespace: &str) -> Result<(), String> {
+    pub fn check_access(&self, uid: u32, namespace: &str) -> Result<(), Denied> {
         if is_admin(uid) || self.config.group_namespaces.iter().any(|open| open == namespace) {
             return Ok(());
         }
-        Err(format!(
+        Err(Denied(format!(
             "only root and the daemon's user may use the cluster's claims in the namespace {namespace}; \
              run this with sudo, or add it to the daemon's --group-namespaces"
-        ))
+        )))
     }
 }
 

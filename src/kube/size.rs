@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
+use crate::base::error::Invalid;
 use crate::base::text::clipped;
 
 const STORAGE: &str = "storage";
@@ -57,10 +58,11 @@ impl Size {
 }
 
 impl FromStr for Size {
-    type Err = String;
+    type Err = Invalid;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let not_a_size = || format!("{:?} is not a size; write it like 500Mi, 10Gi or 1.5T", clipped(text));
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let not_a_size =
+            || Invalid(format!("{:?} is not a size; write it like 500Mi, 10Gi or 1.5T", clipped(text)));
         let unsigned = text.trim().strip_prefix('+').unwrap_or(text.trim());
         let digits = unsigned.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(unsigned.len());
         let (number, suffix) = unsigned.split_at(digits);

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::instances::{DialError, Protocol};
+use crate::base::error::Invalid;
 use crate::base::threads::Cancel;
 use crate::rpc::protos::dra::{
     ClaimsRequest, NODE_PREPARE_RESOURCES, NODE_UNPREPARE_RESOURCES, PrepareResponse, UnprepareResponse,
@@ -18,12 +19,12 @@ impl Protocol for Dra {
 
     type Details = ();
 
-    fn choose_version(versions: &[String]) -> Result<String, String> {
+    fn choose_version(versions: &[String]) -> Result<String, Invalid> {
         services_among(versions).next().map(|best| best.name.to_owned()).ok_or_else(|| {
             let known = SERVICES.each_ref().map(|service| service.name);
-            format!(
+            Invalid(format!(
                 "none of the services {versions:?} is supported; use a driver that offers one of {known:?}"
-            )
+            ))
         })
     }
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use rustix::event::epoll::EventFlags;
 use rustix::process::{Resource, getrlimit};
 
-use super::Peer;
 use super::allowance::{Allowance, Limits, Taken};
+use super::{Code, Peer, Status};
 use crate::base::linux::users::is_admin;
 use crate::base::threads::{Quota, when_ready};
 
@@ -27,6 +27,17 @@ pub enum Admission {
         requests: Allowance,
         bytes: Allowance,
     },
+}
+
+/// The socket takes no more of this user's requests for now.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Busy(String);
+
+impl From<Busy> for Status {
+    fn from(error: Busy) -> Self {
+        Self::new(Code::RESOURCE_EXHAUSTED, error)
+    }
 }
 
 /// Counts a request for as long as it is kept.
@@ -61,22 +72,22 @@ impl Admission {
         when_ready(Arc::new(watched), EventFlags::RDHUP, move || drop(taken)).is_ok()
     }
 
-    /// `uid` is asked for only if it matters. An error is for the client.
-    pub fn admit_request(&self, uid: impl FnOnce() -> Option<u32>, size: usize) -> Result<Ticket, String> {
+    /// `uid` is asked for only if it matters.
+    pub fn admit_request(&self, uid: impl FnOnce() -> Option<u32>, size: usize) -> Result<Ticket, Busy> {
         match self {
             Self::Together(quota) => match quota.take(1) {
                 Some(share) => Ok(Box::new(share)),
-                None => Err(format!("{} requests are under way; try again shortly", REQUESTS.admins)),
+                None => Err(Busy(format!("{} requests are under way; try again shortly", REQUESTS.admins))),
             },
             Self::ByUser { requests, bytes, .. } => {
-                let uid = uid().ok_or("cannot tell who calls; try again")?;
+                let uid = uid().ok_or_else(|| Busy("cannot tell who calls; try again".into()))?;
                 let own = |limits: Limits| if is_admin(uid) { limits.admins } else { limits.each_member };
                 let request = requests.take(uid, 1).ok_or_else(|| {
-                    format!("too many requests are under way, and you may have {}; end some, or try again shortly", own(REQUESTS))
+                    Busy(format!("too many requests are under way, and you may have {}; end some, or try again shortly", own(REQUESTS)))
                 })?;
                 let room = bytes.take(uid, size).ok_or_else(|| {
                     let mebibytes = own(REQUEST_BYTES) / MEBIBYTE;
-                    format!("your requests may hold {mebibytes} MiB at one time; send less, or end those that wait")
+                    Busy(format!("your requests may hold {mebibytes} MiB at one time; send less, or end those that wait"))
                 })?;
                 let both: [Taken; 2] = [request, room];
                 Ok(Box::new(both))

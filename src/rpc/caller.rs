@@ -1,7 +1,7 @@
 //! Who is behind a request. grpcio does not say, but it names the descriptor that we gave it.
 
 use std::io;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
@@ -30,6 +30,13 @@ impl Caller {
 
     pub fn has_gone(&self) -> bool {
         is_ready(&self.stream, PollFlags::RDHUP)
+    }
+}
+
+/// The descriptor is the caller's connection.
+impl AsFd for Caller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
     }
 }
 

@@ -20,7 +20,7 @@ use rustix::event::epoll::EventFlags;
 
 use super::trace::{self, Body, Entry};
 use super::{CallError, Code, ConnectError, Method, Peer, SocketFile, decode, environment};
-use crate::base::threads::{Cancel, when_ready};
+use crate::base::threads::{Cancel, note_hand_off, when_ready};
 use crate::telemetry::metrics::{self, Exchange, Sample, SlowCall};
 
 const PING_NAME: &str = "a liveness probe";
@@ -59,7 +59,7 @@ impl Drop for Open {
 impl Connection {
     pub const MAX_PLUGIN_MESSAGE: i32 = 64 << 20;
     /// Only a device list may be larger: a small message can take many times its size once decoded.
-    const MAX_PLUGIN_REPLY: usize = 4 << 20;
+    pub const MAX_PLUGIN_REPLY: usize = 4 << 20;
 
     /// Connects to this very file, giving its process `patience` to begin listening.
     pub fn to_file(file: &SocketFile, patience: Duration, cancel: &Cancel) -> Result<Self, ConnectError> {
@@ -125,7 +125,22 @@ impl Connection {
         cancel: &Cancel,
         max_reply: usize,
     ) -> Result<Reply, CallError> {
-        let (name, began) = (method.name(), Instant::now());
+        let (reply, exchange) = self.call_uncounted(method, request, timeout, cancel, max_reply);
+        metrics::record(Sample::Call(exchange));
+        reply
+    }
+
+    /// Leaves it to the caller to count the call in the metrics.
+    pub fn call_uncounted<Request: Message, Reply: Message>(
+        &self,
+        method: &Method<Request, Reply>,
+        request: &Request,
+        timeout: Duration,
+        cancel: &Cancel,
+        max_reply: usize,
+    ) -> (Result<Reply, CallError>, Exchange) {
+        let name = method.name();
+        let began = Instant::now();
         let exchange = async {
             let mut replies = self.start(method, request, Some(timeout))?;
             Ok((replies.try_next().await?, replies.try_next().await?))
@@ -147,7 +162,6 @@ impl Connection {
         };
         let code = reply.as_ref().map_or_else(CallError::code, |_| Code::OK);
         let took = began.elapsed();
-        metrics::record(Sample::Call(Exchange { path: method.path(), code, took }));
         trace::record(|| Entry {
             took,
             request: request.write_to_bytes().ok().and_then(|bytes| Body::of(&bytes)),
@@ -155,7 +169,7 @@ impl Connection {
             status: CallError::status(reply.as_ref().map(drop)),
             ..Entry::at("called", method.path(), self.file().path())
         });
-        reply
+        (reply, Exchange { path: method.path(), code, took })
     }
 
     /// Opens a server stream. `deliver` must not block, and gets exactly one [`StreamItem::End`].
@@ -262,7 +276,9 @@ fn block_on<T>(future: impl Future<Output = T>, cancel: &Cancel, mut when_slow: 
     struct Alarm(Sender<()>);
     impl Wake for Alarm {
         fn wake(self: Arc<Self>) {
-            let _ = self.0.try_send(());
+            if self.0.try_send(()).is_ok() {
+                note_hand_off("news of a call");
+            }
         }
     }
 

@@ -4,11 +4,11 @@ use std::fmt::Display;
 use std::io;
 use std::time::Instant;
 
-use crossbeam_channel::{Receiver, at, never, select};
+use crossbeam_channel::{Receiver, select};
 
 use super::{CallError, Code};
 use crate::base::files::{advice, is_shortage};
-use crate::base::threads::Cancel;
+use crate::base::threads::{Cancel, alarm};
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
@@ -38,6 +38,9 @@ const FINAL_CODES: [Code; 6] = [
     Code::UNAUTHENTICATED,
     Code::PERMISSION_DENIED,
 ];
+
+/// With these, a driver says that it has no such volume, whatever became of an earlier CreateVolume.
+const REFUSALS_TO_CREATE: [Code; 3] = [Code::INVALID_ARGUMENT, Code::OUT_OF_RANGE, Code::UNIMPLEMENTED];
 
 impl Failure {
     pub fn postponed(message: impl ToString) -> Self {
@@ -75,6 +78,10 @@ impl Failure {
         matches!(self.outcome, Outcome::Postponed | Outcome::Unknown)
     }
 
+    pub fn is_refusal_to_create(&self) -> bool {
+        matches!(self.outcome, Outcome::Failed(code) if REFUSALS_TO_CREATE.contains(&code))
+    }
+
     /// Whether a driver was called to set something up, and may succeed if it is called again.
     pub fn is_worth_repeating(&self) -> bool {
         match self.outcome {
@@ -94,7 +101,7 @@ pub fn await_answer<T>(
     let answer = select! {
         recv(answer) -> answer => answer.ok(),
         recv(cancel.signal()) -> _ => None,
-        recv(deadline.map_or_else(never, at)) -> _ => None,
+        recv(alarm(deadline)) -> _ => None,
     };
     answer.unwrap_or_else(|| Err(Failure::unknown("its driver has not answered yet")))
 }

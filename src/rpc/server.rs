@@ -15,9 +15,10 @@ use protobuf::Message;
 use super::admission::{Admission, REQUESTS};
 use super::trace::{self, Body, Entry};
 use super::{Caller, Code, Method, Peer, SocketFile, decode, environment, socket};
+use crate::base::error::{Denied, Invalid};
 use crate::base::files::{advice, is_shortage};
 use crate::base::text::clipped;
-use crate::base::threads::{Cancel, CancelOnDrop, NoAnswer, Pool, spawn_owner};
+use crate::base::threads::{Cancel, CancelOnDrop, NoAnswer, Pool, note_hand_off, spawn_named};
 use crate::telemetry::metrics::{self, Exchange, Sample};
 
 const MAX_REQUEST_BYTES: i32 = 1 << 20;
@@ -38,6 +39,18 @@ impl Status {
 
     pub fn message(&self) -> &str {
         self.0.message()
+    }
+}
+
+impl From<Invalid> for Status {
+    fn from(error: Invalid) -> Self {
+        Self::new(Code::INVALID_ARGUMENT, error)
+    }
+}
+
+impl From<Denied> for Status {
+    fn from(error: Denied) -> Self {
+        Self::new(Code::PERMISSION_DENIED, error)
     }
 }
 
@@ -160,10 +173,9 @@ impl Service {
                 let record = move |answer: &_| record(path, began, request, answer);
                 let ticket = match admission.admit_request(|| Caller::uid_of(&call), bytes.len()) {
                     Ok(ticket) => ticket,
-                    Err(message) => {
-                        let refusal = || Status::new(Code::RESOURCE_EXHAUSTED, &message);
-                        record(&Err(refusal()));
-                        let refused = sink.fail(refusal().0);
+                    Err(busy) => {
+                        record(&Err(busy.clone().into()));
+                        let refused = sink.fail(Status::from(busy).0);
                         return call.spawn(async { drop(refused.await) });
                     }
                 };
@@ -175,6 +187,7 @@ impl Service {
                         drop(ticket);
                         let result = result.unwrap_or_else(|cause| Err(Status::new(Code::INTERNAL, cause)));
                         record(&result);
+                        note_hand_off("a reply");
                         let _ = finish.send(result);
                     },
                 );
@@ -230,7 +243,7 @@ impl Service {
         let (running, stopped) = Cancel::pair();
         let handle = Server { file, listener: listener.clone(), running: Some(running) };
         let (admission, on_connection) = (self.admission, self.on_connection);
-        spawn_owner("accept", move || accept(&listener, server, &admission, &on_connection, &stopped))?;
+        spawn_named("accept", move || accept(&listener, server, &admission, &on_connection, &stopped))?;
         Ok(handle)
     }
 }
@@ -267,6 +280,7 @@ fn accept(
                 if let Ok(peer) = Peer::of(&stream) {
                     on_connection(peer);
                 }
+                note_hand_off("a connection");
                 // SAFETY: the descriptor is a connected, non-blocking socket, and gRPC becomes its only owner.
                 unsafe { server.add_channel_from_fd(stream.into_raw_fd()) }
             }

@@ -8,6 +8,7 @@ use std::path::Path;
 use glob::Pattern;
 use rustix::io::Errno;
 
+use crate::base::error::Invalid;
 use crate::base::text::variable_suffix;
 use crate::rpc::protos::device_plugin::{
     ContainerAllocateResponse, Device, DeviceSpec, ListAndWatchResponse,
@@ -58,10 +59,10 @@ impl Offer {
         ListAndWatchResponse { devices, ..Default::default() }
     }
 
-    pub fn allocate(&self, resource: &str, ids: &[String]) -> Result<ContainerAllocateResponse, String> {
+    pub fn allocate(&self, resource: &str, ids: &[String]) -> Result<ContainerAllocateResponse, Invalid> {
         let mut files = BTreeSet::new();
         for id in ids {
-            let unknown = || format!("{resource} has no device {id:?}; it may have been unplugged");
+            let unknown = || Invalid(format!("{resource} has no device {id:?}; it may have been unplugged"));
             files.insert(self.file(id).ok_or_else(unknown)?.as_str());
         }
         let spec = |file: &&str| DeviceSpec {

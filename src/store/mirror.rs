@@ -25,7 +25,7 @@ pub struct Mirror {
     file: PathBuf,
     boot: String,
     /// Unset until the first rebuild. After a failure, it says why there is no mirror.
-    connection: Option<Result<Connection, String>>,
+    connection: Option<Result<Connection>>,
 }
 
 impl Mirror {
@@ -82,7 +82,7 @@ impl Mirror {
         if result.is_err() {
             self.remove();
         }
-        self.connection = Some(result.map_err(|cause| cause.to_string()));
+        self.connection = Some(result);
     }
 
     fn remove(&self) {

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use crossbeam_channel::{Sender, bounded, unbounded};
 use rusqlite::Connection;
 
-use crate::base::threads::{Probe, ask, spawn_owner, tell};
+use crate::base::threads::{Probe, ask, spawn_named, tell};
 use owner::{Message, Owner};
 
 pub use backup::{StagedBackup, back_up};
@@ -52,7 +52,7 @@ impl Store {
         let (connection, contents) = schema::open(&file, schema::MIGRATIONS, read_up_to_date)?;
         let owner = Owner::new(file, connection, mirror, Box::new(move |contents| read(contents).map(drop)))?;
         let (inbox, messages) = unbounded();
-        spawn_owner("store", move || owner.run(&messages)).context("cannot start the store's thread")?;
+        spawn_named("store", move || owner.run(&messages)).context("cannot start the store's thread")?;
         Ok((Self(inbox), contents))
     }
 

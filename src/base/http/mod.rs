@@ -12,7 +12,7 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::threads::{Pool, spawn_owner};
+use super::threads::{Pool, spawn_named};
 
 pub use message::{Request, Response};
 
@@ -70,7 +70,7 @@ impl Server {
     ) -> io::Result<Self> {
         let (listener, converse): (_, Converse) = (Arc::new(listener), Arc::new(converse));
         let accepting = listener.clone();
-        spawn_owner("http", move || accept_all(&accepting, max_connections, &converse))?;
+        spawn_named("http", move || accept_all(&accepting, max_connections, &converse))?;
         Ok(Self { listener })
     }
 
@@ -108,7 +108,7 @@ fn accept_all(listener: &TcpListener, max_connections: usize, converse: &Convers
             }
         }
         // Each descriptor counts against the daemon's limit, so few may wait for a thread.
-        if pool.load().jobs < 2 * max_connections as u64 {
+        if pool.load().tasks < 2 * max_connections as u64 {
             open.push_back(Arc::downgrade(&connection));
             // An answer may take several writes, and none must wait for the client to acknowledge the last.
             let _ = connection.stream.set_nodelay(true);

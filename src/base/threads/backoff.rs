@@ -1,3 +1,5 @@
+//! Waits that grow while something keeps failing.
+
 use std::time::{Duration, Instant};
 
 use super::Cancel;
@@ -39,30 +41,6 @@ impl Backoff {
             }
             cancel.sleep(self.after(failures));
         }
-    }
-}
-
-/// Why the latest attempt failed, and when to make the next.
-pub struct Fault {
-    pub error: String,
-    pub failures: u32,
-    pub retry_at: Instant,
-}
-
-impl Fault {
-    pub fn following(earlier: Option<&Self>, error: String, backoff: Backoff) -> Self {
-        let failures = earlier.map_or(1, |earlier| earlier.failures.saturating_add(1));
-        Self { error, failures, retry_at: Instant::now() + backoff.after(failures) }
-    }
-
-    /// Whether `error` is worth announcing, as opposed to being the last one again.
-    pub fn is_news(earlier: Option<&Self>, error: &str) -> bool {
-        earlier.is_none_or(|earlier| earlier.error != error)
-    }
-
-    /// Whether the next attempt has yet to come due.
-    pub fn is_resting(&self) -> bool {
-        Instant::now() < self.retry_at
     }
 }
 

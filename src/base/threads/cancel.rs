@@ -1,9 +1,11 @@
+//! Lets an owner tell a task that it is no longer wanted.
+
 use std::convert::Infallible;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded, never};
 
-/// A job's view of whether it is still wanted.
+/// A task's view of whether it is still wanted.
 #[derive(Clone, Debug)]
 pub struct Cancel(Receiver<Infallible>);
 

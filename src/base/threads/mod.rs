@@ -2,39 +2,41 @@
 
 mod backoff;
 mod cancel;
+mod panics;
 mod pool;
 mod probe;
 mod quota;
 mod readiness;
 mod timers;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
-use std::{io, process, thread};
+use std::{io, thread};
 
 use crossbeam_channel::{Sender, bounded};
 
-pub use backoff::{Backoff, Fault, Streak};
+pub use backoff::{Backoff, Streak};
 pub use cancel::{Cancel, CancelOnDrop};
-pub use pool::{JobFailed, Pool, PoolLoad};
+pub use panics::{catch_panic, exit_on_panic};
+pub use pool::{Pool, PoolLoad, TaskFailed};
 pub use probe::{Probe, RollCall};
 pub use quota::{Quota, Share};
 pub use readiness::{is_ready, when_ready};
-pub use timers::{Timers, earliest};
+pub use timers::{Timers, alarm, earliest};
 
-/// Starts a thread that owns some state. The state dies with it, so a panic ends the process.
-pub fn spawn_owner(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    let guarded = || {
-        if catch_unwind(AssertUnwindSafe(body)).is_err() {
-            process::exit(1);
-        }
-    };
-    thread::Builder::new().name(name.to_owned()).spawn(guarded).map(drop)
+/// Starts a thread that nobody joins.
+pub fn spawn_named(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    thread::Builder::new().name(name.to_owned()).spawn(body).map(drop)
 }
 
 /// Sends a message that matters only while its receiver is there.
 pub fn tell<T>(receiver: &Sender<T>, message: T) {
+    note_hand_off(std::any::type_name::<T>());
     let _ = receiver.send(message);
+}
+
+/// With `RUST_LOG=hand-offs=trace`, the log has a line each time that one thread passes something to another.
+pub fn note_hand_off(what: &str) {
+    log::trace!(target: "hand-offs", "{} hands off {what}", thread::current().name().unwrap_or("a thread"));
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -1,37 +1,37 @@
-//! An elastic pool: a job waits for a thread only when the pool is at its cap.
+//! An elastic pool: a task waits for a thread only when the pool is at its cap.
 //!
-//! Invariant: every job reports exactly once, even if it panics or no thread can be started for it.
+//! Invariant: every task reports exactly once, even if it panics or no thread can be started for it.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::thread;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, unbounded};
 
+use super::{catch_panic, spawn_named, tell};
+
 const RETIRE_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
-pub enum JobFailed {
-    #[error("internal error: a job panicked; the log has the details")]
+pub enum TaskFailed {
+    #[error("internal error: a task panicked; the log has the details")]
     Panicked,
     #[error("cannot start a thread: {0}; raise the limit on tasks, or lower --max-pool-threads")]
     NoThread(std::io::Error),
 }
 
 /// Runs the work when given `Ok`, and only reports the failure otherwise.
-type Job = Box<dyn FnOnce(Result<(), JobFailed>) + Send>;
+type Task = Box<dyn FnOnce(Result<(), TaskFailed>) + Send>;
 
-/// Threads and unfinished jobs share one word, so that no thread retires while a job counts on it.
+/// Threads and unfinished tasks share one word, so that no thread retires while a task counts on it.
 #[derive(Default)]
 struct Load(AtomicU64);
 
 impl Load {
     const THREAD: u64 = 1 << 32;
-    const JOB: u64 = 1;
+    const TASK: u64 = 1;
 
-    /// Applies `change` if `allowed(threads, jobs)` holds.
+    /// Applies `change` if `allowed(threads, tasks)` holds.
     fn change_if(&self, allowed: impl Fn(u64, u64) -> bool, change: impl Fn(u64) -> u64) -> bool {
         let update = |load| allowed(load / Self::THREAD, load % Self::THREAD).then(|| change(load));
         self.0.fetch_update(SeqCst, SeqCst, update).is_ok()
@@ -41,7 +41,7 @@ impl Load {
 pub struct PoolLoad {
     pub threads: u64,
     /// Running or queued.
-    pub jobs: u64,
+    pub tasks: u64,
 }
 
 #[derive(Clone)]
@@ -49,8 +49,8 @@ pub struct Pool {
     name: Arc<str>,
     max_threads: u32,
     load: Arc<Load>,
-    submit: Sender<Job>,
-    queue: Receiver<Job>,
+    submit: Sender<Task>,
+    queue: Receiver<Task>,
 }
 
 impl Pool {
@@ -67,23 +67,21 @@ impl Pool {
 
     pub fn load(&self) -> PoolLoad {
         let load = self.load.0.load(SeqCst);
-        PoolLoad { threads: load / Load::THREAD, jobs: load % Load::THREAD }
+        PoolLoad { threads: load / Load::THREAD, tasks: load % Load::THREAD }
     }
 
     /// Queues `work` without blocking, and hands its result to `report`.
     pub fn run<T>(
         &self,
         work: impl FnOnce() -> T + Send + 'static,
-        report: impl FnOnce(Result<T, JobFailed>) + Send + 'static,
+        report: impl FnOnce(Result<T, TaskFailed>) + Send + 'static,
     ) {
-        let job: Job = Box::new(|started| {
-            report(
-                started.and_then(|()| catch_unwind(AssertUnwindSafe(work)).map_err(|_| JobFailed::Panicked)),
-            );
+        let task: Task = Box::new(|started| {
+            report(started.and_then(|()| catch_panic(work)));
         });
-        self.load.0.fetch_add(Load::JOB, SeqCst);
-        super::tell(&self.submit, job);
-        let short_of_threads = |threads, jobs| threads < jobs && threads < self.max_threads.into();
+        self.load.0.fetch_add(Load::TASK, SeqCst);
+        tell(&self.submit, task);
+        let short_of_threads = |threads, tasks| threads < tasks && threads < self.max_threads.into();
         if self.load.change_if(short_of_threads, |load| load + Load::THREAD) {
             self.start_thread();
         }
@@ -91,27 +89,25 @@ impl Pool {
 
     fn start_thread(&self) {
         let (queue, load) = (self.queue.clone(), self.load.clone());
-        if let Err(cause) =
-            thread::Builder::new().name(self.name.to_string()).spawn(move || work(&queue, &load))
-        {
+        if let Err(cause) = spawn_named(&self.name, move || work(&queue, &load)) {
             self.load.0.fetch_sub(Load::THREAD, SeqCst);
-            if let Ok(job) = self.queue.try_recv() {
-                self.load.0.fetch_sub(Load::JOB, SeqCst);
-                job(Err(JobFailed::NoThread(cause)));
+            if let Ok(task) = self.queue.try_recv() {
+                self.load.0.fetch_sub(Load::TASK, SeqCst);
+                task(Err(TaskFailed::NoThread(cause)));
             }
         }
     }
 }
 
-fn work(queue: &Receiver<Job>, load: &Load) {
+fn work(queue: &Receiver<Task>, load: &Load) {
     loop {
         match queue.recv_timeout(RETIRE_AFTER) {
-            Ok(job) => {
-                job(Ok(()));
-                load.0.fetch_sub(Load::JOB, SeqCst);
+            Ok(task) => {
+                task(Ok(()));
+                load.0.fetch_sub(Load::TASK, SeqCst);
             }
             Err(RecvTimeoutError::Timeout) => {
-                if load.change_if(|threads, jobs| threads > jobs, |load| load - Load::THREAD) {
+                if load.change_if(|threads, tasks| threads > tasks, |load| load - Load::THREAD) {
                     return;
                 }
             }
@@ -123,7 +119,6 @@ fn work(queue: &Receiver<Job>, load: &Load) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::base::threads::tell;
 
     const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -132,26 +127,26 @@ mod tests {
         let pool = Pool::new("test", 3);
         let (started, starts) = unbounded();
         let (gate, blocked) = unbounded::<()>();
-        for job in 0..5 {
+        for task in 0..5 {
             let (started, blocked) = (started.clone(), blocked.clone());
-            pool.run(move || (tell(&started, job), blocked.recv()), drop);
+            pool.run(move || (tell(&started, task), blocked.recv()), drop);
         }
         let next = |count| (0..count).map(|_| starts.recv_timeout(PATIENCE).unwrap()).sum::<u32>();
         assert_eq!(next(3), 1 + 2);
-        assert_eq!(pool.load.0.load(SeqCst), 3 * Load::THREAD + 5 * Load::JOB);
+        assert_eq!(pool.load.0.load(SeqCst), 3 * Load::THREAD + 5 * Load::TASK);
         drop(gate);
         assert_eq!(next(2), 3 + 4);
     }
 
     #[test]
-    fn a_panic_fails_only_its_job() {
+    fn a_panic_fails_only_its_task() {
         let pool = Pool::new("test", 1);
         let (report, results) = unbounded();
         for divisor in [0, 2] {
             let report = report.clone();
             pool.run(move || 6 / divisor, move |result| tell(&report, result));
         }
-        assert!(matches!(results.recv_timeout(PATIENCE), Ok(Err(JobFailed::Panicked))));
+        assert!(matches!(results.recv_timeout(PATIENCE), Ok(Err(TaskFailed::Panicked))));
         assert!(matches!(results.recv_timeout(PATIENCE), Ok(Ok(3))));
     }
 }

@@ -1,3 +1,5 @@
+//! Bounds what several threads may hold together.
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 

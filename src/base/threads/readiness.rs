@@ -11,7 +11,7 @@ use once_cell::sync::OnceCell;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::{spawn_owner, tell};
+use super::{spawn_named, tell};
 
 type Descriptor = Arc<dyn AsFd + Send + Sync>;
 
@@ -57,7 +57,7 @@ fn start() -> io::Result<Watcher> {
     let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
     let (watches, arrivals) = unbounded();
     let watcher = Watcher { epoll: epoll.clone(), watches };
-    spawn_owner("readiness", move || run(&epoll, &arrivals))?;
+    spawn_named("readiness", move || run(&epoll, &arrivals))?;
     Ok(watcher)
 }
 

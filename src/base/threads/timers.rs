@@ -1,3 +1,5 @@
+//! Reminders for an owner thread.
+
 use std::collections::BTreeMap;
 use std::time::Instant;
 
@@ -19,13 +21,22 @@ impl<T> Timers<T> {
 
     /// Becomes ready in a `select!` when the earliest reminder is due.
     pub fn alarm(&self) -> Receiver<Instant> {
-        self.0.keys().next().map_or_else(never, |&when| at(when))
+        alarm(self.next_due())
+    }
+
+    pub fn next_due(&self) -> Option<Instant> {
+        self.0.keys().next().copied()
     }
 
     pub fn take_due(&mut self) -> Vec<T> {
         let later = self.0.split_off(&Instant::now());
         std::mem::replace(&mut self.0, later).into_values().flatten().collect()
     }
+}
+
+/// Becomes ready in a `select!` at this time. `None` stands for never.
+pub fn alarm(when: Option<Instant>) -> Receiver<Instant> {
+    when.map_or_else(never, at)
 }
 
 /// `None` stands for never.

@@ -8,6 +8,7 @@ use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::{DuplicateKeyPolicy, MergeKeyPolicy, Options};
 
 use super::text::{NotText, clipped};
+use crate::base::error::Invalid;
 
 pub use lenient::Lenient;
 
@@ -15,19 +16,19 @@ const MAX_DOCUMENTS: usize = 50_000;
 /// 16 MiB of real manifests have about 1,500,000 keys and values. Those that an alias repeats count too.
 const MAX_NODES: usize = 2_000_000;
 
-pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, String> {
+pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, Invalid> {
     read(bytes, options())
 }
 
 /// `yes`, `off` and the like stay text, as in YAML 1.2.
-pub fn strict_documents(bytes: &[u8]) -> Result<Vec<Value>, String> {
+pub fn strict_documents(bytes: &[u8]) -> Result<Vec<Value>, Invalid> {
     let mut options = options();
     options.strict_booleans = true;
     read(bytes, options)
 }
 
 /// For what kubectl and shell-operator read: manifests, kubeconfigs and hooks' configurations.
-pub fn lenient_documents(bytes: &[u8]) -> Result<Vec<Lenient>, String> {
+pub fn lenient_documents(bytes: &[u8]) -> Result<Vec<Lenient>, Invalid> {
     let mut options = options();
     options.duplicate_keys = DuplicateKeyPolicy::PassThrough;
     options.merge_keys = MergeKeyPolicy::AsOrdinary;
@@ -49,7 +50,7 @@ fn options() -> Options {
     serde_saphyr::options! { budget: budget, legacy_octal_numbers: true, with_snippet: false }
 }
 
-fn read<T: DeserializeOwned>(bytes: &[u8], options: Options) -> Result<Vec<T>, String> {
+fn read<T: DeserializeOwned>(bytes: &[u8], options: Options) -> Result<Vec<T>, Invalid> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     // Files that were joined may each have a byte order mark. kubectl also takes a comment right after a separator.
     let text = text.replace("\n\u{feff}", "\n").replace("\n---#", "\n--- #");
@@ -57,17 +58,17 @@ fn read<T: DeserializeOwned>(bytes: &[u8], options: Options) -> Result<Vec<T>, S
     let is_garbled =
         |documents: Vec<Value>| Value::from(documents).to_string().contains(char::REPLACEMENT_CHARACTER);
     if text.contains('\0') || (is_malformed && parse(&text, options.clone()).is_ok_and(is_garbled)) {
-        return Err(NotText.to_string());
+        return Err(Invalid(NotText.to_string()));
     }
     parse(&text, options).map_err(|error| match text.contains('\u{a0}') {
-        true => {
-            format!("{error}. It has a no-break space, as text from a web page may; type a plain one there")
-        }
+        true => Invalid(format!(
+            "{error}. It has a no-break space, as text from a web page may; type a plain one there"
+        )),
         false => error,
     })
 }
 
-fn parse<T: DeserializeOwned>(text: &str, options: Options) -> Result<Vec<T>, String> {
+fn parse<T: DeserializeOwned>(text: &str, options: Options) -> Result<Vec<T>, Invalid> {
     let Some(after_brace) = text.trim_start().strip_prefix('{') else { return as_yaml(text, options) };
     // kubectl takes this for JSON, and tries YAML's flow style second.
     as_json(text).or_else(|cause| {
@@ -76,15 +77,15 @@ fn parse<T: DeserializeOwned>(text: &str, options: Options) -> Result<Vec<T>, St
     })
 }
 
-fn as_json<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, String> {
+fn as_json<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Invalid> {
     // One of these comes before each key or value, apart from the first of an object.
     if text.matches([',', ':', '[']).count() > MAX_NODES {
-        return Err(too_many_nodes());
+        return Err(Invalid(too_many_nodes()));
     }
     let stream = serde_json::Deserializer::from_str(text).into_iter().take(MAX_DOCUMENTS + 1);
     let documents = stream.collect::<Result<Vec<_>, _>>();
-    match documents.map_err(|cause| format!("it is not valid JSON: {cause}; correct that"))? {
-        documents if documents.len() > MAX_DOCUMENTS => Err(too_many_documents()),
+    match documents.map_err(|cause| Invalid(format!("it is not valid JSON: {cause}; correct that")))? {
+        documents if documents.len() > MAX_DOCUMENTS => Err(Invalid(too_many_documents())),
         documents => Ok(documents),
     }
 }
@@ -97,22 +98,24 @@ fn too_many_documents() -> String {
     format!("it has more than {MAX_DOCUMENTS} documents; split it")
 }
 
-fn as_yaml<T: DeserializeOwned>(text: &str, options: Options) -> Result<Vec<T>, String> {
-    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
-        match error.budget_breach() {
-            Some(BudgetBreach::Nodes { .. } | BudgetBreach::Events { .. }) => return too_many_nodes(),
-            Some(BudgetBreach::Documents { .. }) => return too_many_documents(),
-            _ => {}
-        }
-        let error =
-            clipped(&error.to_string()).replace(", set DuplicateKeyPolicy in Options if acceptable", "");
-        let advice = match error.contains("unknown anchor") {
-            true => "; quote a value that begins with *",
-            false if text.lines().any(|line| line.trim_start().starts_with("//")) => {
-                "; a comment begins with #, not //"
+fn as_yaml<T: DeserializeOwned>(text: &str, options: Options) -> Result<Vec<T>, Invalid> {
+    serde_saphyr::from_multiple_with_options(text, options)
+        .map_err(|error| {
+            match error.budget_breach() {
+                Some(BudgetBreach::Nodes { .. } | BudgetBreach::Events { .. }) => return too_many_nodes(),
+                Some(BudgetBreach::Documents { .. }) => return too_many_documents(),
+                _ => {}
             }
-            false => "",
-        };
-        format!("it is not valid YAML or JSON: {error}{advice}")
-    })
+            let error =
+                clipped(&error.to_string()).replace(", set DuplicateKeyPolicy in Options if acceptable", "");
+            let advice = match error.contains("unknown anchor") {
+                true => "; quote a value that begins with *",
+                false if text.lines().any(|line| line.trim_start().starts_with("//")) => {
+                    "; a comment begins with #, not //"
+                }
+                false => "",
+            };
+            format!("it is not valid YAML or JSON: {error}{advice}")
+        })
+        .map_err(Invalid)
 }

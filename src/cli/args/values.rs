@@ -10,6 +10,7 @@ use glob::Pattern;
 use rustix::process::Gid;
 
 use super::hooks::Variable;
+use crate::base::error::Invalid;
 use crate::base::text::{check_name, is_dns_name, is_plain_name};
 use crate::dra::ClaimKey;
 use crate::grants::{check_grant_name, parse_group};
@@ -22,19 +23,19 @@ pub fn absolute_path() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().try_map(std::path::absolute)
 }
 
-pub fn duration_or_zero(text: &str) -> Result<Duration, String> {
+pub fn duration_or_zero(text: &str) -> Result<Duration, Invalid> {
     let duration = humantime::parse_duration(text)
-        .map_err(|cause| format!("{cause}; write it like 500ms, 10s or 2m"))?;
+        .map_err(|cause| Invalid(format!("{cause}; write it like 500ms, 10s or 2m")))?;
     if duration > Duration::from_secs(24 * 3600) {
-        return Err("the longest allowed is 24h".to_owned());
+        return Err(Invalid("the longest allowed is 24h".into()));
     }
     Ok(duration)
 }
 
-pub fn duration(text: &str) -> Result<Duration, String> {
+pub fn duration(text: &str) -> Result<Duration, Invalid> {
     let duration = duration_or_zero(text)?;
     if duration < Duration::from_millis(10) {
-        return Err("the shortest allowed is 10ms".to_owned());
+        return Err(Invalid("the shortest allowed is 10ms".into()));
     }
     Ok(duration)
 }
@@ -43,48 +44,49 @@ pub fn log_level() -> impl TypedValueParser<Value = log::LevelFilter> {
     PossibleValuesParser::new(["off", "error", "warn", "info", "debug", "trace"]).try_map(|name| name.parse())
 }
 
-pub fn resource_name(text: &str) -> Result<String, String> {
+pub fn resource_name(text: &str) -> Result<String, Invalid> {
     check_resource_name(text).map(|()| text.to_owned())
 }
 
 /// Reads `RESOURCE=N`.
-pub fn expectation(text: &str) -> Result<(String, usize), String> {
+pub fn expectation(text: &str) -> Result<(String, usize), Invalid> {
     let parts =
         text.split_once('=').and_then(|(resource, count)| Some((resource, count.trim().parse().ok()?)));
-    let (resource, count) = parts.ok_or("write a resource and a number, such as example.com/gpu=2")?;
+    let (resource, count) =
+        parts.ok_or_else(|| Invalid("write a resource and a number, such as example.com/gpu=2".into()))?;
     Ok((resource_name(resource.trim())?, count))
 }
 
-pub fn resource_claim(text: &str) -> Result<String, String> {
+pub fn resource_claim(text: &str) -> Result<String, Invalid> {
     ClaimKey::parse(text).map(|claim| claim.to_string())
 }
 
-pub fn device_glob(text: &str) -> Result<Pattern, String> {
+pub fn device_glob(text: &str) -> Result<Pattern, Invalid> {
     if !text.starts_with('/') {
-        return Err("use an absolute path, such as /dev/fuse".to_owned());
+        return Err(Invalid("use an absolute path, such as /dev/fuse".into()));
     }
-    Pattern::new(text).map_err(|cause| cause.to_string())
+    Pattern::new(text).map_err(|cause| Invalid(cause.to_string()))
 }
 
 /// The CDI name that `acquire` printed will do too.
-pub fn grant_name(text: &str) -> Result<String, String> {
+pub fn grant_name(text: &str) -> Result<String, Invalid> {
     let name = grant_behind(text).unwrap_or(text);
     check_grant_name(name).map(|()| name.to_owned())
 }
 
 /// A bare `--wait` takes the next word for its value.
-pub fn time_to_wait(text: &str) -> Result<Duration, String> {
+pub fn time_to_wait(text: &str) -> Result<Duration, Invalid> {
     let is_word = text.starts_with(char::is_alphabetic);
     let advice = if is_word { ". If that is the grant's name, put it before --wait" } else { "" };
-    duration_or_zero(text).map_err(|error| error + advice)
+    duration_or_zero(text).map_err(|Invalid(error)| Invalid(error + advice))
 }
 
-pub fn group(text: &str) -> Result<Gid, String> {
+pub fn group(text: &str) -> Result<Gid, Invalid> {
     parse_group(text).map(Gid::from_raw)
 }
 
 /// Looks no name up, so that the daemon starts without a network.
-pub fn listen_address(text: &str) -> Result<Option<SocketAddr>, &'static str> {
+pub fn listen_address(text: &str) -> Result<Option<SocketAddr>, Invalid> {
     let numeric = match text.rsplit_once(':') {
         None if text == "off" || text.is_empty() => return Ok(None),
         Some(("", port)) => format!("0.0.0.0:{port}"),
@@ -92,12 +94,13 @@ pub fn listen_address(text: &str) -> Result<Option<SocketAddr>, &'static str> {
         _ => text.to_owned(),
     };
     numeric.parse().map(Some).map_err(|_| {
-        "write an IP address and a port, such as 127.0.0.1:9748, [::1]:9748 or :9748 for every IPv4 address; or off"
+        let advice = "write an IP address and a port, such as 127.0.0.1:9748, [::1]:9748 or :9748 for every IPv4 address; or off";
+Invalid(advice.to_owned())
     })
 }
 
 /// Reads `KEY=VALUE,KEY=VALUE`.
-pub fn labels(text: &str) -> Result<BTreeMap<String, String>, String> {
+pub fn labels(text: &str) -> Result<BTreeMap<String, String>, Invalid> {
     let label = |pair: &str| {
         let (key, value) = pair.split_once('=').map(|(key, value)| (key.trim(), value.trim()))?;
         is_valid_label(key, value).then(|| (key.to_owned(), value.to_owned()))
@@ -105,33 +108,34 @@ pub fn labels(text: &str) -> Result<BTreeMap<String, String>, String> {
     let pairs = text.split(',').filter(|pair| !pair.trim().is_empty());
     pairs
         .map(|pair| {
-            label(pair).ok_or_else(|| format!("{pair:?} is not a label; write it like zone=a,rack=7"))
+            label(pair)
+                .ok_or_else(|| Invalid(format!("{pair:?} is not a label; write it like zone=a,rack=7")))
         })
         .collect()
 }
 
 /// Reads `NAMESPACE,NAMESPACE`.
-pub fn namespaces(text: &str) -> Result<Vec<String>, String> {
+pub fn namespaces(text: &str) -> Result<Vec<String>, Invalid> {
     let names = text.split(',').map(str::trim).filter(|name| !name.is_empty());
     names.map(|name| Key::new(Kind::Claim, name, "any").check().map(|()| name.to_owned())).collect()
 }
 
-pub fn node_name(text: &str) -> Result<String, &'static str> {
+pub fn node_name(text: &str) -> Result<String, Invalid> {
     let name = Some(text.to_lowercase()).filter(|name| is_dns_name(name));
-    name.ok_or("use up to 253 letters and digits, with '-' or '.' between them")
+    name.ok_or_else(|| Invalid("use up to 253 letters and digits, with '-' or '.' between them".into()))
 }
 
 /// Reads `DRIVER=SOCKET`. Drivers' own flags put `unix://` before the path.
-pub fn controller_endpoint(text: &str) -> Result<(String, PathBuf), String> {
+pub fn controller_endpoint(text: &str) -> Result<(String, PathBuf), Invalid> {
     let parts = text.split_once('=').map(|(driver, socket)| (driver.trim(), socket.trim()));
     match parts.map(|(driver, socket)| (driver, socket.strip_prefix("unix://").unwrap_or(socket))) {
         Some((driver, socket)) if socket.starts_with('/') => {
             check_name("driver", driver).map(|()| (driver.to_owned(), socket.into()))
         }
-        _ => {
-            Err("write a driver's name and an absolute path, such as nfs.csi.k8s.io=/run/nfs/controller.sock"
-                .to_owned())
-        }
+        _ => Err(Invalid(
+            "write a driver's name and an absolute path, such as nfs.csi.k8s.io=/run/nfs/controller.sock"
+                .into(),
+        )),
     }
 }
 
@@ -143,10 +147,10 @@ pub fn boolean() -> impl TypedValueParser<Value = bool> {
     PossibleValuesParser::new(values).map(|text| text == "true" || TRUE.contains(&text.as_str()))
 }
 
-pub fn default_fs_type(text: &str) -> Result<(String, String), String> {
-    let (driver, fs_type) = text
-        .split_once('=')
-        .ok_or("write a driver's name and a file system, such as ebs.csi.aws.com=ext4")?;
+pub fn default_fs_type(text: &str) -> Result<(String, String), Invalid> {
+    let (driver, fs_type) = text.split_once('=').ok_or_else(|| {
+        Invalid("write a driver's name and a file system, such as ebs.csi.aws.com=ext4".into())
+    })?;
     let (driver, fs_type) = (driver.trim(), fs_type.trim());
     check_name("driver", driver)?;
     check_name("file system", fs_type)?;
@@ -154,7 +158,7 @@ pub fn default_fs_type(text: &str) -> Result<(String, String), String> {
 }
 
 /// Reads `NAME=VALUE`, or a name in which `*` stands for anything.
-pub fn hook_variable(text: &str) -> Result<Variable, &'static str> {
+pub fn hook_variable(text: &str) -> Result<Variable, Invalid> {
     let is_name = |name: &str, more: &str| {
         !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || more.contains(c))
     };
@@ -162,14 +166,14 @@ pub fn hook_variable(text: &str) -> Result<Variable, &'static str> {
         Some((name, value)) => is_name(name, "").then(|| Variable::Set(name.to_owned(), value.to_owned())),
         None => Pattern::new(text).ok().filter(|_| is_name(text, "*")).map(Variable::Inherited),
     };
-    variable.ok_or("write one NAME=VALUE, or one name such as TOKEN or AWS_*")
+    variable.ok_or_else(|| Invalid("write one NAME=VALUE, or one name such as TOKEN or AWS_*".into()))
 }
 
-pub fn log_key(text: &str) -> Result<String, &'static str> {
+pub fn log_key(text: &str) -> Result<String, Invalid> {
     const TAKEN: [&str; 9] =
         ["time", "level", "message", "hook", "binding", "event", "task", "queue", "output"];
     let key = (is_plain_name(text, 63) && !TAKEN.contains(&text)).then(|| text.to_owned());
-    key.ok_or("use up to 63 letters and digits, with '-', '_' or '.' between them, and no key that the log has already")
+    key.ok_or_else(|| Invalid("use up to 63 letters and digits, with '-', '_' or '.' between them, and no key that the log has already".into()))
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ use ureq::http::Uri;
 
 use super::serve::AddressOrOff;
 use super::values::{absolute_path, boolean, listen_address};
+use crate::base::error::Invalid;
 use crate::hooks::WebhookConfig;
 
 const FILE: &str = "FILE";
@@ -61,9 +62,12 @@ impl Webhooks {
     }
 }
 
-fn url(text: &str) -> Result<String, &'static str> {
+fn url(text: &str) -> Result<String, Invalid> {
     let authority = text.parse::<Uri>().ok().and_then(|url| url.into_parts().authority);
     let bare = authority.map(|authority| format!("https://{authority}"));
-    bare.filter(|url| url == text.trim_end_matches('/') && !url.contains('@'))
-        .ok_or("write https://, a host and a port, and no path, such as https://gpu-1.example.com:9680")
+    bare.filter(|url| url == text.trim_end_matches('/') && !url.contains('@')).ok_or_else(|| {
+        Invalid(
+            "write https://, a host and a port, and no path, such as https://gpu-1.example.com:9680".into(),
+        )
+    })
 }

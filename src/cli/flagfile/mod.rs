@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use clap::{Arg, Command};
 
 use super::args::DIR;
+use crate::base::error::Invalid;
 use crate::base::text::{clipped, nearest};
 use crate::rpc::FileId;
 
@@ -62,7 +63,7 @@ pub fn expand(program: &Command, command_line: Vec<OsString>) -> Expansion {
             Argument::Plain(word) => reader.expansion.arguments.push(word),
             Argument::Flagfile(path) => {
                 let unreadable = reader.include(&path).err();
-                reader.expansion.errors.extend(unreadable);
+                reader.expansion.errors.extend(unreadable.map(|error| error.0));
             }
         }
     }
@@ -112,30 +113,30 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     /// Fails if the file cannot be read. Errors on its lines are collected instead.
-    fn include(&mut self, path: &Path) -> Result<(), String> {
+    fn include(&mut self, path: &Path) -> Result<(), Invalid> {
         let shown = path.display();
         if self.expansion.files.len() == MAX_FILES {
-            return Err(format!(
+            return Err(Invalid(format!(
                 "cannot read {shown}: {MAX_FILES} flag files have been read; merge some of them"
-            ));
+            )));
         }
         let (id, bytes) = read(path).map_err(|cause| {
             let advice =
                 if cause.kind() == ErrorKind::PermissionDenied { "its owner and mode" } else { "the path" };
-            format!("cannot read the flag file {shown}: {cause}; check {advice}")
+            Invalid(format!("cannot read the flag file {shown}: {cause}; check {advice}"))
         })?;
         if bytes.len() as u64 > MAX_FILE_BYTES {
-            return Err(format!("{shown} is larger than 1 MiB; check that it is a flag file"));
+            return Err(Invalid(format!("{shown} is larger than 1 MiB; check that it is a flag file")));
         }
         // A comment in another encoding does no harm, so a malformed byte is an error only on a flag's line.
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
         if text.contains('\0') {
-            return Err(format!(
+            return Err(Invalid(format!(
                 "{shown} is not text, or is UTF-16 with no byte order mark; save it as UTF-8"
-            ));
+            )));
         }
         if self.open_files.contains(&id) {
-            return Err(format!("{shown} includes itself; remove this line to break the cycle"));
+            return Err(Invalid(format!("{shown} includes itself; remove this line to break the cycle")));
         }
 
         self.expansion.files.push(path.to_owned());
@@ -151,7 +152,7 @@ impl Reader<'_> {
             match self.take_line(path, line) {
                 Ok(None) => {}
                 Ok(Some(warning)) => self.expansion.warnings.push(format!("{}: {warning}", place())),
-                Err(error) => self.expansion.errors.push(format!("{}: {}", place(), clipped(&error))),
+                Err(error) => self.expansion.errors.push(format!("{}: {}", place(), clipped(&error.0))),
             }
         }
         self.open_files.pop();
@@ -159,7 +160,7 @@ impl Reader<'_> {
     }
 
     /// Returns a warning if the line is valid but probably not what was meant.
-    fn take_line(&mut self, file: &Path, line: &str) -> Result<Option<String>, String> {
+    fn take_line(&mut self, file: &Path, line: &str) -> Result<Option<String>, Invalid> {
         if line.is_empty() || line.starts_with('#') {
             return Ok(None);
         }
@@ -167,13 +168,13 @@ impl Reader<'_> {
         if name == FLAGFILE {
             let nested = value
                 .filter(|value| !value.is_empty())
-                .ok_or("--flagfile needs a value; write --flagfile=FILE")?;
+                .ok_or_else(|| Invalid("--flagfile needs a value; write --flagfile=FILE".into()))?;
             return self.include(&file.with_file_name("").join(nested)).map(|()| None);
         }
         let applicable = find_flag(self.subcommand, name);
         let known =
             applicable.or_else(|| self.program.get_subcommands().find_map(|other| find_flag(other, name)));
-        let flag = known.ok_or_else(|| self.unknown(name))?;
+        let flag = known.ok_or_else(|| Invalid(self.unknown(name)))?;
         // A bad value for the daemon must not keep `status` from showing what is wrong.
         if applicable.is_none() && self.subcommand.get_name() != "validate" {
             return Ok(None);
@@ -182,7 +183,7 @@ impl Reader<'_> {
         let argument = value.map_or_else(|| format!("--{name}"), |value| format!("--{name}={value}"));
         let oddity = value.and_then(oddity);
         check_value(flag, &argument, value).map_err(|error| match oddity {
-            Some(oddity) => format!("{error} ({oddity})"),
+            Some(oddity) => Invalid(format!("{error} ({oddity})")),
             None => error,
         })?;
         if applicable.is_some() {
@@ -209,20 +210,20 @@ fn read(path: &Path) -> std::io::Result<(FileId, Vec<u8>)> {
     Ok((id, bytes))
 }
 
-fn split(line: &str) -> Result<(&str, Option<&str>), String> {
+fn split(line: &str) -> Result<(&str, Option<&str>), Invalid> {
     if line.contains(char::REPLACEMENT_CHARACTER) {
-        return Err("this line is not valid UTF-8; save the file as UTF-8".to_owned());
+        return Err(Invalid("this line is not valid UTF-8; save the file as UTF-8".into()));
     }
     let (flag, value) =
         line.split_once('=').map_or((line, None), |(flag, value)| (flag.trim(), Some(value.trim())));
     match flag.strip_prefix("--") {
         Some(name) if !name.contains(char::is_whitespace) => Ok((name, value)),
-        Some(_) => {
-            Err(format!("{line:?} has a space where '=' belongs; write one --name=value on each line"))
-        }
-        None => {
-            Err(format!("{line:?} is not a flag; write --name=value, or begin the line with # for a comment"))
-        }
+        Some(_) => Err(Invalid(format!(
+            "{line:?} has a space where '=' belongs; write one --name=value on each line"
+        ))),
+        None => Err(Invalid(format!(
+            "{line:?} is not a flag; write --name=value, or begin the line with # for a comment"
+        ))),
     }
 }
 
@@ -231,17 +232,17 @@ fn find_flag<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
 }
 
 /// Parses the one flag alone, so that a bad value is reported with its line.
-fn check_value(flag: &Arg, argument: &str, value: Option<&str>) -> Result<(), String> {
+fn check_value(flag: &Arg, argument: &str, value: Option<&str>) -> Result<(), Invalid> {
     let alone = Command::new("").no_binary_name(true).disable_help_flag(true).arg(flag.clone());
     if let Err(error) = alone.try_get_matches_from([argument]) {
         let rendered = error.to_string();
         let reason = rendered.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
-        return Err(reason.lines().map(str::trim).collect::<Vec<_>>().join(" "));
+        return Err(Invalid(reason.lines().map(str::trim).collect::<Vec<_>>().join(" ")));
     }
     // The daemon and its clients read the file from different working directories.
     let is_directory = flag.get_value_names().is_some_and(|names| names == [DIR]);
     if is_directory && !value.is_some_and(|value| value.starts_with('/')) {
-        return Err(format!("{argument} is not an absolute path; begin it with /"));
+        return Err(Invalid(format!("{argument} is not an absolute path; begin it with /")));
     }
     Ok(())
 }

@@ -93,8 +93,8 @@ impl Control {
         let threads = loads.iter().map(|(pool, load)| ([*pool], load.threads as usize));
         gauges.add("nodeplug_pool_threads", "Threads in a pool, busy or not.", ["pool"], threads)?;
         let jobs = loads.iter().flat_map(|(pool, load)| {
-            let running = load.jobs.min(load.threads);
-            [([*pool, "running"], running as usize), ([*pool, "queued"], (load.jobs - running) as usize)]
+            let running = load.tasks.min(load.threads);
+            [([*pool, "running"], running as usize), ([*pool, "queued"], (load.tasks - running) as usize)]
         });
         gauges.add("nodeplug_pool_jobs", "Unfinished jobs of a pool.", ["pool", "state"], jobs)?;
 

@@ -14,16 +14,15 @@ pub fn describe_silence(threads: &[&str]) -> String {
 }
 
 impl Control {
-    /// Every owner thread answers.
-    pub fn check_health(&self) -> Result<(), String> {
+    /// `None` if every owner thread answers.
+    pub fn health_problem(&self) -> Option<String> {
         let silent = self.silent_owners();
-        if silent.is_empty() { Ok(()) } else { Err(describe_silence(&silent)) }
+        (!silent.is_empty()).then(|| describe_silence(&silent))
     }
 
-    /// It is healthy, every socket accepts, and its files are in place.
-    pub fn check_readiness(&self) -> Result<(), String> {
-        self.check_health()?;
-        self.own_problems().next().map_or(Ok(()), Err)
+    /// `None` if it is healthy, every socket accepts, and its files are in place.
+    pub fn readiness_problem(&self) -> Option<String> {
+        self.health_problem().or_else(|| self.own_problems().next())
     }
 
     pub(super) fn silent_owners(&self) -> Vec<&'static str> {

@@ -47,9 +47,9 @@ pub fn socket_path(run_dir: &Path) -> PathBuf {
 
 /// A message for the daemon's main thread, which owns its sockets and its flags.
 pub enum ToMain {
-    Reload(Sender<Result<ReloadResponse, String>>),
+    Reload(Sender<anyhow::Result<ReloadResponse>>),
     /// Stop, put the staged backup in the store's place, and start again.
-    Restore(Sender<Result<(), String>>),
+    Restore(Sender<anyhow::Result<()>>),
     Report(Sender<FlagReport>),
 }
 
@@ -131,7 +131,7 @@ impl Control {
             .unary_by_caller(&RELOAD, move |caller, _| for_reload.reload(&caller))
             .unary_by_caller(&RESTORE, move |caller, _| for_restore.restore(&caller))
             .unary_by_caller(&START_CONTAINER, move |caller, request| {
-                for_start.grants.start_container(&caller, request).map(|()| StartContainerResponse::new())
+                for_start.grants.start_container(&caller, &request).map(|()| StartContainerResponse::new())
             })
     }
 
@@ -196,13 +196,14 @@ impl Control {
         &self,
         caller: &Caller,
         action: &str,
-        order: fn(Sender<Result<T, String>>) -> ToMain,
+        order: fn(Sender<anyhow::Result<T>>) -> ToMain,
     ) -> Result<T, Status> {
         if !is_admin(caller.peer.uid) {
             let error = format!("only root and the daemon's user may {action}; run this with sudo");
             return Err(Status::new(Code::PERMISSION_DENIED, error));
         }
-        ask("main", &self.main, order)?.map_err(|error| Status::new(Code::FAILED_PRECONDITION, error))
+        ask("main", &self.main, order)?
+            .map_err(|error| Status::new(Code::FAILED_PRECONDITION, format!("{error:#}")))
     }
 
     pub fn flag_report(&self) -> Result<FlagReport, NoAnswer> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Control;
+use crate::base::error::Invalid;
 use crate::base::linux::mount_table::MountTable;
 use crate::base::linux::users::is_admin;
 use crate::kube::Annotated;
@@ -35,7 +36,7 @@ impl Control {
         let files = request.files.iter().map(read).collect();
         let outcome = |applied| match applied {
             Ok(Applied { results, warnings }) => FileOutcome { results, warnings, ..Default::default() },
-            Err(error) => FileOutcome { error, ..Default::default() },
+            Err(Invalid(error)) => FileOutcome { error, ..Default::default() },
         };
         let outcomes = self.storage.binder.apply(actor, files)?.into_iter().map(outcome);
         Ok(ApplyResponse { outcomes: outcomes.collect(), ..Default::default() })
@@ -43,9 +44,8 @@ impl Control {
 
     pub(super) fn delete(&self, caller: &Caller, request: &DeleteRequest) -> Result<DeleteResponse, Status> {
         let unknown =
-            || invalid(format!("{:?} cannot be deleted; use pvc, pv, sc, csidriver or secret", request.kind));
-        let key = Key::parse(Kind::from_short(&request.kind).ok_or_else(unknown)?, &request.name)
-            .map_err(invalid)?;
+            || Invalid(format!("{:?} cannot be deleted; use pvc, pv, sc, csidriver or secret", request.kind));
+        let key = Key::parse(Kind::from_short(&request.kind).ok_or_else(unknown)?, &request.name)?;
         if key.kind == Kind::Claim {
             self.grants.await_releases(key.clone());
         }
@@ -55,13 +55,13 @@ impl Control {
 
     /// All of the kind, if `name` is empty.
     pub(super) fn objects(&self, caller: &Caller, kind: Kind, name: &str) -> Result<Vec<Object>, Status> {
-        let only = (!name.is_empty()).then(|| Key::parse(kind, name)).transpose().map_err(invalid)?;
+        let only = (!name.is_empty()).then(|| Key::parse(kind, name)).transpose()?;
         let mut objects = self.storage.binder.list(kind, only.clone())?;
         if let Some(cluster) = &self.cluster {
             let may_see = |namespace: &str| cluster.check_access(caller.peer.uid, namespace);
             let named =
                 only.as_ref().filter(|_| kind == Kind::Claim).map_or(Ok(()), |key| may_see(&key.namespace));
-            named.map_err(|error| Status::new(Code::PERMISSION_DENIED, error))?;
+            named?;
             objects.retain(|object| match object {
                 Object::Claim(claim) => may_see(&claim.key().namespace).is_ok(),
                 Object::Volume(volume) => {
@@ -91,8 +91,4 @@ impl Control {
         }
         Ok(objects)
     }
-}
-
-fn invalid(error: String) -> Status {
-    Status::new(Code::INVALID_ARGUMENT, error)
 }

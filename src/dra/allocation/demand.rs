@@ -38,7 +38,7 @@ impl<'a> Survey<'a> {
         let own = request.selectors.iter().map(|it| (*it, &*request.title));
         let selectors: Vec<_> = of_class.chain(own).collect();
         for selector in &selectors {
-            self.selectors.compile(selector.0).map_err(|why| invalid(selector, &why))?;
+            self.selectors.compile(selector.0).map_err(|why| invalid(selector, &why.0))?;
         }
         let unavailable = |why: String| Refusal::Unavailable(format!("{}: {why}", request.title));
         let Some(class) = class else {

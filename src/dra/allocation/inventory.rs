@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::spec::is_set;
 use super::{DeviceId, Stock};
+use crate::base::error::Invalid;
 use crate::base::text::clipped;
 
 /// Each needs bookkeeping that only the scheduler does.
@@ -87,23 +88,27 @@ impl<'a> Inventory<'a> {
         stock: &Stock<'a>,
         driver: &str,
         mut slices: Vec<Slice<'a>>,
-    ) -> Result<(), String> {
+    ) -> Result<(), Invalid> {
         let newest = slices.iter().map(|slice| slice.pool.generation).max();
         slices.retain(|slice| Some(slice.pool.generation) == newest);
         slices.sort_by_key(|slice| slice.name);
         if let Some(slice) = slices.iter().find(|slice| slice.pool.slice_count != slices.len()) {
-            return Err(format!("is incomplete, with {} of {} slices", slices.len(), slice.pool.slice_count));
+            return Err(Invalid(format!(
+                "is incomplete, with {} of {} slices",
+                slices.len(),
+                slice.pool.slice_count
+            )));
         }
 
         let (mut devices, mut names, mut whole) = (Vec::new(), HashSet::new(), Ok(()));
         for slice in slices {
             let Some(listed) = named_devices(slice.devices) else {
-                whole = Err(format!("has the malformed resourceslice {}", slice.name));
+                whole = Err(Invalid(format!("has the malformed resourceslice {}", slice.name)));
                 continue;
             };
             for (name, published) in listed {
                 if !names.insert(name) {
-                    return Err(format!("lists the device {name} twice"));
+                    return Err(Invalid(format!("lists the device {name} twice")));
                 }
                 let id =
                     DeviceId { driver: driver.into(), pool: slice.pool.name.into(), device: name.into() };

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::spec::{Claim, Class, check_total};
 use super::{DeviceId, Refusal};
+use crate::base::error::Invalid;
 
 /// The most that the API server takes in one allocation.
 const MAX_CONFIGS: usize = 64;
@@ -27,10 +28,10 @@ pub fn allocation(
     check_total(results.len()).map_err(invalid)?;
     let config = config(claim, classes);
     if config.len() > MAX_CONFIGS {
-        return Err(invalid(format!(
+        return Err(invalid(Invalid(format!(
             "it has {} config entries with those of its classes, and can have {MAX_CONFIGS}; remove some",
             config.len()
-        )));
+        ))));
     }
 
     let mut allocation = json!({"devices": {}});

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::{MAX_DEVICES, Refusal};
+use crate::base::error::Invalid;
 use crate::base::text::clipped;
 
 pub struct Claim<'a> {
@@ -44,7 +45,7 @@ impl<'a> Claim<'a> {
         Self::from_spec(&title, Field::spec(spec)).map_err(|why| Refusal::Invalid(format!("{title}: {why}")))
     }
 
-    fn from_spec(title: &str, spec: Field<'a>) -> Result<Self, String> {
+    fn from_spec(title: &str, spec: Field<'a>) -> Result<Self, Invalid> {
         let [devices] = spec.only(["devices"])?;
         let [requests, config] = devices.only(["requests", "config"])?;
         let requests = requests.each(|request| read_request(title, request))?;
@@ -55,7 +56,7 @@ impl<'a> Claim<'a> {
         check_total(requests.iter().map(at_least).fold(0, usize::saturating_add))?;
         for (index, request) in requests.iter().enumerate() {
             if requests[..index].iter().any(|earlier| earlier.name == request.name) {
-                return Err(format!("two requests are named {}; rename one", clipped(request.name)));
+                return Err(Invalid(format!("two requests are named {}; rename one", clipped(request.name))));
             }
         }
         Ok(Self { title: title.to_owned(), requests, config })
@@ -76,23 +77,27 @@ impl<'a> Class<'a> {
     }
 }
 
-pub fn check_total(devices: usize) -> Result<(), String> {
+pub fn check_total(devices: usize) -> Result<(), Invalid> {
     if devices <= MAX_DEVICES {
         return Ok(());
     }
-    Err(format!("it asks for {devices} devices, and a claim can have {MAX_DEVICES}; split it into several"))
+    Err(Invalid(format!(
+        "it asks for {devices} devices, and a claim can have {MAX_DEVICES}; split it into several"
+    )))
 }
 
-fn read_request<'a>(claim: &str, request: Field<'a>) -> Result<Request<'a>, String> {
+fn read_request<'a>(claim: &str, request: Field<'a>) -> Result<Request<'a>, Invalid> {
     let [name, exactly] = request.only(["name", "exactly"])?;
     let [class, selectors, mode, count] =
         exactly.only(["deviceClassName", "selectors", "allocationMode", "count"])?;
     let amount = match if mode.is_set() { mode.text()? } else { "ExactCount" } {
         "ExactCount" if count.is_set() => Amount::Exactly(count.positive()?),
         "ExactCount" => Amount::Exactly(1),
-        "All" if count.is_set() => return Err(count.problem("cannot go with allocationMode All; remove it")),
+        "All" if count.is_set() => {
+            return Err(Invalid(count.problem("cannot go with allocationMode All; remove it")));
+        }
         "All" => Amount::All,
-        _ => return Err(mode.problem("is not supported with this value; use ExactCount or All")),
+        _ => return Err(Invalid(mode.problem("is not supported with this value; use ExactCount or All"))),
     };
     let name = name.text()?;
     Ok(Request {
@@ -104,17 +109,17 @@ fn read_request<'a>(claim: &str, request: Field<'a>) -> Result<Request<'a>, Stri
     })
 }
 
-fn read_selector(selector: Field<'_>) -> Result<&str, String> {
+fn read_selector(selector: Field<'_>) -> Result<&str, Invalid> {
     let [cel] = selector.only(["cel"])?;
     let [expression] = cel.only(["expression"])?;
     expression.text()
 }
 
-fn read_config<'a>(config: Field<'a>, known: &[Request]) -> Result<Config<'a>, String> {
+fn read_config<'a>(config: Field<'a>, known: &[Request]) -> Result<Config<'a>, Invalid> {
     let [requests, opaque] = config.only(["requests", "opaque"])?;
     let requests = requests.each(|request| match request.text()? {
         name if known.iter().any(|it| it.name == name) => Ok(name),
-        _ => Err(request.problem("names no request of this claim; correct it")),
+        _ => Err(Invalid(request.problem("names no request of this claim; correct it"))),
     })?;
     Ok(Config { requests, opaque: opaque.required()? })
 }
@@ -143,20 +148,20 @@ impl<'a> Field<'a> {
     }
 
     /// These fields, if no other is set.
-    fn only<const N: usize>(&self, names: [&str; N]) -> Result<[Self; N], String> {
+    fn only<const N: usize>(&self, names: [&str; N]) -> Result<[Self; N], Invalid> {
         if self.is_set() && !self.value.is_object() {
-            return Err(self.problem("is not a map; make it one"));
+            return Err(Invalid(self.problem("is not a map; make it one")));
         }
         let mut fields = self.value.as_object().into_iter().flatten();
         match fields.find(|(name, value)| !names.contains(&name.as_str()) && is_set(value)) {
-            Some((name, _)) => Err(self.child(name).problem("is not supported; remove it")),
+            Some((name, _)) => Err(Invalid(self.child(name).problem("is not supported; remove it"))),
             None => Ok(names.map(|name| self.child(name))),
         }
     }
 
-    fn each<T>(&self, read: impl FnMut(Self) -> Result<T, String>) -> Result<Vec<T>, String> {
+    fn each<T>(&self, read: impl FnMut(Self) -> Result<T, Invalid>) -> Result<Vec<T>, Invalid> {
         if self.is_set() && !self.value.is_array() {
-            return Err(self.problem("is not a list; make it one"));
+            return Err(Invalid(self.problem("is not a list; make it one")));
         }
         let items = self.value.as_array().into_iter().flatten().enumerate();
         items
@@ -165,17 +170,17 @@ impl<'a> Field<'a> {
             .collect()
     }
 
-    fn required(&self) -> Result<&'a Value, String> {
-        if self.is_set() { Ok(self.value) } else { Err(self.problem("is missing; set it")) }
+    fn required(&self) -> Result<&'a Value, Invalid> {
+        if self.is_set() { Ok(self.value) } else { Err(Invalid(self.problem("is missing; set it"))) }
     }
 
-    fn text(&self) -> Result<&'a str, String> {
-        self.required()?.as_str().ok_or_else(|| self.problem("is not a string; put it in quotes"))
+    fn text(&self) -> Result<&'a str, Invalid> {
+        self.required()?.as_str().ok_or_else(|| Invalid(self.problem("is not a string; put it in quotes")))
     }
 
-    fn positive(&self) -> Result<usize, String> {
+    fn positive(&self) -> Result<usize, Invalid> {
         let number = self.value.as_u64().and_then(|it| usize::try_from(it).ok()).filter(|it| *it > 0);
-        number.ok_or_else(|| self.problem("is not a whole number above 0; make it one"))
+        number.ok_or_else(|| Invalid(self.problem("is not a whole number above 0; make it one")))
     }
 }
 

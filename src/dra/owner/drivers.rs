@@ -47,7 +47,7 @@ impl Owner {
                 return self.review(&slice.driver);
             }
             Change::Interrupted(_) => return,
-            Change::Resumed => return self.announce_opening(),
+            Change::Resumed => return self.hint_at_retry(),
         };
         for slice in slices {
             self.drivers
@@ -58,7 +58,7 @@ impl Owner {
                 .insert(slice.name.clone(), slice);
         }
         self.review_all();
-        self.announce_opening();
+        self.hint_at_retry();
     }
 
     pub(super) fn review_all(&mut self) {
@@ -69,35 +69,35 @@ impl Owner {
         let (now, is_connected) = (Instant::now(), self.monitor.is_connected(name));
         let Entry { driver, wipe, review_at } = self.drivers.entry(name.to_owned()).or_default();
         let was_running = std::mem::replace(&mut driver.is_running, self.monitor.active(name).is_some());
-        driver.has_cluster = self.around.cluster.is_some();
+        driver.has_cluster = self.peers.cluster.is_some();
         if !is_connected {
             driver.reports.clear();
         }
         let stale_at = driver.forget_stale_reports(now);
         let (events, has_other_health) = driver.announce(name);
-        events.into_iter().for_each(|event| self.around.events.emit(event));
+        events.into_iter().for_each(|event| self.peers.events.emit(event));
         if has_other_health || was_running != driver.is_running {
             let health = driver.is_running.then(|| Arc::new(driver.health_by_device()));
-            tell(&self.around.updates, Update::Driver(name.to_owned(), health));
+            tell(&self.peers.updates, Update::Driver(name.to_owned(), health));
         }
 
         if is_connected || driver.slices.is_empty() {
             if wipe.take().is_some_and(|wipe| wipe.attempts > 0) {
-                self.around.cluster.iter().for_each(|cluster| cluster.report(wipe_topic(name), None));
+                self.peers.cluster.iter().for_each(|cluster| cluster.report(wipe_topic(name), None));
                 (!is_connected)
-                    .then(|| self.around.events.emit(Event::ResourceRemoved { resource: name.to_owned() }));
+                    .then(|| self.peers.events.emit(Event::ResourceRemoved { resource: name.to_owned() }));
             }
         } else if self.membership.labels().is_err() {
             // They may be those of a kubelet's driver.
             *wipe = None;
         } else {
             wipe.get_or_insert(Wipe {
-                due: now + self.around.config.grace_period,
+                due: now + self.peers.config.grace_period,
                 running: None,
                 attempts: 0,
             });
         }
-        if let Some((wipe, cluster)) = wipe.as_mut().zip(self.around.cluster.clone())
+        if let Some((wipe, cluster)) = wipe.as_mut().zip(self.peers.cluster.clone())
             && wipe.running.is_none()
             && wipe.due <= now
         {
@@ -109,7 +109,7 @@ impl Owner {
             let delete =
                 move || slices.iter().try_for_each(|(name, uid)| api.delete(&place.clone().named(name), uid));
             let (inbox, name) = (self.inbox.clone(), name.to_owned());
-            self.around
+            self.peers
                 .pool
                 .run(delete, move |result| tell(&inbox, Message::Wiped(name, ApiError::flatten(result))));
         }
@@ -128,7 +128,7 @@ impl Owner {
     /// After a success too there is another attempt, unless the watch shows that the slices are gone.
     pub(super) fn note_wipe(&mut self, name: &str, result: Result<(), ApiError>) {
         let wipe = self.drivers.get_mut(name).and_then(|entry| entry.wipe.as_mut());
-        let Some((wipe, cluster)) = wipe.filter(|it| it.running.is_some()).zip(self.around.cluster.as_ref())
+        let Some((wipe, cluster)) = wipe.filter(|it| it.running.is_some()).zip(self.peers.cluster.as_ref())
         else {
             return;
         };

@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::convert::Infallible;
+use std::time::Instant;
 
 use crossbeam_channel::Sender;
 
-use super::{Message, Owner, Reminder};
-use crate::base::threads::{Cancel, Fault, tell};
+use super::{Message, Owner};
+use crate::base::queues::WorkQueue;
+use crate::base::threads::{Backoff, Cancel, tell};
 use crate::dra::marks::{Marks, Traces};
 use crate::dra::reservation::{Reservation, tidy};
 use crate::dra::{ClaimKey, Consumer, NO_CLUSTER, Reserved, Update};
@@ -29,7 +31,6 @@ impl Seen {
     }
 }
 
-#[derive(Default)]
 pub struct Holds {
     grants: crate::base::holds::Holds<ClaimKey, Consumer>,
     seen: HashMap<ClaimKey, Seen>,
@@ -37,11 +38,25 @@ pub struct Holds {
     awaited: HashSet<ClaimKey>,
     /// If the end of such an attempt's allocation were announced, the attempt would wake itself without end.
     rolled_back: HashSet<ClaimKey>,
-    /// Of tidying.
-    faults: HashMap<ClaimKey, Fault>,
+    /// The claims whose marks could not be taken back, and when to try again.
+    retries: WorkQueue<ClaimKey, String>,
 }
 
 impl Holds {
+    pub fn new(retries: Backoff) -> Self {
+        Self {
+            grants: Default::default(),
+            seen: HashMap::new(),
+            awaited: HashSet::new(),
+            rolled_back: HashSet::new(),
+            retries: WorkQueue::new(retries),
+        }
+    }
+
+    pub fn next_retry(&self) -> Option<Instant> {
+        self.retries.next_due()
+    }
+
     pub fn add(&mut self, consumer: &Consumer, claims: &[ClaimKey]) {
         self.grants.add(&consumer.uid, consumer, claims);
     }
@@ -74,7 +89,7 @@ impl Owner {
         cancel: Cancel,
         reply: Sender<Result<Vec<Reserved>, Failure>>,
     ) {
-        let (cluster, labels) = match (self.around.cluster.clone(), self.membership.labels()) {
+        let (cluster, labels) = match (self.peers.cluster.clone(), self.membership.labels()) {
             (Some(cluster), Ok(labels)) => (cluster, labels.clone()),
             (Some(_), Err(reason)) => return tell(&reply, Err(Failure::postponed(reason))),
             (None, _) => return tell(&reply, Err(Failure::lasting(NO_CLUSTER))),
@@ -108,7 +123,9 @@ impl Owner {
                 self.holds.rolled_back.remove(&claim);
             } else {
                 for claims in [&mut self.holds.awaited, &mut self.holds.rolled_back] {
-                    (claims.len() >= MAX_AWAITED).then(|| claims.clear());
+                    if claims.len() >= MAX_AWAITED {
+                        claims.clear();
+                    }
                     claims.insert(claim.clone());
                 }
             }
@@ -118,7 +135,7 @@ impl Owner {
 
     /// A `release` cannot go by the watch, which may not have shown the reservation yet.
     fn tidy(&mut self, claim: ClaimKey, release: Option<Sender<Infallible>>) {
-        let cluster = self.around.cluster.clone().filter(|_| self.membership.labels().is_ok());
+        let cluster = self.peers.cluster.clone().filter(|_| self.membership.labels().is_ok());
         let Some(cluster) = cluster else { return };
         if release.is_none() && !self.holds.is_untidy(&claim) {
             return self.note_tidied(claim, Ok(()));
@@ -139,22 +156,31 @@ impl Owner {
         untidy.into_iter().for_each(|claim| self.tidy(claim, None));
     }
 
-    pub(super) fn tidy_unless_resting(&mut self, claim: ClaimKey) {
-        if self.holds.faults.get(&claim).is_none_or(|fault| !fault.is_resting()) {
+    pub(super) fn retry_tidying(&mut self) {
+        for claim in self.holds.retries.take_due(Instant::now()) {
+            self.tidy(claim, None);
+        }
+    }
+
+    fn tidy_unless_resting(&mut self, claim: ClaimKey) {
+        if self.holds.retries.fault(&claim).is_none_or(|fault| !fault.is_resting(Instant::now())) {
             self.tidy(claim, None);
         }
     }
 
     pub(super) fn note_tidied(&mut self, claim: ClaimKey, result: Result<(), ApiError>) {
-        let Some(cluster) = &self.around.cluster else { return };
-        let earlier = self.holds.faults.remove(&claim);
-        if earlier.is_some() || result.is_err() {
-            cluster.report(format!("cannot give up the resourceclaim {claim}"), result.clone().err());
-        }
-        if let Err(error) = result {
-            let fault = Fault::following(earlier.as_ref(), error.message, cluster.config.retries);
-            self.timers.set(fault.retry_at, Reminder::Tidy(claim.clone()));
-            self.holds.faults.insert(claim, fault);
+        let Some(cluster) = &self.peers.cluster else { return };
+        let topic = format!("cannot give up the resourceclaim {claim}");
+        match result {
+            Ok(()) => {
+                if self.holds.retries.succeed(claim).is_some() {
+                    cluster.report(topic, None);
+                }
+            }
+            Err(error) => {
+                self.holds.retries.fail(claim, error.message.clone(), Instant::now());
+                cluster.report(topic, Some(error));
+            }
         }
     }
 
@@ -163,7 +189,7 @@ impl Owner {
             Change::Listed(all) => {
                 self.holds.seen = all.into_iter().map(|seen| (seen.claim.key.clone(), seen)).collect();
                 self.tidy_all();
-                return self.announce_opening();
+                return self.hint_at_retry();
             }
             Change::Put(seen) => (seen.claim.key.clone(), Some(seen)),
             Change::Deleted(seen) => (seen.claim.key, None),
@@ -172,7 +198,7 @@ impl Owner {
         let before = self.holds.seen.remove(&key).map(|seen| seen.claim.devices);
         let is_unallocated = now.as_ref().is_none_or(|seen| seen.claim.devices.is_empty());
         let is_awaited = self.holds.awaited.contains(&key) || self.holds.of(&key).next().is_some();
-        let is_opening = match before {
+        let is_worth_a_retry = match before {
             None => is_awaited,
             Some(freed) if is_unallocated && !freed.is_empty() => {
                 let is_here =
@@ -184,13 +210,13 @@ impl Owner {
         };
         self.holds.seen.extend(now.map(|seen| (key.clone(), seen)));
         self.tidy_unless_resting(key);
-        if is_opening {
-            self.announce_opening();
+        if is_worth_a_retry {
+            self.hint_at_retry();
         }
     }
 
-    pub(super) fn announce_opening(&mut self) {
+    pub(super) fn hint_at_retry(&mut self) {
         self.holds.awaited.clear();
-        tell(&self.around.updates, Update::Opening);
+        tell(&self.peers.updates, Update::RetryHint);
     }
 }

@@ -6,11 +6,11 @@
 mod drivers;
 mod holds;
 mod streams;
-mod turns;
 
 use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::io;
+use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
 use k8s_openapi::api::resource::v1::ResourceClaim;
@@ -18,8 +18,9 @@ use k8s_openapi::api::resource::v1::ResourceClaim;
 use super::calls::{Plugin, Session};
 use super::driver::Slice;
 use super::reservation::slices_of;
-use super::{ClaimKey, Consumer, Record, Report, Reserved, Surroundings};
-use crate::base::threads::{Cancel, Pool, Timers, tell};
+use super::{ClaimKey, Consumer, Peers, Record, Report, Reserved};
+use crate::base::queues::SerialQueue;
+use crate::base::threads::{Backoff, Cancel, Pool, Timers, alarm, earliest, tell};
 use crate::kube::{ApiError, ApiPath, Change, Membership};
 use crate::plugins::dra::{Dra, services_among};
 use crate::plugins::instances::{Key, Monitor, Turn};
@@ -28,9 +29,13 @@ use crate::rpc::{Failure, StreamItem, Unacknowledged};
 use drivers::Entry;
 use holds::{Holds, Seen};
 use streams::{Stream, StreamId};
-use turns::Turns;
 
-pub use turns::Work;
+/// A task that needs some claims to itself.
+pub struct Work {
+    /// A task that is cancelled before its turn is dropped.
+    pub cancel: Cancel,
+    pub work: Box<dyn FnOnce(&mut Session) + Send>,
+}
 
 pub enum Message {
     Hold(Consumer, Vec<ClaimKey>),
@@ -42,7 +47,7 @@ pub enum Message {
         done: Sender<Infallible>,
     },
     Tidied(ClaimKey, Result<(), ApiError>),
-    Run(Work),
+    Run(Vec<ClaimKey>, Work),
     /// Without a session, the task has panicked or has not run.
     Ran(Vec<ClaimKey>, Option<Box<Session>>),
     Membership(Membership),
@@ -59,7 +64,6 @@ pub enum Message {
 enum Reminder {
     Review(String),
     Reopen(StreamId),
-    Tidy(ClaimKey),
 }
 
 pub struct Owner {
@@ -68,13 +72,13 @@ pub struct Owner {
     knows_slices: bool,
     streams: HashMap<Key, Stream>,
     records: BTreeMap<ClaimKey, Record>,
-    turns: Turns,
+    tasks: SerialQueue<ClaimKey, Work>,
     holds: Holds,
     membership: Membership,
     /// It has one thread.
     writer: Pool,
     timers: Timers<Reminder>,
-    around: Surroundings,
+    peers: Peers,
     inbox: Sender<Message>,
 }
 
@@ -82,46 +86,55 @@ impl Owner {
     pub fn new(
         monitor: Monitor<Dra>,
         records: Vec<Record>,
-        around: Surroundings,
+        peers: Peers,
         inbox: Sender<Message>,
     ) -> io::Result<Self> {
-        if let Some(cluster) = &around.cluster {
-            let ([for_membership, for_slices, for_claims], node) =
-                ([(); 3].map(|()| inbox.clone()), cluster.node_name.clone());
+        if let Some(cluster) = &peers.cluster {
+            let [for_membership, for_slices, for_claims] = [(); 3].map(|()| inbox.clone());
+            let node = cluster.node_name.clone();
             cluster.follow_membership(move |it| tell(&for_membership, Message::Membership(it)));
             cluster
                 .watch(slices_of(cluster), Slice::read, move |it| tell(&for_slices, Message::Slices(it)))?;
-            let (claims, read) = (ApiPath::of::<ResourceClaim>(), move |json: &str| Seen::read(json, &node));
-            cluster.watch(claims, read, move |it| tell(&for_claims, Message::Claims(it)))?;
+            let read = move |json: &str| Seen::read(json, &node);
+            cluster.watch(ApiPath::of::<ResourceClaim>(), read, move |it| {
+                tell(&for_claims, Message::Claims(it))
+            })?;
         }
         let records = records.into_iter().map(|record| (record.claim.key.clone(), record)).collect();
-        let (drivers, streams, turns, holds, membership, timers) = Default::default();
-        let writer = Pool::new("claims-pool", 1);
+        // Without a cluster there is nothing to retry.
+        let retries =
+            peers.cluster.as_ref().map_or(Backoff::fixed(Duration::ZERO), |cluster| cluster.config.retries);
         Ok(Self {
             monitor,
-            drivers,
+            drivers: BTreeMap::new(),
             knows_slices: false,
-            streams,
+            streams: HashMap::new(),
             records,
-            turns,
-            holds,
-            membership,
-            writer,
-            timers,
-            around,
+            tasks: SerialQueue::default(),
+            holds: Holds::new(retries),
+            membership: Membership::default(),
+            writer: Pool::new("claims-pool", 1),
+            timers: Timers::default(),
+            peers,
             inbox,
         })
     }
 
     pub fn run(mut self, messages: &Receiver<Message>) {
         loop {
-            match self.monitor.next(messages, &self.timers.alarm()) {
+            match self
+                .monitor
+                .next(messages, &alarm(earliest(self.timers.next_due(), self.holds.next_retry())))
+            {
                 Turn::Changed(key) => {
                     self.follow_connection(&key);
                     self.review(&key.name);
                 }
                 Turn::Message(message) => self.handle(message),
-                Turn::Alarm => self.timers.take_due().into_iter().for_each(|due| self.remind(due)),
+                Turn::Alarm => {
+                    self.timers.take_due().into_iter().for_each(|due| self.remind(due));
+                    self.retry_tidying();
+                }
             }
         }
     }
@@ -134,8 +147,8 @@ impl Owner {
             }
             Message::Release { grant, was_granted, done } => self.release(&grant, was_granted, &done),
             Message::Tidied(claim, result) => self.note_tidied(claim, result),
-            Message::Run(work) => {
-                self.turns.push(work);
+            Message::Run(claims, work) => {
+                self.tasks.push(claims, work);
                 self.start_tasks();
             }
             Message::Ran(claims, session) => {
@@ -143,14 +156,14 @@ impl Owner {
                     claims.iter().for_each(|claim| drop(self.records.remove(claim)));
                     self.records.extend(session.records);
                 }
-                self.turns.end(&claims);
+                self.tasks.finish(&claims);
                 self.start_tasks();
             }
             Message::Membership(membership) => {
                 self.membership = membership;
                 self.review_all();
                 self.tidy_all();
-                self.announce_opening();
+                self.hint_at_retry();
             }
             Message::Slices(change) => self.note_slices(change),
             Message::Claims(change) => self.note_claims(change),
@@ -166,12 +179,12 @@ impl Owner {
         match reminder {
             Reminder::Review(driver) => self.review(&driver),
             Reminder::Reopen(stream) => self.open_stream(stream),
-            Reminder::Tidy(claim) => self.tidy_unless_resting(claim),
         }
     }
 
     fn start_tasks(&mut self) {
-        for Work { claims, work, .. } in self.turns.take_ready() {
+        self.tasks.retain(|task| !task.cancel.is_cancelled());
+        for (claims, Work { work, .. }) in self.tasks.start_ready() {
             let records =
                 claims.iter().filter_map(|claim| Some((claim.clone(), self.records.get(claim)?.clone())));
             let mut session = Box::new(Session {
@@ -181,16 +194,16 @@ impl Owner {
                     .keys()
                     .filter_map(|name| Some((name.clone(), self.plugin(name)?)))
                     .collect(),
-                store: self.around.store.clone(),
-                boot: self.around.boot.clone(),
-                timeout: self.around.config.timeout,
+                store: self.peers.store.clone(),
+                boot: self.peers.boot.clone(),
+                timeout: self.peers.config.timeout,
             });
             let inbox = self.inbox.clone();
             let task = move || {
                 work(&mut session);
                 session
             };
-            self.around.pool.run(task, move |session| tell(&inbox, Message::Ran(claims, session.ok())));
+            self.peers.pool.run(task, move |session| tell(&inbox, Message::Ran(claims, session.ok())));
         }
     }
 

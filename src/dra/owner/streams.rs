@@ -61,7 +61,7 @@ impl Owner {
             StreamItem::Message(encoded) => {
                 let (inbox, read) =
                     (self.inbox.clone(), move || Some((decode(&encoded.bytes).ok()?, encoded)));
-                self.around
+                self.peers
                     .pool
                     .run(read, move |list| tell(&inbox, Message::Decoded(id, list.ok().flatten())));
             }

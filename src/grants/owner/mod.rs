@@ -1,298 +1,324 @@
-//! The grants' owner thread: the one place that books devices.
-//!
-//! Invariants: a device is booked before any task hears of it, and until the task that undid its grant has
-//! reported. A grant has at most one task in flight, and only that task changes its record, spec and parts.
+//! The thread around the grants' core. It turns messages into inputs, and carries the effects out.
 
-mod admission;
-mod booking;
-mod claims;
-mod entry;
-mod hooks;
-mod jobs;
-mod orders;
-mod quotas;
+mod looks;
 mod recovery;
-mod report;
-mod standing;
-mod storage;
-mod survey;
-mod upkeep;
+mod tasks;
+mod watches;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender, at, never, select};
+use crossbeam_channel::{Receiver, Sender, never, select};
 
-use super::record::{Grant, User};
-use super::stock::Stocks;
-use super::task::{Task, Workshop};
+use super::core::{
+    Client, ClientId, Core, Effect, Input, Order, Release, Request, Settings, Survey, Survivors,
+};
+use super::error::Refusal;
+use super::parts::HeldDevices;
+use super::record::User;
+use super::tasks::{Task, TaskContext};
 use super::wants::Wants;
-use super::{Holders, Surroundings};
-use crate::base::threads::{JobFailed, earliest, tell};
-use crate::dra::DeviceId;
-use crate::hooks::blocking::News;
-use crate::plugins::devices::{Allocator, Update};
+use super::{Acquired, Holders, Peers};
+use crate::base::threads::{TaskFailed, alarm, tell};
+use crate::base::timestamp::Now;
+use crate::dra;
+use crate::plugins::devices::{self, Allocator};
+use crate::rpc::Caller;
 use crate::storage::objects::Key;
-use crate::views::{GrantView, Health};
+use crate::views::GrantView;
 use crate::workloads::cdi::Catalog;
-use crate::workloads::jobs::Exits;
-use entry::Entry;
-use jobs::Count;
-use quotas::Tally;
-use survey::Survey;
+use crate::workloads::jobs::Running;
+use looks::Count;
+use tasks::TaskHandle;
+use watches::Watches;
 
-pub use admission::{Client, Request};
-pub use orders::Order;
+pub use tasks::Reporter;
 
-/// Such a tick looks only for a deleted spec, which is rare.
-const PERIODS_PER_CALM_TICK: u32 = 5;
+pub type Reply<T> = Sender<Result<T, Refusal>>;
 
 pub enum Message {
-    Acquire(Box<Request>),
-    Order(String, Order),
+    Acquire(Box<AcquireCall>),
+    Release(String, Release, Reply<Option<String>>),
+    StartContainer(StartCall),
+    AwaitReleases(Key, Reply<Option<String>>),
     List(Option<String>, Sender<Vec<GrantView>>),
     Holders(Sender<Holders>),
+    Ping(Sender<()>),
     Preferred {
         grant: String,
         resource: String,
         ids: Vec<String>,
-        reply: Sender<BTreeMap<String, Vec<i64>>>,
+        reply: Sender<HeldDevices>,
     },
-    Done(String, Result<(Box<Task>, anyhow::Result<()>), JobFailed>),
-    /// With the grant's name, and the failure of the step that its task will repeat.
-    Repeating(String, String),
-    DevicesFreed(String),
-    FromHooks(String, u64, News),
-    AwaitReleases(Key, Sender<()>),
+    Done(String, Result<(Box<Task>, anyhow::Result<()>), TaskFailed>),
+    Counted {
+        grant: String,
+        id: u64,
+        count: Option<Count>,
+    },
     Surveyed(Option<Survey>),
-    ProcessEnded,
-    /// With the grant's name and ID.
-    Counted(String, u64, Count),
-    Redeclare {
-        standing: Vec<(String, Wants)>,
-        control_group: Option<u32>,
-    },
-    Ping(Sender<()>),
+    /// A process has ended, or a client has hung up.
+    WatchFired,
+    /// An input that needs nothing of the owner.
+    Input(Input),
+}
+
+pub struct AcquireCall {
+    pub name: String,
+    pub wants: Wants,
+    pub user: User,
+    pub caller: Caller,
+    pub command: Option<Running>,
+    pub wait: Duration,
+    pub arrived: Instant,
+    pub reply: Reply<Box<Acquired>>,
+}
+
+pub struct StartCall {
+    pub grant: String,
+    pub uid: u32,
+    pub token: u64,
+    pub container: String,
+    pub process: Running,
+    pub reply: Reply<Option<String>>,
 }
 
 pub struct Owner {
-    grants: BTreeMap<String, Entry>,
-    /// How many of them each user has.
-    tally: Tally,
-    stocks: Stocks,
+    core: Core,
+    /// These wait for the core's next step.
+    inputs: Vec<Input>,
+    clients_seen: u64,
+    acquirers: HashMap<ClientId, (Caller, Reply<Box<Acquired>>)>,
+    other_clients: HashMap<ClientId, Reply<Option<String>>>,
+    watches: Watches,
+    /// By grant.
+    tasks: HashMap<String, TaskHandle>,
+    /// By resource.
     allocators: HashMap<String, Allocator>,
-    /// For each that is running, whether the devices that it has reported on are healthy.
-    dra_drivers: HashMap<String, Arc<HashMap<DeviceId, bool>>>,
-    /// In order of arrival.
-    queue: VecDeque<Request>,
-    /// Whether any has come since the queue was last served.
-    has_new_requests: bool,
-    /// When a request in the queue next runs out of time or may be tried again.
-    queue_due: Option<Instant>,
-    /// Who waits for the releases of the grants with a claim.
-    release_watchers: Vec<(Key, Sender<()>)>,
-    /// How often the binder or the DRA handler has announced an opening.
-    openings: u64,
-    standing: HashMap<String, Wants>,
-    /// By resource, the devices that standing grants name.
-    named: HashMap<String, BTreeSet<String>>,
-    /// Standing grants belong to this user.
-    daemon_user: User,
-    control_group: Option<u32>,
-    catalog: Arc<Catalog>,
-    exits: Exits,
-    awaits_exit: bool,
-    /// Unset while there is nothing to look after, so that an idle daemon sleeps.
-    tick_due: Option<Instant>,
-    /// The latest tick found nothing to watch closely, and nothing has happened since.
-    is_calm: bool,
-    is_surveying: bool,
-    workshop: Arc<Workshop>,
-    around: Surroundings,
+    vendor_specs: Arc<Catalog>,
+    context: Arc<TaskContext>,
+    peers: Peers,
     inbox: Sender<Message>,
 }
 
 impl Owner {
-    pub fn new(workshop: Arc<Workshop>, around: Surroundings, inbox: Sender<Message>) -> io::Result<Self> {
-        let (grants, stocks, allocators, queue, standing, named, catalog) = Default::default();
-        Ok(Self {
-            grants,
-            tally: Tally::default(),
-            control_group: None,
-            stocks,
-            allocators,
-            dra_drivers: HashMap::new(),
-            queue,
-            has_new_requests: false,
-            queue_due: None,
-            release_watchers: Vec::new(),
-            openings: 0,
-            standing,
-            named,
+    pub fn new(context: Arc<TaskContext>, peers: Peers, inbox: Sender<Message>) -> io::Result<Self> {
+        let settings = Settings {
             daemon_user: User::look_up(rustix::process::geteuid().as_raw()),
-            catalog,
-            exits: Exits::new()?,
-            awaits_exit: false,
-            tick_due: None,
-            is_calm: false,
-            is_surveying: false,
-            workshop,
-            around,
+            boot: context.boot.clone(),
+            in_cluster: peers.storage.binder.is_in_cluster(),
+            period: peers.period,
+            timeout: context.timeout,
+        };
+        Ok(Self {
+            core: Core::new(settings, Now::read()),
+            inputs: Vec::new(),
+            clients_seen: 0,
+            acquirers: HashMap::new(),
+            other_clients: HashMap::new(),
+            watches: Watches::new()?,
+            tasks: HashMap::new(),
+            allocators: HashMap::new(),
+            vendor_specs: Arc::default(),
+            context,
+            peers,
             inbox,
         })
     }
 
     pub fn run(mut self, messages: &Receiver<Message>) {
-        let (updates, mut openings) = (self.around.updates.clone(), self.around.openings.clone());
-        let claim_updates = self.around.claim_updates.clone();
+        let resources = self.peers.resource_updates.clone();
+        let dra_updates = self.peers.dra_updates.clone();
+        let mut retry_hints = self.peers.retry_hints.clone();
         loop {
-            self.serve_queue();
-            self.tell_release_watchers();
-            self.set_alarms();
-            let alarm = earliest(self.tick_due, self.queue_due).map_or_else(never, at);
-            select! {
-                recv(updates) -> update => update.into_iter().for_each(|update| self.note_update(update)),
-                recv(claim_updates) -> update => update.into_iter().for_each(|update| self.note_claim_update(update)),
-                recv(openings) -> opening => match opening {
-                    Ok(()) => self.note_opening(),
-                    // The binder has closed, as the daemon stops.
-                    Err(_) => openings = never(),
-                },
-                recv(messages) -> message => {
-                    // Serving the queue costs its whole length, so it is done once for all that has come.
-                    let batch: Vec<_> = message.into_iter().chain(messages.try_iter().take(messages.len())).collect();
-                    // A client that has seen a device appear or a command end expects us to know of it.
-                    updates.try_iter().take(updates.len()).for_each(|update| self.note_update(update));
-                    claim_updates.try_iter().take(claim_updates.len()).for_each(|update| self.note_claim_update(update));
-                    self.note_exits();
-                    batch.into_iter().for_each(|message| self.handle(message));
-                }
-                recv(alarm) -> _ => {
-                    if self.tick_due.take_if(|due| *due <= Instant::now()).is_some() {
-                        self.tick();
-                    }
-                }
-            }
-        }
-    }
-
-    fn handle(&mut self, message: Message) {
-        self.is_calm &= matches!(message, Message::Surveyed(_) | Message::Ping(_));
-        match message {
-            Message::Acquire(request) => {
-                self.queue.push_back(*request);
-                self.has_new_requests = true;
-            }
-            Message::Order(name, order) => {
-                // A request that came before it must be in its place by now.
-                if self.has_new_requests {
-                    self.serve_queue();
-                }
-                self.take_order(&name, order);
-            }
-            Message::List(name, reply) => {
-                self.serve_queue();
-                tell(&reply, self.views(name.as_deref()));
-            }
-            Message::Holders(reply) => {
-                tell(
-                    &reply,
-                    self.stocks.iter().map(|(name, stock)| (name.clone(), stock.holders().clone())).collect(),
-                );
-            }
-            Message::Preferred { grant, resource, ids, reply } => {
-                self.settle_choice(&grant, &resource, ids).into_iter().for_each(|held| tell(&reply, held));
-            }
-            Message::Done(name, report) => self.finish(&name, report),
-            Message::Repeating(name, error) => self.note_repetition(&name, error),
-            Message::DevicesFreed(name) => self.free_devices(&name),
-            Message::FromHooks(name, id, news) => self.note_news(&name, id, news),
-            Message::AwaitReleases(claim, reply) => self.release_watchers.push((claim, reply)),
-            Message::Surveyed(survey) => self.finish_survey(survey),
-            Message::ProcessEnded => self.awaits_exit = false,
-            Message::Counted(name, id, count) => self.note_count(&name, id, count),
-            Message::Redeclare { standing, control_group } => self.redeclare(&standing, control_group),
-            Message::Ping(reply) => tell(&reply, ()),
-        }
-    }
-
-    fn set_alarms(&mut self) {
-        if self.grants.is_empty() && self.queue.is_empty() {
-            return;
-        }
-        let periods = if self.is_calm { PERIODS_PER_CALM_TICK } else { 1 };
-        self.tick_due = earliest(self.tick_due, Some(Instant::now() + self.around.period * periods));
-        if !self.awaits_exit {
+            self.step();
             let inbox = self.inbox.clone();
-            // If this fails, the next tick finds the exits.
-            self.awaits_exit = self.exits.on_next(move || tell(&inbox, Message::ProcessEnded)).is_ok();
+            self.watches.on_next(move || tell(&inbox, Message::WatchFired));
+
+            let mut batch = Vec::new();
+            select! {
+                recv(messages) -> message => batch.extend(message),
+                recv(resources) -> update => update.into_iter().for_each(|update| self.note_resource(update)),
+                recv(dra_updates) -> update => self.inputs.extend(update.map(dra_input)),
+                recv(retry_hints) -> hint => match hint {
+                    Ok(()) => self.inputs.push(Input::RetryHint),
+                    // The binder has closed, as the daemon stops.
+                    Err(_) => retry_hints = never(),
+                },
+                recv(alarm(self.core.next_alarm())) -> _ => {}
+            }
+            batch.extend(messages.try_iter().take(messages.len()));
+            // These come first, because a client that has seen a device appear or a command end expects us to know.
+            resources.try_iter().take(resources.len()).for_each(|update| self.note_resource(update));
+            self.inputs.extend(dra_updates.try_iter().take(dra_updates.len()).map(dra_input));
+            self.inputs.extend(self.watches.take_fired());
+            batch.into_iter().for_each(|message| self.handle(message));
         }
     }
 
-    fn note_update(&mut self, Update { name, resource, allocator }: Update) {
-        self.is_calm = false;
+    fn step(&mut self) {
+        for effect in self.core.step(self.inputs.drain(..), Now::read()) {
+            self.carry_out(effect);
+        }
+    }
+
+    fn note_resource(&mut self, devices::Update { name, resource, allocator }: devices::Update) {
+        let plugin = allocator.as_ref().map(|allocator| allocator.options);
         match allocator {
             Some(allocator) => self.allocators.insert(name.clone(), allocator),
             None => self.allocators.remove(&name),
         };
-        let stock = self.stocks.entry(name.clone()).or_default();
-        let list = resource.clone();
-        let is_remembered = stock.resource().is_none() && resource.as_ref().is_some_and(|it| !it.is_active());
-        if stock.resource().is_some() != resource.is_some() && !is_remembered {
-            self.workshop.store.note_resource(&name, resource.is_some());
-        }
-        if stock.update(resource) && !is_remembered {
-            self.workshop.device_files.note_resource(&name, list);
-            for grant in stock.shares().keys().cloned().collect::<Vec<_>>() {
-                // The IDs may lead to other files now. If they do not, the next request shows that again.
-                self.free_aliases(&grant);
-                self.note_absence(&grant);
-                self.announce_health(&grant);
-                self.advance(&grant);
+        self.inputs.push(Input::Resource { name, resource, plugin });
+    }
+
+    fn handle(&mut self, message: Message) {
+        match message {
+            Message::Acquire(call) => {
+                let reply = call.reply.clone();
+                if let Err(cause) = self.take_acquire(*call) {
+                    tell(&reply, Err(Refusal::CannotWatch(cause.to_string())));
+                }
             }
-        }
-        if self
-            .stocks
-            .get(&name)
-            .is_some_and(|stock| stock.resource().is_none() && stock.holders().is_empty())
-        {
-            self.stocks.remove(&name);
-        }
-    }
-
-    fn note_absence(&mut self, name: &str) {
-        let Some(entry) = self.grants.get(name) else { return };
-        if entry.grant.devices().any(|(resource, id)| self.health(resource, id) == Health::Missing) {
-            self.grants.entry(name.to_owned()).and_modify(|entry| entry.has_lost_a_part = true);
-        }
-    }
-
-    fn health(&self, resource: &str, id: &str) -> Health {
-        self.stocks.get(resource).map_or(Health::Unknown, |stock| stock.health(id))
-    }
-
-    /// Returns false if another grant holds one of its devices.
-    fn book(&mut self, grant: &Grant) -> bool {
-        grant.devices().all(|(resource, id)| {
-            let stock = self.stocks.entry(resource.clone()).or_default();
-            if stock.holders().is_empty() {
-                self.around.devices.keep(resource, true);
+            Message::Release(name, how, reply) => {
+                let client = self.add_client(reply);
+                self.inputs.push(Input::Order(name, client, Order::Release(how)));
             }
-            stock.take(id, &grant.name, grant.standing)
-        })
+            Message::StartContainer(call) => self.take_container_start(call),
+            Message::AwaitReleases(claim, reply) => {
+                let client = self.add_client(reply);
+                self.inputs.push(Input::AwaitReleases(client, claim));
+            }
+            Message::List(name, reply) => {
+                self.step();
+                tell(&reply, self.core.views(name.as_deref()));
+            }
+            Message::Holders(reply) => {
+                self.step();
+                tell(&reply, self.core.holders());
+            }
+            Message::Ping(reply) => tell(&reply, ()),
+            Message::Preferred { grant, resource, ids, reply } => {
+                if let Some(task) = self.tasks.get_mut(&grant) {
+                    task.awaits_choice = Some(reply);
+                }
+                self.inputs.push(Input::Preferred { grant, resource, ids });
+            }
+            Message::Done(name, report) => self.take_report(name, report),
+            Message::Counted { grant, id, count } => {
+                let survivors = count.map(|Count { listed, oldest }| {
+                    // If the watch fails, the next tick has another count.
+                    let watched = oldest.and_then(|process| self.watches.add_process(&grant, process).ok());
+                    Survivors { listed, oldest: watched.map(|watched| watched.watch) }
+                });
+                self.inputs.push(Input::Counted { grant, id, survivors });
+            }
+            Message::Surveyed(survey) => {
+                if let Some(survey) = &survey {
+                    self.vendor_specs = survey.vendor_specs.clone().unwrap_or_default();
+                }
+                self.inputs.push(Input::Surveyed(survey));
+            }
+            Message::WatchFired => self.watches.note_call(),
+            Message::Input(input) => self.inputs.push(input),
+        }
     }
 
-    fn unbook(&mut self, grant: &Grant) {
-        for resource in grant.wants.devices.keys() {
-            let Some(stock) = self.stocks.get_mut(resource) else { continue };
-            let held = grant.devices().filter(|(of, _)| *of == resource);
-            held.for_each(|(_, id)| stock.give_back(id, &grant.name));
-            stock.chooser.take_if(|chooser| chooser.grant == grant.name);
-            if stock.holders().is_empty() {
-                self.around.devices.keep(resource, false);
+    fn next_client(&mut self) -> ClientId {
+        self.clients_seen += 1;
+        ClientId(self.clients_seen)
+    }
+
+    fn add_client(&mut self, reply: Reply<Option<String>>) -> ClientId {
+        let client = self.next_client();
+        self.other_clients.insert(client, reply);
+        client
+    }
+
+    fn take_acquire(&mut self, call: AcquireCall) -> io::Result<()> {
+        let AcquireCall { name, wants, user, caller, command, wait, arrived, reply } = call;
+        let id = self.next_client();
+        self.watches.add_client(&name, id, caller.clone())?;
+        let command = command.map(|command| self.watches.add_process(&name, command)).transpose();
+        let command = command.inspect_err(|_| self.watches.remove_client(id))?;
+        self.acquirers.insert(id, (caller, reply));
+        let client = Client { id, command, wait, arrived };
+        let request = Request::new(name, wants, user, Now::read().timestamp(), Some(client));
+        self.inputs.push(Input::Acquire(Box::new(request)));
+        Ok(())
+    }
+
+    fn take_container_start(
+        &mut self,
+        StartCall { grant, uid, token, container, process, reply }: StartCall,
+    ) {
+        match self.watches.add_process(&grant, process) {
+            Ok(process) => {
+                let client = self.add_client(reply);
+                let order = Order::StartContainer { uid, token, id: container, process };
+                self.inputs.push(Input::Order(grant, client, order));
             }
+            Err(cause) => tell(&reply, Err(Refusal::CannotWatch(cause.to_string()))),
         }
+    }
+
+    fn carry_out(&mut self, effect: Effect) {
+        match effect {
+            Effect::Acquired(client, answer) => {
+                self.watches.remove_client(client);
+                if let Some((_, reply)) = self.acquirers.remove(&client) {
+                    tell(&reply, answer);
+                }
+            }
+            Effect::Answer(client, answer) => {
+                if let Some(reply) = self.other_clients.remove(&client) {
+                    tell(&reply, answer);
+                }
+            }
+            Effect::Start(subject, step) => self.start_task(*subject, step),
+            Effect::Cancel(grant) => self.tasks.get_mut(&grant).into_iter().for_each(TaskHandle::cancel),
+            Effect::Chosen(grant, held) => {
+                if let Some(reply) = self.tasks.get_mut(&grant).and_then(|task| task.awaits_choice.take()) {
+                    tell(&reply, held);
+                }
+            }
+            Effect::Unwatch(watch) => self.watches.remove_process(watch),
+            Effect::CountSurvivors { grant, id, job } => {
+                let inbox = self.inbox.clone();
+                self.peers.pool.run(
+                    move || looks::count_survivors(&job),
+                    move |count| {
+                        let count = count.unwrap_or(Some(Count::UNKNOWN));
+                        tell(&inbox, Message::Counted { grant, id, count });
+                    },
+                );
+            }
+            Effect::Survey(plan) => {
+                let inbox = self.inbox.clone();
+                let context = self.context.clone();
+                let vendor_specs = self.vendor_specs.clone();
+                self.peers.pool.run(
+                    move || looks::survey(&plan, &context, &vendor_specs),
+                    move |survey| tell(&inbox, Message::Surveyed(survey.ok().flatten())),
+                );
+            }
+            Effect::Emit(event) => self.peers.events.emit(event),
+            Effect::Debug(line) => log::debug!("{line}"),
+            Effect::StoreResource { name, exists } => self.context.store.note_resource(&name, exists),
+            Effect::ResourceChanged { name, resource } => {
+                self.context.device_files.note_resource(&name, resource)
+            }
+            Effect::ResourceUnused { name, expires_at } => self.peers.devices.let_expire(name, expires_at),
+            Effect::LetGoOfResourceFiles(id) => self.context.device_files.let_go_of_resources(id),
+            Effect::LetGoOfAllFiles(id) => self.context.device_files.let_go(id),
+        }
+    }
+}
+
+fn dra_input(update: dra::Update) -> Input {
+    match update {
+        dra::Update::Driver(name, health) => Input::DraDriver { name, health },
+        dra::Update::RetryHint => Input::RetryHint,
     }
 }

@@ -15,6 +15,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::cron::Schedule;
+use crate::base::error::Invalid;
 use crate::base::text::clipped;
 use crate::base::yaml;
 
@@ -81,32 +82,38 @@ pub struct Means {
 }
 
 impl Config {
-    pub fn parse(printed: &[u8]) -> Result<Self, String> {
+    pub fn parse(printed: &[u8]) -> Result<Self, Invalid> {
         let mut documents = yaml::lenient_documents(printed)?;
         documents.retain(|document| !document.content.is_null());
         // The first value would be lost, and with it perhaps a binding.
         if let Some(key) = documents.iter().find_map(|document| document.repeated_keys.first()) {
-            return Err(format!("{} is a duplicate key; join the two", clipped(key)));
+            return Err(Invalid(format!("{} is a duplicate key; join the two", clipped(key))));
         }
         let document = match &documents[..] {
             [document] if document.content.is_object() => &document.content,
             [] => {
-                return Err(
-                    "it is empty; print one such as {\"configVersion\": \"v1\", \"onStartup\": 1}".into()
-                );
+                return Err(Invalid(
+                    "it is empty; print one such as {\"configVersion\": \"v1\", \"onStartup\": 1}".into(),
+                ));
             }
             _ => {
-                return Err("it is not one YAML or JSON object; print anything else to standard error".into());
+                return Err(Invalid(
+                    "it is not one YAML or JSON object; print anything else to standard error".into(),
+                ));
             }
         };
         let (version, (mut bindings, settings)) = match document.get("configVersion") {
             Some(version) if version == "v1" => (Version::V1, decode::<schema::V1>(document)?.into_parts()?),
             Some(other) => {
-                return Err(format!("configVersion is {}; use v1", clipped(&other.to_string())));
+                return Err(Invalid(format!("configVersion is {}; use v1", clipped(&other.to_string()))));
             }
             None => {
                 let v0 = decode::<schema::V0>(document);
-                (Version::V0, v0.map_err(|error| format!("{error}; or add configVersion: v1"))?.into_parts()?)
+                (
+                    Version::V0,
+                    v0.map_err(|error| Invalid(format!("{error}; or add configVersion: v1")))?
+                        .into_parts()?,
+                )
             }
         };
         rules::check(&bindings, &settings)?;
@@ -187,11 +194,11 @@ impl Binding {
     }
 }
 
-pub fn decode<T: DeserializeOwned>(document: &Value) -> Result<T, String> {
+pub fn decode<T: DeserializeOwned>(document: &Value) -> Result<T, Invalid> {
     serde_path_to_error::deserialize(document).map_err(|error| {
         let error = clipped(&error.to_string());
         let is_unquoted = error.ends_with("expected a string")
             && ["boolean `", "integer `"].iter().any(|it| error.contains(it));
-        if is_unquoted { error + "; put it in quotes" } else { error }
+        Invalid(if is_unquoted { error + "; put it in quotes" } else { error })
     })
 }

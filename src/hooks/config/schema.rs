@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::watches::{WatchV0, WatchV1};
 use super::webhooks::{WrittenAdmission, WrittenConversion};
 use super::{Binding, CONVERSION, MAIN_QUEUE, MUTATING, Settings, Trigger, VALIDATING, Version};
+use crate::base::error::Invalid;
 use crate::base::text::{clipped, given};
 use crate::hooks::cron::{Schedule, parse_duration};
 
@@ -101,7 +102,7 @@ struct WrittenSettings {
 }
 
 impl V0 {
-    pub fn into_parts(self) -> Result<Parts, String> {
+    pub fn into_parts(self) -> Result<Parts, Invalid> {
         let mut bindings: Vec<_> = self.on_startup.map(startup).into_iter().collect();
         for ScheduleV0 { name, crontab, allow_failure } in self.schedule {
             bindings.push(ScheduleV1 { name, crontab, allow_failure, ..Default::default() }.into_binding()?);
@@ -112,7 +113,7 @@ impl V0 {
 }
 
 impl V1 {
-    pub fn into_parts(self) -> Result<Parts, String> {
+    pub fn into_parts(self) -> Result<Parts, Invalid> {
         let mut bindings: Vec<_> = self.on_startup.map(startup).into_iter().collect();
         for schedule in self.schedule {
             bindings.push(schedule.into_binding()?);
@@ -128,10 +129,10 @@ impl V1 {
 }
 
 impl ScheduleV1 {
-    fn into_binding(self) -> Result<Binding, String> {
+    fn into_binding(self) -> Result<Binding, Invalid> {
         let schedule = Schedule::parse(&self.crontab);
-        let schedule =
-            schedule.map_err(|error| format!("the crontab {:?}: {error}", clipped(&self.crontab)))?;
+        let schedule = schedule
+            .map_err(|error| Invalid(format!("the crontab {:?}: {error}", clipped(&self.crontab))))?;
         let Self { name, crontab, allow_failure, queue, group, include_snapshots_from: snapshots } = self;
         Ok(Common { name, queue, allow_failure, group, snapshots }
             .bind(Trigger::Schedule { crontab, schedule }))
@@ -159,18 +160,20 @@ impl Common {
 }
 
 impl WrittenSettings {
-    fn into_settings(self) -> Result<Settings, String> {
+    fn into_settings(self) -> Result<Settings, Invalid> {
         let duration = |key: &str, written: Option<Value>| {
             let text = written.map(|it| it.as_str().map_or_else(|| it.to_string(), String::from));
-            text.map(|text| parse_duration(&text).map_err(|error| format!("settings.{key}: {error}")))
-                .transpose()
+            text.map(|text| {
+                parse_duration(&text).map_err(|error| Invalid(format!("settings.{key}: {error}")))
+            })
+            .transpose()
         };
         let timeout = duration("executionTimeout", self.execution_timeout)?;
         if timeout == Some(Duration::ZERO) {
-            return Err(
+            return Err(Invalid(
                 "settings.executionTimeout is 0, and every run needs a limit; write a long one, such as 24h"
                     .into(),
-            );
+            ));
         }
         Ok(Settings {
             min_interval: duration("executionMinInterval", self.execution_min_interval)?.unwrap_or_default(),
@@ -189,10 +192,12 @@ fn startup(order: i64) -> Binding {
 fn each<T>(
     key: &str,
     list: Vec<T>,
-    bind: impl Fn(T) -> Result<Binding, String>,
-) -> Result<Vec<Binding>, String> {
+    bind: impl Fn(T) -> Result<Binding, Invalid>,
+) -> Result<Vec<Binding>, Invalid> {
     let numbered = list.into_iter().enumerate();
-    numbered.map(|(index, it)| bind(it).map_err(|error| format!("{key}[{index}]: {error}"))).collect()
+    numbered
+        .map(|(index, it)| bind(it).map_err(|error| Invalid(format!("{key}[{index}]: {error}"))))
+        .collect()
 }
 
 pub fn not_empty<'de, D: Deserializer<'de>, T: Deserialize<'de>>(list: D) -> Result<Vec<T>, D::Error> {

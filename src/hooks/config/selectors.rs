@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::base::error::Invalid;
 use crate::base::text::clipped;
 use crate::kube::is_valid_label;
 
@@ -59,18 +60,21 @@ enum FieldOperator {
 
 impl LabelSelector {
     /// Selectors that differ only in their order give the same text, and so share a watch.
-    pub fn text(&self) -> Result<String, String> {
+    pub fn text(&self) -> Result<String, Invalid> {
         let equalities = self.match_labels.iter().map(|(key, value)| {
             check_label(key, value)?;
             Ok(format!("{key}={value}"))
         });
         let terms = equalities.chain(self.match_expressions.iter().map(LabelTest::text));
-        terms.collect::<Result<_, String>>().map(sorted).map_err(|error| format!("labelSelector: {error}"))
+        terms
+            .collect::<Result<_, Invalid>>()
+            .map(sorted)
+            .map_err(|error| Invalid(format!("labelSelector: {error}")))
     }
 }
 
 impl LabelTest {
-    fn text(&self) -> Result<String, String> {
+    fn text(&self) -> Result<String, Invalid> {
         use LabelOperator::{DoesNotExist, Exists, In, NotIn};
         let Self { key, operator, values } = self;
         values.iter().map(String::as_str).chain([""]).try_for_each(|value| check_label(key, value))?;
@@ -79,8 +83,10 @@ impl LabelTest {
             (NotIn, false) => Ok(format!("{key} notin ({})", sorted(values.clone()))),
             (Exists, true) => Ok(key.clone()),
             (DoesNotExist, true) => Ok(format!("!{key}")),
-            (In | NotIn, true) => Err(format!("{operator:?} has no values for {key}; give some")),
-            (Exists | DoesNotExist, false) => Err(format!("{operator:?} has values for {key}; remove them")),
+            (In | NotIn, true) => Err(Invalid(format!("{operator:?} has no values for {key}; give some"))),
+            (Exists | DoesNotExist, false) => {
+                Err(Invalid(format!("{operator:?} has values for {key}; remove them")))
+            }
         }
     }
 }
@@ -90,13 +96,13 @@ impl FieldSelector {
         self.match_expressions.iter().any(|test| test.field == "metadata.name")
     }
 
-    pub fn text(&self) -> Result<String, String> {
+    pub fn text(&self) -> Result<String, Invalid> {
         let term = |FieldTest { field, operator, value }: &FieldTest| {
             if field.is_empty() || !field.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)) {
-                return Err(format!(
+                return Err(Invalid(format!(
                     "fieldSelector: {:?} is no field; write one like status.phase",
                     clipped(field)
-                ));
+                )));
             }
             let sign = if let FieldOperator::Equals = operator { "=" } else { "!=" };
             Ok(format!("{field}{sign}{}", escaped(value)))
@@ -110,9 +116,11 @@ pub fn escaped(value: &str) -> String {
     value.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=")
 }
 
-fn check_label(key: &str, value: &str) -> Result<(), String> {
+fn check_label(key: &str, value: &str) -> Result<(), Invalid> {
     let label = || clipped(format!("{key}={value}").trim_end_matches('='));
-    is_valid_label(key, value).then_some(()).ok_or_else(|| format!("{:?} is no label; {LABEL_RULE}", label()))
+    is_valid_label(key, value)
+        .then_some(())
+        .ok_or_else(|| Invalid(format!("{:?} is no label; {LABEL_RULE}", label())))
 }
 
 fn sorted(mut terms: Vec<String>) -> String {

@@ -1,8 +1,9 @@
 use super::rules::{MAX_BINDINGS, MAX_NAME_BYTES};
 use super::*;
+use crate::base::error::Invalid;
 use crate::base::testing::{is_readable, mangled, mangled_values};
 
-fn v1(rest: &str) -> Result<Config, String> {
+fn v1(rest: &str) -> Result<Config, Invalid> {
     Config::parse(format!("configVersion: v1\n{rest}").as_bytes())
 }
 
@@ -120,7 +121,7 @@ fn an_error_in_a_binding_for_a_cluster_names_its_cause() {
     for (key, cases) in [("kubernetes", &watches[..]), (MUTATING, &admissions), (CONVERSION, &conversions)] {
         for (fields, cause) in cases {
             let error = v1(&format!("{key}: [{{{fields}}}]")).unwrap_err();
-            assert!(error.contains(cause), "{fields}: {error}");
+            assert!(error.0.contains(cause), "{fields}: {error}");
         }
     }
 }
@@ -156,7 +157,7 @@ fn an_error_names_its_cause() {
         (&long, "over 256 bytes"),
     ] {
         let error = v1(rest).unwrap_err();
-        assert!(error.contains(cause), "{rest}: {error}");
+        assert!(error.0.contains(cause), "{rest}: {error}");
     }
     for (printed, cause) in [
         ("\n# nothing\n", "it is empty"),
@@ -166,7 +167,7 @@ fn an_error_names_its_cause() {
         (&"[".repeat(100_000), "not valid YAML or JSON"),
     ] {
         let error = Config::parse(printed.as_bytes()).unwrap_err();
-        assert!(error.contains(cause), "{printed:.40}: {error}");
+        assert!(error.0.contains(cause), "{printed:.40}: {error}");
     }
 }
 
@@ -196,12 +197,12 @@ proptest::proptest! {
     fn values_of_any_shape_read_alike_in_any_layout(document in mangled_values(EVERYTHING)) {
         let [compact, spread] = [document.to_string(), format!("{document:#}").replace('\n', "\r\n")];
         let config = Config::parse(compact.as_bytes());
-        assert!(config.as_ref().err().is_none_or(|error| is_readable(error)), "{config:?}");
+        assert!(config.as_ref().err().is_none_or(|error| is_readable(&error.0)), "{config:?}");
         assert_eq!(config.ok(), Config::parse(spread.as_bytes()).ok());
     }
 
     #[test]
     fn mangled_text_is_taken_or_explained(text in mangled(EVERYTHING)) {
-        assert!(Config::parse(&text).err().is_none_or(|error| is_readable(&error)));
+        assert!(Config::parse(&text).err().is_none_or(|error| is_readable(&error.0)));
     }
 }

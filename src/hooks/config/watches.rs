@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::schema::{Common, not_empty};
 use super::selectors::{FieldSelector, LabelSelector};
 use super::{Binding, Trigger, Version};
+use crate::base::error::Invalid;
 use crate::base::text::{clipped, given, is_dns_name, is_plain_name};
 use crate::hooks::cron::parse_duration;
 
@@ -122,7 +123,7 @@ impl Watched {
 }
 
 impl WatchV0 {
-    pub fn into_binding(self) -> Result<Binding, String> {
+    pub fn into_binding(self) -> Result<Binding, Invalid> {
         let events = self.event.iter().map(|event| match event {
             EventV0::Add => WatchEvent::Added,
             EventV0::Update => WatchEvent::Modified,
@@ -148,17 +149,19 @@ impl WatchV0 {
 }
 
 impl WatchV1 {
-    pub fn into_binding(self, version: Version) -> Result<Binding, String> {
+    pub fn into_binding(self, version: Version) -> Result<Binding, Invalid> {
         use WatchEvent::{Added, Deleted, Modified};
         let (kind, api_version) = (self.kind.trim().to_owned(), given(self.api_version));
         check_kind(api_version.as_deref(), &kind)?;
         let names = self.name_selector.unwrap_or_default().match_names;
         let fields = self.field_selector.unwrap_or_default();
         if !names.is_empty() && fields.tests_the_name() {
-            return Err("it has both a nameSelector and a fieldSelector on metadata.name; remove one".into());
+            return Err(Invalid(
+                "it has both a nameSelector and a fieldSelector on metadata.name; remove one".into(),
+            ));
         }
         if names.contains("") {
-            return Err("nameSelector has an empty name; remove it".into());
+            return Err(Invalid("nameSelector has an empty name; remove it".into()));
         }
         let namespaces = self.namespace.unwrap_or_default().check(names.len())?;
         let watched = Watched {
@@ -182,20 +185,20 @@ impl WatchV1 {
 }
 
 impl NamespaceSelector {
-    fn check(self, names: usize) -> Result<Namespaces, String> {
+    fn check(self, names: usize) -> Result<Namespaces, Invalid> {
         let named =
             self.name_selector.filter(|_| self.label_selector.is_none()).unwrap_or_default().match_names;
         if let Some(wrong) = named.iter().find(|name| !is_dns_name(name)) {
-            return Err(format!("{:?} cannot name a namespace; correct it", clipped(wrong)));
+            return Err(Invalid(format!("{:?} cannot name a namespace; correct it", clipped(wrong))));
         }
         if named.len().max(1) * names.max(1) > MAX_WATCHES {
-            return Err(format!(
+            return Err(Invalid(format!(
                 "its names and namespaces need over {MAX_WATCHES} watches; select by labels"
-            ));
+            )));
         }
         let labelled = self.label_selector.map(|selector| selector.text()).transpose();
         Ok(labelled
-            .map_err(|error| format!("namespace.{error}"))?
+            .map_err(|error| Invalid(format!("namespace.{error}")))?
             .map_or(Namespaces::Named(named), Namespaces::Labelled))
     }
 }
@@ -205,18 +208,20 @@ pub fn is_api_version(text: &str) -> bool {
     text.splitn(2, '/').all(is_dns_name)
 }
 
-pub fn check_kind(api_version: Option<&str>, kind: &str) -> Result<(), String> {
+pub fn check_kind(api_version: Option<&str>, kind: &str) -> Result<(), Invalid> {
     if !is_plain_name(kind, 253) {
-        return Err(format!("{:?} is no kind; write one such as ConfigMap", clipped(kind)));
+        return Err(Invalid(format!("{:?} is no kind; write one such as ConfigMap", clipped(kind))));
     }
     match api_version.filter(|it| !is_api_version(it)) {
-        Some(wrong) => Err(format!("{:?} is no apiVersion; write one such as v1 or apps/v1", clipped(wrong))),
+        Some(wrong) => {
+            Err(Invalid(format!("{:?} is no apiVersion; write one such as v1 or apps/v1", clipped(wrong))))
+        }
         None => Ok(()),
     }
 }
 
-fn relist_period(written: Option<String>) -> Result<Option<Duration>, String> {
+fn relist_period(written: Option<String>) -> Result<Option<Duration>, Invalid> {
     let period = given(written).map(|text| parse_duration(&text)).transpose();
-    let period = period.map_err(|error| format!("resynchronizationPeriod: {error}"))?;
+    let period = period.map_err(|error| Invalid(format!("resynchronizationPeriod: {error}")))?;
     Ok(period.filter(|period| !period.is_zero()).map(|period| period.max(SHORTEST_RELIST_PERIOD)))
 }

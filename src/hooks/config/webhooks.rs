@@ -9,6 +9,7 @@ use super::schema::{Common, not_empty};
 use super::selectors::LabelSelector;
 use super::watches::is_api_version;
 use super::{Binding, Trigger};
+use crate::base::error::Invalid;
 use crate::base::text::{clipped, is_dns_name};
 
 const MAX_CONVERSIONS: usize = 256;
@@ -131,18 +132,18 @@ pub struct WrittenConversion {
 }
 
 impl WrittenAdmission {
-    pub fn into_binding(self, is_mutating: bool) -> Result<Binding, String> {
+    pub fn into_binding(self, is_mutating: bool) -> Result<Binding, Invalid> {
         let Self { name, group, include_snapshots_from: snapshots, .. } = self;
         if !is_dns_name(&name) || name.split('.').count() < 3 {
             let name = clipped(&name);
-            return Err(format!(
+            return Err(Invalid(format!(
                 "{name:?} cannot name a webhook; use three lower-case parts, as in a.example.com"
-            ));
+            )));
         }
         let seconds = Some(self.timeout_seconds.unwrap_or(10)).filter(|seconds| (1..=30).contains(seconds));
-        let seconds = seconds.ok_or("timeoutSeconds is out of range; use 1 to 30")?;
+        let seconds = seconds.ok_or_else(|| Invalid("timeoutSeconds is out of range; use 1 to 30".into()))?;
         self.label_selector.text()?;
-        self.namespace.label_selector.text().map_err(|error| format!("namespace.{error}"))?;
+        self.namespace.label_selector.text().map_err(|error| Invalid(format!("namespace.{error}")))?;
         // With the server's defaults, so that what it stores compares as equal.
         let mut entry = json!({
             "name": name,
@@ -170,20 +171,23 @@ impl WrittenAdmission {
 }
 
 impl WrittenConversion {
-    pub fn into_binding(self) -> Result<Binding, String> {
+    pub fn into_binding(self) -> Result<Binding, Invalid> {
         let Self { name, crd_name: crd, conversions: rules, group, include_snapshots_from: snapshots } = self;
         if !is_dns_name(&crd) || !crd.contains('.') {
-            return Err(format!("{:?} is no crdName; write one such as crontabs.example.com", clipped(&crd)));
+            return Err(Invalid(format!(
+                "{:?} is no crdName; write one such as crontabs.example.com",
+                clipped(&crd)
+            )));
         }
         if rules.len() > MAX_CONVERSIONS {
-            return Err(format!("it has more than {MAX_CONVERSIONS} conversions; split it"));
+            return Err(Invalid(format!("it has more than {MAX_CONVERSIONS} conversions; split it")));
         }
         let versions = rules.iter().flat_map(|rule| [&rule.from_version, &rule.to_version]);
         if let Some(wrong) = versions.into_iter().find(|it| !is_api_version(it)) {
-            return Err(format!(
+            return Err(Invalid(format!(
                 "{:?} is no version; write one such as v1 or example.com/v1",
                 clipped(wrong)
-            ));
+            )));
         }
         let common = Common { name: Some(name), group, snapshots, ..Common::default() };
         Ok(common.bind(Trigger::Conversion(Conversion { crd, rules })))

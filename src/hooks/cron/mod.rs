@@ -9,6 +9,7 @@ use std::time::Duration;
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp, Zoned};
 
+use crate::base::error::Invalid;
 use crate::base::text::clipped;
 
 const MAX_CRONTAB_BYTES: usize = 1024;
@@ -58,18 +59,22 @@ struct Field {
     has_star: bool,
 }
 
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
+pub fn parse_duration(text: &str) -> Result<Duration, Invalid> {
     match humantime::parse_duration(text.trim()) {
         Ok(duration) if duration <= LONGEST_DURATION => Ok(duration),
-        Ok(_) => Err("the longest time allowed is 366 days".to_owned()),
-        Err(_) => Err(format!("{:?} is not a time; write it like 500ms, 10s or 1h30m", clipped(text))),
+        Ok(_) => Err(Invalid("the longest time allowed is 366 days".into())),
+        Err(_) => {
+            Err(Invalid(format!("{:?} is not a time; write it like 500ms, 10s or 1h30m", clipped(text))))
+        }
     }
 }
 
 impl Schedule {
-    pub fn parse(crontab: &str) -> Result<Self, String> {
+    pub fn parse(crontab: &str) -> Result<Self, Invalid> {
         if crontab.len() > MAX_CRONTAB_BYTES {
-            return Err(format!("it is longer than {MAX_CRONTAB_BYTES} bytes; use ranges and steps"));
+            return Err(Invalid(format!(
+                "it is longer than {MAX_CRONTAB_BYTES} bytes; use ranges and steps"
+            )));
         }
         let mut words: Vec<_> = crontab.split_whitespace().collect();
         let zone = words.first().and_then(|word| word.strip_prefix("TZ=").or(word.strip_prefix("CRON_TZ=")));
@@ -83,32 +88,34 @@ impl Schedule {
                 let known = DESCRIPTORS.iter().find(|(name, _)| [*name] == words[..]);
                 let advice =
                     "write @hourly, @daily, @weekly, @monthly, @yearly, or @every and a time such as 90s";
-                words = known.ok_or(advice)?.1.split(' ').collect();
+                words = known.ok_or_else(|| Invalid(advice.to_owned()))?.1.split(' ').collect();
             }
             _ => {}
         }
         match words.len() {
             5 => words.insert(0, "0"),
             6 => {}
-            count => return Err(format!("it has {count} fields; write 5, or 6 with the seconds first")),
+            count => {
+                return Err(Invalid(format!("it has {count} fields; write 5, or 6 with the seconds first")));
+            }
         }
         let mut fields = [Field::default(); 6];
         for ((field, word), (name, values, names)) in fields.iter_mut().zip(words).zip(FIELDS) {
             *field = Field::parse(word, &values, names).ok_or_else(|| {
                 let (low, high) = values.into_inner();
-                format!(
+                Invalid(format!(
                     "{word:?} is not a valid {name}; use *, N or A-B with A up to B, from {low} to {high}, \
                      with commas between them and /STEP after any"
-                )
+                ))
             })?;
         }
         Ok(Self::Calendar(Calendar { fields, zone, fallback_zone: TimeZone::system() }))
     }
 }
 
-fn find_zone(name: &str) -> Result<TimeZone, String> {
+fn find_zone(name: &str) -> Result<TimeZone, Invalid> {
     TimeZone::get(name).map_err(|_| {
-        format!("there is no time zone {name:?}; write one like Europe/Berlin, and install tzdata")
+        Invalid(format!("there is no time zone {name:?}; write one like Europe/Berlin, and install tzdata"))
     })
 }
 

@@ -81,7 +81,7 @@ fn an_error_names_the_field() {
         ("TZ=Nowhere/Land @daily", "no time zone \"Nowhere/Land\""),
     ] {
         let error = Schedule::parse(crontab).unwrap_err();
-        assert!(error.contains(cause), "{crontab}: {error}");
+        assert!(error.0.contains(cause), "{crontab}: {error}");
     }
 }
 
@@ -124,7 +124,7 @@ proptest! {
     fn a_mangled_crontab_is_refused_or_looks_ahead(text in mangled("TZ=UTC 0 */15 1-5,7 ? jan-dec/2 mon")) {
         match Schedule::parse(&String::from_utf8_lossy(&text)) {
             Ok(Schedule::Calendar(it)) => prop_assert!(it.after(Timestamp::UNIX_EPOCH).is_none_or(|at| at.as_second() > 0)),
-            other => prop_assert!(other.err().is_some_and(|error| is_readable(&error))),
+            other => prop_assert!(other.err().is_some_and(|error| is_readable(&error.0))),
         }
     }
 }

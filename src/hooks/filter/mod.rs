@@ -22,7 +22,7 @@ const MAX_PROCESSES: usize = 64;
 
 /// Each message reads on from "the filter".
 #[derive(Debug, thiserror::Error)]
-enum FilterError {
+pub enum FilterError {
     #[error("cannot be started: jq: {0}; {advice}", advice = advice(.0, "install jq, on the PATH that hooks get"))]
     NotStarted(#[from] io::Error),
     #[error("does not compile: {0}; correct it")]
@@ -55,16 +55,16 @@ impl Filters {
     }
 
     /// An error reads on from "the filter", here and below.
-    pub fn check(&mut self, filter: &str) -> Result<(), String> {
-        self.process(filter).map(drop).map_err(|error| error.to_string())
+    pub fn check(&mut self, filter: &str) -> Result<(), FilterError> {
+        self.process(filter).map(drop)
     }
 
     /// No output gives null, and several give an array.
-    pub fn apply(&mut self, filter: &str, input: &str) -> Result<Value, String> {
+    pub fn apply(&mut self, filter: &str, input: &str) -> Result<Value, FilterError> {
         let outputs = self.evaluate(filter, input);
         self.is_down =
             matches!(outputs, Err(FilterError::NotStarted(_) | FilterError::TooSlow | FilterError::Killed));
-        let mut outputs = outputs.map_err(|error| error.to_string())?;
+        let mut outputs = outputs?;
         Ok(if outputs.len() > 1 { outputs.into() } else { outputs.pop().unwrap_or_default() })
     }
 
@@ -111,10 +111,12 @@ impl Filters {
 }
 
 /// jq's errors quote the values that they are about.
-pub fn discreet(error: String, kind: &str) -> String {
-    match kind == "Secret" && error.starts_with("failed: ") {
-        true => "failed, for a cause that may quote the Secret; try it on that with jq".to_owned(),
-        false => error,
+pub fn discreet(error: &FilterError, kind: &str) -> String {
+    match error {
+        FilterError::Failed(_) if kind == "Secret" => {
+            "failed, for a cause that may quote the Secret; try it on that with jq".to_owned()
+        }
+        _ => error.to_string(),
     }
 }
 

@@ -99,7 +99,7 @@ proptest! {
         let mut filters = Filters::new(environment());
         for (filter, objects) in FILTERS.iter().zip(objects.chunks(4)) {
             for object in objects {
-                let ours = filters.apply(filter, &object.to_string());
+                let ours = filters.apply(filter, &object.to_string()).map_err(|error| error.to_string());
                 prop_assert_eq!(ours.clone().ok(), by_hand(filter, object), "{} on {}: {:?}", filter, object, ours);
             }
         }
@@ -127,7 +127,7 @@ fn results_are_those_of_shell_operator_with_every_version_of_jq() {
         ("map_values(tonumber? // .)", r#"{"a": "3", "b": "x"}"#, json!({"a": 3, "b": "x"})),
         (".a += 1 | .b //= 2 | .c |= (1, 2)", r#"{"a": 1}"#, json!({"a": 2, "b": 2, "c": 1})),
     ] {
-        assert_eq!(filters.apply(filter, input), Ok(want), "{filter}");
+        assert_eq!(filters.apply(filter, input).unwrap(), want, "{filter}");
     }
 }
 
@@ -143,9 +143,9 @@ fn a_failure_says_why_and_spoils_no_later_result() {
         (r#"reduce range(40) as $_ ("x"; . + .)"#, "ran out of memory", true),
     ] {
         let filter = format!("if .a then {failure} else 7 end");
-        let error = filters.apply(&filter, r#"{"a": true}"#).unwrap_err();
+        let error = filters.apply(&filter, r#"{"a": true}"#).unwrap_err().to_string();
         assert!(error.contains(words) && filters.is_down() == is_down, "{failure}: {error}");
-        assert_eq!(filters.apply(&filter, "{}"), Ok(json!(7)));
+        assert_eq!(filters.apply(&filter, "{}").unwrap(), json!(7));
     }
 }
 
@@ -158,12 +158,12 @@ fn only_a_whole_expression_compiles() {
         ("1; def f: 2", "syntax error"),
         (r#"import "a" as a; ."#, "module"),
     ] {
-        let error = filters.check(filter).unwrap_err();
+        let error = filters.check(filter).unwrap_err().to_string();
         assert!(error.starts_with("does not compile") && error.contains(words), "{error}");
         assert!(!error.contains("hunter2"), "{error}");
     }
     let without_jq = [("PATH".into(), "/nowhere".into())].into_iter().collect();
-    assert!(Filters::new(without_jq).check(".").unwrap_err().contains("install jq"));
+    assert!(Filters::new(without_jq).check(".").unwrap_err().to_string().contains("install jq"));
 }
 
 #[test]

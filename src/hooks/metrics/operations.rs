@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
+use crate::base::error::Invalid;
 use crate::base::text::{clipped, decoded};
 
 const MAX_NAME_BYTES: usize = 256;
@@ -55,16 +56,18 @@ struct Written {
     group: Option<String>,
 }
 
-pub fn parse_operations(bytes: &[u8]) -> Result<Operations, String> {
+pub fn parse_operations(bytes: &[u8]) -> Result<Operations, Invalid> {
     let mut operations = Operations::default();
-    let text = decoded(bytes).map_err(|cause| cause.to_string())?;
+    let text = decoded(bytes).map_err(|cause| Invalid(cause.to_string()))?;
     for (number, object) in (1..).zip(serde_json::Deserializer::from_str(&text).into_iter()) {
         let read = |object| serde_path_to_error::deserialize(serde_json::Value::Object(object));
         let operation = object
-            .map_err(|cause| format!("{cause}; write JSON objects, with no commas or array around them"))
-            .and_then(|object| read(object).map_err(|cause| format!("{cause}; correct that field")))
+            .map_err(|cause| {
+                Invalid(format!("{cause}; write JSON objects, with no commas or array around them"))
+            })
+            .and_then(|object| read(object).map_err(|cause| Invalid(format!("{cause}; correct that field"))))
             .and_then(Written::into_operation);
-        match operation.map_err(|error| format!("operation {number}: {}", clipped(&error)))? {
+        match operation.map_err(|error| Invalid(format!("operation {number}: {}", clipped(&error.0))))? {
             Some(operation) => operations.list.push(operation),
             None => operations.unknown += 1,
         }
@@ -73,10 +76,10 @@ pub fn parse_operations(bytes: &[u8]) -> Result<Operations, String> {
 }
 
 impl Written {
-    fn into_operation(self) -> Result<Option<Operation>, String> {
+    fn into_operation(self) -> Result<Option<Operation>, Invalid> {
         let group = self.group.filter(|group| !group.is_empty());
         if group.as_ref().is_some_and(|group| group.len() > MAX_NAME_BYTES) {
-            return Err(format!("its group is longer than {MAX_NAME_BYTES} bytes; shorten it"));
+            return Err(Invalid(format!("its group is longer than {MAX_NAME_BYTES} bytes; shorten it")));
         }
         let (action, value) = match (self.add, self.set) {
             (Some(value), None) => ("add", Some(value)),
@@ -86,22 +89,22 @@ impl Written {
         let action = match action {
             "expire" => return Ok(Some(Operation { group, sample: None })),
             "add" if value.is_some_and(|value| value < 0.0) => {
-                return Err("a counter cannot go down; use set".to_owned());
+                return Err(Invalid("a counter cannot go down; use set".into()));
             }
             "add" => Action::Add,
             "set" => Action::Set,
             "observe" => Action::Observe { buckets: checked_buckets(self.buckets.unwrap_or_default())? },
             _ => return Ok(None),
         };
-        let name = self.name.ok_or("it has no name; add one")?;
+        let name = self.name.ok_or_else(|| Invalid("it has no name; add one".into()))?;
         check_name("metric", &name, "_:")?;
         let labels = checked_labels(self.labels.unwrap_or_default(), &action)?;
-        let value = value.ok_or("it has no value; add one")?;
+        let value = value.ok_or_else(|| Invalid("it has no value; add one".into()))?;
         Ok(Some(Operation { group, sample: Some(Sample { name, labels, action, value }) }))
     }
 }
 
-fn check_name(kind: &str, name: &str, punctuation: &str) -> Result<(), String> {
+fn check_name(kind: &str, name: &str, punctuation: &str) -> Result<(), Invalid> {
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || punctuation.contains(c);
     if name.len() <= MAX_NAME_BYTES
         && name.starts_with(|c: char| !c.is_ascii_digit())
@@ -109,34 +112,34 @@ fn check_name(kind: &str, name: &str, punctuation: &str) -> Result<(), String> {
     {
         return Ok(());
     }
-    Err(format!(
+    Err(Invalid(format!(
         "{name:.300?} is not a {kind} name; use up to {MAX_NAME_BYTES} letters, digits and _, with no digit first"
-    ))
+    )))
 }
 
-fn checked_labels(mut labels: Labels, action: &Action) -> Result<Labels, String> {
+fn checked_labels(mut labels: Labels, action: &Action) -> Result<Labels, Invalid> {
     // To Prometheus, an empty label is none. The daemon sets the other.
     labels.retain(|name, value| !value.is_empty() && name != HOOK_LABEL);
     let bytes: usize = labels.iter().map(|(name, value)| name.len() + value.len()).sum();
     if labels.len() > MAX_LABELS || bytes > MAX_LABEL_BYTES {
-        return Err(format!(
+        return Err(Invalid(format!(
             "it has more than {MAX_LABELS} labels, or {MAX_LABEL_BYTES} bytes of them; use fewer"
-        ));
+        )));
     }
     for name in labels.keys() {
         check_name("label", name, "_")?;
         if name.starts_with("__") || (name == "le" && matches!(action, Action::Observe { .. })) {
-            return Err(format!("the label {name} is Prometheus' own; rename it"));
+            return Err(Invalid(format!("the label {name} is Prometheus' own; rename it")));
         }
     }
     Ok(labels)
 }
 
-fn checked_buckets(buckets: Vec<f64>) -> Result<Vec<f64>, String> {
+fn checked_buckets(buckets: Vec<f64>) -> Result<Vec<f64>, Invalid> {
     let is_valid = (1..=MAX_BUCKETS).contains(&buckets.len()) && buckets.is_sorted_by(|a, b| a < b);
     is_valid
         .then_some(buckets)
-        .ok_or_else(|| format!("observe needs buckets; give 1 to {MAX_BUCKETS}, in rising order"))
+        .ok_or_else(|| Invalid(format!("observe needs buckets; give 1 to {MAX_BUCKETS}, in rising order")))
 }
 
 #[cfg(test)]
@@ -181,7 +184,7 @@ mod tests {
         ] {
             let error =
                 parse_operations(format!("{{\"action\":\"expire\"}}\n{text}").as_bytes()).unwrap_err();
-            assert!(error.starts_with("operation 2: ") && error.contains(cause), "{text}: {error}");
+            assert!(error.0.starts_with("operation 2: ") && error.0.contains(cause), "{text}: {error}");
         }
     }
 
@@ -199,7 +202,7 @@ mod tests {
                     prop_assert!(is_name(&name) && labels.keys().all(|key| is_name(key)) && value.is_finite());
                     assert!(matches!(action, Action::Observe { buckets } if buckets.is_sorted() && !buckets.is_empty()));
                 },
-                Err(error) => prop_assert!(is_readable(&error)),
+                Err(error) => prop_assert!(is_readable(&error.0)),
             }
         }
     }

@@ -6,6 +6,7 @@ use std::mem::discriminant;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
 use super::operations::{Action, HOOK_LABEL, Labels, Operation, Operations, Sample};
+use crate::base::error::Invalid;
 use crate::base::text::listed;
 
 const MAX_SERIES_OF_A_HOOK: usize = 10_000;
@@ -36,7 +37,7 @@ impl Series {
         &mut self,
         hook: &str,
         Operations { list, unknown }: Operations,
-    ) -> Result<Option<String>, String> {
+    ) -> Result<Option<String>, Invalid> {
         let mut skipped: Vec<_> =
             (unknown > 0).then(|| format!("{unknown} with no known action")).into_iter().collect();
         // For each group in the batch, the place of its last `expire`, which voids the operations before it.
@@ -70,13 +71,14 @@ impl Series {
                     && survives(name, action, labels, member)
             });
             if kept.count() + written.len() > MAX_SERIES_OF_A_HOOK {
-                return Err(format!(
+                return Err(Invalid(format!(
                     "it would have more than {MAX_SERIES_OF_A_HOOK} metric series; use fewer label values, or expire some"
-                ));
+                )));
             }
             self.retain(survives);
         }
-        skipped.extend(samples.into_iter().filter_map(|(group, sample)| self.record(group, sample).err()));
+        let refusals = samples.into_iter().filter_map(|(group, sample)| self.record(group, sample).err());
+        skipped.extend(refusals.map(|Invalid(reason)| reason));
         skipped.dedup();
         Ok((!skipped.is_empty())
             .then(|| format!("these metric operations were skipped: {}", listed(skipped))))
@@ -107,9 +109,9 @@ impl Series {
         &mut self,
         group: Option<String>,
         Sample { name, labels, action, value }: Sample,
-    ) -> Result<(), String> {
+    ) -> Result<(), Invalid> {
         if self.clashes(&name, &action) {
-            return Err(format!("{name}, whose name a metric of another type has"));
+            return Err(Invalid(format!("{name}, whose name a metric of another type has")));
         }
         let family = self.0.entry(name).or_insert(Family { action, members: BTreeMap::new() });
         let member = family.members.entry(labels).or_default();
@@ -203,7 +205,7 @@ mod tests {
     use crate::hooks::metrics::parse_operations;
 
     /// A run is a hook, a colon and operations such as `add a 1 GROUP` or `expire GROUP`, with commas.
-    fn apply(series: &mut Series, run: &str) -> Result<Option<String>, String> {
+    fn apply(series: &mut Series, run: &str) -> Result<Option<String>, Invalid> {
         let (hook, operations) = run.split_once(':').unwrap();
         let text = operations.split_terminator(',').map(|operation| {
             let words: Vec<_> = operation.split_whitespace().collect();
@@ -273,7 +275,7 @@ mod tests {
 
         let flood =
             |hook| (0..MAX_SERIES_OF_A_HOOK).fold(format!("{hook}:"), |run, n| run + &format!("set m{n} 1,"));
-        assert!(apply(&mut series, &flood("x")).unwrap_err().contains("more than 10000 metric series"));
+        assert!(apply(&mut series, &flood("x")).unwrap_err().0.contains("more than 10000 metric series"));
         assert_eq!(state(&series), before);
         assert_eq!(apply(&mut series, &flood("z")), Ok(None));
         series.forget("z");

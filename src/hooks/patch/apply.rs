@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::{Action, Operation, Target, Verb};
 use crate::base::threads::Backoff;
+use crate::hooks::error::RunFailed;
 use crate::hooks::filter::{Filters, discreet, restore_numbers};
 use crate::kube::{Api, ApiError, ApiPath, CONFLICT, NOT_FOUND, ServedKind, despite_conflicts, version_of};
 
@@ -26,7 +27,7 @@ pub fn apply(
     api: &Api,
     filters: &mut Filters,
     must_end: &dyn Fn() -> bool,
-) -> Result<(), String> {
+) -> Result<(), RunFailed> {
     let (mut applier, mut errors) = (Applier { api, filters, must_end, kinds: HashMap::new() }, Vec::new());
     for operation in operations {
         let result = match must_end() {
@@ -39,8 +40,10 @@ pub fn apply(
     }
     match &errors[..] {
         [] => Ok(()),
-        [only] => Err(only.clone()),
-        [first, rest @ ..] => Err(format!("{first}. So did {} more of its operations", rest.len())),
+        [only] => Err(RunFailed(only.clone())),
+        [first, rest @ ..] => {
+            Err(RunFailed(format!("{first}. So did {} more of its operations", rest.len())))
+        }
     }
 }
 
@@ -118,7 +121,7 @@ impl Applier<'_> {
         let live: Value = self.api.get(place)?.ok_or(ApiError { code: Some(NOT_FOUND), message })?;
         let changed = self.filters.apply(filter, &live.to_string());
         let mut changed = changed
-            .map_err(|error| ApiError::unanswered(format!("its jqFilter {}", discreet(error, kind))))?;
+            .map_err(|error| ApiError::unanswered(format!("its jqFilter {}", discreet(&error, kind))))?;
         if !changed["metadata"].is_object() {
             return Err(ApiError::unanswered(
                 "its jqFilter gave no object with metadata; have it give the whole object".to_owned(),

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::config::{check_kind, decode};
 use super::filter::Filters;
+use crate::base::error::Invalid;
 use crate::base::text::clipped;
 use crate::base::yaml;
 
@@ -78,30 +79,35 @@ struct Written {
 }
 
 /// Takes a stream of JSON objects, or YAML documents.
-pub fn parse(written: &[u8], filters: &mut Filters) -> Result<Vec<Operation>, String> {
+pub fn parse(written: &[u8], filters: &mut Filters) -> Result<Vec<Operation>, Invalid> {
     // shell-operator reads the file as YAML 1.2, and the strings in it as 1.1.
     let mut documents = yaml::strict_documents(written)
-        .map_err(|error| format!("its KUBERNETES_PATCH_PATH is wrong: {error}"))?;
+        .map_err(|error| Invalid(format!("its KUBERNETES_PATCH_PATH is wrong: {error}")))?;
     documents.retain(|document| !document.is_null());
     if documents.len() > MAX_OPERATIONS {
-        return Err(format!("it wrote over {MAX_OPERATIONS} operations; spread them over several runs"));
+        return Err(Invalid(format!(
+            "it wrote over {MAX_OPERATIONS} operations; spread them over several runs"
+        )));
     }
     let mut read = |document: &Value| {
         if !document.is_object() {
-            return Err("it is no object; write each operation as one, with no array around them".to_owned());
+            return Err(Invalid(
+                "it is no object; write each operation as one, with no array around them".into(),
+            ));
         }
         let operation = decode::<Written>(document)?.check()?;
         if let Action::Filter(filter) = &operation.action {
-            filters.check(filter).map_err(|error| format!("its jqFilter {error}"))?;
+            filters.check(filter).map_err(|error| Invalid(format!("its jqFilter {error}")))?;
         }
         Ok(operation)
     };
-    let wrong = |number, error| format!("operation {number} is wrong, so none was carried out: {error}");
+    let wrong =
+        |number, error| Invalid(format!("operation {number} is wrong, so none was carried out: {error}"));
     documents.iter().zip(1..).map(|(it, number)| read(it).map_err(|error| wrong(number, error))).collect()
 }
 
 impl Written {
-    fn check(self) -> Result<Operation, String> {
+    fn check(self) -> Result<Operation, Invalid> {
         let verb = self.operation;
         let subresource = self.subresource.unwrap_or_default().trim_start_matches('/').to_owned();
         let (kind, namespace, name) = (
@@ -121,7 +127,9 @@ impl Written {
             Verb::DeleteNonCascading => Action::Delete("Orphan"),
             Verb::MergePatch => Action::Patch(body("mergePatch", self.merge_patch, Value::is_object)?),
             Verb::JsonPatch => Action::Patch(body("jsonPatch", self.json_patch, Value::is_array)?),
-            Verb::JqPatch => Action::Filter(self.jq_filter.ok_or("it has no jqFilter; give one")?),
+            Verb::JqPatch => {
+                Action::Filter(self.jq_filter.ok_or_else(|| Invalid("it has no jqFilter; give one".into()))?)
+            }
         };
         target.api_version.take_if(|version| version.is_empty());
         check_kind(target.api_version.as_deref(), &target.kind)?;
@@ -130,12 +138,14 @@ impl Written {
         if target.name.is_empty()
             || segments.iter().any(|it| it.contains('/') || matches!(&***it, "." | ".."))
         {
-            return Err(
+            return Err(Invalid(
                 "its name is missing, or that, its namespace or its subresource is a path; correct it".into(),
-            );
+            ));
         }
         if matches!(action, Action::Delete(_)) && !target.subresource.is_empty() {
-            return Err("a subresource cannot be deleted; remove that key to delete the whole object".into());
+            return Err(Invalid(
+                "a subresource cannot be deleted; remove that key to delete the whole object".into(),
+            ));
         }
         let ignores_missing =
             self.ignore_missing_object == Some(true) && !matches!(action, Action::Create(_));
@@ -145,24 +155,26 @@ impl Written {
 }
 
 /// It may be written in place, or as a string of JSON or YAML.
-fn body(key: &str, written: Option<Value>, has_shape: fn(&Value) -> bool) -> Result<Value, String> {
-    let body = match written.ok_or_else(|| format!("it has no {key}; give one"))? {
+fn body(key: &str, written: Option<Value>, has_shape: fn(&Value) -> bool) -> Result<Value, Invalid> {
+    let body = match written.ok_or_else(|| Invalid(format!("it has no {key}; give one")))? {
         Value::String(text) => {
-            let mut all = yaml::documents(text.as_bytes()).map_err(|error| format!("{key}: {error}"))?;
+            let mut all =
+                yaml::documents(text.as_bytes()).map_err(|error| Invalid(format!("{key}: {error}")))?;
             all.retain(|document| !document.is_null());
             all.pop().filter(|_| all.is_empty()).unwrap_or_default()
         }
         inline => inline,
     };
     let shape = if has_shape(&Value::Array(Vec::new())) { "array" } else { "object" };
-    Some(body).filter(has_shape).ok_or_else(|| format!("its {key} is not one {shape}; correct it"))
+    Some(body).filter(has_shape).ok_or_else(|| Invalid(format!("its {key} is not one {shape}; correct it")))
 }
 
 impl Target {
-    fn of(object: &Value, may_generate_name: bool) -> Result<Self, String> {
+    fn of(object: &Value, may_generate_name: bool) -> Result<Self, Invalid> {
         let text = |path| object.pointer(path).and_then(Value::as_str).map(String::from);
-        let needed =
-            |found: Option<_>, key| found.ok_or_else(|| format!("its object has no {key}; give it one"));
+        let needed = |found: Option<_>, key| {
+            found.ok_or_else(|| Invalid(format!("its object has no {key}; give it one")))
+        };
         let name = text("/metadata/name").or(text("/metadata/generateName").filter(|_| may_generate_name));
         Ok(Self {
             api_version: Some(needed(text("/apiVersion"), "apiVersion")?),
@@ -189,7 +201,7 @@ mod tests {
     use super::*;
     use crate::base::testing::mangled_values;
 
-    fn read(written: &str) -> Result<Vec<Operation>, String> {
+    fn read(written: &str) -> Result<Vec<Operation>, Invalid> {
         parse(written.as_bytes(), &mut Filters::new(Default::default()))
     }
 
@@ -238,7 +250,7 @@ mod tests {
             (&"{}".repeat(MAX_OPERATIONS + 1), "over 10000 operations"),
         ] {
             let error = read(written).unwrap_err();
-            assert!(error.contains(cause), "{written:.80}: {error}");
+            assert!(error.0.contains(cause), "{written:.80}: {error}");
         }
     }
 

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
 use crate::base::files::read_at_most;
+use crate::hooks::error::RunFailed;
 
 const MAX_RESULT_BYTES: u64 = 4 << 20;
 /// Twice the largest review.
@@ -28,12 +29,16 @@ pub struct RunFiles(TempDir);
 
 /// What a webhook has answered.
 pub struct Responses {
-    pub admission: Result<Vec<u8>, String>,
-    pub conversion: Result<Vec<u8>, String>,
+    pub admission: Result<Vec<u8>, RunFailed>,
+    pub conversion: Result<Vec<u8>, RunFailed>,
 }
 
-pub fn create_parent(dir: &Path) -> Result<(), String> {
-    DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(|cause| cannot_write(dir, &cause))
+pub fn create_parent(dir: &Path) -> Result<(), RunFailed> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(dir)
+        .map_err(|cause| RunFailed(cannot_write(dir, &cause)))
 }
 
 fn cannot_write(dir: &Path, cause: &io::Error) -> String {
@@ -41,7 +46,7 @@ fn cannot_write(dir: &Path, cause: &io::Error) -> String {
 }
 
 impl RunFiles {
-    pub fn prepare(parent: &Path, hook: &str, contexts: impl Display, keep: bool) -> Result<Self, String> {
+    pub fn prepare(parent: &Path, hook: &str, contexts: impl Display, keep: bool) -> Result<Self, RunFailed> {
         create_parent(parent)?;
         let name = hook.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
         let create = || {
@@ -60,7 +65,7 @@ impl RunFiles {
                 .try_for_each(|slot| create(slot).map(drop))?;
             Ok(Self(dir))
         };
-        create().map_err(|cause| cannot_write(parent, &cause))
+        create().map_err(|cause| RunFailed(cannot_write(parent, &cause)))
     }
 
     pub fn dir(&self) -> &Path {
@@ -72,11 +77,11 @@ impl RunFiles {
             .map(|(name, file)| (name, self.dir().join(file)))
     }
 
-    pub fn metrics(&self) -> Result<Vec<u8>, String> {
+    pub fn metrics(&self) -> Result<Vec<u8>, RunFailed> {
         self.read(METRICS, MAX_RESULT_BYTES)
     }
 
-    pub fn patch(&self) -> Result<Vec<u8>, String> {
+    pub fn patch(&self) -> Result<Vec<u8>, RunFailed> {
         self.read(PATCH, MAX_RESULT_BYTES)
     }
 
@@ -85,17 +90,17 @@ impl RunFiles {
         Responses { admission, conversion }
     }
 
-    fn read(&self, (variable, file): Slot, limit: u64) -> Result<Vec<u8>, String> {
+    fn read(&self, (variable, file): Slot, limit: u64) -> Result<Vec<u8>, RunFailed> {
         // The hook may have put a pipe in its place.
         let opened = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(self.dir().join(file));
         match opened.and_then(|file| read_at_most(file, limit)) {
             Err(cause) if cause.kind() == ErrorKind::FileTooLarge => {
-                Err(format!("it wrote more than {} MiB to {variable}; write less", limit >> 20))
+                Err(RunFailed(format!("it wrote more than {} MiB to {variable}; write less", limit >> 20)))
             }
             Ok(bytes) => Ok(bytes),
-            Err(cause) => {
-                Err(format!("cannot read its {variable}: {cause}; have it leave that file in place"))
-            }
+            Err(cause) => Err(RunFailed(format!(
+                "cannot read its {variable}: {cause}; have it leave that file in place"
+            ))),
         }
     }
 }
@@ -115,7 +120,7 @@ mod tests {
 
         let metrics = files.dir().join(METRICS.1);
         fs::File::create(&metrics).unwrap().set_len(1 << 40).unwrap();
-        assert!(files.metrics().unwrap_err().contains("more than 4 MiB to METRICS_PATH"));
+        assert!(files.metrics().unwrap_err().0.contains("more than 4 MiB to METRICS_PATH"));
         fs::remove_file(&metrics).unwrap();
         rustix::fs::mkfifoat(rustix::fs::CWD, &metrics, 0o600.into()).unwrap();
         assert_eq!(files.metrics(), Ok(Vec::new()));

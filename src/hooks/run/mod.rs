@@ -24,6 +24,7 @@ use super::trust;
 use crate::base::files::unless_short;
 use crate::base::secrets;
 use crate::base::text::clipped;
+use crate::hooks::error::RunFailed;
 use files::RunFiles;
 use process::{Fault, supervise};
 use strays::Mark;
@@ -52,17 +53,17 @@ pub struct Runner {
 }
 
 pub struct Outcome {
-    pub result: Result<Operations, String>,
+    pub result: Result<Operations, RunFailed>,
     /// Unset if it was not started.
     pub usage: Option<Usage>,
     pub kept_files: Option<PathBuf>,
     /// These are read even after a failure.
-    pub patch: Result<Vec<u8>, String>,
+    pub patch: Result<Vec<u8>, RunFailed>,
     pub responses: Responses,
 }
 
 impl Outcome {
-    fn failed(error: String) -> Self {
+    fn failed(error: RunFailed) -> Self {
         let responses = Responses { admission: Ok(Vec::new()), conversion: Ok(Vec::new()) };
         Self { result: Err(error), usage: None, kept_files: None, patch: Ok(Vec::new()), responses }
     }
@@ -85,9 +86,9 @@ impl Runner {
     }
 
     /// Makes the `--config` call. It ends early once `stop` is readable or closed.
-    pub fn load(&self, hook: &HookFile, stop: &PipeReader) -> Result<Config, String> {
+    pub fn load(&self, hook: &HookFile, stop: &PipeReader) -> Result<Config, RunFailed> {
         if let Some(refusal) = &hook.refusal {
-            return Err(refusal.clone());
+            return Err(refusal.clone().into());
         }
         files::create_parent(&self.tmp_dir)?;
         let (mut command, mark) = self.command(hook)?;
@@ -103,7 +104,7 @@ impl Runner {
         });
         ended.map_err(|fault| {
             let complaints = secrets::hide(&self.secrets, &String::from_utf8_lossy(&complaints));
-            match (fault, complaints.trim().lines().last()) {
+            RunFailed(match (fault, complaints.trim().lines().last()) {
                 (Fault::NotStarted(cause), _) => explain_failure_to_start(&hook.path, &cause),
                 (Fault::Flooded, _) => {
                     "--config printed more than 1 MiB; print only the configuration".to_owned()
@@ -112,14 +113,19 @@ impl Runner {
                     format!("--config {fault}, after it printed: {}", clipped(line.trim()))
                 }
                 (fault, None) => format!("--config {fault}; make it print its configuration and exit 0"),
-            }
+            })
         })?;
         let config = Config::parse(&printed).map_err(|error| {
-            format!("its configuration is wrong: {}", secrets::hide(&self.secrets, &error.to_string()))
+            RunFailed(format!(
+                "its configuration is wrong: {}",
+                secrets::hide(&self.secrets, &error.to_string())
+            ))
         })?;
         let mut filters = Filters::new(self.environment.clone());
         for (binding, filter) in config.filters() {
-            filters.check(filter).map_err(|error| format!("the jqFilter of {:?} {error}", binding.name))?;
+            filters
+                .check(filter)
+                .map_err(|error| RunFailed(format!("the jqFilter of {:?} {error}", binding.name)))?;
         }
         Ok(config)
     }
@@ -147,12 +153,13 @@ impl Runner {
             output(stream, chunk);
             bytes <= MAX_OUTPUT_BYTES
         });
-        let result = ended.map_err(|fault| explain(&hook.path, fault)).and_then(|()| read_metrics(&files));
+        let result =
+            ended.map_err(|fault| RunFailed(explain(&hook.path, fault))).and_then(|()| read_metrics(&files));
         let kept_files = self.keep_files.then(|| files.dir().to_owned());
         Outcome { result, usage, kept_files, patch: files.patch(), responses: files.responses() }
     }
 
-    fn command(&self, hook: &HookFile) -> Result<(Command, Mark), String> {
+    fn command(&self, hook: &HookFile) -> Result<(Command, Mark), RunFailed> {
         // A directory above it may have been opened since the scan, with no event.
         trust::check(&hook.path, &self.hooks_dir)?;
         let (mut command, mark) = (Command::new(&hook.path), Mark::of_one(&self.tmp_dir));
@@ -161,8 +168,9 @@ impl Runner {
     }
 }
 
-fn read_metrics(files: &RunFiles) -> Result<Operations, String> {
-    parse_operations(&files.metrics()?).map_err(|error| format!("it wrote broken metrics: {error}"))
+fn read_metrics(files: &RunFiles) -> Result<Operations, RunFailed> {
+    parse_operations(&files.metrics()?)
+        .map_err(|error| RunFailed(format!("it wrote broken metrics: {error}")))
 }
 
 fn explain(hook: &Path, fault: Fault) -> String {

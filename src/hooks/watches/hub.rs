@@ -3,14 +3,14 @@
 //! Invariant: a subscriber that lists after `Opened` gets every later change, until the next `Opened` or `Missed`.
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::Arc;
 use std::time::Instant;
-use std::{io, thread};
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
 use crate::base::threads::{
-    Backoff, Cancel, CancelOnDrop, JobFailed, Quota, Share, Streak, spawn_owner, tell,
+    Backoff, Cancel, CancelOnDrop, Quota, Share, Streak, TaskFailed, spawn_named, tell,
 };
 use crate::kube::{Api, ApiError, ApiPath, Change, GONE, NOT_FOUND};
 
@@ -78,7 +78,7 @@ impl Hub {
         let (orders, inbox) = unbounded();
         let hub = Self { api, retries, orders };
         let owner = hub.clone();
-        spawn_owner("watch-hub", move || owner.run(&inbox))?;
+        spawn_named("watch-hub", move || owner.run(&inbox))?;
         Ok(hub)
     }
 
@@ -96,7 +96,7 @@ impl Hub {
                     match feeds.remove(&place).map_or_else(|| self.open(place.clone(), id), Ok) {
                         Ok(feed) => drop(feeds.insert(place, feed.with(id, outlet))),
                         Err(cause) => {
-                            let error = ApiError::unanswered(JobFailed::NoThread(cause));
+                            let error = ApiError::unanswered(TaskFailed::NoThread(cause));
                             tell(&outlet.news, (id, News::Interrupted(error)));
                             tell(&outlet.news, (id, News::Missed));
                         }
@@ -120,9 +120,7 @@ impl Hub {
 
     fn open(&self, place: ApiPath, serial: u64) -> io::Result<Feed> {
         let (hub, place, (wanted, cancel)) = (self.clone(), Arc::new(place), Cancel::pair());
-        thread::Builder::new()
-            .name("hook-feed".to_owned())
-            .spawn(move || hub.pump(&place, serial, &cancel))?;
+        spawn_named("hook-feed", move || hub.pump(&place, serial, &cancel))?;
         Ok(Feed { serial, subscribers: HashMap::new(), is_open: false, error: None, _wanted: wanted })
     }
 

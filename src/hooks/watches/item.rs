@@ -66,7 +66,7 @@ impl Head {
                 result.sort_all_objects();
                 Ok(result.to_string().into())
             }
-            Err(error) => Err(discreet(error, &kind.name).into()),
+            Err(error) => Err(discreet(&error, &kind.name).into()),
         });
         let object = watched.keeps_objects.then(|| whole.replace('\n', "").into());
         let Metadata { namespace, name, uid, resource_version: version } = self.metadata;

@@ -14,6 +14,7 @@ use super::server::{MARGIN, Review};
 use crate::base::text::{clipped, printable};
 use crate::hooks::config::Admission;
 use crate::hooks::context;
+use crate::hooks::error::RunFailed;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -65,16 +66,18 @@ pub fn admit(
 }
 
 /// The `base64` program breaks its lines.
-fn checked_patch(written: &str, is_mutating: bool) -> Result<Option<String>, String> {
+fn checked_patch(written: &str, is_mutating: bool) -> Result<Option<String>, RunFailed> {
     let patch = String::from_iter(written.split_ascii_whitespace());
     let steps =
         STANDARD.decode(&patch).ok().and_then(|json| serde_json::from_slice::<Vec<IgnoredAny>>(&json).ok());
     match steps {
         _ if patch.is_empty() => Ok(None),
         _ if !is_mutating => {
-            Err("it gave a patch, which only kubernetesMutating may; bind it with that".into())
+            Err(RunFailed("it gave a patch, which only kubernetesMutating may; bind it with that".into()))
         }
-        None => Err("its patch is not a JSON array in base64; encode a JSON Patch with `base64 -w0`".into()),
+        None => Err(RunFailed(
+            "its patch is not a JSON array in base64; encode a JSON Patch with `base64 -w0`".into(),
+        )),
         Some(_) => Ok(Some(patch)),
     }
 }

@@ -13,6 +13,7 @@ use super::server::MARGIN;
 use crate::base::text::clipped;
 use crate::hooks::config::Rule;
 use crate::hooks::context;
+use crate::hooks::error::RunFailed;
 
 /// The API server's own.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -36,7 +37,7 @@ struct Answer {
 pub fn convert(mailbox: &Mailbox, path: &str, request: Request, began: Instant) -> Value {
     match convert_all(mailbox, path, request, began + TIMEOUT - MARGIN) {
         Ok(objects) => json!({ "result": { "status": "Success" }, "convertedObjects": objects }),
-        Err(message) => json!({ "result": { "status": "Failure", "message": message } }),
+        Err(RunFailed(message)) => json!({ "result": { "status": "Failure", "message": message } }),
     }
 }
 
@@ -45,7 +46,7 @@ fn convert_all(
     path: &str,
     request: Request,
     deadline: Instant,
-) -> Result<Vec<Value>, String> {
+) -> Result<Vec<Value>, RunFailed> {
     let Request { uid, desired, mut objects } = request;
     let mut positions = BTreeMap::<_, Vec<_>>::new();
     for (position, object) in objects.iter().enumerate().filter(|(_, it)| version(it) != desired) {
@@ -58,9 +59,9 @@ fn convert_all(
             Some(Vec::from_iter(chain.into_iter().map(|position| rules[position].clone())))
         });
         let no_chain = || {
-            clipped(&format!(
+            RunFailed(clipped(&format!(
                 "no hook's rules lead from {from} to {desired}; add one, or see `nodeplug get hooks`"
-            ))
+            )))
         };
         // A hook gets only the objects that its rule is for.
         let taken = positions.iter().map(|position| objects[*position].take()).collect();
@@ -81,7 +82,7 @@ fn step(
     route: &Route,
     request: &Request,
     deadline: Instant,
-) -> Result<Vec<Value>, String> {
+) -> Result<Vec<Value>, RunFailed> {
     let context = context::of_conversion(&route.binding, rule, request);
     let mut answer = Answer::default();
     let ran = mailbox.run(route, &context, (deadline, false), &mut |responses| {
@@ -92,23 +93,25 @@ fn step(
         let mut versions = converted.iter().map(version);
         match versions.find(|it| !is_same(it, &rule.to_version) && *it != request.desired) {
             _ if answer.failed_message.is_some() => Ok(()),
-            _ if converted.len() != given => Err(format!(
+            _ if converted.len() != given => Err(RunFailed(format!(
                 "it gave {} convertedObjects for {given}; give one for each, in order",
                 converted.len()
-            )),
-            Some(other) => Err(format!(
+            ))),
+            Some(other) => Err(RunFailed(format!(
                 "it gave an object of {:?}; set its apiVersion to {}",
                 clipped(other),
                 rule.to_version
-            )),
+            ))),
             None => Ok(()),
         }
     });
     match (ran, answer.failed_message) {
         (Ok(()), None) => Ok(answer.converted_objects.unwrap_or_default()),
-        (Ok(()), Some(message)) => Err(message),
-        (Err(error), None) => Err(format!("hook {}: {error}", route.hook)),
-        (Err(error), Some(message)) => Err(format!("hook {}: {error}. It said: {message}", route.hook)),
+        (Ok(()), Some(message)) => Err(RunFailed(message)),
+        (Err(error), None) => Err(RunFailed(format!("hook {}: {error}", route.hook))),
+        (Err(error), Some(message)) => {
+            Err(RunFailed(format!("hook {}: {error}. It said: {message}", route.hook)))
+        }
     }
 }
 

@@ -14,7 +14,7 @@ use super::identity::{Files, Identity};
 use super::mailbox::Mailbox;
 use super::server::{MAX_CONNECTIONS, Service};
 use crate::base::http::Server;
-use crate::base::threads::{ask, spawn_owner, tell};
+use crate::base::threads::{ask, spawn_named, tell};
 
 /// The files may be links into a directory that is swapped, which no watch on them would show.
 const LOOK_PERIOD: Duration = Duration::from_secs(1);
@@ -39,7 +39,7 @@ struct Keeper {
 pub fn start(config: Config, mailbox: Mailbox, report: impl Fn(Serving) + Send + 'static) -> io::Result<()> {
     let (inbox, questions) = unbounded();
     let mut keeper = Keeper { config, mailbox, current: None, server: None, inbox };
-    spawn_owner("webhook-keeper", move || {
+    spawn_named("webhook-keeper", move || {
         let (ticks, mut serving) = (tick(LOOK_PERIOD), keeper.look());
         report(serving.clone());
         loop {

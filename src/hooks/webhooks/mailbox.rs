@@ -10,17 +10,19 @@ use super::registrar::Registrations;
 use super::routes::{Route, Routes};
 use crate::base::text::{clipped, decoded};
 use crate::base::threads::tell;
-use crate::hooks::job::{Job, Ran};
+use crate::hooks::error::RunFailed;
 use crate::hooks::owner::Message;
 use crate::hooks::run::Responses;
+use crate::hooks::tasks::{HookRun, Ran};
 
-/// Only in the moments in which a hook is loading.
-const LOOK_PERIOD: Duration = Duration::from_millis(20);
+/// The owner answers at a request's deadline, and that answer needs a moment to arrive.
+const ANSWER_DELAY: Duration = Duration::from_millis(100);
 const NO_ANSWER: &str = "the daemon's hooks thread does not answer; if this lasts, restart the daemon";
 
 pub enum Call {
-    Routes(Sender<Arc<Routes>>),
-    Petition(Petition),
+    /// It is answered once there are other routes than these.
+    Routes(Option<Arc<Routes>>, Sender<Arc<Routes>>),
+    Turn(WebhookRequest, TurnReply),
     /// It follows every turn. There is no run if the turn was not taken.
     Ended(u64, Option<Ran>),
     Registered(Registrations),
@@ -28,12 +30,13 @@ pub enum Call {
 }
 
 /// A request for a turn. The owner answers by the deadline.
-pub struct Petition {
+pub struct WebhookRequest {
     pub route: Route,
     pub context: String,
     pub deadline: Instant,
-    pub reply: Sender<Result<(Turn, Job), String>>,
 }
+
+pub type TurnReply = Sender<Result<(Turn, HookRun), RunFailed>>;
 
 /// Counts against the hook's limit until it is dropped.
 pub struct Turn {
@@ -56,12 +59,13 @@ impl Mailbox {
 
     /// Waits for the hooks that are loading, if `find` needs them.
     pub(super) fn find<T>(&self, deadline: Instant, find: impl Fn(&Routes) -> Option<T>) -> Option<T> {
+        let mut seen = None;
         loop {
             let (reply, answer) = bounded(1);
-            self.tell(Call::Routes(reply));
+            self.tell(Call::Routes(seen, reply));
             let routes = answer.recv_deadline(deadline).ok()?;
             match find(&routes) {
-                None if !routes.is_complete && Instant::now() < deadline => std::thread::sleep(LOOK_PERIOD),
+                None if !routes.is_complete => seen = Some(routes),
                 found => return found,
             }
         }
@@ -74,21 +78,18 @@ impl Mailbox {
         route: &Route,
         context: &str,
         (deadline, is_dry_run): (Instant, bool),
-        read: &mut dyn FnMut(&Responses) -> Result<(), String>,
-    ) -> Result<(), String> {
+        read: &mut dyn FnMut(&Responses) -> Result<(), RunFailed>,
+    ) -> Result<(), RunFailed> {
         loop {
             let (reply, answer) = bounded(1);
-            self.tell(Call::Petition(Petition {
-                route: route.clone(),
-                context: context.into(),
-                deadline,
-                reply,
-            }));
-            let (mut turn, job) =
-                answer.recv_deadline(deadline + LOOK_PERIOD * 5).map_err(|_| NO_ANSWER)??;
-            // Otherwise it has been edited, and the next turn comes once it has loaded again.
-            if let Ran::Ended(ended) = turn.ran.insert(Job { is_dry_run, ..job }.run(read)) {
-                return ended.result.as_ref().map(drop).map_err(String::clone);
+            let request = WebhookRequest { route: route.clone(), context: context.into(), deadline };
+            self.tell(Call::Turn(request, reply));
+            let answer =
+                answer.recv_deadline(deadline + ANSWER_DELAY).map_err(|_| RunFailed(NO_ANSWER.to_owned()))?;
+            let (mut turn, run) = answer?;
+            // A run is stale if the hook has been edited. The next turn then comes once it has loaded again.
+            if let Ran::Ended(ended) = turn.ran.insert(HookRun { is_dry_run, ..run }.run(read)) {
+                return ended.result.as_ref().map(drop).map_err(RunFailed::clone);
             }
         }
     }
@@ -103,14 +104,14 @@ impl Drop for Turn {
 /// Reads the first JSON value in a file that a hook has written.
 pub(super) fn first_value<T: DeserializeOwned>(
     variable: &str,
-    written: &Result<Vec<u8>, String>,
-) -> Result<T, String> {
-    let written = decoded(written.as_deref().map_err(String::clone)?);
-    let written = written.map_err(|cause| format!("its {variable} is wrong: {cause}"))?;
+    written: &Result<Vec<u8>, RunFailed>,
+) -> Result<T, RunFailed> {
+    let written = decoded(written.as_deref().map_err(RunFailed::clone)?);
+    let written = written.map_err(|cause| RunFailed(format!("its {variable} is wrong: {cause}")))?;
     if written.trim_ascii().is_empty() {
-        return Err(format!("it wrote nothing to {variable}; have it write its answer there"));
+        return Err(RunFailed(format!("it wrote nothing to {variable}; have it write its answer there")));
     }
     serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&written)).map_err(|cause| {
-        format!("its {variable} is wrong: {}; correct that JSON", clipped(&cause.to_string()))
+        RunFailed(format!("its {variable} is wrong: {}; correct that JSON", clipped(&cause.to_string())))
     })
 }

@@ -26,7 +26,7 @@ use crate::kube::Cluster;
 use identity::Files;
 use registrar::Order;
 
-pub use mailbox::{Call, Mailbox, Petition};
+pub use mailbox::{Call, Mailbox, TurnReply, WebhookRequest};
 pub use registrar::Registrations;
 pub use routes::{Plan, Routes};
 

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Event;
 use serde_json::{Value, json};
 
 use crate::base::text::clipped;
-use crate::base::threads::{spawn_owner, tell};
+use crate::base::threads::{spawn_named, tell};
 use crate::kube::{ApiError, ApiPath, CONFLICT, Cluster, Membership};
 use crate::telemetry::events::Record;
 
@@ -19,7 +19,7 @@ const PAUSE: Duration = Duration::from_millis(50);
 pub fn start_events(cluster: Cluster, records: Receiver<Arc<Record>>) -> io::Result<()> {
     let (listener, changes) = unbounded();
     cluster.follow_membership(move |membership| tell(&listener, matches!(membership, Membership::Joined(_))));
-    spawn_owner("cluster-events", move || {
+    spawn_named("cluster-events", move || {
         let (place, mut is_member, mut serial) = (ApiPath::of::<Event>().within("default"), false, 0);
         for record in records {
             // With a name of its own, an attempt that only seemed to fail is not published twice.

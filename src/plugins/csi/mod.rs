@@ -10,6 +10,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::instances::{DialError, Protocol};
+use crate::base::error::Invalid;
 use crate::base::threads::Cancel;
 use crate::rpc::Connection;
 use crate::rpc::protos::csi::{NODE_GET_INFO, NodeGetInfoRequest, NodeGetInfoResponse};
@@ -37,38 +38,38 @@ impl Protocol for Csi {
 
     type Details = NodeInfo;
 
-    fn choose_version(versions: &[String]) -> Result<String, String> {
+    fn choose_version(versions: &[String]) -> Result<String, Invalid> {
         let usable = versions.iter().filter_map(|text| Some((parse_version(text)?, text)));
         let highest = usable.filter(|(numbers, _)| numbers.first() == Some(&1)).max();
         highest.map(|(_, text)| text.clone()).ok_or_else(|| {
-            format!(
+            Invalid(format!(
                 "none of the versions {versions:?} is a CSI 1.x version such as \"1.0.0\"; upgrade the driver"
-            )
+            ))
         })
     }
 
     fn greet(connection: &Connection, timeout: Duration, cancel: &Cancel) -> Result<NodeInfo, DialError> {
         let reply = connection.call(&NODE_GET_INFO, &NodeGetInfoRequest::new(), timeout, cancel)?;
-        NodeInfo::try_from(reply).map_err(DialError::Unusable)
+        NodeInfo::try_from(reply).map_err(|Invalid(reason)| DialError::Unusable(reason))
     }
 }
 
 impl TryFrom<NodeGetInfoResponse> for NodeInfo {
-    type Error = String;
+    type Error = Invalid;
 
-    fn try_from(reply: NodeGetInfoResponse) -> Result<Self, String> {
+    fn try_from(reply: NodeGetInfoResponse) -> Result<Self, Invalid> {
         if reply.node_id.is_empty() || reply.node_id.len() > MAX_NODE_ID_BYTES {
-            return Err(format!(
+            return Err(Invalid(format!(
                 "NodeGetInfo gave a node ID of {} bytes; configure the driver with one of 1 to {MAX_NODE_ID_BYTES}",
                 reply.node_id.len()
-            ));
+            )));
         }
         let segments = reply.accessible_topology.unwrap_or_default().segments;
         let size: usize = segments.iter().map(|(key, value)| key.len() + value.len()).sum();
         if size > MAX_TOPOLOGY_BYTES {
-            return Err(format!(
+            return Err(Invalid(format!(
                 "NodeGetInfo gave a topology of {size} bytes; configure the driver to stay within {MAX_TOPOLOGY_BYTES}"
-            ));
+            )));
         }
         let limit = reply.max_volumes_per_node;
         let max_volumes = (limit > 0).then(|| limit.try_into().unwrap_or(i32::MAX));

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crossbeam_channel::{Sender, never, unbounded};
 
 use super::{Csi, Driver};
-use crate::base::threads::{Pool, spawn_owner, tell};
+use crate::base::threads::{Pool, spawn_named, tell};
 use crate::plugins::instances::{Admitter, Monitor, Settings, Ticket, Turn};
 use crate::telemetry::events::Events;
 
@@ -38,7 +38,7 @@ pub fn start(
     let ((monitor, admitter), (losses, lost)) = (Monitor::new(pool, settings, events), unbounded());
     let mut owner =
         Owner { monitor, announced: HashMap::new(), announcements: 0, losses, endpoints, settings, announce };
-    spawn_owner("csi", move || {
+    spawn_named("csi", move || {
         loop {
             match owner.monitor.next(&lost, &never()) {
                 Turn::Changed(key) => owner.review(&key.name),

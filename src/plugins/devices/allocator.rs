@@ -10,10 +10,12 @@ use crate::rpc::protos::device_plugin::{
     PreStartContainerRequest, PreferredAllocationRequest,
 };
 use crate::rpc::{CallError, Connection};
+use crate::telemetry::metrics::{self, Sample};
 
 /// The plugin that serves a resource.
 #[derive(Clone)]
 pub struct Allocator {
+    pub resource: String,
     pub connection: Connection,
     pub options: PluginOptions,
 }
@@ -48,12 +50,19 @@ impl Allocator {
     ) -> Result<ContainerAllocateResponse, CallError> {
         let container = ContainerAllocateRequest { device_ids, ..Default::default() };
         let request = AllocateRequest { container_requests: vec![container], ..Default::default() };
-        let reply = self.connection.call(&ALLOCATE, &request, timeout, cancel)?;
+        let (reply, call) = self.connection.call_uncounted(
+            &ALLOCATE,
+            &request,
+            timeout,
+            cancel,
+            Connection::MAX_PLUGIN_REPLY,
+        );
+        metrics::record(Sample::Allocate { resource: self.resource.clone(), call });
         let empty = || CallError::Malformed {
             method: ALLOCATE.name(),
             cause: "it has no container response".to_owned(),
         };
-        reply.container_responses.into_iter().next().ok_or_else(empty)
+        reply?.container_responses.into_iter().next().ok_or_else(empty)
     }
 
     pub fn pre_start(

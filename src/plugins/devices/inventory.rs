@@ -24,6 +24,11 @@ impl Resource {
         self.expires_at.is_none()
     }
 
+    /// The end of its grace period, if no plugin serves it.
+    pub fn expires_at(&self) -> Option<Instant> {
+        self.expires_at
+    }
+
     pub fn capacity(&self) -> usize {
         self.list.devices().len()
     }
@@ -167,6 +172,10 @@ mod tests {
     }
 
     impl Resource {
+        pub fn without_plugin(expires_at: Instant) -> Self {
+            Self { expires_at: Some(expires_at), ..Self::of_letters("") }
+        }
+
         pub fn of_letters(letters: &str) -> Self {
             Self { name: "r".to_owned(), list: list(letters), expires_at: None }
         }

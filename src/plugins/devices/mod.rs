@@ -9,13 +9,14 @@ mod refusals;
 mod register_call;
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Sender, unbounded};
 use serde::Serialize;
 
 use super::instances::{Admitter, DialError, Monitor, Protocol, Readiness, Settings};
-use crate::base::threads::{Cancel, NoAnswer, Pool, Probe, ask, spawn_owner, tell};
+use crate::base::error::Invalid;
+use crate::base::threads::{Cancel, NoAnswer, Pool, Probe, ask, spawn_named, tell};
 use crate::rpc::Connection;
 use crate::rpc::protos::device_plugin::{Empty, GET_DEVICE_PLUGIN_OPTIONS};
 use crate::telemetry::events::Events;
@@ -46,15 +47,15 @@ impl Protocol for DevicePlugin {
 
     type Details = PluginOptions;
 
-    fn check_name(name: &str) -> Result<(), String> {
+    fn check_name(name: &str) -> Result<(), Invalid> {
         check_resource_name(name)
     }
 
-    fn choose_version(versions: &[String]) -> Result<String, String> {
+    fn choose_version(versions: &[String]) -> Result<String, Invalid> {
         if !versions.iter().any(|version| version == VERSION) {
-            return Err(format!(
+            return Err(Invalid(format!(
                 "none of the versions {versions:?} is supported; use a plugin that speaks {VERSION}"
-            ));
+            )));
         }
         Ok(VERSION.to_owned())
     }
@@ -104,7 +105,7 @@ impl Devices {
         let (inbox, messages) = unbounded();
         let owner =
             Owner::new(monitor, inbox.clone(), pool.clone(), settings, events.clone(), Box::new(announce));
-        spawn_owner("devices", move || owner.run(&messages))?;
+        spawn_named("devices", move || owner.run(&messages))?;
         Ok(Self { admitter, owner: inbox, pool: pool.clone() })
     }
 
@@ -121,9 +122,10 @@ impl Devices {
         tell(&self.owner, Message::Remember(resource));
     }
 
-    /// A resource that is kept outlasts its grace period.
-    pub fn keep(&self, resource: &str, kept: bool) {
-        tell(&self.owner, Message::Keep(resource.to_owned(), kept));
+    /// A resource is forgotten only after this call, since a grant may hold its devices. The call counts only for
+    /// the grace period that ends at `expires_at`.
+    pub fn let_expire(&self, resource: String, expires_at: Instant) {
+        tell(&self.owner, Message::LetExpire(resource, expires_at));
     }
 
     pub fn refused_calls(&self) -> Result<Vec<Refusal>, NoAnswer> {

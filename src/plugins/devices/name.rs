@@ -1,11 +1,12 @@
 //! Kubernetes' rule for the names of extended resources.
 
+use crate::base::error::Invalid;
 use crate::base::text::{is_dns_name, is_plain_name};
 
 /// A quota prefixes the name with `requests.`, and the result must still fit 253 characters.
 const MAX_DOMAIN: usize = 253 - "requests.".len();
 
-pub fn check_resource_name(resource: &str) -> Result<(), String> {
+pub fn check_resource_name(resource: &str) -> Result<(), Invalid> {
     let advice = match resource.split_once('/') {
         None if resource.contains('.') => {
             "write it as DOMAIN/NAME, or take a DRA driver's devices with --claim"
@@ -22,7 +23,7 @@ pub fn check_resource_name(resource: &str) -> Result<(), String> {
         }
         Some(_) => return Ok(()),
     };
-    Err(format!("the resource name {resource:?} is not valid; {advice}"))
+    Err(Invalid(format!("the resource name {resource:?} is not valid; {advice}")))
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 //! Invariant: a resource's devices are the latest list of its active plugin. Standby plugins keep their own
 //! lists current, so a takeover leaves no gap.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,6 +13,7 @@ use super::inventory::{Inventory, Resource};
 use super::list::DeviceList;
 use super::refusals::{Refusal, Refusals};
 use super::{Allocator, DevicePlugin, Update};
+use crate::base::error::Invalid;
 use crate::base::threads::{Backoff, Pool, Streak, Timers, tell};
 use crate::plugins::instances::{Key, Monitor, Readiness, Settings, Ticket, Turn};
 use crate::rpc::protos::device_plugin::{Empty, LIST_AND_WATCH};
@@ -29,11 +30,11 @@ pub struct StreamId(Key, u64);
 pub enum Message {
     Streamed(StreamId, StreamItem),
     /// The stream stays paused until the list is applied, which keeps lists in order.
-    Decoded(StreamId, Result<DeviceList, String>, Option<Unacknowledged>),
+    Decoded(StreamId, Result<DeviceList, Invalid>, Option<Unacknowledged>),
     Refused(Box<PluginView>),
     Accepted(Key),
     Remember(String),
-    Keep(String, bool),
+    LetExpire(String, Instant),
     Refusals(Sender<Vec<Refusal>>),
     Resources(Sender<Vec<Resource>>),
     Ping(Sender<()>),
@@ -42,7 +43,8 @@ pub enum Message {
 enum Reminder {
     Reopen(StreamId),
     FirstListDue(StreamId),
-    Expire(String),
+    /// With the end of the grace period for which it was set.
+    Expire(String, Instant),
 }
 
 struct Watch {
@@ -61,7 +63,6 @@ pub struct Owner {
     watches: HashMap<Key, Watch>,
     streams_opened: u64,
     inventory: Inventory,
-    kept: HashSet<String>,
     refusals: Refusals,
     timers: Timers<Reminder>,
     inbox: Sender<Message>,
@@ -80,15 +81,13 @@ impl Owner {
         events: Events,
         announce: Box<dyn Fn(Update) + Send>,
     ) -> Self {
-        let (watches, streams_opened, inventory, kept, refusals, timers) = Default::default();
         Self {
             monitor,
-            watches,
-            streams_opened,
-            inventory,
-            kept,
-            refusals,
-            timers,
+            watches: HashMap::new(),
+            streams_opened: 0,
+            inventory: Inventory::default(),
+            refusals: Refusals::default(),
+            timers: Timers::default(),
             inbox,
             pool,
             settings,
@@ -119,13 +118,10 @@ impl Owner {
             Message::Remember(name) => {
                 let expires_at = Instant::now() + self.settings.grace_period;
                 self.inventory.remember(&name, expires_at);
-                self.timers.set(expires_at, Reminder::Expire(name.clone()));
                 self.send_update(&name);
             }
-            Message::Keep(name, true) => drop(self.kept.insert(name)),
-            Message::Keep(name, false) => {
-                self.kept.remove(&name);
-                self.expire(&name);
+            Message::LetExpire(name, expires_at) => {
+                self.timers.set(expires_at, Reminder::Expire(name, expires_at))
             }
             Message::Refusals(reply) => tell(&reply, self.refusals.recent()),
             Message::Resources(reply) => tell(&reply, self.inventory.resources()),
@@ -148,14 +144,12 @@ impl Owner {
                     self.fail(&stream.0, error, None);
                 }
             }
-            Reminder::Expire(name) => self.expire(&name),
+            Reminder::Expire(name, expires_at) => self.expire(&name, expires_at),
         }
     }
 
-    fn expire(&mut self, name: &str) {
-        if !self.kept.contains(name)
-            && let Some(event) = self.inventory.expire(name, Instant::now())
-        {
+    fn expire(&mut self, name: &str, expires_at: Instant) {
+        if let Some(event) = self.inventory.expire(name, expires_at) {
             self.events.emit(event);
             self.send_update(name);
         }
@@ -192,7 +186,9 @@ impl Owner {
             return;
         };
         self.streams_opened += 1;
-        (watch.stream, watch.opened_at, watch.heard) = (self.streams_opened, Instant::now(), false);
+        watch.stream = self.streams_opened;
+        watch.opened_at = Instant::now();
+        watch.heard = false;
         let stream = StreamId(key.clone(), watch.stream);
         self.timers
             .set(watch.opened_at + self.settings.greeting_timeout, Reminder::FirstListDue(stream.clone()));
@@ -204,15 +200,21 @@ impl Owner {
     fn decode(&self, stream: StreamId, encoded: Unacknowledged) {
         let inbox = self.inbox.clone();
         self.pool.run(
-            move || (DeviceList::decode(&encoded.bytes).map_err(|error| error.to_string()), Some(encoded)),
+            move || {
+                (
+                    DeviceList::decode(&encoded.bytes).map_err(|error| Invalid(error.to_string())),
+                    Some(encoded),
+                )
+            },
             move |result| {
-                let (decoded, encoded) = result.unwrap_or_else(|cause| (Err(cause.to_string()), None));
+                let (decoded, encoded) =
+                    result.unwrap_or_else(|cause| (Err(Invalid(cause.to_string())), None));
                 tell(&inbox, Message::Decoded(stream, decoded, encoded));
             },
         );
     }
 
-    fn note_list(&mut self, stream: &StreamId, decoded: Result<DeviceList, String>) {
+    fn note_list(&mut self, stream: &StreamId, decoded: Result<DeviceList, Invalid>) {
         let Some(watch) = self.current(stream) else { return };
         watch.heard = true;
         match decoded {
@@ -221,7 +223,7 @@ impl Owner {
                 self.monitor.set_readiness(&stream.0, Readiness::Ready);
                 self.publish(&stream.0.name);
             }
-            Err(error) => self.fail(&stream.0, error, None),
+            Err(error) => self.fail(&stream.0, error.to_string(), None),
         }
     }
 
@@ -259,7 +261,6 @@ impl Owner {
             Some(list) => self.inventory.offer(name, list),
             None => {
                 let Some(events) = self.inventory.withdraw(name, expires_at) else { return };
-                self.timers.set(expires_at, Reminder::Expire(name.to_owned()));
                 events
             }
         };
@@ -271,7 +272,11 @@ impl Owner {
         let resource = self.inventory.get(name).cloned();
         let allocator = self.monitor.active(name).and_then(|key| {
             let (_, connection) = self.monitor.connection(key)?;
-            Some(Allocator { connection: connection.clone(), options: *self.monitor.details(key)? })
+            Some(Allocator {
+                resource: name.into(),
+                connection: connection.clone(),
+                options: *self.monitor.details(key)?,
+            })
         });
         (self.announce)(Update { name: name.to_owned(), resource, allocator });
     }

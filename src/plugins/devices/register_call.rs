@@ -6,10 +6,12 @@ use std::time::Instant;
 
 use super::owner::Message;
 use super::{DevicePlugin, Devices};
+use crate::base::error::Invalid;
 use crate::base::text::clipped;
 use crate::base::threads::tell;
 use crate::base::timestamp::Timestamp;
 use crate::plugins::instances::{Key, Protocol};
+use crate::plugins::registration::HandlerError;
 use crate::rpc::protos::device_plugin::{Empty, REGISTER, RegisterRequest};
 use crate::rpc::{Code, Service, Status};
 use crate::telemetry::metrics::{self, Sample};
@@ -27,7 +29,9 @@ impl Devices {
     fn register(&self, dir: &Path, request: &RegisterRequest) -> Result<Empty, Status> {
         let (began, plugin_type, route) = (Instant::now(), DevicePlugin::TYPE.to_owned(), "RegisterCall");
         metrics::record(Sample::RegisterCall { resource: clipped(&request.resource_name) });
-        let admitted = resolve_endpoint(dir, &request.endpoint).and_then(|endpoint| {
+        let endpoint =
+            resolve_endpoint(dir, &request.endpoint).map_err(|Invalid(reason)| HandlerError::Refused(reason));
+        let admitted = endpoint.and_then(|endpoint| {
             let key = Key { name: request.resource_name.clone(), endpoint };
             self.admitter.admit_caller(key.clone(), request.version.clone(), dir).map(|()| key)
         });
@@ -44,7 +48,7 @@ impl Devices {
                     name: clipped(&request.resource_name),
                     plugin_type: DevicePlugin::TYPE.to_owned(),
                     versions: vec![clipped(&request.version)],
-                    error: Some(clipped(&error)),
+                    error: Some(clipped(&error.to_string())),
                     failures: 1,
                     ..PluginView::new(&socket, Route::RegisterCall, PluginState::Refused, Timestamp::now())
                 };
@@ -56,15 +60,17 @@ impl Devices {
     }
 }
 
-pub fn resolve_endpoint(dir: &Path, endpoint: &str) -> Result<PathBuf, String> {
+pub fn resolve_endpoint(dir: &Path, endpoint: &str) -> Result<PathBuf, Invalid> {
     let refuse = |cause: &str| {
         let (endpoint, dir) = (clipped(endpoint), dir.display());
-        Err(format!("the endpoint {endpoint:?} {cause}; listen in {dir} and give the socket's file name"))
+        Err(Invalid(format!(
+            "the endpoint {endpoint:?} {cause}; listen in {dir} and give the socket's file name"
+        )))
     };
     if endpoint.len() > MAX_ENDPOINT_BYTES {
-        return Err(format!(
+        return Err(Invalid(format!(
             "the endpoint is longer than {MAX_ENDPOINT_BYTES} bytes; give the socket's file name"
-        ));
+        )));
     }
     let mut path = dir.to_owned();
     for component in Path::new(endpoint).components() {

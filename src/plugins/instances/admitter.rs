@@ -9,6 +9,7 @@ use super::dial::{self, DialError, Dialled, Target};
 use super::instance::Arrival;
 use super::monitor::Message;
 use super::{Key, Protocol, Settings};
+use crate::base::error::Invalid;
 use crate::base::threads::{Cancel, NoAnswer, Probe, ask};
 use crate::plugins::registration::{Generation, HandlerError, Plugin, PluginHandler};
 use crate::views::{PluginView, Route};
@@ -38,22 +39,22 @@ impl<P: Protocol> Admitter<P> {
     }
 
     /// Admits a plugin that called the host. Only its own bad answer refuses it: it may not listen yet.
-    pub fn admit_caller(&self, key: Key, version: String, dir: &Path) -> Result<(), String> {
+    pub fn admit_caller(&self, key: Key, version: String, dir: &Path) -> Result<(), HandlerError> {
         let versions = vec![version];
-        let version = P::negotiate(&key.name, &versions)?;
+        let version = P::negotiate(&key.name, &versions).map_err(refused)?;
         let target = Target::Awaited { path: key.endpoint.clone(), inside: dir.to_owned() };
         let dialled =
             target.dial::<P>(self.settings.connect_timeout, self.brief_greeting(), &Cancel::never());
         if let Err(DialError::Unusable(error)) = dialled {
-            return Err(error);
+            return Err(HandlerError::Refused(error));
         }
         let (route, generation, socket_gone) = (Route::RegisterCall, Generation::next(), Cancel::never());
         self.admit(Arrival { key, route, generation, versions, version, target, socket_gone }, dialled)
     }
 
-    fn admit(&self, arrival: Arrival, dialled: Dialled<P::Details>) -> Result<(), String> {
+    fn admit(&self, arrival: Arrival, dialled: Dialled<P::Details>) -> Result<(), HandlerError> {
         ask(P::TYPE, &self.monitor, |reply| Message::Admit(Box::new(arrival), dialled, reply))
-            .map_err(|silence| silence.to_string())?
+            .map_err(|silence| HandlerError::Temporary(silence.to_string()))?
     }
 
     fn brief_greeting(&self) -> Duration {
@@ -63,7 +64,7 @@ impl<P: Protocol> Admitter<P> {
 
 impl<P: Protocol> PluginHandler for Admitter<P> {
     fn validate(&self, plugin: &Plugin) -> Result<(), HandlerError> {
-        P::negotiate(plugin.name(), plugin.versions()).map_err(HandlerError::Refused)?;
+        P::negotiate(plugin.name(), plugin.versions()).map_err(refused)?;
         if plugin.endpoint().is_relative() {
             return Err(HandlerError::Refused(format!(
                 "the endpoint {:?} is not an absolute path; give the socket's path on the host, with no scheme",
@@ -74,7 +75,7 @@ impl<P: Protocol> PluginHandler for Admitter<P> {
     }
 
     fn register(&self, plugin: &Plugin) -> Result<(), HandlerError> {
-        let version = P::negotiate(plugin.name(), plugin.versions()).map_err(HandlerError::Refused)?;
+        let version = P::negotiate(plugin.name(), plugin.versions()).map_err(refused)?;
         let timeout = if P::NEEDS_ENDPOINT { self.settings.greeting_timeout } else { self.brief_greeting() };
         let (target, dialled) = if plugin.endpoint() == plugin.socket() {
             let target = Target::File(plugin.connection.file().clone());
@@ -101,7 +102,7 @@ impl<P: Protocol> PluginHandler for Admitter<P> {
             target,
             socket_gone: plugin.cancel.clone(),
         };
-        self.admit(arrival, dialled).map_err(HandlerError::Temporary)
+        self.admit(arrival, dialled)
     }
 
     fn deregister(&self, name: &str, endpoint: &Path) {
@@ -109,4 +110,8 @@ impl<P: Protocol> PluginHandler for Admitter<P> {
         // An owner that is late with its answer still gets the message.
         let _ = ask(P::TYPE, &self.monitor, |done| Message::Withdraw(key, done));
     }
+}
+
+fn refused(Invalid(reason): Invalid) -> HandlerError {
+    HandlerError::Refused(reason)
 }

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::base::error::Invalid;
 use crate::base::text::check_name;
 use crate::base::threads::Cancel;
 use crate::rpc::Connection;
@@ -33,14 +34,14 @@ pub trait Protocol: 'static {
     /// What a plugin says about itself in the greeting.
     type Details: Serialize + Send;
 
-    fn check_name(name: &str) -> Result<(), String> {
+    fn check_name(name: &str) -> Result<(), Invalid> {
         check_name("driver", name)
     }
 
-    fn choose_version(versions: &[String]) -> Result<String, String>;
+    fn choose_version(versions: &[String]) -> Result<String, Invalid>;
 
     /// Returns the version to speak, if the name is valid too.
-    fn negotiate(name: &str, versions: &[String]) -> Result<String, String> {
+    fn negotiate(name: &str, versions: &[String]) -> Result<String, Invalid> {
         let version = Self::choose_version(versions)?;
         Self::check_name(name).map(|()| version)
     }

@@ -1,12 +1,10 @@
 //! The two halves of a handshake. Both block, so they run on pools.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
 use super::core::{Failure, FailureKind};
 use super::{HandlerError, Identity, Options, Plugin, PluginHandler};
 use crate::base::files::advice;
 use crate::base::text::clipped;
-use crate::base::threads::Cancel;
+use crate::base::threads::{Cancel, catch_panic};
 use crate::rpc::protos::plugin_registration::{
     GET_INFO, InfoRequest, NOTIFY_REGISTRATION_STATUS, PluginInfo, RegistrationStatus,
 };
@@ -47,10 +45,10 @@ pub fn register(
     if plugin.is_cancelled() {
         return Err(broken("the socket is gone".to_owned()));
     }
-    let attempt = AssertUnwindSafe(|| handler.validate(plugin).and_then(|()| handler.register(plugin)));
+    let attempt = || handler.validate(plugin).and_then(|()| handler.register(plugin));
     let panicked =
         |_| Err(HandlerError::Temporary("the handler panicked; the host's log has the details".into()));
-    match catch_unwind(attempt).unwrap_or_else(panicked) {
+    match catch_panic(attempt).unwrap_or_else(panicked) {
         Ok(()) => notify(plugin, None, options).map_err(|error| {
             handler.deregister(plugin.name(), plugin.endpoint());
             broken(format!("{error}, so the registration was undone; check the plugin's log"))

@@ -11,7 +11,7 @@ use crossbeam_channel::{Receiver, Sender, select, tick, unbounded};
 use super::core::{Effect, FailureKind, Input, Outcome, State, Task};
 use super::tree::Change;
 use super::{Options, Plugin, PluginHandler, SocketReport, Survey, handshake, watcher};
-use crate::base::threads::{Cancel, CancelOnDrop, JobFailed, Pool, tell};
+use crate::base::threads::{Cancel, CancelOnDrop, Pool, TaskFailed, tell};
 use crate::rpc::{Connection, SocketFile};
 use crate::telemetry::events::Events;
 use crate::telemetry::metrics::{self, Sample};
@@ -102,7 +102,7 @@ impl Reconciler {
 
     pub fn run(mut self) -> io::Result<()> {
         let root = std::path::absolute(&self.registry_dir)?;
-        watcher::restore(&root).map_err(io::Error::other)?;
+        watcher::restore(&root)?;
         let (ask_watcher, questions) = unbounded();
         let (period, events, inbox) =
             (self.options.reconcile_period, self.events.clone(), self.inbox.clone());
@@ -246,7 +246,7 @@ impl Reconciler {
     ) {
         let (inbox, path) = (self.inbox.clone(), path.to_owned());
         pool.run(job, move |result| {
-            let failed = |cause: JobFailed| (Outcome::Failed(handshake::broken(cause.to_string())), None);
+            let failed = |cause: TaskFailed| (Outcome::Failed(handshake::broken(cause.to_string())), None);
             let (outcome, connection) = result.unwrap_or_else(failed);
             tell(&inbox, Message::Finished(path, outcome, connection));
         });

@@ -4,6 +4,7 @@
 //! target being replaced, and is all there is when inotify is exhausted.
 
 use std::collections::HashMap;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -67,7 +68,7 @@ pub fn run<W: notify::Watcher>(
                 },
                 // The root is restored here and not on its event, so as not to race an `rm -r` of its parent.
                 recv(ticks) -> _ => {
-                    root_failure = restore(&root).err();
+                    root_failure = restore(&root).err().map(|error| error.to_string());
                     break (root.clone(), false);
                 }
                 recv(questions) -> reply => match reply {
@@ -80,12 +81,15 @@ pub fn run<W: notify::Watcher>(
 }
 
 /// Most plugins do not create the directory themselves.
-pub fn restore(root: &Path) -> Result<(), String> {
+pub fn restore(root: &Path) -> io::Result<()> {
     if root.is_dir() {
         return Ok(());
     }
     layout::create_plugin_dir(root).map_err(|cause| {
-        format!("cannot create {}: {cause}; no plugin can register until it exists", root.display())
+        io::Error::other(format!(
+            "cannot create {}: {cause}; no plugin can register until it exists",
+            root.display()
+        ))
     })
 }
 

@@ -13,7 +13,7 @@ use once_cell::sync::OnceCell;
 use serde_json::Map;
 
 use super::Code;
-use crate::base::threads::{spawn_owner, tell};
+use crate::base::threads::{spawn_named, tell};
 use crate::telemetry::logging;
 use render::Schema;
 
@@ -68,7 +68,7 @@ impl Entry {
 pub fn switch(on: bool) {
     let start = || {
         let (writer, messages) = bounded(MAX_WAITING);
-        spawn_owner("trace", move || write(&messages)).map(|()| writer)
+        spawn_named("trace", move || write(&messages)).map(|()| writer)
     };
     match on.then(|| WRITER.get_or_try_init(start)) {
         Some(Err(cause)) => {

@@ -6,6 +6,7 @@ use k8s_openapi::api::storage::v1::StorageClass;
 use serde::{Deserialize, Serialize};
 
 use super::{Claim, Key, Kind};
+use crate::base::error::Invalid;
 use crate::base::text::{clipped, nearest};
 use crate::kube::{Annotated, text};
 
@@ -101,7 +102,7 @@ impl Class {
         parameters.map(|(key, value)| (key.clone(), value.clone())).collect()
     }
 
-    pub fn check_parameters(&self) -> Result<(), String> {
+    pub fn check_parameters(&self) -> Result<(), Invalid> {
         let starts = SecretUse::ALL.map(|(_, start)| start).into_iter().chain(OTHER_SECRETS);
         let secrets =
             starts.flat_map(|start| ["name", "namespace"].map(|part| format!("{start}secret-{part}")));
@@ -110,26 +111,26 @@ impl Class {
         if let Some(unknown) = ours.find(|key| !known.iter().any(|known| known == key)).map(clipped) {
             let advice =
                 nearest(&unknown, &known).map_or("remove it".into(), |it| format!("did you mean {it}?"));
-            return Err(format!("{PREFIX}{unknown} is not known; {advice}"));
+            return Err(Invalid(format!("{PREFIX}{unknown} is not known; {advice}")));
         }
         if self.fs_types().count() > 1 {
-            return Err(format!("the file system is given twice; keep only {PREFIX}fstype"));
+            return Err(Invalid(format!("the file system is given twice; keep only {PREFIX}fstype")));
         }
         SecretUse::ALL.iter().try_for_each(|(purpose, _)| self.secret(*purpose, Naming::AnyClaim).map(drop))
     }
 
-    pub fn secret(&self, purpose: SecretUse, naming: Naming) -> Result<Option<Key>, String> {
+    pub fn secret(&self, purpose: SecretUse, naming: Naming) -> Result<Option<Key>, Invalid> {
         let filled = match self.secret_parameters(purpose)? {
             [None, None] => return Ok(None),
             [Some((parameter, name)), Some((_, namespace))] => {
-                secret_key(name, namespace, naming).map_err(|error| format!("{parameter}: {error}"))
+                secret_key(name, namespace, naming).map_err(|error| Invalid(format!("{parameter}: {error}")))
             }
             [Some((parameter, _)), None] => {
-                Err(format!("{parameter}: it and {parameter}space go together; give both"))
+                Err(Invalid(format!("{parameter}: it and {parameter}space go together; give both")))
             }
             [None, Some((parameter, _))] => {
                 let name = parameter.trim_end_matches("space");
-                Err(format!("{name}: it and {parameter} go together; give both"))
+                Err(Invalid(format!("{name}: it and {parameter} go together; give both")))
             }
         };
         filled.map(Some)
@@ -144,12 +145,14 @@ impl Class {
     }
 
     /// Those with the templates of the secret's name and of its namespace.
-    fn secret_parameters(&self, purpose: SecretUse) -> Result<[Option<Parameter<'_>>; 2], String> {
+    fn secret_parameters(&self, purpose: SecretUse) -> Result<[Option<Parameter<'_>>; 2], Invalid> {
         let find = |key: String| self.0.parameters.as_ref()?.get_key_value(&key);
         let find_own = |part: &str, old_part: &str| {
             let new = find(format!("{PREFIX}{}secret-{part}", SecretUse::ALL[purpose as usize].1));
             match (new, purpose.old_start().and_then(|start| find(format!("{start}Secret{old_part}")))) {
-                (Some((new, _)), Some((old, _))) => Err(format!("{old} is an old name of {new}; remove it")),
+                (Some((new, _)), Some((old, _))) => {
+                    Err(Invalid(format!("{old} is an old name of {new}; remove it")))
+                }
                 (new, old) => Ok(new.or(old)),
             }
         };
@@ -160,7 +163,7 @@ impl Class {
     }
 }
 
-fn secret_key(name: &str, namespace: &str, naming: Naming) -> Result<Key, String> {
+fn secret_key(name: &str, namespace: &str, naming: Naming) -> Result<Key, Invalid> {
     // A claim's author chooses its name and annotations, so those must not choose the namespace.
     let namespace = fill(namespace, naming, &["pv.name", "pvc.namespace"])?;
     let name = fill(name, naming, &["pv.name", "pvc.namespace", "pvc.name", "pvc.annotations['KEY']"])?;
@@ -168,7 +171,7 @@ fn secret_key(name: &str, namespace: &str, naming: Naming) -> Result<Key, String
     key.check().map(|()| key)
 }
 
-fn fill(template: &str, naming: Naming, allowed: &[&str]) -> Result<String, String> {
+fn fill(template: &str, naming: Naming, allowed: &[&str]) -> Result<String, Invalid> {
     let mut pieces = template.split("${");
     let mut filled = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
@@ -176,12 +179,12 @@ fn fill(template: &str, naming: Naming, allowed: &[&str]) -> Result<String, Stri
         let annotation = token.strip_prefix("pvc.annotations['").and_then(|rest| rest.strip_suffix("']"));
         if !allowed.contains(&if annotation.is_some() { "pvc.annotations['KEY']" } else { token }) {
             let allowed = allowed.iter().map(|token| format!("${{{token}}}")).collect::<Vec<_>>().join(", ");
-            return Err(format!("{:?} cannot be filled in; use only {allowed}", clipped(template)));
+            return Err(Invalid(format!("{:?} cannot be filled in; use only {allowed}", clipped(template))));
         }
         filled += &match (naming, token, annotation) {
             (Naming::AnyClaim, ..) => "any".to_owned(),
             (Naming::Claim(claim), _, Some(name)) => {
-                let missing = || format!("it needs the claim's annotation {name}; add that");
+                let missing = || Invalid(format!("it needs the claim's annotation {name}; add that"));
                 claim.0.metadata.annotation(name).ok_or_else(missing)?.to_owned()
             }
             (Naming::Claim(claim), "pv.name", _) => claim.provisioned_name(),

@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::annotation::{BIND_COMPLETED, BOUND_BY_CONTROLLER, IMPORTED, TOTAL_BYTES, USED_BY, USED_BYTES};
 use super::blanks::clear_blanks;
 use super::{Actor, Kind, Object, validate};
+use crate::base::error::Invalid;
 use crate::base::linux::mount_table::MountTable;
 use crate::base::text::{clipped, nearest};
 use crate::kube::Annotated;
@@ -44,15 +45,15 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    pub fn check_size_for(&self, actor: Actor, bytes: usize) -> Result<(), String> {
+    pub fn check_size_for(&self, actor: Actor, bytes: usize) -> Result<(), Invalid> {
         if actor.is_admin || bytes <= MAX_BYTES_OF_A_MEMBER {
             return Ok(());
         }
-        Err(format!(
+        Err(Invalid(format!(
             "{}: a member's object has up to {} KiB; make it smaller",
             self.title,
             MAX_BYTES_OF_A_MEMBER >> 10
-        ))
+        )))
     }
 
     /// It follows no link, since a look at the path could hang. The first grant of the volume does.
@@ -65,15 +66,15 @@ impl Manifest {
 }
 
 /// `place` says where the document is in its file. An error begins with it, and then names the field.
-pub fn decode(place: &str, json: &str) -> Result<Manifest, String> {
+pub fn decode(place: &str, json: &str) -> Result<Manifest, Invalid> {
     let place = clipped(place);
     let check_size = |limit: usize| match json.len() > limit {
-        true => Err(format!("{place}: it is larger than {} KiB; make it smaller", limit >> 10)),
+        true => Err(Invalid(format!("{place}: it is larger than {} KiB; make it smaller", limit >> 10))),
         false => Ok(()),
     };
     check_size(MAX_SECRET_BYTES)?;
-    let content: Value = serde_json::from_str(json).map_err(|cause| format!("{place}: {cause}"))?;
-    let kind = kind_of(&content).map_err(|error| format!("{place}: {error}"))?;
+    let content: Value = serde_json::from_str(json).map_err(|cause| Invalid(format!("{place}: {cause}")))?;
+    let kind = kind_of(&content).map_err(|error| Invalid(format!("{place}: {error}")))?;
     if kind != Kind::Secret {
         check_size(MAX_OTHER_BYTES)?;
     }
@@ -85,26 +86,30 @@ pub fn decode(place: &str, json: &str) -> Result<Manifest, String> {
         complete(&mut object);
         Ok((validate::check(&object)?, object))
     });
-    let (warnings, object) = checked.map_err(|error| format!("{title}: {error}"))?;
+    let (warnings, object) = checked.map_err(|error| Invalid(format!("{title}: {error}")))?;
     let warnings = warnings.into_iter().map(|warning| format!("{title}: {warning}")).collect();
     Ok(Manifest { title, object, clears_claim, warnings, disk: None })
 }
 
-fn kind_of(content: &Value) -> Result<Kind, String> {
+fn kind_of(content: &Value) -> Result<Kind, Invalid> {
     let names = Kind::ALL.map(Kind::name);
     let written = clipped(content["kind"].as_str().unwrap_or_default());
-    let kind: Kind = written.parse().map_err(|()| match nearest(&written, names) {
-        _ if written.is_empty() => "kind: it is missing; check that this is a Kubernetes manifest".to_owned(),
-        Some(name) => format!("kind: {written:?} is not known; did you mean {name}?"),
-        None => format!("kind: {written:?} is not known; use one of {}", names.join(", ")),
+    let kind: Kind = written.parse().map_err(|()| {
+        Invalid(match nearest(&written, names) {
+            _ if written.is_empty() => {
+                "kind: it is missing; check that this is a Kubernetes manifest".to_owned()
+            }
+            Some(name) => format!("kind: {written:?} is not known; did you mean {name}?"),
+            None => format!("kind: {written:?} is not known; use one of {}", names.join(", ")),
+        })
     })?;
     if content["apiVersion"] != kind.api_version() {
-        return Err(format!("apiVersion: a {written} needs {}; write that", kind.api_version()));
+        return Err(Invalid(format!("apiVersion: a {written} needs {}; write that", kind.api_version())));
     }
     Ok(kind)
 }
 
-fn typed(kind: Kind, mut content: Value) -> Result<Object, String> {
+fn typed(kind: Kind, mut content: Value) -> Result<Object, Invalid> {
     // What a cluster has added may be of a newer version than our types.
     if let Some(fields) = content.as_object_mut() {
         fields.remove("status");
@@ -129,9 +134,9 @@ fn typed(kind: Kind, mut content: Value) -> Result<Object, String> {
             key.len() <= 253 && key.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
         };
         if content[field].as_object().is_some_and(|entries| !entries.keys().all(is_key)) {
-            return Err(format!(
+            return Err(Invalid(format!(
                 "{field}: a key is not valid; write `key: value`, with letters, digits, '-', '_' and '.' in the key"
-            ));
+            )));
         }
     }
 
@@ -143,22 +148,26 @@ fn typed(kind: Kind, mut content: Value) -> Result<Object, String> {
     let object = Object::read(kind, serde_path_to_error::Deserializer::new(strict, &mut track));
     // serde_ignored marks each optional level with a "?".
     if let Some(field) = unknown.map(|path| clipped(&path.replace("?.", ""))) {
-        return Err(format!("{field}: there is no such field; check its spelling and indentation"));
+        return Err(Invalid(format!("{field}: there is no such field; check its spelling and indentation")));
     }
-    object.map_err(|cause| {
-        let (field, cause) = (clipped(&track.path().to_string()), cause.to_string());
-        // The cause would quote the value.
-        match field.split('.').next() {
-            Some("data") => {
-                format!("{field}: it is not a base64 string; encode it, or put it under stringData")
+    object
+        .map_err(|cause| {
+            let (field, cause) = (clipped(&track.path().to_string()), cause.to_string());
+            // The cause would quote the value.
+            match field.split('.').next() {
+                Some("data") => {
+                    format!("{field}: it is not a base64 string; encode it, or put it under stringData")
+                }
+                Some("stringData") => {
+                    format!("{field}: it is not a string under a key; put the value in quotes")
+                }
+                _ if cause.ends_with("expected a string") => {
+                    format!("{field}: {}; put it in quotes", clipped(&cause))
+                }
+                _ => format!("{field}: {}; correct it", clipped(&cause)),
             }
-            Some("stringData") => format!("{field}: it is not a string under a key; put the value in quotes"),
-            _ if cause.ends_with("expected a string") => {
-                format!("{field}: {}; put it in quotes", clipped(&cause))
-            }
-            _ => format!("{field}: {}; correct it", clipped(&cause)),
-        }
-    })
+        })
+        .map_err(Invalid)
 }
 
 fn mark_if_imported(object: &mut Object) {

@@ -3,9 +3,10 @@
 use serde_json::{Value, json};
 
 use super::{Kind, Object};
+use crate::base::error::Invalid;
 use crate::kube::Size;
 
-pub fn check_fixed_fields(old: &Object, new: &Object) -> Result<(), String> {
+pub fn check_fixed_fields(old: &Object, new: &Object) -> Result<(), Invalid> {
     let [was, mut is] = [old, new].map(|object| serde_json::to_value(object).unwrap_or_default());
     // A volume may be given the secret that it needs to grow, once.
     if was["spec"]["csi"]["controllerExpandSecretRef"].is_null()
@@ -14,7 +15,7 @@ pub fn check_fixed_fields(old: &Object, new: &Object) -> Result<(), String> {
         csi.remove("controllerExpandSecretRef");
     }
     let changed = fixed_fields(old).iter().find(|field| meaning(&was, field) != meaning(&is, field));
-    changed.map_or(Ok(()), |field| Err(cannot_change(old.kind(), field)))
+    changed.map_or(Ok(()), |field| Err(Invalid(cannot_change(old.kind(), field))))
 }
 
 fn fixed_fields(object: &Object) -> &'static [&'static str] {

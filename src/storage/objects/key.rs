@@ -3,10 +3,14 @@
 use std::fmt;
 use std::str::FromStr;
 
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Secret};
+use k8s_openapi::api::storage::v1::{CSIDriver, StorageClass};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
+use crate::base::error::Invalid;
 use crate::base::text::check_name;
+use crate::kube::ApiPath;
 use crate::kube::{DEFAULT_NAMESPACE, check_namespace, check_object_name, text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -23,6 +27,17 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// Where its objects are in a cluster.
+    pub fn api_path(self) -> ApiPath {
+        match self {
+            Self::Class => ApiPath::of::<StorageClass>(),
+            Self::Driver => ApiPath::of::<CSIDriver>(),
+            Self::Secret => ApiPath::of::<Secret>(),
+            Self::Volume => ApiPath::of::<PersistentVolume>(),
+            Self::Claim => ApiPath::of::<PersistentVolumeClaim>(),
+        }
+    }
+
     pub const ALL: [Self; 5] = [Self::Class, Self::Driver, Self::Secret, Self::Volume, Self::Claim];
 
     /// As in a manifest.
@@ -84,7 +99,7 @@ impl Key {
     }
 
     /// Reads a [`Self::label`].
-    pub fn parse(kind: Kind, label: &str) -> Result<Self, String> {
+    pub fn parse(kind: Kind, label: &str) -> Result<Self, Invalid> {
         let (namespace, name) = label.split_once('/').filter(|_| kind.is_namespaced()).unwrap_or(("", label));
         let key = Self::new(kind, namespace, name);
         key.check().map(|()| key)
@@ -98,7 +113,7 @@ impl Key {
     }
 
     /// Names become parts of paths, here and in drivers.
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), Invalid> {
         let (name, namespace) = (&self.name, &self.namespace);
         if self.kind == Kind::Driver {
             return check_name("driver", name);
@@ -108,6 +123,11 @@ impl Key {
             check_namespace(namespace)?;
         }
         Ok(())
+    }
+
+    /// Where it is in a cluster.
+    pub fn api_path(&self) -> ApiPath {
+        self.kind.api_path().within(&self.namespace).named(&self.name)
     }
 
     pub fn missing(&self) -> String {

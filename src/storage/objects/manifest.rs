@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::Kind;
+use crate::base::error::Invalid;
 use crate::base::text::{clipped, is_plain_name, listed};
 use crate::base::yaml::{self, Lenient};
 
@@ -32,14 +33,15 @@ impl Document {
     }
 }
 
-pub fn split(bytes: &[u8]) -> Result<Vec<Document>, String> {
+pub fn split(bytes: &[u8]) -> Result<Vec<Document>, Invalid> {
     let mut documents = Vec::new();
     for (number, Lenient { mut content, repeated_keys }) in (1..).zip(yaml::lenient_documents(bytes)?) {
         if content.is_null() {
             continue;
         }
         let place = format!("document {number}");
-        let mut warning = describe_repeats(&repeated_keys).map_err(|error| format!("{place}: {error}"))?;
+        let mut warning =
+            describe_repeats(&repeated_keys).map_err(|error| Invalid(format!("{place}: {error}")))?;
         let item_kind =
             content["kind"].as_str().and_then(|kind| kind.strip_suffix("List")).map(str::to_owned);
         let (item_kind, items) = match (item_kind, content.get_mut("items").map(Value::take)) {
@@ -51,13 +53,13 @@ pub fn split(bytes: &[u8]) -> Result<Vec<Document>, String> {
             }
         };
         if documents.len() + items.len() > MAX_OBJECTS {
-            return Err(format!("it has more than {MAX_OBJECTS} objects; split it"));
+            return Err(Invalid(format!("it has more than {MAX_OBJECTS} objects; split it")));
         }
         let version = content["apiVersion"].as_str().unwrap_or_default();
         if item_kind.len().max(version.len()) > MAX_KIND_BYTES {
-            return Err(format!(
+            return Err(Invalid(format!(
                 "{place}: its kind or apiVersion is longer than {MAX_KIND_BYTES} bytes; correct it"
-            ));
+            )));
         }
         for (number, mut item) in (1..).zip(items) {
             // The API server leaves both out of the items of a list that has one kind.
@@ -73,9 +75,11 @@ pub fn split(bytes: &[u8]) -> Result<Vec<Document>, String> {
 }
 
 /// Returns a warning, unless the repeats show that two objects have run together.
-fn describe_repeats(keys: &[String]) -> Result<Option<String>, String> {
+fn describe_repeats(keys: &[String]) -> Result<Option<String>, Invalid> {
     if ["kind", "metadata"].iter().all(|name| keys.iter().any(|key| key == name)) {
-        return Err("it has kind and metadata twice; put a line with --- between the objects".to_owned());
+        return Err(Invalid(
+            "it has kind and metadata twice; put a line with --- between the objects".into(),
+        ));
     }
     let keys = clipped(&listed(keys));
     Ok((!keys.is_empty()).then(|| format!("{keys}: given more than once, so the last value counts")))
@@ -112,7 +116,7 @@ mod tests {
             let is_still_a_value = text.ends_with(b"\nstringData: {p: hunter2}\n") && text.windows(7).filter(|it| it == b"hunter2").count() == 1;
             let decoded = |it: &Document| decode(&it.place, &it.content.to_string()).map(drop);
             if let Err(error) = split(&text).and_then(|documents| documents.iter().try_for_each(decoded)) {
-                prop_assert!(is_readable(&error) && !(is_still_a_value && error.contains("hunter2")), "{}", error);
+                prop_assert!(is_readable(&error.0) && !(is_still_a_value && error.0.contains("hunter2")), "{}", error);
             }
         }
 
@@ -135,7 +139,7 @@ mod tests {
                     let stored = merge(&manifest, None, Actor::new(0)).unwrap();
                     prop_assert!(merge(&manifest, Some(&stored), Actor::new(0)) == Ok(stored));
                 }
-                Err(error) => prop_assert!(error.starts_with("here") && error.len() < 8192, "{}", error),
+                Err(error) => prop_assert!(error.0.starts_with("here") && error.0.len() < 8192, "{}", error),
             }
         }
     }

@@ -10,6 +10,7 @@ use super::annotation::{
 };
 use super::fixed::{cannot_change, check_fixed_fields};
 use super::{Claim, Kind, Manifest, Object, Volume, VolumePhase};
+use crate::base::error::{Denied, Invalid};
 use crate::base::linux::users::is_admin;
 use crate::kube::{Annotated, Size, new_uid, now};
 
@@ -40,26 +41,26 @@ impl Actor {
         Self { uid, is_admin: is_admin(uid) }
     }
 
-    pub fn check(self, object: &Object) -> Result<(), String> {
+    pub fn check(self, object: &Object) -> Result<(), Denied> {
         match object {
             _ if self.is_admin => Ok(()),
             Object::Claim(claim) => match claim.owner() {
-                Some(owner) if owner != self.uid => Err(format!(
+                Some(owner) if owner != self.uid => Err(Denied(format!(
                     "the {} belongs to user {owner}; only they, root and the daemon's user may use, change or delete it",
                     claim.key()
-                )),
+                ))),
                 _ => Ok(()),
             },
-            _ => Err(format!(
+            _ => Err(Denied(format!(
                 "only root and the daemon's user may define or delete a {}; run this with sudo",
                 object.kind().name()
-            )),
+            ))),
         }
     }
 }
 
 /// Returns the object to store. Each error begins with its field, if it has one.
-pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<Object, String> {
+pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<Object, Invalid> {
     let mut new = manifest.object.clone();
     note_if_given(&mut new, old, actor);
     let Some(old) = old else { return Ok(create(new, manifest, actor)) };
@@ -67,18 +68,18 @@ pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<
     let (was, is) = (old.metadata(), new.metadata_mut());
     if was.deletion_timestamp.is_some() {
         let key = old.key();
-        return Err(format!(
+        return Err(Invalid(format!(
             "it is being deleted; apply it again once it is gone, or after `nodeplug delete {key} --force`"
-        ));
+        )));
     }
     // A user may have taken the name of a claim that an administrator is about to set up.
     let owner = was.annotation(OWNER).filter(|_| old.kind() == Kind::Claim && is.annotation(OWNER).is_none());
     if let Some(owner) =
         owner.filter(|owner| owner.parse().is_ok_and(|uid| uid != actor.uid && !is_admin(uid)))
     {
-        return Err(format!(
+        return Err(Invalid(format!(
             "it belongs to user {owner}; choose another name, or say whose it is to be with the annotation {OWNER}"
-        ));
+        )));
     }
     (is.uid, is.creation_timestamp) = (was.uid.clone(), was.creation_timestamp.clone());
     is.finalizers.clone_from(&was.finalizers);
@@ -165,7 +166,7 @@ fn set_unbound_phase(volume: &mut Volume) {
     }
 }
 
-fn update_claim(old: &Claim, new: &mut Claim) -> Result<(), String> {
+fn update_claim(old: &Claim, new: &mut Claim) -> Result<(), Invalid> {
     new.0.status.clone_from(&old.0.status);
     let spec = new.spec_mut();
     spec.storage_class_name =
@@ -175,27 +176,29 @@ fn update_claim(old: &Claim, new: &mut Claim) -> Result<(), String> {
 
     let is_open = !old.is_bound() && !old.is_provisioning();
     if new.class() != old.class() && !(is_open && old.class().is_none()) {
-        return Err(cannot_change(Kind::Claim, "spec.storageClassName"));
+        return Err(Invalid(cannot_change(Kind::Claim, "spec.storageClassName")));
     }
     if new.volume_name() != old.volume_name() && !(is_open && old.volume_name().is_none()) {
-        return Err(cannot_change(Kind::Claim, "spec.volumeName"));
+        return Err(Invalid(cannot_change(Kind::Claim, "spec.volumeName")));
     }
     let (was, is, capacity) = (old.request(), new.request(), Size::of(old.capacity()));
     if was != is && !old.is_bound() {
-        return Err(cannot_change(Kind::Claim, "spec.resources.requests.storage")
-            .replace("cannot be changed", "is fixed until the claim is bound"));
+        return Err(Invalid(
+            cannot_change(Kind::Claim, "spec.resources.requests.storage")
+                .replace("cannot be changed", "is fixed until the claim is bound"),
+        ));
     }
     // A growth that the driver refuses can be taken back.
     if is < was && is < capacity {
-        return Err(format!(
+        return Err(Invalid(format!(
             "spec.resources.requests.storage: a volume cannot shrink; ask for {} or more",
             was.min(capacity)
-        ));
+        )));
     }
     Ok(())
 }
 
-fn update_volume(old: &Volume, new: &mut Volume, may_clear_claim: bool) -> Result<(), String> {
+fn update_volume(old: &Volume, new: &mut Volume, may_clear_claim: bool) -> Result<(), Invalid> {
     new.0.status.clone_from(&old.0.status);
     // The manifest that it was first applied from must not offer a deleted claim's data to the next of that name.
     let is_as_first_applied =
@@ -208,13 +211,15 @@ fn update_volume(old: &Volume, new: &mut Volume, may_clear_claim: bool) -> Resul
         Some(claim)
             if new.claim().as_ref() != Some(&claim) || !["", old.claim_uid()].contains(&new.claim_uid()) =>
         {
-            return Err(format!("spec.claimRef: the volume is in use by the {claim}; leave it as it was"));
+            return Err(Invalid(format!(
+                "spec.claimRef: the volume is in use by the {claim}; leave it as it was"
+            )));
         }
         Some(_) if new.capacity() != old.capacity() => {
-            return Err(format!(
+            return Err(Invalid(format!(
                 "spec.capacity.storage: the volume is in use and has {}; write that, and grow it through its claim",
                 old.capacity()
-            ));
+            )));
         }
         Some(_) => new.spec_mut().claim_ref.clone_from(&old.spec().claim_ref),
         None if (new.claim(), new.claim_uid()) != (old.claim(), old.claim_uid()) => set_unbound_phase(new),

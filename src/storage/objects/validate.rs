@@ -5,6 +5,7 @@ use k8s_openapi::api::storage::v1::CSIDriverSpec;
 
 use super::annotation::{OWNER, SECRET_KEYS};
 use super::{AccessMode, Claim, Class, Key, Kind, Object, SecretUse, Volume};
+use crate::base::error::Invalid;
 use crate::base::text::{check_name, clipped};
 use crate::kube::{Annotated, Resources, Size, text};
 
@@ -17,20 +18,20 @@ const MAX_LABELS: usize = 256;
 /// Of the labels, expressions and values in a claim's selector, together.
 const MAX_SELECTOR_TERMS: usize = 512;
 
-type Checked = Result<(), String>;
+type Checked = Result<(), Invalid>;
 
 /// Returns the warnings.
-pub fn check(object: &Object) -> Result<Vec<String>, String> {
+pub fn check(object: &Object) -> Result<Vec<String>, Invalid> {
     let metadata = object.metadata();
     require("metadata.name", !text(&metadata.name).is_empty())?;
     at("metadata", object.key().check())?;
     if metadata.labels.as_ref().is_some_and(|labels| labels.len() > MAX_LABELS) {
-        return Err(format!("metadata.labels: there are more than {MAX_LABELS}; remove some"));
+        return Err(Invalid(format!("metadata.labels: there are more than {MAX_LABELS}; remove some")));
     }
     if metadata.annotation(OWNER).is_some_and(|owner| owner.parse::<u32>().is_err()) {
-        return Err(format!(
+        return Err(Invalid(format!(
             "metadata.annotations: {OWNER} is not a user ID; give the number that `id -u` prints"
-        ));
+        )));
     }
     match object {
         Object::Class(class) => check_class(class),
@@ -41,7 +42,7 @@ pub fn check(object: &Object) -> Result<Vec<String>, String> {
     }
 }
 
-fn check_class(class: &Class) -> Result<Vec<String>, String> {
+fn check_class(class: &Class) -> Result<Vec<String>, Invalid> {
     require("provisioner", !class.0.provisioner.is_empty())?;
     one_of("reclaimPolicy", text(&class.0.reclaim_policy), &["Delete", "Retain"])?;
     one_of("volumeBindingMode", text(&class.0.volume_binding_mode), &["Immediate", "WaitForFirstConsumer"])?;
@@ -50,7 +51,7 @@ fn check_class(class: &Class) -> Result<Vec<String>, String> {
     Ok(Vec::from_iter(fault.map(|error| format!("it can provision nothing: parameters: {error}"))))
 }
 
-fn check_driver(spec: &CSIDriverSpec) -> Result<Vec<String>, String> {
+fn check_driver(spec: &CSIDriverSpec) -> Result<Vec<String>, Invalid> {
     one_of("spec.fsGroupPolicy", text(&spec.fs_group_policy), &["ReadWriteOnceWithFSType", "File", "None"])?;
     for mode in spec.volume_lifecycle_modes.iter().flatten() {
         one_of("spec.volumeLifecycleModes", mode, &["Persistent", "Ephemeral"])?;
@@ -70,10 +71,10 @@ fn check_driver(spec: &CSIDriverSpec) -> Result<Vec<String>, String> {
 
 fn check_secret(secret: &Secret) -> Checked {
     if secret.metadata.annotation(SECRET_KEYS).is_some() {
-        return Err(format!(
+        return Err(Invalid(format!(
             "metadata.annotations: {SECRET_KEYS} marks the output of `nodeplug get`, which has no values; \
              add them, and remove the annotation"
-        ));
+        )));
     }
     Ok(())
 }
@@ -84,10 +85,10 @@ fn check_claim(claim: &Claim) -> Checked {
         [("dataSource", spec.data_source.is_some()), ("dataSourceRef", spec.data_source_ref.is_some())]
     {
         if is_set {
-            return Err(format!(
+            return Err(Invalid(format!(
                 "spec.{field}: nodeplug cannot fill a volume from a snapshot or another claim; \
                  remove the field to get an empty volume"
-            ));
+            )));
         }
     }
     check_reference("spec.storageClassName", Kind::Class, claim.class().unwrap_or_default())?;
@@ -101,9 +102,9 @@ fn check_claim(claim: &Claim) -> Checked {
         let expressions = selector.match_expressions.iter().flatten();
         let of_expressions: usize = expressions.map(|it| 1 + it.values.iter().flatten().count()).sum();
         if selector.match_labels.iter().flatten().count() + of_expressions > MAX_SELECTOR_TERMS {
-            return Err(format!(
+            return Err(Invalid(format!(
                 "spec.selector: it has more than {MAX_SELECTOR_TERMS} labels, expressions and values; remove some"
-            ));
+            )));
         }
     }
     let mut expressions =
@@ -157,7 +158,7 @@ fn check_source(spec: &PersistentVolumeSpec) -> Checked {
     let sources: Vec<_> =
         others.as_object().into_iter().flat_map(|it| it.keys().map(String::as_str)).collect();
     match (&sources[..], &spec.csi, &spec.local, &spec.host_path) {
-        ([], ..) => Err("spec: it has no source; add csi, local or hostPath".to_owned()),
+        ([], ..) => Err(Invalid("spec: it has no source; add csi, local or hostPath".into())),
         ([_], Some(csi), ..) => {
             at("spec.csi.driver", check_name("driver", &clipped(&csi.driver)))?;
             require("spec.csi.volumeHandle", !csi.volume_handle.is_empty())
@@ -167,10 +168,10 @@ fn check_source(spec: &PersistentVolumeSpec) -> Checked {
             one_of("spec.hostPath.type", text(&host.type_), &HOST_PATH_TYPES)?;
             check_path("spec.hostPath.path", &host.path)
         }
-        ([source], ..) => Err(format!(
+        ([source], ..) => Err(Invalid(format!(
             "spec.{source}: nodeplug has no built-in plugin for this; run its CSI driver, and use spec.csi"
-        )),
-        _ => Err(format!("spec: it has the sources {}; keep one", sources.join(" and "))),
+        ))),
+        _ => Err(Invalid(format!("spec: it has the sources {}; keep one", sources.join(" and ")))),
     }
 }
 
@@ -182,7 +183,7 @@ fn check_path(field: &str, path: &str) -> Checked {
     if path.starts_with('/') && !path.contains('\0') && path.split('/').all(|part| part != "..") {
         return Ok(());
     }
-    Err(format!("{field}: {:?} is not valid; give an absolute path without \"..\"", clipped(path)))
+    Err(Invalid(format!("{field}: {:?} is not valid; give an absolute path without \"..\"", clipped(path))))
 }
 
 fn check_term(term: &NodeSelectorTerm) -> Checked {
@@ -206,7 +207,7 @@ fn check_operator(field: &str, operator: &str, values: &Option<Vec<String>>, all
         ("Gt" | "Lt", _) => "one whole number",
         _ => "none",
     };
-    Err(format!("{field}.values: they do not suit {operator}; give {needs}"))
+    Err(Invalid(format!("{field}.values: they do not suit {operator}; give {needs}")))
 }
 
 fn check_modes(modes: &Option<Vec<String>>) -> Checked {
@@ -216,7 +217,9 @@ fn check_modes(modes: &Option<Vec<String>>) -> Checked {
         .iter()
         .try_for_each(|mode| one_of("spec.accessModes", mode, &AccessMode::ALL.map(|(_, name, _)| name)))?;
     if modes.iter().any(|mode| mode == "ReadWriteOncePod") && modes.iter().any(|mode| *mode != modes[0]) {
-        return Err("spec.accessModes: ReadWriteOncePod excludes the others; keep it or them".to_owned());
+        return Err(Invalid(
+            "spec.accessModes: ReadWriteOncePod excludes the others; keep it or them".into(),
+        ));
     }
     Ok(())
 }
@@ -225,7 +228,7 @@ fn check_size(field: &str, resources: &Resources) -> Checked {
     require(field, Size::written(resources).is_some())?;
     let size: Size = at(field, Size::written(resources).unwrap_or_default().parse())?;
     if size == Size::default() {
-        return Err(format!("{field}: it is zero; write it like 500Mi"));
+        return Err(Invalid(format!("{field}: it is zero; write it like 500Mi")));
     }
     Ok(())
 }
@@ -241,13 +244,13 @@ fn one_of(field: &str, value: &str, allowed: &[&str]) -> Checked {
         return Ok(());
     }
     let allowed: Vec<_> = allowed.iter().copied().filter(|name| !name.is_empty()).collect();
-    Err(format!("{field}: {:?} is not valid; use one of {}", clipped(value), allowed.join(", ")))
+    Err(Invalid(format!("{field}: {:?} is not valid; use one of {}", clipped(value), allowed.join(", "))))
 }
 
 fn require(field: &str, is_given: bool) -> Checked {
-    if is_given { Ok(()) } else { Err(format!("{field}: it is missing; add it")) }
+    if is_given { Ok(()) } else { Err(Invalid(format!("{field}: it is missing; add it"))) }
 }
 
-fn at<T>(field: &str, result: Result<T, String>) -> Result<T, String> {
-    result.map_err(|error| format!("{field}: {error}"))
+fn at<T>(field: &str, result: Result<T, Invalid>) -> Result<T, Invalid> {
+    result.map_err(|error| Invalid(format!("{field}: {error}")))
 }

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use super::group::give_to_group;
 use super::label::label_for_containers;
+use super::occupants::{Location, Occupant};
 use super::owner::Message;
-use super::places::{Occupant, Place};
 use super::{Consumer, MountRequest, Mounted, Session, joined, mount_table};
 use crate::base::layout::create_open_dir;
 use crate::base::text::listed;
@@ -92,11 +92,13 @@ impl LocalSource {
             )));
         }
 
-        let place = (!self.is_block).then(|| self.occupy(consumer, session)).transpose()?;
+        let location = (!self.is_block).then(|| self.occupy(consumer, session)).transpose()?;
         // Looking at the path may have had an automounter mount it.
         let table = mount_table()?;
-        let disk =
-            place.as_ref().and_then(|place| table.holding(&place.real)).map(|mount| mount.point.clone());
+        let disk = location
+            .as_ref()
+            .and_then(|location| table.holding(&location.real))
+            .map(|mount| mount.point.clone());
 
         let mut warnings = Vec::from_iter(self.describe_unused_options());
         match consumer.group.filter(|_| !read_only && !self.is_block) {
@@ -104,8 +106,8 @@ impl LocalSource {
             Some(group) => warnings.extend(give_to_group(path, group, &session.cancel)?),
             None => {}
         }
-        if let Some(place) = place.as_ref().filter(|_| !self.is_host_path && !read_only) {
-            warnings.extend(label_for_containers(&place.real, &table, &session.cancel)?);
+        if let Some(location) = location.as_ref().filter(|_| !self.is_host_path && !read_only) {
+            warnings.extend(label_for_containers(&location.real, &table, &session.cancel)?);
         }
         Ok(Mounted {
             volume: self.volume.clone(),
@@ -115,7 +117,7 @@ impl LocalSource {
             read_only,
             options: self.options.clone(),
             mount_point: disk.filter(|point| point != Path::new("/")),
-            place,
+            location,
             warning: joined(warnings),
         })
     }
@@ -134,17 +136,18 @@ impl LocalSource {
         })
     }
 
-    fn occupy(&self, consumer: &Consumer, session: &Session) -> Result<Place, Failure> {
-        let place = Place::of(self.path.as_ref(), self.is_for_one_grant)
+    fn occupy(&self, consumer: &Consumer, session: &Session) -> Result<Location, Failure> {
+        let location = Location::of(self.path.as_ref(), self.is_for_one_grant)
             .map_err(|cause| Failure::of_io(&self.path, &cause, "check the path in its pv"))?;
-        let occupant =
-            Occupant { grant: consumer.name.clone(), volume: self.volume.clone(), place: place.clone() };
+        let occupant = Occupant {
+            grant: consumer.name.clone(),
+            volume: self.volume.clone(),
+            location: location.clone(),
+        };
         let question =
             |reply| Message::Occupy(consumer.uid.clone(), occupant, Some((session.cancel.clone(), reply)));
-        ask("volumes", &session.workshop.inbox, question)
-            .map_err(Failure::postponed)?
-            .map_err(Failure::postponed)?;
-        Ok(place)
+        ask("volumes", &session.context.inbox, question).map_err(Failure::postponed)??;
+        Ok(location)
     }
 
     fn find(&self) -> io::Result<FileType> {

@@ -6,10 +6,10 @@ mod group;
 mod label;
 mod local;
 mod mount;
+mod occupants;
 mod other_mounts;
 mod owner;
 mod paths;
-mod places;
 mod read_only;
 mod record;
 mod session;
@@ -30,12 +30,12 @@ use serde::{Deserialize, Serialize};
 use super::objects::Key;
 use crate::base::files::advice;
 use crate::base::linux::mount_table::MountTable;
-use crate::base::threads::{Cancel, NoAnswer, Probe, ask, spawn_owner, tell};
+use crate::base::threads::{Cancel, NoAnswer, Probe, ask, spawn_named, tell};
 use crate::plugins::csi::{Driver, SecretValues};
 use crate::rpc::{Failure, await_answer};
 use crate::store::Store;
+use occupants::{Location, Occupant};
 use owner::{Message, Owner, Task};
-use places::{Occupant, Place};
 
 pub use read_only::ReadOnlyMounts;
 pub use record::Record;
@@ -47,7 +47,7 @@ pub use storage::{Expanded, Order, Usage};
 const USAGE_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Looks a secret up. Each attempt does, so that a corrected secret takes effect.
-pub type Secrets = Arc<dyn Fn(&Key) -> Result<SecretValues, String> + Send + Sync>;
+pub type Secrets = Arc<dyn Fn(&Key) -> Result<SecretValues, Failure> + Send + Sync>;
 
 pub struct Settings {
     pub root: PathBuf,
@@ -107,8 +107,8 @@ pub struct Mounted {
     /// All that falls short, in one text.
     pub warning: Option<String>,
     /// Set for the file or directory of a `local` or `hostPath` volume.
-    #[serde(default)]
-    pub place: Option<Place>,
+    #[serde(default, rename = "place")]
+    pub location: Option<Location>,
 }
 
 impl Mounted {
@@ -119,13 +119,13 @@ impl Mounted {
 
     /// Its path with the links resolved. This looks at no file, since a volume's server may be dead.
     pub fn real_path(&self) -> &Path {
-        let real = self.place.as_ref().map(|place| &place.real).or(self.mount_point.as_ref());
+        let real = self.location.as_ref().map(|location| &location.real).or(self.mount_point.as_ref());
         real.map_or(Path::new(&self.host_path), PathBuf::as_path)
     }
 
     /// The mount point of the disk under a `local` or `hostPath` volume.
     pub fn disk(&self) -> Option<&PathBuf> {
-        self.mount_point.as_ref().filter(|_| self.place.is_some())
+        self.mount_point.as_ref().filter(|_| self.location.is_some())
     }
 }
 
@@ -147,7 +147,7 @@ impl Volumes {
     pub fn start(settings: Settings, store: Store, records: Vec<Record>) -> io::Result<Self> {
         let (inbox, messages) = unbounded();
         let owner = Owner::new(settings, store, records, inbox.clone());
-        spawn_owner("volumes", move || owner.run(&messages))?;
+        spawn_named("volumes", move || owner.run(&messages))?;
         Ok(Self(inbox))
     }
 
@@ -214,8 +214,8 @@ impl Volumes {
 
     /// Counts the directory of a stored grant as taken.
     pub fn hold(&self, consumer: &Consumer, volume: &Mounted) {
-        if let Some(place) = volume.place.clone() {
-            let occupant = Occupant { grant: consumer.name.clone(), volume: volume.volume.clone(), place };
+        if let Some(location) = volume.location.clone() {
+            let occupant = Occupant { grant: consumer.name.clone(), volume: volume.volume.clone(), location };
             tell(&self.0, Message::Occupy(consumer.uid.clone(), occupant, None));
         }
     }

@@ -67,7 +67,7 @@ impl Session {
     }
 
     fn record_for(&self, source: &CsiSource, sizes: Sizes) -> Result<Record, Failure> {
-        let settings = &self.workshop.settings;
+        let settings = &self.context.settings;
         match &self.record {
             _ if settings.root.to_str().is_none() => {
                 Err(Failure::lasting("--root-dir is not UTF-8, as CSI needs; choose another path"))
@@ -225,7 +225,7 @@ impl Mounting<'_> {
         self.take_step(
             |record| &mut record.staged,
             || {
-                paths.prepare_staging(&session.workshop.settings.node_name)?;
+                paths.prepare_staging(&session.context.settings.node_name)?;
                 node.call(&NODE_STAGE_VOLUME, &request, &request.secrets)
             },
         )?;
@@ -266,7 +266,7 @@ impl Mounting<'_> {
         };
         let (session, paths) = (self.session, self.record.paths());
         let call = || {
-            paths.prepare_target(consumer, &session.workshop.settings.node_name)?;
+            paths.prepare_target(consumer, &session.context.settings.node_name)?;
             node.call(&NODE_PUBLISH_VOLUME, &request, &request.secrets)
         };
         self.take_step(|record| record.published(&consumer.uid), call).map(drop)
@@ -331,7 +331,7 @@ impl Mounting<'_> {
             options: Vec::new(),
             mount_point,
             warning: joined(warnings),
-            place: None,
+            location: None,
         })
     }
 

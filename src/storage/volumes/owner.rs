@@ -1,15 +1,16 @@
 //! The volumes' owner thread: a queue of tasks for each volume, and a pool for each driver.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
 
-use super::places::{Occupant, Occupants};
-use super::session::{Session, Workshop};
+use super::occupants::{Occupant, Occupants};
+use super::session::{Session, TaskContext};
 use super::{Record, Settings, Usage, VolumeId};
+use crate::base::queues::SerialQueue;
 use crate::base::text::listed;
 use crate::base::threads::{Cancel, Pool, tell};
 use crate::plugins::csi::{Driver, no_driver};
@@ -29,7 +30,7 @@ pub enum Message {
     /// Asks which volumes may be mounted for a consumer.
     UsedBy(String, Sender<Vec<VolumeId>>),
     /// With the consumer's UID. Without a reply, it is for a stored grant, and is taken as it is.
-    Occupy(String, Occupant, Option<(Cancel, Sender<Result<(), String>>)>),
+    Occupy(String, Occupant, Option<(Cancel, Sender<Result<(), Failure>>)>),
     Vacate(String),
     Problems(Sender<Vec<String>>),
     /// The sender is dropped once every measurement has been taken in.
@@ -56,7 +57,7 @@ impl Task {
         report: impl FnOnce(Result<T, Failure>) + Send + 'static,
     ) -> Self {
         let start = move |pool: &Pool, mut session: Session| {
-            let (inbox, volume) = (session.workshop.inbox.clone(), session.volume.clone());
+            let (inbox, volume) = (session.context.inbox.clone(), session.volume.clone());
             pool.run(
                 move || work(&mut session),
                 move |result| {
@@ -73,8 +74,6 @@ impl Task {
 struct Slot {
     /// As the store has it.
     record: Option<Box<Record>>,
-    queue: VecDeque<Task>,
-    is_busy: bool,
     /// The consumer of the mount that is running, which may not be in the record yet.
     mounting_for: Option<String>,
     usage: Option<Usage>,
@@ -90,24 +89,25 @@ impl Slot {
 
 pub struct Owner {
     slots: HashMap<VolumeId, Slot>,
+    tasks: SerialQueue<VolumeId, Task>,
     drivers: HashMap<String, Arc<Driver>>,
     pools: HashMap<String, Pool>,
     occupants: Occupants,
-    workshop: Arc<Workshop>,
+    context: Arc<TaskContext>,
 }
 
 impl Owner {
     pub fn new(settings: Settings, store: Store, records: Vec<Record>, inbox: Sender<Message>) -> Self {
         let slot =
             |record: Record| (record.source.id(), Slot { record: Some(record.into()), ..Slot::default() });
-        let (drivers, pools) = Default::default();
-        let workshop = Arc::new(Workshop { settings, store, inbox });
+        let context = Arc::new(TaskContext { settings, store, inbox });
         Self {
             slots: records.into_iter().map(slot).collect(),
-            drivers,
-            pools,
+            tasks: SerialQueue::default(),
+            drivers: HashMap::new(),
+            pools: HashMap::new(),
             occupants: Occupants::default(),
-            workshop,
+            context,
         }
     }
 
@@ -122,13 +122,10 @@ impl Owner {
             Message::Run(volume, task) => self.enqueue(volume, task),
             Message::Saved(volume, record) => {
                 let slot = self.slots.entry(volume).or_default();
-                (slot.record, slot.measured) = (record, None);
+                slot.record = record;
+                slot.measured = None;
             }
-            Message::Done(volume) => {
-                let slot = self.slots.entry(volume.clone()).or_default();
-                (slot.is_busy, slot.mounting_for) = (false, None);
-                self.advance(volume);
-            }
+            Message::Done(volume) => self.finish(volume),
             Message::UsedBy(uid, reply) => {
                 let serves = |slot: &Slot| {
                     slot.mounting_for.as_ref() == Some(&uid)
@@ -139,11 +136,11 @@ impl Owner {
                 tell(&reply, used.map(|(volume, _)| volume.clone()).collect());
             }
             Message::Occupy(uid, occupant, None) => self.occupants.add(uid, occupant),
-            // The grant has given up meanwhile, and will not vacate the place again.
+            // The grant has given up meanwhile, and will not vacate the location again.
             Message::Occupy(_, _, Some((wanted, _))) if wanted.is_cancelled() => {}
             Message::Occupy(uid, occupant, Some((_, reply))) => {
-                match self.occupants.conflict(&uid, &occupant.place) {
-                    Some(conflict) => tell(&reply, Err(conflict)),
+                match self.occupants.conflict(&uid, &occupant.location) {
+                    Some(conflict) => tell(&reply, Err(Failure::postponed(conflict))),
                     None => {
                         self.occupants.add(uid, occupant);
                         tell(&reply, Ok(()));
@@ -186,34 +183,41 @@ impl Owner {
     }
 
     fn enqueue(&mut self, volume: VolumeId, task: Task) {
-        let queue = &mut self.slots.entry(volume.clone()).or_default().queue;
-        queue.retain(|task| !task.cancel.is_cancelled());
-        queue.push_back(task);
-        self.advance(volume);
+        self.tasks.push(vec![volume], task);
+        self.start_tasks();
     }
 
-    fn advance(&mut self, volume: VolumeId) {
+    fn finish(&mut self, volume: VolumeId) {
+        match self.slots.get_mut(&volume).filter(|slot| slot.record.is_some()) {
+            Some(slot) => slot.mounting_for = None,
+            None => drop(self.slots.remove(&volume)),
+        }
+        self.tasks.finish(&[volume]);
+        self.start_tasks();
+    }
+
+    fn start_tasks(&mut self) {
+        self.tasks.retain(|task| !task.cancel.is_cancelled());
+        for (mut volumes, task) in self.tasks.start_ready() {
+            self.start(volumes.remove(0), task);
+        }
+    }
+
+    fn start(&mut self, volume: VolumeId, task: Task) {
         let driver = self.drivers.get(&volume.driver).cloned();
         let is_full = driver.as_ref().and_then(|driver| driver.info.max_volumes).is_some_and(|limit| {
             let used =
                 self.slots.iter().filter(|(other, slot)| other.driver == volume.driver && slot.is_in_use());
             used.count() >= limit as usize
         });
-        let Some(slot) = self.slots.get_mut(&volume).filter(|slot| !slot.is_busy) else { return };
-        let Some(task) =
-            std::iter::from_fn(|| slot.queue.pop_front()).find(|task| !task.cancel.is_cancelled())
-        else {
-            if slot.record.is_none() {
-                self.slots.remove(&volume);
-            }
-            return;
-        };
-        (slot.is_busy, slot.mounting_for) = (true, task.mounts_for);
-        let threads = self.workshop.settings.max_threads.min(MAX_THREADS_PER_DRIVER);
+        let slot = self.slots.entry(volume.clone()).or_default();
+        slot.mounting_for = task.mounts_for;
+        let record = slot.record.as_deref().cloned();
+        let threads = self.context.settings.max_threads.min(MAX_THREADS_PER_DRIVER);
         let pool =
             self.pools.entry(volume.driver.clone()).or_insert_with(|| Pool::new("volumes-pool", threads));
-        let (workshop, record) = (self.workshop.clone(), slot.record.as_deref().cloned());
-        (task.start)(pool, Session { workshop, volume, driver, record, is_full, cancel: task.cancel });
+        let context = self.context.clone();
+        (task.start)(pool, Session { context, volume, driver, record, is_full, cancel: task.cancel });
     }
 
     fn measure(&mut self, max_age: Duration, measuring: &Sender<Infallible>) {
@@ -224,13 +228,13 @@ impl Owner {
         };
         let due = self.slots.iter().filter(|(volume, slot)| {
             slot.record.is_some()
-                && !slot.is_busy
+                && !self.tasks.is_busy(volume)
                 && is_due(slot)
                 && self.drivers.contains_key(&volume.driver)
         });
         for volume in due.map(|(volume, _)| volume.clone()).collect::<Vec<_>>() {
             let (inbox, measured, measuring) =
-                (self.workshop.inbox.clone(), volume.clone(), measuring.clone());
+                (self.context.inbox.clone(), volume.clone(), measuring.clone());
             let report = move |usage| {
                 tell(&inbox, Message::Measured(measured, usage));
                 drop(measuring);

@@ -12,14 +12,14 @@ use crate::rpc::Failure;
 use crate::storage::objects::Key;
 use crate::store::{Store, Table};
 
-pub struct Workshop {
+pub struct TaskContext {
     pub settings: Settings,
     pub store: Store,
     pub inbox: Sender<Message>,
 }
 
 pub struct Session {
-    pub(super) workshop: Arc<Workshop>,
+    pub(super) context: Arc<TaskContext>,
     pub(super) volume: VolumeId,
     pub(super) driver: Option<Arc<Driver>>,
     /// As it was when the task began.
@@ -39,12 +39,12 @@ impl Session {
         let record = Some(record).filter(|record| !record.targets.is_empty());
         let json = record.map(serde_json::to_string).transpose().map_err(Failure::lasting)?;
         let name = format!("{}/{}", self.volume.driver, self.volume.handle);
-        self.workshop.store.write(Table::Mounts, vec![(name, json)]).map_err(Failure::postponed)?;
-        tell(&self.workshop.inbox, Message::Saved(self.volume.clone(), record.cloned().map(Box::new)));
+        self.context.store.write(Table::Mounts, vec![(name, json)]).map_err(Failure::postponed)?;
+        tell(&self.context.inbox, Message::Saved(self.volume.clone(), record.cloned().map(Box::new)));
         Ok(())
     }
 }
 
 pub fn look_up(secrets: &Secrets, key: &Option<Key>) -> Result<SecretValues, Failure> {
-    key.as_ref().map_or_else(|| Ok(SecretValues::new()), |key| secrets(key).map_err(Failure::postponed))
+    key.as_ref().map_or_else(|| Ok(SecretValues::new()), |key| secrets(key))
 }

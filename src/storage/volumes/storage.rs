@@ -212,7 +212,7 @@ impl Session {
             return Ok(true);
         }
         let Some(mut record) = self.record.clone() else { return Ok(false) };
-        let writer = record.live_target(&self.workshop.settings.boot).filter(|(_, target)| !target.read_only);
+        let writer = record.live_target(&self.context.settings.boot).filter(|(_, target)| !target.read_only);
         let Some((consumer, _)) = writer else { return Ok(false) };
         let request = NodeExpandVolumeRequest {
             volume_id: source.handle.clone(),
@@ -235,7 +235,7 @@ impl Session {
     pub(super) fn usage(&self) -> Result<Option<Usage>, Failure> {
         let node = self.driver()?.node()?;
         let Some(record) = self.record.as_ref().filter(|_| node.can(Can::TellUsage)) else { return Ok(None) };
-        let Some((consumer, _)) = record.live_target(&self.workshop.settings.boot) else { return Ok(None) };
+        let Some((consumer, _)) = record.live_target(&self.context.settings.boot) else { return Ok(None) };
         let request = NodeGetVolumeStatsRequest {
             volume_id: record.source.handle.clone(),
             volume_path: record.paths().target(consumer).display().to_string(),

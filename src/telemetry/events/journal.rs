@@ -9,7 +9,7 @@ use crossbeam_channel::{Receiver, Sender, at, bounded, never, select, unbounded}
 
 use super::repeats::Repeats;
 use super::{Event, Events, Record};
-use crate::base::threads::{NoAnswer, Probe, ask, spawn_owner, tell};
+use crate::base::threads::{NoAnswer, Probe, ask, spawn_named, tell};
 
 const KEPT: usize = 4096;
 
@@ -40,7 +40,7 @@ impl Journal {
     /// The `outlet` gets those that are logged, as far as it has room.
     pub fn start(subscriber: Sender<Arc<Record>>, outlet: Sender<Arc<Record>>) -> io::Result<Self> {
         let (inbox, messages) = unbounded();
-        spawn_owner("events", move || keep(&messages, &outlet))?;
+        spawn_named("events", move || keep(&messages, &outlet))?;
         Ok(Self { inbox, subscriber })
     }
 

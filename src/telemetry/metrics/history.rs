@@ -101,9 +101,10 @@ impl History {
                 let resource = self.admit(&resource);
                 self.register_calls.with_label_values(&[resource]).inc();
             }
-            Sample::Allocate { resource, took } => {
+            Sample::Allocate { resource, call } => {
+                observe(&self.calls, &call);
                 let resource = self.admit(&resource);
-                self.allocations.with_label_values(&[resource]).observe(took.as_secs_f64());
+                self.allocations.with_label_values(&[resource]).observe(call.took.as_secs_f64());
             }
             Sample::Registered { plugin_type, route, took } => {
                 self.registrations.with_label_values(&[&*plugin_type, route]).observe(took.as_secs_f64());

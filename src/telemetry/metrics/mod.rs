@@ -11,7 +11,7 @@ use std::time::Duration;
 use crossbeam_channel::{Sender, unbounded};
 use prometheus::proto::MetricFamily;
 
-use crate::base::threads::{NoAnswer, Probe, ask, spawn_owner, tell};
+use crate::base::threads::{NoAnswer, Probe, ask, spawn_named, tell};
 use history::History;
 use slow_calls::SlowCalls;
 
@@ -25,9 +25,10 @@ pub enum Sample {
     RegisterCall {
         resource: String,
     },
+    /// It counts as a [`Self::Call`] too.
     Allocate {
         resource: String,
-        took: Duration,
+        call: Exchange,
     },
     Registered {
         plugin_type: String,
@@ -85,7 +86,7 @@ impl Recorder {
         let mut history = History::new().map_err(io::Error::other)?;
         let (inbox, messages) = unbounded();
         INBOX.set(inbox.clone()).map_err(|_| io::Error::other("a process has only one recorder"))?;
-        spawn_owner("metrics", move || {
+        spawn_named("metrics", move || {
             let mut slow_calls = SlowCalls::default();
             for message in messages {
                 match message {

@@ -15,6 +15,7 @@ use serde::de::IgnoredAny;
 
 use super::spelling::respelled;
 use super::{DeviceNode, Edits, FILE_PREFIX};
+use crate::base::error::Invalid;
 use crate::base::files::{is_shortage, read_at_most, unless_short};
 use crate::base::text::clipped;
 use crate::base::yaml;
@@ -45,7 +46,7 @@ struct SpecFile {
     path: PathBuf,
     /// Changes whenever the file does.
     stamp: u64,
-    spec: Result<Spec, String>,
+    spec: Result<Spec, Invalid>,
 }
 
 #[derive(Clone, Copy)]
@@ -81,7 +82,7 @@ impl Catalog {
             None => {
                 let spec = match File::open(&path).and_then(|file| read_at_most(file, MAX_FILE_BYTES)) {
                     Err(cause) if is_shortage(&cause) => return Err(cause),
-                    bytes => parse(bytes).map_err(|cause| clipped(&cause.to_string())),
+                    bytes => parse(bytes).map_err(|cause| Invalid(clipped(&cause.to_string()))),
                 };
                 Ok(Arc::new(SpecFile { path, stamp, spec }))
             }

@@ -21,7 +21,7 @@ use crossbeam_channel::{Sender, unbounded};
 use serde::{Deserialize, Serialize};
 
 use super::jobs::{Cgroup, DeviceNumber};
-use crate::base::threads::{NoAnswer, Probe, ask, spawn_owner, tell};
+use crate::base::threads::{NoAnswer, Probe, ask, spawn_named, tell};
 use crate::plugins::devices::Resource;
 use owner::{Message, Owner};
 
@@ -77,7 +77,7 @@ impl DeviceFiles {
     pub fn start(vendor_dirs: Vec<PathBuf>, run_dir: &Path, resources: &[String]) -> io::Result<Self> {
         let owner = Owner::new(vendor_dirs, saved::SavedFile::in_dir(run_dir), resources);
         let (inbox, messages) = unbounded();
-        spawn_owner("device-files", move || owner.run(&messages))?;
+        spawn_named("device-files", move || owner.run(&messages))?;
         Ok(Self(inbox))
     }
 

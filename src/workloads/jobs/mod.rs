@@ -19,7 +19,7 @@ use crate::base::linux::processes::Stat;
 pub use cgroup::Cgroup;
 pub use filter::{DeviceNumber, Filter, Rights};
 pub use mark::Mark;
-pub use process::{Exits, Process, Running, boot_id};
+pub use process::{Process, Running, boot_id};
 
 /// The name that a client has from its start until it becomes its job's command.
 const CLIENT_NAME: &CStr = c"nodeplug-run";

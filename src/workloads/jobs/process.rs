@@ -1,18 +1,15 @@
 //! The commands and containers that use grants, known so that no later process is taken for one of them.
 
-use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::{fs, io};
 
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::event::{PollFlags, Timespec};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 
 use crate::base::linux::processes::Stat;
-use crate::base::threads::{is_ready, when_ready};
+use crate::base::threads::is_ready;
 
 /// Unique within one boot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -59,13 +56,6 @@ impl Running {
         Ok(Self::find(process.pid)?.filter(|found| found.process == process))
     }
 
-    /// So that it can be watched for another grant.
-    pub fn unwatched(self, exits: &Exits) -> Self {
-        // It fails only if there is no such watch.
-        let _ = epoll::delete(&exits.0, &self.pidfd);
-        self
-    }
-
     /// Sends SIGKILL, and does not wait. A process that has ended already is no error.
     pub fn kill(&self) -> io::Result<()> {
         match pidfd_send_signal(&self.pidfd, Signal::KILL) {
@@ -79,29 +69,10 @@ impl Running {
     }
 }
 
-/// Tells which processes have ended, at a cost that does not grow with those that have not.
-pub struct Exits(Arc<OwnedFd>);
-
-impl Exits {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self(Arc::new(epoll::create(CreateFlags::CLOEXEC)?)))
-    }
-
-    /// The watch lasts until `process` is dropped.
-    pub fn watch(&self, process: &Running, token: u64) -> io::Result<()> {
-        Ok(epoll::add(&self.0, &process.pidfd, EventData::new_u64(token), EventFlags::IN)?)
-    }
-
-    /// The tokens of some of the processes that have ended; of none only if none has.
-    pub fn ended(&self) -> Vec<u64> {
-        let mut buffer = [MaybeUninit::uninit(); 256];
-        let events = epoll::wait(&self.0, &mut buffer, Some(&Timespec::default()));
-        events.map(|(events, _)| events.iter().map(|event| event.data.u64()).collect()).unwrap_or_default()
-    }
-
-    /// Runs `callback` once, when a process has ended.
-    pub fn on_next(&self, callback: impl FnOnce() + Send + 'static) -> io::Result<()> {
-        when_ready(self.0.clone(), EventFlags::IN, callback)
+/// The descriptor becomes readable when the process ends.
+impl AsFd for Running {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
     }
 }
 

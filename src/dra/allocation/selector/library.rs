@@ -14,6 +14,7 @@ use cel::{
     extensions,
 };
 
+use crate::base::error::Invalid;
 use crate::base::text::clipped;
 use crate::kube::Size;
 
@@ -76,11 +77,12 @@ pub struct Quantity {
 }
 
 impl FromStr for Quantity {
-    type Err = String;
+    type Err = Invalid;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let refused =
-            || format!("{:?} is not a quantity like 40G or 40Gi, from 0 to below 8Ei", clipped(text));
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let refused = || {
+            Invalid(format!("{:?} is not a quantity like 40G or 40Gi, from 0 to below 8Ei", clipped(text)))
+        };
         let exact: Size = text.parse().ok().filter(|_| text.trim() == text).ok_or_else(refused)?;
         let (number, suffix) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
         // A size tells only whole numbers, so a fraction has to come from the text.
@@ -99,10 +101,12 @@ impl FromStr for Quantity {
 pub struct Semver(semver::Version);
 
 impl FromStr for Semver {
-    type Err = String;
+    type Err = Invalid;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        text.parse().map(Self).map_err(|_| format!("{:?} is not a version like 1.2.3", clipped(text)))
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        text.parse()
+            .map(Self)
+            .map_err(|_| Invalid(format!("{:?} is not a version like 1.2.3", clipped(text))))
     }
 }
 

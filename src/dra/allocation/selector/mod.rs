@@ -14,6 +14,7 @@ use cel::{Context, Env, ExecutionError, IdedExpr};
 use serde_json::Value;
 
 use super::DeviceId;
+use crate::base::error::Invalid;
 use crate::base::text::{clipped, nearest};
 
 /// The API server's limit.
@@ -42,17 +43,17 @@ pub struct Selectors<'a> {
 
 struct Examined<'a> {
     context: Context<'static, 'static>,
-    verdicts: HashMap<&'a str, Result<bool, String>>,
+    verdicts: HashMap<&'a str, Result<bool, Invalid>>,
 }
 
 impl<'a> Selectors<'a> {
     /// An error continues "the selector".
-    pub fn compile(&mut self, expression: &'a str) -> Result<(), String> {
+    pub fn compile(&mut self, expression: &'a str) -> Result<(), Invalid> {
         compiled(&mut self.compiled, expression).map(drop)
     }
 
     /// An error has a cause and a next step.
-    pub fn evaluate(&mut self, expression: &'a str, subject: Subject<'a>) -> Result<bool, String> {
+    pub fn evaluate(&mut self, expression: &'a str, subject: Subject<'a>) -> Result<bool, Invalid> {
         let tree = compiled(&mut self.compiled, expression)?;
         let key = match subject {
             Subject::Device(id, _) => (&*id.driver, Some(id)),
@@ -70,31 +71,34 @@ impl<'a> Selectors<'a> {
 fn compiled<'a, 'b>(
     known: &'b mut HashMap<&'a str, IdedExpr>,
     expression: &'a str,
-) -> Result<&'b IdedExpr, String> {
+) -> Result<&'b IdedExpr, Invalid> {
     Ok(match known.entry(expression) {
         Entry::Occupied(entry) => entry.into_mut(),
         Entry::Vacant(entry) => entry.insert(parse(expression)?),
     })
 }
 
-fn parse(expression: &str) -> Result<IdedExpr, String> {
+fn parse(expression: &str) -> Result<IdedExpr, Invalid> {
     if expression.len() > MAX_BYTES {
-        return Err(format!("is longer than {MAX_BYTES} bytes; shorten it"));
+        return Err(Invalid(format!("is longer than {MAX_BYTES} bytes; shorten it")));
     }
     ENVIRONMENT.parser().max_recursion_depth(MAX_DEPTH).parse(expression).map_err(|failure| {
         if failure.errors.iter().any(|error| error.msg.contains("Recursion limit")) {
-            return format!("is more than {MAX_DEPTH} levels deep; split it into several");
+            return Invalid(format!("is more than {MAX_DEPTH} levels deep; split it into several"));
         }
         let first = failure.errors.first();
         let detail = first.map(|it| format!(" at {}:{}: {}", it.pos.0, it.pos.1, clipped(&it.msg)));
-        format!("does not compile{}; correct it", detail.unwrap_or_default())
+        Invalid(format!("does not compile{}; correct it", detail.unwrap_or_default()))
     })
 }
 
-fn verdict(tree: &IdedExpr, context: &Context, subject: Subject) -> Result<bool, String> {
-    let value = cel::Value::resolve_val(tree, context).map_err(|error| explained(&error, subject))?;
+fn verdict(tree: &IdedExpr, context: &Context, subject: Subject) -> Result<bool, Invalid> {
+    let value =
+        cel::Value::resolve_val(tree, context).map_err(|error| Invalid(explained(&error, subject)))?;
     let flag = value.downcast_ref::<CelBool>().map(|flag| *flag.inner());
-    flag.ok_or_else(|| format!("its result has the type {}; make it a bool", value.get_type().name()))
+    flag.ok_or_else(|| {
+        Invalid(format!("its result has the type {}; make it a bool", value.get_type().name()))
+    })
 }
 
 fn explained(error: &ExecutionError, subject: Subject) -> String {

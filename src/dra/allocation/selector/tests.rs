@@ -1,9 +1,10 @@
 use serde_json::json;
 
 use super::*;
+use crate::base::error::Invalid;
 
 /// `$A` and `$C` stand for the attributes and the capacities in the driver's domain.
-fn evaluated(expression: &str) -> Result<bool, String> {
+fn evaluated(expression: &str) -> Result<bool, Invalid> {
     let id = DeviceId { driver: "gpu.example.com".into(), pool: "here".into(), device: "gpu-0".into() };
     let device = json!({
         "attributes": {
@@ -82,7 +83,7 @@ fn failures_say_what_to_do() {
         ("cel.bind(a.b, 1, true)", "takes a plain name"),
     ] {
         let error = evaluated(expression).unwrap_err();
-        assert!(error.contains(message), "{expression}: {error}");
+        assert!(error.0.contains(message), "{expression}: {error}");
     }
 }
 
@@ -131,8 +132,8 @@ fn no_expression_overflows_the_stack_of_an_ordinary_thread() {
         assert_eq!(evaluated(&format!("{}true", "$A.index == 9 || ".repeat(190))), Ok(true));
         let nested = |depth| evaluated(&format!("{}true{}", "(".repeat(depth), ")".repeat(depth)));
         assert_eq!(nested(MAX_DEPTH.into()), Ok(true));
-        assert!(nested(40).unwrap_err().contains("levels deep"));
-        assert!(evaluated(&" ".repeat(MAX_BYTES + 1)).unwrap_err().contains("is longer than"));
+        assert!(nested(40).unwrap_err().0.contains("levels deep"));
+        assert!(evaluated(&" ".repeat(MAX_BYTES + 1)).unwrap_err().0.contains("is longer than"));
     };
     // The daemon is built with optimization. Without it, frames are many times larger.
     let stack = if cfg!(debug_assertions) { 64 << 20 } else { 2 << 20 };

@@ -4,16 +4,16 @@ mod listing;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
 use crossbeam_channel::{at, never, select};
 use k8s_openapi::api::core::v1::Namespace;
 
 use super::hub::{Hub, Listener, News, Subscription};
 use super::item::{Head, Item, Key};
-use crate::base::threads::{Backoff, Cancel};
+use crate::base::threads::{Backoff, Cancel, spawn_named};
 use crate::hooks::config::{MAX_WATCHES, Namespaces, Watched, escaped};
 use crate::hooks::filter::Filters;
 use crate::kube::{Api, ApiError, ApiPath, NOT_FOUND, ServedKind, is_older};
@@ -95,7 +95,7 @@ pub fn start(
             follower.subscribe(ApiPath::of::<Namespace>().selecting(labels, ""), None)
         }
     }
-    thread::Builder::new().name("hook-watch".to_owned()).spawn(move || follower.run(&cancel)).map(drop)
+    spawn_named("hook-watch", move || follower.run(&cancel))
 }
 
 impl Follower {

@@ -16,7 +16,7 @@ use super::keeper::Serving;
 use super::mailbox::{Call, Mailbox};
 use super::routes::Plan;
 use crate::base::text::listed;
-use crate::base::threads::{Streak, earliest, spawn_owner};
+use crate::base::threads::{Streak, earliest, spawn_named};
 use crate::hooks::config::{Binding, Trigger};
 use crate::hooks::watches::{Hub, Listener, News, Subscription};
 use objects::{Configured, Registry, Side, definition};
@@ -72,7 +72,7 @@ pub fn start(
         serving: Serving::default(),
         is_member: false,
     };
-    spawn_owner("webhook-registrar", move || registrar.run(&orders))
+    spawn_named("webhook-registrar", move || registrar.run(&orders))
 }
 
 impl Registrar {
@@ -153,7 +153,7 @@ impl Registrar {
         }
         for (crd, hooks) in &crds {
             if let Some(Err(error)) = ca_bundle.map(|bundle| self.registry.direct_conversions(crd, bundle)) {
-                errors.extend(hooks.iter().map(|hook| ((*hook).clone(), error.clone())));
+                errors.extend(hooks.iter().map(|hook| ((*hook).clone(), error.to_string())));
             }
         }
 

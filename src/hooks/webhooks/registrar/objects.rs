@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use anyhow::anyhow;
 use k8s_openapi::Resource;
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
@@ -130,7 +131,7 @@ impl Registry {
     }
 
     /// A CRD has room for one URL. Of several daemons with the same hook, the latest to start keeps it.
-    pub fn direct_conversions(&mut self, crd: &str, ca_bundle: &str) -> Result<(), String> {
+    pub fn direct_conversions(&mut self, crd: &str, ca_bundle: &str) -> anyhow::Result<()> {
         let path = conversion_path(crd);
         let ours = json!({ "url": self.url.clone() + &path, "caBundle": ca_bundle });
         let mut rival = None;
@@ -143,11 +144,11 @@ impl Registry {
             (*client != ours && rival.is_none())
                 .then(|| json!({ "spec": { "conversion": { "strategy": "Webhook", "webhook": webhook } } }))
         });
-        let missing = || format!("the cluster has no CustomResourceDefinition {crd}; create it");
-        found.map_err(|error| error.to_string())?.ok_or_else(missing)?;
+        let missing = || anyhow!("the cluster has no CustomResourceDefinition {crd}; create it");
+        found?.ok_or_else(missing)?;
         self.directed.insert(crd.to_owned());
         rival.map_or(Ok(()), |url| {
-            Err(format!(
+            Err(anyhow!(
                 "{crd} is now converted at {url}; keep its hooks on one machine, and restart that daemon"
             ))
         })

@@ -16,6 +16,7 @@ use super::instance::{Arrival, Instance, Link, Readiness, Ticket};
 use super::{Admitter, Key, Protocol, Settings};
 use crate::base::threads::{Pool, Streak, Timers, tell};
 use crate::base::timestamp::Timestamp;
+use crate::plugins::registration::HandlerError;
 use crate::rpc::{CallError, Connection};
 use crate::telemetry::events::{Event, Events, Subject};
 use crate::views::{PluginView, Route};
@@ -23,7 +24,7 @@ use crate::views::{PluginView, Route};
 const MAX_PLUGINS: usize = 4096;
 
 pub enum Message<D> {
-    Admit(Box<Arrival>, Dialled<D>, Sender<Result<(), String>>),
+    Admit(Box<Arrival>, Dialled<D>, Sender<Result<(), HandlerError>>),
     Withdraw(Key, Sender<()>),
     HandoverEnded(Key),
     Dialled(Key, Ticket, Dialled<D>),
@@ -192,17 +193,17 @@ impl<P: Protocol> Monitor<P> {
         self.instances.get_mut(key).filter(|instance| instance.ticket == ticket)
     }
 
-    fn admit(&mut self, arrival: Arrival, dialled: Dialled<P::Details>) -> Result<(), String> {
+    fn admit(&mut self, arrival: Arrival, dialled: Dialled<P::Details>) -> Result<(), HandlerError> {
         let (key, route) = (arrival.key.clone(), arrival.route);
         let is_full = self.instances.len() >= MAX_PLUGINS;
         let instance = match self.instances.entry(key.clone()) {
             Entry::Vacant(_) if is_full => {
-                return Err(format!(
+                return Err(HandlerError::Temporary(format!(
                     "{MAX_PLUGINS} plugins of type {} are registered; stop some first",
                     P::TYPE
-                ));
+                )));
             }
-            Entry::Vacant(place) => place.insert(Instance::new(arrival)),
+            Entry::Vacant(vacant) => vacant.insert(Instance::new(arrival)),
             Entry::Occupied(known) => {
                 let known = known.into_mut();
                 known.renew(arrival);

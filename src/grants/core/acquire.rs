@@ -1,0 +1,172 @@
+//! One attempt to acquire: from a request whose turn has come, to its answer or its return to the queue.
+
+use super::Core;
+use super::entry::{Entry, Purpose};
+use super::messages::{Effect, Question, Step};
+use super::promises::Promises;
+use super::queue::{Client, Leavers, MAX_EXCHANGES, Request};
+use super::upkeep::TaskEnd;
+use crate::base::queues::Fault;
+use crate::grants::Acquired;
+use crate::grants::error::{AlreadyHeld, Refusal, StepError};
+use crate::grants::parts::{ClaimPart, Part, VolumePart};
+use crate::grants::record::{Grant, Phase};
+use crate::telemetry::events::Event;
+
+impl Core {
+    /// Books our own choice of devices, so that nothing can take them while the plugins are called.
+    pub(super) fn admit(&mut self, mut request: Request, promises: &Promises) {
+        let now = self.now.steady;
+        let name = request.name.clone();
+        let (parts, questions) = self.choose_parts(&request, promises);
+        let mut entry = Entry::new(Grant {
+            name: name.clone(),
+            id: fastrand::u64(1..),
+            phase: Phase::Acquiring,
+            user: request.user.clone(),
+            standing: request.is_standing(),
+            acquired: self.now.timestamp(),
+            wants: request.wants.clone(),
+            parts,
+            boot: self.settings.boot.clone(),
+            command: request.command(),
+            job: None,
+            containers: Vec::new(),
+            pending_hooks: None,
+        });
+        if let Some(command) = request.client.as_mut().and_then(|client| client.command.take()) {
+            entry.follow(command);
+        }
+        assert!(self.supply.book(&entry.grant), "a device that was chosen as free has a holder");
+        for question in &questions {
+            self.supply.begin_choice(&question.resource, &name, now);
+        }
+        if matches!(request.leavers, Leavers::NotSeenYet) && !request.wants.claims.is_empty() {
+            let leavers = self.grants.leaving_with_resource_claims(now);
+            request.leavers = Leavers::Noted(leavers.map(|entry| entry.grant.name.clone()).collect());
+        }
+        self.grants.insert(entry);
+
+        let client = request.client.as_ref();
+        let wait = client.map(|client| (client.arrived + client.wait).saturating_duration_since(now));
+        let step = Step::Acquire { questions, client: client.map(|client| client.id), wait };
+        self.start(&name, Purpose::Acquire(Box::new(request)), step);
+    }
+
+    /// Each kind of part that a request can ask for is made here.
+    fn choose_parts(&mut self, request: &Request, promises: &Promises) -> (Vec<Part>, Vec<Question>) {
+        let Request { name, wants, user, .. } = request;
+        let mut parts = Vec::new();
+        let mut questions = Vec::new();
+        for (resource, want) in &wants.devices {
+            let named = self.standing.named_devices(resource);
+            let (part, question) = self.supply.choose(resource, want, promises.ids(resource), named);
+            parts.push(Part::Devices(part));
+            questions.extend(question);
+        }
+        if wants.has_volumes() {
+            let in_cluster = self.settings.in_cluster;
+            let part = VolumePart::new(name, user.uid, request.is_standing(), &wants.volumes, in_cluster);
+            parts.push(Part::Volumes(part));
+        }
+        if !wants.claims.is_empty() {
+            parts.push(Part::Claims(ClaimPart::new(name, &wants.claims)));
+        }
+        (parts, questions)
+    }
+
+    pub(super) fn settle_choice(&mut self, name: String, resource: &str, preferred: Vec<String>) {
+        let entry = self.grants.get_mut(&name);
+        let held = entry.and_then(|entry| self.supply.settle_choice(&mut entry.grant, resource, preferred));
+        self.effects.push(Effect::Chosen(name, held.unwrap_or_default()));
+    }
+
+    /// Announces the error, unless it only repeats.
+    pub(super) fn note_repetition(&mut self, name: &str, error: String) {
+        let Some(task) = self.grants.get_mut(name).and_then(|entry| entry.task.as_mut()) else { return };
+        if task.step_failure.as_ref() != Some(&error) {
+            task.step_failure = Some(error.clone());
+            self.effects.push(Effect::Emit(Event::GrantFailed { name: name.to_owned(), error }));
+        }
+    }
+
+    /// Ends the request of a client that has gone, whether it waits or is being met.
+    pub(super) fn abandon_request(&mut self, name: &str, has_gone: impl Fn(&Client) -> bool) {
+        let is_abandoned = |request: &Request| request.client.as_ref().is_some_and(&has_gone);
+        for request in self.queue.withdraw(is_abandoned) {
+            self.answer(request, Err(Refusal::withdrawn()));
+        }
+        let purpose = self.grants.get(name).and_then(Entry::purpose);
+        if matches!(purpose, Some(Purpose::Acquire(request)) if is_abandoned(request)) {
+            self.cancel(name);
+        }
+    }
+
+    pub(super) fn answer(&mut self, request: Request, answer: Result<Box<Acquired>, Refusal>) {
+        let Some(client) = request.client else { return };
+        self.effects.extend(client.command.map(|command| Effect::Unwatch(command.watch)));
+        self.effects.push(Effect::Acquired(client.id, answer));
+    }
+
+    pub(super) fn finish_acquire(&mut self, mut request: Request, end: TaskEnd) {
+        let name = request.name.clone();
+        match end.result {
+            Ok(()) => self.announce_grant(request, end.is_cancelled),
+            Err(_) if end.is_cancelled && !request.is_standing() => {
+                self.answer(request, Err(Refusal::released_early(&name)));
+            }
+            Err(StepError::AlreadyHeld(held)) if request.exchanges < MAX_EXCHANGES => {
+                self.effects.push(Effect::Debug(format!("the grant {name} needs other devices: {held}")));
+                self.book_aliases(&held);
+                request.exchanges += 1;
+                self.queue.add_first(request);
+            }
+            Err(error) => match std::mem::replace(&mut request.leavers, Leavers::Done) {
+                Leavers::Noted(names) if !names.is_empty() && matches!(error, StepError::Passing(_)) => {
+                    request.leavers = Leavers::Awaited(names);
+                    self.queue.add(request);
+                }
+                _ => self.fail_attempt(request, &error, end.is_outdated),
+            },
+        }
+    }
+
+    fn announce_grant(&mut self, request: Request, is_cancelled: bool) {
+        let name = request.name.clone();
+        let Some(entry) = self.grants.get(&name) else {
+            return self.answer(request, Err(Refusal::released_early(&name)));
+        };
+        let event = Event::GrantAcquired(self.report().summary(&entry.grant));
+        let answer = if is_cancelled {
+            Err(Refusal::released_early(&name))
+        } else {
+            Ok(self.report().acquired(entry))
+        };
+        self.effects.push(Effect::Emit(event));
+        self.answer(request, answer);
+        self.announce_health(&name);
+    }
+
+    fn book_aliases(&mut self, AlreadyHeld { resource, ids, conflict }: &AlreadyHeld) {
+        if let Some(holder) = self.grants.with_id(&conflict.holder, conflict.holder_id) {
+            self.supply.book_aliases(&holder.grant, resource, ids);
+        }
+    }
+
+    fn fail_attempt(&mut self, mut request: Request, error: &StepError, retry_now: bool) {
+        let now = self.now.steady;
+        request.fault = self.count_failure(&request.name, request.fault.take(), error, retry_now);
+        // If the grant is still there, a driver has not undone the attempt yet.
+        if let Some(entry) = self.grants.get_mut(&request.name).filter(|it| it.grant.wants.needs_drivers()) {
+            let error = format!("it is being undone, after this: {error}");
+            entry.fault = Some(Fault { error, failures: 0, retry_at: now });
+        }
+        let waits =
+            |client: &Client| matches!(error, StepError::Passing(_)) && now < client.arrived + client.wait;
+        if request.client.as_ref().is_none_or(waits) {
+            self.queue.add(request);
+        } else {
+            self.answer(request, Err(Refusal::Failed(error.to_string())));
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! Decides who holds what, who waits, and what each grant needs next. No I/O, clock or channel is used here.
+//!
+//! Invariants:
+//! - A device has one holder. It is booked before any task hears of it, and until a task has given it back.
+//! - A grant has at most one task in flight, and only that task changes its record, its spec and its parts.
+//! - Nothing is taken from a process that still runs, unless the release is forced.
+//! - Each client gets exactly one answer.
+//!
+//! The state is in four pieces, which know nothing of each other: [`Table`], [`Supply`], [`Queue`] and [`Standing`].
+
+mod acquire;
+mod admission;
+mod entry;
+mod messages;
+mod numa;
+mod orders;
+mod processes;
+mod promises;
+mod queue;
+mod quotas;
+mod recovery;
+mod replicas;
+mod report;
+mod standing;
+mod stock;
+mod supply;
+mod table;
+#[cfg(test)]
+mod tests;
+mod ticks;
+mod upkeep;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Holders;
+use super::record::{Grant, User};
+use crate::base::threads::earliest;
+use crate::base::timestamp::Now;
+use crate::dra::DeviceId;
+use crate::plugins::devices::{PluginOptions, Resource};
+use crate::storage::objects::Key;
+use crate::views::GrantView;
+use queue::Queue;
+use report::Report;
+use standing::Standing;
+use supply::Supply;
+use table::Table;
+use ticks::Ticks;
+
+pub use messages::*;
+pub use queue::{Client, Request};
+pub use recovery::StoredGrant;
+
+pub struct Settings {
+    /// Standing grants belong to this user.
+    pub daemon_user: User,
+    pub boot: String,
+    /// Whether the volume claims are a cluster's.
+    pub in_cluster: bool,
+    /// Of the ticks.
+    pub period: Duration,
+    /// How long a request that would not wait sits out the daemon's own work.
+    pub timeout: Duration,
+}
+
+pub struct Core {
+    settings: Settings,
+    grants: Table,
+    supply: Supply,
+    queue: Queue,
+    standing: Standing,
+    ticks: Ticks,
+    /// Who waits for the releases of the grants with a volume claim.
+    release_waiters: Vec<(ClientId, Key)>,
+    /// How many there have been. A task that has failed is retried at once if one came while it ran.
+    retry_hints: u64,
+    /// The time of the step that is being taken, and its effects so far.
+    now: Now,
+    effects: Vec<Effect>,
+}
+
+impl Core {
+    pub fn new(settings: Settings, now: Now) -> Self {
+        Self {
+            grants: Table::default(),
+            supply: Supply::default(),
+            queue: Queue::default(),
+            standing: Standing::new(settings.daemon_user.clone()),
+            ticks: Ticks::new(settings.period),
+            release_waiters: Vec::new(),
+            retry_hints: 0,
+            now,
+            effects: Vec::new(),
+            settings,
+        }
+    }
+
+    /// It takes many inputs at once, because serving the queue costs its whole length.
+    pub fn step(&mut self, inputs: impl IntoIterator<Item = Input>, now: Now) -> Vec<Effect> {
+        self.now = now;
+        for input in inputs {
+            self.take(input);
+        }
+        if self.ticks.take_due(now.steady) {
+            self.tick();
+        }
+        self.serve_queue();
+        self.answer_release_waiters();
+        for (name, expires_at) in self.supply.take_unused() {
+            self.effects.push(Effect::ResourceUnused { name, expires_at });
+        }
+        if !self.grants.is_empty() || !self.queue.is_empty() {
+            self.ticks.schedule(now.steady);
+        }
+        std::mem::take(&mut self.effects)
+    }
+
+    /// When to take a step even if there is no input.
+    pub fn next_alarm(&self) -> Option<Instant> {
+        earliest(self.ticks.due(), self.queue.due())
+    }
+
+    /// The grants and waiting requests of this name, or all of them, sorted by name.
+    pub fn views(&self, name: Option<&str>) -> Vec<GrantView> {
+        self.report().views(name, &self.queue)
+    }
+
+    pub fn holders(&self) -> Holders {
+        self.supply.stocks().iter().map(|(name, stock)| (name.clone(), stock.holders().clone())).collect()
+    }
+
+    fn report(&self) -> Report<'_> {
+        Report { grants: &self.grants, supply: &self.supply }
+    }
+
+    fn take(&mut self, input: Input) {
+        if !matches!(input, Input::Surveyed(_)) {
+            self.ticks.note_activity();
+        }
+        match input {
+            Input::Acquire(request) => self.queue.add(*request),
+            Input::Order(name, client, order) => self.take_order(&name, client, order),
+            Input::AwaitReleases(client, claim) => self.release_waiters.push((client, claim)),
+            Input::ClientGone(name, client) => self.abandon_request(&name, |it| it.id == client),
+            Input::ProcessEnded(name, watch) => self.note_exit(&name, watch),
+            Input::Resource { name, resource, plugin } => self.note_resource(name, resource, plugin),
+            Input::DraDriver { name, health } => self.note_dra_driver(&name, health),
+            Input::RetryHint => self.retry_what_needs_drivers(),
+            Input::Redeclare { standing, control_group } => self.redeclare(standing, control_group),
+            Input::Preferred { grant, resource, ids } => self.settle_choice(grant, &resource, ids),
+            Input::Repeating(name, error) => self.note_repetition(&name, error),
+            Input::DevicesFreed(name) => self.free_devices(&name),
+            Input::Done(name, outcome) => self.finish(&name, *outcome),
+            Input::FromHooks { grant, id, news } => self.note_hooks(&grant, id, news),
+            Input::Counted { grant, id, survivors } => self.note_count(&grant, id, survivors),
+            Input::Surveyed(survey) => self.finish_survey(survey),
+        }
+    }
+
+    fn note_resource(&mut self, name: String, resource: Option<Resource>, plugin: Option<PluginOptions>) {
+        let exists = resource.is_some();
+        let change = self.supply.update_resource(&name, resource.clone(), plugin);
+        if change.has_come_or_gone {
+            self.effects.push(Effect::StoreResource { name: name.clone(), exists });
+        }
+        let Some(holders) = change.affected_holders else { return };
+        self.effects.push(Effect::ResourceChanged { name, resource });
+        for holder in holders {
+            // The IDs may lead to other files now. If they do not, the next request shows that again.
+            self.supply.free_aliases(&holder);
+            self.note_missing_devices(&holder);
+            self.announce_health(&holder);
+            self.advance(&holder);
+        }
+    }
+
+    fn note_dra_driver(&mut self, driver: &str, health: Option<Arc<HashMap<DeviceId, bool>>>) {
+        self.supply.update_dra_driver(driver, health);
+        let is_served = |grant: &Grant| grant.claim_devices().any(|device| device.driver == driver);
+        for name in self.grants.names_where(|entry| is_served(&entry.grant)) {
+            self.announce_health(&name);
+            self.advance(&name);
+        }
+        self.retry_what_needs_drivers();
+    }
+
+    fn retry_what_needs_drivers(&mut self) {
+        self.retry_hints += 1;
+        self.queue.retry_what_needs_drivers(self.now.steady);
+        for name in
+            self.grants.names_where(|entry| entry.grant.wants.needs_drivers() && entry.fault.is_some())
+        {
+            if let Some(fault) = self.grants.get_mut(&name).and_then(|entry| entry.fault.as_mut()) {
+                fault.retry_at = self.now.steady;
+            }
+            self.advance(&name);
+        }
+    }
+
+    fn answer_release_waiters(&mut self) {
+        let now = self.now.steady;
+        let is_settled =
+            |(_, claim): &mut (_, Key)| self.grants.leaving_with_volume_claim(claim, now).is_none();
+        for (client, _) in self.release_waiters.extract_if(.., is_settled) {
+            self.effects.push(Effect::Answer(client, Ok(None)));
+        }
+    }
+}

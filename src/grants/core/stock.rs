@@ -1,0 +1,226 @@
+//! Who holds each device of one resource. No I/O, clock or channel is used here.
+//!
+//! Invariant: a device is free exactly when it is healthy and has no holder.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use super::numa::FreeDevices;
+use super::replicas::FreeReplicas;
+use crate::grants::wants::Want;
+use crate::plugins::devices::{Device, Resource};
+use crate::views::Health;
+
+/// Keeps a GetPreferredAllocation request well below the 4 MiB that plugins accept.
+const MAX_CANDIDATES: usize = 16_384;
+
+/// By resource.
+pub type Stocks = BTreeMap<String, Stock>;
+
+#[derive(Default)]
+pub struct Stock {
+    resource: Option<Resource>,
+    /// The grant that holds each device.
+    holders: BTreeMap<String, String>,
+    /// How many devices each grant holds.
+    shares: BTreeMap<String, usize>,
+    /// The devices of standing grants, which no release will free.
+    kept: BTreeSet<String>,
+    free: usize,
+    /// Made on demand, so that a long list which keeps changing costs nothing until it is used.
+    index: Option<Index>,
+    pub chooser: Option<Chooser>,
+}
+
+/// The free devices, by their position in the list.
+enum Index {
+    ByNode(FreeDevices),
+    /// Replicas on one NUMA node may all be of one device, so they are spread whatever their nodes.
+    ByPhysicalDevice(FreeReplicas),
+}
+
+impl Index {
+    fn new(devices: &[Device]) -> Self {
+        FreeReplicas::new(devices)
+            .map_or_else(|| Self::ByNode(FreeDevices::new(devices)), Self::ByPhysicalDevice)
+    }
+
+    fn set_free(&mut self, device: usize, free: bool) {
+        match self {
+            Self::ByNode(index) => index.set_free(device, free),
+            Self::ByPhysicalDevice(index) => index.set_free(device, free),
+        }
+    }
+
+    /// The `count` devices that go best with the `fixed` ones, and then others that would do, up to `limit` in all.
+    fn best(&self, count: usize, fixed: &[usize], limit: usize) -> Vec<usize> {
+        match self {
+            Self::ByNode(index) => index.first_on(index.choose_nodes(count, fixed), limit),
+            Self::ByPhysicalDevice(index) => index.spread(limit),
+        }
+    }
+}
+
+/// The grant whose plugin is being asked what it prefers. Other choices wait, so that the answer can be followed.
+pub struct Chooser {
+    pub grant: String,
+    pub until: Instant,
+}
+
+pub struct Choice {
+    pub ids: Vec<String>,
+    /// These, and the other free devices that would do as well. Empty unless asked for.
+    pub candidates: Vec<String>,
+}
+
+impl Stock {
+    pub fn resource(&self) -> Option<&Resource> {
+        self.resource.as_ref()
+    }
+
+    /// Returns whether the devices or their health may have changed.
+    pub fn update(&mut self, resource: Option<Resource>) -> bool {
+        if self.resource.as_ref().zip(resource.as_ref()).is_some_and(|(old, new)| old.has_same_devices(new)) {
+            return false;
+        }
+        self.resource = resource;
+        self.index = None;
+        let held = self.holders.keys().filter(|id| self.health(id) == Health::Healthy).count();
+        self.free = self.healthy() - held;
+        true
+    }
+
+    pub fn healthy(&self) -> usize {
+        self.resource.as_ref().map_or(0, Resource::allocatable)
+    }
+
+    pub fn free(&self) -> usize {
+        self.free
+    }
+
+    /// Whether releases could ever satisfy `want`.
+    pub fn could_meet(&self, want: &Want) -> bool {
+        want.total() <= self.healthy().saturating_sub(self.kept.len()).max(self.free)
+            && want.ids.iter().all(|id| self.health(id) == Health::Healthy && !self.kept.contains(id))
+    }
+
+    pub fn holders(&self) -> &BTreeMap<String, String> {
+        &self.holders
+    }
+
+    pub fn shares(&self) -> &BTreeMap<String, usize> {
+        &self.shares
+    }
+
+    pub fn health(&self, id: &str) -> Health {
+        match self.resource.as_ref().filter(|resource| resource.is_active()).map(|resource| resource.find(id))
+        {
+            None => Health::Unknown,
+            Some(None) => Health::Missing,
+            Some(Some((_, device))) if device.healthy => Health::Healthy,
+            Some(Some(_)) => Health::Unhealthy,
+        }
+    }
+
+    pub fn is_free(&self, id: &str) -> bool {
+        self.health(id) == Health::Healthy && !self.holders.contains_key(id)
+    }
+
+    pub fn numa_nodes(&self, id: &str) -> Vec<i64> {
+        let found = self.resource.as_ref().and_then(|resource| resource.find(id));
+        found.map(|(_, device)| device.numa_nodes.clone()).unwrap_or_default()
+    }
+
+    /// Returns false, and changes nothing, if the device has a holder.
+    pub fn take(&mut self, id: &str, grant: &str, is_standing: bool) -> bool {
+        if self.holders.contains_key(id) {
+            return false;
+        }
+        self.holders.insert(id.to_owned(), grant.to_owned());
+        *self.shares.entry(grant.to_owned()).or_default() += 1;
+        self.kept.extend(is_standing.then(|| id.to_owned()));
+        self.count_as(id, false);
+        true
+    }
+
+    /// Counts a held device as a standing grant's.
+    pub fn keep(&mut self, id: &str) {
+        self.kept.insert(id.to_owned());
+    }
+
+    /// Does nothing unless `grant` holds the device.
+    pub fn give_back(&mut self, id: &str, grant: &str) {
+        if self.holders.get(id).is_some_and(|holder| holder == grant) {
+            self.holders.remove(id);
+            self.kept.remove(id);
+            if let Some((grant, share @ 2..)) = self.shares.remove_entry(grant) {
+                self.shares.insert(grant, share - 1);
+            }
+            self.count_as(id, true);
+        }
+    }
+
+    /// Our choice for `want`, which must be possible without the `promised` devices. It takes nothing.
+    pub fn choose(&mut self, want: &Want, promised: &BTreeSet<String>, with_candidates: bool) -> Choice {
+        let mut choice = Choice { ids: want.ids.iter().cloned().collect(), candidates: Vec::new() };
+        let Some(resource) = self.resource.as_ref().filter(|_| want.count > 0) else { return choice };
+        let positions = |ids: &BTreeSet<String>| -> Vec<_> {
+            ids.iter().filter(|id| self.is_free(id)).filter_map(|id| Some(resource.find(id)?.0)).collect()
+        };
+        let (fixed, promised) = (positions(&want.ids), positions(promised));
+        let index = self.index.get_or_insert_with(|| {
+            let mut index = Index::new(resource.list());
+            for (position, device) in resource.list().iter().enumerate() {
+                index.set_free(position, device.healthy && !self.holders.contains_key(&device.id));
+            }
+            index
+        });
+
+        fixed.iter().chain(&promised).for_each(|&device| index.set_free(device, false));
+        let limit = if with_candidates { want.count.max(MAX_CANDIDATES) } else { want.count };
+        let found = index.best(want.count, &fixed, limit);
+        fixed.iter().chain(&promised).for_each(|&device| index.set_free(device, true));
+
+        choice.ids.extend(found.into_iter().map(|position| resource.list()[position].id.clone()));
+        if with_candidates {
+            choice.candidates.clone_from(&choice.ids);
+        }
+        choice.ids.truncate(want.total());
+        choice
+    }
+
+    fn count_as(&mut self, id: &str, free: bool) {
+        let Some(resource) = self.resource.as_ref().filter(|resource| resource.is_active()) else { return };
+        if let Some((position, _)) = resource.find(id).filter(|(_, device)| device.healthy) {
+            self.free = if free { self.free + 1 } else { self.free - 1 };
+            self.index.iter_mut().for_each(|index| index.set_free(position, free));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::base::testing::seeded(500))]
+
+        #[test]
+        fn the_counts_and_the_index_follow_any_history(steps in prop::collection::vec((0..4, "[a-d]", "[xy]", "[a-dA-D]{0,5}"), 1..30)) {
+            let mut stock = Stock::default();
+            for (step, id, grant, list) in steps {
+                match step {
+                    0 => drop(stock.update((!list.is_empty()).then(|| Resource::of_letters(&list)))),
+                    1 => stock.give_back(&id, &grant),
+                    _ => drop(stock.take(&id, &grant, false)),
+                }
+                let free: Vec<_> = ["a", "b", "c", "d"].into_iter().filter(|id| stock.is_free(id)).collect();
+                let all = Want { count: stock.free(), ids: BTreeSet::new() };
+                prop_assert_eq!(stock.choose(&all, &BTreeSet::new(), false).ids, free);
+                prop_assert_eq!(stock.shares().values().sum::<usize>(), stock.holders().len());
+            }
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Races as rows of a table, and random histories. [`World::input`] has the commands.
+
+mod world;
+
+use crate::base::testing::{any_of, histories};
+use world::World;
+
+#[test]
+fn races() {
+    let cases = [
+        ("too few devices", "acquire p 3, ok p, acquire q 2", "p acquire abc, p: granted, q: NoRoom"),
+        (
+            "a later request does not starve one that waits",
+            "acquire p 3, ok p, acquire q 4 wait, acquire r 1, release p, ok p",
+            "p acquire abc, p: granted, r: NoRoom, p release, p: done, q acquire abcd",
+        ),
+        (
+            "the same request twice is met once",
+            "acquire p 1, acquire p 1, acquire p 2, ok p",
+            "p acquire a, p: NameTaken, p: granted, p: granted",
+        ),
+        (
+            "a release overtakes its acquire",
+            "acquire p 1, release p, ok p, ok p",
+            "p acquire a, p cancel, p: Withdrawn, p release, p: done",
+        ),
+        (
+            "a client hangs up during Allocate",
+            "acquire p 1, hangup p, fail p",
+            "p acquire a, p cancel, p: Withdrawn",
+        ),
+        ("a client hangs up in the queue", "acquire p 5 wait, hangup p", "p: Withdrawn"),
+        (
+            "a request sits out the release after a run",
+            "run p 4, ok p, exit p, acquire q 1, count p, ok p",
+            "p acquire abcd, p: granted, p release, q acquire a",
+        ),
+        (
+            "but not a process that the job has left",
+            "run p 4, ok p, exit p, acquire q 1, count p some",
+            "p acquire abcd, p: granted, q: NoRoom",
+        ),
+        (
+            "a container keeps its released grant",
+            "acquire p 1, ok p, start p, ok p, release p, ok p, exit p",
+            "p acquire a, p: granted, p container, p: done, p release, p: notice, p finish",
+        ),
+        (
+            "a plugin's preference is followed",
+            "list abcd asks, acquire p 1, acquire q 1, prefer p d",
+            "p acquire a, p gets d, q acquire a",
+        ),
+        (
+            "a slow preference is not",
+            "list abcd asks, acquire p 1, acquire q 1, sleep 1, prefer p b",
+            "p acquire a, q acquire b, p gets a",
+        ),
+        (
+            "a hint ends the rest after a failure",
+            "acquire p volume=v:/v wait, lack p, hint",
+            "p acquire, p acquire",
+        ),
+        (
+            "a hook's success frees the devices ahead of a slow driver",
+            "acquire p 4,volume=v:/v, ok p, release p, hook p, lack p, free p, acquire q 1",
+            "p acquire abcd, p: granted, p release, p cancel, p release, q acquire a",
+        ),
+        (
+            "a deletion is told of the release that it waits for",
+            "run p volume=v:/v, ok p, exit p, delete v, count p, ok p",
+            "p acquire, p: granted, p release, delete: done",
+        ),
+        (
+            "a resource claim is awaited while its grant goes",
+            "acquire p claim=c, ok p, release p, acquire q claim=c, ok p",
+            "p acquire, p: granted, p release, p: done, q acquire",
+        ),
+        (
+            "another claim waits for that only if it has to, and only once",
+            "acquire p claim=c, ok p, release p, acquire q claim=d, lack q, ok p, lack q",
+            "p acquire, p: granted, p release, q acquire, p: done, q acquire, q: Failed",
+        ),
+        (
+            "a standing grant gets another device for a broken one",
+            "declare s 1, ok s, list Abcd, ok s",
+            "s acquire a, s release, s acquire b",
+        ),
+        (
+            "a resource is kept until its last holder goes",
+            "acquire p 1, ok p, unplug, release p, ok p",
+            "p acquire a, p: granted, p release, p: done, unused",
+        ),
+    ];
+    for (name, commands, expected) in cases {
+        let mut world = World::new();
+        commands.split(", ").for_each(|command| world.play(command));
+        assert_eq!(world.transcript.results().join(", "), expected, "{name}");
+    }
+}
+
+const NAMES: [&str; 4] = ["p", "q", "r", "s"];
+
+fn random_command(world: &World) -> String {
+    let name = any_of(&NAMES);
+    let wants = any_of(&["1", "1", "2", "3", "device-id=x/gpu=a", "1,volume=v:/v", "claim=c", "1,claim=d"]);
+    let busy = world.names_with_tasks();
+    match fastrand::u32(..20) {
+        0..7 if !busy.is_empty() => {
+            let ending = any_of(&["ok", "ok", "ok", "ok", "ok", "fail", "lack", "stick", "block", "free"]);
+            format!("{ending} {}", any_of(&busy))
+        }
+        0..9 => format!("{} {name} {wants} {}", any_of(&["acquire", "run"]), any_of(&["", "wait"])),
+        9..11 => format!("release {name} {}", any_of(&["", "", "force"])),
+        11..16 => {
+            format!("{} {name}", any_of(&["start", "exit", "exit", "count", "hangup", "hook", "survey"]))
+        }
+        16 => any_of(&[format!("count {name} some"), format!("prefer {name} db")]),
+        17 => format!("list {} {}", any_of(&["abcd", "abcd", "aBcd", "bcde"]), any_of(&["", "asks"])),
+        18 => format!("sleep {}", any_of(&[1, 1, 3, 40])),
+        _ => any_of(&["unplug", "hint", "delete v", "declare", "declare s 1", "declare s 1,volume=v:/v"])
+            .to_owned(),
+    }
+}
+
+#[test]
+fn any_history_keeps_the_invariants_and_leaves_nothing_behind() {
+    let expected =
+        ["granted", "gets", "container", "finish", "prepare", "spec", "cancel", "NoRoom", "unused"];
+    histories(&expected, |steps| {
+        let mut world = World::new();
+        for _ in 0..steps {
+            let command = random_command(&world);
+            world.play(&command);
+        }
+        let happened = world.transcript.results();
+
+        world.play("declare");
+        for _ in 0..50 {
+            for name in NAMES {
+                for verb in ["ok", "exit", "count", "hook", "release", "ok"] {
+                    world.play(&format!("{verb} {name}"));
+                }
+            }
+            if world.is_empty() {
+                return happened;
+            }
+            world.play("sleep 60");
+        }
+        panic!("a grant, a client or a watch is left after every release");
+    });
+}

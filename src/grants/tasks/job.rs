@@ -1,0 +1,109 @@
+//! The steps by which a task begins the job of a `nodeplug run`, and ends whatever runs with a grant.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+
+use super::Task;
+use crate::base::files::advice;
+use crate::base::text::listed;
+use crate::base::threads::Backoff;
+use crate::workloads::jobs::{Cgroup, Filter, Job, Process, Running};
+
+/// A process that is stuck in a driver does not end even of SIGKILL.
+const KILL_PATIENCE: Duration = Duration::from_secs(10);
+const LOOKS: Backoff = Backoff { first: Duration::from_millis(1), longest: Duration::from_millis(50) };
+
+impl Task {
+    /// It comes before the grant is first stored, so that a crash leaves nothing that the record does not know.
+    pub(super) fn plan_job(&mut self) -> Result<()> {
+        let Some(command) = self.grant.command else { return Ok(()) };
+        let job = Job::plan(command.pid, self.grant.user.uid, self.grant.id);
+        self.grant.job = Some(job.map_err(|cause| {
+            anyhow!("cannot follow the command: {cause}; {}", advice(&cause, "run it again"))
+        })?);
+        if let Some(volumes) = self.grant.volumes_mut() {
+            volumes.plan_for_job(&self.plugins.storage);
+        }
+        Ok(())
+    }
+
+    /// Moves the client into its cgroup, which has its device filter by then.
+    pub(super) fn begin_job(&self, command: Process) -> Result<()> {
+        let is_confined = match self.grant.job.as_ref().and_then(Job::cgroup) {
+            Some(cgroup) => self.enter(cgroup, command).map_err(|cause| {
+                let advice = advice(&cause, "check the limits of the cgroup above it");
+                anyhow!("cannot put the command in the cgroup {}: {cause}; {advice}", cgroup.path().display())
+            })?,
+            None => false,
+        };
+        if let Some(volume) =
+            self.grant.volumes().and_then(|part| part.read_only_device()).filter(|_| !is_confined)
+        {
+            bail!(
+                "cannot make the pv {volume} read-only for a command, since the daemon cannot confine one; \
+                 see `nodeplug status`, or use `acquire` and a container"
+            );
+        }
+        Ok(())
+    }
+
+    /// Returns whether the cgroup has a filter.
+    fn enter(&self, cgroup: &Cgroup, command: Process) -> io::Result<bool> {
+        let client = Running::find_again(command)?.ok_or_else(|| io::Error::other("it has ended"))?;
+        cgroup.create()?;
+        let is_confined = Filter::is_supported();
+        if is_confined {
+            self.context.device_files.confine(self.grant.id, cgroup)?;
+        }
+        cgroup.admit(&client).map(|()| is_confined)
+    }
+
+    /// A cgroup that stays behind is empty, and no reason to keep the devices.
+    pub(super) fn remove_cgroup(&self) {
+        if let Some(cgroup) = self.grant.job.as_ref().and_then(Job::cgroup)
+            && let Err(cause) = cgroup.remove()
+        {
+            log::warn!("cannot remove the cgroup {}: {cause}; remove it yourself", cgroup.path().display());
+        }
+    }
+
+    /// Kills the grant's containers and its job, and returns once all their processes are gone.
+    pub(super) fn kill_users(&self) -> Result<()> {
+        let deadline = Instant::now() + KILL_PATIENCE;
+        for looks in 1.. {
+            let left = self.kill_once().context("cannot end what runs with it")?;
+            let Some(pids) = left else { break };
+            if Instant::now() > deadline {
+                bail!(
+                    "process {} has not ended, though it was killed",
+                    listed(pids.iter().map(i32::to_string))
+                );
+            }
+            std::thread::sleep(LOOKS.after(looks));
+        }
+        Ok(())
+    }
+
+    /// Returns the processes that it has found, or `None` if nothing runs.
+    fn kill_once(&self) -> io::Result<Option<Vec<i32>>> {
+        let mut pids = Vec::new();
+        for process in self.grant.processes() {
+            if let Some(running) = Running::find_again(process)? {
+                running.kill()?;
+                pids.push(process.pid);
+            }
+        }
+        if let Some(job) = &self.grant.job
+            && let Some(survivors) = job.survivors()?
+        {
+            job.kill()?;
+            pids.extend(survivors.iter().map(|process| process.pid));
+            pids.sort_unstable();
+            pids.dedup();
+            return Ok(Some(pids));
+        }
+        Ok((!pids.is_empty()).then_some(pids))
+    }
+}

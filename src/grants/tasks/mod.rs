@@ -1,0 +1,307 @@
+//! The slow steps in a grant's life, each run from start to end on a pool thread.
+//!
+//! Invariant: the store hears of a step before the step has any effect, so a crash at any point leaves a
+//! record that says what to finish or undo.
+
+mod hooks;
+mod job;
+mod release;
+mod repeat;
+mod restored;
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail, ensure};
+
+use super::core::{Question, Step};
+use super::error::AlreadyHeld;
+use super::owner::Reporter;
+use super::parts::{DevicePart, Part, Plugins};
+use super::record::{Container, Grant, Phase};
+use super::spec::{self, Draft, Spec};
+use crate::base::files::advice;
+use crate::base::linux::acl::Guest;
+use crate::hooks::blocking::Blockers;
+use crate::rpc::{Caller, Failure};
+use crate::store::Store;
+use crate::telemetry::events::GrantSummary;
+use crate::workloads::cdi::{Catalog, Hook, SpecDir};
+use crate::workloads::device_files::{Conflict, DeviceFiles, Giver};
+use crate::workloads::jobs::{Filter, Job, Running};
+use repeat::Repeater;
+
+/// After a conflict, each device is allocated alone to find the cause, unless there are more than this.
+const MAX_TRIED_ALONE: usize = 64;
+/// How long a client waits for its error while a driver, which may have just timed out, undoes its work.
+const ROLLBACK_PATIENCE: Duration = Duration::from_secs(5);
+
+/// What all tasks share.
+pub struct TaskContext {
+    pub store: Store,
+    pub blockers: Blockers,
+    pub specs: SpecDir,
+    pub device_files: DeviceFiles,
+    /// In rising order of priority.
+    pub vendor_dirs: Vec<PathBuf>,
+    pub crun_dir: PathBuf,
+    /// The program that runtimes run as the OCI hook, and the daemon's `--run-dir`.
+    pub program: String,
+    pub run_dir: String,
+    pub boot: String,
+    pub timeout: Duration,
+}
+
+/// Once a step has ended, in whatever way, the fields say how things stand.
+pub struct Task {
+    pub context: Arc<TaskContext>,
+    pub plugins: Plugins,
+    pub owner: Reporter,
+    pub catalog: Arc<Catalog>,
+    pub grant: Grant,
+    pub spec: Option<Spec>,
+    /// Who may read the spec, beside root and the daemon's user.
+    pub reader: Option<Guest>,
+    pub is_gone: bool,
+    /// Nothing is left to do until a blocking hook succeeds or a process ends.
+    pub awaits_hooks: bool,
+    /// What blocking hooks are told about the grant. It is set only during a release.
+    pub summary: Option<GrantSummary>,
+    /// The containers that it has added to the grant, and that the owner does not follow yet.
+    pub restored: Vec<Running>,
+}
+
+impl Task {
+    /// `caller` is the client of a request to acquire.
+    pub fn run(&mut self, step: Step, caller: Option<&Caller>) -> Result<()> {
+        match step {
+            Step::Acquire { questions, wait, .. } => self.acquire(questions, caller, wait),
+            Step::StartContainer(container) => self.start_container(container),
+            Step::Release { is_in_use, how } => self.release(is_in_use, how),
+            Step::FinishRelease => self.finish_release(),
+            Step::PrepareAgain => self.prepare_again(),
+            Step::WriteSpec => self.write_spec(),
+            Step::Save => self.save(),
+        }
+    }
+
+    /// Makes the whole grant, or undoes what it began.
+    fn acquire(
+        &mut self,
+        questions: Vec<Question>,
+        caller: Option<&Caller>,
+        wait: Option<Duration>,
+    ) -> Result<()> {
+        let repeater = Repeater::new(wait, self.owner.clone());
+        let acquired = self.ask_preferences(questions).and_then(|()| self.build(caller, &repeater));
+        if acquired.is_err()
+            && let Err(cause) = self.tear_down(false, Some(Instant::now() + ROLLBACK_PATIENCE))
+        {
+            log::debug!("cannot undo the grant {} yet: {cause}", self.grant.name);
+        }
+        acquired
+    }
+
+    fn ask_preferences(&mut self, questions: Vec<Question>) -> Result<()> {
+        for Question { resource, candidates } in questions {
+            let want = &self.grant.wants.devices[&resource];
+            let offered: HashSet<_> = candidates.iter().cloned().collect();
+            let mut preferred = self.plugins.call(&resource, |plugin, timeout, cancel| {
+                plugin.preferred(
+                    candidates,
+                    want.ids.iter().cloned().collect(),
+                    want.total(),
+                    timeout,
+                    cancel,
+                )
+            })?;
+            preferred.retain(|id| offered.contains(id));
+            if let Some(part) = self.grant.devices_of(&resource) {
+                part.held = self.owner.settle_choice(&resource, preferred)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn build(&mut self, caller: Option<&Caller>, repeater: &Repeater) -> Result<()> {
+        // A binding is for good, so it comes after the reservations, which can be taken back.
+        self.grant.parts.iter_mut().rev().try_for_each(|part| part.reserve(&self.plugins))?;
+        self.plan_job()?;
+        self.save()?;
+        for part in &mut self.grant.parts {
+            repeater.repeat(&self.plugins.cancel, || part.prepare(&self.plugins))?;
+        }
+        self.refresh_catalog()?;
+        if let Some(conflict) = self.hold_files()? {
+            return Err(self.trace_conflict(conflict));
+        }
+        if let Some(volumes) = self.grant.volumes_mut() {
+            volumes.protect_from_job(&self.plugins.storage)?;
+        }
+        let draft = self.draft()?;
+        if let Some(command) = self.grant.command {
+            if let Some(undefined) = draft.undefined_device {
+                return Err(Failure::postponed(undefined).into());
+            }
+            self.before_start()?;
+            self.begin_job(command)?;
+        }
+        self.publish(draft)?;
+        ensure!(!caller.is_some_and(Caller::has_gone), "its client has gone");
+        self.commit(|grant| grant.phase = Phase::Held)
+    }
+
+    /// Finds the devices behind a conflict, so that the request can be met with others.
+    fn trace_conflict(&self, conflict: Conflict) -> anyhow::Error {
+        let part =
+            self.grant.device_parts().find(|part| conflict.giver == Giver::Resource(part.resource.clone()));
+        let Some(part) = part else {
+            return Failure::postponed(format!("{conflict}; release that first")).into();
+        };
+        let mut ids = part.ids();
+        if (2..=MAX_TRIED_ALONE).contains(&ids.len()) {
+            let conflicting: Vec<_> =
+                ids.iter().filter(|id| self.conflicts_alone(part, id).unwrap_or(false)).cloned().collect();
+            ids = if conflicting.is_empty() { ids } else { conflicting };
+        }
+        AlreadyHeld { resource: part.resource.clone(), ids, conflict }.into()
+    }
+
+    /// The device is booked for this grant, so allocating it once more disturbs nobody.
+    fn conflicts_alone(&self, part: &DevicePart, id: &str) -> Result<bool> {
+        let held = [(id.to_owned(), Vec::new())].into();
+        let mut alone =
+            Part::Devices(DevicePart { resource: part.resource.clone(), held, ..Default::default() });
+        alone.prepare(&self.plugins)?;
+        let Some(alone) = alone.devices() else { return Ok(false) };
+        let holding = spec::holding_of(alone, &self.catalog)?;
+        Ok(self.context.device_files.conflict(self.grant.id, holding)?.is_some())
+    }
+
+    /// For a grant whose replies may name files that are gone, or are now another device's.
+    fn prepare_again(&mut self) -> Result<()> {
+        let mut parts = self.grant.parts.clone();
+        parts.iter_mut().try_for_each(|part| part.prepare(&self.plugins))?;
+        let boot = self.context.boot.clone();
+        self.commit(|grant| {
+            grant.parts = parts;
+            grant.boot = boot;
+        })?;
+        self.refresh_catalog()?;
+        self.hold_and_publish()
+    }
+
+    fn start_container(&mut self, container: Container) -> Result<()> {
+        self.before_start()?;
+        self.commit(|grant| {
+            grant.containers.retain(|known| known.process != container.process);
+            grant.containers.push(container);
+        })
+    }
+
+    /// Many grants may need this at once, so they share the catalog unless it is older than the spec.
+    fn write_spec(&mut self) -> Result<()> {
+        self.update_catalog()?;
+        self.hold_and_publish()
+    }
+
+    /// For a stored grant. What it had before the daemon's restart, it keeps.
+    pub fn take_up_files(&mut self) -> Result<()> {
+        self.update_catalog()?;
+        let files = spec::device_files(&self.grant, &self.catalog).map_err(unlisted)?;
+        let cgroup = self.grant.job.as_ref().and_then(Job::cgroup).filter(|_| Filter::is_supported());
+        self.context.device_files.take_up(files, cgroup.cloned());
+        Ok(())
+    }
+
+    /// For a stored grant whose files have been taken up.
+    pub fn restore_spec(&mut self) -> Result<()> {
+        self.publish(self.draft()?)
+    }
+
+    fn hold_and_publish(&mut self) -> Result<()> {
+        self.spec = None;
+        if let Some(conflict) = self.hold_files()? {
+            self.remove_spec()?;
+            bail!("{conflict}; release one of the two");
+        }
+        self.publish(self.draft()?)
+    }
+
+    fn update_catalog(&mut self) -> Result<()> {
+        let earlier = self.spec.as_ref().and_then(|spec| spec.catalog.as_ref()?.read);
+        let is_old = self.catalog.read.is_none() || self.catalog.read < earlier;
+        if is_old { self.refresh_catalog() } else { Ok(()) }
+    }
+
+    /// A plugin may write its own spec during Allocate, so each new reply needs this.
+    fn refresh_catalog(&mut self) -> Result<()> {
+        if !spec::cdi_names(&self.grant).is_empty() {
+            self.catalog = self.catalog.refreshed(&self.context.vendor_dirs).map_err(unlisted)?;
+        }
+        Ok(())
+    }
+
+    /// Makes the grant the holder of its device files, unless another grant is.
+    fn hold_files(&self) -> Result<Option<Conflict>> {
+        let files = spec::device_files(&self.grant, &self.catalog).map_err(unlisted)?;
+        Ok(self.context.device_files.hold(files)?.err())
+    }
+
+    fn draft(&self) -> Result<Draft> {
+        spec::draft(&self.grant, &self.catalog).map_err(unlisted)
+    }
+
+    fn publish(&mut self, Draft { mut edits, spec, .. }: Draft) -> Result<()> {
+        // Ours runs first, so that vendors' hooks find the devices prepared.
+        edits.hooks.insert(0, self.hook(spec.lack.is_none()));
+        self.context.specs.write(&self.grant.name, &edits, self.reader)?;
+        self.spec = Some(spec);
+        Ok(())
+    }
+
+    /// An incomplete spec gets no grant's token, so a container made from it is refused even after it is mended.
+    fn hook(&self, is_complete: bool) -> Hook {
+        let id = if is_complete { self.grant.token() } else { 0 };
+        Hook {
+            hook_name: "createRuntime".to_owned(),
+            path: self.context.program.clone(),
+            args: self.hook_arguments().into_iter().chain([id.to_string()]).collect(),
+            ..Default::default()
+        }
+    }
+
+    /// Those that name this daemon and the grant.
+    fn hook_arguments(&self) -> [String; 4] {
+        let run_dir = format!("--run-dir={}", self.context.run_dir);
+        ["nodeplug", "oci-hook", &run_dir, &self.grant.name].map(String::from)
+    }
+
+    fn remove_spec(&mut self) -> Result<()> {
+        self.spec = None;
+        self.context.specs.remove(&self.grant.name)
+    }
+
+    fn before_start(&self) -> Result<()> {
+        self.grant.parts.iter().try_for_each(|part| part.before_start(&self.plugins))
+    }
+
+    fn save(&mut self) -> Result<()> {
+        self.commit(|_| {})
+    }
+
+    /// The change takes effect only if it is durable.
+    fn commit(&mut self, change: impl FnOnce(&mut Grant)) -> Result<()> {
+        let mut grant = self.grant.clone();
+        change(&mut grant);
+        self.context.store.save_grant(&grant.name, serde_json::to_string(&grant)?, grant.holds())?;
+        self.grant = grant;
+        Ok(())
+    }
+}
+
+fn unlisted(cause: std::io::Error) -> anyhow::Error {
+    anyhow!("cannot look for devices and their specs: {cause}; {}", advice(&cause, "try again"))
+}

@@ -1,0 +1,99 @@
+//! The steps by which a task releases a grant, or undoes an attempt to acquire one.
+
+use std::time::Instant;
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::Task;
+use crate::grants::core::Release;
+use crate::grants::parts::UndoOptions;
+use crate::grants::record::{Grant, Phase};
+
+impl Task {
+    /// Nothing is freed while a process runs with the grant. With `force`, such processes are killed first. With
+    /// `abandon` too, the release goes on even if they do not end.
+    pub(super) fn release(&mut self, is_in_use: bool, how: Release) -> Result<()> {
+        let mut pending = self.pending_hooks()?;
+        if how.skip_hooks && !pending.remaining.is_empty() {
+            self.context.blockers.close(self.grant.id)?;
+            log::warn!("the grant {} is released without its blocking hooks", self.grant.name);
+            pending.skipped = std::mem::take(&mut pending.remaining);
+        }
+        self.commit(|grant| {
+            grant.phase = Phase::Released;
+            grant.pending_hooks = Some(pending);
+        })?;
+        self.remove_spec()?;
+        let has_restored = self.record_restored_containers()?;
+        if has_restored || is_in_use {
+            if !how.force {
+                return Ok(());
+            }
+            ensure!(
+                !has_restored || how.is_by_admin(),
+                "root has restored a container with it, and only root may end that; ask them"
+            );
+            match self.kill_users() {
+                Err(cause) if how.abandon => {
+                    log::warn!("the grant {} is released while in use: {cause:#}", self.grant.name)
+                }
+                killed => killed
+                    .map_err(|cause| anyhow!("{cause:#}. To free it all the same, root can add --abandon"))?,
+            }
+            self.commit(|grant| {
+                grant.command = None;
+                grant.containers.clear();
+            })?;
+        }
+        self.tear_down(how.abandon, None)
+    }
+
+    /// For a grant that is released, once all that was known to run with it has ended.
+    pub(super) fn finish_release(&mut self) -> Result<()> {
+        if self.grant.phase == Phase::Released && self.record_restored_containers()? {
+            return Ok(());
+        }
+        self.tear_down(false, None)
+    }
+
+    /// Frees the devices ahead of the other parts, unless a hook still blocks them.
+    fn give_devices_back(&mut self) -> Result<()> {
+        self.awaits_hooks = !self.run_blocking_hooks()?;
+        if self.grant.has_devices() && !self.awaits_hooks {
+            match self.grant.phase {
+                Phase::Acquiring => self.grant.drop_devices(),
+                _ => self.commit(Grant::drop_devices)?,
+            }
+            self.owner.note_freed_devices();
+        }
+        Ok(())
+    }
+
+    /// It waits for drivers until the `deadline`, and for no hook.
+    pub(super) fn tear_down(&mut self, abandon: bool, deadline: Option<Instant>) -> Result<()> {
+        self.remove_spec()?;
+        self.remove_cgroup();
+        // A driver may take long over a volume, or never finish, and others may be waiting for the devices.
+        if self.grant.needs_drivers() {
+            self.give_devices_back()?;
+        } else {
+            self.awaits_hooks = !self.run_blocking_hooks()?;
+        }
+        let options = UndoOptions { is_rollback: self.grant.phase == Phase::Acquiring, abandon, deadline };
+        // One driver's failure does not keep another's part.
+        let parts = self.grant.parts.iter_mut().rev();
+        parts.map(|part| part.undo(&self.plugins, options)).fold(Ok(()), Result::and)?;
+        if self.awaits_hooks {
+            // Its claims may go to other grants now, so a restart must not hold them again.
+            let drop_claims = |grant: &mut Grant| grant.parts.retain(|part| part.devices().is_some());
+            return if self.grant.needs_drivers() { self.commit(drop_claims) } else { Ok(()) };
+        }
+        let deleted = self.context.store.delete_grant(&self.grant.name);
+        // An intent holds no device in the store, and is safe to undo twice. So a full disk reserves nothing.
+        if self.grant.phase != Phase::Acquiring {
+            deleted?;
+        }
+        self.is_gone = true;
+        Ok(())
+    }
+}

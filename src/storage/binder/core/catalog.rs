@@ -1,0 +1,279 @@
+//! The objects, with the changes that are assumed but not yet durable, and the indexes on them.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use k8s_openapi::api::storage::v1::CSIDriver;
+
+use super::index::VolumeIndex;
+use crate::kube::{Labels, Node, Size};
+use crate::storage::binder::{Bound, Change};
+use crate::storage::objects::{Claim, Class, Key, Kind, Object, Volume, VolumePhase};
+use crate::storage::volumes::{Sizes, Source};
+
+pub struct Catalog {
+    objects: BTreeMap<Key, Object>,
+    /// What the backing holds for each object that has an assumed change.
+    stored: BTreeMap<Key, Option<Object>>,
+    /// The volumes that any claim may have.
+    pub free: VolumeIndex,
+    /// Those that would be free on another node.
+    pub elsewhere: VolumeIndex,
+    /// By claim, the volumes whose `claimRef` names it.
+    promised: HashMap<Key, BTreeSet<Key>>,
+    /// Volumes that a grant has chosen, while its other claims are being provisioned.
+    reserved: HashSet<Key>,
+    /// The topology of each driver that is running.
+    drivers: BTreeMap<String, Labels>,
+    configured: Node,
+    node: Node,
+}
+
+impl Catalog {
+    pub fn new(node: Node, all: Vec<Object>) -> Self {
+        let mut catalog = Self {
+            objects: BTreeMap::new(),
+            stored: BTreeMap::new(),
+            free: VolumeIndex::default(),
+            elsewhere: VolumeIndex::default(),
+            promised: HashMap::new(),
+            reserved: HashSet::new(),
+            drivers: BTreeMap::new(),
+            configured: node.clone(),
+            node,
+        };
+        all.into_iter().for_each(|object| drop(catalog.set(object.key(), Some(object))));
+        catalog
+    }
+
+    pub fn node(&self) -> &Node {
+        &self.node
+    }
+
+    pub fn is_running(&self, driver: &str) -> bool {
+        self.drivers.contains_key(driver)
+    }
+
+    /// A driver's labels go with it, and those from the flags win over them.
+    pub fn set_driver(&mut self, name: String, topology: Option<Labels>) {
+        match topology {
+            Some(topology) => self.drivers.insert(name, topology),
+            None => self.drivers.remove(&name),
+        };
+        self.relabel();
+    }
+
+    /// Replaces the labels that do not come from drivers. Of two with one key, the later wins.
+    pub fn set_labels<'a>(&mut self, labels: impl Iterator<Item = (&'a String, &'a String)>) {
+        self.configured.labels = labels.map(|(key, value)| (key.clone(), value.clone())).collect();
+        self.relabel();
+    }
+
+    fn relabel(&mut self) {
+        let labels = self.drivers.values().flatten().chain(&self.configured.labels);
+        let labels = labels.map(|(key, value)| (key.clone(), value.clone())).collect();
+        if self.node.labels != labels {
+            let bound_to_nodes: Vec<_> =
+                self.volumes().filter(|it| it.spec().node_affinity.is_some()).cloned().collect();
+            bound_to_nodes.iter().for_each(|volume| self.remove_from_index(volume));
+            self.node.labels = labels;
+            bound_to_nodes.iter().for_each(|volume| self.add_to_index(volume));
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.objects.len()
+    }
+
+    pub fn get(&self, key: &Key) -> Option<&Object> {
+        self.objects.get(key)
+    }
+
+    pub fn claim(&self, key: &Key) -> Option<Arc<Claim>> {
+        let Object::Claim(claim) = self.get(key)? else { return None };
+        Some(claim.clone())
+    }
+
+    pub fn volume(&self, name: &str) -> Option<Arc<Volume>> {
+        let Object::Volume(volume) = self.get(&Key::new(Kind::Volume, "", name))? else { return None };
+        Some(volume.clone())
+    }
+
+    pub fn class(&self, name: &str) -> Option<&Arc<Class>> {
+        let Object::Class(class) = self.get(&Key::new(Kind::Class, "", name))? else { return None };
+        Some(class)
+    }
+
+    pub fn driver(&self, name: &str) -> Option<&CSIDriver> {
+        let Object::Driver(driver) = self.get(&Key::new(Kind::Driver, "", name))? else { return None };
+        Some(driver)
+    }
+
+    pub fn class_of(&self, claim: &Claim) -> Option<&Arc<Class>> {
+        self.class(claim.class()?)
+    }
+
+    pub fn volume_of(&self, claim: &Claim) -> Option<Arc<Volume>> {
+        self.volume(claim.volume_name().filter(|_| claim.is_bound())?)
+    }
+
+    pub fn all(&self, kind: Kind) -> impl Iterator<Item = (&Key, &Object)> {
+        let first = Key { kind, namespace: String::new(), name: String::new() };
+        self.objects.range(first..).take_while(move |(key, _)| key.kind == kind)
+    }
+
+    pub fn claims(&self) -> impl Iterator<Item = &Arc<Claim>> {
+        self.all(Kind::Claim)
+            .filter_map(|(_, it)| if let Object::Claim(claim) = it { Some(claim) } else { None })
+    }
+
+    pub fn volumes(&self) -> impl Iterator<Item = &Arc<Volume>> {
+        self.all(Kind::Volume)
+            .filter_map(|(_, it)| if let Object::Volume(volume) = it { Some(volume) } else { None })
+    }
+
+    /// Of several, the newest, and then the one whose name sorts first.
+    pub fn default_class(&self) -> Option<&Arc<Class>> {
+        let classes = self.all(Kind::Class).filter_map(|(key, _)| self.class(&key.name));
+        classes
+            .filter(|it| it.is_default())
+            .min_by_key(|it| std::cmp::Reverse(&it.0.metadata.creation_timestamp))
+    }
+
+    pub fn promised_to(&self, claim: &Claim) -> impl Iterator<Item = Arc<Volume>> {
+        let named = self.promised.get(&claim.key()).into_iter().flatten();
+        named.filter_map(|key| self.volume(&key.name)).filter(|volume| volume.is_promised_to(claim))
+    }
+
+    /// Without the assumed changes.
+    pub fn stored(&self, key: &Key) -> Option<&Object> {
+        self.stored.get(key).map_or_else(|| self.get(key), Option::as_ref)
+    }
+
+    pub fn all_stored(&self, kind: Kind) -> Vec<Object> {
+        let changed = self.stored.keys().filter(|key| key.kind == kind);
+        let keys: BTreeSet<_> = self.all(kind).map(|(key, _)| key).chain(changed).collect();
+        keys.into_iter().filter_map(|key| self.stored(key).cloned()).collect()
+    }
+
+    /// How many claims and volumes there are in each phase, without the assumed changes.
+    pub fn count_phases(&self) -> BTreeMap<(Kind, &'static str), usize> {
+        let mut phases = BTreeMap::from(["Pending", "Bound"].map(|phase| ((Kind::Claim, phase), 0)));
+        phases.extend(VolumePhase::ALL.map(|(_, phase)| ((Kind::Volume, phase), 0)));
+        for object in [Kind::Claim, Kind::Volume].map(|kind| self.all_stored(kind)).concat() {
+            let phase = match &object {
+                Object::Volume(volume) => volume.phase().name(),
+                Object::Claim(claim) if claim.is_bound() => "Bound",
+                _ => "Pending",
+            };
+            *phases.entry((object.kind(), phase)).or_default() += 1;
+        }
+        phases
+    }
+
+    /// The `only` one if that is given, and otherwise all of the kind. Without the assumed changes.
+    pub fn chosen(&self, kind: Kind, only: Option<&Key>) -> Vec<Object> {
+        only.map_or_else(|| self.all_stored(kind), |key| self.stored(key).cloned().into_iter().collect())
+    }
+
+    pub fn bound(&self, key: &Key) -> Option<Bound> {
+        let claim = self.claim(key)?;
+        let volume = self.volume_of(&claim)?;
+        let sizes =
+            Sizes { volume: volume.capacity().bytes(), file_system: Size::of(claim.capacity()).bytes() };
+        Some(Bound {
+            claim: key.clone(),
+            source: self.source(&claim, &volume),
+            sizes,
+            objects: (claim, volume),
+        })
+    }
+
+    pub fn source(&self, claim: &Claim, volume: &Volume) -> Source {
+        Source::new(volume, claim, volume.csi().and_then(|csi| self.driver(&csi.driver)))
+    }
+
+    pub fn put(&mut self, object: impl Into<Object>) {
+        let object = object.into();
+        self.assume(object.key(), Some(object));
+    }
+
+    pub fn remove(&mut self, key: &Key) {
+        self.assume(key.clone(), None);
+    }
+
+    pub fn bind(&mut self, claim: &Claim, volume: &Volume) {
+        self.put(volume.promised_to(claim, VolumePhase::Bound));
+        self.put(claim.bound_to(volume));
+    }
+
+    pub fn set_reserved(&mut self, name: &str, is_reserved: bool) {
+        let (key, volume) = (Key::new(Kind::Volume, "", name), self.volume(name));
+        volume.iter().for_each(|volume| self.remove_from_index(volume));
+        let _ = if is_reserved { self.reserved.insert(key) } else { self.reserved.remove(&key) };
+        volume.iter().for_each(|volume| self.add_to_index(volume));
+    }
+
+    pub fn assumed_changes(&self) -> Vec<Change> {
+        self.stored.keys().map(|key| (key.clone(), self.get(key).cloned())).collect()
+    }
+
+    /// The assumed changes are durable.
+    pub fn confirm(&mut self) {
+        self.stored.clear();
+    }
+
+    /// Takes the assumed changes back, and returns whose they were.
+    pub fn restore(&mut self) -> Vec<Key> {
+        let keys = self.stored.keys().cloned().collect();
+        for (key, object) in std::mem::take(&mut self.stored) {
+            self.set(key, object);
+        }
+        keys
+    }
+
+    fn assume(&mut self, key: Key, object: Option<Object>) {
+        let old = self.set(key.clone(), object);
+        self.stored.entry(key).or_insert(old);
+    }
+
+    /// For a change that is durable already. It returns what was there.
+    pub fn set(&mut self, key: Key, object: Option<Object>) -> Option<Object> {
+        let old = self.objects.remove(&key);
+        if let Some(Object::Volume(volume)) = &old {
+            self.remove_from_index(volume);
+            if let Some((claim, mut volumes)) =
+                volume.claim().and_then(|claim| self.promised.remove_entry(&claim))
+            {
+                volumes.remove(&key);
+                self.promised.extend((!volumes.is_empty()).then_some((claim, volumes)));
+            }
+        }
+        if let Some(Object::Volume(volume)) = &object {
+            self.add_to_index(volume);
+            volume.claim().map(|claim| self.promised.entry(claim).or_default().insert(key.clone()));
+        }
+        self.objects.extend(object.map(|object| (key, object)));
+        old
+    }
+
+    fn add_to_index(&mut self, volume: &Arc<Volume>) {
+        self.index_for(volume).into_iter().for_each(|index| index.insert(volume));
+    }
+
+    fn remove_from_index(&mut self, volume: &Volume) {
+        self.index_for(volume).map(|index| index.remove(volume));
+    }
+
+    fn index_for(&mut self, volume: &Volume) -> Option<&mut VolumeIndex> {
+        let is_unclaimed = volume.phase() == VolumePhase::Available && volume.spec().claim_ref.is_none();
+        if !is_unclaimed
+            || !volume.is_mountable()
+            || volume.is_being_deleted()
+            || self.reserved.contains(&volume.key())
+        {
+            return None;
+        }
+        Some(if self.node.meets(&volume.spec().node_affinity) { &mut self.free } else { &mut self.elsewhere })
+    }
+}

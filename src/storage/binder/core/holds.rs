@@ -1,0 +1,69 @@
+//! The grants that hold each claim, and which of them may share one.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use crate::kube::Annotated;
+use crate::rpc::Failure;
+use crate::storage::objects::annotation::USED_BY;
+use crate::storage::objects::{AccessMode, Claim, Key};
+use crate::storage::volumes::Consumer;
+
+#[derive(Default)]
+pub struct Holds {
+    grants: crate::base::holds::Holds<Key, Consumer>,
+    /// The claims that a grant was refused because another had them.
+    contested: HashSet<Key>,
+}
+
+impl Holds {
+    pub fn add(&mut self, consumer: &Consumer, claims: &[Key]) {
+        self.grants.add(&consumer.uid, consumer, claims);
+    }
+
+    /// The names of its grants.
+    pub fn of(&self, claim: &Key) -> impl Iterator<Item = &String> + use<'_> {
+        self.grants.of(claim).map(|grant| &grant.name)
+    }
+
+    pub fn is_held(&self, claim: &Key) -> bool {
+        self.of(claim).next().is_some()
+    }
+
+    /// Returns its claims, and whether a grant that was refused one might now have it.
+    pub fn remove(&mut self, grant: &str, was_granted: bool) -> (Vec<Key>, bool) {
+        let claims = self.grants.remove(grant);
+        let was_contested = claims.iter().filter(|claim| self.contested.remove(claim)).count() > 0;
+        // Otherwise two requests that keep failing would wake each other without end.
+        (claims, was_contested && was_granted)
+    }
+
+    pub fn check_sharing(&mut self, consumer: &Consumer, claim: &Claim) -> Result<(), Failure> {
+        let (key, is_exclusive) = (claim.key(), claim.modes().widest() == AccessMode::ReadWriteOncePod);
+        let mut others = self.grants.of(&key).filter(|other| other.uid != consumer.uid);
+        let conflict = others.find_map(|Consumer { name, group, .. }| {
+            match group.filter(|group| consumer.group.is_some_and(|wanted| wanted != *group)) {
+                _ if is_exclusive => {
+                    Some(format!("is ReadWriteOncePod, and the grant {name} has it; release that first"))
+                }
+                // Its containers would lose their files.
+                Some(group) => Some(format!(
+                    "belongs to group {group} for the grant {name}; use that --fs-group, or none"
+                )),
+                None => None,
+            }
+        });
+        drop(others);
+        let Some(conflict) = conflict else { return Ok(()) };
+        self.contested.insert(key.clone());
+        Err(Failure::postponed(format!("the {key} {conflict}")))
+    }
+
+    /// For clients.
+    pub fn annotate(&self, claim: &mut Arc<Claim>) {
+        let grants: Vec<_> = self.of(&claim.key()).map(String::as_str).collect();
+        if !grants.is_empty() {
+            Arc::make_mut(claim).0.metadata.annotate(USED_BY, grants.join(","));
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Applies manifests, each file whole or not at all.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+use super::Standalone;
+use crate::base::error::{Denied, Invalid};
+use crate::storage::binder::Applied;
+use crate::storage::binder::error::Files;
+use crate::storage::objects::manifest::MAX_OBJECTS;
+use crate::storage::objects::{Actor, Claim, Kind, Manifest, Object, Volume, merge};
+
+/// For each user other than root and the daemon's, so that one cannot crowd out the rest.
+const MAX_CLAIMS_PER_USER: usize = 1000;
+
+impl Standalone {
+    pub(super) fn apply(&mut self, actor: Actor, files: Files<Vec<Manifest>>) -> Files<Applied> {
+        let concerns_others = files.iter().flatten().flatten().any(|it| it.object.kind() != Kind::Claim);
+        let applied = files.into_iter().map(|file| self.apply_file(actor, &file?)).collect();
+        if concerns_others {
+            self.look_at_everything();
+        }
+        self.hint_at_retry();
+        applied
+    }
+
+    fn apply_file(&mut self, actor: Actor, file: &[Manifest]) -> Result<Applied, Invalid> {
+        let last: HashMap<_, _> = file.iter().map(|manifest| (manifest.object.key(), manifest)).collect();
+        let mut warnings = Vec::new();
+        let mut merged = Vec::new();
+        for manifest in file {
+            let (title, winner) = (&manifest.title, last[&manifest.object.key()]);
+            // kubectl applies one after the other, so the last counts.
+            if !std::ptr::eq(manifest, winner) {
+                warnings.push(format!("{title}: it is left out, since {} has that name too", winner.title));
+                continue;
+            }
+            merged.push(
+                self.check(actor, manifest, file).map_err(|error| Invalid(format!("{title}: {error}")))?,
+            );
+            warnings.extend(manifest.warnings.iter().cloned());
+        }
+        self.check_count(actor, last.keys().filter(|key| self.shared.catalog.get(key).is_none()).count())?;
+
+        let mut results = Vec::new();
+        for new in merged {
+            let key = new.key();
+            let is_changed = self.shared.catalog.get(&key).map(|old| *old != new);
+            results.push(format!(
+                "{key} {}",
+                is_changed.map_or("created", |it| if it { "configured" } else { "unchanged" })
+            ));
+            if is_changed != Some(false) {
+                self.shared.catalog.put(new);
+            }
+            if key.kind == Kind::Claim {
+                self.shared.hasten(key);
+            }
+        }
+        Ok(Applied { results, warnings })
+    }
+
+    /// Returns the object to store.
+    fn check(&self, actor: Actor, manifest: &Manifest, file: &[Manifest]) -> Result<Object, Invalid> {
+        let old = self.shared.catalog.get(&manifest.object.key());
+        old.into_iter()
+            .chain([&manifest.object])
+            .try_for_each(|object| actor.check(object))
+            .map_err(|Denied(error)| Invalid(error))?;
+        let mut new = merge(manifest, old, actor)?;
+        if let (Object::Class(_), None) = (&new, old) {
+            self.date_after_default_class(&mut new);
+        }
+        match (&new, old) {
+            (Object::Claim(new), Some(Object::Claim(old))) => {
+                if let Some(grant) =
+                    self.shared.holds.of(&old.key()).next().filter(|_| new.owner() != old.owner())
+                {
+                    return Err(Invalid(format!(
+                        "metadata.annotations: the grant {grant} has it; release that before its owner changes"
+                    )));
+                }
+                self.check_growth(old, new, file)
+                    .map_err(|error| Invalid(format!("spec.resources.requests.storage: {error}")))?;
+            }
+            (Object::Volume(new), None) => self.check_storage_lasts(new)?,
+            _ => {}
+        }
+        Ok(new)
+    }
+
+    /// Of several default classes the newest wins, also after the clock has been set back.
+    fn date_after_default_class(&self, new: &mut Object) {
+        let created = &mut new.metadata_mut().creation_timestamp;
+        let incumbent =
+            self.shared.catalog.default_class().and_then(|it| it.0.metadata.creation_timestamp.clone());
+        if let Some(later) = incumbent.filter(|incumbent| Some(incumbent) > created.as_ref()) {
+            *created = later.0.checked_add(Duration::from_secs(1)).ok().map(Time);
+        }
+    }
+
+    fn check_storage_lasts(&self, new: &Volume) -> Result<(), Invalid> {
+        // Each volume that is being deleted has work.
+        let busy = self.shared.work.keys().filter(|key| key.kind == Kind::Volume);
+        let mut busy = busy.filter_map(|key| self.shared.catalog.volume(&key.name));
+        match busy.find(|it| it.is_being_deleted() && it.shares_storage_with(new)) {
+            Some(doomed) => Err(Invalid(format!(
+                "spec.csi.volumeHandle: that storage is being deleted with the {0}; `nodeplug delete {0} --force` stops that",
+                doomed.key()
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// The file may allow expansion in the class, along with the growth.
+    fn check_growth(&self, old: &Claim, new: &Claim, file: &[Manifest]) -> Result<(), Invalid> {
+        let volume =
+            self.shared.catalog.volume_of(old).filter(|it| new.request() > it.capacity().max(old.request()));
+        let Some(volume) = volume else { return Ok(()) };
+        let in_file = file.iter().rev().find_map(|manifest| match &manifest.object {
+            Object::Class(class) if Some(class.name()) == new.class() => Some(class),
+            _ => None,
+        });
+        if volume.csi().is_none() {
+            Err(Invalid(format!(
+                "only a CSI volume can grow, and the {} is none; ask for {} at most",
+                volume.key(),
+                volume.capacity()
+            )))
+        } else if in_file
+            .or(self.shared.catalog.class_of(new))
+            .is_none_or(|it| it.0.allow_volume_expansion != Some(true))
+        {
+            Err(Invalid(format!(
+                "its class {:?} does not let it grow; set allowVolumeExpansion there",
+                new.class().unwrap_or_default()
+            )))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn check_count(&self, actor: Actor, added: usize) -> Result<(), Invalid> {
+        if added == 0 {
+            return Ok(());
+        }
+        let owned = || self.shared.catalog.claims().filter(|claim| claim.owner() == Some(actor.uid)).count();
+        let limit = if self.shared.catalog.len() + added > MAX_OBJECTS {
+            format!("the daemon keeps up to {MAX_OBJECTS} objects")
+        } else if !actor.is_admin && owned() + added > MAX_CLAIMS_PER_USER {
+            format!("a user may have up to {MAX_CLAIMS_PER_USER} claims")
+        } else {
+            return Ok(());
+        };
+        Err(Invalid(format!("{limit}; delete some")))
+    }
+}
