@@ -23,8 +23,27 @@ pub fn write(program: &Command) -> String {
 fn section(title: &str, command: &Command) -> String {
     let about = command.get_about().filter(|_| !command.has_subcommands());
     let about = about.map(|about| format!("{about}.\n\n")).unwrap_or_default();
-    let rows: String = command.get_arguments().map(|flag| row(flag, command.get_name() == "serve")).collect();
-    format!("\n## {title}\n\n{about}| Flag | Default | Meaning |\n|---|---|---|\n{rows}")
+    let mut text = format!("\n## {title}\n\n{about}{}", table(command, None));
+    let mut headings = Vec::new();
+    for heading in command.get_arguments().filter_map(Arg::get_help_heading) {
+        if !headings.contains(&heading) {
+            headings.push(heading);
+            text += &format!("\n### {heading}\n\n{}", table(command, Some(heading)));
+        }
+    }
+    text
+}
+
+/// The flags under one heading of the help, in the help's order.
+fn table(command: &Command, heading: Option<&str>) -> String {
+    let is_for_daemon = command.get_name() == "serve";
+    let mut flags: Vec<_> =
+        command.get_arguments().filter(|flag| flag.get_help_heading() == heading).collect();
+    if is_for_daemon {
+        flags.sort_by_key(|flag| flag.get_display_order());
+    }
+    let rows: String = flags.into_iter().map(|flag| row(flag, is_for_daemon)).collect();
+    format!("| Flag | Default | Meaning |\n|---|---|---|\n{rows}")
 }
 
 fn row(flag: &Arg, is_for_daemon: bool) -> String {

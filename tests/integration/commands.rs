@@ -112,3 +112,15 @@ fn text_from_plugins_cannot_drive_a_terminal_or_forge_a_line() {
         assert!(!output.contains(['\x1b', '\t']) && !output.contains("\nFORGED"), "{output}");
     }
 }
+
+#[test]
+fn the_daemons_help_leads_with_a_dozen_flags_and_ends_with_tuning() {
+    let help = Run::of(&mut command(PROGRAM, &["serve", "--help"])).stdout;
+    let (main, rest) = help.split_once("\nLess common:\n").unwrap();
+    let (middle, tuning) = rest.split_once("\nTuning:\n").unwrap();
+    let flags = main.lines().filter(|line| line.starts_with("      --") && !line.contains("--flagfile"));
+    assert_eq!(flags.count(), 12, "{main}");
+    assert!(!main.contains("<TIME>") && !middle.contains("<TIME>"));
+    assert_mentions(tuning, &["--reconcile-period", "--hook-timeout", "--api-timeout"]);
+    assert!(tuning.lines().all(|line| line.is_empty() || line.starts_with(' ')), "{tuning}");
+}

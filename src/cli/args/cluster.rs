@@ -24,7 +24,7 @@ pub struct Kubeconfig {
 pub struct Cluster {
     #[command(flatten)]
     pub file: Kubeconfig,
-    /// The cluster's namespaces whose claims the members of --control-group may use, as in team-a,team-b; repeat it for more
+    /// The cluster's namespaces whose volume claims and resource claims the members of --control-group may use, as in team-a,team-b; repeat it for more
     #[arg(long, value_name = "NAMESPACE,...", value_parser = namespaces)]
     group_namespaces: Vec<Namespaces>,
     /// The deadline for requests to the API server

@@ -3,6 +3,7 @@
 mod check;
 mod cluster;
 mod grants;
+mod groups;
 mod hooks;
 mod serve;
 mod share;
@@ -76,7 +77,7 @@ pub enum Command {
         #[command(flatten)]
         query: Query,
     },
-    /// Create or update storage classes, claims, volumes, CSIDrivers and secrets from Kubernetes manifests
+    /// Create or update storage classes, volume claims, volumes, CSIDrivers and secrets from Kubernetes manifests
     Apply(Apply),
     /// Delete storage objects
     Delete(Delete),

@@ -13,7 +13,7 @@ use super::values::{
     listen_address, node_name,
 };
 use super::webhooks::Webhooks;
-use super::{DIR, Logging, RootDir, RunDir, StateDir, Tracing, VendorCdiDirs, hooks};
+use super::{DIR, Logging, RootDir, RunDir, StateDir, Tracing, VendorCdiDirs, groups, hooks};
 use crate::base::threads::Backoff;
 use crate::daemon::{self, Written};
 use crate::grants::{self, Wants, parse_standing};
@@ -25,6 +25,7 @@ use crate::plugins::registration::Options;
 pub type AddressOrOff = Option<SocketAddr>;
 
 #[derive(Args)]
+#[command(mut_args = groups::with_heading)]
 pub struct Serve {
     #[command(flatten)]
     root: RootDir,
@@ -65,6 +66,8 @@ pub struct Serve {
     logging: Logging,
     #[command(flatten)]
     tracing: Tracing,
+    #[command(flatten)]
+    webhooks: Webhooks,
     /// The time between full passes, in which retries and repairs happen
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = duration)]
     reconcile_period: Duration,
@@ -93,10 +96,10 @@ pub struct Serve {
     /// How long a fault that may pass is retried before the plugin is refused
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration_or_zero)]
     refuse_after: Duration,
-    /// The wait after a first failed handshake, request to the API server, or attempt to create, expand or delete a volume; it doubles with each further one
+    /// The first wait before a retry of a handshake, a request to the API server, or a call to create, expand or delete a volume; it doubles with each failure
     #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = duration)]
     initial_backoff: Duration,
-    /// The longest such wait; for the API server it is at most 10s
+    /// The longest wait before such a retry; for the API server it is at most 10s
     #[arg(long, value_name = "TIME", default_value = "2m", value_parser = duration)]
     max_backoff: Duration,
     /// The time between checks that each plugin still answers
@@ -114,8 +117,6 @@ pub struct Serve {
     hooks: hooks::Running,
     #[command(flatten)]
     hook_queues: hooks::Queueing,
-    #[command(flatten)]
-    webhooks: Webhooks,
 }
 
 impl Serve {

@@ -17,13 +17,13 @@ pub struct Webhooks {
     /// Where to serve admission and conversion hooks over HTTPS, such as :9680; it needs --kubeconfig
     #[arg(long, value_name = "ADDRESS", default_value = "off", value_parser = listen_address)]
     webhook_address: AddressOrOff,
-    /// How the API server reaches that; the default is https:// and the address, with the node's name for a missing host
+    /// The URL at which the API server reaches --webhook-address; the default is https:// and the address, with the node's name for a missing host
     #[arg(long, value_name = "URL", value_parser = url)]
     webhook_url: Option<String>,
     /// The webhooks' certificate and its chain, in PEM
     #[arg(long, value_name = FILE, default_value = "/etc/nodeplug/webhook/tls.crt", value_parser = absolute_path())]
     webhook_cert_file: PathBuf,
-    /// That certificate's key, in PEM
+    /// The key of the webhooks' certificate, in PEM
     #[arg(long, value_name = FILE, default_value = "/etc/nodeplug/webhook/tls.key", value_parser = absolute_path())]
     webhook_key_file: PathBuf,
     /// The authority that the API server is told to trust for the webhooks; the default is their certificate itself
