@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Barrier, Mutex};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fastrand::Rng;
 use nodeplug::rpc::{CallError, Code};
-use notify::{RecursiveMode, Watcher};
 use rustix::process::Signal;
 
 use crate::support::*;
@@ -146,18 +145,13 @@ fn the_daemon_is_killed_at_a_hundred_seeded_points() {
     let mut outcomes = BTreeSet::new();
 
     for point in 0..100 {
-        let (touched, touches) = std::sync::mpsc::channel();
-        let mut watcher = notify::recommended_watcher(touched).unwrap();
-        ["state", "cdi"]
-            .iter()
-            .for_each(|dir| watcher.watch(&host.scratch(dir), RecursiveMode::NonRecursive).unwrap());
+        let touches = Touches::watch(&host, &["state", "cdi"]);
         let cut_off: Vec<_> = thread::scope(|scope| {
             let connected = clients.iter_mut().map(|client| (client, host.control()));
             let threads: Vec<_> =
                 connected.map(|(client, control)| scope.spawn(move || client.churn(&control))).collect();
-            let is_reached = (0..random.u32(1..=120)).all(|_| touches.recv_timeout(PATIENCE).is_ok());
-            let moment = Instant::now() + Duration::from_micros(random.u64(0..300));
-            while Instant::now() < moment {}
+            let is_reached = touches.reach(random.u32(1..=120));
+            spin_for(random.u64(0..300));
             host.daemon().signal(Signal::KILL);
             assert!(is_reached, "the clients are stuck");
             threads.into_iter().map(|thread| thread.join().unwrap()).collect()

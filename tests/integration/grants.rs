@@ -245,3 +245,24 @@ fn pod_resources_reports_each_grant_as_a_pod() {
         [Some(pod), None, None]
     );
 }
+
+/// Each message from one thread to another counts, from the client's connection to the reply.
+#[test]
+fn a_plain_acquire_takes_under_twenty_hand_offs() {
+    const ROUNDS: usize = 20;
+    let mut host = Host::stopped(&[NO_PASSES]);
+    host.daemon =
+        Some(Process::spawn(host.command(&["serve"]).env("RUST_LOG", "hand-offs=trace"), &host.scratch("")));
+    eventually(|| host.cli(&["status"]), |run| run.code == Some(0));
+    let devices = Vec::from_iter((0..ROUNDS).map(|number| number.to_string()));
+    let _plugin = host.plug("gpu", Fake::device(GPU, &Vec::from_iter(devices.iter().map(String::as_str))));
+
+    let hand_offs = || host.daemon().output().matches(" hands off ").count();
+    let before = hand_offs();
+    for round in 0..ROUNDS {
+        host.text(&["acquire", &format!("job{round}"), &gpus(1)]);
+    }
+    let each = (hand_offs() - before) as f64 / ROUNDS as f64;
+    println!("{each} hand-offs");
+    assert!((10.0..20.0).contains(&each), "{each} hand-offs: {}", host.daemon().output());
+}

@@ -1,4 +1,4 @@
-//! Holds `src/` to the table of modules in docs/architecture.md.
+//! Holds `src/` to the rules in docs/architecture.md.
 
 use std::collections::HashMap;
 use std::fs;
@@ -33,6 +33,45 @@ fn a_module_uses_only_the_rows_below_its_own() {
                     rows.contains_key(module) && rows.get(used) > rows.get(module),
                     "{file:?} uses {used}"
                 );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_core_has_no_io_clock_channel_or_grpc_type() {
+    let forbidden = [
+        "crossbeam",
+        "Sender",
+        "Receiver",
+        "tell(",
+        "Pool",
+        "Cancel>",
+        "Cancel,",
+        "Instant::now",
+        "Now::read",
+        "Timestamp::now",
+        ".elapsed()",
+        "fs::",
+        "io::",
+        "rustix",
+        "log::warn",
+        "log::info",
+        "log::debug",
+        "Status",
+        "Code::",
+        "Connection",
+    ];
+    let src = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    for core in ["grants/core", "hooks/core", "storage/binder/core", "plugins/registration/core"] {
+        for file in WalkDir::new(src.join(core)).into_iter().map(|entry| entry.unwrap().into_path()) {
+            if file.is_dir() || file.strip_prefix(&src).unwrap().to_str().unwrap().contains("tests") {
+                continue;
+            }
+            let text = fs::read_to_string(&file).unwrap();
+            let lines = text.split("\nmod tests {").next().unwrap().lines();
+            for line in lines.filter(|line| !line.trim_start().starts_with("//") && !line.contains("json!")) {
+                assert!(!forbidden.iter().any(|word| line.contains(word)), "{file:?} has: {line}");
             }
         }
     }

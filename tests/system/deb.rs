@@ -207,15 +207,11 @@ fn lintian_finds_no_error() {
     Run::of(Command::new("sh").args(["-c", lintian, INPUTS])).succeeds();
 }
 
-/// A linker ignores the names that it does not find, so a profile that had ceased to match would go unnoticed.
+/// `packaging/dev test-system` packs the program twice, some seconds apart.
 #[test]
-fn the_code_that_the_daemon_runs_is_linked_side_by_side() {
-    let dir = tempfile::tempdir().unwrap();
-    let script = r#"dpkg-deb -x "$0"/packages/*-1_*.deb . && size -A usr/bin/nodeplug"#;
-    let sections = Run::of(Command::new("sh").args(["-c", script, INPUTS]).current_dir(&dir)).succeeds();
-    let size = |name| -> f64 {
-        words(&sections).iter().find(|line| line.first() == Some(&name)).unwrap()[1].parse().unwrap()
-    };
-    let share = size(".text.hot") / (size(".text.hot") + size(".text"));
-    assert!((0.14..0.3).contains(&share), "{sections}");
+fn the_packages_do_not_depend_on_when_they_are_made() {
+    for ending in ["-1_*.deb", "-1.*.rpm"] {
+        let script = format!(r#"cmp "$0"/packages/*{ending} "$0"/packages-again/*{ending}"#);
+        Run::of(Command::new("sh").args(["-c", &script, INPUTS])).succeeds();
+    }
 }

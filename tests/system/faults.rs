@@ -1,5 +1,6 @@
 //! A whole life cycle, with one mishap at one call: every call, and every mishap.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use nodeplug::rpc::Code;
@@ -144,18 +145,31 @@ fn the_driver_is_killed_in_each_call() {
     strike_every_call(Mishap::DriverKilled);
 }
 
+/// A kill point is the first write to the store, or the arrival of one of the three calls, and a moment after that.
 #[test]
 fn the_daemon_is_killed_between_calls() {
     let (mut host, driver) = mounting_host(&[], Traits::default());
     let stored = driver.storage(&host.bound("data")).join("file");
     fs::write(&stored, "text").unwrap();
     let mut random = fastrand::Rng::with_seed(5);
+    let mut points_reached = BTreeSet::new();
     for round in 0..60 {
         let is_held = !host.get("grants").is_empty();
+        let point = random.usize(..=3);
+        let touches = Touches::watch(&host, &["state"]);
+        driver.calls();
         let client = host.spawn(if is_held { &["release", "db"] } else { &["acquire", "db", DATA] });
-        // This picks the point of the crash, and waits for nothing.
-        std::thread::sleep(std::time::Duration::from_micros(random.u64(..25_000)));
+        let mut calls = 0;
+        let has_enough_calls = || {
+            calls += driver.calls().split_whitespace().count();
+            calls >= point
+        };
+        let is_reached = if point == 0 { touches.reach(1) } else { spin_until(has_enough_calls) };
+        spin_for(random.u64(..1500));
         drop((host.daemon.take(), client));
+        assert!(is_reached, "round {round} has not come to its kill point");
+        points_reached.insert((is_held, point));
+
         host.start();
         host.serves(&host.registry("csi"));
         let grants = eventually(|| host.get("grants"), |all| all.iter().all(|it| it["state"] == "Ready"));
@@ -163,6 +177,15 @@ fn the_daemon_is_killed_between_calls() {
             Some(grant) => assert!(host_path(grant).join("file").exists(), "round {round}"),
             None => is_clean(&host, &driver),
         }
+        // Most kills undo an acquire, and half of the rounds are to kill a release.
+        if !is_held {
+            host.text(&["acquire", "db", DATA, "--wait=30s"]);
+        }
     }
+    assert_eq!(
+        points_reached.len(),
+        8,
+        "the kills miss a point of an acquire or a release: {points_reached:?}"
+    );
     assert_eq!(fs::read_to_string(stored).unwrap(), "text");
 }

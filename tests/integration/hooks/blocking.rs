@@ -316,19 +316,35 @@ fn a_release_waits_for_a_hook_that_has_yet_to_say_whether_it_blocks() {
     }
 }
 
+/// The hook makes a file at each of its steps, and stops there if the file `stop-` and that name exists.
 #[test]
 fn no_device_is_handed_out_unwiped_whenever_the_daemon_is_killed() {
+    const STEPS: [&str; 3] = ["began", "wiped", "ended"];
     let (mut host, _plugin) = Host::with_gpus(&[], &["a"]);
-    host.add_hook("wipe", &blocking(""), "rm -f dirty");
+    let action = "reach() { touch $1; while [ -e stop-$1 ]; do sleep 0.01; done; }; reach began; rm -f dirty; reach wiped; : >ended";
+    host.add_hook("wipe", &blocking(""), action);
     let mut random = fastrand::Rng::with_seed(1);
-    for round in 0..30 {
+    for round in 0..32 {
         host.control().acquire(&format!("job{round}"), 1, PATIENCE).unwrap();
         assert!(!host.scratch("dirty").exists(), "round {round}");
         host.touch("dirty");
+        STEPS.iter().for_each(|step| drop(fs::remove_file(host.scratch(step))));
+
+        // Each fourth kill comes as the release is first written to the store.
+        let step = STEPS.get(round % 4);
+        let stop = format!("stop-{}", step.unwrap_or(&STEPS[0]));
+        host.touch(&stop);
         let control = host.control();
+        let touches = Touches::watch(&host, &["state"]);
         let release = std::thread::spawn(move || control.release(&format!("job{round}")));
-        // This picks the moment of the kill. Nothing depends on it.
-        std::thread::sleep(std::time::Duration::from_micros(random.u64(..12_000)));
+        let is_reached =
+            step.map_or_else(|| touches.reach(1), |step| spin_until(|| host.scratch(step).exists()));
+        spin_for(random.u64(..2000));
+        host.daemon = None;
+        assert!(is_reached, "round {round} has not come to its kill point");
+        assert_eq!(host.scratch("dirty").exists(), matches!(step, None | Some(&"began")), "round {round}");
+
+        fs::remove_file(host.scratch(&stop)).unwrap();
         host.start();
         let _ = release.join().unwrap();
         host.text(&["release", &format!("job{round}")]);
