@@ -1,9 +1,13 @@
 //! What the property tests and the history tests share.
 
+use std::time::Instant;
+
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
+
+use super::timestamp::Now;
 
 /// The same cases in each run, and no file of past failures. `NODEPLUG_FUZZ=N` takes N times as many, at random.
 pub fn seeded(cases: u32) -> Config {
@@ -31,6 +35,11 @@ pub fn histories(expected: &[&str], play: impl Fn(usize) -> Vec<String>) {
         missing.retain(|word| !happened.iter().any(|line| line.contains(word)));
     }
     assert!(missing.is_empty(), "no history has come to {missing:?}");
+}
+
+/// An alarm that is due at once would keep the owner thread from ever sleeping.
+pub fn assert_can_sleep(next_alarm: Option<Instant>, now: Now) {
+    assert!(next_alarm.is_none_or(|alarm| alarm > now.steady), "the owner would spin");
 }
 
 /// One of the `choices`, at random.

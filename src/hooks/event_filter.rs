@@ -12,14 +12,14 @@ use super::core::{Offer, Verdict};
 use super::error::FilterFailed;
 use super::filter::Filters;
 use super::run::Environment;
-use crate::base::threads::{Cancel, CancelOnDrop, TaskFailed, spawn_named, tell};
+use crate::base::threads::{Cancel, CancelOnDrop, spawn_named, tell};
 
 /// Gets the hook's name, and the verdict on one offer.
 type Report = Arc<dyn Fn(String, Offer, Verdict) + Send + Sync>;
 
 pub struct EventFilters {
-    /// By hook. The error says why its thread could not be started.
-    filters: HashMap<String, (Arc<Config>, io::Result<EventFilter>)>,
+    /// By hook.
+    filters: HashMap<String, EventFilter>,
     environment: Environment,
     report: Report,
 }
@@ -36,26 +36,22 @@ impl EventFilters {
     }
 
     /// Replaces or removes the hook's filter. The earlier one still reports on the offers that it has.
-    pub fn set(&mut self, hook: String, config: Option<Arc<Config>>) {
-        self.filters.remove(&hook);
+    pub fn set(&mut self, hook: &str, config: Option<Arc<Config>>) -> io::Result<()> {
+        self.filters.remove(hook);
         if let Some(config) = config {
-            let filter = self.start(hook.clone(), config.clone());
-            self.filters.insert(hook, (config, filter));
+            self.filters.insert(hook.to_owned(), self.start(hook.to_owned(), config)?);
         }
+        Ok(())
     }
 
-    /// The hook must have a filter. Each offer is reported on once.
-    pub fn offer(&mut self, hook: &str, offer: Offer) {
-        if let Some((config, Err(_))) = self.filters.get(hook) {
-            self.set(hook.to_owned(), Some(config.clone()));
-        }
+    /// Each offer is reported on once.
+    pub fn offer(&self, hook: &str, offer: Offer) {
         match self.filters.get(hook) {
-            Some((_, Ok(filter))) => tell(&filter.offers, offer),
-            Some((_, Err(cause))) => {
-                let error = TaskFailed::NoThread(cause.kind().into()).to_string();
-                (self.report)(hook.to_owned(), offer, Err(FilterFailed(error)));
+            Some(filter) => tell(&filter.offers, offer),
+            None => {
+                let error = "its jqFilter has no thread; raise the daemon's limit on tasks";
+                (self.report)(hook.to_owned(), offer, Err(FilterFailed(error.to_owned())));
             }
-            None => {}
         }
     }
 

@@ -235,7 +235,11 @@ impl Owner {
             Effect::Run { queue, run } => self.start_run(queue, run),
             Effect::Review(asker, run) => self.give_turn(asker, run),
             Effect::Stop(call) => drop(self.calls.remove(&call)),
-            Effect::SetFilter(hook, config) => self.filters.set(hook, config),
+            Effect::SetFilter(hook, config) => {
+                if let Err(cause) = self.filters.set(&hook, config) {
+                    self.note_missing_thread(hook, None, cause);
+                }
+            }
             Effect::Filter(hook, offer) => self.filters.offer(&hook, offer),
             Effect::Follow { hook, mirror, watched } => self.follow(hook, mirror, watched),
             Effect::Unfollow { mirror } => drop(self.followers.remove(&mirror)),
@@ -370,10 +374,12 @@ impl Owner {
             move |report| tell(&inbox, Message::Input(Input::Watched { hook: name.clone(), mirror, report }));
         match follow(watched, hub, filters, cancel, Box::new(report)) {
             Ok(()) => drop(self.followers.insert(mirror, wanted)),
-            Err(cause) => {
-                let error = TaskFailed::NoThread(cause).into();
-                tell(&self.inbox, Message::Input(Input::NotFollowed { hook, mirror, error }));
-            }
+            Err(cause) => self.note_missing_thread(hook, Some(mirror), cause),
         }
+    }
+
+    fn note_missing_thread(&self, hook: String, mirror: Option<u64>, cause: io::Error) {
+        let error = TaskFailed::NoThread(cause).into();
+        tell(&self.inbox, Message::Input(Input::NoThread { hook, mirror, error }));
     }
 }

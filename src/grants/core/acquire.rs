@@ -121,13 +121,7 @@ impl Core {
                 request.exchanges += 1;
                 self.queue.add_first(request);
             }
-            Err(error) => match std::mem::replace(&mut request.leavers, Leavers::Done) {
-                Leavers::Noted(names) if !names.is_empty() && matches!(error, StepError::Passing(_)) => {
-                    request.leavers = Leavers::Awaited(names);
-                    self.queue.add(request);
-                }
-                _ => self.fail_attempt(request, &error, end.is_outdated),
-            },
+            Err(error) => self.fail_attempt(request, &error, end.is_outdated),
         }
     }
 
@@ -155,14 +149,24 @@ impl Core {
 
     fn fail_attempt(&mut self, mut request: Request, error: &StepError, retry_now: bool) {
         let now = self.now.steady;
-        request.fault = self.count_failure(&request.name, request.fault.take(), error, retry_now);
         // If the grant is still there, a driver has not undone the attempt yet.
         if let Some(entry) = self.grants.get_mut(&request.name).filter(|it| it.grant.wants.needs_drivers()) {
             let error = format!("it is being undone, after this: {error}");
             entry.fault = Some(Fault { error, failures: 0, retry_at: now });
         }
-        let waits =
-            |client: &Client| matches!(error, StepError::Passing(_)) && now < client.arrived + client.wait;
+        let may_pass = matches!(error, StepError::Passing(_));
+        match std::mem::replace(&mut request.leavers, Leavers::Done) {
+            Leavers::Noted(names) if may_pass && !names.is_empty() => {
+                // This failure is expected, so it is not announced. It is kept in case the client's time runs out.
+                request.leavers = Leavers::Awaited(names);
+                request.fault = Some(Fault { error: error.to_string(), failures: 0, retry_at: now });
+                return self.queue.add(request);
+            }
+            Leavers::Awaited(_) => request.fault = None,
+            _ => {}
+        }
+        request.fault = self.count_failure(&request.name, request.fault.take(), error, retry_now);
+        let waits = |client: &Client| may_pass && now < client.arrived + client.wait;
         if request.client.as_ref().is_none_or(waits) {
             self.queue.add(request);
         } else {

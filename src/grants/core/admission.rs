@@ -179,6 +179,9 @@ impl Judge<'_> {
     /// Refuses a request whose time is up, or whose user has too many that wait.
     fn let_wait(&self, request: &Request, client: &Client) -> Verdict {
         let deadline = self.deadline(request, client);
+        if deadline <= self.now && matches!(request.leavers, Leavers::Awaited(_)) {
+            return Verdict::Answer(Err(Refusal::Failed(self.reason(request))));
+        }
         let error = if deadline <= self.now {
             self.explain_timeout(request, client)
         } else if let Some(limit) = self.ahead.clients.refusal(request.user.uid, &WAITING) {

@@ -123,6 +123,10 @@ impl Queue {
     }
 
     pub fn withdraw(&mut self, is_unwanted: impl Fn(&Request) -> bool) -> VecDeque<Request> {
+        // Each process that ends comes here, and few of them concern a request.
+        if !self.requests.iter().any(&is_unwanted) {
+            return VecDeque::new();
+        }
         let (unwanted, kept) = std::mem::take(&mut self.requests).into_iter().partition(is_unwanted);
         self.requests = kept;
         unwanted

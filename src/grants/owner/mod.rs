@@ -175,6 +175,8 @@ impl Owner {
 
     fn handle(&mut self, message: Message) {
         match message {
+            // An attempt could bind a volume claim for good, so none begins for a client that has gone.
+            Message::Acquire(call) if call.caller.has_gone() => tell(&call.reply, Err(Refusal::withdrawn())),
             Message::Acquire(call) => {
                 let reply = call.reply.clone();
                 if let Err(cause) = self.take_acquire(*call) {

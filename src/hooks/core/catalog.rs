@@ -71,6 +71,7 @@ pub struct Hook {
     pub startup: Startup,
     pub alarms: Vec<(Arc<Binding>, Alarm)>,
     pub has_event_filter: bool,
+    pub lacks_filter_thread: bool,
     /// The offers that its event filter has yet to report on.
     pub offers_in_filter: usize,
     /// One for each `kubernetes` binding, in their order.

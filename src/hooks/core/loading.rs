@@ -111,10 +111,11 @@ impl Core {
     /// Each kind of binding that needs setting up gets that here.
     fn install(&mut self, name: &str, config: Config) {
         self.fit_mirrors(name, &config);
-        let Some(hook) = self.catalog.named_mut(name).filter(|hook| hook.config.as_deref() != Some(&config))
-        else {
+        let Some(hook) = self.catalog.named_mut(name) else { return };
+        let lacks_filter_thread = std::mem::take(&mut hook.lacks_filter_thread);
+        if hook.config.as_deref() == Some(&config) && !lacks_filter_thread {
             return;
-        };
+        }
         let config = Arc::new(config);
         let alarms = config.bindings.iter().filter_map(|binding| match &binding.trigger {
             Trigger::Schedule { schedule, .. } => Some((binding.clone(), Alarm::new(schedule, self.now))),
@@ -123,6 +124,7 @@ impl Core {
         hook.alarms = alarms.collect();
         hook.inactive = config.inactive_because(self.settings.means);
         hook.config = Some(config.clone());
+        hook.offers_in_filter = 0;
         hook.has_event_filter = config.filters().any(|(binding, _)| binding.takes_events());
         self.effects.push(Effect::SetFilter(name.to_owned(), hook.has_event_filter.then(|| config.clone())));
         match &hook.inactive {

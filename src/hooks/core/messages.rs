@@ -39,9 +39,10 @@ pub enum Input {
         mirror: u64,
         report: watches::Report,
     },
-    NotFollowed {
+    /// The thread for this mirror's follower could not be started. Without a mirror, it is that of the event filter.
+    NoThread {
         hook: String,
-        mirror: u64,
+        mirror: Option<u64>,
         error: RunFailed,
     },
     ListBlockers {

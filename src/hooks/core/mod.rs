@@ -170,7 +170,7 @@ impl Core {
             Input::Filtered(hook, offer, verdict) => self.note_filtered(&hook, offer, verdict),
             Input::Ran(queue, ran) => self.finish_run(&queue, ran),
             Input::Watched { hook, mirror, report } => self.note_watched(&hook, mirror, report),
-            Input::NotFollowed { hook, mirror, error } => self.note_unfollowed(&hook, mirror, error),
+            Input::NoThread { hook, mirror, error } => self.note_missing_thread(&hook, mirror, error),
             Input::ListBlockers { asker } => self.take_list_request(asker),
             Input::RunBlockers { asker, grant } => self.open_release(asker, grant),
             Input::CloseRelease { asker, grant_id } => self.close_release(asker, grant_id),

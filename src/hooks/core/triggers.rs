@@ -77,9 +77,12 @@ impl Core {
     }
 
     pub(super) fn note_filtered(&mut self, name: &str, offer: Offer, verdict: Verdict) {
-        if let Some(hook) = self.catalog.named_mut(name) {
-            // The offer may have been made to an earlier hook of this name.
-            hook.offers_in_filter = hook.offers_in_filter.saturating_sub(1);
+        // An offer for a binding of an earlier configuration was made to an earlier filter.
+        let is_current = |hook: &&mut Hook| {
+            hook.config.iter().flat_map(|config| &config.bindings).any(|it| Arc::ptr_eq(it, &offer.binding))
+        };
+        if let Some(hook) = self.catalog.named_mut(name).filter(is_current) {
+            hook.offers_in_filter -= 1;
         }
         self.note_verdict(name, offer, verdict);
     }

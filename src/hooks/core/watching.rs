@@ -42,11 +42,14 @@ impl Core {
         }
     }
 
-    /// The hook is broken until it has been loaded again, which starts another follower.
-    pub(super) fn note_unfollowed(&mut self, name: &str, id: u64, error: RunFailed) {
+    /// The hook is broken until it has been loaded again, which tries to start the thread anew.
+    pub(super) fn note_missing_thread(&mut self, name: &str, mirror: Option<u64>, error: RunFailed) {
         let Some(hook) = self.catalog.named_mut(name) else { return };
-        let Some(mirror) = hook.mirrors.iter_mut().find(|mirror| mirror.id == id) else { return };
-        mirror.has_follower = false;
+        match hook.mirrors.iter_mut().find(|it| Some(it.id) == mirror) {
+            Some(mirror) => mirror.has_follower = false,
+            None if mirror.is_none() => hook.lacks_filter_thread = true,
+            None => return,
+        }
         if !hook.is_stale {
             self.take_answer(name, Err(error));
         }
@@ -117,7 +120,7 @@ impl Core {
     /// `done` is when the latest task that it has finished was queued.
     pub(super) fn resynchronize_if_behind(&mut self, name: &str, done: Option<Instant>) {
         let Some(since) = self.catalog.named(name).and_then(|hook| hook.behind_since) else { return };
-        if done < Some(since) && self.runs.waiting_tasks(name) > 0 {
+        if done <= Some(since) && self.runs.waiting_tasks(name) > 0 {
             return;
         }
         if let Some(hook) = self.catalog.named_mut(name) {

@@ -101,6 +101,8 @@ impl Owner {
             };
             for message in first.into_iter().chain(messages.try_iter().take(messages.len())) {
                 if let Some(closed) = self.handle(message) {
+                    // The messages before this one still count.
+                    self.step();
                     self.commits.into_iter().for_each(BindQueue::shut_down);
                     return tell(&closed, ());
                 }

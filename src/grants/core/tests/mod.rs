@@ -81,6 +81,11 @@ fn races() {
             "p acquire, p: granted, p release, q acquire, p: done, q acquire, q: Failed",
         ),
         (
+            "and it gets its own error if that takes too long",
+            "acquire p claim=c, ok p, release p, acquire q claim=d, lack q, sleep 30",
+            "p acquire, p: granted, p release, q acquire, q: Failed",
+        ),
+        (
             "a standing grant gets another device for a broken one",
             "declare s 1, ok s, list Abcd, ok s",
             "s acquire a, s release, s acquire b",

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::base::testing::Transcript;
+use crate::base::testing::{Transcript, assert_can_sleep};
 use crate::base::timestamp::Now;
 use crate::grants::core::*;
 use crate::grants::error::{Refusal, StepError};
@@ -96,7 +96,7 @@ impl World {
         }
         let booked = self.core.holders().remove(RESOURCE).unwrap_or_default();
         assert_eq!(booked, self.holders, "the core books what its tasks have been told, and no more");
-        assert!(self.core.next_alarm().is_none_or(|alarm| alarm > self.now.steady), "the owner would spin");
+        assert_can_sleep(self.core.next_alarm(), self.now);
     }
 
     pub fn names_with_tasks(&self) -> Vec<String> {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::base::testing::Transcript;
+use crate::base::testing::{Transcript, assert_can_sleep};
 use crate::base::timestamp::Now;
 use crate::hooks::blocking::ReleasedGrant;
 use crate::hooks::config::{Config, Means};
@@ -97,7 +97,7 @@ impl World {
         for effect in self.core.step(input, self.now) {
             self.take(effect);
         }
-        assert!(self.core.next_alarm().is_none_or(|alarm| alarm > self.now.steady), "the owner would spin");
+        assert_can_sleep(self.core.next_alarm(), self.now);
     }
 
     /// Whether each release has had all its hooks.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::standalone::{RETRIES, claims, class, consumer};
 use super::{pv, pvc};
-use crate::base::testing::{Transcript, any_of, histories};
+use crate::base::testing::{Transcript, any_of, assert_can_sleep, histories};
 use crate::base::timestamp::Now;
 use crate::kube::{Change, IN_USE, Membership, Node, mark};
 use crate::storage::binder::core::*;
@@ -97,7 +97,7 @@ impl World {
                 "a grant's claim is bound and marked"
             );
         }
-        assert!(self.core.next_alarm().is_none_or(|alarm| alarm > self.now.steady), "the owner would spin");
+        assert_can_sleep(self.core.next_alarm(), self.now);
     }
 
     fn input(&mut self, words: &[&str]) -> Option<Input> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::{object, pv, pvc};
-use crate::base::testing::{Transcript, any_of, histories};
+use crate::base::testing::{Transcript, any_of, assert_can_sleep, histories};
 use crate::base::threads::Backoff;
 use crate::base::timestamp::Now;
 use crate::kube::Node;
@@ -80,7 +80,7 @@ impl World {
         for effect in self.core.step(input, self.now) {
             self.take(effect);
         }
-        assert!(self.core.next_alarm().is_none_or(|alarm| alarm > self.now.steady), "the owner would spin");
+        assert_can_sleep(self.core.next_alarm(), self.now);
     }
 
     fn input(&mut self, command: &str) -> Option<Input> {
