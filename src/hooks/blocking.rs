@@ -13,7 +13,7 @@ use crate::telemetry::events::Record;
 use crate::views::Blocker;
 
 pub enum News {
-    /// The grant should ask again which hooks remain, as one has succeeded or has said what its bindings are.
+    /// The grant should ask again which hooks remain, because a hook has succeeded or has said what its bindings are.
     Progress,
     /// What now keeps the hooks from succeeding.
     Trouble(Option<String>),
@@ -24,7 +24,7 @@ pub type Notify = Arc<dyn Fn(News) + Send + Sync>;
 pub struct ReleasedGrant {
     pub id: u64,
     pub event: Arc<Record>,
-    /// The bindings that have yet to succeed for it.
+    /// The bindings that have yet to succeed for this grant.
     pub blockers: Vec<Blocker>,
 }
 
@@ -34,13 +34,13 @@ pub enum Request {
     Close(u64, Sender<()>),
 }
 
-/// The grants' end.
+/// The grants' end of the channel.
 pub struct Blockers {
     requests: Sender<Request>,
     may_exist: Arc<AtomicBool>,
 }
 
-/// The hooks' end.
+/// The hooks' end of the channel.
 pub struct ReleaseRequests {
     pub requests: Receiver<Request>,
     /// Whether any hook blocks, or may turn out to. While it is false, releases do not depend on the hooks' owner.
@@ -61,7 +61,7 @@ impl Blockers {
         if self.may_exist.load(SeqCst) { ask("hooks", &self.requests, Request::List) } else { Ok(Vec::new()) }
     }
 
-    /// Has the grant's blockers run until each succeeds, and returns those that have not yet.
+    /// Asks for the grant's blockers to be run until each succeeds, and returns those that have not succeeded yet.
     pub fn run(&self, grant: ReleasedGrant, notify: Notify) -> Result<Vec<Blocker>, NoAnswer> {
         ask("hooks", &self.requests, |reply| Request::Run(grant, notify, reply))
     }

@@ -1,4 +1,5 @@
-//! The elements of the file at `BINDING_CONTEXT_PATH`, as JSON text. They are a promise.
+//! The elements of the file at `BINDING_CONTEXT_PATH`, as JSON text. Hooks rely on their format, so it must not
+//! change.
 
 use std::fmt::{self, Display, Formatter};
 
@@ -10,7 +11,8 @@ use super::filter::Filters;
 use super::watches::{Difference, Item, Snapshot};
 use crate::hooks::error::FilterFailed;
 
-/// The whole file. Objects are added only as it is written, so they are as late as can be, and are not copied.
+/// The whole file. Objects are added to the text only as the file is written, so that they are as recent as possible
+/// and are not copied.
 #[derive(Default)]
 pub struct Contexts(pub Vec<Context>);
 
@@ -22,13 +24,13 @@ pub struct Context {
     pub snapshots: Vec<(String, Snapshot)>,
 }
 
-/// An item's keys, each after a comma.
+/// Displays an item's JSON fields under the given keys, each after a comma.
 struct Fields<'a>(&'a Item, [&'static str; 2]);
 
 const CURRENT: [&str; 2] = ["object", "filterResult"];
 const PREVIOUS: [&str; 2] = ["oldObject", "oldFilterResult"];
 
-/// For a binding that no event triggers.
+/// The context for a binding that no event triggers.
 pub fn of_time(binding: &Binding, version: Version) -> String {
     let name = &binding.name;
     of_group(binding).unwrap_or_else(|| match (&binding.trigger, version) {
@@ -67,8 +69,8 @@ pub fn of_change(
         return context.to_string();
     }
     of_group(binding).unwrap_or_else(|| {
-        let (now, before) =
-            (Fields(item, CURRENT), previous.as_ref().map(|it| Fields(it, PREVIOUS).to_string()));
+        let now = Fields(item, CURRENT);
+        let before = previous.as_ref().map(|it| Fields(it, PREVIOUS).to_string());
         format!(
             r#"{{"binding":{name},"type":"Event","watchEvent":"{event:?}"{now}{}}}"#,
             before.unwrap_or_default()
@@ -144,9 +146,12 @@ impl Display for Fields<'_> {
             (keys[1], item.filter_result()),
             ("filterError", error.as_deref()),
         ];
-        fields
-            .into_iter()
-            .try_for_each(|(key, json)| json.map_or(Ok(()), |json| write!(f, r#","{key}":{json}"#)))
+        for (key, json) in fields {
+            if let Some(json) = json {
+                write!(f, r#","{key}":{json}"#)?;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -16,9 +16,11 @@ use crate::base::files::advice;
 const MAX_HOOKS: usize = 1024;
 const MAX_ENTRIES: usize = 16_384;
 const MAX_DEPTH: usize = 16;
+const EXECUTABLE_BY_ANYONE: u32 = 0o111;
 const LIBRARY: &str = "lib";
 const DATA: [&str; 5] = [".yaml", ".yml", ".json", ".md", ".txt"];
-/// What editors and package managers leave beside a hook, with its mode. Run, they would double it.
+/// The endings of the copies that editors and package managers leave beside a hook. A copy has the hook's mode, and
+/// running it would run the hook twice.
 const COPIES: [&str; 11] = [
     "~",
     ".bak",
@@ -32,7 +34,7 @@ const COPIES: [&str; 11] = [
     ".rpmsave",
     ".rpmorig",
 ];
-/// What a hook may make its configuration from.
+/// The endings of the files from which a hook may make its configuration.
 const SOURCES: [&str; 6] = [".yaml", ".yml", ".json", ".sh", ".bash", ".py"];
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -60,13 +62,14 @@ pub struct Found {
     pub coverage: Coverage,
     /// There is nothing at all, not even a hidden file.
     pub is_empty: bool,
-    /// Changes when another place is searched under the same name, as after an unmount.
+    /// The directory's device and inode. They change when the same path leads to another directory, as after an
+    /// unmount.
     pub identity: Option<(u64, u64)>,
     warnings: Vec<String>,
 }
 
 impl Found {
-    /// What an operator should look at, beside single hooks.
+    /// What an operator should look at, apart from the errors of single hooks.
     pub fn problems(&self) -> impl Iterator<Item = String> {
         let gap = if let Coverage::Partial(reason) = &self.coverage { Some(reason) } else { None };
         gap.map(|reason| format!("some hooks may not be found: {reason}"))
@@ -88,10 +91,12 @@ pub enum Coverage {
 pub struct Directory(pub PathBuf);
 
 impl Directory {
-    /// Calls `watch`, before it looks there, with each path at which a change would alter the result.
+    /// Calls `watch` with each path at which a change would alter the result, before it looks at that path.
     pub fn find(&self, watch: &mut dyn FnMut(&Path)) -> Found {
-        // Above it too, to see it made, replaced or moved.
-        self.0.ancestors().skip(1).find(|above| above.exists()).into_iter().for_each(&mut *watch);
+        // The nearest directory above is watched too, to notice when this one is made, replaced or moved.
+        if let Some(above) = self.0.ancestors().skip(1).find(|above| above.exists()) {
+            watch(above);
+        }
         let mut found = Found::default();
         let mut entries = WalkDir::new(&self.0).into_iter().filter_entry(is_worth_a_look);
         for entry in entries.by_ref().take(MAX_ENTRIES) {
@@ -105,12 +110,15 @@ impl Directory {
                         watch(entry.path());
                     }
                     if let Err(cause) = self.consider(&entry, &mut found) {
-                        let (path, advice) = (entry.path().display(), advice(&cause, "try again"));
+                        let path = entry.path().display();
+                        let advice = advice(&cause, "try again");
                         found.coverage = Coverage::Partial(format!("cannot read {path}: {cause}; {advice}"));
                     }
                 }
                 Err(error) if error.io_error().is_some_and(|cause| cause.kind() == ErrorKind::NotFound) => {
-                    found.coverage = if error.depth() == 0 { Coverage::NoDirectory } else { found.coverage };
+                    if error.depth() == 0 {
+                        found.coverage = Coverage::NoDirectory;
+                    }
                 }
                 Err(error) => {
                     const USUALLY: &str = "check its owner and mode";
@@ -140,11 +148,13 @@ impl Directory {
     }
 
     fn consider(&self, entry: &DirEntry, found: &mut Found) -> io::Result<()> {
-        let (path, target) = (entry.path(), fs::metadata(entry.path()));
+        let path = entry.path();
+        let target = fs::metadata(path);
         let name = path.strip_prefix(&self.0).unwrap_or(path);
         let ends_with = |endings: &[&str]| endings.iter().any(|it| name.to_string_lossy().ends_with(it));
         let is_library = is_in_library(entry) || (entry.file_name() == LIBRARY && path.is_dir());
-        let is_executable = target.as_ref().is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0);
+        let is_executable =
+            target.as_ref().is_ok_and(|file| file.is_file() && file.mode() & EXECUTABLE_BY_ANYONE != 0);
         let is_meant_to_run = || match &target {
             Ok(file) if file.is_file() => {
                 first_line(path).map(|line| is_executable || line.starts_with(b"#!"))
@@ -162,10 +172,9 @@ impl Directory {
             }
             if ends_with(&SOURCES) {
                 found.sources ^= stamp(path, target.as_ref().ok());
-                let exposure = trust::check(path, &self.0).err();
-                found
-                    .warnings
-                    .extend(exposure.map(|error| format!("hooks may read {}, and {error}", name.display())));
+                if let Err(error) = trust::check(path, &self.0) {
+                    found.warnings.push(format!("hooks may read {}, and {error}", name.display()));
+                }
             }
             return Ok(());
         }

@@ -13,6 +13,7 @@ use rustix::io::Errno;
 
 use crate::base::threads::when_ready;
 
+const BUFFER_BYTES: usize = 64 << 10;
 const CHANGES: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::DELETE)
     .union(WatchFlags::MOVE)
@@ -34,9 +35,9 @@ impl Watch {
         matches!(inotify::add_watch(&self.0, path, CHANGES), Ok(_) | Err(Errno::NOENT))
     }
 
-    /// What has changed does not matter, since all is looked at anew.
+    /// Discards the pending changes. What has changed does not matter, since every scan looks at all the files.
     pub fn forget_changes(&self) {
-        let mut buffer = vec![0; 64 << 10];
+        let mut buffer = vec![0; BUFFER_BYTES];
         while rustix::io::read(&self.0, &mut buffer).is_ok_and(|bytes| bytes > buffer.len() / 2) {}
     }
 

@@ -46,9 +46,9 @@ pub use run::{Environment, Runner, Stream};
 pub use trial::Trials;
 pub use webhooks::Config as WebhookConfig;
 
-/// For a run to die, once it is told to.
+/// How long a run may take to end, once it has been told to.
 const LONGEST_KILL: Duration = Duration::from_secs(5);
-/// For the owner to take a message. It may never, if nobody reads the log.
+/// How long to wait for the owner to take a message. The owner may be blocked forever, if nobody reads the log.
 const CLOSE_PATIENCE: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
@@ -75,14 +75,14 @@ pub struct Peers {
 pub struct Report {
     /// Sorted by name.
     pub hooks: Vec<HookView>,
-    /// What an operator should look at, beside single hooks.
+    /// What an operator should look at, apart from the errors of single hooks.
     pub problems: Vec<String>,
     /// The tasks that wait in each queue.
     pub queues: BTreeMap<String, usize>,
     pub age: Duration,
 }
 
-/// The way to the hooks' owner thread.
+/// A handle on the hooks' owner thread.
 pub struct Hooks {
     owner: Sender<Message>,
     pool: Pool,
@@ -126,12 +126,12 @@ impl Hooks {
         tell(&self.owner, Message::Input(Input::Reload));
     }
 
-    /// Starts no more runs, and withdraws the webhooks. If that takes time, it returns a channel that tells of the
-    /// end, and the longest that this takes.
+    /// Starts no more runs, and withdraws the webhooks. If closing takes time, returns a channel that signals its
+    /// end, and the longest time that it can take.
     pub fn close(&self) -> Option<(Receiver<()>, Duration)> {
         let (reply, closed) = bounded(1);
         tell(&self.owner, Message::Close(reply));
-        // It may be starting a run at this moment.
+        // The owner may be starting a run at this moment, so its answer is awaited before the pool is looked at.
         let is_idle = closed.recv_timeout(CLOSE_PATIENCE).is_ok()
             || (self.pool.load().tasks == 0 && !self.has_webhooks);
         (!is_idle).then_some((closed, self.stop_timeout + LONGEST_KILL))

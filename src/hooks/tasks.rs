@@ -29,7 +29,7 @@ pub struct HookRun {
 
 pub enum Ran {
     Ended(Ended),
-    /// It does not count, since its file is no longer the one that gave its configuration.
+    /// The run does not count, since the hook's file has changed since it gave its configuration.
     Stale,
 }
 
@@ -66,7 +66,9 @@ impl HookRun {
         let output = &mut |stream, chunk: &_| log.take(stream, chunk);
         let Outcome { result, usage, kept_files, patch, responses } =
             self.settings.runner.run(file, Some(*timeout), contexts, &self.stop, output);
-        kept_files.inspect(|dir| log::info!("hook {}: its files are kept in {}", file.name, dir.display()));
+        if let Some(dir) = kept_files {
+            log::info!("hook {}: its files are kept in {}", file.name, dir.display());
+        }
         let dropped_lines = log.finish();
         let answered = read(&responses);
         let result = result.and_then(|metrics| answered.map(|()| metrics));
@@ -74,7 +76,8 @@ impl HookRun {
         if let (Err(_), Err(error)) = (&result, &patched) {
             log::warn!("hook {}: {error}", file.name);
         }
-        // A script that an editor has just emptied exits with 0, and has wiped nothing.
+        // A run that blocks a release counts only if the file is still unchanged. A script that an editor has just
+        // emptied exits with 0, although it has wiped nothing.
         if grant_id.is_some() && !file.is_current() {
             return Ran::Stale;
         }

@@ -108,7 +108,7 @@ impl Trial<'_> {
         &self.file.name
     }
 
-    /// For its first binding. An event has only the fields that all have.
+    /// Makes up a context for the hook's first binding. A made-up event has only the fields that all events have.
     pub fn made_up_contexts(&self) -> Result<Contexts> {
         let binding = &self.config.bindings[0];
         let context = match &binding.trigger {
@@ -126,7 +126,7 @@ impl Trial<'_> {
         Ok(Contexts::from_iter([context]))
     }
 
-    /// Takes contexts, and events, which go to the bindings that take them. Either may be in arrays.
+    /// Reads JSON contexts and events, either of which may be in arrays. An event goes to each binding that takes it.
     pub fn contexts_from(&self, text: &[u8]) -> Result<Contexts> {
         let values =
             serde_json::Deserializer::from_slice(text).into_iter().collect::<Result<Vec<Value>, _>>();
@@ -179,7 +179,7 @@ impl Trial<'_> {
         }
     }
 
-    /// Its operations are only checked.
+    /// Runs the hook. Its patch operations are checked, but not carried out.
     pub fn run(&self, contexts: Contexts, output: &mut dyn FnMut(Stream, &[u8])) -> Tried {
         let Trials { runner, stop, .. } = self.trials;
         let outcome = runner.run(self.file, self.config.settings.timeout, contexts, stop, output);

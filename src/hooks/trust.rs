@@ -43,7 +43,8 @@ fn follow(file: &Path, hooks_dir: &Path, links: &mut u32) -> Result<(), Denied> 
     Ok(())
 }
 
-/// In a directory like /tmp they can add files, but not replace ours.
+/// In a sticky directory like /tmp, others can add files but not replace ours. That is safe only outside the hooks
+/// directory.
 fn is_open_to_others(found: &Metadata, holds_hooks: bool) -> bool {
     let only_adds = found.is_dir() && found.mode() & STICKY != 0;
     found.mode() & WRITABLE_BY_OTHERS != 0 && (holds_hooks || !only_adds)

@@ -4,7 +4,7 @@ use super::config::{Binding, Config, Trigger, Version};
 use super::discovery::HookFile;
 use crate::views::{BindingView, HookView};
 
-/// With nothing about its state or its runs.
+/// The view says nothing about the hook's state or its runs.
 pub fn describe(file: &HookFile, config: Option<&Config>) -> HookView {
     HookView {
         name: file.name.clone(),

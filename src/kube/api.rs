@@ -21,7 +21,7 @@ use crate::telemetry::metrics::{self, Sample};
 
 const PAGE_ITEMS: &str = "250";
 const MAX_REPLY_BYTES: u64 = 256 << 20;
-/// For what another writer keeps spoiling.
+/// The limit on attempts at a request that fails because others keep changing the objects.
 pub const MAX_ATTEMPTS: usize = 8;
 /// The server sends a bookmark about once a minute, so a watch that is silent for longer may be dead.
 pub const LONGEST_SILENCE: Duration = Duration::from_secs(75);
@@ -31,7 +31,7 @@ const BINARY: &str = "application/vnd.kubernetes.protobuf";
 #[derive(Clone, Copy)]
 pub(super) enum Content<'a> {
     None,
-    /// Nothing, and it asks for the binary form.
+    /// The request has no body, and asks for the reply in the binary form.
     NoneForBinary,
     Json(&'a Value),
     Binary(&'a [u8]),
@@ -71,7 +71,8 @@ pub struct Api {
 }
 
 impl Api {
-    /// A client that sends nothing more once it is cancelled, not even a request that it was told to repeat.
+    /// Returns a client that sends nothing more once `cancel` fires, not even a request that the server told it to
+    /// repeat.
     pub fn until(self, cancel: Cancel) -> Self {
         Self { cancel, ..self }
     }
@@ -80,96 +81,100 @@ impl Api {
         Self { is_for_hooks: true, ..self }
     }
 
-    pub fn get<T: DeserializeOwned>(&self, place: &ApiPath) -> Result<Option<T>, ApiError> {
-        unless_missing(self.exchange(Method::GET, place, &[], Content::None))
+    pub fn get<T: DeserializeOwned>(&self, path: &ApiPath) -> Result<Option<T>, ApiError> {
+        unless_missing(self.exchange(Method::GET, path, &[], Content::None))
     }
 
-    /// `place` is where the object will be.
-    pub fn create(&self, place: &ApiPath, object: &Value) -> Result<Value, ApiError> {
-        self.exchange(Method::POST, &place.collection(), &[], Content::Json(object))
+    /// `path` is the path that the new object will have.
+    pub fn create(&self, path: &ApiPath, object: &Value) -> Result<Value, ApiError> {
+        self.exchange(Method::POST, &path.collection(), &[], Content::Json(object))
     }
 
-    /// Merges `patch` into the object, if that is still at `version`.
-    pub fn patch(&self, place: &ApiPath, version: &str, mut patch: Value) -> Result<Value, ApiError> {
+    /// Merges `patch` into the object, if the object is still at `version`.
+    pub fn patch(&self, path: &ApiPath, version: &str, mut patch: Value) -> Result<Value, ApiError> {
         patch["metadata"]["resourceVersion"] = version.into();
-        self.exchange(Method::PATCH, place, &[], Content::Json(&patch))
+        self.exchange(Method::PATCH, path, &[], Content::Json(&patch))
     }
 
     /// Applies a JSON patch if `patch` is an array, and otherwise merges it.
-    pub fn patch_blindly(&self, place: &ApiPath, patch: &Value) -> Result<Value, ApiError> {
-        self.exchange(Method::PATCH, place, &[], Content::Json(patch))
+    pub fn patch_blindly(&self, path: &ApiPath, patch: &Value) -> Result<Value, ApiError> {
+        self.exchange(Method::PATCH, path, &[], Content::Json(patch))
     }
 
-    /// It fails with a conflict unless the object is still at the version that `object` has.
-    pub fn replace(&self, place: &ApiPath, object: &Value) -> Result<Value, ApiError> {
-        self.exchange(Method::PUT, place, &[], Content::Json(object))
+    /// Fails with a conflict unless the stored object is still at the version that `object` has.
+    pub fn replace(&self, path: &ApiPath, object: &Value) -> Result<Value, ApiError> {
+        self.exchange(Method::PUT, path, &[], Content::Json(object))
     }
 
     /// The object in the server's binary form.
-    pub fn get_binary(&self, place: &ApiPath) -> Result<Vec<u8>, ApiError> {
-        self.read_all(self.send(&Method::GET, place, &[], Content::NoneForBinary)?)
+    pub fn get_binary(&self, path: &ApiPath) -> Result<Vec<u8>, ApiError> {
+        self.read_all(self.send(&Method::GET, path, &[], Content::NoneForBinary)?)
     }
 
     /// As `replace`, with the binary form.
-    pub fn replace_binary(&self, place: &ApiPath, object: &[u8]) -> Result<Value, ApiError> {
-        self.exchange(Method::PUT, place, &[], Content::Binary(object))
+    pub fn replace_binary(&self, path: &ApiPath, object: &[u8]) -> Result<Value, ApiError> {
+        self.exchange(Method::PUT, path, &[], Content::Binary(object))
     }
 
-    /// Returns the object if it has to wait, or else a Status. `None` if there was no such object.
-    pub fn delete_in_manner(&self, place: &ApiPath, propagation: &str) -> Result<Option<Value>, ApiError> {
+    /// Returns the object if its deletion has to wait, or else a Status. Returns `None` if there was no such object.
+    pub fn delete_in_manner(&self, path: &ApiPath, propagation: &str) -> Result<Option<Value>, ApiError> {
         let options = json!({ "propagationPolicy": propagation });
-        unless_missing(self.exchange(Method::DELETE, place, &[], Content::Json(&options)))
+        unless_missing(self.exchange(Method::DELETE, path, &[], Content::Json(&options)))
     }
 
-    /// A later object of the same name is left alone.
-    pub fn delete(&self, place: &ApiPath, uid: &str) -> Result<(), ApiError> {
+    /// Deletes the object that has this UID. A later object of the same name is left alone.
+    pub fn delete(&self, path: &ApiPath, uid: &str) -> Result<(), ApiError> {
         let options = json!({ "preconditions": { "uid": uid } });
-        match self.exchange::<Value>(Method::DELETE, place, &[], Content::Json(&options)) {
+        match self.exchange::<Value>(Method::DELETE, path, &[], Content::Json(&options)) {
             Err(error) if !error.is(NOT_FOUND) && !error.is(CONFLICT) => Err(error),
             _ => Ok(()),
         }
     }
 
-    /// Applies the patch that `change` makes for the object, if any, and asks again after a conflict. It returns
-    /// the object as it then is, unless there is none. `known` saves the first read.
+    /// Applies the patch that `change` makes for the object, if any, and calls `change` again after a conflict.
+    /// Returns the resulting object, or `None` if it does not exist. Passing a `known` copy saves the first read.
     pub fn amend(
         &self,
-        place: &ApiPath,
+        path: &ApiPath,
         known: Option<Value>,
         change: impl FnMut(&Value) -> Option<Value>,
     ) -> Result<Option<Value>, ApiError> {
-        self.amend_with(Self::patch, place, known, change)
+        self.amend_with(Self::patch, path, known, change)
     }
 
-    /// As `amend`, with `write` in the place of `patch`.
+    /// Like [`Self::amend`], but sends the patch with `write` instead of [`Self::patch`].
     pub fn amend_with(
         &self,
         write: fn(&Self, &ApiPath, &str, Value) -> Result<Value, ApiError>,
-        place: &ApiPath,
+        path: &ApiPath,
         mut known: Option<Value>,
         mut change: impl FnMut(&Value) -> Option<Value>,
     ) -> Result<Option<Value>, ApiError> {
         despite_conflicts(|| {
-            let object = known.take().map_or_else(|| self.get(&place.object()), |known| Ok(Some(known)))?;
+            let object = known.take().map_or_else(|| self.get(&path.object()), |known| Ok(Some(known)))?;
             let Some(object) = object else { return Ok(None) };
             let Some(patch) = change(&object) else { return Ok(Some(object)) };
-            unless_missing(write(self, place, version_of(&object), patch))
+            unless_missing(write(self, path, version_of(&object), patch))
         })
     }
 
-    /// Only a page is in memory beside the results. An object that `read` refuses is left out.
-    pub fn list<T>(&self, place: &ApiPath, read: impl Reader<T>) -> Result<List<T>, ApiError> {
-        let (mut items, mut rest, mut attempts) = (Vec::new(), String::new(), 1..MAX_ATTEMPTS);
+    /// Lists page by page, so that only one page is in memory beside the results. An object that `read` refuses is
+    /// left out.
+    pub fn list<T>(&self, path: &ApiPath, read: impl Reader<T>) -> Result<List<T>, ApiError> {
+        let mut items = Vec::new();
+        let mut rest = String::new();
+        let mut attempts = 1..MAX_ATTEMPTS;
         loop {
             let query = [("limit", PAGE_ITEMS), ("continue", &rest)];
-            let page: Page = match self.exchange(Method::GET, place, &query, Content::None) {
+            let page: Page = match self.exchange(Method::GET, path, &query, Content::None) {
                 Err(error) if error.is(GONE) && attempts.next().is_some() => {
-                    (items, rest) = Default::default();
+                    items.clear();
+                    rest.clear();
                     continue;
                 }
                 page => page?,
             };
-            items.extend(page.items.iter().flatten().filter_map(|item| read_or_skip(place, item, &read)));
+            items.extend(page.items.iter().flatten().filter_map(|item| read_or_skip(path, item, &read)));
             rest = page.metadata.r#continue;
             if rest.is_empty() {
                 return Ok(List { items, version: page.metadata.resource_version });
@@ -186,27 +191,27 @@ impl Api {
         }
     }
 
-    /// Whether the server has yet to come as far as `version`, as after it was restored from a backup.
-    pub fn is_behind(&self, place: &ApiPath, version: &str) -> Result<bool, ApiError> {
-        Ok(is_older(&self.current_version(place)?, version))
+    /// Whether the server has not reached `version`, as happens after it was restored from a backup.
+    pub fn is_behind(&self, path: &ApiPath, version: &str) -> Result<bool, ApiError> {
+        Ok(is_older(&self.current_version(path)?, version))
     }
 
-    pub fn current_version(&self, place: &ApiPath) -> Result<String, ApiError> {
-        let page: Page = self.exchange(Method::GET, place, &[("limit", "1")], Content::None)?;
+    pub fn current_version(&self, path: &ApiPath) -> Result<String, ApiError> {
+        let page: Page = self.exchange(Method::GET, path, &[("limit", "1")], Content::None)?;
         Ok(page.metadata.resource_version)
     }
 
     fn exchange<T: DeserializeOwned>(
         &self,
         method: Method,
-        place: &ApiPath,
+        path: &ApiPath,
         query: &[(&str, &str)],
         body: Content,
     ) -> Result<T, ApiError> {
-        let bytes = self.read_all(self.send(&method, place, query, body)?)?;
-        // The cause could quote a secret.
+        let bytes = self.read_all(self.send(&method, path, query, body)?)?;
+        // The parser's error is left out, since it could quote a secret.
         serde_json::from_slice(&bytes).map_err(|_| {
-            unreachable(&self.server, format!("its answer about {place} is not what Kubernetes sends"))
+            unreachable(&self.server, format!("its answer about {path} is not what Kubernetes sends"))
         })
     }
 
@@ -215,21 +220,24 @@ impl Api {
         bytes.map_err(|cause| unreachable(&self.server, cause))
     }
 
-    /// It renews credentials that are refused, and waits when it is told to, for up to the timeout.
+    /// Sends a request. Renews the credentials once if they are refused, and waits and repeats the request when the
+    /// server asks for that, for up to the timeout.
     pub(super) fn send(
         &self,
         method: &Method,
-        place: &ApiPath,
+        path: &ApiPath,
         query: &[(&str, &str)],
         body: Content,
     ) -> Result<Body, ApiError> {
-        let (began, url) = (Instant::now(), format!("{}{}", self.server, place.path(query)));
+        let began = Instant::now();
+        let url = format!("{}{}", self.server, path.to_uri(query));
         let is_watch = query.iter().any(|(name, _)| *name == "watch");
         let session = |refused| {
             let no_login = |cause| ApiError::unanswered(format!("cannot log in to the cluster: {cause}"));
             self.credentials.session(refused).map_err(no_login)
         };
-        let (mut current, mut may_renew) = (session(None)?, true);
+        let mut current = session(None)?;
+        let mut may_renew = true;
         loop {
             if self.cancel.is_cancelled() {
                 return Err(ApiError::unanswered("the request was withdrawn"));
@@ -249,7 +257,7 @@ impl Api {
                 500.. if has_time && seconds.is_some() => self.cancel.sleep(pause),
                 code => {
                     let status = serde_json::from_slice(&body.read_to_vec().unwrap_or_default());
-                    return Err(refusal(self, code, place, &status.unwrap_or_default()));
+                    return Err(refusal(self, code, path, &status.unwrap_or_default()));
                 }
             }
         }
@@ -286,8 +294,12 @@ impl Api {
         }
         let mut request = request.body(())?;
         if is_watch {
-            let (lasting, timeout) = (session.agent.configure_request(request), Some(self.timeout));
-            let lasting = lasting.timeout_global(None).timeout_per_read(Some(LONGEST_SILENCE));
+            let timeout = Some(self.timeout);
+            let lasting = session
+                .agent
+                .configure_request(request)
+                .timeout_global(None)
+                .timeout_per_read(Some(LONGEST_SILENCE));
             request = lasting
                 .timeout_resolve(timeout)
                 .timeout_connect(timeout)
@@ -298,9 +310,9 @@ impl Api {
     }
 }
 
-pub(super) fn read_or_skip<T>(place: &ApiPath, object: &RawValue, read: impl Reader<T>) -> Option<T> {
+pub(super) fn read_or_skip<T>(path: &ApiPath, object: &RawValue, read: impl Reader<T>) -> Option<T> {
     let warn = |cause: &_| {
-        log::warn!("one of the cluster's {place} is passed over: {}", clipped(&format!("{cause}")))
+        log::warn!("one of the cluster's {path} is passed over: {}", clipped(&format!("{cause}")))
     };
     read(object.get()).inspect_err(warn).ok()
 }
@@ -323,7 +335,7 @@ pub fn version_of(object: &Value) -> &str {
     object["metadata"]["resourceVersion"].as_str().unwrap_or_default()
 }
 
-/// False unless both are numbers, as every server in use has them.
+/// Compares two resource versions. Returns false unless both are numbers, which they are on every server in use.
 pub fn is_older(version: &str, other: &str) -> bool {
     version.parse::<u128>().is_ok_and(|version| other.parse().is_ok_and(|other| version < other))
 }

@@ -23,7 +23,8 @@ impl ApiPath {
         Self::new(Kind::API_VERSION, Kind::URL_PATH_SEGMENT)
     }
 
-    /// With no `plural`, it is the list of that version's kinds. With neither, it is the list of groups.
+    /// With an empty `plural`, the path lists that version's kinds. If `api_version` is empty too, it lists the
+    /// groups.
     pub fn new(api_version: &str, plural: &str) -> Self {
         Self { api_version: api_version.to_owned(), plural: plural.to_owned(), ..Self::default() }
     }
@@ -48,7 +49,7 @@ impl ApiPath {
         Self { subresource: subresource.to_owned(), ..self }
     }
 
-    /// The object that this is, or is a part of.
+    /// The path of the object itself, without any subresource.
     pub fn object(&self) -> Self {
         self.clone().part("")
     }
@@ -57,7 +58,7 @@ impl ApiPath {
         self.object().named("")
     }
 
-    /// A cluster before 1.34 has no DRA.
+    /// Whether the server may lack this kind. A cluster before 1.34 has no DRA.
     pub(super) fn may_be_unknown(&self) -> bool {
         self.api_version.starts_with("resource.k8s.io/")
     }
@@ -72,8 +73,8 @@ impl ApiPath {
         Self { label_selector: labels.to_owned(), field_selector: fields.to_owned(), ..self }
     }
 
-    /// Parameters with an empty value are left out.
-    pub(super) fn path(&self, query: &[(&str, &str)]) -> String {
+    /// The path and the query of the URL. Parameters with an empty value are left out.
+    pub(super) fn to_uri(&self, query: &[(&str, &str)]) -> String {
         if *self == Self::server_version() {
             return "/version".to_owned();
         }
@@ -114,11 +115,11 @@ mod tests {
     #[test]
     fn names_stay_within_their_segment() {
         let secret = ApiPath::of::<Secret>().within("a/b").named("c?d#e");
-        assert_eq!(secret.status().path(&[]), "/api/v1/namespaces/a%2Fb/secrets/c%3Fd%23e/status");
+        assert_eq!(secret.status().to_uri(&[]), "/api/v1/namespaces/a%2Fb/secrets/c%3Fd%23e/status");
         assert_eq!(
             ApiPath::of::<CSINode>()
                 .with_field("metadata.name", "n")
-                .path(&[("continue", ""), ("limit", "1&2")]),
+                .to_uri(&[("continue", ""), ("limit", "1&2")]),
             "/apis/storage.k8s.io/v1/csinodes?fieldSelector=metadata.name%3Dn&limit=1%262"
         );
     }

@@ -1,4 +1,4 @@
-//! TLS for the client's connections. ureq's own can take neither another server name nor another verifier.
+//! TLS for the client's connections. ureq's own TLS accepts neither another server name nor another verifier.
 
 use std::fmt;
 use std::io::{Read, Write};

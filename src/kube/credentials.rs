@@ -19,7 +19,7 @@ use crate::base::threads::{spawn_named, tell};
 /// As often as client-go reads a token file.
 const REREAD_PERIOD: Duration = Duration::from_secs(60);
 const SHORTEST_RENEWAL: Duration = Duration::from_secs(1);
-/// Each watch keeps two of these for as long as it lasts.
+/// The size of a connection's buffers. Each watch keeps two buffers for as long as it lasts.
 const BUFFER_BYTES: usize = 16 << 10;
 
 pub struct Session {
@@ -32,13 +32,13 @@ pub struct Session {
 #[error("{0}")]
 pub struct LoginFailed(String);
 
-/// With the session that the server has refused, if any.
+/// A request for a session: the session that the server has refused, if any, and where to send the answer.
 type Question = (Option<Arc<Session>>, Sender<Result<Arc<Session>, LoginFailed>>);
 
 #[derive(Clone)]
 pub struct Credentials(Sender<Question>);
 
-struct Keeper {
+struct Renewer {
     file: PathBuf,
     config: Kubeconfig,
     timeout: Duration,
@@ -55,7 +55,7 @@ pub fn read_kubeconfig(file: &Path) -> Result<Kubeconfig> {
 
 impl Credentials {
     pub fn start(file: PathBuf, config: Kubeconfig, timeout: Duration) -> std::io::Result<Self> {
-        let keeper = Keeper {
+        let renewer = Renewer {
             file,
             config,
             timeout,
@@ -64,11 +64,11 @@ impl Credentials {
             renewed: None,
         };
         let (inbox, questions) = unbounded();
-        spawn_named("credentials", move || keeper.run(&questions))?;
+        spawn_named("credentials", move || renewer.run(&questions))?;
         Ok(Self(inbox))
     }
 
-    /// It blocks while an exec plugin runs.
+    /// Returns the current session. Blocks while an exec plugin runs.
     pub fn session(&self, refused: Option<Arc<Session>>) -> Result<Arc<Session>, LoginFailed> {
         let (reply, answer) = bounded(1);
         tell(&self.0, (refused, reply));
@@ -76,19 +76,19 @@ impl Credentials {
     }
 }
 
-impl Keeper {
+impl Renewer {
     fn run(mut self, questions: &Receiver<Question>) {
         for (refused, reply) in questions {
-            let is_spent = match &self.session {
+            let needs_login = match &self.session {
                 Ok(session) => {
                     refused.is_some_and(|refused| Arc::ptr_eq(&refused, session))
                         || self.expires.is_some_and(|expires| expires <= jiff::Timestamp::now())
                 }
                 Err(_) => true,
             };
-            let period = if is_spent { SHORTEST_RENEWAL } else { REREAD_PERIOD };
+            let period = if needs_login { SHORTEST_RENEWAL } else { REREAD_PERIOD };
             if self.renewed.is_none_or(|at| at.elapsed() >= period) {
-                if self.reread() || is_spent {
+                if self.reread() || needs_login {
                     self.session = self.log_in().map_err(|error| LoginFailed(format!("{error:#}")));
                 }
                 self.renewed = Some(Instant::now());
@@ -97,7 +97,8 @@ impl Keeper {
         }
     }
 
-    /// Returns whether anything has changed. A file that is half written must not lock the daemon out.
+    /// Reads the kubeconfig again, and returns whether it has changed. An unusable file is ignored, since a file that
+    /// is half written must not lock the daemon out.
     fn reread(&mut self) -> bool {
         let config = read_kubeconfig(&self.file).and_then(|config| {
             let file = self.file.display();

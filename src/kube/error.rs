@@ -19,7 +19,7 @@ pub const TOO_MANY_REQUESTS: u16 = 429;
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
-    /// Unset without an answer.
+    /// The HTTP status. Unset if the server gave no answer.
     pub code: Option<u16>,
     pub message: String,
 }
@@ -33,7 +33,7 @@ impl ApiError {
         self.code == Some(code)
     }
 
-    /// Takes the report of a pool's job.
+    /// Turns the result of a pool's task into the result of its request.
     pub fn flatten<T>(report: Result<Result<T, Self>, TaskFailed>) -> Result<T, Self> {
         report.unwrap_or_else(|cause| Err(Self::unanswered(cause)))
     }
@@ -59,7 +59,7 @@ pub enum NotJoined {
     Barred(String),
 }
 
-pub fn refusal(api: &Api, code: u16, place: &ApiPath, status: &Value) -> ApiError {
+pub fn refusal(api: &Api, code: u16, path: &ApiPath, status: &Value) -> ApiError {
     let cause = status["message"].as_str().map_or_else(|| format!("HTTP status {code}"), clipped);
     let message = match code {
         UNAUTHORIZED => format!(
@@ -74,15 +74,15 @@ pub fn refusal(api: &Api, code: u16, place: &ApiPath, status: &Value) -> ApiErro
             format!("{cause}; bind a role that allows it to that user")
         }
         400..TOO_MANY_REQUESTS if api.is_for_hooks => {
-            format!("the API server refuses a request for {place}: {cause}; check what the hook asks for")
+            format!("the API server refuses a request for {path}: {cause}; check what the hook asks for")
         }
         BAD_REQUEST | INVALID => {
-            format!("the API server refuses a request for {place}: {cause}; correct that")
+            format!("the API server refuses a request for {path}: {cause}; correct that")
         }
         FORBIDDEN => format!(
             "{cause}; apply /usr/share/nodeplug/rbac.yaml, and check that its roles are bound to that user"
         ),
-        _ => format!("the API server fails a request for {place}: {cause}; check its log"),
+        _ => format!("the API server fails a request for {path}: {cause}; check its log"),
     };
     ApiError { code: Some(code), message }
 }

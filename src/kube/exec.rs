@@ -46,7 +46,7 @@ struct Variable {
 
 pub struct Credential {
     pub identity: Identity,
-    /// Without one, it lasts until the server refuses it.
+    /// If this is unset, the credential lasts until the server refuses it.
     pub expires: Option<jiff::Timestamp>,
 }
 
@@ -89,7 +89,8 @@ impl ExecPlugin {
     }
 
     fn output(&self, server: &Server) -> Result<Vec<u8>> {
-        // A pipe would stay open for as long as any child that the plugin leaves behind.
+        // The output goes to a file, since a pipe would stay open for as long as any child that the plugin leaves
+        // behind.
         let output = File::from(memfd_create("credential", MemfdFlags::CLOEXEC)?);
         let mut child = Command::new(&self.command)
             .args(self.args.iter().flatten().map(text))
@@ -106,8 +107,8 @@ impl ExecPlugin {
                     clipped(advice(&cause, self.install_hint.as_deref().unwrap_or("install it")))
                 )
             })?;
-        let (deadline, is_small) =
-            (Instant::now() + TIMEOUT, || output.metadata().is_ok_and(|it| it.len() <= MAX_FILE_BYTES));
+        let deadline = Instant::now() + TIMEOUT;
+        let is_small = || output.metadata().is_ok_and(|it| it.len() <= MAX_FILE_BYTES);
         loop {
             match child.try_wait()? {
                 Some(status) if !status.success() => bail!("it ended with {status}; see the daemon's log"),
@@ -118,7 +119,8 @@ impl ExecPlugin {
                         kill_process_group(Pid::from_child(&child), Signal::KILL)?;
                         child.wait()?;
                     }
-                    let (seconds, size) = (TIMEOUT.as_secs(), MAX_FILE_BYTES >> 20);
+                    let seconds = TIMEOUT.as_secs();
+                    let size = MAX_FILE_BYTES >> 20;
                     bail!(
                         "it ran for over {seconds}s, or printed over {size} MiB; run it yourself to see why"
                     );

@@ -12,10 +12,10 @@ const UNAVAILABLE: u16 = 503;
 pub struct ServedKind {
     pub api_version: String,
     pub name: String,
-    /// Its plural and its group, which for a custom one is the name of its definition.
+    /// The kind's plural and its group. For a custom kind, this is the name of its CustomResourceDefinition.
     pub resource: String,
     pub is_namespaced: bool,
-    pub place: ApiPath,
+    pub path: ApiPath,
 }
 
 #[derive(Deserialize)]
@@ -58,7 +58,8 @@ impl Resource {
 }
 
 impl Api {
-    /// Takes any of its names, in any case. Without `api_version`, it is the first in the server's own order.
+    /// Finds a kind by any of its names, in upper or lower case. Without `api_version`, returns the first match in
+    /// the server's own order.
     pub fn find_kind(&self, api_version: Option<&str>, name: &str) -> Result<ServedKind, ApiError> {
         if let Some(found) = self.find_in(api_version.unwrap_or(CORE), name)? {
             return Ok(found);
@@ -95,7 +96,7 @@ impl Api {
                 .split_once('/')
                 .map_or(it.name.clone(), |(group, _)| format!("{}.{group}", it.name)),
             is_namespaced: it.namespaced,
-            place: ApiPath::new(api_version, &it.name),
+            path: ApiPath::new(api_version, &it.name),
         }))
     }
 }

@@ -31,7 +31,7 @@ pub struct Kubeconfig {
 pub struct Server {
     /// Without a slash at its end.
     pub url: String,
-    /// In PEM. Without it, the system's authorities count.
+    /// The certificate authority, in PEM. If it is unset, the system's authorities are trusted.
     pub authority: Option<Vec<u8>>,
     /// The name in its certificate, if that is not the URL's host.
     pub name: Option<ServerName<'static>>,
@@ -74,7 +74,7 @@ struct UserEntry {
     client_certificate_data: Option<String>,
     client_key: Option<String>,
     client_key_data: Option<String>,
-    /// A value, so that no error about its type can quote it.
+    /// This takes any JSON value, so that no error about a wrong type can quote the token.
     token: Option<Value>,
     #[serde(rename = "tokenFile")]
     token_file: Option<String>,
@@ -86,7 +86,7 @@ struct UserEntry {
 impl Kubeconfig {
     pub fn read(file: &Path) -> Result<Self> {
         let documents = yaml::lenient_documents(&read_file(file)?).map_err(anyhow::Error::msg)?;
-        // kubectl reads no further either.
+        // Like kubectl, we read only the first document.
         let document = &documents.first().context("it is empty; check the path")?.content;
         ensure!(
             document.get("clusters").is_some(),
@@ -172,7 +172,7 @@ impl UserEntry {
             Some(_) => bail!("the token is not a string; put it in quotes"),
             None => None,
         };
-        // As in client-go, the file wins while it can be read, since that is what gets renewed.
+        // As in client-go, a readable token file wins over the written token, since the file is what gets renewed.
         let token = match content("tokenFile", None, self.token_file, dir) {
             Ok(Some(bytes)) => Some(decoded(&bytes).context("tokenFile")?.into_owned()),
             Err(error) if written.is_none() => return Err(error),
@@ -217,7 +217,7 @@ fn has_only_a_name(entry: &Value) -> bool {
     fields.all(|(key, value)| key == "name" || value.is_null())
 }
 
-/// Passing over these would connect as someone else.
+/// Fails if an `unsupported` field is set, since ignoring it would connect as someone else.
 fn refuse(fields: &BTreeMap<String, Value>, unsupported: &[&str], advice: &str) -> Result<()> {
     let unset = [Value::Null, json!(""), json!([]), json!({})];
     let is_set = |name: &&&str| fields.get(**name).is_some_and(|value| !unset.contains(value));

@@ -10,6 +10,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
 use crate::base::text::{is_dns_name, is_plain_name};
 
+/// The limit on the length of a label's value, and of its key without the prefix.
+const MAX_LABEL_PART: usize = 63;
+
 pub type Labels = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -32,7 +35,7 @@ impl Node {
         labels.chain(fields).reduce(|all, this| all && this).unwrap_or(false)
     }
 
-    /// With no terms, every node is.
+    /// Whether the node matches any of the terms. With no terms, every node matches.
     pub fn is_within(&self, terms: &[TopologySelectorTerm]) -> bool {
         let matches = |term: &TopologySelectorTerm| {
             let each = term.match_label_expressions.iter().flatten();
@@ -43,10 +46,12 @@ impl Node {
     }
 }
 
-/// Whether Kubernetes would take it.
+/// Whether Kubernetes would accept the label.
 pub fn is_valid_label(key: &str, value: &str) -> bool {
     let (prefix, name) = key.split_once('/').unwrap_or(("any", key));
-    is_dns_name(prefix) && is_plain_name(name, 63) && (value.is_empty() || is_plain_name(value, 63))
+    is_dns_name(prefix)
+        && is_plain_name(name, MAX_LABEL_PART)
+        && (value.is_empty() || is_plain_name(value, MAX_LABEL_PART))
 }
 
 #[cfg(test)]

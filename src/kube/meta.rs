@@ -52,7 +52,8 @@ pub fn text(field: &Option<String>) -> &str {
     field.as_deref().unwrap_or_default()
 }
 
-/// Volumes on a shared server are named after it, so it must differ from every other machine's too.
+/// Returns a random UID. Volumes on a shared server are named after UIDs, so these must also differ from those of
+/// every other machine.
 pub fn new_uid() -> String {
     let mut bytes = [0; 16];
     getrandom(&mut bytes, GetRandomFlags::empty()).expect("the kernel gives 16 random bytes");

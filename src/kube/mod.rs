@@ -53,10 +53,10 @@ pub use record::Stored;
 pub use size::{Resources, Size};
 pub use watch::Change;
 
-/// The [`mark`] on a claim that a grant holds.
+/// The [`mark`] on a volume claim or resource claim that a grant holds.
 pub const IN_USE: &str = "in-use";
 const DOMAIN: &str = ".nodeplug.local";
-/// With [`DOMAIN`], the name must do as the prefix of a finalizer.
+/// The node's name followed by [`DOMAIN`] must be valid as the prefix of a finalizer.
 const MAX_NODE_NAME: usize = 253 - DOMAIN.len();
 
 #[derive(Clone)]
@@ -91,7 +91,7 @@ impl Config {
 pub enum Membership {
     #[default]
     Joining,
-    /// With the Node's labels. It lasts through an outage.
+    /// Holds the Node's labels. The daemon stays joined through an outage.
     Joined(Labels),
     Barred(String),
 }
@@ -106,7 +106,7 @@ impl Membership {
     }
 }
 
-/// The way to the API server, and to the thread that publishes there.
+/// A handle on the API server, and on the thread that publishes there.
 #[derive(Clone)]
 pub struct Cluster {
     pub api: Api,
@@ -124,7 +124,8 @@ impl Cluster {
         events: &Events,
         records: Receiver<Arc<Record>>,
     ) -> Result<Self> {
-        let (kubeconfig, holder) = (config.read(node)?, stored.holder(&node.name, store)?);
+        let kubeconfig = config.read(node)?;
+        let holder = stored.holder(&node.name, store)?;
         let start = || -> io::Result<Self> {
             let server = kubeconfig.server.url.as_str().into();
             let credentials = Credentials::start(config.kubeconfig.clone(), kubeconfig, config.timeout)?;
@@ -149,7 +150,8 @@ impl Cluster {
         start().context("cannot start the cluster's threads")
     }
 
-    /// Members remove the marks that no grant needs, so every stored grant must have made its needs known.
+    /// Starts to publish. A daemon that has joined removes the marks that no grant needs, so every stored grant must
+    /// have made its needs known before this call.
     pub fn join(&self) {
         tell(&self.publisher, Message::Join);
     }
@@ -162,7 +164,7 @@ impl Cluster {
         ask("cluster", &self.publisher, Message::Report)
     }
 
-    /// `None` once no plugin serves the resource.
+    /// `supply` is `None` once no plugin serves the resource.
     pub fn publish_resource(&self, name: &str, supply: Option<Supply>) {
         tell(&self.publisher, Message::Resource(name.to_owned(), supply));
     }
@@ -184,11 +186,11 @@ impl Cluster {
     /// Starts a thread that follows the collection. `deliver` must not block.
     pub fn watch<T: 'static>(
         &self,
-        place: ApiPath,
+        path: ApiPath,
         read: impl Reader<T> + Send + 'static,
         deliver: impl Fn(Change<T>) + Send + 'static,
     ) -> io::Result<()> {
-        let (cluster, topic) = (self.clone(), format!("cannot follow the cluster's {place}"));
+        let (cluster, topic) = (self.clone(), format!("cannot follow the cluster's {path}"));
         let deliver = move |change| {
             match &change {
                 Change::Interrupted(error) => cluster.report(topic.clone(), Some(error.clone())),
@@ -199,7 +201,7 @@ impl Cluster {
         };
         let watch = Watch {
             api: self.api.clone(),
-            place,
+            path,
             read: Box::new(read),
             retries: self.config.retries,
             deliver,
@@ -207,7 +209,8 @@ impl Cluster {
         spawn_named("watch", move || watch.run())
     }
 
-    /// The daemon's credentials reach every namespace, and the members of the control group have none of their own.
+    /// Checks that the user may use the namespace. The daemon's credentials reach every namespace, and the members of
+    /// the control group have no credentials of their own.
     pub fn check_access(&self, uid: u32, namespace: &str) -> Result<(), Denied> {
         if is_admin(uid) || self.config.group_namespaces.iter().any(|open| open == namespace) {
             return Ok(());

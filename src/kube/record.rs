@@ -9,7 +9,7 @@ use crate::store::{Contents, Store, Table};
 #[derive(Serialize, Deserialize)]
 struct Member {
     node: String,
-    /// The name under which it holds its Lease.
+    /// The name under which this daemon holds its Lease.
     holder: String,
 }
 
@@ -30,7 +30,7 @@ impl Stored {
     pub(super) fn holder(self, node: &str, store: &Store) -> Result<String> {
         let holder = match self.member {
             Some(member) if member.node == node => return Ok(member.holder),
-            // The marks on those claims bear the old name, so they would count as another node's for good.
+            // The marks on the held claims bear the old name, so they would count as another node's forever.
             Some(Member { node: old, .. }) if self.has_marks => bail!(
                 "grants hold claims as the node {old}, and the name is now {node}; start with --node-name={old}, \
                  and release them before you change it"

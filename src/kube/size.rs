@@ -1,4 +1,4 @@
-//! Kubernetes quantities, exactly.
+//! Reads and writes Kubernetes quantities with exact arithmetic.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -18,7 +18,8 @@ const DECIMAL: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
 
 pub type Resources = Option<BTreeMap<String, Quantity>>;
 
-/// In billionths of a byte, to which Kubernetes rounds up too. At most `i64::MAX` bytes.
+/// A size in billionths of a byte, which is also the precision that Kubernetes rounds up to. It is at most `i64::MAX`
+/// bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Size(u128);
 
@@ -82,12 +83,12 @@ impl FromStr for Size {
             _ if scaled == 0 => Some(0),
             power => scaled.checked_mul(power?),
         });
-        // Kubernetes takes a larger size for the largest, as in the "8Ei" that stands for no limit.
+        // Kubernetes caps a larger size at the maximum. An example is "8Ei", which stands for no limit.
         Ok(Self(billionths.unwrap_or(u128::MAX)).min(Self::from_bytes(i64::MAX)))
     }
 }
 
-/// A factor, and a power of ten.
+/// What the suffix multiplies by: a factor, and a power of ten.
 fn scale(suffix: &str) -> Option<(u128, i64)> {
     if let Some(step) = BINARY.iter().position(|unit| *unit == suffix) {
         return Some((1 << (10 * (step + 1)), 0));

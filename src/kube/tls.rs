@@ -17,13 +17,13 @@ pub fn cryptography() -> CryptoProvider {
 }
 
 pub fn certificates(field: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
-    // Go passes over a block that it cannot read.
+    // A block that cannot be read is skipped, as it is in Go.
     let all: Vec<_> = CertificateDer::pem_slice_iter(pem).flatten().collect();
     ensure!(!all.is_empty(), "{field} holds no certificate in PEM; check it");
     Ok(all)
 }
 
-/// For one that holds credentials.
+/// Reads a file that holds credentials.
 pub fn read_file(file: &Path) -> Result<Vec<u8>> {
     // A pipe would block, and could not be read again.
     ensure!(!file.exists() || file.is_file(), "it is not a regular file; name one");

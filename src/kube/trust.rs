@@ -1,4 +1,4 @@
-//! Whose certificate the client accepts, and which it shows. It takes those that kubectl takes.
+//! Which server certificates the client accepts, and which certificate it presents. It accepts what kubectl accepts.
 
 use std::sync::Arc;
 
@@ -27,7 +27,8 @@ struct Verifier {
 }
 
 pub fn client_config(server: &Server, identity: &Identity) -> Result<ClientConfig> {
-    let (provider, authorities) = (cryptography(), authorities(server)?);
+    let provider = cryptography();
+    let authorities = authorities(server)?;
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(authorities.iter().cloned());
     let verifier = Verifier {
@@ -136,7 +137,8 @@ impl ServerCertVerifier for Verifier {
     }
 }
 
-/// Such an error does not count against a certificate that is trusted by itself. Its dates have been checked by then.
+/// An error about the issuer does not count against a certificate that is itself among the authorities. The
+/// certificate's dates have been checked before such an error can arise.
 fn is_about_its_issuer(error: &Error) -> bool {
     match error {
         Error::InvalidCertificate(CertificateError::UnknownIssuer) => true,

@@ -1,8 +1,9 @@
-//! Follows a collection for good: lists it, then watches from where the list ended.
+//! Follows a collection forever: lists it, then watches from where the list ended.
 //!
 //! Invariant: whoever applies the changes in order has the collection as it was at some moment.
 
 use std::io::{BufRead, BufReader, Read};
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
@@ -20,6 +21,9 @@ const MAX_EVENT_BYTES: u64 = 32 << 20;
 /// How often a kind that the server does not have is asked for again.
 const ABSENT_KIND_PERIOD: Duration = Duration::from_secs(60);
 
+/// Each stream asks the server for a random lifetime in this range.
+const STREAM_SECONDS: Range<u16> = 300..600;
+
 pub enum Change<T> {
     /// Replaces all that came before.
     Listed(Vec<T>),
@@ -32,7 +36,7 @@ pub enum Change<T> {
 
 pub(super) struct Watch<T, Deliver> {
     pub api: Api,
-    pub place: ApiPath,
+    pub path: ApiPath,
     pub read: Box<dyn Reader<T> + Send>,
     pub retries: Backoff,
     pub deliver: Deliver,
@@ -47,19 +51,21 @@ struct WatchEvent<'a> {
 
 impl<T, Deliver: FnMut(Change<T>)> Watch<T, Deliver> {
     pub fn run(mut self) {
-        let (mut version, mut attempts) = (None, Streak::default());
+        let mut version = None;
+        let mut attempts = Streak::default();
         loop {
             let began = Instant::now();
             match self.follow(&mut version) {
                 Ok(()) => {}
                 Err(error) if error.is(GONE) => version = None,
-                Err(error) if error.is(NOT_FOUND) && self.place.may_be_unknown() => {
+                Err(error) if error.is(NOT_FOUND) && self.path.may_be_unknown() => {
                     version = None;
                     (self.deliver)(Change::Listed(Vec::new()));
                     std::thread::sleep(ABSENT_KIND_PERIOD);
                 }
                 Err(error) => {
-                    // It may return from a backup, and would then wait in silence to come as far as our version.
+                    // A server that gave no answer may come back from a backup. A watch from our version would then
+                    // stay silent until the server reaches it, so list again.
                     version.take_if(|_| error.code.is_none());
                     (self.deliver)(Change::Interrupted(error));
                 }
@@ -68,26 +74,27 @@ impl<T, Deliver: FnMut(Change<T>)> Watch<T, Deliver> {
         }
     }
 
-    /// Returns when the stream ends, with the `version` to go on from.
+    /// Returns when the stream ends. `version` is then the version to continue from.
     fn follow(&mut self, version: &mut Option<String>) -> Result<(), ApiError> {
         let version = match version {
             Some(version) => version,
             None => {
-                let List { items, version: listed } = self.api.list(&self.place, &self.read)?;
+                let List { items, version: listed } = self.api.list(&self.path, &self.read)?;
                 (self.deliver)(Change::Listed(items));
                 version.insert(listed)
             }
         };
-        self.api.stream(&self.place, version, &self.read, &mut self.deliver)
+        self.api.stream(&self.path, version, &self.read, &mut self.deliver)
     }
 }
 
 impl Api {
-    /// Delivers `Resumed`, and then each change after `version`, which it advances, until the stream ends or the
-    /// client is cancelled. After the error 410, the changes cannot be had.
+    /// Delivers `Resumed`, and then each change after `version`, until the stream ends or the client is cancelled.
+    /// Advances `version` with each event. The error 410 means that the changes are not available, and that the
+    /// caller has to list.
     pub fn stream<T>(
         &self,
-        place: &ApiPath,
+        path: &ApiPath,
         version: &mut String,
         read: impl Reader<T>,
         mut deliver: impl FnMut(Change<T>),
@@ -96,16 +103,16 @@ impl Api {
         struct Stamped {
             metadata: Position,
         }
-        let lifetime = fastrand::u16(300..600).to_string();
+        let lifetime = fastrand::u16(STREAM_SECONDS).to_string();
         let query = [
             ("watch", "true"),
             ("allowWatchBookmarks", "true"),
             ("resourceVersion", version),
             ("timeoutSeconds", &lifetime),
         ];
-        let mut stream = BufReader::new(self.send(&Method::GET, place, &query, Content::None)?.into_reader());
+        let mut stream = BufReader::new(self.send(&Method::GET, path, &query, Content::None)?.into_reader());
         deliver(Change::Resumed);
-        let lost = || refusal(self, GONE, place, &Value::Null);
+        let lost = || refusal(self, GONE, path, &Value::Null);
         while !self.cancel.is_cancelled() {
             let mut line = Vec::new();
             let began = Instant::now();
@@ -113,24 +120,26 @@ impl Api {
             let _ = stream.by_ref().take(MAX_EVENT_BYTES).read_until(b'\n', &mut line);
             if !line.ends_with(b"\n") && (line.len() as u64) < MAX_EVENT_BYTES {
                 let was_silent = began.elapsed() > LONGEST_SILENCE / 2;
-                return if was_silent && self.is_behind(place, version)? { Err(lost()) } else { Ok(()) };
+                return if was_silent && self.is_behind(path, version)? { Err(lost()) } else { Ok(()) };
             }
-            // A list gets past an event that cannot be read.
+            // An event that cannot be read counts as lost changes, since a new list gets past it.
             let garbled = |_| lost();
             let WatchEvent { r#type, object } = serde_json::from_slice(&line).map_err(garbled)?;
             let change = match &*r#type {
                 "ERROR" => {
                     let status: Value = serde_json::from_str(object.get()).map_err(garbled)?;
                     let code = status["code"].as_u64().and_then(|code| code.try_into().ok());
-                    return Err(refusal(self, code.unwrap_or(GONE), place, &status));
+                    return Err(refusal(self, code.unwrap_or(GONE), path, &status));
                 }
-                "ADDED" | "MODIFIED" => read_or_skip(place, object, &read).map(Change::Put),
-                "DELETED" => read_or_skip(place, object, &read).map(Change::Deleted),
+                "ADDED" | "MODIFIED" => read_or_skip(path, object, &read).map(Change::Put),
+                "DELETED" => read_or_skip(path, object, &read).map(Change::Deleted),
                 _ => None,
             };
             *version =
                 serde_json::from_str::<Stamped>(object.get()).map_err(garbled)?.metadata.resource_version;
-            change.into_iter().for_each(&mut deliver);
+            if let Some(change) = change {
+                deliver(change);
+            }
         }
         Ok(())
     }

@@ -59,7 +59,8 @@ pub struct Binding {
     pub queue: String,
     pub allow_failure: bool,
     pub group: Option<String>,
-    /// The bindings whose objects its contexts hold. Each name is that of exactly one.
+    /// The names of the bindings whose objects its contexts hold. Each name belongs to exactly one `kubernetes`
+    /// binding.
     pub snapshots: Vec<String>,
     pub trigger: Trigger,
 }
@@ -74,7 +75,7 @@ pub enum Trigger {
     Conversion(Conversion),
 }
 
-/// What the daemon has, of the things that only some bindings need.
+/// Says whether the daemon has the things that only some bindings need.
 #[derive(Clone, Copy)]
 pub struct Means {
     pub cluster: bool,
@@ -85,7 +86,7 @@ impl Config {
     pub fn parse(printed: &[u8]) -> Result<Self, Invalid> {
         let mut documents = yaml::lenient_documents(printed)?;
         documents.retain(|document| !document.content.is_null());
-        // The first value would be lost, and with it perhaps a binding.
+        // A repeated key would lose its first value, and with that perhaps a binding.
         if let Some(key) = documents.iter().find_map(|document| document.repeated_keys.first()) {
             return Err(Invalid(format!("{} is a duplicate key; join the two", clipped(key))));
         }
@@ -108,12 +109,9 @@ impl Config {
                 return Err(Invalid(format!("configVersion is {}; use v1", clipped(&other.to_string()))));
             }
             None => {
-                let v0 = decode::<schema::V0>(document);
-                (
-                    Version::V0,
-                    v0.map_err(|error| Invalid(format!("{error}; or add configVersion: v1")))?
-                        .into_parts()?,
-                )
+                let v0 = decode::<schema::V0>(document)
+                    .map_err(|error| Invalid(format!("{error}; or add configVersion: v1")))?;
+                (Version::V0, v0.into_parts()?)
             }
         };
         rules::check(&bindings, &settings)?;
@@ -121,7 +119,7 @@ impl Config {
         Ok(Self { version, bindings: bindings.into_iter().map(Arc::new).collect(), settings })
     }
 
-    /// Why it cannot be run here, though it is valid.
+    /// Why the hook cannot be run by this daemon, although its configuration is valid.
     pub fn inactive_because(&self, means: Means) -> Option<String> {
         self.bindings.iter().find_map(|binding| {
             let lack = match binding.is_webhook() {

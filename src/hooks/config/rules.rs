@@ -45,7 +45,7 @@ pub fn check(bindings: &[Binding], settings: &Settings) -> Result<(), Invalid> {
 
 fn check_events(binding: &Binding, all: &[Binding]) -> Result<(), Invalid> {
     let Trigger::Events { types, blocking, .. } = &binding.trigger else { return Ok(()) };
-    // That one only tells a client of its own gap.
+    // Hooks cannot bind to `EventsMissed`, which only tells a client of a gap in its own stream.
     let known = || Event::VARIANTS.iter().copied().filter(|name| *name != "EventsMissed");
     if let Some(unknown) = types.iter().find(|it| *it != EVERY_TYPE && !known().any(|name| name == *it)) {
         let unknown = clipped(unknown);
@@ -65,7 +65,7 @@ fn check_events(binding: &Binding, all: &[Binding]) -> Result<(), Invalid> {
         true if binding.allow_failure => {
             Err(Invalid("has both blocking and allowFailure; remove one".into()))
         }
-        // A grant's record knows what it owes by this name.
+        // A grant's record identifies the bindings that it waits for by their names.
         true if namesakes.count() > 1 => {
             Err(Invalid("shares its name with another blocking one; rename it".into()))
         }
@@ -77,17 +77,17 @@ fn check_events(binding: &Binding, all: &[Binding]) -> Result<(), Invalid> {
 pub fn gather_snapshots(bindings: &mut [Binding]) -> Result<(), Invalid> {
     let watches = bindings.iter().filter(|binding| binding.watched().is_some());
     let watches: Vec<_> = watches.map(|binding| (binding.name.clone(), binding.group.clone())).collect();
-    let is_one = |name: &String| watches.iter().filter(|(other, _)| other == name).count() == 1;
+    let is_unique = |name: &String| watches.iter().filter(|(other, _)| other == name).count() == 1;
     for Binding { snapshots, group, .. } in bindings {
-        if let Some(name) = snapshots.iter().find(|name| !is_one(name)) {
+        if let Some(name) = snapshots.iter().find(|name| !is_unique(name)) {
             return Err(Invalid(format!(
                 "includeSnapshotsFrom has {:?}; name exactly one kubernetes binding",
                 clipped(name)
             )));
         }
-        let fellows = watches.iter().filter(|(_, other)| group.is_some() && other == group);
-        let all: BTreeSet<_> = snapshots.drain(..).chain(fellows.map(|(name, _)| name.clone())).collect();
-        if let Some(name) = all.iter().find(|name| !is_one(name)) {
+        let in_group = watches.iter().filter(|(_, other)| group.is_some() && other == group);
+        let all: BTreeSet<_> = snapshots.drain(..).chain(in_group.map(|(name, _)| name.clone())).collect();
+        if let Some(name) = all.iter().find(|name| !is_unique(name)) {
             return Err(Invalid(format!(
                 "a group has the snapshot {name:?}, and several bindings have that name; rename them"
             )));

@@ -188,7 +188,7 @@ fn startup(order: i64) -> Binding {
     Common::default().bind(Trigger::Startup { order })
 }
 
-/// An error says which of the list it is about.
+/// Makes a binding of each item. An error names the index of its item.
 fn each<T>(
     key: &str,
     list: Vec<T>,

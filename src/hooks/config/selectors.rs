@@ -111,16 +111,17 @@ impl FieldSelector {
     }
 }
 
-/// For the value in a field selector.
+/// Escapes a value for use in a field selector.
 pub fn escaped(value: &str) -> String {
     value.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=")
 }
 
 fn check_label(key: &str, value: &str) -> Result<(), Invalid> {
-    let label = || clipped(format!("{key}={value}").trim_end_matches('='));
-    is_valid_label(key, value)
-        .then_some(())
-        .ok_or_else(|| Invalid(format!("{:?} is no label; {LABEL_RULE}", label())))
+    if is_valid_label(key, value) {
+        return Ok(());
+    }
+    let label = clipped(format!("{key}={value}").trim_end_matches('='));
+    Err(Invalid(format!("{label:?} is no label; {LABEL_RULE}")))
 }
 
 fn sorted(mut terms: Vec<String>) -> String {

@@ -12,8 +12,9 @@ use crate::base::error::Invalid;
 use crate::base::text::{clipped, given, is_dns_name, is_plain_name};
 use crate::hooks::cron::parse_duration;
 
-/// A binding needs one for each name in each namespace.
+/// The limit on one binding's watches. A binding needs a watch for each name in each namespace.
 pub const MAX_WATCHES: usize = 1000;
+const MAX_KIND_BYTES: usize = 253;
 const SHORTEST_RELIST_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -25,7 +26,7 @@ pub enum WatchEvent {
 
 #[derive(Debug, PartialEq)]
 pub enum Namespaces {
-    /// All, if it is empty.
+    /// An empty set selects all.
     Named(BTreeSet<String>),
     Labelled(String),
 }
@@ -36,7 +37,7 @@ pub struct Watched {
     pub api_version: Option<String>,
     pub kind: String,
     pub namespaces: Namespaces,
-    /// All, if it is empty.
+    /// An empty set selects all.
     pub names: BTreeSet<String>,
     pub labels: String,
     pub fields: String,
@@ -151,7 +152,8 @@ impl WatchV0 {
 impl WatchV1 {
     pub fn into_binding(self, version: Version) -> Result<Binding, Invalid> {
         use WatchEvent::{Added, Deleted, Modified};
-        let (kind, api_version) = (self.kind.trim().to_owned(), given(self.api_version));
+        let kind = self.kind.trim().to_owned();
+        let api_version = given(self.api_version);
         check_kind(api_version.as_deref(), &kind)?;
         let names = self.name_selector.unwrap_or_default().match_names;
         let fields = self.field_selector.unwrap_or_default();
@@ -203,13 +205,13 @@ impl NamespaceSelector {
     }
 }
 
-/// With its group or without.
+/// Accepts a version with its group or without.
 pub fn is_api_version(text: &str) -> bool {
     text.splitn(2, '/').all(is_dns_name)
 }
 
 pub fn check_kind(api_version: Option<&str>, kind: &str) -> Result<(), Invalid> {
-    if !is_plain_name(kind, 253) {
+    if !is_plain_name(kind, MAX_KIND_BYTES) {
         return Err(Invalid(format!("{:?} is no kind; write one such as ConfigMap", clipped(kind))));
     }
     match api_version.filter(|it| !is_api_version(it)) {

@@ -13,13 +13,15 @@ use crate::base::error::Invalid;
 use crate::base::text::{clipped, is_dns_name};
 
 const MAX_CONVERSIONS: usize = 256;
+const DEFAULT_TIMEOUT_SECONDS: u64 = 10;
+const MAX_TIMEOUT_SECONDS: u64 = 30;
 
 #[derive(Debug, PartialEq)]
 pub struct Admission {
     pub is_mutating: bool,
     pub ignores_failure: bool,
     pub timeout: Duration,
-    /// Its entry in a webhook configuration, but for `clientConfig`.
+    /// Its entry in a webhook configuration, without `clientConfig`.
     pub entry: Value,
 }
 
@@ -140,11 +142,13 @@ impl WrittenAdmission {
                 "{name:?} cannot name a webhook; use three lower-case parts, as in a.example.com"
             )));
         }
-        let seconds = Some(self.timeout_seconds.unwrap_or(10)).filter(|seconds| (1..=30).contains(seconds));
-        let seconds = seconds.ok_or_else(|| Invalid("timeoutSeconds is out of range; use 1 to 30".into()))?;
+        let seconds = self.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS);
+        if !(1..=MAX_TIMEOUT_SECONDS).contains(&seconds) {
+            return Err(Invalid(format!("timeoutSeconds is out of range; use 1 to {MAX_TIMEOUT_SECONDS}")));
+        }
         self.label_selector.text()?;
         self.namespace.label_selector.text().map_err(|error| Invalid(format!("namespace.{error}")))?;
-        // With the server's defaults, so that what it stores compares as equal.
+        // The entry spells out the server's defaults, so that it compares as equal to what the server stores.
         let mut entry = json!({
             "name": name,
             "rules": self.rules,

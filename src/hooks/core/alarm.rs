@@ -7,11 +7,12 @@ use jiff::{SignedDuration, Timestamp};
 use crate::base::timestamp::{self, Now};
 use crate::hooks::cron::{Calendar, Schedule};
 
-/// A sleep does not follow the wall clock, which may be set meanwhile.
+/// Sleeps are kept this short because they do not follow the wall clock, which may be set meanwhile.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
-/// After a smaller step back, no time of day is run twice. A larger one is a correction, as it is to cron.
+/// If the wall clock is set back by less than this, no time of day is run twice. A larger step counts as a correction
+/// of the clock, as it does for cron.
 const LARGEST_STEP_BACK: SignedDuration = SignedDuration::from_hours(3);
-/// A calendar that runs all day would otherwise be silent for as long as the step.
+/// The same limit for a calendar that runs all day, which would otherwise not run for as long as the step.
 const LARGEST_STEP_BACK_IF_FREQUENT: SignedDuration = SignedDuration::from_mins(1);
 
 pub enum Alarm {
@@ -29,12 +30,14 @@ impl Alarm {
         }
     }
 
-    /// Returns whether it is due, and if so moves on. However many times were missed, they count as one.
-    pub fn rings(&mut self, now: Now) -> bool {
+    /// Returns whether the alarm is due, and if so advances it to its next time. Any number of missed times count as
+    /// one.
+    pub fn advance_if_due(&mut self, now: Now) -> bool {
         match self {
             Self::Every { due, .. } if now.steady < *due => false,
             Self::Every { period, due } => {
-                *due = Some(*due + *period).filter(|next| now.steady < *next).unwrap_or(now.steady + *period);
+                let next = *due + *period;
+                *due = if now.steady < next { next } else { now.steady + *period };
                 true
             }
             Self::Calendar { calendar, set, due } => {
@@ -80,7 +83,7 @@ mod tests {
             steady: steady + Duration::from_secs(by_steady),
             wall: wall + SignedDuration::from_secs(by_wall),
         };
-        looks.iter().map(|look| alarm.rings(at(look))).collect()
+        looks.iter().map(|look| alarm.advance_if_due(at(look))).collect()
     }
 
     #[test]

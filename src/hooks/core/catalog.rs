@@ -16,12 +16,12 @@ use crate::hooks::discovery::HookFile;
 use crate::telemetry::events::Record;
 use crate::views::{Dropped, RunView};
 
-/// Of the snapshots that combining adds to a run's contexts.
+/// The limit on the snapshots that combining tasks adds to a run's contexts.
 const MAX_COPIED_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Startup {
-    /// It has no onStartup, or has not said so yet.
+    /// The hook has no onStartup binding, or has not given its configuration yet.
     #[default]
     Unbound,
     Queued,
@@ -54,7 +54,7 @@ impl Backlog {
 #[derive(Default)]
 pub struct Hook {
     pub file: HookFile,
-    /// The latest that was valid.
+    /// The latest configuration that was valid.
     pub config: Option<Arc<Config>>,
     /// Why the latest `--config` call failed.
     pub broken: Option<String>,
@@ -80,7 +80,7 @@ pub struct Hook {
     pub behind_since: Option<Instant>,
     pub bucket: Bucket,
     pub faults: Faults,
-    /// What the latest event said is wrong with it.
+    /// The error that the latest event about this hook has announced.
     pub announced: Option<String>,
     pub last_run: Option<RunView>,
     pub dropped: Dropped,
@@ -90,7 +90,7 @@ pub struct Hook {
 }
 
 impl Hook {
-    /// Unset unless it takes new tasks.
+    /// The configuration, if the hook takes new tasks.
     pub fn active_config(&self) -> Option<&Arc<Config>> {
         self.config.as_ref().filter(|_| self.broken.is_none() && self.inactive.is_none())
     }
@@ -117,7 +117,7 @@ impl Hook {
         self.broken.as_ref().or(self.faults.first()).cloned().or_else(of_filters)
     }
 
-    /// The offers behind the one that its event filter works on.
+    /// How many offers wait behind the one that its event filter works on.
     pub fn filter_backlog(&self) -> usize {
         self.offers_in_filter.saturating_sub(1)
     }
@@ -128,7 +128,7 @@ impl Hook {
         }
     }
 
-    /// It is `None` while the hook cannot run this task.
+    /// Returns `None` while the hook cannot run this task.
     pub fn permit(&self, task: &Task, now: Instant) -> Option<Permit> {
         let settings = &self.active_config()?.settings;
         let needed = match task.binding.watched() {
@@ -148,7 +148,7 @@ impl Hook {
         })
     }
 
-    /// With the objects as they are now.
+    /// The task's context, with the objects as they are now.
     pub fn context(&self, task: &Task) -> Context {
         let binding = &task.binding;
         let mut mirrors = self.mirrors.iter().filter(|_| task.is_synchronization && binding.group.is_none());
@@ -170,7 +170,7 @@ impl Hook {
 pub struct Catalog {
     hooks: BTreeMap<String, Hook>,
     config_calls_begun: u64,
-    /// Those that were stopped count until they have ended.
+    /// Calls that were stopped count until they have ended.
     config_calls_in_flight: usize,
 }
 
@@ -191,7 +191,9 @@ impl Catalog {
 
     pub fn remove(&mut self, name: &str, effects: &mut Effects) {
         let Some(hook) = self.hooks.remove(name) else { return };
-        hook.mirrors.iter().for_each(|mirror| effects.push(Effect::Unfollow { mirror: mirror.id }));
+        for mirror in &hook.mirrors {
+            effects.push(Effect::Unfollow { mirror: mirror.id });
+        }
         effects.push(Effect::SetFilter(name.to_owned(), None));
     }
 

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use super::queue::Task;
 use crate::hooks::config::Binding;
 
-/// Bindings may share a name, and each grant that a binding blocks is retried alone.
+/// What a failure is recorded under. It includes the queue because bindings may share a name, and the grant because
+/// each grant that a binding blocks is retried separately.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Work {
     binding: String,
@@ -41,7 +42,8 @@ impl Faults {
         });
     }
 
-    /// No retry will come for it, so any success of the binding clears its failure.
+    /// Detaches the failures from the grant. No retry will come for that grant, so any success of the binding may
+    /// clear them.
     pub fn forget_grant(&mut self, grant_id: u64) {
         let orphans: Vec<_> = self.0.extract_if(.., |work, _| work.grant_id == Some(grant_id)).collect();
         self.0.extend(orphans.into_iter().map(|(work, error)| (Work { grant_id: None, ..work }, error)));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::hooks::config::{Binding, Watched};
-use crate::hooks::watches::{Difference, Objects, Report, Standing};
+use crate::hooks::watches::{Difference, Objects, Report, WatchStatus};
 use crate::kube::NOT_FOUND;
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -13,7 +13,7 @@ pub enum Stage {
     Listed,
     /// Its Synchronization is queued, and will show what changes until then.
     Queued,
-    /// That has been started, and has not succeeded yet.
+    /// Its Synchronization has been started, and has not succeeded yet.
     Synchronizing,
     Live,
 }
@@ -21,14 +21,14 @@ pub enum Stage {
 pub struct Mirror {
     pub binding: Arc<Binding>,
     pub watched: Arc<Watched>,
-    /// Its follower's reports bear this.
+    /// Its follower's reports carry this ID.
     pub id: u64,
     pub stage: Stage,
     /// Its kind was missing, so even the objects of its first list are new.
-    was_early: bool,
-    pub standing: Standing,
+    kind_was_missing: bool,
+    pub status: WatchStatus,
     pub objects: Objects,
-    /// It is false until a follower has been asked for, and again if that could not be started.
+    /// False until a follower has been asked for, and false again if the follower could not be started.
     pub has_follower: bool,
 }
 
@@ -39,8 +39,8 @@ impl Mirror {
             watched: watched.clone(),
             id: fastrand::u64(..),
             stage: Stage::Listing,
-            was_early: false,
-            standing: Standing::default(),
+            kind_was_missing: false,
+            status: WatchStatus::default(),
             objects: Objects::default(),
             has_follower: false,
         }
@@ -52,26 +52,26 @@ impl Mirror {
             Report::Listed(scope, items) => self.objects.replace(&scope, items),
             Report::Put(key, item) => self.objects.put(key, item),
             Report::Deleted(key, item) => self.objects.delete(key, Some(item)).into_iter().collect(),
-            Report::Standing(standing) => {
-                if standing.is_listed && self.stage == Stage::Listing {
+            Report::Status(status) => {
+                if status.is_listed && self.stage == Stage::Listing {
                     self.stage = Stage::Listed;
                 }
-                self.was_early |= standing.error.as_ref().is_some_and(|error| error.is(NOT_FOUND));
-                self.standing = standing;
+                self.kind_was_missing |= status.error.as_ref().is_some_and(|error| error.is(NOT_FOUND));
+                self.status = status;
                 Vec::new()
             }
         };
-        let first_heard = match &*self.watched {
+        let events_from = match &*self.watched {
             watched if watched.synchronization_covers_events() => Stage::Synchronizing,
-            Watched { synchronizes: false, .. } if self.was_early => Stage::Listing,
+            Watched { synchronizes: false, .. } if self.kind_was_missing => Stage::Listing,
             _ => Stage::Listed,
         };
-        differences.retain(|it| self.stage >= first_heard && self.watched.events.contains(&it.event));
+        differences.retain(|it| self.stage >= events_from && self.watched.events.contains(&it.event));
         differences
     }
 
     pub fn watch_error(&self) -> Option<String> {
-        Some(format!("the binding {:?} waits: {}", self.binding.name, self.standing.error.as_ref()?))
+        Some(format!("the binding {:?} waits: {}", self.binding.name, self.status.error.as_ref()?))
     }
 
     pub fn filter_error(&self) -> Option<String> {
@@ -79,7 +79,7 @@ impl Mirror {
         let others = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
         Some(format!(
             "on {} {key}{others}, the jqFilter of {:?} {error}",
-            self.standing.kind, self.binding.name
+            self.status.kind, self.binding.name
         ))
     }
 }

@@ -127,7 +127,7 @@ impl Core {
         self.list_blockers();
         let waits = [
             self.scan_if_due(),
-            self.ring_alarms(),
+            self.queue_due_schedules(),
             self.advance_phase(),
             self.order_synchronizations(),
             self.start_runs(),

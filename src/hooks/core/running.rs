@@ -158,12 +158,12 @@ impl Core {
         if let Some(grant_id) = batch.head.grant_id {
             self.releases.note_failure(grant_id, &name, &batch.head.binding, error);
         }
-        let aftermath = self.runs.retry(queue, batch, self.now.steady);
-        self.note_overflow(&name, aftermath.overflow);
+        let retry = self.runs.retry(queue, batch, self.now.steady);
+        self.note_overflow(&name, retry.overflow);
         self.prune(&name);
         let has_announced = self.announce(&name);
-        match aftermath.retry_in {
-            _ if aftermath.has_given_up => {
+        match retry.retry_in {
+            _ if retry.has_given_up => {
                 let attempts = self.settings.policy.max_attempts;
                 let reason =
                     format!("it gave up after {attempts} attempts, of which the last ended so: {error}");

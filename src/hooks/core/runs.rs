@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use super::messages::{Call, Effect, Effects};
-use super::queue::{Aftermath, Batch, Next, Permit, Policy, Queue, Task};
+use super::queue::{Batch, Next, Permit, Policy, Queue, RetryOutcome, Task};
 use crate::base::threads::earliest;
 use crate::base::timestamp::Now;
 
@@ -67,7 +67,7 @@ impl Runs {
     }
 
     /// Takes back a batch that has failed.
-    pub fn retry(&mut self, queue: &str, batch: Batch, now: Instant) -> Aftermath {
+    pub fn retry(&mut self, queue: &str, batch: Batch, now: Instant) -> RetryOutcome {
         self.queues.entry(queue.to_owned()).or_default().retry(batch, now, &self.policy, fastrand::f64())
     }
 

@@ -21,7 +21,9 @@ impl Core {
         let since = self.now.steady;
         let limit = self.settings.policy.limit;
         let backlogs = self.catalog.hooks_mut().map(|hook| &mut hook.backlog).chain([&mut self.early_events]);
-        backlogs.flatten().for_each(|backlog| backlog.push(event.clone(), since, limit));
+        for backlog in backlogs.flatten() {
+            backlog.push(event.clone(), since, limit);
+        }
         for (name, binding) in self.catalog.bound(|binding| binding.takes((&event.event).into())) {
             if concerns(&event.event, &name, &binding) {
                 self.offer(&name, Offer { binding, event: event.clone(), grant_id: None, since });
@@ -55,8 +57,8 @@ impl Core {
                 self.offer(name, offer);
             } else if let Event::GrantReleased(grant) = &offer.event.event {
                 // If the release waited for this binding, and did not skip it, the binding has run for it already.
-                let us = Blocker { hook: name.to_owned(), binding: offer.binding.name.clone() };
-                if !blockers.contains(&us) || grant.skipped_hooks.contains(&us) {
+                let blocker = Blocker { hook: name.to_owned(), binding: offer.binding.name.clone() };
+                if !blockers.contains(&blocker) || grant.skipped_hooks.contains(&blocker) {
                     self.note_dropped_tasks(name, 1, "a grant's devices were freed while it was not loaded");
                 }
             }
@@ -102,8 +104,8 @@ impl Core {
         }
     }
 
-    /// Returns when to look again.
-    pub(super) fn ring_alarms(&mut self) -> Option<Instant> {
+    /// Queues a task for each schedule binding that is due, and returns when to look again.
+    pub(super) fn queue_due_schedules(&mut self) -> Option<Instant> {
         let now = self.now;
         let mut due = Vec::new();
         let mut next = None;
@@ -113,14 +115,19 @@ impl Core {
                 .filter(|_| hook.startup != Startup::Failing && hook.is_listed())
                 .map(|it| it.version);
             for (binding, alarm) in &mut hook.alarms {
-                if let (true, Some(version)) = (alarm.rings(now), version) {
+                // The alarm advances even if the hook cannot run.
+                if alarm.advance_if_due(now)
+                    && let Some(version) = version
+                {
                     let context = context::of_time(binding, version);
                     due.push((hook.file.name.clone(), Task::new(binding.clone(), context, None, now.steady)));
                 }
                 next = earliest(next, alarm.next_look(now));
             }
         }
-        due.into_iter().for_each(|(name, task)| self.enqueue(&name, task));
+        for (name, task) in due {
+            self.enqueue(&name, task);
+        }
         next
     }
 
@@ -156,8 +163,8 @@ impl Core {
 
 /// Whether work that was queued for the `old` binding still counts.
 ///
-/// With `must_be_equal`, any change to the binding ends it. That is for a release, which another filter may let go,
-/// and for a Synchronization.
+/// With `must_be_equal`, any change to the binding cancels the work. That applies to a Synchronization, and to a
+/// release, which a changed filter might not block.
 fn still_has(hook: Option<&Hook>, old: &Binding, must_be_equal: bool) -> bool {
     let config = hook.and_then(|hook| hook.config.as_ref());
     config.into_iter().flat_map(|config| &config.bindings).any(|new| {
@@ -179,10 +186,11 @@ fn offers(config: &Config, backlog: &Backlog) -> impl Iterator<Item = Offer> {
     })
 }
 
-/// For an event of a type that the binding takes.
+/// Whether the binding should run for the event, given that it takes events of this type.
 fn concerns(event: &Event, hook: &str, binding: &Binding) -> bool {
     match event {
-        // It has run for this grant before the devices were freed. By now, they may be another user's.
+        // A blocking binding has run for this grant before its devices were freed. By now, they may be another
+        // user's.
         Event::GrantReleased(grant) if binding.is_blocking() => grant.devices.is_empty(),
         Event::HookFailed { name, .. } | Event::HookRecovered { name } => name != hook,
         _ => true,

@@ -37,8 +37,10 @@ impl Core {
         }
         for gone in earlier {
             self.effects.push(Effect::Unfollow { mirror: gone.id });
-            // Its Synchronization goes with it, so the others of its group need one of their own.
-            synchronized_by(hook, &gone.binding).for_each(|mirror| mirror.stage = Stage::Listed);
+            // The binding's Synchronization is dropped with it, so the other bindings of its group need a new one.
+            for mirror in synchronized_by(hook, &gone.binding) {
+                mirror.stage = Stage::Listed;
+            }
         }
     }
 
@@ -58,16 +60,16 @@ impl Core {
     pub(super) fn note_watched(&mut self, name: &str, id: u64, report: Report) {
         let mirrors = self.catalog.named_mut(name).map(|hook| &mut hook.mirrors);
         let Some(mirror) = mirrors.into_iter().flatten().find(|mirror| mirror.id == id) else { return };
-        let earlier = mirror.standing.error.clone();
+        let earlier = mirror.status.error.clone();
         let differences = mirror.note(report);
         // An outage has its one line in the log already.
         let is_news =
-            mirror.standing.error.as_ref().is_some_and(|it| !it.is_outage() && earlier.as_ref() != Some(it));
+            mirror.status.error.as_ref().is_some_and(|it| !it.is_outage() && earlier.as_ref() != Some(it));
         if let Some(error) = mirror.watch_error().filter(|_| is_news) {
             self.effects.warn(format!("hook {name}: {error}"));
         }
         let binding = mirror.binding.clone();
-        let kind = mirror.standing.kind.clone();
+        let kind = mirror.status.kind.clone();
         for difference in differences {
             let context = context::of_change(&binding, &kind, &difference);
             self.enqueue(name, Task::new(binding.clone(), context, None, self.now.steady));
@@ -76,8 +78,8 @@ impl Core {
         self.announce(name);
     }
 
-    /// It waits until all the hook's bindings are listed, so that every snapshot is whole. A group is synchronized
-    /// once, for all its bindings.
+    /// Queues the Synchronizations once all the hook's bindings are listed, so that every snapshot is whole. A group
+    /// is synchronized once, for all its bindings.
     pub(super) fn queue_synchronizations(&mut self, name: &str) {
         let Some(hook) =
             self.catalog.named_mut(name).filter(|hook| hook.is_listed() && self.ordering_until.is_none())
@@ -113,11 +115,13 @@ impl Core {
     pub(super) fn end_synchronization(&mut self, name: &str, binding: &Binding) {
         let mirrors =
             self.catalog.named_mut(name).into_iter().flat_map(|hook| synchronized_by(hook, binding));
-        mirrors.filter(|it| it.stage == Stage::Synchronizing).for_each(|mirror| mirror.stage = Stage::Live);
+        for mirror in mirrors.filter(|it| it.stage == Stage::Synchronizing) {
+            mirror.stage = Stage::Live;
+        }
     }
 
-    /// A hook that has lost events is synchronized again, once it has worked off those that were waiting then.
-    /// `done` is when the latest task that it has finished was queued.
+    /// A hook that has lost events is synchronized again, once it has finished the tasks that were waiting at the
+    /// time of the loss. `done` is the time at which its latest finished task was queued.
     pub(super) fn resynchronize_if_behind(&mut self, name: &str, done: Option<Instant>) {
         let Some(since) = self.catalog.named(name).and_then(|hook| hook.behind_since) else { return };
         if done <= Some(since) && self.runs.waiting_tasks(name) > 0 {
@@ -125,18 +129,18 @@ impl Core {
         }
         if let Some(hook) = self.catalog.named_mut(name) {
             hook.behind_since = None;
-            hook.mirrors
-                .iter_mut()
-                .filter(|it| it.stage == Stage::Live)
-                .for_each(|it| it.stage = Stage::Listed);
+            for mirror in hook.mirrors.iter_mut().filter(|it| it.stage == Stage::Live) {
+                mirror.stage = Stage::Listed;
+            }
         }
         self.queue_synchronizations(name);
     }
 
-    /// At the start, hooks are synchronized in the order of their names. Returns when that is given up.
+    /// At the start, Synchronizations are held back until all hooks are listed, so that they run in the order of the
+    /// hooks' names. Returns the time at which this wait ends at the latest.
     pub(super) fn order_synchronizations(&mut self) -> Option<Instant> {
         let until = self.ordering_until?;
-        let is_listing = |mirror: &Mirror| mirror.stage == Stage::Listing && mirror.standing.error.is_none();
+        let is_listing = |mirror: &Mirror| mirror.stage == Stage::Listing && mirror.status.error.is_none();
         let is_coming = |hook: &Hook| hook.is_loading() || hook.mirrors.iter().any(is_listing);
         if self.now.steady < until && (!self.has_scanned() || self.catalog.hooks().any(is_coming)) {
             return Some(until);

@@ -47,9 +47,10 @@ pub enum Schedule {
 pub struct Calendar {
     /// As in [`FIELDS`].
     fields: [Field; 6],
-    /// Unset for the machine's.
+    /// If this is unset, the machine's time zone applies.
     zone: Option<TimeZone>,
-    /// The machine's when the crontab was read, for a moment at which it cannot be looked up.
+    /// The machine's time zone at the time when the crontab was read. It is used whenever the current one cannot be
+    /// looked up.
     fallback_zone: TimeZone,
 }
 
@@ -78,7 +79,9 @@ impl Schedule {
         }
         let mut words: Vec<_> = crontab.split_whitespace().collect();
         let zone = words.first().and_then(|word| word.strip_prefix("TZ=").or(word.strip_prefix("CRON_TZ=")));
-        words.drain(..usize::from(zone.is_some()));
+        if zone.is_some() {
+            words.remove(0);
+        }
         let zone = zone.filter(|name| *name != "Local").map(find_zone).transpose()?;
         match words[..] {
             ["@every", period] => {
@@ -152,8 +155,8 @@ impl Field {
 }
 
 impl Calendar {
-    /// The first match after `time`. It steps through real time, so an hour that a clock change skips has no
-    /// match, and one that it repeats has two.
+    /// The first match after `time`. The search steps through real time, so a time of day that a clock change skips
+    /// does not match, and a time that the change repeats matches twice.
     pub fn after(&self, time: Timestamp) -> Option<Timestamp> {
         let [seconds, minutes, hours, _, months, _] = self.fields;
         let zone =
@@ -161,7 +164,8 @@ impl Calendar {
         let mut at = Timestamp::from_second(time.as_second() + 1).ok()?.to_zoned(zone);
         let last_year = at.year() + MAX_YEARS_AHEAD;
         while at.year() <= last_year {
-            let (minute, second) = (i64::from(at.minute()), i64::from(at.second()));
+            let minute = i64::from(at.minute());
+            let second = i64::from(at.second());
             let later = |seconds| at.checked_add(SignedDuration::from_secs(seconds)).ok();
             at = if !months.has(at.month()) {
                 at.last_of_month().ok()?.tomorrow().ok()?.start_of_day().ok()?
@@ -188,7 +192,8 @@ impl Calendar {
 
     fn has_day(&self, at: &Zoned) -> bool {
         let [.., days, _, weekdays] = self.fields;
-        let (by_date, by_weekday) = (days.has(at.day()), weekdays.has(at.weekday().to_sunday_zero_offset()));
+        let by_date = days.has(at.day());
+        let by_weekday = weekdays.has(at.weekday().to_sunday_zero_offset());
         if days.has_star || weekdays.has_star { by_date && by_weekday } else { by_date || by_weekday }
     }
 }

@@ -20,7 +20,7 @@ use process::{Jq, MAX_OUTPUT_BYTES, MAX_TIME};
 /// Past this many filters, the process that was used least recently ends.
 const MAX_PROCESSES: usize = 64;
 
-/// Each message reads on from "the filter".
+/// Each message completes a sentence that begins with "the filter".
 #[derive(Debug, thiserror::Error)]
 pub enum FilterError {
     #[error("cannot be started: jq: {0}; {advice}", advice = advice(.0, "install jq, on the PATH that hooks get"))]
@@ -54,12 +54,12 @@ impl Filters {
         Self { environment, processes: Vec::new(), is_down: false }
     }
 
-    /// An error reads on from "the filter", here and below.
+    /// Checks that the filter compiles, by starting its process.
     pub fn check(&mut self, filter: &str) -> Result<(), FilterError> {
         self.process(filter).map(drop)
     }
 
-    /// No output gives null, and several give an array.
+    /// Returns null if the filter gives no output, and an array if it gives several.
     pub fn apply(&mut self, filter: &str, input: &str) -> Result<Value, FilterError> {
         let outputs = self.evaluate(filter, input);
         self.is_down =
@@ -80,7 +80,7 @@ impl Filters {
             FilterError::NotStarted(cause) => is_shortage(cause) || cause.kind() == io::ErrorKind::WouldBlock,
             _ => false,
         };
-        // Any other failure comes again with the input.
+        // Any other failure is ignored here, since it recurs when the filter is applied.
         let _ = PAUSES.retry(cancel, || self.process(filter).map(drop), may_pass);
     }
 
@@ -110,7 +110,7 @@ impl Filters {
     }
 }
 
-/// jq's errors quote the values that they are about.
+/// Describes the error without revealing a Secret. jq's errors quote the values that they are about.
 pub fn discreet(error: &FilterError, kind: &str) -> String {
     match error {
         FilterError::Failed(_) if kind == "Secret" => {
@@ -127,10 +127,14 @@ pub fn restore_numbers(filtered: &mut Value, original: &Value) {
             number.clone_from(exact);
         }
         (Value::Array(items), Value::Array(originals)) => {
-            items.iter_mut().zip(originals).for_each(|(item, original)| restore_numbers(item, original));
+            for (item, original) in items.iter_mut().zip(originals) {
+                restore_numbers(item, original);
+            }
         }
         (Value::Object(fields), Value::Object(_)) => {
-            fields.iter_mut().for_each(|(key, value)| restore_numbers(value, &original[key]));
+            for (key, value) in fields {
+                restore_numbers(value, &original[key]);
+            }
         }
         _ => {}
     }

@@ -89,7 +89,7 @@ impl Jq {
         self.ask(input)
     }
 
-    /// How many it has been given.
+    /// How many inputs the process has been given.
     pub fn inputs(&self) -> u64 {
         self.inputs
     }
@@ -103,7 +103,7 @@ impl Jq {
         let began = Instant::now();
         let answer = self.exchange(&format!("[{inputs}]\nnull\n"), began + MAX_TIME);
         self.busy += began.elapsed();
-        // The rest of this answer would be taken for the next.
+        // The process is ended, since the rest of this answer would be mistaken for the next answer.
         if !matches!(answer, Ok(_) | Err(FilterError::Failed(_))) {
             self.end();
         }
@@ -147,7 +147,8 @@ impl Jq {
         }
     }
 
-    /// The deadline ends a filter that loops. This limit does so if the daemon has been killed meanwhile.
+    /// Limits the process's CPU time. Normally the deadline ends a filter that loops, but this limit also works after
+    /// the daemon has been killed.
     fn limit_cpu_time(&mut self) {
         let seconds = (self.busy + 2 * MAX_TIME).as_secs();
         if std::mem::replace(&mut self.cpu_limit, seconds) != seconds {
@@ -169,7 +170,8 @@ impl Drop for Jq {
     }
 }
 
-/// The filter stands here twice, so that one with unmatched brackets cannot compile by pairing them with ours.
+/// Wraps the filter in our program. The filter appears twice, so that a filter with unmatched brackets cannot compile
+/// by pairing them with ours.
 fn program(filter: &str) -> String {
     let answer = format!("try (({filter}\n) | {{output: .}}) catch {{error: .}}");
     let end = format!("def unused: {filter}\n; \"end\"");

@@ -1,4 +1,4 @@
-//! The counters and histograms about runs, under shell-operator's names. Those and their labels are a promise.
+//! The counters and histograms about runs, under shell-operator's names. The names and their labels must not change.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -72,7 +72,9 @@ impl Builtin {
     /// Starts the counters at zero, so that Prometheus sees their first step.
     pub fn declare(&mut self, labels: &RunLabels) {
         if self.in_use.insert(labels.clone()) {
-            self.results.iter().for_each(|counter| drop(counter.with_label_values(&labels.0)));
+            for counter in &self.results {
+                counter.with_label_values(&labels.0);
+            }
         }
     }
 
@@ -85,7 +87,8 @@ impl Builtin {
         usage: Option<Usage>,
     ) {
         self.declare(labels);
-        let ([wall, user, system], [successes, errors, allowed]) = (&self.times, &self.results);
+        let [wall, user, system] = &self.times;
+        let [successes, errors, allowed] = &self.results;
         let counter = match result {
             RunResult::Succeeded => successes,
             RunResult::Failed => errors,
@@ -101,15 +104,16 @@ impl Builtin {
         }
     }
 
-    /// Drops the hook's series, but for those of the bindings that it still has.
+    /// Drops the hook's series, except those of the bindings that it still has.
     pub fn keep_only(&mut self, hook: &str, kept: &[RunLabels]) {
         for RunLabels(labels) in self.in_use.extract_if(|it| it.0[0] == hook && !kept.contains(it)) {
-            // Each fails if no run has made that series.
-            self.times.iter().for_each(|times| drop(times.remove_label_values(&labels)));
-            self.results
-                .iter()
-                .chain([&self.waited])
-                .for_each(|counter| drop(counter.remove_label_values(&labels)));
+            // A removal fails if no run has made that series, which does no harm.
+            for histogram in &self.times {
+                let _ = histogram.remove_label_values(&labels);
+            }
+            for counter in self.results.iter().chain([&self.waited]) {
+                let _ = counter.remove_label_values(&labels);
+            }
             let _ = self.max_rss.remove_label_values(&labels);
         }
     }

@@ -118,7 +118,7 @@ fn check_name(kind: &str, name: &str, punctuation: &str) -> Result<(), Invalid> 
 }
 
 fn checked_labels(mut labels: Labels, action: &Action) -> Result<Labels, Invalid> {
-    // To Prometheus, an empty label is none. The daemon sets the other.
+    // Prometheus treats an empty label as absent, and the daemon sets the `hook` label itself.
     labels.retain(|name, value| !value.is_empty() && name != HOOK_LABEL);
     let bytes: usize = labels.iter().map(|(name, value)| name.len() + value.len()).sum();
     if labels.len() > MAX_LABELS || bytes > MAX_LABEL_BYTES {
@@ -137,9 +137,10 @@ fn checked_labels(mut labels: Labels, action: &Action) -> Result<Labels, Invalid
 
 fn checked_buckets(buckets: Vec<f64>) -> Result<Vec<f64>, Invalid> {
     let is_valid = (1..=MAX_BUCKETS).contains(&buckets.len()) && buckets.is_sorted_by(|a, b| a < b);
-    is_valid
-        .then_some(buckets)
-        .ok_or_else(|| Invalid(format!("observe needs buckets; give 1 to {MAX_BUCKETS}, in rising order")))
+    if !is_valid {
+        return Err(Invalid(format!("observe needs buckets; give 1 to {MAX_BUCKETS}, in rising order")));
+    }
+    Ok(buckets)
 }
 
 #[cfg(test)]

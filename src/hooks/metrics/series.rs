@@ -16,7 +16,7 @@ const HISTOGRAM_ENDINGS: [&str; 3] = ["_bucket", "_sum", "_count"];
 pub struct Series(BTreeMap<String, Family>);
 
 struct Family {
-    /// That of its first sample, which sets its type and buckets.
+    /// The action of the family's first sample, which sets its type and buckets.
     action: Action,
     members: BTreeMap<Labels, Member>,
 }
@@ -24,7 +24,7 @@ struct Family {
 #[derive(Default)]
 struct Member {
     group: Option<String>,
-    /// A histogram's sum.
+    /// For a histogram, this is the sum of the samples.
     value: f64,
     count: u64,
     /// The samples up to each bound.
@@ -38,16 +38,20 @@ impl Series {
         hook: &str,
         Operations { list, unknown }: Operations,
     ) -> Result<Option<String>, Invalid> {
-        let mut skipped: Vec<_> =
-            (unknown > 0).then(|| format!("{unknown} with no known action")).into_iter().collect();
-        // For each group in the batch, the place of its last `expire`, which voids the operations before it.
-        let mut groups: HashMap<String, Option<usize>> = HashMap::new();
-        for (place, Operation { group, sample }) in list.iter().enumerate() {
-            let expiry = groups.entry(group.as_deref().unwrap_or(hook).to_owned()).or_default();
-            *expiry = sample.is_none().then_some(place).or(*expiry);
+        let mut skipped = Vec::new();
+        if unknown > 0 {
+            skipped.push(format!("{unknown} with no known action"));
         }
-        let samples = list.into_iter().enumerate().filter_map(|(place, Operation { group, sample })| {
-            let mut sample = sample.filter(|_| groups[group.as_deref().unwrap_or(hook)] < Some(place))?;
+        // For each group in the batch, the position of its last `expire`, which voids the operations before it.
+        let mut groups: HashMap<String, Option<usize>> = HashMap::new();
+        for (position, Operation { group, sample }) in list.iter().enumerate() {
+            let expiry = groups.entry(group.as_deref().unwrap_or(hook).to_owned()).or_default();
+            if sample.is_none() {
+                *expiry = Some(position);
+            }
+        }
+        let samples = list.into_iter().enumerate().filter_map(|(position, Operation { group, sample })| {
+            let mut sample = sample.filter(|_| groups[group.as_deref().unwrap_or(hook)] < Some(position))?;
             sample.labels.insert(HOOK_LABEL.to_owned(), hook.to_owned());
             Some((group, sample))
         });
@@ -57,7 +61,8 @@ impl Series {
             match groups.get(member.group.as_ref().unwrap_or(&labels[HOOK_LABEL])) {
                 None => true,
                 Some(Some(_expiry)) => false,
-                // A run counts what has happened in it, so a counter with no group outlasts those that leave it out.
+                // A run counts only what has happened in it, so a counter or histogram with no group survives the
+                // runs that leave it out.
                 Some(None) => {
                     written.contains(&(name, labels)) || (member.group.is_none() && *action != Action::Set)
                 }
@@ -77,8 +82,11 @@ impl Series {
             }
             self.retain(survives);
         }
-        let refusals = samples.into_iter().filter_map(|(group, sample)| self.record(group, sample).err());
-        skipped.extend(refusals.map(|Invalid(reason)| reason));
+        for (group, sample) in samples {
+            if let Err(Invalid(reason)) = self.record(group, sample) {
+                skipped.push(reason);
+            }
+        }
         skipped.dedup();
         Ok((!skipped.is_empty())
             .then(|| format!("these metric operations were skipped: {}", listed(skipped))))
@@ -116,19 +124,21 @@ impl Series {
         let family = self.0.entry(name).or_insert(Family { action, members: BTreeMap::new() });
         let member = family.members.entry(labels).or_default();
         member.value = if family.action == Action::Set { value } else { member.value + value };
-        (member.group, member.count) = (group, member.count + 1);
+        member.group = group;
+        member.count += 1;
         if let Action::Observe { buckets } = &family.action {
             member.buckets.resize(buckets.len(), 0);
-            member
-                .buckets
-                .iter_mut()
-                .zip(buckets)
-                .for_each(|(count, bound)| *count += u64::from(value <= *bound));
+            for (count, bound) in member.buckets.iter_mut().zip(buckets) {
+                if value <= *bound {
+                    *count += 1;
+                }
+            }
         }
         Ok(())
     }
 
-    /// A page on which two families have one name, or a histogram's, would fail as a whole.
+    /// Whether the name is taken by a family of another type, or collides with the series of a histogram. Such a
+    /// clash would make the whole page of metrics invalid.
     fn clashes(&self, name: &str, action: &Action) -> bool {
         let is_histogram = |action: &Action| matches!(action, Action::Observe { .. });
         if let Some(family) = self.0.get(name) {

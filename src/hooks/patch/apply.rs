@@ -21,14 +21,15 @@ struct Applier<'a> {
     kinds: HashMap<(Option<String>, String), Result<ServedKind, ApiError>>,
 }
 
-/// One that fails does not stop the rest, and nothing is undone.
+/// An operation that fails does not stop the rest, and nothing is undone.
 pub fn apply(
     operations: &[Operation],
     api: &Api,
     filters: &mut Filters,
     must_end: &dyn Fn() -> bool,
 ) -> Result<(), RunFailed> {
-    let (mut applier, mut errors) = (Applier { api, filters, must_end, kinds: HashMap::new() }, Vec::new());
+    let mut applier = Applier { api, filters, must_end, kinds: HashMap::new() };
+    let mut errors = Vec::new();
     for operation in operations {
         let result = match must_end() {
             true => Err(ApiError::unanswered(
@@ -36,7 +37,9 @@ pub fn apply(
             )),
             false => applier.carry_out(operation),
         };
-        errors.extend(result.err().map(|error| format!("its {operation} failed: {error}")));
+        if let Err(error) = result {
+            errors.push(format!("its {operation} failed: {error}"));
+        }
     }
     match &errors[..] {
         [] => Ok(()),
@@ -55,13 +58,13 @@ impl Applier<'_> {
         if kind.is_namespaced && namespace.is_empty() {
             return Err(ApiError::unanswered(format!("a {} is in a namespace; say which", kind.name)));
         }
-        let place =
-            kind.place.within(if kind.is_namespaced { namespace } else { "" }).named(name).part(subresource);
+        let path =
+            kind.path.within(if kind.is_namespaced { namespace } else { "" }).named(name).part(subresource);
         let result = match &operation.action {
-            Action::Create(object) => self.create(&place, operation.verb, object.clone()),
-            Action::Delete(propagation) => self.delete(&place, propagation, operation.verb == Verb::Delete),
-            Action::Patch(patch) => self.api.patch_blindly(&place, patch).map(drop),
-            Action::Filter(filter) => despite_conflicts(|| self.filter(&place, &kind.name, filter)),
+            Action::Create(object) => self.create(&path, operation.verb, object.clone()),
+            Action::Delete(propagation) => self.delete(&path, propagation, operation.verb == Verb::Delete),
+            Action::Patch(patch) => self.api.patch_blindly(&path, patch).map(drop),
+            Action::Filter(filter) => despite_conflicts(|| self.filter(&path, &kind.name, filter)),
         };
         match result {
             Err(error) if error.is(NOT_FOUND) && operation.ignores_missing => Ok(()),
@@ -75,34 +78,35 @@ impl Applier<'_> {
         }
     }
 
-    fn create(&self, place: &ApiPath, verb: Verb, mut object: Value) -> Result<(), ApiError> {
-        // An object that was taken from a context has these.
+    fn create(&self, path: &ApiPath, verb: Verb, mut object: Value) -> Result<(), ApiError> {
+        // An object that was copied from a context has a version and a UID, which a new object must not have.
         if let Some(metadata) = object["metadata"].as_object_mut() {
             metadata.retain(|key, _| !matches!(&**key, "resourceVersion" | "uid"));
         }
-        match (self.api.create(place, &object), verb) {
+        match (self.api.create(path, &object), verb) {
             (Err(error), Verb::CreateIfNotExists) if error.is(CONFLICT) => Ok(()),
             (Err(error), Verb::CreateOrUpdate) if error.is(CONFLICT) => despite_conflicts(|| {
-                let Some(live) = self.api.get(place)? else {
-                    return self.api.create(place, &object).map(drop);
+                let Some(live) = self.api.get(path)? else {
+                    return self.api.create(path, &object).map(drop);
                 };
                 let mut successor = object.clone();
                 successor["metadata"]["resourceVersion"] = version_of(&live).into();
-                self.api.replace(place, &successor).map(drop)
+                self.api.replace(path, &successor).map(drop)
             }),
             (result, _) => result.map(drop),
         }
     }
 
-    fn delete(&self, place: &ApiPath, propagation: &str, waits: bool) -> Result<(), ApiError> {
-        let Some(doomed) = self.api.delete_in_manner(place, propagation)?.filter(|_| waits) else {
+    fn delete(&self, path: &ApiPath, propagation: &str, waits: bool) -> Result<(), ApiError> {
+        let Some(deleted) = self.api.delete_in_manner(path, propagation)?.filter(|_| waits) else {
             return Ok(());
         };
-        let (began, mut polls) = (Instant::now(), 0);
+        let began = Instant::now();
+        let mut polls = 0;
         while self
             .api
-            .get::<Value>(place)?
-            .is_some_and(|it| it["metadata"]["uid"] == doomed["metadata"]["uid"])
+            .get::<Value>(path)?
+            .is_some_and(|it| it["metadata"]["uid"] == deleted["metadata"]["uid"])
         {
             if began.elapsed() > LONGEST_DELETION || (self.must_end)() {
                 let waited = began.elapsed().as_secs();
@@ -116,9 +120,9 @@ impl Applier<'_> {
         Ok(())
     }
 
-    fn filter(&mut self, place: &ApiPath, kind: &str, filter: &str) -> Result<(), ApiError> {
+    fn filter(&mut self, path: &ApiPath, kind: &str, filter: &str) -> Result<(), ApiError> {
         let message = "there is no such object; create it, or set ignoreMissingObject".to_owned();
-        let live: Value = self.api.get(place)?.ok_or(ApiError { code: Some(NOT_FOUND), message })?;
+        let live: Value = self.api.get(path)?.ok_or(ApiError { code: Some(NOT_FOUND), message })?;
         let changed = self.filters.apply(filter, &live.to_string());
         let mut changed = changed
             .map_err(|error| ApiError::unanswered(format!("its jqFilter {}", discreet(&error, kind))))?;
@@ -129,6 +133,6 @@ impl Applier<'_> {
         }
         restore_numbers(&mut changed, &live);
         changed["metadata"]["resourceVersion"] = version_of(&live).into();
-        if changed == live { Ok(()) } else { self.api.replace(place, &changed).map(drop) }
+        if changed == live { Ok(()) } else { self.api.replace(path, &changed).map(drop) }
     }
 }

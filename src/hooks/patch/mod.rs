@@ -110,12 +110,13 @@ impl Written {
     fn check(self) -> Result<Operation, Invalid> {
         let verb = self.operation;
         let subresource = self.subresource.unwrap_or_default().trim_start_matches('/').to_owned();
-        let (kind, namespace, name) = (
-            self.kind.unwrap_or_default(),
-            self.namespace.unwrap_or_default(),
-            self.name.unwrap_or_default(),
-        );
-        let mut target = Target { api_version: self.api_version, kind, namespace, name, subresource };
+        let mut target = Target {
+            api_version: self.api_version,
+            kind: self.kind.unwrap_or_default(),
+            namespace: self.namespace.unwrap_or_default(),
+            name: self.name.unwrap_or_default(),
+            subresource,
+        };
         let action = match verb {
             Verb::Create | Verb::CreateIfNotExists | Verb::CreateOrUpdate => {
                 let object = body("object", self.object, Value::is_object)?;
@@ -133,7 +134,8 @@ impl Written {
         };
         target.api_version.take_if(|version| version.is_empty());
         check_kind(target.api_version.as_deref(), &target.kind)?;
-        // Such a path would lead to the whole collection, or to another.
+        // An empty name would address the whole collection, and a segment that is a path could address another
+        // collection.
         let segments = [&target.namespace, &target.name, &target.subresource];
         if target.name.is_empty()
             || segments.iter().any(|it| it.contains('/') || matches!(&***it, "." | ".."))
@@ -154,7 +156,7 @@ impl Written {
     }
 }
 
-/// It may be written in place, or as a string of JSON or YAML.
+/// Reads an operation's object or patch, which may be written inline, or as a string of JSON or YAML.
 fn body(key: &str, written: Option<Value>, has_shape: fn(&Value) -> bool) -> Result<Value, Invalid> {
     let body = match written.ok_or_else(|| Invalid(format!("it has no {key}; give one")))? {
         Value::String(text) => {

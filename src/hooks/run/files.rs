@@ -1,4 +1,4 @@
-//! The files of one run, in a private directory that goes with it.
+//! The files of one run, in a private directory that is removed when the run ends.
 
 use std::fmt::Display;
 use std::fs::{DirBuilder, OpenOptions, Permissions};
@@ -16,14 +16,14 @@ const MAX_RESULT_BYTES: u64 = 4 << 20;
 const MAX_RESPONSE_BYTES: u64 = 32 << 20;
 
 /// A variable, and the file that it names.
-type Slot = (&'static str, &'static str);
+type FileVariable = (&'static str, &'static str);
 
-const CONTEXT: Slot = ("BINDING_CONTEXT_PATH", "binding-context.json");
-const METRICS: Slot = ("METRICS_PATH", "metrics.json");
-const PATCH: Slot = ("KUBERNETES_PATCH_PATH", "kubernetes-patch");
-const CONVERSION: Slot = ("CONVERSION_RESPONSE_PATH", "conversion-response.json");
-const ADMISSION: Slot = ("ADMISSION_RESPONSE_PATH", "admission-response.json");
-const VALIDATING: Slot = ("VALIDATING_RESPONSE_PATH", ADMISSION.1);
+const CONTEXT: FileVariable = ("BINDING_CONTEXT_PATH", "binding-context.json");
+const METRICS: FileVariable = ("METRICS_PATH", "metrics.json");
+const PATCH: FileVariable = ("KUBERNETES_PATCH_PATH", "kubernetes-patch");
+const CONVERSION: FileVariable = ("CONVERSION_RESPONSE_PATH", "conversion-response.json");
+const ADMISSION: FileVariable = ("ADMISSION_RESPONSE_PATH", "admission-response.json");
+const VALIDATING: FileVariable = ("VALIDATING_RESPONSE_PATH", ADMISSION.1);
 
 pub struct RunFiles(TempDir);
 
@@ -55,14 +55,14 @@ impl RunFiles {
                 .permissions(Permissions::from_mode(0o700))
                 .disable_cleanup(keep)
                 .tempdir_in(parent)?;
-            let create = |(_, file): Slot| {
+            let create = |(_, file): FileVariable| {
                 OpenOptions::new().write(true).create_new(true).mode(0o600).open(dir.path().join(file))
             };
             let mut context = BufWriter::new(create(CONTEXT)?);
             write!(context, "{contexts}").and_then(|()| context.flush())?;
-            [METRICS, PATCH, CONVERSION, ADMISSION]
-                .into_iter()
-                .try_for_each(|slot| create(slot).map(drop))?;
+            for variable in [METRICS, PATCH, CONVERSION, ADMISSION] {
+                create(variable)?;
+            }
             Ok(Self(dir))
         };
         create().map_err(|cause| RunFailed(cannot_write(parent, &cause)))
@@ -86,12 +86,13 @@ impl RunFiles {
     }
 
     pub fn responses(&self) -> Responses {
-        let [admission, conversion] = [ADMISSION, CONVERSION].map(|slot| self.read(slot, MAX_RESPONSE_BYTES));
+        let [admission, conversion] =
+            [ADMISSION, CONVERSION].map(|variable| self.read(variable, MAX_RESPONSE_BYTES));
         Responses { admission, conversion }
     }
 
-    fn read(&self, (variable, file): Slot, limit: u64) -> Result<Vec<u8>, RunFailed> {
-        // The hook may have put a pipe in its place.
+    fn read(&self, (variable, file): FileVariable, limit: u64) -> Result<Vec<u8>, RunFailed> {
+        // The file is opened without blocking, since the hook may have replaced it with a pipe.
         let opened = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(self.dir().join(file));
         match opened.and_then(|file| read_at_most(file, limit)) {
             Err(cause) if cause.kind() == ErrorKind::FileTooLarge => {

@@ -34,7 +34,7 @@ pub use output::LogProxy;
 pub use process::{Stream, Usage};
 
 const LONGEST_CONFIG_CALL: Duration = Duration::from_secs(30);
-/// Of one run, on both streams together.
+/// The limit on one run's output, on both streams together.
 const MAX_OUTPUT_BYTES: usize = 64 << 20;
 
 pub type Environment = BTreeMap<OsString, OsString>;
@@ -54,10 +54,10 @@ pub struct Runner {
 
 pub struct Outcome {
     pub result: Result<Operations, RunFailed>,
-    /// Unset if it was not started.
+    /// Unset if the hook was not started.
     pub usage: Option<Usage>,
     pub kept_files: Option<PathBuf>,
-    /// These are read even after a failure.
+    /// The patch and the responses are read even after a failure.
     pub patch: Result<Vec<u8>, RunFailed>,
     pub responses: Responses,
 }
@@ -79,7 +79,7 @@ impl Runner {
                 );
             }
             if !self.keep_files {
-                // What stays does no harm.
+                // Files that cannot be removed do no harm.
                 let _ = fs::remove_dir_all(&self.tmp_dir);
             }
         }
@@ -93,13 +93,17 @@ impl Runner {
         files::create_parent(&self.tmp_dir)?;
         let (mut command, mark) = self.command(hook)?;
         command.arg("--config").current_dir(&self.hooks_dir);
-        let (mut printed, mut complaints, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let mut printed = Vec::new();
+        let mut complaints = Vec::new();
+        let mut bytes = 0;
         let timeout = self.timeout.min(LONGEST_CONFIG_CALL);
         let (_, ended) = supervise(&mut command, &mark, timeout, stop, &mut |stream, chunk| {
             bytes += chunk.len();
             let has_room = bytes <= config::MAX_BYTES;
             let kept = if stream == Stream::Stdout { &mut printed } else { &mut complaints };
-            kept.extend(chunk.iter().filter(|_| has_room));
+            if has_room {
+                kept.extend(chunk);
+            }
             has_room
         });
         ended.map_err(|fault| {
@@ -130,7 +134,7 @@ impl Runner {
         Ok(config)
     }
 
-    /// It ends early once `stop` is readable or closed.
+    /// Runs the hook. The run ends early once `stop` is readable or closed.
     pub fn run(
         &self,
         hook: &HookFile,
@@ -147,7 +151,8 @@ impl Runner {
             Err(error) => return Outcome::failed(error),
         };
         command.envs(files.variables()).current_dir(hook.path.with_file_name(""));
-        let (timeout, mut bytes) = (timeout.unwrap_or(self.timeout), 0);
+        let timeout = timeout.unwrap_or(self.timeout);
+        let mut bytes = 0;
         let (usage, ended) = supervise(&mut command, &mark, timeout, stop, &mut |stream, chunk| {
             bytes += chunk.len();
             output(stream, chunk);
@@ -160,9 +165,11 @@ impl Runner {
     }
 
     fn command(&self, hook: &HookFile) -> Result<(Command, Mark), RunFailed> {
-        // A directory above it may have been opened since the scan, with no event.
+        // The check is repeated, since a directory above the hook may have become writable since the scan, with no
+        // inotify event.
         trust::check(&hook.path, &self.hooks_dir)?;
-        let (mut command, mark) = (Command::new(&hook.path), Mark::of_one(&self.tmp_dir));
+        let mut command = Command::new(&hook.path);
+        let mark = Mark::of_one(&self.tmp_dir);
         command.env_clear().envs(&self.environment).envs([mark.variable()]);
         Ok((command, mark))
     }
@@ -203,7 +210,8 @@ fn explain_failure_to_start(hook: &Path, cause: &io::Error) -> String {
     format!("cannot start it: {cause}; {advice}")
 }
 
-/// With its line ending. It is empty if the file cannot be read, and fails only for a shortage.
+/// Returns the file's first line with its line ending. The line is empty if the file cannot be read. Only a shortage
+/// of resources is an error.
 pub fn first_line(file: &Path) -> io::Result<Vec<u8>> {
     const LONGEST_INTERPRETER_LINE: u64 = 256;
     let mut line = Vec::new();

@@ -6,10 +6,10 @@ use serde_json::{Map, Value};
 use super::Stream;
 
 const MAX_TEXT_BYTES: usize = 10_000;
-/// Of a line, and of the lines of one JSON object.
+/// The limit on one line, and on all the lines of one JSON object.
 const MAX_GATHERED_BYTES: usize = 64 << 10;
 const MAX_GATHERED_LINES: usize = 1000;
-/// Of one run. journald drops all of a service's messages once it has had 10,000 in 30 s.
+/// The limit on one run's lines. journald drops all of a service's messages once it has had 10,000 in 30 s.
 const MAX_LINES: u64 = 5000;
 const MAX_BYTES: usize = 1 << 20;
 
@@ -23,7 +23,7 @@ struct Buffer {
 }
 
 pub struct LogProxy<Write: FnMut(Level, &str, &Fields)> {
-    /// Those of every record.
+    /// The fields that every record gets.
     fields: Fields,
     json_key: String,
     write: Write,
@@ -31,14 +31,23 @@ pub struct LogProxy<Write: FnMut(Level, &str, &Fields)> {
     lines: u64,
     bytes: usize,
     dropped: u64,
-    /// Of the lines that were dropped from each stream. It often says why the hook failed.
-    last_words: [Option<Vec<u8>>; 2],
+    /// For each stream, the last line that came past the limits. It is logged at the end, since it often says why the
+    /// hook failed.
+    last_lines: [Option<Vec<u8>>; 2],
 }
 
 impl<Write: FnMut(Level, &str, &Fields)> LogProxy<Write> {
     pub fn new(fields: Fields, json_key: String, write: Write) -> Self {
-        let (buffers, last_words) = Default::default();
-        Self { fields, json_key, write, buffers, lines: 0, bytes: 0, dropped: 0, last_words }
+        Self {
+            fields,
+            json_key,
+            write,
+            buffers: Default::default(),
+            lines: 0,
+            bytes: 0,
+            dropped: 0,
+            last_lines: [None, None],
+        }
     }
 
     pub fn take(&mut self, stream: Stream, chunk: &[u8]) {
@@ -56,7 +65,7 @@ impl<Write: FnMut(Level, &str, &Fields)> LogProxy<Write> {
         for stream in [Stream::Stdout, Stream::Stderr] {
             self.end_line(stream);
             self.write_gathered(stream);
-            if let Some(line) = self.last_words[stream as usize].take() {
+            if let Some(line) = self.last_lines[stream as usize].take() {
                 self.write_record(
                     stream,
                     Level::Info,
@@ -74,10 +83,13 @@ impl<Write: FnMut(Level, &str, &Fields)> LogProxy<Write> {
             return;
         }
         if self.lines == MAX_LINES || self.bytes >= MAX_BYTES {
-            self.dropped += u64::from(self.last_words[stream as usize].replace(line).is_some());
+            if self.last_lines[stream as usize].replace(line).is_some() {
+                self.dropped += 1;
+            }
             return;
         }
-        (self.lines, self.bytes) = (self.lines + 1, self.bytes + line.len());
+        self.lines += 1;
+        self.bytes += line.len();
         self.gather(stream, String::from_utf8_lossy(line.trim_ascii()).into_owned());
     }
 
@@ -98,10 +110,12 @@ impl<Write: FnMut(Level, &str, &Fields)> LogProxy<Write> {
                     && text.len() < MAX_GATHERED_BYTES
                     && gathered.len() < MAX_GATHERED_LINES => {}
             Err(_) => {
-                // The line that has spoilt an object may begin one.
+                // The line that has made the gathered text invalid may itself begin another object.
                 let last = if gathered.len() > 1 { gathered.pop() } else { None };
                 self.write_gathered(stream);
-                last.into_iter().for_each(|line| self.gather(stream, line));
+                if let Some(line) = last {
+                    self.gather(stream, line);
+                }
             }
         }
     }
@@ -114,7 +128,9 @@ impl<Write: FnMut(Level, &str, &Fields)> LogProxy<Write> {
 
     fn write_object(&mut self, stream: Stream, mut object: Fields) {
         let mut text = |key| {
-            object.get(key)?.is_string().then(|| object.shift_remove(key)?.as_str().map(String::from))?
+            let text = object.get(key)?.as_str()?.to_owned();
+            object.shift_remove(key);
+            Some(text)
         };
         let level = match text("level").unwrap_or_default().to_lowercase().as_str() {
             "fatal" | "panic" | "critical" => Level::Error,

@@ -16,12 +16,13 @@ use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open, p
 use super::strays::Mark;
 use crate::base::threads::{Backoff, Cancel, when_ready};
 
-/// For the processes that outlive the program, and again between SIGTERM and SIGKILL.
+/// How long processes may outlive the program, and also the time between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
-/// Nothing tells us when a group is empty.
+/// The group is polled, since nothing tells us when it is empty.
 const LOOK_PERIOD: Duration = Duration::from_millis(20);
 const CHUNK_BYTES: usize = 16 << 10;
-/// Enough for a pipe of the largest size. Beyond it, a process that has left the group is writing.
+/// How many chunks are read after the end. They empty a pipe of the largest size, so any more come from a process
+/// that has left the group.
 const MAX_LAST_CHUNKS: usize = (1 << 20) / CHUNK_BYTES;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,7 +31,7 @@ pub enum Stream {
     Stderr,
 }
 
-/// Of the program, and the children that it has waited for.
+/// The resources used by the program, and by the children that it has waited for.
 #[derive(Clone, Copy, Debug)]
 pub struct Usage {
     pub user: Duration,
@@ -76,12 +77,13 @@ pub fn supervise(
         group.end();
     }
     for _ in 0..MAX_LAST_CHUNKS {
-        if !group.pump(Duration::ZERO, None).is_ok_and(|had_output| had_output) {
+        if !group.poll_once(Duration::ZERO, None).is_ok_and(|had_output| had_output) {
             break;
         }
     }
     let Some((status, usage)) = group.exit else {
-        // It is stuck in the kernel, as on a dead disk. At worst, it stays a zombie.
+        // The leader is stuck in the kernel, as on a dead disk. It is reaped whenever it ends, and at worst it stays
+        // a zombie.
         let _ = when_ready(group.pidfd, EventFlags::IN, move || _ = reap(group.leader));
         return (None, ended);
     };
@@ -121,19 +123,19 @@ impl<'a> Group<'a> {
     fn await_end(&mut self, timeout: Duration, stop: &PipeReader) -> Result<(), Fault> {
         let deadline = Instant::now() + timeout;
         while self.exit.is_none() {
-            self.pump(
-                deadline.checked_duration_since(Instant::now()).ok_or(Fault::TimedOut(timeout))?,
-                Some(stop),
-            )?;
+            let left = deadline.checked_duration_since(Instant::now()).ok_or(Fault::TimedOut(timeout))?;
+            self.poll_once(left, Some(stop))?;
             if self.is_flooding {
                 return Err(Fault::Flooded);
             }
         }
-        self.linger().map_err(Fault::Unaccounted)?.map_or(Ok(()), |name| Err(Fault::LeftBehind(name)))
+        self.await_remaining()
+            .map_err(Fault::Unaccounted)?
+            .map_or(Ok(()), |name| Err(Fault::LeftBehind(name)))
     }
 
-    /// Gives the run's processes their grace, and returns the name of one that is still there.
-    fn linger(&mut self) -> io::Result<Option<String>> {
+    /// Waits up to [`GRACE`] for the run's processes to end, and returns the name of a process that is still there.
+    fn await_remaining(&mut self) -> io::Result<Option<String>> {
         let deadline = Instant::now() + GRACE;
         loop {
             let member = self.mark.remains(self.leader).map(|mut groups| groups.pop().map(|(_, name)| name));
@@ -142,8 +144,8 @@ impl<'a> Group<'a> {
             }
             let next_look = Instant::now() + LOOK_PERIOD;
             while let Some(left) = next_look.checked_duration_since(Instant::now()) {
-                // Only a stop can fail it.
-                let _ = self.pump(left, None);
+                // This cannot fail without a `stop` pipe.
+                let _ = self.poll_once(left, None);
             }
         }
     }
@@ -152,26 +154,30 @@ impl<'a> Group<'a> {
         for signal in [Signal::TERM, Signal::KILL] {
             let groups =
                 self.mark.remains(self.leader).unwrap_or_else(|_| vec![(self.leader, String::new())]);
-            // Each fails only if there is nothing left to signal.
-            groups.iter().for_each(|(group, _)| _ = kill_process_group(*group, signal));
+            // A signal fails only if there is nothing left to signal.
+            for (group, _) in groups {
+                let _ = kill_process_group(group, signal);
+            }
             if signal == Signal::KILL {
                 let _ = pidfd_send_signal(&self.pidfd, signal);
             }
-            let _ = self.linger();
+            let _ = self.await_remaining();
         }
     }
 
     /// Waits for output or the leader's exit, and takes it in. Returns whether a pipe had anything.
-    fn pump(&mut self, patience: Duration, stop: Option<&PipeReader>) -> Result<bool, Fault> {
+    fn poll_once(&mut self, timeout: Duration, stop: Option<&PipeReader>) -> Result<bool, Fault> {
         let pipes = self.pipes.iter().map(|(_, pipe)| pipe.as_fd());
         let awaited =
             pipes.chain(self.exit.is_none().then(|| self.pidfd.as_fd())).chain(stop.map(AsFd::as_fd));
         let mut polled: Vec<_> = awaited.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)).collect();
-        // With valid descriptors only a signal fails it, and then nothing is ready.
-        let _ = poll(&mut polled, patience.try_into().ok().as_ref());
+        // With valid descriptors, `poll` fails only on a signal, and then nothing is ready.
+        let _ = poll(&mut polled, timeout.try_into().ok().as_ref());
         let ready: Vec<_> = polled.iter().map(|it| !it.revents().is_empty()).collect();
 
-        let (mut ready, mut had_output, mut chunk) = (ready.into_iter(), false, [0; CHUNK_BYTES]);
+        let mut ready = ready.into_iter();
+        let mut had_output = false;
+        let mut chunk = [0; CHUNK_BYTES];
         self.pipes.retain_mut(|(stream, pipe)| {
             if ready.next() != Some(true) {
                 return true;
@@ -196,7 +202,8 @@ fn spawn(command: &mut Command) -> io::Result<Child> {
     Backoff::fixed(LOOK_PERIOD).retry(&Cancel::never(), || command.spawn(), is_busy)
 }
 
-/// It would inherit the service's protection, and workloads would die of its leaks.
+/// Takes back the protection from the OOM killer that the child inherits from the service. Otherwise a hook that
+/// leaks memory would get workloads killed.
 fn expose_to_oom_killer(child: Pid) -> Option<()> {
     const PROTECTION: i32 = 500;
     const HIGHEST: i32 = 1000;
@@ -206,9 +213,10 @@ fn expose_to_oom_killer(child: Pid) -> Option<()> {
     fs::write(file, (inherited + PROTECTION).min(HIGHEST).to_string()).ok()
 }
 
-/// For a child that has ended.
+/// Collects the status and the usage of a child that has ended.
 fn reap(child: Pid) -> Option<(ExitStatus, Usage)> {
-    let (mut status, mut usage) = (0, MaybeUninit::<libc::rusage>::uninit());
+    let mut status = 0;
+    let mut usage = MaybeUninit::<libc::rusage>::uninit();
     // SAFETY: both pointers are valid for the call, which fills them in when it returns the child's ID.
     // Neither std nor rustix offers wait4, the only call that gives one child's usage.
     let usage = unsafe {

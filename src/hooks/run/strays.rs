@@ -13,8 +13,9 @@ use crate::base::linux::processes::{Stat, living};
 
 const VARIABLE: &str = "NODEPLUG_HOOK_RUN";
 
-/// A variable that a run's processes inherit. It finds those that have made a group of their own, as `timeout`
-/// does, and those whose daemon has died. It holds the session too, so one that has called setsid is let go.
+/// An environment variable that a run's processes inherit. It identifies the processes that have made a group of
+/// their own, as `timeout` does, and those whose daemon has died. Its value includes the session, so a process that
+/// has called setsid is left alone.
 pub struct Mark(OsString);
 
 impl Mark {
@@ -33,14 +34,16 @@ impl Mark {
     /// The groups of the run that `leader` began, each with the name of a process that is still in it. An
     /// orphan that has ended does not count: it stays until init reaps it, which in a container may be never.
     pub fn remains(&self, leader: Pid) -> io::Result<Vec<(Pid, String)>> {
-        // It follows every run, and this call is far quicker than reading a file of each process.
-        let (us, ours) = (std::process::id() as i32, session_of(0));
-        self.groups_among(living(|pid| pid != us && session_of(pid) == ours)?, Some(leader))
+        // This runs after every run, and `getsid` is far quicker than reading a file of each process.
+        let own_pid = std::process::id() as i32;
+        let own_session = session_of(0);
+        let in_session = living(|pid| pid != own_pid && session_of(pid) == own_session)?;
+        self.groups_among(in_session, Some(leader))
     }
 
     pub fn kill(&self) -> io::Result<()> {
         for (group, _) in self.groups_among(living(|_| true)?, None)? {
-            // It may have ended by now.
+            // The group may have ended by now.
             let _ = kill_process_group(group, Signal::KILL);
         }
         Ok(())

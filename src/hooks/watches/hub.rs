@@ -14,7 +14,7 @@ use crate::base::threads::{
 };
 use crate::kube::{Api, ApiError, ApiPath, Change, GONE, NOT_FOUND};
 
-/// Of the changes that wait for one listener.
+/// The limit on the changes that wait for one listener.
 const MAX_UNREAD_BYTES: usize = 32 << 20;
 
 pub enum News {
@@ -32,15 +32,15 @@ pub enum News {
 }
 
 enum Order {
-    Join(ApiPath, u64, Outlet),
+    Join(ApiPath, u64, Subscriber),
     Leave(ApiPath, u64),
-    /// With its feed's serial number.
-    Spread(Arc<ApiPath>, u64, Change<Arc<str>>),
+    /// A change from a feed, with that feed's serial number.
+    Broadcast(Arc<ApiPath>, u64, Change<Arc<str>>),
 }
 
 #[derive(Clone)]
-struct Outlet {
-    /// With the subscription's ID.
+struct Subscriber {
+    /// Each piece of news comes with its subscription's ID.
     news: Sender<(u64, News)>,
     room: Quota,
 }
@@ -55,19 +55,19 @@ pub struct Hub {
 /// One thread's end of all its subscriptions.
 pub struct Listener {
     pub news: Receiver<(u64, News)>,
-    outlet: Outlet,
+    subscriber: Subscriber,
     orders: Sender<Order>,
 }
 
 pub struct Subscription {
     pub id: u64,
-    pub place: ApiPath,
+    pub path: ApiPath,
     orders: Sender<Order>,
 }
 
 struct Feed {
     serial: u64,
-    subscribers: HashMap<u64, Outlet>,
+    subscribers: HashMap<u64, Subscriber>,
     is_open: bool,
     error: Option<ApiError>,
     _wanted: CancelOnDrop,
@@ -84,87 +84,103 @@ impl Hub {
 
     pub fn listener(&self) -> Listener {
         let (sender, news) = unbounded();
-        let outlet = Outlet { news: sender, room: Quota::new(MAX_UNREAD_BYTES) };
-        Listener { news, outlet, orders: self.orders.clone() }
+        let subscriber = Subscriber { news: sender, room: Quota::new(MAX_UNREAD_BYTES) };
+        Listener { news, subscriber, orders: self.orders.clone() }
     }
 
     fn run(&self, inbox: &Receiver<Order>) {
         let mut feeds = HashMap::<ApiPath, Feed>::new();
         for order in inbox {
             match order {
-                Order::Join(place, id, outlet) => {
-                    match feeds.remove(&place).map_or_else(|| self.open(place.clone(), id), Ok) {
-                        Ok(feed) => drop(feeds.insert(place, feed.with(id, outlet))),
+                Order::Join(path, id, subscriber) => {
+                    match feeds.remove(&path).map_or_else(|| self.open(path.clone(), id), Ok) {
+                        Ok(feed) => {
+                            feeds.insert(path, feed.with(id, subscriber));
+                        }
                         Err(cause) => {
                             let error = ApiError::unanswered(TaskFailed::NoThread(cause));
-                            tell(&outlet.news, (id, News::Interrupted(error)));
-                            tell(&outlet.news, (id, News::Missed));
+                            tell(&subscriber.news, (id, News::Interrupted(error)));
+                            tell(&subscriber.news, (id, News::Missed));
                         }
                     }
                 }
-                Order::Leave(place, id) => {
-                    let Some(feed) = feeds.get_mut(&place) else { continue };
+                Order::Leave(path, id) => {
+                    let Some(feed) = feeds.get_mut(&path) else { continue };
                     feed.subscribers.remove(&id);
                     if feed.subscribers.is_empty() {
-                        feeds.remove(&place);
+                        feeds.remove(&path);
                     }
                 }
-                Order::Spread(place, serial, change) => {
-                    if let Some(feed) = feeds.get_mut(&*place).filter(|feed| feed.serial == serial) {
-                        feed.spread(&change);
+                Order::Broadcast(path, serial, change) => {
+                    if let Some(feed) = feeds.get_mut(&*path).filter(|feed| feed.serial == serial) {
+                        feed.broadcast(&change);
                     }
                 }
             }
         }
     }
 
-    fn open(&self, place: ApiPath, serial: u64) -> io::Result<Feed> {
-        let (hub, place, (wanted, cancel)) = (self.clone(), Arc::new(place), Cancel::pair());
-        spawn_named("hook-feed", move || hub.pump(&place, serial, &cancel))?;
+    fn open(&self, path: ApiPath, serial: u64) -> io::Result<Feed> {
+        let hub = self.clone();
+        let path = Arc::new(path);
+        let (wanted, cancel) = Cancel::pair();
+        spawn_named("hook-feed", move || hub.run_feed(&path, serial, &cancel))?;
         Ok(Feed { serial, subscribers: HashMap::new(), is_open: false, error: None, _wanted: wanted })
     }
 
-    /// An empty `Listed` marks each new start.
-    fn pump(&self, place: &Arc<ApiPath>, serial: u64, cancel: &Cancel) {
+    /// Follows the collection until it is cancelled. An empty `Listed` marks each start from a new version.
+    fn run_feed(&self, path: &Arc<ApiPath>, serial: u64, cancel: &Cancel) {
         let api = self.api.clone().until(cancel.clone());
-        let spread = |change| tell(&self.orders, Order::Spread(place.clone(), serial, change));
+        let broadcast = |change| tell(&self.orders, Order::Broadcast(path.clone(), serial, change));
         let follow = |version: &mut Option<String>, was_away: bool| {
             let version = match version {
-                // A server that is back from a backup would wait in silence to come as far as our version.
-                Some(version) if !(was_away && api.is_behind(place, version)?) => version,
+                // A server that is back from a backup would stay silent until it reaches our version.
+                Some(version) if !(was_away && api.is_behind(path, version)?) => version,
                 _ => {
                     *version = None;
-                    let version = version.insert(api.current_version(place)?);
-                    spread(Change::Listed(Vec::new()));
+                    let version = version.insert(api.current_version(path)?);
+                    broadcast(Change::Listed(Vec::new()));
                     version
                 }
             };
-            api.stream(place, version, |object: &str| Ok(object.into()), spread)
+            api.stream(path, version, |object: &str| Ok(object.into()), broadcast)
         };
-        let (mut version, mut was_away, mut attempts) = (None, false, Streak::default());
+        let mut version = None;
+        let mut was_away = false;
+        let mut attempts = Streak::default();
         while !cancel.is_cancelled() {
             let began = Instant::now();
             let error = follow(&mut version, was_away).err();
             was_away = error.is_some();
-            version.take_if(|_| error.as_ref().is_some_and(|it| it.is(GONE) || it.is(NOT_FOUND)));
-            error.filter(|it| !it.is(GONE)).map(Change::Interrupted).into_iter().for_each(spread);
+            if let Some(error) = error {
+                if error.is(GONE) || error.is(NOT_FOUND) {
+                    version = None;
+                }
+                if !error.is(GONE) {
+                    broadcast(Change::Interrupted(error));
+                }
+            }
             cancel.sleep(attempts.next_scattered_wait(self.retries, began));
         }
     }
 }
 
 impl Feed {
-    fn with(mut self, id: u64, outlet: Outlet) -> Self {
-        let so_far = [self.is_open.then_some(News::Opened), self.error.clone().map(News::Interrupted)];
-        so_far.into_iter().flatten().for_each(|news| tell(&outlet.news, (id, news)));
-        self.subscribers.insert(id, outlet);
+    fn with(mut self, id: u64, subscriber: Subscriber) -> Self {
+        if self.is_open {
+            tell(&subscriber.news, (id, News::Opened));
+        }
+        if let Some(error) = &self.error {
+            tell(&subscriber.news, (id, News::Interrupted(error.clone())));
+        }
+        self.subscribers.insert(id, subscriber);
         self
     }
 
-    fn spread(&mut self, change: &Change<Arc<str>>) {
+    fn broadcast(&mut self, change: &Change<Arc<str>>) {
         self.is_open |= matches!(change, Change::Listed(_));
         self.error = if let Change::Interrupted(error) = change { Some(error.clone()) } else { None };
-        self.subscribers.retain(|id, outlet| {
+        self.subscribers.retain(|id, subscriber| {
             let news = match change {
                 Change::Listed(_) => News::Opened,
                 Change::Interrupted(error) => News::Interrupted(error.clone()),
@@ -172,26 +188,26 @@ impl Feed {
                 Change::Put(object) | Change::Deleted(object) => {
                     let is_deleted = matches!(change, Change::Deleted(_));
                     let changed = |_room| News::Changed { object: object.clone(), is_deleted, _room };
-                    outlet.room.take(object.len()).map_or(News::Missed, changed)
+                    subscriber.room.take(object.len()).map_or(News::Missed, changed)
                 }
             };
             let goes_on = !matches!(news, News::Missed);
-            tell(&outlet.news, (*id, news));
+            tell(&subscriber.news, (*id, news));
             goes_on
         });
     }
 }
 
 impl Listener {
-    pub fn subscribe(&self, place: ApiPath) -> Subscription {
+    pub fn subscribe(&self, path: ApiPath) -> Subscription {
         let id = fastrand::u64(..);
-        tell(&self.orders, Order::Join(place.clone(), id, self.outlet.clone()));
-        Subscription { id, place, orders: self.orders.clone() }
+        tell(&self.orders, Order::Join(path.clone(), id, self.subscriber.clone()));
+        Subscription { id, path, orders: self.orders.clone() }
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        tell(&self.orders, Order::Leave(std::mem::take(&mut self.place), self.id));
+        tell(&self.orders, Order::Leave(std::mem::take(&mut self.path), self.id));
     }
 }

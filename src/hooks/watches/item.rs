@@ -1,4 +1,4 @@
-//! What is kept of one object: it and its filter's result, as JSON text, or only one of them.
+//! What is kept of one object: its JSON text, its filter's result, or both.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -11,7 +11,7 @@ use crate::hooks::config::Watched;
 use crate::hooks::filter::{Filters, discreet};
 use crate::kube::ServedKind;
 
-/// In a scope, an empty part stands for any.
+/// Identifies an object. A key can also describe a scope, in which an empty part matches anything.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
     pub namespace: Box<str>,
@@ -23,7 +23,7 @@ pub struct Item {
     pub uid: Box<str>,
     pub version: Box<str>,
     pub object: Option<Box<str>>,
-    /// An error reads on from "the filter".
+    /// The filter's result. An error completes a sentence that begins with "the filter".
     pub filtered: Option<Result<Box<str>, Box<str>>>,
 }
 
@@ -52,7 +52,7 @@ impl Head {
         filters: &mut Filters,
     ) -> (Key, Item) {
         let whole = match json.strip_prefix('{').filter(|_| self.kind.is_none()) {
-            // The items of a list lack these.
+            // The items of a list lack `kind` and `apiVersion`.
             Some(rest) => Cow::from(format!(
                 r#"{{"kind":{},"apiVersion":{},{rest}"#,
                 json!(kind.name),
@@ -97,7 +97,7 @@ impl Item {
         self.filtered.as_ref().map(|result| result.as_deref().unwrap_or("null"))
     }
 
-    /// As far as a hook is concerned.
+    /// Whether a hook would see a change: in the filter's result if there is a filter, and otherwise in the version.
     pub fn differs_from(&self, earlier: &Self) -> bool {
         if self.filtered.is_some() {
             self.filtered != earlier.filtered
@@ -106,7 +106,7 @@ impl Item {
         }
     }
 
-    /// Roughly those that it takes in a context.
+    /// Roughly how many bytes the item takes in a context.
     pub fn bytes(&self) -> usize {
         const PUNCTUATION: usize = 32;
         let parts = [self.object.as_deref(), self.filter_result(), self.filter_error()];

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::item::{Item, Key};
 use crate::hooks::config::WatchEvent;
 
-/// It is copied only if it changes while a run still reads it.
+/// The map is copied only if it changes while a run still reads it.
 pub type Snapshot = Arc<BTreeMap<Key, Arc<Item>>>;
 
 pub struct Difference {
@@ -21,15 +21,18 @@ pub struct Difference {
 pub struct Objects {
     pub all: Snapshot,
     pub bytes: usize,
-    /// Those on which the filter has failed.
+    /// The objects on which the filter has failed.
     unfiltered: BTreeSet<Key>,
 }
 
 impl Objects {
     pub fn put(&mut self, key: Key, item: Item) -> Vec<Difference> {
-        let (item, earlier) = (Arc::new(item), self.remove(&key));
+        let item = Arc::new(item);
+        let earlier = self.remove(&key);
         self.bytes += item.bytes();
-        self.unfiltered.extend(item.filter_error().map(|_| key.clone()));
+        if item.filter_error().is_some() {
+            self.unfiltered.insert(key.clone());
+        }
         Arc::make_mut(&mut self.all).insert(key.clone(), item.clone());
         let difference = |event, item, previous| Difference { event, key: key.clone(), item, previous };
         match earlier {
@@ -47,7 +50,7 @@ impl Objects {
         }
     }
 
-    /// `last` is how it was at its end, if that is known.
+    /// `last` is the object's final state, if that is known.
     pub fn delete(&mut self, key: Key, last: Option<Item>) -> Option<Difference> {
         let item = self.remove(&key).map(|known| last.map_or(known, Arc::new))?;
         Some(Difference { event: WatchEvent::Deleted, key, item, previous: None })
@@ -64,7 +67,7 @@ impl Objects {
         differences
     }
 
-    /// The first object on which the filter fails, the error, and how many there are.
+    /// The first object on which the filter fails, its error, and the number of objects on which the filter fails.
     pub fn filter_error(&self) -> Option<(&Key, &str, usize)> {
         let key = self.unfiltered.first()?;
         Some((key, self.all.get(key)?.filter_error()?, self.unfiltered.len()))
@@ -72,7 +75,9 @@ impl Objects {
 
     fn remove(&mut self, key: &Key) -> Option<Arc<Item>> {
         self.unfiltered.remove(key);
-        Arc::make_mut(&mut self.all).remove(key).inspect(|item| self.bytes -= item.bytes())
+        let item = Arc::make_mut(&mut self.all).remove(key)?;
+        self.bytes -= item.bytes();
+        Some(item)
     }
 }
 

@@ -16,6 +16,9 @@ use crate::hooks::config::Admission;
 use crate::hooks::context;
 use crate::hooks::error::RunFailed;
 
+const FORBIDDEN: u16 = 403;
+const INTERNAL_ERROR: u16 = 500;
+
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Answer {
@@ -35,20 +38,24 @@ pub fn admit(
 ) -> Value {
     let Route { hook, binding } = route;
     let context = context::of_admission(binding, admission.is_mutating, &review.request);
-    let (mut answer, mut denies) = (Answer::default(), false);
-    let terms = (began + admission.timeout - MARGIN, review.is_dry_run);
-    let ran = mailbox.run(route, &context, terms, &mut |responses| {
+    let mut answer = Answer::default();
+    let mut denies = false;
+    let deadline = began + admission.timeout - MARGIN;
+    let ran = mailbox.run(route, &context, deadline, review.is_dry_run, &mut |responses| {
         answer = first_value("ADMISSION_RESPONSE_PATH", &responses.admission)?;
         denies = answer.allowed != Some(true);
         answer.patch = checked_patch(answer.patch.as_deref().unwrap_or_default(), admission.is_mutating)?;
         Ok(())
     });
     let Answer { message, warnings, patch, .. } = answer;
-    let (message, warnings) = (message.filter(|it| !it.is_empty()), warnings.unwrap_or_default());
+    let message = message.filter(|it| !it.is_empty());
+    let warnings = warnings.unwrap_or_default();
     let denial = |code, message| json!({ "allowed": false, "warnings": warnings, "status": { "code": code, "message": message } });
     match (ran, patch) {
         // No later failure turns a denial into an admission.
-        _ if denies => denial(403, message.unwrap_or_else(|| format!("the hook {hook} gave no reason"))),
+        _ if denies => {
+            denial(FORBIDDEN, message.unwrap_or_else(|| format!("the hook {hook} gave no reason")))
+        }
         (Ok(()), None) => json!({ "allowed": true, "warnings": warnings }),
         (Ok(()), Some(patch)) => {
             json!({ "allowed": true, "warnings": warnings, "patchType": "JSONPatch", "patch": patch })
@@ -59,13 +66,13 @@ pub fn admit(
             match admission.ignores_failure {
                 // The server passes over a warning that has a line break.
                 true => json!({ "allowed": true, "warnings": [printable(&error)] }),
-                false => denial(500, error),
+                false => denial(INTERNAL_ERROR, error),
             }
         }
     }
 }
 
-/// The `base64` program breaks its lines.
+/// Checks the patch and removes its whitespace, since the `base64` program wraps its output into lines.
 fn checked_patch(written: &str, is_mutating: bool) -> Result<Option<String>, RunFailed> {
     let patch = String::from_iter(written.split_ascii_whitespace());
     let steps =

@@ -10,7 +10,8 @@ pub fn is_same(version: &str, other: &str) -> bool {
     version == other || is_short_for(version, other) || is_short_for(other, version)
 }
 
-/// Returns positions in `rules`. Of chains that are equally short, it is the one that begins with the later rules.
+/// Returns the chain as positions in `rules`. Among equally short chains, the one that begins with the later rules
+/// wins.
 pub fn shortest<'a>(rules: impl Iterator<Item = &'a Rule>, from: &str, to: &str) -> Option<Vec<usize>> {
     let mut unused: Vec<_> = rules.enumerate().collect();
     unused.reverse();

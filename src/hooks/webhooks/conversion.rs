@@ -15,7 +15,7 @@ use crate::hooks::config::Rule;
 use crate::hooks::context;
 use crate::hooks::error::RunFailed;
 
-/// The API server's own.
+/// The API server's own timeout for a conversion.
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Deserialize, Serialize)]
@@ -71,7 +71,9 @@ fn convert_all(
                 part.objects = step(mailbox, &rule, &route, &part, deadline)?;
             }
         }
-        positions.into_iter().zip(part.objects).for_each(|(position, object)| objects[position] = object);
+        for (position, object) in positions.into_iter().zip(part.objects) {
+            objects[position] = object;
+        }
     }
     Ok(objects)
 }
@@ -85,11 +87,11 @@ fn step(
 ) -> Result<Vec<Value>, RunFailed> {
     let context = context::of_conversion(&route.binding, rule, request);
     let mut answer = Answer::default();
-    let ran = mailbox.run(route, &context, (deadline, false), &mut |responses| {
+    let ran = mailbox.run(route, &context, deadline, false, &mut |responses| {
         answer = first_value("CONVERSION_RESPONSE_PATH", &responses.conversion)?;
         answer.failed_message.take_if(|message| message.is_empty());
-        let (given, converted) =
-            (request.objects.len(), answer.converted_objects.as_deref().unwrap_or_default());
+        let given = request.objects.len();
+        let converted = answer.converted_objects.as_deref().unwrap_or_default();
         let mut versions = converted.iter().map(version);
         match versions.find(|it| !is_same(it, &rule.to_version) && *it != request.desired) {
             _ if answer.failed_message.is_some() => Ok(()),

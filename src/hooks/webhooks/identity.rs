@@ -16,7 +16,10 @@ use ureq::http::Uri;
 use super::Config;
 use crate::kube::tls::{certificates, cryptography, read_file};
 
-/// In PEM, as they were read.
+/// These make 64 characters of base64.
+const BYTES_PER_PEM_LINE: usize = 48;
+
+/// The contents of the PEM files, as they were read.
 #[derive(PartialEq)]
 pub struct Files {
     chain: Vec<u8>,
@@ -27,7 +30,7 @@ pub struct Files {
 
 pub struct Identity {
     pub tls: Arc<ServerConfig>,
-    /// What the API server is to trust, as the API has it.
+    /// The authorities that the API server is to trust, as PEM in base64.
     pub ca_bundle: String,
 }
 
@@ -70,7 +73,8 @@ impl Files {
         let tls = tls.map_err(|cause| {
             anyhow!("--webhook-cert-file cannot be used: {cause}; give it with its own key")
         })?;
-        // Written anew, since the file may hold a key too, and many can read the bundle.
+        // The bundle is rebuilt from the certificates alone, since the file may hold a key too, and many users can
+        // read the bundle.
         let bundle = String::from_iter(certificates("--webhook-ca-file", &self.authority)?.iter().map(pem));
         Ok(Identity { tls: tls.into(), ca_bundle: STANDARD.encode(bundle) })
     }
@@ -83,6 +87,7 @@ fn check_name(certificate: &CertificateDer, url: &str) -> Result<()> {
 }
 
 fn pem(certificate: &CertificateDer) -> String {
-    let lines = String::from_iter(certificate.chunks(48).map(|bytes| STANDARD.encode(bytes) + "\n"));
+    let lines =
+        String::from_iter(certificate.chunks(BYTES_PER_PEM_LINE).map(|bytes| STANDARD.encode(bytes) + "\n"));
     format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
 }

@@ -20,10 +20,10 @@ const ANSWER_DELAY: Duration = Duration::from_millis(100);
 const NO_ANSWER: &str = "the daemon's hooks thread does not answer; if this lasts, restart the daemon";
 
 pub enum Call {
-    /// It is answered once there are other routes than these.
+    /// Asks for the routes. The answer comes once they differ from the given ones.
     Routes(Option<Arc<Routes>>, Sender<Arc<Routes>>),
     Turn(WebhookRequest, TurnReply),
-    /// It follows every turn. There is no run if the turn was not taken.
+    /// Sent at the end of every turn. It holds no run if the turn was not used.
     Ended(u64, Option<Ran>),
     Registered(Registrations),
     Withdrawn,
@@ -38,7 +38,7 @@ pub struct WebhookRequest {
 
 pub type TurnReply = Sender<Result<(Turn, HookRun), RunFailed>>;
 
-/// Counts against the hook's limit until it is dropped.
+/// Permission for one run. It counts against the hook's limit until it is dropped.
 pub struct Turn {
     mailbox: Mailbox,
     id: u64,
@@ -77,7 +77,8 @@ impl Mailbox {
         &self,
         route: &Route,
         context: &str,
-        (deadline, is_dry_run): (Instant, bool),
+        deadline: Instant,
+        is_dry_run: bool,
         read: &mut dyn FnMut(&Responses) -> Result<(), RunFailed>,
     ) -> Result<(), RunFailed> {
         loop {

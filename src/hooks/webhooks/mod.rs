@@ -6,7 +6,7 @@ mod admission;
 mod chain;
 mod conversion;
 mod identity;
-mod keeper;
+mod listener;
 mod mailbox;
 mod registrar;
 mod routes;
@@ -39,7 +39,7 @@ pub struct Config {
     pub key_file: PathBuf,
     pub ca_file: PathBuf,
     pub client_ca_file: Option<PathBuf>,
-    /// Of one hook at a time.
+    /// The limit on simultaneous runs of one hook.
     pub max_runs: usize,
     pub stay_registered: bool,
 }
@@ -50,17 +50,21 @@ impl Config {
     }
 }
 
-/// The way to the thread that registers the webhooks.
+/// A handle on the thread that registers the webhooks.
 pub struct Webhooks(Sender<Order>);
 
 impl Webhooks {
-    /// Returns before it listens. What keeps it from that is reported at the `mailbox`, and retried.
+    /// Returns before the server listens. Whatever keeps it from listening is reported to the `mailbox`, and it keeps
+    /// trying.
     pub fn start(config: &Config, cluster: &Cluster, hub: &Hub, mailbox: Mailbox) -> io::Result<Self> {
         let (orders, inbox) = unbounded();
-        let [for_keeper, for_membership] = [orders.clone(), orders.clone()];
+        let for_listener = orders.clone();
+        let for_membership = orders.clone();
         cluster.follow_membership(move |it| tell(&for_membership, Order::Member(it.labels().is_ok())));
         registrar::start(config.clone(), cluster.node_name.clone(), hub.clone(), mailbox.clone(), inbox)?;
-        keeper::start(config.clone(), mailbox, move |service| tell(&for_keeper, Order::Service(service)))?;
+        listener::start(config.clone(), mailbox, move |service| {
+            tell(&for_listener, Order::Service(service))
+        })?;
         Ok(Self(orders))
     }
 
@@ -68,7 +72,7 @@ impl Webhooks {
         tell(&self.0, Order::Plan(plan));
     }
 
-    /// The mailbox hears when it is done.
+    /// The mailbox gets [`Call::Withdrawn`] when this is done.
     pub fn withdraw(&self) {
         tell(&self.0, Order::Withdraw);
     }

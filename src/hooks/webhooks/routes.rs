@@ -9,9 +9,10 @@ use crate::hooks::config::{Binding, Rule, Trigger};
 
 #[derive(Default, PartialEq)]
 pub struct Plan {
-    /// The webhook bindings of each hook that has some. They are unset for one that has yet to give a configuration.
+    /// The webhook bindings of each hook that has any. The value is unset for a hook that has not given a
+    /// configuration yet.
     pub hooks: BTreeMap<String, Option<Vec<Arc<Binding>>>>,
-    /// Other hooks have been removed, and are not merely out of reach.
+    /// Whether the hooks that are not listed have really been removed, and are not merely out of reach.
     pub is_conclusive: bool,
 }
 
@@ -26,7 +27,7 @@ pub struct Routes {
     pub admissions: HashMap<String, Route>,
     /// In the order of the hooks' names.
     pub conversions: HashMap<String, Vec<(Rule, Route)>>,
-    /// No hook is about to add any.
+    /// Whether no hook is about to add more routes.
     pub is_complete: bool,
 }
 
@@ -41,7 +42,9 @@ impl Routes {
                         let rules = conversion.rules.iter().map(|rule| (rule.clone(), route.clone()));
                         routes.conversions.entry(conversion_path(&conversion.crd)).or_default().extend(rules);
                     }
-                    _ => drop(routes.admissions.insert(admission_path(hook, binding), route)),
+                    _ => {
+                        routes.admissions.insert(admission_path(hook, binding), route);
+                    }
                 }
             }
         }

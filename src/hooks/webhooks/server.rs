@@ -18,16 +18,18 @@ use crate::base::threads::{Quota, Share};
 use crate::hooks::config::Trigger;
 
 pub const MAX_CONNECTIONS: usize = 512;
-/// Taken off the API server's timeout, so that it gets our account of why the time is up.
+/// This is subtracted from the API server's timeout, so that our explanation of a timeout still reaches it.
 pub const MARGIN: Duration = Duration::from_millis(250);
 /// A review holds two objects of up to 3 MiB, or a page of a list.
 const MAX_BODY_BYTES: usize = 16 << 20;
-/// Bodies up to this size are bounded by the number of connections, so large ones cannot keep them out.
+/// Bodies up to this size take nothing from the quota, so large bodies cannot crowd them out. The limit on
+/// connections bounds their total.
 const SMALL_BODY_BYTES: usize = 256 << 10;
 const MAX_BYTES_OF_LARGE_BODIES: usize = 256 << 20;
-/// Longer than the API server's, which would not repeat a request that crosses our closing.
+/// This is longer than the API server's idle timeout, since the API server would not repeat a request that it sent
+/// just as we closed.
 const LONGEST_IDLE: Duration = Duration::from_secs(120);
-/// A client's certificate is checked anew after this.
+/// A connection is closed after this long, so that the client's certificate is checked again.
 const LONGEST_CONNECTION: Duration = Duration::from_secs(600);
 const LONGEST_SEARCH: Duration = Duration::from_secs(30);
 
@@ -63,7 +65,8 @@ impl Service {
     }
 
     pub fn converse(&self, connection: &Connection, tls: Arc<ServerConfig>) -> io::Result<()> {
-        let (opened, session) = (Instant::now(), ServerConnection::new(tls).map_err(io::Error::other)?);
+        let opened = Instant::now();
+        let session = ServerConnection::new(tls).map_err(io::Error::other)?;
         let mut stream = StreamOwned::new(session, connection.until(opened + LONGEST_REQUEST));
         stream
             .conn
@@ -96,7 +99,7 @@ impl Service {
         }
     }
 
-    /// Anything but a POST of JSON gets its answer here.
+    /// Reads a request with its body. For anything but a POST of JSON, the error is the response to send.
     fn read(&self, client: &mut impl BufRead) -> Result<(Request, Vec<u8>, Option<Share>), Response> {
         let request = Request::read(client)?;
         let refuse = |status, advice| Err(Response::text(status, advice));
@@ -131,7 +134,8 @@ impl Service {
         }
     }
 
-    /// Where there is no hook to say what its failure means, an error status leaves that to the API server.
+    /// Answers a review. If no hook is there to say what a failure means, an error status leaves that decision to the
+    /// API server.
     fn answer(&self, path: &str, body: &[u8], began: Instant) -> Result<Response, Response> {
         let malformed = |cause: serde_json::Error| {
             Response::text(

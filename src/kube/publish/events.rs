@@ -20,22 +20,29 @@ pub fn start_events(cluster: Cluster, records: Receiver<Arc<Record>>) -> io::Res
     let (listener, changes) = unbounded();
     cluster.follow_membership(move |membership| tell(&listener, matches!(membership, Membership::Joined(_))));
     spawn_named("cluster-events", move || {
-        let (place, mut is_member, mut serial) = (ApiPath::of::<Event>().within("default"), false, 0);
+        let path = ApiPath::of::<Event>().within("default");
+        let mut is_member = false;
+        let mut serial = 0;
         for record in records {
-            // With a name of its own, an attempt that only seemed to fail is not published twice.
-            // It rises, because kubectl shows the events of one second in the order of their names.
+            // We choose the Event's name, so that a retry after an attempt that only seemed to fail does not publish
+            // it twice. The serial number rises, because kubectl shows the events of one second in the order of their
+            // names.
             serial = jiff::Timestamp::now().as_microsecond().max(serial + 1);
             let name = format!("{}.{serial:014x}", cluster.node_name);
             let event = describe(&record, &name, &cluster.node_name);
             for failures in 1.. {
-                is_member =
-                    changes.try_iter().last().unwrap_or(is_member) || changes.iter().any(|joined| joined);
-                match cluster.api.create(&place, &event).err().filter(|error| !error.is(CONFLICT)) {
+                is_member = changes.try_iter().last().unwrap_or(is_member);
+                if !is_member {
+                    // This blocks until the daemon has joined.
+                    is_member = changes.iter().any(|joined| joined);
+                }
+                match cluster.api.create(&path, &event).err().filter(|error| !error.is(CONFLICT)) {
                     Some(error) if error.is_outage() => {
                         std::thread::sleep(cluster.config.retries.after(failures))
                     }
                     error => {
-                        // A refusal that is new each time would make an event, to be refused in turn.
+                        // The Event's name is taken out of the error. Otherwise each refusal would count as a new
+                        // trouble and cause another event, which would be refused in turn.
                         let error =
                             error.map(|it| ApiError { message: it.message.replace(&name, "NAME"), ..it });
                         cluster.report("cannot publish events".to_owned(), error);

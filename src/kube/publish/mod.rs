@@ -1,12 +1,13 @@
-//! The thread that keeps this machine's Lease, Node and CSINode current, and knows how the cluster stands.
+//! The thread that keeps this machine's Lease, Node and CSINode current, and tracks its membership of the cluster.
 //!
-//! Invariants: each object has one chore in flight at most, and whatever changes meanwhile makes it due again.
-//! Only the holder of the Lease writes the other two, and nothing is written for a kubelet's Node.
+//! Invariants: each object has at most one task in flight. A change during that task makes the task due again, unless
+//! it is a retry. Only the holder of the Lease writes the Node and the CSINode, and nothing is written for a Node
+//! that a kubelet maintains.
 
-mod chores;
 mod events;
+mod membership;
 mod node;
-mod standing;
+mod writes;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -18,12 +19,13 @@ use k8s_openapi::api::storage::v1::CSINode;
 use serde_json::Value;
 
 use super::{ApiError, ApiPath, Change, Cluster, Labels, Membership};
+use crate::base::queues::WorkQueue;
 use crate::base::threads::{Pool, tell};
 use crate::telemetry::events::Events;
 use crate::views::ClusterView;
-use chores::Tenure;
+use membership::Trouble;
 use node::{NO_PODS, Offer, kubelet_version};
-use standing::Trouble;
+use writes::LeaseState;
 
 pub use events::start_events;
 pub use node::{CsiEntry, Supply};
@@ -33,23 +35,29 @@ const RETURN_OF_PLUGINS: Duration = Duration::from_secs(5);
 /// Nothing announces that the servers have been upgraded, and the Node carries their version.
 const VERSION_PERIOD: Duration = Duration::from_secs(3600);
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Chore {
+/// Brings one of this machine's objects up to date.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Task {
     Lease,
     Node,
     CsiNode,
 }
 
-const CHORES: [Chore; 3] = [Chore::Lease, Chore::Node, Chore::CsiNode];
+const TASKS: [Task; 3] = [Task::Lease, Task::Node, Task::CsiNode];
 
-impl Chore {
+impl Task {
     fn topic(self) -> String {
-        format!("cannot publish the {}", ["Lease", "Node", "CSINode"][self as usize])
+        let kind = match self {
+            Self::Lease => "Lease",
+            Self::Node => "Node",
+            Self::CsiNode => "CSINode",
+        };
+        format!("cannot publish the {kind}")
     }
 }
 
 pub enum Outcome {
-    Tenure(Tenure),
+    Lease(LeaseState),
     Object(Option<Value>),
 }
 
@@ -59,33 +67,34 @@ pub enum Message {
     Driver(String, Option<CsiEntry>),
     Listen(Box<dyn Fn(Membership) + Send>),
     Trouble(String, Option<ApiError>),
-    Seen(Chore, Change<Value>),
-    Done(Chore, Result<Outcome, ApiError>),
+    Seen(Task, Change<Value>),
+    Done(Task, Result<Outcome, ApiError>),
     Report(Sender<ClusterView>),
 }
 
+/// What is known of one object in the cluster.
 #[derive(Default)]
-struct Slot {
-    /// Unset until it has been listed.
+struct Observed {
+    /// Unset until the object has been listed. The inner option is unset if the object does not exist.
     object: Option<Option<Value>>,
-    due: Option<Instant>,
-    is_busy: bool,
-    /// The watch has had news since the chore began, which may be newer than the chore's result.
+    /// The watch has had news since the task began, which may be newer than the task's result.
     is_overtaken: bool,
-    failures: u32,
 }
 
 pub struct Publisher {
     cluster: Cluster,
     holder: String,
     offer: Offer,
-    /// Unset before the daemon is ready to join.
+    /// When the offer starts to count as complete. Unset until the daemon is ready to join.
     completes_at: Option<Instant>,
-    slots: [Slot; 3],
-    tenure: Option<Tenure>,
+    /// Indexed by task.
+    observed: [Observed; TASKS.len()],
+    /// The errors of failed tasks are kept in `troubles`.
+    queue: WorkQueue<Task, ()>,
+    lease: Option<LeaseState>,
     membership: Membership,
     listeners: Vec<Box<dyn Fn(Membership) + Send>>,
-    /// By what could not be done.
+    /// By topic, which says what could not be done.
     troubles: BTreeMap<String, Trouble>,
     outage: Option<String>,
     pool: Pool,
@@ -94,33 +103,29 @@ pub struct Publisher {
 
 impl Publisher {
     pub fn new(cluster: Cluster, mut labels: Labels, holder: String, events: Events) -> io::Result<Self> {
-        for (chore, place) in
-            [(Chore::Node, ApiPath::of::<Node>()), (Chore::CsiNode, ApiPath::of::<CSINode>())]
-        {
-            let (inbox, place) =
-                (cluster.publisher.clone(), place.with_field("metadata.name", &cluster.node_name));
+        for (task, path) in [(Task::Node, ApiPath::of::<Node>()), (Task::CsiNode, ApiPath::of::<CSINode>())] {
+            let inbox = cluster.publisher.clone();
+            let path = path.with_field("metadata.name", &cluster.node_name);
             cluster.watch(
-                place,
+                path,
                 |it| serde_json::from_str(it),
-                move |it| tell(&inbox, Message::Seen(chore, it)),
+                move |it| tell(&inbox, Message::Seen(task, it)),
             )?;
         }
         labels.insert(NO_PODS.to_owned(), "true".to_owned());
-        let (offer, pool) =
-            (Offer { labels, ..Offer::default() }, Pool::new("cluster-pool", CHORES.len() as u32));
-        let (completes_at, slots, tenure, membership, listeners, troubles, outage) = Default::default();
         Ok(Self {
+            queue: WorkQueue::new(cluster.config.retries),
             cluster,
             holder,
-            offer,
-            completes_at,
-            slots,
-            tenure,
-            membership,
-            listeners,
-            troubles,
-            outage,
-            pool,
+            offer: Offer { labels, ..Offer::default() },
+            completes_at: None,
+            observed: Default::default(),
+            lease: None,
+            membership: Membership::Joining,
+            listeners: Vec::new(),
+            troubles: BTreeMap::new(),
+            outage: None,
+            pool: Pool::new("cluster-pool", TASKS.len() as u32),
             events,
         })
     }
@@ -128,19 +133,21 @@ impl Publisher {
     pub fn run(mut self, messages: &Receiver<Message>) {
         loop {
             let completion = self.completes_at.filter(|_| !self.offer.is_complete);
-            let due = CHORES.iter().filter_map(|chore| self.due(*chore)).chain(completion).min();
+            let due = TASKS.iter().filter_map(|task| self.due(*task)).chain(completion).min();
             select! {
-                recv(messages) -> message => message.into_iter().for_each(|message| self.handle(message)),
+                recv(messages) -> message => if let Ok(message) = message {
+                    self.handle(message);
+                },
                 recv(due.map_or_else(never, at)) -> _ => {}
             }
             let now = Instant::now();
             if completion.is_some_and(|completion| completion <= now) {
                 self.offer.is_complete = true;
-                self.touch(&[Chore::Node, Chore::CsiNode]);
+                self.touch(&[Task::Node, Task::CsiNode]);
             }
-            for chore in CHORES {
-                if self.due(chore).is_some_and(|due| due <= now) {
-                    self.start(chore);
+            for task in TASKS {
+                if self.due(task).is_some_and(|due| due <= now) {
+                    self.start(task);
                 }
             }
             if self.completes_at.is_some() {
@@ -153,16 +160,16 @@ impl Publisher {
         match message {
             Message::Join => {
                 self.completes_at = Some(Instant::now() + RETURN_OF_PLUGINS);
-                self.touch(&[Chore::Lease]);
+                self.touch(&[Task::Lease]);
             }
             Message::Resource(name, supply) => {
                 if replace(&mut self.offer.resources, name, supply) {
-                    self.touch(&[Chore::Node]);
+                    self.touch(&[Task::Node]);
                 }
             }
             Message::Driver(name, entry) => {
                 if replace(&mut self.offer.drivers, name, entry) {
-                    self.touch(&[Chore::Node, Chore::CsiNode]);
+                    self.touch(&[Task::Node, Task::CsiNode]);
                 }
             }
             Message::Listen(listener) => {
@@ -170,107 +177,131 @@ impl Publisher {
                 self.listeners.push(listener);
             }
             Message::Trouble(topic, error) => self.note_trouble(topic, error),
-            Message::Seen(chore, change) => {
+            Message::Seen(task, change) => {
                 let object = match change {
                     Change::Listed(mut all) => all.pop(),
                     Change::Put(object) => Some(object),
                     Change::Deleted(_) => None,
-                    // Only the heartbeat says whether the server is away, so it goes at once.
+                    // Only the heartbeat decides whether there is an outage. So it is sent at once when a watch
+                    // suggests that an outage has begun or ended.
                     Change::Interrupted(_) | Change::Resumed => {
                         if matches!(change, Change::Resumed) == self.outage.is_some() {
-                            self.hasten(Chore::Lease);
+                            self.hasten(Task::Lease);
                         }
                         return;
                     }
                 };
-                self.slots[chore as usize].is_overtaken = true;
-                self.note_object(chore, object);
+                self.observed[task as usize].is_overtaken = true;
+                self.note_object(task, object);
             }
-            Message::Done(chore, outcome) => self.finish(chore, outcome),
+            Message::Done(task, outcome) => self.finish(task, outcome),
             Message::Report(reply) => tell(&reply, self.view()),
         }
     }
 
     fn node(&self) -> Option<&Value> {
-        self.slots[Chore::Node as usize].object.as_ref()?.as_ref()
+        self.observed[Task::Node as usize].object.as_ref()?.as_ref()
     }
 
-    fn note_object(&mut self, chore: Chore, object: Option<Value>) {
+    fn note_object(&mut self, task: Task, object: Option<Value>) {
         let uid = |object: Option<&Value>| object.map(|object| object["metadata"]["uid"].clone());
         let before = uid(self.node());
-        let has_changed = self.slots[chore as usize].object.replace(object.clone()) != Some(object);
+        let has_changed = self.observed[task as usize].object.replace(object.clone()) != Some(object);
         if has_changed {
-            self.touch(&[chore]);
+            self.touch(&[task]);
         }
-        // They name the Node as their owner.
+        // The Lease and the CSINode name the Node as their owner, by its UID.
         if before != uid(self.node()) {
-            self.touch(&[Chore::Lease, Chore::CsiNode]);
+            self.touch(&[Task::Lease, Task::CsiNode]);
         }
     }
 
-    /// One that has failed keeps to its back-off.
-    fn touch(&mut self, chores: &[Chore]) {
-        for chore in chores {
-            if self.slots[*chore as usize].failures == 0 {
-                self.hasten(*chore);
+    /// Makes the tasks due at once. A task whose latest attempt has failed is left to its retry.
+    fn touch(&mut self, tasks: &[Task]) {
+        for task in tasks {
+            if self.queue.fault(task).is_none() {
+                self.queue.add(*task, Instant::now());
             }
         }
     }
 
-    fn hasten(&mut self, chore: Chore) {
-        self.slots[chore as usize].due = Some(Instant::now());
+    /// Makes the task due at once, even if it waits for a retry. If it is running and then fails, it backs off as usual.
+    fn hasten(&mut self, task: Task) {
+        if self.queue.is_running(&task) {
+            self.queue.add(task, Instant::now());
+        } else {
+            self.queue.hasten(task, Instant::now());
+        }
     }
 
-    fn due(&self, chore: Chore) -> Option<Instant> {
-        let (slot, holds_lease) = (&self.slots[chore as usize], matches!(self.tenure, Some(Tenure::Ours(_))));
-        let is_possible = match chore {
-            Chore::Lease => self.slots[Chore::Node as usize].object.is_some(),
-            Chore::Node => holds_lease,
-            Chore::CsiNode => holds_lease && self.node().is_some(),
+    /// When the task is to start. It stays in the queue for as long as this daemon may not write its object.
+    fn due(&self, task: Task) -> Option<Instant> {
+        let holds_lease = matches!(self.lease, Some(LeaseState::Ours(_)));
+        let is_possible = match task {
+            Task::Lease => self.observed[Task::Node as usize].object.is_some(),
+            Task::Node => holds_lease,
+            Task::CsiNode => holds_lease && self.node().is_some(),
         };
         let may_write = self.completes_at.is_some() && self.node().and_then(kubelet_version).is_none();
-        slot.due.filter(|_| may_write && is_possible && !slot.is_busy)
+        self.queue.due_at(&task).filter(|_| may_write && is_possible)
     }
 
-    fn start(&mut self, chore: Chore) {
-        let (cluster, offer, node) = (self.cluster.clone(), self.offer.clone(), self.node().cloned());
-        let (inbox, holder, tenure) = (cluster.publisher.clone(), self.holder.clone(), self.tenure.clone());
-        let slot = &mut self.slots[chore as usize];
-        (slot.due, slot.is_busy, slot.is_overtaken) = (None, true, false);
-        let known = slot.object.clone().flatten();
-        let work = move || match chore {
-            Chore::Lease => chores::beat(&cluster, &holder, node.as_ref(), tenure).map(Outcome::Tenure),
-            Chore::Node => chores::publish_node(&cluster, &offer, known).map(Outcome::Object),
-            Chore::CsiNode => chores::publish_csi_node(&cluster, &offer, &node.unwrap_or_default(), known)
+    fn start(&mut self, task: Task) {
+        self.queue.start(task);
+        let observed = &mut self.observed[task as usize];
+        observed.is_overtaken = false;
+        let known = observed.object.clone().flatten();
+        let cluster = self.cluster.clone();
+        let offer = self.offer.clone();
+        let node = self.node().cloned();
+        let inbox = cluster.publisher.clone();
+        let holder = self.holder.clone();
+        let lease = self.lease.clone();
+        let work = move || match task {
+            Task::Lease => writes::renew_lease(&cluster, &holder, node.as_ref(), lease).map(Outcome::Lease),
+            Task::Node => writes::publish_node(&cluster, &offer, known).map(Outcome::Object),
+            Task::CsiNode => writes::publish_csi_node(&cluster, &offer, &node.unwrap_or_default(), known)
                 .map(Outcome::Object),
         };
-        self.pool.run(work, move |result| tell(&inbox, Message::Done(chore, ApiError::flatten(result))));
+        self.pool.run(work, move |result| tell(&inbox, Message::Done(task, ApiError::flatten(result))));
     }
 
-    fn finish(&mut self, chore: Chore, outcome: Result<Outcome, ApiError>) {
-        let (slot, now) = (&mut self.slots[chore as usize], Instant::now());
-        (slot.is_busy, slot.failures) =
-            (false, if outcome.is_ok() { 0 } else { slot.failures.saturating_add(1) });
-        if chore == Chore::Node {
-            slot.due.get_or_insert(now + VERSION_PERIOD);
-        }
-        let error = outcome.as_ref().err().cloned();
+    fn finish(&mut self, task: Task, outcome: Result<Outcome, ApiError>) {
+        let now = Instant::now();
+        self.queue.finish(task);
         match outcome {
-            Ok(Outcome::Tenure(tenure)) => {
-                slot.due.get_or_insert(now + self.cluster.config.heartbeat_period);
-                self.tenure = Some(tenure);
+            Ok(outcome) => {
+                self.queue.succeed(task);
+                self.note_outcome(task, outcome, now);
+                self.note_trouble(task.topic(), None);
             }
-            Ok(Outcome::Object(_)) if slot.is_overtaken => {}
-            Ok(Outcome::Object(object)) => self.note_object(chore, object),
-            Err(_) => slot.due = Some(now + self.cluster.config.retries.after(slot.failures)),
+            Err(error) => {
+                self.queue.fail(task, (), now);
+                self.note_trouble(task.topic(), Some(error));
+            }
         }
-        self.note_trouble(chore.topic(), error);
+    }
+
+    fn note_outcome(&mut self, task: Task, outcome: Outcome, now: Instant) {
+        if task == Task::Node {
+            self.queue.add(task, now + VERSION_PERIOD);
+        }
+        match outcome {
+            Outcome::Lease(lease) => {
+                self.queue.add(task, now + self.cluster.config.heartbeat_period);
+                self.lease = Some(lease);
+            }
+            Outcome::Object(_) if self.observed[task as usize].is_overtaken => {}
+            Outcome::Object(object) => self.note_object(task, object),
+        }
     }
 }
 
-/// Returns whether that is a change.
+/// Sets or removes the entry. Returns whether the map has changed.
 fn replace<T: Clone + PartialEq>(map: &mut BTreeMap<String, T>, name: String, value: Option<T>) -> bool {
     let before = map.remove(&name);
-    map.extend(value.clone().map(|value| (name, value)));
+    if let Some(value) = &value {
+        map.insert(name, value.clone());
+    }
     before != value
 }

@@ -8,11 +8,11 @@ use serde_json::{Map, Value, json};
 use crate::base::text::is_dns_name;
 use crate::kube::{Labels, Size, is_valid_label, items, now};
 
-/// Tells our labels and resources from those that others have put on the Node.
+/// The annotation that tells our labels and resources from those that others have put on the Node.
 const OWNED: &str = "nodeplug.local/published";
 /// The key of our taint, and of a label by which a DaemonSet that tolerates every taint can leave this Node out.
 pub const NO_PODS: &str = "nodeplug.local/no-pods";
-/// Ends the version that we publish in a kubelet's place.
+/// Ends the `kubeletVersion` that we publish, which tells it from that of a real kubelet.
 const VERSION_SUFFIX: &str = "+nodeplug";
 /// The node controller copies each of the first labels to the second, and never removes the copy.
 const COPIED_LABELS: [(&str, &str); 2] =
@@ -37,7 +37,8 @@ pub struct Offer {
     pub labels: Labels,
     pub resources: BTreeMap<String, Supply>,
     pub drivers: BTreeMap<String, CsiEntry>,
-    /// Until then, what is missing may be a plugin that has yet to register with a restarted daemon.
+    /// While this is false, nothing is taken back: what is missing may belong to a plugin that has yet to register
+    /// with a restarted daemon.
     pub is_complete: bool,
 }
 
@@ -63,13 +64,14 @@ fn taint() -> Value {
     json!({ "key": NO_PODS, "effect": "NoSchedule" })
 }
 
-/// `None` unless a real kubelet has written it.
+/// `None` unless a real kubelet has written the Node's version.
 pub fn kubelet_version(node: &Value) -> Option<&str> {
     let version = node["status"]["nodeInfo"]["kubeletVersion"].as_str()?;
     (!version.is_empty() && !version.ends_with(VERSION_SUFFIX)).then_some(version)
 }
 
-/// kubeadm upgrades no cluster in which a node's version cannot be parsed, or is far behind. So ours is the server's.
+/// Publishes the server's version as the Node's. kubeadm does not upgrade a cluster in which a node's version cannot
+/// be parsed, or is far behind.
 pub fn version_patch(node: &Value, server_version: &str) -> Option<Value> {
     let release = server_version.split(['-', '+']).next()?;
     let version = format!("{release}{VERSION_SUFFIX}");
@@ -81,13 +83,14 @@ pub fn labels_of(node: &Value) -> Labels {
     Labels::deserialize(&node["metadata"]["labels"]).unwrap_or_default()
 }
 
-/// With this, the cluster deletes an object along with the Node.
+/// The cluster deletes an object that has these references along with the Node.
 pub fn owner_references(node: &Value) -> Value {
     json!([{ "apiVersion": "v1", "kind": "Node", "name": node["metadata"]["name"], "uid": node["metadata"]["uid"] }])
 }
 
 impl Offer {
-    /// Those from the flags win. One that the server would refuse must not keep the rest from being published.
+    /// Labels from the flags win over the drivers' topology. An invalid label is left out, since the server would
+    /// refuse the valid ones along with it.
     fn wanted_labels(&self) -> BTreeMap<&String, &String> {
         let all = self.drivers.values().flat_map(|driver| &driver.topology).chain(&self.labels);
         all.filter(|(key, value)| is_valid_label(key, value)).collect()
@@ -95,7 +98,8 @@ impl Offer {
 
     /// What cannot be published, and why.
     pub fn conflicts(&self, node: &Value) -> Vec<String> {
-        let (owned, present) = (Owned::of(node), labels_of(node));
+        let owned = Owned::of(node);
+        let present = labels_of(node);
         let taken = self.wanted_labels().into_iter().filter_map(|(key, value)| {
             let other = present.get(key).filter(|other| *other != value && !owned.labels.contains(key))?;
             Some(format!(
@@ -110,23 +114,26 @@ impl Offer {
     }
 
     pub fn node_patch(&self, node: &Value) -> Option<Value> {
-        let (before, present, wanted) = (Owned::of(node), labels_of(node), self.wanted_labels());
-        let (mut owned, mut labels) = (Owned::default(), Map::new());
+        let before = Owned::of(node);
+        let present = labels_of(node);
+        let wanted = self.wanted_labels();
+        let mut owned = Owned::default();
+        let mut labels = Map::new();
         for (&key, &value) in &wanted {
             if before.labels.contains(key) || !present.contains_key(key) {
                 owned.labels.insert(key.clone());
-                labels
-                    .extend((present.get(key) != Some(value)).then(|| (key.clone(), value.as_str().into())));
+                if present.get(key) != Some(value) {
+                    labels.insert(key.clone(), value.as_str().into());
+                }
             }
         }
         for key in before.labels.iter().filter(|key| !wanted.contains_key(key)) {
-            match self.is_complete {
-                true => {
-                    let copies = COPIED_LABELS.iter().filter(|(original, _)| original == key);
-                    labels.extend(copies.map(|(_, copy)| (copy.to_string(), Value::Null)));
-                    labels.insert(key.clone(), Value::Null);
-                }
-                false => drop(owned.labels.insert(key.clone())),
+            if self.is_complete {
+                let copies = COPIED_LABELS.iter().filter(|(original, _)| original == key);
+                labels.extend(copies.map(|(_, copy)| (copy.to_string(), Value::Null)));
+                labels.insert(key.clone(), Value::Null);
+            } else {
+                owned.labels.insert(key.clone());
             }
         }
         // A resource stays ours until it has been set to zero.
@@ -171,7 +178,8 @@ impl Offer {
         (status != json!({})).then(|| json!({ "status": status }))
     }
 
-    /// The server refuses a change to an entry, so one that differs is first removed, and added by the next patch.
+    /// The server refuses any change to a driver's entry. So an entry that differs is first removed, and the next
+    /// patch adds it again.
     pub fn csi_node_patch(&self, csi_node: &Value, node: &Value) -> Option<Value> {
         let present = items(&csi_node["spec"]["drivers"]);
         let wanted = self.drivers.iter().filter(|(name, _)| is_dns_name(&name.to_lowercase()));
@@ -181,15 +189,15 @@ impl Offer {
         let stays =
             |entry: &&Value| wanted.contains(entry) || (!self.is_complete && !has_namesake(&wanted, entry));
         let new = wanted.iter().filter(|entry| !has_namesake(present, entry));
-        let (drivers, owners): (Vec<_>, _) =
-            (present.iter().filter(stays).chain(new).cloned().collect(), owner_references(node));
+        let drivers: Vec<_> = present.iter().filter(stays).chain(new).cloned().collect();
+        let owners = owner_references(node);
         (drivers != present || csi_node["metadata"]["ownerReferences"] != owners)
             .then(|| json!({ "metadata": { "ownerReferences": owners }, "spec": { "drivers": drivers } }))
     }
 }
 
 impl CsiEntry {
-    /// As the server returns it.
+    /// The entry in the form in which the server returns it, so that the two can be compared.
     fn json(&self, name: &str) -> Value {
         let keys: Vec<_> =
             self.topology.iter().filter(|(key, value)| is_valid_label(key, value)).map(|it| it.0).collect();
@@ -201,7 +209,7 @@ impl CsiEntry {
     }
 }
 
-/// The server rewrites 1000 as 1k.
+/// Reads the count as a quantity, since the server rewrites 1000 as 1k.
 fn count(node: &Value, field: &str, resource: &str) -> Option<i64> {
     Some(node["status"][field][resource].as_str()?.parse::<Size>().ok()?.bytes())
 }

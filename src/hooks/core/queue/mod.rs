@@ -1,8 +1,8 @@
 //! One named queue: which tasks run next and together, and what becomes of them when they fail. No I/O or
 //! clock is used here.
 //!
-//! Tasks run in order of arrival, but each hook has a lane of its own. So one that waits for a retry or for its
-//! rate limit keeps its own order, and holds up no other.
+//! Tasks run in order of arrival, but each hook has a lane of its own. So a hook that waits for a retry or for its
+//! rate limit keeps its tasks in order, and holds up no other hook.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -11,11 +11,13 @@ use std::time::{Duration, Instant};
 use crate::base::threads::earliest;
 use crate::hooks::config::{Binding, MAIN_QUEUE, Trigger};
 
-/// Of the contexts that wait in one lane.
+/// The limit on the contexts that wait in one lane.
 const MAX_LANE_BYTES: usize = 64 << 20;
 const MAX_COMBINED: usize = 1000;
-/// A lane this long is combined whatever lies between its tasks, or two busy hooks would never catch up.
+/// The tasks of a lane this long are combined even if other hooks' tasks arrived between them. Otherwise two busy
+/// hooks would never catch up.
 const COMPACT_FROM: usize = 100;
+const CATCH_UP_IN_RETRY_DELAYS: u32 = 120;
 
 #[derive(Clone, Copy)]
 pub struct Policy {
@@ -28,7 +30,7 @@ pub struct Policy {
 impl Policy {
     /// How far back a hook that was broken is told of events: 10 minutes by default.
     pub fn catch_up(&self) -> Duration {
-        self.retry_delay.saturating_mul(120)
+        self.retry_delay.saturating_mul(CATCH_UP_IN_RETRY_DELAYS)
     }
 
     /// shell-operator's series, which is 5, 6, 7, 9, 13, 21 and 32 s when the first is 5 s. `jitter` is below 1.
@@ -82,12 +84,13 @@ impl Task {
         if self.is_synchronization { MAIN_QUEUE } else { &self.binding.queue }
     }
 
-    /// Of neighbours in one group, only the last counts.
+    /// When consecutive tasks are of one group, the hook gets only the context of the last.
     fn is_superseded_by(&self, next: &Self) -> bool {
         next.binding.group.is_some() && self.binding.group == next.binding.group
     }
 
-    /// Such a task has a lane apart from the hook's others, and is never dropped.
+    /// Whether the task must not be dropped to make room, or be given up. Such a task has a lane apart from the
+    /// hook's other tasks.
     pub fn is_obligation(&self) -> bool {
         self.binding.is_startup() || self.is_synchronization || self.grant_id.is_some()
     }
@@ -105,12 +108,42 @@ struct Lane {
 
 impl Lane {
     fn pop(&mut self) -> Option<Task> {
-        self.tasks.pop_front().inspect(|task| self.bytes -= task.context.len())
+        let task = self.tasks.pop_front()?;
+        self.bytes -= task.context.len();
+        Some(task)
+    }
+
+    /// Counts the tasks at the front that may join `head` in one run, up to `most`. They must rank before `rival`,
+    /// which is the next task of another lane.
+    fn count_followers(
+        &self,
+        head: &Task,
+        most: usize,
+        rival: Option<Rank>,
+        mut snapshot_copies: usize,
+    ) -> usize {
+        let mut count = 0;
+        let mut previous = head;
+        for task in self.tasks.iter().take(most) {
+            if rival.is_some_and(|rival| rival <= task.rank) {
+                break;
+            }
+            if !task.binding.snapshots.is_empty() && !previous.is_superseded_by(task) {
+                if snapshot_copies == 0 {
+                    break;
+                }
+                snapshot_copies -= 1;
+            }
+            count += 1;
+            previous = task;
+        }
+        count
     }
 
     /// Drops the oldest tasks that do not fit, and returns how many.
     fn trim(&mut self, limit: usize) -> usize {
-        let (before, may_drop) = (self.tasks.len(), !self.tasks.front().is_some_and(Task::is_obligation));
+        let before = self.tasks.len();
+        let may_drop = !self.tasks.front().is_some_and(Task::is_obligation);
         while may_drop && (self.tasks.len() > limit || (self.tasks.len() > 1 && self.bytes > MAX_LANE_BYTES))
         {
             self.pop();
@@ -123,7 +156,8 @@ impl Lane {
 pub struct Permit {
     pub from: Instant,
     pub combine: bool,
-    /// Each context repeats its snapshots, so only this many that have some may follow the first.
+    /// How many tasks with snapshots may follow the first in one run. They are limited because each context repeats
+    /// its snapshots.
     pub snapshot_copies: usize,
 }
 
@@ -139,7 +173,7 @@ impl Batch {
         [&self.head].into_iter().chain(&self.rest)
     }
 
-    /// Those whose contexts the hook gets.
+    /// The tasks whose contexts the hook gets.
     pub fn shown(&self) -> impl Iterator<Item = &Task> {
         let pairs = self.tasks().zip(self.rest.iter().map(Some).chain([None]));
         pairs
@@ -155,7 +189,7 @@ pub enum Next {
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Aftermath {
+pub struct RetryOutcome {
     pub retry_in: Option<Duration>,
     pub has_given_up: bool,
     pub overflow: usize,
@@ -163,13 +197,13 @@ pub struct Aftermath {
 
 #[derive(Default)]
 pub struct Queue {
-    /// None is empty.
+    /// No lane is empty.
     lanes: BTreeMap<LaneKey, Lane>,
     arrivals: u64,
 }
 
 impl Queue {
-    /// Returns how many older tasks it has pushed out.
+    /// Adds the task, and returns how many older tasks were dropped to make room for it.
     pub fn push(&mut self, hook: &str, mut task: Task, policy: &Policy) -> usize {
         self.arrivals += 1;
         task.rank = match task.binding.trigger {
@@ -188,7 +222,8 @@ impl Queue {
         policy: &Policy,
         permit: impl Fn(&str, &Task) -> Option<Permit>,
     ) -> Next {
-        let (mut ready, mut wake_at) = (Vec::new(), None);
+        let mut ready = Vec::new();
+        let mut wake_at = None;
         for (key, lane) in &self.lanes {
             let Some(Permit { from, combine, snapshot_copies }) = permit(&key.0, &lane.tasks[0]) else {
                 continue;
@@ -198,7 +233,7 @@ impl Queue {
                 from => wake_at = earliest(wake_at, Some(from)),
             }
         }
-        let Some((_, key, combine, mut copies)) = ready.iter().min().copied() else {
+        let Some((_, key, combine, snapshot_copies)) = ready.iter().min().copied() else {
             return Next::Wait(wake_at);
         };
         let rival = ready.iter().filter(|other| other.1 != key).map(|other| other.0).min();
@@ -207,15 +242,11 @@ impl Queue {
         let Some(mut lane) = self.lanes.remove(&key) else { return Next::Wait(wake_at) };
         let rival = rival.filter(|_| lane.tasks.len() < COMPACT_FROM);
         let Some(head) = lane.pop() else { return Next::Wait(wake_at) };
-        // A task that spoils a run must not take the others with it, so the last attempt of each is its own.
+        // The last attempt at each task runs alone, so that a task that fails every run does not get the others given
+        // up with it.
         let most = if combine && head.attempts + 1 < policy.max_attempts { MAX_COMBINED - 1 } else { 0 };
-        let followers =
-            lane.tasks.iter().take(most).take_while(|task| rival.is_none_or(|rival| task.rank < rival));
-        let followers = followers.zip([&head].into_iter().chain(&lane.tasks)).map_while(|(task, before)| {
-            let is_copy = !task.binding.snapshots.is_empty() && !before.is_superseded_by(task);
-            copies.checked_sub(is_copy.into()).map(|left| copies = left)
-        });
-        let rest = (0..followers.count()).filter_map(|_| lane.pop()).collect();
+        let followers = lane.count_followers(&head, most, rival, snapshot_copies);
+        let rest = (0..followers).filter_map(|_| lane.pop()).collect();
         if !lane.tasks.is_empty() {
             self.lanes.insert(key.clone(), Lane { retry_at: None, ..lane });
         }
@@ -223,18 +254,20 @@ impl Queue {
     }
 
     /// Takes back a batch that has failed. Each task follows its own `allowFailure`.
-    pub fn retry(&mut self, batch: Batch, now: Instant, policy: &Policy, jitter: f64) -> Aftermath {
+    pub fn retry(&mut self, batch: Batch, now: Instant, policy: &Policy, jitter: f64) -> RetryOutcome {
         let Batch { hook, head, rest } = batch;
         let mut tasks: Vec<_> =
             [head].into_iter().chain(rest).filter(|task| !task.binding.allow_failure).collect();
-        tasks.iter_mut().for_each(|task| task.attempts = task.attempts.saturating_add(1));
-        let Some(first) = tasks.first() else { return Aftermath::default() };
+        for task in &mut tasks {
+            task.attempts = task.attempts.saturating_add(1);
+        }
+        let Some(first) = tasks.first() else { return RetryOutcome::default() };
         if first.attempts >= policy.max_attempts && tasks.len() == 1 && !first.is_obligation() {
-            return Aftermath { has_given_up: true, ..Aftermath::default() };
+            return RetryOutcome { has_given_up: true, ..RetryOutcome::default() };
         }
         let delay = policy.delay(first.attempts, jitter);
         let overflow = self.restore(&hook, tasks, Some(now + delay), policy);
-        Aftermath { retry_in: Some(delay), has_given_up: false, overflow }
+        RetryOutcome { retry_in: Some(delay), has_given_up: false, overflow }
     }
 
     /// Takes back a batch that was not run, and returns how many tasks no longer fit.
@@ -271,7 +304,9 @@ impl Queue {
 
     /// Ends the hook's waits for retries.
     pub fn hasten(&mut self, hook: &str) {
-        self.lanes.iter_mut().filter(|(key, _)| key.0 == hook).for_each(|(_, lane)| lane.retry_at = None);
+        for (_, lane) in self.lanes.iter_mut().filter(|(key, _)| key.0 == hook) {
+            lane.retry_at = None;
+        }
     }
 
     /// For each lane its hook, its length and when it is retried.

@@ -11,20 +11,23 @@ use crate::kube::{ApiError, ApiPath, List, ServedKind};
 impl Follower {
     pub(super) fn list(&mut self, id: u64) {
         let Some(source) = self.sources.get(&id) else { return };
-        let place = source.subscription.place.clone();
+        let path = source.subscription.path.clone();
         let listed = match source.scope.clone().zip(self.kind.clone().ok()) {
-            Some((scope, kind)) => self.list_objects(&place, scope, &kind),
-            None => self.list_namespaces(&place),
+            Some((scope, kind)) => self.list_objects(&path, scope, &kind),
+            None => self.list_namespaces(&path),
         };
         let Some(source) = self.sources.get_mut(&id) else { return };
         let wait = match listed {
             Ok(version) => {
-                (source.listed_at, source.failures, source.list_error) = (Some(version), 0, None);
+                source.listed_at = Some(version);
+                source.failures = 0;
+                source.list_error = None;
                 self.watched.relist_period
             }
             Err(error) => {
                 source.failures = source.failures.saturating_add(1);
-                let is_own = source.list_error.insert(error).is(UNPROCESSABLE);
+                let is_own = error.is(UNPROCESSABLE);
+                source.list_error = Some(error);
                 Some(if is_own { PAUSE_AFTER_OVERRUN } else { self.retries.after(source.failures) })
             }
         };
@@ -32,9 +35,9 @@ impl Follower {
     }
 
     /// Each object is filtered as its page comes, so those that are not kept are never in memory together.
-    fn list_objects(&self, place: &ApiPath, scope: Key, kind: &ServedKind) -> Result<String, ApiError> {
+    fn list_objects(&self, path: &ApiPath, scope: Key, kind: &ServedKind) -> Result<String, ApiError> {
         let overrun = OnceCell::new();
-        let List { items, version } = self.api.list(place, |json: &str| {
+        let List { items, version } = self.api.list(path, |json: &str| {
             if overrun.get().is_some() {
                 return Ok(None);
             }
@@ -45,17 +48,21 @@ impl Follower {
             }
             Ok(Some((key, item)))
         })?;
-        overrun.into_inner().map_or(Ok(()), Err)?;
+        if let Some(error) = overrun.into_inner() {
+            return Err(error);
+        }
         (self.report)(Report::Listed(scope, items.into_iter().flatten().collect()));
         Ok(version)
     }
 
-    fn list_namespaces(&mut self, place: &ApiPath) -> Result<String, ApiError> {
+    fn list_namespaces(&mut self, path: &ApiPath) -> Result<String, ApiError> {
         let name = |json: &str| serde_json::from_str(json).map(|it: Head| String::from(it.metadata.name));
-        let List { items, version } = self.api.list(place, name)?;
-        let now = BTreeSet::from_iter(items);
-        (&self.namespaces - &now).iter().for_each(|namespace| self.leave(namespace));
-        self.namespaces = now;
+        let List { items, version } = self.api.list(path, name)?;
+        let listed = BTreeSet::from_iter(items);
+        for gone in &self.namespaces - &listed {
+            self.leave(&gone);
+        }
+        self.namespaces = listed;
         Ok(version)
     }
 }

@@ -18,9 +18,10 @@ use crate::hooks::config::{MAX_WATCHES, Namespaces, Watched, escaped};
 use crate::hooks::filter::Filters;
 use crate::kube::{Api, ApiError, ApiPath, NOT_FOUND, ServedKind, is_older};
 
-/// A filter that loops takes a core while it is tried.
+/// How long to wait before a filter that went past its limits is tried again. A filter that loops takes a whole core
+/// while it runs.
 const PAUSE_AFTER_OVERRUN: Duration = Duration::from_secs(60);
-/// For an error that is the hook's own.
+/// The code of an error that the hook has caused, and not the server.
 const UNPROCESSABLE: u16 = 422;
 
 pub enum Report {
@@ -28,12 +29,12 @@ pub enum Report {
     Listed(Key, BTreeMap<Key, Item>),
     Put(Key, Item),
     Deleted(Key, Item),
-    Standing(Standing),
+    Status(WatchStatus),
 }
 
 #[derive(Clone, Default, PartialEq)]
-pub struct Standing {
-    /// As the server spells it.
+pub struct WatchStatus {
+    /// The kind, as the server spells it.
     pub kind: String,
     pub resource: String,
     pub is_listed: bool,
@@ -42,7 +43,7 @@ pub struct Standing {
 
 struct Source {
     subscription: Subscription,
-    /// Unset for the namespaces.
+    /// Unset for the source that follows the namespaces themselves.
     scope: Option<Key>,
     /// The latest list has every change up to this version. Unset while a list is needed.
     listed_at: Option<String>,
@@ -52,20 +53,28 @@ struct Source {
     stream_error: Option<ApiError>,
 }
 
+/// The state of the search for a kind that has not been found.
+#[derive(Clone)]
+struct KindSearch {
+    /// Unset before the first attempt.
+    error: Option<ApiError>,
+    due: Instant,
+}
+
 struct Follower {
     watched: Arc<Watched>,
     api: Api,
     retries: Backoff,
     listener: Listener,
     filters: RefCell<Filters>,
-    /// Without one, why and until when.
-    kind: Result<ServedKind, (Option<ApiError>, Instant)>,
+    kind: Result<ServedKind, KindSearch>,
+    /// How many times the kind was not found or was lost, since everything was last listed.
     searches: u32,
     /// The empty name stands for all.
     namespaces: BTreeSet<String>,
     /// By subscription.
     sources: HashMap<u64, Source>,
-    standing: Standing,
+    status: WatchStatus,
     report: Box<dyn Fn(Report) + Send>,
 }
 
@@ -82,11 +91,11 @@ pub fn start(
         retries: hub.retries,
         listener: hub.listener(),
         filters: filters.into(),
-        kind: Err((None, Instant::now())),
+        kind: Err(KindSearch { error: None, due: Instant::now() }),
         searches: 0,
         namespaces: BTreeSet::new(),
         sources: HashMap::new(),
-        standing: Standing::default(),
+        status: WatchStatus::default(),
         report,
     };
     match &watched.namespaces {
@@ -100,7 +109,8 @@ pub fn start(
 
 impl Follower {
     fn run(mut self, cancel: &Cancel) {
-        let (news, mut alarm) = (self.listener.news.clone(), at(Instant::now()));
+        let news = self.listener.news.clone();
+        let mut alarm = at(Instant::now());
         while !cancel.is_cancelled() {
             let must_catch_up = select! {
                 recv(news) -> it => it.is_ok_and(|(id, news)| self.note(id, news, cancel)),
@@ -113,21 +123,25 @@ impl Follower {
         }
     }
 
-    /// Returns false for the change of an object, which needs nothing more.
+    /// Returns whether [`Self::catch_up`] must follow. The change of an object usually needs nothing more.
     fn note(&mut self, id: u64, news: News, cancel: &Cancel) -> bool {
         let Some(source) = self.sources.get_mut(&id) else { return false };
         match news {
-            News::Opened => (source.listed_at, source.list_due) = (None, Some(Instant::now())),
+            News::Opened => {
+                source.listed_at = None;
+                source.list_due = Some(Instant::now());
+            }
             News::Resumed => source.stream_error = None,
             News::Interrupted(error) if error.is(NOT_FOUND) && source.scope.is_some() => {
                 self.lose_kind(error)
             }
             News::Interrupted(error) => source.stream_error = Some(error),
             News::Missed => {
-                let (place, scope) = (source.subscription.place.clone(), source.scope.clone());
+                let path = source.subscription.path.clone();
+                let scope = source.scope.clone();
                 cancel.sleep(self.retries.after(source.stream_error.is_some().into()));
                 self.sources.remove(&id);
-                self.subscribe(place, scope);
+                self.subscribe(path, scope);
             }
             News::Changed { object, is_deleted, .. } => {
                 let is_later = |head: &Head| {
@@ -137,7 +151,8 @@ impl Follower {
                 let Some(head) = serde_json::from_str(&object).ok().filter(is_later) else { return false };
                 if let (Some(_), Ok(kind)) = (&source.scope, &self.kind) {
                     let (key, item) = head.item(&object, kind, &self.watched, self.filters.get_mut());
-                    // The fault may not be the filter's, and nothing else would try the object again.
+                    // Another list is scheduled, since the fault may not be the filter's, and nothing else would try
+                    // the object again.
                     let must_retry = item.filter_error().is_some() && self.filters.get_mut().is_down();
                     if must_retry {
                         source.list_due.get_or_insert(Instant::now() + PAUSE_AFTER_OVERRUN);
@@ -161,18 +176,21 @@ impl Follower {
     /// Does what is due, and returns when more will be.
     fn catch_up(&mut self) -> Option<Instant> {
         let now = Instant::now();
-        if self.kind.as_ref().is_err_and(|(_, due)| *due <= now) {
+        if self.kind.as_ref().is_err_and(|search| search.due <= now) {
             match self.find_kind() {
                 Ok(kind) => self.kind = Ok(kind),
                 Err(error) => self.lose_kind(error),
             }
         }
         let due = self.sources.iter().filter(|(_, source)| source.list_due.is_some_and(|due| due <= now));
-        Vec::from_iter(due.map(|(id, _)| *id)).into_iter().for_each(|id| self.list(id));
+        let due: Vec<_> = due.map(|(id, _)| *id).collect();
+        for id in due {
+            self.list(id);
+        }
         let has_all = self.subscribe_to_scopes();
-        self.report_standing(has_all);
+        self.report_status(has_all);
         let lists = self.sources.values().filter_map(|source| source.list_due);
-        lists.chain(self.kind.as_ref().err().map(|(_, due)| *due)).min()
+        lists.chain(self.kind.as_ref().err().map(|search| search.due)).min()
     }
 
     fn find_kind(&self) -> Result<ServedKind, ApiError> {
@@ -185,24 +203,32 @@ impl Follower {
         }
     }
 
-    /// It may return in another version. Its objects are kept, for the next list to be compared with.
+    /// Schedules a new search for the kind, which may return in another version. Its objects are kept, so that the
+    /// next list can be compared with them.
     fn lose_kind(&mut self, error: ApiError) {
         self.searches = self.searches.saturating_add(1);
-        self.kind = Err((Some(error), Instant::now() + self.retries.after(self.searches)));
+        let due = Instant::now() + self.retries.after(self.searches);
+        self.kind = Err(KindSearch { error: Some(error), due });
         self.sources.retain(|_, source| source.scope.is_none());
     }
 
-    fn subscribe(&mut self, place: ApiPath, scope: Option<Key>) {
-        let subscription = self.listener.subscribe(place);
-        let (listed_at, list_due, list_error, stream_error) = Default::default();
-        let source =
-            Source { subscription, scope, listed_at, list_due, failures: 0, list_error, stream_error };
+    fn subscribe(&mut self, path: ApiPath, scope: Option<Key>) {
+        let subscription = self.listener.subscribe(path);
+        let source = Source {
+            subscription,
+            scope,
+            listed_at: None,
+            list_due: None,
+            failures: 0,
+            list_error: None,
+            stream_error: None,
+        };
         self.sources.insert(source.subscription.id, source);
     }
 
-    /// Returns whether all are within the limit.
+    /// Subscribes to the scopes that are not followed yet. Returns whether they all fit within [`MAX_WATCHES`].
     fn subscribe_to_scopes(&mut self) -> bool {
-        let Ok(ServedKind { place, .. }) = self.kind.clone() else { return true };
+        let Ok(ServedKind { path, .. }) = self.kind.clone() else { return true };
         let watched = self.watched.clone();
         let followed: BTreeSet<_> =
             self.sources.values().filter_map(|source| source.scope.as_ref()).collect();
@@ -216,8 +242,8 @@ impl Follower {
             let name = (!scope.name.is_empty()).then(|| format!("metadata.name={}", escaped(&scope.name)));
             let fields =
                 Vec::from_iter(name.iter().chain([&watched.fields]).filter(|it| !it.is_empty()).cloned());
-            let place = place.clone().within(&scope.namespace).selecting(&watched.labels, &fields.join(","));
-            self.subscribe(place, Some(scope));
+            let path = path.clone().within(&scope.namespace).selecting(&watched.labels, &fields.join(","));
+            self.subscribe(path, Some(scope));
         }
         has_all
     }
@@ -228,28 +254,28 @@ impl Follower {
         (self.report)(Report::Listed(Key { namespace: namespace.into(), name: "".into() }, BTreeMap::new()));
     }
 
-    fn report_standing(&mut self, has_all: bool) {
+    fn report_status(&mut self, has_all: bool) {
         let errors = self.sources.values().flat_map(|it| it.list_error.iter().chain(&it.stream_error));
-        let search_error = self.kind.as_ref().err().and_then(|(error, _)| error.as_ref());
+        let search_error = self.kind.as_ref().err().and_then(|search| search.error.as_ref());
         let too_many = (!has_all)
             .then(|| own_error(format!("it needs over {MAX_WATCHES} watches; select fewer namespaces")));
-        let standing = Standing {
-            kind: self.kind.as_ref().map_or(&self.standing.kind, |kind| &kind.name).clone(),
+        let status = WatchStatus {
+            kind: self.kind.as_ref().map_or(&self.status.kind, |kind| &kind.name).clone(),
             resource: self.kind.as_ref().map(|kind| kind.resource.clone()).unwrap_or_default(),
             is_listed: has_all && self.kind.is_ok() && self.sources.values().all(|it| it.listed_at.is_some()),
             error: search_error.or(errors.min_by_key(|error| &error.message)).cloned().or(too_many),
         };
-        if standing.is_listed {
+        if status.is_listed {
             self.searches = 0;
         }
-        if standing != self.standing {
-            self.standing = standing.clone();
-            (self.report)(Report::Standing(standing));
+        if status != self.status {
+            self.status = status.clone();
+            (self.report)(Report::Status(status));
         }
     }
 }
 
-/// The names, or else the empty one.
+/// The names, or if there are none the empty name, which matches any.
 fn or_any(names: &BTreeSet<String>) -> impl Iterator<Item = &String> {
     static ANY: String = String::new();
     names.iter().chain(names.is_empty().then_some(&ANY))

@@ -1,6 +1,7 @@
 //! The thread that keeps the cluster's webhook configurations and CRDs pointing here.
 //!
-//! Each hook has configurations of its own, so one that the API server refuses costs no other its place.
+//! Each hook has configurations of its own, so a configuration that the API server refuses does not affect the other
+//! hooks.
 
 mod objects;
 
@@ -12,22 +13,23 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, at, never, select};
 
 use super::Config;
-use super::keeper::Serving;
+use super::listener::Serving;
 use super::mailbox::{Call, Mailbox};
 use super::routes::Plan;
 use crate::base::text::listed;
 use crate::base::threads::{Streak, earliest, spawn_named};
 use crate::hooks::config::{Binding, Trigger};
 use crate::hooks::watches::{Hub, Listener, News, Subscription};
-use objects::{Configured, Registry, Side, definition};
+use objects::{ConfigurationKind, Configured, Registry, definition};
 
-/// For the API servers to learn that a configuration is gone.
+/// How long the API servers get to learn that a configuration is gone.
 const PROPAGATION: Duration = Duration::from_millis(250);
 
 pub enum Order {
     Plan(Arc<Plan>),
     Service(Serving),
-    /// Another daemon may hold our node's name, and with it the names of our configurations.
+    /// Whether this daemon has joined the cluster. Until it has, another daemon may hold our node's name, and with it
+    /// the names of our configurations.
     Member(bool),
     Withdraw,
 }
@@ -45,7 +47,7 @@ struct Registrar {
     stay_registered: bool,
     hub: Hub,
     listener: Listener,
-    /// They only say when to look again.
+    /// Their news only says when to check the objects again.
     subscriptions: Vec<Subscription>,
     mailbox: Mailbox,
     /// Unset until the hooks have been found.
@@ -77,9 +79,15 @@ pub fn start(
 
 impl Registrar {
     fn run(mut self, orders: &Receiver<Order>) {
-        let (news, retries) = (self.listener.news.clone(), self.hub.retries);
-        let (mut retry_at, mut failures) = (None, 0u32);
-        let (mut check_at, mut checks, mut latest_check) = (None, Streak::default(), None);
+        let news = self.listener.news.clone();
+        let retries = self.hub.retries;
+        // A failed pass is retried after a back-off.
+        let mut retry_at = None;
+        let mut failures = 0u32;
+        // An order or a change in the cluster asks for a check, which does not wait for that retry.
+        let mut check_at = None;
+        let mut checks = Streak::default();
+        let mut latest_check = None;
         loop {
             let alarm = earliest(check_at, retry_at).map_or_else(never, at);
             select! {
@@ -92,17 +100,21 @@ impl Registrar {
                             Order::Withdraw => return self.withdraw(),
                         }
                     }
-                    (check_at, checks, failures) = (Some(Instant::now()), Streak::default(), 0);
+                    check_at = Some(Instant::now());
+                    checks = Streak::default();
+                    failures = 0;
                 }
                 recv(news) -> it => {
                     if let Ok((id, News::Missed)) = it {
                         self.subscriptions.retain(|subscription| subscription.id != id);
                     }
-                    // Paced, since another controller may undo each write.
+                    // The checks are paced, since another controller may undo each write.
                     check_at.get_or_insert_with(|| Instant::now() + checks.next_wait(retries, latest_check));
                 }
                 recv(alarm) -> _ => {
-                    latest_check = check_at.take().map(|_| Instant::now()).or(latest_check);
+                    if check_at.take().is_some() {
+                        latest_check = Some(Instant::now());
+                    }
                     failures = if self.pass() { 0 } else { failures.saturating_add(1) };
                     retry_at = (failures > 0).then(|| Instant::now() + retries.after(failures));
                 }
@@ -110,7 +122,7 @@ impl Registrar {
         }
     }
 
-    /// Returns false if it has to be repeated.
+    /// Makes one pass and reports its result. Returns false if the pass has to be repeated.
     fn pass(&mut self) -> bool {
         let plan = self.plan.clone().unwrap_or_default();
         let problems = self.serving.problem.iter().cloned().collect();
@@ -131,16 +143,19 @@ impl Registrar {
     }
 
     fn reconcile(&mut self, plan: &Plan, result: &mut Registrations) -> bool {
-        let (ca_bundle, mut crds) = (self.serving.ca_bundle.as_deref(), BTreeMap::<_, BTreeSet<_>>::new());
-        let (mut errors, mut failure, mut orphans) = (BTreeMap::new(), None, Vec::new());
-        for side in Side::BOTH {
-            match self.registry.configure(side, plan, ca_bundle) {
+        let ca_bundle = self.serving.ca_bundle.as_deref();
+        let mut crds = BTreeMap::<_, BTreeSet<_>>::new();
+        let mut errors = BTreeMap::new();
+        let mut failure = None;
+        let mut orphans = Vec::new();
+        for kind in ConfigurationKind::BOTH {
+            match self.registry.configure(kind, plan, ca_bundle) {
                 Ok(Configured { refused, kept }) => {
                     errors.extend(refused);
                     orphans.extend(kept);
                 }
                 Err(error) => {
-                    let bound = bindings(plan).filter(|(_, binding)| side.has(binding).is_some());
+                    let bound = bindings(plan).filter(|(_, binding)| kind.has(binding).is_some());
                     errors.extend(bound.map(|(hook, _)| (hook.clone(), error.to_string())));
                     failure = Some(format!("cannot keep the webhook configurations in order: {error}"));
                 }
@@ -160,33 +175,33 @@ impl Registrar {
         self.follow(crds.into_keys());
         let is_done = failure.is_none() && errors.is_empty();
         result.errors.extend(errors);
-        result.problems.extend(failure.into_iter().chain((!orphans.is_empty()).then(|| {
-            format!(
+        result.problems.extend(failure);
+        if !orphans.is_empty() {
+            result.problems.push(format!(
                 "{} stay registered, since --hooks-dir is missing, empty or unreadable; restore it, or make it with \
                  any file in it, such as .keep",
                 listed(orphans)
-            )
-        })));
+            ));
+        }
         is_done
     }
 
     fn follow<'a>(&mut self, crds: impl Iterator<Item = &'a String>) {
-        let watched = Side::BOTH.map(|side| self.registry.ours(side)).into_iter();
+        let watched = ConfigurationKind::BOTH.map(|kind| self.registry.ours(kind)).into_iter();
         let mut watched =
             Vec::from_iter(watched.chain(crds.map(|crd| definition().with_field("metadata.name", crd))));
-        self.subscriptions.retain(|subscription| watched.contains(&subscription.place));
-        watched.retain(|place| !self.subscriptions.iter().any(|subscription| subscription.place == *place));
-        self.subscriptions.extend(watched.into_iter().map(|place| self.listener.subscribe(place)));
+        self.subscriptions.retain(|subscription| watched.contains(&subscription.path));
+        watched.retain(|path| !self.subscriptions.iter().any(|subscription| subscription.path == *path));
+        self.subscriptions.extend(watched.into_iter().map(|path| self.listener.subscribe(path)));
     }
 
-    /// A CRD is left as it is: without its webhook, the server would relabel objects and not convert them.
+    /// Removes our webhook configurations. A CRD is left as it is: without its webhook, the server would relabel
+    /// objects and not convert them.
     fn withdraw(self) {
         if self.is_member && !self.stay_registered {
-            match Side::BOTH.into_iter().try_for_each(|side| {
-                self.registry
-                    .configure(side, &Plan { is_conclusive: true, ..Plan::default() }, None)
-                    .map(drop)
-            }) {
+            let no_hooks = Plan { is_conclusive: true, ..Plan::default() };
+            let remove = |kind| self.registry.configure(kind, &no_hooks, None).map(drop);
+            match ConfigurationKind::BOTH.into_iter().try_for_each(remove) {
                 Ok(()) => std::thread::sleep(PROPAGATION),
                 Err(error) => log::warn!("the webhooks stay registered until the next start: {error}"),
             }

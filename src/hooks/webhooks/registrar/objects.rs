@@ -18,15 +18,15 @@ const NODE_LABEL: &str = "nodeplug.local/node";
 const HOOK_ANNOTATION: &str = "nodeplug.local/hook";
 
 #[derive(Clone, Copy)]
-pub struct Side {
-    kind: &'static str,
+pub struct ConfigurationKind {
+    name: &'static str,
     is_mutating: bool,
 }
 
-impl Side {
+impl ConfigurationKind {
     pub const BOTH: [Self; 2] = [
-        Self { kind: "ValidatingWebhookConfiguration", is_mutating: false },
-        Self { kind: "MutatingWebhookConfiguration", is_mutating: true },
+        Self { name: "ValidatingWebhookConfiguration", is_mutating: false },
+        Self { name: "MutatingWebhookConfiguration", is_mutating: true },
     ];
 
     pub fn has(self, binding: &Binding) -> Option<&Admission> {
@@ -36,13 +36,13 @@ impl Side {
         }
     }
 
-    fn place(self) -> ApiPath {
-        ApiPath::new(API_VERSION, &format!("{}s", self.kind.to_lowercase()))
+    fn path(self) -> ApiPath {
+        ApiPath::new(API_VERSION, &format!("{}s", self.name.to_lowercase()))
     }
 }
 
 pub struct Configured {
-    /// Hooks, each with why.
+    /// The hooks whose configurations the server has refused, each with the error.
     pub refused: Vec<(String, String)>,
     /// The configurations whose hooks are out of reach.
     pub kept: Vec<String>,
@@ -50,7 +50,7 @@ pub struct Configured {
 
 pub struct Registry {
     api: Api,
-    /// Fit for a label.
+    /// The node's name, in a form that is valid as the value of a label.
     node: String,
     url: String,
     /// The CRDs that have pointed here since the start.
@@ -63,74 +63,80 @@ impl Registry {
         Self { api, node, url, directed: HashSet::new() }
     }
 
-    pub fn ours(&self, side: Side) -> ApiPath {
-        side.place().selecting(&format!("{NODE_LABEL}={}", self.node), "")
+    pub fn ours(&self, kind: ConfigurationKind) -> ApiPath {
+        kind.path().selecting(&format!("{NODE_LABEL}={}", self.node), "")
     }
 
-    /// Without a `ca_bundle`, it only removes what the plan lacks.
+    /// Brings the configurations of one kind in line with the plan. Without a `ca_bundle`, it only removes those that
+    /// the plan lacks.
     pub fn configure(
         &self,
-        side: Side,
+        kind: ConfigurationKind,
         plan: &Plan,
         ca_bundle: Option<&str>,
     ) -> Result<Configured, ApiError> {
-        let stored = self.api.list(&self.ours(side), |json: &str| serde_json::from_str::<Value>(json))?.items;
+        let stored = self.api.list(&self.ours(kind), |json: &str| serde_json::from_str::<Value>(json))?.items;
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let mut stored: BTreeMap<_, _> =
             stored.into_iter().map(|it| (text(&it["metadata"]["name"]), it)).collect();
         let mut refused = Vec::new();
         for (hook, bindings) in &plan.hooks {
             let entries = bindings.iter().flatten().filter_map(|binding| {
-                let mut entry = side.has(binding)?.entry.clone();
+                let mut entry = kind.has(binding)?.entry.clone();
                 entry["clientConfig"] = json!({ "url": self.url.clone() + &admission_path(hook, binding), "caBundle": ca_bundle });
                 Some(entry)
             });
-            let (entries, name) = (Vec::from_iter(entries), format!("nodeplug-{}-{}", self.node, slug(hook)));
+            let entries = Vec::from_iter(entries);
+            let name = format!("nodeplug-{}-{}", self.node, slug(hook));
             match (bindings, entries.is_empty()) {
                 (Some(_), true) => {}
                 (Some(_), false) if ca_bundle.is_some() => {
-                    match self.write(side, &name, hook, entries.into(), stored.remove(&name)) {
+                    match self.write(kind, &name, hook, entries.into(), stored.remove(&name)) {
                         Err(error) if error.is_outage() => return Err(error),
-                        result => refused.extend(result.err().map(|error| (hook.clone(), error.to_string()))),
+                        Err(error) => refused.push((hook.clone(), error.to_string())),
+                        Ok(()) => {}
                     }
                 }
-                // A policy must not lapse because its hook is broken.
-                _ => drop(stored.remove(&name)),
+                // The stored configuration is kept, since a policy must not lapse because its hook is broken.
+                _ => {
+                    stored.remove(&name);
+                }
             }
         }
         if !plan.is_conclusive {
             return Ok(Configured { refused, kept: stored.into_keys().collect() });
         }
         for (name, unwanted) in stored {
-            self.api.delete(&side.place().named(&name), &text(&unwanted["metadata"]["uid"]))?;
+            self.api.delete(&kind.path().named(&name), &text(&unwanted["metadata"]["uid"]))?;
         }
         Ok(Configured { refused, kept: Vec::new() })
     }
 
     fn write(
         &self,
-        side: Side,
+        kind: ConfigurationKind,
         name: &str,
         hook: &str,
         entries: Value,
         stored: Option<Value>,
     ) -> Result<(), ApiError> {
-        let place = side.place().named(name);
-        let mut object = match stored.clone().map_or_else(|| self.api.get(&place), |it| Ok(Some(it)))? {
+        let path = kind.path().named(name);
+        let mut object = match stored.clone().map_or_else(|| self.api.get(&path), |it| Ok(Some(it)))? {
             Some(found) => found,
-            None => json!({ "apiVersion": API_VERSION, "kind": side.kind, "metadata": { "name": name } }),
+            None => json!({ "apiVersion": API_VERSION, "kind": kind.name, "metadata": { "name": name } }),
         };
         object["metadata"]["labels"][NODE_LABEL] = json!(self.node);
         object["metadata"]["annotations"][HOOK_ANNOTATION] = hook.into();
         object["webhooks"] = entries;
         match object["metadata"].get("uid") {
             _ if stored.as_ref() == Some(&object) => Ok(()),
-            Some(_) => self.api.replace(&place, &object).map(drop),
-            None => self.api.create(&place, &object).map(drop),
+            Some(_) => self.api.replace(&path, &object).map(drop),
+            None => self.api.create(&path, &object).map(drop),
         }
     }
 
-    /// A CRD has room for one URL. Of several daemons with the same hook, the latest to start keeps it.
+    /// Points the CRD's conversions here. A CRD holds only one URL, so if several daemons have the same hook, the one
+    /// that started last keeps it.
     pub fn direct_conversions(&mut self, crd: &str, ca_bundle: &str) -> anyhow::Result<()> {
         let path = conversion_path(crd);
         let ours = json!({ "url": self.url.clone() + &path, "caBundle": ca_bundle });

@@ -13,12 +13,12 @@ use crate::kube::{ApiError, ApiPath, Cluster};
 
 /// Tells an operator where the holder of a Lease runs.
 pub const HOST: &str = "nodeplug.local/host";
-/// As kubelet's lease does.
+/// A Lease lasts for this many heartbeats, as kubelet's does.
 const PERIODS_PER_LEASE: u64 = 4;
 
-/// How the Node's Lease stood at the latest heartbeat.
+/// Who held the Node's Lease at the latest heartbeat.
 #[derive(Clone)]
-pub enum Tenure {
+pub enum LeaseState {
     Ours(Value),
     /// Clocks differ, so a lease has run out only once we have seen it unchanged for its duration.
     Theirs {
@@ -33,13 +33,14 @@ pub fn publish_node(
     offer: &Offer,
     known: Option<Value>,
 ) -> Result<Option<Value>, ApiError> {
-    let (api, place) = (&cluster.api, ApiPath::of::<Node>().named(&cluster.node_name));
-    let node = known.map_or_else(|| find_or_create(cluster, &place, &new_node(&cluster.node_name)), Ok)?;
+    let api = &cluster.api;
+    let path = ApiPath::of::<Node>().named(&cluster.node_name);
+    let node = known.map_or_else(|| find_or_create(cluster, &path, &new_node(&cluster.node_name)), Ok)?;
     let is_ours = |node: &Value| kubelet_version(node).is_none();
-    let node = api.amend(&place, Some(node), |node| offer.node_patch(node).filter(|_| is_ours(node)))?;
-    let node = api.amend(&place.status(), node, |node| offer.status_patch(node).filter(|_| is_ours(node)))?;
+    let node = api.amend(&path, Some(node), |node| offer.node_patch(node).filter(|_| is_ours(node)))?;
+    let node = api.amend(&path.status(), node, |node| offer.status_patch(node).filter(|_| is_ours(node)))?;
     let Some(version) = api.server_version()? else { return Ok(node) };
-    api.amend(&place.status(), node, |node| version_patch(node, &version).filter(|_| is_ours(node)))
+    api.amend(&path.status(), node, |node| version_patch(node, &version).filter(|_| is_ours(node)))
 }
 
 pub fn publish_csi_node(
@@ -48,25 +49,25 @@ pub fn publish_csi_node(
     node: &Value,
     known: Option<Value>,
 ) -> Result<Option<Value>, ApiError> {
-    let place = ApiPath::of::<CSINode>().named(&cluster.node_name);
+    let path = ApiPath::of::<CSINode>().named(&cluster.node_name);
     let metadata = json!({ "name": cluster.node_name, "ownerReferences": owner_references(node) });
     let empty = json!({ "metadata": metadata, "spec": { "drivers": [] } });
-    let csi_node = known.map_or_else(|| find_or_create(cluster, &place, &empty), Ok)?;
-    cluster.api.amend(&place, Some(csi_node), |csi_node| offer.csi_node_patch(csi_node, node))
+    let csi_node = known.map_or_else(|| find_or_create(cluster, &path, &empty), Ok)?;
+    cluster.api.amend(&path, Some(csi_node), |csi_node| offer.csi_node_patch(csi_node, node))
 }
 
-/// A watch may not have shown it yet.
-fn find_or_create(cluster: &Cluster, place: &ApiPath, new: &Value) -> Result<Value, ApiError> {
-    cluster.api.get(place)?.map_or_else(|| cluster.api.create(place, new), Ok)
+/// Reads the object first, since it may exist although no watch has shown it yet.
+fn find_or_create(cluster: &Cluster, path: &ApiPath, new: &Value) -> Result<Value, ApiError> {
+    cluster.api.get(path)?.map_or_else(|| cluster.api.create(path, new), Ok)
 }
 
-pub fn beat(
+pub fn renew_lease(
     cluster: &Cluster,
     holder: &str,
     node: Option<&Value>,
-    before: Option<Tenure>,
-) -> Result<Tenure, ApiError> {
-    let place = ApiPath::of::<Lease>().within("kube-node-lease").named(&cluster.node_name);
+    before: Option<LeaseState>,
+) -> Result<LeaseState, ApiError> {
+    let path = ApiPath::of::<Lease>().within("kube-node-lease").named(&cluster.node_name);
     let seconds = PERIODS_PER_LEASE * cluster.config.heartbeat_period.as_secs().max(1);
     let renewal = json!({
         "metadata": {
@@ -80,9 +81,10 @@ pub fn beat(
             "renewTime": MicroTime(k8s_openapi::jiff::Timestamp::now()),
         },
     });
+    // Our own Lease saves a read. Another holder's Lease is only compared, to see whether it is still renewed.
     let (known, rival) = match before {
-        Some(Tenure::Ours(lease)) => (Some(lease), None),
-        Some(Tenure::Theirs { lease, unchanged_since }) => (None, Some((lease, unchanged_since))),
+        Some(LeaseState::Ours(lease)) => (Some(lease), None),
+        Some(LeaseState::Theirs { lease, unchanged_since }) => (None, Some((lease, unchanged_since))),
         None => (None, None),
     };
     let unchanged_since = |lease: &Value| {
@@ -98,15 +100,16 @@ pub fn beat(
             || unchanged_since(lease).elapsed() >= duration
     };
     let lease =
-        cluster.api.amend(&place, known, |lease| is_free(lease).then(|| later_than(lease, &renewal)))?;
-    let lease = lease.map_or_else(|| cluster.api.create(&place, &renewal), Ok)?;
+        cluster.api.amend(&path, known, |lease| is_free(lease).then(|| later_than(lease, &renewal)))?;
+    let lease = lease.map_or_else(|| cluster.api.create(&path, &renewal), Ok)?;
     Ok(match lease["spec"]["holderIdentity"] == holder {
-        true => Tenure::Ours(lease),
-        false => Tenure::Theirs { unchanged_since: unchanged_since(&lease), lease },
+        true => LeaseState::Ours(lease),
+        false => LeaseState::Theirs { unchanged_since: unchanged_since(&lease), lease },
     })
 }
 
-/// The node controller counts a renewal only if its time is later than the last, though our clock be set back.
+/// Returns the renewal with a time that is later than the Lease's. The node controller counts no other renewal, and
+/// our clock may have been set back.
 fn later_than(lease: &Value, renewal: &Value) -> Value {
     let time = |lease: &Value| lease["spec"]["renewTime"].as_str()?.parse::<jiff::Timestamp>().ok();
     let mut renewal = renewal.clone();

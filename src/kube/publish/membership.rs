@@ -1,16 +1,18 @@
-//! How this daemon stands with the cluster, for the other owners, the journal and `status`.
+//! Works out whether this daemon is a member of the cluster and what troubles it has, and tells the other owners, the
+//! journal and `status`.
 
 use std::time::{Duration, Instant};
 
-use super::chores::{HOST, Tenure};
 use super::node::{kubelet_version, labels_of};
-use super::{Chore, Publisher};
+use super::writes::{HOST, LeaseState};
+use super::{Publisher, Task};
 use crate::kube::{ApiError, Membership};
 use crate::telemetry::events::Event;
 use crate::views::ClusterView;
 
-/// A server that has just started refuses everyone, until it has read its roles.
-const LASTING: Duration = Duration::from_secs(5);
+/// A trouble is announced only once it has lasted this long. A server that has just started refuses everyone until it
+/// has read its roles.
+const ANNOUNCE_AFTER: Duration = Duration::from_secs(5);
 
 pub struct Trouble {
     error: ApiError,
@@ -20,11 +22,14 @@ pub struct Trouble {
 
 impl Publisher {
     pub(super) fn note_trouble(&mut self, topic: String, error: Option<ApiError>) {
-        let Some(error) = error else { return drop(self.troubles.remove(&topic)) };
+        let Some(error) = error else {
+            self.troubles.remove(&topic);
+            return;
+        };
         let earlier = self.troubles.remove(&topic).filter(|earlier| earlier.error.message == error.message);
         let mut trouble = earlier.unwrap_or(Trouble { error, since: Instant::now(), is_announced: false });
         if !trouble.is_announced
-            && trouble.since.elapsed() >= LASTING
+            && trouble.since.elapsed() >= ANNOUNCE_AFTER
             && !self.is_part_of_outage(&trouble.error)
         {
             trouble.is_announced = true;
@@ -33,7 +38,7 @@ impl Publisher {
         self.troubles.insert(topic, trouble);
     }
 
-    /// One cause gets one line.
+    /// Whether the error is already reported as the outage. One cause gets only one line.
     fn is_part_of_outage(&self, error: &ApiError) -> bool {
         self.outage.as_ref().is_some_and(|outage| {
             error.is_outage() || *outage == error.message || matches!(self.membership, Membership::Barred(_))
@@ -49,7 +54,7 @@ impl Publisher {
                  that kubelet is gone for good"
             ));
         }
-        let Some(Tenure::Theirs { lease, .. }) = &self.tenure else { return None };
+        let Some(LeaseState::Theirs { lease, .. }) = &self.lease else { return None };
         let host =
             lease["metadata"]["annotations"][HOST].as_str().map(|host| format!("another daemon, on {host},"));
         Some(format!(
@@ -60,8 +65,8 @@ impl Publisher {
     }
 
     pub(super) fn announce(&mut self) {
-        let membership = match (self.rival(), self.node().filter(|_| self.tenure.is_some()), &self.membership)
-        {
+        let node = self.node().filter(|_| self.lease.is_some());
+        let membership = match (self.rival(), node, &self.membership) {
             (Some(rival), ..) => Membership::Barred(rival),
             (None, Some(node), _) => Membership::Joined(labels_of(node)),
             // The Node is being made again.
@@ -73,20 +78,23 @@ impl Publisher {
                 .map_or(Membership::Joining, |it| Membership::Barred(it.error.to_string())),
         };
         if membership != self.membership {
-            self.listeners.iter().for_each(|listener| listener(membership.clone()));
+            for listener in &self.listeners {
+                listener(membership.clone());
+            }
             self.membership = membership;
         }
 
         let outage = match &self.membership {
             Membership::Joining => return,
             Membership::Barred(reason) => Some(reason.clone()),
-            Membership::Joined(_) => self.troubles.get(&Chore::Lease.topic()).map(|it| it.error.to_string()),
+            Membership::Joined(_) => self.troubles.get(&Task::Lease.topic()).map(|it| it.error.to_string()),
         };
         match (std::mem::replace(&mut self.outage, outage.clone()), outage) {
             (None, Some(error)) => self.events.emit(Event::ClusterUnavailable { error }),
             (Some(_), None) => {
                 self.events.emit(Event::ClusterRecovered);
-                [Chore::Node, Chore::CsiNode].into_iter().for_each(|chore| self.hasten(chore));
+                self.hasten(Task::Node);
+                self.hasten(Task::CsiNode);
             }
             _ => {}
         }

@@ -16,38 +16,39 @@ use super::server::{MAX_CONNECTIONS, Service};
 use crate::base::http::Server;
 use crate::base::threads::{ask, spawn_named, tell};
 
-/// The files may be links into a directory that is swapped, which no watch on them would show.
-const LOOK_PERIOD: Duration = Duration::from_secs(1);
+/// The files are polled. They may be links into a directory that is swapped, which no watch on them would show.
+const REFRESH_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Serving {
-    /// Set once it listens.
+    /// Set once the server listens.
     pub ca_bundle: Option<String>,
     pub problem: Option<String>,
 }
 
-struct Keeper {
+struct ServerOwner {
     config: Config,
     mailbox: Mailbox,
-    /// The latest that could be used.
+    /// The latest files that could be used, and what was loaded from them.
     current: Option<(Files, Identity)>,
     server: Option<Server>,
-    /// Each new connection asks here.
+    /// Each new connection asks here for the current TLS configuration.
     inbox: Sender<Sender<Arc<ServerConfig>>>,
 }
 
 pub fn start(config: Config, mailbox: Mailbox, report: impl Fn(Serving) + Send + 'static) -> io::Result<()> {
     let (inbox, questions) = unbounded();
-    let mut keeper = Keeper { config, mailbox, current: None, server: None, inbox };
+    let mut owner = ServerOwner { config, mailbox, current: None, server: None, inbox };
     spawn_named("webhook-keeper", move || {
-        let (ticks, mut serving) = (tick(LOOK_PERIOD), keeper.look());
+        let ticks = tick(REFRESH_PERIOD);
+        let mut serving = owner.refresh();
         report(serving.clone());
         loop {
             select! {
-                recv(ticks) -> _ => if std::mem::replace(&mut serving, keeper.look()) != serving {
+                recv(ticks) -> _ => if std::mem::replace(&mut serving, owner.refresh()) != serving {
                     report(serving.clone());
                 },
-                recv(questions) -> reply => if let (Ok(reply), Some((_, identity))) = (reply, &keeper.current) {
+                recv(questions) -> reply => if let (Ok(reply), Some((_, identity))) = (reply, &owner.current) {
                     tell(&reply, identity.tls.clone());
                 },
             }
@@ -55,9 +56,10 @@ pub fn start(config: Config, mailbox: Mailbox, report: impl Fn(Serving) + Send +
     })
 }
 
-impl Keeper {
-    fn look(&mut self) -> Serving {
-        let (loaded, listens) = (self.load(), self.listen());
+impl ServerOwner {
+    fn refresh(&mut self) -> Serving {
+        let loaded = self.load();
+        let listens = self.listen();
         let ca_bundle = self.server.as_ref().and(self.current.as_ref()).map(|(_, it)| it.ca_bundle.clone());
         let effect = if ca_bundle.is_some() { "keep their earlier certificates" } else { "are not served" };
         Serving {
@@ -81,8 +83,9 @@ impl Keeper {
         if self.server.is_some() || self.current.is_none() {
             return Ok(());
         }
-        let (address, service, inbox) =
-            (self.config.address, Service::new(self.mailbox.clone()), self.inbox.clone());
+        let address = self.config.address;
+        let service = Service::new(self.mailbox.clone());
+        let inbox = self.inbox.clone();
         let server = TcpListener::bind(address).and_then(|listener| {
             Server::start(listener, MAX_CONNECTIONS, move |connection| {
                 service.converse(
