@@ -1,7 +1,7 @@
 //! The thread that keeps this machine's Lease, Node and CSINode current, and tracks its membership of the cluster.
 //!
-//! Invariants: each object has at most one task in flight. A change during that task makes the task due again, unless
-//! it is a retry. Only the holder of the Lease writes the Node and the CSINode, and nothing is written for a Node
+//! Invariants: each object has at most one task in flight. A change during that task makes the task due again.
+//! Only the holder of the Lease writes the Node and the CSINode, and nothing is written for a Node
 //! that a kubelet maintains.
 
 mod events;
@@ -216,12 +216,10 @@ impl Publisher {
         }
     }
 
-    /// Makes the tasks due at once. A task whose latest attempt has failed is left to its retry.
+    /// Makes the tasks due at once. A task whose latest attempt has failed finishes its rest first.
     fn touch(&mut self, tasks: &[Task]) {
         for task in tasks {
-            if self.queue.fault(task).is_none() {
-                self.queue.add(*task, Instant::now());
-            }
+            self.queue.add(*task, Instant::now());
         }
     }
 
