@@ -1,4 +1,4 @@
-//! Reading files within a limit, and telling what is wrong with a file from what is wrong with us.
+//! Reads files up to a limit, and tells a file's own fault from a shortage of descriptors, memory or disk.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -6,7 +6,7 @@ use std::path::Path;
 
 use rustix::io::Errno;
 
-/// Fails with `FileTooLarge` past `limit`, which is whole mebibytes, and reads no further.
+/// Reads at most `limit` bytes, which must be whole mebibytes. A longer source fails with `FileTooLarge`.
 pub fn read_at_most(source: impl Read, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if source.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
@@ -18,12 +18,12 @@ pub fn read_at_most(source: impl Read, limit: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// For a command's argument, in which `-` stands for standard input.
+/// Reads the file that a command's argument names. `-` stands for standard input.
 pub fn read_input(file: &Path, limit: u64) -> io::Result<Vec<u8>> {
     if file == "-" { read_at_most(io::stdin(), limit) } else { read_at_most(File::open(file)?, limit) }
 }
 
-/// Whether we have run out of descriptors, memory or disk. That says nothing of the file, and may pass.
+/// Whether we have run out of descriptors, memory or disk. Such an error says nothing about the file, and may pass.
 pub fn is_shortage(error: &io::Error) -> bool {
     const SHORTAGES: [Errno; 5] = [Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::NOSPC, Errno::DQUOT];
     Errno::from_io_error(error).is_some_and(|errno| SHORTAGES.contains(&errno))
@@ -37,7 +37,7 @@ pub fn unless_short<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// The next step after `error`, which is `usually` unless it is a shortage.
+/// Returns what the user should do about `error`: how to end the shortage if it is one, and otherwise `usually`.
 pub fn advice<'a>(error: &io::Error, usually: &'a str) -> &'a str {
     match Errno::from_io_error(error) {
         Some(Errno::MFILE | Errno::NFILE) => "raise the daemon's limit on open files",
@@ -47,7 +47,7 @@ pub fn advice<'a>(error: &io::Error, usually: &'a str) -> &'a str {
     }
 }
 
-/// Says so if the disk that holds `dir` has no room left.
+/// Returns a sentence for the user if the disk that holds `dir` has no room left.
 pub fn full_disk(dir: &Path) -> Option<String> {
     let disk = rustix::fs::statvfs(dir).ok()?;
     // A file system that has no such limit reports a total of zero.

@@ -1,9 +1,9 @@
-//! Which grants hold each claim.
+//! Which grants hold each claim, which may be a volume claim or a resource claim.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 
-/// A grant is known by its UID, so that no later one of its name inherits a hold.
+/// Grants are keyed by UID, so that a later grant with the same name does not inherit a hold.
 pub struct Holds<Claim, Grant> {
     grants: HashMap<Claim, BTreeMap<String, Grant>>,
     claims: HashMap<String, Vec<Claim>>,
@@ -27,15 +27,13 @@ impl<Claim: Clone + Eq + Hash, Grant: Clone> Holds<Claim, Grant> {
         self.grants.get(claim).into_iter().flat_map(BTreeMap::values)
     }
 
-    /// Returns the claims that it held.
+    /// Removes the grant, and returns the claims that it held.
     pub fn remove(&mut self, uid: &str) -> Vec<Claim> {
         let claims = self.claims.remove(uid).unwrap_or_default();
         for claim in &claims {
-            if self
-                .grants
-                .get_mut(claim)
-                .is_some_and(|grants| grants.remove(uid).is_some() && grants.is_empty())
-            {
+            let Some(grants) = self.grants.get_mut(claim) else { continue };
+            grants.remove(uid);
+            if grants.is_empty() {
                 self.grants.remove(claim);
             }
         }

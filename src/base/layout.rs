@@ -57,7 +57,7 @@ impl Layout {
     }
 }
 
-/// Creates a directory with kubelet's mode. One that exists keeps its own.
+/// Creates a directory with the mode that kubelet uses. An existing directory keeps its mode.
 pub fn create_dir(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o750).create(path)
 }
@@ -67,7 +67,7 @@ pub fn create_open_dir(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o755).create(path)
 }
 
-/// Creates a directory in which plugins make sockets, also from containers that SELinux confines.
+/// Creates a directory in which plugins can make sockets, even from containers that SELinux confines.
 pub fn create_plugin_dir(path: &Path) -> io::Result<()> {
     create_dir(path)?;
     if selinux::is_enabled()

@@ -5,9 +5,9 @@ use std::cmp::Reverse;
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 
-/// What stands for a secret.
+/// The text that replaces a secret.
 pub const HIDDEN: &str = "***";
-/// Hiding a shorter text would garble the words around it, and so show what it is.
+/// The shortest text that is hidden. Hiding a shorter one would garble the words that contain it, and so reveal it.
 const SHORTEST: usize = 4;
 /// The most bytes that a driver may spend on one character, as in `\U0001f511` or `%F0%9F%94%91`.
 const LONGEST_ESCAPE: usize = 12;
@@ -40,7 +40,7 @@ fn is_credential(name: &str) -> bool {
     ["pass", "secret", "token", "key"].iter().any(|word| name.contains(word))
 }
 
-/// A driver may print any one line of a secret, or the whole of it in an encoding.
+/// Returns the forms in which a driver may print a secret: any one line of it, or all of it in an encoding.
 fn forms_of(secret: &str) -> Vec<String> {
     let mut forms: Vec<String> = secret.lines().map(|line| line.trim().to_owned()).collect();
     if secret.len() >= SHORTEST {
@@ -53,12 +53,18 @@ fn forms_of(secret: &str) -> Vec<String> {
     forms
 }
 
-/// What the secret becomes inside a longer text that is encoded, such as `user:secret`. That depends on how
-/// many bytes come before it, and the characters at both ends also depend on its neighbours.
+/// Returns what the secret becomes inside a longer text in base64, such as `user:secret`.
+///
+/// There are three forms, depending on how many bytes come before the secret. The characters at both ends are
+/// left out, because they also depend on the neighbouring bytes.
 fn inside_base64(secret: &str) -> impl Iterator<Item = String> {
+    const BITS_PER_BYTE: usize = 8;
+    const BITS_PER_CHARACTER: usize = 6;
     [0usize, 1, 2].into_iter().map(move |before| {
         let encoded = STANDARD_NO_PAD.encode(" ".repeat(before) + secret);
-        encoded[(before * 8).div_ceil(6)..(before + secret.len()) * 8 / 6].to_owned()
+        let start = (before * BITS_PER_BYTE).div_ceil(BITS_PER_CHARACTER);
+        let end = (before + secret.len()) * BITS_PER_BYTE / BITS_PER_CHARACTER;
+        encoded[start..end].to_owned()
     })
 }
 
@@ -80,7 +86,7 @@ fn hide_form(form: &str, text: &str) -> String {
     safe
 }
 
-/// How many bytes at the start of `text` spell `form`, with each character written in any of its ways.
+/// Returns how many bytes at the start of `text` spell `form`. Each character may be plain or escaped.
 fn length_of_match(form: &str, text: &str) -> Option<usize> {
     // A backslash or a percent sign may be itself or begin an escape, so there can be several ends.
     let mut ends = vec![0];
@@ -98,7 +104,7 @@ fn length_of_match(form: &str, text: &str) -> Option<usize> {
     ends.pop()
 }
 
-/// The length of each way in which the start of `text` is `character`.
+/// Returns the length of each spelling of `character`, plain or escaped, that `text` starts with.
 fn spellings(character: char, text: &str) -> Vec<usize> {
     let mut lengths = Vec::new();
     if text.starts_with(character) {
@@ -118,7 +124,7 @@ fn spellings(character: char, text: &str) -> Vec<usize> {
     lengths
 }
 
-/// As Go, JSON, Python, Rust, URLs, XML and shells write it.
+/// Returns the ways in which Go, JSON, Python, Rust, URLs, XML and shells escape the character.
 fn escapes(character: char) -> Vec<String> {
     let code = u32::from(character);
     let bytes = character.to_string().into_bytes();

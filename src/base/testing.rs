@@ -8,8 +8,10 @@ use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
 use super::timestamp::Now;
+use crate::base::threads::catch_panic;
 
-/// The same cases in each run, and no file of past failures. `NODEPLUG_FUZZ=N` takes N times as many, at random.
+/// Makes a property test run the same cases each time, with no file of past failures. With `NODEPLUG_FUZZ=N`,
+/// it runs N times as many cases, chosen at random.
 pub fn seeded(cases: u32) -> Config {
     let (times, rng_seed) = match std::env::var("NODEPLUG_FUZZ") {
         Ok(times) => (times.parse().expect("NODEPLUG_FUZZ is a number"), RngSeed::Random),
@@ -21,8 +23,9 @@ pub fn seeded(cases: u32) -> Config {
 
 /// Plays seeded random histories of a core. `play` gets the number of steps, and draws on `fastrand`.
 ///
-/// They have 10,000 steps in all, or as many as `NODEPLUG_HISTORY_STEPS` says. `play` returns words for what has
-/// happened, and each of the `expected` words must come up, so that a history which gets nowhere does not pass.
+/// The histories have 10,000 steps in all, or as many as `NODEPLUG_HISTORY_STEPS` says. `play` returns lines
+/// that say what has happened. Each `expected` word must appear in some line, so that the test fails if the
+/// histories never reach the interesting cases.
 pub fn histories(expected: &[&str], play: impl Fn(usize) -> Vec<String>) {
     const LENGTH: usize = 200;
     let steps = std::env::var("NODEPLUG_HISTORY_STEPS");
@@ -30,7 +33,7 @@ pub fn histories(expected: &[&str], play: impl Fn(usize) -> Vec<String>) {
     let mut missing = expected.to_vec();
     for seed in 0..steps / LENGTH {
         fastrand::seed(seed as u64);
-        let happened = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| play(LENGTH)));
+        let happened = catch_panic(|| play(LENGTH));
         let happened = happened.unwrap_or_else(|_| panic!("the history with the seed {seed} has failed"));
         missing.retain(|word| !happened.iter().any(|line| line.contains(word)));
     }
@@ -62,7 +65,7 @@ impl Transcript {
         self.0.push(line);
     }
 
-    /// All but the commands.
+    /// Returns every line that is not a command.
     pub fn results(&self) -> Vec<String> {
         self.0.iter().filter(|line| !line.starts_with(Self::COMMAND)).cloned().collect()
     }
@@ -76,12 +79,13 @@ impl Drop for Transcript {
     }
 }
 
-/// Perhaps some white space.
+/// Generates up to two spaces or tabs.
 pub fn gap() -> impl Strategy<Value = String> {
     "[ \t]{0,2}"
 }
 
-/// `sample` with a few stretches of it replaced, by others of its own or by awkward bytes.
+/// Generates copies of `sample` in which a few ranges are replaced, by other parts of the sample or by awkward
+/// bytes.
 pub fn mangled(sample: &'static str) -> impl Strategy<Value = Vec<u8>> {
     const AWKWARD: &[&[u8]] = &[
         b"",
@@ -119,13 +123,15 @@ pub fn mangled_values(sample: &str) -> impl Strategy<Value = Value> + use<> {
     prop::collection::vec(edit, 1..3).prop_map(move |edits| {
         let mut document = sample.clone();
         for (pointer, odd) in edits {
-            document.pointer_mut(&pointer).into_iter().for_each(|value| *value = odd.clone());
+            if let Some(value) = document.pointer_mut(&pointer) {
+                *value = odd;
+            }
         }
         document
     })
 }
 
-/// To each value, the whole among them.
+/// Returns a JSON pointer to each value in the document, including the document itself.
 pub fn pointers(value: &Value) -> Vec<String> {
     let children: Vec<(String, _)> = match value {
         Value::Object(fields) => fields.iter().map(|(key, value)| (key.replace('/', "~1"), value)).collect(),
@@ -140,7 +146,7 @@ pub fn pointers(value: &Value) -> Vec<String> {
     below.chain([String::new()]).collect()
 }
 
-/// Whether it says something, and no more than a person can read.
+/// Whether an error message is long enough to say something, and short enough for a person to read.
 pub fn is_readable(error: &str) -> bool {
     (10..4096).contains(&error.len())
 }

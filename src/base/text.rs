@@ -6,6 +6,11 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use crate::base::error::Invalid;
 
+/// The longest name that DNS allows.
+pub const MAX_DNS_NAME: usize = 253;
+/// The longest name of a driver or a grant, and of the part of a resource's name after the slash.
+pub const MAX_PLAIN_NAME: usize = 63;
+
 /// Spells out control characters and direction overrides, so that text cannot forge a line or a column.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
@@ -23,7 +28,7 @@ pub fn printable(text: &str) -> String {
 pub fn printable_json(json: &str) -> String {
     let mut safe = String::with_capacity(json.len());
     for character in json.chars() {
-        // JSON has escaped the line breaks in its strings, so this one is between values.
+        // Line breaks inside JSON strings are already escaped, so a raw line break is between values and can stay.
         if steers_terminals(character) && character != '\n' {
             safe += &format!("\\u{:04x}", u32::from(character));
         } else {
@@ -48,12 +53,12 @@ pub fn clipped(text: &str) -> String {
     }
 }
 
-/// The end of a variable's name that stands for a resource or a claim.
+/// Turns the name of a resource or a volume claim into the end of an environment variable's name.
 pub fn variable_suffix(name: &str) -> String {
     name.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_")
 }
 
-/// A command's argument, with `value` in each place of `placeholder`.
+/// Returns a command's argument with every `placeholder` replaced by `value`.
 pub fn filled_in(argument: &OsStr, placeholder: &str, value: &OsStr) -> OsString {
     let filled = argument.as_bytes().utf8_chunks().flat_map(|chunk| {
         let between: Vec<_> = chunk.valid().split(placeholder).map(str::as_bytes).collect();
@@ -82,7 +87,7 @@ pub fn is_plain_name(text: &str, max: usize) -> bool {
 }
 
 pub fn is_dns_name(text: &str) -> bool {
-    text.len() <= 253 && text.split('.').all(is_dns_label)
+    text.len() <= MAX_DNS_NAME && text.split('.').all(is_dns_label)
 }
 
 pub fn is_dns_label(text: &str) -> bool {
@@ -94,25 +99,27 @@ pub fn is_dns_label(text: &str) -> bool {
 
 /// The rule for the names of drivers and grants, which also become parts of paths and of CDI names.
 pub fn check_name(noun: &str, name: &str) -> Result<(), Invalid> {
-    if is_plain_name(name, 63) {
+    if is_plain_name(name, MAX_PLAIN_NAME) {
         return Ok(());
     }
     Err(Invalid(format!(
-        "the {noun} name {:?} is not valid; use up to 63 letters and digits, with '-', '_' or '.' between them",
+        "the {noun} name {:?} is not valid; use up to {MAX_PLAIN_NAME} letters and digits, with '-', '_' or '.' between them",
         clipped(name)
     )))
 }
 
-/// Go does not tell an empty string from none.
+/// Treats a blank string as missing, because Go programs do not distinguish an empty string from a missing one.
 pub fn given(text: Option<String>) -> Option<String> {
     text.filter(|text| !text.trim().is_empty())
 }
 
-/// The first few items, with commas, and how many more there are.
+/// Joins the first few items with commas, and says how many more there are.
 pub fn listed(items: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    const MAX_SHOWN: usize = 8;
     let mut items = items.into_iter();
-    let shown: Vec<_> = items.by_ref().take(8).map(|item| item.as_ref().to_owned()).collect();
-    // Counting would make each of the rest, at a cost that a caller with many lists cannot afford.
+    let shown: Vec<_> = items.by_ref().take(MAX_SHOWN).map(|item| item.as_ref().to_owned()).collect();
+    // Use the size hint if it is exact. Counting builds every remaining item, which is too slow for a caller with
+    // many lists.
     let (at_least, at_most) = items.size_hint();
     match at_most.filter(|most| *most == at_least).unwrap_or_else(|| items.count()) {
         0 => shown.join(", "),
@@ -120,10 +127,12 @@ pub fn listed(items: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     }
 }
 
-/// The one of `names` that `typed` is most likely a slip for.
+/// Returns the name that `typed` is most likely a misspelling of, if any is similar enough.
 pub fn nearest<Name: AsRef<str>>(typed: &str, names: impl IntoIterator<Item = Name>) -> Option<Name> {
+    const MIN_SIMILARITY: f64 = 0.7;
     let rated = names.into_iter().map(|name| (strsim::jaro(typed, name.as_ref()), name));
-    rated.filter(|(likeness, _)| *likeness > 0.7).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
+    let similar = rated.filter(|(similarity, _)| *similarity > MIN_SIMILARITY);
+    similar.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
 }
 
 #[cfg(test)]

@@ -5,6 +5,9 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize, Serializer};
 
+/// The last second of the year 9999, counted from the Unix epoch.
+const LATEST_TIME: Duration = Duration::from_secs(253_402_300_799);
+
 /// One reading of both clocks. An owner reads it, so that its core does not have to.
 #[derive(Clone, Copy)]
 pub struct Now {
@@ -32,7 +35,7 @@ impl Now {
     }
 }
 
-/// No decision depends on one, since the wall clock may be set.
+/// A wall-clock time, for display. No decision depends on a timestamp, because the wall clock can be changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Timestamp(SystemTime);
@@ -67,7 +70,7 @@ impl Timestamp {
 impl From<SystemTime> for Timestamp {
     /// A file can carry any time, but RFC 3339 output covers only 1970 to 9999.
     fn from(time: SystemTime) -> Self {
-        Self(time.clamp(UNIX_EPOCH, UNIX_EPOCH + Duration::from_secs(253_402_300_799)))
+        Self(time.clamp(UNIX_EPOCH, UNIX_EPOCH + LATEST_TIME))
     }
 }
 

@@ -34,13 +34,13 @@ impl Protocol for Dra {
 }
 
 pub struct Service {
-    /// As a plugin lists it among its versions.
+    /// The name by which a plugin lists the service among its versions.
     pub name: &'static str,
     pub prepare: Method<ClaimsRequest, PrepareResponse>,
     pub unprepare: Method<ClaimsRequest, UnprepareResponse>,
 }
 
-/// Best first. Our order decides, not the plugin's.
+/// The supported services, best first. This order decides which is used, whatever order the plugin lists them in.
 pub static SERVICES: [Service; 2] = [
     Service { name: "v1.DRAPlugin", prepare: NODE_PREPARE_RESOURCES, unprepare: NODE_UNPREPARE_RESOURCES },
     Service {
@@ -50,7 +50,7 @@ pub static SERVICES: [Service; 2] = [
     },
 ];
 
-/// Best first.
+/// Returns the supported services that a plugin offers, best first.
 pub fn services_among(versions: &[String]) -> impl Iterator<Item = &'static Service> {
     SERVICES.iter().filter(|service| versions.iter().any(|offered| offered == service.name))
 }

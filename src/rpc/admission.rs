@@ -17,6 +17,8 @@ const REQUEST_BYTES: Limits =
     Limits { admins: 1024 * MEBIBYTE, each_member: 8 * MEBIBYTE, all_members: 256 * MEBIBYTE };
 /// A member's connection takes two descriptors, its request one, and its command one.
 const DESCRIPTORS_PER_CONNECTION: u64 = 4;
+const MAX_CONNECTIONS_OF_ALL_MEMBERS: u64 = 8192;
+const MAX_CONNECTIONS_OF_EACH_MEMBER: usize = 1024;
 
 #[derive(Clone)]
 pub enum Admission {
@@ -40,7 +42,7 @@ impl From<Busy> for Status {
     }
 }
 
-/// Counts a request for as long as it is kept.
+/// The request counts against the limits for as long as its ticket is kept.
 pub type Ticket = Box<dyn Send>;
 
 impl Admission {
@@ -49,10 +51,11 @@ impl Admission {
     }
 
     pub fn by_user() -> Self {
-        // Members together get half of the descriptors at most.
+        // All members together get at most half of the descriptors, and one member at most a quarter of that half.
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let all_members = (descriptors / 2 / DESCRIPTORS_PER_CONNECTION).min(8192) as usize;
-        let each_member = (all_members / 4).min(1024);
+        let all_members =
+            (descriptors / 2 / DESCRIPTORS_PER_CONNECTION).min(MAX_CONNECTIONS_OF_ALL_MEMBERS) as usize;
+        let each_member = (all_members / 4).min(MAX_CONNECTIONS_OF_EACH_MEMBER);
         Self::ByUser {
             connections: Allowance::new(Limits { admins: usize::MAX, each_member, all_members }),
             requests: Allowance::new(REQUESTS),
@@ -72,7 +75,7 @@ impl Admission {
         when_ready(Arc::new(watched), EventFlags::RDHUP, move || drop(taken)).is_ok()
     }
 
-    /// `uid` is asked for only if it matters.
+    /// Counts a request of `size` bytes. `uid` is called only if the socket has limits for each user.
     pub fn admit_request(&self, uid: impl FnOnce() -> Option<u32>, size: usize) -> Result<Ticket, Busy> {
         match self {
             Self::Together(quota) => match quota.take(1) {

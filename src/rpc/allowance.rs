@@ -5,8 +5,8 @@ use std::sync::Arc;
 use crate::base::linux::users::is_admin;
 use crate::base::threads::{Quota, Share};
 
-/// Members are counted in a fixed table, which needs no lock. Two share a row only if their IDs differ by a
-/// multiple of this prime.
+/// Members are counted in a table of this fixed size, which needs no lock. Two members share a row only if
+/// their IDs differ by a multiple of this prime.
 const ROWS: usize = 509;
 
 #[derive(Clone, Copy)]
@@ -24,7 +24,7 @@ pub struct Allowance {
     each_member: Arc<[Quota]>,
 }
 
-/// Goes back to its allowance when it is dropped.
+/// A part of an allowance, which is returned when this is dropped.
 pub struct Taken {
     _own: Share,
     _of_all_members: Option<Share>,
@@ -55,7 +55,8 @@ mod tests {
     #[test]
     fn members_use_up_only_their_own_and_never_roots() {
         let allowance = Allowance::new(Limits { admins: 1, each_member: 2, all_members: 3 });
-        let (alice, bob) = (4_000_001, 4_000_002);
+        let alice = 4_000_001;
+        let bob = 4_000_002;
         let of_alice = allowance.take(alice, 2).unwrap();
         assert!(allowance.take(alice, 1).is_none());
         let _of_bob = allowance.take(bob, 1).unwrap();

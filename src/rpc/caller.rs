@@ -1,4 +1,5 @@
-//! Who is behind a request. grpcio does not say, but it names the descriptor that we gave it.
+//! Who has sent a request. grpcio does not tell us that, but it names the connection's descriptor, which we
+//! gave it.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
@@ -23,7 +24,7 @@ impl Caller {
         Ok(Self { peer: Peer::of(&stream)?, stream: Arc::new(stream) })
     }
 
-    /// Unlike [`Self::of`], it needs no further descriptor.
+    /// Returns the caller's user. Unlike [`Self::of`], this opens no new descriptor.
     pub(super) fn uid_of(call: &RpcContext) -> Option<u32> {
         Some(Peer::of(&connection_of(call).ok()?).ok()?.uid)
     }

@@ -24,7 +24,7 @@ use crate::base::threads::{Cancel, note_hand_off, when_ready};
 use crate::telemetry::metrics::{self, Exchange, Sample, SlowCall};
 
 const PING_NAME: &str = "a liveness probe";
-/// A call that has had no answer for this long shows in `status`.
+/// A call that has had no answer for this long shows in `nodeplug status`.
 const SLOW_CALL: Duration = Duration::from_secs(2);
 
 pub enum StreamItem {
@@ -58,10 +58,11 @@ impl Drop for Open {
 
 impl Connection {
     pub const MAX_PLUGIN_MESSAGE: i32 = 64 << 20;
-    /// Only a device list may be larger: a small message can take many times its size once decoded.
+    /// The limit for a unary reply. Only a device list may be larger, because a message can take many times its
+    /// size once it is decoded.
     pub const MAX_PLUGIN_REPLY: usize = 4 << 20;
 
-    /// Connects to this very file, giving its process `patience` to begin listening.
+    /// Connects to exactly this file, and waits up to `patience` for its process to begin listening.
     pub fn to_file(file: &SocketFile, patience: Duration, cancel: &Cancel) -> Result<Self, ConnectError> {
         ConnectError::retry(patience, cancel, || Self::open(file.clone(), Self::MAX_PLUGIN_MESSAGE))
     }
@@ -71,7 +72,7 @@ impl Connection {
         ConnectError::retry(patience, cancel, || Self::open(SocketFile::pin(path)?, Self::MAX_PLUGIN_MESSAGE))
     }
 
-    /// Connects at once, with no limit on the size of replies: a daemon's lists sum up all its plugins.
+    /// Connects without waiting. Replies have no size limit, because a daemon's lists cover all of its plugins.
     pub fn to_daemon(path: &Path) -> Result<Self, ConnectError> {
         Self::open(SocketFile::pin(path)?, i32::MAX)
     }
@@ -84,7 +85,7 @@ impl Connection {
         let builder = ChannelBuilder::new(environment())
             // Servers built on tonic reset streams whose authority is a path.
             .default_authority("localhost")
-            // Both cost each connection memory or timers, and serve nothing on a Unix socket.
+            // The next two features cost each connection memory or timers, and are of no use on a Unix socket.
             .http2_bdp_probe(false)
             .raw_cfg_int(c"grpc.enable_channelz".into(), 0)
             .max_receive_message_len(max_message);
@@ -130,7 +131,7 @@ impl Connection {
         reply
     }
 
-    /// Leaves it to the caller to count the call in the metrics.
+    /// Like [`Self::call_with_limit`], but the caller must count the returned exchange in the metrics.
     pub fn call_uncounted<Request: Message, Reply: Message>(
         &self,
         method: &Method<Request, Reply>,
@@ -179,8 +180,10 @@ impl Connection {
         request: &Request,
         deliver: impl Fn(StreamItem) + Send + 'static,
     ) {
-        let (name, path, socket, began) =
-            (method.name(), method.path(), self.file().path().to_owned(), Instant::now());
+        let name = method.name();
+        let path = method.path();
+        let socket = self.file().path().to_owned();
+        let began = Instant::now();
         let entry = move |verb| Entry { took: began.elapsed(), ..Entry::at(verb, path, &socket) };
         trace::record(|| entry("opened"));
         let started = self.start(method, request, None);
@@ -212,8 +215,8 @@ impl Connection {
             .unwrap_or(Err(CallError::Cancelled { method: PING_NAME }))
     }
 
-    /// Finds out whether a known gRPC server still answers, in whatever way. This takes no thread, and
-    /// `report` must not block.
+    /// Finds out whether a known gRPC server still answers. Any answer counts, even an error. The wait occupies
+    /// no thread, and `report` must not block.
     pub fn ping_then(&self, timeout: Duration, report: impl FnOnce(Result<(), CallError>) + Send + 'static) {
         let answer = self.start_ping(timeout);
         self.0.client.spawn(async {
@@ -228,7 +231,8 @@ impl Connection {
     /// plugin. HTTP/2 pings would not do: Go servers hang up on a client that pings within five minutes.
     fn start_ping(&self, timeout: Duration) -> impl Future<Output = Result<(), CallError>> + use<> {
         const PING: Method<Empty, Empty> = Method::at("/nodeplug.v1.Liveness/Ping");
-        let (socket, began) = (self.file().path().to_owned(), Instant::now());
+        let socket = self.file().path().to_owned();
+        let began = Instant::now();
         let started = self.start(&PING, &Empty::new(), Some(timeout));
         async move {
             let answer = async { started?.try_next().await }.await;
@@ -247,13 +251,14 @@ impl Connection {
 
     /// Runs `callback`, which must not block, once either side closes the connection. Call it only once.
     ///
-    /// A gRPC channel made from a descriptor cannot report its state: asking aborts the process.
+    /// This watches the socket itself, because asking a gRPC channel that was made from a descriptor for its
+    /// state aborts the process.
     pub fn on_close(&self, callback: impl FnOnce() + Send + 'static) -> io::Result<()> {
         when_ready(self.0.stream.clone(), EventFlags::RDHUP, callback)
     }
 
-    /// Unary calls are read as streams too, which is the same on the wire: grpcio's unary reader panics
-    /// when a server answers OK with no message.
+    /// Starts a call, and returns its replies as a stream. A unary call is the same on the wire, and is read
+    /// this way because grpcio's unary reader panics when a server answers OK with no message.
     fn start<Request: Message, Reply>(
         &self,
         method: &Method<Request, Reply>,
@@ -271,7 +276,7 @@ impl Connection {
 }
 
 /// Polls `future` on this thread. Returns `None` once cancelled; dropping the future then ends its call.
-/// `when_slow` runs once, if the answer takes long.
+/// `when_slow` runs once if the future is still pending after [`SLOW_CALL`].
 fn block_on<T>(future: impl Future<Output = T>, cancel: &Cancel, mut when_slow: impl FnMut()) -> Option<T> {
     struct Alarm(Sender<()>);
     impl Wake for Alarm {

@@ -19,9 +19,9 @@ pub struct Failure {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Outcome {
-    /// The call was not made, for want of something that may yet come.
+    /// The call was not made, because something that it needs is missing and may still come.
     Postponed,
-    /// The driver may have done it, or may still be at it.
+    /// The driver may have done the work, or may still be doing it.
     Unknown,
     /// The driver has answered with this code.
     Failed(Code),
@@ -29,7 +29,7 @@ pub enum Outcome {
     Lasting,
 }
 
-/// For these, the CSI specification has the caller change something before it calls again.
+/// After these codes, the CSI specification requires the caller to change something before it calls again.
 const FINAL_CODES: [Code; 6] = [
     Code::INVALID_ARGUMENT,
     Code::OUT_OF_RANGE,
@@ -39,7 +39,7 @@ const FINAL_CODES: [Code; 6] = [
     Code::PERMISSION_DENIED,
 ];
 
-/// With these, a driver says that it has no such volume, whatever became of an earlier CreateVolume.
+/// With these codes, a driver says that it has no such volume, whatever became of an earlier CreateVolume.
 const REFUSALS_TO_CREATE: [Code; 3] = [Code::INVALID_ARGUMENT, Code::OUT_OF_RANGE, Code::UNIMPLEMENTED];
 
 impl Failure {
@@ -55,13 +55,13 @@ impl Failure {
         Self { message: message.to_string(), outcome: Outcome::Lasting }
     }
 
-    /// It lasts, unless it is a shortage. `usual_advice` is for one that lasts.
+    /// A shortage is postponed. Any other I/O error is lasting, and its message ends with `usual_advice`.
     pub fn of_io(failed: impl Display, cause: &io::Error, usual_advice: &str) -> Self {
         let message = format!("{failed}: {cause}; {}", advice(cause, usual_advice));
         if is_shortage(cause) { Self::postponed(message) } else { Self::lasting(message) }
     }
 
-    /// `flag` sets the call's timeout.
+    /// `flag` is the daemon's flag that sets the call's timeout. After a timeout, the message suggests raising it.
     pub fn of_call(driver: &str, error: &CallError, flag: &str) -> Self {
         let unsettled = [Code::CANCELLED, Code::UNAVAILABLE, Code::ABORTED, Code::DEADLINE_EXCEEDED];
         let (outcome, advice) = match error {
@@ -92,7 +92,8 @@ impl Failure {
     }
 }
 
-/// Giving up ends only the wait. A call that has begun runs to its end, ahead of the next one about the same thing.
+/// Waits for an answer until `cancel` or `deadline`. Giving up ends only the wait: a call that has begun still
+/// runs to its end, before the next call about the same thing starts.
 pub fn await_answer<T>(
     answer: &Receiver<Result<T, Failure>>,
     cancel: &Cancel,

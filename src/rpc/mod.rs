@@ -69,14 +69,14 @@ impl<Request, Reply> Method<Request, Reply> {
     }
 }
 
-/// Stricter than `parse_from_bytes`, which accepts a nested message that is cut short.
+/// Decodes a message. This is stricter than `parse_from_bytes`, which accepts a nested message that is cut short.
 pub fn decode<M: Message>(bytes: &[u8]) -> protobuf::Result<M> {
     let mut input = CodedInputStream::from_bytes(bytes);
     input.push_limit(bytes.len() as u64)?;
     M::parse_from(&mut input)
 }
 
-/// One completion thread serves the process, because it only forwards to channels.
+/// Returns the process's gRPC environment. One completion thread is enough, because it only forwards to channels.
 fn environment() -> Arc<Environment> {
     static ENVIRONMENT: OnceLock<Arc<Environment>> = OnceLock::new();
     let start = || {

@@ -22,6 +22,11 @@ use crate::base::threads::{Cancel, CancelOnDrop, NoAnswer, Pool, note_hand_off, 
 use crate::telemetry::metrics::{self, Exchange, Sample};
 
 const MAX_REQUEST_BYTES: i32 = 1 << 20;
+/// How many messages of a stream may wait for a slow client.
+const FEED_CAPACITY: usize = 16;
+/// Further calls queue inside gRPC. Its default of 1,024 slots only costs memory.
+const REQUEST_SLOTS: usize = 8;
+const PAUSE_AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(100);
 
 /// Why a request failed.
 #[derive(Debug)]
@@ -104,7 +109,7 @@ impl Service {
         }
     }
 
-    /// For a socket that members use too. Each user has limits of their own there.
+    /// Makes a service for a socket that members use too. Each user has limits of their own there.
     pub fn for_members(pool: &Pool) -> Self {
         Self { admission: Admission::by_user(), ..Self::new(pool) }
     }
@@ -126,7 +131,8 @@ impl Service {
         self.unary_with(method, |_| (), move |(), request| handler(request))
     }
 
-    /// Unlike [`Self::unary_by_caller`], it also works when the daemon has run out of descriptors.
+    /// Gives the handler the caller's user ID. Unlike [`Self::unary_by_caller`], this also works when the
+    /// daemon has run out of descriptors.
     pub fn unary_by_user<Request: Message, Reply: Message>(
         self,
         method: &Method<Request, Reply>,
@@ -166,10 +172,13 @@ impl Service {
             let reply = handler(facts, decode(&bytes).map_err(malformed)?)?;
             reply.write_to_bytes().map_err(|cause| Status::new(Code::INTERNAL, cause))
         });
-        let (pool, admission, path) = (self.pool.clone(), self.admission.clone(), method.path());
+        let pool = self.pool.clone();
+        let admission = self.admission.clone();
+        let path = method.path();
         self.methods =
             self.methods.add_unary_handler(&method.raw(MethodType::Unary), move |call, bytes, sink| {
-                let (began, request) = (Instant::now(), Body::of(&bytes));
+                let began = Instant::now();
+                let request = Body::of(&bytes);
                 let record = move |answer: &_| record(path, began, request, answer);
                 let ticket = match admission.admit_request(|| Caller::uid_of(&call), bytes.len()) {
                     Ok(ticket) => ticket,
@@ -179,7 +188,8 @@ impl Service {
                         return call.spawn(async { drop(refused.await) });
                     }
                 };
-                let (answer, facts) = (answer.clone(), inspect(&call));
+                let answer = answer.clone();
+                let facts = inspect(&call);
                 let (finish, finished) = oneshot::channel();
                 pool.run(
                     move || answer(facts, bytes),
@@ -211,7 +221,7 @@ impl Service {
     ) -> Self {
         let method = method.raw(MethodType::ServerStreaming);
         self.methods = self.methods.add_server_streaming_handler(&method, move |call, _, mut sink| {
-            let (feed, mut messages) = mpsc::channel(16);
+            let (feed, mut messages) = mpsc::channel(FEED_CAPACITY);
             opened(Feed(feed));
             call.spawn(async move {
                 while let Some(message) = messages.next().await {
@@ -231,8 +241,7 @@ impl Service {
             ChannelBuilder::new(environment()).max_receive_message_len(self.max_request_bytes).build_args();
         let mut server = ServerBuilder::new(environment())
             .channel_args(limits)
-            // Further calls queue inside gRPC; the default of 1,024 slots only costs memory.
-            .requests_slot_per_cq(8)
+            .requests_slot_per_cq(REQUEST_SLOTS)
             .register_service(self.methods.build())
             .build()
             .map_err(io::Error::other)?;
@@ -242,18 +251,23 @@ impl Service {
         let file = SocketFile::pin(path).map_err(|error| error.cause)?;
         let (running, stopped) = Cancel::pair();
         let handle = Server { file, listener: listener.clone(), running: Some(running) };
-        let (admission, on_connection) = (self.admission, self.on_connection);
+        let admission = self.admission;
+        let on_connection = self.on_connection;
         spawn_named("accept", move || accept(&listener, server, &admission, &on_connection, &stopped))?;
         Ok(handle)
     }
 }
 
 fn record(method: &'static str, began: Instant, request: Option<Body>, answer: &Result<Vec<u8>, Status>) {
-    let (code, error) = answer.as_ref().map_or_else(|it| (it.0.code(), it.0.message()), |_| (Code::OK, ""));
+    let (code, error) = match answer {
+        Ok(_) => (Code::OK, ""),
+        Err(status) => (status.code(), status.message()),
+    };
     let took = began.elapsed();
     metrics::record(Sample::Request(Exchange { path: method, code, took }));
     trace::record(|| {
-        let (reply, status) = (answer.as_deref().ok().and_then(Body::of), Some((code, error.to_owned())));
+        let reply = answer.as_deref().ok().and_then(Body::of);
+        let status = Some((code, error.to_owned()));
         Entry { verb: "served", method, socket: None, took, request, reply, status }
     });
 }
@@ -270,10 +284,12 @@ fn accept(
         let accepted =
             listener.accept().and_then(|(stream, _)| stream.set_nonblocking(true).map(|()| stream));
         let shortage = accepted.as_ref().err().filter(|cause| is_shortage(cause));
-        let was_said = std::mem::replace(&mut was_short, shortage.is_some());
-        if let Some(cause) = shortage.filter(|_| !was_said) {
+        if let Some(cause) = shortage
+            && !was_short
+        {
             log::warn!("cannot accept a connection: {cause}; {}", advice(cause, "try again"));
         }
+        was_short = shortage.is_some();
         match accepted {
             Ok(stream) if !admission.admit_connection(&stream) => {}
             Ok(stream) => {
@@ -284,13 +300,13 @@ fn accept(
                 // SAFETY: the descriptor is a connected, non-blocking socket, and gRPC becomes its only owner.
                 unsafe { server.add_channel_from_fd(stream.into_raw_fd()) }
             }
-            // The connection waits in the queue.
-            Err(_) => stopped.sleep(Duration::from_millis(100)),
+            // The connection stays in the listener's queue until the next attempt.
+            Err(_) => stopped.sleep(PAUSE_AFTER_ACCEPT_ERROR),
         }
     }
 }
 
-/// Dropping it closes its connections and removes its socket file, unless that was replaced.
+/// Dropping the server closes its connections, and removes its socket file unless another file has replaced it.
 pub struct Server {
     file: SocketFile,
     listener: Arc<UnixListener>,

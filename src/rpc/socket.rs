@@ -14,7 +14,11 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::base::threads::{Backoff, Cancel};
 
-/// Tells files apart only while one of them is pinned: inode numbers repeat from one bind to the next.
+/// How many connections may wait for a listener to accept them.
+const LISTEN_BACKLOG: i32 = 1024;
+
+/// A file's device and inode. It tells two files apart only while one of them is pinned, because a new socket
+/// can get the inode number of a deleted one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FileId {
     device: u64,
@@ -154,7 +158,7 @@ pub(super) fn listen(path: &Path, mode: u32) -> io::Result<UnixListener> {
     let address =
         SocketAddrUnix::new(path).or_else(|_| SocketAddrUnix::new(short_path(&parent).join(name)))?;
     net::bind(&socket, &address)?;
-    net::listen(&socket, 1024)?;
+    net::listen(&socket, LISTEN_BACKLOG)?;
     Ok(socket.into())
 }
 

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::schema::{self, MIGRATIONS, beside};
 use super::{Contents, FILE_NAME, Mirror};
 
-/// The copy is whole, even while a daemon writes to the store. A store that `check` cannot read is refused, so
-/// that it does not take the place of a sound backup.
+/// Copies the store to `backup`. The copy is consistent even while a daemon writes to the store. A store that
+/// `check` cannot read is refused, so that its copy does not replace a sound backup.
 pub fn back_up(state_dir: &Path, backup: &Path, check: fn(Contents) -> Result<()>) -> Result<()> {
     let file = state_dir.join(FILE_NAME);
     fs::metadata(&file).map_err(|cause| {
@@ -60,18 +60,19 @@ impl StagedBackup {
         beside(&self.store, ".restore")
     }
 
-    /// Where the store that it replaces is kept.
+    /// Where the replaced store is kept.
     pub fn replaced(&self) -> PathBuf {
         beside(&self.store, ".replaced")
     }
 
-    /// Refuses a backup that `check` cannot read. The store is not touched.
+    /// Checks the backup, and puts a migrated copy beside the store, which is not touched. A backup that
+    /// `check` cannot read is refused.
     pub fn stage(&self, backup: &Path, check: fn(Contents) -> Result<()>) -> Result<()> {
         let dir = schema::directory_of(&self.store);
         let scratch = tempfile::tempdir_in(dir).map_err(|cause| {
             anyhow!("cannot write in {}: {cause}; run this as root or the daemon's user", dir.display())
         })?;
-        // SQLite writes beside a file that it opens, and a migration changes it. So it gets a copy.
+        // Work on a copy, because SQLite writes beside a file that it opens and a migration changes the file.
         let copy = scratch.path().join(FILE_NAME);
         copy_with_log(backup, &copy)
             .map_err(|cause| anyhow!("cannot read {}: {cause}; check the path", backup.display()))?;
@@ -101,9 +102,11 @@ impl StagedBackup {
         let _ = fs::remove_file(self.file());
     }
 
-    /// No daemon may have the store open. There is a store under its name at every moment.
+    /// Replaces the store with the staged backup, so that a store exists under its name at every moment. No
+    /// daemon may have the store open.
     pub fn put_in_place(&self, mut mirror: Mirror) -> Result<()> {
-        // Without a mirror, only the outgoing store can tell the next start what is in use.
+        // If there is no mirror, build one from the outgoing store. Nothing else can tell the next start what
+        // is in use.
         if !mirror.exists()
             && let Ok((outgoing, version)) = schema::inspect(&self.store)
             && version == MIGRATIONS.len()

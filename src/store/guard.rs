@@ -1,6 +1,6 @@
 //! Notices that another program has moved, cut short or overwritten the store's files.
 //!
-//! SQLite would not. It would go on acknowledging commits that the next start cannot read.
+//! SQLite does not notice such damage. It would go on acknowledging commits that the next start cannot read.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -19,15 +19,18 @@ struct Stamp {
     modified: SystemTime,
 }
 
-/// Of the store's own file, and of its log. Each is unset if the file is missing.
+/// The stamps of the store's own file and of its log. A stamp is unset if its file is missing.
 type Stamps = [Option<Stamp>; 2];
+
+/// The index of the store's own file in `Stamps` and in `Guard::files`.
+const STORE: usize = 0;
 
 /// Reads every record, as a start of the daemon does.
 pub type ReadAll = Box<dyn Fn(Contents) -> Result<()> + Send>;
 
 pub struct Guard {
     files: [PathBuf; 2],
-    /// As the daemon has left them.
+    /// The stamps with which the daemon has left the files.
     expected: Stamps,
     latest_commit: i64,
     read_all: ReadAll,
@@ -39,7 +42,7 @@ impl Guard {
     pub fn new(file: &Path, latest_commit: i64, read_all: ReadAll) -> Result<Self> {
         let files = [file.to_owned(), beside(file, "-wal")];
         let expected = stamps(&files);
-        expected[0].with_context(|| format!("cannot find {}", file.display()))?;
+        expected[STORE].with_context(|| format!("cannot find {}", file.display()))?;
         Ok(Self { files, expected, latest_commit, read_all, damage: None })
     }
 
@@ -47,9 +50,9 @@ impl Guard {
     pub fn note_own_write(&mut self, commit: Option<i64>) {
         self.latest_commit = commit.unwrap_or(self.latest_commit);
         let now = stamps(&self.files);
-        // We never shrink or replace the store's own file, so another program has done that meanwhile.
-        let is_ours = now[0]
-            .zip(self.expected[0])
+        // We never shrink or replace the store's own file. If that has happened, another program did it.
+        let is_ours = now[STORE]
+            .zip(self.expected[STORE])
             .is_some_and(|(now, was)| now.inode == was.inode && now.size >= was.size);
         if is_ours {
             self.expected = now;
@@ -74,16 +77,16 @@ impl Guard {
         if let Some((_, cause)) = &self.damage {
             bail!(
                 "another program has damaged {}: {cause}; nothing is stored until you run `nodeplug restore` with a backup",
-                self.files[0].display()
+                self.files[STORE].display()
             );
         }
         self.expected = now;
         Ok(())
     }
 
-    /// Reads the files as the next start would. A change such as a new time of modification does no harm.
+    /// Reads the files as the next start would. A harmless change, such as a new time of modification, passes.
     fn verify(&self) -> Result<()> {
-        let (store, _) = schema::inspect(&self.files[0])?;
+        let (store, _) = schema::inspect(&self.files[STORE])?;
         let (latest, _) = Contents(&store).commits()?;
         ensure!(latest == self.latest_commit, "it lacks the latest changes");
         (self.read_all)(Contents(&store))

@@ -1,7 +1,7 @@
 //! A copy, under `--run-dir`, of the records that say what is in use on this machine in this boot.
 //!
-//! A store that is restored, replaced or deleted no longer knows what runs. The mirror still does. It is never
-//! synced, since a reboot ends all that it describes.
+//! A store that has been restored, replaced or deleted does not know what is running, but the mirror does. The
+//! mirror is never synced, because a reboot ends everything that it describes.
 
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
@@ -17,7 +17,7 @@ use crate::base::layout::create_open_dir;
 const FILE_NAME: &str = "in-use.db";
 const TABLES: [Table; 6] =
     [Table::Grants, Table::Mounts, Table::Claims, Table::Hooks, Table::Cluster, Table::Objects];
-/// The log makes a commit whole even if the daemon is killed in it. The small sizes save memory.
+/// The write-ahead log keeps a commit atomic even if the daemon is killed during it. The small sizes save memory.
 const SETTINGS: &str = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF;
     PRAGMA wal_autocheckpoint = 64; PRAGMA cache_size = 16";
 
@@ -33,7 +33,7 @@ impl Mirror {
         Self { file: run_dir.join(FILE_NAME), boot: boot.to_owned(), connection: None }
     }
 
-    /// Opens the mirror if it is of this boot, and `store` is not the store that it mirrors.
+    /// Opens the mirror if it was written in this boot, and its latest commit is not one of the store's last two.
     pub(super) fn open_if_ahead_of(&self, store: &Contents) -> Result<Option<Connection>> {
         let Some((mirror, mirrored)) = self.open() else { return Ok(None) };
         // A crash may have come between the store's commit and the mirror's.
@@ -69,7 +69,7 @@ impl Mirror {
         self.note(built);
     }
 
-    /// Takes the changes that the store has just committed.
+    /// Copies the changes that the store has just committed.
     pub(super) fn follow(&mut self, changes: &[Change], number: i64) {
         if let Some(Ok(mirror)) = self.connection.take_if(|it| it.is_ok()) {
             let result = copy(&mirror, changes, number);
@@ -78,7 +78,7 @@ impl Mirror {
     }
 
     fn note(&mut self, result: Result<Connection>) {
-        // A mirror that has fallen behind would be taken for the newer of the two.
+        // Remove a mirror that has fallen behind. The next start would take it to be newer than the store.
         if result.is_err() {
             self.remove();
         }
@@ -93,7 +93,7 @@ impl Mirror {
 
     fn build(&self, store: &Contents) -> Result<Connection> {
         create_open_dir(directory_of(&self.file))?;
-        // The records hold the plugins' variables.
+        // Only the owner may read the file, because the records hold the plugins' environment variables.
         File::options().write(true).create_new(true).mode(0o600).open(&self.file)?;
         let mirror = Connection::open(&self.file)?;
         mirror.execute_batch(SETTINGS)?;
@@ -115,7 +115,8 @@ impl Mirror {
     }
 }
 
-/// Of the storage objects, only the volumes say whose data is where. Their rows are named `pv NAME`.
+/// Whether the mirror has this row. Of the storage objects it has only the volumes, whose rows are named `pv
+/// NAME`, because only they say whose data is where.
 fn is_mirrored(table: Table, name: &str) -> bool {
     TABLES.contains(&table) && (table != Table::Objects || name.starts_with("pv "))
 }

@@ -22,8 +22,8 @@ pub use tables::{Change, Contents, Table};
 
 const FILE_NAME: &str = "nodeplug.db";
 
-/// Takes a store that has been put back in time, and then the mirror of what this machine has done since.
-/// Returns the changes that keep what is in use from being handed out again.
+/// Takes a store that is out of date, and the mirror, which knows what this machine has done since. Returns the
+/// changes to the store that keep whatever is in use from being handed out again.
 pub type CatchUp = fn(&Contents, &Contents) -> Result<Vec<Change>>;
 
 #[derive(Clone)]
@@ -60,7 +60,7 @@ impl Store {
         Probe::new("store", &self.0, Message::Ping)
     }
 
-    /// What keeps changes from being stored, or from being safe.
+    /// Returns the problem, if any, that keeps changes from being stored or from being safe.
     pub fn problem(&self) -> Option<String> {
         ask("store", &self.0, Message::Problem).unwrap_or_else(|silence| Some(silence.to_string()))
     }
@@ -79,7 +79,7 @@ impl Store {
         self.commit(Change::Write(table, records))
     }
 
-    /// Does not wait: the list only informs.
+    /// Remembers or forgets a resource. It does not wait for the commit, because the list is only for information.
     pub fn note_resource(&self, name: &str, exists: bool) {
         let change = if exists { Change::RememberResource } else { Change::ForgetResource };
         tell(&self.0, Message::Commit(change(name.to_owned()), None));
@@ -92,7 +92,7 @@ impl Store {
         let _ = done.recv();
     }
 
-    /// Has no deadline, since giving up would leave it unknown whether the change was made.
+    /// Waits for the commit with no deadline, since giving up would leave it unknown whether the change was made.
     fn commit(&self, change: Change) -> Result<()> {
         let (reply, result) = bounded(1);
         tell(&self.0, Message::Commit(change, Some(reply)));

@@ -13,7 +13,8 @@ use super::schema::{BUSY_PATIENCE, KEEP_LOG};
 use super::tables::{self, Change, Contents};
 use crate::base::threads::tell;
 
-/// SQLite takes a damaged or missing log for an empty one, so no change stays only there for longer than this.
+/// How long a change may stay only in the log. It is short, because SQLite treats a damaged or missing log as
+/// empty.
 const FOLD_DELAY: Duration = Duration::from_secs(1);
 
 pub enum Message {
@@ -62,7 +63,9 @@ impl Owner {
                 Ok(Message::Commit(change, Some(reply))) => tell(&reply, self.commit(&[change])),
                 Ok(Message::Commit(change, None)) => {
                     let was_failing = self.is_failing;
-                    if let (Err(error), false) = (self.commit(&[change]), was_failing) {
+                    if let Err(error) = self.commit(&[change])
+                        && !was_failing
+                    {
                         log::warn!("cannot store the list of resources: {error}");
                     }
                 }
@@ -105,7 +108,8 @@ impl Owner {
         result.err().map(|error| error.to_string()).or_else(|| self.mirror.problem())
     }
 
-    /// A reader, such as a backup, or a full disk can keep the log from being folded. It is then tried again.
+    /// Folds the log into the store. If a reader, such as a backup, or a full disk prevents that, it schedules
+    /// a retry.
     fn fold(&mut self) {
         let is_folded = self.guard.check().is_ok() && self.checkpoint().unwrap_or(false);
         if self.mirror.problem().is_some() && is_folded {
@@ -126,7 +130,7 @@ impl Owner {
     }
 
     fn close(mut self) {
-        // The log must not be folded into a file that is no longer the one that it belongs to.
+        // If the store's file was replaced or damaged, keep SQLite from folding the log into it on closing.
         if self.guard.check().is_err() {
             let _ = self.store.set_db_config(KEEP_LOG, true);
         }

@@ -1,7 +1,7 @@
 //! Creates, checks and migrates the store's file.
 //!
-//! Invariant: a store appears under its name only when it is complete. So an empty or foreign file there is
-//! damage, and is never taken for a new store.
+//! Invariant: a store appears under its name only when it is complete. So an empty or foreign file under that
+//! name counts as damage, and is never taken for a new store.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -29,16 +29,17 @@ pub const MIGRATIONS: &[&str] = &[
     CREATE TABLE objects (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
     CREATE TABLE mounts (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
 ",
-    // A grant's record may now hold dues, which an earlier release would not honour.
+    // From this version on, a grant's record may hold pending hooks, which an earlier release would not honour.
     "
     CREATE TABLE hooks (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
 ",
-    // A grant's record may now hold resource claims, and a cluster's volumes.
+    // From this version on, a grant's record may hold resource claims and a cluster's volumes.
     "
     CREATE TABLE claims (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
     CREATE TABLE cluster (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
 ",
-    // A grant's record may now hold a job. Each commit gets a random number, by which a store is told from its backups.
+    // From this version on, a grant's record may hold a job. Each commit gets a random number, which
+    // distinguishes a store from its backups.
     "
     CREATE TABLE commits (latest INTEGER NOT NULL, previous INTEGER NOT NULL) STRICT;
     INSERT INTO commits VALUES (random(), random());
@@ -48,9 +49,10 @@ pub const MIGRATIONS: &[&str] = &[
 pub const KEEP_LOG: DbConfig = DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
 pub const BUSY_PATIENCE: Duration = Duration::from_secs(1);
 
-/// The last wipes a secret that is deleted.
+/// `secure_delete` overwrites what is deleted, which may be a secret.
 const SETTINGS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON";
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"nplg");
+const OWNER_RIGHTS: u32 = 0o700;
 
 /// Returns the store at the latest version, and what `read` found in it.
 pub fn open<T>(
@@ -64,10 +66,12 @@ pub fn open<T>(
             anyhow!("cannot create {shown}: {cause:#}; check its disk, or choose another --state-dir")
         })?;
     }
-    // It holds secrets, and the directory may be an open one. SQLite gives its other files the same mode.
+    // Close the store to other users, because it holds secrets and its directory may be open to them. SQLite
+    // gives its other files the same mode.
     for file in [file.to_owned(), beside(file, "-wal")] {
-        let _ = fs::metadata(&file)
-            .and_then(|it| fs::set_permissions(&file, Permissions::from_mode(it.mode() & 0o700)));
+        if let Ok(metadata) = fs::metadata(&file) {
+            let _ = fs::set_permissions(&file, Permissions::from_mode(metadata.mode() & OWNER_RIGHTS));
+        }
     }
     let (mut store, version) = inspect(file).map_err(|cause| unreadable(file, &cause))?;
     let latest = migrations.len();
@@ -113,7 +117,7 @@ pub fn copy(store: &Connection, backup: &Path) -> Result<()> {
     })
 }
 
-/// Has `write` make the file under another name, for its owner alone, and then moves it into place durably.
+/// Lets `write` fill a draft that only its owner can read, and then renames the draft to `file` durably.
 fn publish(file: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     // SQLite would take a relative path that begins with `file:` for a URI.
     let dir = std::path::absolute(directory_of(file))?;
@@ -146,7 +150,9 @@ pub fn inspect(file: &Path) -> Result<(Connection, usize)> {
 
 pub fn migrate(store: &mut Connection, migrations: &[&str], from: usize) -> Result<()> {
     let transaction = store.transaction()?;
-    migrations[from..].iter().try_for_each(|step| transaction.execute_batch(step))?;
+    for step in &migrations[from..] {
+        transaction.execute_batch(step)?;
+    }
     transaction.pragma_update(None, "user_version", i32::try_from(migrations.len())?)?;
     Ok(transaction.commit()?)
 }

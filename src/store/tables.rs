@@ -96,7 +96,7 @@ fn apply(store: &Connection, change: &Change) -> rusqlite::Result<()> {
     }
 }
 
-/// The old row is deleted first, which takes a grant's holds with it.
+/// Sets or deletes one record. The old row is deleted first, which also deletes a grant's rows in `holds`.
 pub(super) fn set(
     store: &Connection,
     table: Table,

@@ -10,16 +10,17 @@ use serde_json::{Map, Value, json};
 use crate::base::text::{printable, printable_json};
 use crate::base::timestamp::Timestamp;
 
-/// One for each level: an `env_logger`'s filter is fixed once it is built.
+/// One logger for each level, because an `env_logger`'s filter is fixed once it is built.
 static LOGGERS: LazyLock<Vec<env_logger::Logger>> =
     LazyLock::new(|| LevelFilter::iter().map(build).collect());
 static LEVEL: AtomicUsize = AtomicUsize::new(0);
 static AS_JSON: AtomicBool = AtomicBool::new(false);
 
-/// The target of a record whose message is a whole line already.
+/// The log target of a record whose message is already a formatted line.
 const FINISHED: &str = concat!(env!("CARGO_CRATE_NAME"), "::hooks::output");
 
-/// Children inherit the variable, so it counts only if it names our own standard error.
+/// Whether standard error goes to journald. Child processes inherit `JOURNAL_STREAM`, so the variable counts
+/// only if it names our own standard error.
 static TO_JOURNAL: LazyLock<bool> = LazyLock::new(|| {
     let stream = rustix::fs::fstat(io::stderr()).map(|stream| format!("{}:{}", stream.st_dev, stream.st_ino));
     std::env::var("JOURNAL_STREAM").is_ok_and(|named| stream == Ok(named))
@@ -32,15 +33,16 @@ pub struct Settings {
 }
 
 /// Starts the log, or changes it.
-pub fn configure(Settings { level, as_json }: Settings) {
+pub fn configure(settings: Settings) {
+    let Settings { level, as_json } = settings;
     LEVEL.store(level as usize, Relaxed);
     AS_JSON.store(as_json, Relaxed);
-    // It fails from the second call on, when the logger is in place already.
+    // Every call after the first fails harmlessly, because the logger is already set.
     let _ = log::set_logger(&Current);
     log::set_max_level(current().filter());
 }
 
-/// What a line on standard error begins with to give journald its priority. Elsewhere it is empty.
+/// Returns the prefix that tells journald a line's priority. It is empty unless standard error goes to journald.
 pub fn priority_prefix(level: Level) -> &'static str {
     match level {
         _ if !*TO_JOURNAL => "",
@@ -56,7 +58,7 @@ fn build(level: LevelFilter) -> env_logger::Logger {
     builder.filter_module(env!("CARGO_CRATE_NAME"), level).parse_default_env().format(write_line).build()
 }
 
-/// In JSON the fields stand beside the message, and in text after it.
+/// Logs a message with fields. In JSON they are keys beside the message, and in text they follow it.
 pub fn log_with_fields(level: Level, message: &str, fields: &Map<String, Value>) {
     log::log!(target: FINISHED, level, "{}", line(level, message, fields));
 }
@@ -75,10 +77,14 @@ fn write_line(out: &mut env_logger::fmt::Formatter, record: &Record) -> io::Resu
 }
 
 fn line(level: Level, message: &str, fields: &Map<String, Value>) -> String {
-    let (time, message, prefix) = (Timestamp::now(), printable(message), priority_prefix(level));
+    let time = Timestamp::now();
+    let message = printable(message);
+    let prefix = priority_prefix(level);
     if AS_JSON.load(Relaxed) {
         let mut line = json!({ "time": time, "level": level.as_str().to_lowercase(), "message": message });
-        fields.iter().for_each(|(key, value)| line[key] = value.clone());
+        for (key, value) in fields {
+            line[key] = value.clone();
+        }
         return format!("{prefix}{}", printable_json(&line.to_string()));
     }
     let pairs = fields.iter().map(|(key, value)| match value.as_str() {
@@ -101,7 +107,8 @@ impl Log for Current {
     }
 
     fn log(&self, record: &Record) {
-        // Whatever RUST_LOG says, since its trace has the bytes of each request, with tokens and secrets.
+        // Never log ureq's records, whatever RUST_LOG says. Its trace has the bytes of each request, including
+        // tokens and secrets.
         if !record.target().starts_with("ureq") {
             current().log(record);
         }

@@ -10,7 +10,7 @@ pub struct ClusterView {
     pub node: String,
     /// This daemon has its Node, and the latest heartbeat has arrived.
     pub connected: bool,
-    /// Why not. It is unset while the daemon is joining.
+    /// Why the daemon is not connected. It is unset while the daemon is joining.
     pub error: Option<String>,
     /// What else cannot be read or written.
     pub problems: Vec<String>,
@@ -20,7 +20,7 @@ pub struct ClusterView {
 pub struct ResourceClaimView {
     pub namespace: String,
     pub name: String,
-    /// Empty until it is allocated.
+    /// Empty until the resource claim is allocated.
     pub devices: Vec<ClaimDeviceView>,
 }
 

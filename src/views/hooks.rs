@@ -29,7 +29,7 @@ pub struct HookView {
     pub state: HookState,
     pub config_version: Option<String>,
     pub bindings: Vec<BindingView>,
-    /// The tasks that wait.
+    /// How many tasks are waiting.
     pub queued: usize,
     pub dropped: Dropped,
     pub running_since: Option<Timestamp>,
@@ -45,7 +45,7 @@ pub struct HookView {
 #[serde(rename_all = "camelCase")]
 pub struct BindingView {
     pub name: String,
-    /// Its key in the configuration.
+    /// The binding's key in the hook's configuration.
     #[serde(rename = "type")]
     pub binding_type: String,
     pub queue: String,
@@ -57,8 +57,9 @@ pub struct BindingView {
     pub next_run: Option<Timestamp>,
     pub events: Vec<String>,
     pub jq_filter: Option<String>,
-    /// What a `kubernetes` binding watches, and how many of them it has.
+    /// The kind of object that a `kubernetes` binding watches.
     pub kind: Option<String>,
+    /// How many such objects the binding has.
     pub objects: Option<usize>,
     pub crd_name: Option<String>,
 }
@@ -66,7 +67,7 @@ pub struct BindingView {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Dropped {
     pub tasks: u64,
-    /// Of its output.
+    /// Lines of the hook's output.
     pub lines: u64,
 }
 
@@ -80,7 +81,7 @@ pub enum RunResult {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RunView {
-    /// That of its first context.
+    /// The binding of the run's first context.
     pub binding: String,
     pub queue: String,
     pub contexts: usize,
@@ -88,7 +89,7 @@ pub struct RunView {
     pub seconds: f64,
     pub result: RunResult,
     pub error: Option<String>,
-    /// These are unset if it could not be started.
+    /// This field and the next two are unset if the hook could not be started.
     pub user_cpu_seconds: Option<f64>,
     pub system_cpu_seconds: Option<f64>,
     pub max_rss_bytes: Option<u64>,

@@ -11,7 +11,7 @@ use crate::base::timestamp::Timestamp;
 pub use cluster::{ClaimDeviceView, ClusterView, ResourceClaimView};
 pub use hooks::{BindingView, Dropped, HookState, HookView, RunResult, RunView};
 
-/// Of the pod that a grant stands for, to drivers and in the PodResources API.
+/// The namespace of the pod that stands for a grant, in calls to drivers and in the PodResources API.
 pub const POD_NAMESPACE: &str = "nodeplug";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -90,7 +90,7 @@ impl PluginView {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ResourceView {
-    /// For DRA, the driver's.
+    /// The resource's name or, for DRA, the driver's name.
     pub name: String,
     #[serde(default, rename = "type")]
     pub plugin_type: String,
@@ -112,10 +112,10 @@ pub struct DeviceView {
     pub healthy: bool,
     pub numa_nodes: Vec<i64>,
     pub grant: Option<String>,
-    /// This and the rest are only for DRA devices.
+    /// This field and the next two are set only for DRA devices.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub health: Option<Health>,
-    /// What the driver says about its health.
+    /// What the driver says about the device's health.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -165,16 +165,16 @@ pub struct GrantView {
     #[serde(default)]
     pub resource_claims: Vec<ResourceClaimView>,
     pub fs_group: Option<u32>,
-    /// The command of `nodeplug run`.
+    /// The process of the command that `nodeplug run` has started.
     pub pid: Option<i32>,
     pub containers: Vec<ContainerView>,
     /// The oldest of the job's processes that have outlived its command.
     #[serde(default)]
     pub lingering: Vec<ProcessView>,
-    /// The bindings that have to succeed before its devices are free.
+    /// The bindings that have to succeed before the grant's devices are free.
     #[serde(default)]
     pub blocked_by: Vec<Blocker>,
-    /// Why no container can start with it.
+    /// Why no container can start with the grant.
     pub reason: Option<String>,
     /// What an operator should look at.
     pub error: Option<String>,
@@ -205,16 +205,17 @@ pub struct VolumeView {
     pub namespace: String,
     pub container_path: String,
     pub read_only: bool,
-    /// This and `host_path` are unset until it is mounted.
+    /// This field and `host_path` are unset until the volume is mounted.
     pub volume: Option<String>,
     pub host_path: Option<String>,
 }
 
-/// A binding with `blocking: true`. Grants' records hold it too.
+/// A binding with `blocking: true`. It is also stored in grants' records.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Blocker {
     pub hook: String,
-    /// Empty for a hook that was loading at the release. It stands for whatever blocking bindings that turns out to have.
+    /// It is empty if the hook was still loading when the grant was released. It then stands for all the
+    /// blocking bindings that the hook turns out to have.
     pub binding: String,
 }
 

@@ -37,9 +37,10 @@ impl Response {
         Self::text("408 Request Timeout", &advice)
     }
 
-    /// Each of the further `headers` ends in CRLF.
+    /// Writes the response with the additional `headers`, each of which must end in CRLF.
     pub fn write(&self, client: impl Write, headers: &str, with_body: bool) -> io::Result<()> {
-        let (Self { status, content_type, body }, mut client) = (self, io::BufWriter::new(client));
+        let Self { status, content_type, body } = self;
+        let mut client = io::BufWriter::new(client);
         write!(
             client,
             "HTTP/1.1 {status}\r\nContent-Type: {content_type}\r\nContent-Length: {}\r\n\
@@ -52,7 +53,7 @@ impl Response {
 }
 
 impl Request {
-    /// Leaves the body unread.
+    /// Reads the head of a request, and leaves the body unread.
     pub fn read(client: &mut impl BufRead) -> Result<Self, Response> {
         let too_large = || {
             let advice = format!("send at most {MAX_HEADERS} headers, in {MAX_HEAD_BYTES} bytes");
@@ -60,8 +61,10 @@ impl Request {
         };
         let mut head = Vec::new();
         while head.len() < MAX_HEAD_BYTES {
-            let (earlier, more) = (head.len(), client.fill_buf().ok().filter(|more| !more.is_empty()));
-            head.extend(more.ok_or_else(Response::too_slow)?.iter().take(MAX_HEAD_BYTES - earlier));
+            let earlier = head.len();
+            let more =
+                client.fill_buf().ok().filter(|more| !more.is_empty()).ok_or_else(Response::too_slow)?;
+            head.extend(more.iter().take(MAX_HEAD_BYTES - earlier));
             let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
             let mut request = httparse::Request::new(&mut headers);
             match request.parse(&head) {
@@ -89,7 +92,7 @@ impl Request {
         Err(too_large())
     }
 
-    /// Both the name and the value are in lower case.
+    /// Returns the header's value in lower case. `name` must be in lower case too.
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.iter().find(|(other, _)| other == name).map(|(_, value)| &**value)
     }

@@ -1,6 +1,6 @@
 //! Serves HTTP/1.1, with a thread for each connection.
 //!
-//! Invariant: no client that only sits on its connection keeps a later client out.
+//! Invariant: a client that holds an idle connection open cannot keep a later client out.
 
 mod message;
 
@@ -19,10 +19,11 @@ pub use message::{Request, Response};
 pub const LONGEST_REQUEST: Duration = Duration::from_secs(5);
 const MAX_PAGE_CONNECTIONS: usize = 64;
 const LONGEST_PAGE: Duration = Duration::from_secs(30);
-const LONGEST_FAREWELL: Duration = Duration::from_secs(1);
+/// How long a connection that is being closed waits for the client's remaining bytes.
+const LONGEST_DRAIN: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
-type Converse = Arc<dyn Fn(&Connection) -> io::Result<()> + Send + Sync>;
+type Handler = Arc<dyn Fn(&Connection) -> io::Result<()> + Send + Sync>;
 
 pub struct Connection {
     stream: TcpStream,
@@ -34,7 +35,7 @@ impl Connection {
         Timed { stream: &self.stream, deadline }
     }
 
-    /// Meanwhile, it is not closed to make room for another.
+    /// Runs `work`. During that time the connection is not closed to make room for a new one.
     pub fn while_busy<T>(&self, work: impl FnOnce() -> T) -> T {
         self.is_busy.store(true, SeqCst);
         let result = work();
@@ -42,20 +43,21 @@ impl Connection {
         result
     }
 
-    /// Closing with bytes unread resets the connection, and the client may then miss the answer.
+    /// Stops sending, and reads what the client still sends. Closing with unread bytes would reset the
+    /// connection, and the client might then miss the answer.
     fn end(&self) -> io::Result<()> {
         self.stream.shutdown(Shutdown::Write)?;
-        io::copy(&mut self.until(Instant::now() + LONGEST_FAREWELL), &mut io::sink()).map(drop)
+        io::copy(&mut self.until(Instant::now() + LONGEST_DRAIN), &mut io::sink()).map(drop)
     }
 }
 
-/// Dropping it frees the address.
+/// Dropping the server frees its address.
 pub struct Server {
     listener: Arc<TcpListener>,
 }
 
 impl Server {
-    /// Serves small read-only pages by their paths, one to a connection.
+    /// Serves small read-only pages by their paths. Each connection gets one page.
     pub fn of_pages(
         listener: TcpListener,
         pages: impl Fn(&str) -> Response + Send + Sync + 'static,
@@ -66,11 +68,12 @@ impl Server {
     pub fn start(
         listener: TcpListener,
         max_connections: usize,
-        converse: impl Fn(&Connection) -> io::Result<()> + Send + Sync + 'static,
+        handler: impl Fn(&Connection) -> io::Result<()> + Send + Sync + 'static,
     ) -> io::Result<Self> {
-        let (listener, converse): (_, Converse) = (Arc::new(listener), Arc::new(converse));
+        let listener = Arc::new(listener);
+        let handler: Handler = Arc::new(handler);
         let accepting = listener.clone();
-        spawn_named("http", move || accept_all(&accepting, max_connections, &converse))?;
+        spawn_named("http", move || accept_all(&accepting, max_connections, &handler))?;
         Ok(Self { listener })
     }
 
@@ -86,14 +89,14 @@ impl Drop for Server {
     }
 }
 
-fn accept_all(listener: &TcpListener, max_connections: usize, converse: &Converse) {
+fn accept_all(listener: &TcpListener, max_connections: usize, handler: &Handler) {
     let pool = Pool::new("http-pool", max_connections as u32);
     let mut open: VecDeque<Weak<Connection>> = VecDeque::new();
     loop {
         let connection = match listener.accept() {
             Ok((stream, _)) => Arc::new(Connection { stream, is_busy: false.into() }),
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
-            // Such as having no descriptor left.
+            // The error may pass, as when the process has no descriptor left.
             Err(_) => {
                 thread::sleep(PAUSE_AFTER_ERROR);
                 continue;
@@ -101,24 +104,27 @@ fn accept_all(listener: &TcpListener, max_connections: usize, converse: &Convers
         };
         open.retain(|it| it.strong_count() > 0);
         if open.len() >= max_connections {
-            // A client in good faith is done in milliseconds, or dials again, so the oldest is the one to go.
+            // Close the oldest idle connection. A well-behaved client finishes in milliseconds, or connects again.
             let is_idle = |it: &Weak<Connection>| it.upgrade().is_none_or(|it| !it.is_busy.load(SeqCst));
             if let Some(oldest) = open.iter().position(is_idle).and_then(|it| open.remove(it)?.upgrade()) {
                 let _ = oldest.stream.shutdown(Shutdown::Both);
             }
         }
-        // Each descriptor counts against the daemon's limit, so few may wait for a thread.
+        // Only a few connections may wait for a thread, because each counts against the daemon's limit on
+        // descriptors.
         if pool.load().tasks < 2 * max_connections as u64 {
             open.push_back(Arc::downgrade(&connection));
-            // An answer may take several writes, and none must wait for the client to acknowledge the last.
+            // An answer may take several writes, and no write should wait for the client to acknowledge the
+            // previous one.
             let _ = connection.stream.set_nodelay(true);
-            let converse = converse.clone();
-            pool.run(move || converse(&connection).and(connection.end()), drop);
+            let handler = handler.clone();
+            pool.run(move || handler(&connection).and(connection.end()), drop);
         }
     }
 }
 
-/// A socket's own timeouts hold for each read or write, so a client could renew them a byte at a time.
+/// A stream with one deadline for all of its reads and writes. A socket's own timeouts apply to each call, so a
+/// client could renew them by sending one byte at a time.
 pub struct Timed<'a> {
     stream: &'a TcpStream,
     pub deadline: Instant,

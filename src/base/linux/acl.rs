@@ -16,8 +16,16 @@ const MASK: u16 = 0x10;
 const OTHERS: u16 = 0x20;
 const NO_ID: u32 = u32::MAX;
 
-pub const READ: u16 = 4;
-pub const SEARCH: u16 = 1;
+// The rights of an entry. A file's mode has the same three bits for each class of users.
+pub const READ: u16 = 0o4;
+const WRITE: u16 = 0o2;
+pub const SEARCH: u16 = 0o1;
+const ALL_RIGHTS: u16 = READ | WRITE | SEARCH;
+
+// Where the rights of each class of users are in a file's mode.
+const OWNER_SHIFT: u16 = 6;
+const GROUP_SHIFT: u16 = 3;
+const OTHERS_SHIFT: u16 = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Guest {
@@ -25,23 +33,31 @@ pub enum Guest {
     Group(u32),
 }
 
+/// The kernel's `posix_acl_xattr_entry`.
+struct Entry {
+    tag: u16,
+    rights: u16,
+    /// The user or group that a `NAMED_USER` or `NAMED_GROUP` entry is for.
+    id: u32,
+}
+
 /// Gives the file this `mode`, and gives the `guest` these `rights` too.
 pub fn admit(path: &Path, mode: u16, guest: Guest, rights: u16) -> io::Result<()> {
-    let group_rights = mode >> 3 & 7;
+    let rights_at = |shift: u16| (mode >> shift) & ALL_RIGHTS;
     let mut entries = [
-        (OWNER, mode >> 6 & 7, NO_ID),
-        (OWNING_GROUP, group_rights, NO_ID),
-        (MASK, group_rights | rights, NO_ID),
-        (OTHERS, mode & 7, NO_ID),
+        Entry { tag: OWNER, rights: rights_at(OWNER_SHIFT), id: NO_ID },
+        Entry { tag: OWNING_GROUP, rights: rights_at(GROUP_SHIFT), id: NO_ID },
+        Entry { tag: MASK, rights: rights_at(GROUP_SHIFT) | rights, id: NO_ID },
+        Entry { tag: OTHERS, rights: rights_at(OTHERS_SHIFT), id: NO_ID },
         match guest {
-            Guest::User(uid) => (NAMED_USER, rights, uid),
-            Guest::Group(gid) => (NAMED_GROUP, rights, gid),
+            Guest::User(uid) => Entry { tag: NAMED_USER, rights, id: uid },
+            Guest::Group(gid) => Entry { tag: NAMED_GROUP, rights, id: gid },
         },
     ];
     // The kernel takes the entries only in the order of their tags.
-    entries.sort_unstable();
+    entries.sort_unstable_by_key(|entry| entry.tag);
     let mut value = VERSION.to_le_bytes().to_vec();
-    for (tag, rights, id) in entries {
+    for Entry { tag, rights, id } in entries {
         value.extend(tag.to_le_bytes());
         value.extend(rights.to_le_bytes());
         value.extend(id.to_le_bytes());

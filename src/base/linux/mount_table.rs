@@ -1,4 +1,4 @@
-//! What is mounted, by the kernel's list. Reading it touches no mounted file system, so it cannot hang.
+//! The kernel's list of mounts. Reading the list touches no mounted file system, so it cannot hang.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -22,7 +22,9 @@ pub struct MountEntry {
     pub has_labels: bool,
 }
 
-/// By mount point. Of the mounts at one point, the last lies on top.
+/// The mounts, by mount point. Where several share a point, the last one is on top.
+///
+/// A parameter named `real` is a path with no symbolic link in it.
 pub struct MountTable(BTreeMap<PathBuf, Vec<MountEntry>>);
 
 impl MountTable {
@@ -51,7 +53,7 @@ impl MountTable {
         self.0.values().flatten()
     }
 
-    /// `real` has no link in it, here and below.
+    /// Whether something is mounted at exactly this path.
     pub fn has(&self, real: &Path) -> bool {
         self.0.contains_key(real)
     }
@@ -109,7 +111,7 @@ impl MountEntry {
     }
 }
 
-/// With `context=`, all files of a mount have that one label, whatever else it says.
+/// Whether each file has its own SELinux label. With `context=`, all files share one label, even with `seclabel`.
 fn has_labels(options: &[u8]) -> bool {
     let options = || options.split(|byte| *byte == b',');
     options().any(|option| option == b"seclabel") && !options().any(|option| option.starts_with(b"context="))
@@ -121,7 +123,8 @@ pub fn real_place(path: &Path) -> PathBuf {
     resolved.unwrap_or_else(|| path.to_owned())
 }
 
-/// The kernel writes a space, a tab, a line break and a backslash as a backslash and three octal digits.
+/// Undoes the kernel's escapes. It writes a space, a tab, a line break or a backslash as a backslash and three
+/// octal digits.
 fn unescaped(field: &[u8]) -> PathBuf {
     let mut pieces = field.split(|byte| *byte == b'\\');
     let mut path = pieces.next().unwrap_or_default().to_vec();

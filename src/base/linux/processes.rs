@@ -7,11 +7,14 @@ use std::os::unix::fs::MetadataExt;
 
 use crate::base::files::unless_short;
 
+/// The index of `starttime` among the fields of `/proc/PID/stat` that follow the process's name.
+const START_TIME_FIELD: usize = 19;
+
 #[derive(Debug, PartialEq)]
 pub struct Stat {
     pub pid: i32,
     pub name: String,
-    /// It has ended, and waits to be reaped.
+    /// The process has ended, and waits to be reaped.
     pub is_dead: bool,
     pub parent: i32,
     pub group: i32,
@@ -26,7 +29,7 @@ impl Stat {
         Self::parse(&String::from_utf8_lossy(&stat)).ok_or_else(|| io::ErrorKind::InvalidData.into())
     }
 
-    /// The name is in brackets, and may hold anything.
+    /// The process's name is in parentheses and may hold any character, so it ends at the last `)`.
     fn parse(stat: &str) -> Option<Self> {
         let (pid, rest) = stat.split_once(" (")?;
         let (name, fields) = rest.rsplit_once(')')?;
@@ -39,7 +42,7 @@ impl Stat {
             parent: parent.parse().ok()?,
             group: group.parse().ok()?,
             session: session.parse().ok()?,
-            started: fields.get(19)?.parse().ok()?,
+            started: fields.get(START_TIME_FIELD)?.parse().ok()?,
         })
     }
 }
@@ -67,13 +70,14 @@ impl Users {
     }
 }
 
-/// Whether the process runs as this user, or in a user namespace of theirs, as a rootless container does.
+/// Whether the process runs as this user, or in a user namespace that this user made, as a rootless container does.
 pub fn belongs_to(pid: i32, uid: u32) -> io::Result<bool> {
     if Users::of(pid)?.effective == uid {
         return Ok(true);
     }
     match maker_of_namespace(pid) {
-        // A daemon that is not root cannot see another user's namespaces. The runtime is the container's parent.
+        // A daemon that is not root cannot see another user's namespaces. So check the process's parent, which
+        // for a container is its runtime.
         Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
             Ok(Users::of(Stat::read(pid)?.parent)?.effective == uid)
         }
@@ -81,7 +85,8 @@ pub fn belongs_to(pid: i32, uid: u32) -> io::Result<bool> {
     }
 }
 
-/// The user who made the outermost user namespace around the process. It is `None` if the process is in ours.
+/// Returns the user who made the outermost user namespace around the process, or `None` if the process is in
+/// the same user namespace as we are.
 fn maker_of_namespace(pid: i32) -> io::Result<Option<u32>> {
     let ours = fs::metadata("/proc/self/ns/user")?.ino();
     let mut namespace = File::open(format!("/proc/{pid}/ns/user"))?;
@@ -104,11 +109,18 @@ fn maker_of_namespace(pid: i32) -> io::Result<Option<u32>> {
     Ok(maker)
 }
 
-/// `is_candidate` spares the reading of a file for each process that it rules out.
+/// Lists the processes that pass `is_candidate` and have not ended. The filter runs first, which saves reading
+/// a file for each process that it rules out.
 pub fn living(is_candidate: impl Fn(i32) -> bool) -> io::Result<Vec<Stat>> {
-    let stats =
-        pids()?.filter(|pid| is_candidate(*pid)).filter_map(|pid| unless_short(Stat::read(pid)).transpose());
-    stats.filter(|stat| !stat.as_ref().is_ok_and(|stat| stat.is_dead)).collect()
+    let mut living = Vec::new();
+    for pid in pids()?.filter(|pid| is_candidate(*pid)) {
+        if let Some(stat) = unless_short(Stat::read(pid))?
+            && !stat.is_dead
+        {
+            living.push(stat);
+        }
+    }
+    Ok(living)
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use rustix::fs::{XattrFlags, getxattr, setxattr};
 
-/// It has no categories, so every container may use the file. The container runtimes' `:z` gives the same.
+/// The label has no categories, so every container may use the file. The runtimes' `:z` option sets the same label.
 pub const CONTAINER_LABEL: &str = "system_u:object_r:container_file_t:s0";
 const ATTRIBUTE: &str = "security.selinux";
 

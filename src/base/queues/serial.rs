@@ -1,4 +1,4 @@
-//! Runs tasks in order for each key, and side by side otherwise.
+//! Runs the tasks that share a key in order, and other tasks in parallel.
 //!
 //! Invariant: a key belongs to at most one task that has started and not finished.
 
@@ -29,7 +29,7 @@ impl<Key: Clone + Eq + Hash, Task> SerialQueue<Key, Task> {
 
     /// Returns the tasks whose turn has come. Their keys are busy until [`Self::finish`].
     pub fn start_ready(&mut self) -> Vec<(Vec<Key>, Task)> {
-        // A task that waits keeps its place for all of its keys, so that later ones cannot starve it.
+        // A waiting task also holds back the later tasks that share any of its keys, so that they cannot starve it.
         let mut awaited = HashSet::new();
         let is_ready = |(keys, _): &mut (Vec<Key>, Task)| {
             let is_ready = keys.iter().all(|key| !self.busy.contains(key) && !awaited.contains(key));

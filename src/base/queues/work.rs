@@ -1,4 +1,5 @@
-//! Says which keys need work, and when. A key whose work has failed rests for a time that grows.
+//! Says which keys need work, and when. A key whose work has failed waits for a back-off, which grows with each
+//! failure.
 //!
 //! Invariants: a key is never due while its work is running, and a change during that work is not lost.
 
@@ -37,7 +38,7 @@ struct Item<Error> {
     /// The latest work has failed, and no retry has been taken from the queue since.
     needs_retry: bool,
     is_running: bool,
-    /// The key was hastened after its latest work began, so a failure of that work earns no rest.
+    /// The key was hastened after its latest work began, so a failure of that work is retried without a back-off.
     is_outdated: bool,
     fault: Option<Fault<Error>>,
 }
@@ -75,7 +76,7 @@ impl<Key: Clone + Ord, Error: PartialEq> WorkQueue<Key, Error> {
         Self { backoff, items: BTreeMap::new(), turns: BTreeSet::new() }
     }
 
-    /// Makes the key due at `when` at the latest. One that is resting finishes its rest first.
+    /// Makes the key due at `when` at the latest. A key that is in its back-off waits for the end of that first.
     pub fn add(&mut self, key: Key, when: Instant) {
         self.change(key, |item| item.wanted_at = earliest(item.wanted_at, Some(when)));
     }
@@ -140,7 +141,8 @@ impl<Key: Clone + Ord, Error: PartialEq> WorkQueue<Key, Error> {
         })
     }
 
-    /// Takes back a [`Self::succeed`] whose result could not be kept. It schedules nothing.
+    /// Puts back the fault that [`Self::succeed`] returned, if the work's result could not be kept. It
+    /// schedules nothing.
     pub fn restore_fault(&mut self, key: Key, fault: Option<Fault<Error>>) {
         self.change(key, |item| item.fault = item.fault.take().or(fault));
     }
@@ -154,7 +156,7 @@ impl<Key: Clone + Ord, Error: PartialEq> WorkQueue<Key, Error> {
         self.turns.first().map(|(when, _)| *when)
     }
 
-    /// `None` while the key's work is running, or if it needs none.
+    /// When the key is due. It is `None` while the key's work is running, or if the key needs no work.
     pub fn due_at(&self, key: &Key) -> Option<Instant> {
         self.items.get(key)?.next_turn()
     }
@@ -176,7 +178,7 @@ impl<Key: Clone + Ord, Error: PartialEq> WorkQueue<Key, Error> {
         self.items.keys()
     }
 
-    /// Every change goes through here, which keeps `turns` in line with `items`.
+    /// Edits one item. Every change goes through this method, which keeps `turns` consistent with `items`.
     fn change<T>(&mut self, key: Key, edit: impl FnOnce(&mut Item<Error>) -> T) -> T {
         let mut item = self.items.remove(&key).unwrap_or(Item::IDLE);
         if let Some(when) = item.next_turn() {

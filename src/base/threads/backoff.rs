@@ -24,7 +24,7 @@ impl Backoff {
         Self { first: pause, longest: pause }
     }
 
-    /// Repeats `attempt` on this thread, while it is wanted and `again` says so of its error.
+    /// Repeats `attempt` on this thread until it succeeds, `cancel` fires, or `again` returns false for its error.
     pub fn retry<T, E>(
         self,
         cancel: &Cancel,
@@ -44,12 +44,16 @@ impl Backoff {
     }
 }
 
-/// Paces the re-opening of something that should last: at once at first, and slower while it keeps ending.
+/// Paces the reopening of something that should stay open, such as a stream. The first reopening is immediate,
+/// and the waits grow while it keeps ending soon after it was opened.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Streak(u32);
 
 impl Streak {
+    /// Something that stayed open for this long resets the waits.
     const HAS_LASTED: Duration = Duration::from_secs(10);
+    /// The largest part of a wait that is taken off at random.
+    const MAX_JITTER: f32 = 0.25;
 
     /// Counts an end or a failed attempt, and returns the wait before the next attempt.
     pub fn next_wait(&mut self, backoff: Backoff, opened_at: Option<Instant>) -> Duration {
@@ -58,9 +62,10 @@ impl Streak {
         backoff.after(earlier)
     }
 
-    /// Up to a quarter shorter, so that the machines of a cluster do not all return at once.
+    /// Like [`Self::next_wait`], but up to a quarter shorter, so that a cluster's machines do not all return at
+    /// once.
     pub fn next_scattered_wait(&mut self, backoff: Backoff, opened_at: Instant) -> Duration {
-        self.next_wait(backoff, Some(opened_at)).mul_f32(1.0 - fastrand::f32() / 4.0)
+        self.next_wait(backoff, Some(opened_at)).mul_f32(1.0 - fastrand::f32() * Self::MAX_JITTER)
     }
 }
 
@@ -78,7 +83,8 @@ mod tests {
     #[test]
     fn a_streak_ends_with_something_that_lasted() {
         let backoff = Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(60) };
-        let (just_now, long_ago) = (Some(Instant::now()), Some(Instant::now() - Streak::HAS_LASTED));
+        let just_now = Some(Instant::now());
+        let long_ago = Some(Instant::now() - Streak::HAS_LASTED);
         let mut streak = Streak::default();
         let waits =
             [just_now, None, just_now, long_ago, None].map(|at| streak.next_wait(backoff, at).as_secs());

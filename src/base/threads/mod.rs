@@ -23,12 +23,15 @@ pub use quota::{Quota, Share};
 pub use readiness::{is_ready, when_ready};
 pub use timers::{Timers, alarm, earliest};
 
+/// How long [`ask`] waits for an owner's answer.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(8);
+
 /// Starts a thread that nobody joins.
 pub fn spawn_named(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
     thread::Builder::new().name(name.to_owned()).spawn(body).map(drop)
 }
 
-/// Sends a message that matters only while its receiver is there.
+/// Sends a message, and drops it if the receiver has gone.
 pub fn tell<T>(receiver: &Sender<T>, message: T) {
     note_hand_off(std::any::type_name::<T>());
     let _ = receiver.send(message);
@@ -51,5 +54,5 @@ pub fn ask<M, T>(
 ) -> Result<T, NoAnswer> {
     let (reply, answer) = bounded(1);
     tell(inbox, question(reply));
-    answer.recv_timeout(Duration::from_secs(8)).map_err(|_| NoAnswer(owner))
+    answer.recv_timeout(ANSWER_TIMEOUT).map_err(|_| NoAnswer(owner))
 }

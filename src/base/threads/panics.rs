@@ -1,7 +1,7 @@
 //! What a panic does, on any thread. Inside a task it fails that task. Anywhere else it ends the process.
 //!
-//! A thread that dies takes its state with it, and whoever waits for that thread would wait for good. systemd
-//! restarts a daemon that has ended, and the store says what to finish or undo.
+//! A thread that dies loses its state, and other threads would wait for it forever. Ending the process is safe:
+//! systemd restarts the daemon, and the store says what to finish or undo.
 
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
@@ -21,7 +21,8 @@ pub fn catch_panic<T>(task: impl FnOnce() -> T) -> Result<T, TaskFailed> {
     result.map_err(|_| TaskFailed::Panicked)
 }
 
-/// Call it on the main thread, before any other starts. It also covers the threads that libraries start.
+/// Makes a panic outside a task end the process, also on the threads that libraries start. Call it on the main
+/// thread, before any other thread starts.
 pub fn exit_on_panic() {
     let main_thread = thread::current().id();
     let print = panic::take_hook();
@@ -44,7 +45,7 @@ mod tests {
     const WHERE: &str = "NODEPLUG_TEST_PANICS_IN";
     const SURVIVED: i32 = 7;
 
-    /// The hook is one for the process, so the test runs itself again for each case.
+    /// A process has only one panic hook, so the test runs each case in a process of its own.
     #[test]
     fn a_panic_ends_the_process_unless_it_is_in_a_task() {
         if let Ok(case) = std::env::var(WHERE) {

@@ -23,7 +23,8 @@ pub enum TaskFailed {
 /// Runs the work when given `Ok`, and only reports the failure otherwise.
 type Task = Box<dyn FnOnce(Result<(), TaskFailed>) + Send>;
 
-/// Threads and unfinished tasks share one word, so that no thread retires while a task counts on it.
+/// The numbers of threads and of unfinished tasks. They share one atomic word, so that no thread retires while
+/// a task depends on it.
 #[derive(Default)]
 struct Load(AtomicU64);
 
@@ -88,7 +89,8 @@ impl Pool {
     }
 
     fn start_thread(&self) {
-        let (queue, load) = (self.queue.clone(), self.load.clone());
+        let queue = self.queue.clone();
+        let load = self.load.clone();
         if let Err(cause) = spawn_named(&self.name, move || work(&queue, &load)) {
             self.load.0.fetch_sub(Load::THREAD, SeqCst);
             if let Ok(task) = self.queue.try_recv() {
@@ -126,15 +128,16 @@ mod tests {
     fn grows_to_its_cap_and_queues_the_rest() {
         let pool = Pool::new("test", 3);
         let (started, starts) = unbounded();
-        let (gate, blocked) = unbounded::<()>();
+        let (unblock, blocked) = unbounded::<()>();
         for task in 0..5 {
-            let (started, blocked) = (started.clone(), blocked.clone());
+            let started = started.clone();
+            let blocked = blocked.clone();
             pool.run(move || (tell(&started, task), blocked.recv()), drop);
         }
         let next = |count| (0..count).map(|_| starts.recv_timeout(PATIENCE).unwrap()).sum::<u32>();
         assert_eq!(next(3), 1 + 2);
         assert_eq!(pool.load.0.load(SeqCst), 3 * Load::THREAD + 5 * Load::TASK);
-        drop(gate);
+        drop(unblock);
         assert_eq!(next(2), 3 + 4);
     }
 

@@ -6,7 +6,7 @@ use crossbeam_channel::{Sender, bounded};
 
 use super::tell;
 
-/// Says whether the answer has come by a given time.
+/// Waits for an owner's answer until a given time, and says whether it has come.
 type Awaited = Box<dyn Fn(Instant) -> bool>;
 
 pub struct Probe {
@@ -22,7 +22,8 @@ impl Probe {
         inbox: &Sender<M>,
         question: fn(Sender<T>) -> M,
     ) -> Self {
-        let (inbox, counted) = (inbox.clone(), inbox.clone());
+        let counted = inbox.clone();
+        let inbox = inbox.clone();
         let ask = move || -> Awaited {
             let (reply, answer) = bounded(1);
             tell(&inbox, question(reply));
@@ -31,7 +32,7 @@ impl Probe {
         Self { name, ask: Box::new(ask), backlog: Some(Box::new(move || counted.len())) }
     }
 
-    /// For an owner that is asked through another's inbox.
+    /// Leaves out the backlog. Use it for an owner whose questions go through another owner's inbox.
     pub fn without_backlog(self) -> Self {
         Self { backlog: None, ..self }
     }
@@ -42,7 +43,7 @@ impl Probe {
     }
 }
 
-/// One question to each owner, of which those that are still open.
+/// Asks each owner one question, and keeps the questions that have not been answered yet.
 pub struct RollCall(Vec<(&'static str, Awaited)>);
 
 impl RollCall {

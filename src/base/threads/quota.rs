@@ -7,8 +7,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 #[derive(Clone)]
 pub struct Quota(Arc<AtomicUsize>);
 
-/// Goes back to its quota when it is dropped.
-pub struct Share(Quota, usize);
+/// A part of a quota, which is returned when the share is dropped.
+pub struct Share {
+    quota: Quota,
+    bytes: usize,
+}
 
 impl Quota {
     pub fn new(bytes: usize) -> Self {
@@ -17,12 +20,12 @@ impl Quota {
 
     pub fn take(&self, bytes: usize) -> Option<Share> {
         let taken = self.0.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(bytes));
-        taken.ok().map(|_| Share(self.clone(), bytes))
+        taken.ok().map(|_| Share { quota: self.clone(), bytes })
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        self.0.0.fetch_add(self.1, SeqCst);
+        self.quota.0.fetch_add(self.bytes, SeqCst);
     }
 }

@@ -13,10 +13,12 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{spawn_named, tell};
 
+const MAX_EVENTS_PER_WAIT: usize = 64;
+
 type Descriptor = Arc<dyn AsFd + Send + Sync>;
 
 struct Watch {
-    /// Held until it is ready, so that its number names nothing else meanwhile.
+    /// Kept open until it is ready, so that no other file can take its number before then.
     descriptor: Descriptor,
     callback: Box<dyn FnOnce() + Send>,
 }
@@ -34,12 +36,12 @@ pub fn when_ready(
 ) -> io::Result<()> {
     static WATCHER: OnceCell<Watcher> = OnceCell::new();
     let Watcher { epoll, watches } = WATCHER.get_or_try_init(start)?;
-    // Added disarmed first: a failure then leaves nothing behind.
+    // Add the descriptor disarmed, before the thread is told of it, so that a failure leaves nothing behind.
     let token = EventData::new_u64(token(&descriptor));
     epoll::add(epoll, &descriptor, token, EventFlags::ONESHOT)?;
     tell(watches, Watch { descriptor: descriptor.clone(), callback: Box::new(callback) });
-    // Arming also repeats a hang-up that came before the thread knew of the watch. It fails only if the
-    // thread has already seen one and removed the descriptor.
+    // Arming reports again any hang-up that came before the thread knew of the watch. Arming fails only if the
+    // thread has already handled a hang-up and removed the descriptor.
     let _ = epoll::modify(epoll, &descriptor, token, awaited | EventFlags::ONESHOT);
     Ok(())
 }
@@ -63,14 +65,15 @@ fn start() -> io::Result<Watcher> {
 
 fn run(epoll: &OwnedFd, arrivals: &Receiver<Watch>) {
     let mut watches = HashMap::new();
-    let mut buffer = [MaybeUninit::uninit(); 64];
+    let mut buffer = [MaybeUninit::uninit(); MAX_EVENTS_PER_WAIT];
     loop {
         // With a valid descriptor and buffer, only a signal can fail the wait.
         let Ok((events, _)) = epoll::wait(epoll, &mut buffer, None) else { continue };
         watches.extend(arrivals.try_iter().map(|watch| (token(&watch.descriptor), watch)));
         for event in events {
             if let Some(watch) = watches.remove(&event.data.u64()) {
-                // gRPC holds a duplicate of each connection's descriptor, so closing ours would not remove it.
+                // Remove it explicitly. gRPC holds a duplicate of each connection's descriptor, so closing ours
+                // would leave it in the epoll set.
                 let _ = epoll::delete(epoll, &watch.descriptor);
                 (watch.callback)();
             }

@@ -39,7 +39,7 @@ pub fn alarm(when: Option<Instant>) -> Receiver<Instant> {
     when.map_or_else(never, at)
 }
 
-/// `None` stands for never.
+/// Returns the earlier of two times. `None` stands for never.
 pub fn earliest<T: Ord>(one: Option<T>, other: Option<T>) -> Option<T> {
     one.into_iter().chain(other).min()
 }

@@ -9,7 +9,7 @@ use serde::de::{Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
-/// Above this, a float does not tell one whole number from the next.
+/// Above this value, a float cannot represent every whole number.
 const LARGEST_EXACT: f64 = (1u64 << 53) as f64;
 
 pub struct Lenient {
@@ -89,7 +89,7 @@ impl<'de> Visitor<'de> for Builder {
                 continue;
             }
             note_below(&mut repeated_keys, &key, &value);
-            // To override a merged key is the usual way, and no slip.
+            // Overriding a merged key is normal, so it does not count as a repeat.
             if !has_merged && fields.contains_key(&key) && repeated_keys.last() != Some(&key) {
                 repeated_keys.push(key.clone());
             }
@@ -99,9 +99,12 @@ impl<'de> Visitor<'de> for Builder {
     }
 }
 
-/// One path for each child is enough for a warning, and keeps a deep document from multiplying them.
+/// Notes the first repeated key inside `child`. One is enough for a warning, and noting all of them would
+/// multiply the paths in a deep document.
 fn note_below(repeated_keys: &mut Vec<String>, name: impl fmt::Display, child: &Lenient) {
-    repeated_keys.extend(child.repeated_keys.first().map(|path| format!("{name}.{path}")));
+    if let Some(path) = child.repeated_keys.first() {
+        repeated_keys.push(format!("{name}.{path}"));
+    }
 }
 
 fn merge(fields: &mut Map<String, Value>, source: Value) -> Result<(), &'static str> {

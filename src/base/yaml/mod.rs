@@ -13,14 +13,14 @@ use crate::base::error::Invalid;
 pub use lenient::Lenient;
 
 const MAX_DOCUMENTS: usize = 50_000;
-/// 16 MiB of real manifests have about 1,500,000 keys and values. Those that an alias repeats count too.
+/// The most keys and values, including those that an alias repeats. 16 MiB of real manifests have about 1,500,000.
 const MAX_NODES: usize = 2_000_000;
 
 pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, Invalid> {
     read(bytes, options())
 }
 
-/// `yes`, `off` and the like stay text, as in YAML 1.2.
+/// Like [`documents`], but `yes`, `off` and the like stay text, as in YAML 1.2.
 pub fn strict_documents(bytes: &[u8]) -> Result<Vec<Value>, Invalid> {
     let mut options = options();
     options.strict_booleans = true;
@@ -43,10 +43,11 @@ fn options() -> Options {
         max_aliases: MAX_NODES,
         max_anchors: MAX_NODES,
         max_merge_keys: MAX_NODES,
-        // One anchor for many aliases is how people avoid repeating themselves.
+        // Many aliases of one anchor are normal: that is how people avoid repeating themselves.
         enforce_alias_anchor_ratio: false,
     };
-    // Kubernetes' tools read YAML 1.1. A snippet could show a line of a secret.
+    // Octal numbers follow YAML 1.1, which Kubernetes' tools read. Errors have no snippet, as it could show a
+    // secret.
     serde_saphyr::options! { budget: budget, legacy_octal_numbers: true, with_snippet: false }
 }
 
@@ -54,7 +55,7 @@ fn read<T: DeserializeOwned>(bytes: &[u8], options: Options) -> Result<Vec<T>, I
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     // Files that were joined may each have a byte order mark. kubectl also takes a comment right after a separator.
     let text = text.replace("\n\u{feff}", "\n").replace("\n---#", "\n--- #");
-    // A comment in another encoding does no harm.
+    // Malformed bytes are an error only if they end up in a value. A comment in another encoding does no harm.
     let is_garbled =
         |documents: Vec<Value>| Value::from(documents).to_string().contains(char::REPLACEMENT_CHARACTER);
     if text.contains('\0') || (is_malformed && parse(&text, options.clone()).is_ok_and(is_garbled)) {
@@ -70,7 +71,7 @@ fn read<T: DeserializeOwned>(bytes: &[u8], options: Options) -> Result<Vec<T>, I
 
 fn parse<T: DeserializeOwned>(text: &str, options: Options) -> Result<Vec<T>, Invalid> {
     let Some(after_brace) = text.trim_start().strip_prefix('{') else { return as_yaml(text, options) };
-    // kubectl takes this for JSON, and tries YAML's flow style second.
+    // kubectl reads text that starts with a brace as JSON first, and then as YAML in flow style.
     as_json(text).or_else(|cause| {
         let is_meant_as_json = after_brace.trim_start().starts_with('"') && !text.contains("\n---");
         as_yaml(text, options).map_err(|error| if is_meant_as_json { cause } else { error })
@@ -78,7 +79,8 @@ fn parse<T: DeserializeOwned>(text: &str, options: Options) -> Result<Vec<T>, In
 }
 
 fn as_json<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Invalid> {
-    // One of these comes before each key or value, apart from the first of an object.
+    // Estimate the number of nodes. One of these characters precedes every key or value, except an object's
+    // first key.
     if text.matches([',', ':', '[']).count() > MAX_NODES {
         return Err(Invalid(too_many_nodes()));
     }

@@ -15,7 +15,7 @@ pub enum Can {
     Stage,
     TellUsage,
     Expand,
-    /// It tells one writer on a node from several.
+    /// The driver distinguishes a single writer on a node from several writers.
     CountWriters,
     MountForGroup,
 }
@@ -40,7 +40,8 @@ const NODE: &[(i32, Can)] = &[
 
 pub fn of_plugin(reply: &GetPluginCapabilitiesResponse) -> Vec<Can> {
     let services = known(SERVICES, reply.capabilities.iter().map(|it| it.service.number));
-    [services, known(EXPANSION, reply.capabilities.iter().map(|it| it.volume_expansion.number))].concat()
+    let expansion = known(EXPANSION, reply.capabilities.iter().map(|it| it.volume_expansion.number));
+    [services, expansion].concat()
 }
 
 pub fn of_controller(reply: &CapabilitiesResponse) -> Vec<Can> {

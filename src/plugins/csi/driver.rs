@@ -33,7 +33,7 @@ pub struct ServiceClient {
     connection: Connection,
     timeout: Duration,
     capabilities: Vec<Can>,
-    /// These are kept out of every error, beside a call's own secrets.
+    /// Values that are hidden in every error, in addition to the call's own secrets.
     credentials: Vec<String>,
 }
 
@@ -46,12 +46,13 @@ impl ServiceClient {
         Self { timeout: timeout.min(self.timeout), ..self.clone() }
     }
 
-    /// For the calls that carry these options, which may hold a password.
+    /// Returns a client that hides the credentials in these mount options from its errors.
     pub fn with_mount_options(&self, options: &[String]) -> Self {
         Self { credentials: in_mount_options(options), ..self.clone() }
     }
 
-    /// It is never cancelled, since the driver would carry on unseen. `secrets` are kept out of the error.
+    /// Makes a call, and hides `secrets` in its error. The call is never cancelled, because the driver would
+    /// carry on with the work and we would not learn the result.
     pub fn call<Request: Message, Reply: Message>(
         &self,
         method: &Method<Request, Reply>,
@@ -66,7 +67,8 @@ impl ServiceClient {
         })
     }
 
-    /// `None` means that the driver lacks the method. A failure leaves every volume as it was.
+    /// Asks the driver about itself. `None` means that it lacks the method. A failure counts as postponed,
+    /// because a query changes no volume.
     fn query<Reply: Message>(&self, method: &Method<Nothing, Reply>) -> Result<Option<Reply>, Failure> {
         match self.call(method, &Nothing::new(), &SecretValues::new()) {
             Err(Failure { outcome: Outcome::Failed(Code::UNIMPLEMENTED), .. }) => Ok(None),
@@ -78,7 +80,7 @@ impl ServiceClient {
 /// One connected plugin. It asks for each service's capabilities once, when they are first needed.
 pub struct Driver {
     pub info: NodeInfo,
-    /// The plugin's own socket, with no capabilities.
+    /// A client for the plugin's own socket. Its list of capabilities is empty.
     plugin: ServiceClient,
     node: OnceLock<ServiceClient>,
     controller: OnceLock<Option<ServiceClient>>,
@@ -91,7 +93,8 @@ pub struct Driver {
 impl Driver {
     pub(super) fn new(
         name: &str,
-        (connection, info): (Connection, NodeInfo),
+        connection: Connection,
+        info: NodeInfo,
         controller_endpoint: Option<PathBuf>,
         settings: &Settings,
         on_loss: Arc<dyn Fn() + Send + Sync>,
@@ -104,9 +107,15 @@ impl Driver {
             capabilities: Vec::new(),
             credentials: Vec::new(),
         };
-        let (node, controller, connect_timeout) =
-            (OnceLock::new(), OnceLock::new(), settings.connect_timeout);
-        Self { info, plugin, node, controller, controller_endpoint, connect_timeout, on_loss }
+        Self {
+            info,
+            plugin,
+            node: OnceLock::new(),
+            controller: OnceLock::new(),
+            controller_endpoint,
+            connect_timeout: settings.connect_timeout,
+            on_loss,
+        }
     }
 
     pub fn node(&self) -> Result<&ServiceClient, Failure> {
@@ -134,14 +143,16 @@ impl Driver {
                 self.controller_endpoint.as_deref().map_or(Ok(self.plugin.clone()), |it| self.dial(it))?;
             let mut capabilities =
                 capabilities::of_plugin(&server.query(&GET_PLUGIN_CAPABILITIES)?.unwrap_or_default());
-            // A node plugin may announce the service, though only the driver's other process has it.
+            // A node plugin may announce the controller service even though only another process of the driver
+            // serves it.
             let is_announced = capabilities.contains(&Can::ServeController);
             let reply = if is_announced { server.query(&CONTROLLER_GET_CAPABILITIES)? } else { None };
             capabilities.extend(reply.iter().flat_map(capabilities::of_controller));
             if reply.is_none() && self.controller_endpoint.is_some() {
                 return Err(self.wrong_endpoint("it has no controller service"));
             }
-            let (connection, on_loss) = (server.connection.clone(), self.on_loss.clone());
+            let connection = server.connection.clone();
+            let on_loss = self.on_loss.clone();
             let is_first =
                 self.controller.set(reply.map(|_| ServiceClient { capabilities, ..server })).is_ok();
             if is_first

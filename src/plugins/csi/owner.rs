@@ -12,7 +12,7 @@ use crate::base::threads::{Pool, spawn_named, tell};
 use crate::plugins::instances::{Admitter, Monitor, Settings, Ticket, Turn};
 use crate::telemetry::events::Events;
 
-/// By driver.
+/// The socket of each driver's controller service, by the driver's name.
 pub type ControllerEndpoints = HashMap<String, PathBuf>;
 
 struct Owner<Announce> {
@@ -20,14 +20,14 @@ struct Owner<Announce> {
     /// The connection that each driver was last announced with, and the number of that announcement.
     announced: HashMap<String, (Ticket, u64)>,
     announcements: u64,
-    /// Takes a driver that has lost its controller, and the number of its announcement.
+    /// Gets the name of a driver whose controller has disconnected, with the number of the driver's announcement.
     losses: Sender<(String, u64)>,
     endpoints: ControllerEndpoints,
     settings: Settings,
     announce: Announce,
 }
 
-/// `announce` gets a driver's name whenever the way to it changes, and must not block.
+/// Starts the thread. `announce` is called whenever the connection to a driver changes, and must not block.
 pub fn start(
     pool: &Pool,
     settings: Settings,
@@ -35,7 +35,8 @@ pub fn start(
     endpoints: ControllerEndpoints,
     announce: impl Fn(&str, Option<Arc<Driver>>) + Send + 'static,
 ) -> io::Result<Admitter<Csi>> {
-    let ((monitor, admitter), (losses, lost)) = (Monitor::new(pool, settings, events), unbounded());
+    let (monitor, admitter) = Monitor::new(pool, settings, events);
+    let (losses, lost) = unbounded();
     let mut owner =
         Owner { monitor, announced: HashMap::new(), announcements: 0, losses, endpoints, settings, announce };
     spawn_named("csi", move || {
@@ -60,15 +61,18 @@ impl<Announce: Fn(&str, Option<Arc<Driver>>)> Owner<Announce> {
             return;
         }
         self.announced.remove(name);
-        let driver = active.map(|((ticket, connection), info)| {
-            self.announcements += 1;
-            self.announced.insert(name.to_owned(), (ticket, self.announcements));
-            let (losses, loss) = (self.losses.clone(), (name.to_owned(), self.announcements));
-            let on_loss = Arc::new(move || tell(&losses, loss.clone()));
-            let endpoint = self.endpoints.get(name).cloned();
-            Arc::new(Driver::new(name, (connection.clone(), info.clone()), endpoint, &self.settings, on_loss))
-        });
-        (self.announce)(name, driver);
+        let Some(((ticket, connection), info)) = active else {
+            (self.announce)(name, None);
+            return;
+        };
+        self.announcements += 1;
+        self.announced.insert(name.to_owned(), (ticket, self.announcements));
+        let losses = self.losses.clone();
+        let loss = (name.to_owned(), self.announcements);
+        let on_loss = Arc::new(move || tell(&losses, loss.clone()));
+        let endpoint = self.endpoints.get(name).cloned();
+        let driver = Driver::new(name, connection.clone(), info.clone(), endpoint, &self.settings, on_loss);
+        (self.announce)(name, Some(Arc::new(driver)));
     }
 
     fn renew(&mut self, name: &str, number: u64) {

@@ -53,12 +53,13 @@ impl Resource {
         Some((position, &self.list()[position]))
     }
 
-    /// False may also mean that an equal list has arrived.
+    /// Whether both share one list and are both active or both inactive. Two lists that are only equal count as
+    /// different.
     pub fn has_same_devices(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.list, &other.list) && self.is_active() == other.is_active()
     }
 
-    /// `holders` names the grant of each device that is in one.
+    /// `holders` maps the ID of each held device to the name of its grant.
     pub fn view(&self, holders: &BTreeMap<String, String>) -> ResourceView {
         let view = |(device, healthy): (&Device, bool)| DeviceView {
             id: device.id.clone(),
@@ -89,12 +90,15 @@ impl Resource {
         }
     }
 
-    /// A device that is new counts as a change only if it is unhealthy.
+    /// Returns the events for what differs from `before`. A new device counts as a change only if it is unhealthy.
     fn changes_since(&self, before: Option<&Self>) -> Vec<Event> {
         let mut earlier = before.into_iter().flat_map(Self::devices).peekable();
         let changed = self.devices().filter(|(device, healthy)| {
+            // Both lists are sorted by ID, so one pass over the earlier list is enough.
             while earlier.next_if(|(old, _)| old.id < device.id).is_some() {}
-            *healthy != earlier.peek().is_none_or(|(old, was_healthy)| old.id != device.id || *was_healthy)
+            let same_device = earlier.peek().filter(|(old, _)| old.id == device.id);
+            let was_healthy = same_device.is_none_or(|(_, was_healthy)| *was_healthy);
+            *healthy != was_healthy
         });
         let announce = |(device, healthy): (&Device, bool)| Event::DeviceHealthChanged {
             resource: self.name.clone(),
@@ -102,7 +106,8 @@ impl Resource {
             healthy,
         };
         let mut events: Vec<_> = changed.take(MAX_DEVICE_EVENTS).map(announce).collect();
-        let (capacity, allocatable) = (self.capacity(), self.allocatable());
+        let capacity = self.capacity();
+        let allocatable = self.allocatable();
         if before.is_none_or(|before| (before.capacity(), before.allocatable()) != (capacity, allocatable)) {
             events.push(Event::ResourceChanged { resource: self.name.clone(), capacity, allocatable });
         }
@@ -144,7 +149,9 @@ impl Inventory {
 
     /// Forgets the resource if its grace period is over.
     pub fn expire(&mut self, name: &str, now: Instant) -> Option<Event> {
-        self.0.get(name)?.expires_at.filter(|&expires_at| expires_at <= now)?;
+        if now < self.0.get(name)?.expires_at? {
+            return None;
+        }
         self.0.remove(name).map(|resource| Event::ResourceRemoved { resource: resource.name })
     }
 

@@ -6,7 +6,7 @@ use protobuf::rt::{WireType, skip_field_for_tag};
 use crate::rpc::{self, protos::device_plugin as wire};
 
 const MAX_DEVICES: usize = 1_000_000;
-/// Far above an ID, a health and a few NUMA nodes.
+/// The limit for one entry. An ID, a health and a few NUMA nodes take far less.
 const MAX_DEVICE_BYTES: u32 = 4096;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -44,11 +44,14 @@ pub enum BadList {
 impl DeviceList {
     /// Decodes one entry at a time, so that the limits apply before the memory is spent.
     pub fn decode(message: &[u8]) -> Result<Self, BadList> {
-        const DEVICES_FIELD: u32 = 1 << 3 | WireType::LengthDelimited as u32;
+        // The tag of the field `devices`. A tag has the field's number above the bits of its wire type.
+        const FIELD_NUMBER: u32 = 1;
+        const WIRE_TYPE_BITS: u32 = 3;
+        const DEVICES_TAG: u32 = FIELD_NUMBER << WIRE_TYPE_BITS | WireType::LengthDelimited as u32;
         let mut input = CodedInputStream::from_bytes(message);
         let mut devices = Vec::new();
         while let Some(tag) = input.read_raw_tag_or_eof()? {
-            if tag != DEVICES_FIELD {
+            if tag != DEVICES_TAG {
                 skip_field_for_tag(tag, &mut input)?;
                 continue;
             }

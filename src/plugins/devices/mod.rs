@@ -42,7 +42,7 @@ pub struct PluginOptions {
 
 impl Protocol for DevicePlugin {
     const TYPE: &'static str = "DevicePlugin";
-    /// Until its first device list.
+    /// A device plugin is not ready until it has sent its first device list.
     const WHEN_CONNECTED: Readiness = Readiness::Starting;
 
     type Details = PluginOptions;
@@ -77,15 +77,15 @@ pub fn no_plugin(resource: &str) -> String {
     format!("no plugin serves {resource}; start its plugin")
 }
 
-/// How one resource stands, after something that may have changed it.
+/// The state of one resource, after something that may have changed it.
 pub struct Update {
     pub name: String,
-    /// `None` once it is forgotten.
+    /// `None` once the resource is forgotten.
     pub resource: Option<Resource>,
     pub allocator: Option<Allocator>,
 }
 
-/// The way to the device handler's owner thread.
+/// A handle to the device handler's owner thread.
 #[derive(Clone)]
 pub struct Devices {
     pub admitter: Admitter<DevicePlugin>,
@@ -122,8 +122,8 @@ impl Devices {
         tell(&self.owner, Message::Remember(resource));
     }
 
-    /// A resource is forgotten only after this call, since a grant may hold its devices. The call counts only for
-    /// the grace period that ends at `expires_at`.
+    /// Allows a resource to be forgotten when its grace period ends. Without this call it stays, because a
+    /// grant may hold its devices. The call applies only to the grace period that ends at `expires_at`.
     pub fn let_expire(&self, resource: String, expires_at: Instant) {
         tell(&self.owner, Message::LetExpire(resource, expires_at));
     }

@@ -1,10 +1,10 @@
 //! Kubernetes' rule for the names of extended resources.
 
 use crate::base::error::Invalid;
-use crate::base::text::{is_dns_name, is_plain_name};
+use crate::base::text::{MAX_DNS_NAME, MAX_PLAIN_NAME, is_dns_name, is_plain_name};
 
 /// A quota prefixes the name with `requests.`, and the result must still fit 253 characters.
-const MAX_DOMAIN: usize = 253 - "requests.".len();
+const MAX_DOMAIN: usize = MAX_DNS_NAME - "requests.".len();
 
 pub fn check_resource_name(resource: &str) -> Result<(), Invalid> {
     let advice = match resource.split_once('/') {
@@ -18,7 +18,7 @@ pub fn check_resource_name(resource: &str) -> Result<(), Invalid> {
         Some((domain, _)) if domain.len() > MAX_DOMAIN || !is_dns_name(domain) => {
             "before the slash, use a lower-case DNS name of up to 244 characters"
         }
-        Some((_, name)) if !is_plain_name(name, 63) => {
+        Some((_, name)) if !is_plain_name(name, MAX_PLAIN_NAME) => {
             "after the slash, use up to 63 letters and digits, with '-', '_' or '.' between them"
         }
         Some(_) => return Ok(()),

@@ -23,9 +23,12 @@ use crate::views::PluginView;
 
 const REOPEN: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(30) };
 
-/// Names one stream, so that late news of an earlier one is ignored.
+/// Identifies one stream, so that late messages from an earlier stream are ignored.
 #[derive(Clone)]
-pub struct StreamId(Key, u64);
+pub struct StreamId {
+    key: Key,
+    number: u64,
+}
 
 pub enum Message {
     Streamed(StreamId, StreamItem),
@@ -43,7 +46,7 @@ pub enum Message {
 enum Reminder {
     Reopen(StreamId),
     FirstListDue(StreamId),
-    /// With the end of the grace period for which it was set.
+    /// Holds the resource's name, and the end of the grace period for which the reminder was set.
     Expire(String, Instant),
 }
 
@@ -54,7 +57,7 @@ struct Watch {
     /// Whether the stream has delivered a message or ended.
     heard: bool,
     reopenings: Streak,
-    /// Outlives its stream, so that a prompt reopening does not disturb the devices.
+    /// The latest list. It is kept when the stream ends, so that a prompt reopening does not disturb the devices.
     list: Option<Arc<DeviceList>>,
 }
 
@@ -101,7 +104,11 @@ impl Owner {
             match self.monitor.next(messages, &self.timers.alarm()) {
                 Turn::Changed(key) => self.follow_connection(&key),
                 Turn::Message(message) => self.handle(message),
-                Turn::Alarm => self.timers.take_due().into_iter().for_each(|due| self.remind(due)),
+                Turn::Alarm => {
+                    for reminder in self.timers.take_due() {
+                        self.remind(reminder);
+                    }
+                }
             }
         }
     }
@@ -112,9 +119,11 @@ impl Owner {
             Message::Streamed(stream, StreamItem::End(end)) => self.note_end(stream, end),
             Message::Decoded(stream, decoded, _applied) => self.note_list(&stream, decoded),
             Message::Refused(call) => {
-                self.refusals.note(*call).into_iter().for_each(|event| self.events.emit(event))
+                if let Some(event) = self.refusals.note(*call) {
+                    self.events.emit(event);
+                }
             }
-            Message::Accepted(key) => self.refusals.forgive(&key),
+            Message::Accepted(key) => self.refusals.note_accepted(&key),
             Message::Remember(name) => {
                 let expires_at = Instant::now() + self.settings.grace_period;
                 self.inventory.remember(&name, expires_at);
@@ -133,7 +142,7 @@ impl Owner {
         match reminder {
             Reminder::Reopen(stream) => {
                 if self.current(&stream).is_some() {
-                    self.open_stream(&stream.0);
+                    self.open_stream(&stream.key);
                 }
             }
             Reminder::FirstListDue(stream) => {
@@ -141,7 +150,7 @@ impl Owner {
                     let waited = humantime::format_duration(self.settings.greeting_timeout);
                     let error =
                         format!("ListAndWatch sent no device list within {waited}; check the plugin's log");
-                    self.fail(&stream.0, error, None);
+                    self.fail(&stream.key, error, None);
                 }
             }
             Reminder::Expire(name, expires_at) => self.expire(&name, expires_at),
@@ -155,8 +164,9 @@ impl Owner {
         }
     }
 
-    fn current(&mut self, StreamId(key, stream): &StreamId) -> Option<&mut Watch> {
-        self.watches.get_mut(key).filter(|watch| watch.stream == *stream)
+    /// Returns the plugin's watch, unless a later stream has replaced this one.
+    fn current(&mut self, stream: &StreamId) -> Option<&mut Watch> {
+        self.watches.get_mut(&stream.key).filter(|watch| watch.stream == stream.number)
     }
 
     fn follow_connection(&mut self, key: &Key) {
@@ -169,11 +179,15 @@ impl Owner {
                 if list.is_some() {
                     self.monitor.set_readiness(key, Readiness::Ready);
                 }
-                let (opened_at, reopenings) = (Instant::now(), Streak::default());
-                self.watches.insert(
-                    key.clone(),
-                    Watch { connection, stream: 0, opened_at, heard: false, reopenings, list },
-                );
+                let watch = Watch {
+                    connection,
+                    stream: 0,
+                    opened_at: Instant::now(),
+                    heard: false,
+                    reopenings: Streak::default(),
+                    list,
+                };
+                self.watches.insert(key.clone(), watch);
                 self.open_stream(key);
             }
         }
@@ -181,15 +195,13 @@ impl Owner {
     }
 
     fn open_stream(&mut self, key: &Key) {
-        let (Some((_, connection)), Some(watch)) = (self.monitor.connection(key), self.watches.get_mut(key))
-        else {
-            return;
-        };
+        let Some((_, connection)) = self.monitor.connection(key) else { return };
+        let Some(watch) = self.watches.get_mut(key) else { return };
         self.streams_opened += 1;
         watch.stream = self.streams_opened;
         watch.opened_at = Instant::now();
         watch.heard = false;
-        let stream = StreamId(key.clone(), watch.stream);
+        let stream = StreamId { key: key.clone(), number: watch.stream };
         self.timers
             .set(watch.opened_at + self.settings.greeting_timeout, Reminder::FirstListDue(stream.clone()));
         let inbox = self.inbox.clone();
@@ -201,10 +213,8 @@ impl Owner {
         let inbox = self.inbox.clone();
         self.pool.run(
             move || {
-                (
-                    DeviceList::decode(&encoded.bytes).map_err(|error| Invalid(error.to_string())),
-                    Some(encoded),
-                )
+                let decoded = DeviceList::decode(&encoded.bytes).map_err(|error| Invalid(error.to_string()));
+                (decoded, Some(encoded))
             },
             move |result| {
                 let (decoded, encoded) =
@@ -220,10 +230,10 @@ impl Owner {
         match decoded {
             Ok(list) => {
                 watch.list = Some(Arc::new(list));
-                self.monitor.set_readiness(&stream.0, Readiness::Ready);
-                self.publish(&stream.0.name);
+                self.monitor.set_readiness(&stream.key, Readiness::Ready);
+                self.publish(&stream.key.name);
             }
-            Err(error) => self.fail(&stream.0, error.to_string(), None),
+            Err(error) => self.fail(&stream.key, error.to_string(), None),
         }
     }
 
@@ -232,7 +242,7 @@ impl Owner {
         watch.heard = true;
         let wait = watch.reopenings.next_wait(REOPEN, Some(watch.opened_at));
         if wait.is_zero() {
-            return self.open_stream(&stream.0);
+            return self.open_stream(&stream.key);
         }
         let error = match end {
             Ok(()) => "the plugin keeps ending its ListAndWatch stream; check its log".to_owned(),
@@ -243,7 +253,7 @@ impl Owner {
             Err(error) => format!("{error}; check the plugin's log"),
         };
         let retry_at = Instant::now() + wait;
-        self.fail(&stream.0, error, Some(retry_at));
+        self.fail(&stream.key, error, Some(retry_at));
         self.timers.set(retry_at, Reminder::Reopen(stream));
     }
 
@@ -264,7 +274,9 @@ impl Owner {
                 events
             }
         };
-        events.into_iter().for_each(|event| self.events.emit(event));
+        for event in events {
+            self.events.emit(event);
+        }
         self.send_update(name);
     }
 

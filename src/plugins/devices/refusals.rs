@@ -11,7 +11,7 @@ use crate::views::PluginView;
 #[derive(Clone)]
 pub struct Refusal {
     pub call: PluginView,
-    /// A later call under its name was accepted: from the same plugin mended, or from another instance.
+    /// A later call with the same name was accepted, from the same plugin after a fix or from another instance.
     pub superseded: bool,
     at: Instant,
 }
@@ -25,11 +25,12 @@ impl Refusals {
 
     /// Returns an event unless the refusal only repeats an earlier one.
     pub fn note(&mut self, mut call: PluginView) -> Option<Event> {
-        // Some plugins pick a new socket name for every try.
+        // The endpoint is not compared, because some plugins pick a new socket name for every try.
         let repeats = |known: &Refusal| known.call.name == call.name && known.call.error == call.error;
         let earlier = self.0.iter().position(repeats).and_then(|index| self.0.remove(index));
         let event = if let Some(Refusal { call: earlier, .. }) = earlier {
-            (call.since, call.failures) = (earlier.since, earlier.failures.saturating_add(1));
+            call.since = earlier.since;
+            call.failures = earlier.failures.saturating_add(1);
             None
         } else {
             let PluginView { plugin_type, name, endpoint, error, .. } = call.clone();
@@ -40,11 +41,12 @@ impl Refusals {
         event
     }
 
-    pub fn forgive(&mut self, accepted: &Key) {
-        self.0.retain_mut(|Refusal { call, superseded, .. }| {
-            *superseded |= call.name == accepted.name;
-            Path::new(&call.endpoint) != accepted.endpoint
-        });
+    /// Forgets the refusals at the accepted plugin's endpoint, and marks the others with its name as superseded.
+    pub fn note_accepted(&mut self, accepted: &Key) {
+        self.0.retain(|refusal| Path::new(&refusal.call.endpoint) != accepted.endpoint);
+        for refusal in &mut self.0 {
+            refusal.superseded |= refusal.call.name == accepted.name;
+        }
     }
 
     pub fn recent(&mut self) -> Vec<Refusal> {

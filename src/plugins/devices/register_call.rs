@@ -22,12 +22,15 @@ const MAX_ENDPOINT_BYTES: usize = 1024;
 impl Devices {
     /// The service for the host's socket in `dir`.
     pub fn register_service(&self, dir: &Path) -> Service {
-        let (devices, dir) = (self.clone(), dir.to_owned());
+        let devices = self.clone();
+        let dir = dir.to_owned();
         Service::new(&self.pool).unary(&REGISTER, move |request| devices.register(&dir, &request))
     }
 
     fn register(&self, dir: &Path, request: &RegisterRequest) -> Result<Empty, Status> {
-        let (began, plugin_type, route) = (Instant::now(), DevicePlugin::TYPE.to_owned(), "RegisterCall");
+        let began = Instant::now();
+        let plugin_type = DevicePlugin::TYPE.to_owned();
+        let route = "RegisterCall";
         metrics::record(Sample::RegisterCall { resource: clipped(&request.resource_name) });
         let endpoint =
             resolve_endpoint(dir, &request.endpoint).map_err(|Invalid(reason)| HandlerError::Refused(reason));
@@ -53,7 +56,7 @@ impl Devices {
                     ..PluginView::new(&socket, Route::RegisterCall, PluginState::Refused, Timestamp::now())
                 };
                 tell(&self.owner, Message::Refused(Box::new(refused)));
-                // The code that kubelet refuses with.
+                // kubelet refuses a call with this code too.
                 Err(Status::new(Code::UNKNOWN, error))
             }
         }
@@ -62,7 +65,8 @@ impl Devices {
 
 pub fn resolve_endpoint(dir: &Path, endpoint: &str) -> Result<PathBuf, Invalid> {
     let refuse = |cause: &str| {
-        let (endpoint, dir) = (clipped(endpoint), dir.display());
+        let endpoint = clipped(endpoint);
+        let dir = dir.display();
         Err(Invalid(format!(
             "the endpoint {endpoint:?} {cause}; listen in {dir} and give the socket's file name"
         )))
@@ -105,7 +109,8 @@ mod tests {
 
         #[test]
         fn an_endpoint_stays_below_the_directory(parts in prop::collection::vec("a|b|\\.|\\.\\.|", 0..7)) {
-            let (dir, mut stack) = (Path::new("/no/such/dir"), Some(Vec::new()));
+            let dir = Path::new("/no/such/dir");
+            let mut stack = Some(Vec::new());
             for part in &parts {
                 stack = stack.and_then(|mut stack| match &**part {
                     "" | "." => Some(stack),

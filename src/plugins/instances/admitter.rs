@@ -14,8 +14,8 @@ use crate::base::threads::{Cancel, NoAnswer, Probe, ask};
 use crate::plugins::registration::{Generation, HandlerError, Plugin, PluginHandler};
 use crate::views::{PluginView, Route};
 
-/// How long a plugin is kept waiting when it would be accepted without an answer from its endpoint.
-/// It may serve only once it has heard from us.
+/// How long to wait for the greeting of a plugin that is accepted even if its endpoint does not answer. The
+/// wait is short, because such a plugin may start to serve only after it has heard from us.
 const BRIEF_GREETING: Duration = Duration::from_secs(1);
 
 pub struct Admitter<P: Protocol> {
@@ -38,7 +38,8 @@ impl<P: Protocol> Admitter<P> {
         Probe::new(thread, &self.monitor, Message::Ping)
     }
 
-    /// Admits a plugin that called the host. Only its own bad answer refuses it: it may not listen yet.
+    /// Admits a plugin that called Register. A plugin that gives an unusable answer is refused. One that cannot
+    /// be reached is admitted, because it may not be listening yet.
     pub fn admit_caller(&self, key: Key, version: String, dir: &Path) -> Result<(), HandlerError> {
         let versions = vec![version];
         let version = P::negotiate(&key.name, &versions).map_err(refused)?;
@@ -48,8 +49,16 @@ impl<P: Protocol> Admitter<P> {
         if let Err(DialError::Unusable(error)) = dialled {
             return Err(HandlerError::Refused(error));
         }
-        let (route, generation, socket_gone) = (Route::RegisterCall, Generation::next(), Cancel::never());
-        self.admit(Arrival { key, route, generation, versions, version, target, socket_gone }, dialled)
+        let arrival = Arrival {
+            key,
+            route: Route::RegisterCall,
+            generation: Generation::next(),
+            versions,
+            version,
+            target,
+            socket_gone: Cancel::never(),
+        };
+        self.admit(arrival, dialled)
     }
 
     fn admit(&self, arrival: Arrival, dialled: Dialled<P::Details>) -> Result<(), HandlerError> {

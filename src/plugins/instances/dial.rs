@@ -60,11 +60,11 @@ impl From<CallError> for DialError {
 /// Which socket counts as the plugin's.
 #[derive(Clone)]
 pub enum Target {
-    /// This file alone. Another at its path is another plugin, which has to register for itself.
+    /// Only this file. A later file at the same path is another plugin, which has to register for itself.
     File(SocketFile),
-    /// Whichever is at the path, since a driver can restart behind a registrar that keeps running.
+    /// Whichever socket is at the path, since a driver can restart while its registrar keeps running.
     Advertised { path: PathBuf, by_uid: u32 },
-    /// The first to listen at the path, which must not lead out of the directory.
+    /// The first socket that listens at the path. The path must not lead out of the directory `inside`.
     Awaited { path: PathBuf, inside: PathBuf },
 }
 
@@ -88,7 +88,7 @@ impl Target {
             Self::File(file) => Connection::to_file(file, connect_timeout, cancel)?,
             Self::Awaited { path, inside } => {
                 let connection = Connection::to_path(path, connect_timeout, cancel)?;
-                check_place(connection.file(), inside)?;
+                check_inside(connection.file(), inside)?;
                 connection
             }
             Self::Advertised { path, by_uid } => {
@@ -105,8 +105,9 @@ pub fn greet<P: Protocol>(connection: Connection, timeout: Duration, cancel: &Ca
     P::greet(&connection, timeout, cancel).map(|details| Greeted { connection, details })
 }
 
-/// A link may appear at the endpoint after the Register call was checked.
-fn check_place(socket: &SocketFile, dir: &Path) -> Result<(), DialError> {
+/// Checks that the socket really is inside `dir`. A link may appear at the endpoint after the Register call was
+/// checked.
+fn check_inside(socket: &SocketFile, dir: &Path) -> Result<(), DialError> {
     match (socket.real_path(), dir.canonicalize()) {
         (Ok(real), Ok(real_dir)) if real.starts_with(&real_dir) => Ok(()),
         (Err(cause), _) | (_, Err(cause)) => {
@@ -138,7 +139,9 @@ mod tests {
 
     #[test]
     fn only_a_privileged_registrar_may_name_another_users_endpoint() {
-        let (daemon, user, other) = (rustix::process::geteuid().as_raw(), 4_000_001, 4_000_002);
+        let daemon = rustix::process::geteuid().as_raw();
+        let user = 4_000_001;
+        let other = 4_000_002;
         let cases = [
             (0, user, true),
             (daemon, user, true),

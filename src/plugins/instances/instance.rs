@@ -1,4 +1,4 @@
-//! One registered plugin, and how it stands.
+//! One registered plugin, and its state.
 
 use std::time::{Duration, Instant};
 
@@ -12,10 +12,11 @@ use crate::plugins::registration::Generation;
 use crate::rpc::Connection;
 use crate::views::{PluginState, PluginView, Route};
 
-/// How long a plugin whose registration socket went is still used. A successor may be taking that path.
+/// How long a plugin stays in use after its registration socket has gone, since a successor may be taking that
+/// path.
 const HANDOVER: Duration = Duration::from_secs(1);
 
-/// Names one connection, or one attempt at one, so that late news of an earlier one is ignored.
+/// Identifies one connection or one attempt to connect, so that late messages about an earlier one are ignored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ticket(u64);
 
@@ -26,7 +27,7 @@ impl Ticket {
     }
 }
 
-/// How a connected plugin stands with its handler.
+/// Whether a connected plugin's handler can use it.
 #[derive(Clone, Debug)]
 pub enum Readiness {
     Starting,
@@ -42,7 +43,8 @@ pub enum Link {
         probing: bool,
         /// Why the latest probe failed.
         silence: Option<String>,
-        /// A repeated Register call may have come from a successor that does not listen yet.
+        /// Until when to look for a successor. A repeated Register call may have come from a successor that
+        /// does not listen yet.
         successor_due: Option<Instant>,
     },
     Down {
@@ -66,7 +68,7 @@ pub struct Arrival {
 
 pub struct Instance<D> {
     pub arrival: Arrival,
-    /// The plugin stays while a registration socket or a Register call vouches for it.
+    /// The plugin is kept while it has a registration socket, or `called_register` is set.
     pub registration_sockets: usize,
     pub called_register: bool,
     handover_ends: Option<Instant>,
@@ -76,7 +78,7 @@ pub struct Instance<D> {
     pub ticket: Ticket,
     pub dial: Option<CancelOnDrop>,
     pub redials: Streak,
-    /// Whether the latest event about it said that it is unavailable.
+    /// Whether the latest event about the plugin said that it is unavailable.
     pub announced_fault: bool,
 }
 
@@ -100,14 +102,17 @@ impl<D: Serialize> Instance<D> {
 
     /// Takes in a further registration of the same name and endpoint.
     pub fn renew(&mut self, mut arrival: Arrival) {
-        // A registration socket goes on vouching for whatever listens at its endpoint.
+        // While the plugin has a registration socket, a Register call does not change which socket counts as
+        // its own.
         if arrival.route == Route::RegisterCall && self.registration_sockets > 0 {
             arrival.target = self.arrival.target.clone();
         }
-        (self.arrival, self.handover_ends) = (arrival, None);
+        self.arrival = arrival;
+        self.handover_ends = None;
     }
 
-    /// Counts one registration socket less, and returns the end of the handover if this begins one.
+    /// Notes that one registration socket is deregistered. If that begins a handover, returns when the handover
+    /// ends.
     pub fn withdraw(&mut self) -> Option<Instant> {
         self.registration_sockets = self.registration_sockets.saturating_sub(1);
         self.handover_ends = self.arrival.socket_gone.is_cancelled().then(|| Instant::now() + HANDOVER);
@@ -119,7 +124,7 @@ impl<D: Serialize> Instance<D> {
         self.registration_sockets > 0 || self.called_register || is_handing_over
     }
 
-    /// Once an awaited socket has answered, it is the only one that counts.
+    /// Ties the plugin to the socket file that has answered, if its target was still awaited.
     pub fn pin_target(&mut self) {
         if let (Target::Awaited { .. }, Some(connection)) = (&self.arrival.target, self.connection()) {
             self.arrival.target = Target::File(connection.file().clone());
@@ -137,7 +142,7 @@ impl<D: Serialize> Instance<D> {
         matches!(self.link, Link::Up { readiness: Readiness::Ready, silence: None, .. })
     }
 
-    /// Why it cannot serve, and when that is tried again.
+    /// Returns why the plugin cannot serve, and when the next attempt is due.
     pub fn fault(&self) -> Option<(&str, Option<Instant>)> {
         match &self.link {
             Link::Down { error, retry_at, .. } => Some((error, Some(*retry_at))),

@@ -28,7 +28,7 @@ pub trait Protocol: 'static {
     const TYPE: &'static str;
     /// Whether registration waits for the endpoint to answer.
     const NEEDS_ENDPOINT: bool = true;
-    /// How a plugin stands once it has answered the greeting.
+    /// The readiness of a plugin that has just answered the greeting.
     const WHEN_CONNECTED: Readiness = Readiness::Ready;
 
     /// What a plugin says about itself in the greeting.
@@ -40,7 +40,7 @@ pub trait Protocol: 'static {
 
     fn choose_version(versions: &[String]) -> Result<String, Invalid>;
 
-    /// Returns the version to speak, if the name is valid too.
+    /// Returns the version to speak. It fails if no version is supported, or the name is not valid.
     fn negotiate(name: &str, versions: &[String]) -> Result<String, Invalid> {
         let version = Self::choose_version(versions)?;
         Self::check_name(name).map(|()| version)

@@ -20,7 +20,8 @@ pub trait PluginHandler: Send + Sync + 'static {
     /// Takes a validated plugin into use. After a failure there is no `deregister`, so undo partial work.
     fn register(&self, plugin: &Plugin) -> Result<(), HandlerError>;
 
-    /// Stops using a plugin, because its registration socket went or it could not be told of its success.
+    /// Stops using a plugin, because its registration socket has gone or it could not be told that it is
+    /// registered.
     fn deregister(&self, name: &str, endpoint: &Path);
 }
 
@@ -41,7 +42,7 @@ pub enum HandlerError {
 pub struct Plugin {
     pub(crate) identity: Identity,
     pub(crate) generation: Generation,
-    /// To the registration socket.
+    /// The connection to the registration socket.
     pub(crate) connection: Connection,
     pub(crate) cancel: Cancel,
 }

@@ -35,7 +35,8 @@ pub fn get_info(
     Ok((Identity { plugin_type: type_, name, endpoint, versions: supported_versions }, connection))
 }
 
-/// Validates, registers and tells the plugin. After a failure the handler holds nothing of it.
+/// Validates and registers the plugin, and tells it the result. After a failure, the handler does not have the
+/// plugin.
 pub fn register(
     handler: &dyn PluginHandler,
     plugin: &Plugin,
@@ -62,7 +63,8 @@ pub fn register(
 
 pub fn refuse(plugin: &Plugin, reason: &str, options: &Options) -> Failure {
     let error = clipped(reason);
-    // Some plugins exit inside this call, and others answer it with an error. The reason stays the same.
+    // The result is ignored: some plugins exit during this call and others answer it with an error, and neither
+    // changes why the plugin was refused.
     let _ = notify(plugin, Some(&error), options);
     Failure { kind: FailureKind::Refused, error }
 }

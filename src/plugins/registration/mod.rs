@@ -96,9 +96,9 @@ impl PluginManager {
 
     /// Makes `handler` the consumer of new plugins of `plugin_type`, before or after [`run`](Self::run).
     ///
-    /// A plugin whose type has no handler is refused, and is tried again as soon as one is added. Some
-    /// plugins exit when they are refused, so add first the handlers that you already have. If the type had
-    /// a handler, that one still deregisters its own plugins.
+    /// A plugin whose type has no handler is refused, and is tried again as soon as a handler is added. Some
+    /// plugins exit when they are refused, so add the handlers that you already have before you call `run`. If
+    /// the type already had a handler, the earlier handler still deregisters the plugins that it registered.
     pub fn add_handler(&self, plugin_type: &str, handler: impl PluginHandler) {
         self.add_handler_on(Pool::new(plugin_type, self.max_pool_threads), plugin_type, handler);
     }

@@ -40,13 +40,15 @@ struct Attempt {
     connection: Option<Connection>,
     consumer: Option<Consumer>,
     began: Instant,
-    /// Set once a handler has the plugin. Any other type is a plugin's own text, of which there is no end.
+    /// The plugin's type, for the metrics. It is set only if the type has a handler, because plugins can make
+    /// up any number of other types.
     handled_type: Option<String>,
 }
 
 impl Attempt {
     fn sample(&self, outcome: &Outcome) -> Option<Sample> {
-        let (plugin_type, route) = (self.handled_type.as_deref().unwrap_or("unknown").to_owned(), "Watcher");
+        let plugin_type = self.handled_type.as_deref().unwrap_or("unknown").to_owned();
+        let route = "Watcher";
         match outcome {
             Outcome::Registered => {
                 Some(Sample::Registered { plugin_type, route, took: self.began.elapsed() })
@@ -104,19 +106,27 @@ impl Reconciler {
         let root = std::path::absolute(&self.registry_dir)?;
         watcher::restore(&root)?;
         let (ask_watcher, questions) = unbounded();
-        let (period, events, inbox) =
-            (self.options.reconcile_period, self.events.clone(), self.inbox.clone());
+        let period = self.options.reconcile_period;
+        let events = self.events.clone();
+        let inbox = self.inbox.clone();
+        // This thread is joined, so it does not use `spawn_named`. A program that uses the library has not
+        // called `exit_on_panic`, and learns of the watcher's panic from the error that `run` returns.
         let watcher = thread::Builder::new().name("watcher".to_owned()).spawn(move || {
             let report = |changes| tell(&inbox, Message::Changed(changes));
             watcher::run::<notify::INotifyWatcher>(root, period, &events, &questions, report);
         })?;
 
-        let (messages, passes) = (self.messages.clone(), tick(period));
+        let messages = self.messages.clone();
+        let passes = tick(period);
         while !watcher.is_finished() {
             select! {
                 recv(passes) -> _ => self.step(Input::Pass),
                 recv(messages) -> message => match message {
-                    Ok(Message::Changed(changes)) => changes.into_iter().for_each(|change| self.note(change)),
+                    Ok(Message::Changed(changes)) => {
+                        for change in changes {
+                            self.note(change);
+                        }
+                    }
                     Ok(Message::Finished(path, outcome, connection)) => self.finish(path, outcome, connection),
                     Ok(Message::AddHandler(plugin_type, consumer)) => {
                         self.consumers.insert(plugin_type.clone(), consumer);
@@ -151,7 +161,9 @@ impl Reconciler {
     fn finish(&mut self, path: PathBuf, outcome: Outcome, connection: Option<Connection>) {
         if let Some(attempt) = self.attempts.get_mut(&path) {
             attempt.connection = connection;
-            attempt.sample(&outcome).into_iter().for_each(metrics::record);
+            if let Some(sample) = attempt.sample(&outcome) {
+                metrics::record(sample);
+            }
         }
         self.step(Input::Finished(path.clone(), outcome));
         if !self.state.is_in_use(&path) {
@@ -170,7 +182,9 @@ impl Reconciler {
                     }
                 }
                 Effect::Cancel(path) => {
-                    drop(self.attempts.get_mut(&path).map(|attempt| attempt.wanted.take()))
+                    if let Some(attempt) = self.attempts.get_mut(&path) {
+                        attempt.wanted = None;
+                    }
                 }
                 Effect::Emit(event) => self.events.emit(event),
             }
@@ -204,7 +218,8 @@ impl Reconciler {
                 let attempt = self.attempts.get_mut(path)?;
                 attempt.consumer.clone_from(&consumer);
                 attempt.handled_type = consumer.is_some().then(|| identity.plugin_type.clone());
-                let (connection, cancel) = (attempt.connection.take()?, attempt.cancel.clone());
+                let connection = attempt.connection.take()?;
+                let cancel = attempt.cancel.clone();
                 let plugin = Plugin { identity, generation, connection, cancel };
                 match consumer {
                     Some(Consumer { handler, pool }) => self.submit(&pool, path, move || {
@@ -216,7 +231,8 @@ impl Reconciler {
             }
             Task::Deregister(identity) => {
                 let attempt = self.attempts.get_mut(path)?;
-                // Tells the handler that the socket went, as opposed to the handshake being undone.
+                // Cancelling tells the handler that the socket has gone, rather than that a handshake is being
+                // undone.
                 attempt.wanted = None;
                 let Consumer { handler, pool } = attempt.consumer.take()?;
                 self.submit(&pool, path, move || {
@@ -242,10 +258,11 @@ impl Reconciler {
         &self,
         pool: &Pool,
         path: &Path,
-        job: impl FnOnce() -> (Outcome, Option<Connection>) + Send + 'static,
+        task: impl FnOnce() -> (Outcome, Option<Connection>) + Send + 'static,
     ) {
-        let (inbox, path) = (self.inbox.clone(), path.to_owned());
-        pool.run(job, move |result| {
+        let inbox = self.inbox.clone();
+        let path = path.to_owned();
+        pool.run(task, move |result| {
             let failed = |cause: TaskFailed| (Outcome::Failed(handshake::broken(cause.to_string())), None);
             let (outcome, connection) = result.unwrap_or_else(failed);
             tell(&inbox, Message::Finished(path, outcome, connection));

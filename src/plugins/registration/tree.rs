@@ -1,7 +1,7 @@
-//! What is under the registry directory, as of the latest look at each part of it.
+//! What is under the registry directory, as of the latest scan of each part of it.
 //!
-//! Invariant: a socket is reported gone only when a look finds it gone or replaced. A look that fails, for
-//! want of descriptors or permission, forgets nothing.
+//! Invariant: a socket is reported gone only when a scan finds it gone or replaced. A scan that fails, because
+//! descriptors or permission are lacking, forgets nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, FileType};
@@ -17,7 +17,7 @@ use crate::rpc::{FileId, SocketFile};
 
 const MAX_SOCKETS: usize = 4096;
 const MAX_DIRECTORIES: usize = 4096;
-/// More junk than this is still ignored, but not listed.
+/// The most ignored entries that are listed. Further ones are still ignored.
 const MAX_IGNORED: usize = 256;
 
 pub enum Change {
@@ -26,7 +26,7 @@ pub enum Change {
     Gone(PathBuf),
 }
 
-/// What the watcher has to tell people.
+/// What the watcher reports to users.
 #[derive(Default)]
 pub struct Survey {
     /// Entries that cannot be plugins, with the reason.
@@ -34,7 +34,7 @@ pub struct Survey {
     pub problems: Vec<String>,
 }
 
-/// The directories that a look enters and leaves behind.
+/// Is told which directories a scan enters, and which have gone.
 pub trait Directories {
     /// Called before the directory is listed, so that nothing created in between is missed.
     fn enter(&mut self, dir: &Path, id: FileId);
@@ -49,9 +49,9 @@ pub struct Tree {
     limit_reached: Option<String>,
 }
 
-/// The findings of one look.
+/// The findings of one scan.
 #[derive(Default)]
-struct Look {
+struct Scan {
     present: BTreeSet<PathBuf>,
     unreadable: Vec<PathBuf>,
     new_sockets: Vec<(Option<SystemTime>, PathBuf)>,
@@ -60,8 +60,13 @@ struct Look {
 
 impl Tree {
     pub fn new(root: PathBuf) -> Self {
-        let (sockets, directories, ignored) = Default::default();
-        Self { root, sockets, directories, ignored, limit_reached: None }
+        Self {
+            root,
+            sockets: BTreeMap::new(),
+            directories: BTreeMap::new(),
+            ignored: BTreeMap::new(),
+            limit_reached: None,
+        }
     }
 
     pub fn root(&self) -> &Path {
@@ -76,8 +81,9 @@ impl Tree {
         self.limit_reached.clone()
     }
 
-    /// Looks at `path` and all below it, and returns the removals followed by the arrivals, oldest first.
-    pub fn look(&mut self, path: &Path, watches: &mut impl Directories) -> Vec<Change> {
+    /// Scans `path` and everything below it. Returns the removals, followed by the new sockets from oldest to
+    /// newest.
+    pub fn scan(&mut self, path: &Path, watches: &mut impl Directories) -> Vec<Change> {
         let is_root = path == self.root;
         if is_root {
             self.limit_reached = None;
@@ -88,20 +94,20 @@ impl Tree {
             self.ignored.remove(&stale);
         }
 
-        let mut look = Look::default();
+        let mut scan = Scan::default();
         // Only the root may be a link to a directory.
         match if is_root { fs::metadata(path) } else { fs::symlink_metadata(path) } {
-            Ok(metadata) => look.pending.push((path.to_owned(), metadata.file_type())),
-            Err(cause) => self.note_failure(path, &cause, &mut look),
+            Ok(metadata) => scan.pending.push((path.to_owned(), metadata.file_type())),
+            Err(cause) => self.note_failure(path, &cause, &mut scan),
         }
-        while let Some((path, file_type)) = look.pending.pop() {
-            if let Err(cause) = self.examine(&path, file_type, &mut look, watches) {
-                self.note_failure(&path, &cause, &mut look);
+        while let Some((path, file_type)) = scan.pending.pop() {
+            if let Err(cause) = self.examine(&path, file_type, &mut scan, watches) {
+                self.note_failure(&path, &cause, &mut scan);
             }
         }
 
         let is_gone = |known: &PathBuf| {
-            !look.present.contains(known) && !look.unreadable.iter().any(|unread| known.starts_with(unread))
+            !scan.present.contains(known) && !scan.unreadable.iter().any(|unread| known.starts_with(unread))
         };
         for dir in paths_under(&self.directories, path).into_iter().filter(is_gone) {
             self.directories.remove(&dir);
@@ -113,8 +119,8 @@ impl Tree {
             changes.push(Change::Gone(socket));
         }
         // This order decides which instance of a driver is the newest after a restart.
-        look.new_sockets.sort();
-        changes.extend(look.new_sockets.into_iter().filter_map(|(_, path)| self.adopt(path)));
+        scan.new_sockets.sort();
+        changes.extend(scan.new_sockets.into_iter().filter_map(|(_, path)| self.adopt(path)));
         changes
     }
 
@@ -122,7 +128,7 @@ impl Tree {
         &mut self,
         path: &Path,
         file_type: FileType,
-        look: &mut Look,
+        scan: &mut Scan,
         watches: &mut impl Directories,
     ) -> io::Result<()> {
         let hidden =
@@ -132,14 +138,14 @@ impl Tree {
                 self.ignore(path, "its name begins with a dot; rename it to have it registered");
             }
         } else if file_type.is_dir() {
-            self.enter(path, look, watches)?;
+            self.enter(path, scan, watches)?;
         } else if file_type.is_socket() || file_type.is_symlink() {
             match fs::metadata(path) {
                 Ok(target) if target.file_type().is_socket() => {
                     if self.sockets.get(path).is_some_and(|known| known.id() == FileId::from(&target)) {
-                        look.present.insert(path.to_owned());
+                        scan.present.insert(path.to_owned());
                     } else {
-                        look.new_sockets.push((target.modified().ok(), path.to_owned()));
+                        scan.new_sockets.push((target.modified().ok(), path.to_owned()));
                     }
                 }
                 Err(cause) if file_type.is_socket() || !is_absence(&cause) => return Err(cause),
@@ -154,19 +160,19 @@ impl Tree {
         Ok(())
     }
 
-    fn enter(&mut self, dir: &Path, look: &mut Look, watches: &mut impl Directories) -> io::Result<()> {
+    fn enter(&mut self, dir: &Path, scan: &mut Scan, watches: &mut impl Directories) -> io::Result<()> {
         if self.directories.len() >= MAX_DIRECTORIES && !self.directories.contains_key(dir) {
             self.refuse_surplus(MAX_DIRECTORIES, "directories");
             return Ok(());
         }
         watches.enter(dir, FileId::from(&fs::metadata(dir)?));
         self.directories.insert(dir.to_owned(), ());
-        look.present.insert(dir.to_owned());
+        scan.present.insert(dir.to_owned());
         for entry in fs::read_dir(dir)? {
             let entry = entry?;
             match entry.file_type() {
-                Ok(file_type) => look.pending.push((entry.path(), file_type)),
-                Err(cause) => self.note_failure(&entry.path(), &cause, look),
+                Ok(file_type) => scan.pending.push((entry.path(), file_type)),
+                Err(cause) => self.note_failure(&entry.path(), &cause, scan),
             }
         }
         Ok(())
@@ -191,10 +197,10 @@ impl Tree {
         }
     }
 
-    fn note_failure(&mut self, path: &Path, cause: &io::Error, look: &mut Look) {
+    fn note_failure(&mut self, path: &Path, cause: &io::Error, scan: &mut Scan) {
         if !is_absence(cause) {
             self.ignore_unreadable(path, cause);
-            look.unreadable.push(path.to_owned());
+            scan.unreadable.push(path.to_owned());
         }
     }
 

@@ -1,7 +1,7 @@
-//! The watcher thread. An inotify event only says where to look; what is there decides.
+//! The watcher thread. An inotify event only says which path to scan, and the scan finds out what has changed.
 //!
-//! It also looks at the whole tree once a period. That covers what inotify cannot report, such as a link's
-//! target being replaced, and is all there is when inotify is exhausted.
+//! The thread also scans the whole tree once a period. That covers what inotify cannot report, such as a link's
+//! target being replaced. When inotify is exhausted, the periodic scan is the only way to notice a change.
 
 use std::collections::HashMap;
 use std::io;
@@ -44,7 +44,7 @@ pub fn run<W: notify::Watcher>(
         if path == root {
             watches.failure = None;
         }
-        let changes = tree.look(&path, &mut watches);
+        let changes = tree.scan(&path, &mut watches);
         if !changes.is_empty() {
             report(changes);
         }
@@ -57,7 +57,7 @@ pub fn run<W: notify::Watcher>(
         }
         problems = current;
 
-        (path, watches.renew) = loop {
+        let (next_path, is_after_event) = loop {
             select! {
                 recv(hints) -> hint => match hint {
                     Ok(hint) if !overflowed.swap(false, Ordering::SeqCst) => break (hint, true),
@@ -66,7 +66,8 @@ pub fn run<W: notify::Watcher>(
                         break (root.clone(), true);
                     }
                 },
-                // The root is restored here and not on its event, so as not to race an `rm -r` of its parent.
+                // Restore the root on a tick and not when it is removed, to avoid a race with an `rm -r` of its
+                // parent.
                 recv(ticks) -> _ => {
                     root_failure = restore(&root).err().map(|error| error.to_string());
                     break (root.clone(), false);
@@ -77,10 +78,12 @@ pub fn run<W: notify::Watcher>(
                 },
             }
         };
+        path = next_path;
+        watches.renew = is_after_event;
     }
 }
 
-/// Most plugins do not create the directory themselves.
+/// Creates the registry directory if it is missing, because most plugins do not create it themselves.
 pub fn restore(root: &Path) -> io::Result<()> {
     if root.is_dir() {
         return Ok(());
@@ -102,7 +105,7 @@ fn polling_notice(root: &Path, period: Duration, cause: &str) -> String {
     )
 }
 
-/// Runs on notify's thread, and forwards the paths that are worth a look.
+/// Runs on notify's thread, and forwards the paths that need a scan.
 #[derive(Clone)]
 struct Hinter {
     root: PathBuf,
@@ -124,7 +127,8 @@ impl notify::EventHandler for Hinter {
         for path in paths {
             if self.hint.try_send(path).is_err() {
                 self.overflowed.store(true, Ordering::SeqCst);
-                // The queue may have emptied since, and the flag is read only after a hint.
+                // Send one more hint, because the flag is read only after a hint and the queue may have emptied
+                // by now.
                 let _ = self.hint.try_send(self.root.clone());
             }
         }
@@ -136,7 +140,8 @@ struct Watches<W> {
     hinter: Hinter,
     inotify: Option<W>,
     watched: HashMap<PathBuf, FileId>,
-    /// After an event, a directory may be a new one with its predecessor's inode number.
+    /// Whether to add the watches again. After an event, a directory may be a new one that has the inode number
+    /// of its predecessor.
     renew: bool,
     failure: Option<String>,
 }
@@ -166,14 +171,15 @@ impl<W: notify::Watcher> Directories for Watches<W> {
         match error.kind {
             ErrorKind::MaxFilesWatch => self.failure = Some("the limit on watches is reached".to_owned()),
             ErrorKind::Io(cause) if self.inotify.is_none() => self.failure = Some(cause.to_string()),
-            // The directory is gone or closed to us, which listing it will show.
+            // The directory is gone or we may not read it. The scan finds that out when it lists the directory.
             _ => {}
         }
     }
 
     fn forget(&mut self, dir: &Path) {
-        if let (Some(_), Some(inotify)) = (self.watched.remove(dir), &mut self.inotify) {
-            // notify drops the watch by itself when it sees the directory go.
+        let was_watched = self.watched.remove(dir).is_some();
+        if was_watched && let Some(inotify) = &mut self.inotify {
+            // This may fail, because notify drops the watch by itself when it sees the directory go.
             let _ = inotify.unwatch(dir);
         }
     }

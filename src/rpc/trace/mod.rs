@@ -19,7 +19,7 @@ use render::Schema;
 
 const MAX_WAITING: usize = 4096;
 const MAX_SHOWN_BYTES: usize = 16 << 10;
-/// Reached only if nobody reads the log.
+/// How long a flush waits. It takes this long only if nobody reads the log.
 const LONGEST_FLUSH: Duration = Duration::from_secs(2);
 
 static IS_ON: AtomicBool = AtomicBool::new(false);
@@ -39,10 +39,11 @@ pub(super) enum Body {
 impl Body {
     /// `None` while the trace is off, so that nothing is copied.
     pub fn of(bytes: &[u8]) -> Option<Self> {
+        if !IS_ON.load(Relaxed) {
+            return None;
+        }
         let fits = bytes.len() <= MAX_SHOWN_BYTES;
-        IS_ON
-            .load(Relaxed)
-            .then(|| if fits { Self::Whole(bytes.to_vec()) } else { Self::TooLarge(bytes.len()) })
+        Some(if fits { Self::Whole(bytes.to_vec()) } else { Self::TooLarge(bytes.len()) })
     }
 }
 
@@ -52,7 +53,7 @@ pub(super) struct Entry {
     pub verb: &'static str,
     pub method: &'static str,
     pub socket: Option<PathBuf>,
-    /// For a stream, since it was opened.
+    /// How long the call took. For a stream, this is the time since it was opened.
     pub took: Duration,
     pub request: Option<Body>,
     pub reply: Option<Body>,
@@ -70,12 +71,11 @@ pub fn switch(on: bool) {
         let (writer, messages) = bounded(MAX_WAITING);
         spawn_named("trace", move || write(&messages)).map(|()| writer)
     };
-    match on.then(|| WRITER.get_or_try_init(start)) {
-        Some(Err(cause)) => {
-            log::warn!("cannot start a thread for --trace: {cause}; raise the limit on tasks")
-        }
-        _ => IS_ON.store(on, Relaxed),
+    if on && let Err(cause) = WRITER.get_or_try_init(start) {
+        log::warn!("cannot start a thread for --trace: {cause}; raise the limit on tasks");
+        return;
     }
+    IS_ON.store(on, Relaxed);
 }
 
 /// Returns once all that has been recorded is in the log.

@@ -11,12 +11,14 @@ use super::{Body, Entry};
 use crate::base::secrets::{HIDDEN, hide};
 use crate::base::text::clipped;
 
-/// CSI says that the first two may be sensitive. A driver may repeat them in its answer.
+/// The CSI specification says that these fields may be sensitive. A driver may repeat their values in its
+/// answer, so the values are hidden there too.
 const SECRET_FIELDS: [&str; 2] = ["secrets", "mount_flags"];
-/// These may hold a secret too, but mostly repeat the IDs and paths beside them.
+/// These fields may hold a secret too, so they are hidden. Their values are not hidden elsewhere, because they
+/// mostly repeat the IDs and paths in other fields.
 const PRIVATE_FIELDS: [&str; 2] = ["envs", "annotations"];
 
-/// The request and the reply of each `Service/Method`, in whichever version of its package.
+/// The types of the request and the reply of each `Service/Method`, whatever the version of its package.
 pub struct Schema(HashMap<String, [MessageDescriptor; 2]>);
 
 impl Schema {
@@ -33,17 +35,19 @@ impl Schema {
         Self(methods)
     }
 
-    pub fn fields(
-        &self,
-        Entry { method, socket, took, request, reply, status, .. }: Entry,
-    ) -> Map<String, Value> {
+    pub fn fields(&self, entry: Entry) -> Map<String, Value> {
+        let Entry { method, socket, took, request, reply, status, .. } = entry;
         let types = method.rsplit('.').next().and_then(|name| self.0.get(name));
         let mut fields = Map::new();
         fields.insert("ms".into(), json!(took.as_micros() as f64 / 1000.0));
-        fields.extend(status.iter().map(|(code, _)| ("status".into(), json!(code_name(*code)))));
-        fields.extend(socket.map(|socket| ("socket".into(), json!(socket.to_string_lossy()))));
+        if let Some((code, _)) = &status {
+            fields.insert("status".into(), json!(code_name(*code)));
+        }
+        if let Some(socket) = socket {
+            fields.insert("socket".into(), json!(socket.to_string_lossy()));
+        }
 
-        // The secrets of a request that was not kept cannot be looked for in its answer.
+        // If a CSI request was too large to keep, its secrets are unknown. So its whole answer must be hidden.
         let may_hide_secrets = matches!(request, Some(Body::TooLarge(_))) && method.starts_with("/csi.");
         let mut renderer = Renderer::default();
         for (side, (name, body)) in [("request", request), ("reply", reply)].into_iter().enumerate() {
@@ -72,7 +76,7 @@ fn code_name(code: super::Code) -> String {
 
 #[derive(Default)]
 struct Renderer {
-    /// Those met so far.
+    /// The secrets that have been found so far.
     secrets: Vec<String>,
 }
 
@@ -93,7 +97,9 @@ impl Renderer {
                     (!entries.is_empty()).then_some(entries.into())
                 }
             };
-            object.extend(value.map(|value| (field.name().to_owned(), value)));
+            if let Some(value) = value {
+                object.insert(field.name().to_owned(), value);
+            }
         }
         object.into()
     }

@@ -1,4 +1,4 @@
-//! The owner of recent events. Readers keep their own place, so a slow one costs nothing.
+//! The thread that keeps recent events. Each reader tracks its own position, so a slow reader costs nothing.
 
 use std::collections::VecDeque;
 use std::io;
@@ -36,8 +36,8 @@ impl Journal {
     /// How long a read may wait for a new event.
     pub const LONGEST_WAIT: Duration = Duration::from_secs(20);
 
-    /// The `subscriber` gets every event, and must take each in without waiting for anything.
-    /// The `outlet` gets those that are logged, as far as it has room.
+    /// `subscriber` gets every event, and must handle each without waiting for anything.
+    /// `outlet` gets the events that are logged, except while it is full.
     pub fn start(subscriber: Sender<Arc<Record>>, outlet: Sender<Arc<Record>>) -> io::Result<Self> {
         let (inbox, messages) = unbounded();
         spawn_named("events", move || keep(&messages, &outlet))?;
@@ -73,7 +73,8 @@ impl Journal {
 }
 
 fn keep(inbox: &Receiver<Message>, outlet: &Sender<Arc<Record>>) {
-    let (mut recent, mut repeats) = (Recent::default(), Repeats::default());
+    let mut recent = Recent::default();
+    let mut repeats = Repeats::default();
     let mut sleepers: Vec<(Instant, Sender<()>)> = Vec::new();
     loop {
         let message = select! {
@@ -149,7 +150,9 @@ mod tests {
     fn a_reader_gets_what_is_new_and_is_told_what_it_missed() {
         let numbered = |number: usize| Event::ResourceRemoved { resource: number.to_string() };
         let mut recent = Recent::default();
-        (1..=KEPT + 10).for_each(|number| recent.append(Arc::new(numbered(number).into())));
+        for number in 1..=KEPT + 10 {
+            recent.append(Arc::new(numbered(number).into()));
+        }
         let last = KEPT as u64 + 10;
         let cases = [
             (0, KEPT, Some(numbered(11))),

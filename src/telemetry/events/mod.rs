@@ -16,10 +16,10 @@ use crate::views::{Blocker, HeldDevice, ResourceClaimView};
 
 pub use journal::Journal;
 
-/// One change announces no more devices than this. `ResourceChanged` still gives the totals.
+/// The most device events for one change. `ResourceChanged` still gives the totals.
 pub const MAX_DEVICE_EVENTS: usize = 256;
 
-/// The plugin that an event is about. Its type and name are empty until it has told us.
+/// The plugin that an event is about. Its type and name are empty until the plugin has reported them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Subject {
@@ -55,9 +55,10 @@ pub struct GrantSummary {
 impl fmt::Display for GrantSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let devices = self.devices.iter().map(|device| format!("{} of {}", device.id, device.resource));
-        let claims = self.resource_claims.iter().map(|claim| format!("resourceclaim {}", claim.label()));
-        let held =
-            listed(devices.chain(claims).chain(self.claims.iter().map(|claim| format!("pvc {claim}"))));
+        let resource_claims =
+            self.resource_claims.iter().map(|claim| format!("resourceclaim {}", claim.label()));
+        let volume_claims = self.claims.iter().map(|claim| format!("pvc {claim}"));
+        let held = listed(devices.chain(resource_claims).chain(volume_claims));
         write!(f, "{}'s grant {} ({held})", self.user, self.name)
     }
 }
@@ -119,7 +120,7 @@ pub enum Event {
     },
     GrantRecovered(GrantSummary),
     ContainerRefused {
-        /// The grant's.
+        /// The grant's name.
         name: String,
         container: String,
         error: String,
@@ -201,7 +202,8 @@ impl fmt::Display for Event {
                 (_, []) => write!(f, "reloaded the flags; applied {}", applied.join(", ")),
                 ([], _) => write!(f, "reloaded the flags; {}", restart_advice(needs_restart)),
                 _ => {
-                    let (applied, advice) = (applied.join(", "), restart_advice(needs_restart));
+                    let applied = applied.join(", ");
+                    let advice = restart_advice(needs_restart);
                     write!(f, "reloaded the flags; applied {applied}; {advice}")
                 }
             },

@@ -1,7 +1,7 @@
 //! Keeps an event that comes again and again from flooding the log.
 //!
-//! Invariant: what is held back is summed up at the end of its period, in order, so the log's last word
-//! on a plugin or device is the true one.
+//! Invariant: the events that are held back are summarized at the end of their period, in order. So the last
+//! line in the log about a plugin or a device describes its true state.
 
 use std::collections::HashMap;
 use std::mem::{Discriminant, discriminant};
@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use super::Event;
 
 const PERIOD: Duration = Duration::from_secs(60);
-/// How many of a kind are logged before the rest are summed up.
+/// How many events of one kind are logged before the rest are held back.
 const BURST: u32 = 5;
-/// Past this, events of one type count as one kind, whatever they are about.
+/// Once this many kinds are being counted, further events of one type share a kind, whatever they are about.
 const MAX_KINDS: usize = 256;
 
 type Kind = (Discriminant<Event>, String);
@@ -21,7 +21,7 @@ type Kind = (Discriminant<Event>, String);
 struct Tally {
     logged: u32,
     held_back: u32,
-    /// With its place in the order of arrival.
+    /// The latest event that was held back, with its position in the order of arrival.
     latest: Option<(u64, Event)>,
 }
 
@@ -38,7 +38,7 @@ impl Repeats {
         let Some(topic) = topic(event) else { return true };
         let mut kind = (discriminant(event), topic);
         if self.tallies.len() >= MAX_KINDS && !self.tallies.contains_key(&kind) {
-            kind.1.clear();
+            kind = (discriminant(event), String::new());
         }
         self.period_ends.get_or_insert(now + PERIOD);
         self.arrivals += 1;
@@ -65,19 +65,21 @@ impl Repeats {
         let mut summaries = Vec::new();
         self.tallies.retain(|_, tally| {
             let count = std::mem::take(&mut tally.held_back);
-            summaries.extend(tally.latest.take().map(|(place, event)| (place, event, count)));
+            if let Some((arrival, event)) = tally.latest.take() {
+                summaries.push((arrival, event, count));
+            }
             count > 0
         });
         self.period_ends = (!self.tallies.is_empty()).then(|| now + PERIOD);
-        summaries.sort_by_key(|(place, ..)| *place);
+        summaries.sort_by_key(|(arrival, ..)| *arrival);
         summaries.into_iter().map(|(_, event, count)| (event, count)).collect()
     }
 }
 
-/// What must be equal for two events of a type to count as repeats. `None` is for those that are always logged.
+/// Returns what two events of one type must share to count as repeats, or `None` if the event is always logged.
 fn topic(event: &Event) -> Option<String> {
     match event {
-        // Not the endpoint, if there is a name: a plugin that keeps crashing may take a new one each time.
+        // Prefer the name to the endpoint, because a plugin that keeps crashing may take a new endpoint each time.
         Event::PluginRegistered(plugin)
         | Event::PluginDeregistered(plugin)
         | Event::PluginRecovered(plugin)
@@ -91,13 +93,14 @@ fn topic(event: &Event) -> Option<String> {
         Event::DeviceHealthChanged { resource, device, .. }
         | Event::DeviceHealthUnknown { resource, device } => Some(format!("{resource} {device}")),
         Event::ClusterUnavailable { .. } | Event::ClusterRecovered => Some("the cluster".to_owned()),
-        // Not the name: `run` makes one up each time.
+        // Use the error and not the grant's name, because `nodeplug run` makes up a new name each time.
         Event::GrantFailed { error, .. } | Event::DaemonDegraded { error } => Some(error.clone()),
-        // Not the container: one that keeps restarting may be a new one each time.
+        // Use the error and not the container, because a container that keeps restarting may have a new ID each
+        // time.
         Event::ContainerRefused { error, .. } => Some(error.clone()),
         Event::GrantDegraded { grant, .. } | Event::GrantRecovered(grant) => Some(grant.name.clone()),
         Event::HookFailed { name, .. } | Event::HookRecovered { name } => Some(name.clone()),
-        // One driver's fault may be that of a thousand claims.
+        // Use the error, because one driver's fault may fail a thousand volume claims.
         Event::ClaimFailed { error, .. } | Event::VolumeFailed { error, .. } => Some(error.clone()),
         Event::DaemonStarted { .. }
         | Event::VolumeBound { .. }
@@ -127,7 +130,8 @@ mod tests {
 
     #[test]
     fn a_flapping_device_gets_a_burst_and_then_a_line_in_each_period() {
-        let (mut repeats, now) = (Repeats::default(), Instant::now());
+        let mut repeats = Repeats::default();
+        let now = Instant::now();
         let flaps = |device, count| (0..count).map(move |turn| health(device, turn % 2 == 1));
         assert_eq!(logged(&mut repeats, flaps(1, 100).chain(flaps(0, 7)).chain(flaps(2, 2))), 5 + 5 + 2);
         assert_eq!(repeats.end_period(now), [(health(1, true), 95), (health(0, false), 2)]);

@@ -1,6 +1,7 @@
 //! The counters and histograms. Their names and labels are a promise.
 
 use std::collections::HashSet;
+use std::ops::RangeInclusive;
 
 use prometheus::proto::MetricFamily;
 use prometheus::{DEFAULT_BUCKETS, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, Result};
@@ -8,13 +9,15 @@ use prometheus::{DEFAULT_BUCKETS, HistogramOpts, HistogramVec, IntCounterVec, Op
 use super::pod_resources::PodResources;
 use super::{Exchange, Sample};
 
-/// A local call takes well under a millisecond, and a CSI call may take minutes.
+/// The buckets for durations. A local call takes well under a millisecond, and a CSI call may take minutes.
 const SECONDS: [f64; 12] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0];
-/// A plugin can make up names, and a series is never dropped.
+/// The most resources that get series of their own. A plugin can make up names, and a series is never dropped.
 const MAX_RESOURCES: usize = 1024;
 const MAX_NAME_BYTES: usize = 320;
-/// No resource has this name, since it has no slash.
+/// The label of the resources beyond those limits. No resource has this name, since it has no slash.
 const OTHER: &str = "other";
+/// The status codes that gRPC defines. A plugin can answer with any number.
+const DEFINED_CODES: RangeInclusive<i32> = 0..=16;
 
 pub struct History {
     registry: Registry,
@@ -48,7 +51,7 @@ impl History {
                 "Calls to Register, accepted or not.",
                 &["resource_name"],
             )?,
-            // With kubelet's buckets, so that its series and ours can be summed.
+            // The buckets are kubelet's, so that its series and ours can be summed.
             allocations: histogram(
                 "kubelet_device_plugin_alloc_duration_seconds",
                 "The time that a device plugin took over Allocate.",
@@ -144,8 +147,7 @@ impl History {
 
 fn observe(histogram: &HistogramVec, Exchange { path, code, took }: &Exchange) {
     let (service, method) = path.trim_start_matches('/').split_once('/').unwrap_or_default();
-    // A plugin can answer with any number, and gRPC defines these.
-    let code = if (0..=16).contains(&i32::from(*code)) { code.to_string() } else { String::new() };
+    let code = if DEFINED_CODES.contains(&i32::from(*code)) { code.to_string() } else { String::new() };
     let name = code.split_once('-').map_or("UNKNOWN", |(_, name)| name);
     histogram.with_label_values(&[service, method, name]).observe(took.as_secs_f64());
 }

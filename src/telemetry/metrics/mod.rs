@@ -17,7 +17,7 @@ use slow_calls::SlowCalls;
 
 pub use slow_calls::SlowCall;
 
-/// Like the logger, it is one for the process, so that no call has to carry it.
+/// The recorder's inbox. Like the logger, it is global, so that it does not have to be passed to every call.
 static INBOX: OnceLock<Sender<Message>> = OnceLock::new();
 
 pub enum Sample {
@@ -25,7 +25,7 @@ pub enum Sample {
     RegisterCall {
         resource: String,
     },
-    /// It counts as a [`Self::Call`] too.
+    /// A call to Allocate, which also counts as a [`Self::Call`].
     Allocate {
         resource: String,
         call: Exchange,
@@ -58,7 +58,7 @@ pub enum Sample {
 }
 
 pub struct Exchange {
-    /// As gRPC has it: `/package.Service/Method`.
+    /// The method's path in gRPC's form, `/package.Service/Method`.
     pub path: &'static str,
     pub code: grpcio::RpcStatusCode,
     pub took: Duration,

@@ -4,17 +4,17 @@ use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, Result};
 
 use super::Exchange;
 
-/// In a call's path, it stands between the version and the method.
+/// The part of a call's path between the version and the method.
 const SERVICE: &str = ".PodResourcesLister/";
-/// Each with the end of its counters' names.
+/// Each method, with the suffix of its counters' names.
 const METHODS: [(&str, &str); 3] =
     [("List", "list"), ("Get", "get"), ("GetAllocatableResources", "get_allocatable")];
 const LABEL: &str = "server_api_version";
 
 pub struct PodResources {
     total: IntCounterVec,
-    /// Requests and errors, for each of `METHODS`. They are gauges in type only: promtool refuses a counter whose
-    /// name does not end in `_total`.
+    /// The counts of requests and of errors, for each of `METHODS`. They only go up, but are declared as gauges
+    /// because promtool refuses a counter whose name does not end in `_total`.
     by_method: Vec<[IntGaugeVec; 2]>,
 }
 
@@ -36,7 +36,7 @@ impl PodResources {
         Ok(Self { total, by_method: by_method.collect::<Result<_>>()? })
     }
 
-    /// Passes over the calls to other services.
+    /// Counts a call to the PodResources API, and ignores calls to other services.
     pub fn count(&self, Exchange { path, code, .. }: &Exchange) {
         let Some((version, name)) = path.trim_start_matches('/').split_once(SERVICE) else { return };
         let called = METHODS.iter().position(|(method, _)| *method == name);

@@ -14,7 +14,7 @@ pub struct SlowCall {
 }
 
 impl SlowCall {
-    /// The call is listed for as long as the result is kept.
+    /// Lists a call as slow, for as long as the returned value is kept.
     pub fn list(method: &'static str, socket: &Path, began: Instant) -> Arc<Self> {
         let call = Arc::new(Self { method, socket: socket.to_owned(), began });
         if let Some(inbox) = INBOX.get() {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
-/// An unknown field is an error, as it is for runtimes: the version that it needs would be unknown too.
+/// An unknown field is an error, as it is for runtimes, because we could not tell which CDI version it needs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Edits {
@@ -56,7 +56,7 @@ impl DeviceNode {
     }
 }
 
-/// Whether a device's permissions, such as `rwm`, let a process write. None at all stand for all three.
+/// Whether a device's permissions, such as `rwm`, let a process write. An empty string stands for `rwm`.
 pub fn allow_writing(permissions: &str) -> bool {
     permissions.is_empty() || permissions.contains('w')
 }
@@ -79,8 +79,8 @@ pub struct Mount {
 
 impl Mount {
     pub fn bind(host_path: String, container_path: String, read_only: bool) -> Self {
-        // `ro` covers only the top of a recursive mount, and `rro` the mounts below it too. Where the kernel
-        // lacks that, those mounts are left out.
+        // `ro` covers only the top of a recursive mount, and `rro` covers the mounts below it too. If the
+        // kernel lacks `rro`, the mount is not recursive, which leaves those mounts out.
         let options: &[&str] = match read_only {
             false => &["rbind", "rprivate", "rw"],
             true if has_recursive_read_only() => &["rbind", "rprivate", "ro", "rro"],
@@ -91,8 +91,8 @@ impl Mount {
     }
 }
 
-/// Whether a bind mount can have this option, apart from `ro` and `rw`. The rest belong to a file system, and runc
-/// refuses a container whose bind mount has one.
+/// Whether a bind mount can have this option, apart from `ro` and `rw`. Other options belong to a file system,
+/// and runc refuses a container whose bind mount has such an option.
 pub fn is_bind_flag(option: &str) -> bool {
     const PROPAGATIONS: [&str; 4] = ["private", "shared", "slave", "unbindable"];
     const FLAGS: [&str; 8] =
@@ -104,10 +104,13 @@ pub fn is_bind_flag(option: &str) -> bool {
 }
 
 fn has_recursive_read_only() -> bool {
+    const FIRST_KERNEL: (u32, u32) = (5, 12);
     let system = rustix::system::uname();
     let release = system.release().to_string_lossy();
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse::<u32>().ok());
-    (numbers.next().flatten(), numbers.next().flatten()) >= (Some(5), Some(12))
+    let major = numbers.next().flatten().unwrap_or(0);
+    let minor = numbers.next().flatten().unwrap_or(0);
+    (major, minor) >= FIRST_KERNEL
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -140,7 +143,7 @@ impl Edits {
         self.intel_rdt = later.intel_rdt.or(self.intel_rdt.take());
     }
 
-    /// Drops what a later edit replaces, or would change nothing, so that it cannot raise the version.
+    /// Drops the edits that a later edit replaces or that change nothing, so that they cannot raise the version.
     pub fn simplify(&mut self) {
         keep_last(&mut self.env, |variable| variable.split('=').next().unwrap_or_default().to_owned());
         keep_last(&mut self.device_nodes, |node| node.path.clone());

@@ -42,14 +42,13 @@ pub fn grant_behind(device: &str) -> Option<&str> {
     device.strip_prefix(KIND)?.strip_prefix('=')
 }
 
-/// Whether runtimes would take it for `VENDOR/CLASS=NAME`.
+/// Whether runtimes would read the text as a CDI device name, `VENDOR/CLASS=NAME`.
 pub fn is_device_name(text: &str) -> bool {
     let is_word =
         |word: &str| word.starts_with(|c: char| c.is_ascii_alphabetic()) && is_plain_name(word, usize::MAX);
-    let parts = text.split_once('=').and_then(|(kind, name)| Some((kind.split_once('/')?, name)));
-    parts.is_some_and(|((vendor, class), name)| {
-        is_word(vendor) && is_word(class) && is_plain_name(&name.replace(':', "-"), usize::MAX)
-    })
+    let Some((kind, name)) = text.split_once('=') else { return false };
+    let Some((vendor, class)) = kind.split_once('/') else { return false };
+    is_word(vendor) && is_word(class) && is_plain_name(&name.replace(':', "-"), usize::MAX)
 }
 
 /// The directory of our specs, which other programs share.
@@ -58,11 +57,12 @@ pub struct SpecDir(pub PathBuf);
 impl SpecDir {
     /// Replaces the grant's spec in one step. It is not synced: the daemon writes it again when it starts.
     ///
-    /// It holds the plugins' variables, so beside root and the daemon's user only the `reader` can read it.
+    /// The spec holds the plugins' environment variables, so only root, the daemon's user and `reader` can read it.
     pub fn write(&self, grant: &str, edits: &Edits, reader: Option<Guest>) -> Result<()> {
         let device = json!({ "name": grant, "containerEdits": edits });
         let spec = json!({ "cdiVersion": edits.version(grant), "kind": KIND, "devices": [device] });
-        let (text, file) = (format!("{spec:#}\n"), self.file(grant));
+        let text = format!("{spec:#}\n");
+        let file = self.file(grant);
         // Runtimes skip this extension.
         let draft = file.with_extension("draft");
         let write = || {
@@ -105,7 +105,7 @@ impl SpecDir {
         self.0.join(format!("{FILE_PREFIX}{grant}.json"))
     }
 
-    /// Their names, less the prefix.
+    /// Returns the names of our files, without [`FILE_PREFIX`].
     fn our_files(&self) -> io::Result<impl Iterator<Item = String>> {
         let entries = unless_short(fs::read_dir(&self.0))?.into_iter().flatten().flatten();
         Ok(entries
@@ -113,7 +113,8 @@ impl SpecDir {
     }
 }
 
-/// The reader must not own the spec: root's runtime would do whatever they wrote in it.
+/// Lets `reader` read the spec through an ACL. The reader must not own the spec, because a runtime that runs as
+/// root would do whatever the reader wrote in it.
 fn open_to(file: &Path, reader: Option<Guest>) -> io::Result<()> {
     match reader {
         Some(reader) => acl::admit(file, PRIVATE, reader, acl::READ),

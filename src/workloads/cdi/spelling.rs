@@ -1,6 +1,7 @@
 //! Brings a vendor's spec to the one spelling that our types read.
 //!
-//! Runtimes read specs with Go's decoders. Those take a key in any case, and a bare number or boolean for a string.
+//! Runtimes read specs with Go's decoders, which accept a key in upper or lower case, and a bare number or
+//! boolean in place of a string.
 
 use serde_json::Value;
 

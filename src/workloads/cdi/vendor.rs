@@ -1,4 +1,5 @@
-//! The CDI specs of other programs. A spec cannot refer to another's device, so we copy its edits.
+//! The CDI specs of other programs. A spec cannot refer to a device in another spec, so we copy that device's
+//! edits.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
@@ -67,8 +68,8 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// Reads the files that have changed since this catalog was made. A later directory overrides an earlier.
-    /// It fails only for a shortage, which must not be remembered as a file's fault.
+    /// Reads the files that have changed since this catalog was made. A later directory overrides an earlier
+    /// one. Only a shortage fails the call, because a shortage must not be remembered as a fault of a file.
     pub fn refreshed(self: &Arc<Self>, dirs: &[PathBuf]) -> io::Result<Arc<Self>> {
         let read = Some(Instant::now());
         let found = dirs.iter().map(|dir| list(dir)).collect::<io::Result<Vec<_>>>()?.concat();
@@ -91,10 +92,12 @@ impl Catalog {
         Ok(Arc::new(Self { stamp, read, names: index(&files), files }))
     }
 
-    /// The edits of these devices, and for each that cannot be found, why.
+    /// Returns the edits of these devices, and a reason for each device that cannot be found.
     pub fn resolve(&self, names: &[&str]) -> (Edits, Vec<String>) {
-        let (mut edits, mut failures) = (Edits::default(), Vec::new());
-        let (mut names_seen, mut files_seen) = (HashSet::new(), HashSet::new());
+        let mut edits = Edits::default();
+        let mut failures = Vec::new();
+        let mut names_seen = HashSet::new();
+        let mut files_seen = HashSet::new();
         for name in names.iter().filter(|name| names_seen.insert(**name)) {
             match self.names.get(*name) {
                 Some(&Definition::At { file, device }) => {
@@ -140,7 +143,9 @@ fn list(dir: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
         entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(FILE_PREFIX.as_bytes()));
     let stamped = foreign.filter_map(|entry| {
         let path = entry.path();
-        path.extension().filter(|extension| *extension == "json" || *extension == "yaml")?;
+        if !path.extension().is_some_and(|extension| extension == "json" || extension == "yaml") {
+            return None;
+        }
         let file = fs::metadata(&path).ok().filter(fs::Metadata::is_file)?;
         Some((path, hash(&(file.ino(), file.len(), file.ctime(), file.ctime_nsec()))))
     });

@@ -1,9 +1,11 @@
 //! Which grant has each device file, and whether another may have it too. No I/O, clock or channel is used here.
 //!
-//! A giver that lists one path under several IDs means it to be shared, as for replicas. Any other way to a file
-//! that is held is contested: another giver, another path, or an ID that has replaced the holder's. That is a
-//! conflict if it leaves either side with fewer files of its own than it has devices. So a control file, which
-//! comes beside a file of each holder's own, is no conflict.
+//! A giver that lists one path under several IDs means the file to be shared, as it does for replicas. A held
+//! file is *contested* if a second grant reaches it in any other way: through another giver, another path, or
+//! an ID that has replaced the holder's ID.
+//!
+//! A contested file is a conflict if it leaves either grant with fewer files of its own than it has devices. So
+//! a control file is no conflict, because each holder also gets a file of its own.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
@@ -16,8 +18,9 @@ use crate::workloads::jobs::DeviceNumber;
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{} is held by the grant {holder}, which has it {through}", path.display())]
 pub struct Conflict {
-    /// The giver of the holding that cannot be had, and the file as that giver names it.
+    /// The giver of the holding that is refused.
     pub giver: Giver,
+    /// The file, as that giver names it.
     path: PathBuf,
     pub holder: String,
     pub holder_id: u64,
@@ -74,7 +77,7 @@ impl Holdings {
         }
     }
 
-    /// Returns whether the holding has shown anything new.
+    /// Learns from a holding, and returns whether it has shown anything new.
     pub fn learn(&mut self, holding: &Holding) -> bool {
         // A volume's device is managed only while it is held.
         let is_volume = matches!(holding.giver, Giver::Volume(_));
@@ -99,7 +102,9 @@ impl Holdings {
     pub fn remove(&mut self, id: u64) -> Option<GrantFiles> {
         let grant = self.grants.remove(&id)?;
         for holding in &grant.holdings {
-            self.unlisted.get_mut(&holding.giver).map(|grants| grants.remove(&id));
+            if let Some(grants) = self.unlisted.get_mut(&holding.giver) {
+                grants.remove(&id);
+            }
             for file in &holding.files {
                 let Some(holders) = self.holders.get_mut(&file.number) else { continue };
                 holders.retain(|_, grants| {
@@ -140,7 +145,7 @@ impl Holdings {
         })
     }
 
-    /// A file of `wanted` that the two cannot both have.
+    /// Returns a file of `wanted` that the two holdings cannot both have.
     fn contested_path(&self, wanted: &Holding, held: &Holding, holder: u64) -> Option<PathBuf> {
         let is_same_giver = wanted.giver == held.giver;
         let is_listed = self.unlisted.get(&held.giver).is_none_or(|grants| !grants.contains(&holder));

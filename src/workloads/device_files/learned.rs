@@ -6,18 +6,20 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::numbers::{FUSE, KVM, NULL, RANDOM, TUN, UINPUT, URANDOM, VFIO, VHOST_NET, VHOST_VSOCK};
 use super::{DeviceFile, Giver, Holding};
 use crate::plugins::devices::{Resource, physical_id};
 use crate::workloads::jobs::DeviceNumber;
 
-/// Of one giver. It bounds the size of a job's filter, and the time that finding the files takes.
+/// The most files that are learned for one giver. This bounds the size of a job's filter, and the time that
+/// finding the files takes.
 pub const MAX_FILES: usize = 4096;
 
 struct Sighting {
     number: DeviceNumber,
-    /// The IDs that it was last given for.
+    /// The IDs that the file was last given for.
     ids: Arc<BTreeSet<String>>,
-    /// It has been given for other IDs too, so it is a control file, or the file of replicas.
+    /// The file has been given for other IDs too, so it is a control file or is shared by replicas.
     is_common: bool,
 }
 
@@ -45,12 +47,13 @@ pub struct Record {
 #[derive(Serialize, Deserialize)]
 struct SavedReply {
     ids: Arc<BTreeSet<String>>,
-    /// Each with its number, and whether it is common.
+    /// Each file's path and device number, and whether the file is common.
     files: Vec<(PathBuf, DeviceNumber, bool)>,
 }
 
 impl From<Record> for Learned {
-    fn from(Record { replies, seen, directories, cdi_kinds }: Record) -> Self {
+    fn from(record: Record) -> Self {
+        let Record { replies, seen, directories, cdi_kinds } = record;
         let mut files = BTreeMap::new();
         for reply in replies {
             for (path, number, is_common) in reply.files {
@@ -83,7 +86,8 @@ impl Learned {
     }
 
     pub fn note_list(&mut self, list: Resource) {
-        // A file that has gone with its device may come to belong to one that no plugin manages.
+        // Forget the files of devices that have gone. Such a file may later belong to a device that no plugin
+        // manages.
         self.files.retain(|_, file| {
             file.is_common || file.ids.iter().any(|id| lists_physical(&list, physical_id(id)))
         });
@@ -91,7 +95,7 @@ impl Learned {
         self.list = Some(list);
     }
 
-    /// Returns whether it has shown anything new.
+    /// Learns from a holding, and returns whether it has shown anything new.
     pub fn note_holding(&mut self, holding: &Holding) -> bool {
         let before = (self.seen.len(), self.directories.len(), self.cdi_kinds.len());
         let mut has_new_file = false;
@@ -115,7 +119,7 @@ impl Learned {
         has_new_file || before != (self.seen.len(), self.directories.len(), self.cdi_kinds.len())
     }
 
-    /// It is true while there is no list to say otherwise.
+    /// Whether the giver lists all of these IDs. Without a list, they all count as listed.
     pub fn lists_all(&self, ids: &BTreeSet<String>) -> bool {
         self.list.as_ref().is_none_or(|list| ids.iter().all(|id| list.find(id).is_some()))
     }
@@ -135,8 +139,8 @@ impl Learned {
     }
 
     fn is_common(&self, file: &DeviceFile, holding: &Holding) -> bool {
-        // A plugin offers replicas if it has several IDs, and gives a file like `/dev/fuse` for an ID of another name.
-        // No second reply is needed to show that.
+        // A plugin offers replicas if it has several IDs, and gives a file like `/dev/fuse` for an ID that is
+        // not the file's name. One reply is enough to show that.
         let has_several_ids = self.list.as_ref().is_some_and(|list| list.capacity() > 1);
         let is_offered_as_replicas = is_made_for_many(file.number)
             && has_several_ids
@@ -144,7 +148,7 @@ impl Learned {
         is_offered_as_replicas || self.files.get(&file.path).is_some_and(|it| it.is_common)
     }
 
-    /// The files that replies have named, each with whether it had the name of its ID.
+    /// The files that replies have named, each with whether the file is named after its ID.
     pub fn files(&self) -> impl Iterator<Item = (&Path, bool)> {
         self.files.iter().map(|(path, file)| (path.as_path(), directory_if_named(path, &file.ids).is_some()))
     }
@@ -160,21 +164,19 @@ impl Learned {
         Some(unseen)
     }
 
-    /// Where a device's file is, if it has the name of its ID. An ID may also be an absolute path.
+    /// Returns the paths at which a device's file may be, if the file is named after the ID. An ID may also be
+    /// an absolute path.
     pub fn guesses(&self, id: &str) -> impl Iterator<Item = PathBuf> {
         let directories = self.directories.iter().map(PathBuf::as_path).chain([Path::new("/dev")]);
         directories.map(move |directory| directory.join(id))
     }
 }
 
-/// `null`, `random` and `urandom`; `vfio`, `tun`, `uinput`, `fuse`, `kvm`, `vhost-net` and `vhost-vsock`.
-/// Whoever opens one of these gets an instance of their own.
+/// Whether every process that opens the device gets an instance of its own.
 fn is_made_for_many(number: DeviceNumber) -> bool {
     !number.is_block
-        && matches!(
-            (number.major, number.minor),
-            (1, 3 | 8 | 9) | (10, 196 | 200 | 223 | 229 | 232 | 238 | 241)
-        )
+        && [NULL, RANDOM, URANDOM, VFIO, TUN, UINPUT, FUSE, KVM, VHOST_NET, VHOST_VSOCK]
+            .contains(&(number.major, number.minor))
 }
 
 /// Whether the list has the device itself, or a replica of it.
@@ -184,7 +186,7 @@ fn lists_physical(list: &Resource, id: &str) -> bool {
     list.find(id).is_some() || list.list().get(first_replica).is_some_and(|it| physical_id(&it.id) == id)
 }
 
-/// If the end of `path` is one of the IDs, this is the rest of it.
+/// If `path` ends in one of the IDs, returns the directory before that ID.
 fn directory_if_named(path: &Path, ids: &BTreeSet<String>) -> Option<PathBuf> {
     let is_id = |name: &Path| {
         let Some(name) = name.to_str() else { return false };

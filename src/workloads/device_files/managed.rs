@@ -1,21 +1,23 @@
-//! Works out which devices are managed, also those that nobody has had yet. It looks at the host's files.
+//! Works out which devices are managed, including those that no grant has held yet. It looks at the host's files.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use super::learned::Learned;
+use super::numbers::{NULL, PTMX, RANDOM, TTY, URANDOM};
 use super::{Giver, nvidia};
 use crate::workloads::cdi::Catalog;
 use crate::workloads::jobs::{DeviceNumber, Filter, Rights};
 
-/// A shorter name, such as `0`, may by chance be both an ID and another vendor's CDI device.
+/// An ID of at least this length is matched with the CDI devices of any vendor. A shorter ID, such as `0`, may
+/// by chance also be the name of another vendor's CDI device.
 const SHORTEST_UNAMBIGUOUS_ID: usize = 8;
 
 /// The files of one giver.
 #[derive(Default)]
 pub struct Managed {
     files: BTreeSet<PathBuf>,
-    /// Files that have siblings which are not known, and which have the same major number.
+    /// The files that may have siblings that we do not know. A sibling is a device with the same major number.
     with_siblings: BTreeSet<PathBuf>,
 }
 
@@ -75,21 +77,22 @@ impl Managed {
     }
 }
 
-/// How much is known about the files of a device that nobody has had yet.
+/// How much is known about the files of a device that no grant has held yet.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Knowledge {
     None,
-    /// There is a file with the name of its ID. It may have others, as a graphics card has a render node.
+    /// A file is named after the device's ID. The device may have more files, as a graphics card has a render node.
     NamedFile,
     AllFiles,
 }
 
-/// Memory devices, terminals, `misc`, input devices and USB, by the kernel's `devices.txt`.
+/// Whether unrelated devices share this major number. That holds for memory devices, terminals, `misc`, input
+/// devices and USB, by the kernel's `devices.txt`.
 fn has_unrelated_siblings(number: DeviceNumber) -> bool {
     !number.is_block && matches!(number.major, 1..=5 | 10 | 13 | 128..=143 | 180 | 189)
 }
 
-/// `null`, `random`, `urandom`, `tty` and `ptmx`. Hardly any program runs without them, so no job is denied them.
+/// Whether hardly any program runs without the device. No job is denied such a device.
 pub fn is_needed_by_all(number: DeviceNumber) -> bool {
-    !number.is_block && matches!((number.major, number.minor), (1, 3 | 8 | 9) | (5, 0 | 2))
+    !number.is_block && [NULL, RANDOM, URANDOM, TTY, PTMX].contains(&(number.major, number.minor))
 }

@@ -1,11 +1,13 @@
 //! Which device files lie behind the plugins' IDs, and which grant has each.
 //!
-//! The device plugin API lists no files, so they are learned. That serves two ends: a file that is meant for one
-//! holder gets no second one under another name, and a job cannot open the files that are not in its grant.
+//! The device plugin API lists no files, so they are learned from the plugins' replies. This has two purposes.
+//! A file that is meant for one holder does not get a second holder under another name, and a job cannot open
+//! the files that are not in its grant.
 
 mod holdings;
 mod learned;
 mod managed;
+mod numbers;
 pub mod nvidia;
 mod owner;
 mod saved;
@@ -38,7 +40,7 @@ pub enum Giver {
 
 #[derive(Clone, Debug)]
 pub struct DeviceFile {
-    /// As it was given, which may be a link.
+    /// The path as the giver named it, which may be a link.
     pub path: PathBuf,
     pub number: DeviceNumber,
     pub may_write: bool,
@@ -57,7 +59,7 @@ pub struct Holding {
     pub giver: Giver,
     pub ids: Arc<BTreeSet<String>>,
     pub files: Vec<DeviceFile>,
-    /// The kinds of the CDI devices that gave them, such as `nvidia.com/gpu`.
+    /// The kinds of the CDI devices that gave the files, such as `nvidia.com/gpu`.
     pub cdi_kinds: BTreeSet<String>,
 }
 
@@ -68,12 +70,12 @@ pub struct GrantFiles {
     pub holdings: Vec<Holding>,
 }
 
-/// The way to the owner thread.
+/// A handle to the owner thread.
 #[derive(Clone)]
 pub struct DeviceFiles(Sender<Message>);
 
 impl DeviceFiles {
-    /// `resources` are those that the daemon had before it started.
+    /// `resources` names the resources that the daemon knew before this start.
     pub fn start(vendor_dirs: Vec<PathBuf>, run_dir: &Path, resources: &[String]) -> io::Result<Self> {
         let owner = Owner::new(vendor_dirs, saved::SavedFile::in_dir(run_dir), resources);
         let (inbox, messages) = unbounded();
@@ -90,29 +92,30 @@ impl DeviceFiles {
         tell(&self.0, Message::Resource(name.to_owned(), list));
     }
 
-    /// Replaces the grant's files, unless another grant has one that is meant for one holder. When it returns,
-    /// no other job can open them.
+    /// Replaces the grant's files, unless another grant has one of them and that file is meant for one holder.
+    /// When this returns, no other job can open the files.
     pub fn hold(&self, files: GrantFiles) -> Result<Result<(), Conflict>, NoAnswer> {
         ask("device-files", &self.0, |reply| Message::Hold(files, reply))
     }
 
-    /// What [`Self::hold`] would say to this, for the grant with this ID.
+    /// Returns the conflict that [`Self::hold`] would report if the grant with this ID asked for `holding`.
     pub fn conflict(&self, grant: u64, holding: Holding) -> Result<Option<Conflict>, NoAnswer> {
         ask("device-files", &self.0, |reply| Message::Check(grant, holding, reply))
     }
 
-    /// Takes up a stored grant, and the cgroup of its job, as they are.
+    /// Adopts a stored grant and the cgroup of its job as they are, without checking for conflicts.
     pub fn take_up(&self, files: GrantFiles, job: Option<Cgroup>) {
         tell(&self.0, Message::TakeUp(files, job));
     }
 
-    /// Keeps the cgroup from every managed device but those that the grant holds, from now on.
+    /// From this call on, denies the cgroup every managed device that the grant does not hold.
     pub fn confine(&self, grant: u64, cgroup: &Cgroup) -> io::Result<()> {
         ask("device-files", &self.0, |reply| Message::Confine(grant, cgroup.clone(), reply))
             .map_err(io::Error::other)?
     }
 
-    /// For a grant that has given its plugins' devices back, and still has its volumes and resource claims.
+    /// Releases the files that the grant has from device plugins. It keeps those of its volumes and resource
+    /// claims.
     pub fn let_go_of_resources(&self, grant: u64) {
         tell(&self.0, Message::LetGoOfResources(grant));
     }

@@ -42,7 +42,8 @@ pub fn files_for<'a>(ids: impl Iterator<Item = &'a String>) -> Vec<PathBuf> {
     }
     let mut gpus = gpu_files();
     gpus.retain(|uuid, _| uuids.contains(uuid.as_str()));
-    // Without a GPU's own file, these would pass for the whole device, and for a conflict with its neighbours.
+    // Give the control files only with a GPU's own file. Alone, they would be taken for the device itself, and
+    // would conflict with the holders of other GPUs.
     let control_files = CONTROL_FILES.iter().filter(|_| !gpus.is_empty()).map(PathBuf::from);
     control_files.chain(gpus.values().cloned()).collect()
 }

@@ -36,9 +36,9 @@ struct ConfinedJob {
 pub struct Owner {
     holdings: Holdings,
     saved: SavedFile,
-    /// By the ID of its grant.
+    /// The confined jobs, by the ID of their grant.
     jobs: HashMap<u64, ConfinedJob>,
-    /// It is worked out when a job needs it, and dropped when more is learned.
+    /// Each giver's entry is worked out when a job needs it, and dropped when more is learned.
     managed: HashMap<Giver, Managed>,
     /// The filters may lack something that has been learned.
     is_behind: bool,
@@ -73,7 +73,7 @@ impl Owner {
                     self.saved.write(self.holdings.learned().filter(|(_, learned)| !learned.is_empty()));
                 }
             }
-            // A burst of new lists costs one update.
+            // Update only when the inbox is empty, so that a burst of new lists costs one update.
             if messages.is_empty() {
                 self.update_filters();
             }
@@ -83,7 +83,8 @@ impl Owner {
     fn handle(&mut self, message: Message) {
         match message {
             Message::Resource(name, list) => {
-                // The list from before a restart says nothing new, and the filters in force know more than we do.
+                // An inactive list, such as one from before a restart, says nothing new. Keep the filters that
+                // are in force, because they were made with more knowledge than we have.
                 self.is_behind |= list.as_ref().is_none_or(Resource::is_active);
                 let giver = Giver::Resource(name.clone());
                 self.managed.remove(&giver);
@@ -102,7 +103,9 @@ impl Owner {
                 for holding in &grant.holdings {
                     self.holdings.learn(holding);
                 }
-                self.jobs.extend(job.map(|cgroup| (grant.id, ConfinedJob { cgroup, filter: None })));
+                if let Some(cgroup) = job {
+                    self.jobs.insert(grant.id, ConfinedJob { cgroup, filter: None });
+                }
                 self.holdings.insert(grant);
             }
             Message::Confine(grant, cgroup, reply) => {
@@ -155,7 +158,7 @@ impl Owner {
         };
         for grant in self.jobs.keys().copied().collect::<Vec<_>>() {
             match self.confine(grant, denials.clone()) {
-                // Its job has just ended.
+                // The job has just ended.
                 Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
                 Err(cause) => {
                     self.is_behind = true;

@@ -9,7 +9,8 @@ use super::Giver;
 use super::learned::{Learned, Record};
 
 const FILE_NAME: &str = "device-files.json";
-/// The pause after a write, as a multiple of the time that it took. So a long list slows no request by much.
+/// The pause after a write, as a multiple of the time that the write took. This keeps the writing of a long
+/// list from slowing requests by much.
 const PAUSE: u32 = 50;
 
 pub struct SavedFile {
@@ -23,7 +24,7 @@ impl SavedFile {
         Self { path: run_dir.join(FILE_NAME), not_before: Instant::now(), is_outdated: false }
     }
 
-    /// A file that cannot be read counts as empty, since replies will show it all again.
+    /// A file that cannot be read counts as empty, since the plugins' replies will show the same facts again.
     pub fn read(&self) -> impl Iterator<Item = (Giver, Learned)> {
         let bytes = fs::read(&self.path).unwrap_or_default();
         let records: Vec<(Giver, Record)> = serde_json::from_slice(&bytes).unwrap_or_default();
@@ -34,7 +35,7 @@ impl SavedFile {
         self.is_outdated = true;
     }
 
-    /// When it should be written next.
+    /// When the file should be written next.
     pub fn due(&self) -> Option<Instant> {
         self.is_outdated.then_some(self.not_before)
     }

@@ -67,7 +67,9 @@ fn a_file_for_one_holder_gets_no_second() {
             .map(|file| format!("/dev/x/{file} is held by the grant first, which has it as a device of r"));
         assert_eq!(got, want, "{wanted} after {held:?}");
 
-        (1..9).for_each(|id| drop(holdings.remove(id)));
+        for id in 1..9 {
+            holdings.remove(id);
+        }
         assert!(holdings.conflict(9, &second).is_none() && holdings.held_numbers().count() == 0);
     }
 }

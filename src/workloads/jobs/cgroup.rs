@@ -1,4 +1,5 @@
-//! A job's cgroup. It lies below the one that the client was in, so a unit's limits and stop still cover the job.
+//! A job's cgroup. It is below the client's cgroup, so a systemd unit's limits still apply to the job, and
+//! stopping the unit stops the job.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
@@ -19,16 +20,18 @@ use crate::base::linux::mount_table::MountTable;
 use crate::base::threads::{Backoff, Cancel};
 
 const PROCESSES: &str = "cgroup.procs";
-/// The kernel goes on counting a process for a moment after it has left the list.
+/// How long to wait for a cgroup to become empty. The kernel still counts a process for a moment after the
+/// process has left `cgroup.procs`.
 const EXIT_PATIENCE: Duration = Duration::from_millis(200);
-const LOOKS: Backoff = Backoff { first: Duration::from_micros(200), longest: Duration::from_millis(10) };
+const POLLING: Backoff = Backoff { first: Duration::from_micros(200), longest: Duration::from_millis(10) };
 
-/// Its directory, in the hierarchy of cgroup v2.
+/// Holds the cgroup's directory, in the hierarchy of cgroup v2.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Cgroup(PathBuf);
 
 impl Cgroup {
-    /// Returns `None` if there is no cgroup v2, or the daemon may not write where the process is.
+    /// Chooses the cgroup for a job. Returns `None` if there is no cgroup v2, or the daemon may not write in
+    /// the process's cgroup.
     pub(super) fn plan(pid: i32, grant_id: u64) -> io::Result<Option<Self>> {
         let parent = directory_of(&pid.to_string())?.filter(|dir| may_write(dir).is_ok());
         Ok(parent.map(|parent| Self(parent.join(format!("nodeplug-{grant_id:016x}")))))
@@ -40,8 +43,8 @@ impl Cgroup {
             .map_err(|cause| io::Error::other(format!("cannot write in {}: {cause}", ours.display())))
     }
 
-    /// Moving a process makes the kernel wait some 10 ms, unless something has just been moved. This moves the
-    /// daemon to where it is already, so that the wait passes while a job's grant is asked for and prepared.
+    /// Moves the daemon into the cgroup that it is already in. The kernel waits some 10 ms to move a process,
+    /// unless it has just moved one. This way, that wait passes while a job's grant is requested and prepared.
     pub fn expect_a_move() {
         if let Ok(Some(ours)) = directory_of("self") {
             let _ = write(&ours, PROCESSES, std::process::id());
@@ -54,7 +57,7 @@ impl Cgroup {
 
     pub fn create(&self) -> io::Result<()> {
         fs::create_dir(&self.0)?;
-        // The job reads its own cgroup's files, whatever our umask.
+        // The job must be able to read its own cgroup's files, whatever our umask is.
         fs::set_permissions(&self.0, Permissions::from_mode(0o755))?;
         // A user who could make cgroups where the client was can still do that inside the job.
         let parent = fs::metadata(self.parent())?;
@@ -67,7 +70,7 @@ impl Cgroup {
     }
 
     pub fn admit(&self, process: &Running) -> io::Result<()> {
-        // The kernel takes only a number, which another process may have by now.
+        // The kernel takes only a PID, and another process may have the PID of one that has ended.
         if process.has_ended() {
             return Err(Errno::SRCH.into());
         }
@@ -76,7 +79,7 @@ impl Cgroup {
 
     pub(super) fn survivors(&self) -> io::Result<Option<Vec<i32>>> {
         let deadline = Instant::now() + EXIT_PATIENCE;
-        for looks in 1.. {
+        for polls in 1.. {
             if !self.is_populated()? {
                 return Ok(None);
             }
@@ -84,7 +87,7 @@ impl Cgroup {
             if !pids.is_empty() || Instant::now() > deadline {
                 return Ok(Some(pids));
             }
-            std::thread::sleep(LOOKS.after(looks));
+            std::thread::sleep(POLLING.after(polls));
         }
         Ok(Some(Vec::new()))
     }
@@ -99,7 +102,7 @@ impl Cgroup {
         unless_gone(killed).map(drop)
     }
 
-    /// A frozen process cannot fork, and still dies of SIGKILL.
+    /// Freezes the cgroup while its processes are killed. A frozen process cannot fork, and still dies of SIGKILL.
     fn freeze_and_kill(&self) -> io::Result<()> {
         write(&self.0, "cgroup.freeze", 1)?;
         let kill = |pid| Running::find(pid)?.map_or(Ok(()), |process| process.kill());
@@ -116,7 +119,7 @@ impl Cgroup {
         let deadline = Instant::now() + EXIT_PATIENCE;
         let is_busy =
             |cause: &io::Error| cause.kind() == ErrorKind::ResourceBusy && Instant::now() < deadline;
-        LOOKS.retry(&Cancel::never(), attempt, is_busy)
+        POLLING.retry(&Cancel::never(), attempt, is_busy)
     }
 
     /// Moves the shared helpers out, and returns the other processes.
@@ -130,7 +133,8 @@ impl Cgroup {
         unless_gone(write(self.parent(), PROCESSES, pid)).map(drop)
     }
 
-    /// Whether any process is in it or below it. Unlike the lists of processes, this cannot miss one that forks.
+    /// Whether any process is in the cgroup or below it. Unlike `cgroup.procs`, this cannot miss a process that
+    /// forks.
     fn is_populated(&self) -> io::Result<bool> {
         let events = unless_gone(fs::read_to_string(self.0.join("cgroup.events")))?;
         Ok(events.is_some_and(|events| events.lines().any(|line| line == "populated 1")))
@@ -152,7 +156,7 @@ impl Cgroup {
         Ok(pids)
     }
 
-    /// Its own and those below it, each before its parent.
+    /// Returns the cgroup's directory and the directories below it, each before its parent.
     fn directories(&self) -> io::Result<Vec<PathBuf>> {
         let mut found = Vec::new();
         for entry in WalkDir::new(&self.0).contents_first(true) {
@@ -169,7 +173,7 @@ impl Cgroup {
     }
 }
 
-/// Where the cgroup of a process shows, if it does. `process` is its name in `/proc`.
+/// Returns the directory of a process's cgroup, if a mount shows it. `process` is the process's name in `/proc`.
 fn directory_of(process: &str) -> io::Result<Option<PathBuf>> {
     let memberships = fs::read(format!("/proc/{process}/cgroup"))?;
     let mut lines = memberships.split(|byte| *byte == b'\n');
@@ -181,10 +185,11 @@ fn directory_of(process: &str) -> io::Result<Option<PathBuf>> {
     }
     let table = MountTable::read()?;
     let mounts = table.entries().filter(|mount| mount.file_system == "cgroup2");
-    let mut dirs = mounts.filter_map(|mount| Some(mount.point.join(path.strip_prefix(&mount.root).ok()?)));
-    // Containers' copies of the hierarchy come and go, so the usual place is preferred.
-    let first = dirs.next();
-    Ok(first.clone().into_iter().chain(dirs).find(|dir| dir.starts_with("/sys/fs/cgroup")).or(first))
+    let dirs: Vec<_> =
+        mounts.filter_map(|mount| Some(mount.point.join(path.strip_prefix(&mount.root).ok()?))).collect();
+    // Prefer the usual mount point, because containers' mounts of the hierarchy come and go.
+    let usual = dirs.iter().find(|dir| dir.starts_with("/sys/fs/cgroup"));
+    Ok(usual.or(dirs.first()).cloned())
 }
 
 fn may_write(dir: &Path) -> io::Result<()> {
@@ -196,7 +201,8 @@ fn write(dir: &Path, file: &str, number: impl ToString) -> io::Result<()> {
     File::options().write(true).open(dir.join(file))?.write_all(number.to_string().as_bytes())
 }
 
-/// systemd removes the cgroups of a unit that has stopped, and any process may end at any moment.
+/// Returns `None` if the cgroup or the process has gone. systemd removes the cgroups of a unit that has
+/// stopped, and any process may end at any moment.
 fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(cause)

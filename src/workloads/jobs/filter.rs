@@ -20,11 +20,12 @@ pub struct DeviceNumber {
 }
 
 impl DeviceNumber {
-    /// Follows links. It is `None` unless there is a device file.
+    /// Returns the number of the device at `path`, following links, or `None` if that is not a device file.
     pub fn at(path: &Path) -> Option<Self> {
         let file = fs::metadata(path).ok()?;
         let is_block = file.file_type().is_block_device();
-        let (major, minor) = (rustix::fs::major(file.rdev()), rustix::fs::minor(file.rdev()));
+        let major = rustix::fs::major(file.rdev());
+        let minor = rustix::fs::minor(file.rdev());
         (is_block || file.file_type().is_char_device()).then_some(Self { is_block, major, minor })
     }
 
@@ -33,10 +34,11 @@ impl DeviceNumber {
         Self { minor: 0, ..self }
     }
 
-    /// The type, the major and the minor number side by side, as the program puts them together.
+    /// Packs the type, the major number and the minor number into one value, in the same way as the BPF program
+    /// does.
     fn key(self) -> u64 {
         let kind = if self.is_block { BLOCK_DEVICE } else { CHARACTER_DEVICE };
-        kind << 32 | u64::from(self.major) << MINOR_BITS | u64::from(self.minor)
+        kind << (MAJOR_BITS + MINOR_BITS) | u64::from(self.major) << MINOR_BITS | u64::from(self.minor)
     }
 }
 
@@ -47,7 +49,7 @@ pub enum Rights {
     All,
 }
 
-/// Any device that it does not name stays as open as its file's mode makes it.
+/// The devices that a job may use. A device that the filter does not name is limited only by its file's mode.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Filter {
     pub devices: BTreeMap<DeviceNumber, Rights>,
@@ -60,15 +62,27 @@ const PROG_LOAD: libc::c_int = 5;
 const PROG_ATTACH: libc::c_int = 8;
 const PROG_TYPE_CGROUP_DEVICE: u32 = 15;
 const ATTACH_CGROUP_DEVICE: u32 = 6;
-/// A program with this flag replaces the one before it in one step. A job inside the job gets its own in place
-/// of this one, and systemd's programs further up still apply.
+/// A program with this flag replaces the previous program in one step. A job inside the job gets its own
+/// program in place of the outer job's, and systemd's programs further up still apply.
 const ALLOW_OVERRIDE: u32 = 1;
 const BLOCK_DEVICE: u64 = 1;
 const CHARACTER_DEVICE: u64 = 2;
 const ACCESS_READ: i32 = 2 << 16;
 const ACCESS_WRITE: i32 = 4 << 16;
+const MAJOR_BITS: i32 = 12;
 const MINOR_BITS: i32 = 20;
 
+// The offsets of the three words in the program's context. The first has the access above the device's type.
+const ACCESS_AND_TYPE_OFFSET: i16 = 0;
+const MAJOR_OFFSET: i16 = 4;
+const MINOR_OFFSET: i16 = 8;
+const TYPE_MASK: i32 = 0xffff;
+
+// What the program returns.
+const DENY: i32 = 0;
+const ALLOW: i32 = 1;
+
+// The instruction codes.
 const LOAD_WORD: u8 = 0x61;
 const LOAD_CONSTANT: u8 = 0x18;
 const SET: u8 = 0xb7;
@@ -81,7 +95,7 @@ const SKIP_IF_ANY_BIT: u8 = 0x45;
 const SKIP_UNLESS_EQUAL: u8 = 0x5d;
 const EXIT: u8 = 0x95;
 
-/// The program returns 1 to allow, and 0 to deny.
+// The registers.
 const RESULT: u8 = 0;
 const CONTEXT: u8 = 1;
 const ACCESS: u8 = 2;
@@ -130,10 +144,11 @@ impl Filter {
         Self::obstacle().is_none()
     }
 
-    /// Why this process can never load a filter.
+    /// Returns the reason why this process can never load a filter, if there is one.
     pub(super) fn obstacle() -> Option<&'static str> {
         static OBSTACLE: LazyLock<Option<String>> = LazyLock::new(|| {
-            // A shortage passes. It must fail one job, and not leave all later ones unconfined.
+            // A shortage does not count, because it passes. It must fail one job, and not leave all later jobs
+            // unconfined.
             let cause = Filter::default().load().err().filter(|cause| !is_shortage(cause))?;
             Some(format!("cannot load a device filter: {cause}"))
         });
@@ -142,7 +157,8 @@ impl Filter {
 
     /// Replaces the cgroup's filter. It stays in force while the daemon is down.
     pub fn attach(&self, cgroup: &Cgroup) -> io::Result<()> {
-        let (directory, program) = (File::open(cgroup.path())?, self.load()?);
+        let directory = File::open(cgroup.path())?;
+        let program = self.load()?;
         let request = AttachRequest {
             cgroup: directory.as_raw_fd(),
             program: program.as_raw_fd(),
@@ -168,16 +184,16 @@ impl Filter {
     }
 
     fn compile(&self) -> Vec<Instruction> {
-        // The context has three words: the access above the type, the major number, and the minor number.
+        // Put the device's key together in `KEY`, as `DeviceNumber::key` does.
         let mut program = vec![
-            Instruction::new(LOAD_WORD, ACCESS, CONTEXT, 0, 0),
+            Instruction::new(LOAD_WORD, ACCESS, CONTEXT, ACCESS_AND_TYPE_OFFSET, 0),
             Instruction::new(COPY, KEY, ACCESS, 0, 0),
-            Instruction::with_value(AND, KEY, 0xffff),
-            Instruction::with_value(SHIFT_LEFT, KEY, 32 - MINOR_BITS),
-            Instruction::new(LOAD_WORD, SCRATCH, CONTEXT, 4, 0),
+            Instruction::with_value(AND, KEY, TYPE_MASK),
+            Instruction::with_value(SHIFT_LEFT, KEY, MAJOR_BITS),
+            Instruction::new(LOAD_WORD, SCRATCH, CONTEXT, MAJOR_OFFSET, 0),
             Instruction::new(OR_REGISTER, KEY, SCRATCH, 0, 0),
             Instruction::with_value(SHIFT_LEFT, KEY, MINOR_BITS),
-            Instruction::new(LOAD_WORD, SCRATCH, CONTEXT, 8, 0),
+            Instruction::new(LOAD_WORD, SCRATCH, CONTEXT, MINOR_OFFSET, 0),
             Instruction::new(OR_REGISTER, KEY, SCRATCH, 0, 0),
         ];
         for (device, rights) in &self.devices {
@@ -187,7 +203,7 @@ impl Filter {
         for family in &self.denied_families {
             program.extend(rule(family.key() >> MINOR_BITS, Rights::None));
         }
-        program.extend([Instruction::with_value(SET, RESULT, 1), Instruction::with_value(EXIT, 0, 0)]);
+        program.extend([Instruction::with_value(SET, RESULT, ALLOW), Instruction::with_value(EXIT, 0, 0)]);
         program
     }
 }
@@ -203,10 +219,11 @@ fn rule(key: u64, rights: Rights) -> [Instruction; 7] {
         // A constant of 64 bits takes two instructions, one for each half.
         Instruction::with_value(LOAD_CONSTANT, SCRATCH, key as i32),
         Instruction::with_value(0, 0, (key >> 32) as i32),
+        // For any other device, skip the four remaining instructions of this rule.
         Instruction::new(SKIP_UNLESS_EQUAL, KEY, SCRATCH, 4, 0),
-        Instruction::with_value(SET, RESULT, 0),
+        Instruction::with_value(SET, RESULT, DENY),
         Instruction::new(SKIP_IF_ANY_BIT, ACCESS, 0, 1, denied),
-        Instruction::with_value(SET, RESULT, 1),
+        Instruction::with_value(SET, RESULT, ALLOW),
         Instruction::with_value(EXIT, 0, 0),
     ]
 }

@@ -9,11 +9,12 @@ use std::os::unix::fs::MetadataExt;
 use crate::base::linux::processes::Stat;
 use crate::base::linux::users::is_admin;
 
-/// The first keeps a rootless user's namespaces. The others serve container networks.
+/// `catatonit` keeps a rootless user's namespaces alive. The others serve container networks.
 const PROGRAMS: [&str; 7] =
     ["catatonit", "aardvark-dns", "slirp4netns", "pasta", "pasta.avx2", "passt", "passt.avx2"];
 
-/// A process can give itself any name, so the file of its program decides. A member must not own that.
+/// Whether the process is one of Podman's shared helpers. A process can give itself any name, so this checks
+/// the file of its program, which must belong to root or the daemon's user.
 pub fn is_shared_helper(pid: i32) -> bool {
     let link = format!("/proc/{pid}/exe");
     let Ok(program) = fs::read_link(&link) else { return false };

@@ -16,9 +16,10 @@ use crate::base::linux::processes::{self, Stat, Users};
 
 /// Every mark has this bit as its highest, and so is far above any limit that a person would set.
 const FLAG: u64 = 1 << 62;
-/// The bits that tell a job from others, then a job inside that job, and then one inside that.
+/// The bits of a mark that identify a job, a job inside that job, and a job inside the second one.
 const LEVELS: [u64; 3] = [0x3fff_ffff_0000_0000, 0xffff_0000, 0xffff];
-/// The most listings of the processes in one count. On a busy machine, each may have one that ends at once.
+/// The most times that one search lists the processes. On a busy machine, every listing may have a process that
+/// ends at once.
 const MAX_ROUNDS: usize = 50;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,7 +28,7 @@ pub struct Mark(pub u64);
 enum Finding {
     InJob,
     Outside,
-    /// It ended before it could be looked at, and may have started a child first.
+    /// The process ended before it could be examined, and may have started a child first.
     Gone,
 }
 
@@ -43,7 +44,7 @@ impl Mark {
         })
     }
 
-    /// Puts it on the calling process.
+    /// Puts the mark on the calling process.
     pub fn apply(self) -> io::Result<()> {
         let limit = Rlimit { current: Some(self.0), maximum: getrlimit(Resource::Locks).maximum };
         Ok(setrlimit(Resource::Locks, limit)?)
@@ -68,15 +69,16 @@ impl Mark {
         Ok(soft.and_then(|soft| soft.parse().ok()).filter(|soft| (FLAG..2 * FLAG).contains(soft)).map(Self))
     }
 
-    /// A process may fork and end between the listing and the look at it. So the listing is repeated until
-    /// each process that is new in it could be looked at.
+    /// Returns the job's processes, or `None` if none is left. A process may fork and end after it is listed
+    /// and before it is examined. So the listing is repeated until every new process in it could be examined.
     pub(super) fn survivors(self, user: u32) -> io::Result<Option<Vec<i32>>> {
         let mut seen = HashSet::new();
         for _ in 0..MAX_ROUNDS {
             let new: Vec<_> = processes::pids()?.filter(|pid| seen.insert(*pid)).collect();
-            let (mut in_job, mut is_certain) = (Vec::new(), true);
+            let mut in_job = Vec::new();
+            let mut is_certain = true;
             for pid in new {
-                match unless_short(self.look_at(pid, user))?.unwrap_or(Finding::Gone) {
+                match unless_short(self.examine(pid, user))?.unwrap_or(Finding::Gone) {
                     Finding::InJob => in_job.push(pid),
                     Finding::Outside => {}
                     Finding::Gone => is_certain = false,
@@ -89,11 +91,12 @@ impl Mark {
         Ok(Some(Vec::new()))
     }
 
-    fn look_at(self, pid: i32, user: u32) -> io::Result<Finding> {
+    fn examine(self, pid: i32, user: u32) -> io::Result<Finding> {
         if !Self::of(pid)?.is_some_and(|mark| self.covers(mark)) {
             return Ok(Finding::Outside);
         }
-        // Anyone could copy a mark. But root's job may become any user, and a member's may become root by sudo.
+        // Anyone could copy a mark, so check the user too. Root's job may become any user, and a member's job
+        // may become root through sudo.
         if user != 0 && ![0, user].contains(&Users::of(pid)?.real) {
             return Ok(Finding::Outside);
         }
@@ -106,9 +109,10 @@ impl Mark {
 
     pub(super) fn kill(self, user: u32) -> io::Result<()> {
         for pid in self.survivors(user)?.unwrap_or_default() {
-            // The second look comes once the process is pinned, so that no later one of its number is killed.
+            // Examine the process again once its pidfd is open, so that a later process with the same PID is
+            // not killed.
             if let Some(process) = Running::find(pid)?
-                && matches!(self.look_at(pid, user), Ok(Finding::InJob))
+                && matches!(self.examine(pid, user), Ok(Finding::InJob))
             {
                 process.kill()?;
             }

@@ -62,7 +62,7 @@ impl Job {
 
     /// Returns `None` once no process is left. Podman's shared helpers do not count.
     ///
-    /// The oldest comes first. The list may be empty for a moment, as one process takes over from another.
+    /// The oldest process comes first. The list may be empty for a moment, as one process takes over from another.
     pub fn survivors(&self) -> io::Result<Option<Vec<Stat>>> {
         let pids = match self {
             Self::Cgroup(cgroup) => cgroup.survivors()?,
@@ -86,13 +86,14 @@ impl Job {
     }
 }
 
-/// Lets the daemon see at the connection that a job will follow. gRPC takes several milliseconds to send the
-/// request, and [`Cgroup::expect_a_move`] can run meanwhile. Nothing but speed depends on it.
+/// Renames the client, so that the daemon can tell as soon as it connects that a job will follow. gRPC takes
+/// several milliseconds to send the request, and [`Cgroup::expect_a_move`] can run meanwhile. This only saves
+/// time.
 pub fn announce_job() {
     let _ = rustix::thread::set_name(CLIENT_NAME);
 }
 
-/// Unlike the rest of this module, it never blocks.
+/// Whether the process has called [`announce_job`]. Unlike the rest of this module, this never blocks.
 pub fn has_announced_job(pid: i32) -> bool {
     fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name.trim_ascii_end() == CLIENT_NAME.to_bytes())
 }

@@ -1,4 +1,5 @@
-//! The commands and containers that use grants, known so that no later process is taken for one of them.
+//! The commands and containers that use grants. Each is identified so that a later process with the same PID is
+//! not mistaken for it.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::{fs, io};
@@ -11,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::base::linux::processes::Stat;
 use crate::base::threads::is_ready;
 
-/// Unique within one boot.
+/// A PID and a start time, which together are unique within one boot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Process {
     pub pid: i32,
@@ -40,12 +41,12 @@ impl Running {
     pub fn find(pid: i32) -> io::Result<Option<Self>> {
         let Some(id) = Pid::from_raw(pid.max(0)) else { return Ok(None) };
         let pidfd = match pidfd_open(id, PidfdFlags::empty()) {
-            // The last two are for a number that now belongs to a thread.
+            // `INVAL` and `NOENT` mean that the number belongs to a thread.
             Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => return Ok(None),
             opened => opened?,
         };
         let stat = Stat::read(pid);
-        // Checked after the read: a process that still runs has kept its number throughout.
+        // Check for the end after the read. If the process still runs, the PID was its own throughout the read.
         if is_ready(&pidfd, PollFlags::IN) {
             return Ok(None);
         }

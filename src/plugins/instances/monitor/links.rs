@@ -10,7 +10,8 @@ use crate::plugins::instances::{Key, Protocol};
 use crate::rpc::CallError;
 use crate::telemetry::events::Event;
 
-/// Dialling a dead socket is cheap, and a driver that has returned should not wait for us.
+/// The waits are short, because dialling a dead socket is cheap and a driver that has returned should not wait
+/// for us.
 const REDIAL: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(2) };
 
 impl<P: Protocol> Monitor<P> {
@@ -22,7 +23,8 @@ impl<P: Protocol> Monitor<P> {
     ) -> Option<()> {
         let instance = self.current(key, ticket)?;
         instance.dial = None;
-        // A plugin that is connected was dialled in search of a successor, and stays until one answers.
+        // If the plugin is connected, this dial was looking for a successor. The connection stays until a
+        // successor answers.
         let (Link::Up { successor_due, .. }, Err(error)) = (&mut instance.link, &dialled) else {
             self.relink(key, dialled);
             return Some(());
@@ -40,9 +42,12 @@ impl<P: Protocol> Monitor<P> {
     /// Replaces the plugin's connection, or its lack of one, with the outcome of a dial.
     pub(super) fn relink(&mut self, key: &Key, dialled: Dialled<P::Details>) {
         let Some(instance) = self.instances.get_mut(key) else { return };
-        let (ticket, now) = (self.last_ticket.issue(), Instant::now());
-        (instance.ticket, instance.dial) = (ticket, None);
-        let (inbox, closed) = (self.inbox.clone(), Message::Closed(key.clone(), ticket));
+        let ticket = self.last_ticket.issue();
+        let now = Instant::now();
+        instance.ticket = ticket;
+        instance.dial = None;
+        let inbox = self.inbox.clone();
+        let closed = Message::Closed(key.clone(), ticket);
         let watched =
             dialled.and_then(|greeted| match greeted.connection.on_close(move || tell(&inbox, closed)) {
                 Ok(()) => Ok(greeted),
@@ -89,10 +94,11 @@ impl<P: Protocol> Monitor<P> {
         let (wanted, cancel) = Cancel::pair();
         instance.dial = Some(wanted);
         let target = instance.arrival.target.clone();
-        let incumbent = instance.connection().map(|connection| connection.file().clone());
-        let (inbox, timeout) = (self.inbox.clone(), self.settings.greeting_timeout);
+        let connected_file = instance.connection().map(|connection| connection.file().clone());
+        let inbox = self.inbox.clone();
+        let timeout = self.settings.greeting_timeout;
         self.pool.run(
-            move || match incumbent {
+            move || match connected_file {
                 Some(file) if file.is_in_place() => Err(DialError::NoSuccessor),
                 _ => target.dial::<P>(Duration::ZERO, timeout, &cancel),
             },
@@ -105,7 +111,9 @@ impl<P: Protocol> Monitor<P> {
 
     pub(super) fn probe_all(&mut self) {
         let keys: Vec<_> = self.instances.keys().cloned().collect();
-        keys.into_iter().for_each(|key| self.probe(key));
+        for key in keys {
+            self.probe(key);
+        }
         self.timers.set(Instant::now() + self.settings.probe_period, Reminder::ProbeAll);
     }
 
@@ -114,7 +122,8 @@ impl<P: Protocol> Monitor<P> {
             self.instances.get_mut(&key)
             && !std::mem::replace(probing, true)
         {
-            let (inbox, ticket) = (self.inbox.clone(), *ticket);
+            let inbox = self.inbox.clone();
+            let ticket = *ticket;
             let report = move |answer| tell(&inbox, Message::Probed(key, ticket, answer));
             connection.ping_then(self.settings.probe_timeout, report);
         }
@@ -130,8 +139,8 @@ impl<P: Protocol> Monitor<P> {
         *probing = false;
         match answer {
             Ok(()) => *silence = None,
-            // The connection stays, because some plugins stop for good when their stream breaks. With the
-            // next probe already waiting, the plugin recovers the moment that it wakes.
+            // Keep the connection, because some plugins stop for good when their stream breaks. Send the next
+            // probe at once, so that the plugin counts as recovered as soon as it answers again.
             Err(error @ CallError::TimedOut { .. }) => {
                 *silence =
                     Some(format!("{error}; the plugin is frozen or overloaded, so resume or restart it"));

@@ -1,7 +1,7 @@
 //! The plugins of one type, as their handler's owner thread holds them. Nothing here blocks.
 //!
 //! Invariant: a plugin is connected, being dialled, or has a timer set to dial it. Its ticket changes
-//! whenever its link does, and news under any other ticket is dropped.
+//! whenever its link does, and a message that carries any other ticket is dropped.
 
 mod links;
 
@@ -35,7 +35,7 @@ pub enum Message<D> {
 }
 
 pub enum Turn<M> {
-    /// The plugin's connection or standing may have changed.
+    /// The plugin's connection or state may have changed.
     Changed(Key),
     Message(M),
     Alarm,
@@ -44,7 +44,7 @@ pub enum Turn<M> {
 enum Reminder {
     Redial(Key, Ticket),
     EndHandover(Key),
-    /// All at once, so that an idle daemon wakes rarely.
+    /// All plugins are probed together, so that an idle daemon rarely wakes.
     ProbeAll,
 }
 
@@ -65,9 +65,17 @@ impl<P: Protocol> Monitor<P> {
         let admitter = Admitter { monitor: inbox.clone(), settings };
         let mut timers = Timers::default();
         timers.set(Instant::now() + settings.probe_period, Reminder::ProbeAll);
-        let (instances, last_ticket) = Default::default();
-        let (pool, events) = (pool.clone(), events.clone());
-        (Self { instances, last_ticket, timers, inbox, messages, pool, settings, events }, admitter)
+        let monitor = Self {
+            instances: BTreeMap::new(),
+            last_ticket: Ticket::default(),
+            timers,
+            inbox,
+            messages,
+            pool: pool.clone(),
+            settings,
+            events: events.clone(),
+        };
+        (monitor, admitter)
     }
 
     /// Waits for what the owner has to act on, and does the monitor's own work meanwhile.
@@ -151,37 +159,40 @@ impl<P: Protocol> Monitor<P> {
 
     /// The newest plugin of this name that can serve.
     pub fn active(&self, name: &str) -> Option<&Key> {
-        let able = self.namesakes(name).filter(|(_, instance)| instance.can_serve());
+        let able = self.named(name).filter(|(_, instance)| instance.can_serve());
         able.max_by_key(|(_, instance)| instance.arrival.generation).map(|(key, _)| key)
     }
 
-    /// Whether any plugin of this name is, even one that is slow to answer.
+    /// Whether any plugin of this name is connected, even if it is slow to answer.
     pub fn is_connected(&self, name: &str) -> bool {
-        self.namesakes(name).any(|(_, instance)| instance.connection().is_some())
+        self.named(name).any(|(_, instance)| instance.connection().is_some())
     }
 
-    /// Those that it has registered with.
+    /// The versions that the plugin has registered with.
     pub fn versions(&self, key: &Key) -> &[String] {
         self.instances.get(key).map_or(&[], |instance| &instance.arrival.versions)
     }
 
-    fn namesakes(&self, name: &str) -> impl Iterator<Item = (&Key, &Instance<P::Details>)> {
+    fn named(&self, name: &str) -> impl Iterator<Item = (&Key, &Instance<P::Details>)> {
         let first = Key { name: name.to_owned(), endpoint: PathBuf::new() };
         self.instances.range(first..).take_while(move |(key, _)| key.name == name)
     }
 
-    pub fn set_readiness(&mut self, key: &Key, now: Readiness) {
+    pub fn set_readiness(&mut self, key: &Key, new: Readiness) {
         if let Some(Instance { link: Link::Up { readiness, .. }, .. }) = self.instances.get_mut(key) {
-            *readiness = now;
+            *readiness = new;
             self.settle(key);
         }
     }
 
     fn views(&self) -> Vec<PluginView> {
-        let (mut name, mut active) = (None, None);
+        let mut name = None;
+        let mut active = None;
         let mut views = Vec::new();
         for (key, instance) in &self.instances {
-            if name.replace(&key.name) != Some(&key.name) {
+            // The keys are sorted by name, so the active plugin is looked up once for each name.
+            if name != Some(&key.name) {
+                name = Some(&key.name);
                 active = self.active(&key.name);
             }
             views.push(instance.view(P::TYPE, active == Some(key)));
@@ -194,7 +205,8 @@ impl<P: Protocol> Monitor<P> {
     }
 
     fn admit(&mut self, arrival: Arrival, dialled: Dialled<P::Details>) -> Result<(), HandlerError> {
-        let (key, route) = (arrival.key.clone(), arrival.route);
+        let key = arrival.key.clone();
+        let route = arrival.route;
         let is_full = self.instances.len() >= MAX_PLUGINS;
         let instance = match self.instances.entry(key.clone()) {
             Entry::Vacant(_) if is_full => {
@@ -217,7 +229,8 @@ impl<P: Protocol> Monitor<P> {
                 self.events.emit(Event::PluginRegistered(subject::<P>(&key)));
             }
         }
-        // A connection gives way only to another process: many plugins give each update to one stream only.
+        // Replace a connection only to reach another process, because many plugins send each update to only one
+        // stream.
         let keeps_connection = match (instance.connection(), &dialled) {
             (Some(old), Ok(new)) => old.file().id() == new.connection.file().id(),
             (old, Err(_)) => old.is_some() && route == Route::RegisterCall,
@@ -240,7 +253,7 @@ impl<P: Protocol> Monitor<P> {
         Ok(())
     }
 
-    /// Forgets a plugin that nothing vouches for, and announces a change in whether one can serve.
+    /// Forgets the plugin if it is not wanted any more. Otherwise, announces any change in whether it can serve.
     fn settle(&mut self, key: &Key) {
         let Some(instance) = self.instances.get_mut(key) else { return };
         if !instance.is_wanted() {

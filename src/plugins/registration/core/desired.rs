@@ -1,27 +1,29 @@
-//! The socket file that is at a path now. Its history ends with it, so a new socket owes no back-off.
+//! The socket file that is currently at a path. A new socket gets a new `Desired`, so it inherits no back-off.
 
 use std::path::Path;
 use std::time::Instant;
 
 use super::{Failure, FailureKind, Progress};
+use crate::base::queues::Fault;
 use crate::base::threads::Backoff;
 use crate::plugins::registration::{Generation, Identity};
 use crate::telemetry::events::Event;
 
-/// A broken connection has several wordings, and a plugin's error may differ on every try.
+/// The most failures of one kind that get an event. Leaving out exact repeats is not enough, because a broken
+/// connection has several wordings and a plugin's error may differ on every try.
 const MAX_ANNOUNCED: usize = 8;
 
 pub struct Desired {
     pub generation: Generation,
     pub found_at: Instant,
     pub identity: Option<Identity>,
-    pub failures: u32,
-    pub retry_at: Instant,
     pub first_temporary_fault: Option<Instant>,
-    /// A handler for its type came after its latest handler task was made, so that task's failure is stale.
+    /// A handler for the plugin's type was added after the latest handler task was made. A failure of that task
+    /// is therefore out of date.
     pub has_new_handler: bool,
-    last_failure: Option<Failure>,
-    /// Outlasts broken handshakes, because a plugin that exits when refused must still show why.
+    fault: Option<Fault<Failure>>,
+    /// The latest refusal. It is kept through broken handshakes, because a plugin that exits when it is refused
+    /// must still show why.
     refusal: Option<String>,
     announced: Vec<Failure>,
 }
@@ -32,20 +34,30 @@ impl Desired {
             generation,
             found_at: now,
             identity: None,
-            failures: 0,
-            retry_at: now,
             first_temporary_fault: None,
             has_new_handler: false,
-            last_failure: None,
+            fault: None,
             refusal: None,
             announced: Vec::new(),
         }
     }
 
-    /// Returns an event unless the failure repeats an earlier one.
+    pub fn is_backing_off(&self, now: Instant) -> bool {
+        self.fault.as_ref().is_some_and(|fault| fault.is_resting(now))
+    }
+
+    /// Allows the next attempt at once, and starts the back-off afresh. The latest error stays in the report.
+    pub fn note_new_handler(&mut self, now: Instant) {
+        self.has_new_handler = true;
+        if let Some(fault) = &mut self.fault {
+            fault.failures = 0;
+            fault.retry_at = now;
+        }
+    }
+
+    /// Counts a failure. Returns an event unless the failure repeats an earlier one.
     pub fn fail(&mut self, path: &Path, failure: Failure, backoff: Backoff, now: Instant) -> Option<Event> {
-        self.failures = self.failures.saturating_add(1);
-        self.retry_at = now + backoff.after(self.failures);
+        Fault::record(&mut self.fault, failure.clone(), backoff, now);
         match failure.kind {
             FailureKind::Handshake => {}
             FailureKind::Refused => self.refusal = Some(failure.error.clone()),
@@ -54,7 +66,6 @@ impl Desired {
                 self.first_temporary_fault.get_or_insert(now);
             }
         }
-        self.last_failure = Some(failure.clone());
 
         let of_its_kind = self.announced.iter().filter(|earlier| earlier.kind == failure.kind).count();
         if of_its_kind >= MAX_ANNOUNCED || self.announced.contains(&failure) {
@@ -66,15 +77,20 @@ impl Desired {
         Some(Event::PluginFailed { plugin, error: failure.error })
     }
 
-    /// How far it has come, short of being registered.
+    /// The progress of a socket that is not registered yet.
     pub fn progress(&self) -> Progress {
-        let Some(Failure { kind, error }) = &self.last_failure else { return Progress::Registering };
+        let Some(fault) = &self.fault else { return Progress::Registering };
+        let Failure { kind, error } = &fault.error;
         let error = match &self.refusal {
             Some(refusal) if *kind == FailureKind::Handshake => format!("{refusal}. Since then: {error}"),
             _ => error.clone(),
         };
-        let (failures, retry_at) = (self.failures, self.retry_at);
-        Progress::Failing { refused: self.refusal.is_some(), error, failures, retry_at }
+        Progress::Failing {
+            refused: self.refusal.is_some(),
+            error,
+            failures: fault.failures,
+            retry_at: fault.retry_at,
+        }
     }
 }
 

@@ -10,11 +10,12 @@ mod desired;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::{Generation, Identity, Options};
+use crate::base::queues::SerialQueue;
 use crate::base::threads::Backoff;
 use crate::telemetry::events::Event;
 use desired::Desired;
@@ -106,35 +107,39 @@ struct Slot {
     operation: Option<Operation>,
 }
 
-/// For each plugin type and name with a task running, the tasks that wait behind it.
-struct Lanes {
-    in_use: bool,
-    waiting: HashMap<(String, String), VecDeque<Effect>>,
+/// A plugin's type and name.
+type NameKey = (String, String);
+
+/// The handler tasks that are running or waiting. Each is the `Effect::Start` that starts it.
+struct HandlerTasks {
+    order_by_name: bool,
+    queue: SerialQueue<NameKey, Effect>,
 }
 
-impl Lanes {
-    fn key(identity: &Identity) -> (String, String) {
-        (identity.plugin_type.clone(), identity.name.clone())
+impl HandlerTasks {
+    /// Adds a task about this plugin, and returns the tasks that may start.
+    fn push(&mut self, identity: &Identity, start: Effect) -> Vec<Effect> {
+        self.queue.push(self.keys(identity), start);
+        self.start_ready()
     }
 
-    fn join(&mut self, identity: &Identity, start: Effect) -> Option<Effect> {
-        if let Some(waiting) = self.waiting.get_mut(&Self::key(identity)) {
-            waiting.push_back(start);
-            return None;
-        }
-        if self.in_use {
-            self.waiting.insert(Self::key(identity), VecDeque::new());
-        }
-        Some(start)
+    /// Ends the running task about this plugin, and returns the tasks that may start.
+    fn finish(&mut self, identity: &Identity) -> Vec<Effect> {
+        self.queue.finish(&self.keys(identity));
+        self.start_ready()
     }
 
-    fn leave(&mut self, identity: &Identity) -> Option<Effect> {
-        let key = Self::key(identity);
-        let next = self.waiting.get_mut(&key)?.pop_front();
-        if next.is_none() {
-            self.waiting.remove(&key);
+    fn start_ready(&mut self) -> Vec<Effect> {
+        self.queue.start_ready().into_iter().map(|(_, start)| start).collect()
+    }
+
+    /// Without `order_by_name`, a task has no key, and so it waits for no other task.
+    fn keys(&self, identity: &Identity) -> Vec<NameKey> {
+        if self.order_by_name {
+            vec![(identity.plugin_type.clone(), identity.name.clone())]
+        } else {
+            Vec::new()
         }
-        next
     }
 }
 
@@ -143,7 +148,7 @@ pub struct State {
     refuse_after: Duration,
     on_event: bool,
     slots: BTreeMap<PathBuf, Slot>,
-    lanes: Lanes,
+    handler_tasks: HandlerTasks,
     effects: Vec<Effect>,
 }
 
@@ -154,7 +159,10 @@ impl State {
             refuse_after: options.refuse_after,
             on_event: options.reconcile_on_event,
             slots: BTreeMap::new(),
-            lanes: Lanes { in_use: options.order_by_name, waiting: HashMap::new() },
+            handler_tasks: HandlerTasks {
+                order_by_name: options.order_by_name,
+                queue: SerialQueue::default(),
+            },
             effects: Vec::new(),
         }
     }
@@ -171,9 +179,10 @@ impl State {
                 vec![path]
             }
             Input::Finished(path, outcome) => {
-                self.finish(&path, outcome, now).then_some(path).into_iter().collect()
+                let has_more_to_do = self.finish(&path, outcome, now);
+                if has_more_to_do { vec![path] } else { Vec::new() }
             }
-            Input::HandlerAdded(plugin_type) => self.forgive(&plugin_type, now),
+            Input::HandlerAdded(plugin_type) => self.note_new_handler(&plugin_type, now),
             Input::Pass => {
                 let mut unsettled: Vec<_> =
                     self.slots.iter().filter(|(_, slot)| !slot.is_settled()).collect();
@@ -182,7 +191,9 @@ impl State {
             }
         };
         if is_pass || self.on_event {
-            due.into_iter().for_each(|path| self.advance(path, now));
+            for path in due {
+                self.advance(path, now);
+            }
         }
         std::mem::take(&mut self.effects)
     }
@@ -215,12 +226,12 @@ impl State {
             (None, Some((generation, identity)), _) => {
                 if wanted != Some(*generation) {
                     let start = Effect::Start(path, Task::Deregister(identity.clone()));
-                    self.effects.extend(self.lanes.join(identity, start));
+                    self.effects.extend(self.handler_tasks.push(identity, start));
                     slot.operation = Some(Operation::Deregistering(identity.clone()));
                 }
             }
             (None, None, Some(desired)) => {
-                if desired.retry_at <= now {
+                if !desired.is_backing_off(now) {
                     let generation = desired.generation;
                     slot.operation =
                         Some(Operation::Registering { generation, identity: None, cancelled: false });
@@ -239,12 +250,15 @@ impl State {
             Some(Operation::Deregistering(identity)) => {
                 slot.actual = None;
                 self.effects.push(Effect::Emit(Event::PluginDeregistered(identity.subject())));
-                self.effects.extend(self.lanes.leave(&identity));
+                self.effects.extend(self.handler_tasks.finish(&identity));
                 return true;
             }
             None => return false,
         };
-        let next_in_lane = identity.as_ref().and_then(|identity| self.lanes.leave(identity));
+        let unblocked = match &identity {
+            Some(identity) => self.handler_tasks.finish(identity),
+            None => Vec::new(),
+        };
         let still_wanted = slot.desired.as_mut().filter(|desired| desired.generation == generation);
         let mut more_to_do = true;
         match (outcome, identity, still_wanted) {
@@ -256,8 +270,9 @@ impl State {
                 let lasted = desired.first_temporary_fault.map_or(Duration::ZERO, |first| now - first);
                 let last_chance = lasted >= self.refuse_after;
                 let task = Task::Register { identity: identity.clone(), generation, last_chance };
-                self.effects.extend(self.lanes.join(&identity, Effect::Start(path.to_owned(), task)));
-                (desired.identity, desired.has_new_handler) = (Some(identity.clone()), false);
+                self.effects.extend(self.handler_tasks.push(&identity, Effect::Start(path.to_owned(), task)));
+                desired.identity = Some(identity.clone());
+                desired.has_new_handler = false;
                 slot.operation =
                     Some(Operation::Registering { generation, identity: Some(identity), cancelled: false });
             }
@@ -268,22 +283,22 @@ impl State {
             }
             _ => {}
         }
-        self.effects.extend(next_in_lane);
+        self.effects.extend(unblocked);
         more_to_do
     }
 
-    /// Ends the back-off of the sockets that a new handler may take.
-    fn forgive(&mut self, plugin_type: &str, now: Instant) -> Vec<PathBuf> {
-        let mut forgiven = Vec::new();
+    /// Ends the back-off of the sockets that a new handler may take, and returns their paths.
+    fn note_new_handler(&mut self, plugin_type: &str, now: Instant) -> Vec<PathBuf> {
+        let mut paths = Vec::new();
         for (path, slot) in &mut self.slots {
             if let Some(desired) = &mut slot.desired
                 && desired.identity.as_ref().is_some_and(|identity| identity.plugin_type == plugin_type)
             {
-                (desired.failures, desired.retry_at, desired.has_new_handler) = (0, now, true);
-                forgiven.push(path.clone());
+                desired.note_new_handler(now);
+                paths.push(path.clone());
             }
         }
-        forgiven
+        paths
     }
 }
 

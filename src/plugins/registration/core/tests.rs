@@ -142,7 +142,8 @@ impl World {
     fn play(&mut self, next: Move) {
         let input = match next {
             Move::Create { socket, name } => {
-                let (path, generation) = (PathBuf::from(socket.to_string()), Generation::next());
+                let path = PathBuf::from(socket.to_string());
+                let generation = Generation::next();
                 self.sockets.insert(path.clone(), (generation, identity(&name.to_string(), &path)));
                 Input::Found(path, generation)
             }
@@ -157,7 +158,9 @@ impl World {
                 Input::Pass
             }
         };
-        self.state.step(input, self.now).into_iter().for_each(|effect| self.check(effect));
+        for effect in self.state.step(input, self.now) {
+            self.check(effect);
+        }
         assert_eq!(
             usize::try_from(self.announced),
             Ok(self.handler_holds.len()),
@@ -226,9 +229,18 @@ proptest! {
         by_name: bool,
         history in prop::collection::vec(any_move(), 0..120),
     ) {
-        let (sockets, running, handler_holds, announced) = Default::default();
-        let mut world = World { state: state(on_event, by_name), by_name, now: Instant::now(), sockets, running, handler_holds, announced };
-        history.into_iter().for_each(|next| world.play(next));
+        let mut world = World {
+            state: state(on_event, by_name),
+            by_name,
+            now: Instant::now(),
+            sockets: BTreeMap::new(),
+            running: Vec::new(),
+            handler_holds: BTreeMap::new(),
+            announced: 0,
+        };
+        for next in history {
+            world.play(next);
+        }
 
         // At worst a stale registration ends, is undone and is done again, with a pass for each.
         for _ in 0..3 {
@@ -240,6 +252,8 @@ proptest! {
         prop_assert_eq!(&world.handler_holds, &world.sockets);
         prop_assert!(world.state.step(Input::Pass, world.now).is_empty());
         prop_assert!(world.state.slots.keys().eq(world.sockets.keys()), "a slot leaked");
-        prop_assert!(world.state.lanes.waiting.is_empty(), "a lane leaked");
+        let queue = &mut world.state.handler_tasks.queue;
+        prop_assert!(["0", "1"].iter().all(|&name| !queue.is_busy(&("T".into(), name.into()))), "a name stayed busy");
+        prop_assert!(queue.start_ready().is_empty(), "a task stayed in the queue");
     }
 }
