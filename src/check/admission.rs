@@ -1,4 +1,4 @@
-//! What kubelet asks of a plugin before it takes it. This blocks, so it runs on a pool.
+//! What kubelet requires of a plugin before it accepts the plugin. These checks block, so they run on a pool.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -21,7 +21,7 @@ use crate::views::Route;
 const MAX_SOCKET_PATH: usize = 107;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
 
-/// The way to a plugin that has been taken.
+/// How to reach a plugin that has been accepted.
 pub enum Contact {
     Device(Allocator),
     Csi(Connection),
@@ -33,10 +33,10 @@ pub enum Contact {
 pub struct Arrival {
     pub identity: Identity,
     pub route: Route,
-    /// The one by which the host knows of it.
+    /// The socket by which the host knows of the plugin.
     pub socket: PathBuf,
     pub verdicts: Verdicts,
-    /// `None` if it was refused.
+    /// `None` if the plugin was refused.
     pub contact: Option<Contact>,
 }
 
@@ -58,13 +58,13 @@ impl Admission {
         arrival.contact = match &*arrival.identity.plugin_type {
             DevicePlugin::TYPE => self.device_plugin(arrival),
             Csi::TYPE => self.csi_driver(arrival),
-            Dra::TYPE => self.introduction::<Dra>(arrival).map(Contact::Dra),
+            Dra::TYPE => self.check_identity::<Dra>(arrival).map(Contact::Dra),
             _ => None,
         };
     }
 
     fn device_plugin(&self, arrival: &mut Arrival) -> Option<Contact> {
-        let endpoint = self.introduction::<DevicePlugin>(arrival)?;
+        let endpoint = self.check_identity::<DevicePlugin>(arrival)?;
         let connection = self.connect(arrival, &endpoint, CONNECT_PATIENCE)?;
         let options = DevicePlugin::greet(&connection, self.timeout, &self.cancel);
         let options =
@@ -73,7 +73,7 @@ impl Admission {
     }
 
     fn csi_driver(&self, arrival: &mut Arrival) -> Option<Contact> {
-        let endpoint = self.introduction::<Csi>(arrival)?;
+        let endpoint = self.check_identity::<Csi>(arrival)?;
         // kubelet makes one attempt.
         let connection = self.connect(arrival, &endpoint, Duration::ZERO)?;
         let info = Csi::greet(&connection, self.timeout, &self.cancel).and_then(with_valid_topology);
@@ -82,18 +82,18 @@ impl Admission {
     }
 
     /// Returns the endpoint, if that and the name and the versions are valid.
-    fn introduction<P: Protocol>(&self, arrival: &mut Arrival) -> Option<PathBuf> {
+    fn check_identity<P: Protocol>(&self, arrival: &mut Arrival) -> Option<PathBuf> {
         let endpoint = self.endpoint(arrival);
         let Arrival { identity: Identity { name, versions, .. }, verdicts, .. } = arrival;
-        // The API server holds a driver's name to more than the daemon does.
+        // The API server has stricter rules for a driver's name than the daemon has.
         let is_publishable = P::TYPE == DevicePlugin::TYPE || is_dns_name(&name.to_lowercase());
         let unpublishable = || Invalid(format!("the driver name {name:?} is not a DNS name"));
         let named = P::check_name(name).and_then(|()| is_publishable.then_some(()).ok_or_else(unpublishable));
         let named = verdicts.step(Rule::Name, named, |()| "it is valid".into());
-        let version =
-            verdicts.step(Rule::Version, P::choose_version(versions), |it| format!("it speaks {it}"));
+        let version = verdicts
+            .step(Rule::Version, P::choose_version(versions), |version| format!("it speaks {version}"));
         let endpoint =
-            verdicts.step(Rule::Endpoint, endpoint, |it| self.under_kubelet(it).display().to_string());
+            verdicts.step(Rule::Endpoint, endpoint, |path| self.under_kubelet(path).display().to_string());
         named.and(version).and(endpoint)
     }
 
@@ -136,7 +136,8 @@ impl Admission {
             .step(Rule::ServesFirst, connection, |_| "its endpoint answers as it registers".into())
     }
 
-    /// A connection that has been accepted is not enough: a socket can listen long before its server runs.
+    /// Connects to the endpoint and pings it. An accepted connection is not enough, since a socket can listen long
+    /// before its server runs.
     pub fn reach(&self, endpoint: &Path, patience: Duration) -> Result<Connection, Violation> {
         let connection = Connection::to_path(endpoint, patience.min(self.timeout), &self.cancel);
         let connection = connection.map_err(|error| Violation(error.to_string()))?;
@@ -149,7 +150,7 @@ impl Admission {
     }
 }
 
-/// kubelet labels the Node with it, and fails the registration if it cannot.
+/// Checks the topology. kubelet labels the Node with it, and fails the registration if it cannot.
 fn with_valid_topology(info: NodeInfo) -> Result<NodeInfo, DialError> {
     match info.topology.iter().find(|(key, value)| !is_valid_label(key, value)) {
         Some((key, value)) => {

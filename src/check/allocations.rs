@@ -1,4 +1,4 @@
-//! Allocates each of a plugin's devices, and then several at once, and holds the replies to the rules.
+//! Allocates each of a plugin's devices, and then several at once, and checks the replies against the rules.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::PathBuf;
@@ -38,7 +38,7 @@ impl Given {
 
 pub struct Allocations<'a> {
     plugin: &'a Allocator,
-    terms: &'a Admission,
+    admission: &'a Admission,
     vendor_dirs: &'a [PathBuf],
     catalog: Arc<Catalog>,
     /// The reply for each device alone.
@@ -46,8 +46,8 @@ pub struct Allocations<'a> {
 }
 
 impl<'a> Allocations<'a> {
-    pub fn new(plugin: &'a Allocator, terms: &'a Admission, vendor_dirs: &'a [PathBuf]) -> Self {
-        Self { plugin, terms, vendor_dirs, catalog: Arc::default(), alone: BTreeMap::new() }
+    pub fn new(plugin: &'a Allocator, admission: &'a Admission, vendor_dirs: &'a [PathBuf]) -> Self {
+        Self { plugin, admission, vendor_dirs, catalog: Arc::default(), alone: BTreeMap::new() }
     }
 
     pub fn try_each(&mut self, ids: &[String]) -> Judgement {
@@ -77,10 +77,15 @@ impl<'a> Allocations<'a> {
 
     /// Allocates one ID of each physical device in a single request, and compares that with the replies for each.
     pub fn try_together(&mut self) -> Judgement {
-        const MOST: usize = 64;
+        const MAX_DEVICES: usize = 64;
         let mut physical = BTreeSet::new();
-        let ids: Vec<_> =
-            self.alone.keys().filter(|id| physical.insert(physical_id(id))).take(MOST).cloned().collect();
+        let ids: Vec<_> = self
+            .alone
+            .keys()
+            .filter(|id| physical.insert(physical_id(id)))
+            .take(MAX_DEVICES)
+            .cloned()
+            .collect();
         if ids.len() < 2 {
             return Ok("there is only one device".to_owned());
         }
@@ -105,7 +110,8 @@ impl<'a> Allocations<'a> {
         if !own.devices.is_subset(&together.devices) {
             return Some("a device file".to_owned());
         }
-        // A plugin may well make up new CDI names and directories for each request.
+        // A plugin may make up new CDI names and directories for each request. So they count as lost only if the
+        // joint reply has exactly those of a single device.
         let is_anothers = |of: fn(&Given) -> &BTreeSet<String>| {
             !of(own).is_subset(of(together)) && self.alone.values().any(|other| of(other) == of(together))
         };
@@ -174,7 +180,7 @@ impl<'a> Allocations<'a> {
     fn allocate(&mut self, ids: Vec<String>) -> Result<Given, Violation> {
         let reply = self
             .plugin
-            .allocate(ids, self.terms.timeout, &self.terms.cancel)
+            .allocate(ids, self.admission.timeout, &self.admission.cancel)
             .map_err(|error| Violation(error.to_string()))?;
         check_paths(&reply)?;
         let mut given = Given {
@@ -184,13 +190,11 @@ impl<'a> Allocations<'a> {
             ..Given::default()
         };
         let allocation = Allocation::from(reply);
-        allocation.first_fault().map(Violation).map_or(Ok(()), Err)?;
-        let mut files: Vec<_> = allocation
-            .device_files()
-            .map_err(|cause| Violation(cause.to_string()))?
-            .into_iter()
-            .map(|file| file.path)
-            .collect();
+        if let Some(fault) = allocation.first_fault() {
+            return Err(Violation(fault));
+        }
+        let device_files = allocation.device_files().map_err(|cause| Violation(cause.to_string()))?;
+        let mut files: Vec<_> = device_files.into_iter().map(|file| file.path).collect();
         let names: Vec<_> = allocation.cdi_names().collect();
         files.extend(self.files_of(&names)?);
         given.cdi_names = names.into_iter().map(str::to_owned).collect();
@@ -199,7 +203,8 @@ impl<'a> Allocations<'a> {
         Ok(given)
     }
 
-    /// The device files of these CDI devices. Each must be defined, and what it names must be there.
+    /// Lists the device files of these CDI devices. Each device must be defined, and the paths that it names must
+    /// exist.
     fn files_of(&mut self, names: &[&str]) -> Result<Vec<PathBuf>, Violation> {
         if names.is_empty() {
             return Ok(Vec::new());
@@ -208,7 +213,9 @@ impl<'a> Allocations<'a> {
         self.catalog =
             self.catalog.refreshed(self.vendor_dirs).map_err(|cause| Violation(cause.to_string()))?;
         let (edits, undefined) = self.catalog.resolve(names);
-        undefined.into_iter().next().map(Violation).map_or(Ok(()), Err)?;
+        if let Some(fault) = undefined.into_iter().next() {
+            return Err(Violation(fault));
+        }
         // A runtime needs no file on the host for a node whose type and numbers are given.
         let nodes = edits.device_nodes.iter().filter(|node| node.kind.is_empty() || node.major.is_none());
         let binds =
@@ -224,7 +231,8 @@ impl<'a> Allocations<'a> {
     }
 }
 
-/// The daemon fills one path in from the other, and kubelet does not.
+/// Checks that the paths in a reply are complete and do not collide. The daemon fills in a missing path from its
+/// counterpart, but kubelet does not.
 fn check_paths(reply: &ContainerAllocateResponse) -> Result<(), Violation> {
     let lacks_path = reply.devices.iter().any(|device| device.host_path.is_empty())
         || reply.mounts.iter().any(|mount| mount.host_path.is_empty() || mount.container_path.is_empty());

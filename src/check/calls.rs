@@ -26,10 +26,10 @@ pub fn allocation(
     plugin: &Allocator,
     healthy: &[String],
     config: &Config,
-    terms: &Admission,
+    admission: &Admission,
     verdicts: &mut Verdicts,
 ) {
-    let Admission { timeout, cancel, .. } = terms;
+    let Admission { timeout, cancel, .. } = admission;
     let optional = [
         (Rule::PreferredAllocation, plugin.options.get_preferred_allocation_available),
         (Rule::PreStart, plugin.options.pre_start_required),
@@ -56,7 +56,7 @@ pub fn allocation(
         let answer = answer.map_err(|error| Violation(error.to_string())).and_then(|ids| among(healthy, ids));
         verdicts.step(Rule::PreferredAllocation, answer, |ids| format!("it prefers {ids:?}"));
     }
-    let mut allocations = Allocations::new(plugin, terms, &config.vendor_cdi_dirs);
+    let mut allocations = Allocations::new(plugin, admission, &config.vendor_cdi_dirs);
     if verdicts.step(Rule::Allocate, allocations.try_each(healthy), Clone::clone).is_none() {
         return;
     }
@@ -67,7 +67,7 @@ pub fn allocation(
             verdicts
                 .judge(Rule::DistinctDevices, Ok("--replicas says that its IDs share devices".to_owned()));
         }
-        // Many sound plugins give their replicas other names, so this alone is no fault.
+        // Many sound plugins do not name their IDs as replicas, so this alone is no fault.
         Err(doubt) if !config.strict && covered.is_none() => {
             verdicts.skip(Rule::DistinctDevices, &format!("{doubt}; if they are replicas, add --replicas"))
         }
@@ -92,12 +92,13 @@ fn among(available: &[String], preferred: Vec<String>) -> Result<Vec<String>, Vi
     }
 }
 
-/// kubelet asks for a device that has just gone. This may crash a plugin, so it is the last call.
+/// Allocates an unknown device, as kubelet does when a device has just gone. This may crash a plugin, so it is the
+/// last call.
 pub fn unknown_device(plugin: &Allocator, Admission { timeout, cancel, .. }: &Admission) -> Judgement {
     match plugin.allocate(vec![UNKNOWN_DEVICE.to_owned()], *timeout, cancel) {
         Ok(_) => Err(Violation(format!("Allocate succeeds for {UNKNOWN_DEVICE:?}"))),
         Err(error @ CallError::TimedOut { .. }) => Err(Violation(error.to_string())),
-        Err(error) if plugin.connection.ping(*timeout, cancel).is_err_and(|it| it.is_unanswered()) => {
+        Err(error) if plugin.connection.ping(*timeout, cancel).is_err_and(|ping| ping.is_unanswered()) => {
             Err(Violation(format!("{error}, and the plugin no longer answers")))
         }
         Err(_) => Ok("Allocate refuses it".to_owned()),
@@ -109,16 +110,18 @@ pub fn node_capabilities(driver: &Connection, Admission { timeout, cancel, .. }:
     reply.map(|_| "NodeGetCapabilities answers".to_owned()).map_err(|error| Violation(error.to_string()))
 }
 
-/// A request with no claims shows whether a service is there, and changes nothing.
-pub fn dra_services(endpoint: &Path, versions: &[String], terms: &Admission, verdicts: &mut Verdicts) {
-    let reached = terms.reach(endpoint, DRA_PATIENCE);
+/// Checks that the driver serves each service that it offers. A request with no resource claims shows whether a
+/// service is there, and changes nothing.
+pub fn dra_services(endpoint: &Path, versions: &[String], admission: &Admission, verdicts: &mut Verdicts) {
+    let reached = admission.reach(endpoint, DRA_PATIENCE);
     let Some(connection) = verdicts.step(Rule::ServesFirst, reached, |_| "its endpoint answers".into())
     else {
         return;
     };
     let offered: Vec<_> = services_among(versions).collect();
     let missing = offered.iter().find_map(|service| {
-        let (request, Admission { timeout, cancel, .. }) = (ClaimsRequest::new(), terms);
+        let request = ClaimsRequest::new();
+        let Admission { timeout, cancel, .. } = admission;
         let prepared = connection.call(&service.prepare, &request, *timeout, cancel).map(drop);
         let unprepared = || connection.call(&service.unprepare, &request, *timeout, cancel).map(drop);
         let is_missing = |error: &CallError| error.is_unanswered() || error.has_code(Code::UNIMPLEMENTED);

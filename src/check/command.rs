@@ -21,41 +21,45 @@ use crate::base::threads::Cancel;
 use crate::check::rules::Violation;
 
 const PLACEHOLDER: &str = "{root}";
-/// For a check that is cut short. The thread that takes signals ends the process soon after this.
+/// How long the processes get when a check is cut short. The thread that takes signals ends our own process soon
+/// after this.
 const HASTY_STOP: Duration = Duration::from_secs(2);
 
 pub fn mentions_root(command: &[OsString]) -> bool {
     command.iter().any(|word| word.to_string_lossy().contains(PLACEHOLDER))
 }
 
-/// Dropping it ends all its processes.
+/// The running command. Dropping it ends all the command's processes.
 pub struct PluginCommand {
     command: Command,
     leader: Child,
-    /// Children that this process had before it became nodeplug.
-    strangers: HashSet<i32>,
+    /// The children that this process had before it executed nodeplug. They are not the plugin's.
+    inherited_children: HashSet<i32>,
 }
 
 impl PluginCommand {
     pub fn start(words: &[OsString], root: &Path) -> Result<Self> {
         let mut words = words.iter().map(|word| filled_in(word, PLACEHOLDER, root.as_os_str()));
         let mut command = Command::new(words.next().context("give the plugin's command after --")?);
-        // Standard output is for the report. In a group of its own, the plugin hears of Ctrl-C only from us.
+        // Standard output is for the report. The plugin gets a process group of its own, so that Ctrl-C reaches
+        // only us.
         command.args(words).stdin(Stdio::null()).stdout(io::stderr()).process_group(0);
         // SAFETY: the closure makes one system call, and does not allocate.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
         // What a script leaves behind becomes our child, so it can be found and stopped.
         set_child_subreaper(Some(getpid())).context("cannot adopt the plugin's processes")?;
-        let strangers = children().map(|child| child.pid).collect();
-        Ok(Self { leader: spawn(&mut command)?, command, strangers })
+        let inherited_children = children().map(|child| child.pid).collect();
+        Ok(Self { leader: spawn(&mut command)?, command, inherited_children })
     }
 
     pub fn start_again(&mut self) -> Result<()> {
         let _ = self.stop(HASTY_STOP, &Cancel::never());
-        spawn(&mut self.command).map(|leader| self.leader = leader)
+        self.leader = spawn(&mut self.command)?;
+        Ok(())
     }
 
-    /// How it has ended, if it has. As in a container, what it has left running does not count.
+    /// Describes how the command has ended, if it has. As in a container, processes that it has left running do not
+    /// count.
     pub fn ending(&mut self) -> Option<String> {
         // With SIGCHLD ignored, the kernel keeps no status.
         let status = self.leader.try_wait().transpose()?.map(|status| format!(" with {status}"));
@@ -71,19 +75,26 @@ impl PluginCommand {
         false
     }
 
-    /// Sends SIGTERM to the command, and then to each process that outlives its parent. None gets it twice from
-    /// us, since many programs skip their clean-up at the second. Whatever is left after `patience` is killed.
+    /// Sends SIGTERM to the command, and then to each process that outlives its parent. No process gets the signal
+    /// twice from us, since many programs skip their clean-up at a second one. Whatever is left after `patience` is
+    /// killed.
     pub fn stop(&mut self, patience: Duration, cancel: &Cancel) -> Result<Duration, Violation> {
-        let (began, mut told) = (Instant::now(), HashSet::new());
+        let began = Instant::now();
+        let mut told = HashSet::new();
         while self.has_processes() {
-            let (processes, leader) = (self.processes(), Pid::from_child(&self.leader).as_raw_pid());
+            let processes = self.processes();
+            let leader = Pid::from_child(&self.leader).as_raw_pid();
             if began.elapsed() > patience || cancel.is_cancelled() {
                 self.kill();
                 return Err(Violation(listed(processes.iter().map(|process| &process.name))));
             }
             let has_leader = processes.iter().any(|process| process.pid == leader);
             let due = processes.iter().filter(|process| !has_leader || process.pid == leader);
-            due.filter(|process| told.insert(process.pid)).for_each(|process| signal(process, Signal::TERM));
+            for process in due {
+                if told.insert(process.pid) {
+                    signal(process, Signal::TERM);
+                }
+            }
             cancel.sleep(LOOK_PERIOD);
         }
         Ok(began.elapsed())
@@ -91,15 +102,18 @@ impl PluginCommand {
 
     fn kill(&mut self) {
         let began = Instant::now();
-        // Each round makes orphans for the next. A process that is stuck in the kernel is given up on.
+        // Each round turns the children of the killed processes into ours, for the next round. A process that is
+        // stuck in the kernel is given up on.
         while self.has_processes() && began.elapsed() < HASTY_STOP {
-            self.processes().iter().for_each(|process| signal(process, Signal::KILL));
+            for process in &self.processes() {
+                signal(process, Signal::KILL);
+            }
             std::thread::sleep(LOOK_PERIOD);
         }
     }
 
     fn processes(&self) -> Vec<Stat> {
-        children().filter(|child| !self.strangers.contains(&child.pid)).collect()
+        children().filter(|child| !self.inherited_children.contains(&child.pid)).collect()
     }
 }
 
@@ -118,8 +132,10 @@ fn children() -> impl Iterator<Item = Stat> {
     living(|_| true).into_iter().flatten().filter(|process| process.parent == getpid().as_raw_pid())
 }
 
-/// A child's number cannot pass to another process before we reap it.
+/// Signals a child. That is safe, since a child's PID cannot pass to another process before we reap the child.
 fn signal(child: &Stat, signal: Signal) {
-    // It fails for one that has become another user's, which `stop` then reports as still running.
-    let _ = Pid::from_raw(child.pid).map(|pid| kill_process(pid, signal));
+    if let Some(pid) = Pid::from_raw(child.pid) {
+        // This fails for a process that has become another user's. `stop` then reports it as still running.
+        let _ = kill_process(pid, signal);
+    }
 }

@@ -1,4 +1,4 @@
-//! One life of the throwaway host: the daemon's plugin manager and `kubelet.sock`, with kubelet's deadlines.
+//! One run of the throwaway host: the daemon's plugin manager and `kubelet.sock`, with kubelet's deadlines.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -21,12 +21,13 @@ use crate::rpc::{Code, Server, Service, Status, StreamItem};
 use crate::views::Route;
 
 pub const TYPES: [&str; 3] = [DevicePlugin::TYPE, Csi::TYPE, Dra::TYPE];
+const MAX_REGISTER_THREADS: u32 = 64;
 
 pub enum News {
-    /// An `Arrived` follows.
+    /// A plugin has begun to register. An `Arrived` follows.
     Arriving,
     Arrived(Box<Arrival>),
-    /// From the ListAndWatch stream of the arrival with this number.
+    /// An item from the ListAndWatch stream of the arrival with this number.
     Listed(u64, StreamItem),
 }
 
@@ -38,8 +39,8 @@ pub struct Host {
 impl Host {
     /// Gives device plugins the signs of a restart, as kubelet does.
     pub fn start(admission: &Admission, news: &Sender<News>) -> Result<Self> {
-        let (layout, gate) =
-            (Layout::new(&admission.root), Gate { admission: admission.clone(), news: news.clone() });
+        let layout = Layout::new(&admission.root);
+        let handler = RegistrationHandler { admission: admission.clone(), news: news.clone() };
         let options = Options {
             get_info_timeout: Duration::from_secs(1),
             reconcile_period: Duration::from_millis(100),
@@ -47,11 +48,14 @@ impl Host {
             ..Options::default()
         };
         let manager = PluginManager::new(&layout.registry, options);
-        TYPES.into_iter().for_each(|plugin_type| manager.add_handler(plugin_type, gate.clone()));
-        let (socket, dir) = (layout.register_socket(), layout.device_plugins);
+        for plugin_type in TYPES {
+            manager.add_handler(plugin_type, handler.clone());
+        }
+        let socket = layout.register_socket();
+        let dir = layout.device_plugins;
         clear_sockets(&dir)?;
-        let service =
-            Service::new(&Pool::new("register", 64)).unary(&REGISTER, move |call| gate.call(&dir, call));
+        let service = Service::new(&Pool::new("register", MAX_REGISTER_THREADS))
+            .unary(&REGISTER, move |call| handler.call(&dir, call));
         let server = service.serve(&socket, 0o777);
         let server = server.with_context(|| format!("cannot listen on {}", socket.display()))?;
         let runner = manager.clone();
@@ -68,20 +72,23 @@ impl Drop for Host {
     }
 }
 
-/// Where both routes meet.
+/// Judges the plugins of both routes: those that the watcher finds, and those that call Register.
 #[derive(Clone)]
-struct Gate {
+struct RegistrationHandler {
     admission: Admission,
     news: Sender<News>,
 }
 
-impl Gate {
+impl RegistrationHandler {
     fn admit(&self, mut arrival: Arrival) -> Result<(), Violation> {
         tell(&self.news, News::Arriving);
         self.admission.judge(&mut arrival);
         let refusal = arrival.verdicts.failures().next().map(|(_, reason)| reason.to_owned());
         tell(&self.news, News::Arrived(Box::new(arrival)));
-        refusal.map(Violation).map_or(Ok(()), Err)
+        match refusal {
+            Some(reason) => Err(Violation(reason)),
+            None => Ok(()),
+        }
     }
 
     fn call(&self, dir: &Path, request: RegisterRequest) -> Result<Empty, Status> {
@@ -96,8 +103,9 @@ impl Gate {
     }
 }
 
-impl PluginHandler for Gate {
-    /// `register` judges all, so that the report has every fault and not only the first.
+impl PluginHandler for RegistrationHandler {
+    /// Accepts every plugin. `register` judges all the rules, so that the report has every fault and not only the
+    /// first.
     fn validate(&self, _: &Plugin) -> Result<(), HandlerError> {
         Ok(())
     }
@@ -107,6 +115,6 @@ impl PluginHandler for Gate {
         self.admit(arrival).map_err(|Violation(reason)| HandlerError::Refused(reason))
     }
 
-    /// The manager's report shows it.
+    /// There is nothing to do, since the manager's report shows that the plugin has gone.
     fn deregister(&self, _: &str, _: &Path) {}
 }

@@ -1,4 +1,4 @@
-//! The rules about a device plugin's ListAndWatch stream. Every list that it sends is held to them.
+//! The rules about a device plugin's ListAndWatch stream. Every list that the plugin sends is checked against them.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -17,12 +17,12 @@ const MAX_LIST_BYTES: usize = 4 << 20;
 pub struct Lists {
     /// The healthy devices of the latest list.
     pub healthy: Option<Vec<String>>,
-    /// Why kubelet would no longer listen.
+    /// Why kubelet would have stopped listening to the stream.
     end: Option<String>,
 }
 
 impl Lists {
-    pub fn has_spoken(&self) -> bool {
+    pub fn has_answered(&self) -> bool {
         self.healthy.is_some() || self.end.is_some()
     }
 
@@ -74,7 +74,7 @@ impl Lists {
     pub fn conclude(&self, waited: Duration, verdicts: &mut Verdicts) {
         if self.is_open() {
             verdicts.judge(Rule::StreamStaysOpen, Ok("it is still open".to_owned()));
-        } else if !self.has_spoken() {
+        } else if !self.has_answered() {
             verdicts.judge(
                 Rule::Lists,
                 Err(Violation(format!("no list has come within {}", format_duration(waited)))),

@@ -1,4 +1,4 @@
-//! `nodeplug check`: runs a plugin under a throwaway host, and holds it to kubelet's rules.
+//! `nodeplug check`: runs a plugin under a throwaway host, and checks it against kubelet's rules.
 
 mod admission;
 mod allocations;
@@ -55,17 +55,17 @@ pub struct Config {
 
 struct Check<'a> {
     config: &'a Config,
-    terms: Admission,
+    admission: Admission,
     command: PluginCommand,
-    /// Those on the command as a whole.
+    /// The verdicts on the command as a whole.
     verdicts: Verdicts,
 }
 
 pub fn run(config: &Config, root: &Root, stop: &Cancel) -> Result<Report> {
-    let terms = Admission { root: root.path.clone(), timeout: config.timeout, cancel: stop.clone() };
-    let mut session = Session::start(&terms)?;
+    let admission = Admission { root: root.path.clone(), timeout: config.timeout, cancel: stop.clone() };
+    let mut session = Session::start(&admission)?;
     let command = PluginCommand::start(&config.command, &root.path)?;
-    let mut check = Check { config, terms, command, verdicts: Verdicts::default() };
+    let mut check = Check { config, admission, command, verdicts: Verdicts::default() };
 
     check.await_plugins(&mut session)?;
     check.use_plugins(&mut session)?;
@@ -101,8 +101,8 @@ impl Check<'_> {
                     subjects.iter().all(Subject::is_settled) && expectations(config, subjects).is_ok();
                 !subjects.is_empty() && is_complete || command.ending().is_some()
             })?;
-            let (known, rest) =
-                (session.subjects.len(), config.settle.saturating_sub(session.newest_at.elapsed()));
+            let known = session.subjects.len();
+            let rest = config.settle.saturating_sub(session.newest_at.elapsed());
             session.follow(rest, |now| now.subjects.len() > known || command.ending().is_some())?;
             if session.subjects.len() == known {
                 break;
@@ -117,12 +117,14 @@ impl Check<'_> {
         if !self.config.expected.is_empty() {
             self.verdicts.judge(Rule::Expect, expectations(self.config, &session.subjects));
         }
-        session.subjects.iter_mut().for_each(Subject::judge_handshake);
+        for subject in &mut session.subjects {
+            subject.judge_handshake();
+        }
         Ok(())
     }
 
     fn explain_absence(&mut self) -> String {
-        let sockets = sockets_in(&Layout::new(&self.terms.root).device_plugins).unwrap_or_default();
+        let sockets = sockets_in(&Layout::new(&self.admission.root).device_plugins).unwrap_or_default();
         let names = sockets.iter().filter_map(|(path, _)| path.file_name()?.to_str());
         let silent = listed(names.filter(|name| *name != HOST_SOCKET));
         let waited = format_duration(self.config.timeout);
@@ -135,7 +137,9 @@ impl Check<'_> {
 
     fn use_plugins(&mut self, session: &mut Session) -> Result<()> {
         let mut csi_names = HashSet::new();
-        for Subject { arrival, lists, .. } in session.subjects.iter_mut().filter(|it| it.is_registered()) {
+        for Subject { arrival, lists, .. } in
+            session.subjects.iter_mut().filter(|subject| subject.is_registered())
+        {
             let Arrival { identity, verdicts, contact, .. } = arrival;
             match contact {
                 Some(Contact::Device(plugin)) => {
@@ -145,40 +149,41 @@ impl Check<'_> {
                             plugin,
                             healthy,
                             self.config,
-                            &self.terms,
+                            &self.admission,
                             verdicts,
                         );
                     }
                     lists.conclude(self.config.timeout, verdicts);
                 }
                 Some(Contact::Csi(driver)) => {
-                    verdicts.judge(Rule::NodeCapabilities, calls::node_capabilities(driver, &self.terms));
+                    verdicts.judge(Rule::NodeCapabilities, calls::node_capabilities(driver, &self.admission));
                     let first = csi_names.insert(identity.name.clone()).then(|| "no other has it".to_owned());
                     let taken =
                         || Violation("another instance has the name, and kubelet keeps only one".to_owned());
                     verdicts.judge(Rule::UniqueName, first.ok_or_else(taken));
                 }
                 Some(Contact::Dra(endpoint)) => {
-                    calls::dra_services(endpoint, &identity.versions, &self.terms, verdicts);
+                    calls::dra_services(endpoint, &identity.versions, &self.admission, verdicts);
                 }
                 None => {}
             }
         }
-        // A stream that has ended during those calls.
+        // Take in any stream that has ended during those calls.
         session.look()?;
         let mut may_have_crashed = false;
-        for Subject { arrival, .. } in session.subjects.iter_mut().filter(|it| it.lists.is_open()) {
+        for Subject { arrival, .. } in session.subjects.iter_mut().filter(|subject| subject.lists.is_open()) {
             let allocates = arrival.verdicts.failures().all(|(rule, _)| rule != Rule::Allocate);
             if let Some(Contact::Device(plugin)) = arrival.contact.as_ref().filter(|_| allocates) {
-                let judgement = calls::unknown_device(plugin, &self.terms);
+                let judgement = calls::unknown_device(plugin, &self.admission);
                 may_have_crashed |= judgement.is_err();
                 arrival.verdicts.judge(Rule::UnknownDevice, judgement);
             }
         }
-        // Its connection closes before its process has ended, and that must not pass for an exit with the host.
+        // A plugin's connection closes before its process has ended. Wait for the end, so that a crash is not taken
+        // for an exit at the host's restart.
         let began = Instant::now();
         while may_have_crashed && self.command.ending().is_none() && began.elapsed() < CRASH_PATIENCE {
-            self.terms.cancel.sleep(LOOK_PERIOD);
+            self.admission.cancel.sleep(LOOK_PERIOD);
         }
         if may_have_crashed { Ok(()) } else { session.look() }
     }
@@ -187,10 +192,13 @@ impl Check<'_> {
         if self.command.ending().is_some() {
             return;
         }
-        let socket_now = |it: &Subject| successor(it, successors).unwrap_or(it).arrival.socket.clone();
-        let sockets: Vec<_> =
-            subjects.iter().map(|it| Some(socket_now(it)).filter(|it| is_socket(it))).collect();
-        let stopped = self.command.stop(self.config.timeout, &self.terms.cancel).map_err(|names| {
+        let socket_now =
+            |subject: &Subject| successor(subject, successors).unwrap_or(subject).arrival.socket.clone();
+        let sockets: Vec<_> = subjects
+            .iter()
+            .map(|subject| Some(socket_now(subject)).filter(|socket| is_socket(socket)))
+            .collect();
+        let stopped = self.command.stop(self.config.timeout, &self.admission.cancel).map_err(|names| {
             format!("{} after SIGTERM, these still ran: {names}", format_duration(self.config.timeout))
         });
         let stopped =
@@ -217,8 +225,8 @@ fn is_socket(path: &Path) -> bool {
 
 fn expectations(config: &Config, subjects: &[Subject]) -> Judgement {
     for (resource, wanted) in &config.expected {
-        let plugins = subjects.iter().filter(|it| it.arrival.identity.name == *resource);
-        match plugins.filter_map(|it| it.lists.healthy.as_ref()).next_back().map(Vec::len) {
+        let plugins = subjects.iter().filter(|subject| subject.arrival.identity.name == *resource);
+        match plugins.filter_map(|subject| subject.lists.healthy.as_ref()).next_back().map(Vec::len) {
             None => return Err(Violation(format!("no plugin lists {resource}"))),
             Some(count) if count != *wanted => {
                 return Err(Violation(format!("{resource} has {count} healthy devices, not {wanted}")));

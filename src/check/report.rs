@@ -11,7 +11,7 @@ use super::admission::Arrival;
 use super::rules::{Verdict, Verdicts};
 use crate::base::text::{clipped, printable, printable_json};
 
-const UNSKIP: &str = "mend what keeps it from being checked";
+const FIX_FOR_SKIPPED: &str = "mend what keeps it from being checked";
 
 /// One rule's verdict on one plugin, or on the command.
 #[derive(Serialize)]
@@ -46,7 +46,7 @@ impl Report {
                     Verdict::Pass => (verdict, reason.to_owned(), None),
                     Verdict::Fail => (verdict, reason.to_owned(), Some(rule.fix())),
                     Verdict::Skip if strict => {
-                        (Verdict::Fail, format!("not checked: {reason}"), Some(UNSKIP))
+                        (Verdict::Fail, format!("not checked: {reason}"), Some(FIX_FOR_SKIPPED))
                     }
                     Verdict::Skip => (verdict, reason.to_owned(), None),
                 };
@@ -54,9 +54,9 @@ impl Report {
             }));
         };
         add(None, command);
-        // In a fixed order, so that two reports can be compared.
+        // The plugins are sorted, so that two reports can be compared.
         let mut plugins: Vec<_> = plugins.collect();
-        plugins.sort_by_key(|it| (&it.identity.plugin_type, &it.identity.name, &it.socket));
+        plugins.sort_by_key(|plugin| (&plugin.identity.plugin_type, &plugin.identity.name, &plugin.socket));
         for Arrival { identity, socket, verdicts, .. } in plugins {
             let [name, plugin_type, socket] =
                 [&*identity.name, &identity.plugin_type, &socket.to_string_lossy()].map(clipped);
@@ -81,12 +81,15 @@ impl Report {
             for Item { name, verdict, reason, fix, .. } in items {
                 let verdict = if *verdict == Verdict::Fail { "FAIL" } else { verdict.into() };
                 writeln!(out, "  {verdict}  {name:width$}  {}", printable(reason))?;
-                fix.map_or(Ok(()), |fix| writeln!(out, "        {:width$}  fix: {fix}", ""))?;
+                if let Some(fix) = fix {
+                    writeln!(out, "        {:width$}  fix: {fix}", "")?;
+                }
             }
             writeln!(out)?;
         }
-        let [passed, failed, skipped] =
-            [Verdict::Pass, Verdict::Fail, Verdict::Skip].map(|it| count(&self.0, it));
+        let passed = count(&self.0, Verdict::Pass);
+        let failed = count(&self.0, Verdict::Fail);
+        let skipped = count(&self.0, Verdict::Skip);
         writeln!(out, "{passed} passed, {failed} failed, {skipped} skipped")
     }
 
@@ -127,8 +130,9 @@ fn write_suite<W: Write>(
     items: &[Item],
     content: impl FnOnce(&mut Writer<W>) -> io::Result<()>,
 ) -> io::Result<()> {
-    let [tests, failures, skipped] =
-        [items.len(), count(items, Verdict::Fail), count(items, Verdict::Skip)].map(|it| it.to_string());
+    let tests = items.len().to_string();
+    let failures = count(items, Verdict::Fail).to_string();
+    let skipped = count(items, Verdict::Skip).to_string();
     let attributes = [("name", name), ("tests", &tests), ("failures", &failures), ("skipped", &skipped)];
     xml.create_element(tag).with_attributes(attributes).write_inner_content(content).map(drop)
 }

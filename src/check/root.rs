@@ -26,12 +26,13 @@ pub struct Root {
 }
 
 impl Root {
-    /// Call it before any thread starts: only then can a process enter a user namespace.
+    /// Prepares the root directory. Call this before any thread starts, since only then can a process enter a user
+    /// namespace.
     pub fn prepare(config: &Config) -> Result<Self> {
         let (scratch, dir) = match &config.root_dir {
             Some(dir) => (None, dir.clone()),
             None => {
-                // Short, so that a socket's path that fits under kubelet fits here.
+                // The name is short, so that a socket's path that fits under kubelet fits here too.
                 let scratch = TempDir::with_prefix("np.");
                 let scratch =
                     scratch.context("cannot make a scratch directory; set TMPDIR, or give --root-dir")?;
@@ -55,7 +56,8 @@ impl Root {
     }
 }
 
-/// What an earlier check has left must not count against this command, and no other plugin may be disturbed.
+/// Removes the sockets that an earlier check has left, so that they do not count against this command. It fails if
+/// a plugin still listens on one, since no other plugin may be disturbed.
 fn clear_dead_sockets(root: &Path) -> Result<()> {
     let Layout { registry, device_plugins, .. } = Layout::new(root);
     for entry in [registry, device_plugins].into_iter().flat_map(WalkDir::new).flatten() {
@@ -74,37 +76,44 @@ fn clear_dead_sockets(root: &Path) -> Result<()> {
 
 fn show_at_kubelets_path(dir: &Path) -> io::Result<()> {
     if unshare(CloneFlags::CLONE_NEWNS).is_err() {
-        let (user, group) = (geteuid().as_raw(), getegid().as_raw());
+        let user = geteuid().as_raw();
+        let group = getegid().as_raw();
         unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS)?;
-        // The plugin takes itself for root, as in its pod, and has only the user's rights.
+        // The plugin appears to run as root, as in its pod, but has only the user's rights.
         fs::write("/proc/self/setgroups", "deny")?;
         fs::write("/proc/self/uid_map", format!("0 {user} 1"))?;
         fs::write("/proc/self/gid_map", format!("0 {group} 1"))?;
     }
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    let place = Path::new(KUBELET_ROOT);
-    if let Some(parent) = place.parent().filter(|_| !place.is_dir()) {
-        replace_with_writable_twin(parent, place)?;
-        fs::create_dir(place)?;
+    let mount_point = Path::new(KUBELET_ROOT);
+    if let Some(parent) = mount_point.parent().filter(|_| !mount_point.is_dir()) {
+        replace_with_writable_copy(parent, mount_point)?;
+        fs::create_dir(mount_point)?;
     }
-    Ok(mount_bind_recursive(dir, place)?)
+    Ok(mount_bind_recursive(dir, mount_point)?)
 }
 
-/// Only root could make a mount point in the real directory, and that would outlast the check.
-fn replace_with_writable_twin(dir: &Path, without: &Path) -> io::Result<()> {
+/// Covers `dir` with a tmpfs that shows the same entries, except for `without`. Only root could make a mount point
+/// in the real directory, and that mount point would outlast the check.
+fn replace_with_writable_copy(dir: &Path, without: &Path) -> io::Result<()> {
     let original = File::open(dir)?;
     mount("tmpfs", dir, "tmpfs", MountFlags::empty(), c"mode=755")?;
     for entry in fs::read_dir(format!("/proc/self/fd/{}", original.as_raw_fd()))? {
         let entry = entry?;
-        let (kind, twin) = (entry.file_type()?, dir.join(entry.file_name()));
-        if twin == without {
+        let kind = entry.file_type()?;
+        let copy = dir.join(entry.file_name());
+        if copy == without {
             continue;
         }
         if kind.is_symlink() {
-            symlink(fs::read_link(entry.path())?, twin)?;
+            symlink(fs::read_link(entry.path())?, copy)?;
         } else {
-            if kind.is_dir() { fs::create_dir(&twin) } else { fs::write(&twin, "") }?;
-            mount_bind_recursive(entry.path(), twin)?;
+            if kind.is_dir() {
+                fs::create_dir(&copy)?;
+            } else {
+                fs::write(&copy, "")?;
+            }
+            mount_bind_recursive(entry.path(), copy)?;
         }
     }
     Ok(())

@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::base::error::Invalid;
 use crate::base::text::clipped;
 
-/// In the order of the report. The names are part of its JSON.
+/// The rules, in the order of the report. Their names are part of the report's JSON.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Rule {
@@ -113,7 +113,7 @@ impl Rule {
 pub enum Verdict {
     Pass,
     Fail,
-    /// It could not be checked.
+    /// The rule could not be checked.
     Skip,
 }
 
@@ -136,7 +136,7 @@ impl From<Invalid> for Violation {
 pub struct Verdicts(BTreeMap<Rule, (Verdict, String)>);
 
 impl Verdicts {
-    /// A failure stands, whatever follows it.
+    /// Records a verdict. A failure is never replaced by a later verdict.
     pub fn judge(&mut self, rule: Rule, judgement: Judgement) {
         match judgement {
             Ok(reason) => self.note(rule, Verdict::Pass, &reason),
@@ -144,7 +144,7 @@ impl Verdicts {
         }
     }
 
-    /// Judges a step whose result the next one needs.
+    /// Judges a step, and returns its result for the next step.
     pub fn step<T>(
         &mut self,
         rule: Rule,
@@ -159,7 +159,8 @@ impl Verdicts {
         self.note(rule, Verdict::Skip, reason);
     }
 
-    /// Skips those of `rules` that have no verdict, blaming the first failure, or else `otherwise`.
+    /// Skips those of `rules` that have no verdict. The reason given is the first failure, or `otherwise` if there
+    /// is none.
     pub fn skip_rest(&mut self, rules: impl IntoIterator<Item = Rule>, otherwise: &str) {
         let failed = self.failures().next().map(|(rule, _)| format!("{} has failed", rule.name()));
         for rule in rules {

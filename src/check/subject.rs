@@ -14,10 +14,10 @@ use crate::views::Route;
 
 pub struct Subject {
     pub arrival: Arrival,
-    /// That of the arrival, or 0 while the plugin has not got as far as a handler.
+    /// The number of the arrival, or 0 while the plugin has not reached a handler.
     pub number: u64,
     pub lists: Lists,
-    /// How its latest handshake has ended. A refusal counts as an end that went well.
+    /// How the latest handshake has ended. A refusal counts as a handshake that went well.
     handshake: Option<Result<(), Violation>>,
 }
 
@@ -27,12 +27,15 @@ impl Subject {
         Self { arrival, number, lists: Lists::default(), handshake }
     }
 
-    /// A plugin that registers again must not clear the faults of the lists that it has sent.
+    /// Takes a new arrival of the same plugin. The failures are kept, since registering again must not clear the
+    /// faults of the lists that the plugin has sent.
     pub fn replace(&mut self, mut arrival: Arrival, number: u64) {
         for (rule, reason) in self.arrival.verdicts.failures().filter(|_| self.arrival.contact.is_some()) {
             arrival.verdicts.judge(rule, Err(Violation(reason.to_owned())));
         }
-        (self.arrival, self.number, self.lists) = (arrival, number, Lists::default());
+        self.arrival = arrival;
+        self.number = number;
+        self.lists = Lists::default();
     }
 
     pub fn note_handshake(&mut self, SocketReport { identity, progress, .. }: SocketReport) {
@@ -49,16 +52,16 @@ impl Subject {
         }
     }
 
-    /// Whether waiting longer would tell nothing more. kubelet retries a broken handshake, so we do too.
+    /// Whether waiting longer would tell nothing more. A broken handshake is waited for, since kubelet retries it.
     pub fn is_settled(&self) -> bool {
-        self.handshake == Some(Ok(())) && !self.owes_list()
+        self.handshake == Some(Ok(())) && !self.lacks_list()
     }
 
     pub fn is_registered(&self) -> bool {
         self.handshake == Some(Ok(())) && self.arrival.contact.is_some()
     }
 
-    /// Whether it has registered, and is of use.
+    /// Whether the plugin has registered and, if it is a device plugin, has sent a list.
     pub fn serves(&self) -> bool {
         self.is_registered()
             && (self.lists.healthy.is_some() || !matches!(self.arrival.contact, Some(Contact::Device(_))))
@@ -69,13 +72,13 @@ impl Subject {
         match (self.arrival.verdicts.failures().next(), &self.handshake) {
             (Some((_, reason)), _) => reason,
             (_, Some(Err(error))) => &error.0,
-            _ if self.owes_list() => "it registers, but sends no list",
+            _ if self.lacks_list() => "it registers, but sends no list",
             _ => "its handshake has not ended",
         }
     }
 
-    fn owes_list(&self) -> bool {
-        matches!(self.arrival.contact, Some(Contact::Device(_))) && !self.lists.has_spoken()
+    fn lacks_list(&self) -> bool {
+        matches!(self.arrival.contact, Some(Contact::Device(_))) && !self.lists.has_answered()
     }
 
     fn has_answered(&self) -> bool {
@@ -99,7 +102,8 @@ impl Subject {
         if self.arrival.route == Route::RegisterCall {
             return;
         }
-        let (has_answered, has_known_type) = (self.has_answered(), self.has_known_type());
+        let has_answered = self.has_answered();
+        let has_known_type = self.has_known_type();
         let Arrival { identity, verdicts, contact, .. } = &mut self.arrival;
         let handshake =
             self.handshake.clone().unwrap_or_else(|| Err(Violation("the handshake has not ended".into())));
@@ -107,8 +111,8 @@ impl Subject {
             return verdicts.judge(Rule::GetInfo, handshake.map(|()| String::new()));
         }
         verdicts.judge(Rule::GetInfo, Ok("it answers within 1s".to_owned()));
-        let (name, known) =
-            (&identity.plugin_type, has_known_type.then(|| "kubelet has a handler for it".to_owned()));
+        let name = &identity.plugin_type;
+        let known = has_known_type.then(|| "kubelet has a handler for it".to_owned());
         verdicts.judge(
             Rule::Type,
             known.ok_or_else(|| Violation(format!("kubelet has no handler for the type {name:?}"))),
@@ -119,7 +123,7 @@ impl Subject {
         }
     }
 
-    /// All that apply to a plugin of its type and route.
+    /// All the rules that apply to a plugin of this type and route.
     pub fn rules(&self) -> Vec<Rule> {
         use Rule::*;
         let of_type: &[_] = match &*self.arrival.identity.plugin_type {

@@ -15,7 +15,7 @@ use crate::daemon::{Locks, Stored, mirror};
 use crate::store::{self, Contents, StagedBackup};
 use crate::views::StatusView;
 
-/// The daemon first waits for the hooks that are running.
+/// This is long because the daemon first waits for the hooks that are running.
 const RESTART_PATIENCE: Duration = Duration::from_secs(120);
 
 pub fn back_up(flags: &Backup) -> Result<()> {
@@ -38,7 +38,8 @@ pub fn restore(flags: &Backup) -> Result<()> {
         Some(before) => restore_through_daemon(flags, &before, &staged)?,
         None => staged.put_in_place(mirror(&flags.daemon.run_dir)?)?,
     }
-    let [file, replaced] = [&flags.file, &staged.replaced()].map(|path| printable(&path.to_string_lossy()));
+    let file = printable(&flags.file.to_string_lossy());
+    let replaced = printable(&staged.replaced().to_string_lossy());
     Ok(writeln!(
         Stdout,
         "Restored {file}. The store that it replaces, if there was one, is kept as {replaced}."
@@ -73,7 +74,7 @@ fn restore_through_daemon(flags: &Backup, before: &StatusView, staged: &StagedBa
         .context("the daemon has not come back from the restore")
 }
 
-/// It is `None` if no daemon runs.
+/// Returns the daemon's status, or `None` if no daemon runs.
 fn find_daemon(flags: &Backup) -> Result<Option<StatusView>> {
     match Client::connect(&flags.daemon.run_dir) {
         Err(failure) if failure.may_pass() => Ok(None),
@@ -81,7 +82,7 @@ fn find_daemon(flags: &Backup) -> Result<Option<StatusView>> {
     }
 }
 
-/// A daemon that runs knows best, since the flags may have changed since its start.
+/// Prefers the directory that a running daemon reports, since the flags may have changed since its start.
 fn state_dir(flags: &Backup, daemon: Option<&StatusView>) -> PathBuf {
     let of_daemon = daemon.map(|status| &status.state_dir).filter(|dir| !dir.is_empty());
     of_daemon.map_or_else(|| flags.store.state_dir.clone(), PathBuf::from)

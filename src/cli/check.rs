@@ -13,12 +13,13 @@ use crate::telemetry::logging;
 pub fn run(flags: &Check) -> Result<()> {
     let config = flags.config();
     let root = Root::prepare(&config)?;
-    // The report has all that the host's warnings would say.
+    // Only errors are logged, since the report has all that the host's warnings would say.
     logging::configure(logging::Settings { level: LevelFilter::Error, as_json: false });
     trace::switch(flags.tracing.trace);
     let report = check::run(&config, &root, &listen(OnHangUp::Stop)?.stop);
     trace::flush();
-    let (report, out) = (report?, &mut Stdout);
+    let report = report?;
+    let out = &mut Stdout;
     let written = match flags.output {
         ReportFormat::Text => report.write_text(out),
         ReportFormat::Json => report.write_json(out),

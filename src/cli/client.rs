@@ -19,7 +19,7 @@ use crate::rpc::{CallError, Code, Connection, Method};
 use crate::telemetry::events::Journal;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// For calls that end by the daemon's deadlines, which a client does not know.
+/// The timeout of calls that end by the daemon's deadlines, which a client does not know.
 const NO_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
 const CHECK_PERIOD: Duration = Duration::from_millis(500);
 const RETRIES: Backoff = Backoff { first: Duration::from_millis(10), longest: Duration::from_millis(200) };
@@ -45,7 +45,8 @@ impl Failure {
     }
 }
 
-/// Its methods return objects as JSON text, so that fields of a newer daemon pass through.
+/// A connection to the daemon. Its methods return objects as JSON text, so that fields of a newer daemon pass
+/// through.
 pub struct Client(Connection);
 
 impl Client {
@@ -66,7 +67,7 @@ impl Client {
         })
     }
 
-    /// Connects and makes the `attempt`, until `deadline` if it fails in a way that may pass.
+    /// Connects and makes the `attempt`. A failure that may pass is retried until `deadline`.
     pub fn persist<T>(
         run_dir: &Path,
         deadline: Instant,
@@ -132,7 +133,7 @@ impl Client {
         self.call_patiently(&START_CONTAINER, request, || {}).map(drop)
     }
 
-    /// Waits for as long as the daemon shows signs of life.
+    /// Makes a call, and waits for the answer as long as the daemon answers pings.
     fn call_patiently<Request: Message, Reply: Message>(
         &self,
         method: &Method<Request, Reply>,

@@ -21,6 +21,10 @@ use crate::views::{GrantState, GrantView};
 use crate::workloads::cdi::{device_name, failed_device_name};
 use crate::workloads::jobs::{self, Mark};
 
+/// The exit codes that a shell gives for a command that it cannot run.
+const EXIT_NOT_FOUND: u8 = 127;
+const EXIT_NOT_EXECUTABLE: u8 = 126;
+
 pub fn acquire(flags: &Acquire) -> Result<()> {
     let acquired = obtain(&flags.name, &flags.request, false, &flags.query.daemon.run_dir);
     let mut out = Stdout;
@@ -38,8 +42,13 @@ pub fn acquire(flags: &Acquire) -> Result<()> {
 
 pub fn release(flags: &Release) -> Result<()> {
     let Release { name, force, abandon, skip_hooks, daemon } = flags;
-    let (name, force, abandon, skip_hooks) = (name.clone(), *force, *abandon, *skip_hooks);
-    let request = ReleaseRequest { name, force, abandon, skip_hooks, ..Default::default() };
+    let request = ReleaseRequest {
+        name: name.clone(),
+        force: *force,
+        abandon: *abandon,
+        skip_hooks: *skip_hooks,
+        ..Default::default()
+    };
     let notice = Client::connect(&daemon.run_dir)?.release(&request)?;
     if !notice.is_empty() {
         complain(Severity::Notice, &notice);
@@ -47,8 +56,9 @@ pub fn release(flags: &Release) -> Result<()> {
     Ok(())
 }
 
-/// Returns only if it fails. The command takes this process over, so it has the identity that the daemon has
-/// stored, and its signals, terminal and exit status need no forwarding.
+/// Acquires a grant and executes the command, so it returns only if it fails. The command replaces this process. It
+/// therefore has the identity that the daemon has stored, and its signals, terminal and exit status need no
+/// forwarding.
 pub fn run(flags: &Run) -> Result<()> {
     jobs::announce_job();
     let made_up = || format!("run-{}-{:04x}", process::id(), fastrand::u16(..));
@@ -61,7 +71,9 @@ pub fn run(flags: &Run) -> Result<()> {
         Mark(mark).apply().context("cannot mark the job's processes; lift the hard limit of `ulimit -x`")?;
     }
     let mut command = Command::new(program);
-    acquired.unset.iter().for_each(|name| _ = command.env_remove(name));
+    for name in &acquired.unset {
+        command.env_remove(name);
+    }
     let cause = command.args(arguments).envs(acquired.env).env("NODEPLUG_CDI", &cdi_name).exec();
     Err(CannotRun { program: program.clone(), cause }.into())
 }
@@ -74,20 +86,25 @@ pub struct CannotRun {
 }
 
 impl CannotRun {
-    /// As a shell has it.
     pub fn exit_code(&self) -> ExitCode {
-        ExitCode::from(if self.cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
+        ExitCode::from(if self.cause.kind() == io::ErrorKind::NotFound {
+            EXIT_NOT_FOUND
+        } else {
+            EXIT_NOT_EXECUTABLE
+        })
     }
 }
 
-/// Asking again after the daemon restarts is safe, since a repeated request gets the same grant.
+/// Asks the daemon for the grant. Asking again after the daemon restarts is safe, since a repeated request gets the
+/// same grant.
 fn obtain(name: &str, flags: &Request, tied_to_caller: bool, run_dir: &Path) -> Result<AcquireResponse> {
     #[derive(Deserialize)]
     struct Remarks {
         warnings: Vec<String>,
     }
 
-    let (deadline, progress) = (Instant::now() + flags.wait, Progress::default());
+    let deadline = Instant::now() + flags.wait;
+    let progress = Progress::default();
     let acquired = Client::persist(
         run_dir,
         deadline,
@@ -108,15 +125,15 @@ fn obtain(name: &str, flags: &Request, tied_to_caller: bool, run_dir: &Path) -> 
         },
     );
     let acquired = acquired.with_context(|| format!("cannot acquire {name}"))?;
-    parse::<Remarks>(&acquired.grant)?
-        .warnings
-        .iter()
-        .for_each(|warning| complain(Severity::Warning, warning));
+    for warning in parse::<Remarks>(&acquired.grant)?.warnings {
+        complain(Severity::Warning, &warning);
+    }
     Ok(acquired)
 }
 
 pub fn wait(flags: &Wait) -> Result<()> {
-    let (deadline, progress) = (Instant::now() + flags.timeout, Progress::default());
+    let deadline = Instant::now() + flags.timeout;
+    let progress = Progress::default();
     let look = |client: &Client| match listed(unready(client, &flags.names)?) {
         reasons if reasons.is_empty() => Ok(()),
         reasons => Err(Failure::passing(reasons)),
@@ -134,7 +151,8 @@ pub fn wait(flags: &Wait) -> Result<()> {
     }
 }
 
-/// Why each of the grants is not ready. Other clients' requests that wait are not among "all".
+/// Says why each of the grants is not ready. Without `names` it looks at all grants, but not at other clients'
+/// requests that wait.
 fn unready(client: &Client, names: &[String]) -> Result<Vec<String>, Failure> {
     let get = |name| parse_all::<GrantView>(&client.get("grants", name)?).map_err(Failure::lasting);
     let mut grants = Vec::new();
@@ -171,7 +189,13 @@ impl Progress {
     }
 
     fn show_grant(&self, client: &Client, name: &str) {
-        let latest = || parse::<GrantView>(client.get("grants", name).ok()?.last()?).ok()?.reason;
-        io::stderr().is_terminal().then(latest).flatten().inspect(|reason| self.show(reason));
+        if !io::stderr().is_terminal() {
+            return;
+        }
+        let Ok(grants) = client.get("grants", name) else { return };
+        let latest = grants.last().and_then(|grant| parse::<GrantView>(grant).ok());
+        if let Some(reason) = latest.and_then(|grant| grant.reason) {
+            self.show(&reason);
+        }
     }
 }

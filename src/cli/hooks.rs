@@ -21,7 +21,9 @@ const MAX_CONTEXT_BYTES: u64 = 16 << 20;
 
 pub fn validate(runner: Runner, means: Means) -> Result<()> {
     let (trials, _scratch) = prepare(Runner { keep_files: false, ..runner })?;
-    trials.problems().for_each(|problem| complain(Severity::Warning, &problem));
+    for problem in trials.problems() {
+        complain(Severity::Warning, &problem);
+    }
     let hooks = trials.check_all(means)?;
     if !hooks.is_empty() {
         writeln!(Stdout)?;
@@ -55,29 +57,37 @@ pub fn run(flags: &Hook) -> Result<()> {
     };
 
     let began = Instant::now();
-    // The hook's result matters even when nobody reads its output.
-    let tried = trial.run(contexts, &mut |stream, chunk| match stream {
-        Stream::Stdout => drop(io::stdout().write_all(chunk).and_then(|()| io::stdout().flush())),
-        Stream::Stderr => drop(io::stderr().write_all(chunk)),
+    // Errors in writing are ignored, since the hook's result matters even when nobody reads its output.
+    let tried = trial.run(contexts, &mut |stream, chunk| {
+        let _ = match stream {
+            Stream::Stdout => io::stdout().write_all(chunk).and_then(|()| io::stdout().flush()),
+            Stream::Stderr => io::stderr().write_all(chunk),
+        };
     });
     if let Some(usage) = tried.usage {
-        let (took, cpu, mebibytes) =
-            (began.elapsed(), usage.user + usage.system, usage.max_rss_bytes.div_ceil(1 << 20));
+        let took = began.elapsed();
+        let cpu = usage.user + usage.system;
+        let mebibytes = usage.max_rss_bytes.div_ceil(1 << 20);
         complain(
             Severity::Notice,
             &format!("it took {took:.1?}, with {cpu:.1?} of CPU and at most {mebibytes} MiB"),
         );
     }
-    tried
-        .kept_files
-        .inspect(|dir| complain(Severity::Notice, &format!("its files are kept in {}", dir.display())));
+    if let Some(dir) = &tried.kept_files {
+        complain(Severity::Notice, &format!("its files are kept in {}", dir.display()));
+    }
     let (written, warning) = tried.result.map_err(|error| anyhow!("hook {}: {error}", trial.name()))?;
-    warning.inspect(|warning| complain(Severity::Warning, warning));
-    written.iter().for_each(|thing| complain(Severity::Notice, &format!("it wrote {thing}")));
+    if let Some(warning) = warning {
+        complain(Severity::Warning, &warning);
+    }
+    for thing in &written {
+        complain(Severity::Notice, &format!("it wrote {thing}"));
+    }
     Ok(())
 }
 
-/// The daemon's own directory for runs is left alone. A signal ends the hooks, which are in groups of their own.
+/// Prepares to run hooks in a scratch directory, so that the daemon's own directory for runs is left alone. It also
+/// listens for signals to end the hooks, which are in process groups of their own.
 fn prepare(runner: Runner) -> Result<(Trials, TempDir)> {
     let scratch = tempfile::Builder::new().prefix("nodeplug-").disable_cleanup(runner.keep_files).tempdir();
     let scratch = scratch.context("cannot make a temporary directory; set TMPDIR")?;

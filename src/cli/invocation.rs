@@ -17,12 +17,12 @@ pub struct Invocation {
 
 pub enum Refusal {
     Flags(Vec<String>),
-    /// Or a request for help.
+    /// A usage error, or a request for help.
     Usage(clap::Error),
 }
 
 impl Invocation {
-    /// Returns the warnings too.
+    /// Reads the command line and its flag files. It also returns the warnings about them.
     pub fn read() -> (Result<Self, Refusal>, Vec<String>) {
         let mut program = Cli::command();
         let Expansion { arguments, files, warnings, errors } =

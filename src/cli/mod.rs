@@ -36,9 +36,11 @@ const WRONG_USAGE: u8 = 2;
 pub fn main() -> ExitCode {
     exit_on_panic();
     let (invocation, warnings) = Invocation::read();
-    // The daemon reads the same file, and its answer says what is wrong with it.
+    // `reload` prints no warnings here. The daemon reads the same file, and its answer has them.
     if !matches!(invocation, Ok(Invocation { command: Command::Reload(_), .. })) {
-        warnings.iter().for_each(|warning| complain(Severity::Warning, warning));
+        for warning in &warnings {
+            complain(Severity::Warning, warning);
+        }
     }
     match invocation.map(run) {
         Ok(Ok(())) => ExitCode::SUCCESS,
@@ -47,7 +49,9 @@ pub fn main() -> ExitCode {
             error.downcast_ref().map_or(ExitCode::FAILURE, grants::CannotRun::exit_code)
         }
         Err(Refusal::Flags(errors)) => {
-            errors.iter().for_each(|error| complain(Severity::Error, error));
+            for error in &errors {
+                complain(Severity::Error, error);
+            }
             ExitCode::from(WRONG_USAGE)
         }
         Err(Refusal::Usage(error)) => error.exit(),

@@ -10,7 +10,7 @@ use super::args::OciHook;
 use super::client::Client;
 use crate::rpc::protos::control::StartContainerRequest;
 
-/// Covers a restart of the daemon, and the return of its plugins.
+/// This is long enough for a restart of the daemon, and for the return of its plugins.
 const PATIENCE: Duration = Duration::from_secs(15);
 const MAX_STATE_BYTES: u64 = 16 << 20;
 
@@ -33,10 +33,11 @@ pub fn report(hook: &OciHook) -> Result<()> {
         caller_pid: rustix::process::getpid().as_raw_nonzero().get(),
         ..Default::default()
     };
-    let (run_dir, deadline) = (&hook.daemon.run_dir, Instant::now() + PATIENCE);
+    let run_dir = &hook.daemon.run_dir;
+    let deadline = Instant::now() + PATIENCE;
     let started = match Client::persist(run_dir, deadline, |_| {}, |client| client.start_container(&request))
     {
-        // The daemon announces such a refusal only if it knows that we give up.
+        // One last attempt says that we give up, since only then does the daemon announce such a refusal.
         Err(failure) if failure.may_pass() => {
             let last = StartContainerRequest { is_last: true, ..request };
             Client::connect(run_dir).and_then(|client| client.start_container(&last))

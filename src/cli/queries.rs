@@ -44,9 +44,11 @@ pub fn get(kind: Kind, name: Option<&str>, query: &Query) -> Result<()> {
         }
         (Output::Json, ..) => write_json(&mut out, &json!({ "items": parse_all::<Value>(&items)? }))?,
         (_, Kind::Storage(_), _) if items.is_empty() => {
-            _ = writeln!(io::stderr(), "There is no {plural}. {advice}.")
+            let _ = writeln!(io::stderr(), "There is no {plural}. {advice}.");
         }
-        _ if items.is_empty() => _ = writeln!(io::stderr(), "There are no {plural}. {advice}."),
+        _ if items.is_empty() => {
+            let _ = writeln!(io::stderr(), "There are no {plural}. {advice}.");
+        }
         (_, Kind::Storage(_), _) => {
             let objects = items.iter().map(|item| Object::from_record(item)).collect::<Result<Vec<_>, _>>();
             tables::objects(&mut out, &objects.context(UNREADABLE)?)?;

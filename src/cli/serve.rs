@@ -25,7 +25,7 @@ pub fn serve(flags: &Serve, written: Written, files: &[PathBuf]) -> Result<()> {
     let config = flags.config(written);
     logging::configure(config.logging);
     trace::switch(config.trace);
-    // An upgrade may replace the file, after which the kernel no longer knows its path.
+    // The path is read at the start, since the kernel forgets it once an upgrade has replaced the file.
     let program = std::env::current_exe().context("cannot find our own program; mount /proc")?;
     let check_restart = || {
         let written = if files.is_empty() { config.written.clone() } else { reread(files)?.0.written };
@@ -54,10 +54,10 @@ pub fn share(flags: Share) -> Result<()> {
     Ok(())
 }
 
-/// `files` are those that were read at start-up.
+/// Reads the flags again. `files` are the flag files that were read at start-up.
 fn reread(files: &[PathBuf]) -> Result<(daemon::Config, Vec<String>)> {
     ensure!(!files.is_empty(), "the daemon was started without a flag file; restart it with --flagfile");
-    // A pipe would be empty by now, which would pass for the removal of every flag.
+    // A pipe would be empty on a second reading, which would look like the removal of every flag.
     if let Some(pipe) = files.iter().find(|file| file.exists() && !file.is_file()) {
         bail!("{} is not a regular file, so it cannot be read again; restart the daemon", pipe.display());
     }
@@ -91,7 +91,9 @@ pub fn reload(daemon: &RunDir) -> Result<()> {
         }
     };
     let reloaded = client.reload()?;
-    reloaded.warnings.iter().for_each(|warning| complain(Severity::Warning, warning));
+    for warning in &reloaded.warnings {
+        complain(Severity::Warning, warning);
+    }
     match &reloaded.applied[..] {
         [] if reloaded.needs_restart.is_empty() => writeln!(Stdout, "Nothing has changed.")?,
         [] => {}
@@ -104,7 +106,8 @@ pub fn reload(daemon: &RunDir) -> Result<()> {
 }
 
 pub fn validate(flags: &Serve, files: &[PathBuf]) -> Result<()> {
-    let (config, mut out) = (flags.config(Written::new()), Stdout);
+    let config = flags.config(Written::new());
+    let mut out = Stdout;
     let server = config.cluster.as_ref().map(|cluster| cluster.check(&config.node)).transpose()?;
     match files.first() {
         Some(file) => write!(out, "The flags are valid in {}.", printable(&file.to_string_lossy()))?,

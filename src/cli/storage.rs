@@ -31,9 +31,11 @@ pub fn apply(flags: &Apply) -> Result<()> {
     let mut outcomes = client.apply(&ApplyRequest { files, ..Default::default() })?.outcomes.into_iter();
 
     // A file in a directory may hold only other kinds, as long as the directory has something to apply.
-    let (mut errors, mut with_objects) = (Vec::new(), HashSet::new());
+    let mut errors = Vec::new();
+    let mut with_objects = HashSet::new();
     for (path, loaded) in paths.iter().zip(loaded) {
-        let (name, mut outcome) = (name_of(path), FileOutcome::new());
+        let name = name_of(path);
+        let mut outcome = FileOutcome::new();
         match loaded {
             Ok((_, warnings)) => {
                 outcome =
@@ -42,14 +44,17 @@ pub fn apply(flags: &Apply) -> Result<()> {
             }
             Err(Invalid(error)) => outcome.error = error,
         }
-        outcome
-            .warnings
-            .iter()
-            .for_each(|warning| complain(Severity::Warning, &format!("{name}, {warning}")));
-        // A reader that has left must not hide an error.
+        for warning in &outcome.warnings {
+            complain(Severity::Warning, &format!("{name}, {warning}"));
+        }
+        // A failed write is ignored, so that a reader that has left does not hide an error.
         let _ = outcome.results.iter().try_for_each(|result| writeln!(io::stdout(), "{}", printable(result)));
-        with_objects.extend((!outcome.results.is_empty() || !outcome.error.is_empty()).then_some(path));
-        errors.extend((!outcome.error.is_empty()).then(|| format!("cannot apply {name}: {}", outcome.error)));
+        if !outcome.results.is_empty() || !outcome.error.is_empty() {
+            with_objects.insert(path);
+        }
+        if !outcome.error.is_empty() {
+            errors.push(format!("cannot apply {name}: {}", outcome.error));
+        }
     }
     let mut attempts = paths.len();
     for (given, files) in flags.filename.iter().zip(&found) {
@@ -66,7 +71,8 @@ pub fn apply(flags: &Apply) -> Result<()> {
 }
 
 pub fn delete(flags: &Delete) -> Result<()> {
-    let (client, kind) = (Client::connect(&flags.daemon.run_dir)?, Kind::from(flags.kind).short());
+    let client = Client::connect(&flags.daemon.run_dir)?;
+    let kind = Kind::from(flags.kind).short();
     let delete = |name: &String| -> Result<(), Failure> {
         let request = DeleteRequest {
             kind: kind.to_owned(),
@@ -81,8 +87,12 @@ pub fn delete(flags: &Delete) -> Result<()> {
         }
         Ok(())
     };
-    let errors: Vec<_> =
-        flags.names.iter().filter_map(|name| Some(delete(name).err()?.to_string())).collect();
+    let mut errors = Vec::new();
+    for name in &flags.names {
+        if let Err(failure) = delete(name) {
+            errors.push(failure.to_string());
+        }
+    }
     report(&errors, flags.names.len(), "objects could not be deleted")
 }
 
@@ -91,7 +101,9 @@ fn report(errors: &[String], attempts: usize, failure: &str) -> Result<()> {
         [] => Ok(()),
         [only] if attempts == 1 => bail!("{only}"),
         _ => {
-            errors.iter().for_each(|error| complain(Severity::Error, error));
+            for error in errors {
+                complain(Severity::Error, error);
+            }
             bail!("{} of {attempts} {failure}", errors.len())
         }
     }
@@ -101,29 +113,31 @@ fn name_of(path: &Path) -> String {
     if path == Path::new("-") { "standard input".to_owned() } else { path.display().to_string() }
 }
 
-/// As with kubectl, a directory stands for the manifests directly in it, by name.
+/// Lists the files that a path stands for. As with kubectl, a directory stands for the manifests directly in it,
+/// sorted by name.
 fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.to_owned()]);
     }
     let entries = fs::read_dir(path)
-        .and_then(|entries| entries.map(|it| Ok(it?.path())).collect::<io::Result<Vec<_>>>());
+        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>());
     let mut files =
         entries.map_err(|cause| anyhow!("cannot list {}: {cause}; check its mode", path.display()))?;
     // macOS and Emacs leave these beside a file, with the same extension.
-    let is_litter = |file: &Path| {
+    let is_side_file = |file: &Path| {
         let name = file.file_name().unwrap_or_default().as_encoded_bytes();
         name.starts_with(b"._") || name.starts_with(b".#")
     };
     let is_manifest = |file: &Path| {
-        file.extension().is_some_and(|it| EXTENSIONS.iter().any(|known| it.eq_ignore_ascii_case(known)))
+        file.extension()
+            .is_some_and(|extension| EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known)))
     };
-    files.retain(|file| is_manifest(file) && !is_litter(file) && !file.is_dir());
+    files.retain(|file| is_manifest(file) && !is_side_file(file) && !file.is_dir());
     files.sort();
     Ok(files)
 }
 
-/// Takes the file's size from `room`.
+/// Reads one file, and subtracts its size from `room`.
 fn load(path: &Path, room: &mut usize) -> Result<Loaded, Invalid> {
     let too_much =
         || Invalid(format!("one command applies up to {} MiB; split it", manifest::MAX_BYTES >> 20));
@@ -132,9 +146,11 @@ fn load(path: &Path, room: &mut usize) -> Result<Loaded, Invalid> {
         _ => Invalid(format!("{cause}; check the path")),
     })?;
     *room = room.checked_sub(bytes.len()).ok_or_else(too_much)?;
-    let (mut file, mut warnings) = Loaded::default();
+    let mut file = ManifestFile::new();
+    let mut warnings = Vec::new();
     for document in manifest::split(&bytes)? {
-        let (place, json) = (document.place.clone(), document.content.to_string());
+        let place = document.place.clone();
+        let json = document.content.to_string();
         warnings.extend(document.warning.iter().map(|warning| format!("{place}: {warning}")));
         match document.foreign_kind().map(clipped) {
             Some(kind) => warnings.push(format!("{place}: a {kind} is left out, since nodeplug has none")),

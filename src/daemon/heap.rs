@@ -1,6 +1,7 @@
-//! Keeps glibc from holding on to what a burst of registrations or events has taken.
+//! Keeps glibc from holding on to the memory that a burst of registrations or events has taken.
 
-/// By default each of a burst's threads gets an arena, up to eight for each core, and leaves holes in it.
+/// Limits glibc to two arenas. By default each thread of a burst gets its own, up to eight for each core, and
+/// leaves holes in it.
 pub fn use_few_arenas() {
     // SAFETY: it takes no pointer, and only sets a limit for the arenas that are yet to be made.
     #[cfg(target_env = "gnu")]

@@ -14,9 +14,11 @@ use crate::base::layout::{self, CreateDir, Layout};
 use crate::base::threads::{Backoff, Cancel};
 use crate::rpc::{FileId, SocketFile};
 
-/// Only its owner can open it. Anyone who can open a directory could lock that, and so keep the daemon out.
+/// The lock is on a file that only its owner can open. Anyone who can open a directory could lock the directory,
+/// and so keep the daemon out.
 const LOCK_FILE: &str = ".nodeplug.lock";
-/// A hook that a killed daemon was just starting holds that daemon's locks and sockets until its exec.
+/// How long to wait for a directory that is in use. A hook that a killed daemon was just starting holds that
+/// daemon's locks and sockets until its exec.
 const PATIENCE: Duration = Duration::from_millis(500);
 const LOOK_PERIOD: Duration = Duration::from_millis(20);
 
@@ -24,8 +26,12 @@ const LOOK_PERIOD: Duration = Duration::from_millis(20);
 #[error("{0}")]
 struct InUse(String);
 
-/// With the flag that names it, and the way to create it.
-type Directory<'a> = (&'a Path, &'static str, CreateDir);
+struct Directory<'a> {
+    path: &'a Path,
+    /// The flag that names the directory.
+    flag: &'static str,
+    create: CreateDir,
+}
 
 /// A lock for each directory. They keep out a second daemon that starts at the same moment.
 pub struct Locks {
@@ -35,11 +41,11 @@ pub struct Locks {
 impl Locks {
     pub fn of_daemon(config: &Config) -> Result<Self> {
         let run_dir = &config.run_dir;
-        let others: [Directory; 3] = [
-            // The socket's own mode guards it.
-            (run_dir, "--run-dir", layout::create_open_dir),
-            (&config.state_dir, "--state-dir", create_private_dir),
-            (&config.grants.cdi_dir, "--cdi-dir", layout::create_open_dir),
+        let others = [
+            // The directory can be open, since the socket's own mode guards the socket.
+            Directory { path: run_dir, flag: "--run-dir", create: layout::create_open_dir },
+            Directory { path: &config.state_dir, flag: "--state-dir", create: create_private_dir },
+            Directory { path: &config.grants.cdi_dir, flag: "--cdi-dir", create: layout::create_open_dir },
         ];
         Self::take(&config.root_dir, &others, || {
             refuse_if_served(&control::socket_path(run_dir), "--run-dir", run_dir)
@@ -50,15 +56,16 @@ impl Locks {
         Self::take(root, &[], || Ok(()))
     }
 
-    /// For replacing the store while no daemon runs.
+    /// Locks the state directory, so that the store can be replaced while no daemon runs.
     pub fn of_store(state_dir: &Path) -> Result<Self> {
-        created(state_dir, "--state-dir", create_private_dir)?;
+        create_or_explain(state_dir, "--state-dir", create_private_dir)?;
         Ok(Self { _files: vec![lock(state_dir, "--state-dir")?] })
     }
 
-    /// Disturbs nothing in a directory unless all are free.
+    /// Locks the directories. It disturbs nothing in any of them unless all are free.
     fn take(root: &Path, others: &[Directory], check_others: impl Fn() -> Result<()>) -> Result<Self> {
-        let (layout, deadline) = (Layout::new(root), Instant::now() + PATIENCE);
+        let layout = Layout::new(root);
+        let deadline = Instant::now() + PATIENCE;
         let attempt = || {
             refuse_if_served(&layout.register_socket(), "--root-dir", root)?;
             refuse_if_served(&layout.pod_resources_socket(), "--root-dir", root)?;
@@ -70,10 +77,11 @@ impl Locks {
     }
 
     fn lock_all(layout: &Layout, others: &[Directory]) -> Result<Self> {
-        let root: Directory = (&layout.root, "--root-dir", layout::create_dir);
-        let (mut locks, mut locked) = (Vec::new(), Vec::new());
-        for &(dir, flag, create) in [root].iter().chain(others) {
-            created(dir, flag, create)?;
+        let root = Directory { path: &layout.root, flag: "--root-dir", create: layout::create_dir };
+        let mut locks = Vec::new();
+        let mut locked = Vec::new();
+        for &Directory { path: dir, flag, create } in [root].iter().chain(others) {
+            create_or_explain(dir, flag, create)?;
             let id = FileId::from(&fs::metadata(dir)?);
             if !locked.contains(&id) {
                 locks.push(lock(dir, flag)?);
@@ -81,13 +89,13 @@ impl Locks {
             }
         }
         for (dir, create) in layout.directories() {
-            created(dir, "--root-dir", create)?;
+            create_or_explain(dir, "--root-dir", create)?;
         }
         Ok(Self { _files: locks })
     }
 }
 
-/// Its parents are not private, since they may be those of the other directories too.
+/// Creates a private directory. Its parents are not private, since the other directories may share them.
 fn create_private_dir(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), layout::create_open_dir)?;
     DirBuilder::new().recursive(true).mode(0o700).create(path)
@@ -118,7 +126,7 @@ fn describe_process(pid: i32) -> String {
     format!("{} (pid {pid})", name.as_deref().map_or("a process", str::trim_end))
 }
 
-fn created(dir: &Path, flag: &str, create: CreateDir) -> Result<()> {
+fn create_or_explain(dir: &Path, flag: &str, create: CreateDir) -> Result<()> {
     let Err(cause) = create(dir) else { return Ok(()) };
     bail!("cannot create {}: {cause}; run as a user who may, or choose another {flag}", dir.display())
 }

@@ -45,7 +45,7 @@ pub use sockets::{clear_sockets, remove_socket};
 pub use stored::{Stored, mirror};
 pub use systemd::report_ready;
 
-/// A deleted socket is rare, so it is not worth a wake-up in every period.
+/// Sockets are repaired only in every few periods, since a deleted socket is too rare to be worth more wake-ups.
 const PERIODS_PER_REPAIR: u32 = 5;
 
 pub struct Config {
@@ -58,9 +58,9 @@ pub struct Config {
     pub controller_endpoints: ControllerEndpoints,
     /// By driver.
     pub default_fs_types: HashMap<String, String>,
-    /// As volumes' node affinity sees it.
+    /// The node as the node affinity of volumes sees it.
     pub node: Node,
-    /// As a cluster sees it.
+    /// The node as a cluster sees it.
     pub published_node: Node,
     pub cluster: Option<kube::Config>,
     pub dra: dra::Config,
@@ -77,7 +77,7 @@ pub struct Config {
 pub struct Signals {
     pub stop: Cancel,
     pub hang_ups: Receiver<()>,
-    /// Asks for this much more time to stop in.
+    /// A duration sent here asks for that much more time to stop in.
     pub extensions: Sender<Duration>,
 }
 
@@ -85,7 +85,7 @@ pub struct Signals {
 #[derive(PartialEq)]
 pub enum Ending {
     Stop,
-    /// A backup is now its store, and it is to start again.
+    /// A backup has replaced the store, and the daemon is to start again.
     Restart,
 }
 
@@ -102,7 +102,7 @@ pub fn serve(
     raise_descriptor_limit();
     heap::use_few_arenas();
     let (inbox, messages) = unbounded();
-    // A thread for every request admitted, since followers of events and requests that wait each keep one.
+    // Each admitted request can have a thread, since followers of events and requests that wait each keep theirs.
     let request_pools = ["pod-resources", "control"].map(|name| Pool::new(name, Service::MAX_REQUESTS));
     let control = Arc::new(owners::start(config, inbox, &request_pools)?);
     let [mut register, mut pod_resources, mut clients] = sockets::open_all(config, &control, request_pools)?;
@@ -112,32 +112,41 @@ pub fn serve(
     let (ended, manager_ended) = bounded(1);
     let manager = control.manager.clone();
     spawn_named("reconciler", move || tell(&ended, manager.run())).context("cannot start the reconciler")?;
-    control.cluster.as_ref().inspect(|cluster| cluster.join());
+    if let Some(cluster) = &control.cluster {
+        cluster.join();
+    }
     let mut monitoring = Monitoring::start(&control, port)?;
     systemd::start_watchdog(control.clone()).context("cannot start the watchdog's thread")?;
     report_ready();
 
     let mut flags = Reloader::new(config, reread);
     let repairs = tick(config.manager.reconcile_period * PERIODS_PER_REPAIR);
-    let (mut stop, mut hooks_ended, mut patience_ended) = (stop.signal().clone(), never(), never());
+    let mut stop = stop.signal().clone();
+    let mut hooks_ended = never();
+    let mut patience_ended = never();
     let mut ending = Ending::Stop;
     loop {
         let parts = Parts { control: &control, clients: &mut clients, monitoring: &mut monitoring };
         select! {
             recv(repairs) -> _ => {
                 restore_directories(&control.layout);
-                [&mut register, &mut pod_resources, &mut clients].into_iter().for_each(|it| it.repair(&events));
+                for socket in [&mut register, &mut pod_resources, &mut clients] {
+                    socket.repair(&events);
+                }
                 monitoring.repair();
                 heap::return_free_memory();
             }
-            recv(hang_ups) -> _ => drop(flags.reload(parts)),
+            recv(hang_ups) -> _ => {
+                // The outcome is reported as an event.
+                let _ = flags.reload(parts);
+            }
             recv(messages) -> message => match message? {
                 ToMain::Reload(reply) => tell(&reply, flags.reload(parts)),
                 ToMain::Restore(reply) => {
                     let checked = check_restart();
                     if checked.is_ok() {
                         ending = Ending::Restart;
-                        // A channel that has no sender is always ready, as at a signal.
+                        // A channel that has no sender is always ready, so the loop stops as it does at a signal.
                         stop = bounded(0).1;
                     }
                     tell(&reply, checked);
@@ -155,14 +164,16 @@ pub fn serve(
                     tell(extensions, patience);
                     systemd::report_stopping(patience);
                 }
-                (stop, hooks_ended, patience_ended) = (never(), ended, after(patience));
+                stop = never();
+                hooks_ended = ended;
+                patience_ended = after(patience);
             }
             recv(hooks_ended) -> _ => break,
             recv(patience_ended) -> _ => break,
             recv(manager_ended) -> result => return result?.context("the plugin manager stopped").map(|()| Ending::Stop),
         }
     }
-    // Nothing is logged here: with nobody reading the log, that would block.
+    // Nothing is logged here, since that would block if nobody reads the log.
     control.manager.stop();
     control.storage.binder.close();
     control.store.close();
@@ -181,7 +192,7 @@ fn restore_directories(layout: &Layout) {
     }
 }
 
-/// Each plugin takes up to four descriptors, and the usual soft limit is 1,024.
+/// Raises the soft limit, which is usually 1,024, since each plugin takes up to four descriptors.
 fn raise_descriptor_limit() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     if let Err(cause) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {

@@ -20,10 +20,11 @@ enum Page {
     Readiness,
 }
 
-/// A claim on the address, which is made before the daemon disturbs any plugin.
+/// The metrics address, which is bound before the daemon disturbs any plugin.
 pub struct Port {
     address: SocketAddr,
-    /// Unset while no interface has the address, as early in a boot. That must not hold up the devices.
+    /// It is unset while no interface has the address, as early in a boot. That must not keep the daemon from
+    /// serving devices.
     listener: Option<TcpListener>,
 }
 
@@ -50,18 +51,22 @@ pub struct Monitoring {
 impl Monitoring {
     pub fn start(control: &Arc<Control>, port: Option<Port>) -> Result<Self> {
         let mut monitoring = Self { control: control.clone(), address: None, server: None, problem: None };
-        port.map_or(Ok(()), |port| monitoring.serve(port))?;
+        if let Some(port) = port {
+            monitoring.serve(port)?;
+        }
         Ok(monitoring)
     }
 
-    /// Stays at the old address if it fails.
+    /// Moves the server to another address. If that fails, it stays at the old address.
     pub fn move_to(&mut self, address: Option<SocketAddr>) -> Result<()> {
         let old = self.address;
         if address == old {
             return Ok(());
         }
-        // The old one goes first, since the two may overlap.
-        (self.address, self.server, self.problem) = (None, None, None);
+        // The old server is stopped first, since the two addresses may overlap.
+        self.address = None;
+        self.server = None;
+        self.problem = None;
         let moved = address.map_or(Ok(()), |address| {
             let port = Port::bind(address)?;
             ensure!(
@@ -97,7 +102,8 @@ impl Monitoring {
         };
         let server = start_server(listener, self.control.clone()).context("cannot start serving metrics")?;
         log::info!("serving metrics at http://{}/metrics", server.address().unwrap_or(address));
-        (self.server, self.problem) = (Some(server), None);
+        self.server = Some(server);
+        self.problem = None;
         Ok(())
     }
 
@@ -110,8 +116,8 @@ impl Monitoring {
 }
 
 fn start_server(listener: TcpListener, control: Arc<Control>) -> io::Result<Server> {
-    let (writer, orders) = unbounded();
-    spawn_named("pages", move || write_pages(&control, &orders))?;
+    let (writer, requests) = unbounded();
+    spawn_named("pages", move || write_pages(&control, &requests))?;
     Server::of_pages(listener, move |path| {
         let page = match path {
             "/metrics" => Page::Metrics,
@@ -131,10 +137,11 @@ fn start_server(listener: TcpListener, control: Arc<Control>) -> io::Result<Serv
     })
 }
 
-/// Requests that wait together share one page, so that many clients cost the owners no more than one.
-fn write_pages(control: &Control, orders: &Receiver<(Page, Sender<Response>)>) {
-    for first in orders {
-        let waiting: Vec<_> = [first].into_iter().chain(orders.try_iter().take(orders.len())).collect();
+/// Writes the pages that are asked for. Requests that wait together share one page, so that many clients cost the
+/// owners no more than one client does.
+fn write_pages(control: &Control, requests: &Receiver<(Page, Sender<Response>)>) {
+    for first in requests {
+        let waiting: Vec<_> = [first].into_iter().chain(requests.try_iter().take(requests.len())).collect();
         for page in [Page::Health, Page::Readiness, Page::Metrics, Page::HookMetrics] {
             let mut written = None;
             for (_, reply) in waiting.iter().filter(|(wanted, _)| *wanted == page) {

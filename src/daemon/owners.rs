@@ -23,10 +23,10 @@ use crate::store::Store;
 use crate::telemetry::events::Journal;
 use crate::telemetry::metrics::Recorder;
 
-/// While the API server is away, later events are not published.
+/// While the API server is away, events beyond this many are not published.
 const MAX_UNPUBLISHED_EVENTS: usize = 256;
 
-/// Every handler is in place before the first handshake, because a refusal kills some plugins.
+/// Starts the owners. Every handler is in place before the first handshake, because a refusal kills some plugins.
 pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> Result<Control> {
     const NO_THREAD: &str = "cannot start the daemon's threads";
     let layout = Layout::new(&config.root_dir);
@@ -34,20 +34,27 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
         Store::open(&config.state_dir, mirror(&config.run_dir)?, grants::catch_up, Stored::read)?;
     let boot = boot_id()?;
     let recorder = Recorder::start().context(NO_THREAD)?;
-    let ((subscriber, feed), (outlet, logged)) = (unbounded(), bounded(MAX_UNPUBLISHED_EVENTS));
+    let (subscriber, feed) = unbounded();
+    let (outlet, logged) = bounded(MAX_UNPUBLISHED_EVENTS);
     let journal = Journal::start(subscriber, outlet).context(NO_THREAD)?;
     let events = journal.events();
     let connect = |settings| {
         Cluster::start(settings, &config.published_node, (stored.cluster, &store), &events, logged)
     };
     let cluster = config.cluster.as_ref().map(connect).transpose()?;
-    // Each handler's owner thread puts its work in order.
+    // The manager need not order by name, since each handler's owner thread puts its own work in order.
     let options = Options { order_by_name: false, ..config.manager.clone() };
     let manager = PluginManager::with_events(layout.registry.clone(), options, events.clone());
-    let handler_pools = ["devices-pool", "csi-pool", "dra-pool", "grants-pool", "storage-pool", "hooks-pool"]
-        .map(|name| Pool::new(name, config.manager.max_pool_threads));
-    let pools = [&handler_pools, request_pools, std::slice::from_ref(&manager.handshakes)].concat();
-    let [devices_pool, csi_pool, dra_pool, grants_pool, storage_pool, hooks_pool] = handler_pools;
+    let new_pool = |name| Pool::new(name, config.manager.max_pool_threads);
+    let devices_pool = new_pool("devices-pool");
+    let csi_pool = new_pool("csi-pool");
+    let dra_pool = new_pool("dra-pool");
+    let grants_pool = new_pool("grants-pool");
+    let storage_pool = new_pool("storage-pool");
+    let hooks_pool = new_pool("hooks-pool");
+    let handler_pools = [&devices_pool, &csi_pool, &dra_pool, &grants_pool, &storage_pool, &hooks_pool];
+    let pools =
+        handler_pools.into_iter().chain(request_pools).chain([&manager.handshakes]).cloned().collect();
 
     let (blockers, releases) = Blockers::pair();
     let peers = hooks::Peers {
@@ -66,8 +73,8 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
     let csi_settings = Settings { greeting_timeout: config.csi_timeout, ..config.handlers };
     let (storage, retry_hints) =
         stored.volumes.start(config, &store, &boot, &events, cluster.as_ref()).context(NO_THREAD)?;
-    let (endpoints, announce) =
-        (config.controller_endpoints.clone(), storage::announce_drivers(storage.clone(), cluster.clone()));
+    let endpoints = config.controller_endpoints.clone();
+    let announce = storage::announce_drivers(storage.clone(), cluster.clone());
     let csi = csi::start(&csi_pool, csi_settings, &events, endpoints, announce).context(NO_THREAD)?;
     let (to_grants, dra_updates) = unbounded();
     let peers = dra::Peers {
@@ -80,7 +87,8 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
         updates: to_grants,
     };
     let claims = Claims::start(config.handlers, stored.claims, peers).context(NO_THREAD)?;
-    let (run_dir, period) = (config.run_dir.clone(), config.manager.reconcile_period);
+    let run_dir = config.run_dir.clone();
+    let period = config.manager.reconcile_period;
     let peers = Peers {
         devices: devices.clone(),
         resource_updates,
@@ -114,7 +122,8 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
     ]);
     probes.extend(grants.probes());
     probes.extend(manager.probes().into_iter().chain(cluster.as_ref().map(Cluster::probe)));
-    let (socket, started) = (control::socket_path(&config.run_dir), Timestamp::now());
+    let socket = control::socket_path(&config.run_dir);
+    let started = Timestamp::now();
     Ok(Control {
         layout,
         socket,
@@ -141,8 +150,11 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
 fn announce_resources(grants: Sender<Update>, cluster: Option<Cluster>) -> impl Fn(Update) {
     move |update| {
         let served = update.resource.as_ref().filter(|resource| resource.is_active());
-        let supply = served.map(|it| Supply { capacity: it.capacity(), allocatable: it.allocatable() });
-        cluster.as_ref().inspect(|cluster| cluster.publish_resource(&update.name, supply));
+        let supply = served
+            .map(|resource| Supply { capacity: resource.capacity(), allocatable: resource.allocatable() });
+        if let Some(cluster) = &cluster {
+            cluster.publish_resource(&update.name, supply);
+        }
         tell(&grants, update);
     }
 }

@@ -44,7 +44,7 @@ impl<'a> Reloader<'a> {
         Self { reread, in_use: config.written.clone(), error: None, needs_restart: Vec::new() }
     }
 
-    /// Applies all that it can, or nothing.
+    /// Applies all the flags that can change while the daemon runs, or none of them.
     pub fn reload(&mut self, parts: Parts) -> Result<ReloadResponse> {
         let events = parts.control.journal.events();
         let reloaded = self.apply(parts);
@@ -79,7 +79,9 @@ impl<'a> Reloader<'a> {
         trace::switch(config.trace);
         control.grants.redeclare(&config.grants);
         control.hooks.reload();
-        warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        for warning in &warnings {
+            log::warn!("{warning}");
+        }
 
         let changed =
             config.written.into_iter().filter(|(flag, values)| self.in_use.get(flag) != Some(values));

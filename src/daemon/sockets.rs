@@ -16,10 +16,13 @@ use crate::base::threads::Pool;
 use crate::rpc::{Server, Service, sockets_in};
 use crate::telemetry::events::{Event, Events};
 
+/// The permission bits that let a group connect to a socket.
+const GROUP_READ_WRITE: u32 = 0o060;
+
 struct Listener {
     path: PathBuf,
     mode: u32,
-    /// Its members may connect too.
+    /// The members of this group may connect too.
     group: Option<Gid>,
     create_dir: CreateDir,
     service: Box<dyn Fn() -> Service>,
@@ -37,11 +40,8 @@ impl Listener {
     }
 
     fn bind(&self) -> Result<Server> {
-        let bound = self
-            .path
-            .parent()
-            .map_or(Ok(()), self.create_dir)
-            .and_then(|()| (self.service)().serve(&self.path, self.mode));
+        let dir_created = self.path.parent().map_or(Ok(()), self.create_dir);
+        let bound = dir_created.and_then(|()| (self.service)().serve(&self.path, self.mode));
         let server = bound.map_err(|cause| {
             anyhow!(
                 "cannot listen on {}: {cause}; check that the daemon may write there",
@@ -55,7 +55,8 @@ impl Listener {
     }
 
     fn open_to(&self, group: Option<Gid>) -> Result<()> {
-        let (owner, mode) = group.map_or((getegid(), self.mode), |group| (group, self.mode | 0o060));
+        let (owner, mode) =
+            group.map_or((getegid(), self.mode), |group| (group, self.mode | GROUP_READ_WRITE));
         let opened = chown(&self.path, None, Some(owner.as_raw()))
             .and_then(|()| fs::set_permissions(&self.path, Permissions::from_mode(mode)));
         opened.map_err(|cause| {
@@ -69,7 +70,7 @@ impl Listener {
 }
 
 impl Served {
-    /// Returns the group that it had. Connections that are open stay so.
+    /// Gives the socket to another group, and returns the previous group. Connections that are open stay open.
     pub fn regroup(&mut self, group: Option<Gid>) -> Result<Option<Gid>> {
         if group != self.listener.group && self.server.file().is_in_place() {
             self.listener.open_to(group)?;
@@ -82,11 +83,17 @@ impl Served {
         let problem = if self.server.file().is_in_place() {
             None
         } else if fs::symlink_metadata(path).is_ok() {
-            // A kubelet that starts later does this. Taking the socket back would start a tug of war.
+            // A kubelet that starts later does this. If we took the socket back, the two would keep replacing it.
             Some(format!("another process has replaced {}; stop it, then restart nodeplug", path.display()))
         } else {
             log::debug!("{} is gone, so it is created again", path.display());
-            self.listener.bind().map(|server| self.server = server).err().map(|error| error.to_string())
+            match self.listener.bind() {
+                Ok(server) => {
+                    self.server = server;
+                    None
+                }
+                Err(error) => Some(error.to_string()),
+            }
         };
         if let Some(error) = problem.clone().filter(|_| problem != self.last_problem) {
             events.emit(Event::DaemonDegraded { error });
@@ -95,13 +102,16 @@ impl Served {
     }
 }
 
-/// The control socket comes last, so a daemon that answers clients also answers plugins.
+/// Opens the daemon's sockets. The control socket comes last, so a daemon that answers clients also answers
+/// plugins.
 pub(super) fn open_all(config: &Config, control: &Arc<Control>, pools: [Pool; 2]) -> Result<[Served; 3]> {
     // As for kubelet's sockets, the umask and the directory decide who may connect.
     const UNRESTRICTED: u32 = 0o777;
     let layout = &control.layout;
     let [pod_resources_pool, control_pool] = pools;
-    let [for_register, for_pod_resources, for_clients] = [(); 3].map(|()| control.clone());
+    let for_register = control.clone();
+    let for_pod_resources = control.clone();
+    let for_clients = control.clone();
     let register = Listener {
         path: layout.register_socket(),
         mode: UNRESTRICTED,
@@ -127,7 +137,8 @@ pub(super) fn open_all(config: &Config, control: &Arc<Control>, pools: [Pool; 2]
     remove_socket(&pod_resources.path)?;
     remove_socket(&clients.path)?;
     let pod_resources = pod_resources.open()?;
-    // Bind at once after this: a plugin that notices calls Register, and some exit if that fails.
+    // The socket must be bound at once after this. A plugin that notices the removal calls Register, and some
+    // plugins exit if that fails.
     clear_sockets(&layout.device_plugins)?;
     remove_socket(&register.path)?;
     Ok([register.open()?, pod_resources, clients.open()?])

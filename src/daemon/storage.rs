@@ -29,7 +29,7 @@ impl Stored {
         Ok(Self { objects: contents.records(Table::Objects, Object::from_record)?, mounts })
     }
 
-    /// Returns the channel of the binder's retry hints too.
+    /// Starts the volumes' owner and the binder. It also returns the channel of the binder's retry hints.
     pub fn start(
         self,
         config: &Config,
@@ -69,7 +69,8 @@ impl Stored {
     }
 }
 
-/// The volumes' owner hears first, since the binder answers the news with tasks for it.
+/// Returns the function that announces a driver. The volumes' owner is told before the binder, since the binder
+/// reacts by sending it tasks.
 pub fn announce_drivers(storage: Storage, cluster: Option<Cluster>) -> impl Fn(&str, Option<Arc<Driver>>) {
     move |name, driver| {
         let topology = driver.as_ref().map(|driver| driver.info.topology.clone());
@@ -77,7 +78,9 @@ pub fn announce_drivers(storage: Storage, cluster: Option<Cluster>) -> impl Fn(&
             let NodeInfo { node_id, topology, max_volumes } = driver.info.clone();
             CsiEntry { node_id, topology, max_volumes }
         });
-        cluster.as_ref().inspect(|cluster| cluster.publish_driver(name, entry));
+        if let Some(cluster) = &cluster {
+            cluster.publish_driver(name, entry);
+        }
         storage.volumes.note_driver(name, driver);
         storage.binder.note_driver(name, topology);
     }

@@ -1,4 +1,4 @@
-//! All that the store holds, as the owners take it up.
+//! All that the store holds, read into the types that the owners start with.
 
 use std::path::Path;
 

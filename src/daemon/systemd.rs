@@ -1,4 +1,4 @@
-//! Tells systemd how the daemon stands. Without `NOTIFY_SOCKET`, nothing here has any effect.
+//! Tells systemd the daemon's state. Without `NOTIFY_SOCKET`, nothing here has any effect.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ use super::control::{Control, describe_silence};
 use crate::base::text::{clipped, printable};
 use crate::base::threads::{RollCall, spawn_named};
 
-/// An owner then has two thirds of the watchdog's time to answer.
+/// With three feeds in each timeout, an owner has two thirds of the watchdog's time to answer.
 const FEEDS_PER_TIMEOUT: u32 = 3;
 
 pub fn report_ready() {
@@ -27,7 +27,7 @@ pub fn report_stopping(patience: Duration) {
 
 /// Sets the line that `systemctl status` shows.
 pub fn show(status: &str) {
-    // `report_ready` has reported a socket that does not work.
+    // The error is ignored, since `report_ready` has already reported a socket that does not work.
     let _ = sd_notify::notify(&[NotifyState::Status(&clipped(&printable(status)))]);
 }
 
@@ -36,10 +36,11 @@ pub fn start_watchdog(control: Arc<Control>) -> io::Result<()> {
     let period = timeout / FEEDS_PER_TIMEOUT;
     spawn_named("watchdog", move || {
         loop {
-            let (began, mut roll_call) = (Instant::now(), RollCall::begin(&control.probes));
+            let began = Instant::now();
+            let mut roll_call = RollCall::begin(&control.probes);
             let silent = roll_call.silent_after(period);
             if !silent.is_empty() {
-                // First, because the log may be what is stuck.
+                // systemd is told first, because the log may be what is stuck.
                 show(&describe_silence(&silent));
                 log::error!("{}; if this lasts, systemd restarts the daemon", describe_silence(&silent));
                 while !roll_call.silent_after(period).is_empty() {}

@@ -1,7 +1,8 @@
 //! Brings a store that was restored or replaced up to what is in use on this machine.
 //!
-//! A grant from after the backup stays if something runs with it. An idle one is released, so that its volumes are
-//! unmounted and its devices wiped. Where a grant of the backup has the name or a device of either, it gives way.
+//! A grant that was made after the backup stays if something runs with it. If it is idle it is released, so that
+//! its volumes are unmounted and its devices wiped. A grant of the backup is left out if one of those has its name
+//! or one of its devices.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -15,7 +16,8 @@ use crate::workloads::jobs::Running;
 pub fn catch_up(store: &Contents, mirror: &Contents) -> Result<Vec<Change>> {
     let read =
         |contents: &Contents| contents.records::<Grant>(Table::Grants, |record| serde_json::from_str(record));
-    let (restored, current) = (read(store)?, read(mirror)?);
+    let restored = read(store)?;
+    let current = read(mirror)?;
     let mut changes =
         vec![Change::Write(Table::Grants, restored.iter().map(|grant| (grant.name.clone(), None)).collect())];
 
@@ -31,7 +33,9 @@ pub fn catch_up(store: &Contents, mirror: &Contents) -> Result<Vec<Change>> {
             if !grant.needs_drivers() && !has_blocking_hooks && grant.blockers().is_empty() {
                 continue;
             }
-            grant.phase = if grant.phase == Phase::Held { Phase::Released } else { grant.phase };
+            if grant.phase == Phase::Held {
+                grant.phase = Phase::Released;
+            }
         }
         kept.insert(grant.name.clone(), grant);
     }
@@ -45,7 +49,7 @@ pub fn catch_up(store: &Contents, mirror: &Contents) -> Result<Vec<Change>> {
         let is_displaced = kept.contains_key(&grant.name)
             || grant.holds().iter().any(|device| taken.contains(device))
             || grant.wants.volumes.claims().iter().any(|claim| claimed.contains(*claim));
-        // It has been released since the backup, and its reservations in the cluster went with it.
+        // The grant has been released since the backup, and its reservations in the cluster went with it.
         let cannot_return = grant.phase != Phase::Held || grant.command.is_some() || grant.claims().is_some();
         if is_displaced || cannot_return {
             log::info!("the backup's grant {} has ended since, and is left out", grant.name);

@@ -12,7 +12,7 @@ use crate::workloads::cdi::Edits;
 use crate::workloads::device_files::nvidia;
 
 const CUDA_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
-/// Linux refuses to start a program that has a longer variable, counted with its name.
+/// Linux refuses to start a program with a variable whose name and value together are longer than this.
 const MAX_VARIABLE_BYTES: usize = (128 << 10) - 2;
 
 #[derive(Clone, Default)]
@@ -23,7 +23,8 @@ pub struct Environment {
 }
 
 impl Environment {
-    /// `edits` are those of the grant's spec, so the job has every variable that a container would.
+    /// Makes a job's variables. `edits` are those of the grant's spec, so the job has every variable that a
+    /// container would.
     pub fn of(grant: &Grant, edits: &Edits, warnings: &mut Vec<String>) -> Self {
         let mut environment = Self::default();
         let of_spec = edits.env.iter().filter_map(|variable| variable.split_once('='));
@@ -45,14 +46,15 @@ impl Environment {
         environment
     }
 
-    /// CUDA numbers only the GPUs that it can open, so it gets UUIDs and never indexes.
+    /// Tells CUDA which GPUs to use. It gives UUIDs and never indexes, since CUDA numbers only the GPUs that it can
+    /// open.
     fn tell_cuda(&mut self, grant: &Grant, edits: &Edits) {
         let ids = grant.devices().map(|(_, id)| id).chain(grant.claim_devices().map(|id| &id.device));
         let mut uuids: Vec<_> = ids.filter_map(|id| nvidia::uuid_of(id)).map(str::to_owned).collect();
         let files: Vec<_> = edits.device_nodes.iter().map(|node| Path::new(&node.path)).collect();
         let has_nvidia_file = files.iter().any(|file| nvidia::is_gpu_file(file));
-        // A DRA driver's names hold no UUID, so it is looked up by the GPU's file. For a MIG device, that would
-        // give the UUID of the whole GPU.
+        // A DRA driver's device names hold no UUID, so the UUID is looked up by the GPU's file. That is not done
+        // for a MIG device, since it would give the UUID of the whole GPU.
         let is_mig = files.iter().any(|file| file.starts_with(nvidia::MIG_FILES));
         if has_nvidia_file && !is_mig {
             uuids.extend(
@@ -62,7 +64,7 @@ impl Environment {
                     .map(|(uuid, _)| uuid),
             );
         }
-        // Several time slices may be of one GPU, and CUDA takes no list that names one twice.
+        // Several time slices may be of one GPU, and CUDA accepts no list that names a GPU twice.
         uuids.sort();
         uuids.dedup();
         if !uuids.is_empty() {
@@ -82,7 +84,8 @@ fn volume_variable(claim: &str) -> String {
     format!("NODEPLUG_VOLUME_{}", variable_suffix(claim))
 }
 
-/// A job must not take one resource's IDs, or one claim's path, for another's.
+/// Checks that no two resources or volume claims would share a variable, since a job would then take one's value
+/// for the other's.
 pub fn check_variables(wants: &Wants) -> Result<(), Invalid> {
     let resources = wants.devices.keys().map(|resource| (ids_variable(resource), resource.clone()));
     let claims =

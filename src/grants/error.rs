@@ -16,7 +16,7 @@ pub enum Refusal {
     NotFound(String),
     #[error("{0}")]
     Denied(String),
-    /// A step has failed, or the grant is in no state for it.
+    /// A step has failed, or the grant's state does not allow the request.
     #[error("{0}")]
     Failed(String),
     /// A plugin is away, and the client should ask again in a moment.
@@ -65,7 +65,8 @@ pub enum StepError {
     /// The request is tried again at once, with other devices.
     #[error(transparent)]
     AlreadyHeld(AlreadyHeld),
-    /// A claim, a volume or a driver's answer is missing. The request is tried again while its client waits.
+    /// A volume claim, a resource claim, a volume or a driver's answer is missing. The request is tried again while
+    /// its client waits.
     #[error("{0}")]
     Passing(String),
     /// The request is refused.

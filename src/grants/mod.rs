@@ -81,13 +81,13 @@ impl Stored {
     pub fn holds_claims_of_a_cluster(&self) -> bool {
         self.grants
             .iter()
-            .any(|grant| grant.claims().is_some() || grant.volumes().is_some_and(|it| it.in_cluster))
+            .any(|grant| grant.claims().is_some() || grant.volumes().is_some_and(|part| part.in_cluster))
     }
 }
 
 pub struct Acquired {
     pub grant: GrantView,
-    /// This and the mark are only for a job.
+    /// The environment and the mark are only for a job.
     pub environment: Environment,
     pub mark: Option<Mark>,
 }
@@ -95,7 +95,7 @@ pub struct Acquired {
 /// For each resource, the grant that holds each device.
 pub type Holders = HashMap<String, BTreeMap<String, String>>;
 
-/// The way to the grants' owner thread. Requests block until they are done.
+/// The handle of the grants' owner thread. Requests block until they are done.
 pub struct Grants {
     owner: Sender<Message>,
     context: Arc<TaskContext>,
@@ -116,7 +116,8 @@ pub struct Peers {
     pub store: Store,
     pub boot: String,
     pub pool: Pool,
-    /// For the grants that have volumes or resource claims, so that a driver that hangs keeps no device from anyone.
+    /// The pool for grants that have volumes or resource claims. It is separate, so that a driver that hangs delays
+    /// no request for devices.
     pub storage_pool: Pool,
     pub events: Events,
     pub run_dir: PathBuf,
@@ -166,7 +167,7 @@ impl Grants {
         [Probe::new("grants", &self.owner, Message::Ping), self.context.device_files.probe()]
     }
 
-    /// What an operator should look at, beside single grants.
+    /// Describes a problem that an operator should look at, and that is not about a single grant.
     pub fn problem(&self) -> Option<String> {
         let program = &self.context.program;
         (!Path::new(program).exists()).then(|| {
@@ -183,7 +184,9 @@ impl Grants {
         }
         let Peer { uid, pid, .. } = caller.peer;
         if let Some(cluster) = &self.cluster {
-            wants.namespaces().try_for_each(|namespace| cluster.check_access(uid, namespace))?;
+            for namespace in wants.namespaces() {
+                cluster.check_access(uid, namespace)?;
+            }
         }
         let command =
             if request.tied_to_caller { Some(follow(pid, Some(uid), "the command")?) } else { None };
@@ -205,7 +208,7 @@ impl Grants {
         })?)
     }
 
-    /// Returns a notice, unless the grant was there and its devices are now free.
+    /// Releases a grant. Returns a notice, unless the grant was there and its devices have become free.
     pub fn release(&self, caller: &Caller, request: ReleaseRequest) -> Result<Option<String>, Status> {
         let ReleaseRequest { name, force, abandon, skip_hooks, .. } = request;
         check_grant_name(&name)?;
@@ -213,15 +216,16 @@ impl Grants {
         Ok(self.request(|reply| Message::Release(name, how, reply))?)
     }
 
-    /// Returns once no grant with this volume claim is about to go, as one is after a `run`. It waits no longer
-    /// than a request to acquire would.
+    /// Waits for the grants with this volume claim that are about to be released, such as the grant of a `run` that
+    /// has ended. It waits no longer than a request to acquire would.
     pub fn await_releases(&self, claim: Key) {
         let (reply, settled) = bounded(1);
         tell(&self.owner, Message::AwaitReleases(claim, reply));
         let _ = settled.recv_timeout(self.context.timeout);
     }
 
-    /// A refusal is announced too, since crun discards what the hook prints.
+    /// Lets a container start with a grant. A refusal is also emitted as an event, since crun discards what the
+    /// hook prints.
     pub fn start_container(&self, caller: &Caller, request: &StartContainerRequest) -> Result<(), Status> {
         let Err(refusal) = self.ask_to_start(caller, request) else { return Ok(()) };
         if request.is_last || !matches!(refusal, Refusal::TryAgain(_)) {
@@ -262,7 +266,7 @@ impl Grants {
     }
 }
 
-/// The process must be the `owner`'s, since the daemon may come to move it and to kill it.
+/// Starts following a process. The process must be the `owner`'s, since the daemon may later move it and kill it.
 fn follow(pid: Option<i32>, owner: Option<u32>, what: &str) -> Result<Running, Refusal> {
     let refuse = |why: String| Refusal::Failed(format!("cannot follow {what}: {why}"));
     let unknown = |cause| {
@@ -273,9 +277,9 @@ fn follow(pid: Option<i32>, owner: Option<u32>, what: &str) -> Result<Running, R
     })?;
     let process = Running::find(pid).map_err(unknown)?;
     let is_theirs = owner.map_or(Ok(true), |uid| processes::belongs_to(pid, uid));
-    // A process that still runs after that look has kept its number throughout.
+    // If the process still runs after its owner was checked, its PID has not passed to another process meanwhile.
     let process = process
-        .filter(|it| !it.has_ended())
+        .filter(|process| !process.has_ended())
         .ok_or_else(|| refuse(format!("process {pid} is not running")))?;
     if !is_theirs.map_err(unknown)? {
         return Err(Refusal::Denied(format!("cannot follow {what}: process {pid} is another user's")));

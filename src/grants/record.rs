@@ -12,10 +12,10 @@ use crate::workloads::jobs::{Job, Process};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Phase {
-    /// An intent, which was never acknowledged. After a crash it is undone.
+    /// The grant is only an intent, and no client has been told that it has it. After a crash it is undone.
     Acquiring,
     Held,
-    /// It keeps its parts until nothing runs with it, and is then undone.
+    /// The grant keeps its parts until nothing runs with it, and is then undone.
     Released,
 }
 
@@ -45,7 +45,7 @@ pub struct Container {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Grant {
     pub name: String,
-    /// Tells it from other grants that have had its name. Never zero.
+    /// The ID tells the grant from other grants that have had its name. It is never zero.
     pub id: u64,
     pub phase: Phase,
     pub user: User,
@@ -55,13 +55,13 @@ pub struct Grant {
     pub parts: Vec<Part>,
     /// The boot in which its parts were prepared, and to which its processes belong.
     pub boot: String,
-    /// The grant is released once this is gone, and with it the rest of its `job`.
+    /// The command of a job. The grant is released once this process and the rest of its `job` are gone.
     pub command: Option<Process>,
     #[serde(default)]
     pub job: Option<Job>,
-    /// Some may have ended: an exit needs no commit, since it can be seen again.
+    /// Some of these containers may have ended. An exit is not committed, since it can be detected again.
     pub containers: Vec<Container>,
-    /// It is set from its release on.
+    /// It is set once the grant is released.
     #[serde(rename = "dues")]
     pub pending_hooks: Option<PendingHooks>,
 }
@@ -127,7 +127,8 @@ impl Grant {
         self.device_parts().flat_map(|part| part.held.keys().map(|id| (&part.resource, id)))
     }
 
-    /// The pairs that the store keeps from other grants. An intent holds none.
+    /// The pairs of resource and device ID that the store keeps from other grants. A grant that is only an intent
+    /// holds none.
     pub fn holds(&self) -> Vec<(String, String)> {
         let devices = self.devices().filter(|_| self.phase != Phase::Acquiring);
         devices.map(|(resource, id)| (resource.clone(), id.clone())).collect()
@@ -137,8 +138,8 @@ impl Grant {
         self.parts.iter_mut().filter_map(Part::devices_mut).find(|part| part.resource == resource)
     }
 
-    /// What a container must show to start. It changes when volumes are mounted again, since a container that
-    /// was made before may have an empty directory in place of one. Never zero.
+    /// The number that a container must present to start. It changes when volumes are mounted again, since a
+    /// container that was made before that may have an empty directory in place of a volume. It is never zero.
     pub fn token(&self) -> u64 {
         self.id.wrapping_add(self.volumes().map_or(0, |part| part.preparations)).max(1)
     }

@@ -19,9 +19,10 @@ const WIDELY_READ_VERSION: &str = "0.5.0";
 #[derive(Clone)]
 pub struct Spec {
     pub warnings: Vec<String>,
-    /// Why a file or a CDI device that a plugin named is not in it. Containers are refused meanwhile.
+    /// Why a file or a CDI device that a plugin named is missing from the spec. Containers are refused while this
+    /// is set.
     pub lack: Option<String>,
-    /// Unset unless it draws on vendors' specs.
+    /// The vendors' specs that this spec draws on, if any.
     pub catalog: Option<Arc<Catalog>>,
     pub loose_paths: Arc<[LoosePath]>,
     /// Set for a job.
@@ -29,7 +30,7 @@ pub struct Spec {
 }
 
 pub struct Draft {
-    /// All but our own hook.
+    /// All the edits except for our own hook.
     pub edits: Edits,
     pub spec: Spec,
     /// Why a CDI device is missing. Unlike a missing mount, this matters to a job too.
@@ -41,7 +42,7 @@ pub fn cdi_names(grant: &Grant) -> Vec<&str> {
     of_plugins.chain(grant.claims().into_iter().flat_map(|part| part.cdi_names())).collect()
 }
 
-/// Looks at the host's files, and fails only for a shortage.
+/// Drafts a grant's spec. It looks at the host's files, and fails only if the machine is short of resources.
 pub fn draft(grant: &Grant, catalog: &Arc<Catalog>) -> io::Result<Draft> {
     let mut translation = Translation::default();
     for part in grant.device_parts() {
@@ -57,9 +58,12 @@ pub fn draft(grant: &Grant, catalog: &Arc<Catalog>) -> io::Result<Draft> {
     edits.append(vendor_edits);
     // The volumes come last, so that a path that the user chose wins over a plugin's.
     let mut volumes = Edits::default();
-    grant.volumes().inspect(|part| part.add_to(&mut volumes, &mut warnings));
+    if let Some(part) = grant.volumes() {
+        part.add_to(&mut volumes, &mut warnings);
+    }
     edits.device_nodes.append(&mut volumes.device_nodes);
-    // This looks at the source of each mount, which for a volume might hang.
+    // The volumes' mounts are added after this call. It looks at the source of each mount, which for a volume might
+    // hang.
     fit_devices(&mut edits);
     edits.append(volumes);
     edits.simplify();
@@ -76,7 +80,7 @@ pub fn draft(grant: &Grant, catalog: &Arc<Catalog>) -> io::Result<Draft> {
     Ok(Draft { edits, spec, undefined_device })
 }
 
-/// The device files behind each of its parts. It fails only for a shortage.
+/// Lists the device files behind each part of the grant. It fails only if the machine is short of resources.
 pub fn device_files(grant: &Grant, catalog: &Catalog) -> io::Result<GrantFiles> {
     let mut holdings =
         grant.device_parts().map(|part| holding_of(part, catalog)).collect::<io::Result<Vec<_>>>()?;
@@ -95,8 +99,8 @@ pub fn device_files(grant: &Grant, catalog: &Catalog) -> io::Result<GrantFiles> 
 }
 
 pub fn holding_of(part: &DevicePart, catalog: &Catalog) -> io::Result<Holding> {
-    let (giver, names) =
-        (Giver::Resource(part.resource.clone()), Vec::from_iter(part.allocation.cdi_names()));
+    let giver = Giver::Resource(part.resource.clone());
+    let names = Vec::from_iter(part.allocation.cdi_names());
     let mut holding = cdi_holding(giver, part.held.keys().cloned().collect(), &names, catalog);
     holding.files.extend(part.allocation.device_files()?);
     if holding.files.is_empty() {

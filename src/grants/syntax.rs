@@ -66,7 +66,10 @@ pub fn parse_standing(text: &str) -> Result<(String, Wants), Invalid> {
     const FORM: &str = "write it like NAME,device=example.com/gpu=2,volume=data:/var/lib/db";
     let (name, items) = text.split_once(',').ok_or_else(|| Invalid(FORM.to_owned()))?;
     check_grant_name(name.trim())?;
-    let (mut devices, mut volumes, mut claims, mut group) = (Vec::new(), Vec::new(), Vec::new(), None);
+    let mut devices = Vec::new();
+    let mut volumes = Vec::new();
+    let mut claims = Vec::new();
+    let mut group = None;
     for item in items.split(',').filter(|item| !item.trim().is_empty()) {
         match item.split_once('=').map(|(key, value)| (key.trim(), value)) {
             Some(("device", value)) => devices.push(parse_count(value)?),

@@ -18,7 +18,7 @@ const MAX_RESOURCES: usize = 64;
 const MAX_VOLUMES: usize = 64;
 const MAX_CLAIMS: usize = 64;
 const MAX_PATH_BYTES: usize = 4096;
-/// No plugin can list a longer one.
+/// No plugin can list a longer ID.
 const MAX_ID_BYTES: usize = 4096;
 const MAX_BYTES_OF_IDS: usize = 8 << 20;
 
@@ -78,7 +78,7 @@ impl VolumeWants {
     }
 }
 
-/// In its shortest form, so that two ways to write one path are one.
+/// Returns the path in its shortest form, so that two ways to write one path compare equal.
 fn container_path(path: &str) -> Result<String, Invalid> {
     let parts: Vec<_> = path.split('/').filter(|part| !["", "."].contains(part)).collect();
     let is_usable = path.starts_with('/') && path.len() <= MAX_PATH_BYTES && !path.contains('\0');
@@ -91,7 +91,7 @@ fn container_path(path: &str) -> Result<String, Invalid> {
     Ok(format!("/{}", parts.join("/")))
 }
 
-/// Equal for requests that differ only in order.
+/// All that a grant is asked to hold. Requests that differ only in order are equal.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Wants {
     /// By resource.

@@ -19,8 +19,9 @@ use crate::rpc::protos::device_plugin::{
 use crate::rpc::{Code, Connection, Feed, Server, Service, SocketFile, Status, sockets_in};
 use offer::Offer;
 
-/// Longer than the 10 s that kubelet gives itself to connect back.
+/// This is longer than the 10 s that kubelet gives itself to connect back.
 const REGISTER_TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_THREADS: u32 = 16;
 
 pub struct Config {
     pub resource: String,
@@ -32,7 +33,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// What it would offer now, in words.
+    /// Describes what the plugin would offer at this moment.
     pub fn describe(&self) -> String {
         self.describe_offer(&Offer::scan(&self.globs, self.count, &Offer::default()).unwrap_or_default())
     }
@@ -53,7 +54,7 @@ impl Config {
 enum Message {
     Watch(Feed),
     Offer(Sender<Offer>),
-    /// With the host's socket, if the host accepted us.
+    /// The result of a Register call. It holds the host's socket if the host accepted us.
     Registered(Result<SocketFile>),
 }
 
@@ -83,16 +84,16 @@ pub fn run(config: &Config, stop: &Cancel, has_tried: fn()) {
     remove_dead_sockets(&config.device_plugins_dir, &prefix);
     let mut share = Share {
         config,
-        // Random, so that two instances can overlap even when both are PID 1 of a container.
+        // The name is random, so that two instances can overlap even when both are PID 1 of a container.
         socket_name: format!("{prefix}{:08x}.sock", fastrand::u32(..)),
-        // No scan gives a count of zero, so the first one is announced even if it finds nothing.
+        // No scan gives the default's count of zero, so the first scan is announced even if it finds nothing.
         offer: Offer::default(),
         feeds: Vec::new(),
         server: None,
         registration: Registration::Due,
         last_problem: String::new(),
         inbox,
-        pool: Pool::new("share", 16),
+        pool: Pool::new("share", MAX_THREADS),
     };
     // Polling suits /dev: inotify would wake us whenever anything opens a file there.
     let ticks = tick(config.period);
@@ -104,7 +105,11 @@ pub fn run(config: &Config, stop: &Cancel, has_tried: fn()) {
         }
         select! {
             recv(ticks) -> _ => share.refresh(),
-            recv(messages) -> message => message.into_iter().for_each(|message| share.handle(message)),
+            recv(messages) -> message => {
+                if let Ok(message) = message {
+                    share.handle(message);
+                }
+            }
             recv(stop.signal()) -> _ => return,
         }
     }
@@ -134,8 +139,8 @@ impl Share<'_> {
     fn refresh(&mut self) {
         let was_watched = !self.feeds.is_empty();
         self.feeds.retain(Feed::is_open);
-        if let Some(offer) =
-            Offer::scan(&self.config.globs, self.config.count, &self.offer).filter(|it| *it != self.offer)
+        if let Some(offer) = Offer::scan(&self.config.globs, self.config.count, &self.offer)
+            .filter(|offer| *offer != self.offer)
         {
             // The host reports the changes, and knows how to keep a flapping device from flooding its log.
             let level = match (self.offer == Offer::default(), offer.paths().is_empty()) {
@@ -157,7 +162,8 @@ impl Share<'_> {
         }
     }
 
-    /// A host that restarts unlinks our socket and replaces its own. Either sign is enough.
+    /// Listens and registers again if the host has restarted. A host that restarts unlinks our socket and replaces
+    /// its own, and either sign is enough.
     fn keep_registered(&mut self) -> Result<()> {
         let listening = self.server.as_ref().is_some_and(|server| server.file().is_in_place());
         match &self.registration {
@@ -179,7 +185,8 @@ impl Share<'_> {
             resource_name: self.config.resource.clone(),
             ..Default::default()
         };
-        let (host, inbox) = (self.config.host_socket.clone(), self.inbox.clone());
+        let host = self.config.host_socket.clone();
+        let inbox = self.inbox.clone();
         self.registration = Registration::UnderWay;
         self.pool.run(
             move || register(&host, &request),
@@ -189,8 +196,9 @@ impl Share<'_> {
     }
 
     fn service(&self) -> Service {
-        let (watchers, allocations, resource) =
-            (self.inbox.clone(), self.inbox.clone(), self.config.resource.clone());
+        let watchers = self.inbox.clone();
+        let allocations = self.inbox.clone();
+        let resource = self.config.resource.clone();
         Service::new(&self.pool)
             .unary(&GET_DEVICE_PLUGIN_OPTIONS, |_| Ok(DevicePluginOptions::new()))
             .stream(&LIST_AND_WATCH, move |feed| tell(&watchers, Message::Watch(feed)))
@@ -224,12 +232,12 @@ fn allocate(offer: &Offer, resource: &str, request: &AllocateRequest) -> Result<
     Ok(AllocateResponse { container_responses, ..Default::default() })
 }
 
-/// Short, because kubelet cannot reach a socket whose path exceeds 107 bytes.
+/// The start of our socket's name. It is short, because kubelet cannot reach a socket whose path exceeds 107 bytes.
 fn socket_prefix(resource: &str) -> String {
     format!("share-{:.20}-", resource.rsplit('/').next().unwrap_or_default())
 }
 
-/// Clears away what killed predecessors left, which would otherwise pile up until the host restarts.
+/// Removes the sockets that killed instances have left, which would otherwise pile up until the host restarts.
 fn remove_dead_sockets(dir: &Path, prefix: &str) {
     for (socket, _) in sockets_in(dir).unwrap_or_default() {
         let ours = socket.file_name().is_some_and(|name| name.to_string_lossy().starts_with(prefix));

@@ -23,9 +23,12 @@ pub struct Offer {
 }
 
 impl Offer {
-    /// A device that several paths lead to is offered once. It keeps its path from the `earlier` offer, since a
-    /// new ID would pass for a free device. Otherwise it gets the first.
-    /// `None` if a directory cannot be listed just now, which must not pass for its devices being unplugged.
+    /// Finds the device files that the globs match. A device that several paths lead to is offered once. It keeps
+    /// its path from the `earlier` offer, since a new ID would be taken for a free device. A new device gets the
+    /// first of its paths.
+    ///
+    /// Returns `None` if a directory cannot be listed for the moment, so that its devices are not taken to be
+    /// unplugged.
     pub fn scan(globs: &[Pattern], count: u32, earlier: &Self) -> Option<Self> {
         let mut seen = HashSet::new();
         let found: Vec<_> =

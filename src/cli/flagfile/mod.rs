@@ -51,7 +51,7 @@ pub fn expand(program: &Command, command_line: Vec<OsString>) -> Expansion {
     }
 
     let implied = implied_file(subcommand.get_name(), &arguments);
-    // A slip in a line for the daemon must not keep a unit from releasing its grant.
+    // A mistake in a line that is meant for the daemon must not keep a unit from releasing its grant.
     let forgives = implied.is_some() && !matches!(subcommand.get_name(), "serve" | "validate");
     if let Some(file) = implied {
         arguments.insert(position + 1, Argument::Flagfile(file));
@@ -62,13 +62,15 @@ pub fn expand(program: &Command, command_line: Vec<OsString>) -> Expansion {
         match argument {
             Argument::Plain(word) => reader.expansion.arguments.push(word),
             Argument::Flagfile(path) => {
-                let unreadable = reader.include(&path).err();
-                reader.expansion.errors.extend(unreadable.map(|error| error.0));
+                if let Err(Invalid(error)) = reader.include(&path) {
+                    reader.expansion.errors.push(error);
+                }
             }
         }
     }
     let mut expansion = reader.expansion;
-    // A default that was asked for by name must at least be there, or the command would go to another daemon.
+    // A file that the environment variable names must at least be readable. Otherwise the command could go to
+    // another daemon.
     if forgives && !(expansion.files.is_empty() && std::env::var_os(VARIABLE).is_some()) {
         expansion.warnings.append(&mut expansion.errors);
     }
@@ -79,11 +81,12 @@ pub fn expand(program: &Command, command_line: Vec<OsString>) -> Expansion {
 fn implied_file(subcommand: &str, arguments: &[Argument]) -> Option<PathBuf> {
     let opts_out = |argument: &Argument| match argument {
         Argument::Flagfile(_) => true,
-        // A daemon with another store must not take the installed one's standing grants and port.
+        // A daemon with another store must not take the installed daemon's standing grants and port.
         Argument::Plain(word) => subcommand == "serve" && word.as_bytes().starts_with(b"--state-dir"),
     };
     match std::env::var_os(VARIABLE) {
-        // The hook is given all that it needs, and a check must keep out of the installed daemon's root.
+        // `oci-hook` is given all that it needs, and `check` must keep out of the installed daemon's root
+        // directory.
         _ if matches!(subcommand, "oci-hook" | "check") || arguments.iter().any(opts_out) => None,
         Some(named) => (!named.is_empty()).then(|| named.into()),
         None => Path::new(INSTALLED).exists().then(|| INSTALLED.into()),
@@ -112,7 +115,7 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// Fails if the file cannot be read. Errors on its lines are collected instead.
+    /// Reads a flag file, and fails if it cannot be read. Errors on its lines are collected and not returned.
     fn include(&mut self, path: &Path) -> Result<(), Invalid> {
         let shown = path.display();
         if self.expansion.files.len() == MAX_FILES {
@@ -148,11 +151,11 @@ impl Reader<'_> {
             }
             // Files that were joined with `cat` can have a byte order mark on any line.
             let line = line.trim_start_matches('\u{feff}').trim();
-            let place = || format!("{shown}:{}", index + 1);
+            let location = || format!("{shown}:{}", index + 1);
             match self.take_line(path, line) {
                 Ok(None) => {}
-                Ok(Some(warning)) => self.expansion.warnings.push(format!("{}: {warning}", place())),
-                Err(error) => self.expansion.errors.push(format!("{}: {}", place(), clipped(&error.0))),
+                Ok(Some(warning)) => self.expansion.warnings.push(format!("{}: {warning}", location())),
+                Err(error) => self.expansion.errors.push(format!("{}: {}", location(), clipped(&error.0))),
             }
         }
         self.open_files.pop();
@@ -247,7 +250,7 @@ fn check_value(flag: &Arg, argument: &str, value: Option<&str>) -> Result<(), In
     Ok(())
 }
 
-/// What a shell would have read differently.
+/// Describes anything in the value that a shell would have read differently.
 fn oddity(value: &str) -> Option<&'static str> {
     let after_space = |prefix: &str| value.split_whitespace().skip(1).any(|word| word.starts_with(prefix));
     if after_space("#") {

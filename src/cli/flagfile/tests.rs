@@ -34,8 +34,8 @@ proptest! {
         let Expansion { arguments, errors, .. } =
             expanded(format!("--flagfile=inner{end}{rest}").as_bytes(), (inner + "oops").as_bytes());
         prop_assert_eq!(&arguments[2..], Vec::from_iter(lines.iter().map(|(flag, ..)| *flag)));
-        let place = format!("inner:{}: \"oops\"", 2 * first.len() + 1);
-        prop_assert!(errors.len() == 1 && errors[0].contains(&place), "{:?}", errors);
+        let location = format!("inner:{}: \"oops\"", 2 * first.len() + 1);
+        prop_assert!(errors.len() == 1 && errors[0].contains(&location), "{:?}", errors);
     }
 
     #[test]

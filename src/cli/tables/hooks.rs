@@ -10,8 +10,8 @@ use crate::base::timestamp::Timestamp;
 use crate::views::{BindingView, HookState, HookView, RunView};
 
 const HEADING: [&str; 7] = ["NAME", "STATE", "BINDINGS", "QUEUE", "WAITING", "LAST RESULT", "NEXT RUN"];
-/// The columns that need no daemon.
-const CONFIGURED: usize = 4;
+/// How many of the first columns can be filled without a daemon.
+const CONFIGURED_COLUMNS: usize = 4;
 
 /// What is wrong with a hook goes below the table.
 pub fn hooks(out: &mut impl Write, hooks: &[HookView]) -> io::Result<()> {
@@ -21,7 +21,9 @@ pub fn hooks(out: &mut impl Write, hooks: &[HookView]) -> io::Result<()> {
         let remarks: Vec<_> = hook.error.as_ref().or(last_error).into_iter().chain(&hook.warning).collect();
         if !remarks.is_empty() {
             writeln!(out, "\n{}:", printable(&hook.name))?;
-            remarks.iter().try_for_each(|remark| writeln!(out, "  {}", printable(remark)))?;
+            for remark in &remarks {
+                writeln!(out, "  {}", printable(remark))?;
+            }
         }
     }
     Ok(())
@@ -29,7 +31,7 @@ pub fn hooks(out: &mut impl Write, hooks: &[HookView]) -> io::Result<()> {
 
 pub fn checked_hooks(out: &mut impl Write, hooks: &[HookView]) -> io::Result<()> {
     let rows = [HEADING.map(String::from)].into_iter().chain(hooks.iter().map(row));
-    table(out, rows.map(|row| row.into_iter().take(CONFIGURED)))
+    table(out, rows.map(|row| row.into_iter().take(CONFIGURED_COLUMNS)))
 }
 
 pub fn hook_details(out: &mut impl Write, chosen: &[HookView]) -> io::Result<()> {
@@ -74,7 +76,9 @@ fn row(hook: &HookView) -> [String; 7] {
     let queues: BTreeSet<_> = hook.bindings.iter().map(|binding| binding.queue.clone()).collect();
     let bindings = hook.bindings.iter().flat_map(|binding| {
         let is_blocking = |trigger: &str| binding.blocking && matches!(trigger, "GrantReleased" | "*");
-        triggers(binding).into_iter().map(move |it| if is_blocking(&it) { it + " (blocking)" } else { it })
+        triggers(binding)
+            .into_iter()
+            .map(move |trigger| if is_blocking(&trigger) { trigger + " (blocking)" } else { trigger })
     });
     let last = hook.last_run.as_ref().map(|run| format!("{:?} {} ago", run.result, brief(run.started.age())));
     [

@@ -1,4 +1,4 @@
-//! Text for people. Whatever a plugin chose passes through `printable`.
+//! Text for people. Every string that comes from a plugin passes through `printable`.
 
 mod hooks;
 mod storage;
@@ -125,9 +125,8 @@ pub fn devices(out: &mut impl Write, resources: &[ResourceView]) -> io::Result<(
     let rows = resources.iter().flat_map(|resource| {
         resource.devices.iter().map(|device| {
             let health = device.health.unwrap_or(Health::of_report(Some(device.healthy)));
-            let (grant, claim) =
-                (device.grant.clone(), device.claim.as_ref().map(|it| format!("(claim {it})")));
-            let grant = grant.into_iter().chain(claim).collect::<Vec<_>>().join(" ");
+            let claim = device.claim.as_ref().map(|claim| format!("(claim {claim})"));
+            let grant = device.grant.clone().into_iter().chain(claim).collect::<Vec<_>>().join(" ");
             [
                 resource.name.clone(),
                 device.id.clone(),
@@ -141,10 +140,14 @@ pub fn devices(out: &mut impl Write, resources: &[ResourceView]) -> io::Result<(
         out,
         [["RESOURCE", "DEVICE", "HEALTH", "NUMA", "GRANT"].map(String::from)].into_iter().chain(rows),
     )?;
-    let mut devices =
-        resources.iter().flat_map(|resource| &resource.devices).filter(|device| !device.healthy);
-    devices
-        .try_for_each(|device| device.message.iter().try_for_each(|message| remark(out, &device.id, message)))
+    for device in resources.iter().flat_map(|resource| &resource.devices) {
+        if !device.healthy
+            && let Some(message) = &device.message
+        {
+            remark(out, &device.id, message)?;
+        }
+    }
+    Ok(())
 }
 
 /// What is wrong with a grant, or what it waits for, goes below the table.
@@ -157,14 +160,16 @@ pub fn grants(out: &mut impl Write, grants: &[GrantView]) -> io::Result<()> {
         let lingering =
             grant.lingering.iter().map(|process| format!("pid {} ({})", process.pid, process.name));
         let containers = grant.containers.iter().map(|container| format!("{:.12}", container.id));
+        let volumes = grant.volumes.iter().map(|volume| {
+            let mode = if volume.read_only { ":ro" } else { "" };
+            format!("{}:{}{mode}", claim_label(volume), volume.container_path)
+        });
         [
             grant.name.clone(),
             format!("{:?}{}", grant.state, if grant.standing { " (standing)" } else { "" }),
             grant.user.clone(),
             brief(grant.since.age()),
-            first_few(wants.chain(grant.volumes.iter().map(|it| {
-                format!("{}:{}{}", claim_label(it), it.container_path, if it.read_only { ":ro" } else { "" })
-            }))),
+            first_few(wants.chain(volumes)),
             first_few(held_devices(grant).map(|[_, id, ..]| id)),
             first_few(command.into_iter().chain(containers).chain(lingering)),
         ]
@@ -213,10 +218,14 @@ pub fn grant_details(out: &mut impl Write, chosen: &[GrantView]) -> io::Result<(
     grants(out, chosen)?;
     for grant in chosen.iter().filter(|grant| grant.state != GrantState::Waiting) {
         let fact = |label: &str, value: String| [label.to_owned(), value];
-        let containers =
-            grant.containers.iter().map(|it| fact("container:", format!("{}, pid {}", it.id, it.pid)));
-        let lingering =
-            grant.lingering.iter().map(|it| fact("lingering:", format!("{}, pid {}", it.name, it.pid)));
+        let containers = grant
+            .containers
+            .iter()
+            .map(|container| fact("container:", format!("{}, pid {}", container.id, container.pid)));
+        let lingering = grant
+            .lingering
+            .iter()
+            .map(|process| fact("lingering:", format!("{}, pid {}", process.name, process.pid)));
         let warnings = grant.warnings.iter().map(|warning| fact("warning:", warning.clone()));
         writeln!(out)?;
         table(
@@ -238,7 +247,7 @@ pub fn grant_details(out: &mut impl Write, chosen: &[GrantView]) -> io::Result<(
     Ok(())
 }
 
-/// Each one's resource or driver, ID, health and NUMA nodes.
+/// A row for each device of the grant: its resource or driver, ID, health and NUMA nodes.
 fn held_devices(grant: &GrantView) -> impl Iterator<Item = [String; 4]> {
     let own = grant.devices.iter().map(|device| {
         [
@@ -248,8 +257,13 @@ fn held_devices(grant: &GrantView) -> impl Iterator<Item = [String; 4]> {
             numbers(&device.numa_nodes),
         ]
     });
-    own.chain(grant.resource_claims.iter().flat_map(|claim| &claim.devices).map(|it| {
-        [it.driver.clone(), format!("{}/{}", it.pool, it.device), format!("{:?}", it.health), String::new()]
+    own.chain(grant.resource_claims.iter().flat_map(|claim| &claim.devices).map(|device| {
+        [
+            device.driver.clone(),
+            format!("{}/{}", device.pool, device.device),
+            format!("{:?}", device.health),
+            String::new(),
+        ]
     }))
 }
 
@@ -259,7 +273,9 @@ fn remark(out: &mut impl Write, about: &str, text: &str) -> io::Result<()> {
 
 fn first_few(mut items: impl Iterator<Item = String>) -> String {
     let mut shown: Vec<_> = items.by_ref().take(MAX_ITEMS_IN_A_CELL).collect();
-    shown.extend(items.next().map(|_| "...".to_owned()));
+    if items.next().is_some() {
+        shown.push("...".to_owned());
+    }
     shown.join(", ")
 }
 
@@ -288,7 +304,7 @@ fn short_socket(socket: &str) -> &str {
     start.map_or(socket, |slash| &socket[slash + 1..])
 }
 
-/// The largest unit of which there are at least two, as in kubectl's ages.
+/// Writes a duration in the largest unit of which there are at least two, as in kubectl's ages.
 fn brief(duration: Duration) -> String {
     let seconds = duration.as_secs();
     let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];

@@ -7,7 +7,7 @@ use crate::kube::{Annotated, Size, now, text};
 use crate::storage::objects::Object;
 use crate::storage::objects::annotation::{SECRET_KEYS, USED_BY, USED_BYTES};
 
-/// They are of one kind. Why one is not as it should be goes below the table.
+/// Prints objects of one kind. What is wrong with an object goes below the table.
 pub fn objects(out: &mut impl Write, objects: &[Object]) -> io::Result<()> {
     let line = |name, cells: Vec<String>, age| [vec![name], cells, vec![age]].concat();
     let heading = objects.first().map(|first| {
@@ -29,7 +29,9 @@ pub fn objects(out: &mut impl Write, objects: &[Object]) -> io::Result<()> {
             Object::Volume(volume) => volume.message(),
             _ => None,
         };
-        why.map_or(Ok(()), |why| remark(out, &object.key().label(), why))?;
+        if let Some(why) = why {
+            remark(out, &object.key().label(), why)?;
+        }
     }
     Ok(())
 }
@@ -47,7 +49,10 @@ fn columns(object: &Object) -> Vec<(&'static str, String)> {
             ("CAPACITY", Size::written(claim.capacity()).unwrap_or_default().to_owned()),
             (
                 "USED",
-                annotation(USED_BYTES).parse().map(|it| Size::from_bytes(it).rounded()).unwrap_or_default(),
+                annotation(USED_BYTES)
+                    .parse()
+                    .map(|bytes| Size::from_bytes(bytes).rounded())
+                    .unwrap_or_default(),
             ),
             ("ACCESS", claim.modes().to_string()),
             ("CLASS", claim.class().unwrap_or_default().to_owned()),

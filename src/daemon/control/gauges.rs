@@ -1,4 +1,4 @@
-//! The metrics that say how things stand, taken at each scrape. Their names and labels are a promise.
+//! The metrics that describe the current state, taken at each scrape. Their names and labels must stay stable.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,8 +13,10 @@ use crate::storage::objects::{Kind, Object};
 use crate::storage::volumes::Usage;
 use crate::views::{GrantState, HookView, ResourceView};
 
-/// As often as kubelet measures volumes.
+/// kubelet measures volumes as often as this.
 const USAGE_PERIOD: Duration = Duration::from_secs(60);
+/// `shell_operator_live_ticks` goes up by one in each such period.
+const SECONDS_PER_LIVE_TICK: u64 = 10;
 
 /// One scrape's gauges.
 #[derive(Default)]
@@ -36,7 +38,7 @@ impl Gauges {
         Ok(self.0.register(Box::new(gauge))?)
     }
 
-    /// For what an owner counts by itself.
+    /// Adds a counter whose totals an owner keeps by itself.
     fn add_totals<const N: usize>(
         &self,
         name: &str,
@@ -57,9 +59,11 @@ impl Gauges {
 }
 
 impl Control {
-    /// In Prometheus' text format. While a thread is stuck, it holds only what needs no thread's answer.
+    /// Returns the metrics in Prometheus' text format. While a thread is stuck, only the metrics that need no
+    /// thread's answer are included.
     pub fn metrics(&self) -> Result<String> {
-        let (gauges, mut families) = (Gauges::default(), Vec::new());
+        let gauges = Gauges::default();
+        let mut families = Vec::new();
         if self.thread_gauges(&gauges)? {
             let survey = self.manager.survey()?;
             self.daemon_gauges(&gauges, &survey)?;
@@ -80,7 +84,7 @@ impl Control {
 
     /// Returns whether every owner answers.
     fn thread_gauges(&self, gauges: &Gauges) -> Result<bool> {
-        // Before the roll call, which both adds to the queues and waits for them to empty.
+        // The queues are measured before the roll call, which both adds to them and waits for them to empty.
         let backlogs = self.probes.iter().filter_map(|probe| Some(([probe.name], probe.backlog()?)));
         gauges.add(
             "nodeplug_thread_queue_length",
@@ -92,11 +96,11 @@ impl Control {
         let loads: Vec<_> = self.pools.iter().map(|pool| (pool.name(), pool.load())).collect();
         let threads = loads.iter().map(|(pool, load)| ([*pool], load.threads as usize));
         gauges.add("nodeplug_pool_threads", "Threads in a pool, busy or not.", ["pool"], threads)?;
-        let jobs = loads.iter().flat_map(|(pool, load)| {
+        let tasks = loads.iter().flat_map(|(pool, load)| {
             let running = load.tasks.min(load.threads);
             [([*pool, "running"], running as usize), ([*pool, "queued"], (load.tasks - running) as usize)]
         });
-        gauges.add("nodeplug_pool_jobs", "Unfinished jobs of a pool.", ["pool", "state"], jobs)?;
+        gauges.add("nodeplug_pool_jobs", "Unfinished jobs of a pool.", ["pool", "state"], tasks)?;
 
         let silent = self.silent_owners();
         let answers = self.probes.iter().map(|probe| ([probe.name], (!silent.contains(&probe.name)).into()));
@@ -126,7 +130,7 @@ impl Control {
     }
 
     fn plugin_gauges(&self, gauges: &Gauges, survey: Survey) -> Result<()> {
-        // A map, since two paths that are not UTF-8 can have one label.
+        // A map removes duplicates, since two paths that are not UTF-8 can have the same label.
         let mut sockets = BTreeMap::new();
         for socket in self.manager.sockets()? {
             let path = socket.path.display().to_string();
@@ -178,9 +182,12 @@ impl Control {
         gauges.add("nodeplug_storage_problems", help, ["kind", "namespace", "name"], troubled)?;
 
         let usage = self.storage.volumes.usage(USAGE_PERIOD)?;
-        // A cluster's claims may not be known yet.
-        let list = || self.storage.binder.list(Kind::Claim, None).ok();
-        let claims = (!usage.is_empty()).then(list).flatten().unwrap_or_default();
+        // In a cluster the listing can fail, since the volume claims may not be known yet.
+        let claims = if usage.is_empty() {
+            Vec::new()
+        } else {
+            self.storage.binder.list(Kind::Claim, None).unwrap_or_default()
+        };
         let measured: Vec<_> = claims
             .iter()
             .filter_map(|object| match object {
@@ -214,11 +221,13 @@ impl Control {
         let queues = report.queues.iter().map(|(queue, tasks)| ([queue], *tasks));
         gauges.add("shell_operator_tasks_queue_length", "Tasks that wait in a queue.", ["queue"], queues)?;
         let snapshots = report.hooks.iter().flat_map(|hook| {
-            hook.bindings.iter().filter_map(|it| Some(([&hook.name, &it.name, &it.queue], it.objects?)))
+            hook.bindings
+                .iter()
+                .filter_map(|binding| Some(([&hook.name, &binding.name, &binding.queue], binding.objects?)))
         });
         let help = "Objects that a kubernetes binding has.";
         gauges.add("shell_operator_kube_snapshot_objects", help, ["hook", "binding", "queue"], snapshots)?;
-        let ticks = [([""; 0], report.age.as_secs() / 10)];
+        let ticks = [([""; 0], report.age.as_secs() / SECONDS_PER_LIVE_TICK)];
         gauges.add_totals(
             "shell_operator_live_ticks",
             "One for every 10 s that the hooks are served.",

@@ -6,7 +6,7 @@ use super::Control;
 use crate::base::threads::RollCall;
 use crate::rpc::SocketFile;
 
-/// Well inside the 10 s after which Prometheus gives a scrape up.
+/// This is well within the 10 s after which Prometheus gives up on a scrape.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 pub fn describe_silence(threads: &[&str]) -> String {
@@ -20,7 +20,7 @@ impl Control {
         (!silent.is_empty()).then(|| describe_silence(&silent))
     }
 
-    /// `None` if it is healthy, every socket accepts, and its files are in place.
+    /// `None` if the daemon is healthy, every socket accepts, and the daemon's files are in place.
     pub fn readiness_problem(&self) -> Option<String> {
         self.health_problem().or_else(|| self.own_problems().next())
     }
@@ -30,11 +30,11 @@ impl Control {
     }
 
     pub(super) fn own_problems(&self) -> impl Iterator<Item = String> {
-        let us = rustix::process::getpid().as_raw_nonzero().get();
+        let own_pid = rustix::process::getpid().as_raw_nonzero().get();
         let sockets =
             [self.layout.register_socket(), self.layout.pod_resources_socket(), self.socket.clone()];
         let lost = sockets.into_iter().filter_map(move |path| match SocketFile::listener_at(&path) {
-            Ok(peer) if peer.pid == Some(us) => None,
+            Ok(peer) if peer.pid == Some(own_pid) => None,
             Ok(_) => Some(format!(
                 "another process has taken over {}; stop it, then restart nodeplug",
                 path.display()

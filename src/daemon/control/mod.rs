@@ -53,7 +53,7 @@ pub enum ToMain {
     Report(Sender<FlagReport>),
 }
 
-/// How the flags in use stand to those that were asked for.
+/// How the flags in use compare with those that were asked for.
 pub struct FlagReport {
     pub reload_failed: bool,
     pub needs_restart: bool,
@@ -86,11 +86,7 @@ pub struct Control {
 
 impl Control {
     pub fn service(self: &Arc<Self>, pool: &Pool) -> Service {
-        let [for_status, for_get, for_events, for_acquire, for_release, for_reload, for_start] =
-            [(); 7].map(|()| self.clone());
-        let [for_apply, for_delete, for_restore] = [(); 3].map(|()| self.clone());
         let turns = Arc::new(Turns::new());
-        let [apply_turns, status_turns, get_turns] = [(); 3].map(|()| turns.clone());
         let for_jobs = pool.clone();
         Service::for_members(pool)
             .on_connection(move |peer| {
@@ -98,40 +94,73 @@ impl Control {
                     for_jobs.run(Cgroup::expect_a_move, drop);
                 }
             })
-            // JSON has quotes where YAML has none.
+            // The limit is doubled, since JSON has quotes where YAML has none.
             .with_request_limit(2 * manifest::MAX_BYTES as i32)
-            .unary_by_caller(&APPLY, move |caller, request| {
-                let _turn = apply_turns.wait(caller.peer.uid);
-                for_apply.apply(&caller, &request)
+            .unary_by_caller(&APPLY, {
+                let control = self.clone();
+                let turns = turns.clone();
+                move |caller, request| {
+                    let _turn = turns.wait(caller.peer.uid);
+                    control.apply(&caller, &request)
+                }
             })
-            .unary_by_caller(&DELETE, move |caller, request| for_delete.delete(&caller, &request))
-            .unary_by_user(&STATUS, move |uid, _| {
-                let _turn = status_turns.wait(uid);
-                Ok(StatusResponse { status: json(for_status.status()?)?, ..Default::default() })
+            .unary_by_caller(&DELETE, {
+                let control = self.clone();
+                move |caller, request| control.delete(&caller, &request)
             })
-            .unary_by_caller(&GET, move |caller, request| {
-                let _turn = get_turns.wait(caller.peer.uid);
-                for_get.get(&caller, &request)
+            .unary_by_user(&STATUS, {
+                let control = self.clone();
+                let turns = turns.clone();
+                move |uid, _| {
+                    let _turn = turns.wait(uid);
+                    Ok(StatusResponse { status: json(control.status()?)?, ..Default::default() })
+                }
             })
-            .unary(&EVENTS, move |request| for_events.events(&request))
-            .unary_by_caller(&ACQUIRE, move |caller, request| {
-                let acquired = for_acquire.grants.acquire(caller, &request)?;
-                Ok(AcquireResponse {
-                    grant: json(acquired.grant)?,
-                    env: acquired.environment.set,
-                    unset: acquired.environment.unset,
-                    mark: acquired.mark.map(|mark| mark.0),
-                    ..Default::default()
-                })
+            .unary_by_caller(&GET, {
+                let control = self.clone();
+                move |caller, request| {
+                    let _turn = turns.wait(caller.peer.uid);
+                    control.get(&caller, &request)
+                }
             })
-            .unary_by_caller(&RELEASE, move |caller, request| {
-                let notice = for_release.grants.release(&caller, request)?.unwrap_or_default();
-                Ok(ReleaseResponse { notice, ..Default::default() })
+            .unary(&EVENTS, {
+                let control = self.clone();
+                move |request| control.events(&request)
             })
-            .unary_by_caller(&RELOAD, move |caller, _| for_reload.reload(&caller))
-            .unary_by_caller(&RESTORE, move |caller, _| for_restore.restore(&caller))
-            .unary_by_caller(&START_CONTAINER, move |caller, request| {
-                for_start.grants.start_container(&caller, &request).map(|()| StartContainerResponse::new())
+            .unary_by_caller(&ACQUIRE, {
+                let control = self.clone();
+                move |caller, request| {
+                    let acquired = control.grants.acquire(caller, &request)?;
+                    Ok(AcquireResponse {
+                        grant: json(acquired.grant)?,
+                        env: acquired.environment.set,
+                        unset: acquired.environment.unset,
+                        mark: acquired.mark.map(|mark| mark.0),
+                        ..Default::default()
+                    })
+                }
+            })
+            .unary_by_caller(&RELEASE, {
+                let control = self.clone();
+                move |caller, request| {
+                    let notice = control.grants.release(&caller, request)?.unwrap_or_default();
+                    Ok(ReleaseResponse { notice, ..Default::default() })
+                }
+            })
+            .unary_by_caller(&RELOAD, {
+                let control = self.clone();
+                move |caller, _| control.reload(&caller)
+            })
+            .unary_by_caller(&RESTORE, {
+                let control = self.clone();
+                move |caller, _| control.restore(&caller)
+            })
+            .unary_by_caller(&START_CONTAINER, {
+                let control = self.clone();
+                move |caller, request| {
+                    control.grants.start_container(&caller, &request)?;
+                    Ok(StartContainerResponse::new())
+                }
             })
     }
 
@@ -151,7 +180,8 @@ impl Control {
                     .collect::<Result<_, _>>()?
             }
             "devices" => {
-                let (resources, mut holders) = (self.devices.resources()?, self.grants.holders()?);
+                let resources = self.devices.resources()?;
+                let mut holders = self.grants.holders()?;
                 let chosen = resources.iter().filter(|resource| wanted(&resource.name));
                 let views =
                     chosen.map(|resource| resource.view(&holders.remove(&resource.name).unwrap_or_default()));
@@ -185,24 +215,24 @@ impl Control {
     }
 
     fn reload(&self, caller: &Caller) -> Result<ReloadResponse, Status> {
-        self.order_main(caller, "reload it", ToMain::Reload)
+        self.ask_main_as_admin(caller, "reload it", ToMain::Reload)
     }
 
     fn restore(&self, caller: &Caller) -> Result<RestoreResponse, Status> {
-        self.order_main(caller, "restore a backup", ToMain::Restore).map(|()| RestoreResponse::new())
+        self.ask_main_as_admin(caller, "restore a backup", ToMain::Restore).map(|()| RestoreResponse::new())
     }
 
-    fn order_main<T>(
+    fn ask_main_as_admin<T>(
         &self,
         caller: &Caller,
         action: &str,
-        order: fn(Sender<anyhow::Result<T>>) -> ToMain,
+        message: fn(Sender<anyhow::Result<T>>) -> ToMain,
     ) -> Result<T, Status> {
         if !is_admin(caller.peer.uid) {
             let error = format!("only root and the daemon's user may {action}; run this with sudo");
             return Err(Status::new(Code::PERMISSION_DENIED, error));
         }
-        ask("main", &self.main, order)?
+        ask("main", &self.main, message)?
             .map_err(|error| Status::new(Code::FAILED_PRECONDITION, format!("{error:#}")))
     }
 

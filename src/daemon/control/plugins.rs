@@ -16,7 +16,7 @@ use crate::views::{PluginState, PluginView, Route};
 
 impl Control {
     pub(super) fn plugins(&self, ignored: Vec<(PathBuf, String)>) -> Result<Vec<PluginView>, NoAnswer> {
-        // Sockets first: a handler holds a plugin before its socket counts as registered.
+        // The sockets are fetched first, because a handler holds a plugin before its socket counts as registered.
         let sockets = self.manager.sockets()?;
         let held =
             [self.devices.admitter.plugins()?, self.csi.plugins()?, self.claims.admitter.plugins()?].concat();
@@ -37,7 +37,8 @@ impl Control {
             self.devices.refused_calls()?.into_iter().partition(|refusal| refusal.superseded);
         plugins.extend(standing.into_iter().map(|refusal| refusal.call));
         for stray in strays(&self.layout.device_plugins, &plugins) {
-            // While its socket is there, the refused plugin is not the one that was accepted.
+            // A refusal is still shown while its socket is there, since the plugin that was accepted is then
+            // another one.
             let refusal = superseded.iter().find(|refusal| refusal.call.endpoint == stray.endpoint);
             plugins.push(refusal.map_or(stray, |refusal| refusal.call.clone()));
         }
@@ -64,16 +65,18 @@ fn socket_view(SocketReport { path, identity, found_at, progress }: SocketReport
     let mut view = PluginView::new(&path, Route::Watcher, PluginState::Registering, since);
     if let Some(identity) = identity {
         view.endpoint = identity.endpoint.display().to_string();
-        (view.plugin_type, view.name, view.versions) =
-            (identity.plugin_type, identity.name, identity.versions);
+        view.plugin_type = identity.plugin_type;
+        view.name = identity.name;
+        view.versions = identity.versions;
     }
     match progress {
         Progress::Registering => {}
         Progress::Registered => view.state = PluginState::Registered,
         Progress::Failing { refused, error, failures, retry_at } => {
             view.state = if refused { PluginState::Refused } else { PluginState::Failed };
-            (view.error, view.failures, view.next_retry) =
-                (Some(error), failures, Some(Timestamp::of_deadline(retry_at)));
+            view.error = Some(error);
+            view.failures = failures;
+            view.next_retry = Some(Timestamp::of_deadline(retry_at));
         }
     }
     view
@@ -84,7 +87,7 @@ fn strays(dir: &Path, known: &[PluginView]) -> Vec<PluginView> {
     let accounted: HashSet<_> = known.iter().map(|plugin| plugin.endpoint.as_str()).collect();
     let is_stray =
         |path: &Path| !path.ends_with(HOST_SOCKET) && !accounted.contains(&*path.to_string_lossy());
-    // `status` reports a directory that is lost, along with the host's socket in it.
+    // A directory that is lost is ignored here. `status` reports it, along with the host's socket in it.
     let sockets = sockets_in(dir).unwrap_or_default().into_iter().filter(|(path, _)| is_stray(path));
     let view = |(path, metadata): (PathBuf, fs::Metadata)| {
         let listener = SocketFile::listener_at(&path);

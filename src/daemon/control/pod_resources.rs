@@ -19,7 +19,9 @@ const LIST_V1ALPHA1: Method<ListPodResourcesRequest, ListPodResourcesResponse> =
 
 impl Control {
     pub fn pod_resources_service(self: &Arc<Self>, pool: &Pool) -> Service {
-        let [for_allocatable, for_list, for_get] = [(); 3].map(|()| self.clone());
+        let for_allocatable = self.clone();
+        let for_list = self.clone();
+        let for_get = self.clone();
         let list = move |_| {
             let pod_resources = for_list.grants.list(None)?.into_iter().filter_map(pod).collect();
             Ok(ListPodResourcesResponse { pod_resources, ..Default::default() })
@@ -32,7 +34,8 @@ impl Control {
             .unary(&LIST, list.clone())
             .unary(&LIST_V1ALPHA1, list)
             .unary(&GET, move |request| {
-                let (name, namespace) = (&request.pod_name, &request.pod_namespace);
+                let name = &request.pod_name;
+                let namespace = &request.pod_namespace;
                 match for_get.grants.list(Some(name))?.into_iter().find_map(pod) {
                     Some(pod) if *namespace == POD_NAMESPACE => {
                         Ok(GetPodResourcesResponse { pod_resources: Some(pod).into(), ..Default::default() })

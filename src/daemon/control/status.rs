@@ -21,7 +21,8 @@ impl Control {
     pub(super) fn status(&self) -> Result<StatusView, NoAnswer> {
         let survey = self.manager.survey()?;
         let plugins = self.plugins(survey.ignored)?;
-        let (resources, cluster) = (self.supplies()?, self.cluster.as_ref().map(Cluster::view).transpose()?);
+        let resources = self.supplies()?;
+        let cluster = self.cluster.as_ref().map(Cluster::view).transpose()?;
         let grants = self.grants.list(None)?;
         let storage = self.storage.binder.summary()?;
         let hooks = self.hooks.report()?;
@@ -79,13 +80,17 @@ impl Control {
 
     /// The totals of the resources and of the DRA drivers.
     pub(super) fn supplies(&self) -> Result<Vec<ResourceView>, NoAnswer> {
-        let (resources, mut holders) = (self.devices.resources()?, self.grants.holders()?);
-        let totals = resources.iter().map(|it| it.totals(&holders.remove(&it.name).unwrap_or_default()));
+        let resources = self.devices.resources()?;
+        let mut holders = self.grants.holders()?;
+        let totals = resources
+            .iter()
+            .map(|resource| resource.totals(&holders.remove(&resource.name).unwrap_or_default()));
         Ok(totals.chain(self.claims.report()?.drivers).collect())
     }
 }
 
-/// The mount points of the volumes that grants may write to. It leaves out what a dead server could hang.
+/// The mount points of the volumes that grants may write to. Only local file systems are listed, since a look at
+/// any other could hang on a dead server.
 fn disks_of_volumes(grants: &[GrantView]) -> BTreeSet<PathBuf> {
     const LOCAL: [&str; 8] = ["btrfs", "ext2", "ext3", "ext4", "f2fs", "tmpfs", "xfs", "zfs"];
     let volumes = grants.iter().flat_map(|grant| &grant.volumes).filter(|volume| !volume.read_only);

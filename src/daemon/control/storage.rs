@@ -20,7 +20,7 @@ use crate::storage::objects::{Actor, Key, Kind, Object, decode};
 impl Control {
     pub(super) fn apply(&self, caller: &Caller, request: &ApplyRequest) -> Result<ApplyResponse, Status> {
         let actor = Actor::new(caller.peer.uid);
-        // It is read only if there is a volume among the manifests.
+        // The mount table is read only if there is a volume among the manifests.
         let mounts = LazyCell::new(|| MountTable::read().ok());
         let read_document = |document: &Document| {
             let mut manifest = decode(&document.place, &document.json)?;
@@ -53,19 +53,19 @@ impl Control {
         Ok(DeleteResponse { notice: notice.unwrap_or_default(), ..Default::default() })
     }
 
-    /// All of the kind, if `name` is empty.
+    /// Lists the object of this name, or all objects of the kind if `name` is empty.
     pub(super) fn objects(&self, caller: &Caller, kind: Kind, name: &str) -> Result<Vec<Object>, Status> {
         let only = (!name.is_empty()).then(|| Key::parse(kind, name)).transpose()?;
         let mut objects = self.storage.binder.list(kind, only.clone())?;
         if let Some(cluster) = &self.cluster {
             let may_see = |namespace: &str| cluster.check_access(caller.peer.uid, namespace);
-            let named =
-                only.as_ref().filter(|_| kind == Kind::Claim).map_or(Ok(()), |key| may_see(&key.namespace));
-            named?;
+            if let Some(key) = only.as_ref().filter(|_| kind == Kind::Claim) {
+                may_see(&key.namespace)?;
+            }
             objects.retain(|object| match object {
                 Object::Claim(claim) => may_see(&claim.key().namespace).is_ok(),
                 Object::Volume(volume) => {
-                    may_see(&volume.claim().map(|it| it.namespace).unwrap_or_default()).is_ok()
+                    may_see(&volume.claim().map(|claim| claim.namespace).unwrap_or_default()).is_ok()
                 }
                 _ => true,
             });
@@ -81,7 +81,7 @@ impl Control {
             for object in &mut objects {
                 let Object::Claim(claim) = object else { continue };
                 if let Some(usage) =
-                    claim.volume_name().filter(|_| claim.is_bound()).and_then(|it| usage.get(it))
+                    claim.volume_name().filter(|_| claim.is_bound()).and_then(|name| usage.get(name))
                 {
                     let metadata = &mut Arc::make_mut(claim).0.metadata;
                     metadata.annotate(USED_BYTES, usage.used);

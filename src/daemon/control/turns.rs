@@ -14,7 +14,7 @@ const ROWS: usize = 61;
 /// Each row is a channel with room for [`AT_ONCE`] messages. A message in it is a turn that is taken.
 pub struct Turns(Vec<(Sender<()>, Receiver<()>)>);
 
-/// It ends when it is dropped.
+/// A turn that is taken. It ends when it is dropped.
 pub struct Turn<'a>(&'a Receiver<()>);
 
 impl Turns {
@@ -22,7 +22,7 @@ impl Turns {
         Self((0..ROWS).map(|_| bounded(AT_ONCE)).collect())
     }
 
-    /// Blocks until it is this user's turn. Root and the daemon's user need none.
+    /// Blocks until it is this user's turn. Root and the daemon's user need no turn.
     pub fn wait(&self, uid: u32) -> Option<Turn<'_>> {
         if is_admin(uid) {
             return None;
@@ -35,7 +35,7 @@ impl Turns {
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        // It cannot block, because this turn has put a message in.
+        // This cannot block, because this turn has put a message in the channel.
         let _ = self.0.recv();
     }
 }
@@ -46,7 +46,9 @@ mod tests {
 
     #[test]
     fn a_member_waits_only_for_their_own_requests() {
-        let (turns, alice, bob) = (Turns::new(), 4_000_001, 4_000_002);
+        let turns = Turns::new();
+        let alice = 4_000_001;
+        let bob = 4_000_002;
         let is_full = |uid: u32| turns.0[uid as usize % ROWS].0.is_full();
         let of_alice = [(); AT_ONCE].map(|()| turns.wait(alice));
         assert!(is_full(alice) && !is_full(bob));

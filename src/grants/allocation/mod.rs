@@ -23,7 +23,7 @@ const CDI_ANNOTATION: &str = "cdi.k8s.io/";
 pub struct Allocation {
     env: BTreeMap<String, String>,
     devices: Vec<Mapping<String>>,
-    /// Whether each is read-only.
+    /// A mount's `access` says whether it is read-only.
     mounts: Vec<Mapping<bool>>,
     annotations: BTreeMap<String, String>,
     cdi_names: Vec<String>,
@@ -38,10 +38,14 @@ struct Mapping<Access> {
 
 impl From<ContainerAllocateResponse> for Allocation {
     fn from(reply: ContainerAllocateResponse) -> Self {
-        let devices =
-            reply.devices.into_iter().map(|it| Mapping::new(it.host_path, it.container_path, it.permissions));
-        let mounts =
-            reply.mounts.into_iter().map(|it| Mapping::new(it.host_path, it.container_path, it.read_only));
+        let devices = reply
+            .devices
+            .into_iter()
+            .map(|device| Mapping::new(device.host_path, device.container_path, device.permissions));
+        let mounts = reply
+            .mounts
+            .into_iter()
+            .map(|mount| Mapping::new(mount.host_path, mount.container_path, mount.read_only));
         Self {
             env: reply.envs.into_iter().collect(),
             devices: devices.collect(),
@@ -53,13 +57,14 @@ impl From<ContainerAllocateResponse> for Allocation {
 }
 
 impl<Access> Mapping<Access> {
-    /// Either path stands in for the other.
+    /// If one of the two paths is empty, the other is used for it.
     fn new(host: String, container: String, access: Access) -> Self {
         let container = if container.is_empty() { host.clone() } else { container };
         Self { host: if host.is_empty() { container.clone() } else { host }, container, access }
     }
 
-    /// CRI runtimes take a relative path in the container to start at its root.
+    /// Returns the paths on the host and in the container, if they are valid. As in CRI runtimes, a relative path
+    /// in the container starts at its root.
     fn paths(&self) -> Option<(&Path, PathBuf)> {
         let usable =
             self.host.starts_with('/') && !self.host.contains('\0') && !self.container.contains('\0');
@@ -74,7 +79,8 @@ impl Mapping<String> {
 }
 
 impl Allocation {
-    /// What would keep a container from starting with it, under any host. Looks at the host's files.
+    /// Finds what would keep a container from starting with this reply, under any host. It looks at the host's
+    /// files.
     pub fn first_fault(&self) -> Option<String> {
         let variables = self.env.iter().filter(|(name, value)| !is_variable(name, value));
         let devices = self.devices.iter().filter_map(|device| match device.device_paths() {
@@ -110,7 +116,7 @@ impl Allocation {
         names.map(str::trim).filter(|name| !name.is_empty())
     }
 
-    /// The files that it names as devices, and those in the directories that it so names.
+    /// The device files that the reply names, directly or by their directory.
     pub fn device_files(&self) -> io::Result<Vec<DeviceFile>> {
         let mut files = Vec::new();
         for device in &self.devices {
@@ -127,8 +133,9 @@ impl Allocation {
         Ok(files)
     }
 
-    /// Some plugins count on a CRI runtime to create a directory that their containers write to. Anything else
-    /// that is missing is likely a file yet to be installed, and a directory would then be in its way.
+    /// Creates the missing directories that containers are to write to, since some plugins count on a CRI runtime
+    /// for that. Any other missing source is likely a file that is yet to be installed, and a directory would be in
+    /// its way.
     pub fn create_mount_sources(&self) {
         let writable = self.mounts.iter().filter(|mount| !mount.access).filter_map(Mapping::paths);
         for (source, _) in writable.filter(|(source, _)| may_be_scratch_directory(source) && !source.exists())

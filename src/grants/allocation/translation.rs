@@ -25,13 +25,13 @@ impl LoosePath {
     }
 }
 
-/// The edits of several replies. Where two conflict the first wins, as under kubelet.
+/// The edits of several replies. Where two conflict, the first wins, as under kubelet.
 #[derive(Default)]
 pub struct Translation {
     pub edits: Edits,
     pub warnings: Vec<String>,
     pub loose_paths: Vec<LoosePath>,
-    /// The first file that is named and is not there.
+    /// Describes the first file that a reply names and that is missing.
     pub lack: Option<String>,
     /// For each variable or path in the container, what it was set to.
     taken: HashMap<String, String>,
@@ -39,7 +39,7 @@ pub struct Translation {
 }
 
 impl Translation {
-    /// Looks at the host's files, and fails only for a shortage.
+    /// Adds a reply's edits. It looks at the host's files, and fails only if the machine is short of resources.
     pub fn add(&mut self, resource: &str, reply: &Allocation) -> io::Result<()> {
         resource.clone_into(&mut self.resource);
         for (name, value) in &reply.env {
@@ -49,8 +49,12 @@ impl Translation {
                 self.edits.env.push(format!("{name}={value}"));
             }
         }
-        reply.devices.iter().try_for_each(|device| self.add_device(device))?;
-        reply.mounts.iter().for_each(|mount| self.add_mount(mount));
+        for device in &reply.devices {
+            self.add_device(device)?;
+        }
+        for mount in &reply.mounts {
+            self.add_mount(mount);
+        }
 
         let foreign = listed(reply.annotations.keys().filter(|key| !key.starts_with(CDI_ANNOTATION)));
         if !foreign.is_empty() {
@@ -72,9 +76,11 @@ impl Translation {
         Ok(())
     }
 
-    /// CDI takes only device nodes, where CRI runtimes also follow links and expand directories.
+    /// Adds a device. CDI accepts only device nodes, so links are followed and directories expanded here, as CRI
+    /// runtimes do.
     fn add_device(&mut self, device: &Mapping<String>) -> io::Result<()> {
-        let (host, permissions) = (&device.host, &device.access);
+        let host = &device.host;
+        let permissions = &device.access;
         let Some((path, inside)) = device.device_paths() else {
             self.warn(format!(
                 "the device {host:?} with permissions {permissions:?} is not valid, so it is left out"
@@ -87,7 +93,8 @@ impl Translation {
             self.warn(format!("the directory {host} holds no device file"));
         }
         for (real, inside) in nodes {
-            let (host_path, path) = (real.display().to_string(), inside.display().to_string());
+            let host_path = real.display().to_string();
+            let path = inside.display().to_string();
             if self.is_first(format!("the device {path}"), &format!("{permissions} {host_path}")) {
                 let permissions = permissions.clone();
                 self.edits.device_nodes.push(DeviceNode {
@@ -107,30 +114,40 @@ impl Translation {
             return self.warn(format!("the mount of {host:?} is not valid, so it is left out"));
         };
         self.resolve("the mount source", path);
-        let (container_path, mode) = (inside.display().to_string(), if mount.access { "ro" } else { "rw" });
+        let container_path = inside.display().to_string();
+        let mode = if mount.access { "ro" } else { "rw" };
         if self.is_first(format!("the mount at {container_path}"), &format!("{mode} {host}")) {
             self.edits.mounts.push(Mount::bind(host.clone(), container_path, mount.access));
         }
     }
 
     fn resolve(&mut self, what: &str, given: &Path) -> PathBuf {
-        let real = fs::canonicalize(given).map_err(|cause| {
-            let (resource, given) = (&self.resource, given.display());
-            self.lack.get_or_insert(clipped(&format!(
-                "{resource}: {what} {given}: {cause}; install it, or check the plugin's settings"
-            )));
-        });
-        let real = real.ok();
+        let real = match fs::canonicalize(given) {
+            Ok(real) => Some(real),
+            Err(cause) => {
+                let resource = &self.resource;
+                let given = given.display();
+                let lack = format!(
+                    "{resource}: {what} {given}: {cause}; install it, or check the plugin's settings"
+                );
+                self.lack.get_or_insert(clipped(&lack));
+                None
+            }
+        };
         if real.as_deref() != Some(given) {
             self.loose_paths.push(LoosePath { given: given.to_owned(), real: real.clone() });
         }
         real.unwrap_or_else(|| given.to_owned())
     }
 
-    /// The warning leaves the values out, since a variable may hold a secret.
+    /// Returns whether `what` is set for the first time, and warns if it conflicts with an earlier value. The
+    /// warning leaves the values out, since a variable may hold a secret.
     fn is_first(&mut self, what: String, value: &str) -> bool {
         match self.taken.get(&what) {
-            None => return self.taken.insert(what, value.to_owned()).is_none(),
+            None => {
+                self.taken.insert(what, value.to_owned());
+                return true;
+            }
             Some(first) if first == value => {}
             Some(_) => self.warn(format!("{what} conflicts with an earlier one, so it is left out")),
         }
@@ -142,10 +159,11 @@ impl Translation {
     }
 }
 
-/// The device files below `dir`, each with its place below `inside`. Links are not followed.
+/// The device files below `dir`, each with its path below `inside`. Links are not followed.
 pub(super) fn nodes_below(dir: &Path, inside: &Path) -> io::Result<Vec<(PathBuf, PathBuf)>> {
-    let (mut nodes, mut unread, mut budget) =
-        (Vec::new(), vec![(dir.to_owned(), inside.to_owned())], MAX_DIRECTORY_ENTRIES);
+    let mut nodes = Vec::new();
+    let mut unread = vec![(dir.to_owned(), inside.to_owned())];
+    let mut budget = MAX_DIRECTORY_ENTRIES;
     while let Some((dir, inside)) = unread.pop() {
         for entry in unless_short(fs::read_dir(dir))?.into_iter().flatten().flatten().take(budget) {
             budget -= 1;

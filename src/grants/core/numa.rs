@@ -1,5 +1,6 @@
 //! The free devices of one resource by NUMA node, and the choice of nodes for a request.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::plugins::devices::Device;
@@ -8,44 +9,56 @@ use crate::plugins::devices::Device;
 pub type Nodes = u64;
 
 /// Devices with no topology count as one node of their own.
-const NO_NODE: Nodes = 1 << 63;
-/// Bounds the search. Devices on further sets of nodes count as having no topology.
+const NO_NODE: Nodes = 1 << MAX_NODES;
+/// This limit bounds the search. Devices on further sets of nodes count as having no topology.
 const MAX_GROUPS: usize = 64;
+/// Each node takes one bit, and `NO_NODE` takes the last.
+const MAX_NODES: usize = 63;
+/// Keeps the precision of a whole-number division by a count of nodes.
+const GAIN_SCALE: usize = 64;
 
-/// Devices are known by their position in the list, which is sorted by ID.
+/// One way to extend a choice of nodes.
+struct Extension {
+    nodes: Nodes,
+    added_nodes: usize,
+    /// How many devices are free on all of `nodes`.
+    free: usize,
+}
+
+/// The free devices, grouped by their nodes. A device is known by its position in the list, which is sorted by ID.
 pub struct FreeDevices {
     nodes: Vec<Nodes>,
     groups: BTreeMap<Nodes, BTreeSet<usize>>,
 }
 
 impl FreeDevices {
-    /// None is free at first.
+    /// No device is free at first.
     pub fn new(devices: &[Device]) -> Self {
         let mut known = Vec::new();
         let mut bit = |node: &i64| {
-            if known.len() < 63 && !known.contains(node) {
+            if known.len() < MAX_NODES && !known.contains(node) {
                 known.push(*node);
             }
             known.iter().position(|known| known == node).map_or(NO_NODE, |position| 1 << position)
         };
         let mut groups = BTreeMap::from([(NO_NODE, BTreeSet::new())]);
-        let mut place = |device: &Device| {
+        let mut group_of = |device: &Device| {
             let nodes = device.numa_nodes.iter().map(&mut bit).reduce(|a, b| a | b).unwrap_or(NO_NODE);
             if groups.len() < MAX_GROUPS {
                 groups.entry(nodes).or_default();
             }
             if groups.contains_key(&nodes) { nodes } else { NO_NODE }
         };
-        Self { nodes: devices.iter().map(&mut place).collect(), groups }
+        Self { nodes: devices.iter().map(&mut group_of).collect(), groups }
     }
 
     pub fn set_free(&mut self, device: usize, free: bool) {
         let group = self.groups.entry(self.nodes[device]).or_default();
         if free {
-            group.insert(device)
+            group.insert(device);
         } else {
-            group.remove(&device)
-        };
+            group.remove(&device);
+        }
     }
 
     /// The fewest nodes that have `count` free devices and include those of `fixed`. Where nodes would do
@@ -58,19 +71,20 @@ impl FreeDevices {
             let have = self.count_on(chosen);
             let useful = self.groups.iter().filter(|(nodes, free)| *nodes & !chosen != 0 && !free.is_empty());
             let options: Vec<_> = useful
-                .map(|(nodes, _)| {
-                    (chosen | nodes, (nodes & !chosen).count_ones() as usize, self.count_on(chosen | nodes))
+                .map(|(nodes, _)| Extension {
+                    nodes: chosen | nodes,
+                    added_nodes: (nodes & !chosen).count_ones() as usize,
+                    free: self.count_on(chosen | nodes),
                 })
                 .collect();
-            let enough = options.iter().filter(|(.., free)| *free >= count);
-            let best =
-                enough.min_by_key(|(nodes, added, free)| (*added, nodes & NO_NODE, *free)).or_else(|| {
-                    options
-                        .iter()
-                        .min_by_key(|(_, added, free)| std::cmp::Reverse((free - have) * 64 / added))
-                });
-            let Some(&(nodes, ..)) = best else { break };
-            chosen = nodes;
+            let enough = options.iter().filter(|option| option.free >= count);
+            let tightest =
+                enough.min_by_key(|option| (option.added_nodes, option.nodes & NO_NODE, option.free));
+            // If no option is enough, take the one that gains the most devices for each added node.
+            let gain = |option: &Extension| (option.free - have) * GAIN_SCALE / option.added_nodes;
+            let best = tightest.or_else(|| options.iter().min_by_key(|option| Reverse(gain(option))));
+            let Some(best) = best else { break };
+            chosen = best.nodes;
         }
         chosen
     }
@@ -103,7 +117,9 @@ mod tests {
         let device =
             |nodes: &Vec<i64>| Device { id: String::new(), healthy: true, numa_nodes: nodes.clone() };
         let mut free = FreeDevices::new(&nodes.iter().map(device).collect::<Vec<_>>());
-        (0..nodes.len()).for_each(|device| free.set_free(device, !fixed.contains(&device)));
+        for device in 0..nodes.len() {
+            free.set_free(device, !fixed.contains(&device));
+        }
         free.first_on(free.choose_nodes(count, fixed), count)
     }
 

@@ -1,7 +1,7 @@
 //! Whether a request can have its devices now, given those that wait ahead of it. No I/O or clock is used here.
 //!
-//! A waiting request is promised the free devices that it will need, so later ones cannot starve it. One that
-//! no release could satisfy is promised nothing, so a missing plugin or an absurd count holds nobody up.
+//! A waiting request is promised the free devices that it will need, so later requests cannot starve it. A request
+//! that no release could satisfy is promised nothing, so a missing plugin or an absurd count holds nobody up.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -26,7 +26,7 @@ pub enum Cause {
         needed: usize,
         promised: usize,
     },
-    /// There are enough, but the plugin is choosing among them for another grant.
+    /// There are enough devices, but the plugin is choosing among them for another grant.
     Choosing,
 }
 
@@ -53,7 +53,8 @@ impl Promises {
     }
 
     fn cause(&self, resource: &str, want: &Want, stock: Option<&Stock>) -> Option<Cause> {
-        let Some(stock) = stock.filter(|stock| stock.resource().is_some_and(|it| it.is_active())) else {
+        let Some(stock) = stock.filter(|stock| stock.resource().is_some_and(|resource| resource.is_active()))
+        else {
             return Some(Cause::NoPlugin);
         };
         let promised = self.0.get(resource).map_or(0, Want::total).min(stock.free());
@@ -66,7 +67,7 @@ impl Promises {
         }
     }
 
-    /// Counts in a request that goes on waiting.
+    /// Promises devices to a request that goes on waiting.
     pub fn add(&mut self, wants: &Wants, stocks: &Stocks) {
         let possible = wants.devices.iter().map(|(resource, want)| {
             Some((resource, want, stocks.get(resource).filter(|stock| stock.could_meet(want))?))
@@ -109,17 +110,23 @@ impl Shortage {
                 }
             },
             Cause::TooFew { needed, promised } => {
-                let (free, capacity) = (stock.free(), stock.resource().map_or(0, |it| it.capacity()));
+                let free = stock.free();
+                let capacity = stock.resource().map_or(0, |resource| resource.capacity());
                 let mut facts = vec![format!(
                     "{resource} has {free} of {capacity} devices free, with {needed} asked for"
                 )];
-                facts.extend((*promised > 0).then(|| format!("{promised} promised to requests that wait")));
-                facts.extend(
-                    (capacity > stock.healthy()).then(|| format!("{} unhealthy", capacity - stock.healthy())),
+                if *promised > 0 {
+                    facts.push(format!("{promised} promised to requests that wait"));
+                }
+                if capacity > stock.healthy() {
+                    facts.push(format!("{} unhealthy", capacity - stock.healthy()));
+                }
+                let shares = listed(
+                    stock.shares().iter().map(|(grant, share)| format!("{share} held by {}", holder(grant))),
                 );
-                let shares =
-                    stock.shares().iter().map(|(grant, share)| format!("{share} held by {}", holder(grant)));
-                facts.extend(Some(listed(shares)).filter(|shares| !shares.is_empty()));
+                if !shares.is_empty() {
+                    facts.push(shares);
+                }
                 facts.join("; ")
             }
         }
@@ -165,9 +172,12 @@ mod tests {
         ];
         for (ahead, request, want) in cases {
             let mut promises = Promises::default();
-            ahead.iter().for_each(|waiting| promises.add(&wants(waiting), &stocks));
-            let got =
-                promises.shortage(&wants(request), &stocks).map(|it| it.explain(&stocks, str::to_owned));
+            for waiting in ahead {
+                promises.add(&wants(waiting), &stocks);
+            }
+            let got = promises
+                .shortage(&wants(request), &stocks)
+                .map(|shortage| shortage.explain(&stocks, str::to_owned));
             assert!(
                 got.as_ref().map_or(want.is_empty(), |got| !want.is_empty() && got.contains(want)),
                 "{request} behind {ahead:?}: {got:?}"

@@ -1,11 +1,11 @@
-//! How many grants, waiting requests and containers each user may have, so that none can shut another out.
+//! How many grants, waiting requests and containers each user may have, so that no user can shut another out.
 
 use std::collections::HashMap;
 
 use crate::base::linux::users::is_admin;
 
 pub struct Limits {
-    /// For root and the daemon's user together. What members have does not count against it.
+    /// The limit for root and the daemon's user together. What members have does not count against it.
     admins: usize,
     each_member: usize,
     all_members: usize,
@@ -13,10 +13,11 @@ pub struct Limits {
 }
 
 pub const GRANTS: Limits = Limits { admins: 16_384, each_member: 1024, all_members: 16_384, what: "grants" };
-/// Half of a user's requests, which leaves room on the control socket for the releases that they wait for.
+/// A user may wait with half of the requests that the control socket allows them. That leaves room for the releases
+/// that they wait for.
 pub const WAITING: Limits =
     Limits { admins: 512, each_member: 256, all_members: 2048, what: "waiting requests" };
-/// Each takes one of the daemon's descriptors.
+/// Each container takes one of the daemon's descriptors.
 pub const CONTAINERS: Limits =
     Limits { admins: usize::MAX, each_member: 1024, all_members: 4096, what: "running containers" };
 
@@ -42,7 +43,9 @@ impl Tally {
         if is_admin(uid) {
             self.admins -= 1;
         } else if let Some(count) = self.members.remove(&uid) {
-            self.members.extend((count > 1).then_some((uid, count - 1)));
+            if count > 1 {
+                self.members.insert(uid, count - 1);
+            }
             self.all_members -= 1;
         }
     }
@@ -72,7 +75,8 @@ mod tests {
     #[test]
     fn a_member_uses_up_only_their_own() {
         let limits = Limits { admins: 1, each_member: 2, all_members: 3, what: "things" };
-        let (alice, bob) = (4_000_001, 4_000_002);
+        let alice = 4_000_001;
+        let bob = 4_000_002;
         let mut tally = Tally::default();
         let is_refused = |tally: &Tally| [0, alice, bob].map(|uid| tally.refusal(uid, &limits).is_some());
         tally.add(alice);

@@ -18,9 +18,11 @@ pub struct FreeReplicas {
 }
 
 impl FreeReplicas {
-    /// None is free at first. It returns `None` unless the list has replicas.
+    /// Returns `None` unless the list has replicas. No replica is free at first.
     pub fn new(devices: &[Device]) -> Option<Self> {
-        devices.iter().find(|device| physical_id(&device.id) != device.id)?;
+        if devices.iter().all(|device| physical_id(&device.id) == device.id) {
+            return None;
+        }
         let mut positions = HashMap::new();
         let mut replicas = Self { physical_of: Vec::new(), physical: Vec::new() };
         for device in devices {
@@ -37,13 +39,14 @@ impl FreeReplicas {
     pub fn set_free(&mut self, replica: usize, free: bool) {
         let replicas = &mut self.physical[self.physical_of[replica]].free;
         if free {
-            replicas.insert(replica)
+            replicas.insert(replica);
         } else {
-            replicas.remove(&replica)
-        };
+            replicas.remove(&replica);
+        }
     }
 
-    /// Up to `limit` free replicas. Each is of the device that has the fewest in use by then.
+    /// Chooses up to `limit` free replicas. Each is taken from the device that has the fewest in use, counting
+    /// those chosen before it.
     pub fn spread(&self, limit: usize) -> Vec<usize> {
         let mut unchosen: Vec<_> = self.physical.iter().map(|device| device.free.iter()).collect();
         let in_use = self.physical.iter().map(|device| device.healthy - device.free.len());

@@ -27,7 +27,7 @@ pub struct Stock {
     /// The devices of standing grants, which no release will free.
     kept: BTreeSet<String>,
     free: usize,
-    /// Made on demand, so that a long list which keeps changing costs nothing until it is used.
+    /// It is made on demand, so that a long list which keeps changing costs nothing until it is used.
     index: Option<Index>,
     pub chooser: Option<Chooser>,
 }
@@ -35,7 +35,8 @@ pub struct Stock {
 /// The free devices, by their position in the list.
 enum Index {
     ByNode(FreeDevices),
-    /// Replicas on one NUMA node may all be of one device, so they are spread whatever their nodes.
+    /// The replicas on one NUMA node may all be of one device, so replicas are spread over devices regardless of
+    /// their nodes.
     ByPhysicalDevice(FreeReplicas),
 }
 
@@ -69,7 +70,8 @@ pub struct Chooser {
 
 pub struct Choice {
     pub ids: Vec<String>,
-    /// These, and the other free devices that would do as well. Empty unless asked for.
+    /// The chosen devices, and the other free devices that would do as well. It is empty unless candidates were
+    /// asked for.
     pub candidates: Vec<String>,
 }
 
@@ -131,14 +133,16 @@ impl Stock {
         found.map(|(_, device)| device.numa_nodes.clone()).unwrap_or_default()
     }
 
-    /// Returns false, and changes nothing, if the device has a holder.
+    /// Gives the device to a grant. Returns false, and changes nothing, if the device has a holder.
     pub fn take(&mut self, id: &str, grant: &str, is_standing: bool) -> bool {
         if self.holders.contains_key(id) {
             return false;
         }
         self.holders.insert(id.to_owned(), grant.to_owned());
         *self.shares.entry(grant.to_owned()).or_default() += 1;
-        self.kept.extend(is_standing.then(|| id.to_owned()));
+        if is_standing {
+            self.kept.insert(id.to_owned());
+        }
         self.count_as(id, false);
         true
     }
@@ -148,7 +152,7 @@ impl Stock {
         self.kept.insert(id.to_owned());
     }
 
-    /// Does nothing unless `grant` holds the device.
+    /// Frees the device, if `grant` holds it.
     pub fn give_back(&mut self, id: &str, grant: &str) {
         if self.holders.get(id).is_some_and(|holder| holder == grant) {
             self.holders.remove(id);
@@ -160,14 +164,16 @@ impl Stock {
         }
     }
 
-    /// Our choice for `want`, which must be possible without the `promised` devices. It takes nothing.
+    /// Chooses devices for `want`, without taking them. It must be possible to meet `want` without the `promised`
+    /// devices.
     pub fn choose(&mut self, want: &Want, promised: &BTreeSet<String>, with_candidates: bool) -> Choice {
         let mut choice = Choice { ids: want.ids.iter().cloned().collect(), candidates: Vec::new() };
         let Some(resource) = self.resource.as_ref().filter(|_| want.count > 0) else { return choice };
         let positions = |ids: &BTreeSet<String>| -> Vec<_> {
             ids.iter().filter(|id| self.is_free(id)).filter_map(|id| Some(resource.find(id)?.0)).collect()
         };
-        let (fixed, promised) = (positions(&want.ids), positions(promised));
+        let fixed = positions(&want.ids);
+        let promised = positions(promised);
         let index = self.index.get_or_insert_with(|| {
             let mut index = Index::new(resource.list());
             for (position, device) in resource.list().iter().enumerate() {
@@ -176,10 +182,14 @@ impl Stock {
             index
         });
 
-        fixed.iter().chain(&promised).for_each(|&device| index.set_free(device, false));
+        for &device in fixed.iter().chain(&promised) {
+            index.set_free(device, false);
+        }
         let limit = if with_candidates { want.count.max(MAX_CANDIDATES) } else { want.count };
         let found = index.best(want.count, &fixed, limit);
-        fixed.iter().chain(&promised).for_each(|&device| index.set_free(device, true));
+        for &device in fixed.iter().chain(&promised) {
+            index.set_free(device, true);
+        }
 
         choice.ids.extend(found.into_iter().map(|position| resource.list()[position].id.clone()));
         if with_candidates {
@@ -193,7 +203,9 @@ impl Stock {
         let Some(resource) = self.resource.as_ref().filter(|resource| resource.is_active()) else { return };
         if let Some((position, _)) = resource.find(id).filter(|(_, device)| device.healthy) {
             self.free = if free { self.free + 1 } else { self.free - 1 };
-            self.index.iter_mut().for_each(|index| index.set_free(position, free));
+            if let Some(index) = &mut self.index {
+                index.set_free(position, free);
+            }
         }
     }
 }

@@ -48,14 +48,14 @@ impl Plugins {
     }
 }
 
-/// How a grant's volumes and resource claims are let go of.
+/// How a grant's volumes and resource claims are undone.
 #[derive(Clone, Copy)]
 pub struct UndoOptions {
-    /// The grant was never made.
+    /// Whether the grant was never completed.
     pub is_rollback: bool,
-    /// What a driver cannot undo is forgotten.
+    /// Whether to forget what a driver cannot undo.
     pub abandon: bool,
-    /// The end of the wait for the drivers, whose calls carry on.
+    /// When to stop waiting for the drivers. Their calls carry on after that.
     pub deadline: Option<Instant>,
 }
 
@@ -73,7 +73,7 @@ pub enum Part {
 pub struct DevicePart {
     pub resource: String,
     pub held: HeldDevices,
-    /// Whether the plugin asked for PreStartContainer, for when it is away.
+    /// Whether the plugin asked for PreStartContainer. It is used while the plugin is away.
     pub pre_start: bool,
     pub allocation: Allocation,
 }
@@ -113,11 +113,14 @@ impl Part {
         }
     }
 
-    /// It comes before the grant is stored. So a request that waits for a claim costs no commit and no Allocate.
+    /// Binds the volume claims or reserves the resource claims. This comes before the grant is stored, so a request
+    /// that waits for a claim costs no commit and no Allocate.
     pub fn reserve(&mut self, plugins: &Plugins) -> Result<()> {
         match self {
             Self::Devices(_) => {}
-            Self::Volumes(part) => drop(part.bind(&plugins.storage, &plugins.cancel)?),
+            Self::Volumes(part) => {
+                part.bind(&plugins.storage, &plugins.cancel)?;
+            }
             Self::Claims(part) => part.reserve(&plugins.claims, &plugins.cancel)?,
         }
         Ok(())
@@ -151,7 +154,7 @@ impl Part {
                     })?;
                 }
             }
-            // The runtime has made the container's mounts by now, so it is too late to mend one.
+            // The runtime has already made the container's mounts, so it is too late to repair a lost one.
             Self::Volumes(part) => {
                 if let Some(loss) = part.lost_mount(&mount_table()?) {
                     bail!("{loss}; start it again once the grant is ready");
@@ -162,7 +165,7 @@ impl Part {
         Ok(())
     }
 
-    /// Must also succeed for a part that was never prepared, or only half.
+    /// Undoes the part. This must also succeed for a part that was never prepared, or only half prepared.
     pub fn undo(&mut self, plugins: &Plugins, options: UndoOptions) -> Result<()> {
         match self {
             // The device plugin API has no call for this. The devices are free once the grant is gone.

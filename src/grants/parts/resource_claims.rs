@@ -15,7 +15,7 @@ use crate::views::{ClaimDeviceView, Health, ResourceClaimView};
 pub struct ClaimPart {
     pub consumer: Consumer,
     pub wants: Vec<ClaimKey>,
-    /// Empty, or one for each of `wants`. So is `prepared`.
+    /// This and `prepared` are either empty, or have an entry for each of `wants`.
     reserved: Vec<Reserved>,
     prepared: Vec<Vec<PreparedDevice>>,
 }
@@ -26,7 +26,8 @@ impl ClaimPart {
         Self { consumer, wants: wants.iter().cloned().collect(), reserved: Vec::new(), prepared: Vec::new() }
     }
 
-    /// It needs no record: a reservation that no grant accounts for is taken back.
+    /// Reserves the resource claims. This needs no record, since a reservation that no grant accounts for is taken
+    /// back.
     pub fn reserve(&mut self, claims: &Claims, cancel: &Cancel) -> Result<(), Failure> {
         self.reserved = claims.reserve(&self.consumer, self.wants.clone(), cancel)?;
         Ok(())
@@ -43,7 +44,7 @@ impl ClaimPart {
         options: UndoOptions,
         cancel: &Cancel,
     ) -> Result<(), Failure> {
-        // Without a reservation no driver has heard of the grant, and it need not wait for its turn with one.
+        // Without a reservation no driver has heard of the grant, so the grant need not wait in any driver's queue.
         if !self.reserved.is_empty() {
             claims.unprepare(
                 &self.consumer,
@@ -69,7 +70,8 @@ impl ClaimPart {
         self.prepared.iter().flatten()
     }
 
-    /// Kubernetes allows such a claim, but it is likely to be a slip in a manifest.
+    /// Warns of each resource claim that has no devices. Kubernetes allows that, but it is likely to be a mistake
+    /// in a manifest.
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         let empty = self.reserved.iter().filter(|claim| claim.devices.is_empty());
         empty.map(|claim| {

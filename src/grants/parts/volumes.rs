@@ -20,6 +20,8 @@ use crate::workloads::cdi::{DeviceNode, Edits, Mount, is_bind_flag};
 use crate::workloads::device_files::{DeviceFile, Giver, Holding};
 
 const LOST_MOUNT: &str = "one of its volumes is no longer mounted, and is being mounted again";
+/// The mode of a block volume's device file in a container, if the grant has a group.
+const GROUP_DEVICE_MODE: u32 = 0o660;
 
 #[derive(Clone)]
 pub struct Storage {
@@ -32,14 +34,16 @@ pub struct Storage {
 pub struct VolumePart {
     pub consumer: Consumer,
     wants: VolumeWants,
-    /// By the claim's label.
+    /// The mounted volumes, by the label of their volume claim.
     mounted: BTreeMap<String, Mounted>,
     /// How often its volumes have been mounted, or found to be so.
     pub preparations: u64,
-    /// Its claims are a cluster's. One of the same name in the store is another, and the reverse.
+    /// Whether its volume claims are a cluster's. A claim in a cluster and a claim in the store are different, even
+    /// if they have the same name.
     #[serde(default)]
     pub in_cluster: bool,
-    /// The claims and their volumes as they were bound, for a store that is restored from before that.
+    /// The volume claims and their volumes as they were bound. They are needed if the store is restored from an
+    /// earlier backup.
     #[serde(default)]
     pub bindings: Vec<(Arc<Claim>, Arc<Volume>)>,
     /// Set for a job.
@@ -70,9 +74,11 @@ impl VolumePart {
         self.wants.claims().into_iter().cloned().collect()
     }
 
-    /// Keeps the claims of a stored grant from being deleted, and its directories from other grants.
+    /// Keeps the volume claims of a stored grant from being deleted, and keeps other grants out of its directories.
     pub fn hold(&self, storage: &Storage) {
-        self.mounted.values().for_each(|volume| storage.volumes.hold(&self.consumer, volume));
+        for volume in self.mounted.values() {
+            storage.volumes.hold(&self.consumer, volume);
+        }
         if self.in_cluster == storage.binder.is_in_cluster() {
             storage.binder.hold(&self.consumer, self.claims());
         }
@@ -95,17 +101,22 @@ impl VolumePart {
             let disk = self.mounted.get(&claim.label()).and_then(Mounted::disk).cloned();
             let request = MountRequest { source, read_only, sizes, is_first: self.preparations == 0, disk };
             let mounted = storage.volumes.mount(&self.consumer, request, &storage.binder.secrets(), cancel);
-            let mounted =
-                mounted.map_err(|it| Failure { message: format!("cannot mount the {claim}: {it}"), ..it })?;
+            let mounted = mounted.map_err(|failure| Failure {
+                message: format!("cannot mount the {claim}: {failure}"),
+                ..failure
+            })?;
             storage.binder.note_mounted(claim.clone(), mounted.disk().cloned());
             self.mounted.insert(claim.label(), mounted);
-            self.bindings.extend((!self.in_cluster).then_some(objects));
+            if !self.in_cluster {
+                self.bindings.push(objects);
+            }
         }
         self.preparations += 1;
         Ok(())
     }
 
-    /// Call it before the grant is first stored, so that a crash leaves no mount that the record does not know.
+    /// Chooses the directory of a job's read-only mounts. Call it before the grant is first stored, so that a crash
+    /// leaves no mount that the record does not know.
     pub fn plan_for_job(&mut self, storage: &Storage) {
         self.read_only_mounts = Some(ReadOnlyMounts::new(&storage.root_dir, &self.consumer));
     }
@@ -146,7 +157,9 @@ impl VolumePart {
         options: UndoOptions,
         cancel: &Cancel,
     ) -> Result<(), Failure> {
-        self.read_only_mounts.iter().try_for_each(ReadOnlyMounts::remove)?;
+        if let Some(mounts) = &self.read_only_mounts {
+            mounts.remove()?;
+        }
         let secrets = storage.binder.secrets();
         storage.volumes.unmount(&self.consumer, options.abandon, &secrets, cancel, options.deadline)?;
         storage.binder.release(&self.consumer, !options.is_rollback);
@@ -154,7 +167,8 @@ impl VolumePart {
         Ok(())
     }
 
-    /// Says so if a container would find an empty directory of this machine in place of a volume.
+    /// Describes a volume that has lost its mount. A container would find an empty directory of this machine in its
+    /// place.
     pub fn lost_mount(&self, table: &MountTable) -> Option<String> {
         let is_lost =
             |volume: &&Mounted| volume.mount_point.as_deref().is_some_and(|point: &Path| !table.has(point));
@@ -167,11 +181,12 @@ impl VolumePart {
         })
     }
 
-    /// It looks at no file, since a volume's server may be dead.
+    /// Adds the volumes to a spec's edits. It looks at no file, since a volume's server may be dead.
     pub fn add_to(&self, edits: &mut Edits, warnings: &mut Vec<String>) {
         for (path, want) in &self.wants.mounts {
             let Some(mounted) = self.mounted.get(&want.claim.label()) else { continue };
-            let (host_path, read_only) = (mounted.host_path.clone(), want.read_only || mounted.read_only);
+            let host_path = mounted.host_path.clone();
+            let read_only = want.read_only || mounted.read_only;
             if mounted.is_device {
                 let permissions = if read_only { "r" } else { "rw" }.to_owned();
                 edits.device_nodes.push(DeviceNode {
@@ -180,7 +195,7 @@ impl VolumePart {
                     permissions,
                     // Only the container's own file gets the group, so the host's stays as it is.
                     gid: self.wants.group,
-                    file_mode: self.wants.group.map(|_| 0o660),
+                    file_mode: self.wants.group.map(|_| GROUP_DEVICE_MODE),
                     ..Default::default()
                 });
             } else {
@@ -211,9 +226,9 @@ pub fn volume_views(wants: &VolumeWants, part: Option<&VolumePart>) -> Vec<Volum
             claim: want.claim.name.clone(),
             namespace: want.claim.namespace.clone(),
             container_path: path.clone(),
-            read_only: want.read_only || mounted.is_some_and(|it| it.read_only),
-            volume: mounted.map(|it| it.volume.clone()),
-            host_path: mounted.map(|it| it.host_path.clone()),
+            read_only: want.read_only || mounted.is_some_and(|mounted| mounted.read_only),
+            volume: mounted.map(|mounted| mounted.volume.clone()),
+            host_path: mounted.map(|mounted| mounted.host_path.clone()),
         }
     });
     views.collect()

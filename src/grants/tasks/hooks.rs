@@ -24,7 +24,7 @@ impl Task {
         Ok(PendingHooks { released: Timestamp::now(), remaining, skipped: Vec::new() })
     }
 
-    /// Sets the hooks going, records those that have succeeded, and returns whether all have.
+    /// Starts the blocking hooks, records those that have succeeded, and returns whether all have.
     pub(super) fn run_blocking_hooks(&mut self) -> Result<bool> {
         let pending = self.pending_hooks()?;
         let Some(summary) = self.summary.clone().filter(|_| !pending.remaining.is_empty()) else {

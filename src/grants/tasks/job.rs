@@ -11,12 +11,13 @@ use crate::base::text::listed;
 use crate::base::threads::Backoff;
 use crate::workloads::jobs::{Cgroup, Filter, Job, Process, Running};
 
-/// A process that is stuck in a driver does not end even of SIGKILL.
+/// A process that is stuck in a driver does not end even on SIGKILL.
 const KILL_PATIENCE: Duration = Duration::from_secs(10);
-const LOOKS: Backoff = Backoff { first: Duration::from_millis(1), longest: Duration::from_millis(50) };
+const PAUSES: Backoff = Backoff { first: Duration::from_millis(1), longest: Duration::from_millis(50) };
 
 impl Task {
-    /// It comes before the grant is first stored, so that a crash leaves nothing that the record does not know.
+    /// Chooses how the job will be followed. This comes before the grant is first stored, so that a crash leaves
+    /// nothing that the record does not know.
     pub(super) fn plan_job(&mut self) -> Result<()> {
         let Some(command) = self.grant.command else { return Ok(()) };
         let job = Job::plan(command.pid, self.grant.user.uid, self.grant.id);
@@ -49,7 +50,7 @@ impl Task {
         Ok(())
     }
 
-    /// Returns whether the cgroup has a filter.
+    /// Creates the cgroup and moves the command into it. Returns whether the cgroup has a device filter.
     fn enter(&self, cgroup: &Cgroup, command: Process) -> io::Result<bool> {
         let client = Running::find_again(command)?.ok_or_else(|| io::Error::other("it has ended"))?;
         cgroup.create()?;
@@ -60,7 +61,8 @@ impl Task {
         cgroup.admit(&client).map(|()| is_confined)
     }
 
-    /// A cgroup that stays behind is empty, and no reason to keep the devices.
+    /// Removes the job's cgroup. A failure is only logged, since the cgroup is empty and is no reason to keep the
+    /// devices.
     pub(super) fn remove_cgroup(&self) {
         if let Some(cgroup) = self.grant.job.as_ref().and_then(Job::cgroup)
             && let Err(cause) = cgroup.remove()
@@ -72,7 +74,7 @@ impl Task {
     /// Kills the grant's containers and its job, and returns once all their processes are gone.
     pub(super) fn kill_users(&self) -> Result<()> {
         let deadline = Instant::now() + KILL_PATIENCE;
-        for looks in 1.. {
+        for round in 1.. {
             let left = self.kill_once().context("cannot end what runs with it")?;
             let Some(pids) = left else { break };
             if Instant::now() > deadline {
@@ -81,12 +83,12 @@ impl Task {
                     listed(pids.iter().map(i32::to_string))
                 );
             }
-            std::thread::sleep(LOOKS.after(looks));
+            std::thread::sleep(PAUSES.after(round));
         }
         Ok(())
     }
 
-    /// Returns the processes that it has found, or `None` if nothing runs.
+    /// Kills what runs with the grant. Returns the processes that it has found, or `None` if nothing runs.
     fn kill_once(&self) -> io::Result<Option<Vec<i32>>> {
         let mut pids = Vec::new();
         for process in self.grant.processes() {

@@ -1,7 +1,7 @@
 //! The slow steps in a grant's life, each run from start to end on a pool thread.
 //!
-//! Invariant: the store hears of a step before the step has any effect, so a crash at any point leaves a
-//! record that says what to finish or undo.
+//! Invariant: a step is stored before it has any effect, so a crash at any point leaves a record that says what to
+//! finish or undo.
 
 mod hooks;
 mod job;
@@ -33,7 +33,7 @@ use crate::workloads::device_files::{Conflict, DeviceFiles, Giver};
 use crate::workloads::jobs::{Filter, Job, Running};
 use repeat::Repeater;
 
-/// After a conflict, each device is allocated alone to find the cause, unless there are more than this.
+/// After a conflict, each device is allocated alone to find the cause, unless there are more devices than this.
 const MAX_TRIED_ALONE: usize = 64;
 /// How long a client waits for its error while a driver, which may have just timed out, undoes its work.
 const ROLLBACK_PATIENCE: Duration = Duration::from_secs(5);
@@ -54,7 +54,7 @@ pub struct TaskContext {
     pub timeout: Duration,
 }
 
-/// Once a step has ended, in whatever way, the fields say how things stand.
+/// One step's work on a grant. Once the step has ended, even in failure, the fields hold the grant's state.
 pub struct Task {
     pub context: Arc<TaskContext>,
     pub plugins: Plugins,
@@ -69,7 +69,7 @@ pub struct Task {
     pub awaits_hooks: bool,
     /// What blocking hooks are told about the grant. It is set only during a release.
     pub summary: Option<GrantSummary>,
-    /// The containers that it has added to the grant, and that the owner does not follow yet.
+    /// The containers that the task has added to the grant, and that the owner does not follow yet.
     pub restored: Vec<Running>,
 }
 
@@ -126,8 +126,11 @@ impl Task {
     }
 
     fn build(&mut self, caller: Option<&Caller>, repeater: &Repeater) -> Result<()> {
-        // A binding is for good, so it comes after the reservations, which can be taken back.
-        self.grant.parts.iter_mut().rev().try_for_each(|part| part.reserve(&self.plugins))?;
+        // The parts are reserved in reverse. Binding a volume claim is permanent, so it comes after reserving the
+        // resource claims, which can be taken back.
+        for part in self.grant.parts.iter_mut().rev() {
+            part.reserve(&self.plugins)?;
+        }
         self.plan_job()?;
         self.save()?;
         for part in &mut self.grant.parts {
@@ -164,12 +167,15 @@ impl Task {
         if (2..=MAX_TRIED_ALONE).contains(&ids.len()) {
             let conflicting: Vec<_> =
                 ids.iter().filter(|id| self.conflicts_alone(part, id).unwrap_or(false)).cloned().collect();
-            ids = if conflicting.is_empty() { ids } else { conflicting };
+            if !conflicting.is_empty() {
+                ids = conflicting;
+            }
         }
         AlreadyHeld { resource: part.resource.clone(), ids, conflict }.into()
     }
 
-    /// The device is booked for this grant, so allocating it once more disturbs nobody.
+    /// Whether this one device conflicts with another grant. It is booked for this grant, so allocating it once
+    /// more disturbs nobody.
     fn conflicts_alone(&self, part: &DevicePart, id: &str) -> Result<bool> {
         let held = [(id.to_owned(), Vec::new())].into();
         let mut alone =
@@ -180,10 +186,13 @@ impl Task {
         Ok(self.context.device_files.conflict(self.grant.id, holding)?.is_some())
     }
 
-    /// For a grant whose replies may name files that are gone, or are now another device's.
+    /// Prepares all parts again, for a grant whose replies may name files that are gone or have become another
+    /// device's.
     fn prepare_again(&mut self) -> Result<()> {
         let mut parts = self.grant.parts.clone();
-        parts.iter_mut().try_for_each(|part| part.prepare(&self.plugins))?;
+        for part in &mut parts {
+            part.prepare(&self.plugins)?;
+        }
         let boot = self.context.boot.clone();
         self.commit(|grant| {
             grant.parts = parts;
@@ -201,22 +210,23 @@ impl Task {
         })
     }
 
-    /// Many grants may need this at once, so they share the catalog unless it is older than the spec.
+    /// Writes the spec again. Many grants may need this at once, so they share the catalog unless it is older than
+    /// the spec.
     fn write_spec(&mut self) -> Result<()> {
         self.update_catalog()?;
         self.hold_and_publish()
     }
 
-    /// For a stored grant. What it had before the daemon's restart, it keeps.
+    /// Takes up the device files of a stored grant, which keeps what it had before the daemon's restart.
     pub fn take_up_files(&mut self) -> Result<()> {
         self.update_catalog()?;
-        let files = spec::device_files(&self.grant, &self.catalog).map_err(unlisted)?;
+        let files = spec::device_files(&self.grant, &self.catalog).map_err(listing_error)?;
         let cgroup = self.grant.job.as_ref().and_then(Job::cgroup).filter(|_| Filter::is_supported());
         self.context.device_files.take_up(files, cgroup.cloned());
         Ok(())
     }
 
-    /// For a stored grant whose files have been taken up.
+    /// Writes the spec of a stored grant whose files have been taken up.
     pub fn restore_spec(&mut self) -> Result<()> {
         self.publish(self.draft()?)
     }
@@ -236,33 +246,35 @@ impl Task {
         if is_old { self.refresh_catalog() } else { Ok(()) }
     }
 
-    /// A plugin may write its own spec during Allocate, so each new reply needs this.
+    /// Reads the vendors' specs again. Each new reply needs this, since a plugin may write its own spec during
+    /// Allocate.
     fn refresh_catalog(&mut self) -> Result<()> {
         if !spec::cdi_names(&self.grant).is_empty() {
-            self.catalog = self.catalog.refreshed(&self.context.vendor_dirs).map_err(unlisted)?;
+            self.catalog = self.catalog.refreshed(&self.context.vendor_dirs).map_err(listing_error)?;
         }
         Ok(())
     }
 
     /// Makes the grant the holder of its device files, unless another grant is.
     fn hold_files(&self) -> Result<Option<Conflict>> {
-        let files = spec::device_files(&self.grant, &self.catalog).map_err(unlisted)?;
+        let files = spec::device_files(&self.grant, &self.catalog).map_err(listing_error)?;
         Ok(self.context.device_files.hold(files)?.err())
     }
 
     fn draft(&self) -> Result<Draft> {
-        spec::draft(&self.grant, &self.catalog).map_err(unlisted)
+        spec::draft(&self.grant, &self.catalog).map_err(listing_error)
     }
 
     fn publish(&mut self, Draft { mut edits, spec, .. }: Draft) -> Result<()> {
-        // Ours runs first, so that vendors' hooks find the devices prepared.
+        // Our hook runs first, so that vendors' hooks find the devices prepared.
         edits.hooks.insert(0, self.hook(spec.lack.is_none()));
         self.context.specs.write(&self.grant.name, &edits, self.reader)?;
         self.spec = Some(spec);
         Ok(())
     }
 
-    /// An incomplete spec gets no grant's token, so a container made from it is refused even after it is mended.
+    /// Makes our OCI hook. An incomplete spec does not get the grant's token, so a container made from it is
+    /// refused even after the spec is repaired.
     fn hook(&self, is_complete: bool) -> Hook {
         let id = if is_complete { self.grant.token() } else { 0 };
         Hook {
@@ -273,7 +285,7 @@ impl Task {
         }
     }
 
-    /// Those that name this daemon and the grant.
+    /// The OCI hook's first arguments, which name this daemon and the grant.
     fn hook_arguments(&self) -> [String; 4] {
         let run_dir = format!("--run-dir={}", self.context.run_dir);
         ["nodeplug", "oci-hook", &run_dir, &self.grant.name].map(String::from)
@@ -292,7 +304,7 @@ impl Task {
         self.commit(|_| {})
     }
 
-    /// The change takes effect only if it is durable.
+    /// Stores a change to the grant. The change takes effect only once it is durable.
     fn commit(&mut self, change: impl FnOnce(&mut Grant)) -> Result<()> {
         let mut grant = self.grant.clone();
         change(&mut grant);
@@ -302,6 +314,6 @@ impl Task {
     }
 }
 
-fn unlisted(cause: std::io::Error) -> anyhow::Error {
+fn listing_error(cause: std::io::Error) -> anyhow::Error {
     anyhow!("cannot look for devices and their specs: {cause}; {}", advice(&cause, "try again"))
 }

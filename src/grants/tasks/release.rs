@@ -48,7 +48,7 @@ impl Task {
         self.tear_down(how.abandon, None)
     }
 
-    /// For a grant that is released, once all that was known to run with it has ended.
+    /// Finishes a release, once all that was known to run with the grant has ended.
     pub(super) fn finish_release(&mut self) -> Result<()> {
         if self.grant.phase == Phase::Released && self.record_restored_containers()? {
             return Ok(());
@@ -69,7 +69,8 @@ impl Task {
         Ok(())
     }
 
-    /// It waits for drivers until the `deadline`, and for no hook.
+    /// Undoes the grant's parts and deletes its record. It waits for drivers until the `deadline`, and does not
+    /// wait for hooks.
     pub(super) fn tear_down(&mut self, abandon: bool, deadline: Option<Instant>) -> Result<()> {
         self.remove_spec()?;
         self.remove_cgroup();
@@ -80,16 +81,22 @@ impl Task {
             self.awaits_hooks = !self.run_blocking_hooks()?;
         }
         let options = UndoOptions { is_rollback: self.grant.phase == Phase::Acquiring, abandon, deadline };
-        // One driver's failure does not keep another's part.
-        let parts = self.grant.parts.iter_mut().rev();
-        parts.map(|part| part.undo(&self.plugins, options)).fold(Ok(()), Result::and)?;
+        // Every part is undone even if another's driver fails. The first failure is returned.
+        let mut undone = Ok(());
+        for part in self.grant.parts.iter_mut().rev() {
+            let result = part.undo(&self.plugins, options);
+            undone = undone.and(result);
+        }
+        undone?;
         if self.awaits_hooks {
-            // Its claims may go to other grants now, so a restart must not hold them again.
+            // Its volume claims and resource claims may go to other grants from here on, so a restart must not hold
+            // them again.
             let drop_claims = |grant: &mut Grant| grant.parts.retain(|part| part.devices().is_some());
             return if self.grant.needs_drivers() { self.commit(drop_claims) } else { Ok(()) };
         }
         let deleted = self.context.store.delete_grant(&self.grant.name);
-        // An intent holds no device in the store, and is safe to undo twice. So a full disk reserves nothing.
+        // The error is ignored for an intent, which holds no device in the store and is safe to undo twice. So a
+        // full disk leaves nothing reserved.
         if self.grant.phase != Phase::Acquiring {
             deleted?;
         }

@@ -1,7 +1,7 @@
 //! Repeats a driver's failed step while the request waits, and keeps the steps before it.
 //!
-//! Undoing those first could repeat the cause. A disk that appears a moment after it is attached would be detached
-//! each time before it is there.
+//! Undoing the earlier steps first could repeat the cause of the failure. For example, a disk that appears a moment
+//! after it is attached would be detached each time before it is there.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,8 @@ use crate::base::threads::{Backoff, Cancel};
 use crate::grants::owner::Reporter;
 use crate::rpc::Failure;
 
-/// As long as kubelet waits for a pod's volumes. Then the attempt is undone, so that others can have its devices.
+/// kubelet waits as long for a pod's volumes. After this time the attempt is undone, so that others can have its
+/// devices.
 const LONGEST_ATTEMPT: Duration = Duration::from_secs(120);
 const PAUSES: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(5) };
 

@@ -1,5 +1,5 @@
-//! Finds the containers that crun has restored from a checkpoint. It runs no hook for those, so we have not heard
-//! of them. It does keep each container's configuration, in which our hook names the grant.
+//! Finds the containers that crun has restored from a checkpoint. crun runs no hook for those, so the daemon has
+//! not heard of them. But crun keeps each container's configuration, in which our hook names the grant.
 
 use std::fs::{self, File};
 use std::io;
@@ -44,7 +44,8 @@ struct Status {
 }
 
 impl Task {
-    /// Records those that run with the grant, and returns whether there are any. The owner follows them afterwards.
+    /// Records the restored containers that run with the grant, and returns whether there are any. The owner
+    /// follows them afterwards.
     pub(super) fn record_restored_containers(&mut self) -> Result<bool> {
         let found = self.find_restored().map_err(|cause| {
             anyhow!("cannot look for restored containers: {cause}; {}", advice(&cause, "check --crun-dir"))
@@ -61,8 +62,9 @@ impl Task {
     fn find_restored(&self) -> io::Result<Vec<(Container, Running)>> {
         let mut found = Vec::new();
         let mut ours = self.hook_arguments().to_vec();
-        // A checkpoint can outlast its grant, and then has an earlier token. But a member must not get hold of
-        // another's container by taking that grant's name.
+        // A checkpoint can outlast its grant, and then has an earlier token, so the token is ignored for an
+        // administrator's grant. A member's must match, or the member could get hold of another user's container by
+        // taking that grant's name.
         if !is_admin(self.grant.user.uid) {
             ours.push(self.grant.token().to_string());
         }

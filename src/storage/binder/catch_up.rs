@@ -1,4 +1,4 @@
-//! Updates the volumes of a restored store, for the claims that have had them since the backup.
+//! Updates the volumes of a restored store, for the volume claims that have used them since the backup.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -8,8 +8,8 @@ use anyhow::Result;
 use crate::storage::objects::{Claim, Object, Volume, VolumePhase};
 use crate::store::{Change, Contents, Table};
 
-/// A volume that another claim has had since the backup holds that claim's data, so it must not be offered again,
-/// nor go back to an earlier claim.
+/// Marks as released each volume that another claim has used since the backup. Such a volume holds that claim's
+/// data, so it must not be offered again, nor go back to an earlier claim.
 pub fn keep_used_volumes(store: &Contents, mirror: &Contents) -> Result<Change> {
     let restored = store.records(Table::Objects, Object::from_record)?;
     let current = mirror.records(Table::Objects, Object::from_record)?;
@@ -20,12 +20,14 @@ pub fn keep_used_volumes(store: &Contents, mirror: &Contents) -> Result<Change> 
         let (Object::Volume(old), Some(Object::Volume(now))) = (object, current.get(&object.key())) else {
             continue;
         };
-        let has_same_storage =
-            old.shares_storage_with(now) || old.local_path().is_some_and(|it| Some(it) == now.local_path());
+        let has_same_storage = old.shares_storage_with(now)
+            || old.local_path().is_some_and(|path| Some(path) == now.local_path());
         if !has_same_storage || ["", old.claim_uid()].contains(&now.claim_uid()) {
             continue;
         }
-        changes.extend(old.claim().filter(|_| old.phase() == VolumePhase::Bound).map(|claim| (claim, None)));
+        if let Some(claim) = old.claim().filter(|_| old.phase() == VolumePhase::Bound) {
+            changes.insert(claim, None);
+        }
         let mut used = Volume::clone(old);
         used.spec_mut().claim_ref.clone_from(&now.spec().claim_ref);
         let message = "a claim has had it since the backup, and its data is kept; apply it with `claimRef: null` to offer it again";
@@ -58,7 +60,7 @@ pub fn keep_bindings(store: &Contents, mounted: Vec<(Arc<Claim>, Arc<Volume>)>) 
             {
                 changes.insert(old.key(), None);
             }
-            // It belonged to an earlier claim of a name that is now in use.
+            // The volume belonged to an earlier claim with the same name as a claim that is in use.
             Object::Volume(old)
                 if old.is_held() && old.claim().is_some_and(|claim| missing.contains_key(&claim)) =>
             {

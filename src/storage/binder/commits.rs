@@ -9,7 +9,7 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use super::{Backing, Change};
 use crate::base::threads::{Backoff, Cancel, CancelOnDrop, spawn_named, tell};
 
-/// Enough to outlast a brief lock. A longer fault is the caller's to report.
+/// These are enough attempts to outlast a brief lock. The caller reports a fault that lasts longer.
 const ATTEMPTS: u32 = 3;
 const RETRIES: Backoff = Backoff { first: Duration::from_millis(25), longest: Duration::from_millis(100) };
 
@@ -26,7 +26,9 @@ impl BindQueue {
         let (open, closed) = Cancel::pair();
         let (ended, worker_ended) = bounded(1);
         spawn_named("bind-queue", move || {
-            queued.iter().for_each(|batch| report(commit(&backing, &batch, &closed)));
+            for batch in queued {
+                report(commit(&backing, &batch, &closed));
+            }
             tell(&ended, ());
         })?;
         Ok(Self { batches, open, worker_ended })
@@ -38,7 +40,8 @@ impl BindQueue {
 
     /// Returns once every batch has had an attempt.
     pub fn shut_down(self) {
-        drop((self.batches, self.open));
+        drop(self.batches);
+        drop(self.open);
         let _ = self.worker_ended.recv();
     }
 }
@@ -61,15 +64,23 @@ mod tests {
 
     #[test]
     fn a_batch_is_retried_and_a_shutdown_drains_the_queue() {
-        let ((outcomes, backing), (report, reports)) = (unbounded(), unbounded());
-        let queue =
-            BindQueue::start(backing, move |outcome| tell(&report, outcome.map_err(|it| it.to_string())))
-                .unwrap();
-        [false, false, true, false, false, false].into_iter().for_each(|outcome| tell(&outcomes, outcome));
-        (0..4).for_each(|_| queue.push(Vec::new()));
+        let (outcomes, backing) = unbounded();
+        let (report, reports) = unbounded();
+        let queue = BindQueue::start(backing, move |outcome| {
+            tell(&report, outcome.map_err(|error| error.to_string()))
+        })
+        .unwrap();
+        for outcome in [false, false, true, false, false, false] {
+            tell(&outcomes, outcome);
+        }
+        for _ in 0..4 {
+            queue.push(Vec::new());
+        }
         assert_eq!([reports.recv(), reports.recv()], [Ok(Ok(())), Ok(Err("locked".to_owned()))]);
 
-        [true, true].into_iter().for_each(|outcome| tell(&outcomes, outcome));
+        for outcome in [true, true] {
+            tell(&outcomes, outcome);
+        }
         queue.shut_down();
         assert_eq!(reports.try_iter().collect::<Vec<_>>(), [Ok(()), Ok(())]);
     }

@@ -28,7 +28,7 @@ pub enum Refusal {
     NotFound(String),
     #[error(transparent)]
     Denied(#[from] Denied),
-    /// The objects, or the store, are in no state for it.
+    /// The state of the objects, or of the store, does not allow the request.
     #[error("{0}")]
     Failed(String),
     #[error("with --kubeconfig the storage objects are the cluster's; use kubectl for this")]

@@ -1,4 +1,4 @@
-//! The volume binder: keeps the storage objects, binds claims to volumes, and has volumes made and deleted.
+//! The volume binder: keeps the storage objects, binds volume claims to volumes, and has volumes made and deleted.
 
 mod catch_up;
 mod commits;
@@ -52,18 +52,19 @@ fn rows(changes: &[Change]) -> Result<Vec<(String, Option<String>)>> {
 
 /// What the binder's owner takes from the rest of the daemon.
 pub struct Peers {
-    /// With the labels that do not come from drivers.
+    /// This node, with the labels that do not come from drivers.
     pub node: Node,
     /// By driver, the file system of a new volume whose class names none.
     pub default_fs_types: HashMap<String, String>,
     pub volumes: Volumes,
     pub events: Events,
     pub retries: Backoff,
-    /// Gets a message, if it has room, when a grant that was refused its volumes might now have them.
+    /// The binder sends on this channel, unless it is full, when a grant that was refused its volumes might get
+    /// them.
     pub retry_hints: Sender<()>,
 }
 
-/// A claim that a grant may now mount.
+/// A volume claim that a grant may mount.
 pub struct Bound {
     pub claim: Key,
     pub source: Source,
@@ -85,7 +86,7 @@ pub struct Summary {
     pub problems: Vec<(Key, String)>,
 }
 
-/// The way to the binder's owner thread.
+/// The handle of the binder's owner thread.
 #[derive(Clone)]
 pub struct Binder {
     owner: Sender<Message>,
@@ -117,27 +118,27 @@ impl Binder {
         Probe::new("binder", &self.owner, Message::Ping)
     }
 
-    /// Returns once the write that is under way has ended. No other begins.
+    /// Stops the binder. It returns once the write that is under way has ended, and no other write begins.
     pub fn close(&self) {
         let _ = ask("binder", &self.owner, Message::Close);
     }
 
-    /// With its topology, or `None` once no plugin serves it.
+    /// Tells the binder of a driver and its topology. `None` means that no plugin serves the driver any more.
     pub fn note_driver(&self, name: &str, topology: Option<Labels>) {
         self.send(Input::Driver(name.to_owned(), topology));
     }
 
-    /// Applies each file whole or not at all. One that could not be read keeps its error.
+    /// Applies each file whole or not at all. A file that could not be read keeps its error.
     pub fn apply(&self, actor: Actor, files: Files<Vec<Manifest>>) -> Result<Files<Applied>, Status> {
         self.request(|reply| Message::Apply(actor, files, reply))
     }
 
-    /// Returns a notice, unless the object has gone and nothing of it is left.
+    /// Deletes an object. Returns a notice, unless the object has gone and nothing of it is left.
     pub fn delete(&self, actor: Actor, key: Key, force: bool) -> Result<Option<String>, Status> {
         self.request(|reply| Message::Delete { actor, key, force, reply })
     }
 
-    /// As clients may see them, sorted by namespace and name.
+    /// Lists objects as clients may see them, sorted by namespace and name.
     pub fn list(&self, kind: Kind, only: Option<Key>) -> Result<Vec<Object>, Status> {
         Ok(ask("binder", &self.owner, |reply| Message::List(kind, only, reply))??)
     }
@@ -161,7 +162,7 @@ impl Binder {
         })
     }
 
-    /// Binds all of the claims or none. Whatever comes of it, they may be held until [`Self::release`].
+    /// Binds all of the volume claims or none. Even after a failure, they may be held until [`Self::release`].
     pub fn bind(
         &self,
         consumer: &Consumer,
@@ -173,17 +174,18 @@ impl Binder {
         await_answer(&answer, cancel, None)
     }
 
-    /// Keeps the claims of a stored grant from being deleted.
+    /// Keeps the volume claims of a stored grant from being deleted.
     pub fn hold(&self, consumer: &Consumer, claims: Vec<Key>) {
         self.send(Input::Hold(consumer.clone(), claims));
     }
 
-    /// `disk` is the mount point under a `local` or `hostPath` volume.
+    /// Tells the binder that a claim's volume is mounted. `disk` is the mount point under a `local` or `hostPath`
+    /// volume.
     pub fn note_mounted(&self, claim: Key, disk: Option<PathBuf>) {
         self.send(Input::Mounted(claim, disk));
     }
 
-    /// Lets go of a grant's claims, and deletes the bindings that it has not made yet.
+    /// Releases a grant's volume claims, and discards the bindings that were planned for it but not made yet.
     pub fn release(&self, consumer: &Consumer, was_granted: bool) {
         self.send(Input::Release { grant: consumer.uid.clone(), was_granted });
     }

@@ -39,7 +39,7 @@ pub enum Message {
     Close(Sender<()>),
 }
 
-/// Those who wait for an answer, by the numbers under which the core knows them.
+/// The clients that wait for an answer, by the numbers under which the core knows them.
 #[derive(Default)]
 struct Clients {
     count: u64,
@@ -50,7 +50,7 @@ struct Clients {
 
 pub struct Owner {
     core: Core,
-    /// These wait for the core's next step.
+    /// The inputs that wait for the core's next step.
     inputs: Vec<Input>,
     clients: Clients,
     /// It is unset in a cluster.
@@ -103,7 +103,9 @@ impl Owner {
                 if let Some(closed) = self.handle(message) {
                     // The messages before this one still count.
                     self.step();
-                    self.commits.into_iter().for_each(BindQueue::shut_down);
+                    if let Some(commits) = self.commits {
+                        commits.shut_down();
+                    }
                     return tell(&closed, ());
                 }
             }
@@ -116,7 +118,8 @@ impl Owner {
         }
     }
 
-    /// Returns whom to tell when it has stopped, if it is to stop.
+    /// Handles one message. If the message asks the owner to stop, this returns the sender to answer once it has
+    /// stopped.
     fn handle(&mut self, message: Message) -> Option<Sender<()>> {
         self.clients.count += 1;
         let client = self.clients.count;
@@ -146,7 +149,7 @@ impl Owner {
         None
     }
 
-    /// The answer reflects every message that came before the question.
+    /// Answers a question after a step of the core, so that the answer reflects every message that came before it.
     fn answer<T>(&mut self, reply: &Sender<T>, question: impl FnOnce(&mut Core) -> T) {
         self.step();
         tell(reply, question(&mut self.core));
@@ -159,7 +162,9 @@ impl Owner {
             Effect::Bound(client, answer) => answer_once(&mut self.clients.binding, client, answer),
             Effect::Emit(event) => self.peers.events.emit(event),
             // If the channel is full, a hint is on its way already.
-            Effect::RetryHint => drop(self.peers.retry_hints.try_send(())),
+            Effect::RetryHint => {
+                let _ = self.peers.retry_hints.try_send(());
+            }
             Effect::Commit(changes) => {
                 if let Some(commits) = &self.commits {
                     commits.push(changes);
@@ -202,7 +207,10 @@ impl Owner {
         let secrets = self.binder.secrets();
         let grow = move |session: &mut Session| {
             let is_grown = session.is_mounted() && session.expand_on_node(&source, bytes, &secrets)?;
-            Ok(then.filter(|_| is_grown).map_or(Ok(Written::Nothing), |patch| tasks::write(&cluster, *patch)))
+            Ok(match then {
+                Some(patch) if is_grown => tasks::write(&cluster, *patch),
+                _ => Ok(Written::Nothing),
+            })
         };
         let binder = self.binder.clone();
         self.peers.volumes.run(volume, grow, move |result| {

@@ -34,7 +34,7 @@ pub fn call_driver(call: DriverCall, session: &mut Session, secrets: &Secrets) -
     })
 }
 
-/// A patch that meets a newer version fetches that, so that the core can decide anew.
+/// Sends a patch. If the object has a newer version, that version is fetched, so that the core can decide anew.
 pub fn write(
     cluster: &Cluster,
     Patch { object, is_of_status, change, purpose }: Patch,
@@ -67,7 +67,8 @@ pub fn read(kind: Kind, json: &str) -> serde_json::Result<Object> {
     Ok(object)
 }
 
-/// Each is fetched when it is needed, so the daemon needs no right to list them.
+/// Looks secrets up in a cluster. Each secret is fetched when it is needed, so the daemon needs no right to list
+/// them.
 pub fn secrets_in(cluster: Cluster) -> Secrets {
     Arc::new(move |key| {
         let secret = cluster.api.get::<Secret>(&key.api_path()).map_err(Failure::postponed)?;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// From the one that allows least.
+/// The modes are in order, beginning with the one that allows least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(clippy::enum_variant_names, reason = "they are Kubernetes' names")]
 pub enum AccessMode {
@@ -38,7 +38,7 @@ impl Modes {
         )
     }
 
-    /// No mode implies another.
+    /// Whether this set has every mode of `others`. No mode implies another.
     pub fn include(self, others: Self) -> bool {
         self.0 & others.0 == others.0
     }
@@ -50,7 +50,7 @@ impl Modes {
             .filter(move |mode| self.0 & (1 << *mode as u8) != 0)
     }
 
-    /// The one that a volume is mounted with, whatever the order in which they were written.
+    /// The mode that a volume is mounted with, whatever the order in which the modes were written.
     pub fn widest(self) -> AccessMode {
         self.iter().last().unwrap_or(AccessMode::ReadWriteOnce)
     }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-/// An empty map in one of these fields, or in one whose name ends so, refers to nothing.
+/// An empty map refers to nothing if it is in a field whose name ends with one of these.
 const REFERENCES: [&str; 3] = ["dataSource", "dataSourceRef", "SecretRef"];
 
 pub fn clear_blanks(content: &mut Value) {

@@ -13,9 +13,9 @@ use super::{AccessMode, Key, Kind, Modes, Volume};
 use crate::base::linux::users::is_admin;
 use crate::kube::{Annotated, Resources, Size, text};
 
-/// It is there from before a CreateVolume call until the outcome is known and stored.
+/// A claim has this finalizer from before a CreateVolume call until the outcome is known and stored.
 const PROVISIONING: &str = "nodeplug.local/provisioning";
-/// A cluster's resizer sets it when the driver says that growing the volume was enough.
+/// A cluster's resizer sets this annotation when the driver says that growing the volume was enough.
 const NO_NODE_EXPANSION: &str = "volume.kubernetes.io/node-expansion-not-required";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -50,17 +50,17 @@ impl Claim {
         self.0.metadata.annotation(OWNER)?.parse().ok()
     }
 
-    /// Its owner, if that is neither root nor the daemon's user.
+    /// The claim's owner, if that is neither root nor the daemon's user.
     pub fn member(&self) -> Option<u32> {
         self.owner().filter(|owner| !is_admin(*owner))
     }
 
-    /// Whether a member chose its name, which may be one that a volume is reserved for.
+    /// Whether a member chose the claim's name. That matters because a volume may be reserved for the name.
     pub fn is_named_by_member(&self) -> bool {
         self.member().is_some() && self.0.metadata.annotation(GIVEN).is_none()
     }
 
-    /// Unset leaves it to the default class, and empty means none.
+    /// The name of the claim's class. `None` asks for the default class, and an empty name asks for no class.
     pub fn class(&self) -> Option<&str> {
         self.0.metadata.annotation(OLD_CLASS).or(self.spec().storage_class_name.as_deref())
     }
@@ -85,10 +85,14 @@ impl Claim {
         text(&self.spec().volume_mode) == "Block"
     }
 
-    /// The index of volumes decides this for the daemon. Tests hold it to this plain rule.
+    /// Whether the claim's selector matches the volume. The daemon uses the index of volumes instead, and tests
+    /// compare the index with this plain rule.
     #[cfg(test)]
     pub fn selects(&self, volume: &Volume) -> bool {
-        self.spec().selector.as_ref().is_none_or(|it| crate::kube::selects(it, &volume.0.metadata.labels))
+        self.spec()
+            .selector
+            .as_ref()
+            .is_none_or(|selector| crate::kube::selects(selector, &volume.0.metadata.labels))
     }
 
     pub fn selected_node(&self) -> Option<&str> {
@@ -126,14 +130,18 @@ impl Claim {
             Some(_) => None,
             // An older resizer sets only a condition.
             None => {
-                let is_pending =
-                    status.conditions.iter().flatten().any(|it| it.type_ == "FileSystemResizePending");
+                let is_pending = status
+                    .conditions
+                    .iter()
+                    .flatten()
+                    .any(|condition| condition.type_ == "FileSystemResizePending");
                 (is_pending && volume.capacity() > Size::of(&status.capacity)).then(|| volume.capacity())
             }
         }
     }
 
-    /// Whether each node that has it mounted must grow it, though the first to do so has ended the resizing.
+    /// Whether each node that has the volume mounted must grow it, even after the first node has ended the
+    /// resizing.
     pub fn grows_on_every_node(&self) -> bool {
         let is_shared = self.modes().widest() == AccessMode::ReadWriteMany;
         is_shared && self.0.metadata.annotation(NO_NODE_EXPANSION).is_none()
@@ -170,7 +178,8 @@ impl Claim {
     }
 
     pub fn growth(&self, volume: &Volume) -> Option<Growth> {
-        let (request, capacity) = (self.request(), Size::of(self.capacity()));
+        let request = self.request();
+        let capacity = Size::of(self.capacity());
         if request > volume.capacity() {
             Some(Growth::OfVolume(request))
         } else {
@@ -184,7 +193,8 @@ impl Claim {
         claim
     }
 
-    /// For clients. The store holds no condition, since each is worked out when it is asked for.
+    /// Sets a condition for clients to see. The store holds no condition, since each is worked out when it is asked
+    /// for.
     pub fn add_condition(&mut self, kind: &str, reason: &str, message: String) {
         self.0.status.get_or_insert_default().conditions = Some(vec![PersistentVolumeClaimCondition {
             type_: kind.to_owned(),

@@ -14,8 +14,11 @@ const PREFIX: &str = "csi.storage.k8s.io/";
 const NO_PROVISIONER: &str = "kubernetes.io/no-provisioner";
 const DEFAULT_MARKS: [&str; 2] =
     ["storageclass.kubernetes.io/is-default-class", "storageclass.beta.kubernetes.io/is-default-class"];
-/// The secret for every call, and one for a call that nodeplug never makes.
+/// The starts of two more secrets' parameters: the default secret for all calls, and the secret for a call that
+/// nodeplug never makes.
 const OTHER_SECRETS: [&str; 2] = ["", "controller-modify-"];
+/// No object has a longer name, so filling in a template stops there.
+const MAX_NAME_BYTES: usize = 253;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Class(pub StorageClass);
@@ -31,7 +34,7 @@ pub enum SecretUse {
 }
 
 impl SecretUse {
-    /// Each with the start of its parameters' names.
+    /// Each use, with the start of its parameters' names.
     pub const ALL: [(Self, &str); 6] = [
         (Self::Provisioner, "provisioner-"),
         (Self::ControllerPublish, "controller-publish-"),
@@ -96,7 +99,7 @@ impl Class {
             .map(|(_, value)| value.as_str())
     }
 
-    /// Those that are meant for the driver.
+    /// The parameters that are meant for the driver.
     pub fn driver_parameters(&self) -> HashMap<String, String> {
         let parameters = self.0.parameters.iter().flatten().filter(|(key, _)| !key.starts_with(PREFIX));
         parameters.map(|(key, value)| (key.clone(), value.clone())).collect()
@@ -110,7 +113,7 @@ impl Class {
         let mut ours = self.0.parameters.iter().flatten().filter_map(|(key, _)| key.strip_prefix(PREFIX));
         if let Some(unknown) = ours.find(|key| !known.iter().any(|known| known == key)).map(clipped) {
             let advice =
-                nearest(&unknown, &known).map_or("remove it".into(), |it| format!("did you mean {it}?"));
+                nearest(&unknown, &known).map_or("remove it".into(), |key| format!("did you mean {key}?"));
             return Err(Invalid(format!("{PREFIX}{unknown} is not known; {advice}")));
         }
         if self.fs_types().count() > 1 {
@@ -144,7 +147,7 @@ impl Class {
         parameters.into_iter().any(|(_, template)| template.contains(their_fields))
     }
 
-    /// Those with the templates of the secret's name and of its namespace.
+    /// Finds the parameters that hold the templates of the secret's name and of its namespace.
     fn secret_parameters(&self, purpose: SecretUse) -> Result<[Option<Parameter<'_>>; 2], Invalid> {
         let find = |key: String| self.0.parameters.as_ref()?.get_key_value(&key);
         let find_own = |part: &str, old_part: &str| {
@@ -192,7 +195,7 @@ fn fill(template: &str, naming: Naming, allowed: &[&str]) -> Result<String, Inva
             (Naming::Claim(claim), ..) => claim.key().namespace,
         };
         filled += rest;
-        if filled.len() > 253 {
+        if filled.len() > MAX_NAME_BYTES {
             break;
         }
     }

@@ -20,9 +20,11 @@ use crate::kube::Annotated;
 /// Kubernetes' limit for a secret is 1 MiB, before base64.
 const MAX_SECRET_BYTES: usize = 3 << 19;
 const MAX_OTHER_BYTES: usize = 256 << 10;
-/// So that the 1,000 claims of one member cannot fill the daemon's memory or its disk.
+/// This limit keeps the 1,000 claims of one member from filling the daemon's memory or its disk.
 const MAX_BYTES_OF_A_MEMBER: usize = 16 << 10;
-/// kubectl keeps a copy of the manifest in the first, with a secret's values. The binder sets the rest.
+const MAX_SECRET_KEY_BYTES: usize = 253;
+/// kubectl keeps a copy of the manifest, with a secret's values, in the first of these annotations. The binder sets
+/// the rest.
 const DROPPED_ANNOTATIONS: [&str; 6] = [
     "kubectl.kubernetes.io/last-applied-configuration",
     BIND_COMPLETED,
@@ -35,9 +37,9 @@ const DROPPED_ANNOTATIONS: [&str; 6] = [
 pub struct Manifest {
     /// How errors refer to it.
     pub title: String,
-    /// It has no status, and of the metadata that a server sets only the UID.
+    /// It has no status. Of the metadata that a server sets, it has only the UID.
     pub object: Object,
-    /// It says `claimRef: null`.
+    /// Whether the manifest says `claimRef: null`.
     pub clears_claim: bool,
     pub warnings: Vec<String>,
     /// The mount point under the path of a `local` or `hostPath` volume, as the manifest is applied.
@@ -56,7 +58,8 @@ impl Manifest {
         )))
     }
 
-    /// It follows no link, since a look at the path could hang. The first grant of the volume does.
+    /// Notes the mount point under a local volume's path. It follows no link, since a look at the path could hang.
+    /// Links are resolved for the first grant of the volume.
     pub fn note_disk(&mut self, mounts: &MountTable) {
         if let Object::Volume(volume) = &self.object {
             let path = volume.local_path().filter(|_| !volume.is_block());
@@ -65,7 +68,8 @@ impl Manifest {
     }
 }
 
-/// `place` says where the document is in its file. An error begins with it, and then names the field.
+/// Decodes one document. `place` says where the document is in its file. An error begins with `place`, and then
+/// names the field.
 pub fn decode(place: &str, json: &str) -> Result<Manifest, Invalid> {
     let place = clipped(place);
     let check_size = |limit: usize| match json.len() > limit {
@@ -110,28 +114,44 @@ fn kind_of(content: &Value) -> Result<Kind, Invalid> {
 }
 
 fn typed(kind: Kind, mut content: Value) -> Result<Object, Invalid> {
-    // What a cluster has added may be of a newer version than our types.
-    if let Some(fields) = content.as_object_mut() {
-        fields.remove("status");
-        fields.get_mut("metadata").and_then(Value::as_object_mut).map(|it| it.remove("managedFields"));
+    remove_cluster_fields(&mut content);
+    normalize_base64(&mut content);
+    check_secret_keys(&content)?;
+    clear_blanks(&mut content);
+    read_strictly(kind, content)
+}
+
+/// Removes what a cluster has added, since that may be of a newer version than our types.
+fn remove_cluster_fields(content: &mut Value) {
+    let Some(fields) = content.as_object_mut() else { return };
+    fields.remove("status");
+    if let Some(Value::Object(metadata)) = fields.get_mut("metadata") {
+        metadata.remove("managedFields");
     }
-    // `base64` wraps its lines, and Kubernetes takes that. It also takes spare bits in the last character.
+}
+
+/// Encodes a secret's values anew. The `base64` command wraps its lines, and Kubernetes accepts that. It also
+/// accepts spare bits in the last character.
+fn normalize_base64(content: &mut Value) {
+    let Some(Value::Object(data)) = content.get_mut("data") else { return };
     let lenient = GeneralPurpose::new(&alphabet::STANDARD, PAD.with_decode_allow_trailing_bits(true));
-    for encoded in
-        content.get_mut("data").and_then(Value::as_object_mut).into_iter().flat_map(|it| it.values_mut())
-    {
-        if let Value::String(encoded) = encoded {
+    for value in data.values_mut() {
+        if let Value::String(encoded) = value {
             encoded.retain(|c| !c.is_ascii_whitespace());
             if let Ok(bytes) = lenient.decode(&*encoded) {
                 *encoded = lenient.encode(bytes);
             }
         }
     }
+}
 
-    // What is not a key may be a value that lacks the space after its colon, so it is not shown.
+/// Checks the keys of a secret. An invalid key is not shown, since it may include a value that lacks the space
+/// after its colon.
+fn check_secret_keys(content: &Value) -> Result<(), Invalid> {
     for field in ["data", "stringData"] {
         let is_key = |key: &String| {
-            key.len() <= 253 && key.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+            key.len() <= MAX_SECRET_KEY_BYTES
+                && key.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
         };
         if content[field].as_object().is_some_and(|entries| !entries.keys().all(is_key)) {
             return Err(Invalid(format!(
@@ -139,11 +159,16 @@ fn typed(kind: Kind, mut content: Value) -> Result<Object, Invalid> {
             )));
         }
     }
+    Ok(())
+}
 
-    clear_blanks(&mut content);
-
-    let (mut unknown, mut track) = (None, serde_path_to_error::Track::new());
-    let mut note = |path: serde_ignored::Path| _ = unknown.get_or_insert_with(|| path.to_string());
+/// Deserializes the object, and refuses any field that its type does not have.
+fn read_strictly(kind: Kind, content: Value) -> Result<Object, Invalid> {
+    let mut unknown = None;
+    let mut track = serde_path_to_error::Track::new();
+    let mut note = |path: serde_ignored::Path| {
+        unknown.get_or_insert_with(|| path.to_string());
+    };
     let strict = serde_ignored::Deserializer::new(content, &mut note);
     let object = Object::read(kind, serde_path_to_error::Deserializer::new(strict, &mut track));
     // serde_ignored marks each optional level with a "?".
@@ -152,8 +177,9 @@ fn typed(kind: Kind, mut content: Value) -> Result<Object, Invalid> {
     }
     object
         .map_err(|cause| {
-            let (field, cause) = (clipped(&track.path().to_string()), cause.to_string());
-            // The cause would quote the value.
+            let field = clipped(&track.path().to_string());
+            let cause = cause.to_string();
+            // For a secret's values the cause is left out, since it would quote the value.
             match field.split('.').next() {
                 Some("data") => {
                     format!("{field}: it is not a base64 string; encode it, or put it under stringData")
@@ -184,9 +210,9 @@ fn complete(object: &mut Object) {
     let namespace = Some(object.key().namespace).filter(|namespace| !namespace.is_empty());
     let metadata = object.metadata_mut();
     let ObjectMeta { name, uid, labels, mut annotations, .. } = std::mem::take(metadata);
-    annotations
-        .iter_mut()
-        .for_each(|all| all.retain(|name, _| !DROPPED_ANNOTATIONS.contains(&name.as_str())));
+    if let Some(annotations) = &mut annotations {
+        annotations.retain(|name, _| !DROPPED_ANNOTATIONS.contains(&name.as_str()));
+    }
     let [labels, annotations] = [labels, annotations].map(|map| map.filter(|map| !map.is_empty()));
     *metadata = ObjectMeta { name, namespace, uid, labels, annotations, ..Default::default() };
 
@@ -229,7 +255,9 @@ fn complete(object: &mut Object) {
             let spec = Arc::make_mut(volume).spec_mut();
             default(&mut spec.persistent_volume_reclaim_policy, "Retain");
             default(&mut spec.volume_mode, "Filesystem");
-            spec.host_path.iter_mut().for_each(|source| default(&mut source.type_, ""));
+            if let Some(source) = &mut spec.host_path {
+                default(&mut source.type_, "");
+            }
         }
         Object::Claim(claim) => default(&mut Arc::make_mut(claim).spec_mut().volume_mode, "Filesystem"),
     }

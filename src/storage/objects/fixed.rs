@@ -1,4 +1,4 @@
-//! The fields that Kubernetes lets no update change, less those that have rules of their own in `update`.
+//! The fields that Kubernetes lets no update change, except for those that have rules of their own in `update`.
 
 use serde_json::{Value, json};
 
@@ -7,14 +7,15 @@ use crate::base::error::Invalid;
 use crate::kube::Size;
 
 pub fn check_fixed_fields(old: &Object, new: &Object) -> Result<(), Invalid> {
-    let [was, mut is] = [old, new].map(|object| serde_json::to_value(object).unwrap_or_default());
+    let was = serde_json::to_value(old).unwrap_or_default();
+    let mut is = serde_json::to_value(new).unwrap_or_default();
     // A volume may be given the secret that it needs to grow, once.
     if was["spec"]["csi"]["controllerExpandSecretRef"].is_null()
         && let Some(Value::Object(csi)) = is.pointer_mut("/spec/csi")
     {
         csi.remove("controllerExpandSecretRef");
     }
-    let changed = fixed_fields(old).iter().find(|field| meaning(&was, field) != meaning(&is, field));
+    let changed = fixed_fields(old).iter().find(|field| normalized(&was, field) != normalized(&is, field));
     changed.map_or(Ok(()), |field| Err(Invalid(cannot_change(old.kind(), field))))
 }
 
@@ -38,8 +39,8 @@ fn fixed_fields(object: &Object) -> &'static [&'static str] {
     }
 }
 
-/// The field's value, in one form for all the ways to write it.
-fn meaning(object: &Value, field: &str) -> Option<Value> {
+/// Returns the field's value in a normal form, so that all the ways to write it compare equal.
+fn normalized(object: &Value, field: &str) -> Option<Value> {
     let mut value = field.split('.').fold(object, |value, name| &value[name]).clone();
     if field == "spec.resources.limits"
         && let Some(Value::String(size)) = value.get_mut("storage")
@@ -49,7 +50,7 @@ fn meaning(object: &Value, field: &str) -> Option<Value> {
     without_zeros(field, value)
 }
 
-/// The API server does not tell `false`, `""`, `[]` or `{}` from a field that is left out.
+/// Removes `false`, `""`, `[]` and `{}`, which the API server does not tell from a field that is left out.
 fn without_zeros(name: &str, value: Value) -> Option<Value> {
     const MAPS_OF_TEXT: [&str; 4] = ["parameters", "data", "volumeAttributes", "matchLabels"];
     let value = match value {

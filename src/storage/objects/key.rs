@@ -27,7 +27,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// Where its objects are in a cluster.
+    /// The API path of this kind's objects in a cluster.
     pub fn api_path(self) -> ApiPath {
         match self {
             Self::Class => ApiPath::of::<StorageClass>(),
@@ -40,7 +40,7 @@ impl Kind {
 
     pub const ALL: [Self; 5] = [Self::Class, Self::Driver, Self::Secret, Self::Volume, Self::Claim];
 
-    /// As in a manifest.
+    /// The kind's name in a manifest.
     pub fn name(self) -> &'static str {
         match self {
             Self::Class => "StorageClass",
@@ -51,7 +51,7 @@ impl Kind {
         }
     }
 
-    /// As on the command line.
+    /// The kind's name on the command line.
     pub fn short(self) -> &'static str {
         match self {
             Self::Class => "sc",
@@ -112,9 +112,10 @@ impl Key {
         }
     }
 
-    /// Names become parts of paths, here and in drivers.
+    /// Checks the name and the namespace, since they become parts of paths, here and in drivers.
     pub fn check(&self) -> Result<(), Invalid> {
-        let (name, namespace) = (&self.name, &self.namespace);
+        let name = &self.name;
+        let namespace = &self.namespace;
         if self.kind == Kind::Driver {
             return check_name("driver", name);
         }
@@ -125,7 +126,7 @@ impl Key {
         Ok(())
     }
 
-    /// Where it is in a cluster.
+    /// The object's API path in a cluster.
     pub fn api_path(&self) -> ApiPath {
         self.kind.api_path().within(&self.namespace).named(&self.name)
     }

@@ -7,12 +7,16 @@ use crate::base::error::Invalid;
 use crate::base::text::{clipped, is_plain_name, listed};
 use crate::base::yaml::{self, Lenient};
 
-/// Of all the files of one command.
+/// The limit for all the files of one command together.
 pub const MAX_BYTES: usize = 16 << 20;
-/// The most that the daemon keeps, and so also the most in one file, with the items of its lists.
+/// The most objects that the daemon keeps. It is also the limit for one file, counting the items of its lists.
 pub const MAX_OBJECTS: usize = 50_000;
-/// Each item of a list may get a copy of the list's kind and version.
+/// The kind and version of a list are limited, since each of its items may get a copy of them.
 const MAX_KIND_BYTES: usize = 317;
+/// A longer kind is not taken for one of Kubernetes'.
+const MAX_FOREIGN_KIND_BYTES: usize = 63;
+/// A kind that is within this many edits of a storage kind is taken for a typo.
+const MAX_TYPO_EDITS: usize = 2;
 
 pub struct Document {
     /// Where it is in its file, such as `document 2, item 5`.
@@ -24,12 +28,14 @@ pub struct Document {
 impl Document {
     /// The kind of an object that has nothing to do with storage here, such as a Pod beside its claim.
     pub fn foreign_kind(&self) -> Option<&str> {
-        let is_slip = |kind: &str, ours: Kind| {
-            strsim::osa_distance(&kind.to_lowercase(), &ours.name().to_lowercase()) <= 2
+        let is_typo = |kind: &str, ours: Kind| {
+            strsim::osa_distance(&kind.to_lowercase(), &ours.name().to_lowercase()) <= MAX_TYPO_EDITS
         };
         let kind =
             self.content["kind"].as_str().filter(|kind| Kind::from_short(&kind.to_lowercase()).is_none())?;
-        (is_plain_name(kind, 63) && !Kind::ALL.into_iter().any(|ours| is_slip(kind, ours))).then_some(kind)
+        (is_plain_name(kind, MAX_FOREIGN_KIND_BYTES)
+            && !Kind::ALL.into_iter().any(|ours| is_typo(kind, ours)))
+        .then_some(kind)
     }
 }
 
@@ -62,7 +68,7 @@ pub fn split(bytes: &[u8]) -> Result<Vec<Document>, Invalid> {
             )));
         }
         for (number, mut item) in (1..).zip(items) {
-            // The API server leaves both out of the items of a list that has one kind.
+            // The API server leaves `kind` and `apiVersion` out of the items of a list that has one kind.
             if let Some(fields) = item.as_object_mut().filter(|_| !item_kind.is_empty()) {
                 fields.entry("kind").or_insert_with(|| item_kind.as_str().into());
                 fields.entry("apiVersion").or_insert_with(|| version.into());
@@ -74,7 +80,7 @@ pub fn split(bytes: &[u8]) -> Result<Vec<Document>, Invalid> {
     Ok(documents)
 }
 
-/// Returns a warning, unless the repeats show that two objects have run together.
+/// Returns a warning about repeated keys, or an error if they show that two objects have run together.
 fn describe_repeats(keys: &[String]) -> Result<Option<String>, Invalid> {
     if ["kind", "metadata"].iter().all(|name| keys.iter().any(|key| key == name)) {
         return Err(Invalid(

@@ -39,11 +39,11 @@ pub mod annotation {
     pub const DELETION_SECRET_NAME: &str = "volume.kubernetes.io/provisioner-deletion-secret-name";
     pub const DELETION_SECRET_NAMESPACE: &str = "volume.kubernetes.io/provisioner-deletion-secret-namespace";
     pub const OLD_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
-    /// A user ID, on a claim or a secret.
+    /// The user ID of the owner of a claim or a secret.
     pub const OWNER: &str = "nodeplug.local/owner";
-    /// On a claim that root or the daemon's user has applied for a member.
+    /// Marks a claim that root or the daemon's user has applied for a member.
     pub const GIVEN: &str = "nodeplug.local/given-by-admin";
-    /// On a `local` or `hostPath` volume, where the disk that holds it must be mounted.
+    /// Says where the disk that holds a `local` or `hostPath` volume must be mounted.
     pub const DISK: &str = "nodeplug.local/disk-mount-point";
     /// "yes" on a provisioned volume whose manifest came from a cluster, which may still use its storage.
     pub const IMPORTED: &str = "nodeplug.local/imported";
@@ -54,7 +54,7 @@ pub mod annotation {
     pub const TOTAL_BYTES: &str = "nodeplug.local/total-bytes";
 }
 
-/// Cheap to clone. Its JSON is Kubernetes', which is also what the store holds.
+/// A storage object of any kind. It is cheap to clone. Its JSON is Kubernetes', which is also what the store holds.
 #[derive(Clone, PartialEq, Serialize)]
 #[serde(untagged)]
 pub enum Object {
@@ -126,10 +126,12 @@ impl Object {
             Self::Volume(volume) => &mut Arc::make_mut(volume).spec_mut().mount_options,
             _ => return,
         };
-        options.iter_mut().flatten().for_each(|option| *option = without_credentials(option));
+        for option in options.iter_mut().flatten() {
+            *option = without_credentials(option);
+        }
     }
 
-    /// A secret keeps only the names of its keys.
+    /// Removes a secret's values, and keeps only the names of its keys.
     pub fn without_secrets(mut self) -> Self {
         if let Self::Secret(secret) = &mut self {
             let secret = Arc::make_mut(secret);

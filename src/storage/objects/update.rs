@@ -1,4 +1,4 @@
-//! What a manifest makes of the object that is there, or of none.
+//! Merges a manifest into the existing object of its name, or makes a new object of it.
 
 use std::sync::Arc;
 
@@ -29,7 +29,7 @@ const KEPT_ANNOTATIONS: [&str; 11] = [
     IMPORTED,
 ];
 
-/// Who applies, deletes or mounts.
+/// The user who applies, deletes or mounts.
 #[derive(Clone, Copy, Debug)]
 pub struct Actor {
     pub uid: u32,
@@ -65,7 +65,8 @@ pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<
     note_if_given(&mut new, old, actor);
     let Some(old) = old else { return Ok(create(new, manifest, actor)) };
 
-    let (was, is) = (old.metadata(), new.metadata_mut());
+    let was = old.metadata();
+    let is = new.metadata_mut();
     if was.deletion_timestamp.is_some() {
         let key = old.key();
         return Err(Invalid(format!(
@@ -81,10 +82,12 @@ pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<
             "it belongs to user {owner}; choose another name, or say whose it is to be with the annotation {OWNER}"
         )));
     }
-    (is.uid, is.creation_timestamp) = (was.uid.clone(), was.creation_timestamp.clone());
+    is.uid = was.uid.clone();
+    is.creation_timestamp = was.creation_timestamp.clone();
     is.finalizers.clone_from(&was.finalizers);
     for name in KEPT_ANNOTATIONS {
-        // The old annotation would override the field that the manifest has in its place.
+        // If the manifest names a class in the field, the old annotation is dropped, since it would override the
+        // field.
         if name == OLD_CLASS && has_class_field(&manifest.object) {
             continue;
         }
@@ -111,22 +114,25 @@ fn has_class_field(object: &Object) -> bool {
     }
 }
 
-/// Root does not vouch for a member's own claim by applying what `get` has printed of it.
+/// Marks a claim that an administrator applies for a member. Applying what `get` has printed of a member's own
+/// claim does not count, since root does not vouch for the claim by that.
 fn note_if_given(new: &mut Object, old: Option<&Object>, actor: Actor) {
     let is_for_member = matches!(&new, Object::Claim(claim) if claim.member().is_some());
     let metadata = new.metadata_mut();
     let is_export = metadata.uid.is_some();
     let has_new_owner = old.is_some_and(|old| old.metadata().annotation(OWNER) != metadata.annotation(OWNER));
     if !actor.is_admin {
-        metadata.annotations.iter_mut().for_each(|all| _ = all.remove(GIVEN));
+        if let Some(annotations) = &mut metadata.annotations {
+            annotations.remove(GIVEN);
+        }
     } else if is_for_member && (!is_export || has_new_owner) {
         metadata.annotate(GIVEN, "yes");
     }
 }
 
 fn create(mut object: Object, manifest: &Manifest, actor: Actor) -> Object {
-    // A bound claim from a cluster or a backup needs its UID, which its volume refers to. Any other claim
-    // would be provisioned under that UID, and so be given the original's storage.
+    // A bound claim from a cluster or a backup keeps its UID, because its volume refers to that. Any other claim
+    // gets a new UID. Otherwise it would be provisioned under the old one, and so be given the original's storage.
     let keeps_uid =
         actor.is_admin && matches!(&object, Object::Claim(claim) if claim.volume_name().is_some());
     let metadata = object.metadata_mut();
@@ -181,14 +187,16 @@ fn update_claim(old: &Claim, new: &mut Claim) -> Result<(), Invalid> {
     if new.volume_name() != old.volume_name() && !(is_open && old.volume_name().is_none()) {
         return Err(Invalid(cannot_change(Kind::Claim, "spec.volumeName")));
     }
-    let (was, is, capacity) = (old.request(), new.request(), Size::of(old.capacity()));
+    let was = old.request();
+    let is = new.request();
+    let capacity = Size::of(old.capacity());
     if was != is && !old.is_bound() {
         return Err(Invalid(
             cannot_change(Kind::Claim, "spec.resources.requests.storage")
                 .replace("cannot be changed", "is fixed until the claim is bound"),
         ));
     }
-    // A growth that the driver refuses can be taken back.
+    // A request may be lowered as far as the capacity, so that a growth that the driver refuses can be taken back.
     if is < was && is < capacity {
         return Err(Invalid(format!(
             "spec.resources.requests.storage: a volume cannot shrink; ask for {} or more",
@@ -200,7 +208,8 @@ fn update_claim(old: &Claim, new: &mut Claim) -> Result<(), Invalid> {
 
 fn update_volume(old: &Volume, new: &mut Volume, may_clear_claim: bool) -> Result<(), Invalid> {
     new.0.status.clone_from(&old.0.status);
-    // The manifest that it was first applied from must not offer a deleted claim's data to the next of that name.
+    // Applying the volume's original manifest again must not offer a deleted claim's data to the next claim of that
+    // name.
     let is_as_first_applied =
         old.reason() == Volume::CLAIM_DELETED && new.claim() == old.claim() && new.claim_uid().is_empty();
     if (new.claim().is_none() || is_as_first_applied) && !may_clear_claim {

@@ -1,4 +1,4 @@
-//! The rules that one object must keep, whatever others there are. Each error begins with its field.
+//! The rules that an object must keep on its own, regardless of other objects. Each error begins with its field.
 
 use k8s_openapi::api::core::v1::{NodeSelectorTerm, PersistentVolumeSpec, Secret};
 use k8s_openapi::api::storage::v1::CSIDriverSpec;
@@ -15,12 +15,15 @@ const HOST_PATH_TYPES: [&str; 8] =
 const REQUEST: &str = "spec.resources.requests.storage";
 const CAPACITY: &str = "spec.capacity.storage";
 const MAX_LABELS: usize = 256;
-/// Of the labels, expressions and values in a claim's selector, together.
+/// The limit for the labels, expressions and values in a claim's selector, counted together.
 const MAX_SELECTOR_TERMS: usize = 512;
+const FIELD_OPERATORS: [&str; 2] = ["In", "NotIn"];
+const LABEL_OPERATORS: [&str; 4] = ["In", "NotIn", "Exists", "DoesNotExist"];
+const NODE_LABEL_OPERATORS: [&str; 6] = ["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"];
 
 type Checked = Result<(), Invalid>;
 
-/// Returns the warnings.
+/// Checks an object, and returns the warnings about it.
 pub fn check(object: &Object) -> Result<Vec<String>, Invalid> {
     let metadata = object.metadata();
     require("metadata.name", !text(&metadata.name).is_empty())?;
@@ -46,7 +49,8 @@ fn check_class(class: &Class) -> Result<Vec<String>, Invalid> {
     require("provisioner", !class.0.provisioner.is_empty())?;
     one_of("reclaimPolicy", text(&class.0.reclaim_policy), &["Delete", "Retain"])?;
     one_of("volumeBindingMode", text(&class.0.volume_binding_mode), &["Immediate", "WaitForFirstConsumer"])?;
-    // Kubernetes takes such a class too, and it may serve only volumes that exist.
+    // Bad parameters are only a warning. Kubernetes accepts such a class too, and it may be meant only for volumes
+    // that exist.
     let fault = class.check_parameters().err();
     Ok(Vec::from_iter(fault.map(|error| format!("it can provision nothing: parameters: {error}"))))
 }
@@ -56,17 +60,14 @@ fn check_driver(spec: &CSIDriverSpec) -> Result<Vec<String>, Invalid> {
     for mode in spec.volume_lifecycle_modes.iter().flatten() {
         one_of("spec.volumeLifecycleModes", mode, &["Persistent", "Ephemeral"])?;
     }
-    let unmet = [
-        (
-            spec.token_requests.iter().flatten().count() > 0,
-            "spec.tokenRequests: the driver will get no token",
-        ),
-        (
-            spec.requires_republish == Some(true),
-            "spec.requiresRepublish: a mounted volume is not published again",
-        ),
-    ];
-    Ok(unmet.into_iter().filter(|(is_asked, _)| *is_asked).map(|(_, warning)| warning.to_owned()).collect())
+    let mut warnings = Vec::new();
+    if spec.token_requests.as_ref().is_some_and(|requests| !requests.is_empty()) {
+        warnings.push("spec.tokenRequests: the driver will get no token".to_owned());
+    }
+    if spec.requires_republish == Some(true) {
+        warnings.push("spec.requiresRepublish: a mounted volume is not published again".to_owned());
+    }
+    Ok(warnings)
 }
 
 fn check_secret(secret: &Secret) -> Checked {
@@ -100,17 +101,19 @@ fn check_claim(claim: &Claim) -> Checked {
     one_of("spec.volumeMode", text(&spec.volume_mode), &VOLUME_MODES)?;
     if let Some(selector) = &spec.selector {
         let expressions = selector.match_expressions.iter().flatten();
-        let of_expressions: usize = expressions.map(|it| 1 + it.values.iter().flatten().count()).sum();
+        let of_expressions: usize =
+            expressions.map(|expression| 1 + expression.values.iter().flatten().count()).sum();
         if selector.match_labels.iter().flatten().count() + of_expressions > MAX_SELECTOR_TERMS {
             return Err(Invalid(format!(
                 "spec.selector: it has more than {MAX_SELECTOR_TERMS} labels, expressions and values; remove some"
             )));
         }
     }
-    let mut expressions =
-        spec.selector.iter().flat_map(|selector| selector.match_expressions.iter().flatten());
-    expressions
-        .try_for_each(|it| check_operator("spec.selector.matchExpressions", &it.operator, &it.values, 4))
+    for expression in spec.selector.iter().flat_map(|selector| selector.match_expressions.iter().flatten()) {
+        let field = "spec.selector.matchExpressions";
+        check_operator(field, &expression.operator, &expression.values, &LABEL_OPERATORS)?;
+    }
+    Ok(())
 }
 
 fn check_volume(volume: &Volume) -> Checked {
@@ -121,10 +124,12 @@ fn check_volume(volume: &Volume) -> Checked {
     check_size(CAPACITY, &spec.capacity)?;
     one_of("spec.volumeMode", text(&spec.volume_mode), &VOLUME_MODES)?;
     one_of("spec.persistentVolumeReclaimPolicy", volume.reclaim_policy(), &["Retain", "Delete", "Recycle"])?;
-    let claim = volume.claim().filter(|claim| !claim.name.is_empty());
-    claim.map_or(Ok(()), |claim| at("spec.claimRef", claim.check()))?;
-    let mut secrets = SecretUse::ALL.iter().filter_map(|(purpose, _)| volume.secret(*purpose));
-    secrets.try_for_each(|secret| at("spec.csi: in a reference to a secret", secret.check()))?;
+    if let Some(claim) = volume.claim().filter(|claim| !claim.name.is_empty()) {
+        at("spec.claimRef", claim.check())?;
+    }
+    for secret in SecretUse::ALL.iter().filter_map(|(purpose, _)| volume.secret(*purpose)) {
+        at("spec.csi: in a reference to a secret", secret.check())?;
+    }
     let Some(affinity) = &spec.node_affinity else { return Ok(()) };
     let terms = affinity.required.as_ref().map_or(&[][..], |required| &required.node_selector_terms);
     require("spec.nodeAffinity.required.nodeSelectorTerms", !terms.is_empty())?;
@@ -156,7 +161,7 @@ fn check_source(spec: &PersistentVolumeSpec) -> Checked {
     };
     let others = serde_json::to_value(others).unwrap_or_default();
     let sources: Vec<_> =
-        others.as_object().into_iter().flat_map(|it| it.keys().map(String::as_str)).collect();
+        others.as_object().into_iter().flat_map(|fields| fields.keys().map(String::as_str)).collect();
     match (&sources[..], &spec.csi, &spec.local, &spec.host_path) {
         ([], ..) => Err(Invalid("spec: it has no source; add csi, local or hostPath".into())),
         ([_], Some(csi), ..) => {
@@ -187,19 +192,20 @@ fn check_path(field: &str, path: &str) -> Checked {
 }
 
 fn check_term(term: &NodeSelectorTerm) -> Checked {
-    for it in term.match_fields.iter().flatten() {
-        one_of("spec.nodeAffinity: matchFields.key", &it.key, &["metadata.name"])?;
-        check_operator("spec.nodeAffinity: matchFields", &it.operator, &it.values, 2)?;
+    for requirement in term.match_fields.iter().flatten() {
+        one_of("spec.nodeAffinity: matchFields.key", &requirement.key, &["metadata.name"])?;
+        let field = "spec.nodeAffinity: matchFields";
+        check_operator(field, &requirement.operator, &requirement.values, &FIELD_OPERATORS)?;
     }
-    let mut expressions = term.match_expressions.iter().flatten();
-    expressions
-        .try_for_each(|it| check_operator("spec.nodeAffinity: matchExpressions", &it.operator, &it.values, 6))
+    for requirement in term.match_expressions.iter().flatten() {
+        let field = "spec.nodeAffinity: matchExpressions";
+        check_operator(field, &requirement.operator, &requirement.values, &NODE_LABEL_OPERATORS)?;
+    }
+    Ok(())
 }
 
-/// Only the first `allowed` operators may be used.
-fn check_operator(field: &str, operator: &str, values: &Option<Vec<String>>, allowed: usize) -> Checked {
-    let operators = ["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"];
-    one_of(&format!("{field}.operator"), operator, &operators[..allowed])?;
+fn check_operator(field: &str, operator: &str, values: &Option<Vec<String>>, allowed: &[&str]) -> Checked {
+    one_of(&format!("{field}.operator"), operator, allowed)?;
     let needs = match (operator, values.as_deref().unwrap_or_default()) {
         ("In" | "NotIn", [_, ..]) | ("Exists" | "DoesNotExist", []) => return Ok(()),
         ("Gt" | "Lt", [bound]) if bound.parse::<i64>().is_ok() => return Ok(()),

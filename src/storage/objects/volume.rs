@@ -21,7 +21,7 @@ pub struct Volume(pub PersistentVolume);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum VolumePhase {
-    /// Provisioned for a claim that is to be bound along with a grant's others.
+    /// Provisioned for a volume claim that is to be bound along with the other claims of a grant.
     Pending,
     Available,
     Bound,
@@ -45,7 +45,8 @@ impl VolumePhase {
 }
 
 impl Volume {
-    /// The `status.reason` of a volume whose claim a user has deleted here. No other's storage is ever deleted.
+    /// The `status.reason` of a volume whose claim a user has deleted here. Only such a volume's storage is ever
+    /// deleted.
     pub const CLAIM_DELETED: &str = "ClaimDeleted";
     /// The `status.reason` of a volume whose `claimRef` has the UID of a claim that is not here.
     pub const CLAIM_MISSING: &str = "ClaimMissing";
@@ -79,10 +80,12 @@ impl Volume {
     /// The path of a `local` or `hostPath` volume.
     pub fn local_path(&self) -> Option<&Path> {
         let spec = self.spec();
-        spec.host_path.as_ref().map(|it| &it.path).or(spec.local.as_ref().map(|it| &it.path)).map(Path::new)
+        let host_path = spec.host_path.as_ref().map(|source| &source.path);
+        let local_path = spec.local.as_ref().map(|source| &source.path);
+        host_path.or(local_path).map(Path::new)
     }
 
-    /// Where the disk that holds it must be mounted, unless that is the root file system.
+    /// Where the disk that holds the volume must be mounted, unless that disk is the root file system.
     pub fn disk(&self) -> Option<&Path> {
         self.0.metadata.annotation(DISK).map(Path::new).filter(|point| point.parent().is_some())
     }
@@ -113,7 +116,7 @@ impl Volume {
         Modes::of(&self.spec().access_modes)
     }
 
-    /// One of its `mountOptions` may hold several, with commas between them.
+    /// Lists the mount options singly. One entry of `mountOptions` may hold several, with commas between them.
     pub fn mount_flags(&self) -> impl Iterator<Item = &str> {
         let options = self.spec().mount_options.iter().flatten();
         options.flat_map(|option| option.split(',')).map(str::trim).filter(|flag| !flag.is_empty())
@@ -134,7 +137,7 @@ impl Volume {
         })
     }
 
-    /// By the claim that it names.
+    /// Whether the volume is held by the claim that its `claimRef` names.
     pub fn is_held(&self) -> bool {
         matches!(self.phase(), VolumePhase::Bound | VolumePhase::Pending)
     }
@@ -147,7 +150,7 @@ impl Volume {
         self.0.metadata.annotation(IMPORTED).is_some_and(|answer| answer != "no")
     }
 
-    /// Its storage is to be deleted, and may be gone already.
+    /// Whether the volume's storage is to be deleted. It may be gone already.
     pub fn is_being_deleted(&self) -> bool {
         self.0.metadata.deletion_timestamp.is_some()
     }
@@ -208,7 +211,8 @@ impl Volume {
     }
 
     pub fn secret(&self, purpose: SecretUse) -> Option<Key> {
-        let (csi, metadata) = (self.csi()?, &self.0.metadata);
+        let csi = self.csi()?;
+        let metadata = &self.0.metadata;
         let reference = match purpose {
             SecretUse::Provisioner => {
                 let name = metadata.annotation(DELETION_SECRET_NAME).filter(|name| !name.is_empty())?;
@@ -220,7 +224,7 @@ impl Volume {
             SecretUse::ControllerExpand => &csi.controller_expand_secret_ref,
             SecretUse::NodeExpand => &csi.node_expand_secret_ref,
         };
-        reference.as_ref().map(|it| Key::new(Kind::Secret, text(&it.namespace), text(&it.name)))
+        reference.as_ref().map(|secret| Key::new(Kind::Secret, text(&secret.namespace), text(&secret.name)))
     }
 
     pub fn set_secret(&mut self, purpose: SecretUse, Key { namespace, name, .. }: Key) {
@@ -237,6 +241,7 @@ impl Volume {
             SecretUse::NodeExpand => &mut csi.node_expand_secret_ref,
         };
         let reference = reference.insert(Default::default());
-        (reference.namespace, reference.name) = (Some(namespace), Some(name));
+        reference.namespace = Some(namespace);
+        reference.name = Some(name);
     }
 }

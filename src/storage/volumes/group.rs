@@ -11,9 +11,12 @@ use crate::rpc::Failure;
 
 const DIRECTORY_BITS: u32 = 0o2770;
 const FILE_BITS: u32 = 0o660;
+/// The permission bits, with and without the set-ID and sticky bits.
+const ALL_MODE_BITS: u32 = 0o7777;
+const PERMISSION_BITS: u32 = 0o777;
 
-/// If the top directory is as it should be, the rest is taken to be too. Returns a warning about any files that
-/// keep their group.
+/// Gives the files at and below `top` to the group. If the top directory already has the right group and mode, the
+/// rest is assumed to have them too. Returns a warning about any files that keep their group.
 pub fn give_to_group(top: &Path, group: u32, cancel: &Cancel) -> Result<Option<String>, Failure> {
     let walk = || {
         let top = HeldFile::open(top)?;
@@ -32,12 +35,14 @@ pub fn give_to_group(top: &Path, group: u32, cancel: &Cancel) -> Result<Option<S
 
 fn give(file: &HeldFile, group: u32) -> io::Result<()> {
     let mode = match file.kind() {
-        FileType::Directory => file.stat.st_mode & 0o7777 | DIRECTORY_BITS,
-        // A set-ID program would hand the group to whoever runs it.
-        FileType::RegularFile | FileType::Fifo | FileType::Socket => file.stat.st_mode & 0o777 | FILE_BITS,
+        FileType::Directory => file.stat.st_mode & ALL_MODE_BITS | DIRECTORY_BITS,
+        // The set-ID bits are cleared, since a set-ID program would hand the group to whoever runs it.
+        FileType::RegularFile | FileType::Fifo | FileType::Socket => {
+            file.stat.st_mode & PERMISSION_BITS | FILE_BITS
+        }
         _ => return Ok(()),
     };
-    // If this fails, the mode stays too, so that the old group gains nothing.
+    // If the group cannot be changed, neither is the mode, so that the old group gains nothing.
     chownat(&file.descriptor, "", None, Some(Gid::from_raw(group)), AtFlags::EMPTY_PATH)?;
     Ok(chmod(file.path(), Mode::from_raw_mode(mode))?)
 }

@@ -1,4 +1,5 @@
-//! Labels a volume's files for SELinux. kubelet has the runtime do that, and a CDI spec cannot ask for it.
+//! Labels a volume's files for SELinux. kubelet leaves that to the runtime, but a CDI spec cannot ask a runtime for
+//! it.
 
 use std::path::Path;
 
@@ -8,19 +9,20 @@ use crate::base::linux::selinux;
 use crate::base::threads::Cancel;
 use crate::rpc::Failure;
 
-/// The machine's own programs need the labels that these have, and those below them.
+/// The machine's own programs need the labels of these directories and of everything below them.
 const SYSTEM_TREES: [&str; 9] = ["/bin", "/boot", "/dev", "/etc", "/lib", "/lib64", "/proc", "/sys", "/usr"];
-/// The same holds for these, but a directory below one of them may be a volume's own.
+/// The machine needs the labels of these directories too, but a directory below one of them may be a volume's own.
 const SYSTEM_DIRS: [&str; 11] =
     ["/", "/home", "/media", "/mnt", "/opt", "/root", "/run", "/srv", "/tmp", "/var/lib", "/var/log"];
 
-/// `real` has no link in it. Returns a warning about any files that keep their label.
+/// Labels the files at and below `real`, which must have no link in it. Returns a warning about any files that keep
+/// their label.
 pub fn label_for_containers(
     real: &Path,
     table: &MountTable,
     cancel: &Cancel,
 ) -> Result<Option<String>, Failure> {
-    // Without SELinux no mount has labels. Neither has one that was mounted with `context=`, nor most file servers.
+    // A mount has no labels without SELinux, if it was mounted with `context=`, and on most file servers.
     if !table.holding(real).is_some_and(|mount| mount.has_labels && !mount.read_only) {
         return Ok(None);
     }
@@ -57,8 +59,9 @@ mod tests {
 
     #[test]
     fn only_a_mount_whose_files_have_labels_of_their_own_is_labelled() {
-        let (top, cancel) = (Path::new("/usr/volume"), Cancel::never());
-        // For a directory of the machine's, a warning stands in for the labelling.
+        let top = Path::new("/usr/volume");
+        let cancel = Cancel::never();
+        // For a system directory, a warning shows that the files would have been labelled.
         for (mode, options, is_labelled) in [
             ("rw", "rw,seclabel", true),
             ("rw", "rw", false),

@@ -29,13 +29,14 @@ pub struct LocalSource {
     read_only: bool,
     options: Vec<String>,
     is_for_one_grant: bool,
-    /// Where the disk that holds it must be mounted.
+    /// Where the disk that holds the volume must be mounted.
     disk: Option<PathBuf>,
 }
 
 impl LocalSource {
     pub fn new(volume: &Volume, mode: AccessMode, read_only: bool) -> Self {
-        let (spec, is_block) = (volume.spec(), volume.is_block());
+        let spec = volume.spec();
+        let is_block = volume.is_block();
         let (path, kind) = match (&spec.host_path, &spec.local) {
             (Some(source), _) => (source.path.clone(), text(&source.type_)),
             (_, local) => (local.clone().unwrap_or_default().path, "Directory"),
@@ -59,14 +60,15 @@ impl LocalSource {
         request: &MountRequest,
         session: &Session,
     ) -> Result<Mounted, Failure> {
-        let (path, read_only) = (Path::new(&self.path), request.read_only || self.read_only);
-        // This comes first, so that no directory is created where the disk belongs.
+        let path = Path::new(&self.path);
+        let read_only = request.read_only || self.read_only;
+        // The disk is checked first, so that no directory is created where the disk belongs.
         let table = mount_table()?;
         if let Some(disk) = self.disk.iter().chain(&request.disk).find(|disk| !table.has(disk)) {
             return Err(Failure::postponed(Volume::describe_missing_disk(disk)));
         }
         let found = self.find().map_err(|cause| {
-            // A disk may be late.
+            // A missing path is worth retrying, since its disk may be mounted late.
             let failure =
                 if cause.kind() == ErrorKind::NotFound { Failure::postponed } else { Failure::lasting };
             failure(format!("{}: {cause}; check the path in the pv {}", self.path, self.volume))
@@ -122,7 +124,8 @@ impl LocalSource {
         })
     }
 
-    /// It gives only their names, since a value could be a password.
+    /// Warns of the mount options that have no effect. It gives only their names, since a value could be a
+    /// password.
     fn describe_unused_options(&self) -> Option<String> {
         let is_used = |option: &str| {
             is_bind_flag(option) || ["ro", "rw", "bind", "rbind", "defaults"].contains(&option)
@@ -144,8 +147,12 @@ impl LocalSource {
             volume: self.volume.clone(),
             location: location.clone(),
         };
-        let question =
-            |reply| Message::Occupy(consumer.uid.clone(), occupant, Some((session.cancel.clone(), reply)));
+        let question = |reply| Message::Occupy {
+            uid: consumer.uid.clone(),
+            occupant,
+            cancel: session.cancel.clone(),
+            reply,
+        };
         ask("volumes", &session.context.inbox, question).map_err(Failure::postponed)??;
         Ok(location)
     }
@@ -156,7 +163,7 @@ impl LocalSource {
                 create_open_dir(self.path.as_ref())?;
             }
             (Err(cause), "FileOrCreate") if cause.kind() == ErrorKind::NotFound => {
-                drop(File::create_new(&self.path)?)
+                File::create_new(&self.path)?;
             }
             (found, _) => return Ok(found?.file_type()),
         }
@@ -164,10 +171,10 @@ impl LocalSource {
     }
 }
 
-/// CDI takes no link for a device.
+/// Resolves the links in the path of a block device, since CDI does not accept a link for a device.
 pub fn real_device(path: &Path) -> Result<String, Failure> {
     let is_device =
-        |real: &std::path::PathBuf| fs::metadata(real).is_ok_and(|it| it.file_type().is_block_device());
+        |real: &std::path::PathBuf| fs::metadata(real).is_ok_and(|file| file.file_type().is_block_device());
     let real =
         path.canonicalize().ok().filter(is_device).and_then(|real| real.into_os_string().into_string().ok());
     real.ok_or_else(|| Failure::lasting(format!("there is no block device at {}", path.display())))

@@ -1,6 +1,6 @@
 //! Everything that is done to a volume: create, attach, stage, publish, expand, measure, and their reverses.
 //!
-//! Invariant: a volume has at most one task running, so its driver never has two of our calls about it.
+//! Invariant: a volume has at most one task running, so its driver never gets two calls about it from us at once.
 
 mod group;
 mod label;
@@ -46,25 +46,25 @@ pub use storage::{Expanded, Order, Usage};
 /// How long a client waits for drivers to measure their volumes.
 const USAGE_PATIENCE: Duration = Duration::from_millis(500);
 
-/// Looks a secret up. Each attempt does, so that a corrected secret takes effect.
+/// Looks a secret up. Each attempt looks it up again, so that a corrected secret takes effect.
 pub type Secrets = Arc<dyn Fn(&Key) -> Result<SecretValues, Failure> + Send + Sync>;
 
 pub struct Settings {
     pub root: PathBuf,
     pub node_name: String,
     pub boot: String,
-    /// For each driver.
+    /// The limit for each driver's pool.
     pub max_threads: u32,
 }
 
-/// A grant, as drivers see a pod. It is stored with the grant.
+/// A grant that uses volumes. Drivers see it as a pod. It is stored with the grant.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Consumer {
     pub uid: String,
     pub name: String,
     pub user: u32,
-    /// Nobody is there to see whose claim it gets.
+    /// Whether it is a standing grant, for which no user is there to see whose volume claim it gets.
     pub is_standing: bool,
     /// The group that is to own the files.
     pub group: Option<u32>,
@@ -74,7 +74,8 @@ pub struct Consumer {
 #[derive(Clone, Copy, Debug)]
 pub struct Sizes {
     pub volume: i64,
-    /// As its claim's status has it. It is less than the volume's while the file system has yet to be grown.
+    /// The capacity in the volume claim's status. It is less than the volume's while the file system has yet to be
+    /// grown.
     pub file_system: i64,
 }
 
@@ -82,7 +83,8 @@ pub struct MountRequest {
     pub source: Source,
     pub read_only: bool,
     pub sizes: Sizes,
-    /// The grant is being acquired. One that is held already must get its volumes back, even in a lesser state.
+    /// Whether the grant is being acquired. A grant that is held already must get its volumes back, even if
+    /// something about them falls short.
     pub is_first: bool,
     /// Where the disk of a local volume was mounted when this grant last had it.
     pub disk: Option<PathBuf>,
@@ -94,17 +96,18 @@ pub struct MountRequest {
 pub struct Mounted {
     pub volume: String,
     pub host_path: String,
-    /// It has the volume mode `Block`.
+    /// Whether the volume has the volume mode `Block`.
     pub is_device: bool,
-    /// It is a `hostPath` volume of the other mode, whose path is a device file all the same.
+    /// Whether it is a `hostPath` volume that has the mode `Filesystem`, but whose path is a device file.
     #[serde(default)]
     pub is_path_of_device: bool,
     pub read_only: bool,
     /// For the container runtime's mount.
     pub options: Vec<String>,
-    /// The mount that holds it, as the kernel lists that. Unset if that is the root file system, or there is none.
+    /// The mount point that holds the volume, as the kernel lists it. It is unset for the root file system, and if
+    /// there is no mount.
     pub mount_point: Option<PathBuf>,
-    /// All that falls short, in one text.
+    /// All the warnings about the volume, joined into one text.
     pub warning: Option<String>,
     /// Set for the file or directory of a `local` or `hostPath` volume.
     #[serde(default, rename = "place")]
@@ -112,7 +115,7 @@ pub struct Mounted {
 }
 
 impl Mounted {
-    /// A read-only mount does not keep anyone from writing to such a volume.
+    /// Whether the volume is a device file. A read-only mount does not keep anyone from writing to such a volume.
     pub fn is_device_file(&self) -> bool {
         self.is_device || self.is_path_of_device
     }
@@ -139,7 +142,7 @@ pub fn mount_table() -> Result<MountTable, Failure> {
     })
 }
 
-/// The way to the volumes' owner thread.
+/// The handle of the volumes' owner thread.
 #[derive(Clone)]
 pub struct Volumes(Sender<Message>);
 
@@ -169,7 +172,8 @@ impl Volumes {
         tell(&self.0, Message::Run(volume, Task::new(None, Cancel::never(), work, report)));
     }
 
-    /// After a failure, as after a success, [`Self::unmount`] undoes whatever was done.
+    /// Makes a volume ready for a consumer. After a failure, as after a success, [`Self::unmount`] undoes whatever
+    /// was done.
     pub fn mount(
         &self,
         consumer: &Consumer,
@@ -178,8 +182,10 @@ impl Volumes {
         cancel: &Cancel,
     ) -> Result<Mounted, Failure> {
         let (_wanted, waiting) = Cancel::pair();
-        let (volume, uid, consumer, secrets) =
-            (request.source.id(), consumer.uid.clone(), consumer.clone(), secrets.clone());
+        let volume = request.source.id();
+        let uid = consumer.uid.clone();
+        let consumer = consumer.clone();
+        let secrets = secrets.clone();
         let answer = self.submit(volume, Some(uid), waiting, move |session| match &request.source {
             Source::Csi(source) => session.mount(source, &consumer, &request, &secrets),
             Source::Local(source) => source.offer(&consumer, &request, session),
@@ -200,7 +206,8 @@ impl Volumes {
         let (_wanted, waiting) = Cancel::pair();
         let volumes = ask("volumes", &self.0, |reply| Message::UsedBy(consumer.uid.clone(), reply));
         let begin = |volume| {
-            let (uid, secrets) = (consumer.uid.clone(), secrets.clone());
+            let uid = consumer.uid.clone();
+            let secrets = secrets.clone();
             self.submit(volume, None, waiting.clone(), move |session| {
                 session.unmount(&uid, abandon, &secrets)
             })
@@ -216,7 +223,7 @@ impl Volumes {
     pub fn hold(&self, consumer: &Consumer, volume: &Mounted) {
         if let Some(location) = volume.location.clone() {
             let occupant = Occupant { grant: consumer.name.clone(), volume: volume.volume.clone(), location };
-            tell(&self.0, Message::Occupy(consumer.uid.clone(), occupant, None));
+            tell(&self.0, Message::Hold { uid: consumer.uid.clone(), occupant });
         }
     }
 
@@ -224,8 +231,8 @@ impl Volumes {
         ask("volumes", &self.0, Message::Problems)
     }
 
-    /// By the name of the PersistentVolume. Figures older than `max_age` are asked for anew, and kept if
-    /// the driver is slow.
+    /// Returns each volume's usage, by the name of its PersistentVolume. Drivers are asked again for figures that
+    /// are older than `max_age`. If a driver is slow, the old figures are returned.
     pub fn usage(&self, max_age: Duration) -> Result<HashMap<String, Usage>, NoAnswer> {
         let (measuring, measured) = bounded(0);
         tell(&self.0, Message::Measure(max_age, measuring));

@@ -1,4 +1,4 @@
-//! Keeps a `ReadWriteOncePod` directory from a second holder who comes by way of another volume.
+//! Keeps a second grant from reaching a `ReadWriteOncePod` directory through another volume.
 
 use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
@@ -13,11 +13,12 @@ use crate::base::linux::mount_table::MountTable;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Location {
-    /// It has no link in it.
+    /// The volume's path, with its links resolved.
     pub real: PathBuf,
     /// The device and inode of the volume, and then of each directory above it. A bind mount does not change them.
     inodes: Vec<(u64, u64)>,
-    /// The number of its file system, and then its path in that. It tells where a bind mount has come from.
+    /// The device number of the volume's file system, followed by the volume's path within that file system. This
+    /// shows where a bind mount has come from.
     origin: Option<PathBuf>,
     is_for_one_grant: bool,
 }
@@ -51,16 +52,16 @@ pub struct Occupant {
     pub location: Location,
 }
 
-/// By the UID of the grant.
+/// The local volumes that are in use, by the UID of their grant.
 #[derive(Default)]
 pub struct Occupants(HashMap<String, Vec<Occupant>>);
 
 impl Occupants {
-    /// Why the grant with this UID cannot have that location.
+    /// Says why the grant with this UID cannot have the `wanted` location, if it cannot.
     pub fn conflict(&self, uid: &str, wanted: &Location) -> Option<String> {
         let others = self.0.iter().filter(|(other, _)| *other != uid).flat_map(|(_, occupants)| occupants);
-        let mut rivals = others.filter(|held| held.location.is_for_one_grant || wanted.is_for_one_grant);
-        let held = rivals
+        let mut exclusive = others.filter(|held| held.location.is_for_one_grant || wanted.is_for_one_grant);
+        let held = exclusive
             .find(|held| held.location.is_at_or_below(wanted) || wanted.is_at_or_below(&held.location))?;
         Some(format!(
             "the grant {} has {} through the pv {}, and one of the two is ReadWriteOncePod; give each pv a directory of its own",

@@ -1,4 +1,5 @@
-//! Finds where a CSI volume is mounted apart from our own paths. Detaching or deleting it there would lose data.
+//! Finds where a CSI volume is mounted apart from our own paths. Detaching or deleting a volume that has such a
+//! mount would lose data.
 
 use std::collections::HashSet;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -17,21 +18,22 @@ use crate::rpc::Failure;
 /// What tells the mounts of one volume from all others.
 pub struct VolumeMounts<'a> {
     ours: Vec<&'a MountEntry>,
-    /// The number of a block volume, as `MAJOR:MINOR`. A file system on it has the same.
+    /// The device number of a block volume, as `MAJOR:MINOR`. A file system on the volume has the same number.
     block_device: Option<String>,
     table: &'a MountTable,
-    /// One of these is in each of its own paths.
+    /// Each of the volume's own paths contains one of these.
     marks: [String; 4],
 }
 
 pub struct OtherMount {
     pub point: PathBuf,
-    /// A process of the mount namespace that has it, unless that is the host's.
+    /// A process in the mount namespace that has this mount. It is unset for the host's namespace.
     pub process: Option<i32>,
 }
 
 impl OtherMount {
-    /// Whether it is at this point of the host's, perhaps as seen from a container that has the host's tree.
+    /// Whether this mount is at the host's mount point `point`, perhaps as seen from a container that has the
+    /// host's tree.
     pub fn is_at(&self, point: &Path) -> bool {
         self.point == point
             || (self.process.is_some() && self.point.ends_with(point.strip_prefix("/").unwrap_or(point)))
@@ -42,17 +44,17 @@ impl<'a> VolumeMounts<'a> {
     pub fn of(record: &Record, consumer: &str, table: &'a MountTable) -> Self {
         let paths = record.paths();
         let target = paths.target(consumer);
-        let places = [real_place(&paths.staging), real_place(&target)];
-        let ours = places.iter().flat_map(|place| table.tree(place)).collect();
+        let own_paths = [real_place(&paths.staging), real_place(&target)];
+        let ours = own_paths.iter().flat_map(|path| table.tree(path)).collect();
         // Only a block volume's path is looked at, since a file system's server may be dead.
         let block_device = record.source.access.is_block.then(|| device_number(&target)).flatten();
         Self { ours, block_device, table, marks: marks(&record.source.volume, &record.source.id()) }
     }
 
-    /// All but those of grants. The host's come first.
+    /// Lists the volume's mounts, except for those of grants. The host's mounts come first.
     pub fn others(&self) -> Result<Vec<OtherMount>, Failure> {
         let mut found = self.others_in(self.table, None);
-        // The containers of a second volume with the same data could not be told from strangers.
+        // If a second volume has the same data, its containers could not be told from unrelated ones.
         if !self.has_twin() {
             let in_containers = self.others_in_containers();
             found.extend(
@@ -73,7 +75,7 @@ impl<'a> VolumeMounts<'a> {
         let mut found = Vec::new();
         let mut seen = HashSet::from([fs::read_link("/proc/self/ns/mnt")?]);
         for pid in processes::pids()? {
-            // It may have ended, or be another user's.
+            // The process may have ended, or be another user's.
             let Some(namespace) = unless_short(fs::read_link(format!("/proc/{pid}/ns/mnt")))? else {
                 continue;
             };
@@ -87,7 +89,8 @@ impl<'a> VolumeMounts<'a> {
         Ok(found)
     }
 
-    /// Whether a grant has some of its data through another volume, as with two volumes for one NFS share.
+    /// Whether a grant has some of this volume's data through another volume, as with two volumes for one NFS
+    /// share.
     fn has_twin(&self) -> bool {
         let is_its_own =
             |point: &Path| point.ancestors().any(|dir| self.marks.iter().any(|mark| dir.ends_with(mark)));
@@ -96,7 +99,7 @@ impl<'a> VolumeMounts<'a> {
     }
 
     fn shows_volume(&self, mount: &MountEntry) -> bool {
-        // The shares of one file server can have the same number and root, so the source counts too.
+        // The shares of one file server can have the same device number and root, so the source counts too.
         let is_part_of = |ours: &&MountEntry| {
             mount.device == ours.device
                 && mount.root.starts_with(&ours.root)

@@ -17,9 +17,10 @@ use crate::plugins::csi::{Driver, no_driver};
 use crate::rpc::Failure;
 use crate::store::Store;
 
-/// As many as Kubernetes' provisioner has, so that no driver meets more calls at once than it is used to.
+/// Kubernetes' provisioner has as many workers, so no driver gets more calls at once than it is used to.
 const MAX_THREADS_PER_DRIVER: u32 = 100;
-/// A call that hangs on a dead file server may keep a thread of the driver for good.
+/// The pause after a failed measurement. A call that hangs on a dead file server may block a thread of the driver
+/// forever.
 const REST_AFTER_FAILED_MEASURE: Duration = Duration::from_secs(30);
 
 pub enum Message {
@@ -29,11 +30,23 @@ pub enum Message {
     Done(VolumeId),
     /// Asks which volumes may be mounted for a consumer.
     UsedBy(String, Sender<Vec<VolumeId>>),
-    /// With the consumer's UID. Without a reply, it is for a stored grant, and is taken as it is.
-    Occupy(String, Occupant, Option<(Cancel, Sender<Result<(), Failure>>)>),
+    /// Records that a stored grant has a local volume's location. No conflict is looked for.
+    Hold {
+        uid: String,
+        occupant: Occupant,
+    },
+    /// Asks for a local volume's location, which is refused if it conflicts with another grant's.
+    Occupy {
+        uid: String,
+        occupant: Occupant,
+        cancel: Cancel,
+        reply: Sender<Result<(), Failure>>,
+    },
+    /// Frees the locations of the consumer with this UID.
     Vacate(String),
     Problems(Sender<Vec<String>>),
-    /// The sender is dropped once every measurement has been taken in.
+    /// Measures the volumes whose figures are older than the duration. The sender is dropped once every measurement
+    /// has been recorded.
     Measure(Duration, Sender<Infallible>),
     Measured(VolumeId, Result<Option<Usage>, Failure>),
     Usage(Sender<HashMap<String, Usage>>),
@@ -57,7 +70,8 @@ impl Task {
         report: impl FnOnce(Result<T, Failure>) + Send + 'static,
     ) -> Self {
         let start = move |pool: &Pool, mut session: Session| {
-            let (inbox, volume) = (session.context.inbox.clone(), session.volume.clone());
+            let inbox = session.context.inbox.clone();
+            let volume = session.volume.clone();
             pool.run(
                 move || work(&mut session),
                 move |result| {
@@ -72,13 +86,19 @@ impl Task {
 
 #[derive(Default)]
 struct Slot {
-    /// As the store has it.
+    /// The volume's record, as the store has it.
     record: Option<Box<Record>>,
     /// The consumer of the mount that is running, which may not be in the record yet.
     mounting_for: Option<String>,
     usage: Option<Usage>,
-    /// When the latest measurement ended, and whether it failed.
-    measured: Option<(Instant, bool)>,
+    measured: Option<Measurement>,
+}
+
+/// How a volume's latest measurement ended.
+#[derive(Clone, Copy)]
+struct Measurement {
+    ended_at: Instant,
+    has_failed: bool,
 }
 
 impl Slot {
@@ -112,13 +132,19 @@ impl Owner {
     }
 
     pub fn run(mut self, messages: &Receiver<Message>) {
-        messages.iter().for_each(|message| self.handle(message));
+        for message in messages {
+            self.handle(message);
+        }
     }
 
     fn handle(&mut self, message: Message) {
         match message {
-            Message::Driver(name, Some(driver)) => drop(self.drivers.insert(name, driver)),
-            Message::Driver(name, None) => drop(self.drivers.remove(&name)),
+            Message::Driver(name, Some(driver)) => {
+                self.drivers.insert(name, driver);
+            }
+            Message::Driver(name, None) => {
+                self.drivers.remove(&name);
+            }
             Message::Run(volume, task) => self.enqueue(volume, task),
             Message::Saved(volume, record) => {
                 let slot = self.slots.entry(volume).or_default();
@@ -135,10 +161,10 @@ impl Owner {
                 let used = self.slots.iter().filter(|(volume, slot)| !volume.is_local() && serves(slot));
                 tell(&reply, used.map(|(volume, _)| volume.clone()).collect());
             }
-            Message::Occupy(uid, occupant, None) => self.occupants.add(uid, occupant),
+            Message::Hold { uid, occupant } => self.occupants.add(uid, occupant),
             // The grant has given up meanwhile, and will not vacate the location again.
-            Message::Occupy(_, _, Some((wanted, _))) if wanted.is_cancelled() => {}
-            Message::Occupy(uid, occupant, Some((_, reply))) => {
+            Message::Occupy { cancel, .. } if cancel.is_cancelled() => {}
+            Message::Occupy { uid, occupant, reply, .. } => {
                 match self.occupants.conflict(&uid, &occupant.location) {
                     Some(conflict) => tell(&reply, Err(Failure::postponed(conflict))),
                     None => {
@@ -152,7 +178,8 @@ impl Owner {
             Message::Measure(max_age, measuring) => self.measure(max_age, &measuring),
             Message::Measured(volume, usage) => {
                 if let Some(slot) = self.slots.get_mut(&volume) {
-                    slot.measured = Some((Instant::now(), usage.is_err()));
+                    slot.measured =
+                        Some(Measurement { ended_at: Instant::now(), has_failed: usage.is_err() });
                     slot.usage = usage.ok().flatten();
                 }
             }
@@ -164,7 +191,7 @@ impl Owner {
         }
     }
 
-    /// A line on each driver that has stopped while it has volumes set up here.
+    /// Describes each driver that has stopped while it has volumes set up here.
     fn absent_drivers(&self) -> Vec<String> {
         let mut volumes = BTreeMap::<_, BTreeSet<_>>::new();
         for source in self.slots.values().filter_map(|slot| Some(&slot.record.as_ref()?.source)) {
@@ -190,7 +217,9 @@ impl Owner {
     fn finish(&mut self, volume: VolumeId) {
         match self.slots.get_mut(&volume).filter(|slot| slot.record.is_some()) {
             Some(slot) => slot.mounting_for = None,
-            None => drop(self.slots.remove(&volume)),
+            None => {
+                self.slots.remove(&volume);
+            }
         }
         self.tasks.finish(&[volume]);
         self.start_tasks();
@@ -222,8 +251,9 @@ impl Owner {
 
     fn measure(&mut self, max_age: Duration, measuring: &Sender<Infallible>) {
         let is_due = |slot: &Slot| {
-            slot.measured.is_none_or(|(at, failed)| {
-                at.elapsed() >= if failed { REST_AFTER_FAILED_MEASURE.max(max_age) } else { max_age }
+            slot.measured.is_none_or(|last| {
+                let pause = if last.has_failed { REST_AFTER_FAILED_MEASURE.max(max_age) } else { max_age };
+                last.ended_at.elapsed() >= pause
             })
         };
         let due = self.slots.iter().filter(|(volume, slot)| {
@@ -233,8 +263,9 @@ impl Owner {
                 && self.drivers.contains_key(&volume.driver)
         });
         for volume in due.map(|(volume, _)| volume.clone()).collect::<Vec<_>>() {
-            let (inbox, measured, measuring) =
-                (self.context.inbox.clone(), volume.clone(), measuring.clone());
+            let inbox = self.context.inbox.clone();
+            let measured = volume.clone();
+            let measuring = measuring.clone();
             let report = move |usage| {
                 tell(&inbox, Message::Measured(measured, usage));
                 drop(measuring);

@@ -14,8 +14,12 @@ use crate::base::linux::acl::{self, Guest};
 use crate::base::linux::users::is_admin;
 use crate::rpc::Failure;
 
-/// Some drivers read it to find their mounts again.
+/// A file that describes the volume, beside its mount point. Some drivers read it to find their mounts again.
 const NOTE: &str = "vol_data.json";
+const DIR_MODE: u16 = 0o750;
+/// The permission bits of other users.
+const OTHERS_ALL: u32 = 0o007;
+const OTHERS_SEARCH: u32 = 0o001;
 
 pub struct Paths {
     layout: Layout,
@@ -27,7 +31,9 @@ pub struct Paths {
 
 impl Paths {
     pub fn new(root: &Path, source: &CsiSource) -> Self {
-        let (layout, is_block, volume) = (Layout::new(root), source.access.is_block, source.volume.clone());
+        let layout = Layout::new(root);
+        let is_block = source.access.is_block;
+        let volume = source.volume.clone();
         let staging = if is_block {
             layout.csi.join("volumeDevices/staging").join(&volume)
         } else {
@@ -42,7 +48,7 @@ impl Paths {
         Self { layout, volume, is_block, note, staging }
     }
 
-    /// The driver creates it.
+    /// The path at which the volume is published for a consumer. The driver creates it.
     pub fn target(&self, consumer: &str) -> PathBuf {
         if self.is_block {
             self.layout.csi.join("volumeDevices/publish").join(&self.volume).join(consumer)
@@ -52,16 +58,15 @@ impl Paths {
     }
 
     pub fn prepare_staging(&self, node: &str) -> Result<(), Failure> {
-        // `create_dir` would look at what is mounted there.
+        // `create_dir` is avoided because it would look at whatever is mounted there.
         let create = || match fs::create_dir(&self.staging) {
             Err(cause) if cause.kind() == ErrorKind::AlreadyExists => Ok(()),
-            created => {
-                created.and_then(|()| fs::set_permissions(&self.staging, Permissions::from_mode(0o750)))
-            }
+            created => created
+                .and_then(|()| fs::set_permissions(&self.staging, Permissions::from_mode(DIR_MODE.into()))),
         };
         self.prepare_parent(&self.staging, node)
             .and_then(|()| create())
-            .map_err(|it| cannot_create(&self.staging, &it))
+            .map_err(|cause| cannot_create(&self.staging, &cause))
     }
 
     pub fn prepare_target(&self, consumer: &Consumer, node: &str) -> Result<(), Failure> {
@@ -74,8 +79,9 @@ impl Paths {
         path.parent().map_or(Ok(()), create_dir)?;
         let mut note = self.note.clone();
         note["nodeName"] = node.into();
-        let (file, note) = (path.with_file_name(NOTE), note.to_string());
-        // On a full disk, writing it again would leave it empty.
+        let file = path.with_file_name(NOTE);
+        let note = note.to_string();
+        // A file that is up to date is not written again, since on a full disk that would leave it empty.
         if self.is_block || fs::read(&file).is_ok_and(|old| old == note.as_bytes()) {
             Ok(())
         } else {
@@ -83,16 +89,19 @@ impl Paths {
         }
     }
 
-    /// Nothing may be mounted there.
+    /// Removes the staging path. Nothing may be mounted there.
     pub fn clear_staging(&self) {
-        self.clear(&self.staging, if self.is_block { 0 } else { 1 });
+        let own_parents = if self.is_block { 0 } else { 1 };
+        self.clear(&self.staging, own_parents);
     }
 
-    /// Nothing may be mounted there.
+    /// Removes a consumer's target path. Nothing may be mounted there.
     pub fn clear_target(&self, consumer: &str) {
-        self.clear(&self.target(consumer), if self.is_block { 1 } else { 4 });
+        let own_parents = if self.is_block { 1 } else { 4 };
+        self.clear(&self.target(consumer), own_parents);
     }
 
+    /// Removes `path`, and then as many as `parents` of the directories above it.
     fn clear(&self, path: &Path, parents: usize) {
         let removed = fs::remove_dir(path).or_else(|cause| match cause.kind() {
             ErrorKind::NotADirectory => fs::remove_file(path),
@@ -106,12 +115,16 @@ impl Paths {
             );
         }
         let _ = fs::remove_file(path.with_file_name(NOTE));
-        // One that still holds another volume's directory stays, and one may be gone since before a crash.
-        path.ancestors().skip(1).take(parents).for_each(|dir| _ = fs::remove_dir(dir));
+        // Errors are ignored: a parent may still hold another volume's directory, or may have been removed before a
+        // crash.
+        for dir in path.ancestors().skip(1).take(parents) {
+            let _ = fs::remove_dir(dir);
+        }
     }
 }
 
-/// One of these is in every path at which the volume is staged or published, under any root.
+/// Returns path fragments that identify a volume. Every path at which it is staged or published, under any root,
+/// contains one of them.
 pub fn marks(volume: &str, id: &VolumeId) -> [String; 4] {
     let [file_system, staged, published] =
         ["kubernetes.io~csi", "volumeDevices/staging", "volumeDevices/publish"]
@@ -119,7 +132,7 @@ pub fn marks(volume: &str, id: &VolumeId) -> [String; 4] {
     [file_system, staged, published, format!("{}/{}", id.driver, digest(&id.handle))]
 }
 
-/// Whether a volume is staged or published there, under any root, or shown there to a job.
+/// Whether `point` is a path at which a volume is staged, published or shown to a job, under any root.
 pub fn is_our_path(point: &Path) -> bool {
     let point = point.to_string_lossy();
     ["/plugins/kubernetes.io/csi/", "/volumes/kubernetes.io~csi/", "/volumes/nodeplug.local~read-only/"]
@@ -139,14 +152,16 @@ fn cannot_create(path: &Path, cause: &io::Error) -> Failure {
     )
 }
 
-/// Opens the way to `target`, below `pods/`, for the user's own command or rootless runtime, and for nobody else.
+/// Makes the directories between `pods/` and `target` searchable for the user's own command or rootless runtime,
+/// and for nobody else.
 pub fn let_user_reach(layout: &Layout, target: &Path, user: u32) -> Result<(), Failure> {
     if is_admin(user) {
         return Ok(());
     }
-    // As a directory's owner, the user could put a link where a volume is about to be mounted.
+    // An ACL is used because, as a directory's owner, the user could put a link where a volume is about to be
+    // mounted.
     let mut own = target.ancestors().skip(1).take_while(|dir| *dir != layout.pods);
-    let opened = own.try_for_each(|dir| acl::admit(dir, 0o750, Guest::User(user), acl::SEARCH));
+    let opened = own.try_for_each(|dir| acl::admit(dir, DIR_MODE, Guest::User(user), acl::SEARCH));
     opened.and_then(|()| open_way_to_pods(layout)).map_err(|cause| {
         Failure::lasting(format!(
             "cannot let user {user} reach {}: {cause}; keep --root-dir on a file system with ACLs",
@@ -161,8 +176,10 @@ fn open_way_to_pods(layout: &Layout) -> io::Result<()> {
     let change = |dir: &Path, change: fn(u32) -> u32| {
         fs::set_permissions(dir, Permissions::from_mode(change(fs::metadata(dir)?.permissions().mode())))
     };
-    if fs::metadata(&layout.root)?.permissions().mode() & 0o001 == 0 {
-        layout.directories().iter().try_for_each(|(dir, _)| change(dir, |mode| mode & !0o007))?;
+    if fs::metadata(&layout.root)?.permissions().mode() & OTHERS_SEARCH == 0 {
+        for (dir, _) in layout.directories().iter() {
+            change(dir, |mode| mode & !OTHERS_ALL)?;
+        }
     }
-    [&layout.pods, &layout.root].into_iter().try_for_each(|dir| change(dir, |mode| mode | 0o001))
+    [&layout.pods, &layout.root].into_iter().try_for_each(|dir| change(dir, |mode| mode | OTHERS_SEARCH))
 }

@@ -14,7 +14,10 @@ use super::{Consumer, Mounted, mount_table};
 use crate::base::layout::{Layout, create_dir};
 use crate::rpc::Failure;
 
-/// The directory of one grant's mounts. It is stored with the grant before any is made.
+/// A grant's mount directory, its `volumes` directory and its directory below `pods/`.
+const GRANT_DIR_LEVELS: usize = 3;
+
+/// The directory of one grant's read-only mounts. It is stored with the grant before any mount is made.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ReadOnlyMounts(PathBuf);
 
@@ -65,15 +68,20 @@ impl ReadOnlyMounts {
             return Err(io::Error::last_os_error());
         }
         create_dir(&self.0)?;
-        if copy.metadata()?.is_dir() { create_dir(target) } else { File::create_new(target).map(drop) }?;
+        if copy.metadata()?.is_dir() {
+            create_dir(target)?;
+        } else {
+            File::create_new(target)?;
+        }
         Ok(move_mount(&copy, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
     }
 
-    /// Nothing is removed recursively, and the kernel refuses to remove a mount point. So no data can be lost.
+    /// Unmounts and removes the mounts. No data can be lost, since nothing is removed recursively and the kernel
+    /// refuses to remove a mount point.
     pub fn remove(&self) -> Result<(), Failure> {
         let remove = |entry: io::Result<fs::DirEntry>| {
             let target = entry?.path();
-            // This fails if nothing is mounted there, and otherwise the removal does too.
+            // This fails if nothing is mounted there. If it fails for another reason, the removal below fails too.
             let _ = unmount(&target, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
             fs::remove_dir(&target).or_else(|cause| match cause.kind() {
                 ErrorKind::NotADirectory => fs::remove_file(&target),
@@ -88,7 +96,9 @@ impl ReadOnlyMounts {
             )),
             _ => {
                 // A directory that still holds a driver's volume stays.
-                self.0.ancestors().take(3).for_each(|dir| _ = fs::remove_dir(dir));
+                for dir in self.0.ancestors().take(GRANT_DIR_LEVELS) {
+                    let _ = fs::remove_dir(dir);
+                }
                 Ok(())
             }
         }

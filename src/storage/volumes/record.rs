@@ -1,4 +1,5 @@
-//! How far a volume is set up on this machine, as the store holds it. Every later release must read these.
+//! How far a volume is set up on this machine, as the store holds it. Every later release must be able to read
+//! these records.
 //!
 //! Invariant: a step is stored as `Unknown` before its call or its reverse is made.
 
@@ -31,22 +32,23 @@ pub struct Target {
 #[serde(rename_all = "camelCase")]
 pub struct Record {
     pub source: CsiSource,
-    /// The `--root-dir` that its paths are under, which may have changed since.
+    /// The `--root-dir` that the volume's paths are under. The flag may have changed since.
     pub root: PathBuf,
     /// The boot in which the steps that are `Done` were done.
     pub boot: String,
     pub attached: Step,
-    /// The node that it is attached to, which a driver may come to call something else.
+    /// The ID of the node that the volume is attached to. The driver may later report another ID.
     pub node_id: String,
     pub publish_context: HashMap<String, String>,
     pub staged: Step,
-    /// Some drivers mount nothing there.
+    /// Whether staging has mounted something at the staging path. Some drivers mount nothing there.
     pub staging_is_mount: bool,
-    /// By consumer. One stays here until all that was done for it alone is undone.
+    /// The targets, by consumer. A target stays here until all that was done for its consumer alone is undone.
     pub targets: BTreeMap<String, Target>,
-    /// The size of its file system when it was mounted, or what NodeExpandVolume has since grown it to.
+    /// The size of the file system when the volume was mounted, or what NodeExpandVolume has since grown it to.
     pub expanded_bytes: i64,
-    /// Where else it was mounted when it was first published in this boot, as by its driver. Unset until then.
+    /// The other mount points that the volume had when it was first published in this boot, such as the driver's
+    /// own. It is unset until then.
     pub earlier_mounts: Option<Vec<PathBuf>>,
 }
 
@@ -67,13 +69,17 @@ impl Record {
         }
     }
 
-    /// Nothing survives a reboot for certain, but the driver may remember each step.
+    /// After a reboot, marks the completed steps as `Unknown`. No step is certain to survive a reboot, but the
+    /// driver may remember each of them.
     pub fn enter_boot(&mut self, boot: &str) {
         if self.boot != boot {
             boot.clone_into(&mut self.boot);
             self.earlier_mounts = None;
-            let targets = self.targets.values_mut().map(|target| &mut target.published);
-            targets.chain([&mut self.attached, &mut self.staged]).for_each(Step::doubt);
+            for target in self.targets.values_mut() {
+                target.published.doubt();
+            }
+            self.attached.doubt();
+            self.staged.doubt();
         }
     }
 
@@ -90,7 +96,7 @@ impl Record {
         &mut self.targets.entry(consumer.to_owned()).or_default().published
     }
 
-    /// A consumer for which it is mounted in this `boot`; one that may write, if there is any.
+    /// Finds a consumer for which the volume is mounted in this `boot`. It prefers a consumer that may write.
     pub fn live_target(&self, boot: &str) -> Option<(&String, &Target)> {
         let live =
             self.targets.iter().filter(|(_, target)| target.published == Step::Done && self.boot == boot);

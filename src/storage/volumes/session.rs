@@ -1,4 +1,4 @@
-//! What a task has to work with while it has a volume to itself.
+//! What a task works with while it has exclusive use of a volume.
 
 use std::sync::Arc;
 
@@ -22,9 +22,9 @@ pub struct Session {
     pub(super) context: Arc<TaskContext>,
     pub(super) volume: VolumeId,
     pub(super) driver: Option<Arc<Driver>>,
-    /// As it was when the task began.
+    /// The volume's record as it was when the task began.
     pub(super) record: Option<Record>,
-    /// The driver has as many volumes here as it allows.
+    /// Whether the driver has as many volumes on this machine as it allows.
     pub(super) is_full: bool,
     pub(super) cancel: Cancel,
 }
@@ -34,7 +34,7 @@ impl Session {
         self.driver.as_deref().ok_or_else(|| Failure::postponed(no_driver(&self.volume.driver)))
     }
 
-    /// Returns once it is durable. A record without targets is deleted.
+    /// Stores the record, and returns once it is durable. A record without targets is deleted.
     pub(super) fn save(&self, record: &Record) -> Result<(), Failure> {
         let record = Some(record).filter(|record| !record.targets.is_empty());
         let json = record.map(serde_json::to_string).transpose().map_err(Failure::lasting)?;

@@ -46,7 +46,7 @@ pub struct CsiSource {
     pub attach_required: Option<bool>,
     pub wants_pod_info: bool,
     pub allows_group_change: bool,
-    /// Its driver would allow a change of group if it had a file system type.
+    /// Whether the driver would allow a change of group if only the volume had a file system type.
     #[serde(skip)]
     pub lacks_fs_type: bool,
     pub attach_secret: Option<Key>,
@@ -67,11 +67,12 @@ pub struct Access {
 
 impl Source {
     pub fn new(volume: &Volume, claim: &Claim, driver: Option<&CSIDriver>) -> Self {
-        let (mode, mut mount_options) =
-            (claim.modes().widest(), volume.spec().mount_options.clone().unwrap_or_default());
+        let mode = claim.modes().widest();
+        let mut mount_options = volume.spec().mount_options.clone().unwrap_or_default();
         let read_only = mode == AccessMode::ReadOnlyMany || volume.mount_flags().any(|flag| flag == "ro");
         let Some(csi) = volume.csi() else { return Self::Local(LocalSource::new(volume, mode, read_only)) };
-        let (spec, fs_type) = (driver.map(|driver| &driver.spec), text(&csi.fs_type).to_owned());
+        let spec = driver.map(|driver| &driver.spec);
+        let fs_type = text(&csi.fs_type).to_owned();
         let group_policy = spec.map_or("", |spec| text(&spec.fs_group_policy));
         let goes_by_fs_type = !matches!(group_policy, "File" | "None") && mode != AccessMode::ReadWriteMany;
         let takes_label = spec.is_some_and(|spec| spec.se_linux_mount == Some(true)) && !volume.is_block();
@@ -113,7 +114,7 @@ impl CsiSource {
 }
 
 impl Access {
-    /// In the terms that `server` understands.
+    /// Describes this access in the terms that `server` understands.
     pub(super) fn capability(&self, server: &ServiceClient, group: Option<u32>) -> VolumeCapability {
         let mode = match (self.mode, server.can(Can::CountWriters)) {
             (AccessMode::ReadOnlyMany, _) => Mode::MULTI_NODE_READER_ONLY,

@@ -19,7 +19,7 @@ use crate::rpc::protos::csi::{
 use crate::rpc::{Code, Failure, Outcome};
 use crate::storage::objects::Key;
 
-/// The volume's other tasks wait for it.
+/// This is short because the volume's other tasks wait while it is measured.
 const MEASURE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A volume to create.
@@ -29,10 +29,10 @@ pub struct Order {
     /// One for each access mode.
     pub accesses: Vec<Access>,
     pub parameters: HashMap<String, String>,
-    /// The names of the claim and the volume, as further parameters.
+    /// The names of the volume claim and the volume, as further parameters.
     pub names: [(String, String); 3],
     pub secret: Option<Key>,
-    /// The driver must first say that it has room.
+    /// Whether the driver must first confirm that it has room for the volume.
     pub checks_room: bool,
 }
 
@@ -50,9 +50,10 @@ pub struct Usage {
 }
 
 impl Session {
-    /// The volume that it returns has at least the size that was ordered.
+    /// Creates a volume that has at least the size that was ordered.
     pub fn create(&self, order: Order, secrets: &Secrets) -> Result<Volume, Failure> {
-        let (driver, controller) = (self.driver()?, self.provisioner()?);
+        let driver = self.driver()?;
+        let controller = self.provisioner()?;
         let here =
             Topology { segments: driver.info.topology.clone().into_iter().collect(), ..Default::default() };
         let here = Some(here).filter(|here| controller.can(Can::Topology) && !here.segments.is_empty());
@@ -69,9 +70,9 @@ impl Session {
             parameters: order.parameters,
             secrets: look_up(secrets, &order.secret)?,
             accessibility_requirements: here
-                .map(|it| TopologyRequirement {
-                    requisite: vec![it.clone()],
-                    preferred: vec![it],
+                .map(|here| TopologyRequirement {
+                    requisite: vec![here.clone()],
+                    preferred: vec![here],
                     ..Default::default()
                 })
                 .into(),
@@ -91,16 +92,18 @@ impl Session {
             )));
         }
         if !controller.can(Can::Topology) {
-            // Kubernetes' provisioner ignores it too. Such a driver gives nodes no labels that could match it.
+            // Kubernetes' provisioner ignores the topology too. Such a driver gives nodes no labels that could
+            // match it.
             volume.accessible_topology.clear();
         }
         if volume.capacity_bytes == 0 {
             volume.capacity_bytes = order.bytes;
         }
         if volume.capacity_bytes < order.bytes {
-            // Nobody has been given it, so it holds no data.
+            // Nobody has been given the volume, so it holds no data.
             delete(controller, volume.volume_id, request.secrets).map_err(Failure::unknown)?;
-            let [made, asked] = [volume.capacity_bytes, order.bytes].map(Size::from_bytes);
+            let made = Size::from_bytes(volume.capacity_bytes);
+            let asked = Size::from_bytes(order.bytes);
             let message =
                 format!("the driver {name} made a volume of {made} when asked for {asked}; ask for less");
             return Err(Failure { message, outcome: Outcome::Failed(Code::OUT_OF_RANGE) });
@@ -139,21 +142,22 @@ impl Session {
                 "its storage is mounted through the pv {volume}; release that grant"
             )));
         }
-        // A call that had timed out may have mounted it after all, and after its reverse.
+        // A call that timed out may still have mounted the volume, even after the call that was to undo it.
         if let Some(point) = mount_table()?.find(&paths::marks(volume, &self.volume)) {
             return Err(Failure::postponed(format!("it is still mounted at {point}; unmount that")));
         }
         delete(self.provisioner()?, self.volume.handle.clone(), look_up(secrets, secret)?)
     }
 
-    /// Returns `None` if that has to wait until the volume is mounted for writing.
+    /// Expands the volume. Returns `None` if that has to wait until the volume is mounted for writing.
     pub fn expand(
         &self,
         source: &CsiSource,
         bytes: i64,
         secrets: &Secrets,
     ) -> Result<Option<Expanded>, Failure> {
-        let (driver, name) = (self.driver()?, &source.driver);
+        let driver = self.driver()?;
+        let name = &source.driver;
         let controller = match driver.controller_if_any()? {
             Some(controller) if controller.can(Can::Expand) => controller,
             Some(_) if driver.node()?.can(Can::Expand) => {
@@ -161,7 +165,8 @@ impl Session {
                     .expand_on_node(source, bytes, secrets)?
                     .then_some(Expanded { bytes, needs_node: false }));
             }
-            // Its controller may be another process, without which the volume would only seem larger.
+            // The driver's controller may be another process. Without the controller, the volume would only seem
+            // larger.
             _ => {
                 driver.controller()?;
                 return Err(Failure::lasting(format!(
@@ -202,7 +207,7 @@ impl Session {
         self.record.is_some()
     }
 
-    /// Returns false if that has to wait until the volume is mounted for writing.
+    /// Grows the volume's file system. Returns false if that has to wait until the volume is mounted for writing.
     pub fn expand_on_node(&self, source: &CsiSource, bytes: i64, secrets: &Secrets) -> Result<bool, Failure> {
         if self.record.as_ref().is_some_and(|record| record.expanded_bytes >= bytes) {
             return Ok(true);
@@ -245,22 +250,22 @@ impl Session {
         let reply =
             node.within(MEASURE_TIMEOUT).call(&NODE_GET_VOLUME_STATS, &request, &SecretValues::new())?;
         let bytes = reply.usage.iter().find(|usage| usage.unit == Unit::BYTES.into());
-        Ok(bytes.map(|it| Usage {
-            used: it.used.max(0),
-            available: it.available.max(0),
-            total: it.total.max(0),
+        Ok(bytes.map(|usage| Usage {
+            used: usage.used.max(0),
+            available: usage.available.max(0),
+            total: usage.total.max(0),
         }))
     }
 
     fn provisioner(&self) -> Result<&ServiceClient, Failure> {
-        Some(self.driver()?.controller()?)
-            .filter(|controller| controller.can(Can::CreateAndDelete))
-            .ok_or_else(|| {
-                let name = &self.volume.driver;
-                Failure::lasting(format!(
-                    "the driver {name} neither creates nor deletes volumes; apply a PersistentVolume for it"
-                ))
-            })
+        let controller = self.driver()?.controller()?;
+        if !controller.can(Can::CreateAndDelete) {
+            let name = &self.volume.driver;
+            return Err(Failure::lasting(format!(
+                "the driver {name} neither creates nor deletes volumes; apply a PersistentVolume for it"
+            )));
+        }
+        Ok(controller)
     }
 }
 
@@ -268,7 +273,8 @@ fn delete(controller: &ServiceClient, volume_id: String, secrets: SecretValues) 
     let request = DeleteVolumeRequest { volume_id, secrets, ..Default::default() };
     match controller.call(&DELETE_VOLUME, &request, &request.secrets) {
         Ok(_) => Ok(()),
-        // A driver must answer OK for a volume that is gone. So this one may be looking in the wrong place.
+        // A driver must answer OK for a volume that is gone. So a driver that answers NOT_FOUND may be looking in
+        // the wrong place.
         Err(Failure { message, outcome: outcome @ Outcome::Failed(Code::NOT_FOUND) }) => {
             let advice = "If the storage is really gone, forget it with `nodeplug delete --force`";
             Err(Failure { message: format!("{message}. {advice}"), outcome })

@@ -39,18 +39,22 @@ impl Session {
         method: &Method<PathRequest, Nothing>,
         path: &Path,
     ) -> Result<Nothing, Failure> {
-        let (volume_id, path) = (self.volume.handle.clone(), path.display().to_string());
+        let volume_id = self.volume.handle.clone();
+        let path = path.display().to_string();
         let request = PathRequest { volume_id, path, ..Default::default() };
         self.driver()?.node()?.call(method, &request, &SecretValues::new())
     }
 }
 
 impl Unmounting<'_> {
-    /// Fails for the last consumer if someone else has mounted the volume. It must come before the unpublishing,
-    /// since our own mounts show which device to look for.
+    /// Fails if this is the last consumer and someone else has mounted the volume. The check must run before the
+    /// volume is unpublished, since our own mounts show which device to look for.
     fn check_other_mounts(&self, consumer: &str) -> Result<(), Failure> {
-        let is_last =
-            self.record.targets.iter().all(|(uid, it)| uid == consumer || it.published == Step::NotDone);
+        let is_last = self
+            .record
+            .targets
+            .iter()
+            .all(|(uid, target)| uid == consumer || target.published == Step::NotDone);
         let Some(earlier) = self.record.earlier_mounts.as_ref().filter(|_| is_last) else {
             return Ok(());
         };
@@ -67,7 +71,8 @@ impl Unmounting<'_> {
     }
 
     fn undo_all(&mut self, consumer: &str, secrets: &Secrets) -> Result<(), Failure> {
-        let (session, source) = (self.session, self.record.source.clone());
+        let session = self.session;
+        let source = self.record.source.clone();
         let paths = self.record.paths();
         let target = paths.target(consumer);
         self.undo(
@@ -110,7 +115,8 @@ impl Unmounting<'_> {
         session.save(&self.record)
     }
 
-    /// Stores the intent, along with the result of the step before. Nothing is mounted at `path` afterwards.
+    /// Undoes one step, and succeeds only if nothing is mounted at `path` afterwards. Before the call it stores the
+    /// intent, along with the result of the previous step.
     fn undo(
         &mut self,
         step: impl Fn(&mut Record) -> &mut Step,
@@ -123,10 +129,11 @@ impl Unmounting<'_> {
             Step::NotDone => Ok(()),
             _ => self.session.save(&self.record).and_then(|()| call()).map(drop),
         };
-        let left = path
-            .map(real_place)
-            .map(|path| mount_table().map(|table| table.has_at_or_below(&path).then_some(path)));
-        match (answer, left.transpose()?.flatten()) {
+        let still_mounted = match path.map(real_place) {
+            Some(path) => mount_table()?.has_at_or_below(&path).then_some(path),
+            None => None,
+        };
+        match (answer, still_mounted) {
             (Ok(()), None) => {}
             (Ok(()), Some(path)) => {
                 return Err(Failure::unknown(format!(
@@ -140,7 +147,8 @@ impl Unmounting<'_> {
                     path.display()
                 )));
             }
-            // The mount table confirms this for a path. From a detach, it means that the volume may still be attached.
+            // NOT_FOUND is accepted for a step with a path, where the mount table confirms it. After a detach, it
+            // means that the volume may still be attached.
             (Err(Failure { outcome: Outcome::Failed(Code::NOT_FOUND), .. }), None) if path.is_some() => {}
             (Err(failure), None) if self.abandon || (before == Step::Refused && !failure.may_pass()) => {
                 let volume = &self.record.source.volume;

@@ -37,7 +37,8 @@ impl HeldFile {
         FileType::from_raw_mode(self.stat.st_mode)
     }
 
-    /// For calls that take no such descriptor. It leads to this very file, even if that is a link.
+    /// A path for system calls that do not accept such a descriptor. It leads to this very file, even if the file
+    /// is a link.
     pub fn path(&self) -> String {
         format!("/proc/self/fd/{}", self.descriptor.as_raw_fd())
     }
@@ -51,14 +52,14 @@ impl HeldFile {
 struct Walk<'a> {
     change: &'a dyn Fn(&HeldFile) -> io::Result<()>,
     cancel: &'a Cancel,
-    /// Of the file that is being visited, below the top.
+    /// The path of the file that is being visited, relative to the top directory.
     path: PathBuf,
     failures: usize,
     first_failure: Option<String>,
 }
 
-/// The top directory comes last, so its state shows whether a walk has ended. Returns what could not be changed,
-/// in words.
+/// Applies `change` to each file, and returns a description of the files that could not be changed. The top
+/// directory is changed last, so its state shows whether a walk has finished.
 pub fn change_all(
     top: &HeldFile,
     cancel: &Cancel,
@@ -106,7 +107,8 @@ impl Walk<'_> {
         Ok(())
     }
 
-    /// Notes a failure that is the file's own. Any other ends the walk, so that the next one begins anew.
+    /// Records a failure that concerns only the current file. Any other failure ends the walk, so that the next
+    /// walk starts over.
     fn tolerate(&mut self, result: io::Result<()>) -> io::Result<()> {
         let Err(cause) = result else { return Ok(()) };
         let is_kernel_too_old = cause.raw_os_error() == Some(libc::ENOSYS);

@@ -6,8 +6,9 @@ use crate::storage::binder::error::Unmet;
 use crate::storage::objects::annotation::OWNER;
 use crate::storage::objects::{Claim, SecretUse, Volume};
 
-/// A secret with an owner serves only that member's claims. One without an owner serves all, unless the claim
-/// itself has led to it, by its name, its namespace or an annotation.
+/// Checks that a member's claim may use the volume's secrets. A secret with an owner serves only that member's
+/// claims. A secret without an owner serves all claims, unless the claim itself has chosen the secret by its name,
+/// its namespace or an annotation.
 pub fn check_secrets(catalog: &Catalog, claim: &Claim, volume: &Volume) -> Result<(), Unmet> {
     let Some(member) = claim.member() else { return Ok(()) };
     // An administrator has chosen the secrets of a volume that they applied.

@@ -17,7 +17,8 @@ pub struct Bindings {
     is_assumed: bool,
 }
 
-/// By grant, then by node. A grant is known by its UID, so that no later one of its name inherits an entry.
+/// The bindings by grant, and then by node. A grant is known by its UID, so that no later grant of the same name
+/// inherits an entry.
 #[derive(Default)]
 pub struct BindingCache(HashMap<String, HashMap<String, Bindings>>);
 
@@ -25,7 +26,8 @@ impl BindingCache {
     /// Replaces the grant's bindings, and changes no object. An error says why the grant does not fit.
     pub fn find(&mut self, catalog: &mut Catalog, grant: &str, claims: &[Key]) -> Result<&Bindings, Unmet> {
         self.delete(catalog, grant);
-        let (mut bindings, mut unbound) = (Bindings::default(), Vec::new());
+        let mut bindings = Bindings::default();
+        let mut unbound = Vec::new();
         for key in claims {
             let claim = catalog.claim(key).ok_or_else(|| Unmet(key.missing()))?;
             match catalog.volume_of(&claim) {
@@ -52,31 +54,39 @@ impl BindingCache {
         Ok(nodes.entry(catalog.node().name.clone()).or_insert(bindings))
     }
 
-    /// Keeps the volumes that were found from every other claim. This is in memory only.
+    /// Reserves the volumes that were found, so that no other claim gets them. The reservation is in memory only.
     pub fn assume(&mut self, catalog: &mut Catalog, grant: &str) {
         if let Some(bindings) = self.0.get_mut(grant).and_then(|nodes| nodes.get_mut(&catalog.node().name)) {
             bindings.is_assumed = true;
-            bindings.pairs.iter().for_each(|(_, volume)| catalog.set_reserved(volume.name(), true));
+            for (_, volume) in &bindings.pairs {
+                catalog.set_reserved(volume.name(), true);
+            }
         }
     }
 
     /// Makes the bindings, for the next write, and returns them. It makes none while a claim has no volume yet.
     pub fn bind(&mut self, catalog: &mut Catalog, grant: &str) -> Option<Vec<(Arc<Claim>, Arc<Volume>)>> {
-        let bindings =
-            self.0.get(grant)?.get(&catalog.node().name).filter(|it| it.to_provision.is_empty())?;
+        let bindings = self
+            .0
+            .get(grant)?
+            .get(&catalog.node().name)
+            .filter(|bindings| bindings.to_provision.is_empty())?;
         let pairs = bindings.pairs.clone();
-        pairs.iter().for_each(|(claim, volume)| catalog.bind(claim, volume));
+        for (claim, volume) in &pairs {
+            catalog.bind(claim, volume);
+        }
         self.delete(catalog, grant);
         Some(pairs)
     }
 
     /// Frees the volumes that were assumed for the grant. What is bound stays so.
     pub fn delete(&mut self, catalog: &mut Catalog, grant: &str) {
-        let assumed =
-            self.0.remove(grant).into_iter().flat_map(HashMap::into_values).filter(|it| it.is_assumed);
-        assumed
-            .flat_map(|bindings| bindings.pairs)
-            .for_each(|(_, volume)| catalog.set_reserved(volume.name(), false));
+        let Some(nodes) = self.0.remove(grant) else { return };
+        for bindings in nodes.into_values().filter(|bindings| bindings.is_assumed) {
+            for (_, volume) in bindings.pairs {
+                catalog.set_reserved(volume.name(), false);
+            }
+        }
     }
 }
 
@@ -91,7 +101,7 @@ fn check_usable(catalog: &Catalog, claim: &Key, volume: &Volume) -> Result<(), U
         if !catalog.is_running(driver) {
             return Err(Unmet(format!("the {claim} cannot be mounted: {}", no_driver(driver))));
         }
-        let modes = catalog.driver(driver).and_then(|it| it.spec.volume_lifecycle_modes.as_ref());
+        let modes = catalog.driver(driver).and_then(|object| object.spec.volume_lifecycle_modes.as_ref());
         if modes.is_some_and(|modes| modes.iter().all(|mode| mode != "Persistent")) {
             return Err(Unmet(format!(
                 "the {claim} cannot be mounted: the csidriver {driver} has no Persistent in volumeLifecycleModes; add it"

@@ -17,7 +17,7 @@ pub struct Catalog {
     stored: BTreeMap<Key, Option<Object>>,
     /// The volumes that any claim may have.
     pub free: VolumeIndex,
-    /// Those that would be free on another node.
+    /// The volumes that would be free on another node.
     pub elsewhere: VolumeIndex,
     /// By claim, the volumes whose `claimRef` names it.
     promised: HashMap<Key, BTreeSet<Key>>,
@@ -42,7 +42,9 @@ impl Catalog {
             configured: node.clone(),
             node,
         };
-        all.into_iter().for_each(|object| drop(catalog.set(object.key(), Some(object))));
+        for object in all {
+            catalog.set(object.key(), Some(object));
+        }
         catalog
     }
 
@@ -54,7 +56,7 @@ impl Catalog {
         self.drivers.contains_key(driver)
     }
 
-    /// A driver's labels go with it, and those from the flags win over them.
+    /// Adds or removes a driver, along with its labels. The labels from the flags win over a driver's.
     pub fn set_driver(&mut self, name: String, topology: Option<Labels>) {
         match topology {
             Some(topology) => self.drivers.insert(name, topology),
@@ -74,10 +76,14 @@ impl Catalog {
         let labels = labels.map(|(key, value)| (key.clone(), value.clone())).collect();
         if self.node.labels != labels {
             let bound_to_nodes: Vec<_> =
-                self.volumes().filter(|it| it.spec().node_affinity.is_some()).cloned().collect();
-            bound_to_nodes.iter().for_each(|volume| self.remove_from_index(volume));
+                self.volumes().filter(|volume| volume.spec().node_affinity.is_some()).cloned().collect();
+            for volume in &bound_to_nodes {
+                self.remove_from_index(volume);
+            }
             self.node.labels = labels;
-            bound_to_nodes.iter().for_each(|volume| self.add_to_index(volume));
+            for volume in &bound_to_nodes {
+                self.add_to_index(volume);
+            }
         }
     }
 
@@ -124,20 +130,20 @@ impl Catalog {
 
     pub fn claims(&self) -> impl Iterator<Item = &Arc<Claim>> {
         self.all(Kind::Claim)
-            .filter_map(|(_, it)| if let Object::Claim(claim) = it { Some(claim) } else { None })
+            .filter_map(|(_, object)| if let Object::Claim(claim) = object { Some(claim) } else { None })
     }
 
     pub fn volumes(&self) -> impl Iterator<Item = &Arc<Volume>> {
         self.all(Kind::Volume)
-            .filter_map(|(_, it)| if let Object::Volume(volume) = it { Some(volume) } else { None })
+            .filter_map(|(_, object)| if let Object::Volume(volume) = object { Some(volume) } else { None })
     }
 
-    /// Of several, the newest, and then the one whose name sorts first.
+    /// Finds the default class. Of several, the newest wins, and then the one whose name sorts first.
     pub fn default_class(&self) -> Option<&Arc<Class>> {
         let classes = self.all(Kind::Class).filter_map(|(key, _)| self.class(&key.name));
         classes
-            .filter(|it| it.is_default())
-            .min_by_key(|it| std::cmp::Reverse(&it.0.metadata.creation_timestamp))
+            .filter(|class| class.is_default())
+            .min_by_key(|class| std::cmp::Reverse(&class.0.metadata.creation_timestamp))
     }
 
     pub fn promised_to(&self, claim: &Claim) -> impl Iterator<Item = Arc<Volume>> {
@@ -145,7 +151,7 @@ impl Catalog {
         named.filter_map(|key| self.volume(&key.name)).filter(|volume| volume.is_promised_to(claim))
     }
 
-    /// Without the assumed changes.
+    /// Returns the object as it is without the assumed changes.
     pub fn stored(&self, key: &Key) -> Option<&Object> {
         self.stored.get(key).map_or_else(|| self.get(key), Option::as_ref)
     }
@@ -171,7 +177,8 @@ impl Catalog {
         phases
     }
 
-    /// The `only` one if that is given, and otherwise all of the kind. Without the assumed changes.
+    /// Returns the `only` object if that is given, and otherwise all objects of the kind, without the assumed
+    /// changes.
     pub fn chosen(&self, kind: Kind, only: Option<&Key>) -> Vec<Object> {
         only.map_or_else(|| self.all_stored(kind), |key| self.stored(key).cloned().into_iter().collect())
     }
@@ -208,22 +215,31 @@ impl Catalog {
     }
 
     pub fn set_reserved(&mut self, name: &str, is_reserved: bool) {
-        let (key, volume) = (Key::new(Kind::Volume, "", name), self.volume(name));
-        volume.iter().for_each(|volume| self.remove_from_index(volume));
-        let _ = if is_reserved { self.reserved.insert(key) } else { self.reserved.remove(&key) };
-        volume.iter().for_each(|volume| self.add_to_index(volume));
+        let key = Key::new(Kind::Volume, "", name);
+        let volume = self.volume(name);
+        if let Some(volume) = &volume {
+            self.remove_from_index(volume);
+        }
+        if is_reserved {
+            self.reserved.insert(key);
+        } else {
+            self.reserved.remove(&key);
+        }
+        if let Some(volume) = &volume {
+            self.add_to_index(volume);
+        }
     }
 
     pub fn assumed_changes(&self) -> Vec<Change> {
         self.stored.keys().map(|key| (key.clone(), self.get(key).cloned())).collect()
     }
 
-    /// The assumed changes are durable.
+    /// Notes that the assumed changes have become durable.
     pub fn confirm(&mut self) {
         self.stored.clear();
     }
 
-    /// Takes the assumed changes back, and returns whose they were.
+    /// Takes the assumed changes back, and returns the keys of their objects.
     pub fn restore(&mut self) -> Vec<Key> {
         let keys = self.stored.keys().cloned().collect();
         for (key, object) in std::mem::take(&mut self.stored) {
@@ -237,7 +253,7 @@ impl Catalog {
         self.stored.entry(key).or_insert(old);
     }
 
-    /// For a change that is durable already. It returns what was there.
+    /// Makes a change that is durable already, and returns the object that was there.
     pub fn set(&mut self, key: Key, object: Option<Object>) -> Option<Object> {
         let old = self.objects.remove(&key);
         if let Some(Object::Volume(volume)) = &old {
@@ -246,23 +262,33 @@ impl Catalog {
                 volume.claim().and_then(|claim| self.promised.remove_entry(&claim))
             {
                 volumes.remove(&key);
-                self.promised.extend((!volumes.is_empty()).then_some((claim, volumes)));
+                if !volumes.is_empty() {
+                    self.promised.insert(claim, volumes);
+                }
             }
         }
         if let Some(Object::Volume(volume)) = &object {
             self.add_to_index(volume);
-            volume.claim().map(|claim| self.promised.entry(claim).or_default().insert(key.clone()));
+            if let Some(claim) = volume.claim() {
+                self.promised.entry(claim).or_default().insert(key.clone());
+            }
         }
-        self.objects.extend(object.map(|object| (key, object)));
+        if let Some(object) = object {
+            self.objects.insert(key, object);
+        }
         old
     }
 
     fn add_to_index(&mut self, volume: &Arc<Volume>) {
-        self.index_for(volume).into_iter().for_each(|index| index.insert(volume));
+        if let Some(index) = self.index_for(volume) {
+            index.insert(volume);
+        }
     }
 
     fn remove_from_index(&mut self, volume: &Volume) {
-        self.index_for(volume).map(|index| index.remove(volume));
+        if let Some(index) = self.index_for(volume) {
+            index.remove(volume);
+        }
     }
 
     fn index_for(&mut self, volume: &Volume) -> Option<&mut VolumeIndex> {

@@ -1,4 +1,4 @@
-//! The grants that hold each claim, and which of them may share one.
+//! The grants that hold each volume claim, and which grants may share a claim.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use crate::storage::volumes::Consumer;
 #[derive(Default)]
 pub struct Holds {
     grants: crate::base::holds::Holds<Key, Consumer>,
-    /// The claims that a grant was refused because another had them.
+    /// The claims that a grant was refused because another grant had them.
     contested: HashSet<Key>,
 }
 
@@ -21,7 +21,7 @@ impl Holds {
         self.grants.add(&consumer.uid, consumer, claims);
     }
 
-    /// The names of its grants.
+    /// The names of the grants that hold the claim.
     pub fn of(&self, claim: &Key) -> impl Iterator<Item = &String> + use<'_> {
         self.grants.of(claim).map(|grant| &grant.name)
     }
@@ -30,23 +30,28 @@ impl Holds {
         self.of(claim).next().is_some()
     }
 
-    /// Returns its claims, and whether a grant that was refused one might now have it.
+    /// Removes a grant. Returns its claims, and whether a grant that was refused one of them might get it.
     pub fn remove(&mut self, grant: &str, was_granted: bool) -> (Vec<Key>, bool) {
         let claims = self.grants.remove(grant);
-        let was_contested = claims.iter().filter(|claim| self.contested.remove(claim)).count() > 0;
-        // Otherwise two requests that keep failing would wake each other without end.
+        let mut was_contested = false;
+        for claim in &claims {
+            was_contested |= self.contested.remove(claim);
+        }
+        // Only a request that was granted counts. Otherwise two requests that keep failing would wake each other
+        // without end.
         (claims, was_contested && was_granted)
     }
 
     pub fn check_sharing(&mut self, consumer: &Consumer, claim: &Claim) -> Result<(), Failure> {
-        let (key, is_exclusive) = (claim.key(), claim.modes().widest() == AccessMode::ReadWriteOncePod);
+        let key = claim.key();
+        let is_exclusive = claim.modes().widest() == AccessMode::ReadWriteOncePod;
         let mut others = self.grants.of(&key).filter(|other| other.uid != consumer.uid);
         let conflict = others.find_map(|Consumer { name, group, .. }| {
             match group.filter(|group| consumer.group.is_some_and(|wanted| wanted != *group)) {
                 _ if is_exclusive => {
                     Some(format!("is ReadWriteOncePod, and the grant {name} has it; release that first"))
                 }
-                // Its containers would lose their files.
+                // After a change of group, the other grant's containers would lose access to their files.
                 Some(group) => Some(format!(
                     "belongs to group {group} for the grant {name}; use that --fs-group, or none"
                 )),
@@ -59,7 +64,7 @@ impl Holds {
         Err(Failure::postponed(format!("the {key} {conflict}")))
     }
 
-    /// For clients.
+    /// Adds the names of the claim's grants as an annotation, for clients to see.
     pub fn annotate(&self, claim: &mut Arc<Claim>) {
         let grants: Vec<_> = self.of(&claim.key()).map(String::as_str).collect();
         if !grants.is_empty() {

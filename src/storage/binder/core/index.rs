@@ -18,7 +18,7 @@ const FEW: u64 = 64;
 
 /// What a claim and its volume must have in common.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Sort {
+struct Category {
     class: String,
     attributes_class: String,
     is_block: bool,
@@ -27,12 +27,12 @@ struct Sort {
 /// Volumes are in the order of their capacity, and then of their name.
 pub type Rank = (Size, Arc<str>);
 
-/// The volumes of one sort.
+/// The volumes of one category.
 #[derive(Default)]
-struct SortIndex {
+struct CategoryIndex {
     in_order: BTreeMap<Rank, u32>,
     by_number: HashMap<u32, (Rank, Arc<Volume>)>,
-    /// The numbers that volumes have given up. Using them again keeps the bitmaps small.
+    /// The numbers of volumes that were removed. Using them again keeps the bitmaps small.
     spare_numbers: Vec<u32>,
     by_modes: BTreeMap<Modes, RoaringBitmap>,
     by_key: HashMap<String, RoaringBitmap>,
@@ -40,33 +40,34 @@ struct SortIndex {
 }
 
 #[derive(Default)]
-pub struct VolumeIndex(HashMap<Sort, SortIndex>);
+pub struct VolumeIndex(HashMap<Category, CategoryIndex>);
 
 impl VolumeIndex {
     pub fn insert(&mut self, volume: &Arc<Volume>) {
         self.remove(volume);
-        self.0.entry(Sort::of_volume(volume)).or_default().insert(volume);
+        self.0.entry(Category::of_volume(volume)).or_default().insert(volume);
     }
 
-    /// Returns whether it was there.
+    /// Removes the volume, and returns whether it was there.
     pub fn remove(&mut self, volume: &Volume) -> bool {
-        let sort = Sort::of_volume(volume);
-        let Some(index) = self.0.get_mut(&sort) else { return false };
+        let category = Category::of_volume(volume);
+        let Some(index) = self.0.get_mut(&category) else { return false };
         let was_there = index.remove(&rank(volume)).is_some();
         if index.in_order.is_empty() {
-            self.0.remove(&sort);
+            self.0.remove(&category);
         }
         was_there
     }
 
-    /// Of two with one capacity, the one whose name sorts first.
+    /// Finds the smallest volume that suits the claim. Of two with the same capacity, the one whose name sorts
+    /// first wins.
     pub fn smallest_for(&self, claim: &Claim) -> Option<Arc<Volume>> {
         self.first_from(claim, &lowest_rank(claim))
     }
 
-    /// The first that suits the claim, among those of this rank or a higher one.
+    /// Finds the first volume that suits the claim, among those of the rank `least` or a higher one.
     pub fn first_from(&self, claim: &Claim, least: &Rank) -> Option<Arc<Volume>> {
-        let index = self.0.get(&Sort::of_claim(claim))?;
+        let index = self.0.get(&Category::of_claim(claim))?;
         let candidates = index.candidates(claim);
         let found = if candidates.len() <= FEW {
             index.entries(&candidates).filter(|(rank, _)| rank >= least).min_by_key(|(rank, _)| rank)
@@ -77,9 +78,9 @@ impl VolumeIndex {
         found.map(|(_, volume)| volume.clone())
     }
 
-    /// It may be too small.
+    /// Finds the largest volume that suits the claim in all but its size, so the volume may be too small.
     pub fn largest_for(&self, claim: &Claim) -> Option<&Arc<Volume>> {
-        let index = self.0.get(&Sort::of_claim(claim))?;
+        let index = self.0.get(&Category::of_claim(claim))?;
         let candidates = index.candidates(claim);
         let found = if candidates.len() <= FEW {
             index.entries(&candidates).max_by_key(|(rank, _)| rank)
@@ -98,12 +99,12 @@ pub fn rank(volume: &Volume) -> Rank {
     (volume.capacity(), Arc::from(volume.name()))
 }
 
-/// No volume below it is large enough for the claim.
+/// The lowest rank at which a volume is large enough for the claim.
 pub fn lowest_rank(claim: &Claim) -> Rank {
     (claim.request(), Arc::from(""))
 }
 
-impl Sort {
+impl Category {
     fn of_volume(volume: &Volume) -> Self {
         Self {
             class: volume.class().to_owned(),
@@ -121,7 +122,7 @@ impl Sort {
     }
 }
 
-impl SortIndex {
+impl CategoryIndex {
     fn insert(&mut self, volume: &Arc<Volume>) {
         let number = self.spare_numbers.pop().unwrap_or(self.by_number.len() as u32);
         let rank = rank(volume);
@@ -171,7 +172,8 @@ impl SortIndex {
         }
         let nothing = RoaringBitmap::new();
         for expression in selector.match_expressions.iter().flatten() {
-            let (key, values) = (&expression.key, expression.values.as_deref().unwrap_or_default());
+            let key = &expression.key;
+            let values = expression.values.as_deref().unwrap_or_default();
             let with_key = self.by_key.get(key).unwrap_or(&nothing);
             match expression.operator.as_str() {
                 "In" => *candidates &= with_any_of(key, values),

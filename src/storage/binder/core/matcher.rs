@@ -1,8 +1,8 @@
 //! Gives free volumes to claims: a maximum matching, by augmenting paths.
 //!
 //! A search for a path passes over each volume that an earlier search has tried, as in Pothen and Fan's
-//! algorithm. So many claims that compete for the same volumes cost one pass together, and not one each. Only a
-//! search that fails has the tried volumes put back, and is repeated.
+//! algorithm. So many claims that compete for the same volumes cost one pass together, and not one each. Only when
+//! a search fails are the tried volumes put back, and then the search is repeated.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,21 +12,21 @@ use crate::storage::objects::{Claim, Volume};
 
 struct Matching<'a> {
     claims: &'a [&'a Claim],
-    /// For each claim, a number that it shares with those that ask for the same, but for the size.
-    likenesses: Vec<usize>,
+    /// For each claim, the number of its group. The claims of a group ask for the same, except for the size.
+    groups: Vec<usize>,
     free: &'a mut VolumeIndex,
     in_free: Progress,
     /// The volumes that are given out, and that no search has tried since they were last put back.
     untried: VolumeIndex,
     in_untried: Progress,
-    /// The others that are given out, less those whose claims are known to have no other choice.
+    /// The other volumes that are given out, except for those whose claims are known to have no other choice.
     tried: Vec<Arc<Volume>>,
     holders: HashMap<String, usize>,
     given: Vec<Option<Arc<Volume>>>,
 }
 
-/// For each likeness, a range of ranks in which nothing suits such claims any more. It holds while volumes are
-/// only taken out.
+/// For each group of claims, a range of ranks in which no volume suits them any more. The range stays valid as long
+/// as volumes are only taken out of the index.
 #[derive(Default)]
 struct Progress(HashMap<usize, (Rank, Option<Rank>)>);
 
@@ -35,7 +35,7 @@ struct Progress(HashMap<usize, (Rank, Option<Rank>)>);
 pub fn assign(free: &mut VolumeIndex, claims: &[&Claim]) -> Vec<Option<Arc<Volume>>> {
     let mut matching = Matching {
         claims,
-        likenesses: likenesses(claims),
+        groups: group_numbers(claims),
         free,
         in_free: Progress::default(),
         untried: VolumeIndex::default(),
@@ -44,19 +44,23 @@ pub fn assign(free: &mut VolumeIndex, claims: &[&Claim]) -> Vec<Option<Arc<Volum
         holders: HashMap::new(),
         given: vec![None; claims.len()],
     };
-    (0..claims.len()).for_each(|claim| matching.seat(claim));
-    matching.given.iter().flatten().for_each(|volume| matching.free.insert(volume));
+    for claim in 0..claims.len() {
+        matching.serve(claim);
+    }
+    for volume in matching.given.iter().flatten() {
+        matching.free.insert(volume);
+    }
     matching.given
 }
 
-fn likenesses(claims: &[&Claim]) -> Vec<usize> {
+fn group_numbers(claims: &[&Claim]) -> Vec<usize> {
     if claims.len() == 1 {
         return vec![0];
     }
     let mut numbers = HashMap::new();
     let number = |claim: &&Claim| {
         let spec = claim.spec();
-        let wish = (
+        let request = (
             claim.class(),
             &spec.access_modes,
             &spec.volume_mode,
@@ -64,44 +68,51 @@ fn likenesses(claims: &[&Claim]) -> Vec<usize> {
             &spec.selector,
         );
         let next = numbers.len();
-        *numbers.entry(format!("{wish:?}")).or_insert(next)
+        *numbers.entry(format!("{request:?}")).or_insert(next)
     };
     claims.iter().map(number).collect()
 }
 
 impl Matching<'_> {
-    fn seat(&mut self, newcomer: usize) {
+    fn serve(&mut self, new_claim: usize) {
         let was_complete = self.tried.is_empty();
-        if self.search(newcomer) {
+        if self.search(new_claim) {
             return;
         }
         if !was_complete {
-            self.tried.drain(..).for_each(|volume| self.untried.insert(&volume));
+            for volume in self.tried.drain(..) {
+                self.untried.insert(&volume);
+            }
             self.in_untried = Progress::default();
-            if self.search(newcomer) {
+            if self.search(new_claim) {
                 return;
             }
         }
-        // This search could try every volume. None that it has tried can ever lead to a free one.
+        // This search was free to try every volume, so none of those that it has tried can ever lead to a free
+        // volume.
         self.tried.clear();
     }
 
-    /// Looks, depth first, for a chain of claims in which each can take the next one's volume, and the last a free one.
-    fn search(&mut self, newcomer: usize) -> bool {
-        let mut chain = vec![newcomer];
+    /// Looks, depth first, for a chain of claims in which each can take the next claim's volume, and the last can
+    /// take a free volume.
+    fn search(&mut self, new_claim: usize) -> bool {
+        let mut chain = vec![new_claim];
         while let Some(&last) = chain.last() {
-            let (claim, likeness) = (self.claims[last], self.likenesses[last]);
-            if let Some(volume) = self.in_free.take(self.free, claim, likeness) {
+            let claim = self.claims[last];
+            let group = self.groups[last];
+            if let Some(volume) = self.in_free.take(self.free, claim, group) {
                 self.tried.push(volume.clone());
                 self.shift(&chain, volume);
                 return true;
             }
-            match self.in_untried.take(&mut self.untried, claim, likeness) {
+            match self.in_untried.take(&mut self.untried, claim, group) {
                 Some(volume) => {
                     chain.push(self.holders[volume.name()]);
                     self.tried.push(volume);
                 }
-                None => _ = chain.pop(),
+                None => {
+                    chain.pop();
+                }
             }
         }
         false
@@ -120,15 +131,18 @@ impl Matching<'_> {
 
 impl Progress {
     /// Takes the smallest volume that suits the claim out of the index.
-    fn take(&mut self, index: &mut VolumeIndex, claim: &Claim, likeness: usize) -> Option<Arc<Volume>> {
+    fn take(&mut self, index: &mut VolumeIndex, claim: &Claim, group: usize) -> Option<Arc<Volume>> {
         let lowest = lowest_rank(claim);
-        let (from, start) = match self.0.remove(&likeness).filter(|(from, _)| *from <= lowest) {
+        let (from, start) = match self.0.remove(&group).filter(|(from, _)| *from <= lowest) {
             Some((from, None)) => (from, None),
             Some((from, Some(until))) if lowest <= until => (from, Some(until)),
             _ => (lowest.clone(), Some(lowest)),
         };
         let found = start.and_then(|start| index.first_from(claim, &start));
-        self.0.insert(likeness, (from, found.as_deref().map(rank)));
-        found.inspect(|volume| _ = index.remove(volume))
+        self.0.insert(group, (from, found.as_deref().map(rank)));
+        if let Some(volume) = &found {
+            index.remove(volume);
+        }
+        found
     }
 }

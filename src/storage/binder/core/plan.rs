@@ -24,7 +24,7 @@ pub enum Plan {
 /// Whether the claim is left alone until a grant needs it.
 pub fn waits_for_grant(catalog: &Catalog, claim: &Claim) -> bool {
     let is_ordinary =
-        |volume: Option<Arc<Volume>>| volume.is_none_or(|it| it.phase() == VolumePhase::Pending);
+        |volume: Option<Arc<Volume>>| volume.is_none_or(|volume| volume.phase() == VolumePhase::Pending);
     is_delayed(catalog, claim)
         && claim.selected_node().is_none()
         && !claim.is_provisioning()
@@ -35,32 +35,42 @@ pub fn is_delayed(catalog: &Catalog, claim: &Claim) -> bool {
     claim.volume_name().is_none() && catalog.class_of(claim).is_some_and(|class| class.waits_for_grant())
 }
 
-/// One for each claim, and no volume twice. If all claims can be served, all are.
+/// Returns a plan for each claim, and gives no volume out twice. If all claims can be served, all are.
 pub fn plan(catalog: &mut Catalog, claims: &[Arc<Claim>]) -> Vec<Plan> {
     let mut named = HashSet::new();
     let mut plans: Vec<_> = claims.iter().map(|claim| settled_plan(catalog, claim, &mut named)).collect();
-    let spoken_for =
-        plans.iter().filter_map(|plan| if let Some(Plan::Bind(it)) = plan { Some(it) } else { None });
-    let set_aside: Vec<_> = spoken_for.filter(|volume| catalog.free.remove(volume)).cloned().collect();
+    // The volumes that are planned already are taken out of the index while the other claims are matched.
+    let mut set_aside = Vec::new();
+    for plan in &plans {
+        if let Some(Plan::Bind(volume)) = plan
+            && catalog.free.remove(volume)
+        {
+            set_aside.push(volume.clone());
+        }
+    }
 
     let open = (0..claims.len()).filter(|index| plans[*index].is_none());
     let mut open: Vec<_> = open.map(|index| (index, check_provisioning(catalog, &claims[index]))).collect();
-    // Those that have no other way to a volume come first.
-    open.sort_by_cached_key(|(index, way)| (way.is_ok(), claims[*index].request(), claims[*index].key()));
+    // The claims for which no volume can be provisioned come first.
+    open.sort_by_cached_key(|(index, provisioning)| {
+        (provisioning.is_ok(), claims[*index].request(), claims[*index].key())
+    });
     let given =
         assign(&mut catalog.free, &open.iter().map(|(index, _)| &*claims[*index]).collect::<Vec<_>>());
-    for ((index, way), volume) in open.into_iter().zip(given) {
-        plans[index] = Some(match (volume, way) {
+    for ((index, provisioning), volume) in open.into_iter().zip(given) {
+        plans[index] = Some(match (volume, provisioning) {
             (Some(volume), _) => Plan::Bind(volume),
             (None, Ok(())) => Plan::Provision,
             (None, Err(Unmet(reason))) => Plan::Unmatched(no_match(catalog, &claims[index], &reason)),
         });
     }
-    set_aside.iter().for_each(|volume| catalog.free.insert(volume));
+    for volume in &set_aside {
+        catalog.free.insert(volume);
+    }
     plans.into_iter().flatten().collect()
 }
 
-/// `None` for a claim that may have any free volume.
+/// Returns the plan of a claim that has no choice, or `None` for a claim that may have any free volume.
 fn settled_plan(catalog: &Catalog, claim: &Claim, named: &mut HashSet<String>) -> Option<Plan> {
     let provision = || {
         check_provisioning(catalog, claim)
@@ -115,7 +125,8 @@ fn promised_volume(catalog: &Catalog, claim: &Claim) -> Result<Option<Arc<Volume
 fn basic_misfit(claim: &Claim, volume: &Volume) -> Option<String> {
     let attributes =
         [&volume.spec().volume_attributes_class_name, &claim.spec().volume_attributes_class_name];
-    // A claim that was bound to it elsewhere may have been growing.
+    // A claim that was bound to this volume elsewhere may have been growing, so it may ask for more than the volume
+    // has.
     let is_too_small = volume.capacity() < claim.request() && volume.claim_uid() != claim.uid();
     Some(match () {
         () if volume.is_being_deleted() => "is being deleted; name another".to_owned(),
@@ -184,7 +195,8 @@ fn check_provisioning(catalog: &Catalog, claim: &Claim) -> Result<(), Unmet> {
 
 fn no_match(catalog: &Catalog, claim: &Claim, why_none_is_made: &str) -> String {
     let elsewhere = catalog.elsewhere.smallest_for(claim);
-    if let Some((volume, misfit)) = elsewhere.and_then(|it| Some((it.key(), affinity_misfit(catalog, &it)?)))
+    if let Some((volume, misfit)) =
+        elsewhere.and_then(|volume| Some((volume.key(), affinity_misfit(catalog, &volume)?)))
     {
         return format!("the {volume} would suit it, but it {misfit}");
     }
@@ -196,6 +208,8 @@ fn no_match(catalog: &Catalog, claim: &Claim, why_none_is_made: &str) -> String 
         text(&claim.spec().volume_mode),
         claim.class().unwrap_or_default(),
         if claim.spec().selector.is_some() { ", with its selector" } else { "" },
-        too_small.map(|it| format!(", as {} has only {}", it.name(), it.capacity())).unwrap_or_default(),
+        too_small
+            .map(|volume| format!(", as {} has only {}", volume.name(), volume.capacity()))
+            .unwrap_or_default(),
     )
 }

@@ -22,7 +22,9 @@ pub fn prepare(
     class
         .check_parameters()
         .map_err(|error| Unmet(format!("in the parameters of the sc {}, {error}", class.name())))?;
-    let (name, key, is_block) = (claim.provisioned_name(), claim.key(), claim.is_block());
+    let name = claim.provisioned_name();
+    let key = claim.key();
+    let is_block = claim.is_block();
     let fs_type = class.fs_type().filter(|name| !name.is_empty()).or(default_fs_type).filter(|_| !is_block);
     let mut volume = Volume(PersistentVolume {
         metadata: ObjectMeta { name: Some(name.clone()), uid: Some(new_uid()), ..Default::default() },
@@ -72,15 +74,15 @@ pub fn complete(mut volume: Volume, created: csi::Volume) -> Volume {
     volume.0.metadata.creation_timestamp = Some(now());
     let spec = volume.spec_mut();
     spec.capacity = Size::from_bytes(created.capacity_bytes).as_resources();
-    let places = created.accessible_topology.into_iter().filter(|place| !place.segments.is_empty());
+    let topologies = created.accessible_topology.into_iter().filter(|topology| !topology.segments.is_empty());
     let node_selector_terms: Vec<_> =
-        places.map(|place| term(place.segments.into_iter().collect())).collect();
+        topologies.map(|topology| term(topology.segments.into_iter().collect())).collect();
     spec.node_affinity = (!node_selector_terms.is_empty())
         .then_some(VolumeNodeAffinity { required: Some(NodeSelector { node_selector_terms }) });
     let csi = spec.csi.get_or_insert_default();
     csi.volume_handle = created.volume_id;
-    csi.volume_attributes =
-        Some(created.volume_context.into_iter().collect::<Labels>()).filter(|it| !it.is_empty());
+    csi.volume_attributes = Some(created.volume_context.into_iter().collect::<Labels>())
+        .filter(|attributes| !attributes.is_empty());
     volume
 }
 

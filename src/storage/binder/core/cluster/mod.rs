@@ -1,5 +1,5 @@
-//! The binder in a cluster. The cluster's controller and provisioners do the binding. This only says which volume
-//! or node a claim is to have, and marks the claims that are in use here.
+//! The binder in a cluster. The cluster's controller and provisioners do the binding. This module only says which
+//! volume or node a claim is to have, and marks the claims that are in use here.
 //!
 //! Invariants: each write is guarded by the version that it was decided on. No grant gets a claim unless this node's
 //! mark has been written on it since the latest attempt to remove that mark.
@@ -21,13 +21,13 @@ pub const FOLLOWED: [Kind; 4] = [Kind::Class, Kind::Driver, Kind::Volume, Kind::
 pub struct InCluster {
     pub(super) shared: Shared,
     node_name: String,
-    /// Those from the flags, which win over the Node's.
+    /// The labels from the flags, which win over the Node's.
     own_labels: Labels,
     bind_timeout: Duration,
     membership: Membership,
     /// The kinds that have not been listed yet, and why.
     unlisted: BTreeMap<Kind, Option<String>>,
-    /// The sets of claims that were refused, for as long as they still would be.
+    /// The sets of claims that were refused. Each is kept for as long as it would still be refused.
     refused: HashSet<Vec<Key>>,
     /// The claims whose mark has been written since they were last free.
     marked: HashSet<Key>,
@@ -75,11 +75,15 @@ impl InCluster {
             Input::Bind { client, consumer, claims } => shared.add_waiter(client, consumer, claims),
             Input::Hold(consumer, claims) => {
                 shared.holds.add(&consumer, &claims);
-                claims.into_iter().for_each(|claim| shared.look_at(claim));
+                for claim in claims {
+                    shared.look_at(claim);
+                }
             }
             Input::Mounted(claim, _) => shared.look_at(claim),
             Input::Release { grant, was_granted } => {
-                shared.release(&grant, was_granted).into_iter().for_each(|claim| shared.look_at(claim));
+                for claim in shared.release(&grant, was_granted) {
+                    shared.look_at(claim);
+                }
             }
             Input::Driver(name, topology) => {
                 shared.catalog.set_driver(name, topology);
@@ -101,19 +105,24 @@ impl InCluster {
                 for key in Vec::from_iter(self.shared.catalog.all(kind).map(|(key, _)| key.clone())) {
                     self.shared.catalog.set(key, None);
                 }
-                objects.into_iter().for_each(|object| self.observe(object));
+                for object in objects {
+                    self.observe(object);
+                }
                 self.unlisted.remove(&kind);
             }
             Change::Put(object) => self.observe(object),
             Change::Deleted(object) => self.forget(&object),
             Change::Interrupted(error) => {
-                self.unlisted.entry(kind).and_modify(|cause| *cause = Some(error.to_string()));
+                if let Some(cause) = self.unlisted.get_mut(&kind) {
+                    *cause = Some(error.to_string());
+                }
             }
             Change::Resumed => {}
         }
     }
 
-    /// It passes over an old version, since the answer to a write may be ahead of the watch, or behind it.
+    /// Takes in a version of an object, unless a newer one is known. The answer to a write may be ahead of the
+    /// watch, or behind it.
     fn observe(&mut self, object: Object) {
         let key = object.key();
         let known =

@@ -1,4 +1,4 @@
-//! The grants that wait for the cluster to bind their claims, and the next step for each.
+//! The grants that wait for the cluster to bind their volume claims, and the next step for each.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -14,7 +14,8 @@ use crate::storage::binder::error::Unmet;
 use crate::storage::objects::{AccessMode, Key};
 use crate::storage::volumes::Source;
 
-/// A refusal stands once it has lasted this long. The watches may be behind the user's `kubectl`, or each other.
+/// A refusal is final only once it has lasted this long. The watches may be behind the user's `kubectl`, or behind
+/// each other.
 const WATCH_LAG: Duration = Duration::from_secs(1);
 const MAX_REFUSED: usize = 1024;
 
@@ -40,7 +41,7 @@ impl InCluster {
         let now = self.shared.now.steady;
         let mut undecided = HashSet::new();
         for mut waiter in std::mem::take(&mut self.shared.waiters) {
-            // An earlier grant may have chosen a volume for one of them.
+            // An earlier grant may have chosen a volume for one of this grant's claims.
             let step = match waiter.claims.iter().find(|claim| undecided.contains(*claim)) {
                 Some(claim) => Step::Wait(format!("another grant is waiting for the {claim} too")),
                 None => self.next_step(&mut waiter),
@@ -59,7 +60,9 @@ impl InCluster {
                 }
                 Step::Wait(reason) => Err(Failure::postponed(format!("{reason}, or raise --bind-timeout"))),
                 Step::Refuse(reason) => {
-                    self.refused.extend((self.refused.len() < MAX_REFUSED).then_some(waiter.claims));
+                    if self.refused.len() < MAX_REFUSED {
+                        self.refused.insert(waiter.claims);
+                    }
                     Err(Failure::postponed(reason))
                 }
             };
@@ -108,7 +111,7 @@ impl InCluster {
         if let Some(claim) = claims.iter().find(|claim| !self.is_marked(claim)) {
             return self.await_write(claim, |mode| mode.mark(claim));
         }
-        // Volumes that exist are chosen last, so that a provisioner's failure uses none up.
+        // Volumes that exist are chosen last, so that a provisioner's failure uses none of them up.
         for claim in to_provision.iter().filter(|claim| is_delayed(&self.shared.catalog, claim)) {
             let key = claim.key();
             if claim.selected_node().is_some() {
@@ -151,10 +154,10 @@ impl InCluster {
     fn bound(&self, key: &Key) -> Option<Bound> {
         let mut bound = self.shared.catalog.bound(key)?;
         if let Source::Csi(source) = &mut bound.source {
-            // As Kubernetes has it for a driver without a CSIDriver object.
+            // Kubernetes attaches the volumes of a driver that has no CSIDriver object.
             source.attach_required.get_or_insert(true);
         }
-        // The file system grows only as far as the resizer has left it to a node.
+        // The file system is grown only to the size that the resizer has asked the node for.
         let (claim, volume) = &bound.objects;
         bound.sizes.volume = claim.pending_node_size(volume).map_or(bound.sizes.file_system, Size::bytes);
         Some(bound)

@@ -44,19 +44,24 @@ impl InCluster {
                             .fail(&key, "another node has taken it over; release its grants here".to_owned()),
                     }
                 }
-                _ => drop(self.shared.work.succeed(key)),
+                _ => {
+                    self.shared.work.succeed(key);
+                }
             }
         }
     }
 
-    /// The cluster's resizer grows a volume, and leaves its file system to the node.
+    /// Grows the claim's file system if that is due. The cluster's resizer grows a volume, and leaves its file
+    /// system to the node.
     fn grow(&mut self, claim: &Claim) {
         match self.growth(claim) {
             Some(effect) => {
                 self.shared.work.start(claim.key());
                 self.shared.effects.push(effect);
             }
-            None => drop(self.shared.work.succeed(claim.key())),
+            None => {
+                self.shared.work.succeed(claim.key());
+            }
         }
     }
 
@@ -79,7 +84,8 @@ impl InCluster {
         Some(Effect::GrowOnNode { claim: claim.key(), source, bytes: size.bytes(), then })
     }
 
-    /// The annotation is new each time. So an earlier removal of the mark that is still on its way must conflict.
+    /// Marks the claim as in use on this node. The annotation gets a new value each time, so that an earlier
+    /// removal of the mark that is still on its way is sure to conflict.
     pub(super) fn mark(&mut self, key: &Key) {
         let Some(claim) = self.shared.catalog.claim(key) else { return };
         let added = (!self.bears_mark(&claim)).then(|| self.own_mark());
@@ -92,7 +98,7 @@ impl InCluster {
         let own = self.own_mark();
         let finalizers: Vec<_> = claim.finalizers().iter().filter(|finalizer| **finalizer != own).collect();
         let mut patch = json!({ "metadata": { "finalizers": finalizers, "annotations": { &own: null } } });
-        // Another node may have better luck with it.
+        // An unbound claim's choice of this node is withdrawn, since another node may be able to provision it.
         if claim.volume_name().is_none() && claim.selected_node() == Some(&self.node_name) {
             patch["metadata"]["annotations"][SELECTED_NODE] = Value::Null;
         }
@@ -124,7 +130,10 @@ impl InCluster {
         self.shared.work.finish(claim.clone());
         let object = match written {
             Err(Unmet(error)) => return self.shared.fail(&claim, error),
-            Ok(Written::Nothing) => return drop(self.shared.work.succeed(claim)),
+            Ok(Written::Nothing) => {
+                self.shared.work.succeed(claim);
+                return;
+            }
             Ok(Written::Gone(object)) => {
                 self.forget(&object);
                 None
@@ -132,14 +141,16 @@ impl InCluster {
             Ok(Written::Overtaken(object)) => Some(object),
             Ok(Written::Done(object, purpose)) => {
                 match purpose {
-                    Purpose::Mark => drop(self.marked.insert(claim.clone())),
+                    Purpose::Mark => {
+                        self.marked.insert(claim.clone());
+                    }
                     Purpose::Announce(event) => self.shared.effects.push(Effect::Emit(*event)),
                     Purpose::Other => {}
                 }
                 Some(object)
             }
         };
-        // One that the watch has since shown deleted must stay so.
+        // An object that the watch has since shown to be deleted must not come back.
         if let Some(object) = object.filter(|object| self.shared.catalog.get(&object.key()).is_some()) {
             self.observe(object);
         }

@@ -12,12 +12,13 @@ use crate::storage::binder::error::Files;
 use crate::storage::objects::manifest::MAX_OBJECTS;
 use crate::storage::objects::{Actor, Claim, Kind, Manifest, Object, Volume, merge};
 
-/// For each user other than root and the daemon's, so that one cannot crowd out the rest.
+/// The limit for each member, so that no member can crowd out the rest.
 const MAX_CLAIMS_PER_USER: usize = 1000;
 
 impl Standalone {
     pub(super) fn apply(&mut self, actor: Actor, files: Files<Vec<Manifest>>) -> Files<Applied> {
-        let concerns_others = files.iter().flatten().flatten().any(|it| it.object.kind() != Kind::Claim);
+        let concerns_others =
+            files.iter().flatten().flatten().any(|manifest| manifest.object.kind() != Kind::Claim);
         let applied = files.into_iter().map(|file| self.apply_file(actor, &file?)).collect();
         if concerns_others {
             self.look_at_everything();
@@ -31,8 +32,9 @@ impl Standalone {
         let mut warnings = Vec::new();
         let mut merged = Vec::new();
         for manifest in file {
-            let (title, winner) = (&manifest.title, last[&manifest.object.key()]);
-            // kubectl applies one after the other, so the last counts.
+            let title = &manifest.title;
+            let winner = last[&manifest.object.key()];
+            // kubectl applies the objects one after the other, so the last of a name counts.
             if !std::ptr::eq(manifest, winner) {
                 warnings.push(format!("{title}: it is left out, since {} has that name too", winner.title));
                 continue;
@@ -48,10 +50,12 @@ impl Standalone {
         for new in merged {
             let key = new.key();
             let is_changed = self.shared.catalog.get(&key).map(|old| *old != new);
-            results.push(format!(
-                "{key} {}",
-                is_changed.map_or("created", |it| if it { "configured" } else { "unchanged" })
-            ));
+            let outcome = match is_changed {
+                None => "created",
+                Some(true) => "configured",
+                Some(false) => "unchanged",
+            };
+            results.push(format!("{key} {outcome}"));
             if is_changed != Some(false) {
                 self.shared.catalog.put(new);
             }
@@ -91,21 +95,22 @@ impl Standalone {
         Ok(new)
     }
 
-    /// Of several default classes the newest wins, also after the clock has been set back.
+    /// Dates a new class after the default class if the clock has been set back, since the newest of several
+    /// default classes wins.
     fn date_after_default_class(&self, new: &mut Object) {
         let created = &mut new.metadata_mut().creation_timestamp;
         let incumbent =
-            self.shared.catalog.default_class().and_then(|it| it.0.metadata.creation_timestamp.clone());
+            self.shared.catalog.default_class().and_then(|class| class.0.metadata.creation_timestamp.clone());
         if let Some(later) = incumbent.filter(|incumbent| Some(incumbent) > created.as_ref()) {
             *created = later.0.checked_add(Duration::from_secs(1)).ok().map(Time);
         }
     }
 
     fn check_storage_lasts(&self, new: &Volume) -> Result<(), Invalid> {
-        // Each volume that is being deleted has work.
+        // Every volume that is being deleted is in the work queue, so only the queue is searched.
         let busy = self.shared.work.keys().filter(|key| key.kind == Kind::Volume);
         let mut busy = busy.filter_map(|key| self.shared.catalog.volume(&key.name));
-        match busy.find(|it| it.is_being_deleted() && it.shares_storage_with(new)) {
+        match busy.find(|volume| volume.is_being_deleted() && volume.shares_storage_with(new)) {
             Some(doomed) => Err(Invalid(format!(
                 "spec.csi.volumeHandle: that storage is being deleted with the {0}; `nodeplug delete {0} --force` stops that",
                 doomed.key()
@@ -114,10 +119,14 @@ impl Standalone {
         }
     }
 
-    /// The file may allow expansion in the class, along with the growth.
+    /// Checks that the claim may grow. A class in the same file counts, since one file may allow expansion and ask
+    /// for it.
     fn check_growth(&self, old: &Claim, new: &Claim, file: &[Manifest]) -> Result<(), Invalid> {
-        let volume =
-            self.shared.catalog.volume_of(old).filter(|it| new.request() > it.capacity().max(old.request()));
+        let volume = self
+            .shared
+            .catalog
+            .volume_of(old)
+            .filter(|volume| new.request() > volume.capacity().max(old.request()));
         let Some(volume) = volume else { return Ok(()) };
         let in_file = file.iter().rev().find_map(|manifest| match &manifest.object {
             Object::Class(class) if Some(class.name()) == new.class() => Some(class),
@@ -131,7 +140,7 @@ impl Standalone {
             )))
         } else if in_file
             .or(self.shared.catalog.class_of(new))
-            .is_none_or(|it| it.0.allow_volume_expansion != Some(true))
+            .is_none_or(|class| class.0.allow_volume_expansion != Some(true))
         {
             Err(Invalid(format!(
                 "its class {:?} does not let it grow; set allowVolumeExpansion there",

@@ -44,10 +44,10 @@ impl Standalone {
         };
         let catalog = &mut self.shared.catalog;
         let driver = catalog.class_of(&claim).and_then(|class| class.driver()).unwrap_or_default().to_owned();
-        // If there was an earlier call, that may have taken the room already.
+        // Room is checked only before the first call, since an earlier call may have taken the room already.
         if !claim.is_provisioning() {
             order.checks_room =
-                catalog.driver(&driver).is_some_and(|it| it.spec.storage_capacity == Some(true));
+                catalog.driver(&driver).is_some_and(|object| object.spec.storage_capacity == Some(true));
             catalog.put(claim.with_provisioning(true));
         }
         let id = VolumeId { driver, handle: order.name.clone() };
@@ -62,8 +62,9 @@ impl Standalone {
 
     pub(super) fn grow(&mut self, claim: &Claim) {
         let catalog = &self.shared.catalog;
-        let needs =
-            catalog.volume_of(claim).and_then(|it| Some((claim.growth(&it)?, catalog.source(claim, &it))));
+        let needs = catalog
+            .volume_of(claim)
+            .and_then(|volume| Some((claim.growth(&volume)?, catalog.source(claim, &volume))));
         match needs {
             Some((Growth::OfVolume(size), Source::Csi(source))) => {
                 self.call(claim.key(), source.id(), DriverCall::Expand(*source, size.bytes()));
@@ -71,7 +72,9 @@ impl Standalone {
             Some((Growth::OfFileSystem(size), Source::Csi(source))) => {
                 self.call(claim.key(), source.id(), DriverCall::ExpandOnNode(*source, size.bytes()));
             }
-            _ => drop(self.shared.work.succeed(claim.key())),
+            _ => {
+                self.shared.work.succeed(claim.key());
+            }
         }
     }
 
@@ -87,7 +90,7 @@ impl Standalone {
             Answer::Created(claim, created) => self.note_creation(&claim, created),
             Answer::Deleted(volume) => Ok(self.note_deletion(&volume)),
             Answer::Expanded(volume, expanded) => {
-                Ok(expanded.is_some_and(|it| self.note_expansion(&key, &volume, &it)))
+                Ok(expanded.is_some_and(|expanded| self.note_expansion(&key, &volume, &expanded)))
             }
             Answer::ExpandedOnNode(is_done) => Ok(is_done && self.note_resized(&key)),
             Answer::Failed(failure) => Err(failure),
@@ -104,7 +107,8 @@ impl Standalone {
         }
     }
 
-    /// This and the functions after it return whether the object needs another look.
+    /// Records the result of a CreateVolume call. Like the other `note_` functions below, it returns whether the
+    /// object needs another look.
     fn note_creation(
         &mut self,
         before: &Claim,
@@ -124,7 +128,9 @@ impl Standalone {
             });
             match claim {
                 Some(_) => self.shared.catalog.put(Volume::clone(volume)),
-                None => drop(self.release_volume(Volume::clone(volume))),
+                None => {
+                    self.release_volume(Volume::clone(volume));
+                }
             }
         }
         match claim.filter(|_| is_settled) {
@@ -140,12 +146,8 @@ impl Standalone {
 
     fn note_deletion(&mut self, volume: &Volume) -> bool {
         self.emit(Event::VolumeDeleted { volume: volume.name().to_owned() });
-        if self
-            .shared
-            .catalog
-            .volume(volume.name())
-            .is_some_and(|now| now.0.metadata.uid == volume.0.metadata.uid)
-        {
+        let current = self.shared.catalog.volume(volume.name());
+        if current.is_some_and(|current| current.0.metadata.uid == volume.0.metadata.uid) {
             self.shared.catalog.remove(&volume.key());
         }
         false
@@ -161,17 +163,14 @@ impl Standalone {
     }
 
     fn note_resized(&mut self, key: &Key) -> bool {
-        let Some((volume, claim)) =
-            self.shared.catalog.claim(key).and_then(|it| Some((self.shared.catalog.volume_of(&it)?, it)))
-        else {
-            return false;
-        };
+        let Some(claim) = self.shared.catalog.claim(key) else { return false };
+        let Some(volume) = self.shared.catalog.volume_of(&claim) else { return false };
         self.shared.catalog.put(claim.with_capacity_of(&volume));
         self.emit(Event::ClaimResized { claim: key.label(), capacity: volume.capacity().to_string() });
         true
     }
 
-    /// Tells whoever waits for the object, and schedules the next attempt.
+    /// Reports the failure to whoever waits for the object, and schedules the next attempt.
     pub(super) fn fail(&mut self, key: &Key, failure: &Failure) {
         let unbound = self.shared.catalog.claim(key).filter(|claim| !claim.is_bound());
         if unbound.is_some() {
@@ -180,7 +179,8 @@ impl Standalone {
         }
         self.reclaims.end(key, Some(&failure.message), &mut self.shared.effects);
         self.shared.fail(key, failure.message.clone());
-        // Only a grant retries such a claim. Its error is shown until then, or until something changes.
+        // A claim that waits for a grant is retried only by a grant. Its error is shown until then, or until
+        // something changes.
         let has_changed = self.shared.work.due_at(key).is_some_and(|due| due <= self.shared.now.steady);
         if !has_changed && unbound.is_some_and(|claim| waits_for_grant(&self.shared.catalog, &claim)) {
             self.shared.work.unschedule(key.clone());

@@ -19,7 +19,9 @@ impl Standalone {
                         unbound.push(claim)
                     }
                     Some(Object::Volume(volume)) if volume.is_being_deleted() => self.delete_storage(&volume),
-                    _ => drop(self.shared.work.succeed(key)),
+                    _ => {
+                        self.shared.work.succeed(key);
+                    }
                 }
             }
             self.serve_claims(unbound);
@@ -33,11 +35,13 @@ impl Standalone {
                 matches!(plan, Plan::Unmatched(_)) && claim.class().is_none()
             };
             let classless: Vec<_> =
-                plans.iter().zip(&claims).filter(lacks_class).map(|(_, it)| Claim::clone(it)).collect();
+                plans.iter().zip(&claims).filter(lacks_class).map(|(_, claim)| Claim::clone(claim)).collect();
             if !classless.is_empty() {
-                // They now compete with the rest, so all are planned again.
+                // With the default class, these claims compete with the rest, so all are planned again.
                 plans.clear();
-                claims.iter().for_each(|claim| self.shared.look_at(claim.key()));
+                for claim in &claims {
+                    self.shared.look_at(claim.key());
+                }
             }
             for mut claim in classless {
                 claim.spec_mut().storage_class_name = Some(class.clone());
@@ -52,14 +56,16 @@ impl Standalone {
                     self.hint_at_retry();
                 }
                 Plan::Provision => self.provision(claim),
-                // The reason is worked out anew for whoever asks.
-                Plan::Unmatched(_) | Plan::Blocked(_) => drop(self.shared.work.succeed(claim.key())),
+                // The reason is not kept, since it is worked out anew for whoever asks.
+                Plan::Unmatched(_) | Plan::Blocked(_) => {
+                    self.shared.work.succeed(claim.key());
+                }
             }
         }
     }
 
     pub(super) fn note_bound(&mut self, claim: &Claim, volume: &Volume) {
-        // It may have been growing where it came from.
+        // The claim may have been growing in the cluster or backup that it came from.
         self.shared.hasten(claim.key());
         self.emit(Event::VolumeBound { claim: claim.key().label(), volume: volume.name().to_owned() });
     }

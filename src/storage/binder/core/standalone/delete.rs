@@ -11,11 +11,11 @@ use crate::storage::objects::annotation::IMPORTED;
 use crate::storage::objects::{Actor, Claim, Key, Object, SecretUse, Volume, VolumePhase};
 use crate::telemetry::events::Event;
 
-/// How long a client waits for a driver to delete the storage. The deletion goes on without it.
+/// How long a client waits for a driver to delete the storage. After that, the deletion goes on without the client.
 const RECLAIM_PATIENCE: Duration = Duration::from_secs(10);
 
 pub enum Deletion {
-    /// With a notice, unless nothing of the object is left.
+    /// The deletion has ended. There is a notice, unless nothing of the object is left.
     Done(Option<String>),
     /// The storage of this volume is about to be deleted.
     Reclaiming(Key),
@@ -36,7 +36,8 @@ impl Reclaims {
         self.0.push(Reclaim { client, volume, deadline: now + RECLAIM_PATIENCE });
     }
 
-    /// An attempt has ended, with this `error` or none.
+    /// Answers the clients that wait for this volume, since an attempt has ended. `error` is unset if it has
+    /// succeeded.
     pub fn end(&mut self, volume: &Key, error: Option<&str>, effects: &mut Vec<Effect>) {
         for Reclaim { client, .. } in self.0.extract_if(.., |reclaim| reclaim.volume == *volume) {
             let notice = error.map(|error| {
@@ -97,10 +98,11 @@ impl Standalone {
         })
     }
 
-    /// Who keeps it from being deleted, and what to do about them.
+    /// Says who keeps the object from being deleted, and what to do about them.
     fn users(&self, object: &Object, force: bool) -> Option<String> {
         const FORCE: &str = "; delete those first, or add --force";
-        let (key, catalog) = (object.key(), &self.shared.catalog);
+        let key = object.key();
+        let catalog = &self.shared.catalog;
         let (users, advice) = match object {
             Object::Claim(_) => (
                 listed(self.shared.holds.of(&key).map(|name| format!("the grant {name}"))),
@@ -113,10 +115,11 @@ impl Standalone {
                     "; once that is deleted, its reclaim policy decides what is left",
                 )
             }
-            // The call must be repeated as it was made.
+            // Even --force waits for a CreateVolume call, since the call must be repeated as it was made.
             Object::Class(class) if force => {
-                let claims =
-                    catalog.claims().filter(|it| it.is_provisioning() && it.class() == Some(class.name()));
+                let claims = catalog
+                    .claims()
+                    .filter(|claim| claim.is_provisioning() && claim.class() == Some(class.name()));
                 let advice = ", whose driver has not answered yet; wait for that, or delete the claim first";
                 (listed(claims.map(|claim| format!("the {}", claim.key()))), advice)
             }
@@ -127,12 +130,13 @@ impl Standalone {
             }
             Object::Driver(_) => {
                 let volumes =
-                    catalog.volumes().filter(|it| it.csi().is_some_and(|csi| csi.driver == key.name));
+                    catalog.volumes().filter(|volume| volume.csi().is_some_and(|csi| csi.driver == key.name));
                 (listed(volumes.map(|volume| format!("the {}", volume.key()))), FORCE)
             }
             Object::Secret(_) => {
-                let needs_it =
-                    |it: &Volume| SecretUse::ALL.iter().any(|(to, _)| it.secret(*to).as_ref() == Some(&key));
+                let needs_it = |volume: &Volume| {
+                    SecretUse::ALL.iter().any(|(purpose, _)| volume.secret(*purpose).as_ref() == Some(&key))
+                };
                 let volumes = catalog.volumes().filter(|volume| needs_it(volume)).map(|volume| volume.key());
                 let pending = catalog.claims().filter(|claim| claim.is_provisioning());
                 let pending =
@@ -149,14 +153,19 @@ impl Standalone {
     pub(super) fn delete_claim(&mut self, claim: &Claim) -> Deletion {
         self.forget(&claim.key());
         self.emit(Event::ClaimDeleted { claim: claim.key().label() });
-        // It may have been bound to another volume than the one that was provisioned for it.
+        // A claim can hold two volumes, since it may have been bound to another than the one that was provisioned
+        // for it.
         let mut held: Vec<_> =
             self.shared.catalog.promised_to(claim).filter(|volume| volume.is_held()).collect();
         held.sort_by_key(|volume| volume.phase() == VolumePhase::Bound);
-        held.iter().fold(Deletion::Done(None), |_, volume| self.release_volume(Volume::clone(volume)))
+        let mut deletion = Deletion::Done(None);
+        for volume in &held {
+            deletion = self.release_volume(Volume::clone(volume));
+        }
+        deletion
     }
 
-    /// For a volume whose claim a user has deleted.
+    /// Carries out the reclaim policy of a volume whose claim a user has deleted.
     pub(super) fn release_volume(&mut self, mut volume: Volume) -> Deletion {
         volume.set_phase(VolumePhase::Released, Some(Volume::CLAIM_DELETED), None);
         let Some(obstacle) = self.obstacle_to_reclaim(&volume) else { return self.reclaim(volume) };
@@ -187,7 +196,7 @@ impl Standalone {
                     .shared
                     .catalog
                     .volumes()
-                    .find(|it| it.name() != volume.name() && it.shares_storage_with(volume));
+                    .find(|other| other.name() != volume.name() && other.shares_storage_with(volume));
                 twin.map(|twin| format!("the {} has the same volumeHandle", twin.key()))
             }
         }

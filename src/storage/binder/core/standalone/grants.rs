@@ -1,4 +1,4 @@
-//! The grants that wait for their claims to be bound.
+//! The grants that wait for their volume claims to be bound.
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -35,7 +35,7 @@ impl Standalone {
         self.shared.holds.check_sharing(consumer, &claim)
     }
 
-    /// A volume remembers its disk, so that no later grant gets the bare directory that is under it.
+    /// Records the volume's disk, so that no later grant gets the bare directory under the disk's mount point.
     pub(super) fn note_mounted(&mut self, claim: Key, disk: Option<PathBuf>) {
         let volume =
             self.shared.catalog.claim(&claim).and_then(|claim| self.shared.catalog.volume_of(&claim));
@@ -56,11 +56,12 @@ impl Standalone {
         }
     }
 
-    /// Volumes are found anew for each waiter in every turn, so that none counts on an object that has changed.
+    /// Tries to bind the claims of each waiting grant. Volumes are found anew in every turn, so that no waiter
+    /// counts on an object that has changed.
     pub(super) fn serve_waiters(&mut self) {
         let mut undecided = HashSet::new();
         for client in Vec::from_iter(self.shared.waiters.iter().map(|waiter| waiter.client)) {
-            // It may have failed along with an earlier one.
+            // This waiter may have failed along with an earlier one.
             let Some(waiter) = self.shared.waiters.iter().find(|waiter| waiter.client == client) else {
                 continue;
             };
@@ -85,7 +86,7 @@ impl Standalone {
             self.shared.cache.find(&mut self.shared.catalog, grant, claims)?.to_provision.clone();
         let Some(pairs) = self.shared.cache.bind(&mut self.shared.catalog, grant) else {
             self.shared.cache.assume(&mut self.shared.catalog, grant);
-            // They are provisioned one at a time, so that a failure leaves as few volumes unused as can be.
+            // Volumes are provisioned one at a time, so that a failure leaves as few of them unused as possible.
             if !to_provision.iter().any(|claim| self.shared.work.is_running(&claim.key()))
                 && let Some(first) = to_provision.first()
             {
@@ -93,7 +94,9 @@ impl Standalone {
             }
             return Ok(None);
         };
-        pairs.iter().for_each(|(claim, volume)| self.note_bound(claim, volume));
+        for (claim, volume) in &pairs {
+            self.note_bound(claim, volume);
+        }
         let bound: Vec<_> = claims.iter().filter_map(|claim| self.shared.catalog.bound(claim)).collect();
         for Bound { objects: (claim, volume), .. } in &bound {
             check_secrets(&self.shared.catalog, claim, volume)?;

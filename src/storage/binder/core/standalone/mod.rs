@@ -1,5 +1,5 @@
-//! The binder without a cluster. It works in turns: it takes the inputs that have come, assumes all that follows
-//! from them in the catalog, and has that committed as one write.
+//! The binder without a cluster. It works in turns. A turn takes the inputs that have come, makes all the changes
+//! that follow from them in the catalog, and has those changes committed as one write.
 //!
 //! Invariants: no turn begins while a commit is in flight. No client and no driver hears of a change before it is
 //! durable.
@@ -35,7 +35,7 @@ enum AfterCommit {
     Emit(Event),
     RetryHint,
     Call(Key, VolumeId, Box<DriverCall>),
-    /// A call for this object has succeeded, after these failures.
+    /// A call for this object has succeeded. The fault holds the failures that came before it.
     EndCall(Key, Option<Fault<String>>),
 }
 
@@ -43,7 +43,7 @@ pub struct Standalone {
     pub(super) shared: Shared,
     /// By driver, the file system of a new volume whose class names none.
     default_fs_types: HashMap<String, String>,
-    /// These wait for the next turn.
+    /// The inputs that wait for the next turn.
     inputs: VecDeque<Input>,
     is_committing: bool,
     after_commit: Vec<AfterCommit>,
@@ -127,10 +127,15 @@ impl Standalone {
         let after_commit = std::mem::take(&mut self.after_commit);
         let Some(error) = error else {
             self.shared.catalog.confirm();
-            return after_commit.into_iter().for_each(|item| self.follow_commit(item));
+            for item in after_commit {
+                self.follow_commit(item);
+            }
+            return;
         };
         let undone = self.shared.catalog.restore();
-        after_commit.into_iter().for_each(|item| self.follow_failed_commit(item, &error));
+        for item in after_commit {
+            self.follow_failed_commit(item, &error);
+        }
         let failure = Failure::postponed(error);
         for key in undone {
             let needs_retry = match self.shared.catalog.get(&key) {
@@ -192,7 +197,8 @@ impl Standalone {
         }
     }
 
-    /// Whatever is not as it should be gets another attempt.
+    /// Schedules another attempt for every claim that is unbound or has yet to grow, and every volume that is being
+    /// deleted.
     fn look_at_everything(&mut self) {
         let catalog = &self.shared.catalog;
         let is_settled =

@@ -1,4 +1,4 @@
-//! What clients are told about the objects. It rests on what is durable.
+//! What clients are told about the objects. It is based only on the state that is durable.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -14,6 +14,40 @@ struct Condition {
     reason: &'static str,
     message: String,
     is_problem: bool,
+}
+
+impl Condition {
+    fn problem(kind: &'static str, reason: &'static str, message: String) -> Self {
+        Self { kind, reason, message, is_problem: true }
+    }
+
+    fn progress(kind: &'static str, reason: &'static str, message: String) -> Self {
+        Self { kind, reason, message, is_problem: false }
+    }
+
+    /// The condition of a bound claim that has yet to grow. `error` is from the latest attempt.
+    fn of_growth(growth: Growth, error: Option<String>) -> Self {
+        match (growth, error) {
+            (Growth::OfVolume(size), Some(error)) => {
+                let message = format!("cannot grow it to {size} yet: {error}");
+                Self::problem("ControllerResizeError", "ExpansionFailed", message)
+            }
+            (Growth::OfFileSystem(size), Some(error)) => {
+                let message = format!("cannot grow it to {size} yet: {error}");
+                Self::problem("NodeResizeError", "ExpansionFailed", message)
+            }
+            (Growth::OfVolume(size), None) => {
+                let message = format!(
+                    "it is growing to {size}, which some drivers do only once it is mounted for writing"
+                );
+                Self::progress("Resizing", "Expanding", message)
+            }
+            (Growth::OfFileSystem(size), None) => {
+                let message = format!("it grows to {size} once it is mounted for writing");
+                Self::progress("FileSystemResizePending", "WaitForMount", message)
+            }
+        }
+    }
 }
 
 impl Standalone {
@@ -39,13 +73,16 @@ impl Standalone {
         object.without_secrets()
     }
 
-    /// Without `mounts`, no disk counts as missing.
+    /// Lists what an operator should look at. Without `mounts`, no disk counts as missing.
     pub fn problems(&mut self, mounts: Option<&MountTable>) -> Vec<(Key, String)> {
         let objects = [Kind::Claim, Kind::Volume].map(|kind| self.shared.catalog.all_stored(kind)).concat();
         let is_missing = |point: &&Path| mounts.is_some_and(|mounts| !mounts.has(point));
         let problems = objects.iter().filter_map(|object| {
             let problem = match object {
-                Object::Claim(claim) => self.condition(claim).filter(|it| it.is_problem).map(|it| it.message),
+                Object::Claim(claim) => self
+                    .condition(claim)
+                    .filter(|condition| condition.is_problem)
+                    .map(|condition| condition.message),
                 Object::Volume(volume) => {
                     let failure = volume.message().filter(|_| volume.phase() == VolumePhase::Failed);
                     let missing_disk = volume.disk().filter(is_missing).map(Volume::describe_missing_disk);
@@ -63,50 +100,32 @@ impl Standalone {
     }
 
     fn deletion_error(&self, volume: &Volume) -> Option<String> {
-        let error = volume.is_being_deleted().then(|| self.error(&volume.key()))??;
+        if !volume.is_being_deleted() {
+            return None;
+        }
+        let error = self.error(&volume.key())?;
         Some(format!("cannot delete its storage yet: {error}"))
     }
 
     fn condition(&mut self, claim: &Arc<Claim>) -> Option<Condition> {
         let error = self.error(&claim.key());
-        let (kind, reason, message, is_problem) = if claim.is_bound() {
-            match (claim.growth(&*self.shared.catalog.volume_of(claim)?)?, error) {
-                (Growth::OfVolume(size), Some(error)) => (
-                    "ControllerResizeError",
-                    "ExpansionFailed",
-                    format!("cannot grow it to {size} yet: {error}"),
-                    true,
-                ),
-                (Growth::OfFileSystem(size), Some(error)) => (
-                    "NodeResizeError",
-                    "ExpansionFailed",
-                    format!("cannot grow it to {size} yet: {error}"),
-                    true,
-                ),
-                (Growth::OfVolume(size), None) => (
-                    "Resizing",
-                    "Expanding",
-                    format!(
-                        "it is growing to {size}, which some drivers do only once it is mounted for writing"
-                    ),
-                    false,
-                ),
-                (Growth::OfFileSystem(size), None) => {
-                    let message = format!("it grows to {size} once it is mounted for writing");
-                    ("FileSystemResizePending", "WaitForMount", message, false)
-                }
+        if claim.is_bound() {
+            let volume = self.shared.catalog.volume_of(claim)?;
+            return Some(Condition::of_growth(claim.growth(&volume)?, error));
+        }
+        let waits = waits_for_grant(&self.shared.catalog, claim);
+        let plan = plan(&mut self.shared.catalog, std::slice::from_ref(claim)).pop()?;
+        Some(match (plan, error) {
+            (Plan::Blocked(reason) | Plan::Unmatched(reason), _) => {
+                Condition::problem("Unbound", "NoVolume", reason)
             }
-        } else {
-            let waits = waits_for_grant(&self.shared.catalog, claim);
-            match (plan(&mut self.shared.catalog, std::slice::from_ref(claim)).pop()?, error) {
-                (Plan::Blocked(reason) | Plan::Unmatched(reason), _) => ("Unbound", "NoVolume", reason, true),
-                (_, Some(error)) => ("Unbound", "ProvisioningFailed", error, true),
-                _ if waits => {
-                    ("Unbound", "WaitForFirstConsumer", "it is bound when a grant needs it".to_owned(), false)
-                }
-                _ => ("Unbound", "Provisioning", "its driver is making a volume".to_owned(), false),
-            }
-        };
-        Some(Condition { kind, reason, message, is_problem })
+            (_, Some(error)) => Condition::problem("Unbound", "ProvisioningFailed", error),
+            _ if waits => Condition::progress(
+                "Unbound",
+                "WaitForFirstConsumer",
+                "it is bound when a grant needs it".to_owned(),
+            ),
+            _ => Condition::progress("Unbound", "Provisioning", "its driver is making a volume".to_owned()),
+        })
     }
 }

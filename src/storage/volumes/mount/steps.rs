@@ -1,126 +1,37 @@
-//! Attaches, stages and publishes a CSI volume, as far as that has not been done.
+//! The calls to a driver that attach, stage and publish a volume, as far as that has not been done.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::group::give_to_group;
-use super::label::label_for_containers;
-use super::local::real_device;
-use super::other_mounts::VolumeMounts;
-use super::paths::Paths;
-use super::record::{Record, Step};
-use super::session::look_up;
-use super::{Consumer, CsiSource, MountRequest, Mounted, Secrets, Session, Sizes, joined, mount_table};
+use super::Mounting;
 use crate::base::linux::mount_table::{MountTable, real_place};
 use crate::base::threads::Backoff;
-use crate::plugins::csi::{Can, ServiceClient};
+use crate::plugins::csi::Can;
 use crate::rpc::protos::csi::{
     CONTROLLER_PUBLISH_VOLUME, ControllerPublishVolumeRequest, NODE_PUBLISH_VOLUME, NODE_STAGE_VOLUME,
     NODE_UNPUBLISH_VOLUME, NodePublishVolumeRequest, NodeStageVolumeRequest,
 };
 use crate::rpc::{Code, Failure, Outcome};
+use crate::storage::volumes::local::real_device;
+use crate::storage::volumes::other_mounts::VolumeMounts;
+use crate::storage::volumes::record::{Record, Step};
+use crate::storage::volumes::session::look_up;
+use crate::storage::volumes::{Consumer, mount_table};
 use crate::views::POD_NAMESPACE;
 
 /// How long a disk may take to appear on the machine after it is attached, even for a request that does not wait.
 const DISK_PATIENCE: Duration = Duration::from_secs(5);
 const DISK_PAUSES: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(1) };
 
-struct Mounting<'a> {
-    session: &'a Session,
-    node: &'a ServiceClient,
-    source: &'a CsiSource,
-    consumer: &'a Consumer,
-    secrets: &'a Secrets,
-    paths: Paths,
-    record: Record,
-}
-
-impl Session {
-    pub(super) fn mount(
-        &mut self,
-        source: &CsiSource,
-        consumer: &Consumer,
-        request: &MountRequest,
-        secrets: &Secrets,
-    ) -> Result<Mounted, Failure> {
-        let node = &self.driver()?.node()?.with_mount_options(&source.access.mount_options);
-        let record = self.record_for(source, request.sizes)?;
-        let (paths, read_only) = (record.paths(), request.read_only || source.read_only);
-        let mut mounting = Mounting { session: self, node, source, consumer, secrets, paths, record };
-        if request.is_first {
-            mounting.check_group(read_only)?;
-        }
-        mounting.record.targets.entry(consumer.uid.clone()).or_default().read_only = read_only;
-        let table = mounting.take_steps(request.is_first);
-        let saved = self.save(&mounting.record);
-        let table = table?;
-        saved?;
-
-        let mounted = mounting.finish(read_only, &table)?;
-        self.record = Some(mounting.record);
-        if request.sizes.file_system < request.sizes.volume {
-            // The volume is usable as it is. The binder tries again, and reports a failure.
-            let _ = self.expand_on_node(source, request.sizes.volume, secrets);
-        }
-        Ok(mounted)
-    }
-
-    fn record_for(&self, source: &CsiSource, sizes: Sizes) -> Result<Record, Failure> {
-        let settings = &self.context.settings;
-        match &self.record {
-            _ if settings.root.to_str().is_none() => {
-                Err(Failure::lasting("--root-dir is not UTF-8, as CSI needs; choose another path"))
-            }
-            Some(record) if record.source.volume != source.volume => Err(Failure::postponed(format!(
-                "its storage is in use through the pv {}, which has the same volumeHandle; give each its own",
-                record.source.volume
-            ))),
-            Some(record) => {
-                let mut record = Record { source: source.clone(), ..record.clone() };
-                record.enter_boot(&settings.boot);
-                Ok(record)
-            }
-            None if self.is_full => Err(Failure::postponed(format!(
-                "the driver {} has as many volumes on this machine as it allows; release one",
-                source.driver
-            ))),
-            None => Ok(Record::new(
-                source.clone(),
-                settings.root.clone(),
-                settings.boot.clone(),
-                sizes.file_system,
-            )),
-        }
-    }
-}
-
 impl Mounting<'_> {
-    /// The group that it falls to us to give the files to.
-    fn group(&self, read_only: bool) -> Option<u32> {
-        let is_ours = !read_only && !self.source.access.is_block && !self.node.can(Can::MountForGroup);
-        self.consumer.group.filter(|_| is_ours)
-    }
-
-    fn check_group(&self, read_only: bool) -> Result<(), Failure> {
-        if self.group(read_only).is_none() || !self.source.lacks_fs_type {
-            return Ok(());
-        }
-        let driver = &self.source.driver;
-        Err(Failure::lasting(format!(
-            "--fs-group cannot be carried out, since the volume has no file system type; apply a CSIDriver {driver} \
-             with fsGroupPolicy: File. New volumes get a type from their class, or from the daemon's \
-             --default-fstype={driver}=ext4"
-        )))
-    }
-
-    /// Returns the mounts as they are afterwards.
-    fn take_steps(&mut self, is_first: bool) -> Result<MountTable, Failure> {
+    /// Attaches, stages and publishes the volume, and returns the mount table as it is afterwards.
+    pub(super) fn take_steps(&mut self, is_first: bool) -> Result<MountTable, Failure> {
         self.forget_lost_mounts(is_first)?;
         let was_attached = self.record.attached == Step::Done;
         self.attach()?;
         let is_newly_attached = !was_attached && self.record.attached == Step::Done;
-        let (began, cancel) = (Instant::now(), &self.session.cancel);
+        let began = Instant::now();
+        let cancel = &self.session.cancel;
         let may_lack_its_disk = |failure: &Failure| {
             let is_answer = matches!(failure.outcome, Outcome::Failed(_));
             is_newly_attached && is_answer && failure.is_worth_repeating() && began.elapsed() < DISK_PATIENCE
@@ -137,14 +48,16 @@ impl Mounting<'_> {
     }
 
     fn forget_lost_mounts(&mut self, is_first: bool) -> Result<(), Failure> {
-        // A new grant's failed call is only repeated. To undo it could end what a slow driver has begun.
+        // For a new grant, a failed call is repeated and not undone. Undoing it could end what a slow driver has
+        // begun.
         let published = *self.record.published(&self.consumer.uid);
         let was_published = if is_first { published == Step::Done } else { published != Step::NotDone };
         if self.record.staged != Step::Done && !was_published {
             return Ok(());
         }
-        let (table, target) = (mount_table()?, self.paths.target(&self.consumer.uid));
-        // Publishing from there would put the data on the machine's own disk.
+        let table = mount_table()?;
+        let target = self.paths.target(&self.consumer.uid);
+        // Publishing from a staging path that has lost its mount would put the data on the machine's own disk.
         if self.record.staging_is_mount && !table.has_at_or_below(&real_place(&self.paths.staging)) {
             self.record.staged.doubt();
         }
@@ -152,7 +65,8 @@ impl Mounting<'_> {
         let is_device =
             *self.record.published(&self.consumer.uid) == Step::Done && self.source.access.is_block;
         let is_there = table.has(&real_place(&target)) || (is_device && real_device(&target).is_ok());
-        // Otherwise a driver may count the path twice, or take a device file of an earlier boot for good.
+        // A lost target is unpublished first. Otherwise a driver may count the path twice, or take a device file of
+        // an earlier boot to be valid.
         if was_published && !is_there {
             *self.record.published(&self.consumer.uid) = Step::Unknown;
             self.session.save(&self.record)?;
@@ -165,7 +79,8 @@ impl Mounting<'_> {
     }
 
     fn attach(&mut self) -> Result<(), Failure> {
-        let (driver, source) = (self.session.driver()?, self.source);
+        let driver = self.session.driver()?;
+        let source = self.source;
         let controller = match source.attach_required {
             _ if self.record.attached == Step::Done => None,
             Some(false) => None,
@@ -199,7 +114,7 @@ impl Mounting<'_> {
         let controller = controller.with_mount_options(&source.access.mount_options);
         let call = || controller.call(&CONTROLLER_PUBLISH_VOLUME, &request, &request.secrets);
         let reply = self.take_step(|record| &mut record.attached, call);
-        // The driver may have attached it before it failed, and no mount table would show that.
+        // The driver may have attached the volume before it failed, and no mount table would show that.
         if let Err(Failure { outcome: Outcome::Failed(Code::INTERNAL | Code::UNKNOWN), .. }) = reply {
             self.record.attached = Step::Unknown;
         }
@@ -208,7 +123,8 @@ impl Mounting<'_> {
     }
 
     fn stage(&mut self) -> Result<(), Failure> {
-        let (node, source) = (self.node, self.source);
+        let node = self.node;
+        let source = self.source;
         if self.record.staged == Step::Done || !node.can(Can::Stage) {
             return Ok(());
         }
@@ -221,7 +137,8 @@ impl Mounting<'_> {
             volume_context: source.attributes.clone(),
             ..Default::default()
         };
-        let (session, paths) = (self.session, self.record.paths());
+        let session = self.session;
+        let paths = self.record.paths();
         self.take_step(
             |record| &mut record.staged,
             || {
@@ -229,25 +146,24 @@ impl Mounting<'_> {
                 node.call(&NODE_STAGE_VOLUME, &request, &request.secrets)
             },
         )?;
-        // A wrong yes costs one more call. After a wrong no, a lost mount would send data to the machine's own disk.
+        // If the mount table cannot be read, assume a mount. A wrong `true` costs one more call, but after a wrong
+        // `false` a lost mount would send data to the machine's own disk.
         let staging = real_place(&self.paths.staging);
         self.record.staging_is_mount = mount_table().map_or(true, |table| table.has_at_or_below(&staging));
         Ok(())
     }
 
     fn publish(&mut self) -> Result<(), Failure> {
-        let (node, source, consumer) = (self.node, self.source, self.consumer);
+        let node = self.node;
+        let source = self.source;
+        let consumer = self.consumer;
         if *self.record.published(&consumer.uid) == Step::Done {
             return Ok(());
         }
-        let pod = [
-            ("pod.name", &*consumer.name),
-            ("pod.namespace", POD_NAMESPACE),
-            ("pod.uid", &consumer.uid),
-            ("serviceAccount.name", "default"),
-            ("ephemeral", "false"),
-        ];
-        let pod = pod.map(|(key, value)| (format!("csi.storage.k8s.io/{key}"), value.to_owned()));
+        let mut volume_context = source.attributes.clone();
+        if source.wants_pod_info {
+            volume_context.extend(pod_info(consumer));
+        }
         let request = NodePublishVolumeRequest {
             volume_id: source.handle.clone(),
             publish_context: self.record.publish_context.clone(),
@@ -256,15 +172,11 @@ impl Mounting<'_> {
             volume_capability: Some(source.access.capability(node, consumer.group)).into(),
             readonly: self.record.targets[&consumer.uid].read_only,
             secrets: look_up(self.secrets, &source.publish_secret)?,
-            volume_context: source
-                .attributes
-                .clone()
-                .into_iter()
-                .chain(pod.into_iter().filter(|_| source.wants_pod_info))
-                .collect(),
+            volume_context,
             ..Default::default()
         };
-        let (session, paths) = (self.session, self.record.paths());
+        let session = self.session;
+        let paths = self.record.paths();
         let call = || {
             paths.prepare_target(consumer, &session.context.settings.node_name)?;
             node.call(&NODE_PUBLISH_VOLUME, &request, &request.secrets)
@@ -272,7 +184,8 @@ impl Mounting<'_> {
         self.take_step(|record| record.published(&consumer.uid), call).map(drop)
     }
 
-    /// Stores the intent, along with the result of the step before.
+    /// Makes the call for one step, and notes its outcome in the record. Before the call it stores the intent,
+    /// along with the result of the previous step.
     fn take_step<T>(
         &mut self,
         step: impl Fn(&mut Record) -> &mut Step,
@@ -296,52 +209,16 @@ impl Mounting<'_> {
         };
         result
     }
+}
 
-    fn finish(&self, read_only: bool, table: &MountTable) -> Result<Mounted, Failure> {
-        let (target, is_device) = (self.paths.target(&self.consumer.uid), self.source.access.is_block);
-        let mount_point = Some(real_place(&target)).filter(|point| table.has(point));
-        let host_path = match mount_point {
-            _ if is_device => real_device(&target).map_err(|_| self.invisible(&target))?,
-            Some(_) => target.display().to_string(),
-            None => return Err(self.invisible(&target)),
-        };
-        let (mut warnings, cancel) = (Vec::new(), &self.session.cancel);
-        match self.group(read_only) {
-            Some(group) if self.source.allows_group_change => {
-                warnings.extend(give_to_group(&target, group, cancel)?)
-            }
-            Some(_) => {
-                let driver = &self.source.driver;
-                warnings.push(format!(
-                    "it keeps its group; to change that, apply a CSIDriver {driver} with fsGroupPolicy: File"
-                ));
-            }
-            None => {}
-        }
-        if let Some(point) = mount_point.as_ref().filter(|_| !is_device && !read_only) {
-            warnings.extend(label_for_containers(point, table, cancel)?);
-        }
-        let volume = self.source.volume.clone();
-        Ok(Mounted {
-            volume,
-            host_path,
-            is_device,
-            is_path_of_device: false,
-            read_only,
-            options: Vec::new(),
-            mount_point,
-            warning: joined(warnings),
-            location: None,
-        })
-    }
-
-    fn invisible(&self, target: &Path) -> Failure {
-        Failure::lasting(format!(
-            "the driver {} reported success, but the host sees no mount at {}; if it runs in a container, \
-             give it {} at the same path, with rshared propagation",
-            self.source.driver,
-            target.display(),
-            self.record.root.display()
-        ))
-    }
+/// The keys with which kubelet tells a driver about the pod that a volume is published for.
+fn pod_info(consumer: &Consumer) -> [(String, String); 5] {
+    let pod = [
+        ("pod.name", &*consumer.name),
+        ("pod.namespace", POD_NAMESPACE),
+        ("pod.uid", &consumer.uid),
+        ("serviceAccount.name", "default"),
+        ("ephemeral", "false"),
+    ];
+    pod.map(|(key, value)| (format!("csi.storage.k8s.io/{key}"), value.to_owned()))
 }
