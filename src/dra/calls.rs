@@ -1,6 +1,6 @@
-//! Prepares and unprepares claims, with one call to each driver. This blocks, so it runs on a pool.
+//! Prepares and unprepares resource claims, with one call to each driver. This blocks, so it runs on a pool.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use protobuf::Message;
@@ -14,7 +14,7 @@ use crate::rpc::{Code, Connection, Failure, Method, Outcome};
 use crate::store::{Store, Table};
 use crate::telemetry::metrics::{self, Sample};
 
-/// Replies are stored. A claim has up to 32 devices.
+/// Replies are stored, so their size is limited. A resource claim has at most 32 devices.
 const MAX_REPLY_BYTES: usize = 4 << 20;
 
 #[derive(Clone)]
@@ -23,9 +23,9 @@ pub struct Plugin {
     pub service: &'static Service,
 }
 
-/// What a task has to work with while it has some claims to itself.
+/// What a task works with while it has exclusive use of some resource claims.
 pub struct Session {
-    /// As the store has them.
+    /// The records of those resource claims, as they are in the store.
     pub records: BTreeMap<ClaimKey, Record>,
     /// By driver.
     pub plugins: HashMap<String, Plugin>,
@@ -34,7 +34,7 @@ pub struct Session {
     pub timeout: Duration,
 }
 
-/// The claims that each driver is to be called about.
+/// The resource claims that each driver is to be called about.
 type Batches = BTreeMap<String, Vec<Reserved>>;
 
 impl Session {
@@ -43,14 +43,14 @@ impl Session {
         user: &str,
         claims: Vec<Reserved>,
     ) -> Result<Vec<Vec<PreparedDevice>>, Failure> {
-        let (mut records, mut batches) = (self.records.clone(), Batches::new());
+        let mut records = self.records.clone();
+        let mut batches = Batches::new();
         for claim in &claims {
-            let (users, boot, prepared) = Default::default();
             let record = records.entry(claim.key.clone()).or_insert(Record {
                 claim: claim.clone(),
-                users,
-                boot,
-                prepared,
+                users: BTreeSet::new(),
+                boot: String::new(),
+                prepared: BTreeMap::new(),
             });
             if record.claim != *claim {
                 return Err(Failure::postponed(format!(
@@ -58,13 +58,15 @@ impl Session {
                     claim.key
                 )));
             }
-            if std::mem::replace(&mut record.boot, self.boot.clone()) != self.boot {
+            if record.boot != self.boot {
+                record.boot = self.boot.clone();
                 record.prepared.clear();
             }
             record.users.insert(user.to_owned());
             for driver in claim.drivers().into_iter().filter(|driver| !record.prepared.contains_key(*driver))
             {
-                // Or the grant would owe a call to a driver that never heard of it.
+                // Fail before the record is saved. Otherwise the grant would have to unprepare the resource claim
+                // with a driver that was never asked to prepare it.
                 self.plugin(driver)?;
                 batches.entry(driver.clone()).or_default().push(claim.clone());
             }
@@ -74,14 +76,21 @@ impl Session {
         let failures = self.call_each("PrepareResources", &batches, |plugin, driver, batch| {
             let method = &plugin.service.prepare;
             let mut results = self.call(plugin, driver, method, batch)?.claims;
-            Ok(Vec::from_iter(batch.iter().map(|claim| {
-                let result = results.remove(&claim.uid)?;
-                if let Some(record) = records.get_mut(&claim.key).filter(|_| result.error.is_empty()) {
+            let mut errors = Vec::new();
+            for claim in batch {
+                let Some(result) = results.remove(&claim.uid) else {
+                    errors.push(None);
+                    continue;
+                };
+                if result.error.is_empty()
+                    && let Some(record) = records.get_mut(&claim.key)
+                {
                     let devices = result.devices.into_iter().map(|device| prepared_device(driver, device));
                     record.prepared.insert(driver.to_owned(), devices.collect());
                 }
-                Some(result.error)
-            })))
+                errors.push(Some(result.error));
+            }
+            Ok(errors)
         });
         let saved = if batches.is_empty() { Ok(()) } else { self.save(records) };
         combined(failures).and(saved)?;
@@ -91,14 +100,16 @@ impl Session {
     }
 
     pub fn unprepare(&mut self, user: &str, abandon: bool) -> Result<(), Failure> {
-        let (mut records, mut batches, mut leaving) = (self.records.clone(), Batches::new(), Vec::new());
+        let mut records = self.records.clone();
+        let mut batches = Batches::new();
+        let mut unused = Vec::new();
         for record in records.values_mut().filter(|record| record.users.contains(user)) {
             if record.users.len() > 1 {
                 record.users.remove(user);
                 continue;
             }
             record.prepared.clear();
-            leaving.push(record.claim.key.clone());
+            unused.push(record.claim.key.clone());
             for driver in record.claim.drivers() {
                 batches.entry(driver.clone()).or_default().push(record.claim.clone());
             }
@@ -111,36 +122,39 @@ impl Session {
             Ok(batch.iter().map(|claim| Some(results.remove(&claim.uid)?.error)).collect())
         });
         if abandon {
-            failures
-                .drain(..)
-                .for_each(|(claim, failure)| log::warn!("abandoned the resourceclaim {claim}: {failure}"));
+            for (claim, failure) in failures.drain(..) {
+                log::warn!("abandoned the resourceclaim {claim}: {failure}");
+            }
         }
-        records.retain(|key, _| !leaving.contains(key) || failures.iter().any(|(failed, _)| failed == key));
-        let saved = if leaving.is_empty() { Ok(()) } else { self.save(records) };
+        records.retain(|key, _| !unused.contains(key) || failures.iter().any(|(failed, _)| failed == key));
+        let saved = if unused.is_empty() { Ok(()) } else { self.save(records) };
         combined(failures).and(saved)
     }
 
-    /// `call` returns each claim's error, which is empty for a success, or `None` if the reply has left it out.
+    /// Makes one call to each driver, and returns the failures. `call` returns the error of each resource claim in the
+    /// batch: an empty string for a success, or `None` if the reply leaves the claim out.
     fn call_each(
         &self,
         operation: &'static str,
         batches: &Batches,
         mut call: impl FnMut(&Plugin, &str, &[Reserved]) -> Result<Vec<Option<String>>, Failure>,
     ) -> Vec<(ClaimKey, Failure)> {
-        let (began, mut failures) = (Instant::now(), Vec::new());
+        let began = Instant::now();
+        let mut failures = Vec::new();
         for (driver, batch) in batches {
             let errors = self.plugin(driver).and_then(|plugin| call(plugin, driver, batch));
             for (position, Reserved { key, .. }) in batch.iter().enumerate() {
-                let blame = |what: &str| {
+                let describe = |what: &str| {
                     format!("the driver {driver} fails the resourceclaim {key}: {what}; check its log")
                 };
                 let failure = match errors.as_ref().map(|errors| errors[position].as_deref()) {
                     Ok(Some("")) => continue,
-                    // The API has no code for one claim's error, so nothing says that it is final.
-                    Ok(Some(error)) => {
-                        Failure { message: blame(&clipped(error)), outcome: Outcome::Failed(Code::UNKNOWN) }
-                    }
-                    Ok(None) => Failure::lasting(blame("its reply leaves it out")),
+                    // The error of a single resource claim has no status code, so it is not treated as final.
+                    Ok(Some(error)) => Failure {
+                        message: describe(&clipped(error)),
+                        outcome: Outcome::Failed(Code::UNKNOWN),
+                    },
+                    Ok(None) => Failure::lasting(describe("its reply leaves it out")),
                     Err(failure) => failure.clone(),
                 };
                 failures.push((key.clone(), failure));
@@ -160,7 +174,7 @@ impl Session {
         self.plugins.get(driver).ok_or_else(|| Failure::postponed(no_driver(driver)))
     }
 
-    /// It is never cancelled, since the driver would carry on unseen.
+    /// The call is never cancelled, since the driver would carry on and its result would be lost.
     fn call<Reply: Message>(
         &self,
         plugin: &Plugin,
@@ -185,7 +199,7 @@ impl Session {
         reply.map_err(|error| Failure::of_call(driver, &error, "--dra-timeout"))
     }
 
-    /// Returns once `records` are durable, in place of those that the session had.
+    /// Replaces the session's records with `records`, and returns once they are durable.
     fn save(&mut self, records: BTreeMap<ClaimKey, Record>) -> Result<(), Failure> {
         let gone = self
             .records
@@ -211,7 +225,7 @@ fn prepared_device(driver: &str, device: Device) -> PreparedDevice {
     }
 }
 
-/// It may pass only if each of them may.
+/// Combines the failures into one, which can succeed later only if each of them can.
 fn combined(failures: Vec<(ClaimKey, Failure)>) -> Result<(), Failure> {
     let can_succeed_later = |failure: &Failure| (failure.may_pass(), failure.is_worth_repeating());
     let Some((_, worst)) = failures.iter().min_by_key(|(_, failure)| can_succeed_later(failure)) else {

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use k8s_openapi::api::resource::v1::ResourceClaim;
+use k8s_openapi::api::resource::v1 as kinds;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::DeviceId;
+use super::objects::{AllocationResult, ResourceClaim};
 use crate::base::error::Invalid;
-use crate::kube::{ApiPath, DEFAULT_NAMESPACE, check_namespace, check_object_name, items};
+use crate::kube::{ApiPath, DEFAULT_NAMESPACE, check_namespace, check_object_name};
 
 /// Shown as `NAMESPACE/NAME`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -19,7 +19,7 @@ pub struct ClaimKey {
 }
 
 impl ClaimKey {
-    /// A name alone is in the default namespace.
+    /// A name without a namespace refers to the default namespace.
     pub fn parse(text: &str) -> Result<Self, Invalid> {
         if text.contains([',', ':']) {
             return Err(Invalid("write one claim as NAMESPACE/NAME, and repeat the flag for more".into()));
@@ -32,12 +32,12 @@ impl ClaimKey {
         Ok(Self { namespace: namespace.to_owned(), name: name.to_owned() })
     }
 
-    pub(super) fn of(claim: &Value) -> Self {
-        Self { namespace: field(claim, "namespace"), name: field(claim, "name") }
+    pub(super) fn of(claim: &ResourceClaim) -> Self {
+        Self { namespace: claim.metadata.namespace.clone(), name: claim.metadata.name.clone() }
     }
 
-    pub(super) fn place(&self) -> ApiPath {
-        ApiPath::of::<ResourceClaim>().within(&self.namespace).named(&self.name)
+    pub(super) fn path(&self) -> ApiPath {
+        ApiPath::of::<kinds::ResourceClaim>().within(&self.namespace).named(&self.name)
     }
 }
 
@@ -47,7 +47,7 @@ impl fmt::Display for ClaimKey {
     }
 }
 
-/// A claim and its allocation, as grants' and claims' records hold them.
+/// A resource claim and its allocated devices. The records of grants and of resource claims store this.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Reserved {
     pub key: ClaimKey,
@@ -56,27 +56,15 @@ pub struct Reserved {
 }
 
 impl Reserved {
-    pub(super) fn of(claim: &Value) -> Self {
+    pub(super) fn of(claim: &ResourceClaim) -> Self {
         Self {
             key: ClaimKey::of(claim),
-            uid: field(claim, "uid"),
-            devices: devices_in(&claim["status"]["allocation"]),
+            uid: claim.metadata.uid.clone(),
+            devices: claim.status.allocation.iter().flat_map(AllocationResult::device_ids).collect(),
         }
     }
 
     pub fn drivers(&self) -> BTreeSet<&String> {
         self.devices.iter().map(|device| &device.driver).collect()
     }
-}
-
-pub fn devices_in(allocation: &Value) -> Vec<DeviceId> {
-    items(&allocation["devices"]["results"])
-        .iter()
-        .filter_map(|result| DeviceId::deserialize(result).ok())
-        .collect()
-}
-
-/// Of any object's metadata.
-pub fn field(object: &Value, name: &str) -> String {
-    object["metadata"][name].as_str().unwrap_or_default().to_owned()
 }

@@ -1,103 +1,159 @@
-//! What this node writes on a ResourceClaim, and the patches that take it back. No I/O is done here.
+//! The finalizers, reservations and allocations that this node writes on a ResourceClaim, and the merge patches that
+//! add and remove them. No I/O is done here.
 //!
-//! Invariant: a finalizer is added before what it stands for, and removed after it. So whatever a crash leaves
-//! undone can be read from the claim alone.
+//! Invariant: a finalizer is added before the reservation or allocation that it stands for, and is removed after it.
+//! So the resource claim alone shows what a crash has left undone.
 
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
 use super::Consumer;
-use crate::kube::{IN_USE, items, mark};
+use super::objects::{AllocationResult, ConsumerReference, ResourceClaim};
+use crate::kube::{IN_USE, mark};
 
 const ALLOCATED: &str = "allocated";
 const GROUP: &str = "nodeplug.local";
 
-/// Holds the node's name.
+/// Reads and writes the marks of one node. A method that returns a patch returns `None` if nothing has to change.
 #[derive(Clone, Copy)]
-pub struct Marks<'a>(pub &'a str);
+pub struct Marks<'a> {
+    pub node: &'a str,
+}
 
-/// What a claim bears of this node.
+/// The marks of this node that a resource claim has.
 #[derive(Default)]
-pub struct Traces {
-    /// The UIDs of the grants.
+pub struct PresentMarks {
+    /// The UIDs of the grants that it is reserved for.
     pub reservations: BTreeSet<String>,
     pub has_finalizer: bool,
 }
 
 impl Marks<'_> {
-    pub fn traces(self, claim: &Value) -> Traces {
-        let ours = reservations(claim).iter().filter(|entry| self.is_ours(entry));
-        Traces {
-            reservations: ours.filter_map(|entry| Some(entry["uid"].as_str()?.to_owned())).collect(),
-            has_finalizer: [IN_USE, ALLOCATED].iter().any(|what| self.has(claim, what)),
+    pub fn present_on(self, claim: &ResourceClaim) -> PresentMarks {
+        let ours = claim.status.reserved_for.iter().filter(|entry| self.is_ours(entry));
+        PresentMarks {
+            reservations: ours.map(|entry| entry.uid.clone()).collect(),
+            has_finalizer: self.has_finalizer(claim, IN_USE) || self.has_finalizer(claim, ALLOCATED),
         }
     }
 
-    pub fn add_finalizers(self, claim: &Value, is_allocating: bool) -> Option<Value> {
-        let needed = [IN_USE].into_iter().chain(is_allocating.then_some(ALLOCATED));
-        let missing: Vec<Value> =
-            needed.filter(|what| !self.has(claim, what)).map(|what| mark(self.0, what).into()).collect();
-        (!missing.is_empty())
-            .then(|| json!({ "metadata": { "finalizers": ([finalizers(claim), &missing].concat()) } }))
+    pub fn add_finalizers(self, claim: &ResourceClaim, is_allocating: bool) -> Option<Value> {
+        let mut finalizers = claim.metadata.finalizers.clone();
+        if !self.has_finalizer(claim, IN_USE) {
+            finalizers.push(mark(self.node, IN_USE));
+        }
+        if is_allocating && !self.has_finalizer(claim, ALLOCATED) {
+            finalizers.push(mark(self.node, ALLOCATED));
+        }
+        finalizers_patch(claim, &finalizers)
     }
 
-    pub fn reserve(self, claim: &Value, consumer: &Consumer, allocation: Option<&Value>) -> Option<Value> {
-        if self.traces(claim).reservations.contains(&consumer.uid) {
+    pub fn reserve(
+        self,
+        claim: &ResourceClaim,
+        consumer: &Consumer,
+        allocation: Option<&AllocationResult>,
+    ) -> Option<Value> {
+        if self.present_on(claim).reservations.contains(&consumer.uid) {
             return None;
         }
-        let name = format!("{}/{}", self.0, consumer.name);
-        let entry = json!({ "apiGroup": GROUP, "resource": "grants", "name": name, "uid": consumer.uid });
-        let mut patch = json!({ "status": { "reservedFor": ([reservations(claim), &[entry]].concat()) } });
-        if let Some(allocation) = allocation {
-            patch["status"]["allocation"] = allocation.clone();
-        }
-        Some(patch)
+        let entry = ConsumerReference {
+            api_group: Some(GROUP.to_owned()),
+            resource: "grants".to_owned(),
+            name: format!("{}/{}", self.node, consumer.name),
+            uid: consumer.uid.clone(),
+            ..Default::default()
+        };
+        let entries: Vec<_> = claim.status.reserved_for.iter().chain([&entry]).collect();
+        Some(match allocation {
+            Some(allocation) => json!({ "status": { "reservedFor": entries, "allocation": allocation } }),
+            None => json!({ "status": { "reservedFor": entries } }),
+        })
     }
 
-    /// `holders` are the UIDs of the grants that still have it.
-    pub fn unreserve(self, claim: &Value, holders: &BTreeSet<String>) -> Option<Value> {
-        let is_held = |entry: &Value| entry["uid"].as_str().is_some_and(|uid| holders.contains(uid));
+    /// Removes this node's reservations, except those of the `holders`, which are the UIDs of the grants that still
+    /// hold the resource claim. An allocation that this node made is removed with the last reservation.
+    pub fn unreserve(self, claim: &ResourceClaim, holders: &BTreeSet<String>) -> Option<Value> {
+        let entries = &claim.status.reserved_for;
         let kept: Vec<_> =
-            reservations(claim).iter().filter(|entry| !self.is_ours(entry) || is_held(entry)).collect();
+            entries.iter().filter(|entry| !self.is_ours(entry) || holders.contains(&entry.uid)).collect();
         if kept.is_empty() && holders.is_empty() && self.has_allocated(claim) {
             return Some(json!({ "status": { "reservedFor": null, "allocation": null, "devices": null } }));
         }
-        (kept.len() < reservations(claim).len()).then(|| json!({ "status": { "reservedFor": kept } }))
+        (kept.len() < entries.len()).then(|| json!({ "status": { "reservedFor": kept } }))
     }
 
-    pub fn remove_finalizers(self, claim: &Value, holders: &BTreeSet<String>) -> Option<Value> {
-        let is_in_use = !holders.is_empty() || !self.traces(claim).reservations.is_empty();
-        let spent = [(IN_USE, is_in_use), (ALLOCATED, self.has_allocated(claim))]
-            .map(|(what, is_needed)| (!is_needed).then(|| Value::from(mark(self.0, what))));
-        let kept: Vec<_> =
-            finalizers(claim).iter().filter(|it| !spent.iter().flatten().any(|spent| spent == *it)).collect();
-        (kept.len() < finalizers(claim).len()).then(|| json!({ "metadata": { "finalizers": kept } }))
+    /// Removes those of this node's finalizers that stand for no holder, reservation or allocation.
+    pub fn remove_finalizers(self, claim: &ResourceClaim, holders: &BTreeSet<String>) -> Option<Value> {
+        let mut finalizers = claim.metadata.finalizers.clone();
+        if holders.is_empty() && self.present_on(claim).reservations.is_empty() {
+            finalizers.retain(|finalizer| *finalizer != mark(self.node, IN_USE));
+        }
+        if !self.has_allocated(claim) {
+            finalizers.retain(|finalizer| *finalizer != mark(self.node, ALLOCATED));
+        }
+        finalizers_patch(claim, &finalizers)
     }
 
-    /// Our finalizer alone does not say so: another may have allocated it between our two writes.
-    fn has_allocated(self, claim: &Value) -> bool {
-        let allocation = &claim["status"]["allocation"];
-        let selector = &allocation["nodeSelector"];
-        let is_for_here = selector["nodeSelectorTerms"][0]["matchFields"][0]["values"][0] == self.0;
-        let is_empty = allocation.is_object() && items(&allocation["devices"]["results"]).is_empty();
-        self.has(claim, ALLOCATED) && (is_for_here || is_empty)
+    /// Whether this node made the allocation. The finalizer alone does not prove that, since another allocator may
+    /// have written its allocation between this node's two writes.
+    fn has_allocated(self, claim: &ResourceClaim) -> bool {
+        let Some(allocation) = &claim.status.allocation else { return false };
+        let could_be_ours =
+            selected_node(allocation) == Some(self.node) || allocation.devices.results.is_empty();
+        self.has_finalizer(claim, ALLOCATED) && could_be_ours
     }
 
-    fn has(self, claim: &Value, what: &str) -> bool {
-        finalizers(claim).contains(&mark(self.0, what).into())
+    fn has_finalizer(self, claim: &ResourceClaim, purpose: &str) -> bool {
+        claim.metadata.finalizers.contains(&mark(self.node, purpose))
     }
 
-    fn is_ours(self, entry: &Value) -> bool {
-        let node = entry["name"].as_str().and_then(|name| name.split_once('/')).map(|(node, _)| node);
-        entry["apiGroup"] == GROUP && node == Some(self.0)
+    fn is_ours(self, entry: &ConsumerReference) -> bool {
+        let node = entry.name.split_once('/').map(|(node, _grant)| node);
+        entry.api_group.as_deref() == Some(GROUP) && node == Some(self.node)
     }
 }
 
-fn reservations(claim: &Value) -> &[Value] {
-    items(&claim["status"]["reservedFor"])
+fn finalizers_patch(claim: &ResourceClaim, finalizers: &[String]) -> Option<Value> {
+    (finalizers != claim.metadata.finalizers).then(|| json!({ "metadata": { "finalizers": finalizers } }))
 }
 
-fn finalizers(claim: &Value) -> &[Value] {
-    items(&claim["metadata"]["finalizers"])
+/// The first value of the first field in the node selector. That is where the allocator puts the node's name.
+fn selected_node(allocation: &AllocationResult) -> Option<&str> {
+    let term = allocation.node_selector.as_ref()?.node_selector_terms.first()?;
+    let field = term.match_fields.as_ref()?.first()?;
+    field.values.as_ref()?.first().map(String::as_str)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patches_keep_the_reservations_and_finalizers_of_others() {
+        let pod = json!({ "resource": "pods", "name": "web", "uid": "p", "novelty": [1] });
+        let far = json!({ "apiGroup": GROUP, "resource": "grants", "name": "n2/job", "uid": "f" });
+        let ours = json!({ "apiGroup": GROUP, "resource": "grants", "name": "n1/job", "uid": "g" });
+        let claim = |finalizers: &[&str], entries: &[&Value]| -> ResourceClaim {
+            let claim =
+                json!({ "metadata": { "finalizers": finalizers }, "status": { "reservedFor": entries } });
+            serde_json::from_value(claim).unwrap()
+        };
+        let finalizers = |list: &[&str]| Some(json!({ "metadata": { "finalizers": list } }));
+        let entries = |list: &[&Value]| Some(json!({ "status": { "reservedFor": list } }));
+        let theirs = ["n2.nodeplug.local/in-use"];
+        let both = ["n2.nodeplug.local/in-use", "n1.nodeplug.local/in-use"];
+        let marks = Marks { node: "n1" };
+        let grant = Consumer { uid: "g".into(), name: "job".into() };
+        let no_holders = BTreeSet::new();
+
+        let unmarked = claim(&theirs, &[&pod, &far]);
+        assert_eq!(marks.add_finalizers(&unmarked, false), finalizers(&both));
+        assert_eq!(marks.reserve(&unmarked, &grant, None), entries(&[&pod, &far, &ours]));
+        let reserved = claim(&both, &[&pod, &far, &ours]);
+        assert_eq!(marks.remove_finalizers(&reserved, &no_holders), None);
+        assert_eq!(marks.unreserve(&reserved, &no_holders), entries(&[&pod, &far]));
+        assert_eq!(marks.remove_finalizers(&claim(&both, &[&pod, &far]), &no_holders), finalizers(&theirs));
+    }
 }

@@ -5,6 +5,7 @@ mod calls;
 mod claim;
 mod driver;
 mod marks;
+mod objects;
 mod owner;
 mod record;
 mod reservation;
@@ -26,14 +27,14 @@ use crate::rpc::{Failure, await_answer};
 use crate::store::Store;
 use crate::telemetry::events::Events;
 use crate::views::ResourceView;
-use owner::{Message, Owner, Work};
+use owner::{Message, Owner, Task};
 
 pub use allocation::DeviceId;
 pub use claim::{ClaimKey, Reserved};
 pub use record::{PreparedDevice, Record};
 
-/// How long a release waits to see its claims given up in the cluster. That goes on without it.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a release waits for its resource claims to be given up in the cluster. The work continues after the wait.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub fn no_driver(name: &str) -> String {
     format!("the DRA driver {name} is not running; start it, and see `nodeplug get plugins`")
@@ -60,15 +61,16 @@ pub struct Peers {
     pub updates: Sender<Update>,
 }
 
-/// News for the grants.
+/// A change that the owner of the grants needs to know about.
 pub enum Update {
-    /// `None` once no plugin serves it. Otherwise, whether each device that it has reported on is healthy.
+    /// A driver's name, and whether each device that it has reported on is healthy. The map is `None` once no plugin
+    /// serves the driver.
     Driver(String, Option<Arc<HashMap<DeviceId, bool>>>),
-    /// A grant that was refused its claims might now have them.
+    /// A grant that was refused its resource claims might get them if it tries again.
     RetryHint,
 }
 
-/// A grant, as a claim's `reservedFor` names it. It is stored with the grant.
+/// A grant, as a resource claim's `reservedFor` names it. It is stored with the grant.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Consumer {
     pub uid: String,
@@ -78,12 +80,12 @@ pub struct Consumer {
 #[derive(Default)]
 pub struct Report {
     pub drivers: Vec<ResourceView>,
-    /// How many prepared claims each driver has, and `<any>` in all.
+    /// How many prepared resource claims each driver has. The key `<any>` has the total.
     pub claims_in_use: HashMap<String, usize>,
     pub problems: Vec<String>,
 }
 
-/// The way to the handler's owner thread. Requests block until they are done.
+/// A handle to the handler's owner thread. Requests block until they are done.
 #[derive(Clone)]
 pub struct Claims {
     pub admitter: Admitter<Dra>,
@@ -92,8 +94,8 @@ pub struct Claims {
 
 impl Claims {
     pub fn start(settings: Settings, records: Vec<Record>, peers: Peers) -> io::Result<Self> {
-        let ((monitor, admitter), (inbox, messages)) =
-            (Monitor::new(&peers.pool, settings, &peers.events), unbounded());
+        let (monitor, admitter) = Monitor::new(&peers.pool, settings, &peers.events);
+        let (inbox, messages) = unbounded();
         let owner = Owner::new(monitor, records, peers, inbox.clone())?;
         spawn_named("dra", move || owner.run(&messages))?;
         Ok(Self { admitter, owner: inbox })
@@ -112,30 +114,33 @@ impl Claims {
         tell(&self.owner, Message::Hold(consumer.clone(), claims));
     }
 
-    /// Allocates those that need it. Whatever comes of it, they may be held until [`Self::release`].
+    /// Reserves the resource claims, and allocates those that have no allocation. Even after a failure, they may be
+    /// held until [`Self::release`].
     pub fn reserve(
         &self,
         consumer: &Consumer,
         claims: Vec<ClaimKey>,
         cancel: &Cancel,
     ) -> Result<Vec<Reserved>, Failure> {
-        let ((reply, answer), (_wanted, waiting)) = (bounded(1), Cancel::pair());
+        let (reply, answer) = bounded(1);
+        let (_wanted, waiting) = Cancel::pair();
         tell(&self.owner, Message::Reserve(consumer.clone(), claims, waiting, reply));
         await_answer(&answer, cancel, None)
     }
 
-    /// Returns each claim's devices. After a failure, as after a success, [`Self::unprepare`] undoes what was done.
+    /// Returns each resource claim's devices. [`Self::unprepare`] undoes what was done, even after a failure.
     pub fn prepare(
         &self,
         consumer: &Consumer,
         claims: Vec<Reserved>,
         cancel: &Cancel,
     ) -> Result<Vec<Vec<PreparedDevice>>, Failure> {
-        let (keys, user) = (claims.iter().map(|claim| claim.key.clone()).collect(), consumer.uid.clone());
-        self.take_turn(keys, cancel, None, move |session| session.prepare(&user, claims))
+        let keys = claims.iter().map(|claim| claim.key.clone()).collect();
+        let user = consumer.uid.clone();
+        self.run_task(keys, cancel, None, move |session| session.prepare(&user, claims))
     }
 
-    /// With `abandon`, it forgets the claims that a driver cannot unprepare.
+    /// With `abandon`, the resource claims that a driver cannot unprepare are forgotten.
     pub fn unprepare(
         &self,
         consumer: &Consumer,
@@ -144,26 +149,28 @@ impl Claims {
         (cancel, deadline): (&Cancel, Option<Instant>),
     ) -> Result<(), Failure> {
         let user = consumer.uid.clone();
-        self.take_turn(claims, cancel, deadline, move |session| session.unprepare(&user, abandon))
+        self.run_task(claims, cancel, deadline, move |session| session.unprepare(&user, abandon))
     }
 
-    /// Ends the grant's reservations, and deallocates the claims that are left without any.
+    /// Ends the grant's reservations, and deallocates the resource claims that have no reservation left.
     pub fn release(&self, consumer: &Consumer, was_granted: bool) {
         let (done, released) = bounded(0);
         tell(&self.owner, Message::Release { grant: consumer.uid.clone(), was_granted, done });
-        let _ = released.recv_timeout(RELEASE_PATIENCE);
+        let _ = released.recv_timeout(RELEASE_TIMEOUT);
     }
 
-    fn take_turn<T: Send + 'static>(
+    /// Runs `work` once no earlier task has any of the `claims`, and waits for its result.
+    fn run_task<T: Send + 'static>(
         &self,
         claims: Vec<ClaimKey>,
         cancel: &Cancel,
         deadline: Option<Instant>,
         work: impl FnOnce(&mut calls::Session) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
-        let ((reply, answer), (_wanted, waiting)) = (bounded(1), Cancel::pair());
+        let (reply, answer) = bounded(1);
+        let (_wanted, waiting) = Cancel::pair();
         let work = Box::new(move |session: &mut _| tell(&reply, work(session)));
-        tell(&self.owner, Message::Run(claims, Work { cancel: waiting, work }));
+        tell(&self.owner, Message::Run(claims, Task { cancel: waiting, work }));
         await_answer(&answer, cancel, deadline)
     }
 }

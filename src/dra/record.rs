@@ -1,6 +1,7 @@
-//! How far a claim is prepared on this machine, as the store holds it. Every later release must read these.
+//! The stored record of how far a resource claim is prepared on this machine. Every later version of nodeplug must be
+//! able to read these records.
 //!
-//! Invariant: a record is there from before the first call to a driver until every driver has unprepared it.
+//! Invariant: a record exists from before the first call to a driver until every driver has unprepared the claim.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,15 +12,15 @@ use super::{DeviceId, Reserved};
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
     pub(super) claim: Reserved,
-    /// The UIDs of the grants that share it.
+    /// The UIDs of the grants that share the resource claim.
     pub(super) users: BTreeSet<String>,
-    /// The boot in which it was prepared.
+    /// The boot in which the resource claim was prepared.
     pub(super) boot: String,
-    /// By driver. One that is missing may have done anything, or nothing.
+    /// The prepared devices, by driver. A driver that is missing here may have done all, some or none of its work.
     pub(super) prepared: BTreeMap<String, Vec<PreparedDevice>>,
 }
 
-/// Grants' records hold it too.
+/// The records of grants store this type too.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PreparedDevice {

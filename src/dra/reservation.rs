@@ -1,21 +1,23 @@
-//! Allocates and reserves claims in the cluster, and gives them up. These block, and must run one at a time:
-//! nothing in the API keeps two claims from being given one device.
+//! Allocates and reserves resource claims in the cluster, and gives them up.
+//!
+//! These functions block. They must run one at a time, because nothing in the API keeps two resource claims from
+//! being given the same device.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use k8s_openapi::api::core::v1::VolumeNodeAffinity;
-use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim, ResourceSlice};
+use k8s_openapi::api::resource::v1 as kinds;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::allocation::{Refusal, Stock, allocate, classes_of};
-use super::claim::devices_in;
+use super::allocation::{NodeState, Refusal, allocate, classes_of};
 use super::marks::Marks;
+use super::objects::{AllocationResult, DeviceClass, ResourceClaim, ResourceSlice};
 use super::{ClaimKey, Consumer, DeviceId, Reserved, no_driver, writes};
-use crate::kube::{ApiError, ApiPath, CONFLICT, Cluster, MAX_ATTEMPTS, NOT_FOUND, Node, version_of};
+use crate::kube::{Api, ApiError, ApiPath, CONFLICT, Cluster, MAX_ATTEMPTS, NOT_FOUND, Node};
 use crate::rpc::Failure;
 
-/// With how this machine stood when it was asked for.
+/// A request to reserve resource claims for a grant, with the state of this machine at the time of the request.
 pub struct Reservation {
     pub cluster: Cluster,
     pub node: Node,
@@ -23,7 +25,7 @@ pub struct Reservation {
     pub claims: Vec<ClaimKey>,
     pub running_drivers: HashSet<String>,
     pub unhealthy: HashSet<DeviceId>,
-    /// The claims that are prepared here, which someone may have deleted by force.
+    /// The resource claims that are prepared here. Their devices are taken even if someone has deleted them by force.
     pub prepared: Vec<Reserved>,
 }
 
@@ -36,25 +38,30 @@ impl From<Refusal> for Failure {
     }
 }
 
-pub fn slices_of(cluster: &Cluster) -> ApiPath {
-    ApiPath::of::<ResourceSlice>().with_field("spec.nodeName", &cluster.node_name)
+/// The path of this node's ResourceSlices.
+pub fn slices_path(cluster: &Cluster) -> ApiPath {
+    ApiPath::of::<kinds::ResourceSlice>().with_field("spec.nodeName", &cluster.node_name)
+}
+
+/// The path of the ResourceClaims in all namespaces.
+pub fn claims_path() -> ApiPath {
+    ApiPath::of::<kinds::ResourceClaim>()
 }
 
 impl Reservation {
-    /// It writes nothing unless all the claims can be had.
+    /// Reserves the resource claims, and allocates those that need it. Nothing is written unless all can be had.
     pub fn make(&self) -> Result<Vec<Reserved>, Failure> {
         let mut attempts = 1..MAX_ATTEMPTS;
         loop {
             let claims: Vec<_> = self.claims.iter().map(|key| self.fetch(key)).collect::<Result<_, _>>()?;
-            let allocations = self.allocate(&claims)?;
+            let new_allocations = self.allocate(&claims)?;
             for (key, claim) in self.claims.iter().zip(&claims) {
-                self.check_reach(key, allocations.get(key).unwrap_or(&claim["status"]["allocation"]))?;
+                if let Some(allocation) = new_allocations.get(key).or(claim.status.allocation.as_ref()) {
+                    self.check_usable_here(key, allocation)?;
+                }
             }
-            let written = self
-                .claims
-                .iter()
-                .zip(claims)
-                .map(|(key, claim)| self.write(key, claim, allocations.get(key)));
+            let keyed = self.claims.iter().zip(claims);
+            let written = keyed.map(|(key, claim)| self.write(key, claim, new_allocations.get(key)));
             match written.collect::<Result<_, _>>() {
                 Err(error) if (error.is(CONFLICT) || error.is(NOT_FOUND)) && attempts.next().is_some() => {}
                 written => return Ok(written?),
@@ -62,15 +69,19 @@ impl Reservation {
         }
     }
 
-    fn fetch(&self, key: &ClaimKey) -> Result<Value, Failure> {
-        let claim: Value = self.cluster.api.get(&key.place())?.ok_or_else(|| {
+    fn marks(&self) -> Marks<'_> {
+        Marks { node: &self.node.name }
+    }
+
+    fn fetch(&self, key: &ClaimKey) -> Result<ResourceClaim, Failure> {
+        let claim: ResourceClaim = self.cluster.api.get(&key.path())?.ok_or_else(|| {
             Failure::postponed(format!(
                 "there is no resourceclaim {key}; `kubectl get resourceclaims -n {}` lists those there are",
                 key.namespace
             ))
         })?;
-        let is_ours = Marks(&self.node.name).traces(&claim).reservations.contains(&self.consumer.uid);
-        if !claim["metadata"]["deletionTimestamp"].is_null() && !is_ours {
+        let is_reserved = self.marks().present_on(&claim).reservations.contains(&self.consumer.uid);
+        if claim.metadata.deletion_timestamp.is_some() && !is_reserved {
             return Err(Failure::postponed(format!(
                 "the resourceclaim {key} is being deleted; create it anew"
             )));
@@ -78,79 +89,124 @@ impl Reservation {
         Ok(claim)
     }
 
-    /// For those that have no allocation.
-    fn allocate(&self, claims: &[Value]) -> Result<HashMap<ClaimKey, Value>, Failure> {
-        let open = claims.iter().filter(|claim| claim["status"]["allocation"].is_null());
-        let open: Vec<_> =
-            open.map(|claim| (ClaimKey::of(claim), ClaimKey::of(claim).to_string(), claim)).collect();
-        if open.is_empty() {
+    /// Returns an allocation for each of the `claims` that has none.
+    fn allocate(&self, claims: &[ResourceClaim]) -> Result<HashMap<ClaimKey, AllocationResult>, Failure> {
+        let unallocated: Vec<_> = claims.iter().filter(|claim| claim.status.allocation.is_none()).collect();
+        if unallocated.is_empty() {
             return Ok(HashMap::new());
         }
-        let (api, mut class_names, mut classes) = (&self.cluster.api, BTreeSet::new(), BTreeMap::new());
-        let specs: Vec<_> = open.iter().map(|(_, label, claim)| (label.as_str(), &claim["spec"])).collect();
-        for (label, spec) in &specs {
-            class_names.extend(classes_of(label, spec)?);
-        }
-        for name in class_names {
-            classes.extend(api.get(&ApiPath::of::<DeviceClass>().named(&name))?.map(|class| (name, class)));
-        }
-        // A watch could be behind our own latest allocation.
-        let slices = api.list::<Value>(&slices_of(&self.cluster), |it| serde_json::from_str(it))?.items;
-        let others = api
-            .list(&ApiPath::of::<ResourceClaim>(), |it| Ok(Reserved::of(&serde_json::from_str(it)?)))?
-            .items;
-        let held = others
-            .iter()
-            .chain(&self.prepared)
-            .flat_map(|claim| claim.devices.iter().map(|device| (device.clone(), claim.key.to_string())));
-        let stock = Stock {
-            node: &self.node.name,
+        let classes = self.fetch_classes(&unallocated)?;
+        // The slices and the claims are listed afresh, since a watch could be behind this node's latest allocation.
+        let slices = self.cluster.api.list(&slices_path(&self.cluster), ResourceSlice::read)?.items;
+        let held = self.list_held_devices()?;
+        let node = NodeState {
+            name: &self.node.name,
             slices: &slices,
             classes: &classes,
-            held: &held.collect(),
+            held: &held,
             unhealthy: &self.unhealthy,
         };
-        let allocations = allocate(&specs, &stock)?;
-        Ok(open.iter().map(|(key, ..)| key.clone()).zip(allocations).collect())
+        let allocations = allocate(&unallocated, &node)?;
+        Ok(unallocated.into_iter().map(ClaimKey::of).zip(allocations).collect())
     }
 
-    fn check_reach(&self, key: &ClaimKey, allocation: &Value) -> Result<(), Failure> {
-        let required = Option::deserialize(&allocation["nodeSelector"]).map_err(Failure::lasting)?;
-        if !self.node.meets(&Some(VolumeNodeAffinity { required })) {
+    /// Returns the classes that the `claims` name, by name. A class that does not exist is left out.
+    fn fetch_classes(&self, claims: &[&ResourceClaim]) -> Result<BTreeMap<String, DeviceClass>, Failure> {
+        let mut names = BTreeSet::new();
+        for claim in claims {
+            names.extend(classes_of(claim)?);
+        }
+        let mut classes = BTreeMap::new();
+        for name in names {
+            if let Some(class) = self.cluster.api.get(&ApiPath::of::<kinds::DeviceClass>().named(&name))? {
+                classes.insert(name, class);
+            }
+        }
+        Ok(classes)
+    }
+
+    /// Returns each device that is allocated or prepared, with the `namespace/name` of its resource claim.
+    fn list_held_devices(&self) -> Result<HashMap<DeviceId, String>, ApiError> {
+        let read = |json: &str| Ok(Reserved::of(&serde_json::from_str(json)?));
+        let in_cluster = self.cluster.api.list(&claims_path(), read)?.items;
+        let mut held = HashMap::new();
+        for claim in in_cluster.iter().chain(&self.prepared) {
+            for device in &claim.devices {
+                held.insert(device.clone(), claim.key.to_string());
+            }
+        }
+        Ok(held)
+    }
+
+    /// Checks that the allocation is for this node, and that the drivers of its devices are running.
+    fn check_usable_here(&self, key: &ClaimKey, allocation: &AllocationResult) -> Result<(), Failure> {
+        if !self.node.meets(&Some(VolumeNodeAffinity { required: allocation.node_selector.clone() })) {
             return Err(Failure::postponed(format!(
                 "the resourceclaim {key} is allocated devices of another node; release it there, or use another claim"
             )));
         }
-        let absent =
-            devices_in(allocation).into_iter().find(|device| !self.running_drivers.contains(&device.driver));
-        absent.map_or(Ok(()), |device| Err(Failure::postponed(no_driver(&device.driver))))
+        match allocation.device_ids().find(|device| !self.running_drivers.contains(&device.driver)) {
+            Some(device) => Err(Failure::postponed(no_driver(&device.driver))),
+            None => Ok(()),
+        }
     }
 
     fn write(
         &self,
         key: &ClaimKey,
-        mut claim: Value,
-        allocation: Option<&Value>,
+        mut claim: ResourceClaim,
+        new_allocation: Option<&AllocationResult>,
     ) -> Result<Reserved, ApiError> {
-        let (api, marks) = (&self.cluster.api, Marks(&self.node.name));
-        if let Some(patch) = marks.add_finalizers(&claim, allocation.is_some()) {
-            claim = writes::patch(api, &key.place(), version_of(&claim), patch)?;
+        let api = &self.cluster.api;
+        if let Some(patch) = self.marks().add_finalizers(&claim, new_allocation.is_some()) {
+            let patched = writes::patch(api, &key.path(), &claim.metadata.resource_version, patch)?;
+            claim = decode(key, &patched)?;
         }
-        if let Some(patch) = marks.reserve(&claim, &self.consumer, allocation) {
-            claim = writes::patch(api, &key.place().status(), version_of(&claim), patch)?;
+        if let Some(patch) = self.marks().reserve(&claim, &self.consumer, new_allocation) {
+            let patched = writes::patch(api, &key.path().status(), &claim.metadata.resource_version, patch)?;
+            claim = decode(key, &patched)?;
         }
         Ok(Reserved::of(&claim))
     }
 }
 
-/// Takes back what this node has written on the claim, except what the `holders` need.
-pub fn tidy(cluster: &Cluster, key: &ClaimKey, holders: &BTreeSet<String>) -> Result<(), ApiError> {
-    let marks = Marks(&cluster.node_name);
-    let amend = |place: ApiPath, known, change: &dyn Fn(&Value) -> Option<Value>| {
-        cluster.api.amend_with(writes::patch, &place, known, change)
-    };
-    let Some(claim) = amend(key.place().status(), None, &|claim| marks.unreserve(claim, holders))? else {
-        return Ok(());
-    };
-    amend(key.place(), Some(claim), &|claim| marks.remove_finalizers(claim, holders)).map(drop)
+/// Removes what this node has written on the resource claim, except what the `holders` need.
+pub fn remove_unneeded_marks(
+    cluster: &Cluster,
+    key: &ClaimKey,
+    holders: &BTreeSet<String>,
+) -> Result<(), ApiError> {
+    let api = &cluster.api;
+    let marks = Marks { node: &cluster.node_name };
+    let unreserved = amend(api, key, &key.path().status(), None, |claim| marks.unreserve(claim, holders))?;
+    if unreserved.is_some() {
+        amend(api, key, &key.path(), unreserved, |claim| marks.remove_finalizers(claim, holders))?;
+    }
+    Ok(())
+}
+
+/// Works like [`Api::amend`], except that `change` gets a typed resource claim.
+fn amend(
+    api: &Api,
+    key: &ClaimKey,
+    path: &ApiPath,
+    known: Option<Value>,
+    change: impl Fn(&ResourceClaim) -> Option<Value>,
+) -> Result<Option<Value>, ApiError> {
+    let mut decode_error = None;
+    let amended = api.amend_with(writes::patch, path, known, |json| match decode(key, json) {
+        Ok(claim) => change(&claim),
+        Err(error) => {
+            decode_error = Some(error);
+            None
+        }
+    });
+    decode_error.map_or(amended, Err)
+}
+
+fn decode(key: &ClaimKey, json: &Value) -> Result<ResourceClaim, ApiError> {
+    // The cause is left out, since it could quote a secret.
+    ResourceClaim::deserialize(json).map_err(|_| {
+        ApiError::unanswered(format!("the answer about the resourceclaim {key} is not what Kubernetes sends"))
+    })
 }

@@ -1,56 +1,59 @@
 //! Writes this node's marks on a ResourceClaim.
 //!
-//! The server compares a claim's opaque parameters byte for byte, and a JSON patch has it write them anew. So if they
-//! were stored with spaces, as Python's client sends them, it refuses every patch as a change of a fixed field. Only
-//! its binary form keeps the bytes.
+//! The API server compares the opaque parameters of a resource claim byte for byte, and encodes them again when it
+//! applies a patch in JSON. If they were stored with spaces, as Python's client sends them, the server therefore
+//! refuses every patch as a change to an immutable field. Only the server's binary form keeps the bytes, so a refused
+//! patch is applied to that form instead.
 
+use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimConsumerReference};
 use protobuf::Message;
+use serde::Deserialize;
 use serde_json::Value;
 
-use crate::kube::{Api, ApiError, ApiPath, INVALID, items};
+use crate::kube::{Api, ApiError, ApiPath, INVALID};
 use crate::rpc::decode;
 use crate::rpc::protos::resource_claim::{Consumer, Envelope};
 
+/// The binary form of every object begins with these bytes.
 const PREFIX: &[u8] = b"k8s\0";
 
-/// Applies one of the merge patches of `Marks`, if the claim is still at `version`.
-pub fn patch(api: &Api, place: &ApiPath, version: &str, patch: Value) -> Result<Value, ApiError> {
+/// Applies one of the merge patches of `Marks`, if the resource claim is still at `version`.
+pub fn patch(api: &Api, path: &ApiPath, version: &str, patch: Value) -> Result<Value, ApiError> {
     // A patch that sets or removes the allocation leaves no old bytes to compare, so its refusal has another cause.
-    let keeps_allocation = patch["status"].get("allocation").is_none();
-    match api.patch(place, version, patch.clone()) {
+    let keeps_allocation = patch.pointer("/status/allocation").is_none();
+    match api.patch(path, version, patch.clone()) {
         Err(error) if error.is(INVALID) && keeps_allocation => {
-            let stored = api.get_binary(&place.object())?;
-            api.replace_binary(place, &patched(&stored, version, &patch).ok_or(error)?)
+            let stored = api.get_binary(&path.object())?;
+            api.replace_binary(path, &patch_binary(&stored, version, &patch).ok_or(error)?)
         }
         result => result,
     }
 }
 
-/// `None` if `stored` is not in the binary form.
-fn patched(stored: &[u8], version: &str, patch: &Value) -> Option<Vec<u8>> {
+/// Applies the finalizers and the reservations of `patch`. Returns `None` if `stored` is not in the binary form.
+fn patch_binary(stored: &[u8], version: &str, patch: &Value) -> Option<Vec<u8>> {
+    // A merge patch has the shape of the object, with only the fields that change.
+    let patch = ResourceClaim::deserialize(patch).ok()?;
     let mut envelope: Envelope = decode(stored.strip_prefix(PREFIX)?).ok()?;
     let claim = envelope.claim.as_mut()?;
     let metadata = claim.metadata.as_mut()?;
     metadata.resource_version = version.to_owned();
-    if let Some(finalizers) = patch["metadata"].get("finalizers") {
-        metadata.finalizers = items(finalizers).iter().map(text).collect();
+    if let Some(finalizers) = patch.metadata.finalizers {
+        metadata.finalizers = finalizers;
     }
-    if let Some(consumers) = patch["status"].get("reservedFor") {
-        claim.status.mut_or_insert_default().reserved_for = items(consumers).iter().map(consumer).collect();
+    if let Some(entries) = patch.status.and_then(|status| status.reserved_for) {
+        claim.status.mut_or_insert_default().reserved_for =
+            entries.into_iter().map(binary_consumer).collect();
     }
     Some([PREFIX, &envelope.write_to_bytes().ok()?].concat())
 }
 
-fn consumer(entry: &Value) -> Consumer {
+fn binary_consumer(entry: ResourceClaimConsumerReference) -> Consumer {
     Consumer {
-        api_group: text(&entry["apiGroup"]),
-        resource: text(&entry["resource"]),
-        name: text(&entry["name"]),
-        uid: text(&entry["uid"]),
+        api_group: entry.api_group.unwrap_or_default(),
+        resource: entry.resource,
+        name: entry.name,
+        uid: entry.uid,
         ..Default::default()
     }
-}
-
-fn text(value: &Value) -> String {
-    value.as_str().unwrap_or_default().to_owned()
 }

@@ -10,35 +10,49 @@ use crate::base::text::{clipped, listed};
 
 const WAIT_FOR_DRIVER: &str = "wait for the driver to publish the rest, or read its log";
 
-/// Devices are indices into the inventory.
+/// How many devices a request needs, and which would suit it. Each device is an index into the inventory.
 pub struct Demand {
     pub count: usize,
-    /// The best comes first.
+    /// The free devices that match, in order of preference.
     pub candidates: Vec<usize>,
-    /// These match too, but cannot be picked.
-    pub out_of_reach: Vec<usize>,
+    /// The devices that match, but cannot be picked.
+    pub unusable: Vec<usize>,
 }
 
-pub struct Survey<'a> {
+pub struct CandidateFinder<'a> {
     inventory: &'a Inventory<'a>,
     selectors: Selectors<'a>,
 }
 
-/// An expression, and the title of the class or request that has it.
-type Selector<'a> = (&'a str, &'a str);
+struct Selector<'a> {
+    expression: &'a str,
+    /// The title of the class or the request that has the selector.
+    owner: &'a str,
+}
 
-impl<'a> Survey<'a> {
+/// Why a request cannot be met, and what the user can do about it.
+struct Shortage {
+    cause: String,
+    advice: &'static str,
+}
+
+impl<'a> CandidateFinder<'a> {
     pub fn new(inventory: &'a Inventory<'a>) -> Self {
         Self { inventory, selectors: Selectors::default() }
     }
 
     pub fn demand_of(&mut self, request: &'a Request, class: Option<&'a Class>) -> Result<Demand, Refusal> {
-        let of_class =
-            class.into_iter().flat_map(|class| class.selectors.iter().map(|it| (*it, &*class.title)));
-        let own = request.selectors.iter().map(|it| (*it, &*request.title));
-        let selectors: Vec<_> = of_class.chain(own).collect();
+        let mut selectors = Vec::new();
+        if let Some(class) = class {
+            selectors.extend(
+                class.selectors.iter().map(|expression| Selector { expression, owner: &class.title }),
+            );
+        }
+        selectors.extend(
+            request.selectors.iter().map(|expression| Selector { expression, owner: &request.title }),
+        );
         for selector in &selectors {
-            self.selectors.compile(selector.0).map_err(|why| invalid(selector, &why.0))?;
+            self.selectors.compile(selector.expression).map_err(|why| invalid(selector, &why.0))?;
         }
         let unavailable = |why: String| Refusal::Unavailable(format!("{}: {why}", request.title));
         let Some(class) = class else {
@@ -56,42 +70,43 @@ impl<'a> Survey<'a> {
         };
         check_total(count).map_err(|why| Refusal::Invalid(format!("{}: {why}", request.title)))?;
 
-        let gaps = self.gaps_for(&selectors);
-        if request.amount == Amount::All && !gaps.is_empty() {
-            let gaps = listed(&gaps);
-            return Err(unavailable(format!("it asks for all devices, and {gaps}; {WAIT_FOR_DRIVER}")));
+        let pool_problems = self.pool_problems(&selectors);
+        if request.amount == Amount::All && !pool_problems.is_empty() {
+            let pool_problems = listed(&pool_problems);
+            return Err(unavailable(format!(
+                "it asks for all devices, and {pool_problems}; {WAIT_FOR_DRIVER}"
+            )));
         }
         let is_free = |index: &usize| self.inventory.devices[*index].obstacle.is_none();
-        let (candidates, out_of_reach): (Vec<_>, _) = matching.iter().copied().partition(is_free);
+        let (candidates, unusable): (Vec<_>, _) = matching.iter().copied().partition(is_free);
         if candidates.len() >= count {
-            return Ok(Demand { count, candidates, out_of_reach });
+            return Ok(Demand { count, candidates, unusable });
         }
-        let (mut causes, step) = match matching.len() {
+        let Shortage { mut cause, mut advice } = match matching.len() {
             0 => self.no_match(class, class_size),
             _ => self.too_few("it needs", count, &matching),
         };
-        let step = if gaps.is_empty() { step } else { WAIT_FOR_DRIVER };
-        if !gaps.is_empty() {
-            causes += &format!(", and {}", listed(&gaps));
+        if !pool_problems.is_empty() {
+            cause += &format!(", and {}", listed(&pool_problems));
+            advice = WAIT_FOR_DRIVER;
         }
         if !self.inventory.malformed.is_empty() {
-            causes +=
-                &format!(" (skipped as malformed: resourceslice {})", listed(&self.inventory.malformed));
+            cause += &format!(" (skipped as malformed: resourceslice {})", listed(&self.inventory.malformed));
         }
-        Err(unavailable(format!("{causes}; {step}")))
+        Err(unavailable(format!("{cause}; {advice}")))
     }
 
-    /// For requests that could each be served alone, but not together.
-    pub fn contention(&self, rivals: &[(&Request, &Demand)]) -> Refusal {
-        let count = rivals.iter().map(|(_, demand)| demand.count).sum();
-        let matching = rivals.iter().flat_map(|(_, it)| it.candidates.iter().chain(&it.out_of_reach));
+    /// Returns the refusal for requests that could each be served alone, but not together.
+    pub fn explain_contention(&self, competing: &[(&Request, &Demand)]) -> Refusal {
+        let count = competing.iter().map(|(_, demand)| demand.count).sum();
+        let matching = competing.iter().flat_map(|(_, it)| it.candidates.iter().chain(&it.unusable));
         let matching = Vec::from_iter(matching.copied().collect::<BTreeSet<_>>());
-        let (cause, step) = self.too_few("together they need", count, &matching);
-        let titles = listed(rivals.iter().map(|(request, _)| &request.title));
-        Refusal::Unavailable(format!("{titles}: {cause}; {step}"))
+        let Shortage { cause, advice } = self.too_few("together they need", count, &matching);
+        let titles = listed(competing.iter().map(|(request, _)| &request.title));
+        Refusal::Unavailable(format!("{titles}: {cause}; {advice}"))
     }
 
-    /// Those of `devices` that pass all selectors. A selector never sees what an earlier one ruled out.
+    /// Returns the `devices` that pass all selectors. A selector never sees a device that was ruled out earlier.
     fn narrow(
         &mut self,
         mut devices: Vec<usize>,
@@ -101,10 +116,11 @@ impl<'a> Survey<'a> {
         for selector in selectors {
             for index in std::mem::take(&mut devices) {
                 let device = &self.inventory.devices[index];
-                match self.selectors.evaluate(selector.0, Subject::Device(&device.id, device.published)) {
+                let subject = Subject::Device(&device.id, device.published);
+                match self.selectors.evaluate(selector.expression, subject) {
                     Ok(true) => devices.push(index),
                     Ok(false) => {}
-                    // It is looked at only for the sake of messages.
+                    // This device cannot be picked, and is evaluated only so that messages can count it.
                     Err(_) if device.obstacle.is_some() && amount != Amount::All => {}
                     Err(why) => {
                         return Err(invalid(selector, &format!("fails on the device {}: {why}", device.id)));
@@ -115,19 +131,23 @@ impl<'a> Survey<'a> {
         Ok(devices)
     }
 
-    /// Leaves out the pools that a selector rules out by their driver alone.
-    fn gaps_for(&mut self, selectors: &[Selector<'a>]) -> Vec<&'a str> {
+    /// Returns what is wrong with each incomplete pool, except the pools that a selector rules out by driver alone.
+    fn pool_problems(&mut self, selectors: &[Selector<'a>]) -> Vec<&'a str> {
         let mut rules_out = |driver| {
-            selectors.iter().any(|it| self.selectors.evaluate(it.0, Subject::AnyOf(driver)) == Ok(false))
+            let subject = Subject::AnyOf(driver);
+            selectors
+                .iter()
+                .any(|selector| self.selectors.evaluate(selector.expression, subject) == Ok(false))
         };
-        self.inventory.gaps.iter().filter(|gap| !rules_out(gap.driver)).map(|gap| &*gap.reason).collect()
+        let relevant = self.inventory.incomplete_pools.iter().filter(|pool| !rules_out(pool.driver));
+        relevant.map(|pool| pool.reason.as_str()).collect()
     }
 
-    /// A cause and a next step.
-    fn no_match(&self, class: &Class, class_size: usize) -> (String, &'static str) {
+    /// Explains why no device matches. `class_size` is the number of devices that the class selects.
+    fn no_match(&self, class: &Class, class_size: usize) -> Shortage {
         let devices = &self.inventory.devices;
         let drivers: BTreeSet<_> = devices.iter().map(|device| &device.id.driver).collect();
-        match (devices.len(), class_size) {
+        let (cause, advice) = match (devices.len(), class_size) {
             (0, _) => (
                 "no resourceslice offers a device on this node".to_owned(),
                 "start the driver with the daemon's --node-name, or restart it if the Node was made anew",
@@ -140,12 +160,15 @@ impl<'a> Survey<'a> {
                 format!("its selectors match none of the {} of the {}", counted(class_size), class.title),
                 "compare them with the attributes in the resourceslices",
             ),
-        }
+        };
+        Shortage { cause, advice }
     }
 
-    /// A cause and a next step.
-    fn too_few(&self, who_needs: &str, count: usize, matching: &[usize]) -> (String, &'static str) {
-        let (mut free, mut held, mut holders) = (0, 0, BTreeSet::new());
+    /// Explains why the `matching` devices do not include `count` free ones.
+    fn too_few(&self, who_needs: &str, count: usize, matching: &[usize]) -> Shortage {
+        let mut free = 0;
+        let mut held = 0;
+        let mut holders = BTreeSet::new();
         let mut others = BTreeMap::<_, usize>::new();
         for index in matching {
             let state = match self.inventory.devices[*index].obstacle {
@@ -160,26 +183,30 @@ impl<'a> Survey<'a> {
                 }
                 Some(Obstacle::Unhealthy) => "unhealthy".to_owned(),
                 Some(Obstacle::Tainted(key)) => format!("tainted with {}", clipped(key)),
-                Some(Obstacle::Uses(field)) => format!("with the unsupported {field}"),
+                Some(Obstacle::Unsupported(field)) => format!("with the unsupported {field}"),
             };
             *others.entry(state).or_default() += 1;
         }
         let mut states = vec![format!("{free} free")];
         states.extend(others.iter().map(|(state, count)| format!("{count} {state}")));
-        states.extend((held > 0).then(|| format!("{held} held by {}", listed(holders))));
-        let step = match () {
-            () if free + held >= count => "release a claim that holds one, or wait for that",
-            () if matching.len() >= count => "look into the devices that cannot be used, or ask for others",
-            () => "ask for fewer, or select more widely",
+        if held > 0 {
+            states.push(format!("{held} held by {}", listed(holders)));
+        }
+        let advice = if free + held >= count {
+            "release a claim that holds one, or wait for that"
+        } else if matching.len() >= count {
+            "look into the devices that cannot be used, or ask for others"
+        } else {
+            "ask for fewer, or select more widely"
         };
         let found = format!("{} matching ({})", matching.len(), states.join(", "));
-        (format!("{who_needs} {}, and this node has {found}", counted(count)), step)
+        Shortage { cause: format!("{who_needs} {}, and this node has {found}", counted(count)), advice }
     }
 }
 
-fn invalid((expression, owner): &Selector, why: &str) -> Refusal {
-    let one_line = expression.split_whitespace().collect::<Vec<_>>().join(" ");
-    Refusal::Invalid(format!("{owner}: the selector `{}` {why}", clipped(&one_line)))
+fn invalid(selector: &Selector, why: &str) -> Refusal {
+    let one_line = selector.expression.split_whitespace().collect::<Vec<_>>().join(" ");
+    Refusal::Invalid(format!("{}: the selector `{}` {why}", selector.owner, clipped(&one_line)))
 }
 
 fn counted(devices: usize) -> String {

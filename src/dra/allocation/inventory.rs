@@ -1,140 +1,152 @@
-//! The devices that the slices of a node add up to, and what keeps each from being picked.
+//! Lists the devices in the slices of a node, each with the reason why it cannot be picked, if there is one.
 
 use std::collections::{BTreeMap, HashSet};
 
-use serde::Deserialize;
-use serde_json::Value;
+use k8s_openapi::api::resource::v1::{Device as PublishedDevice, ResourcePool};
 
-use super::spec::is_set;
-use super::{DeviceId, Stock};
+use super::{DeviceId, NodeState};
 use crate::base::error::Invalid;
 use crate::base::text::clipped;
-
-/// Each needs bookkeeping that only the scheduler does.
-const UNSUPPORTED: [&str; 3] = ["consumesCounters", "bindingConditions", "allowMultipleAllocations"];
+use crate::dra::objects::ResourceSlice;
 
 #[derive(Default)]
 pub struct Inventory<'a> {
-    /// By driver, pool and slice, and then as the driver listed them.
+    /// Sorted by driver, pool and slice. Within a slice, they are in the driver's order.
     pub devices: Vec<Device<'a>>,
-    pub gaps: Vec<Gap<'a>>,
-    /// The names of the slices that could not be placed in a pool.
+    pub incomplete_pools: Vec<IncompletePool<'a>>,
+    /// The names of the slices whose driver or pool cannot be read.
     pub malformed: Vec<String>,
 }
 
 pub struct Device<'a> {
     pub id: DeviceId,
-    pub published: &'a Value,
+    pub published: &'a PublishedDevice,
     pub obstacle: Option<Obstacle<'a>>,
 }
 
+/// Why a device cannot be picked.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Obstacle<'a> {
     HeldBy(&'a str),
     Unhealthy,
     Tainted(&'a str),
-    Uses(&'static str),
+    /// The device sets this field, which the allocator does not support.
+    Unsupported(&'static str),
 }
 
 /// A pool that may have devices which are not in the inventory.
-pub struct Gap<'a> {
+pub struct IncompletePool<'a> {
     pub driver: &'a str,
     pub reason: String,
 }
 
-#[derive(Deserialize)]
-struct Pool<'a> {
-    name: &'a str,
-    #[serde(default)]
-    generation: i64,
-    #[serde(rename = "resourceSliceCount")]
-    slice_count: usize,
-}
-
+/// A slice whose driver and pool are known.
 struct Slice<'a> {
     name: &'a str,
-    pool: Pool<'a>,
-    devices: &'a Value,
+    pool: &'a ResourcePool,
+    /// `None` if the list is malformed.
+    devices: Option<&'a [PublishedDevice]>,
 }
 
 impl<'a> Inventory<'a> {
-    pub fn take(stock: &Stock<'a>) -> Self {
+    pub fn of(node: &NodeState<'a>) -> Self {
         let mut inventory = Self::default();
         let mut pools = BTreeMap::<_, Vec<_>>::new();
-        for slice in stock.slices {
-            let (name, spec) = (slice["metadata"]["name"].as_str().unwrap_or("(unnamed)"), &slice["spec"]);
-            match (spec["driver"].as_str(), Pool::deserialize(&spec["pool"])) {
-                (Some(driver), Ok(pool)) => {
-                    let slices = pools.entry((driver, pool.name)).or_default();
-                    slices.push(Slice { name, pool, devices: &spec["devices"] });
+        for slice in node.slices {
+            let name = if slice.metadata.name.is_empty() { "(unnamed)" } else { &slice.metadata.name };
+            let driver = slice.spec.driver.as_str();
+            match valid_pool(slice) {
+                Some(pool) if !driver.is_empty() => {
+                    let slices = pools.entry((driver, &pool.name)).or_default();
+                    slices.push(Slice { name, pool, devices: valid_devices(slice) });
                 }
                 _ => inventory.malformed.push(clipped(name)),
             }
         }
         inventory.malformed.sort();
         for ((driver, pool), slices) in pools {
-            if let Err(why) = inventory.add_pool(stock, driver, slices) {
-                inventory
-                    .gaps
-                    .push(Gap { driver, reason: clipped(&format!("the pool {driver}/{pool} {why}")) });
+            if let Err(why) = inventory.add_pool(node, driver, slices) {
+                let reason = clipped(&format!("the pool {driver}/{pool} {why}"));
+                inventory.incomplete_pools.push(IncompletePool { driver, reason });
             }
         }
         inventory
     }
 
-    /// Adds the devices that can be trusted. An error says why those may not be all.
+    /// Adds those devices of a pool that can be trusted. An error says why the pool may have more.
     fn add_pool(
         &mut self,
-        stock: &Stock<'a>,
+        node: &NodeState<'a>,
         driver: &str,
         mut slices: Vec<Slice<'a>>,
     ) -> Result<(), Invalid> {
         let newest = slices.iter().map(|slice| slice.pool.generation).max();
         slices.retain(|slice| Some(slice.pool.generation) == newest);
         slices.sort_by_key(|slice| slice.name);
-        if let Some(slice) = slices.iter().find(|slice| slice.pool.slice_count != slices.len()) {
-            return Err(Invalid(format!(
-                "is incomplete, with {} of {} slices",
-                slices.len(),
-                slice.pool.slice_count
-            )));
+        let mut expected_counts = slices.iter().map(|slice| slice.pool.resource_slice_count);
+        if let Some(expected) = expected_counts.find(|count| usize::try_from(*count) != Ok(slices.len())) {
+            return Err(Invalid(format!("is incomplete, with {} of {expected} slices", slices.len())));
         }
 
-        let (mut devices, mut names, mut whole) = (Vec::new(), HashSet::new(), Ok(()));
+        let mut devices = Vec::new();
+        let mut names = HashSet::new();
+        let mut result = Ok(());
         for slice in slices {
-            let Some(listed) = named_devices(slice.devices) else {
-                whole = Err(Invalid(format!("has the malformed resourceslice {}", slice.name)));
+            let Some(listed) = slice.devices else {
+                result = Err(Invalid(format!("has the malformed resourceslice {}", slice.name)));
                 continue;
             };
-            for (name, published) in listed {
+            for published in listed {
+                let name = &published.name;
                 if !names.insert(name) {
                     return Err(Invalid(format!("lists the device {name} twice")));
                 }
                 let id =
-                    DeviceId { driver: driver.into(), pool: slice.pool.name.into(), device: name.into() };
-                devices.push(Device { obstacle: obstacle(stock, &id, published), id, published });
+                    DeviceId { driver: driver.into(), pool: slice.pool.name.clone(), device: name.clone() };
+                devices.push(Device { obstacle: obstacle(node, &id, published), id, published });
             }
         }
         self.devices.append(&mut devices);
-        whole
+        result
     }
 }
 
-fn named_devices(devices: &Value) -> Option<Vec<(&str, &Value)>> {
-    if devices.is_null() {
-        return Some(Vec::new());
-    }
-    devices.as_array()?.iter().map(|device| Some((device["name"].as_str()?, device))).collect()
+/// `k8s_openapi` reads a missing name or count as empty or 0, so those values count as malformed too.
+fn valid_pool(slice: &ResourceSlice) -> Option<&ResourcePool> {
+    let pool = slice.spec.pool.0.as_ref().ok()?;
+    (!pool.name.is_empty() && pool.resource_slice_count > 0).then_some(pool)
 }
 
-fn obstacle<'a>(stock: &Stock<'a>, id: &DeviceId, device: &'a Value) -> Option<Obstacle<'a>> {
-    // What lasts comes first, so that no message advises to release a device that would still not do.
-    let mut taints = device["taints"].as_array().into_iter().flatten();
-    let taint = taints.find(|taint| matches!(taint["effect"].as_str(), Some("NoSchedule" | "NoExecute")));
-    let unsupported = UNSUPPORTED.into_iter().find(|field| is_set(&device[field]));
-    unsupported
-        .map(Obstacle::Uses)
-        .or(taint.map(|taint| Obstacle::Tainted(taint["key"].as_str().unwrap_or_default())))
-        .or(stock.unhealthy.contains(id).then_some(Obstacle::Unhealthy))
-        .or(stock.held.get(id).map(|claim| Obstacle::HeldBy(claim)))
+/// Returns `None` if any device is malformed or has no name.
+fn valid_devices(slice: &ResourceSlice) -> Option<&[PublishedDevice]> {
+    let devices = slice.spec.devices.0.as_deref().ok()?;
+    devices.iter().all(|device| !device.name.is_empty()).then_some(devices)
+}
+
+/// Lasting obstacles come first, so that no message advises releasing a device that would still be unusable.
+fn obstacle<'a>(node: &NodeState<'a>, id: &DeviceId, device: &'a PublishedDevice) -> Option<Obstacle<'a>> {
+    if let Some(field) = unsupported_field(device) {
+        return Some(Obstacle::Unsupported(field));
+    }
+    let mut taints = device.taints.iter().flatten();
+    if let Some(taint) = taints.find(|taint| matches!(taint.effect.as_str(), "NoSchedule" | "NoExecute")) {
+        return Some(Obstacle::Tainted(&taint.key));
+    }
+    if node.unhealthy.contains(id) {
+        return Some(Obstacle::Unhealthy);
+    }
+    node.held.get(id).map(|claim| Obstacle::HeldBy(claim))
+}
+
+/// Each of these fields needs bookkeeping that only the scheduler does.
+fn unsupported_field(device: &PublishedDevice) -> Option<&'static str> {
+    if device.consumes_counters.as_ref().is_some_and(|counters| !counters.is_empty()) {
+        Some("consumesCounters")
+    } else if device.binding_conditions.as_ref().is_some_and(|conditions| !conditions.is_empty()) {
+        Some("bindingConditions")
+    } else if device.allow_multiple_allocations == Some(true) {
+        Some("allowMultipleAllocations")
+    } else {
+        None
+    }
 }

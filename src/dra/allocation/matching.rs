@@ -1,10 +1,11 @@
-//! Shares devices out so that all demands are met whenever they can be: a bipartite matching.
+//! Assigns devices to demands by bipartite matching, so that all demands are met whenever that is possible.
 
 use std::collections::BTreeSet;
 
 use super::demand::Demand;
 
-/// The devices for each demand. The error has demands that together need more devices than suit them.
+/// Returns the devices for each demand. The error has the indices of demands that together need more devices than
+/// suit them.
 pub fn share_out(demands: &[Demand], devices: usize) -> Result<Vec<Vec<usize>>, BTreeSet<usize>> {
     let mut owners = vec![None; devices];
     for (index, demand) in demands.iter().enumerate() {
@@ -21,7 +22,8 @@ pub fn share_out(demands: &[Demand], devices: usize) -> Result<Vec<Vec<usize>>, 
     Ok(demands.iter().enumerate().map(share).collect())
 }
 
-/// Takes a spare device, or else one whose owner can find another. No demand is asked twice.
+/// Gives the demand `taker` a spare device, or else a device whose owner can get a replacement. `asked` has the
+/// demands that this search has visited, so that none is visited twice.
 fn take_one_more(
     demands: &[Demand],
     taker: usize,
@@ -36,7 +38,9 @@ fn take_one_more(
         candidates()
             .find(|device| owners[*device].is_some_and(|it| take_one_more(demands, it, owners, asked)))
     });
-    found.inspect(|device| owners[*device] = Some(taker)).is_some()
+    let Some(device) = found else { return false };
+    owners[device] = Some(taker);
+    true
 }
 
 #[cfg(test)]
@@ -59,7 +63,7 @@ mod tests {
                 .map(|_| Demand {
                     count: random.usize(1..=2),
                     candidates: (0..devices).filter(|_| random.u8(..5) < 3).collect(),
-                    out_of_reach: Vec::new(),
+                    unusable: Vec::new(),
                 })
                 .collect();
             let slots: Vec<_> = demands.iter().flat_map(|it| vec![&*it.candidates; it.count]).collect();
@@ -74,10 +78,10 @@ mod tests {
                         assert!(share.iter().all(|it| demand.candidates.contains(it)), "seed {seed}");
                     }
                 }
-                Err(rivals) => {
+                Err(competing) => {
                     let suiting: BTreeSet<_> =
-                        rivals.iter().flat_map(|it| &demands[*it].candidates).collect();
-                    let needed: usize = rivals.iter().map(|it| demands[*it].count).sum();
+                        competing.iter().flat_map(|it| &demands[*it].candidates).collect();
+                    let needed: usize = competing.iter().map(|it| demands[*it].count).sum();
                     assert!(needed > suiting.len(), "seed {seed}");
                 }
             }

@@ -13,9 +13,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-use demand::Survey;
+use super::objects::{AllocationResult, DeviceClass, ResourceClaim, ResourceSlice};
+use demand::CandidateFinder;
 use inventory::Inventory;
 use spec::{Claim, Class};
 
@@ -37,61 +37,64 @@ impl fmt::Display for DeviceId {
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
-    /// No wait can help.
+    /// The resource claim or its class is wrong, so waiting cannot help.
     #[error("{0}")]
     Invalid(String),
-    /// The same claims may pass later.
+    /// The same resource claims may be allocated later.
     #[error("{0}")]
     Unavailable(String),
 }
 
-pub struct Stock<'a> {
-    pub node: &'a str,
+/// Everything that the allocator knows besides the resource claims.
+pub struct NodeState<'a> {
+    pub name: &'a str,
     /// The ResourceSlices of this node.
-    pub slices: &'a [Value],
+    pub slices: &'a [ResourceSlice],
     /// DeviceClasses, by name.
-    pub classes: &'a BTreeMap<String, Value>,
-    /// With the `namespace/name` of the claim that has each.
+    pub classes: &'a BTreeMap<String, DeviceClass>,
+    /// The devices that are taken, each with the `namespace/name` of its resource claim.
     pub held: &'a HashMap<DeviceId, String>,
     pub unhealthy: &'a HashSet<DeviceId>,
 }
 
-/// The DeviceClasses that the `spec` of a claim names, unless it uses anything that is not supported.
-pub fn classes_of(claim: &str, spec: &Value) -> Result<BTreeSet<String>, Refusal> {
-    Ok(Claim::read(claim, spec)?.requests.iter().map(|request| request.class.to_owned()).collect())
+/// Returns the names of the DeviceClasses that the resource claim asks for. It fails if the spec is not supported.
+pub fn classes_of(claim: &ResourceClaim) -> Result<BTreeSet<String>, Refusal> {
+    Ok(Claim::read(claim)?.requests.iter().map(|request| request.class.to_owned()).collect())
 }
 
-/// The `status.allocation` for each `namespace/name` and `spec`. If all claims can be served, all are.
-pub fn allocate(claims: &[(&str, &Value)], stock: &Stock) -> Result<Vec<Value>, Refusal> {
-    let claims: Vec<_> =
-        claims.iter().map(|(name, spec)| Claim::read(name, spec)).collect::<Result<_, _>>()?;
-    let requests = || claims.iter().flat_map(|claim| &claim.requests);
+/// Returns the `status.allocation` for each resource claim. If any choice of devices serves them all, it is found.
+pub fn allocate(claims: &[&ResourceClaim], node: &NodeState) -> Result<Vec<AllocationResult>, Refusal> {
+    let claims: Vec<_> = claims.iter().map(|claim| Claim::read(claim)).collect::<Result<_, _>>()?;
+    let requests: Vec<_> = claims.iter().flat_map(|claim| &claim.requests).collect();
+    let class_names: BTreeSet<_> = requests.iter().map(|request| request.class).collect();
     let mut classes = BTreeMap::new();
-    for name in requests().map(|request| request.class).collect::<BTreeSet<_>>() {
-        if let Some(class) = stock.classes.get(name) {
+    for name in class_names {
+        if let Some(class) = node.classes.get(name) {
             classes.insert(name, Class::read(name, class)?);
         }
     }
 
-    let inventory = Inventory::take(stock);
-    let mut survey = Survey::new(&inventory);
-    let demands: Vec<_> = requests().map(|it| survey.demand_of(it, classes.get(it.class))).collect();
-    // Nobody should wait for one request when another can never pass.
-    if let Some(Err(invalid)) = demands.iter().find(|it| matches!(it, Err(Refusal::Invalid(_)))) {
+    let inventory = Inventory::of(node);
+    let mut finder = CandidateFinder::new(&inventory);
+    let demands: Vec<_> =
+        requests.iter().map(|request| finder.demand_of(request, classes.get(request.class))).collect();
+    // An invalid request is reported first, so that nobody waits for one request when another can never be met.
+    if let Some(Err(invalid)) = demands.iter().find(|demand| matches!(demand, Err(Refusal::Invalid(_)))) {
         return Err(invalid.clone());
     }
     let demands: Vec<_> = demands.into_iter().collect::<Result<_, _>>()?;
 
-    let shares = matching::share_out(&demands, inventory.devices.len()).map_err(|rivals| {
-        let requests: Vec<_> = requests().collect();
-        let rivals: Vec<_> = rivals.into_iter().map(|index| (requests[index], &demands[index])).collect();
-        survey.contention(&rivals)
+    let shares = matching::share_out(&demands, inventory.devices.len()).map_err(|competing| {
+        let competing: Vec<_> =
+            competing.into_iter().map(|index| (requests[index], &demands[index])).collect();
+        finder.explain_contention(&competing)
     })?;
     let mut shares =
         shares.iter().map(|share| share.iter().map(|index| &inventory.devices[*index].id).collect());
-    let allocation = |claim: &Claim| {
-        let shares: Vec<_> = shares.by_ref().take(claim.requests.len()).collect();
-        outcome::allocation(claim, &shares, &classes, stock.node)
-    };
-    claims.iter().map(allocation).collect()
+    let mut allocations = Vec::new();
+    for claim in &claims {
+        let shares_of_claim: Vec<_> = shares.by_ref().take(claim.requests.len()).collect();
+        allocations.push(outcome::allocation(claim, &shares_of_claim, &classes, node.name)?);
+    }
+    Ok(allocations)
 }

@@ -1,28 +1,37 @@
-//! Writes the `status.allocation` of a claim.
+//! Builds the `status.allocation` of a resource claim.
 
 use std::collections::{BTreeMap, HashSet};
 
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSelectorTerm};
+use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
+use serde_json::Value;
 
 use super::spec::{Claim, Class, check_total};
 use super::{DeviceId, Refusal};
 use crate::base::error::Invalid;
+use crate::dra::objects::{AllocatedConfig, AllocatedDevices, AllocationResult, ConfigSource};
 
-/// The most that the API server takes in one allocation.
+/// The most config entries that the API server takes in one allocation.
 const MAX_CONFIGS: usize = 64;
 
-/// `shares` has the devices of each request.
+/// `shares` has the devices of each request, in the order of the requests.
 pub fn allocation(
     claim: &Claim,
     shares: &[Vec<&DeviceId>],
     classes: &BTreeMap<&str, Class>,
     node: &str,
-) -> Result<Value, Refusal> {
+) -> Result<AllocationResult, Refusal> {
     let invalid = |why| Refusal::Invalid(format!("{}: {why}", claim.title));
     let mut results = Vec::new();
     for (request, share) in claim.requests.iter().zip(shares) {
-        for DeviceId { driver, pool, device } in share {
-            results.push(json!({"request": request.name, "driver": driver, "pool": pool, "device": device}));
+        for id in share {
+            results.push(DeviceRequestAllocationResult {
+                request: request.name.to_owned(),
+                driver: id.driver.clone(),
+                pool: id.pool.clone(),
+                device: id.device.clone(),
+                ..Default::default()
+            });
         }
     }
     check_total(results.len()).map_err(invalid)?;
@@ -34,35 +43,45 @@ pub fn allocation(
         ))));
     }
 
-    let mut allocation = json!({"devices": {}});
-    // A claim without devices is at home on any node.
-    if !results.is_empty() {
-        allocation["devices"]["results"] = results.into();
-        let this_node = json!({"key": "metadata.name", "operator": "In", "values": [node]});
-        allocation["nodeSelector"] = json!({"nodeSelectorTerms": [{"matchFields": [this_node]}]});
-    }
-    if !config.is_empty() {
-        allocation["devices"]["config"] = config.into();
-    }
-    Ok(allocation)
+    // A resource claim without devices can be used on any node.
+    let node_selector = (!results.is_empty()).then(|| selector_for(node));
+    Ok(AllocationResult { devices: AllocatedDevices { results, config }, node_selector })
 }
 
-/// Drivers let later entries win, so those of the claim come last.
-fn config(claim: &Claim, classes: &BTreeMap<&str, Class>) -> Vec<Value> {
-    let entry = |source: &str, requests: &[&str], opaque: &Value| {
-        let mut entry = json!({"source": source, "opaque": opaque});
-        // No list stands for all requests.
-        if !requests.is_empty() && claim.requests.iter().any(|request| !requests.contains(&request.name)) {
-            entry["requests"] = requests.into();
-        }
-        entry
+fn selector_for(node: &str) -> NodeSelector {
+    let has_name = NodeSelectorRequirement {
+        key: "metadata.name".to_owned(),
+        operator: "In".to_owned(),
+        values: Some(vec![node.to_owned()]),
     };
-    let (mut entries, mut seen) = (Vec::new(), HashSet::new());
-    for name in claim.requests.iter().map(|request| request.class).filter(|name| seen.insert(*name)) {
-        let users: Vec<_> = claim.requests.iter().filter(|it| it.class == name).map(|it| it.name).collect();
-        let opaque = classes.get(name).into_iter().flat_map(|class| &class.opaque);
-        entries.extend(opaque.map(|opaque| entry("FromClass", &users, opaque)));
+    let term = NodeSelectorTerm { match_fields: Some(vec![has_name]), match_expressions: None };
+    NodeSelector { node_selector_terms: vec![term] }
+}
+
+/// Lists the config of the classes, and then that of the resource claim, because drivers let later entries win.
+fn config(claim: &Claim, classes: &BTreeMap<&str, Class>) -> Vec<AllocatedConfig> {
+    let entry = |source, requests: &[&str], opaque: &Value| {
+        let names_all = claim.requests.iter().all(|request| requests.contains(&request.name));
+        // An empty list stands for all requests.
+        let requests =
+            if names_all { Vec::new() } else { requests.iter().map(ToString::to_string).collect() };
+        AllocatedConfig { source, opaque: opaque.clone(), requests }
+    };
+    let mut entries = Vec::new();
+    let mut seen = HashSet::new();
+    for class_name in claim.requests.iter().map(|request| request.class) {
+        if seen.insert(class_name)
+            && let Some(class) = classes.get(class_name)
+        {
+            let of_class = claim.requests.iter().filter(|request| request.class == class_name);
+            let requests: Vec<_> = of_class.map(|request| request.name).collect();
+            for opaque in &class.opaque {
+                entries.push(entry(ConfigSource::FromClass, &requests, opaque));
+            }
+        }
     }
-    entries.extend(claim.config.iter().map(|config| entry("FromClaim", &config.requests, config.opaque)));
+    for config in &claim.config {
+        entries.push(entry(ConfigSource::FromClaim, &config.requests, config.opaque));
+    }
     entries
 }

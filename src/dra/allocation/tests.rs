@@ -1,6 +1,7 @@
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::*;
+use crate::dra::ClaimKey;
 
 #[derive(Default)]
 struct Node {
@@ -11,7 +12,8 @@ struct Node {
 }
 
 impl Node {
-    /// With `g0` and so on from the driver `gpu`, and the classes `gpu` and `nic` for the drivers so named.
+    /// A node with the devices `g0`, `g1` and so on from the driver `gpu`. The classes `gpu` and `nic` each select the
+    /// driver of the same name.
     fn with_gpus(count: usize) -> Self {
         let class = |name: &str| {
             let selector = json!({"cel": {"expression": format!("device.driver == '{name}'")}});
@@ -26,12 +28,23 @@ impl Node {
     }
 
     fn allocate(&self, specs: &[Value]) -> Result<Vec<Value>, Refusal> {
-        let claims: Vec<_> = ["ns/a", "ns/b"].into_iter().zip(specs).collect();
-        let Self { slices, classes, held, unhealthy } = self;
-        allocate(&claims, &Stock { node: "here", slices, classes, held, unhealthy })
+        let claims: Vec<_> =
+            ["ns/a", "ns/b"].into_iter().zip(specs).map(|(key, spec)| claim_with(key, spec)).collect();
+        let slices: Vec<_> =
+            self.slices.iter().map(|slice| ResourceSlice::read(&slice.to_string()).unwrap()).collect();
+        let classes = serde_json::from_value(json!(self.classes)).unwrap();
+        let node = NodeState {
+            name: "here",
+            slices: &slices,
+            classes: &classes,
+            held: &self.held,
+            unhealthy: &self.unhealthy,
+        };
+        let allocations = allocate(&Vec::from_iter(&claims), &node)?;
+        Ok(allocations.iter().map(|allocation| json!(allocation)).collect())
     }
 
-    /// The devices of one claim for each request, or the refusal.
+    /// Makes a resource claim of each request, and returns the devices that they get, or the refusal.
     fn picks(&self, requests: &[Value]) -> String {
         let specs: Vec<_> = requests.iter().map(claim).collect();
         let devices = |allocation: &Value| {
@@ -50,6 +63,12 @@ impl Node {
         let outcome = self.picks(requests);
         assert!(outcome.starts_with(kind) && outcome.contains(message), "{outcome}");
     }
+}
+
+pub fn claim_with(key: &str, spec: &Value) -> ResourceClaim {
+    let key = ClaimKey::parse(key).unwrap();
+    serde_json::from_value(json!({"metadata": {"namespace": key.namespace, "name": key.name}, "spec": spec}))
+        .unwrap()
 }
 
 fn id(device: &str) -> DeviceId {
@@ -122,8 +141,16 @@ fn an_allocation_has_results_config_and_the_node() {
             {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["here"]}]},
         ]},
     });
-    assert_eq!(classes_of("ns/a", &spec), Ok(["gpu".into(), "nic".into()].into()));
+    assert_eq!(classes_of(&claim_with("ns/a", &spec)), Ok(["gpu".into(), "nic".into()].into()));
     assert_eq!(node.allocate(&[json!({}), spec]), Ok(vec![json!({"devices": {}}), expected]));
+}
+
+#[test]
+fn opaque_config_keeps_unknown_fields_and_a_null_list_is_empty() {
+    let opaque = json!({"driver": "gpu", "parameters": {"ratio": 0.1}, "novelty": [1]});
+    let spec = json!({"devices": {"requests": null, "config": [{"opaque": opaque}]}});
+    let expected = json!({"devices": {"config": [{"source": "FromClaim", "opaque": opaque}]}});
+    assert_eq!(Node::default().allocate(&[spec]), Ok(vec![expected]));
 }
 
 #[test]
@@ -141,6 +168,8 @@ fn what_is_not_supported_is_named() {
         (with("selectors", json!([{"rego": "x"}])), "selectors[0].rego is not supported"),
         (with("selectors", json!([{}])), "selectors[0].cel.expression is missing"),
         (with("selectors", json!("x")), "selectors is not a list"),
+        (with("deviceClassName", json!(7)), "requests[0].exactly.deviceClassName is not a string"),
+        (with("count", json!("1")), "exactly.count is not a whole number above 0"),
         (with("allocationMode", json!("Most")), "use ExactCount or All"),
         (with("allocationMode", json!("All")), "count cannot go with"),
         (with("count", json!(-1)), "count is not a whole number above 0"),
@@ -153,11 +182,11 @@ fn what_is_not_supported_is_named() {
         (json!({"novelty": 0}), "resourceclaim ns/a: spec.novelty is not supported; remove it"),
         (json!([1]), "spec is not a map"),
     ] {
-        let outcome = classes_of("ns/a", &spec);
+        let outcome = classes_of(&claim_with("ns/a", &spec));
         assert!(matches!(&outcome, Err(Refusal::Invalid(why)) if why.contains(message)), "{outcome:?}");
     }
     for unset in [json!(null), json!(false), json!(""), json!([]), json!({"requests": {}})] {
-        assert!(classes_of("ns/a", &with("novelty", unset)).is_ok());
+        assert!(classes_of(&claim_with("ns/a", &with("novelty", unset))).is_ok());
     }
 }
 

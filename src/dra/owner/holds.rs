@@ -1,4 +1,4 @@
-//! Brings the reservations in the cluster in line with the grants that hold claims.
+//! Brings the reservations in the cluster in line with the grants that hold resource claims.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::convert::Infallible;
@@ -9,36 +9,38 @@ use crossbeam_channel::Sender;
 use super::{Message, Owner};
 use crate::base::queues::WorkQueue;
 use crate::base::threads::{Backoff, Cancel, tell};
-use crate::dra::marks::{Marks, Traces};
-use crate::dra::reservation::{Reservation, tidy};
+use crate::dra::marks::{Marks, PresentMarks};
+use crate::dra::reservation::{Reservation, remove_unneeded_marks};
 use crate::dra::{ClaimKey, Consumer, NO_CLUSTER, Reserved, Update};
 use crate::kube::{ApiError, Change, Node};
 use crate::rpc::Failure;
 
-/// Past this, the failed attempts are forgotten, which costs each request that waits one retry.
+/// The most resource claims of failed attempts that are remembered. Past this number they are all forgotten, which
+/// costs each waiting request one retry.
 const MAX_AWAITED: usize = 4096;
 
-/// As little of a claim as will do, since every claim of the cluster has one.
-pub struct Seen {
+/// What is kept of a resource claim from the watch. It is small, since every claim in the cluster is kept.
+pub struct WatchedClaim {
     claim: Reserved,
-    traces: Traces,
+    marks: PresentMarks,
 }
 
-impl Seen {
+impl WatchedClaim {
     pub fn read(json: &str, node: &str) -> serde_json::Result<Self> {
         let claim = serde_json::from_str(json)?;
-        Ok(Self { claim: Reserved::of(&claim), traces: Marks(node).traces(&claim) })
+        Ok(Self { claim: Reserved::of(&claim), marks: Marks { node }.present_on(&claim) })
     }
 }
 
 pub struct Holds {
     grants: crate::base::holds::Holds<ClaimKey, Consumer>,
-    seen: HashMap<ClaimKey, Seen>,
-    /// The claims of attempts that have failed.
+    watched: HashMap<ClaimKey, WatchedClaim>,
+    /// The resource claims of attempts that have failed.
     awaited: HashSet<ClaimKey>,
-    /// If the end of such an attempt's allocation were announced, the attempt would wake itself without end.
+    /// The resource claims whose allocation a failed attempt is taking back. Freeing their devices sends no retry
+    /// hint, because the attempt would then trigger its own retry forever.
     rolled_back: HashSet<ClaimKey>,
-    /// The claims whose marks could not be taken back, and when to try again.
+    /// The resource claims whose marks could not be removed, and when to try again.
     retries: WorkQueue<ClaimKey, String>,
 }
 
@@ -46,7 +48,7 @@ impl Holds {
     pub fn new(retries: Backoff) -> Self {
         Self {
             grants: Default::default(),
-            seen: HashMap::new(),
+            watched: HashMap::new(),
             awaited: HashSet::new(),
             rolled_back: HashSet::new(),
             retries: WorkQueue::new(retries),
@@ -66,17 +68,17 @@ impl Holds {
     }
 
     pub fn allocations(&self) -> impl Iterator<Item = &Reserved> {
-        self.seen.values().map(|seen| &seen.claim)
+        self.watched.values().map(|watched| &watched.claim)
     }
 
     fn uids(&self, claim: &ClaimKey) -> BTreeSet<String> {
         self.of(claim).map(|consumer| consumer.uid.clone()).collect()
     }
 
-    fn is_untidy(&self, claim: &ClaimKey) -> bool {
+    fn has_unneeded_marks(&self, claim: &ClaimKey) -> bool {
         let holders = self.uids(claim);
-        self.seen.get(claim).is_some_and(|Seen { traces, .. }| {
-            !traces.reservations.is_subset(&holders) || (traces.has_finalizer && holders.is_empty())
+        self.watched.get(claim).is_some_and(|WatchedClaim { marks, .. }| {
+            !marks.reservations.is_subset(&holders) || (marks.has_finalizer && holders.is_empty())
         })
     }
 }
@@ -129,46 +131,52 @@ impl Owner {
                     claims.insert(claim.clone());
                 }
             }
-            self.tidy(claim, Some(done.clone()));
+            self.clean_up(claim, Some(done.clone()));
         }
     }
 
-    /// A `release` cannot go by the watch, which may not have shown the reservation yet.
-    fn tidy(&mut self, claim: ClaimKey, release: Option<Sender<Infallible>>) {
+    /// Starts a task that removes the marks that no grant needs, and drops `release` when the task ends.
+    ///
+    /// For a release the task always runs, because the watch may not have shown the reservation yet.
+    fn clean_up(&mut self, claim: ClaimKey, release: Option<Sender<Infallible>>) {
         let cluster = self.peers.cluster.clone().filter(|_| self.membership.labels().is_ok());
         let Some(cluster) = cluster else { return };
-        if release.is_none() && !self.holds.is_untidy(&claim) {
-            return self.note_tidied(claim, Ok(()));
+        if release.is_none() && !self.holds.has_unneeded_marks(&claim) {
+            return self.note_cleanup(claim, Ok(()));
         }
-        let (inbox, key, holders) = (self.inbox.clone(), claim.clone(), self.holds.uids(&claim));
+        let inbox = self.inbox.clone();
+        let key = claim.clone();
+        let holders = self.holds.uids(&claim);
         self.writer.run(
-            move || tidy(&cluster, &key, &holders),
+            move || remove_unneeded_marks(&cluster, &key, &holders),
             move |result| {
-                tell(&inbox, Message::Tidied(claim, ApiError::flatten(result)));
+                tell(&inbox, Message::CleanedUp(claim, ApiError::flatten(result)));
                 drop(release);
             },
         );
     }
 
-    pub(super) fn tidy_all(&mut self) {
-        let untidy: Vec<_> =
-            self.holds.seen.keys().filter(|claim| self.holds.is_untidy(claim)).cloned().collect();
-        untidy.into_iter().for_each(|claim| self.tidy(claim, None));
+    pub(super) fn clean_up_all(&mut self) {
+        let claims: Vec<_> =
+            self.holds.watched.keys().filter(|claim| self.holds.has_unneeded_marks(claim)).cloned().collect();
+        for claim in claims {
+            self.clean_up(claim, None);
+        }
     }
 
-    pub(super) fn retry_tidying(&mut self) {
+    pub(super) fn retry_cleanups(&mut self) {
         for claim in self.holds.retries.take_due(Instant::now()) {
-            self.tidy(claim, None);
+            self.clean_up(claim, None);
         }
     }
 
-    fn tidy_unless_resting(&mut self, claim: ClaimKey) {
+    fn clean_up_unless_backing_off(&mut self, claim: ClaimKey) {
         if self.holds.retries.fault(&claim).is_none_or(|fault| !fault.is_resting(Instant::now())) {
-            self.tidy(claim, None);
+            self.clean_up(claim, None);
         }
     }
 
-    pub(super) fn note_tidied(&mut self, claim: ClaimKey, result: Result<(), ApiError>) {
+    pub(super) fn note_cleanup(&mut self, claim: ClaimKey, result: Result<(), ApiError>) {
         let Some(cluster) = &self.peers.cluster else { return };
         let topic = format!("cannot give up the resourceclaim {claim}");
         match result {
@@ -184,32 +192,35 @@ impl Owner {
         }
     }
 
-    pub(super) fn note_claims(&mut self, change: Change<Seen>) {
-        let (key, now) = match change {
+    pub(super) fn note_claims(&mut self, change: Change<WatchedClaim>) {
+        let (key, current) = match change {
             Change::Listed(all) => {
-                self.holds.seen = all.into_iter().map(|seen| (seen.claim.key.clone(), seen)).collect();
-                self.tidy_all();
+                self.holds.watched =
+                    all.into_iter().map(|watched| (watched.claim.key.clone(), watched)).collect();
+                self.clean_up_all();
                 return self.hint_at_retry();
             }
-            Change::Put(seen) => (seen.claim.key.clone(), Some(seen)),
-            Change::Deleted(seen) => (seen.claim.key, None),
+            Change::Put(watched) => (watched.claim.key.clone(), Some(watched)),
+            Change::Deleted(watched) => (watched.claim.key, None),
             Change::Interrupted(_) | Change::Resumed => return,
         };
-        let before = self.holds.seen.remove(&key).map(|seen| seen.claim.devices);
-        let is_unallocated = now.as_ref().is_none_or(|seen| seen.claim.devices.is_empty());
+        let before = self.holds.watched.remove(&key).map(|watched| watched.claim.devices);
+        let is_unallocated = current.as_ref().is_none_or(|watched| watched.claim.devices.is_empty());
         let is_awaited = self.holds.awaited.contains(&key) || self.holds.of(&key).next().is_some();
         let is_worth_a_retry = match before {
             None => is_awaited,
             Some(freed) if is_unallocated && !freed.is_empty() => {
                 let is_here =
                     self.drivers.contains_key(&freed[0].driver) && self.devices().contains(&freed[0]);
-                let is_our_doing = self.holds.rolled_back.remove(&key) && is_here;
-                !is_our_doing && (is_here || is_awaited)
+                let is_own_rollback = self.holds.rolled_back.remove(&key) && is_here;
+                !is_own_rollback && (is_here || is_awaited)
             }
             Some(_) => false,
         };
-        self.holds.seen.extend(now.map(|seen| (key.clone(), seen)));
-        self.tidy_unless_resting(key);
+        if let Some(watched) = current {
+            self.holds.watched.insert(key.clone(), watched);
+        }
+        self.clean_up_unless_backing_off(key);
         if is_worth_a_retry {
             self.hint_at_retry();
         }

@@ -1,7 +1,7 @@
 //! The DRA handler's owner thread.
 //!
-//! Invariants: a claim has one task with its drivers at most. Writes to claims in the cluster run one at a time, in
-//! the order in which they were asked for, so each knows of every hold that came before it.
+//! Invariants: at most one task at a time calls the drivers about a resource claim. Writes to resource claims in the
+//! cluster run one at a time, in the order in which they were asked for, so each write knows of every earlier hold.
 
 mod drivers;
 mod holds;
@@ -13,25 +13,24 @@ use std::io;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
-use k8s_openapi::api::resource::v1::ResourceClaim;
 
 use super::calls::{Plugin, Session};
 use super::driver::Slice;
-use super::reservation::slices_of;
+use super::reservation::{claims_path, slices_path};
 use super::{ClaimKey, Consumer, Peers, Record, Report, Reserved};
 use crate::base::queues::SerialQueue;
 use crate::base::threads::{Backoff, Cancel, Pool, Timers, alarm, earliest, tell};
-use crate::kube::{ApiError, ApiPath, Change, Membership};
+use crate::kube::{ApiError, Change, Cluster, Membership};
 use crate::plugins::dra::{Dra, services_among};
 use crate::plugins::instances::{Key, Monitor, Turn};
 use crate::rpc::protos::dra_health::HealthList;
 use crate::rpc::{Failure, StreamItem, Unacknowledged};
-use drivers::Entry;
-use holds::{Holds, Seen};
+use drivers::DriverEntry;
+use holds::{Holds, WatchedClaim};
 use streams::{Stream, StreamId};
 
-/// A task that needs some claims to itself.
-pub struct Work {
+/// A task that needs exclusive use of some resource claims.
+pub struct Task {
     /// A task that is cancelled before its turn is dropped.
     pub cancel: Cancel,
     pub work: Box<dyn FnOnce(&mut Session) + Send>,
@@ -40,19 +39,19 @@ pub struct Work {
 pub enum Message {
     Hold(Consumer, Vec<ClaimKey>),
     Reserve(Consumer, Vec<ClaimKey>, Cancel, Sender<Result<Vec<Reserved>, Failure>>),
-    /// `done` is dropped once the cluster has been told, or could not be.
+    /// `done` is dropped once the writes to the cluster have succeeded or failed.
     Release {
         grant: String,
         was_granted: bool,
         done: Sender<Infallible>,
     },
-    Tidied(ClaimKey, Result<(), ApiError>),
-    Run(Vec<ClaimKey>, Work),
+    CleanedUp(ClaimKey, Result<(), ApiError>),
+    Run(Vec<ClaimKey>, Task),
     /// Without a session, the task has panicked or has not run.
     Ran(Vec<ClaimKey>, Option<Box<Session>>),
     Membership(Membership),
     Slices(Change<Slice>),
-    Claims(Change<Seen>),
+    Claims(Change<WatchedClaim>),
     Wiped(String, Result<(), ApiError>),
     Streamed(StreamId, StreamItem),
     /// The stream stays paused until the list is applied, which keeps lists in order.
@@ -68,14 +67,14 @@ enum Reminder {
 
 pub struct Owner {
     monitor: Monitor<Dra>,
-    drivers: BTreeMap<String, Entry>,
+    drivers: BTreeMap<String, DriverEntry>,
     knows_slices: bool,
     streams: HashMap<Key, Stream>,
     records: BTreeMap<ClaimKey, Record>,
-    tasks: SerialQueue<ClaimKey, Work>,
+    tasks: SerialQueue<ClaimKey, Task>,
     holds: Holds,
     membership: Membership,
-    /// It has one thread.
+    /// Runs the writes to resource claims. It has one thread, which keeps them in order.
     writer: Pool,
     timers: Timers<Reminder>,
     peers: Peers,
@@ -90,15 +89,7 @@ impl Owner {
         inbox: Sender<Message>,
     ) -> io::Result<Self> {
         if let Some(cluster) = &peers.cluster {
-            let [for_membership, for_slices, for_claims] = [(); 3].map(|()| inbox.clone());
-            let node = cluster.node_name.clone();
-            cluster.follow_membership(move |it| tell(&for_membership, Message::Membership(it)));
-            cluster
-                .watch(slices_of(cluster), Slice::read, move |it| tell(&for_slices, Message::Slices(it)))?;
-            let read = move |json: &str| Seen::read(json, &node);
-            cluster.watch(ApiPath::of::<ResourceClaim>(), read, move |it| {
-                tell(&for_claims, Message::Claims(it))
-            })?;
+            Self::follow_cluster(cluster, &inbox)?;
         }
         let records = records.into_iter().map(|record| (record.claim.key.clone(), record)).collect();
         // Without a cluster there is nothing to retry.
@@ -120,20 +111,35 @@ impl Owner {
         })
     }
 
+    /// Has the changes to the membership, the slices and the resource claims sent to `inbox`.
+    fn follow_cluster(cluster: &Cluster, inbox: &Sender<Message>) -> io::Result<()> {
+        let owner = inbox.clone();
+        cluster.follow_membership(move |membership| tell(&owner, Message::Membership(membership)));
+
+        let owner = inbox.clone();
+        cluster
+            .watch(slices_path(cluster), Slice::read, move |change| tell(&owner, Message::Slices(change)))?;
+
+        let owner = inbox.clone();
+        let node = cluster.node_name.clone();
+        let read = move |json: &str| WatchedClaim::read(json, &node);
+        cluster.watch(claims_path(), read, move |change| tell(&owner, Message::Claims(change)))
+    }
+
     pub fn run(mut self, messages: &Receiver<Message>) {
         loop {
-            match self
-                .monitor
-                .next(messages, &alarm(earliest(self.timers.next_due(), self.holds.next_retry())))
-            {
+            let wake_at = earliest(self.timers.next_due(), self.holds.next_retry());
+            match self.monitor.next(messages, &alarm(wake_at)) {
                 Turn::Changed(key) => {
                     self.follow_connection(&key);
                     self.review(&key.name);
                 }
                 Turn::Message(message) => self.handle(message),
                 Turn::Alarm => {
-                    self.timers.take_due().into_iter().for_each(|due| self.remind(due));
-                    self.retry_tidying();
+                    for reminder in self.timers.take_due() {
+                        self.remind(reminder);
+                    }
+                    self.retry_cleanups();
                 }
             }
         }
@@ -146,14 +152,16 @@ impl Owner {
                 self.reserve(consumer, claims, cancel, reply)
             }
             Message::Release { grant, was_granted, done } => self.release(&grant, was_granted, &done),
-            Message::Tidied(claim, result) => self.note_tidied(claim, result),
-            Message::Run(claims, work) => {
-                self.tasks.push(claims, work);
+            Message::CleanedUp(claim, result) => self.note_cleanup(claim, result),
+            Message::Run(claims, task) => {
+                self.tasks.push(claims, task);
                 self.start_tasks();
             }
             Message::Ran(claims, session) => {
                 if let Some(session) = session {
-                    claims.iter().for_each(|claim| drop(self.records.remove(claim)));
+                    for claim in &claims {
+                        self.records.remove(claim);
+                    }
                     self.records.extend(session.records);
                 }
                 self.tasks.finish(&claims);
@@ -162,7 +170,7 @@ impl Owner {
             Message::Membership(membership) => {
                 self.membership = membership;
                 self.review_all();
-                self.tidy_all();
+                self.clean_up_all();
                 self.hint_at_retry();
             }
             Message::Slices(change) => self.note_slices(change),
@@ -184,16 +192,13 @@ impl Owner {
 
     fn start_tasks(&mut self) {
         self.tasks.retain(|task| !task.cancel.is_cancelled());
-        for (claims, Work { work, .. }) in self.tasks.start_ready() {
+        for (claims, Task { work, .. }) in self.tasks.start_ready() {
             let records =
                 claims.iter().filter_map(|claim| Some((claim.clone(), self.records.get(claim)?.clone())));
+            let plugins = self.drivers.keys().filter_map(|name| Some((name.clone(), self.plugin(name)?)));
             let mut session = Box::new(Session {
                 records: records.collect(),
-                plugins: self
-                    .drivers
-                    .keys()
-                    .filter_map(|name| Some((name.clone(), self.plugin(name)?)))
-                    .collect(),
+                plugins: plugins.collect(),
                 store: self.peers.store.clone(),
                 boot: self.peers.boot.clone(),
                 timeout: self.peers.config.timeout,

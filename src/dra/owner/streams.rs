@@ -8,14 +8,14 @@ use crate::plugins::instances::{Key, Ticket};
 use crate::rpc::protos::dra_health::{HealthList, HealthRequest, NODE_WATCH_RESOURCES};
 use crate::rpc::{Code, Method, StreamItem, decode};
 
-/// Best first.
+/// The versions of the health service, in order of preference.
 const SERVICES: [(&str, Method<HealthRequest, HealthList>); 2] = [
     ("v1.DRAResourceHealth", NODE_WATCH_RESOURCES),
     ("v1alpha1.DRAResourceHealth", Method::at("/v1alpha1.DRAResourceHealth/NodeWatchResources")),
 ];
 const REOPEN: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(5) };
 
-/// A connection has one stream at a time.
+/// Identifies a stream by its plugin and its connection. That is enough, since a connection has one stream at a time.
 #[derive(Clone)]
 pub struct StreamId(Key, Ticket);
 
@@ -59,14 +59,14 @@ impl Owner {
         let Some(stream) = self.current(&id) else { return };
         match item {
             StreamItem::Message(encoded) => {
-                let (inbox, read) =
-                    (self.inbox.clone(), move || Some((decode(&encoded.bytes).ok()?, encoded)));
+                let inbox = self.inbox.clone();
+                let read = move || Some((decode(&encoded.bytes).ok()?, encoded));
                 self.peers
                     .pool
                     .run(read, move |list| tell(&inbox, Message::Decoded(id, list.ok().flatten())));
             }
             StreamItem::End(Err(error)) if error.has_code(Code::UNIMPLEMENTED) => {}
-            // What it has reported holds until it is stale.
+            // The reports from a stream that has ended hold until they are stale.
             StreamItem::End(_) => {
                 let wait = stream.reopenings.next_wait(REOPEN, Some(stream.opened_at));
                 self.timers.set(Instant::now() + wait, Reminder::Reopen(id));

@@ -1,12 +1,12 @@
-//! The variable `device`.
+//! Builds the CEL variable `device`.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use cel::ExecutionError;
 use cel::common::traits::{Container, Indexer, Iterable, Sizer};
 use cel::common::types::{CelBool, CelInt, CelMap, CelMapKey, CelString, Type};
 use cel::common::value::{CowVal, Val};
-use serde_json::Value;
+use k8s_openapi::api::resource::v1::{DeviceAttribute, DeviceCapacity};
 
 use super::Subject;
 use super::library::{Quantity, Semver};
@@ -18,28 +18,34 @@ pub fn variable(subject: Subject) -> Boxed {
         Subject::AnyOf(driver) => map([("driver", string(driver))]),
         Subject::Device(id, device) => map([
             ("driver", string(&id.driver)),
-            ("attributes", by_domain(&device["attributes"], &id.driver, attribute)),
-            ("capacity", by_domain(&device["capacity"], &id.driver, capacity)),
-            ("allowMultipleAllocations", Box::new(CelBool::from(device["allowMultipleAllocations"] == true))),
+            ("attributes", by_domain(&device.attributes, &id.driver, attribute)),
+            ("capacity", by_domain(&device.capacity, &id.driver, capacity)),
+            (
+                "allowMultipleAllocations",
+                Box::new(CelBool::from(device.allow_multiple_allocations == Some(true))),
+            ),
         ]),
     })
 }
 
-/// Of attributes and capacities, without their domains.
+/// Returns the names of the device's attributes and capacities, without their domains.
 pub fn names(subject: Subject<'_>) -> Vec<&str> {
     let Subject::Device(id, device) = subject else { return Vec::new() };
-    let maps = ["attributes", "capacity"].into_iter().filter_map(|field| device[field].as_object());
-    maps.flatten().map(|(name, _)| split(name, &id.driver).1).collect()
+    let attributes = device.attributes.iter().flat_map(BTreeMap::keys);
+    let capacities = device.capacity.iter().flat_map(BTreeMap::keys);
+    attributes.chain(capacities).map(|name| split(name, &id.driver).1).collect()
 }
 
+/// Splits `DOMAIN/NAME`. A name without a domain is in the domain of the driver.
 fn split<'a>(name: &'a str, driver: &'a str) -> (&'a str, &'a str) {
     name.split_once('/').unwrap_or((driver, name))
 }
 
-/// Leaves out what it cannot read, so that only a selector that needs it fails.
-fn by_domain(entries: &Value, driver: &str, read: fn(&Value) -> Option<Boxed>) -> Boxed {
+/// Groups the entries by domain. An entry that cannot be read is left out, so that only the selectors that need that
+/// entry fail.
+fn by_domain<T>(entries: &Option<BTreeMap<String, T>>, driver: &str, read: fn(&T) -> Option<Boxed>) -> Boxed {
     let mut domains = HashMap::<_, Vec<_>>::new();
-    for (name, entry) in entries.as_object().into_iter().flatten() {
+    for (name, entry) in entries.iter().flatten() {
         let (domain, name) = split(name, driver);
         domains.entry(domain).or_default().extend(read(entry).map(|value| (name, value)));
     }
@@ -47,20 +53,18 @@ fn by_domain(entries: &Value, driver: &str, read: fn(&Value) -> Option<Boxed>) -
     Box::new(Domains(map(domains)))
 }
 
-fn attribute(entry: &Value) -> Option<Boxed> {
-    entry.as_object()?.iter().find_map(|(kind, value)| -> Option<Boxed> {
-        Some(match kind.as_str() {
-            "int" => Box::new(CelInt::from(value.as_i64()?)),
-            "bool" => Box::new(CelBool::from(value.as_bool()?)),
-            "string" => string(value.as_str()?),
-            "version" => Box::new(value.as_str()?.parse::<Semver>().ok()?),
-            _ => return None,
-        })
-    })
+fn attribute(entry: &DeviceAttribute) -> Option<Boxed> {
+    match entry {
+        DeviceAttribute { int: Some(number), .. } => Some(Box::new(CelInt::from(*number))),
+        DeviceAttribute { bool: Some(flag), .. } => Some(Box::new(CelBool::from(*flag))),
+        DeviceAttribute { string: Some(text), .. } => Some(string(text)),
+        DeviceAttribute { version: Some(version), .. } => Some(Box::new(version.parse::<Semver>().ok()?)),
+        _ => None,
+    }
 }
 
-fn capacity(entry: &Value) -> Option<Boxed> {
-    Some(Box::new(entry["value"].as_str()?.parse::<Quantity>().ok()?))
+fn capacity(entry: &DeviceCapacity) -> Option<Boxed> {
+    Some(Box::new(entry.value.0.parse::<Quantity>().ok()?))
 }
 
 fn string(text: &str) -> Boxed {
@@ -127,7 +131,7 @@ impl Val for Domains {
     }
 
     fn equals(&self, other: &dyn Val) -> bool {
-        // The other side may be of this type too, and only a plain map can be compared with.
+        // The sides are swapped because `other` may be a `Domains` too, which a plain map cannot compare itself with.
         other.equals(&self.0)
     }
 

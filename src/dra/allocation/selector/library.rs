@@ -46,14 +46,17 @@ pub fn environment() -> Result<Env, DeclarationError> {
     Ok(env)
 }
 
-/// `cel.bind(name, value, body)` is a loop over nothing, whose accumulator is the variable.
+/// Expands `cel.bind(name, value, body)` to a loop over an empty list, whose accumulator is the variable `name`.
 fn expand_bind(
     helper: &mut MacroExprHelper,
     target: &mut Option<IdedExpr>,
     arguments: &mut Vec<IdedExpr>,
 ) -> Result<Option<IdedExpr>, ParseError> {
     let is_cel = matches!(target, Some(IdedExpr { expr: Expr::Ident(name), .. }) if name == "cel");
-    let (true, [variable, value, body]) = (is_cel, arguments.as_mut_slice()) else { return Ok(None) };
+    if !is_cel {
+        return Ok(None);
+    }
+    let [variable, value, body] = arguments.as_mut_slice() else { return Ok(None) };
     let Expr::Ident(name) = &variable.expr else {
         return Err(helper.new_error(variable.id, "cel.bind takes a plain name first"));
     };
@@ -85,7 +88,7 @@ impl FromStr for Quantity {
         };
         let exact: Size = text.parse().ok().filter(|_| text.trim() == text).ok_or_else(refused)?;
         let (number, suffix) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-        // A size tells only whole numbers, so a fraction has to come from the text.
+        // `Size::bytes` returns a whole number, so a fraction has to be parsed from the text.
         let unit = match suffix {
             "n" => Some(1e-9),
             "u" => Some(1e-6),
@@ -195,7 +198,7 @@ fn strict_semver(text: &CelString) -> Result<Semver, ExecutionError> {
     text.inner().parse().map_err(|why| ExecutionError::function_error("semver", why))
 }
 
-/// With `normalize`, it takes a leading `v`, leading zeros, and a version that lacks its last parts.
+/// With `normalize`, this accepts a leading `v`, leading zeros, and a version that lacks its last parts.
 fn lenient_semver(text: &CelString, normalize: &CelBool) -> Result<Semver, ExecutionError> {
     if !normalize.inner() {
         return strict_semver(text);

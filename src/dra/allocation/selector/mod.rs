@@ -11,13 +11,13 @@ use std::sync::{Arc, LazyLock};
 
 use cel::common::types::CelBool;
 use cel::{Context, Env, ExecutionError, IdedExpr};
-use serde_json::Value;
+use k8s_openapi::api::resource::v1::Device;
 
 use super::DeviceId;
 use crate::base::error::Invalid;
 use crate::base::text::{clipped, nearest};
 
-/// The API server's limit.
+/// The API server's limit on the length of an expression.
 const MAX_BYTES: usize = 10 * 1024;
 /// Parsing and evaluation recurse, and have to fit the stack of an ordinary thread.
 const MAX_DEPTH: u16 = 32;
@@ -25,44 +25,44 @@ const MAX_DEPTH: u16 = 32;
 static ENVIRONMENT: LazyLock<Arc<Env>> =
     LazyLock::new(|| Arc::new(library::environment().expect("no function is declared twice")));
 
-/// What `device` stands for.
+/// What the variable `device` stands for in an expression.
 #[derive(Clone, Copy)]
 pub enum Subject<'a> {
-    Device(&'a DeviceId, &'a Value),
-    /// Only the driver is known, so an expression fails unless that settles it.
+    Device(&'a DeviceId, &'a Device),
+    /// Any device of this driver. An expression fails unless the name of the driver alone decides its result.
     AnyOf(&'a str),
 }
 
-/// Remembers its work, since many requests share the selectors of a class.
+/// Caches compiled expressions and their results, since many requests share the selectors of a class.
 #[derive(Default)]
 pub struct Selectors<'a> {
     compiled: HashMap<&'a str, IdedExpr>,
     /// By driver and device.
-    subjects: HashMap<(&'a str, Option<&'a DeviceId>), Examined<'a>>,
+    subjects: HashMap<(&'a str, Option<&'a DeviceId>), SubjectCache<'a>>,
 }
 
-struct Examined<'a> {
+struct SubjectCache<'a> {
     context: Context<'static, 'static>,
     verdicts: HashMap<&'a str, Result<bool, Invalid>>,
 }
 
 impl<'a> Selectors<'a> {
-    /// An error continues "the selector".
+    /// The text of an error completes a sentence that begins with "the selector".
     pub fn compile(&mut self, expression: &'a str) -> Result<(), Invalid> {
         compiled(&mut self.compiled, expression).map(drop)
     }
 
-    /// An error has a cause and a next step.
+    /// The text of an error gives the cause, and says what the user can do.
     pub fn evaluate(&mut self, expression: &'a str, subject: Subject<'a>) -> Result<bool, Invalid> {
         let tree = compiled(&mut self.compiled, expression)?;
         let key = match subject {
             Subject::Device(id, _) => (&*id.driver, Some(id)),
             Subject::AnyOf(driver) => (driver, None),
         };
-        let Examined { context, verdicts } = self.subjects.entry(key).or_insert_with(|| {
+        let SubjectCache { context, verdicts } = self.subjects.entry(key).or_insert_with(|| {
             let mut context = Context::with_env(ENVIRONMENT.clone());
             context.add_variable_as_val("device", device::variable(subject));
-            Examined { context, verdicts: HashMap::new() }
+            SubjectCache { context, verdicts: HashMap::new() }
         });
         verdicts.entry(expression).or_insert_with(|| verdict(tree, context, subject)).clone()
     }

@@ -18,6 +18,7 @@ fn evaluated(expression: &str) -> Result<bool, Invalid> {
         },
         "capacity": {"memory": {"value": "80Gi"}, "share": {"value": "1500m"}},
     });
+    let device = serde_json::from_value(device).unwrap();
     let expression = expression
         .replace("$A", "device.attributes['gpu.example.com']")
         .replace("$C", "device.capacity['gpu.example.com']");

@@ -1,0 +1,166 @@
+//! The objects of `resource.k8s.io/v1`, with the fields that this node reads or writes.
+//!
+//! The parts come from `k8s_openapi` where they can. The objects are declared here, because the types of that crate
+//! drop every field that they do not know, and fail as a whole if one part is malformed. This node has to refuse
+//! some unknown fields and write others back, and it has to use what it can of a malformed ResourceSlice.
+
+pub mod spec;
+
+use k8s_openapi::api::core::v1::NodeSelector;
+use k8s_openapi::api::resource::v1::{Device, DeviceRequestAllocationResult, ResourcePool};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Map, Value};
+
+use super::DeviceId;
+use spec::{ClaimSpec, ClassSpec};
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    #[serde(deserialize_with = "or_default")]
+    pub namespace: String,
+    #[serde(deserialize_with = "or_default")]
+    pub name: String,
+    #[serde(deserialize_with = "or_default")]
+    pub uid: String,
+    #[serde(deserialize_with = "or_default")]
+    pub resource_version: String,
+    #[serde(deserialize_with = "or_default")]
+    pub finalizers: Vec<String>,
+    pub deletion_timestamp: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct ResourceClaim {
+    pub metadata: Metadata,
+    pub spec: Decoded<ClaimSpec>,
+    #[serde(deserialize_with = "or_default")]
+    pub status: ClaimStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClaimStatus {
+    pub allocation: Option<AllocationResult>,
+    #[serde(deserialize_with = "or_default")]
+    pub reserved_for: Vec<ConsumerReference>,
+}
+
+/// An entry of `status.reservedFor`.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ConsumerReference {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub api_group: Option<String>,
+    pub resource: String,
+    pub name: String,
+    pub uid: String,
+    /// A merge patch replaces the whole list, so the entries of others have to be written back with every field.
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
+}
+
+/// The `status.allocation` of a resource claim. Only an allocation that this node has just made is ever written.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AllocationResult {
+    #[serde(deserialize_with = "or_default")]
+    pub devices: AllocatedDevices,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_selector: Option<NodeSelector>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AllocatedDevices {
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
+    pub results: Vec<DeviceRequestAllocationResult>,
+    /// Only drivers use this, so it is not read from the API server.
+    #[serde(skip_deserializing, skip_serializing_if = "Vec::is_empty")]
+    pub config: Vec<AllocatedConfig>,
+}
+
+#[derive(Serialize)]
+pub struct AllocatedConfig {
+    pub source: ConfigSource,
+    /// Copied unchanged from the class or the resource claim.
+    pub opaque: Value,
+    /// An empty list stands for all requests.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub requests: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub enum ConfigSource {
+    FromClass,
+    FromClaim,
+}
+
+impl AllocationResult {
+    pub fn device_ids(&self) -> impl Iterator<Item = DeviceId> {
+        self.devices.results.iter().map(|result| DeviceId {
+            driver: result.driver.clone(),
+            pool: result.pool.clone(),
+            device: result.device.clone(),
+        })
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct DeviceClass {
+    pub spec: Decoded<ClassSpec>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct ResourceSlice {
+    pub metadata: Metadata,
+    pub spec: SliceSpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct SliceSpec {
+    #[serde(deserialize_with = "or_default")]
+    pub driver: String,
+    pub pool: Decoded<ResourcePool>,
+    pub devices: Decoded<Vec<Device>>,
+}
+
+impl ResourceSlice {
+    /// Reads JSON that is not a slice at all as an empty slice, so that the allocator reports it as malformed.
+    pub fn read(json: &str) -> serde_json::Result<Self> {
+        let Decoded(slice) = serde_json::from_str(json)?;
+        Ok(slice.unwrap_or_default())
+    }
+}
+
+/// A part of an object, or the reason why it does not fit its type. The rest of the object is read in either case.
+///
+/// A part that is missing or null has its default value.
+pub struct Decoded<T>(pub Result<T, TypeMismatch>);
+
+pub type TypeMismatch = serde_path_to_error::Error<serde_json::Error>;
+
+impl<T: Default> Default for Decoded<T> {
+    fn default() -> Self {
+        Self(Ok(T::default()))
+    }
+}
+
+impl<'de, T: Default + DeserializeOwned> Deserialize<'de> for Decoded<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let json = Option::<Value>::deserialize(deserializer)?;
+        Ok(json.map(|json| Self(serde_path_to_error::deserialize(json))).unwrap_or_default())
+    }
+}
+
+/// Reads null as the default value. Kubernetes makes no difference between null, unset and empty.
+fn or_default<'de, T: Default + Deserialize<'de>, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}

@@ -1,0 +1,92 @@
+//! The `spec` of a ResourceClaim and of a DeviceClass.
+//!
+//! Each struct declares the fields that the allocator supports. Every other field ends up in `unsupported`, whether
+//! Kubernetes has it today or adds it later.
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::or_default;
+
+pub type UnsupportedFields = Map<String, Value>;
+
+#[derive(Default, Deserialize)]
+pub struct ClaimSpec {
+    #[serde(default, deserialize_with = "or_default")]
+    pub devices: DeviceClaim,
+    #[serde(flatten)]
+    pub unsupported: UnsupportedFields,
+}
+
+#[derive(Default, Deserialize)]
+pub struct DeviceClaim {
+    pub requests: Option<Vec<DeviceRequest>>,
+    pub config: Option<Vec<ClaimConfig>>,
+    #[serde(flatten)]
+    pub unsupported: UnsupportedFields,
+}
+
+#[derive(Deserialize)]
+pub struct DeviceRequest {
+    pub name: Option<String>,
+    #[serde(default, deserialize_with = "or_default")]
+    pub exactly: ExactRequest,
+    #[serde(flatten)]
+    pub unsupported: UnsupportedFields,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ExactRequest {
+    pub device_class_name: Option<String>,
+    pub selectors: Option<Vec<DeviceSelector>>,
+    pub allocation_mode: Option<String>,
+    pub count: Option<i64>,
+    #[serde(flatten)]
+    pub unsupported: UnsupportedFields,
+}
+
+#[derive(Deserialize)]
+pub struct DeviceSelector {
+    #[serde(default, deserialize_with = "or_default")]
+    pub cel: CelSelector,
+    #[serde(flatten)]
+    pub unsupported: UnsupportedFields,
+}
+
+#[derive(Default, Deserialize)]
+pub struct CelSelector {
+    pub expression: Option<String>,
+    #[serde(flatten)]
+    pub unsupported: UnsupportedFields,
+}
+
+#[derive(Deserialize)]
+pub struct ClaimConfig {
+    pub requests: Option<Vec<String>>,
+    /// Only the driver interprets this.
+    #[serde(default)]
+    pub opaque: Value,
+    #[serde(flatten)]
+    pub unsupported: UnsupportedFields,
+}
+
+#[derive(Default, Deserialize)]
+pub struct ClassSpec {
+    pub selectors: Option<Vec<DeviceSelector>>,
+    pub config: Option<Vec<ClassConfig>>,
+    /// This is accepted and ignored, since it matters only to pods that ask for an extended resource.
+    #[serde(rename = "extendedResourceName")]
+    _extended_resource_name: Option<String>,
+    #[serde(flatten)]
+    pub unsupported: UnsupportedFields,
+}
+
+#[derive(Deserialize)]
+pub struct ClassConfig {
+    /// Only the driver interprets this.
+    #[serde(default)]
+    pub opaque: Value,
+    #[serde(flatten)]
+    pub unsupported: UnsupportedFields,
+}
