@@ -68,3 +68,25 @@ impl Reserved {
         self.devices.iter().map(|device| &device.driver).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_claim_with_deeply_nested_parameters_still_holds_its_devices() {
+        let parameters = format!("{}1{}", r#"{"a":"#.repeat(1000), "}".repeat(1000));
+        let config = format!(r#"[{{"opaque": {{"driver": "d", "parameters": {parameters}}}}}]"#);
+        let results = r#"[{"request": "r", "driver": "d", "pool": "p", "device": "g1"}]"#;
+        let json = format!(
+            r#"{{"metadata": {{"namespace": "team", "name": "deep"}},
+                "spec": {{"devices": {{"config": {config}}}}},
+                "status": {{"allocation": {{"devices": {{"results": {results}, "config": {config}}}}}}}}}"#
+        );
+
+        let held = Reserved::of(&ResourceClaim::read_without_spec(&json).unwrap());
+
+        assert_eq!(held.key.to_string(), "team/deep");
+        assert_eq!(held.devices.iter().map(|id| &id.device).collect::<Vec<_>>(), ["g1"]);
+    }
+}

@@ -127,7 +127,7 @@ impl Reservation {
 
     /// Returns each device that is allocated or prepared, with the `namespace/name` of its resource claim.
     fn list_held_devices(&self) -> Result<HashMap<DeviceId, String>, ApiError> {
-        let read = |json: &str| Ok(Reserved::of(&serde_json::from_str(json)?));
+        let read = |json: &str| Ok(Reserved::of(&ResourceClaim::read_without_spec(json)?));
         let in_cluster = self.cluster.api.list(&claims_path(), read)?.items;
         let mut held = HashMap::new();
         for claim in in_cluster.iter().chain(&self.prepared) {

@@ -40,6 +40,23 @@ pub struct ResourceClaim {
     pub status: ClaimStatus,
 }
 
+impl ResourceClaim {
+    /// Reads a resource claim of a list or a watch. The spec is skipped, because its parameters may nest deeper than
+    /// the parser allows. The claim would then be left out, and its devices would look free.
+    pub fn read_without_spec(json: &str) -> serde_json::Result<Self> {
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct WithoutSpec {
+            metadata: Metadata,
+            #[serde(deserialize_with = "or_default")]
+            status: ClaimStatus,
+        }
+
+        let WithoutSpec { metadata, status } = serde_json::from_str(json)?;
+        Ok(Self { metadata, status, spec: Decoded::default() })
+    }
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ClaimStatus {

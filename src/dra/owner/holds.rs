@@ -10,6 +10,7 @@ use super::{Message, Owner};
 use crate::base::queues::WorkQueue;
 use crate::base::threads::{Backoff, Cancel, tell};
 use crate::dra::marks::{Marks, PresentMarks};
+use crate::dra::objects::ResourceClaim;
 use crate::dra::reservation::{Reservation, remove_unneeded_marks};
 use crate::dra::{ClaimKey, Consumer, NO_CLUSTER, Reserved, Update};
 use crate::kube::{ApiError, Change, Node};
@@ -27,7 +28,7 @@ pub struct WatchedClaim {
 
 impl WatchedClaim {
     pub fn read(json: &str, node: &str) -> serde_json::Result<Self> {
-        let claim = serde_json::from_str(json)?;
+        let claim = ResourceClaim::read_without_spec(json)?;
         Ok(Self { claim: Reserved::of(&claim), marks: Marks { node }.present_on(&claim) })
     }
 }
