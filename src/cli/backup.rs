@@ -84,6 +84,8 @@ fn find_daemon(flags: &Backup) -> Result<Option<StatusView>> {
 
 /// Prefers the directory that a running daemon reports, since the flags may have changed since its start.
 fn state_dir(flags: &Backup, daemon: Option<&StatusView>) -> PathBuf {
-    let of_daemon = daemon.map(|status| &status.state_dir).filter(|dir| !dir.is_empty());
-    of_daemon.map_or_else(|| flags.store.state_dir.clone(), PathBuf::from)
+    match daemon {
+        Some(status) => PathBuf::from(&status.state_dir),
+        None => flags.store.state_dir.clone(),
+    }
 }

@@ -92,7 +92,7 @@ impl PluginView {
 pub struct ResourceView {
     /// The resource's name or, for DRA, the driver's name.
     pub name: String,
-    #[serde(default, rename = "type")]
+    #[serde(rename = "type")]
     pub plugin_type: String,
     pub capacity: usize,
     pub allocatable: usize,
@@ -160,19 +160,15 @@ pub struct GrantView {
     pub since: Timestamp,
     pub request: Vec<WantView>,
     pub devices: Vec<HeldDevice>,
-    #[serde(default)]
     pub volumes: Vec<VolumeView>,
-    #[serde(default)]
     pub resource_claims: Vec<ResourceClaimView>,
     pub fs_group: Option<u32>,
     /// The process of the command that `nodeplug run` has started.
     pub pid: Option<i32>,
     pub containers: Vec<ContainerView>,
     /// The oldest of the job's processes that have outlived its command.
-    #[serde(default)]
     pub lingering: Vec<ProcessView>,
     /// The bindings that have to succeed before the grant's devices are free.
-    #[serde(default)]
     pub blocked_by: Vec<Blocker>,
     /// Why no container can start with the grant.
     pub reason: Option<String>,
@@ -238,18 +234,14 @@ pub struct StatusView {
     pub pid: u32,
     pub started: Timestamp,
     pub root_dir: String,
-    #[serde(default)]
     pub state_dir: String,
     pub registered_plugins: usize,
     pub resources: usize,
     pub capacity: usize,
     pub allocatable: usize,
     pub grants: usize,
-    #[serde(default)]
     pub claims: usize,
-    #[serde(default)]
     pub bound_claims: usize,
-    #[serde(default)]
     pub hooks: usize,
     /// What the daemon cannot do for the jobs of `nodeplug run`, if anything.
     pub jobs_limitation: Option<String>,
