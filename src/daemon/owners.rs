@@ -38,9 +38,8 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
     let (outlet, logged) = bounded(MAX_UNPUBLISHED_EVENTS);
     let journal = Journal::start(subscriber, outlet).context(NO_THREAD)?;
     let events = journal.events();
-    let connect = |settings| {
-        Cluster::start(settings, &config.published_node, (stored.cluster, &store), &events, logged)
-    };
+    let connect =
+        |settings| Cluster::start(settings, &config.published_node, stored.cluster, &store, &events, logged);
     let cluster = config.cluster.as_ref().map(connect).transpose()?;
     // The manager need not order by name, since each handler's owner thread puts its own work in order.
     let options = Options { order_by_name: false, ..config.manager.clone() };

@@ -8,7 +8,7 @@ use sd_notify::NotifyState;
 
 use super::control::{Control, describe_silence};
 use crate::base::text::{clipped, printable};
-use crate::base::threads::{RollCall, spawn_named};
+use crate::base::threads::{PendingProbes, spawn_named};
 
 /// With three feeds in each timeout, an owner has two thirds of the watchdog's time to answer.
 const FEEDS_PER_TIMEOUT: u32 = 3;
@@ -37,13 +37,13 @@ pub fn start_watchdog(control: Arc<Control>) -> io::Result<()> {
     spawn_named("watchdog", move || {
         loop {
             let began = Instant::now();
-            let mut roll_call = RollCall::begin(&control.probes);
-            let silent = roll_call.silent_after(period);
+            let mut pending = PendingProbes::begin(&control.probes);
+            let silent = pending.silent_after(period);
             if !silent.is_empty() {
                 // systemd is told first, because the log may be what is stuck.
                 show(&describe_silence(&silent));
                 log::error!("{}; if this lasts, systemd restarts the daemon", describe_silence(&silent));
-                while !roll_call.silent_after(period).is_empty() {}
+                while !pending.silent_after(period).is_empty() {}
                 show(&control.flag_report().map(|report| report.problems.join("; ")).unwrap_or_default());
             }
             let _ = sd_notify::notify(&[NotifyState::Watchdog]);

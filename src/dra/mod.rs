@@ -146,7 +146,8 @@ impl Claims {
         consumer: &Consumer,
         claims: Vec<ClaimKey>,
         abandon: bool,
-        (cancel, deadline): (&Cancel, Option<Instant>),
+        cancel: &Cancel,
+        deadline: Option<Instant>,
     ) -> Result<(), Failure> {
         let user = consumer.uid.clone();
         self.run_task(claims, cancel, deadline, move |session| session.unprepare(&user, abandon))

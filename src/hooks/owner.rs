@@ -48,9 +48,14 @@ struct Askers {
     for_blockers: HashMap<u64, Sender<Vec<Blocker>>>,
     for_closing: HashMap<u64, Sender<()>>,
     for_turns: HashMap<u64, TurnReply>,
-    /// Each has the routes that it has seen, and waits for others.
-    for_routes: Vec<(Option<Arc<Routes>>, Sender<Arc<Routes>>)>,
+    for_routes: Vec<RoutesAsker>,
     for_the_end: Option<Sender<()>>,
+}
+
+/// Waits for routes that differ from those it has seen.
+struct RoutesAsker {
+    seen: Option<Arc<Routes>>,
+    reply: Sender<Arc<Routes>>,
 }
 
 impl Askers {
@@ -157,11 +162,10 @@ impl Owner {
         effects.into_iter().for_each(|effect| self.carry_out(effect));
 
         let routes = self.core.routes();
-        let has_others = |(seen, _): &mut (Option<Arc<Routes>>, _)| {
-            !seen.as_ref().is_some_and(|it| Arc::ptr_eq(it, routes))
-        };
-        for (_, reply) in self.askers.for_routes.extract_if(.., has_others) {
-            tell(&reply, routes.clone());
+        let is_behind =
+            |asker: &mut RoutesAsker| asker.seen.as_ref().is_none_or(|seen| !Arc::ptr_eq(seen, routes));
+        for asker in self.askers.for_routes.extract_if(.., is_behind) {
+            tell(&asker.reply, routes.clone());
         }
     }
 
@@ -216,7 +220,7 @@ impl Owner {
 
     fn take_call(&mut self, call: webhooks::Call) {
         match call {
-            webhooks::Call::Routes(seen, reply) => self.askers.for_routes.push((seen, reply)),
+            webhooks::Call::Routes(seen, reply) => self.askers.for_routes.push(RoutesAsker { seen, reply }),
             webhooks::Call::Turn(request, reply) => {
                 let asker = self.askers.next_number();
                 self.askers.for_turns.insert(asker, reply);

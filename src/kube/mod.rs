@@ -120,7 +120,8 @@ impl Cluster {
     pub fn start(
         config: &Config,
         node: &Node,
-        (stored, store): (Stored, &Store),
+        stored: Stored,
+        store: &Store,
         events: &Events,
         records: Receiver<Arc<Record>>,
     ) -> Result<Self> {

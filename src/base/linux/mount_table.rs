@@ -118,7 +118,7 @@ fn has_labels(options: &[u8]) -> bool {
 }
 
 /// Resolves the links above `path`, and never looks at `path` itself.
-pub fn real_place(path: &Path) -> PathBuf {
+pub fn real_path(path: &Path) -> PathBuf {
     let resolved = path.parent().and_then(|parent| Some(parent.canonicalize().ok()?.join(path.file_name()?)));
     resolved.unwrap_or_else(|| path.to_owned())
 }

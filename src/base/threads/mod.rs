@@ -18,7 +18,7 @@ pub use backoff::{Backoff, Streak};
 pub use cancel::{Cancel, CancelOnDrop};
 pub use panics::{catch_panic, exit_on_panic};
 pub use pool::{Pool, PoolLoad, TaskFailed};
-pub use probe::{Probe, RollCall};
+pub use probe::{PendingProbes, Probe};
 pub use quota::{Quota, Share};
 pub use readiness::{is_ready, when_ready};
 pub use timers::{Timers, alarm, earliest};

@@ -44,9 +44,9 @@ impl Probe {
 }
 
 /// Asks each owner one question, and keeps the questions that have not been answered yet.
-pub struct RollCall(Vec<(&'static str, Awaited)>);
+pub struct PendingProbes(Vec<(&'static str, Awaited)>);
 
-impl RollCall {
+impl PendingProbes {
     pub fn begin(probes: &[Probe]) -> Self {
         Self(probes.iter().map(|probe| (probe.name, (probe.ask)())).collect())
     }

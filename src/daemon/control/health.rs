@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Control;
-use crate::base::threads::RollCall;
+use crate::base::threads::PendingProbes;
 use crate::rpc::SocketFile;
 
 /// This is well within the 10 s after which Prometheus gives up on a scrape.
@@ -26,7 +26,7 @@ impl Control {
     }
 
     pub(super) fn silent_owners(&self) -> Vec<&'static str> {
-        RollCall::begin(&self.probes).silent_after(PATIENCE)
+        PendingProbes::begin(&self.probes).silent_after(PATIENCE)
     }
 
     pub(super) fn own_problems(&self) -> impl Iterator<Item = String> {

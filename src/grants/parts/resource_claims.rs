@@ -50,7 +50,8 @@ impl ClaimPart {
                 &self.consumer,
                 self.wants.clone(),
                 options.abandon,
-                (cancel, options.deadline),
+                cancel,
+                options.deadline,
             )?;
         }
         claims.release(&self.consumer, !options.is_rollback);

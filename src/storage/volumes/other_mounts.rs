@@ -11,7 +11,7 @@ use rustix::fs::{major, minor};
 use super::paths::{is_our_path, marks};
 use super::record::Record;
 use crate::base::files::unless_short;
-use crate::base::linux::mount_table::{MountEntry, MountTable, real_place};
+use crate::base::linux::mount_table::{MountEntry, MountTable, real_path};
 use crate::base::linux::processes;
 use crate::rpc::Failure;
 
@@ -44,7 +44,7 @@ impl<'a> VolumeMounts<'a> {
     pub fn of(record: &Record, consumer: &str, table: &'a MountTable) -> Self {
         let paths = record.paths();
         let target = paths.target(consumer);
-        let own_paths = [real_place(&paths.staging), real_place(&target)];
+        let own_paths = [real_path(&paths.staging), real_path(&target)];
         let ours = own_paths.iter().flat_map(|path| table.tree(path)).collect();
         // Only a block volume's path is looked at, since a file system's server may be dead.
         let block_device = record.source.access.is_block.then(|| device_number(&target)).flatten();

@@ -6,7 +6,7 @@ use super::other_mounts::VolumeMounts;
 use super::record::{Record, Step};
 use super::session::look_up;
 use super::{Secrets, Session, mount_table};
-use crate::base::linux::mount_table::real_place;
+use crate::base::linux::mount_table::real_path;
 use crate::base::text::clipped;
 use crate::plugins::csi::SecretValues;
 use crate::rpc::protos::csi::{
@@ -129,7 +129,7 @@ impl Unmounting<'_> {
             Step::NotDone => Ok(()),
             _ => self.session.save(&self.record).and_then(|()| call()).map(drop),
         };
-        let still_mounted = match path.map(real_place) {
+        let still_mounted = match path.map(real_path) {
             Some(path) => mount_table()?.has_at_or_below(&path).then_some(path),
             None => None,
         };

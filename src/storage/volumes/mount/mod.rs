@@ -13,7 +13,7 @@ use super::local::real_device;
 use super::paths::Paths;
 use super::record::Record;
 use super::{Consumer, CsiSource, MountRequest, Mounted, Secrets, Session, Sizes, joined};
-use crate::base::linux::mount_table::{MountTable, real_place};
+use crate::base::linux::mount_table::{MountTable, real_path};
 use crate::plugins::csi::{Can, ServiceClient};
 use crate::rpc::Failure;
 
@@ -109,7 +109,7 @@ impl Mounting<'_> {
     fn finish(&self, read_only: bool, table: &MountTable) -> Result<Mounted, Failure> {
         let target = self.paths.target(&self.consumer.uid);
         let is_device = self.source.access.is_block;
-        let mount_point = Some(real_place(&target)).filter(|point| table.has(point));
+        let mount_point = Some(real_path(&target)).filter(|point| table.has(point));
         let host_path = match mount_point {
             _ if is_device => real_device(&target).map_err(|_| self.invisible(&target))?,
             Some(_) => target.display().to_string(),

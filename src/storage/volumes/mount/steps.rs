@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use super::Mounting;
-use crate::base::linux::mount_table::{MountTable, real_place};
+use crate::base::linux::mount_table::{MountTable, real_path};
 use crate::base::threads::Backoff;
 use crate::plugins::csi::Can;
 use crate::rpc::protos::csi::{
@@ -58,13 +58,13 @@ impl Mounting<'_> {
         let table = mount_table()?;
         let target = self.paths.target(&self.consumer.uid);
         // Publishing from a staging path that has lost its mount would put the data on the machine's own disk.
-        if self.record.staging_is_mount && !table.has_at_or_below(&real_place(&self.paths.staging)) {
+        if self.record.staging_is_mount && !table.has_at_or_below(&real_path(&self.paths.staging)) {
             self.record.staged.doubt();
         }
         // A driver may make a device file in place of a mount.
         let is_device =
             *self.record.published(&self.consumer.uid) == Step::Done && self.source.access.is_block;
-        let is_there = table.has(&real_place(&target)) || (is_device && real_device(&target).is_ok());
+        let is_there = table.has(&real_path(&target)) || (is_device && real_device(&target).is_ok());
         // A lost target is unpublished first. Otherwise a driver may count the path twice, or take a device file of
         // an earlier boot to be valid.
         if was_published && !is_there {
@@ -148,7 +148,7 @@ impl Mounting<'_> {
         )?;
         // If the mount table cannot be read, assume a mount. A wrong `true` costs one more call, but after a wrong
         // `false` a lost mount would send data to the machine's own disk.
-        let staging = real_place(&self.paths.staging);
+        let staging = real_path(&self.paths.staging);
         self.record.staging_is_mount = mount_table().map_or(true, |table| table.has_at_or_below(&staging));
         Ok(())
     }
