@@ -34,7 +34,17 @@ fn main() -> Result<(), Box<dyn Error>> {
     // Its messages hold whole manifests, Secrets among them.
     schema.file.retain(|file| file.name() != "control.proto");
     fs::write(out_dir.with_file_name("traced.pb"), schema.write_to_bytes()?)?;
+    println!("cargo::rustc-env=PROTOS_DIR={}", path_from_rpc_module(&out_dir)?.display());
     Ok(())
+}
+
+/// The program holds the names of its source files, for panics. An absolute name would make it differ from one
+/// checkout to the next, so a directory within the checkout is named relative to `src/rpc`, which includes it.
+fn path_from_rpc_module(dir: &Path) -> Result<PathBuf, Box<dyn Error>> {
+    Ok(match dir.strip_prefix(env::var("CARGO_MANIFEST_DIR")?) {
+        Ok(within_checkout) => Path::new("../..").join(within_checkout),
+        Err(_) => dir.to_owned(),
+    })
 }
 
 /// grpcio's own stubs would decode on its completion thread, where one large message delays every plugin.

@@ -30,7 +30,7 @@ pub use socket::{ConnectError, FileId, Peer, SocketFile, sockets_in};
 
 #[allow(missing_docs, clippy::all, reason = "generated")]
 pub mod protos {
-    include!(concat!(env!("OUT_DIR"), "/protos/mod.rs"));
+    include!(concat!(env!("PROTOS_DIR"), "/mod.rs"));
 }
 
 /// A gRPC method and its message types. `build.rs` makes one for each method in `protos/`.
