@@ -74,12 +74,14 @@ impl Reservation {
     }
 
     fn fetch(&self, key: &ClaimKey) -> Result<ResourceClaim, Failure> {
-        let claim: ResourceClaim = self.cluster.api.get(&key.path())?.ok_or_else(|| {
+        // It is read as the answers to our writes are, so that one that cannot be read is refused before any write.
+        let json: Value = self.cluster.api.get(&key.path())?.ok_or_else(|| {
             Failure::postponed(format!(
                 "there is no resourceclaim {key}; `kubectl get resourceclaims -n {}` lists those there are",
                 key.namespace
             ))
         })?;
+        let claim = decode(key, &json)?;
         let is_reserved = self.marks().present_on(&claim).reservations.contains(&self.consumer.uid);
         if claim.metadata.deletion_timestamp.is_some() && !is_reserved {
             return Err(Failure::postponed(format!(

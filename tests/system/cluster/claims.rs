@@ -250,6 +250,29 @@ fn a_claim_whose_parameters_were_stored_with_spaces_can_be_had() {
 }
 
 #[test]
+fn a_claim_that_nests_too_deeply_keeps_its_devices_and_is_not_written_to() {
+    let plane = plane();
+    let host = plane.host("n1", &[]);
+    let _plugin = plug(&plane, &host, NEWEST);
+    add(&plane, "next", json!({}));
+    let parameters = (0..200).fold(json!(1), |inner, _| json!({ "a": inner }));
+    let opaque = json!({ "driver": DRA, "parameters": parameters });
+    add(&plane, "deep", json!({}));
+    let results = json!([{ "request": "r", "driver": DRA, "pool": POOL, "device": "g1" }]);
+    let devices = json!({ "results": results, "config": [{ "source": "FromClass", "opaque": opaque }] });
+    let status = json!({ "status": { "allocation": { "devices": devices } } });
+    plane.admin().patch(&format!("{CLAIMS}/deep/status"), status);
+
+    host.cli(&["acquire", "refused", "--claim=deep"]).fails(1, &["resourceclaims default/deep"]);
+    let marks =
+        "get resourceclaim deep -o jsonpath={.metadata.name}{.metadata.finalizers}{.status.reservedFor}";
+    assert_eq!(Run::of(&mut plane.kubectl(marks)).stdout, "deep");
+
+    host.text(&["acquire", "job", "--claim=next"]);
+    assert_eq!(host.edits("job")["env"], json!(["GPU_g2=1"]));
+}
+
+#[test]
 fn a_write_that_the_server_calls_invalid_ends_the_wait() {
     let plane = plane();
     let host = plane.host("n1", &[]);
