@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::hooks::config::{Binding, Watched};
-use crate::hooks::watches::{Difference, Objects, Report, WatchStatus};
+use crate::hooks::watches::{Difference, Objects, Report, WatchState};
 use crate::kube::NOT_FOUND;
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -26,7 +26,7 @@ pub struct Mirror {
     pub stage: Stage,
     /// Its kind was missing, so even the objects of its first list are new.
     kind_was_missing: bool,
-    pub status: WatchStatus,
+    pub state: WatchState,
     pub objects: Objects,
     /// False until a follower has been asked for, and false again if the follower could not be started.
     pub has_follower: bool,
@@ -40,7 +40,7 @@ impl Mirror {
             id: fastrand::u64(..),
             stage: Stage::Listing,
             kind_was_missing: false,
-            status: WatchStatus::default(),
+            state: WatchState::default(),
             objects: Objects::default(),
             has_follower: false,
         }
@@ -52,12 +52,12 @@ impl Mirror {
             Report::Listed(scope, items) => self.objects.replace(&scope, items),
             Report::Put(key, item) => self.objects.put(key, item),
             Report::Deleted(key, item) => self.objects.delete(key, Some(item)).into_iter().collect(),
-            Report::Status(status) => {
-                if status.is_listed && self.stage == Stage::Listing {
+            Report::State(state) => {
+                if state.is_listed && self.stage == Stage::Listing {
                     self.stage = Stage::Listed;
                 }
-                self.kind_was_missing |= status.error.as_ref().is_some_and(|error| error.is(NOT_FOUND));
-                self.status = status;
+                self.kind_was_missing |= state.error.as_ref().is_some_and(|error| error.is(NOT_FOUND));
+                self.state = state;
                 Vec::new()
             }
         };
@@ -71,15 +71,12 @@ impl Mirror {
     }
 
     pub fn watch_error(&self) -> Option<String> {
-        Some(format!("the binding {:?} waits: {}", self.binding.name, self.status.error.as_ref()?))
+        Some(format!("the binding {:?} waits: {}", self.binding.name, self.state.error.as_ref()?))
     }
 
     pub fn filter_error(&self) -> Option<String> {
         let (key, error, count) = self.objects.filter_error()?;
         let others = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
-        Some(format!(
-            "on {} {key}{others}, the jqFilter of {:?} {error}",
-            self.status.kind, self.binding.name
-        ))
+        Some(format!("on {} {key}{others}, the jqFilter of {:?} {error}", self.state.kind, self.binding.name))
     }
 }

@@ -191,7 +191,7 @@ impl Core {
             return obstacle("it is broken; see `nodeplug get hooks`", Some(*deadline));
         };
         // A conversion cannot wait for the list of its own kind, since that may be what it is asked to convert.
-        let is_own_kind = |mirror: &Mirror| matches!(&route.binding.trigger, Trigger::Conversion(it) if it.crd == mirror.status.resource);
+        let is_own_kind = |mirror: &Mirror| matches!(&route.binding.trigger, Trigger::Conversion(it) if it.crd == mirror.state.resource);
         let is_needed = |it: &&Mirror| route.binding.snapshots.contains(&it.binding.name) && !is_own_kind(it);
         if let Some(mirror) = hook.mirrors.iter().filter(is_needed).find(|it| it.stage == Stage::Listing) {
             let name = &mirror.binding.name;

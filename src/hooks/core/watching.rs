@@ -60,16 +60,16 @@ impl Core {
     pub(super) fn note_watched(&mut self, name: &str, id: u64, report: Report) {
         let mirrors = self.catalog.named_mut(name).map(|hook| &mut hook.mirrors);
         let Some(mirror) = mirrors.into_iter().flatten().find(|mirror| mirror.id == id) else { return };
-        let earlier = mirror.status.error.clone();
+        let earlier = mirror.state.error.clone();
         let differences = mirror.note(report);
         // An outage has its one line in the log already.
         let is_news =
-            mirror.status.error.as_ref().is_some_and(|it| !it.is_outage() && earlier.as_ref() != Some(it));
+            mirror.state.error.as_ref().is_some_and(|it| !it.is_outage() && earlier.as_ref() != Some(it));
         if let Some(error) = mirror.watch_error().filter(|_| is_news) {
             self.effects.warn(format!("hook {name}: {error}"));
         }
         let binding = mirror.binding.clone();
-        let kind = mirror.status.kind.clone();
+        let kind = mirror.state.kind.clone();
         for difference in differences {
             let context = context::of_change(&binding, &kind, &difference);
             self.enqueue(name, Task::new(binding.clone(), context, None, self.now.steady));
@@ -140,7 +140,7 @@ impl Core {
     /// hooks' names. Returns the time at which this wait ends at the latest.
     pub(super) fn order_synchronizations(&mut self) -> Option<Instant> {
         let until = self.ordering_until?;
-        let is_listing = |mirror: &Mirror| mirror.stage == Stage::Listing && mirror.status.error.is_none();
+        let is_listing = |mirror: &Mirror| mirror.stage == Stage::Listing && mirror.state.error.is_none();
         let is_coming = |hook: &Hook| hook.is_loading() || hook.mirrors.iter().any(is_listing);
         if self.now.steady < until && (!self.has_scanned() || self.catalog.hooks().any(is_coming)) {
             return Some(until);

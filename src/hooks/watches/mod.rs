@@ -8,7 +8,7 @@ mod hub;
 mod item;
 mod objects;
 
-pub use follower::{Report, WatchStatus, start as follow};
+pub use follower::{Report, WatchState, start as follow};
 pub use hub::{Hub, Listener, News, Subscription};
 pub use item::Item;
 pub use objects::{Difference, Objects, Snapshot};

@@ -13,7 +13,7 @@ use crate::hooks::discovery::{Found, HookFile};
 use crate::hooks::error::{FilterFailed, RunFailed};
 use crate::hooks::metrics::parse_operations;
 use crate::hooks::tasks::{Ended, Ran};
-use crate::hooks::watches::{Report, WatchStatus};
+use crate::hooks::watches::{Report, WatchState};
 use crate::hooks::webhooks::WebhookRequest;
 use crate::telemetry::events::{Event, Record};
 use crate::views::Blocker;
@@ -140,7 +140,7 @@ impl World {
             }
             "listed" => {
                 let (&mirror, _) = self.followers.iter().find(|(_, hook)| **hook == name)?;
-                let report = Report::Status(WatchStatus { is_listed: true, ..WatchStatus::default() });
+                let report = Report::State(WatchState { is_listed: true, ..WatchState::default() });
                 Input::Watched { hook: name, mirror, report }
             }
             "list" => Input::ListBlockers { asker: self.asker(None) },

@@ -29,11 +29,11 @@ pub enum Report {
     Listed(Key, BTreeMap<Key, Item>),
     Put(Key, Item),
     Deleted(Key, Item),
-    Status(WatchStatus),
+    State(WatchState),
 }
 
 #[derive(Clone, Default, PartialEq)]
-pub struct WatchStatus {
+pub struct WatchState {
     /// The kind, as the server spells it.
     pub kind: String,
     pub resource: String,
@@ -74,7 +74,7 @@ struct Follower {
     namespaces: BTreeSet<String>,
     /// By subscription.
     sources: HashMap<u64, Source>,
-    status: WatchStatus,
+    state: WatchState,
     report: Box<dyn Fn(Report) + Send>,
 }
 
@@ -95,7 +95,7 @@ pub fn start(
         searches: 0,
         namespaces: BTreeSet::new(),
         sources: HashMap::new(),
-        status: WatchStatus::default(),
+        state: WatchState::default(),
         report,
     };
     match &watched.namespaces {
@@ -188,7 +188,7 @@ impl Follower {
             self.list(id);
         }
         let has_all = self.subscribe_to_scopes();
-        self.report_status(has_all);
+        self.report_state(has_all);
         let lists = self.sources.values().filter_map(|source| source.list_due);
         lists.chain(self.kind.as_ref().err().map(|search| search.due)).min()
     }
@@ -254,23 +254,23 @@ impl Follower {
         (self.report)(Report::Listed(Key { namespace: namespace.into(), name: "".into() }, BTreeMap::new()));
     }
 
-    fn report_status(&mut self, has_all: bool) {
+    fn report_state(&mut self, has_all: bool) {
         let errors = self.sources.values().flat_map(|it| it.list_error.iter().chain(&it.stream_error));
         let search_error = self.kind.as_ref().err().and_then(|search| search.error.as_ref());
         let too_many = (!has_all)
             .then(|| own_error(format!("it needs over {MAX_WATCHES} watches; select fewer namespaces")));
-        let status = WatchStatus {
-            kind: self.kind.as_ref().map_or(&self.status.kind, |kind| &kind.name).clone(),
+        let state = WatchState {
+            kind: self.kind.as_ref().map_or(&self.state.kind, |kind| &kind.name).clone(),
             resource: self.kind.as_ref().map(|kind| kind.resource.clone()).unwrap_or_default(),
             is_listed: has_all && self.kind.is_ok() && self.sources.values().all(|it| it.listed_at.is_some()),
             error: search_error.or(errors.min_by_key(|error| &error.message)).cloned().or(too_many),
         };
-        if status.is_listed {
+        if state.is_listed {
             self.searches = 0;
         }
-        if status != self.status {
-            self.status = status.clone();
-            (self.report)(Report::Status(status));
+        if state != self.state {
+            self.state = state.clone();
+            (self.report)(Report::State(state));
         }
     }
 }
