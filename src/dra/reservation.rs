@@ -3,16 +3,16 @@
 //! These functions block. They must run one at a time, because nothing in the API keeps two resource claims from
 //! being given the same device.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use k8s_openapi::api::core::v1::VolumeNodeAffinity;
 use k8s_openapi::api::resource::v1 as kinds;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::allocation::{NodeState, Refusal, allocate, classes_of};
+use super::allocation::{Allocator, Class, Refusal, Slice, classes_of};
 use super::marks::Marks;
-use super::objects::{AllocationResult, DeviceClass, ResourceClaim, ResourceSlice};
+use super::objects::{AllocationResult, ResourceClaim};
 use super::{ClaimKey, Consumer, DeviceId, Reserved, no_driver, writes};
 use crate::kube::{Api, ApiError, ApiPath, CONFLICT, Cluster, MAX_ATTEMPTS, NOT_FOUND, Node};
 use crate::rpc::Failure;
@@ -97,47 +97,33 @@ impl Reservation {
         if unallocated.is_empty() {
             return Ok(HashMap::new());
         }
-        let classes = self.fetch_classes(&unallocated)?;
+        for claim in &unallocated {
+            classes_of(claim)?;
+        }
         // The slices and the claims are listed afresh, since a watch could be behind this node's latest allocation.
-        let slices = self.cluster.api.list(&slices_path(&self.cluster), ResourceSlice::read)?.items;
-        let held = self.list_held_devices()?;
-        let node = NodeState {
-            name: &self.node.name,
-            slices: &slices,
-            classes: &classes,
-            held: &held,
-            unhealthy: &self.unhealthy,
-        };
-        let allocations = allocate(&unallocated, &node)?;
+        let api = &self.cluster.api;
+        let mut allocator = Allocator::new(self.node.clone());
+        allocator.replace_classes(api.list(&ApiPath::of::<kinds::DeviceClass>(), Class::read)?.items);
+        allocator.replace_slices(api.list(&slices_path(&self.cluster), Slice::read)?.items);
+        allocator.set_unhealthy(self.unhealthy.clone());
+        for claim in &self.prepared {
+            let result = |id: &DeviceId| kinds::DeviceRequestAllocationResult {
+                driver: id.driver.clone(),
+                pool: id.pool.clone(),
+                device: id.device.clone(),
+                ..Default::default()
+            };
+            let results: Vec<_> = claim.devices.iter().map(result).collect();
+            allocator.set_holding(&claim.uid, &claim.key.to_string(), &results);
+        }
+        for claim in api.list(&claims_path(), ResourceClaim::read_without_spec)?.items {
+            if let Some(allocation) = &claim.status.allocation {
+                let title = ClaimKey::of(&claim).to_string();
+                allocator.set_holding(&claim.metadata.uid, &title, &allocation.devices.results);
+            }
+        }
+        let allocations = allocator.allocate(&unallocated, u64::MAX)?;
         Ok(unallocated.into_iter().map(ClaimKey::of).zip(allocations).collect())
-    }
-
-    /// Returns the classes that the `claims` name, by name. A class that does not exist is left out.
-    fn fetch_classes(&self, claims: &[&ResourceClaim]) -> Result<BTreeMap<String, DeviceClass>, Failure> {
-        let mut names = BTreeSet::new();
-        for claim in claims {
-            names.extend(classes_of(claim)?);
-        }
-        let mut classes = BTreeMap::new();
-        for name in names {
-            if let Some(class) = self.cluster.api.get(&ApiPath::of::<kinds::DeviceClass>().named(&name))? {
-                classes.insert(name, class);
-            }
-        }
-        Ok(classes)
-    }
-
-    /// Returns each device that is allocated or prepared, with the `namespace/name` of its resource claim.
-    fn list_held_devices(&self) -> Result<HashMap<DeviceId, String>, ApiError> {
-        let read = |json: &str| Ok(Reserved::of(&ResourceClaim::read_without_spec(json)?));
-        let in_cluster = self.cluster.api.list(&claims_path(), read)?.items;
-        let mut held = HashMap::new();
-        for claim in in_cluster.iter().chain(&self.prepared) {
-            for device in &claim.devices {
-                held.insert(device.clone(), claim.key.to_string());
-            }
-        }
-        Ok(held)
     }
 
     /// Checks that the allocation is for this node, and that the drivers of its devices are running.

@@ -49,7 +49,7 @@ struct Slice<'a> {
 }
 
 impl<'a> Inventory<'a> {
-    pub fn of(node: &NodeState<'a>) -> Self {
+    pub(super) fn of(node: &NodeState<'a>) -> Self {
         let mut inventory = Self::default();
         let mut pools = BTreeMap::<_, Vec<_>>::new();
         for slice in node.slices {

@@ -1,5 +1,7 @@
 //! Picks the devices of ResourceClaims, as the scheduler does in a cluster. It changes no object.
 
+#[allow(dead_code)]
+mod allocator;
 mod demand;
 mod inventory;
 mod matching;
@@ -15,9 +17,11 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::objects::{AllocationResult, DeviceClass, ResourceClaim, ResourceSlice};
+#[allow(unused_imports)]
+pub use allocator::{Allocator, Class, Slice, TaintRule};
 use demand::CandidateFinder;
 use inventory::Inventory;
-use spec::{Claim, Class};
+use spec::Claim;
 
 /// The most devices that the API server takes in one allocation.
 const MAX_DEVICES: usize = 32;
@@ -46,7 +50,7 @@ pub enum Refusal {
 }
 
 /// Everything that the allocator knows besides the resource claims.
-pub struct NodeState<'a> {
+struct NodeState<'a> {
     pub name: &'a str,
     /// The ResourceSlices of this node.
     pub slices: &'a [ResourceSlice],
@@ -63,14 +67,14 @@ pub fn classes_of(claim: &ResourceClaim) -> Result<BTreeSet<String>, Refusal> {
 }
 
 /// Returns the `status.allocation` for each resource claim. If any choice of devices serves them all, it is found.
-pub fn allocate(claims: &[&ResourceClaim], node: &NodeState) -> Result<Vec<AllocationResult>, Refusal> {
+fn allocate(claims: &[&ResourceClaim], node: &NodeState) -> Result<Vec<AllocationResult>, Refusal> {
     let claims: Vec<_> = claims.iter().map(|claim| Claim::read(claim)).collect::<Result<_, _>>()?;
     let requests: Vec<_> = claims.iter().flat_map(|claim| &claim.requests).collect();
     let class_names: BTreeSet<_> = requests.iter().map(|request| request.class).collect();
     let mut classes = BTreeMap::new();
     for name in class_names {
         if let Some(class) = node.classes.get(name) {
-            classes.insert(name, Class::read(name, class)?);
+            classes.insert(name, spec::Class::read(name, class)?);
         }
     }
 

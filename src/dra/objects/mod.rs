@@ -6,6 +6,8 @@
 
 pub mod spec;
 
+use std::sync::Arc;
+
 use k8s_openapi::api::core::v1::NodeSelector;
 use k8s_openapi::api::resource::v1::{Device, DeviceRequestAllocationResult, ResourcePool};
 use serde::de::DeserializeOwned;
@@ -15,7 +17,7 @@ use serde_json::{Map, Value};
 use super::DeviceId;
 use spec::{ClaimSpec, ClassSpec};
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Metadata {
     #[serde(deserialize_with = "or_default")]
@@ -31,7 +33,7 @@ pub struct Metadata {
     pub deletion_timestamp: Option<String>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct ResourceClaim {
     pub metadata: Metadata,
@@ -44,7 +46,7 @@ impl ResourceClaim {
     /// Reads a resource claim of a list or a watch. The spec is skipped, because its parameters may nest deeper than
     /// the parser allows. The claim would then be left out, and its devices would look free.
     pub fn read_without_spec(json: &str) -> serde_json::Result<Self> {
-        #[derive(Default, Deserialize)]
+        #[derive(Clone, Default, Deserialize)]
         #[serde(default)]
         struct WithoutSpec {
             metadata: Metadata,
@@ -57,7 +59,7 @@ impl ResourceClaim {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ClaimStatus {
     pub allocation: Option<AllocationResult>,
@@ -66,7 +68,7 @@ pub struct ClaimStatus {
 }
 
 /// An entry of `status.reservedFor`.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ConsumerReference {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -80,7 +82,7 @@ pub struct ConsumerReference {
 }
 
 /// The `status.allocation` of a resource claim. Only an allocation that this node has just made is ever written.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct AllocationResult {
     #[serde(deserialize_with = "or_default")]
@@ -89,7 +91,7 @@ pub struct AllocationResult {
     pub node_selector: Option<NodeSelector>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct AllocatedDevices {
     #[serde(deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
@@ -99,7 +101,7 @@ pub struct AllocatedDevices {
     pub config: Vec<AllocatedConfig>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct AllocatedConfig {
     pub source: ConfigSource,
     /// Copied unchanged from the class or the resource claim.
@@ -109,7 +111,7 @@ pub struct AllocatedConfig {
     pub requests: Vec<String>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub enum ConfigSource {
     FromClass,
     FromClaim,
@@ -125,20 +127,20 @@ impl AllocationResult {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct DeviceClass {
     pub spec: Decoded<ClassSpec>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct ResourceSlice {
     pub metadata: Metadata,
     pub spec: SliceSpec,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct SliceSpec {
     #[serde(deserialize_with = "or_default")]
@@ -158,9 +160,10 @@ impl ResourceSlice {
 /// A part of an object, or the reason why it does not fit its type. The rest of the object is read in either case.
 ///
 /// A part that is missing or null has its default value.
+#[derive(Clone)]
 pub struct Decoded<T>(pub Result<T, TypeMismatch>);
 
-pub type TypeMismatch = serde_path_to_error::Error<serde_json::Error>;
+pub type TypeMismatch = Arc<serde_path_to_error::Error<serde_json::Error>>;
 
 impl<T: Default> Default for Decoded<T> {
     fn default() -> Self {
@@ -171,7 +174,9 @@ impl<T: Default> Default for Decoded<T> {
 impl<'de, T: Default + DeserializeOwned> Deserialize<'de> for Decoded<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let json = Option::<Value>::deserialize(deserializer)?;
-        Ok(json.map(|json| Self(serde_path_to_error::deserialize(json))).unwrap_or_default())
+        Ok(json
+            .map(|json| Self(serde_path_to_error::deserialize(json).map_err(Arc::new)))
+            .unwrap_or_default())
     }
 }
 

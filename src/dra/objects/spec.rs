@@ -10,7 +10,7 @@ use super::or_default;
 
 pub type UnsupportedFields = Map<String, Value>;
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 pub struct ClaimSpec {
     #[serde(default, deserialize_with = "or_default")]
     pub devices: DeviceClaim,
@@ -18,7 +18,7 @@ pub struct ClaimSpec {
     pub unsupported: UnsupportedFields,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 pub struct DeviceClaim {
     pub requests: Option<Vec<DeviceRequest>>,
     pub config: Option<Vec<ClaimConfig>>,
@@ -26,7 +26,7 @@ pub struct DeviceClaim {
     pub unsupported: UnsupportedFields,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct DeviceRequest {
     pub name: Option<String>,
     #[serde(default, deserialize_with = "or_default")]
@@ -35,7 +35,7 @@ pub struct DeviceRequest {
     pub unsupported: UnsupportedFields,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ExactRequest {
     pub device_class_name: Option<String>,
@@ -46,7 +46,7 @@ pub struct ExactRequest {
     pub unsupported: UnsupportedFields,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct DeviceSelector {
     #[serde(default, deserialize_with = "or_default")]
     pub cel: CelSelector,
@@ -54,14 +54,14 @@ pub struct DeviceSelector {
     pub unsupported: UnsupportedFields,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 pub struct CelSelector {
     pub expression: Option<String>,
     #[serde(flatten)]
     pub unsupported: UnsupportedFields,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct ClaimConfig {
     pub requests: Option<Vec<String>>,
     /// Only the driver interprets this.
@@ -71,7 +71,7 @@ pub struct ClaimConfig {
     pub unsupported: UnsupportedFields,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 pub struct ClassSpec {
     pub selectors: Option<Vec<DeviceSelector>>,
     pub config: Option<Vec<ClassConfig>>,
@@ -82,7 +82,7 @@ pub struct ClassSpec {
     pub unsupported: UnsupportedFields,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct ClassConfig {
     /// Only the driver interprets this.
     #[serde(default)]

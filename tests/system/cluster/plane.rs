@@ -34,6 +34,8 @@ pub struct Plane {
     others: Vec<Process>,
     /// Of etcd's clients, its peers, the API server, and a proxy that is the cluster's administrator.
     ports: [u16; 4],
+    /// Further flags of the API server.
+    server_flags: String,
     dir: TempDir,
 }
 
@@ -43,9 +45,19 @@ pub struct Admin(String, ureq::Agent);
 
 impl Plane {
     pub fn start() -> Self {
+        Self::start_with("")
+    }
+
+    pub fn start_with(server_flags: &str) -> Self {
         let listeners = [(); 4].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let ports = listeners.map(|listener| listener.local_addr().unwrap().port());
-        let mut plane = Self { server: None, others: Vec::new(), ports, dir: tempfile::tempdir().unwrap() };
+        let mut plane = Self {
+            server: None,
+            others: Vec::new(),
+            ports,
+            server_flags: server_flags.to_owned(),
+            dir: tempfile::tempdir().unwrap(),
+        };
         Run::of(command("sh", &["-ec", MAKE_KEYS]).current_dir(plane.file(""))).succeeds();
         let users = format!(
             "admin,admin,1,system:masters\n{TOKEN},by-token,2,nodeplug:nodes\n{STRANGERS_TOKEN},stranger,3"
@@ -83,8 +95,8 @@ impl Plane {
              --tls-cert-file=server.crt --tls-private-key-file=server.key --client-ca-file=ca.crt --token-auth-file=tokens.csv \
              --service-account-issuer=https://localhost --service-account-key-file=server.crt \
              --enable-admission-plugins=OwnerReferencesPermissionEnforcement \
-             --service-account-signing-key-file=server.key --audit-policy-file=audit.yaml --audit-log-path=audit.log",
-            self.ports[0], self.ports[2]
+             --service-account-signing-key-file=server.key --audit-policy-file=audit.yaml --audit-log-path=audit.log {}",
+            self.ports[0], self.ports[2], self.server_flags
         );
         self.server = Some(self.spawn("kube-apiserver", &flags));
         let (admin, deadline) = (self.admin(), Instant::now() + START_PATIENCE);
@@ -98,6 +110,12 @@ impl Plane {
             );
             std::thread::sleep(Duration::from_millis(100));
         }
+    }
+
+    /// Starts kube-scheduler, which runs until the result is dropped.
+    #[allow(dead_code)]
+    pub fn scheduler(&self, flags: &str) -> Process {
+        self.spawn("kube-scheduler", &format!("--secure-port=0 {flags}"))
     }
 
     pub fn kill_server(&mut self) {
