@@ -29,7 +29,7 @@ use crate::telemetry::events::Events;
 use crate::views::ResourceView;
 use owner::{Message, Owner, Task};
 
-pub use allocation::DeviceId;
+pub use allocation::{DeviceId, check_selector};
 pub use claim::{ClaimKey, Reserved};
 pub use record::{PreparedDevice, Record};
 

@@ -23,6 +23,8 @@ use demand::CandidateFinder;
 use inventory::Inventory;
 use spec::Claim;
 
+pub use selector::check_selector;
+
 /// The most devices that the API server takes in one allocation.
 const MAX_DEVICES: usize = 32;
 

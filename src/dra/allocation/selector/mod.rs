@@ -33,49 +33,48 @@ pub enum Subject<'a> {
     AnyOf(&'a str),
 }
 
-/// Caches compiled expressions and their results, since many requests share the selectors of a class.
-#[derive(Default)]
-pub struct Selectors<'a> {
-    compiled: HashMap<&'a str, IdedExpr>,
-    /// By driver and device.
-    subjects: HashMap<(&'a str, Option<&'a DeviceId>), SubjectCache<'a>>,
+/// A compiled expression.
+pub struct Selector {
+    tree: IdedExpr,
 }
 
-struct SubjectCache<'a> {
-    context: Context<'static, 'static>,
-    verdicts: HashMap<&'a str, Result<bool, Invalid>>,
-}
-
-impl<'a> Selectors<'a> {
+impl Selector {
     /// The text of an error completes a sentence that begins with "the selector".
-    pub fn compile(&mut self, expression: &'a str) -> Result<(), Invalid> {
-        compiled(&mut self.compiled, expression).map(drop)
+    pub fn compile(expression: &str) -> Result<Self, Invalid> {
+        Ok(Self { tree: parse(expression)? })
     }
 
     /// The text of an error gives the cause, and says what the user can do.
-    pub fn evaluate(&mut self, expression: &'a str, subject: Subject<'a>) -> Result<bool, Invalid> {
-        let tree = compiled(&mut self.compiled, expression)?;
-        let key = match subject {
-            Subject::Device(id, _) => (&*id.driver, Some(id)),
-            Subject::AnyOf(driver) => (driver, None),
-        };
-        let SubjectCache { context, verdicts } = self.subjects.entry(key).or_insert_with(|| {
-            let mut context = Context::with_env(ENVIRONMENT.clone());
-            context.add_variable_as_val("device", device::variable(subject));
-            SubjectCache { context, verdicts: HashMap::new() }
-        });
-        verdicts.entry(expression).or_insert_with(|| verdict(tree, context, subject)).clone()
+    pub fn matches(&self, subject: Subject) -> Result<bool, Invalid> {
+        let mut context = Context::with_env(ENVIRONMENT.clone());
+        context.add_variable_as_val("device", device::variable(subject));
+        verdict(&self.tree, &context, subject)
     }
 }
 
-fn compiled<'a, 'b>(
-    known: &'b mut HashMap<&'a str, IdedExpr>,
-    expression: &'a str,
-) -> Result<&'b IdedExpr, Invalid> {
-    Ok(match known.entry(expression) {
-        Entry::Occupied(entry) => entry.into_mut(),
-        Entry::Vacant(entry) => entry.insert(parse(expression)?),
-    })
+/// Refuses an expression that cannot be a selector. The text of an error completes a sentence that begins with
+/// "the selector".
+pub fn check_selector(expression: &str) -> Result<(), Invalid> {
+    Selector::compile(expression).map(drop)
+}
+
+/// Caches compiled expressions, since many requests share the selectors of a class.
+#[derive(Default)]
+pub struct Selectors<'a> {
+    compiled: HashMap<&'a str, Selector>,
+}
+
+impl<'a> Selectors<'a> {
+    pub fn compile(&mut self, expression: &'a str) -> Result<&Selector, Invalid> {
+        Ok(match self.compiled.entry(expression) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(Selector::compile(expression)?),
+        })
+    }
+
+    pub fn evaluate(&mut self, expression: &'a str, subject: Subject) -> Result<bool, Invalid> {
+        self.compile(expression)?.matches(subject)
+    }
 }
 
 fn parse(expression: &str) -> Result<IdedExpr, Invalid> {
