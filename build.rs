@@ -1,4 +1,5 @@
-//! Generates messages from `protos/`, one typed constant for each gRPC method, and the schema for `--trace`.
+//! Generates messages from `protos/`, one typed constant for each gRPC method, the schema for `--trace`, and the
+//! built-in API server's table of Kubernetes objects.
 
 use std::error::Error;
 use std::fmt::Write;
@@ -6,9 +7,15 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use heck::ToShoutySnakeCase;
-use protobuf::Message;
-use protobuf::descriptor::FileDescriptorProto;
+use protobuf::descriptor::field_descriptor_proto::{Label, Type};
+use protobuf::descriptor::{DescriptorProto, FieldDescriptorProto, FileDescriptorProto};
+use protobuf::{Message, UnknownValueRef};
 use protobuf_codegen::{Codegen, Customize};
+
+/// The numbers of the field options in `protos/kubernetes/meta.proto`.
+const ALWAYS: u32 = 50001;
+const INLINE: u32 = 50002;
+const MERGE_KEY: u32 = 50003;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=protos");
@@ -34,6 +41,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     // Its messages hold whole manifests, Secrets among them.
     schema.file.retain(|file| file.name() != "control.proto");
     fs::write(out_dir.with_file_name("traced.pb"), schema.write_to_bytes()?)?;
+    fs::write(out_dir.with_file_name("kubernetes.rs"), kubernetes_table()?)?;
     println!("cargo::rustc-env=PROTOS_DIR={}", path_from_rpc_module(&out_dir)?.display());
     Ok(())
 }
@@ -66,4 +74,54 @@ fn method_constants(file: &FileDescriptorProto) -> Result<String, Box<dyn Error>
         }
     }
     Ok(code)
+}
+
+/// Writes a static for each message of `protos/kubernetes/`. Descriptors would take memory and time at each start.
+fn kubernetes_table() -> Result<String, Box<dyn Error>> {
+    let protos = glob::glob("protos/kubernetes/*.proto")?.collect::<Result<Vec<_>, _>>()?;
+    let mut parser = protobuf_parse::Parser::new();
+    let schema = parser.pure().include("protos/kubernetes").inputs(&protos).file_descriptor_set()?;
+    let mut code = String::new();
+    for message in schema.file.iter().flat_map(|file| &file.message_type) {
+        let fields: String = message.field.iter().map(|field| table_field(message, field)).collect();
+        let name = message.name().to_shouty_snake_case();
+        writeln!(code, "pub static {name}: Message = Message {{ fields: &[{fields}] }};")?;
+    }
+    Ok(code)
+}
+
+fn table_field(message: &DescriptorProto, field: &FieldDescriptorProto) -> String {
+    let option = |number| field.options.unknown_fields().get(number);
+    // The parser declares the entries of a map as a nested message, of a key and a value.
+    let entry = message.nested_type.iter().find(|entry| entry.name() == type_name(field));
+    let form = match option(MERGE_KEY) {
+        Some(UnknownValueRef::LengthDelimited(key)) => {
+            format!("MergedList({:?})", String::from_utf8_lossy(key))
+        }
+        _ if entry.is_some() => "Map".to_owned(),
+        _ if field.label() == Label::LABEL_REPEATED => "List".to_owned(),
+        _ if option(INLINE).is_some() => "Inline".to_owned(),
+        _ if field.proto3_optional() => "Optional".to_owned(),
+        _ => "Single".to_owned(),
+    };
+    let value = entry.map_or(field, |entry| &entry.field[1]);
+    let value_type = match (value.type_(), type_name(value)) {
+        (Type::TYPE_STRING, _) => "Text".to_owned(),
+        (Type::TYPE_BYTES, _) => "Bytes".to_owned(),
+        (Type::TYPE_BOOL, _) => "Bool".to_owned(),
+        (Type::TYPE_INT32, _) => "Int32".to_owned(),
+        (Type::TYPE_INT64, _) => "Int64".to_owned(),
+        (_, name @ ("Time" | "MicroTime" | "Quantity" | "AnyJson")) => name.to_owned(),
+        (_, name) => format!("Message(&{})", name.to_shouty_snake_case()),
+    };
+    format!(
+        "Field {{ name: {:?}, number: {}, form: Form::{form}, value_type: Type::{value_type}, is_always_set: {} }},",
+        field.name(),
+        field.number(),
+        option(ALWAYS).is_some(),
+    )
+}
+
+fn type_name(field: &FieldDescriptorProto) -> &str {
+    field.type_name().rsplit('.').next().unwrap_or_default()
 }

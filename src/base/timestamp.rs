@@ -35,6 +35,14 @@ impl Now {
     }
 }
 
+/// Writes a duration in the largest unit of which there are at least two, as in kubectl's ages.
+pub fn brief(duration: Duration) -> String {
+    let seconds = duration.as_secs();
+    let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];
+    let (size, unit) = units.into_iter().find(|(size, _)| seconds >= 2 * size).unwrap_or((1, 's'));
+    format!("{}{unit}", seconds / size)
+}
+
 /// A wall-clock time, for display. No decision depends on a timestamp, because the wall clock can be changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]

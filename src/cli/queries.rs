@@ -7,12 +7,13 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::args::{Kind, Output, Query};
+use super::args::{Kept, Kind, Output, Query};
 use super::client::Client;
 use super::output::{Stdout, unless_reader_left, write_json};
 use super::tables;
 use crate::base::text::{printable, printable_json};
-use crate::storage::objects::{self, Object};
+use crate::kube::server;
+use crate::storage::objects::Object;
 
 const UNREADABLE: &str = "cannot read the daemon's answer; use the daemon's version of nodeplug, or -o json";
 
@@ -33,26 +34,33 @@ pub fn get(kind: Kind, name: Option<&str>, query: &Query) -> Result<()> {
         Kind::Devices => ("devices", START_A_PLUGIN),
         Kind::Grants => ("grants", "Make one with `nodeplug acquire`"),
         Kind::Hooks => ("hooks", "Put an executable in the daemon's --hooks-dir"),
-        Kind::Storage(kind) => (objects::Kind::from(kind).short(), "Make one with `nodeplug apply`"),
+        Kind::Objects(kind) => match kind.kept() {
+            Kept::ByApi(server::Kind::ResourceSlice) => (&*kind.name(), "Start a DRA driver"),
+            _ => (&*kind.name(), "Make one with `nodeplug apply`"),
+        },
     };
     let items = Client::connect(&query.daemon.run_dir)?.get(plural, name.unwrap_or_default())?;
     let mut out = BufWriter::new(Stdout);
     match (query.output, kind, name) {
-        (Output::Json, Kind::Storage(_), _) => {
+        (Output::Json, Kind::Objects(_), _) => {
             let list = json!({ "apiVersion": "v1", "kind": "List", "items": parse_all::<Value>(&items)? });
             write_json(&mut out, &list)?;
         }
         (Output::Json, ..) => write_json(&mut out, &json!({ "items": parse_all::<Value>(&items)? }))?,
-        (_, Kind::Storage(_), _) if items.is_empty() => {
-            let _ = writeln!(io::stderr(), "There is no {plural}. {advice}.");
+        (_, Kind::Objects(kind), _) if items.is_empty() => {
+            let _ = writeln!(io::stderr(), "There is no {}. {advice}.", kind.noun());
         }
         _ if items.is_empty() => {
             let _ = writeln!(io::stderr(), "There are no {plural}. {advice}.");
         }
-        (_, Kind::Storage(_), _) => {
-            let objects = items.iter().map(|item| Object::from_record(item)).collect::<Result<Vec<_>, _>>();
-            tables::objects(&mut out, &objects.context(UNREADABLE)?)?;
-        }
+        (_, Kind::Objects(kind), _) => match kind.kept() {
+            Kept::ByApi(kind) => tables::api_objects(&mut out, kind, &parse_all(&items)?)?,
+            Kept::ByBinder(_) => {
+                let objects =
+                    items.iter().map(|item| Object::from_record(item)).collect::<Result<Vec<_>, _>>();
+                tables::objects(&mut out, &objects.context(UNREADABLE)?)?;
+            }
+        },
         (_, Kind::Plugins, None) => tables::plugins(&mut out, &parse_all(&items)?)?,
         (_, Kind::Plugins, Some(_)) => tables::plugin_details(&mut out, &parse_all(&items)?)?,
         (_, Kind::Devices, None) => tables::resources(&mut out, &parse_all(&items)?)?,

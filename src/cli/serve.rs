@@ -16,6 +16,7 @@ use super::signals::{OnHangUp, listen};
 use super::{Severity, complain, hooks};
 use crate::base::text::printable;
 use crate::daemon::{self, Ending, Written};
+use crate::kube::check_kubeconfig;
 use crate::rpc::trace;
 use crate::share;
 use crate::telemetry::events::restart_advice;
@@ -108,7 +109,7 @@ pub fn reload(daemon: &RunDir) -> Result<()> {
 pub fn validate(flags: &Serve, files: &[PathBuf]) -> Result<()> {
     let config = flags.config(Written::new());
     let mut out = Stdout;
-    let server = config.cluster.as_ref().map(|cluster| cluster.check(&config.node)).transpose()?;
+    let server = config.kubeconfig.as_ref().map(|file| check_kubeconfig(file, &config.node)).transpose()?;
     match files.first() {
         Some(file) => write!(out, "The flags are valid in {}.", printable(&file.to_string_lossy()))?,
         None => write!(out, "No flag file was read.")?,

@@ -1,4 +1,4 @@
-//! The subcommands that apply and delete storage objects.
+//! The subcommands that apply and delete Kubernetes' objects.
 
 use std::collections::HashSet;
 use std::fs;
@@ -12,9 +12,9 @@ use super::client::{Client, Failure};
 use super::{Severity, complain};
 use crate::base::error::Invalid;
 use crate::base::files::read_input;
-use crate::base::text::{clipped, listed, printable};
+use crate::base::text::{clipped, printable};
 use crate::rpc::protos::control::{ApplyRequest, DeleteRequest, Document, FileOutcome, ManifestFile};
-use crate::storage::objects::{Kind, manifest};
+use crate::storage::objects::manifest;
 
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
@@ -59,7 +59,7 @@ pub fn apply(flags: &Apply) -> Result<()> {
     let mut attempts = paths.len();
     for (given, files) in flags.filename.iter().zip(&found) {
         if !files.iter().any(|file| with_objects.contains(file)) {
-            let kinds = listed(Kind::ALL.map(Kind::name));
+            let kinds = manifest::applied_kinds().join(", ");
             errors.push(format!(
                 "there is nothing to apply in {}; give a manifest of one of {kinds}",
                 name_of(given)
@@ -72,16 +72,16 @@ pub fn apply(flags: &Apply) -> Result<()> {
 
 pub fn delete(flags: &Delete) -> Result<()> {
     let client = Client::connect(&flags.daemon.run_dir)?;
-    let kind = Kind::from(flags.kind).short();
+    let noun = flags.kind.noun();
     let delete = |name: &String| -> Result<(), Failure> {
         let request = DeleteRequest {
-            kind: kind.to_owned(),
+            kind: flags.kind.name(),
             name: name.clone(),
             force: flags.force,
             ..Default::default()
         };
         let notice = client.delete(&request)?;
-        let _ = writeln!(io::stdout(), "{kind} {} deleted", printable(name));
+        let _ = writeln!(io::stdout(), "{noun} {} deleted", printable(name));
         if !notice.is_empty() {
             complain(Severity::Notice, &notice);
         }

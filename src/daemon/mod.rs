@@ -1,5 +1,6 @@
 //! Wires the daemon's threads together, in start-up order.
 
+mod api;
 pub mod control;
 mod heap;
 mod locks;
@@ -29,6 +30,7 @@ use crate::grants;
 use crate::hooks;
 use crate::kube;
 use crate::kube::Node;
+use crate::kube::server::{self, Listener};
 use crate::plugins::csi::ControllerEndpoints;
 use crate::plugins::instances::Settings;
 use crate::plugins::registration::Options;
@@ -62,7 +64,11 @@ pub struct Config {
     pub node: Node,
     /// The node as a cluster sees it.
     pub published_node: Node,
-    pub cluster: Option<kube::Config>,
+    /// The file that names the cluster, if the daemon joins one.
+    pub kubeconfig: Option<PathBuf>,
+    /// Where the built-in API listens. It is unset if that is off, or if the daemon joins a cluster.
+    pub api_address: Option<SocketAddr>,
+    pub kube: kube::Config,
     pub dra: dra::Config,
     pub grants: grants::Config,
     pub hooks: hooks::Config,
@@ -99,12 +105,15 @@ pub fn serve(
     let Signals { stop, hang_ups, extensions } = signals;
     let _locks = Locks::of_daemon(config)?;
     let port = config.metrics_address.map(Port::bind).transpose()?;
+    let api_port =
+        config.api_address.map(|address| server::Port::bind(address, &config.state_dir)).transpose()?;
     raise_descriptor_limit();
     heap::use_few_arenas();
     let (inbox, messages) = unbounded();
     // Each admitted request can have a thread, since followers of events and requests that wait each keep theirs.
     let request_pools = ["pod-resources", "control"].map(|name| Pool::new(name, Service::MAX_REQUESTS));
-    let control = Arc::new(owners::start(config, inbox, &request_pools)?);
+    let (control, api) = owners::start(config, api_port, inbox, &request_pools)?;
+    let control = Arc::new(control);
     let [mut register, mut pod_resources, mut clients] = sockets::open_all(config, &control, request_pools)?;
     let events = control.journal.events();
     events.emit(Event::DaemonStarted { version: env!("CARGO_PKG_VERSION") });
@@ -125,6 +134,7 @@ pub fn serve(
     let mut hooks_ended = never();
     let mut patience_ended = never();
     let mut ending = Ending::Stop;
+    let api_problem = || api.as_ref().and_then(Listener::problem);
     loop {
         let parts = Parts { control: &control, clients: &mut clients, monitoring: &mut monitoring };
         select! {
@@ -134,6 +144,7 @@ pub fn serve(
                     socket.repair(&events);
                 }
                 monitoring.repair();
+                api.iter().for_each(Listener::repair);
                 heap::return_free_memory();
             }
             recv(hang_ups) -> _ => {
@@ -154,7 +165,7 @@ pub fn serve(
                 ToMain::Report(reply) => tell(&reply, FlagReport {
                     reload_failed: flags.error.is_some(),
                     needs_restart: !flags.needs_restart.is_empty(),
-                    problems: flags.problems().chain(monitoring.problem.clone()).collect(),
+                    problems: flags.problems().chain(monitoring.problem.clone()).chain(api_problem()).collect(),
                 }),
             },
             // Hooks that are under way may still need the daemon.

@@ -5,7 +5,7 @@ use crossbeam_channel::{Sender, bounded, unbounded};
 
 use super::control::{self, Control, ToMain};
 use super::stored::{Stored, boot_id, mirror};
-use super::{Config, storage};
+use super::{Config, api, storage};
 use crate::base::layout::Layout;
 use crate::base::threads::{Pool, Probe, tell};
 use crate::base::timestamp::Timestamp;
@@ -13,6 +13,7 @@ use crate::dra::{self, Claims};
 use crate::grants::{self, Grants, Peers};
 use crate::hooks::blocking::Blockers;
 use crate::hooks::{self, Hooks};
+use crate::kube::server::{Listener, Port};
 use crate::kube::{Cluster, Supply};
 use crate::plugins::csi::{self, Csi};
 use crate::plugins::devices::{DevicePlugin, Devices, Update};
@@ -27,7 +28,14 @@ use crate::telemetry::metrics::Recorder;
 const MAX_UNPUBLISHED_EVENTS: usize = 256;
 
 /// Starts the owners. Every handler is in place before the first handshake, because a refusal kills some plugins.
-pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> Result<Control> {
+///
+/// It also returns the built-in API's listener, which is there before any hook can run.
+pub fn start(
+    config: &Config,
+    api_port: Option<Port>,
+    main: Sender<ToMain>,
+    request_pools: &[Pool],
+) -> Result<(Control, Option<Listener>)> {
     const NO_THREAD: &str = "cannot start the daemon's threads";
     let layout = Layout::new(&config.root_dir);
     let (store, stored) =
@@ -38,9 +46,18 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
     let (outlet, logged) = bounded(MAX_UNPUBLISHED_EVENTS);
     let journal = Journal::start(subscriber, outlet).context(NO_THREAD)?;
     let events = journal.events();
-    let connect =
-        |settings| Cluster::start(settings, &config.published_node, stored.cluster, &store, &events, logged);
-    let cluster = config.cluster.as_ref().map(connect).transpose()?;
+    let node = &config.published_node;
+    let join = |file| Cluster::start(file, &config.kube, node, &stored.cluster, &store, &events, logged);
+    let mut cluster = config.kubeconfig.as_deref().map(join).transpose()?;
+    // The storage objects are a cluster's only if the daemon joins one. The built-in API shows the binder's own.
+    let (storage, retry_hints) =
+        stored.volumes.start(config, &store, &boot, &events, cluster.as_ref()).context(NO_THREAD)?;
+    let mut listener = None;
+    if let Some(port) = api_port {
+        let server = api::start(config, &port, stored.api, &store, &storage.binder).context(NO_THREAD)?;
+        cluster = Some(Cluster::of_built_in(server.clone(), &config.kube, &stored.cluster, &store)?);
+        listener = Some(port.serve(&server, &config.run_dir)?);
+    }
     // The manager need not order by name, since each handler's owner thread puts its own work in order.
     let options = Options { order_by_name: false, ..config.manager.clone() };
     let manager = PluginManager::with_events(layout.registry.clone(), options, events.clone());
@@ -70,8 +87,6 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
     let announce = announce_resources(to_grants, cluster.clone());
     let devices = Devices::start(&devices_pool, config.handlers, &events, announce).context(NO_THREAD)?;
     let csi_settings = Settings { greeting_timeout: config.csi_timeout, ..config.handlers };
-    let (storage, retry_hints) =
-        stored.volumes.start(config, &store, &boot, &events, cluster.as_ref()).context(NO_THREAD)?;
     let endpoints = config.controller_endpoints.clone();
     let announce = storage::announce_drivers(storage.clone(), cluster.clone());
     let csi = csi::start(&csi_pool, csi_settings, &events, endpoints, announce).context(NO_THREAD)?;
@@ -123,7 +138,7 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
     probes.extend(manager.probes().into_iter().chain(cluster.as_ref().map(Cluster::probe)));
     let socket = control::socket_path(&config.run_dir);
     let started = Timestamp::now();
-    Ok(Control {
+    let control = Control {
         layout,
         socket,
         state_dir: config.state_dir.clone(),
@@ -143,7 +158,8 @@ pub fn start(config: &Config, main: Sender<ToMain>, request_pools: &[Pool]) -> R
         main,
         probes,
         pools,
-    })
+    };
+    Ok((control, listener))
 }
 
 fn announce_resources(grants: Sender<Update>, cluster: Option<Cluster>) -> impl Fn(Update) {

@@ -17,6 +17,7 @@ pub struct Stored {
     pub(super) volumes: storage::Stored,
     pub(super) hooks: hooks::Stored,
     pub(super) cluster: kube::Stored,
+    pub(super) api: kube::server::Stored,
     pub(super) claims: Vec<dra::Record>,
 }
 
@@ -27,6 +28,7 @@ impl Stored {
             volumes: storage::Stored::read(&contents)?,
             hooks: hooks::Stored::read(&contents)?,
             cluster: kube::Stored::read(&contents, grants.holds_claims_of_a_cluster())?,
+            api: kube::server::Stored::read(&contents)?,
             claims: contents.records(Table::Claims, |record| serde_json::from_str(record))?,
             grants,
         })

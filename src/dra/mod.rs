@@ -40,8 +40,7 @@ pub fn no_driver(name: &str) -> String {
     format!("the DRA driver {name} is not running; start it, and see `nodeplug get plugins`")
 }
 
-pub const NO_CLUSTER: &str =
-    "resource claims are kept in a Kubernetes API server, and the daemon has none; give it --kubeconfig";
+pub const NO_CLUSTER: &str = "resource claims are kept in a Kubernetes API server, and the daemon has none; remove --api-address=off, or give it --kubeconfig";
 
 #[derive(Clone, Copy)]
 pub struct Config {

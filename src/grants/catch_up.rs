@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, HashSet};
 use anyhow::Result;
 
 use super::record::{Grant, Phase};
+use crate::kube::server::keep_prepared_claims;
 use crate::storage::binder;
 use crate::store::{Change, Contents, Table};
 use crate::workloads::jobs::Running;
@@ -80,6 +81,7 @@ pub fn catch_up(store: &Contents, mirror: &Contents) -> Result<Vec<Change>> {
             mirror.rows(table)?.into_iter().map(|(name, row)| (name, Some(row))).collect(),
         ));
     }
+    changes.push(keep_prepared_claims(mirror)?);
     Ok(changes)
 }
 

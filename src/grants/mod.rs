@@ -184,7 +184,7 @@ impl Grants {
         }
         let Peer { uid, pid, .. } = caller.peer;
         if let Some(cluster) = &self.cluster {
-            for namespace in wants.namespaces() {
+            for namespace in wants.guarded_namespaces(cluster.built_in().is_none()) {
                 cluster.check_access(uid, namespace)?;
             }
         }

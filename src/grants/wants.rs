@@ -146,8 +146,10 @@ impl Wants {
         self.has_volumes() || !self.claims.is_empty()
     }
 
-    pub fn namespaces(&self) -> impl Iterator<Item = &String> {
-        let of_volumes = self.volumes.mounts.values().map(|want| &want.claim.namespace);
+    /// The namespaces that the user needs access to. Outside a cluster, each volume claim has an owner instead.
+    pub fn guarded_namespaces(&self, is_in_cluster: bool) -> impl Iterator<Item = &String> {
+        let of_volumes =
+            self.volumes.mounts.values().filter(move |_| is_in_cluster).map(|want| &want.claim.namespace);
         of_volumes.chain(self.claims.iter().map(|claim| &claim.namespace))
     }
 }

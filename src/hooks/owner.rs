@@ -79,7 +79,7 @@ pub struct Owner {
     followers: HashMap<u64, CancelOnDrop>,
     directory_watch: Option<Watch>,
     awaits_change: bool,
-    /// It is unset without a cluster.
+    /// It is unset without an API server.
     hub: Option<Hub>,
     webhooks: Option<Webhooks>,
     config: Arc<Config>,
@@ -93,7 +93,7 @@ impl Owner {
             |cluster: &Cluster| Hub::start(cluster.api.clone().for_hooks(), cluster.config.retries);
         let hub = peers.cluster.as_ref().map(start_hub).transpose()?;
         let webhooks = match (&config.webhooks, &peers.cluster, &hub) {
-            (Some(config), Some(cluster), Some(hub)) => {
+            (Some(config), Some(cluster), Some(hub)) if cluster.built_in().is_none() => {
                 Some(Webhooks::start(config, cluster, hub, Mailbox(inbox.clone()))?)
             }
             _ => None,

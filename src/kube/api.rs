@@ -15,6 +15,7 @@ use super::credentials::{Credentials, Session};
 use super::error::{
     ApiError, CONFLICT, GONE, NOT_FOUND, TOO_MANY_REQUESTS, UNAUTHORIZED, refusal, unreachable,
 };
+use super::server::{self, BINARY, Reply, Server};
 use crate::base::text::clipped;
 use crate::base::threads::Cancel;
 use crate::telemetry::metrics::{self, Sample};
@@ -25,7 +26,6 @@ const MAX_REPLY_BYTES: u64 = 256 << 20;
 pub const MAX_ATTEMPTS: usize = 8;
 /// The server sends a bookmark about once a minute, so a watch that is silent for longer may be dead.
 pub const LONGEST_SILENCE: Duration = Duration::from_secs(75);
-const BINARY: &str = "application/vnd.kubernetes.protobuf";
 
 /// What a request carries.
 #[derive(Clone, Copy)]
@@ -35,6 +35,24 @@ pub(super) enum Content<'a> {
     NoneForBinary,
     Json(&'a Value),
     Binary(&'a [u8]),
+}
+
+impl Content<'_> {
+    /// The type and the bytes of the body, if there is one.
+    fn encoded(&self, method: &Method) -> Option<(&'static str, Vec<u8>)> {
+        match *self {
+            Self::Json(body) => {
+                let format = match *method {
+                    Method::PATCH if body.is_array() => "application/json-patch+json",
+                    Method::PATCH => "application/merge-patch+json",
+                    _ => "application/json",
+                };
+                Some((format, body.to_string().into()))
+            }
+            Self::Binary(body) => Some((BINARY, body.to_vec())),
+            Self::None | Self::NoneForBinary => None,
+        }
+    }
 }
 
 /// Reads one object from its JSON.
@@ -63,14 +81,30 @@ struct Page {
 #[derive(Clone)]
 pub struct Api {
     pub(super) server: Arc<str>,
-    pub(super) credentials: Credentials,
+    transport: Transport,
     pub(super) timeout: Duration,
     pub(super) cancel: Cancel,
     /// The shipped roles do not cover what hooks ask for, so a refusal calls for other advice.
     pub(super) is_for_hooks: bool,
 }
 
+/// How requests reach the server.
+#[derive(Clone)]
+pub(super) enum Transport {
+    Network(Credentials),
+    /// The request is worked on by the caller's thread, with no socket between.
+    BuiltIn(Server),
+}
+
 impl Api {
+    pub(super) fn new(server: Arc<str>, transport: Transport, timeout: Duration) -> Self {
+        Self { server, transport, timeout, cancel: Cancel::never(), is_for_hooks: false }
+    }
+
+    pub fn is_built_in(&self) -> bool {
+        matches!(self.transport, Transport::BuiltIn(_))
+    }
+
     /// Returns a client that sends nothing more once `cancel` fires, not even a request that the server told it to
     /// repeat.
     pub fn until(self, cancel: Cancel) -> Self {
@@ -220,10 +254,43 @@ impl Api {
         bytes.map_err(|cause| unreachable(&self.server, cause))
     }
 
-    /// Sends a request. Renews the credentials once if they are refused, and waits and repeats the request when the
-    /// server asks for that, for up to the timeout.
     pub(super) fn send(
         &self,
+        method: &Method,
+        path: &ApiPath,
+        query: &[(&str, &str)],
+        body: Content,
+    ) -> Result<Body, ApiError> {
+        let server = match &self.transport {
+            Transport::Network(credentials) => {
+                return self.send_over_network(credentials, method, path, query, body);
+            }
+            Transport::BuiltIn(server) => server,
+        };
+        self.check_wanted()?;
+        let (format, bytes) = body.encoded(method).unwrap_or_default();
+        match server.answer(&server::Request::new(method.as_str(), &path.to_uri(query), format, &bytes)) {
+            Reply::Stream(watch) => Ok(Body::builder().reader(watch.into_reader(self.cancel.clone()))),
+            Reply::Whole { code: 200..300, body, .. } => Ok(Body::builder().data(body)),
+            Reply::Whole { code, body, .. } => {
+                Err(refusal(self, code, path, &serde_json::from_str(&body).unwrap_or_default()))
+            }
+        }
+    }
+
+    fn check_wanted(&self) -> Result<(), ApiError> {
+        if self.cancel.is_cancelled() {
+            Err(ApiError::unanswered("the request was withdrawn"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Renews the credentials once if they are refused, and waits and repeats the request when the server asks for
+    /// that, for up to the timeout.
+    fn send_over_network(
+        &self,
+        credentials: &Credentials,
         method: &Method,
         path: &ApiPath,
         query: &[(&str, &str)],
@@ -234,14 +301,12 @@ impl Api {
         let is_watch = query.iter().any(|(name, _)| *name == "watch");
         let session = |refused| {
             let no_login = |cause| ApiError::unanswered(format!("cannot log in to the cluster: {cause}"));
-            self.credentials.session(refused).map_err(no_login)
+            credentials.session(refused).map_err(no_login)
         };
         let mut current = session(None)?;
         let mut may_renew = true;
         loop {
-            if self.cancel.is_cancelled() {
-                return Err(ApiError::unanswered("the request was withdrawn"));
-            }
+            self.check_wanted()?;
             let response = self.attempt(&current, method, &url, body, is_watch);
             let code = response.as_ref().ok().map(|response| response.status().as_u16());
             metrics::record(Sample::ApiRequest { method: method.to_string(), code });
@@ -275,22 +340,11 @@ impl Api {
         if let Some(token) = &session.identity.token {
             request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
         }
-        match body {
-            Content::Json(body) => {
-                let format = match *method {
-                    Method::PATCH if body.is_array() => "application/json-patch+json",
-                    Method::PATCH => "application/merge-patch+json",
-                    _ => "application/json",
-                };
-                return session
-                    .agent
-                    .run(request.header(header::CONTENT_TYPE, format).body(body.to_string())?);
-            }
-            Content::Binary(body) => {
-                return session.agent.run(request.header(header::CONTENT_TYPE, BINARY).body(body)?);
-            }
-            Content::NoneForBinary => request = request.header(header::ACCEPT, BINARY),
-            Content::None => {}
+        if let Some((format, bytes)) = body.encoded(method) {
+            return session.agent.run(request.header(header::CONTENT_TYPE, format).body(bytes)?);
+        }
+        if matches!(body, Content::NoneForBinary) {
+            request = request.header(header::ACCEPT, BINARY);
         }
         let mut request = request.body(())?;
         if is_watch {

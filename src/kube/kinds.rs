@@ -81,9 +81,14 @@ impl Api {
             None if unsearched.is_empty() => String::new(),
             None => format!(", unless in {}, which is down", listed(unsearched)),
         };
-        let message = format!(
-            "the cluster has no kind {name:?}{within}; create its CustomResourceDefinition, or see `kubectl api-resources`"
-        );
+        let message = match self.is_built_in() {
+            true => format!(
+                "the built-in API has no kind {name:?}{within}; give the daemon --kubeconfig for a cluster"
+            ),
+            false => format!(
+                "the cluster has no kind {name:?}{within}; create its CustomResourceDefinition, or see `kubectl api-resources`"
+            ),
+        };
         Err(ApiError { code: Some(NOT_FOUND), message })
     }
 

@@ -29,7 +29,9 @@ impl Node {
 
     /// An empty term matches nothing. The only field that a term can name is the node's name.
     fn meets_term(&self, term: &NodeSelectorTerm) -> bool {
-        let check = |it: &NodeSelectorRequirement, value| holds(&it.operator, &it.values, value);
+        let check = |it: &NodeSelectorRequirement, value: Option<&String>| {
+            holds(&it.operator, it.values.as_deref().unwrap_or_default(), value.map(String::as_str))
+        };
         let labels = term.match_expressions.iter().flatten().map(|it| check(it, self.labels.get(&it.key)));
         let fields = term.match_fields.iter().flatten().map(|it| check(it, Some(&self.name)));
         labels.chain(fields).reduce(|all, this| all && this).unwrap_or(false)
@@ -58,19 +60,18 @@ pub fn is_valid_label(key: &str, value: &str) -> bool {
 pub fn selects(selector: &LabelSelector, labels: &Option<Labels>) -> bool {
     let label = |key| labels.as_ref().and_then(|labels| labels.get(key));
     selector.match_labels.iter().flatten().all(|(key, value)| label(key) == Some(value))
-        && selector
-            .match_expressions
-            .iter()
-            .flatten()
-            .all(|it| holds(&it.operator, &it.values, label(&it.key)))
+        && selector.match_expressions.iter().flatten().all(|it| {
+            holds(&it.operator, it.values.as_deref().unwrap_or_default(), label(&it.key).map(String::as_str))
+        })
 }
 
-fn holds(operator: &str, values: &Option<Vec<String>>, actual: Option<&String>) -> bool {
-    let values = values.as_deref().unwrap_or_default();
+/// Whether a label or a field with the value `actual` meets one requirement of a selector.
+pub fn holds(operator: &str, values: &[String], actual: Option<&str>) -> bool {
+    let is_listed = values.iter().any(|value| Some(value.as_str()) == actual);
     let numbers = || Some((actual?.parse::<i64>().ok()?, values.first()?.parse::<i64>().ok()?));
     match operator {
-        "In" => actual.is_some_and(|actual| values.contains(actual)),
-        "NotIn" => actual.is_none_or(|actual| !values.contains(actual)),
+        "In" => is_listed,
+        "NotIn" => !is_listed,
         "Exists" => actual.is_some(),
         "DoesNotExist" => actual.is_none(),
         "Gt" => numbers().is_some_and(|(actual, bound)| actual > bound),

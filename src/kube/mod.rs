@@ -1,4 +1,4 @@
-//! The Kubernetes API server: a client for it, and what this machine publishes there.
+//! The Kubernetes API: the built-in server, a client for it and for a cluster's, and what this machine publishes there.
 
 mod api;
 mod api_path;
@@ -12,13 +12,14 @@ mod labels;
 mod meta;
 mod publish;
 mod record;
+pub mod server;
 mod size;
 pub mod tls;
 mod trust;
 mod watch;
 
 use std::io;
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,14 +29,15 @@ use crossbeam_channel::{Receiver, Sender, unbounded};
 use crate::base::error::Denied;
 use crate::base::linux::users::is_admin;
 use crate::base::text::is_dns_name;
-use crate::base::threads::{Backoff, Cancel, NoAnswer, Probe, ask, spawn_named, tell};
+use crate::base::threads::{Backoff, NoAnswer, Probe, ask, spawn_named, tell};
 use crate::store::Store;
 use crate::telemetry::events::{Events, Record};
 use crate::views::ClusterView;
-use api::Reader;
+use api::{Reader, Transport};
 use credentials::{Credentials, read_kubeconfig};
 use kubeconfig::Kubeconfig;
-use publish::{Message, Publisher};
+use publish::{Message, Notice, Publisher};
+use server::Server;
 use watch::Watch;
 
 pub use api::{Api, List, MAX_ATTEMPTS, despite_conflicts, is_older, items, version_of};
@@ -61,7 +63,6 @@ const MAX_NODE_NAME: usize = 253 - DOMAIN.len();
 
 #[derive(Clone)]
 pub struct Config {
-    pub kubeconfig: PathBuf,
     pub timeout: Duration,
     pub heartbeat_period: Duration,
     /// How long a grant waits for the cluster to bind its claims.
@@ -70,20 +71,28 @@ pub struct Config {
     pub retries: Backoff,
 }
 
-impl Config {
-    /// Returns the server's URL. It sends nothing, and runs no exec plugin.
-    pub fn check(&self, node: &Node) -> Result<String> {
-        Ok(self.read(node)?.server.url)
-    }
+/// Returns the server's URL. It sends nothing, and runs no exec plugin.
+pub fn check_kubeconfig(file: &Path, node: &Node) -> Result<String> {
+    Ok(kubeconfig_for(file, node)?.server.url)
+}
 
-    fn read(&self, Node { name, .. }: &Node) -> Result<Kubeconfig> {
-        ensure!(
-            is_dns_name(name) && name.len() <= MAX_NODE_NAME,
-            "{name:?} cannot name a Node; give --node-name up to {MAX_NODE_NAME} lower-case letters and digits, \
-             with '-' or '.' between them"
-        );
-        read_kubeconfig(&self.kubeconfig)
+fn kubeconfig_for(file: &Path, Node { name, .. }: &Node) -> Result<Kubeconfig> {
+    ensure!(
+        is_dns_name(name) && name.len() <= MAX_NODE_NAME,
+        "{name:?} cannot name a Node; give --node-name up to {MAX_NODE_NAME} lower-case letters and digits, \
+         with '-' or '.' between them"
+    );
+    read_kubeconfig(file)
+}
+
+/// Returns the name for the built-in API's Node. A host name that Kubernetes would refuse must not stop the daemon.
+pub fn valid_node_name(name: &str) -> String {
+    if is_dns_name(name) && name.len() <= MAX_NODE_NAME {
+        return name.to_owned();
     }
+    let plain = name.chars().take(MAX_NODE_NAME).map(|c| if c.is_ascii_alphanumeric() { c } else { '-' });
+    let plain = plain.collect::<String>().trim_matches('-').to_ascii_lowercase();
+    if plain.is_empty() { "localhost".to_owned() } else { plain }
 }
 
 /// Whether this daemon may act for its Node.
@@ -106,44 +115,47 @@ impl Membership {
     }
 }
 
-/// A handle on the API server, and on the thread that publishes there.
+/// A handle on the API server, which is a cluster's or the built-in one, and on the thread that publishes there.
 #[derive(Clone)]
 pub struct Cluster {
     pub api: Api,
     pub node_name: Arc<str>,
     pub config: Arc<Config>,
-    publisher: Sender<Message>,
+    publisher: PublisherHandle,
+}
+
+#[derive(Clone)]
+enum PublisherHandle {
+    Thread(Sender<Message>),
+    /// The built-in server keeps its Node current by itself, and needs no Lease.
+    BuiltIn(Server),
 }
 
 impl Cluster {
     /// Nothing is written before [`Self::join`]. `records` are published as Events.
     pub fn start(
+        file: &Path,
         config: &Config,
         node: &Node,
-        stored: Stored,
+        stored: &Stored,
         store: &Store,
         events: &Events,
         records: Receiver<Arc<Record>>,
     ) -> Result<Self> {
-        let kubeconfig = config.read(node)?;
+        let kubeconfig = kubeconfig_for(file, node)?;
         let holder = stored.holder(&node.name, store)?;
         let start = || -> io::Result<Self> {
             let server = kubeconfig.server.url.as_str().into();
-            let credentials = Credentials::start(config.kubeconfig.clone(), kubeconfig, config.timeout)?;
+            let credentials = Credentials::start(file.to_owned(), kubeconfig, config.timeout)?;
             let (publisher, messages) = unbounded();
             let cluster = Self {
-                api: Api {
-                    server,
-                    credentials,
-                    timeout: config.timeout,
-                    cancel: Cancel::never(),
-                    is_for_hooks: false,
-                },
+                api: Api::new(server, Transport::Network(credentials), config.timeout),
                 node_name: node.name.as_str().into(),
                 config: Arc::new(config.clone()),
-                publisher,
+                publisher: PublisherHandle::Thread(publisher.clone()),
             };
-            let owner = Publisher::new(cluster.clone(), node.labels.clone(), holder, events.clone())?;
+            let owner =
+                Publisher::new(cluster.clone(), publisher, node.labels.clone(), holder, events.clone())?;
             spawn_named("cluster", move || owner.run(&messages))?;
             publish::start_events(cluster.clone(), records)?;
             Ok(cluster)
@@ -151,37 +163,72 @@ impl Cluster {
         start().context("cannot start the cluster's threads")
     }
 
+    pub fn of_built_in(server: Server, config: &Config, stored: &Stored, store: &Store) -> Result<Self> {
+        // This refuses a new name for the node while grants hold resource claims under the old one.
+        stored.holder(server.node_name(), store)?;
+        Ok(Self {
+            api: Api::new(server.url().into(), Transport::BuiltIn(server.clone()), config.timeout),
+            node_name: server.node_name().clone(),
+            config: Arc::new(config.clone()),
+            publisher: PublisherHandle::BuiltIn(server),
+        })
+    }
+
+    /// Returns `None` for the server of a cluster.
+    pub fn built_in(&self) -> Option<&Server> {
+        match &self.publisher {
+            PublisherHandle::BuiltIn(server) => Some(server),
+            PublisherHandle::Thread(_) => None,
+        }
+    }
+
     /// Starts to publish. A daemon that has joined removes the marks that no grant needs, so every stored grant must
     /// have made its needs known before this call.
     pub fn join(&self) {
-        tell(&self.publisher, Message::Join);
+        if let PublisherHandle::Thread(publisher) = &self.publisher {
+            tell(publisher, Message::Join);
+        }
     }
 
     pub fn probe(&self) -> Probe {
-        Probe::new("cluster", &self.publisher, Message::Report)
+        match &self.publisher {
+            PublisherHandle::Thread(publisher) => Probe::new("cluster", publisher, Message::Report),
+            PublisherHandle::BuiltIn(server) => server.probe(),
+        }
     }
 
-    pub fn view(&self) -> Result<ClusterView, NoAnswer> {
-        ask("cluster", &self.publisher, Message::Report)
+    /// Returns `None` for the built-in server, which has a view of its own.
+    pub fn view(&self) -> Result<Option<ClusterView>, NoAnswer> {
+        match &self.publisher {
+            PublisherHandle::Thread(publisher) => ask("cluster", publisher, Message::Report).map(Some),
+            PublisherHandle::BuiltIn(_) => Ok(None),
+        }
+    }
+
+    fn notify(&self, notice: Notice) {
+        match &self.publisher {
+            PublisherHandle::Thread(publisher) => tell(publisher, Message::Notice(notice)),
+            PublisherHandle::BuiltIn(server) => server.notify(notice),
+        }
     }
 
     /// `supply` is `None` once no plugin serves the resource.
     pub fn publish_resource(&self, name: &str, supply: Option<Supply>) {
-        tell(&self.publisher, Message::Resource(name.to_owned(), supply));
+        self.notify(Notice::Resource(name.to_owned(), supply));
     }
 
     pub fn publish_driver(&self, name: &str, entry: Option<CsiEntry>) {
-        tell(&self.publisher, Message::Driver(name.to_owned(), entry));
+        self.notify(Notice::Driver(name.to_owned(), entry));
     }
 
     /// `listener` gets each change, and must not block.
     pub fn follow_membership(&self, listener: impl Fn(Membership) + Send + 'static) {
-        tell(&self.publisher, Message::Listen(Box::new(listener)));
+        self.notify(Notice::Listen(Box::new(listener)));
     }
 
     /// Has `status` show the error, until the same `topic` is reported without one.
     pub fn report(&self, topic: String, error: Option<ApiError>) {
-        tell(&self.publisher, Message::Trouble(topic, error));
+        self.notify(Notice::Trouble(topic, error));
     }
 
     /// Starts a thread that follows the collection. `deliver` must not block.
@@ -217,7 +264,7 @@ impl Cluster {
             return Ok(());
         }
         Err(Denied(format!(
-            "only root and the daemon's user may use the cluster's claims in the namespace {namespace}; \
+            "only root and the daemon's user may use the claims in the namespace {namespace}; \
              run this with sudo, or add it to the daemon's --group-namespaces"
         )))
     }

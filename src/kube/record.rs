@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::new_uid;
 use crate::store::{Contents, Store, Table};
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Member {
     node: String,
     /// The name under which this daemon holds its Lease.
@@ -27,8 +27,8 @@ impl Stored {
         })
     }
 
-    pub(super) fn holder(self, node: &str, store: &Store) -> Result<String> {
-        let holder = match self.member {
+    pub(super) fn holder(&self, node: &str, store: &Store) -> Result<String> {
+        let holder = match self.member.clone() {
             Some(member) if member.node == node => return Ok(member.holder),
             // The marks on the held claims bear the old name, so they would count as another node's forever.
             Some(Member { node: old, .. }) if self.has_marks => bail!(

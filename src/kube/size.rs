@@ -99,6 +99,40 @@ fn scale(suffix: &str) -> Option<(u128, i64)> {
     Some((1, suffix.strip_prefix(['e', 'E'])?.parse::<i32>().ok()?.into()))
 }
 
+/// Spells a quantity as Kubernetes does: in the kind of unit that it was written in, and with the largest unit that
+/// needs no fraction. Returns `None` if it is not a quantity.
+pub fn canonical_quantity(text: &str) -> Option<String> {
+    let text = text.trim();
+    let (sign, unsigned) = text.strip_prefix('-').map_or(("", text), |unsigned| ("-", unsigned));
+    let Size(billionths) = unsigned.parse().ok()?;
+    if billionths == 0 {
+        return Some("0".to_owned());
+    }
+    let suffix = unsigned.trim_start_matches(|c: char| c.is_ascii_digit() || "+.".contains(c));
+    if BINARY.contains(&suffix) && billionths % BILLION == 0 && billionths / BILLION >= 1024 {
+        let (count, step) = largest_unit(billionths / BILLION, 1024);
+        let unit = step.checked_sub(1).map_or("", |step| BINARY[step]);
+        return Some(format!("{sign}{count}{unit}"));
+    }
+    let (count, step) = largest_unit(billionths, 1000);
+    let exponent = 3 * step as i64 - 9;
+    let has_exponent = !BINARY.contains(&suffix) && !DECIMAL.contains(&suffix);
+    Some(match has_exponent && exponent != 0 {
+        true => format!("{sign}{count}e{exponent}"),
+        false => format!("{sign}{count}{}", DECIMAL[step]),
+    })
+}
+
+/// Divides `count`, which is not zero, by `factor` for as long as nothing remains. Also returns how often that was.
+fn largest_unit(mut count: u128, factor: u128) -> (u128, usize) {
+    let mut steps = 0;
+    while count.is_multiple_of(factor) {
+        count /= factor;
+        steps += 1;
+    }
+    (count, steps)
+}
+
 impl fmt::Display for Size {
     /// In whole bytes, with the unit that makes it shortest.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -15,8 +15,8 @@ use super::tables::{self, Change, Contents, Table};
 use crate::base::layout::create_open_dir;
 
 const FILE_NAME: &str = "in-use.db";
-const TABLES: [Table; 6] =
-    [Table::Grants, Table::Mounts, Table::Claims, Table::Hooks, Table::Cluster, Table::Objects];
+const TABLES: [Table; 7] =
+    [Table::Grants, Table::Mounts, Table::Claims, Table::Hooks, Table::Cluster, Table::Objects, Table::Api];
 /// The write-ahead log keeps a commit atomic even if the daemon is killed during it. The small sizes save memory.
 const SETTINGS: &str = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF;
     PRAGMA wal_autocheckpoint = 64; PRAGMA cache_size = 16";
@@ -116,9 +116,13 @@ impl Mirror {
 }
 
 /// Whether the mirror has this row. Of the storage objects it has only the volumes, whose rows are named `pv
-/// NAME`, because only they say whose data is where.
+/// NAME`, because only they say whose data is where. Of the API's objects it has only the resource claims.
 fn is_mirrored(table: Table, name: &str) -> bool {
-    TABLES.contains(&table) && (table != Table::Objects || name.starts_with("pv "))
+    match table {
+        Table::Objects => name.starts_with("pv "),
+        Table::Api => name.starts_with("resourceclaims/"),
+        _ => TABLES.contains(&table),
+    }
 }
 
 fn copy(mirror: &Connection, changes: &[Change], number: i64) -> rusqlite::Result<()> {

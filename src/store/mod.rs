@@ -10,7 +10,7 @@ mod tables;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use crossbeam_channel::{Sender, bounded, unbounded};
+use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use rusqlite::Connection;
 
 use crate::base::threads::{Probe, ask, spawn_named, tell};
@@ -79,6 +79,11 @@ impl Store {
         self.commit(Change::Write(table, records))
     }
 
+    /// As [`Self::write`], but returns at once, with the channel on which the result will come.
+    pub fn begin_write(&self, table: Table, records: Vec<(String, Option<String>)>) -> Receiver<Result<()>> {
+        self.begin(Change::Write(table, records))
+    }
+
     /// Remembers or forgets a resource. It does not wait for the commit, because the list is only for information.
     pub fn note_resource(&self, name: &str, exists: bool) {
         let change = if exists { Change::RememberResource } else { Change::ForgetResource };
@@ -94,9 +99,13 @@ impl Store {
 
     /// Waits for the commit with no deadline, since giving up would leave it unknown whether the change was made.
     fn commit(&self, change: Change) -> Result<()> {
+        self.begin(change).recv().context("the daemon is stopping; try again once it has started")?
+    }
+
+    fn begin(&self, change: Change) -> Receiver<Result<()>> {
         let (reply, result) = bounded(1);
         tell(&self.0, Message::Commit(change, Some(reply)));
-        result.recv().context("the daemon is stopping; try again once it has started")?
+        result
     }
 }
 

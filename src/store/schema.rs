@@ -44,6 +44,11 @@ pub const MIGRATIONS: &[&str] = &[
     CREATE TABLE commits (latest INTEGER NOT NULL, previous INTEGER NOT NULL) STRICT;
     INSERT INTO commits VALUES (random(), random());
 ",
+    // The objects of the built-in API. From this version on, a grant's record may hold resource claims that were made
+    // for it.
+    "
+    CREATE TABLE api (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
+",
 ];
 
 pub const KEEP_LOG: DbConfig = DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;

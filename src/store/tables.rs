@@ -12,6 +12,7 @@ pub enum Table {
     Hooks,
     Claims,
     Cluster,
+    Api,
 }
 
 impl Table {
@@ -23,6 +24,7 @@ impl Table {
             Self::Hooks => "hooks",
             Self::Claims => "claims",
             Self::Cluster => "cluster",
+            Self::Api => "api",
         }
     }
 }

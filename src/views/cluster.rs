@@ -16,6 +16,24 @@ pub struct ClusterView {
     pub problems: Vec<String>,
 }
 
+/// The built-in API server.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ApiView {
+    pub server: String,
+    pub node: String,
+    /// What the daemon cannot read or write there.
+    pub problems: Vec<String>,
+    /// What clients have asked for in vain within the last hour.
+    pub unserved: Vec<UnservedView>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct UnservedView {
+    pub client: String,
+    pub request: String,
+    pub count: u64,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ResourceClaimView {
     pub namespace: String,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::timestamp::Timestamp;
 
-pub use cluster::{ClaimDeviceView, ClusterView, ResourceClaimView};
+pub use cluster::{ApiView, ClaimDeviceView, ClusterView, ResourceClaimView, UnservedView};
 pub use hooks::{BindingView, Dropped, HookState, HookView, RunResult, RunView};
 
 /// The namespace of the pod that stands for a grant, in calls to drivers and in the PodResources API.
@@ -247,6 +247,8 @@ pub struct StatusView {
     pub jobs_limitation: Option<String>,
     /// Unset without `--kubeconfig`.
     pub cluster: Option<ClusterView>,
+    /// Unset with `--kubeconfig`, or with `--api-address=off`.
+    pub api: Option<ApiView>,
     /// One line for each thing that an operator should look at.
     pub attention: Vec<String>,
 }

@@ -9,7 +9,7 @@ use crate::support::*;
 #[test]
 fn health_is_followed_in_either_version_until_it_is_stale() {
     for versions in [NEWEST, OLDEST] {
-        let host = Host::running(&[]);
+        let host = Host::running(&["--api-address=off"]);
         let plugin = host.plug_dra("dra", versions, Arc::new(|_, _| Vec::new()));
         let shows = |wanted: Value| {
             let devices = || {
@@ -37,7 +37,7 @@ fn health_is_followed_in_either_version_until_it_is_stale() {
 
 #[test]
 fn a_claim_needs_a_cluster() {
-    let host = Host::running(&[]);
+    let host = Host::running(&["--api-address=off"]);
     host.cli(&["acquire", "job", "--claim=ml/gpu", "--wait"]).fails(1, &["--kubeconfig"]);
     host.cli(&["acquire", "job", "--claim=ml/GPU"]).fails(2, &["lower-case"]);
     host.holds_nothing();

@@ -1,6 +1,6 @@
-//! The heads of HTTP/1.1 requests, and whole responses.
+//! HTTP/1.1 requests, and whole responses.
 
-use std::io::{self, BufRead, Write};
+use std::io::{self, BufRead, Read, Write};
 use std::sync::Arc;
 
 const MAX_HEAD_BYTES: usize = 16 << 10;
@@ -18,7 +18,16 @@ pub struct Request {
     pub method: String,
     /// Without its query.
     pub path: String,
+    pub query: String,
     headers: Vec<(String, String)>,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum BodyError {
+    #[error("the body is too large")]
+    TooLarge,
+    #[error("the body is malformed or late; send all of it within {} s", super::LONGEST_REQUEST.as_secs())]
+    Incomplete,
 }
 
 impl Response {
@@ -71,10 +80,13 @@ impl Request {
                 Ok(httparse::Status::Partial) => client.consume(head.len() - earlier),
                 Ok(httparse::Status::Complete(length)) => {
                     client.consume(length - earlier);
-                    let text = |bytes| String::from_utf8_lossy(bytes).trim().to_lowercase();
+                    let text = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();
+                    let uri = request.path.unwrap_or_default();
+                    let (path, query) = uri.split_once('?').unwrap_or((uri, ""));
                     return Ok(Self {
                         method: request.method.unwrap_or_default().into(),
-                        path: request.path.and_then(|it| it.split('?').next()).unwrap_or_default().into(),
+                        path: path.into(),
+                        query: query.into(),
                         headers: request
                             .headers
                             .iter()
@@ -92,10 +104,50 @@ impl Request {
         Err(too_large())
     }
 
-    /// Returns the header's value in lower case. `name` must be in lower case too.
+    /// `name` must be in lower case.
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.iter().find(|(other, _)| other == name).map(|(_, value)| &**value)
     }
+
+    pub fn has_header(&self, name: &str, value: &str) -> bool {
+        self.header(name).is_some_and(|actual| actual.eq_ignore_ascii_case(value))
+    }
+
+    /// Reads the body that follows this head, whether it has a length or comes in chunks.
+    pub fn read_body(&self, client: &mut impl BufRead, limit: usize) -> Result<Vec<u8>, BodyError> {
+        let mut body = Vec::new();
+        let mut read_more = |client: &mut dyn BufRead, length: u64| {
+            if length > (limit - body.len()) as u64 {
+                return Err(BodyError::TooLarge);
+            }
+            let read = client.take(length).read_to_end(&mut body);
+            read.ok().filter(|read| *read as u64 == length).map(drop).ok_or(BodyError::Incomplete)
+        };
+        if !self.has_header("transfer-encoding", "chunked") {
+            let length =
+                self.header("content-length").unwrap_or("0").parse().map_err(|_| BodyError::Incomplete)?;
+            return read_more(client, length).map(|()| body);
+        }
+        loop {
+            let Ok(httparse::Status::Complete((_, length))) = httparse::parse_chunk_size(&read_line(client)?)
+            else {
+                return Err(BodyError::Incomplete);
+            };
+            read_more(client, length)?;
+            if read_line(client)? != b"\r\n" {
+                return Err(BodyError::Incomplete);
+            }
+            if length == 0 {
+                return Ok(body);
+            }
+        }
+    }
+}
+
+fn read_line(client: &mut impl BufRead) -> Result<Vec<u8>, BodyError> {
+    let mut line = Vec::new();
+    client.take(MAX_HEAD_BYTES as u64).read_until(b'\n', &mut line).map_err(|_| BodyError::Incomplete)?;
+    Ok(line)
 }
 
 #[cfg(test)]
@@ -115,8 +167,22 @@ mod tests {
             let sent = format!("POST {path}?a=b HTTP/1.1{end}Host: x{end}X-Key:  {value} {end}{end}{body}");
             let mut client = io::BufReader::with_capacity(chunk, sent.as_bytes());
             let request = Request::read(&mut client).ok().unwrap();
-            prop_assert_eq!(request.header("x-key"), Some(&*value.to_lowercase()));
+            prop_assert_eq!(request.header("x-key"), Some(&*value));
             prop_assert_eq!((&*request.method, request.path, io::read_to_string(client)?), ("POST", path, body));
+        }
+
+        #[test]
+        fn a_body_in_chunks_is_read_whole_and_within_its_limit(
+            chunks in prop::collection::vec("[a-z\r\n]{1,20}", 0..4), limit in 0..60usize,
+        ) {
+            let encoded = String::from_iter(chunks.iter().map(|chunk| format!("{:x}\r\n{chunk}\r\n", chunk.len())));
+            let sent = format!("PUT / HTTP/1.1\r\nTransfer-Encoding: Chunked\r\n\r\n{encoded}0\r\n\r\nnext");
+            let mut client = sent.as_bytes();
+            let body = Request::read(&mut client).ok().unwrap().read_body(&mut client, limit);
+            match chunks.concat() {
+                whole if whole.len() > limit => prop_assert_eq!(body, Err(BodyError::TooLarge)),
+                whole => prop_assert_eq!((body, client), (Ok(whole.into_bytes()), &b"next"[..])),
+            }
         }
 
         #[test]

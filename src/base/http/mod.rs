@@ -12,9 +12,12 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::threads::{Pool, spawn_named};
+use rustix::event::epoll::EventFlags;
+use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
-pub use message::{Request, Response};
+use super::threads::{Cancel, Pool, spawn_named, when_ready};
+
+pub use message::{BodyError, Request, Response};
 
 pub const LONGEST_REQUEST: Duration = Duration::from_secs(5);
 const MAX_PAGE_CONNECTIONS: usize = 64;
@@ -25,6 +28,8 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
 type Handler = Arc<dyn Fn(&Connection) -> io::Result<()> + Send + Sync>;
 
+pub type TlsStream<'a> = StreamOwned<ServerConnection, Timed<'a>>;
+
 pub struct Connection {
     stream: TcpStream,
     is_busy: AtomicBool,
@@ -33,6 +38,24 @@ pub struct Connection {
 impl Connection {
     pub fn until(&self, deadline: Instant) -> Timed<'_> {
         Timed { stream: &self.stream, deadline }
+    }
+
+    /// Returns once the handshake is complete.
+    pub fn accept_tls(&self, config: Arc<ServerConfig>) -> io::Result<TlsStream<'_>> {
+        let session = ServerConnection::new(config).map_err(io::Error::other)?;
+        let mut stream = StreamOwned::new(session, self.until(Instant::now() + LONGEST_REQUEST));
+        stream
+            .conn
+            .complete_io(&mut stream.sock)
+            .inspect_err(|cause| log::debug!("a TLS handshake failed: {cause}"))?;
+        Ok(stream)
+    }
+
+    /// Returns a signal that fires once the client has closed its end, or the connection has ended.
+    pub fn hang_up(&self) -> io::Result<Cancel> {
+        let (open, closed) = Cancel::pair();
+        when_ready(Arc::new(self.stream.try_clone()?), EventFlags::RDHUP, move || drop(open))?;
+        Ok(closed)
     }
 
     /// Runs `work`. During that time the connection is not closed to make room for a new one.
@@ -48,6 +71,13 @@ impl Connection {
     fn end(&self) -> io::Result<()> {
         self.stream.shutdown(Shutdown::Write)?;
         io::copy(&mut self.until(Instant::now() + LONGEST_DRAIN), &mut io::sink()).map(drop)
+    }
+}
+
+impl Drop for Connection {
+    /// Closing alone would not end a connection whose descriptor `hang_up` has copied.
+    fn drop(&mut self) {
+        let _ = self.stream.shutdown(Shutdown::Both);
     }
 }
 

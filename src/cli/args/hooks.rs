@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::{ArgAction, Args, ValueEnum, value_parser};
 use glob::Pattern;
 
-use super::cluster::Kubeconfig;
+use super::cluster::ApiServer;
 use super::values::{absolute_path, boolean, duration, duration_or_zero, hook_variable, log_key};
 use super::{DIR, RUN_DIR_VARIABLE, RunDir};
 use crate::hooks::{self, Environment, Means, Policy, Runner, WebhookConfig};
@@ -74,18 +74,18 @@ pub struct Hook {
     #[command(flatten)]
     pub running: Running,
     #[command(flatten)]
-    pub cluster: Kubeconfig,
+    pub cluster: ApiServer,
     #[command(flatten)]
     pub daemon: RunDir,
 }
 
 impl Running {
-    pub fn runner(&self, run_dir: &Path, cluster: &Kubeconfig) -> Runner {
+    pub fn runner(&self, run_dir: &Path, cluster: &ApiServer) -> Runner {
         Runner {
             hooks_dir: self.hooks_dir.clone(),
             tmp_dir: run_dir.join("hook-runs"),
             keep_files: self.debug_keep_tmp_files,
-            environment: self.environment(run_dir, cluster.kubeconfig.as_deref()),
+            environment: self.environment(run_dir, cluster.kubeconfig_for_hooks(run_dir).as_deref()),
             secrets: self.secrets(),
             timeout: self.hook_timeout,
         }
@@ -131,14 +131,18 @@ impl Queueing {
     pub fn config(
         &self,
         runner: Runner,
-        cluster: &Kubeconfig,
+        cluster: &ApiServer,
         webhooks: Option<WebhookConfig>,
     ) -> hooks::Config {
         let (limit, retry_delay) = (self.hook_queue_limit as usize, self.hook_retry_delay);
         hooks::Config {
             runner,
             policy: Policy { limit, retry_delay, max_attempts: self.hook_max_attempts },
-            means: Means { cluster: cluster.kubeconfig.is_some(), webhooks: webhooks.is_some() },
+            means: Means {
+                api: cluster.kubeconfig.is_some() || cluster.built_in_address().is_some(),
+                cluster: cluster.kubeconfig.is_some(),
+                webhooks: webhooks.is_some(),
+            },
             webhooks,
             json_key: self.log_proxy_hook_json_key.clone(),
             stop_timeout: self.hook_stop_timeout,

@@ -26,7 +26,7 @@ pub use grants::{Acquire, OciHook, Release, Request, Run, Wait};
 pub use hooks::Hook;
 pub use serve::Serve;
 pub use share::Share;
-pub use storage::{Apply, Delete, StorageKind};
+pub use storage::{Apply, Delete, Kept, ObjectKind};
 
 /// The value name that marks a flag as a directory.
 pub const DIR: &str = "DIR";
@@ -108,14 +108,14 @@ pub enum Kind {
     Devices,
     Grants,
     Hooks,
-    Storage(StorageKind),
+    Objects(ObjectKind),
 }
 
 impl ValueEnum for Kind {
     fn value_variants<'a>() -> &'a [Self] {
         static ALL: LazyLock<Vec<Kind>> = LazyLock::new(|| {
-            let storage = StorageKind::value_variants().iter().copied().map(Kind::Storage);
-            [Kind::Plugins, Kind::Devices, Kind::Grants, Kind::Hooks].into_iter().chain(storage).collect()
+            let objects = ObjectKind::value_variants().iter().copied().map(Kind::Objects);
+            [Kind::Plugins, Kind::Devices, Kind::Grants, Kind::Hooks].into_iter().chain(objects).collect()
         });
         &ALL
     }
@@ -126,7 +126,7 @@ impl ValueEnum for Kind {
             Self::Devices => Some(PossibleValue::new("devices").alias("device")),
             Self::Grants => Some(PossibleValue::new("grants").alias("grant")),
             Self::Hooks => Some(PossibleValue::new("hooks").alias("hook")),
-            Self::Storage(kind) => kind.to_possible_value(),
+            Self::Objects(kind) => kind.to_possible_value(),
         }
     }
 }

@@ -185,7 +185,9 @@ impl Serve {
             default_fs_types: self.default_fstype.iter().cloned().collect(),
             node,
             published_node: self.published_node(),
-            cluster: self.cluster.config(Backoff { first: self.initial_backoff, longest: self.max_backoff }),
+            kubeconfig: self.cluster.server.kubeconfig.clone(),
+            api_address: self.cluster.server.built_in_address(),
+            kube: self.cluster.config(Backoff { first: self.initial_backoff, longest: self.max_backoff }),
             dra: self.cluster.dra(),
             grants: grants::Config {
                 cdi_dir: self.cdi_dir.clone(),
@@ -196,8 +198,8 @@ impl Serve {
                 allocate_timeout: self.allocate_timeout,
             },
             hooks: self.hook_queues.config(
-                self.hooks.runner(&self.run.run_dir, &self.cluster.file),
-                &self.cluster.file,
+                self.hooks.runner(&self.run.run_dir, &self.cluster.server),
+                &self.cluster.server,
                 webhooks,
             ),
             control_group: self.control_group,

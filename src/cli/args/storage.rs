@@ -1,10 +1,11 @@
-//! The flags of the subcommands that act on storage objects. The comments on them are the help text.
+//! The flags of the subcommands that act on Kubernetes' objects. The comments on them are the help text.
 
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 
 use super::RunDir;
+use crate::kube::server;
 use crate::storage::objects::Kind;
 
 #[derive(Args)]
@@ -20,7 +21,7 @@ pub struct Apply {
 pub struct Delete {
     /// What to delete
     #[arg(ignore_case = true)]
-    pub kind: StorageKind,
+    pub kind: ObjectKind,
     /// Their names; NAMESPACE/NAME outside the default namespace
     #[arg(value_name = "NAME", required = true)]
     pub names: Vec<String>,
@@ -32,7 +33,7 @@ pub struct Delete {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum StorageKind {
+pub enum ObjectKind {
     #[value(aliases = ["pvcs", "persistentvolumeclaim", "persistentvolumeclaims"])]
     Pvc,
     #[value(aliases = ["pvs", "persistentvolume", "persistentvolumes"])]
@@ -43,16 +44,57 @@ pub enum StorageKind {
     Csidriver,
     #[value(alias = "secrets")]
     Secret,
+    #[value(alias = "deviceclass")]
+    Deviceclasses,
+    #[value(alias = "resourceslice")]
+    Resourceslices,
+    #[value(alias = "resourceclaim")]
+    Resourceclaims,
+    #[value(alias = "resourceclaimtemplate")]
+    Resourceclaimtemplates,
+    #[value(alias = "devicetaintrule")]
+    Devicetaintrules,
+    #[value(aliases = ["namespace", "ns"])]
+    Namespaces,
 }
 
-impl From<StorageKind> for Kind {
-    fn from(kind: StorageKind) -> Self {
-        match kind {
-            StorageKind::Pvc => Self::Claim,
-            StorageKind::Pv => Self::Volume,
-            StorageKind::Sc => Self::Class,
-            StorageKind::Csidriver => Self::Driver,
-            StorageKind::Secret => Self::Secret,
+/// A kind, by who keeps its objects.
+#[derive(Clone, Copy)]
+pub enum Kept {
+    ByBinder(Kind),
+    ByApi(server::Kind),
+}
+
+impl ObjectKind {
+    pub fn kept(self) -> Kept {
+        match self {
+            Self::Pvc => Kept::ByBinder(Kind::Claim),
+            Self::Pv => Kept::ByBinder(Kind::Volume),
+            Self::Sc => Kept::ByBinder(Kind::Class),
+            Self::Csidriver => Kept::ByBinder(Kind::Driver),
+            Self::Secret => Kept::ByBinder(Kind::Secret),
+            Self::Deviceclasses => Kept::ByApi(server::Kind::DeviceClass),
+            Self::Resourceslices => Kept::ByApi(server::Kind::ResourceSlice),
+            Self::Resourceclaims => Kept::ByApi(server::Kind::ResourceClaim),
+            Self::Resourceclaimtemplates => Kept::ByApi(server::Kind::ResourceClaimTemplate),
+            Self::Devicetaintrules => Kept::ByApi(server::Kind::DeviceTaintRule),
+            Self::Namespaces => Kept::ByApi(server::Kind::Namespace),
+        }
+    }
+
+    /// The name under which the daemon knows the kind.
+    pub fn name(self) -> String {
+        match self.kept() {
+            Kept::ByBinder(kind) => kind.short().to_owned(),
+            Kept::ByApi(kind) => kind.plural(),
+        }
+    }
+
+    /// What one object is called.
+    pub fn noun(self) -> String {
+        match self.kept() {
+            Kept::ByBinder(kind) => kind.short().to_owned(),
+            Kept::ByApi(kind) => kind.singular(),
         }
     }
 }

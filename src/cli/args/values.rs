@@ -99,6 +99,15 @@ Invalid(advice.to_owned())
     })
 }
 
+pub fn loopback_address(text: &str) -> Result<Option<SocketAddr>, Invalid> {
+    match listen_address(text) {
+        Ok(address) if address.is_none_or(|address| address.ip().is_loopback()) => Ok(address),
+        _ => Err(Invalid(
+            "write a loopback address and a port, such as 127.0.0.1:6443 or [::1]:0; or off".to_owned(),
+        )),
+    }
+}
+
 /// Reads `KEY=VALUE,KEY=VALUE`.
 pub fn labels(text: &str) -> Result<BTreeMap<String, String>, Invalid> {
     let label = |pair: &str| {

@@ -5,19 +5,20 @@ mod storage;
 
 use std::io::{self, Write};
 use std::path::Path;
-use std::time::Duration;
 
 use tabwriter::TabWriter;
 
 use crate::base::layout::Layout;
 use crate::base::text::printable;
+use crate::base::timestamp::brief;
 use crate::storage::objects::{Key, Kind};
 use crate::views::{
-    ClusterView, GrantState, GrantView, Health, PluginView, ResourceView, StatusView, VolumeView,
+    ClusterView, GrantState, GrantView, Health, PluginView, ResourceView, StatusView, UnservedView,
+    VolumeView,
 };
 
 pub use hooks::{checked_hooks, hook_details, hooks};
-pub use storage::objects;
+pub use storage::{api_objects, objects};
 
 const MAX_ATTENTION_LINES: usize = 10;
 const MAX_ITEMS_IN_A_CELL: usize = 4;
@@ -30,6 +31,12 @@ pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
         let state =
             if *connected { "connected" } else { error.as_ref().map_or("joining", |_| "unavailable") };
         row("Cluster:", format!("{server}, as the node {node}, {state}"))
+    });
+    let api = status.api.iter().flat_map(|api| {
+        let unserved = api.unserved.iter().map(|UnservedView { client, request, count }| {
+            row("Not served:", format!("{request}, asked by {client} ({count} so far)"))
+        });
+        [row("API:", format!("{}, with the node {}", api.server, api.node))].into_iter().chain(unserved)
     });
     table(
         out,
@@ -44,7 +51,8 @@ pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
         ]
         .into_iter()
         .chain(status.jobs_limitation.clone().map(|limitation| row("Jobs:", limitation)))
-        .chain(cluster),
+        .chain(cluster)
+        .chain(api),
     )?;
     if status.attention.is_empty() {
         return writeln!(out, "\nNothing needs attention.");
@@ -302,12 +310,4 @@ fn short_socket(socket: &str) -> &str {
     let start =
         [registry, device_plugins].iter().filter_map(|dir| socket.find(&format!("{}/", dir.display()))).min();
     start.map_or(socket, |slash| &socket[slash + 1..])
-}
-
-/// Writes a duration in the largest unit of which there are at least two, as in kubectl's ages.
-fn brief(duration: Duration) -> String {
-    let seconds = duration.as_secs();
-    let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];
-    let (size, unit) = units.into_iter().find(|(size, _)| seconds >= 2 * size).unwrap_or((1, 's'));
-    format!("{}{unit}", seconds / size)
 }

@@ -1,9 +1,11 @@
-//! Tables of storage objects, with kubectl's columns where they mean something here.
+//! Tables of Kubernetes' objects, with kubectl's columns where they mean something here.
 
 use std::io::{self, Write};
 
+use serde_json::Value;
+
 use super::{brief, remark, table};
-use crate::kube::{Annotated, Size, now, text};
+use crate::kube::{Annotated, Size, now, server, text};
 use crate::storage::objects::Object;
 use crate::storage::objects::annotation::{SECRET_KEYS, USED_BY, USED_BYTES};
 
@@ -34,6 +36,17 @@ pub fn objects(out: &mut impl Write, objects: &[Object]) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// Prints objects of one of the DRA kinds, or namespaces.
+pub fn api_objects(out: &mut impl Write, kind: server::Kind, objects: &[Value]) -> io::Result<()> {
+    let titles = server::columns(kind, &Value::Null).into_iter().map(|(title, _)| title.to_uppercase());
+    let heading: Vec<_> = ["NAME".to_owned()].into_iter().chain(titles).collect();
+    let rows = objects.iter().map(|object| {
+        let cells = server::columns(kind, object).into_iter().map(|(_, cell)| cell);
+        [server::Key::of(kind, object).label().to_owned()].into_iter().chain(cells).collect()
+    });
+    table(out, [heading].into_iter().chain(rows))
 }
 
 fn columns(object: &Object) -> Vec<(&'static str, String)> {

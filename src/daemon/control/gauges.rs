@@ -7,7 +7,6 @@ use anyhow::Result;
 use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
 
 use super::Control;
-use crate::kube::Cluster;
 use crate::plugins::registration::{Progress, Survey};
 use crate::storage::objects::{Kind, Object};
 use crate::storage::volumes::Usage;
@@ -119,7 +118,7 @@ impl Control {
         gauges.add_one("nodeplug_last_reload_successful", "0 if the latest reload failed.", reloaded)?;
         let restart = flags.needs_restart.into();
         gauges.add_one("nodeplug_restart_needed", "1 if a reloaded flag needs a restart.", restart)?;
-        if let Some(cluster) = self.cluster.as_ref().map(Cluster::view).transpose()? {
+        if let Some(cluster) = self.cluster_view()? {
             let help = "1 while the daemon has its Node, and its heartbeats arrive.";
             gauges.add_one("nodeplug_cluster_up", help, cluster.connected.into())?;
             let help = "What else cannot be read or written in the cluster.";

@@ -1,5 +1,6 @@
 //! The daemon's answers to clients: the control socket and the PodResources API.
 
+mod api_objects;
 mod gauges;
 mod health;
 mod plugins;
@@ -37,6 +38,7 @@ use crate::store::Store;
 use crate::telemetry::events::Journal;
 use crate::telemetry::metrics::Recorder;
 use crate::workloads::jobs::{self, Cgroup};
+use api_objects::api_kind_named;
 use turns::Turns;
 
 pub use health::describe_silence;
@@ -169,6 +171,12 @@ impl Control {
         caller: &Caller,
         GetRequest { kind, name, .. }: &GetRequest,
     ) -> Result<GetResponse, Status> {
+        if let Some(kind) = api_kind_named(kind) {
+            return Ok(GetResponse {
+                items: self.api_objects(caller.peer.uid, kind, name)?,
+                ..Default::default()
+            });
+        }
         let wanted = |candidate: &str| name.is_empty() || name == candidate;
         let items: Vec<_> = match kind.as_str() {
             "plugins" => {
@@ -198,9 +206,7 @@ impl Control {
             }
             other => {
                 let unknown = || {
-                    let error = format!(
-                        "unknown kind {kind:?}; use plugins, devices, grants, hooks, pvc, pv, sc, csidriver or secret"
-                    );
+                    let error = format!("unknown kind {kind:?}; see `nodeplug get --help`");
                     Status::new(Code::INVALID_ARGUMENT, error)
                 };
                 let objects = self.objects(caller, Kind::from_short(other).ok_or_else(unknown)?, name)?;

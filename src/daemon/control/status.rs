@@ -9,12 +9,13 @@ use crate::base::linux::mount_table::MountTable;
 use crate::base::threads::NoAnswer;
 use crate::dra::no_driver;
 use crate::kube::Cluster;
+use crate::kube::server::Server;
 use crate::plugins::devices::no_plugin;
 use crate::plugins::dra::Dra;
 use crate::plugins::instances::Protocol;
 use crate::storage::objects::Kind;
 use crate::telemetry::metrics::SlowCall;
-use crate::views::{GrantState, GrantView, PluginState, PluginView, ResourceView, StatusView};
+use crate::views::{ClusterView, GrantState, GrantView, PluginState, PluginView, ResourceView, StatusView};
 use crate::workloads::jobs;
 
 impl Control {
@@ -22,7 +23,8 @@ impl Control {
         let survey = self.manager.survey()?;
         let plugins = self.plugins(survey.ignored)?;
         let resources = self.supplies()?;
-        let cluster = self.cluster.as_ref().map(Cluster::view).transpose()?;
+        let cluster = self.cluster_view()?;
+        let api = self.cluster.as_ref().and_then(Cluster::built_in).map(Server::view).transpose()?;
         let grants = self.grants.list(None)?;
         let storage = self.storage.binder.summary()?;
         let hooks = self.hooks.report()?;
@@ -42,6 +44,7 @@ impl Control {
         );
         let troubles = cluster.iter().flat_map(|cluster| cluster.error.iter().chain(&cluster.problems));
         attention.extend(troubles.map(|trouble| format!("cluster: {trouble}")));
+        attention.extend(api.iter().flat_map(|api| &api.problems).map(|problem| format!("API: {problem}")));
         attention.extend(self.claims.report()?.problems);
         attention.extend(resources.iter().filter_map(resource_trouble));
         attention.extend(plugins.iter().filter_map(plugin_trouble));
@@ -74,8 +77,14 @@ impl Control {
             hooks: hooks.hooks.len(),
             jobs_limitation,
             cluster,
+            api,
             attention,
         })
+    }
+
+    /// Returns `None` unless the daemon has `--kubeconfig`.
+    pub(super) fn cluster_view(&self) -> Result<Option<ClusterView>, NoAnswer> {
+        self.cluster.as_ref().map_or(Ok(None), Cluster::view)
     }
 
     /// The totals of the resources and of the DRA drivers.

@@ -1,16 +1,17 @@
-//! Applying, listing and deleting storage objects.
+//! Applying manifests, and listing and deleting storage objects.
 
 use std::cell::LazyCell;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::Control;
+use super::api_objects::{Sorted, api_kind_named};
 use crate::base::error::Invalid;
 use crate::base::linux::mount_table::MountTable;
 use crate::base::linux::users::is_admin;
 use crate::kube::Annotated;
 use crate::rpc::protos::control::{
-    ApplyRequest, ApplyResponse, DeleteRequest, DeleteResponse, Document, FileOutcome, ManifestFile,
+    ApplyRequest, ApplyResponse, DeleteRequest, DeleteResponse, Document, FileOutcome,
 };
 use crate::rpc::{Caller, Code, Status};
 use crate::storage::binder::Applied;
@@ -32,19 +33,35 @@ impl Control {
             }
             Ok(manifest)
         };
-        let read = |file: &ManifestFile| file.documents.iter().map(read_document).collect();
-        let files = request.files.iter().map(read).collect();
-        let outcome = |applied| match applied {
-            Ok(Applied { results, warnings }) => FileOutcome { results, warnings, ..Default::default() },
-            Err(Invalid(error)) => FileOutcome { error, ..Default::default() },
+        // A file is applied whole or not at all, so its part for the API is checked before the binder stores its own.
+        let sorted: Vec<_> =
+            request.files.iter().map(|file| self.sort_documents(actor.uid, &file.documents)).collect();
+        let read = |file: &Result<Sorted, Invalid>| {
+            file.as_ref().map_err(Clone::clone)?.for_binder.iter().copied().map(read_document).collect()
         };
-        let outcomes = self.storage.binder.apply(actor, files)?.into_iter().map(outcome);
+        let applied = self.storage.binder.apply(actor, sorted.iter().map(read).collect())?;
+        let finish = |file: Result<Sorted, Invalid>, applied: Result<Applied, Invalid>| {
+            let Applied { mut results, mut warnings } = applied?;
+            let file = file?;
+            if let Ok(server) = self.server_for(actor.uid) {
+                results.extend(server.apply_manifests(&file.for_api)?);
+            }
+            warnings.extend(file.warnings);
+            Ok(FileOutcome { results, warnings, ..Default::default() })
+        };
+        let outcomes = sorted.into_iter().zip(applied).map(|(file, applied)| {
+            finish(file, applied).unwrap_or_else(|Invalid(error)| FileOutcome { error, ..Default::default() })
+        });
         Ok(ApplyResponse { outcomes: outcomes.collect(), ..Default::default() })
     }
 
     pub(super) fn delete(&self, caller: &Caller, request: &DeleteRequest) -> Result<DeleteResponse, Status> {
+        if let Some(kind) = api_kind_named(&request.kind) {
+            let notice = self.delete_api_object(caller.peer.uid, kind, &request.name)?;
+            return Ok(DeleteResponse { notice: notice.unwrap_or_default(), ..Default::default() });
+        }
         let unknown =
-            || Invalid(format!("{:?} cannot be deleted; use pvc, pv, sc, csidriver or secret", request.kind));
+            || Invalid(format!("{:?} cannot be deleted; see `nodeplug delete --help`", request.kind));
         let key = Key::parse(Kind::from_short(&request.kind).ok_or_else(unknown)?, &request.name)?;
         if key.kind == Kind::Claim {
             self.grants.await_releases(key.clone());
@@ -57,7 +74,7 @@ impl Control {
     pub(super) fn objects(&self, caller: &Caller, kind: Kind, name: &str) -> Result<Vec<Object>, Status> {
         let only = (!name.is_empty()).then(|| Key::parse(kind, name)).transpose()?;
         let mut objects = self.storage.binder.list(kind, only.clone())?;
-        if let Some(cluster) = &self.cluster {
+        if let Some(cluster) = self.cluster.as_ref().filter(|_| self.storage.binder.is_in_cluster()) {
             let may_see = |namespace: &str| cluster.check_access(caller.peer.uid, namespace);
             if let Some(key) = only.as_ref().filter(|_| kind == Kind::Claim) {
                 may_see(&key.namespace)?;

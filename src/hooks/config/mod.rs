@@ -78,6 +78,8 @@ pub enum Trigger {
 /// Says whether the daemon has the things that only some bindings need.
 #[derive(Clone, Copy)]
 pub struct Means {
+    /// Whether it has an API server, be it the built-in one.
+    pub api: bool,
     pub cluster: bool,
     pub webhooks: bool,
 }
@@ -123,9 +125,10 @@ impl Config {
     pub fn inactive_because(&self, means: Means) -> Option<String> {
         self.bindings.iter().find_map(|binding| {
             let lack = match binding.is_webhook() {
-                is_webhook if !means.cluster && (is_webhook || binding.watched().is_some()) => {
-                    "needs an API server, and the daemon has none; give it --kubeconfig"
+                false if !means.api && binding.watched().is_some() => {
+                    "needs an API server, and the daemon has none; remove --api-address=off, or give it --kubeconfig"
                 }
+                true if !means.cluster => "needs an API server that calls webhooks; give the daemon --kubeconfig",
                 true if !means.webhooks => {
                     "is called by the API server, and the daemon does not listen for that; give it --webhook-address"
                 }

@@ -55,7 +55,7 @@ fn a_binding_that_needs_what_the_daemon_lacks_makes_the_hook_inactive() {
         (webhook, true, false, Some("--webhook-address")),
         (webhook, true, true, None),
     ] {
-        let reason = v1(rest).unwrap().inactive_because(Means { cluster, webhooks });
+        let reason = v1(rest).unwrap().inactive_because(Means { api: cluster, cluster, webhooks });
         assert_eq!(reason.as_ref().and_then(|it| it.rsplit(' ').next()), lack, "{rest}");
     }
 }

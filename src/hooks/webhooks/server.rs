@@ -1,10 +1,10 @@
 //! One connection from the API server: TLS, requests one after another, and the envelope of a review.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustls::{ServerConfig, ServerConnection, StreamOwned};
+use rustls::ServerConfig;
 use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
@@ -66,13 +66,7 @@ impl Service {
 
     pub fn converse(&self, connection: &Connection, tls: Arc<ServerConfig>) -> io::Result<()> {
         let opened = Instant::now();
-        let session = ServerConnection::new(tls).map_err(io::Error::other)?;
-        let mut stream = StreamOwned::new(session, connection.until(opened + LONGEST_REQUEST));
-        stream
-            .conn
-            .complete_io(&mut stream.sock)
-            .inspect_err(|cause| log::debug!("a webhook's handshake failed: {cause}"))?;
-        let mut client = BufReader::new(stream);
+        let mut client = BufReader::new(connection.accept_tls(tls)?);
         loop {
             client.get_mut().sock.deadline = Instant::now() + LONGEST_IDLE;
             if client.fill_buf()?.is_empty() {
@@ -83,8 +77,8 @@ impl Service {
             let (response, is_last) = match self.read(&mut client) {
                 Ok((request, body, _room)) => {
                     let response = connection.while_busy(|| self.answer(&request.path, &body, began));
-                    let is_last = request.header("connection") == Some("close")
-                        || opened.elapsed() > LONGEST_CONNECTION;
+                    let is_last =
+                        request.has_header("connection", "close") || opened.elapsed() > LONGEST_CONNECTION;
                     (response.unwrap_or_else(|refusal| refusal), is_last)
                 }
                 Err(response) => (response, true),
@@ -111,7 +105,7 @@ impl Service {
             (method, _) if method != "POST" => {
                 return refuse(Response::WRONG_METHOD, "POST a review, or GET /healthz");
             }
-            _ if media_type != Some("application/json") => {
+            _ if !media_type.is_some_and(|it| it.eq_ignore_ascii_case("application/json")) => {
                 return refuse("415 Unsupported Media Type", "send application/json");
             }
             (_, None) => return refuse("411 Length Required", "send a Content-Length"),
@@ -127,11 +121,8 @@ impl Service {
             || Response::text(Response::UNAVAILABLE, "too many large reviews are under way; try again");
         let room =
             (length > SMALL_BODY_BYTES).then(|| self.room.take(length).ok_or_else(no_room)).transpose()?;
-        let mut body = Vec::with_capacity(length);
-        match client.take(length as u64).read_to_end(&mut body) {
-            Ok(read) if read == length => Ok((request, body, room)),
-            _ => Err(Response::too_slow()),
-        }
+        let body = request.read_body(client, length).map_err(|_| Response::too_slow())?;
+        Ok((request, body, room))
     }
 
     /// Answers a review. If no hook is there to say what a failure means, an error status leaves that decision to the

@@ -24,11 +24,11 @@ use crate::base::threads::{Pool, tell};
 use crate::telemetry::events::Events;
 use crate::views::ClusterView;
 use membership::Trouble;
-use node::{NO_PODS, Offer, kubelet_version};
+use node::{NO_PODS, kubelet_version};
 use writes::LeaseState;
 
 pub use events::start_events;
-pub use node::{CsiEntry, Supply};
+pub use node::{CsiEntry, Offer, Supply, labels_of, new_node, version_patch};
 
 /// Plugins take up to this long to notice a restarted daemon.
 const RETURN_OF_PLUGINS: Duration = Duration::from_secs(5);
@@ -61,12 +61,17 @@ pub enum Outcome {
     Object(Option<Value>),
 }
 
-pub enum Message {
-    Join,
+/// What the other owners tell whoever keeps the Node current: this thread, or the built-in API server.
+pub enum Notice {
     Resource(String, Option<Supply>),
     Driver(String, Option<CsiEntry>),
     Listen(Box<dyn Fn(Membership) + Send>),
     Trouble(String, Option<ApiError>),
+}
+
+pub enum Message {
+    Join,
+    Notice(Notice),
     Seen(Task, Change<Value>),
     Done(Task, Result<Outcome, ApiError>),
     Report(Sender<ClusterView>),
@@ -83,6 +88,7 @@ struct Observed {
 
 pub struct Publisher {
     cluster: Cluster,
+    inbox: Sender<Message>,
     holder: String,
     offer: Offer,
     /// When the offer starts to count as complete. Unset until the daemon is ready to join.
@@ -102,9 +108,15 @@ pub struct Publisher {
 }
 
 impl Publisher {
-    pub fn new(cluster: Cluster, mut labels: Labels, holder: String, events: Events) -> io::Result<Self> {
+    pub fn new(
+        cluster: Cluster,
+        inbox: Sender<Message>,
+        mut labels: Labels,
+        holder: String,
+        events: Events,
+    ) -> io::Result<Self> {
         for (task, path) in [(Task::Node, ApiPath::of::<Node>()), (Task::CsiNode, ApiPath::of::<CSINode>())] {
-            let inbox = cluster.publisher.clone();
+            let inbox = inbox.clone();
             let path = path.with_field("metadata.name", &cluster.node_name);
             cluster.watch(
                 path,
@@ -116,6 +128,7 @@ impl Publisher {
         Ok(Self {
             queue: WorkQueue::new(cluster.config.retries),
             cluster,
+            inbox,
             holder,
             offer: Offer { labels, ..Offer::default() },
             completes_at: None,
@@ -162,21 +175,21 @@ impl Publisher {
                 self.completes_at = Some(Instant::now() + RETURN_OF_PLUGINS);
                 self.touch(&[Task::Lease]);
             }
-            Message::Resource(name, supply) => {
-                if replace(&mut self.offer.resources, name, supply) {
+            Message::Notice(Notice::Resource(name, supply)) => {
+                if self.offer.set_resource(name, supply) {
                     self.touch(&[Task::Node]);
                 }
             }
-            Message::Driver(name, entry) => {
-                if replace(&mut self.offer.drivers, name, entry) {
+            Message::Notice(Notice::Driver(name, entry)) => {
+                if self.offer.set_driver(name, entry) {
                     self.touch(&[Task::Node, Task::CsiNode]);
                 }
             }
-            Message::Listen(listener) => {
+            Message::Notice(Notice::Listen(listener)) => {
                 listener(self.membership.clone());
                 self.listeners.push(listener);
             }
-            Message::Trouble(topic, error) => self.note_trouble(topic, error),
+            Message::Notice(Notice::Trouble(topic, error)) => self.note_trouble(topic, error),
             Message::Seen(task, change) => {
                 let object = match change {
                     Change::Listed(mut all) => all.pop(),
@@ -252,7 +265,7 @@ impl Publisher {
         let cluster = self.cluster.clone();
         let offer = self.offer.clone();
         let node = self.node().cloned();
-        let inbox = cluster.publisher.clone();
+        let inbox = self.inbox.clone();
         let holder = self.holder.clone();
         let lease = self.lease.clone();
         let work = move || match task {
@@ -293,13 +306,4 @@ impl Publisher {
             Outcome::Object(object) => self.note_object(task, object),
         }
     }
-}
-
-/// Sets or removes the entry. Returns whether the map has changed.
-fn replace<T: Clone + PartialEq>(map: &mut BTreeMap<String, T>, name: String, value: Option<T>) -> bool {
-    let before = map.remove(&name);
-    if let Some(value) = &value {
-        map.insert(name, value.clone());
-    }
-    before != value
 }

@@ -88,7 +88,25 @@ pub fn owner_references(node: &Value) -> Value {
     json!([{ "apiVersion": "v1", "kind": "Node", "name": node["metadata"]["name"], "uid": node["metadata"]["uid"] }])
 }
 
+/// Sets or removes the entry. Returns whether the map has changed.
+fn replace<T: Clone + PartialEq>(map: &mut BTreeMap<String, T>, name: String, value: Option<T>) -> bool {
+    let before = map.remove(&name);
+    if let Some(value) = &value {
+        map.insert(name, value.clone());
+    }
+    before != value
+}
+
 impl Offer {
+    /// Each of these two returns whether the offer has changed.
+    pub fn set_resource(&mut self, name: String, supply: Option<Supply>) -> bool {
+        replace(&mut self.resources, name, supply)
+    }
+
+    pub fn set_driver(&mut self, name: String, entry: Option<CsiEntry>) -> bool {
+        replace(&mut self.drivers, name, entry)
+    }
+
     /// Labels from the flags win over the drivers' topology. An invalid label is left out, since the server would
     /// refuse the valid ones along with it.
     fn wanted_labels(&self) -> BTreeMap<&String, &String> {
@@ -216,16 +234,9 @@ fn count(node: &Value, field: &str, resource: &str) -> Option<i64> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use json_patch::merge;
 
-    /// Merges as RFC 7386 says.
-    fn merge(object: &mut Value, patch: &Value) {
-        let Some(fields) = patch.as_object() else { return *object = patch.clone() };
-        for (name, value) in fields {
-            merge(&mut object[name], value);
-            object.as_object_mut().unwrap().retain(|_, value| !value.is_null());
-        }
-    }
+    use super::*;
 
     /// Returns how many patches it took.
     fn converge(offer: &Offer, node: &mut Value) -> usize {

@@ -31,6 +31,9 @@ pub use catch_up::{keep_bindings, keep_used_volumes};
 /// An object's new state. `None` deletes it.
 pub type Change = (Key, Option<Object>);
 
+/// Gets the changes to the objects of one kind, with any secrets in them. It must not block.
+pub type Follower = Box<dyn Fn(Vec<Change>) + Send>;
+
 /// Where the objects are kept.
 pub trait Backing: Send + 'static {
     /// Makes all of the changes durable, or none. It may block.
@@ -141,6 +144,12 @@ impl Binder {
     /// Lists objects as clients may see them, sorted by namespace and name.
     pub fn list(&self, kind: Kind, only: Option<Key>) -> Result<Vec<Object>, Status> {
         Ok(ask("binder", &self.owner, |reply| Message::List(kind, only, reply))??)
+    }
+
+    /// Passes all objects of the kind to `follower` before it returns, and from then on each change as soon as it is
+    /// durable. It does nothing if the kind has a follower.
+    pub fn follow(&self, kind: Kind, follower: Follower) -> Result<(), NoAnswer> {
+        ask("binder", &self.owner, |done| Message::Follow(kind, follower, done))
     }
 
     pub fn summary(&self) -> Result<Summary, NoAnswer> {

@@ -1,6 +1,7 @@
 //! The thread around the binder's core. It turns messages into inputs, and carries the effects out.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::io;
 
 use crossbeam_channel::{Receiver, Sender, select};
@@ -8,7 +9,7 @@ use crossbeam_channel::{Receiver, Sender, select};
 use super::commits::BindQueue;
 use super::core::{Core, Effect, FOLLOWED, InCluster, Input, Patch, Shared, Standalone, Written};
 use super::error::{Files, Refusal, Unmet};
-use super::{Applied, Backing, Binder, Bound, Peers, Summary, tasks};
+use super::{Applied, Backing, Binder, Bound, Change, Follower, Peers, Summary, tasks};
 use crate::base::linux::mount_table::MountTable;
 use crate::base::threads::{Pool, alarm, tell};
 use crate::base::timestamp::Now;
@@ -34,6 +35,7 @@ pub enum Message {
     Bind(Consumer, Vec<Key>, Sender<Result<Vec<Bound>, Failure>>),
     List(Kind, Option<Key>, Reply<Vec<Object>>),
     Stored(Key, Sender<Option<Object>>),
+    Follow(Kind, Follower, Sender<()>),
     Summary(Sender<Summary>),
     Ping(Sender<()>),
     Close(Sender<()>),
@@ -55,6 +57,9 @@ pub struct Owner {
     clients: Clients,
     /// It is unset in a cluster.
     commits: Option<BindQueue>,
+    /// The changes of the commit that is in flight.
+    committing: Vec<Change>,
+    followers: HashMap<Kind, Follower>,
     writers: Pool,
     peers: Peers,
     binder: Binder,
@@ -89,7 +94,17 @@ impl Owner {
 
     fn new(core: Core, commits: Option<BindQueue>, peers: Peers, binder: Binder) -> Self {
         let writers = Pool::new("binder-pool", MAX_WRITERS);
-        Self { core, inputs: Vec::new(), clients: Clients::default(), commits, writers, peers, binder }
+        Self {
+            core,
+            inputs: Vec::new(),
+            clients: Clients::default(),
+            commits,
+            committing: Vec::new(),
+            followers: HashMap::new(),
+            writers,
+            peers,
+            binder,
+        }
     }
 
     pub fn run(mut self, messages: &Receiver<Message>) {
@@ -124,7 +139,21 @@ impl Owner {
         self.clients.count += 1;
         let client = self.clients.count;
         match message {
-            Message::Input(input) => self.inputs.push(input),
+            Message::Input(input) => {
+                if let Input::Committed(result) = &input {
+                    self.tell_followers(result.is_ok());
+                }
+                self.inputs.push(input);
+            }
+            Message::Follow(kind, follower, done) => {
+                self.step();
+                if let Entry::Vacant(place) = self.followers.entry(kind) {
+                    let objects = self.core.all_stored(kind).into_iter();
+                    follower(objects.map(|object| (object.key(), Some(object))).collect());
+                    place.insert(follower);
+                }
+                tell(&done, ());
+            }
             Message::Apply(actor, files, reply) => {
                 self.clients.applying.insert(client, reply);
                 self.inputs.push(Input::Apply { client, actor, files });
@@ -149,6 +178,17 @@ impl Owner {
         None
     }
 
+    /// The followers hear of a commit before its clients do, so that a client finds its change wherever it looks.
+    fn tell_followers(&mut self, is_durable: bool) {
+        let changes = std::mem::take(&mut self.committing);
+        for (kind, follower) in self.followers.iter().filter(|_| is_durable) {
+            let own: Vec<_> = changes.iter().filter(|(key, _)| key.kind == *kind).cloned().collect();
+            if !own.is_empty() {
+                follower(own);
+            }
+        }
+    }
+
     /// Answers a question after a step of the core, so that the answer reflects every message that came before it.
     fn answer<T>(&mut self, reply: &Sender<T>, question: impl FnOnce(&mut Core) -> T) {
         self.step();
@@ -167,6 +207,7 @@ impl Owner {
             }
             Effect::Commit(changes) => {
                 if let Some(commits) = &self.commits {
+                    self.committing.clone_from(&changes);
                     commits.push(changes);
                 }
             }

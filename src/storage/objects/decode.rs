@@ -9,8 +9,11 @@ use k8s_openapi::ByteString;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::Value;
 
-use super::annotation::{BIND_COMPLETED, BOUND_BY_CONTROLLER, IMPORTED, TOTAL_BYTES, USED_BY, USED_BYTES};
+use super::annotation::{
+    BIND_COMPLETED, BOUND_BY_CONTROLLER, IMPORTED, LAST_APPLIED, TOTAL_BYTES, USED_BY, USED_BYTES,
+};
 use super::blanks::clear_blanks;
+use super::manifest::applied_kinds;
 use super::{Actor, Kind, Object, validate};
 use crate::base::error::Invalid;
 use crate::base::linux::mount_table::MountTable;
@@ -25,14 +28,8 @@ const MAX_BYTES_OF_A_MEMBER: usize = 16 << 10;
 const MAX_SECRET_KEY_BYTES: usize = 253;
 /// kubectl keeps a copy of the manifest, with a secret's values, in the first of these annotations. The binder sets
 /// the rest.
-const DROPPED_ANNOTATIONS: [&str; 6] = [
-    "kubectl.kubernetes.io/last-applied-configuration",
-    BIND_COMPLETED,
-    BOUND_BY_CONTROLLER,
-    USED_BY,
-    USED_BYTES,
-    TOTAL_BYTES,
-];
+const DROPPED_ANNOTATIONS: [&str; 6] =
+    [LAST_APPLIED, BIND_COMPLETED, BOUND_BY_CONTROLLER, USED_BY, USED_BYTES, TOTAL_BYTES];
 
 pub struct Manifest {
     /// How errors refer to it.
@@ -96,10 +93,10 @@ pub fn decode(place: &str, json: &str) -> Result<Manifest, Invalid> {
 }
 
 fn kind_of(content: &Value) -> Result<Kind, Invalid> {
-    let names = Kind::ALL.map(Kind::name);
+    let names = applied_kinds();
     let written = clipped(content["kind"].as_str().unwrap_or_default());
     let kind: Kind = written.parse().map_err(|()| {
-        Invalid(match nearest(&written, names) {
+        Invalid(match nearest(&written, &names) {
             _ if written.is_empty() => {
                 "kind: it is missing; check that this is a Kubernetes manifest".to_owned()
             }

@@ -6,6 +6,7 @@ use super::Kind;
 use crate::base::error::Invalid;
 use crate::base::text::{clipped, is_plain_name, listed};
 use crate::base::yaml::{self, Lenient};
+use crate::kube::server;
 
 /// The limit for all the files of one command together.
 pub const MAX_BYTES: usize = 16 << 20;
@@ -15,7 +16,7 @@ pub const MAX_OBJECTS: usize = 50_000;
 const MAX_KIND_BYTES: usize = 317;
 /// A longer kind is not taken for one of Kubernetes'.
 const MAX_FOREIGN_KIND_BYTES: usize = 63;
-/// A kind that is within this many edits of a storage kind is taken for a typo.
+/// A kind that is within this many edits of one of ours is taken for a typo.
 const MAX_TYPO_EDITS: usize = 2;
 
 pub struct Document {
@@ -25,16 +26,25 @@ pub struct Document {
     pub warning: Option<String>,
 }
 
+/// The names of the kinds that `nodeplug apply` takes.
+pub fn applied_kinds() -> Vec<&'static str> {
+    Kind::ALL
+        .map(Kind::name)
+        .into_iter()
+        .chain(server::Kind::for_commands().map(server::Kind::name))
+        .collect()
+}
+
 impl Document {
-    /// The kind of an object that has nothing to do with storage here, such as a Pod beside its claim.
+    /// The kind of an object that nodeplug does not take, such as a Pod beside its claim.
     pub fn foreign_kind(&self) -> Option<&str> {
-        let is_typo = |kind: &str, ours: Kind| {
-            strsim::osa_distance(&kind.to_lowercase(), &ours.name().to_lowercase()) <= MAX_TYPO_EDITS
+        let is_typo = |kind: &str, ours: &str| {
+            strsim::osa_distance(&kind.to_lowercase(), &ours.to_lowercase()) <= MAX_TYPO_EDITS
         };
         let kind =
             self.content["kind"].as_str().filter(|kind| Kind::from_short(&kind.to_lowercase()).is_none())?;
         (is_plain_name(kind, MAX_FOREIGN_KIND_BYTES)
-            && !Kind::ALL.into_iter().any(|ours| is_typo(kind, ours)))
+            && !applied_kinds().into_iter().any(|ours| is_typo(kind, ours)))
         .then_some(kind)
     }
 }

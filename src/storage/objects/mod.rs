@@ -47,6 +47,8 @@ pub mod annotation {
     pub const DISK: &str = "nodeplug.local/disk-mount-point";
     /// "yes" on a provisioned volume whose manifest came from a cluster, which may still use its storage.
     pub const IMPORTED: &str = "nodeplug.local/imported";
+    /// kubectl's copy of the manifest, with any secret in it. Only the built-in API stores it and shows it.
+    pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
     // The rest are only added to what clients are shown.
     pub const SECRET_KEYS: &str = "nodeplug.local/hidden-keys";
     pub const USED_BY: &str = "nodeplug.local/used-by";

@@ -1,3 +1,5 @@
+#[allow(dead_code, reason = "each kind of test uses a part")]
+pub mod api;
 mod cluster;
 #[allow(dead_code, reason = "the system tests use the rest")]
 pub mod dra;
@@ -20,6 +22,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
 
+pub use api::ApiClient;
 pub use cluster::{absent_cluster, items, write_kubeconfig};
 pub use dra::{DRA, NEWEST, OLDEST};
 pub use driver::{Driver, Fault, Moment, Traits, mounts_under};

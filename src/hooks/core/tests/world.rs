@@ -62,7 +62,7 @@ impl World {
         let now = Now::read();
         let settings = Settings {
             policy: Policy { limit: 5, retry_delay: Duration::from_secs(5), max_attempts: 3 },
-            means: Means { cluster: true, webhooks: true },
+            means: Means { api: true, cluster: true, webhooks: true },
             hooks_dir: "/hooks".into(),
             run_timeout: Duration::from_secs(600),
             stop_timeout: Duration::from_secs(30),

@@ -72,6 +72,10 @@ impl Core {
         self.shared().catalog.stored(key)
     }
 
+    pub fn all_stored(&self, kind: Kind) -> Vec<Object> {
+        self.shared().catalog.all_stored(kind)
+    }
+
     /// Whether [`Self::summary`] has any use for the table of mounts.
     pub fn has_local_disks(&self) -> bool {
         matches!(self, Self::Standalone(_))

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use super::Standalone;
 use crate::base::linux::mount_table::MountTable;
+use crate::kube::Annotated;
 use crate::storage::binder::core::plan::{Plan, plan, waits_for_grant};
+use crate::storage::objects::annotation::LAST_APPLIED;
 use crate::storage::objects::{Claim, Growth, Key, Kind, Object, Volume, VolumePhase};
 
 /// Why a claim is not as it asks to be.
@@ -69,6 +71,9 @@ impl Standalone {
                 }
             }
             _ => {}
+        }
+        if object.metadata().annotation(LAST_APPLIED).is_some() {
+            object.metadata_mut().annotations.get_or_insert_default().remove(LAST_APPLIED);
         }
         object.without_secrets()
     }

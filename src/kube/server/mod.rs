@@ -1,0 +1,206 @@
+//! The built-in API server: the part of the Kubernetes API that node plugins use, served from the daemon's store.
+//!
+//! One owner thread has the objects. A request is worked on by the thread that brings it, which is a connection's or,
+//! for the daemon's own requests, the caller's.
+
+mod body;
+mod connection;
+mod core;
+mod deletes;
+mod discovery;
+mod error;
+mod identity;
+mod kinds;
+mod listener;
+mod manifests;
+mod node;
+mod object;
+mod owner;
+mod patch;
+mod reads;
+mod record;
+mod request;
+mod rules;
+mod schema;
+mod selection;
+mod storage;
+mod tables;
+mod unserved;
+mod watch;
+mod watchers;
+mod writes;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+
+use crossbeam_channel::{Sender, bounded, unbounded};
+
+use self::core::Core;
+use super::Node;
+use super::publish::Notice;
+use crate::base::text::clipped;
+use crate::base::threads::{NoAnswer, Pool, Probe, Quota, Share, ask, spawn_named, tell};
+use crate::store::Store;
+use crate::views::ApiView;
+use kinds::DRA_GROUP;
+use owner::{Message, Owner, Report};
+use request::Route;
+
+pub use error::Refusal;
+pub use kinds::Kind;
+pub use listener::{Listener, Port, kubeconfig_path};
+pub use manifests::Manifest;
+pub use object::Key;
+pub use record::{Stored, keep_prepared_claims};
+pub use request::{BINARY, Reply, Request};
+pub use rules::CheckSelector;
+pub use storage::{CopyListener, Storage};
+pub use tables::columns;
+
+/// The release of Kubernetes whose API this is. Drivers choose features by it.
+const VERSION: &str = "v1.36.0+nodeplug";
+/// The limit on the watches of all clients together.
+const MAX_WATCHES: usize = 256;
+
+/// What the server takes from the rest of the daemon.
+pub struct Peers {
+    pub node: Node,
+    pub store: Store,
+    pub storage: Arc<dyn Storage>,
+    pub check_selector: CheckSelector,
+}
+
+/// A handle on the server. Its requests block.
+#[derive(Clone)]
+pub struct Server {
+    owner: Sender<Message>,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    url: String,
+    node_name: Arc<str>,
+    storage: Arc<dyn Storage>,
+    /// A bit for each storage kind of which the server has copies.
+    followed_kinds: AtomicU32,
+    storage_writer: Pool,
+    check_selector: CheckSelector,
+    watches: Quota,
+}
+
+impl Server {
+    pub fn start(port: &Port, Stored(stored): Stored, peers: Peers) -> io::Result<Self> {
+        // Versions start from the clock. So they keep rising over restarts and restores, although those of the objects
+        // that are not stored are forgotten.
+        let version = jiff::Timestamp::now().as_microsecond().try_into().unwrap_or(1);
+        let node_name: Arc<str> = peers.node.name.into();
+        let objects = node::with_fixed_objects(stored, &node_name, port.origin(), version);
+        let half_deleted = objects.iter().filter(|it| it.key.kind == Kind::Namespace && it.is_being_deleted);
+        let half_deleted: Vec<_> = half_deleted.map(|namespace| namespace.key.name().to_owned()).collect();
+
+        let owner =
+            Owner::new(Core::new(objects, version), peers.store, node_name.clone(), peers.node.labels);
+        let (inbox, messages) = unbounded();
+        spawn_named("api", move || owner.run(&messages))?;
+        let shared = Shared {
+            url: port.url(),
+            node_name,
+            storage: peers.storage,
+            followed_kinds: AtomicU32::default(),
+            storage_writer: Pool::new("api-pool", 1),
+            check_selector: peers.check_selector,
+            watches: Quota::new(MAX_WATCHES),
+        };
+        let server = Self { owner: inbox, shared: shared.into() };
+        for namespace in half_deleted {
+            let for_task = server.clone();
+            // If this fails, deleting the namespace again finishes the work.
+            server.shared.storage_writer.run(move || for_task.empty_namespace(&namespace), drop);
+        }
+        Ok(server)
+    }
+
+    pub fn url(&self) -> &str {
+        &self.shared.url
+    }
+
+    pub fn node_name(&self) -> &Arc<str> {
+        &self.shared.node_name
+    }
+
+    pub fn probe(&self) -> Probe {
+        Probe::new("api", &self.owner, Message::Report)
+    }
+
+    pub fn view(&self) -> Result<ApiView, NoAnswer> {
+        let Report { problems, unserved } = ask("api", &self.owner, Message::Report)?;
+        Ok(ApiView { server: self.url().to_owned(), node: self.node_name().to_string(), problems, unserved })
+    }
+
+    pub(super) fn notify(&self, notice: Notice) {
+        tell(&self.owner, Message::Notice(notice));
+    }
+
+    pub fn answer(&self, request: &Request) -> Reply {
+        self.route(request).unwrap_or_else(Reply::from)
+    }
+
+    fn route(&self, request: &Request) -> Result<Reply, Refusal> {
+        let Some(route) = Route::parse(request.path) else {
+            let page = discovery::page(request.path).filter(|_| request.method == "GET");
+            return page
+                .ok_or_else(|| self.not_served(request, &format!("{} {}", request.method, request.path)));
+        };
+        let verb = request.verb(!route.name.is_empty());
+        let Some(target) = route.target(verb) else {
+            // The drivers' library repeats each request for a missing object in this older version.
+            let is_repeat = route.group == DRA_GROUP && route.version == "v1beta1" && !route.name.is_empty();
+            let wish = format!("{verb} {}", route.describe());
+            return Err(if is_repeat { Refusal::not_served() } else { self.not_served(request, &wish) });
+        };
+        if request.content_type == patch::SERVER_SIDE_APPLY {
+            self.not_served(request, &format!("server-side apply of {}", route.describe()));
+        }
+        if target.kind.is_storage() {
+            self.catch_up_with_storage(target.kind)?;
+        } else if target.kind.describes_this_node() {
+            self.flush();
+        }
+        match verb {
+            "get" => self.get(request, &target),
+            "list" => self.list(request, &target),
+            "watch" => self.watch(request, target),
+            "create" => self.create(request, &target),
+            "update" => self.update(request, &target),
+            "patch" => self.patch(request, &target),
+            "delete" => self.delete(request, &target),
+            _ => self.delete_collection(request, &target),
+        }
+    }
+
+    /// Has `status` show what a client has asked for in vain. The daemon reports its own failures elsewhere.
+    fn not_served(&self, request: &Request, wish: &str) -> Refusal {
+        if let Some(client) = request.client {
+            tell(&self.owner, Message::Unserved(client.to_owned(), clipped(wish)));
+        }
+        Refusal::not_served()
+    }
+
+    fn ask<T>(&self, question: impl FnOnce(Sender<T>) -> Message) -> Result<T, Refusal> {
+        Ok(ask("api", &self.owner, question)?)
+    }
+
+    /// Returns once the Node is up to date, and all that the owner has been sent can be seen.
+    fn flush(&self) {
+        let (done, flushed) = bounded(0);
+        tell(&self.owner, Message::Flush(done));
+        let _ = flushed.recv();
+    }
+
+    fn take_watch_turn(&self) -> Result<Share, Refusal> {
+        let too_many =
+            || Refusal::too_many(format!("the daemon serves up to {MAX_WATCHES} watches; end some"));
+        self.shared.watches.take(1).ok_or_else(too_many)
+    }
+}

@@ -1,0 +1,152 @@
+//! An object as the built-in API server keeps it. It is JSON text, which takes a tenth of the memory of a parsed tree.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::Kind;
+use crate::base::error::Invalid;
+use crate::kube::{DEFAULT_NAMESPACE, check_namespace, check_object_name};
+
+/// The fields that say what an object is. They are not kept, since a kind may be served in several versions.
+pub const TYPE_FIELDS: [&str; 2] = ["kind", "apiVersion"];
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    pub kind: Kind,
+    /// `NAMESPACE/NAME`, or `NAME` for a kind without namespaces. Lists are in the order of this text, as etcd's are.
+    pub path: Arc<str>,
+}
+
+impl Key {
+    pub fn new(kind: Kind, namespace: &str, name: &str) -> Self {
+        let path = if kind.is_namespaced() { format!("{namespace}/{name}").into() } else { name.into() };
+        Self { kind, path }
+    }
+
+    pub fn of(kind: Kind, object: &Value) -> Self {
+        let metadata = &object["metadata"];
+        Self::new(kind, text(&metadata["namespace"]), text(&metadata["name"]))
+    }
+
+    pub fn of_namespace(name: &str) -> Self {
+        Self::new(Kind::Namespace, "", name)
+    }
+
+    /// Reads a [`Self::label`].
+    pub fn parse(kind: Kind, label: &str) -> Result<Self, Invalid> {
+        let parts = label.split_once('/').filter(|_| kind.is_namespaced());
+        let (namespace, name) = parts.unwrap_or((DEFAULT_NAMESPACE, label));
+        check_namespace(namespace)?;
+        check_object_name(name)?;
+        Ok(Self::new(kind, namespace, name))
+    }
+
+    /// `NAME`, or `NAMESPACE/NAME` outside the default namespace.
+    pub fn label(&self) -> &str {
+        if self.namespace() == DEFAULT_NAMESPACE { self.name() } else { &self.path }
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.parts().0
+    }
+
+    pub fn name(&self) -> &str {
+        self.parts().1
+    }
+
+    fn parts(&self) -> (&str, &str) {
+        self.path.split_once('/').filter(|_| self.kind.is_namespaced()).unwrap_or(("", &self.path))
+    }
+}
+
+#[derive(Debug)]
+pub struct Object {
+    pub key: Key,
+    /// Its `resourceVersion`.
+    pub version: u64,
+    /// Without the [`TYPE_FIELDS`].
+    pub json: Box<str>,
+    pub is_being_deleted: bool,
+    labels: Box<[(Box<str>, Box<str>)]>,
+    /// The value of each of the kind's selectable fields.
+    fields: Box<[Box<str>]>,
+}
+
+impl Object {
+    /// `content` must be a map, with a map as its `metadata`.
+    pub fn new(kind: Kind, mut content: Value, version: u64) -> Self {
+        content["metadata"]["resourceVersion"] = version.to_string().into();
+        remove_fields(&mut content, &TYPE_FIELDS);
+        let labels = content["metadata"]["labels"].as_object().into_iter().flatten();
+        let field = |(_, pointer): &(_, &str)| content.pointer(pointer).map_or("", text).into();
+        Self {
+            key: Key::of(kind, &content),
+            version,
+            // This copies the text, so that the larger buffer in which it grew is freed whole.
+            json: content.to_string().as_str().into(),
+            is_being_deleted: content["metadata"]["deletionTimestamp"].is_string(),
+            labels: labels.map(|(key, value)| (key.as_str().into(), text(value).into())).collect(),
+            fields: kind.selectable_fields().iter().map(field).collect(),
+        }
+    }
+
+    pub fn content(&self) -> Value {
+        serde_json::from_str(&self.json).expect("an object nests no deeper than the parser allows")
+    }
+
+    /// The same object, as it is shown by the change of this `version` that deletes it.
+    pub fn at(&self, version: u64) -> Self {
+        Self::new(self.key.kind, self.content(), version)
+    }
+
+    /// The whole JSON, in this version of the API.
+    pub fn typed_json(&self, api_version: &str) -> String {
+        let fields = &self.json[1..];
+        format!(r#"{{"kind":"{}","apiVersion":"{api_version}",{fields}"#, self.key.kind.name())
+    }
+
+    pub fn label(&self, wanted: &str) -> Option<&str> {
+        self.labels.iter().find(|(key, _)| **key == *wanted).map(|(_, value)| &**value)
+    }
+
+    /// Returns `None` if the field cannot be selected by.
+    pub fn field(&self, wanted: &str) -> Option<&str> {
+        match wanted {
+            "metadata.name" => Some(self.key.name()),
+            "metadata.namespace" => Some(self.key.namespace()),
+            _ => {
+                let position = self.key.kind.selectable_fields().iter().position(|(name, _)| *name == wanted);
+                position.map(|position| &*self.fields[position])
+            }
+        }
+    }
+}
+
+/// Kubernetes makes no difference between a string that is unset and one that is empty.
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+pub fn remove_fields(object: &mut Value, names: &[&str]) {
+    if let Some(fields) = object.as_object_mut() {
+        fields.retain(|name, _| !names.contains(&name.as_str()));
+    }
+}
+
+/// Gives `to` the field of `from`, or removes the field if `from` has none.
+pub fn copy_field(from: &Value, to: &mut Value, name: &str) {
+    match from.get(name) {
+        Some(value) => to[name] = value.clone(),
+        None => remove_fields(to, &[name]),
+    }
+}
+
+/// How many maps and lists lie within each other.
+pub fn depth_of(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth_of).max().unwrap_or_default(),
+        Value::Object(fields) => 1 + fields.values().map(depth_of).max().unwrap_or_default(),
+        _ => 0,
+    }
+}

@@ -1,0 +1,174 @@
+//! Which objects a list or a watch is about: its namespace, its label selector and its field selector.
+
+use super::Kind;
+use super::object::Object;
+use crate::base::error::Invalid;
+use crate::base::text::{clipped, listed};
+use crate::kube::is_valid_label;
+use crate::kube::labels::holds;
+
+#[derive(Clone)]
+pub struct Selection {
+    pub kind: Kind,
+    /// Empty for all namespaces.
+    pub namespace: String,
+    labels: Vec<Requirement>,
+    fields: Vec<Requirement>,
+}
+
+#[derive(Clone)]
+struct Requirement {
+    key: String,
+    /// As in a manifest's `matchExpressions`.
+    operator: &'static str,
+    values: Vec<String>,
+}
+
+impl Selection {
+    pub fn all(kind: Kind, namespace: &str) -> Self {
+        Self { kind, namespace: namespace.to_owned(), labels: Vec::new(), fields: Vec::new() }
+    }
+
+    pub fn parse(kind: Kind, namespace: &str, labels: &str, fields: &str) -> Result<Self, Invalid> {
+        let labels = label_requirements(labels).ok_or_else(|| {
+            Invalid(format!(
+                "the label selector {:?} is not valid; write it like a=b,c!=d,e in (f,g),!h",
+                clipped(labels)
+            ))
+        })?;
+        let fields = split_at_commas(fields).into_iter().filter(|term| !term.is_empty());
+        let fields = fields.map(|term| field_requirement(kind, term)).collect::<Result<_, _>>()?;
+        Ok(Self { kind, namespace: namespace.to_owned(), labels, fields })
+    }
+
+    pub fn has_selectors(&self) -> bool {
+        !self.labels.is_empty() || !self.fields.is_empty()
+    }
+
+    /// What the path of each selected object begins with.
+    pub fn prefix(&self) -> String {
+        if self.namespace.is_empty() { String::new() } else { format!("{}/", self.namespace) }
+    }
+
+    pub fn includes(&self, object: &Object) -> bool {
+        (self.namespace.is_empty() || self.namespace == object.key.namespace())
+            && self.labels.iter().all(|it| holds(it.operator, &it.values, object.label(&it.key)))
+            && self.fields.iter().all(|it| holds(it.operator, &it.values, object.field(&it.key)))
+    }
+}
+
+/// Splits at each comma that is neither within parentheses nor after a backslash.
+fn split_at_commas(selector: &str) -> Vec<&str> {
+    let mut is_in_list = false;
+    let mut is_escaped = false;
+    let is_separator = |character| {
+        let was_escaped = std::mem::replace(&mut is_escaped, false);
+        match character {
+            '\\' => is_escaped = !was_escaped,
+            '(' => is_in_list = true,
+            ')' => is_in_list = false,
+            _ => {}
+        }
+        character == ',' && !is_in_list && !was_escaped
+    };
+    selector.split(is_separator).collect()
+}
+
+fn label_requirements(selector: &str) -> Option<Vec<Requirement>> {
+    if selector.trim().is_empty() {
+        return Some(Vec::new());
+    }
+    split_at_commas(selector).into_iter().map(|term| label_requirement(term.trim())).collect()
+}
+
+fn label_requirement(term: &str) -> Option<Requirement> {
+    let (key, operator, values) = match term.strip_prefix('!') {
+        Some(key) => (key.trim(), "DoesNotExist", Vec::new()),
+        None => {
+            let key_length = term.find(|c: char| c.is_whitespace() || "=!<>(".contains(c));
+            let (key, condition) = term.split_at(key_length.unwrap_or(term.len()));
+            let (operator, values) = label_condition(condition.trim())?;
+            (key, operator, values)
+        }
+    };
+    let is_valid = is_valid_label(key, "") && values.iter().all(|value| is_valid_label(key, value));
+    let values = values.into_iter().map(str::to_owned).collect();
+    is_valid.then(|| Requirement { key: key.to_owned(), operator, values })
+}
+
+/// Reads what follows the key, and returns the operator and its values.
+fn label_condition(condition: &str) -> Option<(&'static str, Vec<&str>)> {
+    if condition.is_empty() {
+        return Some(("Exists", Vec::new()));
+    }
+    for (written, operator) in [("==", "In"), ("=", "In"), ("!=", "NotIn"), (">", "Gt"), ("<", "Lt")] {
+        if let Some(value) = condition.strip_prefix(written).map(str::trim) {
+            let needs_number = matches!(operator, "Gt" | "Lt");
+            return (!needs_number || value.parse::<i64>().is_ok()).then(|| (operator, vec![value]));
+        }
+    }
+    let (word, list) = condition.strip_suffix(')')?.split_once('(')?;
+    let operator = match word.trim() {
+        "in" => "In",
+        "notin" => "NotIn",
+        _ => return None,
+    };
+    Some((operator, list.split(',').map(str::trim).collect()))
+}
+
+fn field_requirement(kind: Kind, term: &str) -> Result<Requirement, Invalid> {
+    let (key, value) = term.split_once('=').ok_or_else(|| {
+        Invalid(format!("the field selector {:?} is not valid; write it like a=b,c!=d", clipped(term)))
+    })?;
+    let (key, operator, value) = match key.strip_suffix('!') {
+        Some(key) => (key, "NotIn", value),
+        None => (key, "In", value.strip_prefix('=').unwrap_or(value)),
+    };
+    let own = kind.selectable_fields().iter().map(|(name, _)| *name);
+    let known: Vec<_> = ["metadata.name", "metadata.namespace"].into_iter().chain(own).collect();
+    if !known.contains(&key) {
+        return Err(Invalid(format!(
+            "field label not supported: {}; use one of {}",
+            clipped(key),
+            listed(known)
+        )));
+    }
+    let value = value.replace("\\,", ",").replace("\\=", "=").replace("\\\\", "\\");
+    Ok(Requirement { key: key.to_owned(), operator, values: vec![value] })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn selectors() {
+        let metadata = json!({ "name": "a", "labels": { "zone": "east", "cores": "8", "x.io/blank": "" } });
+        let slice = json!({ "metadata": metadata, "spec": { "driver": "d,e" } });
+        let slice = Object::new(Kind::ResourceSlice, slice, 1);
+        let cases = [
+            ("", "", Some(true)),
+            (" zone = east , cores>7,cores<9", "", Some(true)),
+            ("zone==west", "", Some(false)),
+            ("zone in (west, east),rack notin(1),!rack,cores", "", Some(true)),
+            ("zone notin (east)", "", Some(false)),
+            ("rack!=1,x.io/blank=", "", Some(true)),
+            ("rack=", "", Some(false)),
+            ("zone=east,", "", None),
+            ("zone in east", "", None),
+            ("zone=a b", "", None),
+            ("cores>many", "", None),
+            ("!zone=east", "", None),
+            ("", "metadata.name==a,spec.driver=d\\,e,spec.nodeName=", Some(true)),
+            ("", "metadata.name!=a", Some(false)),
+            ("", "spec.other=a", None),
+            ("", "metadata.name", None),
+        ];
+        for (labels, fields, want) in cases {
+            let selection = Selection::parse(Kind::ResourceSlice, "", labels, fields);
+            assert_eq!(selection.ok().map(|it| it.includes(&slice)), want, "{labels} {fields}");
+        }
+    }
+}
