@@ -33,6 +33,10 @@ impl Size {
         self.0.div_ceil(BILLION).try_into().unwrap_or(i64::MAX)
     }
 
+    pub fn billionths(self) -> u128 {
+        self.0
+    }
+
     /// The `storage` entry, as it is written.
     pub fn written(resources: &Resources) -> Option<&str> {
         Some(&resources.as_ref()?.get(STORAGE)?.0)

@@ -1,31 +1,106 @@
-//! Builds the CEL variable `device`.
+//! The CEL variable `device`.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::sync::OnceLock;
 
 use cel::ExecutionError;
 use cel::common::traits::{Container, Indexer, Iterable, Sizer};
-use cel::common::types::{CelBool, CelInt, CelMap, CelMapKey, CelString, Type};
+use cel::common::types::{CelBool, CelInt, CelList, CelMap, CelMapKey, CelString, Type};
 use cel::common::value::{CowVal, Val};
 use k8s_openapi::api::resource::v1::{DeviceAttribute, DeviceCapacity};
 
 use super::Subject;
 use super::library::{Quantity, Semver};
 
+pub const NAME: &str = "device";
+pub const TYPE_NAME: &str = "kubernetes.DRADevice";
+pub const FIELDS: [&str; 4] = ["driver", "attributes", "capacity", "allowMultipleAllocations"];
+
 type Boxed = Box<dyn Val>;
 
-pub fn variable(subject: Subject) -> Boxed {
-    Box::new(match subject {
-        Subject::AnyOf(driver) => map([("driver", string(driver))]),
-        Subject::Device(id, device) => map([
-            ("driver", string(&id.driver)),
-            ("attributes", by_domain(&device.attributes, &id.driver, attribute)),
-            ("capacity", by_domain(&device.capacity, &id.driver, capacity)),
-            (
-                "allowMultipleAllocations",
-                Box::new(CelBool::from(device.allow_multiple_allocations == Some(true))),
-            ),
-        ]),
-    })
+/// Builds each field when it is first read, since most selectors read only one or two.
+pub struct Variable<'a> {
+    subject: Subject<'a>,
+    fields: [OnceLock<Option<Boxed>>; FIELDS.len()],
+}
+
+impl<'a> Variable<'a> {
+    pub fn new(subject: Subject<'a>) -> Self {
+        Self { subject, fields: Default::default() }
+    }
+
+    fn build(&self, field: &str) -> Option<Boxed> {
+        let (id, device) = match self.subject {
+            Subject::Device(id, device) => (id, device),
+            Subject::AnyOf(driver) => return (field == "driver").then(|| string(driver)),
+        };
+        Some(match field {
+            "driver" => string(&id.driver),
+            "attributes" => by_domain(&device.attributes, &id.driver, attribute),
+            "capacity" => by_domain(&device.capacity, &id.driver, capacity),
+            _ => Box::new(CelBool::from(device.allow_multiple_allocations == Some(true))),
+        })
+    }
+}
+
+impl fmt::Debug for Variable<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(NAME)
+    }
+}
+
+impl Indexer for Variable<'_> {
+    fn get<'b, 'v>(&'b self, field: &dyn Val) -> Result<CowVal<'b, 'v>, ExecutionError>
+    where
+        Self: 'v,
+    {
+        let field = field.downcast_ref::<CelString>().map_or("", CelString::inner);
+        let index =
+            FIELDS.iter().position(|it| *it == field).ok_or_else(|| ExecutionError::no_such_key(field))?;
+        match self.fields[index].get_or_init(|| self.build(field)) {
+            Some(value) => Ok(CowVal::Borrowed(value.as_ref())),
+            // With `NoSuchKey`, `has()` and `.?` would take a field that is not known for one that is absent.
+            None => Err(ExecutionError::function_error(field, "only the driver of the device is known")),
+        }
+    }
+
+    fn steal<'v>(self: Box<Self>, field: &dyn Val) -> Result<Box<dyn Val + 'v>, ExecutionError>
+    where
+        Self: 'v,
+    {
+        self.get(field).map(CowVal::into_owned)
+    }
+}
+
+impl Val for Variable<'_> {
+    fn get_type(&self) -> &Type {
+        Self::cel_type()
+    }
+
+    fn cel_type() -> &'static Type {
+        static TYPE: Type = Type::new_unspecified_type(TYPE_NAME);
+        &TYPE
+    }
+
+    fn as_indexer<'b, 'v>(&'b self) -> Option<&'b (dyn Indexer + 'v)>
+    where
+        Self: 'v,
+    {
+        Some(self)
+    }
+
+    fn equals(&self, other: &dyn Val) -> bool {
+        // An expression sees only one device.
+        other.get_type() == self.get_type()
+    }
+
+    fn clone_as_boxed<'v>(&self) -> Box<dyn Val + 'v>
+    where
+        Self: 'v,
+    {
+        Box::new(Self::new(self.subject))
+    }
 }
 
 /// Returns the names of the device's attributes and capacities, without their domains.
@@ -58,9 +133,22 @@ fn attribute(entry: &DeviceAttribute) -> Option<Boxed> {
         DeviceAttribute { int: Some(number), .. } => Some(Box::new(CelInt::from(*number))),
         DeviceAttribute { bool: Some(flag), .. } => Some(Box::new(CelBool::from(*flag))),
         DeviceAttribute { string: Some(text), .. } => Some(string(text)),
-        DeviceAttribute { version: Some(version), .. } => Some(Box::new(version.parse::<Semver>().ok()?)),
+        DeviceAttribute { version: Some(text), .. } => version(text),
+        DeviceAttribute { ints: Some(numbers), .. } => list(numbers, |it| Some(Box::new(CelInt::from(*it)))),
+        DeviceAttribute { bools: Some(flags), .. } => list(flags, |it| Some(Box::new(CelBool::from(*it)))),
+        DeviceAttribute { strings: Some(texts), .. } => list(texts, |it| Some(string(it))),
+        DeviceAttribute { versions: Some(texts), .. } => list(texts, |it| version(it)),
         _ => None,
     }
+}
+
+fn list<T>(values: &[T], read: fn(&T) -> Option<Boxed>) -> Option<Boxed> {
+    let values: Vec<_> = values.iter().map(read).collect::<Option<_>>()?;
+    Some(Box::new(CelList::from(values)))
+}
+
+fn version(text: &str) -> Option<Boxed> {
+    Some(Box::new(text.parse::<Semver>().ok()?))
 }
 
 fn capacity(entry: &DeviceCapacity) -> Option<Boxed> {

@@ -1,29 +1,37 @@
 //! Evaluates the CEL expressions that select devices.
+//!
+//! An expression is parsed (`tree`), checked for mistakes (`check`), and made to count its steps (`cost`). The `cel`
+//! crate then runs it on a `device`, with Kubernetes' functions (`library`).
 
+mod check;
+mod cost;
 mod device;
 mod library;
 #[cfg(test)]
 mod tests;
+mod tree;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, LazyLock};
 
 use cel::common::types::CelBool;
+use cel::common::value::CowVal;
+use cel::context::VariableResolver;
 use cel::{Context, Env, ExecutionError, IdedExpr};
 use k8s_openapi::api::resource::v1::Device;
 
 use super::DeviceId;
 use crate::base::error::Invalid;
 use crate::base::text::{clipped, nearest};
+use cost::{MAX_STEPS, Meter};
+use library::Pattern;
 
-/// The API server's limit on the length of an expression.
-const MAX_BYTES: usize = 10 * 1024;
-/// Parsing and evaluation recurse, and have to fit the stack of an ordinary thread.
-const MAX_DEPTH: u16 = 32;
-
-static ENVIRONMENT: LazyLock<Arc<Env>> =
-    LazyLock::new(|| Arc::new(library::environment().expect("no function is declared twice")));
+static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
+    let mut env = library::environment().expect("no function is declared twice");
+    cost::declare(&mut env).expect("no function is declared twice");
+    Arc::new(env)
+});
 
 /// What the variable `device` stands for in an expression.
 #[derive(Clone, Copy)]
@@ -36,19 +44,45 @@ pub enum Subject<'a> {
 /// A compiled expression.
 pub struct Selector {
     tree: IdedExpr,
+    patterns: Vec<Pattern>,
+    /// The steps of the nodes that are in no loop.
+    fixed_steps: usize,
 }
 
 impl Selector {
     /// The text of an error completes a sentence that begins with "the selector".
     pub fn compile(expression: &str) -> Result<Self, Invalid> {
-        Ok(Self { tree: parse(expression)? })
+        let mut tree = tree::parse(expression)?;
+        check::check(&mut tree)?;
+        cost::instrument(tree).map_err(|error| match error {
+            ExecutionError::Interrupted => Invalid(format!(
+                "has regular expressions that take more than {MAX_STEPS} steps to compile; simplify them"
+            )),
+            other => Invalid(format!("does not compile: {}; correct it", cause(&other))),
+        })
     }
 
     /// The text of an error gives the cause, and says what the user can do.
     pub fn matches(&self, subject: Subject) -> Result<bool, Invalid> {
+        self.matches_counting(subject, &mut 0)
+    }
+
+    /// Also adds the steps that this took to `steps`, so that the caller can limit the work on all devices together.
+    pub fn matches_counting(&self, subject: Subject, steps: &mut usize) -> Result<bool, Invalid> {
+        let variables = Variables {
+            device: device::Variable::new(subject),
+            meter: Meter::starting_at(self.fixed_steps),
+            patterns: &self.patterns,
+        };
         let mut context = Context::with_env(ENVIRONMENT.clone());
-        context.add_variable_as_val("device", device::variable(subject));
-        verdict(&self.tree, &context, subject)
+        context.set_variable_resolver(&variables);
+        let value = cel::Value::resolve_val(&self.tree, &context);
+        *steps += variables.meter.steps().min(MAX_STEPS);
+        let value = value.map_err(|error| Invalid(explained(&error, subject)))?;
+        let flag = value.downcast_ref::<CelBool>().map(|flag| *flag.inner());
+        flag.ok_or_else(|| {
+            Invalid(format!("its result has the type {}; make it a bool", value.get_type().name()))
+        })
     }
 }
 
@@ -77,42 +111,44 @@ impl<'a> Selectors<'a> {
     }
 }
 
-fn parse(expression: &str) -> Result<IdedExpr, Invalid> {
-    if expression.len() > MAX_BYTES {
-        return Err(Invalid(format!("is longer than {MAX_BYTES} bytes; shorten it")));
-    }
-    ENVIRONMENT.parser().max_recursion_depth(MAX_DEPTH).parse(expression).map_err(|failure| {
-        if failure.errors.iter().any(|error| error.msg.contains("Recursion limit")) {
-            return Invalid(format!("is more than {MAX_DEPTH} levels deep; split it into several"));
-        }
-        let first = failure.errors.first();
-        let detail = first.map(|it| format!(" at {}:{}: {}", it.pos.0, it.pos.1, clipped(&it.msg)));
-        Invalid(format!("does not compile{}; correct it", detail.unwrap_or_default()))
-    })
+/// The variables of one evaluation.
+struct Variables<'a> {
+    device: device::Variable<'a>,
+    meter: Meter,
+    patterns: &'a [Pattern],
 }
 
-fn verdict(tree: &IdedExpr, context: &Context, subject: Subject) -> Result<bool, Invalid> {
-    let value =
-        cel::Value::resolve_val(tree, context).map_err(|error| Invalid(explained(&error, subject)))?;
-    let flag = value.downcast_ref::<CelBool>().map(|flag| *flag.inner());
-    flag.ok_or_else(|| {
-        Invalid(format!("its result has the type {}; make it a bool", value.get_type().name()))
-    })
+impl VariableResolver for Variables<'_> {
+    fn resolve<'b>(&'b self, name: &str) -> Option<CowVal<'b, 'b>> {
+        Some(CowVal::Borrowed(match name {
+            device::NAME => &self.device,
+            cost::METER => &self.meter,
+            _ => self.patterns.get(name.strip_prefix(cost::PATTERN)?.parse::<usize>().ok()?)?,
+        }))
+    }
 }
 
 fn explained(error: &ExecutionError, subject: Subject) -> String {
     match error {
         ExecutionError::NoSuchKey(key) => {
-            let step = match nearest(key, device::names(subject)) {
-                Some(name) if name == key.as_str() => "look for it in another domain".to_owned(),
+            let key = clipped(key);
+            let step = match nearest(&key, device::names(subject)) {
+                Some(name) if name == key => "look for it in another domain".to_owned(),
                 Some(name) => format!("write {} if you meant that", clipped(name)),
                 None => "correct the name".to_owned(),
             };
-            format!("there is no {}; {step}, or test for it with has()", clipped(key))
+            format!("there is no {key}; {step}, or test for it with has()")
         }
-        ExecutionError::UndeclaredReference(name) => {
-            format!("{} is no supported function or variable; do without it", clipped(name))
+        ExecutionError::Interrupted => {
+            format!("it takes more than {MAX_STEPS} steps; use fewer loops, and smaller strings and lists")
         }
-        other => format!("{}; correct it", clipped(&other.to_string())),
+        other => format!("{}; correct it", cause(other)),
+    }
+}
+
+fn cause(error: &ExecutionError) -> String {
+    match error {
+        ExecutionError::FunctionError { function, message } => format!("{function}: {}", clipped(message)),
+        other => clipped(&other.to_string()),
     }
 }
