@@ -113,9 +113,10 @@ fn obtain(name: &str, flags: &Request, tied_to_caller: bool, run_dir: &Path) -> 
             let left = deadline.saturating_duration_since(Instant::now());
             let request = AcquireRequest {
                 name: name.to_owned(),
-                devices: flags.devices(),
+                devices: flags.devices.0.clone(),
                 volumes: flags.volume.clone(),
                 claims: flags.claim.clone(),
+                claim_templates: flags.claim_template.clone(),
                 fs_group: flags.fs_group,
                 wait_millis: left.as_micros().div_ceil(1000).try_into().unwrap_or(u64::MAX),
                 tied_to_caller,

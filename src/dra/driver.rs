@@ -3,8 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
+use k8s_openapi::api::resource::v1::ResourcePool;
+use serde::Deserialize;
+
 use super::DeviceId;
-use super::objects::ResourceSlice;
+use super::objects::{Decoded, Metadata};
 use crate::base::text::clipped;
 use crate::rpc::protos::dra_health::{HealthList, HealthStatus};
 use crate::telemetry::events::{Event, MAX_DEVICE_EVENTS};
@@ -24,22 +27,64 @@ pub struct Slice {
     pub driver: String,
     pool: String,
     generation: i64,
-    devices: Vec<String>,
+    devices: Box<[Box<str>]>,
+}
+
+#[derive(Deserialize)]
+struct Published {
+    metadata: Metadata,
+    #[serde(default)]
+    spec: Spec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    driver: String,
+    node_name: Option<String>,
+    pool: Decoded<ResourcePool>,
+    devices: Decoded<Vec<Named>>,
+}
+
+#[derive(Deserialize)]
+struct Named {
+    name: Box<str>,
+}
+
+/// The slices of one pool.
+#[derive(Default)]
+struct Pool(Vec<Slice>);
+
+impl Pool {
+    /// The names of the devices of its latest generation.
+    fn devices(&self) -> impl Iterator<Item = &str> {
+        let latest = self.0.iter().map(|slice| slice.generation).max();
+        let current = self.0.iter().filter(move |slice| Some(slice.generation) == latest);
+        current.flat_map(|slice| &slice.devices).map(|name| &**name)
+    }
+
+    fn capacity(&self) -> usize {
+        BTreeSet::from_iter(self.devices()).len()
+    }
 }
 
 impl Slice {
-    pub fn read(json: &str) -> serde_json::Result<Self> {
-        let ResourceSlice { metadata, spec } = ResourceSlice::read(json)?;
+    /// Returns `None` unless the slice names this node.
+    pub fn read_if_on(json: &str, node: &str) -> serde_json::Result<Option<Self>> {
+        let Published { metadata, spec } = serde_json::from_str(json)?;
+        if spec.node_name.as_deref() != Some(node) {
+            return Ok(None);
+        }
         let pool = spec.pool.0.unwrap_or_default();
         let devices = spec.devices.0.unwrap_or_default();
-        Ok(Self {
+        Ok(Some(Self {
             name: metadata.name,
             uid: metadata.uid,
             driver: spec.driver,
             pool: pool.name,
             generation: pool.generation,
             devices: devices.into_iter().map(|device| device.name).collect(),
-        })
+        }))
     }
 }
 
@@ -52,7 +97,11 @@ pub struct HealthReport {
 #[derive(Default)]
 pub struct Driver {
     /// By name.
-    pub slices: BTreeMap<String, Slice>,
+    pools: BTreeMap<String, Pool>,
+    /// By the name of a slice, that of its pool.
+    pool_of: HashMap<String, String>,
+    /// How many devices the pools have together.
+    published: usize,
     pub reports: HashMap<DeviceId, HealthReport>,
     /// Whether a plugin serves the driver.
     pub is_running: bool,
@@ -63,6 +112,47 @@ pub struct Driver {
 }
 
 impl Driver {
+    pub fn has_slices(&self) -> bool {
+        !self.pools.is_empty()
+    }
+
+    pub fn slices(&self) -> impl Iterator<Item = &Slice> {
+        self.pools.values().flat_map(|pool| &pool.0)
+    }
+
+    /// The driver must have no slice of this name.
+    pub fn put_slice(&mut self, slice: Slice) {
+        self.pool_of.insert(slice.name.clone(), slice.pool.clone());
+        self.change_pool(slice.pool.clone(), |slices| {
+            // Most pools have one slice.
+            slices.reserve_exact(1);
+            slices.push(slice);
+        });
+    }
+
+    /// Returns whether the driver had the slice.
+    pub fn remove_slice(&mut self, name: &str) -> bool {
+        let Some(pool) = self.pool_of.remove(name) else { return false };
+        self.change_pool(pool, |slices| slices.retain(|slice| slice.name != name));
+        true
+    }
+
+    pub fn clear_slices(&mut self) {
+        self.pools.clear();
+        self.pool_of.clear();
+        self.published = 0;
+    }
+
+    fn change_pool(&mut self, name: String, change: impl FnOnce(&mut Vec<Slice>)) {
+        let mut pool = self.pools.remove(&name).unwrap_or_default();
+        self.published -= pool.capacity();
+        change(&mut pool.0);
+        self.published += pool.capacity();
+        if !pool.0.is_empty() {
+            self.pools.insert(name, pool);
+        }
+    }
+
     /// A device that the list leaves out keeps its earlier report until the report is stale.
     pub fn note_health(&mut self, name: &str, list: HealthList, now: Instant) {
         for report in list.devices {
@@ -93,23 +183,24 @@ impl Driver {
     }
 
     /// Returns the devices of each pool's latest generation. Without a cluster, it returns those with a health report.
-    pub fn devices(&self) -> BTreeSet<DeviceId> {
-        let mut latest = HashMap::new();
-        for Slice { pool, generation, .. } in self.slices.values() {
-            latest
-                .entry(pool)
-                .and_modify(|latest: &mut i64| *latest = *generation.max(latest))
-                .or_insert(*generation);
-        }
-        let current = self.slices.values().filter(|slice| latest[&slice.pool] == slice.generation);
-        let published = current.flat_map(|Slice { driver, pool, devices, .. }| {
-            devices.iter().map(|device| DeviceId {
-                driver: driver.clone(),
-                pool: pool.clone(),
-                device: device.clone(),
-            })
+    pub fn devices(&self, driver: &str) -> BTreeSet<DeviceId> {
+        let published = self.pools.iter().flat_map(|(name, pool)| {
+            let id =
+                |device: &str| DeviceId { driver: driver.into(), pool: name.clone(), device: device.into() };
+            pool.devices().map(id)
         });
         published.chain(self.reports.keys().filter(|_| !self.has_cluster).cloned()).collect()
+    }
+
+    /// How many devices there are, and how many of them are usable.
+    fn totals(&self) -> (usize, usize) {
+        let capacity = if self.has_cluster { self.published } else { self.reports.len() };
+        let is_published = |id: &DeviceId| {
+            self.pools.get(&id.pool).is_some_and(|pool| pool.devices().any(|name| name == id.device))
+        };
+        let unhealthy = self.reports.iter().filter(|(_, report)| !report.healthy);
+        let unhealthy = unhealthy.filter(|(id, _)| !self.has_cluster || is_published(id)).count();
+        (capacity, if self.is_running { capacity - unhealthy } else { 0 })
     }
 
     pub fn health(&self, device: &DeviceId) -> Health {
@@ -142,9 +233,7 @@ impl Driver {
         });
         let mut events: Vec<_> = changes.take(MAX_DEVICE_EVENTS).collect();
 
-        let devices = self.devices();
-        let capacity = devices.len();
-        let allocatable = devices.iter().filter(|device| self.is_usable(device)).count();
+        let (capacity, allocatable) = self.totals();
         if self.announced_totals != (capacity, allocatable) {
             self.announced_totals = (capacity, allocatable);
             events.push(Event::ResourceChanged { resource: name.to_owned(), capacity, allocatable });

@@ -2,17 +2,22 @@
 //! add and remove them. No I/O is done here.
 //!
 //! Invariant: a finalizer is added before the reservation or allocation that it stands for, and is removed after it.
-//! So the resource claim alone shows what a crash has left undone.
+//! So the resource claim alone shows what a crash has left undone. A generated resource claim has an annotation from
+//! its creation on, so one that no grant accounts for is found too.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Consumer;
 use super::objects::{AllocationResult, ConsumerReference, ResourceClaim};
-use crate::kube::{IN_USE, mark};
+use super::{ClaimKey, Consumer};
+use crate::kube::{IN_USE, mark, node_behind};
 
 const ALLOCATED: &str = "allocated";
+/// The value of this annotation is the resource claim's own `NAMESPACE/NAME`. So a user's copy of a generated resource
+/// claim is not taken for a generated one.
+const GENERATED: &str = "generated";
 const GROUP: &str = "nodeplug.local";
 
 /// Reads and writes the marks of one node. A method that returns a patch returns `None` if nothing has to change.
@@ -22,20 +27,75 @@ pub struct Marks<'a> {
 }
 
 /// The marks of this node that a resource claim has.
-#[derive(Default)]
 pub struct PresentMarks {
     /// The UIDs of the grants that it is reserved for.
-    pub reservations: BTreeSet<String>,
-    pub has_finalizer: bool,
+    reservations: BTreeSet<String>,
+    /// There is a finalizer to remove, or the resource claim itself to delete, once no grant holds it.
+    needs_a_holder: bool,
+}
+
+impl PresentMarks {
+    /// `holders` are the UIDs of the grants that hold the resource claim.
+    pub fn are_more_than_needed_by(&self, holders: &BTreeSet<String>) -> bool {
+        !self.reservations.is_subset(holders) || (self.needs_a_holder && holders.is_empty())
+    }
+}
+
+/// Returns the node that has generated the resource claim for a grant, if one has.
+pub fn maker_of(json: &str, key: &ClaimKey) -> serde_json::Result<Option<String>> {
+    #[derive(Deserialize)]
+    struct Object {
+        metadata: Metadata,
+    }
+    #[derive(Deserialize)]
+    struct Metadata {
+        annotations: Option<BTreeMap<String, String>>,
+    }
+
+    let annotations = serde_json::from_str::<Object>(json)?.metadata.annotations.unwrap_or_default();
+    let key = key.to_string();
+    let mut naming_it = annotations.iter().filter(|(_, value)| **value == key);
+    Ok(naming_it.find_map(|(name, _)| node_behind(name, GENERATED)).map(str::to_owned))
 }
 
 impl Marks<'_> {
-    pub fn present_on(self, claim: &ResourceClaim) -> PresentMarks {
+    /// `is_generated` says whether this node has generated the resource claim.
+    pub fn present_on(self, claim: &ResourceClaim, is_generated: bool) -> Option<PresentMarks> {
+        let reservations = self.reservations(claim);
+        let has_finalizer = self.has_finalizer(claim, IN_USE) || self.has_finalizer(claim, ALLOCATED);
+        let needs_a_holder = has_finalizer || (is_generated && claim.metadata.deletion_timestamp.is_none());
+        (needs_a_holder || !reservations.is_empty()).then_some(PresentMarks { reservations, needs_a_holder })
+    }
+
+    /// The UIDs of this node's grants that the resource claim is reserved for.
+    pub fn reservations(self, claim: &ResourceClaim) -> BTreeSet<String> {
         let ours = claim.status.reserved_for.iter().filter(|entry| self.is_ours(entry));
-        PresentMarks {
-            reservations: ours.map(|entry| entry.uid.clone()).collect(),
-            has_finalizer: self.has_finalizer(claim, IN_USE) || self.has_finalizer(claim, ALLOCATED),
-        }
+        ours.map(|entry| entry.uid.clone()).collect()
+    }
+
+    /// The name of the first of those grants.
+    pub fn first_grant(self, claim: &ResourceClaim) -> Option<&str> {
+        let entry = claim.status.reserved_for.iter().find(|entry| self.is_ours(entry))?;
+        entry.name.split_once('/').map(|(_node, grant)| grant)
+    }
+
+    pub fn is_reserved_by_others(self, claim: &ResourceClaim) -> bool {
+        claim.status.reserved_for.iter().any(|entry| !self.is_ours(entry))
+    }
+
+    pub fn has_finalizers_of_others(self, claim: &ResourceClaim) -> bool {
+        claim.metadata.finalizers.iter().any(|finalizer| !self.finalizers().contains(finalizer))
+    }
+
+    /// Marks a resource claim that is yet to be created. It gets its finalizers at once, which saves a write.
+    pub fn mark_as_generated(self, object: &mut Value, key: &ClaimKey) {
+        object["metadata"]["annotations"][mark(self.node, GENERATED)] = key.to_string().into();
+        object["metadata"]["finalizers"] = self.finalizers().to_vec().into();
+    }
+
+    /// For a generated resource claim that is about to be deleted.
+    pub fn remove_all_finalizers(self, claim: &ResourceClaim) -> Option<Value> {
+        finalizers_patch(claim, &[])
     }
 
     pub fn add_finalizers(self, claim: &ResourceClaim, is_allocating: bool) -> Option<Value> {
@@ -55,7 +115,7 @@ impl Marks<'_> {
         consumer: &Consumer,
         allocation: Option<&AllocationResult>,
     ) -> Option<Value> {
-        if self.present_on(claim).reservations.contains(&consumer.uid) {
+        if self.reservations(claim).contains(&consumer.uid) {
             return None;
         }
         let entry = ConsumerReference {
@@ -87,7 +147,7 @@ impl Marks<'_> {
     /// Removes those of this node's finalizers that stand for no holder, reservation or allocation.
     pub fn remove_finalizers(self, claim: &ResourceClaim, holders: &BTreeSet<String>) -> Option<Value> {
         let mut finalizers = claim.metadata.finalizers.clone();
-        if holders.is_empty() && self.present_on(claim).reservations.is_empty() {
+        if holders.is_empty() && self.reservations(claim).is_empty() {
             finalizers.retain(|finalizer| *finalizer != mark(self.node, IN_USE));
         }
         if !self.has_allocated(claim) {
@@ -97,12 +157,16 @@ impl Marks<'_> {
     }
 
     /// Whether this node made the allocation. The finalizer alone does not prove that, since another allocator may
-    /// have written its allocation between this node's two writes.
+    /// have written its allocation between this node's two writes. An allocation that names no node is taken for
+    /// ours, and is only ever removed while nobody has the resource claim reserved.
     fn has_allocated(self, claim: &ResourceClaim) -> bool {
         let Some(allocation) = &claim.status.allocation else { return false };
-        let could_be_ours =
-            selected_node(allocation) == Some(self.node) || allocation.devices.results.is_empty();
+        let could_be_ours = selected_node(allocation).is_none_or(|node| node == self.node);
         self.has_finalizer(claim, ALLOCATED) && could_be_ours
+    }
+
+    fn finalizers(self) -> [String; 2] {
+        [IN_USE, ALLOCATED].map(|purpose| mark(self.node, purpose))
     }
 
     fn has_finalizer(self, claim: &ResourceClaim, purpose: &str) -> bool {
@@ -122,7 +186,7 @@ fn finalizers_patch(claim: &ResourceClaim, finalizers: &[String]) -> Option<Valu
 /// The first value of the first field in the node selector. That is where the allocator puts the node's name.
 fn selected_node(allocation: &AllocationResult) -> Option<&str> {
     let term = allocation.node_selector.as_ref()?.node_selector_terms.first()?;
-    let field = term.match_fields.as_ref()?.first()?;
+    let field = term.match_fields.as_ref()?.first().filter(|field| field.operator == "In")?;
     field.values.as_ref()?.first().map(String::as_str)
 }
 

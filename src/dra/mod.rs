@@ -1,14 +1,21 @@
 //! Dynamic resource allocation: the devices of DRA drivers, and the resource claims that grants hold.
 
 mod allocation;
+mod binding;
+mod cache;
 mod calls;
 mod claim;
+mod classes;
 mod driver;
+mod error;
+mod lists;
 mod marks;
 mod objects;
 mod owner;
+mod recipe;
 mod record;
 mod reservation;
+mod writer;
 mod writes;
 
 use std::collections::HashMap;
@@ -16,10 +23,10 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Sender, bounded, unbounded};
+use crossbeam_channel::{Sender, bounded, select, unbounded};
 use serde::{Deserialize, Serialize};
 
-use crate::base::threads::{Cancel, NoAnswer, Pool, Probe, ask, spawn_named, tell};
+use crate::base::threads::{Cancel, NoAnswer, Pool, Probe, alarm, ask, spawn_named, tell};
 use crate::kube::Cluster;
 use crate::plugins::dra::Dra;
 use crate::plugins::instances::{Admitter, Monitor, Settings};
@@ -31,10 +38,17 @@ use owner::{Message, Owner, Task};
 
 pub use allocation::{DeviceId, check_selector};
 pub use claim::{ClaimKey, Reserved};
+pub use classes::{ClassNames, is_class_name};
+pub use error::{ReserveError, TooFewDevices};
+pub use recipe::{ClassRequest, Generated, Recipe};
 pub use record::{PreparedDevice, Record};
 
 /// How long a release waits for its resource claims to be given up in the cluster. The work continues after the wait.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a request for an unknown name waits for a fresh list of the DeviceClasses.
+const LIST_TIMEOUT: Duration = Duration::from_secs(5);
+/// The scheduler waits as long for binding conditions. After this time the devices are given up, and chosen anew.
+const LONGEST_BINDING: Duration = Duration::from_secs(600);
 
 pub fn no_driver(name: &str) -> String {
     format!("the DRA driver {name} is not running; start it, and see `nodeplug get plugins`")
@@ -65,6 +79,9 @@ pub enum Update {
     /// A driver's name, and whether each device that it has reported on is healthy. The map is `None` once no plugin
     /// serves the driver.
     Driver(String, Option<Arc<HashMap<DeviceId, bool>>>),
+    Classes(ClassNames),
+    /// The request with this [`Turn::place`] might now get its resource claims.
+    Called(u64),
     /// A grant that was refused its resource claims might get them if it tries again.
     RetryHint,
 }
@@ -74,6 +91,25 @@ pub enum Update {
 pub struct Consumer {
     pub uid: String,
     pub name: String,
+}
+
+/// Where a request stands among those that ask for devices.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    /// A request with a lower place is met first.
+    pub place: u64,
+    /// Whether the request will try again if it is refused. Free devices are then kept for it, until
+    /// [`Claims::leave_line`].
+    pub will_wait: bool,
+}
+
+/// The resource claims that a grant asks for.
+pub struct Order {
+    pub consumer: Consumer,
+    pub claims: Vec<ClaimKey>,
+    /// Those of the `claims` that have to be made.
+    pub generated: Vec<Generated>,
+    pub turn: Turn,
 }
 
 #[derive(Default)]
@@ -89,15 +125,17 @@ pub struct Report {
 pub struct Claims {
     pub admitter: Admitter<Dra>,
     owner: Sender<Message>,
+    timeout: Duration,
 }
 
 impl Claims {
     pub fn start(settings: Settings, records: Vec<Record>, peers: Peers) -> io::Result<Self> {
         let (monitor, admitter) = Monitor::new(&peers.pool, settings, &peers.events);
         let (inbox, messages) = unbounded();
+        let timeout = peers.config.timeout;
         let owner = Owner::new(monitor, records, peers, inbox.clone())?;
         spawn_named("dra", move || owner.run(&messages))?;
-        Ok(Self { admitter, owner: inbox })
+        Ok(Self { admitter, owner: inbox, timeout })
     }
 
     pub fn probe(&self) -> Probe {
@@ -113,18 +151,61 @@ impl Claims {
         tell(&self.owner, Message::Hold(consumer.clone(), claims));
     }
 
-    /// Reserves the resource claims, and allocates those that have no allocation. Even after a failure, they may be
-    /// held until [`Self::release`].
-    pub fn reserve(
-        &self,
-        consumer: &Consumer,
-        claims: Vec<ClaimKey>,
-        cancel: &Cancel,
-    ) -> Result<Vec<Reserved>, Failure> {
+    /// Call it once every stored grant has had its [`Self::hold`]. Only then is anything taken back that no grant holds.
+    pub fn begin_cleaning_up(&self) {
+        tell(&self.owner, Message::AllHeld);
+    }
+
+    /// Whether a DeviceClass has this name or extended resource name, according to a fresh list. If so, the grants'
+    /// owner has been told of it.
+    pub fn look_for_class(&self, name: &str) -> Result<bool, Failure> {
+        let (reply, answer) = bounded(1);
+        tell(&self.owner, Message::LookForClass(name.to_owned(), reply));
+        let late = |_| Failure::postponed("the API server is slow to list the device classes; try again");
+        answer.recv_timeout(LIST_TIMEOUT).map_err(late)?
+    }
+
+    /// Makes the generated resource claims, allocates those that have no allocation, and reserves all. Even after a
+    /// failure, they may be held until [`Self::release`].
+    pub fn reserve(&self, order: Order, cancel: &Cancel) -> Result<Vec<Reserved>, ReserveError> {
         let (reply, answer) = bounded(1);
         let (_wanted, waiting) = Cancel::pair();
-        tell(&self.owner, Message::Reserve(consumer.clone(), claims, waiting, reply));
-        await_answer(&answer, cancel, None)
+        tell(&self.owner, Message::Reserve(order, waiting, reply));
+        await_answer(&answer, cancel, None)?
+    }
+
+    /// Keeps no more devices for the request with this place.
+    pub fn leave_line(&self, place: u64) {
+        tell(&self.owner, Message::LeaveLine(place));
+    }
+
+    /// Returns once the binding conditions of all the devices are true, and tells `on_wait` what is lacking until then.
+    /// `wait` is the time that the request has left. Even one that would not wait gets as long as a driver's call.
+    pub fn await_binding(
+        &self,
+        claims: Vec<ClaimKey>,
+        wait: Option<Duration>,
+        cancel: &Cancel,
+        on_wait: impl Fn(String),
+    ) -> Result<(), Failure> {
+        let patience = wait.unwrap_or(LONGEST_BINDING).min(LONGEST_BINDING).max(self.timeout);
+        let deadline = alarm(Some(Instant::now() + patience));
+        let (sender, reasons) = unbounded();
+        let (_wanted, waiting) = Cancel::pair();
+        tell(&self.owner, Message::AwaitBinding(claims, waiting, sender));
+        let mut latest = "its devices are not bound yet".to_owned();
+        loop {
+            select! {
+                recv(reasons) -> unbound => match unbound {
+                    Err(_) => return Ok(()),
+                    Ok(unbound) if unbound.has_failed => return Err(Failure::postponed(unbound.reason)),
+                    Ok(unbound) => latest = unbound.reason,
+                },
+                recv(cancel.signal()) -> _ => return Err(Failure::postponed(latest)),
+                recv(deadline) -> _ => return Err(Failure::postponed(latest)),
+            }
+            on_wait(latest.clone());
+        }
     }
 
     /// Returns each resource claim's devices. [`Self::unprepare`] undoes what was done, even after a failure.
@@ -152,10 +233,11 @@ impl Claims {
         self.run_task(claims, cancel, deadline, move |session| session.unprepare(&user, abandon))
     }
 
-    /// Ends the grant's reservations, and deallocates the resource claims that have no reservation left.
-    pub fn release(&self, consumer: &Consumer, was_granted: bool) {
+    /// Ends the grant's reservations, and deallocates the resource claims that have no reservation left. The
+    /// generated ones are deleted.
+    pub fn release(&self, consumer: &Consumer) {
         let (done, released) = bounded(0);
-        tell(&self.owner, Message::Release { grant: consumer.uid.clone(), was_granted, done });
+        tell(&self.owner, Message::Release { grant: consumer.uid.clone(), done });
         let _ = released.recv_timeout(RELEASE_TIMEOUT);
     }
 

@@ -34,7 +34,12 @@ impl Environment {
             .extend(grant.device_parts().map(|part| (ids_variable(&part.resource), part.ids().join(","))));
         let volumes = grant.volumes().into_iter().flat_map(|part| part.paths_for_job());
         environment.set.extend(volumes.map(|(claim, path)| (volume_variable(claim), path.clone())));
-        environment.set.extend(grant.claims().map(|part| part.env()));
+        if let Some(part) = grant.claims() {
+            environment
+                .set
+                .extend(part.ids_by_class().map(|(name, ids)| (ids_variable(name), ids.join(","))));
+            environment.set.extend([part.env()]);
+        }
         environment.tell_cuda(grant, edits);
 
         for (name, _) in

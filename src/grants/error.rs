@@ -1,5 +1,6 @@
 //! How requests for grants are refused, and how the steps of a grant fail.
 
+use crate::dra::TooFewDevices;
 use crate::rpc::{Code, Failure, Status};
 use crate::workloads::device_files::Conflict;
 
@@ -12,6 +13,9 @@ pub enum Refusal {
     /// Devices are short, or the user has met a limit.
     #[error("{0}")]
     NoRoom(String),
+    /// No resource and no DeviceClass has a name that was asked for.
+    #[error("{message}")]
+    NoSuchResource { name: String, message: String },
     #[error("{0}")]
     NotFound(String),
     #[error("{0}")]
@@ -47,7 +51,7 @@ impl From<Refusal> for Status {
     fn from(refusal: Refusal) -> Self {
         let code = match refusal {
             Refusal::NameTaken(_) => Code::ALREADY_EXISTS,
-            Refusal::NoRoom(_) => Code::RESOURCE_EXHAUSTED,
+            Refusal::NoRoom(_) | Refusal::NoSuchResource { .. } => Code::RESOURCE_EXHAUSTED,
             Refusal::NotFound(_) => Code::NOT_FOUND,
             Refusal::Denied(_) => Code::PERMISSION_DENIED,
             Refusal::Failed(_) => Code::FAILED_PRECONDITION,
@@ -65,6 +69,9 @@ pub enum StepError {
     /// The request is tried again at once, with other devices.
     #[error(transparent)]
     AlreadyHeld(AlreadyHeld),
+    /// A DeviceClass has too few free devices. The request waits as it does for a plugin's devices.
+    #[error("{0}")]
+    TooFewDevices(String),
     /// A volume claim, a resource claim, a volume or a driver's answer is missing. The request is tried again while
     /// its client waits.
     #[error("{0}")]
@@ -78,6 +85,7 @@ impl From<anyhow::Error> for StepError {
     fn from(error: anyhow::Error) -> Self {
         match error.downcast() {
             Ok(already_held) => Self::AlreadyHeld(already_held),
+            Err(error) if error.is::<TooFewDevices>() => Self::TooFewDevices(error.to_string()),
             Err(error) if error.downcast_ref().is_some_and(Failure::may_pass) => {
                 Self::Passing(error.to_string())
             }

@@ -50,7 +50,7 @@ use wants::VolumeWants;
 pub use allocation::Allocation;
 pub use catch_up::catch_up;
 pub use parts::Storage;
-pub use syntax::{parse_count, parse_group, parse_id, parse_standing, parse_volume};
+pub use syntax::{narrow, parse_count, parse_group, parse_id, parse_standing, parse_volume};
 pub use wants::{Wants, check_grant_name};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
@@ -100,6 +100,7 @@ pub struct Grants {
     owner: Sender<Message>,
     context: Arc<TaskContext>,
     cluster: Option<Cluster>,
+    claims: Claims,
     events: Events,
 }
 
@@ -148,11 +149,12 @@ impl Grants {
         });
         let (inbox, messages) = unbounded();
         let cluster = peers.cluster.clone();
+        let claims = peers.claims.clone();
         let events = peers.events.clone();
         let mut owner = Owner::new(context.clone(), peers, inbox.clone())?;
         owner.recover(stored, config)?;
         spawn_named("grants", move || owner.run(&messages)).context("cannot start the grants' thread")?;
-        Ok(Self { owner: inbox, context, cluster, events })
+        Ok(Self { owner: inbox, context, cluster, claims, events })
     }
 
     /// Takes the standing grants and the control group from `config`. The work that follows may still be under
@@ -178,34 +180,46 @@ impl Grants {
     pub fn acquire(&self, caller: Caller, request: &AcquireRequest) -> Result<Box<Acquired>, Status> {
         check_grant_name(&request.name)?;
         let volumes = VolumeWants::new(&request.volumes, request.fs_group)?;
-        let wants = Wants::new(&request.devices, volumes, &request.claims)?;
+        let wants = Wants::new(&request.devices, volumes, &request.claims, &request.claim_templates)?;
         if request.tied_to_caller {
             environment::check_variables(&wants)?;
         }
-        let Peer { uid, pid, .. } = caller.peer;
         if let Some(cluster) = &self.cluster {
             for namespace in wants.guarded_namespaces(cluster.built_in().is_none()) {
-                cluster.check_access(uid, namespace)?;
+                cluster.check_access(caller.peer.uid, namespace)?;
             }
         }
+        let arrived = Instant::now();
+        let answer = self.ask_to_acquire(caller.clone(), request, wants.clone(), arrived);
+        // The user may have made a DeviceClass of that name a moment ago.
+        if let Err(Refusal::NoSuchResource { name, .. }) = &answer {
+            match self.claims.look_for_class(name) {
+                Ok(true) => return Ok(self.ask_to_acquire(caller, request, wants, arrived)?),
+                Err(failure) if dra::is_class_name(name) => {
+                    let error = format!("cannot look for the device class {name}: {failure}");
+                    return Err(Refusal::Failed(error).into());
+                }
+                _ => {}
+            }
+        }
+        Ok(answer?)
+    }
+
+    fn ask_to_acquire(
+        &self,
+        caller: Caller,
+        request: &AcquireRequest,
+        wants: Wants,
+        arrived: Instant,
+    ) -> Result<Box<Acquired>, Refusal> {
+        let Peer { uid, pid, .. } = caller.peer;
         let command =
             if request.tied_to_caller { Some(follow(pid, Some(uid), "the command")?) } else { None };
+        let name = request.name.clone();
         let user = User::look_up(uid);
         let wait = Duration::from_millis(request.wait_millis).min(LONGEST_WAIT);
-        Ok(self.request(|reply| {
-            let name = request.name.clone();
-            let arrived = Instant::now();
-            Message::Acquire(Box::new(AcquireCall {
-                name,
-                wants,
-                user,
-                caller,
-                command,
-                wait,
-                arrived,
-                reply,
-            }))
-        })?)
+        let call = |reply| AcquireCall { name, wants, user, caller, command, wait, arrived, reply };
+        self.request(|reply| Message::Acquire(Box::new(call(reply))))
     }
 
     /// Releases a grant. Returns a notice, unless the grant was there and its devices have become free.

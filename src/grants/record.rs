@@ -86,9 +86,10 @@ impl Grant {
         self.device_parts().next().is_some()
     }
 
-    /// Whether every member may start containers with it.
+    /// Whether every member may start containers with it. That is so if it has only devices, of plugins or of classes.
     pub fn is_for_all_members(&self) -> bool {
-        self.standing && !self.wants.needs_drivers()
+        let Wants { claims, templates, .. } = &self.wants;
+        self.standing && !self.wants.has_volumes() && claims.is_empty() && templates.is_empty()
     }
 
     /// The blocking bindings that have yet to succeed for it.
@@ -117,7 +118,7 @@ impl Grant {
         self.claims().into_iter().flat_map(ClaimPart::devices)
     }
 
-    /// Whether a driver has to undo any of its parts.
+    /// Whether it has volumes or resource claims, which drivers may take long to set up and to undo.
     pub fn needs_drivers(&self) -> bool {
         self.parts.iter().any(|part| part.devices().is_none())
     }

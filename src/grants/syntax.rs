@@ -2,15 +2,15 @@
 
 use nix::unistd::Group;
 
-use super::wants::{MAX_DEVICES, VolumeWants, Wants, check_grant_name};
+use super::wants::{MAX_DEVICES, NOTHING_TO_NARROW, VolumeWants, Wants, check_device_name, check_grant_name};
 use crate::base::error::Invalid;
-use crate::plugins::devices::check_resource_name;
+use crate::base::text::clipped;
 use crate::rpc::protos::control::{DeviceRequest, VolumeRequest};
 
-/// Reads `RESOURCE=N`. A resource alone means one device.
+/// Reads `RESOURCE=N` or `CLASS=N`. A name alone means one device.
 pub fn parse_count(text: &str) -> Result<DeviceRequest, Invalid> {
     let (resource, count) = text.split_once('=').unwrap_or((text, "1"));
-    let request = for_resource(resource)?;
+    let request = for_resource(resource, Vec::new())?;
     match count.trim().parse() {
         Ok(count) if (1..=MAX_DEVICES).contains(&(count as usize)) => Ok(DeviceRequest { count, ..request }),
         _ => Err(Invalid(format!(
@@ -22,16 +22,21 @@ pub fn parse_count(text: &str) -> Result<DeviceRequest, Invalid> {
 /// Reads `RESOURCE=ID`.
 pub fn parse_id(text: &str) -> Result<DeviceRequest, Invalid> {
     match text.split_once('=').map(|(resource, id)| (resource, id.trim())) {
-        Some((resource, id)) if !id.is_empty() => {
-            Ok(DeviceRequest { ids: vec![id.to_owned()], ..for_resource(resource)? })
-        }
+        Some((resource, id)) if !id.is_empty() => for_resource(resource, vec![id.to_owned()]),
         _ => Err(Invalid("write RESOURCE=ID; `nodeplug get devices RESOURCE` lists the IDs".into())),
     }
 }
 
-fn for_resource(resource: &str) -> Result<DeviceRequest, Invalid> {
-    let resource = resource.trim().to_owned();
-    check_resource_name(&resource).map(|()| DeviceRequest { resource, ..Default::default() })
+fn for_resource(resource: &str, ids: Vec<String>) -> Result<DeviceRequest, Invalid> {
+    let request = DeviceRequest { resource: resource.trim().to_owned(), ids, ..Default::default() };
+    check_device_name(&request).map(|()| request)
+}
+
+/// Adds the expression of a `--where` to the request that was written before it.
+pub fn narrow(latest: Option<&mut DeviceRequest>, expression: &str) -> Result<(), Invalid> {
+    let request = latest.filter(|request| request.ids.is_empty());
+    request.ok_or_else(|| Invalid(NOTHING_TO_NARROW.to_owned()))?.selectors.push(expression.to_owned());
+    Ok(())
 }
 
 /// Reads `[NAMESPACE/]CLAIM:PATH[:ro]`.
@@ -69,22 +74,73 @@ pub fn parse_standing(text: &str) -> Result<(String, Wants), Invalid> {
     let mut devices = Vec::new();
     let mut volumes = Vec::new();
     let mut claims = Vec::new();
+    let mut templates = Vec::new();
     let mut group = None;
-    for item in items.split(',').filter(|item| !item.trim().is_empty()) {
+    for item in split_items(items)?.into_iter().filter(|item| !item.trim().is_empty()) {
         match item.split_once('=').map(|(key, value)| (key.trim(), value)) {
             Some(("device", value)) => devices.push(parse_count(value)?),
             Some(("device-id", value)) => devices.push(parse_id(value)?),
+            Some(("where", value)) => narrow(devices.last_mut(), value)?,
             Some(("volume", value)) => volumes.push(parse_volume(value)?),
             Some(("claim", value)) => claims.push(value.to_owned()),
+            Some(("claim-template", value)) => templates.push(value.to_owned()),
             Some(("fs-group", value)) => group = Some(parse_group(value.trim())?),
             _ => {
                 return Err(Invalid(format!(
-                    "{item:?} is none of device=, device-id=, claim=, volume= and fs-group=; {FORM}"
+                    "{item:?} is none of device=, where=, device-id=, claim=, claim-template=, volume= and \
+                     fs-group=; {FORM}"
                 )));
             }
         }
     }
-    Ok((name.trim().to_owned(), Wants::new(&devices, VolumeWants::new(&volumes, group)?, &claims)?))
+    let wants = Wants::new(&devices, VolumeWants::new(&volumes, group)?, &claims, &templates)?;
+    Ok((name.trim().to_owned(), wants))
+}
+
+/// Splits at each comma, except for those inside the expression of a `where=`.
+fn split_items(mut text: &str) -> Result<Vec<&str>, Invalid> {
+    let mut items = Vec::new();
+    while !text.is_empty() {
+        let is_expression = text.split_once('=').is_some_and(|(key, _)| key.trim() == "where");
+        let unclosed =
+            || Invalid(format!("{:?} has a quote or a bracket that is not closed; close it", clipped(text)));
+        let end = match is_expression {
+            true => end_of_expression(text.as_bytes()).ok_or_else(unclosed)?,
+            false => text.find(',').unwrap_or(text.len()),
+        };
+        items.push(&text[..end]);
+        text = text.get(end + 1..).unwrap_or_default();
+    }
+    Ok(items)
+}
+
+/// CEL has commas only inside brackets and strings, so the first comma outside them ends an expression.
+fn end_of_expression(text: &[u8]) -> Option<usize> {
+    let mut depth = 0usize;
+    let mut position = 0;
+    while let Some(byte) = text.get(position) {
+        match byte {
+            b',' if depth == 0 => return Some(position),
+            b'(' | b'[' | b'{' => depth += 1,
+            b')' | b']' | b'}' => depth = depth.saturating_sub(1),
+            b'\'' | b'"' => position = last_byte_of_string(text, position)?,
+            _ => {}
+        }
+        position += 1;
+    }
+    (depth == 0).then_some(text.len())
+}
+
+/// A string is in one quote or in three. With an `r` before it, a backslash escapes nothing.
+fn last_byte_of_string(text: &[u8], start: usize) -> Option<usize> {
+    let three = [text[start]; 3];
+    let quote = if text[start..].starts_with(&three) { &three[..] } else { &three[..1] };
+    let is_raw = matches!(text[..start].last(), Some(b'r' | b'R'));
+    let mut position = start + quote.len();
+    while !text.get(position..)?.starts_with(quote) {
+        position += if text.get(position) == Some(&b'\\') && !is_raw { 2 } else { 1 };
+    }
+    Some(position + quote.len() - 1)
 }
 
 #[cfg(test)]
@@ -122,7 +178,36 @@ mod tests {
             ("g,volume=/srv:/a", Err("hostPath")),
             ("g,volume=Data:/a", Err("lower-case")),
             ("g,device=a/b,fs-group=5", Err("needs a volume")),
-            ("g,device=b=1", Err("resource name")),
+            ("g,device=B=1", Err("no class name")),
+            ("g,device=kubernetes.io/b", Err("reserved")),
+            (
+                "g,device=gpu=2,device=deviceclass.resource.kubernetes.io/b",
+                Ok("deviceclass.resource.kubernetes.io/b=1, gpu=2"),
+            ),
+            ("g,device=gpu,where=b == 1,where = a ,device=gpu", Ok("gpu=1, gpu=1 where a and b == 1")),
+            ("g,device=gpu,where=a,device=gpu=2,where=a", Ok("gpu=3 where a")),
+            (
+                "g,device=gpu,where=a in [1, f(2, 3)],claim=c",
+                Ok("gpu=1 where a in [1, f(2, 3)], claim default/c"),
+            ),
+            (
+                r#"g,device=gpu,where=a == ',claim=(\'"',claim=c"#,
+                Ok(r#"gpu=1 where a == ',claim=(\'"', claim default/c"#),
+            ),
+            (
+                r"g,device=gpu,where=r'\' + '''a',b''',claim=c",
+                Ok(r"gpu=1 where r'\' + '''a',b''', claim default/c"),
+            ),
+            ("g,device=gpu,where=f(a,claim=c", Err("not closed")),
+            ("g,device=gpu,where='a,claim=c", Err("not closed")),
+            ("g,device=gpu,where= ", Err("is empty")),
+            ("g,where=a,device=gpu", Err("there is none")),
+            ("g,device=gpu,device-id=a/b=0,where=a", Err("there is none")),
+            ("g,device-id=gpu=0", Err("--where")),
+            (
+                "g,claim-template=t,claim-template=default/t",
+                Ok("claim-template default/t, claim-template default/t"),
+            ),
             ("g,device=a/b=0", Err("whole number")),
             ("g,device=a/b=-1", Err("whole number")),
             ("g,device=a/b=1.5", Err("whole number")),
@@ -158,7 +243,7 @@ mod tests {
         }
 
         #[test]
-        fn a_mangled_line_is_refused_or_safe(text in mangled("web,device=a.com/gpu=2,volume=ns/data:/var/db:ro,claim=ml/c")) {
+        fn a_mangled_line_is_refused_or_safe(text in mangled("web,device=a.com/gpu=2,where=f('a,', [1]),volume=ns/data:/var/db:ro,claim=ml/c")) {
             match parse_standing(&String::from_utf8_lossy(&text)) {
                 Ok((name, wants)) => {
                     let is_plain = |path: &String| path.starts_with('/') && !path.split('/').any(|part| part == "..");

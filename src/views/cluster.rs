@@ -38,6 +38,12 @@ pub struct UnservedView {
 pub struct ResourceClaimView {
     pub namespace: String,
     pub name: String,
+    /// The name that `--device` has asked for, if the resource claim was made for that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resource: Option<String>,
+    /// The ResourceClaimTemplate, as `NAMESPACE/NAME`, if the resource claim was made from one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub template: Option<String>,
     /// Empty until the resource claim is allocated.
     pub devices: Vec<ClaimDeviceView>,
 }
@@ -57,4 +63,11 @@ pub struct ClaimDeviceView {
     pub health: Health,
     pub cdi_devices: Vec<String>,
     pub share_id: Option<String>,
+}
+
+impl ClaimDeviceView {
+    /// Returns `POOL/DEVICE`, which identifies the device within its driver.
+    pub fn label(&self) -> String {
+        format!("{}/{}", self.pool, self.device)
+    }
 }

@@ -162,6 +162,9 @@ pub struct GrantView {
     pub devices: Vec<HeldDevice>,
     pub volumes: Vec<VolumeView>,
     pub resource_claims: Vec<ResourceClaimView>,
+    /// The ResourceClaimTemplates that were asked for, each as `NAMESPACE/NAME`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub claim_templates: Vec<String>,
     pub fs_group: Option<u32>,
     /// The process of the command that `nodeplug run` has started.
     pub pid: Option<i32>,
@@ -183,6 +186,9 @@ pub struct WantView {
     /// How many devices are left to the daemon's choice, beside `ids`.
     pub count: usize,
     pub ids: Vec<String>,
+    /// The expressions of `--where`.
+    #[serde(rename = "where", default, skip_serializing_if = "Vec::is_empty")]
+    pub selectors: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

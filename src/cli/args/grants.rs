@@ -5,23 +5,23 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args};
 
+use super::devices::Devices;
 use super::values::{duration_or_zero, grant_name, resource_claim, time_to_wait};
 use super::{Query, RunDir};
-use crate::grants::{parse_count, parse_group, parse_id, parse_volume};
-use crate::rpc::protos::control::{DeviceRequest, VolumeRequest};
+use crate::grants::{parse_group, parse_volume};
+use crate::rpc::protos::control::VolumeRequest;
 
 #[derive(Args)]
-#[command(group = ArgGroup::new("wants").args(["device", "device_id", "claim", "volume"]).multiple(true).required(true))]
+#[command(group = ArgGroup::new("wants").args(["device", "device_id", "claim", "claim_template", "volume"]).multiple(true).required(true))]
 pub struct Request {
-    /// Take N free devices of a resource, as in example.com/gpu=2; repeat it for more resources
-    #[arg(long, value_name = "RESOURCE=N", value_parser = parse_count)]
-    device: Vec<DeviceRequest>,
-    /// Take this very device; repeat it for more
-    #[arg(long, value_name = "RESOURCE=ID", value_parser = parse_id)]
-    device_id: Vec<DeviceRequest>,
-    /// Take the devices of a ResourceClaim in the cluster, which is allocated if need be; repeat it for more
+    #[command(flatten)]
+    pub devices: Devices,
+    /// Take the devices of a ResourceClaim, which is allocated if need be; repeat it for more
     #[arg(long, value_name = "NAMESPACE/NAME", value_parser = resource_claim)]
     pub claim: Vec<String>,
+    /// Take the devices of a new ResourceClaim from this ResourceClaimTemplate, which lives as long as the grant; repeat it for more
+    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = resource_claim)]
+    pub claim_template: Vec<String>,
     /// Mount the volume of a PersistentVolumeClaim at PATH in containers, as in data:/var/lib/db; repeat it for more
     #[arg(long, value_name = "PVC:PATH[:ro]", value_parser = parse_volume)]
     pub volume: Vec<VolumeRequest>,
@@ -32,12 +32,6 @@ pub struct Request {
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = time_to_wait)]
     #[arg(num_args = 0..=1, default_missing_value = "24h")]
     pub wait: Duration,
-}
-
-impl Request {
-    pub fn devices(&self) -> Vec<DeviceRequest> {
-        [&self.device[..], &self.device_id].concat()
-    }
 }
 
 #[derive(Args)]

@@ -2,6 +2,7 @@
 
 mod check;
 mod cluster;
+mod devices;
 mod grants;
 mod groups;
 mod hooks;

@@ -161,9 +161,14 @@ pub fn devices(out: &mut impl Write, resources: &[ResourceView]) -> io::Result<(
 /// What is wrong with a grant, or what it waits for, goes below the table.
 pub fn grants(out: &mut impl Write, grants: &[GrantView]) -> io::Result<()> {
     let row = |grant: &GrantView| {
-        let wants =
-            grant.request.iter().map(|want| format!("{}={}", want.resource, want.count + want.ids.len()));
-        let wants = wants.chain(grant.resource_claims.iter().map(|claim| format!("claim {}", claim.label())));
+        let devices = grant.request.iter().map(|want| {
+            let narrowed = if want.selectors.is_empty() { "" } else { " where ..." };
+            format!("{}={}{narrowed}", want.resource, want.count + want.ids.len())
+        });
+        let named = grant.resource_claims.iter().filter(|it| it.resource.is_none() && it.template.is_none());
+        let claims = named.map(|claim| format!("claim {}", claim.label()));
+        let templates = grant.claim_templates.iter().map(|template| format!("claim-template {template}"));
+        let wants = devices.chain(claims).chain(templates);
         let command = grant.pid.map(|pid| format!("pid {pid}"));
         let lingering =
             grant.lingering.iter().map(|process| format!("pid {} ({})", process.pid, process.name));
@@ -234,12 +239,16 @@ pub fn grant_details(out: &mut impl Write, chosen: &[GrantView]) -> io::Result<(
             .lingering
             .iter()
             .map(|process| fact("lingering:", format!("{}, pid {}", process.name, process.pid)));
+        let selectors = grant.request.iter().flat_map(|want| {
+            want.selectors.iter().map(|selector| fact("where:", format!("{}: {selector}", want.resource)))
+        });
         let warnings = grant.warnings.iter().map(|warning| fact("warning:", warning.clone()));
         writeln!(out)?;
         table(
             out,
             [fact("CDI name:", grant.cdi_name.clone())]
                 .into_iter()
+                .chain(selectors)
                 .chain(containers)
                 .chain(lingering)
                 .chain(warnings),
@@ -265,13 +274,11 @@ fn held_devices(grant: &GrantView) -> impl Iterator<Item = [String; 4]> {
             numbers(&device.numa_nodes),
         ]
     });
-    own.chain(grant.resource_claims.iter().flat_map(|claim| &claim.devices).map(|device| {
-        [
-            device.driver.clone(),
-            format!("{}/{}", device.pool, device.device),
-            format!("{:?}", device.health),
-            String::new(),
-        ]
+    own.chain(grant.resource_claims.iter().flat_map(|claim| {
+        claim.devices.iter().map(|device| {
+            let resource = claim.resource.as_ref().unwrap_or(&device.driver);
+            [resource.clone(), device.label(), format!("{:?}", device.health), String::new()]
+        })
     }))
 }
 

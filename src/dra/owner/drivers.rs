@@ -1,6 +1,6 @@
 //! Keeps track of each driver, and deletes the slices of a driver that has had no plugin for the grace period.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -8,14 +8,10 @@ use k8s_openapi::api::resource::v1::ResourceSlice;
 
 use super::{Message, Owner, Reminder};
 use crate::base::threads::{Cancel, CancelOnDrop, earliest, tell};
-use crate::base::timestamp::Timestamp;
+use crate::dra::Update;
 use crate::dra::driver::{Driver, Slice};
-use crate::dra::{ClaimKey, DeviceId, Report, Update};
-use crate::kube::{ApiError, ApiPath, Change};
-use crate::plugins::dra::Dra;
-use crate::plugins::instances::Protocol;
+use crate::kube::{ApiError, ApiPath};
 use crate::telemetry::events::Event;
-use crate::views::{DeviceView, ResourceView};
 
 #[derive(Default)]
 pub struct DriverEntry {
@@ -35,32 +31,35 @@ struct Wipe {
     attempts: u32,
 }
 
+impl DriverEntry {
+    pub fn wipe_due(&self) -> Option<Instant> {
+        self.wipe.as_ref().map(|wipe| wipe.due)
+    }
+}
+
 impl Owner {
-    pub(super) fn note_slices(&mut self, change: Change<Slice>) {
-        let slices = match change {
-            Change::Listed(slices) => {
-                self.knows_slices = true;
-                for entry in self.drivers.values_mut() {
-                    entry.driver.slices.clear();
-                }
-                slices
-            }
-            Change::Put(slice) => vec![slice],
-            Change::Deleted(slice) => {
-                if let Some(entry) = self.drivers.get_mut(&slice.driver) {
-                    entry.driver.slices.remove(&slice.name);
-                }
-                return self.review(&slice.driver);
-            }
-            Change::Interrupted(_) => return,
-            Change::Resumed => return self.hint_at_retry(),
-        };
+    pub(super) fn replace_local_slices(&mut self, slices: impl Iterator<Item = Slice>) {
+        for entry in self.drivers.values_mut() {
+            entry.driver.clear_slices();
+        }
         for slice in slices {
-            let entry = self.drivers.entry(slice.driver.clone()).or_default();
-            entry.driver.slices.insert(slice.name.clone(), slice);
+            self.drivers.entry(slice.driver.clone()).or_default().driver.put_slice(slice);
         }
         self.review_all();
-        self.hint_at_retry();
+    }
+
+    /// `slice` is unset if the slice of this name is gone, or is not this node's.
+    pub(super) fn set_local_slice(&mut self, name: &str, slice: Option<Slice>) {
+        let mut drivers = self.drivers.iter_mut();
+        let earlier =
+            drivers.find_map(|(driver, entry)| entry.driver.remove_slice(name).then(|| driver.clone()));
+        let current = slice.as_ref().map(|slice| slice.driver.clone());
+        if let Some(slice) = slice {
+            self.drivers.entry(slice.driver.clone()).or_default().driver.put_slice(slice);
+        }
+        for driver in BTreeSet::from_iter(earlier.into_iter().chain(current)) {
+            self.review(&driver);
+        }
     }
 
     pub(super) fn review_all(&mut self) {
@@ -80,7 +79,7 @@ impl Owner {
             entry.driver.reports.clear();
         }
         let stale_at = entry.driver.forget_stale_reports(now);
-        self.announce_changes(name, &mut entry.driver);
+        let has_other_health = self.announce_changes(name, &mut entry.driver);
         self.plan_wipe(name, &mut entry, is_connected, now);
         self.start_wipe_if_due(name, &mut entry, now);
 
@@ -92,13 +91,19 @@ impl Owner {
             entry.review_at = Some(due);
             self.timers.set(due, Reminder::Review(name.to_owned()));
         }
-        if is_connected || !entry.driver.slices.is_empty() {
+        if is_connected || entry.driver.has_slices() {
             self.drivers.insert(name.to_owned(), entry);
+        }
+        if has_other_health {
+            let reports = self.drivers.values().flat_map(|entry| &entry.driver.reports);
+            let unhealthy = reports.filter(|(_, report)| !report.healthy).map(|(id, _)| id.clone());
+            self.allocator.set_unhealthy(unhealthy.collect());
         }
     }
 
     /// Notes whether the driver is running, emits the events for its changes, and tells the grants about them.
-    fn announce_changes(&self, name: &str, driver: &mut Driver) {
+    /// Returns whether the health of any device has changed.
+    fn announce_changes(&self, name: &str, driver: &mut Driver) -> bool {
         let was_running = driver.is_running;
         driver.is_running = self.monitor.active(name).is_some();
         driver.has_cluster = self.peers.cluster.is_some();
@@ -110,11 +115,12 @@ impl Owner {
             let health = driver.is_running.then(|| Arc::new(driver.health_by_device()));
             tell(&self.peers.updates, Update::Driver(name.to_owned(), health));
         }
+        has_health_changed
     }
 
     /// Schedules a wipe if the driver has slices and no connected plugin, and otherwise ends the wipe.
     fn plan_wipe(&self, name: &str, entry: &mut DriverEntry, is_connected: bool, now: Instant) {
-        if is_connected || entry.driver.slices.is_empty() {
+        if is_connected || !entry.driver.has_slices() {
             let was_attempted = entry.wipe.take().is_some_and(|wipe| wipe.attempts > 0);
             if was_attempted {
                 if let Some(cluster) = &self.peers.cluster {
@@ -144,7 +150,7 @@ impl Owner {
 
         let api = cluster.api.clone().until(cancel);
         let slices: Vec<_> =
-            entry.driver.slices.values().map(|slice| (slice.name.clone(), slice.uid.clone())).collect();
+            entry.driver.slices().map(|slice| (slice.name.clone(), slice.uid.clone())).collect();
         let delete = move || {
             for (name, uid) in &slices {
                 api.delete(&ApiPath::of::<ResourceSlice>().named(name), uid)?;
@@ -169,69 +175,6 @@ impl Owner {
         wipe.due = Instant::now() + cluster.config.retries.after(wipe.attempts);
         cluster.report(wipe_topic(name), result.err());
         self.review(name);
-    }
-
-    pub(super) fn report(&self) -> Report {
-        let mut report = Report::default();
-        for record in self.records.values().filter(|record| !record.prepared.is_empty()) {
-            for driver in record.prepared.keys().map(String::as_str).chain(["<any>"]) {
-                *report.claims_in_use.entry(driver.to_owned()).or_default() += 1;
-            }
-        }
-        let claims = self.holds.allocations().chain(self.records.values().map(|record| &record.claim));
-        let holders: HashMap<_, _> =
-            claims.flat_map(|claim| claim.devices.iter().map(|device| (device, &claim.key))).collect();
-        for (name, entry) in &self.drivers {
-            if self.knows_slices && entry.driver.slices.is_empty() && !entry.driver.reports.is_empty() {
-                report.problems.push(format!(
-                    "the DRA driver {name} has devices, and no resourceslice on this node; give it the daemon's \
-                     --node-name, or restart it if the Node was made anew"
-                ));
-            }
-            report.drivers.extend(self.driver_view(name, entry, &holders));
-        }
-        report
-    }
-
-    /// Returns `None` if the driver has no devices. `holders` has the resource claim of each allocated device.
-    fn driver_view(
-        &self,
-        name: &str,
-        entry: &DriverEntry,
-        holders: &HashMap<&DeviceId, &ClaimKey>,
-    ) -> Option<ResourceView> {
-        let driver = &entry.driver;
-        let device_view = |id: &DeviceId| {
-            let claim = holders.get(id);
-            let message = driver.reports.get(id).map(|report| report.message.clone());
-            DeviceView {
-                id: id.label(),
-                healthy: driver.is_usable(id),
-                health: Some(driver.health(id)),
-                message: message.filter(|message| !message.is_empty()),
-                numa_nodes: Vec::new(),
-                grant: claim.and_then(|claim| self.holds.of(claim).map(|grant| grant.name.clone()).min()),
-                claim: claim.map(ToString::to_string),
-            }
-        };
-        let devices: Vec<_> = driver.devices().iter().map(device_view).collect();
-        if devices.is_empty() {
-            return None;
-        }
-        Some(ResourceView {
-            name: name.to_owned(),
-            plugin_type: Dra::TYPE.to_owned(),
-            capacity: devices.len(),
-            allocatable: devices.iter().filter(|device| device.healthy).count(),
-            free: devices.iter().filter(|device| device.healthy && device.claim.is_none()).count(),
-            active: driver.is_running,
-            expires: entry.wipe.as_ref().map(|wipe| Timestamp::of_deadline(wipe.due)),
-            devices,
-        })
-    }
-
-    pub(super) fn devices(&self) -> BTreeSet<DeviceId> {
-        self.drivers.values().flat_map(|entry| entry.driver.devices()).collect()
     }
 }
 

@@ -1,64 +1,44 @@
 //! The DRA handler's owner thread.
 //!
+//! It owns the allocator, and feeds it from watches. The task that writes to resource claims asks it for each
+//! allocation.
+//!
 //! Invariants: at most one task at a time calls the drivers about a resource claim. Writes to resource claims in the
 //! cluster run one at a time, in the order in which they were asked for, so each write knows of every earlier hold.
 
+mod claims;
 mod drivers;
+mod feeds;
 mod holds;
+mod line;
+mod messages;
+mod report;
 mod streams;
 
 use std::collections::{BTreeMap, HashMap};
-use std::convert::Infallible;
 use std::io;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
 
+use super::allocation::Allocator;
+use super::cache::KnownClaims;
 use super::calls::{Plugin, Session};
-use super::driver::Slice;
-use super::reservation::{claims_path, slices_path};
-use super::{ClaimKey, Consumer, Peers, Record, Report, Reserved};
+use super::{ClaimKey, Peers, Record};
 use crate::base::queues::SerialQueue;
-use crate::base::threads::{Backoff, Cancel, Pool, Timers, alarm, earliest, tell};
-use crate::kube::{ApiError, Change, Cluster, Membership};
+use crate::base::threads::{Backoff, Pool, Timers, alarm, earliest, tell};
+use crate::kube::{Membership, Node};
 use crate::plugins::dra::{Dra, services_among};
 use crate::plugins::instances::{Key, Monitor, Turn};
-use crate::rpc::protos::dra_health::HealthList;
-use crate::rpc::{Failure, StreamItem, Unacknowledged};
+use claims::BindingWait;
 use drivers::DriverEntry;
-use holds::{Holds, WatchedClaim};
+use feeds::Feeds;
+use holds::Holds;
+use line::Line;
 use streams::{Stream, StreamId};
 
-/// A task that needs exclusive use of some resource claims.
-pub struct Task {
-    /// A task that is cancelled before its turn is dropped.
-    pub cancel: Cancel,
-    pub work: Box<dyn FnOnce(&mut Session) + Send>,
-}
-
-pub enum Message {
-    Hold(Consumer, Vec<ClaimKey>),
-    Reserve(Consumer, Vec<ClaimKey>, Cancel, Sender<Result<Vec<Reserved>, Failure>>),
-    /// `done` is dropped once the writes to the cluster have succeeded or failed.
-    Release {
-        grant: String,
-        was_granted: bool,
-        done: Sender<Infallible>,
-    },
-    CleanedUp(ClaimKey, Result<(), ApiError>),
-    Run(Vec<ClaimKey>, Task),
-    /// Without a session, the task has panicked or has not run.
-    Ran(Vec<ClaimKey>, Option<Box<Session>>),
-    Membership(Membership),
-    Slices(Change<Slice>),
-    Claims(Change<WatchedClaim>),
-    Wiped(String, Result<(), ApiError>),
-    Streamed(StreamId, StreamItem),
-    /// The stream stays paused until the list is applied, which keeps lists in order.
-    Decoded(StreamId, Option<(HealthList, Unacknowledged)>),
-    Report(Sender<Report>),
-    Ping(Sender<()>),
-}
+pub use line::{Plan, Waiter};
+pub use messages::{Link, Message, Task};
 
 enum Reminder {
     Review(String),
@@ -68,11 +48,17 @@ enum Reminder {
 pub struct Owner {
     monitor: Monitor<Dra>,
     drivers: BTreeMap<String, DriverEntry>,
-    knows_slices: bool,
     streams: HashMap<Key, Stream>,
     records: BTreeMap<ClaimKey, Record>,
     tasks: SerialQueue<ClaimKey, Task>,
     holds: Holds,
+    allocator: Allocator,
+    feeds: Feeds,
+    claims: KnownClaims,
+    line: Line,
+    /// The writing task waits until the watch of the resource claims has come to this version.
+    version_wait: Option<(u64, Sender<()>)>,
+    binding_waits: Vec<BindingWait>,
     membership: Membership,
     /// Runs the writes to resource claims. It has one thread, which keeps them in order.
     writer: Pool,
@@ -89,7 +75,13 @@ impl Owner {
         inbox: Sender<Message>,
     ) -> io::Result<Self> {
         if let Some(cluster) = &peers.cluster {
-            Self::follow_cluster(cluster, &inbox)?;
+            feeds::follow_cluster(cluster, &Link(inbox.clone()))?;
+        }
+        let name = peers.cluster.as_ref().map(|cluster| cluster.node_name.to_string()).unwrap_or_default();
+        let mut allocator = Allocator::new(Node { name, ..Node::default() });
+        let mut claims = KnownClaims::default();
+        for Record { claim, .. } in &records {
+            claims.set_prepared(&claim.key, Some(claim), &mut allocator);
         }
         let records = records.into_iter().map(|record| (record.claim.key.clone(), record)).collect();
         // Without a cluster there is nothing to retry.
@@ -98,32 +90,22 @@ impl Owner {
         Ok(Self {
             monitor,
             drivers: BTreeMap::new(),
-            knows_slices: false,
             streams: HashMap::new(),
             records,
             tasks: SerialQueue::default(),
             holds: Holds::new(retries),
+            allocator,
+            feeds: Feeds::default(),
+            claims,
+            line: Line::default(),
+            version_wait: None,
+            binding_waits: Vec::new(),
             membership: Membership::default(),
             writer: Pool::new("claims-pool", 1),
             timers: Timers::default(),
             peers,
             inbox,
         })
-    }
-
-    /// Has the changes to the membership, the slices and the resource claims sent to `inbox`.
-    fn follow_cluster(cluster: &Cluster, inbox: &Sender<Message>) -> io::Result<()> {
-        let owner = inbox.clone();
-        cluster.follow_membership(move |membership| tell(&owner, Message::Membership(membership)));
-
-        let owner = inbox.clone();
-        cluster
-            .watch(slices_path(cluster), Slice::read, move |change| tell(&owner, Message::Slices(change)))?;
-
-        let owner = inbox.clone();
-        let node = cluster.node_name.clone();
-        let read = move |json: &str| WatchedClaim::read(json, &node);
-        cluster.watch(claims_path(), read, move |change| tell(&owner, Message::Claims(change)))
     }
 
     pub fn run(mut self, messages: &Receiver<Message>) {
@@ -142,45 +124,93 @@ impl Owner {
                     self.retry_cleanups();
                 }
             }
+            if self.claims.take_freed() {
+                self.review_line();
+            }
         }
     }
 
     fn handle(&mut self, message: Message) {
         match message {
             Message::Hold(consumer, claims) => self.holds.add(&consumer, &claims),
-            Message::Reserve(consumer, claims, cancel, reply) => {
-                self.reserve(consumer, claims, cancel, reply)
-            }
-            Message::Release { grant, was_granted, done } => self.release(&grant, was_granted, &done),
-            Message::CleanedUp(claim, result) => self.note_cleanup(claim, result),
+            Message::AllHeld => self.note_all_holds(),
+            Message::Reserve(order, cancel, reply) => self.reserve(order, cancel, reply),
+            Message::AwaitBinding(claims, cancel, reasons) => self.await_binding(claims, cancel, reasons),
+            Message::LeaveLine(place) => self.leave_line(place),
+            Message::Release { grant, done } => self.release(&grant, &done),
             Message::Run(claims, task) => {
                 self.tasks.push(claims, task);
                 self.start_tasks();
             }
-            Message::Ran(claims, session) => {
-                if let Some(session) = session {
-                    for claim in &claims {
-                        self.records.remove(claim);
-                    }
-                    self.records.extend(session.records);
-                }
-                self.tasks.finish(&claims);
-                self.start_tasks();
-            }
-            Message::Membership(membership) => {
-                self.membership = membership;
-                self.review_all();
-                self.clean_up_all();
-                self.hint_at_retry();
-            }
+            Message::LookForClass(name, reply) => self.look_for_class(name, reply),
+
+            Message::Membership(membership) => self.note_membership(membership),
             Message::Slices(change) => self.note_slices(change),
+            Message::Classes(change) => self.note_classes(change),
+            Message::TaintRules(source, change) => self.note_taint_rules(source, change),
             Message::Claims(change) => self.note_claims(change),
+
+            Message::Unsynced(reply) => tell(&reply, self.unsynced()),
+            Message::Epoch(kind, reply) => tell(&reply, self.epoch(kind)),
+            Message::Listed(listed, reply) => tell(&reply, self.note_list(listed)),
+            Message::FoundTaintRules(path) => self.follow_taint_rules(path),
+            Message::HasClass(name, reply) => tell(&reply, self.feeds.class_names.resolve(&name).is_some()),
+
+            Message::Allocate(plan, reply) => tell(&reply, self.allocate(plan)),
+            Message::Wait(plan) => self.join_line(plan),
+            Message::FollowTemplates => self.follow_templates(),
+            Message::Answered(claim) => self.claims.take_answer(*claim, &mut self.allocator),
+            Message::Deleted(claim, version) => {
+                self.claims.take_deletion(&claim, version, &mut self.allocator)
+            }
+            Message::Doubt(claim, version, results) => {
+                self.claims.take_doubt(&claim, version, &results, &mut self.allocator);
+            }
+            Message::AwaitVersion(version, reply) => {
+                self.version_wait = Some((version, reply));
+                self.answer_version_wait();
+            }
+            Message::Confirm(plan, allocations, reply) => tell(&reply, self.confirm(&plan, &allocations)),
+            Message::CleanedUp(claim, result) => self.note_cleanup(claim, result),
+
+            Message::Ran(claims, session) => self.finish_task(&claims, session),
             Message::Wiped(driver, result) => self.note_wipe(&driver, result),
             Message::Streamed(stream, item) => self.note_item(stream, item),
             Message::Decoded(stream, list) => self.note_health(&stream, list.map(|(list, _applied)| list)),
+            Message::ReviewNextWaiter => self.review_next_waiter(),
+
             Message::Report(reply) => tell(&reply, self.report()),
             Message::Ping(reply) => tell(&reply, ()),
         }
+    }
+
+    fn link(&self) -> Link {
+        Link(self.inbox.clone())
+    }
+
+    fn note_membership(&mut self, membership: Membership) {
+        if let (Some(cluster), Ok(labels)) = (&self.peers.cluster, membership.labels()) {
+            self.allocator.set_node(Node { name: cluster.node_name.to_string(), labels: labels.clone() });
+        }
+        self.membership = membership;
+        self.review_all();
+        self.clean_up_all();
+        self.hint_at_retry();
+    }
+
+    fn finish_task(&mut self, claims: &[ClaimKey], session: Option<Box<Session>>) {
+        if let Some(mut session) = session {
+            for key in claims {
+                let record = session.records.remove(key);
+                self.claims.set_prepared(key, record.as_ref().map(|it| &it.claim), &mut self.allocator);
+                match record {
+                    Some(record) => self.records.insert(key.clone(), record),
+                    None => self.records.remove(key),
+                };
+            }
+        }
+        self.tasks.finish(claims);
+        self.start_tasks();
     }
 
     fn remind(&mut self, reminder: Reminder) {

@@ -1,5 +1,7 @@
 //! One attempt to acquire: from a request whose turn has come, to its answer or its return to the queue.
 
+use std::time::Duration;
+
 use super::Core;
 use super::entry::{Entry, Purpose};
 use super::messages::{Effect, Question, Step};
@@ -7,6 +9,7 @@ use super::promises::Promises;
 use super::queue::{Client, Leavers, MAX_EXCHANGES, Request};
 use super::upkeep::TaskEnd;
 use crate::base::queues::Fault;
+use crate::dra::{Recipe, Turn};
 use crate::grants::Acquired;
 use crate::grants::error::{AlreadyHeld, Refusal, StepError};
 use crate::grants::parts::{ClaimPart, Part, VolumePart};
@@ -41,15 +44,21 @@ impl Core {
         for question in &questions {
             self.supply.begin_choice(&question.resource, &name, now);
         }
-        if matches!(request.leavers, Leavers::NotSeenYet) && !request.wants.claims.is_empty() {
-            let leavers = self.grants.leaving_with_resource_claims(now);
-            request.leavers = Leavers::Noted(leavers.map(|entry| entry.grant.name.clone()).collect());
+        request.needs_drivers = entry.grant.needs_drivers();
+        if entry.grant.claims().is_some() {
+            self.line.join(&request);
+            if matches!(request.leavers, Leavers::NotSeenYet) {
+                let leavers = self.grants.leaving_with_resource_claims(now);
+                request.leavers = Leavers::Noted(leavers.map(|entry| entry.grant.name.clone()).collect());
+            }
         }
         self.grants.insert(entry);
 
         let client = request.client.as_ref();
         let wait = client.map(|client| (client.arrived + client.wait).saturating_duration_since(now));
-        let step = Step::Acquire { questions, client: client.map(|client| client.id), wait };
+        let has_leavers = matches!(&request.leavers, Leavers::Noted(names) if !names.is_empty());
+        let turn = Turn { place: request.place, will_wait: has_leavers || wait != Some(Duration::ZERO) };
+        let step = Step::Acquire { questions, client: client.map(|client| client.id), wait, turn };
         self.start(&name, Purpose::Acquire(Box::new(request)), step);
     }
 
@@ -58,7 +67,13 @@ impl Core {
         let Request { name, wants, user, .. } = request;
         let mut parts = Vec::new();
         let mut questions = Vec::new();
+        let mut recipes = Vec::new();
         for (resource, want) in &wants.devices {
+            if let Some(class) = self.supply.class_for(resource, want) {
+                let requests = want.class_requests();
+                recipes.push(Recipe::Class { resource: resource.clone(), class: class.clone(), requests });
+                continue;
+            }
             let named = self.standing.named_devices(resource);
             let (part, question) = self.supply.choose(resource, want, promises.ids(resource), named);
             parts.push(Part::Devices(part));
@@ -69,8 +84,9 @@ impl Core {
             let part = VolumePart::new(name, user.uid, request.is_standing(), &wants.volumes, in_cluster);
             parts.push(Part::Volumes(part));
         }
-        if !wants.claims.is_empty() {
-            parts.push(Part::Claims(ClaimPart::new(name, &wants.claims)));
+        recipes.extend(wants.templates.iter().cloned().map(Recipe::Template));
+        if !wants.claims.is_empty() || !recipes.is_empty() {
+            parts.push(Part::Claims(ClaimPart::new(name, &wants.claims, recipes)));
         }
         (parts, questions)
     }
@@ -87,6 +103,12 @@ impl Core {
         if task.step_failure.as_ref() != Some(&error) {
             task.step_failure = Some(error.clone());
             self.effects.push(Effect::Emit(Event::GrantFailed { name: name.to_owned(), error }));
+        }
+    }
+
+    pub(super) fn note_wait(&mut self, name: &str, reason: String) {
+        if let Some(task) = self.grants.get_mut(name).and_then(|entry| entry.task.as_mut()) {
+            task.awaited = Some(reason);
         }
     }
 
@@ -150,27 +172,42 @@ impl Core {
     fn fail_attempt(&mut self, mut request: Request, error: &StepError, retry_now: bool) {
         let now = self.now.steady;
         // If the grant is still there, a driver has not undone the attempt yet.
-        if let Some(entry) = self.grants.get_mut(&request.name).filter(|it| it.grant.wants.needs_drivers()) {
+        if let Some(entry) = self.grants.get_mut(&request.name).filter(|it| it.grant.needs_drivers()) {
             let error = format!("it is being undone, after this: {error}");
             entry.fault = Some(Fault { error, failures: 0, retry_at: now });
         }
-        let may_pass = matches!(error, StepError::Passing(_));
+        let may_pass = matches!(error, StepError::Passing(_) | StepError::TooFewDevices(_));
         match std::mem::replace(&mut request.leavers, Leavers::Done) {
             Leavers::Noted(names) if may_pass && !names.is_empty() => {
                 // This failure is expected, so it is not announced. It is kept in case the client's time runs out.
                 request.leavers = Leavers::Awaited(names);
                 request.fault = Some(Fault { error: error.to_string(), failures: 0, retry_at: now });
-                return self.queue.add(request);
+                return self.queue.add_at_its_place(request);
             }
             Leavers::Awaited(_) => request.fault = None,
             _ => {}
         }
         request.fault = self.count_failure(&request.name, request.fault.take(), error, retry_now);
         let waits = |client: &Client| may_pass && now < client.arrived + client.wait;
-        if request.client.as_ref().is_none_or(waits) {
-            self.queue.add(request);
-        } else {
-            self.answer(request, Err(Refusal::Failed(error.to_string())));
+        match &request.client {
+            Some(client) if !waits(client) => {
+                let refusal = refusal_after(error, client);
+                self.answer(request, Err(refusal));
+            }
+            _ if self.line.has(request.place) => self.queue.add_at_its_place(request),
+            _ => self.queue.add(request),
         }
+    }
+}
+
+fn refusal_after(error: &StepError, client: &Client) -> Refusal {
+    match error {
+        StepError::TooFewDevices(reason) if client.wait.is_zero() => {
+            // The allocator's advice comes last, and says whether waiting can help.
+            let advises_waiting = reason.rsplit("; ").next().is_some_and(|advice| advice.contains("wait"));
+            Refusal::NoRoom(format!("{reason}{}", if advises_waiting { " (add --wait)" } else { "" }))
+        }
+        StepError::TooFewDevices(reason) => Refusal::NoRoom(format!("gave up waiting: {reason}")),
+        _ => Refusal::Failed(error.to_string()),
     }
 }

@@ -56,6 +56,9 @@ impl Core {
         let mut ahead = Ahead::default();
         let mut due = None;
         for mut request in self.queue.take_all() {
+            if self.line.take_call(request.place) {
+                request.end_rest(now);
+            }
             let choice_ends = self.supply.end_slow_choices(&request.wants, now);
             let is_repeat = ahead.with_name(&request.name).is_some_and(Request::is_standing);
             if request.is_standing() && (is_repeat || !self.standing.is_unmet(&request, &self.grants)) {
@@ -74,7 +77,7 @@ impl Core {
                 Verdict::Wait(deadline) => {
                     due = [deadline, choice_ends, request.resting_until(now)].into_iter().fold(due, earliest);
                     if judge.keeps_devices_for(&request) {
-                        ahead.promises.add(&request.wants, self.supply.stocks());
+                        ahead.promises.add(&request.wants, &self.supply);
                     }
                     request.exchanges = 0;
                     ahead.push(request);
@@ -155,7 +158,7 @@ impl Judge<'_> {
         {
             return Some(Obstacle::TooManyGrants(limit));
         }
-        if let Some(shortage) = self.ahead.promises.shortage(&request.wants, self.supply.stocks()) {
+        if let Some(shortage) = self.ahead.promises.shortage(&request.wants, self.supply) {
             return Some(Obstacle::Shortage(shortage));
         }
         self.leaver(request).cloned().map(Obstacle::Leaver)
@@ -166,7 +169,9 @@ impl Judge<'_> {
         let mut volume_claims = request.wants.volumes.claims().into_iter();
         let with_volume =
             volume_claims.find_map(|claim| self.grants.leaving_with_volume_claim(claim, self.now));
-        if with_volume.is_some() || request.wants.claims.is_empty() || request.is_standing() {
+        let has_resource_claims =
+            !request.wants.claims.is_empty() || matches!(request.leavers, Leavers::Awaited(_));
+        if with_volume.is_some() || !has_resource_claims || request.is_standing() {
             return with_volume;
         }
         let is_awaited = |name| matches!(&request.leavers, Leavers::Awaited(names) if names.contains(name));
@@ -179,7 +184,9 @@ impl Judge<'_> {
     /// Refuses a request whose time is up, or whose user has too many that wait.
     fn let_wait(&self, request: &Request, client: &Client) -> Verdict {
         let deadline = self.deadline(request, client);
-        if deadline <= self.now && matches!(request.leavers, Leavers::Awaited(_)) {
+        let is_mistaken =
+            matches!(request.obstacle, Obstacle::Shortage(Shortage { cause: Cause::NotAClass, .. }));
+        if is_mistaken || (deadline <= self.now && matches!(request.leavers, Leavers::Awaited(_))) {
             return Verdict::Answer(Err(Refusal::Failed(self.reason(request))));
         }
         let error = if deadline <= self.now {
@@ -189,7 +196,12 @@ impl Judge<'_> {
         } else {
             return Verdict::Wait(Some(deadline));
         };
-        Verdict::Answer(Err(Refusal::NoRoom(error)))
+        Verdict::Answer(Err(match &request.obstacle {
+            Obstacle::Shortage(Shortage { resource, .. }) if !self.supply.stocks().contains_key(resource) => {
+                Refusal::NoSuchResource { name: resource.clone(), message: error }
+            }
+            _ => Refusal::NoRoom(error),
+        }))
     }
 
     /// Even a request that would not wait sits out the daemon's own work, such as the release after a `run`.
@@ -205,7 +217,7 @@ impl Judge<'_> {
     fn obstacle_will_pass(&self, request: &Request) -> bool {
         match &request.obstacle {
             Obstacle::Shortage(Shortage { cause: Cause::Choosing, .. }) => true,
-            Obstacle::Shortage(Shortage { cause: Cause::NoPlugin, .. }) => false,
+            Obstacle::Shortage(Shortage { cause: Cause::NoPlugin | Cause::NotAClass, .. }) => false,
             Obstacle::Shortage(Shortage { resource, .. }) => {
                 let mut holders = self.supply.stocks()[resource].shares().keys();
                 holders.any(|name| self.grants.is_leaving(name, self.now) || self.is_only_trying(name))
@@ -252,6 +264,10 @@ impl Judge<'_> {
 
     fn reason(&self, request: &Request) -> String {
         match &request.fault {
+            // What it has asked for has gone since its latest attempt.
+            Some(_) if matches!(request.obstacle, Obstacle::Shortage(_)) => {
+                self.report().reason_to_wait(request)
+            }
             // Its time may run out while a failed attempt is being undone.
             Some(fault) => fault.error.clone(),
             None => self.report().reason_to_wait(self.ahead.with_name(&request.name).unwrap_or(request)),

@@ -52,6 +52,8 @@ pub struct TaskInFlight {
     pub retry_hints: u64,
     /// Why it is repeating a driver's step.
     pub step_failure: Option<String>,
+    /// What it has had to wait for.
+    pub awaited: Option<String>,
 }
 
 /// Who waits for a task.
@@ -183,6 +185,11 @@ impl Entry {
             (Phase::Held, _) if self.spec.is_some() && !self.has_lost_a_part => GrantState::Ready,
             (Phase::Held, _) => GrantState::Preparing,
         }
+    }
+
+    /// Unlike [`Self::is_leaving`], this changes only when the entry does.
+    pub fn may_be_leaving(&self) -> bool {
+        self.state() == GrantState::Releasing || self.job_is_in_doubt()
     }
 
     /// Whether what it holds will be free in a moment.

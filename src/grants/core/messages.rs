@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::queue::Request;
 use crate::base::linux::acl::Guest;
-use crate::dra::DeviceId;
+use crate::dra::{ClassNames, DeviceId, Turn};
 use crate::grants::Acquired;
 use crate::grants::allocation::LoosePath;
 use crate::grants::error::{Refusal, StepError};
@@ -56,6 +56,9 @@ pub enum Input {
         name: String,
         health: Option<Arc<HashMap<DeviceId, bool>>>,
     },
+    DeviceClasses(ClassNames),
+    /// The request with this place in the line for DRA devices might now be met.
+    Called(u64),
     /// What has failed for want of a claim, a volume or a driver might now succeed.
     RetryHint,
     Redeclare {
@@ -70,6 +73,8 @@ pub enum Input {
     },
     /// The task in flight is repeating a driver's step, which has failed with this error.
     Repeating(String, String),
+    /// The task in flight waits for this, which is no failure.
+    Waiting(String, String),
     /// The task in flight has given the devices back, and goes on with the other parts.
     DevicesFreed(String),
     Done(String, Box<Outcome>),
@@ -107,6 +112,8 @@ pub enum Effect {
     },
     /// It must end in one [`Input::Surveyed`].
     Survey(SurveyPlan),
+    /// The request with this place no longer waits for DRA devices, so none are to be kept for it.
+    LeaveLine(u64),
     Emit(Event),
     /// A line for the log.
     Debug(String),
@@ -170,6 +177,7 @@ pub enum Step {
         questions: Vec<Question>,
         client: Option<ClientId>,
         wait: Option<Duration>,
+        turn: Turn,
     },
     StartContainer(Container),
     Release {

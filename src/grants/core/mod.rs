@@ -6,11 +6,13 @@
 //! - Nothing is taken from a process that still runs, unless the release is forced.
 //! - Each client gets exactly one answer.
 //!
-//! The state is in four pieces, which know nothing of each other: [`Table`], [`Supply`], [`Queue`] and [`Standing`].
+//! The state is in five pieces, which know nothing of each other: [`Table`], [`Supply`], [`Queue`], [`Line`] and
+//! [`Standing`].
 
 mod acquire;
 mod admission;
 mod entry;
+mod line;
 mod messages;
 mod numa;
 mod orders;
@@ -42,6 +44,7 @@ use crate::dra::DeviceId;
 use crate::plugins::devices::{PluginOptions, Resource};
 use crate::storage::objects::Key;
 use crate::views::GrantView;
+use line::Line;
 use queue::Queue;
 use report::Report;
 use standing::Standing;
@@ -70,6 +73,7 @@ pub struct Core {
     grants: Table,
     supply: Supply,
     queue: Queue,
+    line: Line,
     standing: Standing,
     ticks: Ticks,
     /// Who waits for the releases of the grants with a volume claim.
@@ -87,6 +91,7 @@ impl Core {
             grants: Table::default(),
             supply: Supply::default(),
             queue: Queue::default(),
+            line: Line::default(),
             standing: Standing::new(settings.daemon_user.clone()),
             ticks: Ticks::new(settings.period),
             release_waiters: Vec::new(),
@@ -107,6 +112,8 @@ impl Core {
             self.tick();
         }
         self.serve_queue();
+        self.tidy_line();
+        self.grants.forget_those_that_stay();
         self.answer_release_waiters();
         for (name, expires_at) in self.supply.take_unused() {
             self.effects.push(Effect::ResourceUnused { name, expires_at });
@@ -147,10 +154,13 @@ impl Core {
             Input::ProcessEnded(name, watch) => self.note_exit(&name, watch),
             Input::Resource { name, resource, plugin } => self.note_resource(name, resource, plugin),
             Input::DraDriver { name, health } => self.note_dra_driver(&name, health),
+            Input::DeviceClasses(names) => self.supply.update_classes(names),
+            Input::Called(place) => self.line.call(place),
             Input::RetryHint => self.retry_what_needs_drivers(),
             Input::Redeclare { standing, control_group } => self.redeclare(standing, control_group),
             Input::Preferred { grant, resource, ids } => self.settle_choice(grant, &resource, ids),
             Input::Repeating(name, error) => self.note_repetition(&name, error),
+            Input::Waiting(name, reason) => self.note_wait(&name, reason),
             Input::DevicesFreed(name) => self.free_devices(&name),
             Input::Done(name, outcome) => self.finish(&name, *outcome),
             Input::FromHooks { grant, id, news } => self.note_hooks(&grant, id, news),
@@ -189,9 +199,7 @@ impl Core {
     fn retry_what_needs_drivers(&mut self) {
         self.retry_hints += 1;
         self.queue.retry_what_needs_drivers(self.now.steady);
-        for name in
-            self.grants.names_where(|entry| entry.grant.wants.needs_drivers() && entry.fault.is_some())
-        {
+        for name in self.grants.names_where(|entry| entry.grant.needs_drivers() && entry.fault.is_some()) {
             if let Some(fault) = self.grants.get_mut(&name).and_then(|entry| entry.fault.as_mut()) {
                 fault.retry_at = self.now.steady;
             }

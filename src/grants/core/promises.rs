@@ -5,8 +5,10 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::stock::{Stock, Stocks};
+use super::stock::Stock;
+use super::supply::Supply;
 use crate::base::text::{listed, nearest};
+use crate::dra::is_class_name;
 use crate::grants::wants::{Want, Wants};
 use crate::plugins::devices::no_plugin;
 use crate::views::Health;
@@ -20,6 +22,8 @@ pub struct Shortage {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cause {
     NoPlugin,
+    /// `--where` was given for a plugin's resource.
+    NotAClass,
     /// A device that was asked for by its ID.
     Device(String),
     TooFew {
@@ -41,18 +45,25 @@ impl Promises {
     }
 
     /// The most lasting reason, if any, why `wants` cannot be met now.
-    pub fn shortage(&self, wants: &Wants, stocks: &Stocks) -> Option<Shortage> {
-        let shortages = wants.devices.iter().filter_map(|(resource, want)| {
+    pub fn shortage(&self, wants: &Wants, supply: &Supply) -> Option<Shortage> {
+        let shortages = supply.for_plugins(wants).filter_map(|(resource, want)| {
             Some(Shortage {
-                cause: self.cause(resource, want, stocks.get(resource))?,
+                cause: self.cause(resource, want, supply.stocks().get(resource))?,
                 resource: resource.clone(),
             })
         });
-        shortages
-            .min_by_key(|shortage| (shortage.cause != Cause::NoPlugin, shortage.cause == Cause::Choosing))
+        shortages.min_by_key(|shortage| match shortage.cause {
+            Cause::NotAClass => 0,
+            Cause::NoPlugin => 1,
+            Cause::Device(_) | Cause::TooFew { .. } => 2,
+            Cause::Choosing => 3,
+        })
     }
 
     fn cause(&self, resource: &str, want: &Want, stock: Option<&Stock>) -> Option<Cause> {
+        if stock.is_some() && !want.narrowed.is_empty() {
+            return Some(Cause::NotAClass);
+        }
         let Some(stock) = stock.filter(|stock| stock.resource().is_some_and(|resource| resource.is_active()))
         else {
             return Some(Cause::NoPlugin);
@@ -68,11 +79,12 @@ impl Promises {
     }
 
     /// Promises devices to a request that goes on waiting.
-    pub fn add(&mut self, wants: &Wants, stocks: &Stocks) {
-        let possible = wants.devices.iter().map(|(resource, want)| {
-            Some((resource, want, stocks.get(resource).filter(|stock| stock.could_meet(want))?))
-        });
-        for (resource, want, stock) in possible.collect::<Option<Vec<_>>>().unwrap_or_default() {
+    pub fn add(&mut self, wants: &Wants, supply: &Supply) {
+        if !supply.could_meet(wants) {
+            return;
+        }
+        for (resource, want) in supply.for_plugins(wants) {
+            let Some(stock) = supply.stocks().get(resource) else { continue };
             let promise = self.0.entry(resource.clone()).or_default();
             promise.count += want.count;
             promise.ids.extend(want.ids.iter().filter(|id| stock.is_free(id)).cloned());
@@ -82,18 +94,20 @@ impl Promises {
 
 impl Shortage {
     /// `holder` describes a grant, given its name.
-    pub fn explain(&self, stocks: &Stocks, holder: impl Fn(&str) -> String) -> String {
+    pub fn explain(&self, supply: &Supply, holder: impl Fn(&str) -> String) -> String {
         let resource = &self.resource;
-        let Some(stock) = stocks.get(resource) else {
-            return match nearest(resource, stocks.keys()) {
-                Some(other) => format!("there is no resource {resource}; did you mean {other}?"),
-                None => format!(
-                    "there is no resource {resource}; start its plugin, or see `nodeplug get devices`"
-                ),
-            };
-        };
+        let Some(stock) = supply.stocks().get(resource) else { return explain_unknown(resource, supply) };
         match &self.cause {
-            Cause::NoPlugin => no_plugin(resource),
+            Cause::NoPlugin => match supply.classes().resolve(resource) {
+                Some(class) => {
+                    format!("{}; or ask for the device class {class} by that name", no_plugin(resource))
+                }
+                None => no_plugin(resource),
+            },
+            Cause::NotAClass => format!(
+                "{resource} is a device plugin's resource, whose devices have no attributes for --where; name a \
+                 device class, or choose with --device-id"
+            ),
             Cause::Choosing => {
                 format!("the plugin of {resource} has yet to answer GetPreferredAllocation; check its log")
             }
@@ -133,21 +147,36 @@ impl Shortage {
     }
 }
 
+fn explain_unknown(name: &str, supply: &Supply) -> String {
+    if supply.classes().resolve(name).is_some() {
+        return format!("{name} is a device class, which takes no --device-id; use --device with --where");
+    }
+    let (kind, advice) = match is_class_name(name) {
+        true => ("device class", "make it with `nodeplug apply -f`, or see `nodeplug get deviceclasses`"),
+        false => ("resource", "start its plugin, or see `nodeplug get devices`"),
+    };
+    match nearest(name, supply.stocks().keys().chain(supply.classes().names())) {
+        Some(other) => format!("there is no {kind} {name}; did you mean {other}?"),
+        None => format!("there is no {kind} {name}; {advice}"),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::dra::ClassNames;
     use crate::grants::parse_standing;
     use crate::plugins::devices::Resource;
 
     #[test]
     fn a_request_gets_what_those_ahead_do_not_need() {
         // Of x/gpu, a is held, b, c and d are free, and e is unhealthy.
-        let mut stocks = Stocks::new();
-        let stock = stocks.entry("x/gpu".to_owned()).or_default();
-        stock.update(Some(Resource::of_letters("abcdE")));
-        stock.take("a", "job", false);
+        let mut supply = Supply::default();
+        supply.update_resource("x/gpu", Some(Resource::of_letters("abcdE")), None);
+        supply.update_classes(ClassNames::of([("fpga", "x/fpga"), ("shadowed", "x/gpu")]));
+        supply.stock_mut("x/gpu").take("a", "job", false);
         let wants = |text: &str| parse_standing(&format!("g,{text}")).unwrap().1;
-        let cases: [(&[&str], &str, &str); 13] = [
+        let cases: [(&[&str], &str, &str); 19] = [
             (&[], "device=x/gpu=3", ""),
             (
                 &[],
@@ -155,6 +184,12 @@ mod tests {
                 "x/gpu has 3 of 5 devices free, with 4 asked for; 1 unhealthy; 1 held by job",
             ),
             (&[], "device=x/gpus", "did you mean x/gpu?"),
+            (&[], "device=fgpa", "did you mean fpga?"),
+            (&[], "device=fpga=9,device=x/fpga=9,where=a,device=x/gpu", ""),
+            (&[], "device-id=x/fpga=a", "--where"),
+            (&[], "device=x/gpu,where=a,device=x/nic", "a device plugin's resource"),
+            (&["device=x/gpu=4,device=fpga"], "device=x/gpu=1", "3 promised"),
+            (&["device=x/gpu=4,where=a"], "device=x/gpu=3", ""),
             (&[], "device-id=x/gpu=a", "held by job"),
             (&[], "device-id=x/gpu=e", "unhealthy"),
             (&[], "device-id=x/gpu=z", "no device \"z\""),
@@ -173,11 +208,11 @@ mod tests {
         for (ahead, request, want) in cases {
             let mut promises = Promises::default();
             for waiting in ahead {
-                promises.add(&wants(waiting), &stocks);
+                promises.add(&wants(waiting), &supply);
             }
             let got = promises
-                .shortage(&wants(request), &stocks)
-                .map(|shortage| shortage.explain(&stocks, str::to_owned));
+                .shortage(&wants(request), &supply)
+                .map(|shortage| shortage.explain(&supply, str::to_owned));
             assert!(
                 got.as_ref().map_or(want.is_empty(), |got| !want.is_empty() && got.contains(want)),
                 "{request} behind {ahead:?}: {got:?}"

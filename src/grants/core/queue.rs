@@ -1,7 +1,7 @@
 //! The requests that wait for a grant.
 //!
 //! Invariant: they are in the order in which they are to be served. That is the order of arrival, except that
-//! standing grants come first, and that a request keeps its place when it needs other devices.
+//! standing grants come first, and that a request keeps its place when it needs other devices or waits for DRA devices.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -16,6 +16,9 @@ use crate::workloads::jobs::Process;
 
 /// How often in a row a request gets other devices, after its own have turned out to be held under other names.
 pub const MAX_EXCHANGES: u32 = 256;
+
+/// The places of standing grants are below this, and those of clients above.
+const FIRST_PLACE_OF_A_CLIENT: u64 = 1 << 62;
 
 pub struct Client {
     pub id: ClientId,
@@ -32,6 +35,10 @@ pub struct Request {
     pub since: Timestamp,
     /// A standing grant has none, and never gives up.
     pub client: Option<Client>,
+    /// A request with a lower place is served first. It is 0 until the request is in the queue.
+    pub(super) place: u64,
+    /// Whether the latest attempt had volumes or resource claims.
+    pub(super) needs_drivers: bool,
     /// Why the latest attempt has failed.
     pub(super) fault: Option<Fault<String>>,
     pub(super) obstacle: Obstacle,
@@ -74,6 +81,8 @@ impl Request {
             user,
             since,
             client,
+            place: 0,
+            needs_drivers: false,
             fault: None,
             obstacle: Obstacle::SameGrant,
             exchanges: 0,
@@ -89,6 +98,12 @@ impl Request {
         Some(self.client.as_ref()?.command?.process)
     }
 
+    pub(super) fn end_rest(&mut self, now: Instant) {
+        if let Some(fault) = &mut self.fault {
+            fault.retry_at = now;
+        }
+    }
+
     /// When its rest after a failure ends, if it is resting.
     pub(super) fn resting_until(&self, now: Instant) -> Option<Instant> {
         self.fault.as_ref().filter(|fault| fault.is_resting(now)).map(|fault| fault.retry_at)
@@ -98,6 +113,7 @@ impl Request {
 #[derive(Default)]
 pub struct Queue {
     requests: VecDeque<Request>,
+    places_given: u64,
     /// Whether a client has come since the queue was last served.
     has_arrivals: bool,
     /// When a request next runs out of time, or may be tried again.
@@ -106,11 +122,29 @@ pub struct Queue {
 
 impl Queue {
     pub fn add(&mut self, request: Request) {
+        let request = self.with_place(request);
         self.requests.push_back(request);
         self.has_arrivals = true;
     }
 
+    /// Puts a request back ahead of those that came after it.
+    pub fn add_at_its_place(&mut self, request: Request) {
+        let position = self.requests.iter().take_while(|other| other.place < request.place).count();
+        self.requests.insert(position, request);
+        self.has_arrivals = true;
+    }
+
+    fn with_place(&mut self, mut request: Request) -> Request {
+        if request.place == 0 {
+            self.places_given += 1;
+            request.place =
+                self.places_given + if request.is_standing() { 0 } else { FIRST_PLACE_OF_A_CLIENT };
+        }
+        request
+    }
+
     pub fn add_first(&mut self, request: Request) {
+        let request = self.with_place(request);
         self.requests.push_front(request);
     }
 
@@ -118,7 +152,10 @@ impl Queue {
     pub fn add_standing(&mut self, requests: Vec<Request>) {
         let standing = self.requests.iter().take_while(|request| request.is_standing()).count();
         let mut rest = self.requests.split_off(standing);
-        self.requests.extend(requests);
+        for request in requests {
+            let request = self.with_place(request);
+            self.requests.push_back(request);
+        }
         self.requests.append(&mut rest);
     }
 
@@ -144,9 +181,8 @@ impl Queue {
     }
 
     pub fn retry_what_needs_drivers(&mut self, now: Instant) {
-        let concerned = self.requests.iter_mut().filter(|request| request.wants.needs_drivers());
-        for fault in concerned.filter_map(|request| request.fault.as_mut()) {
-            fault.retry_at = now;
+        for request in self.requests.iter_mut().filter(|request| request.needs_drivers) {
+            request.end_rest(now);
         }
     }
 

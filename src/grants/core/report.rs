@@ -106,6 +106,7 @@ impl Report<'_> {
                 .supply
                 .trouble(&entry.grant)
                 .or(error)
+                .or_else(|| entry.task.as_ref()?.awaited.clone())
                 .or_else(|| Some("it is being prepared".to_owned())),
         }
     }
@@ -114,7 +115,7 @@ impl Report<'_> {
         let name = &request.name;
         match (&request.obstacle, &request.fault) {
             (Obstacle::Shortage(shortage), _) => {
-                shortage.explain(self.supply.stocks(), |holder| self.describe_holder(holder))
+                shortage.explain(self.supply, |holder| self.describe_holder(holder))
             }
             (Obstacle::TooManyGrants(limit), _) => format!("{limit}; release some"),
             (Obstacle::Leaver(grant), _) => {
@@ -143,7 +144,7 @@ impl Report<'_> {
             return result.map(|()| None).map_err(|error| Refusal::Failed(error.to_string()));
         };
         if let Err(error) = result {
-            let needs_drivers = entry.grant.wants.needs_drivers();
+            let needs_drivers = entry.grant.needs_drivers();
             let way_out = if needs_drivers { ". If the driver is gone for good, add --abandon" } else { "" };
             let error =
                 format!("{name} is not wholly released yet, and that will be retried: {error}{way_out}");
@@ -159,7 +160,8 @@ impl Report<'_> {
                 "{name} keeps its devices {first}until the hook {hooks} has succeeded{trouble}"
             )));
         }
-        let kept = match (entry.grant.has_devices(), entry.grant.wants.has_volumes()) {
+        let has_devices = entry.grant.has_devices() || entry.grant.claims().is_some();
+        let kept = match (has_devices, entry.grant.wants.has_volumes()) {
             (_, false) => "devices",
             (true, true) => "devices and volumes",
             (false, true) => "volumes",
@@ -215,10 +217,14 @@ impl Report<'_> {
 }
 
 fn bare_view(name: &str, user: &User, wants: &Wants, since: Timestamp) -> GrantView {
-    let request = wants.devices.iter().map(|(resource, want)| WantView {
-        resource: resource.clone(),
-        count: want.count,
-        ids: want.ids.iter().cloned().collect(),
+    let request = wants.devices.iter().flat_map(|(resource, want)| {
+        let view = |count, ids, selectors| WantView { resource: resource.clone(), count, ids, selectors };
+        let has_plain = want.count > 0 || !want.ids.is_empty();
+        let plain = has_plain.then(|| view(want.count, want.ids.iter().cloned().collect(), Vec::new()));
+        let narrowed = want.narrowed.iter();
+        let narrowed =
+            narrowed.map(move |it| view(it.count, Vec::new(), it.selectors.iter().cloned().collect()));
+        plain.into_iter().chain(narrowed)
     });
     GrantView {
         name: name.to_owned(),
@@ -232,6 +238,7 @@ fn bare_view(name: &str, user: &User, wants: &Wants, since: Timestamp) -> GrantV
         devices: Vec::new(),
         volumes: volume_views(&wants.volumes, None),
         resource_claims: resource_claim_views(&wants.claims, None, |_| Health::Unknown),
+        claim_templates: wants.templates.iter().map(ToString::to_string).collect(),
         fs_group: wants.volumes.group,
         pid: None,
         containers: Vec::new(),

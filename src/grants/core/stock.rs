@@ -229,7 +229,7 @@ mod tests {
                     _ => drop(stock.take(&id, &grant, false)),
                 }
                 let free: Vec<_> = ["a", "b", "c", "d"].into_iter().filter(|id| stock.is_free(id)).collect();
-                let all = Want { count: stock.free(), ids: BTreeSet::new() };
+                let all = Want { count: stock.free(), ..Want::default() };
                 prop_assert_eq!(stock.choose(&all, &BTreeSet::new(), false).ids, free);
                 prop_assert_eq!(stock.shares().values().sum::<usize>(), stock.holders().len());
             }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::messages::Question;
 use super::stock::{Chooser, Stock, Stocks};
 use crate::base::text::listed;
-use crate::dra::{DeviceId, no_driver};
+use crate::dra::{ClassNames, DeviceId, no_driver};
 use crate::grants::parts::{DevicePart, HeldDevices};
 use crate::grants::record::{Grant, Phase};
 use crate::grants::wants::{Want, Wants};
@@ -27,6 +27,7 @@ pub struct Supply {
     plugins: HashMap<String, PluginOptions>,
     /// For each DRA driver that is running, whether the devices that it has reported on are healthy.
     dra_drivers: HashMap<String, Arc<HashMap<DeviceId, bool>>>,
+    classes: ClassNames,
     /// By grant, the pairs of resource and ID that are booked for it because they lead to its device files.
     aliases: HashMap<String, Vec<(String, String)>>,
     /// The resources that have lost their plugin or a holder since [`Self::take_unused`].
@@ -42,6 +43,36 @@ pub struct ResourceChange {
 impl Supply {
     pub fn stocks(&self) -> &Stocks {
         &self.stocks
+    }
+
+    #[cfg(test)]
+    pub fn stock_mut(&mut self, resource: &str) -> &mut Stock {
+        self.stocks.entry(resource.to_owned()).or_default()
+    }
+
+    pub fn classes(&self) -> &ClassNames {
+        &self.classes
+    }
+
+    pub fn update_classes(&mut self, classes: ClassNames) {
+        self.classes = classes;
+    }
+
+    /// The DeviceClass that is to meet `want`. A plugin's resource of that name wins, even while its plugin is away.
+    pub fn class_for(&self, name: &str, want: &Want) -> Option<&String> {
+        self.classes.resolve(name).filter(|_| want.ids.is_empty() && !self.stocks.contains_key(name))
+    }
+
+    /// Those of the wants that are left to device plugins, by resource.
+    pub fn for_plugins<'a>(&self, wants: &'a Wants) -> impl Iterator<Item = (&'a String, &'a Want)> {
+        wants.devices.iter().filter(|(name, want)| self.class_for(name, want).is_none())
+    }
+
+    /// Whether releases could ever satisfy what `wants` asks of device plugins.
+    pub fn could_meet(&self, wants: &Wants) -> bool {
+        self.for_plugins(wants).all(|(resource, want)| {
+            want.narrowed.is_empty() && self.stocks.get(resource).is_some_and(|stock| stock.could_meet(want))
+        })
     }
 
     /// For a resource from before the daemon's start, so that a request is told to start its plugin.

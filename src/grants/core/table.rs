@@ -1,8 +1,9 @@
 //! The grants, by name.
 //!
-//! Invariant: the tally counts each grant once, for its user.
+//! Invariant: the tally counts each grant once, for its user. A grant with resource claims that is leaving is among
+//! the `maybe_leaving`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use super::entry::Entry;
@@ -14,12 +15,16 @@ use crate::storage::objects::Key;
 pub struct Table {
     entries: BTreeMap<String, Entry>,
     tally: Tally,
+    /// The grants with resource claims that are being released, or have changed in this step. With these, a request
+    /// need not look at every grant.
+    maybe_leaving: BTreeSet<String>,
 }
 
 impl Table {
     /// No grant may have its name.
     pub fn insert(&mut self, entry: Entry) {
         self.tally.add(entry.grant.user.uid);
+        self.maybe_leaving.extend(entry.grant.claims().map(|_| entry.grant.name.clone()));
         self.entries.insert(entry.grant.name.clone(), entry);
     }
 
@@ -34,7 +39,14 @@ impl Table {
     }
 
     pub fn get_mut(&mut self, name: &str) -> Option<&mut Entry> {
-        self.entries.get_mut(name)
+        let entry = self.entries.get_mut(name)?;
+        self.maybe_leaving.extend(entry.grant.claims().map(|_| name.to_owned()));
+        Some(entry)
+    }
+
+    /// Call it at the end of each step.
+    pub fn forget_those_that_stay(&mut self) {
+        self.maybe_leaving.retain(|name| self.entries.get(name).is_some_and(Entry::may_be_leaving));
     }
 
     /// For news that may be late, and so about an earlier grant of this name.
@@ -70,7 +82,8 @@ impl Table {
 
     /// The grants that have resource claims, and will be gone in a moment.
     pub fn leaving_with_resource_claims(&self, now: Instant) -> impl Iterator<Item = &Entry> {
-        self.iter().filter(move |entry| entry.grant.claims().is_some() && entry.is_leaving(now))
+        let entries = self.maybe_leaving.iter().filter_map(|name| self.get(name));
+        entries.filter(move |entry| entry.grant.claims().is_some() && entry.is_leaving(now))
     }
 
     /// The limit, in words, that keeps this user from having one more grant.

@@ -67,7 +67,13 @@ impl Core {
             entry.spec_is_stale = false;
         }
         let retry_hints = self.retry_hints;
-        entry.task = Some(TaskInFlight { purpose, is_cancelled: false, retry_hints, step_failure: None });
+        entry.task = Some(TaskInFlight {
+            purpose,
+            is_cancelled: false,
+            retry_hints,
+            step_failure: None,
+            awaited: None,
+        });
 
         let Some(entry) = self.grants.get(name) else { return };
         let summary = is_release.then(|| self.report().summary_for_hooks(&entry.grant));
@@ -97,7 +103,7 @@ impl Core {
         let Some(TaskInFlight { mut purpose, is_cancelled, retry_hints, .. }) = entry.task.take() else {
             return;
         };
-        let is_outdated = entry.grant.wants.needs_drivers() && retry_hints != self.retry_hints;
+        let is_outdated = entry.grant.needs_drivers() && retry_hints != self.retry_hints;
         let is_gone = progress.as_ref().is_some_and(|progress| progress.is_gone);
 
         if result.is_ok() && progress.as_ref().is_some_and(|progress| progress.awaits_hooks) {
@@ -163,7 +169,9 @@ impl Core {
         retry_now: bool,
     ) -> Option<Fault<String>> {
         let now = self.now.steady;
-        if Fault::record(&mut fault, error.to_string(), RETRIES, now) {
+        let is_new = Fault::record(&mut fault, error.to_string(), RETRIES, now);
+        // A shortage of a plugin's devices makes no event either.
+        if is_new && !matches!(error, StepError::TooFewDevices(_)) {
             self.effects
                 .push(Effect::Emit(Event::GrantFailed { name: name.to_owned(), error: error.to_string() }));
         }
@@ -208,7 +216,7 @@ impl Core {
                 entry.stop_waiting();
                 // The task in flight may be waiting for a slow driver. A new one frees the devices first.
                 let is_releasing = entry.state() == GrantState::Releasing;
-                if is_releasing && entry.grant.wants.needs_drivers() && entry.grant.has_devices() {
+                if is_releasing && entry.grant.needs_drivers() && entry.grant.has_devices() {
                     self.cancel(name);
                 }
                 self.advance(name);

@@ -305,6 +305,7 @@ impl Owner {
                     move |survey| tell(&inbox, Message::Surveyed(survey.ok().flatten())),
                 );
             }
+            Effect::LeaveLine(place) => self.peers.claims.leave_line(place),
             Effect::Emit(event) => self.peers.events.emit(event),
             Effect::Debug(line) => log::debug!("{line}"),
             Effect::StoreResource { name, exists } => self.context.store.note_resource(&name, exists),
@@ -321,6 +322,8 @@ impl Owner {
 fn dra_input(update: dra::Update) -> Input {
     match update {
         dra::Update::Driver(name, health) => Input::DraDriver { name, health },
+        dra::Update::Classes(names) => Input::DeviceClasses(names),
+        dra::Update::Called(place) => Input::Called(place),
         dra::Update::RetryHint => Input::RetryHint,
     }
 }

@@ -18,6 +18,7 @@ impl Owner {
         for grant in stored.grants {
             self.take_up(grant, mounts.as_ref())?;
         }
+        self.peers.claims.begin_cleaning_up();
         for resource in stored.resources {
             self.peers.devices.remember(resource);
         }

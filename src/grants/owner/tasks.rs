@@ -50,6 +50,10 @@ impl Reporter {
         tell(&self.inbox, Message::Input(Input::Repeating(self.grant.clone(), error)));
     }
 
+    pub fn note_wait(&self, reason: String) {
+        tell(&self.inbox, Message::Input(Input::Waiting(self.grant.clone(), reason)));
+    }
+
     pub fn note_freed_devices(&self) {
         tell(&self.inbox, Message::Input(Input::DevicesFreed(self.grant.clone())));
     }
@@ -99,8 +103,7 @@ impl Owner {
             }
             _ => None,
         };
-        let pool =
-            if subject.grant.wants.needs_drivers() { &self.peers.storage_pool } else { &self.peers.pool };
+        let pool = if subject.grant.needs_drivers() { &self.peers.storage_pool } else { &self.peers.pool };
         let mut task = Box::new(self.new_task(subject, cancel));
         let inbox = self.inbox.clone();
         pool.run(

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::allocation::Allocation;
 use crate::base::threads::Cancel;
-use crate::dra::Claims;
+use crate::dra::{Claims, Turn};
 use crate::plugins::devices::{Allocator, no_plugin};
 use crate::rpc::CallError;
 use crate::storage::volumes::mount_table;
@@ -115,13 +115,13 @@ impl Part {
 
     /// Binds the volume claims or reserves the resource claims. This comes before the grant is stored, so a request
     /// that waits for a claim costs no commit and no Allocate.
-    pub fn reserve(&mut self, plugins: &Plugins) -> Result<()> {
+    pub fn reserve(&mut self, plugins: &Plugins, turn: Turn) -> Result<()> {
         match self {
             Self::Devices(_) => {}
             Self::Volumes(part) => {
                 part.bind(&plugins.storage, &plugins.cancel)?;
             }
-            Self::Claims(part) => part.reserve(&plugins.claims, &plugins.cancel)?,
+            Self::Claims(part) => part.reserve(&plugins.claims, turn, &plugins.cancel)?,
         }
         Ok(())
     }

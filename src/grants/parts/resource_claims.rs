@@ -1,12 +1,17 @@
 //! The part of a grant that holds its resource claims.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::UndoOptions;
 use crate::base::threads::Cancel;
-use crate::dra::{ClaimKey, Claims, Consumer, DeviceId, PreparedDevice, Reserved};
+use crate::dra::{
+    ClaimKey, Claims, Consumer, DeviceId, Generated, Order, PreparedDevice, Recipe, ReserveError, Reserved,
+    TooFewDevices, Turn,
+};
 use crate::kube::new_uid;
 use crate::rpc::Failure;
 use crate::views::{ClaimDeviceView, Health, ResourceClaimView};
@@ -14,27 +19,64 @@ use crate::views::{ClaimDeviceView, Health, ResourceClaimView};
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ClaimPart {
     pub consumer: Consumer,
+    /// The resource claims that were named, and then the generated ones.
     pub wants: Vec<ClaimKey>,
+    /// The resource claims that are made for this grant, and deleted with it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    generated: Vec<Generated>,
     /// This and `prepared` are either empty, or have an entry for each of `wants`.
     reserved: Vec<Reserved>,
     prepared: Vec<Vec<PreparedDevice>>,
 }
 
 impl ClaimPart {
-    pub fn new(grant: &str, wants: &BTreeSet<ClaimKey>) -> Self {
+    pub fn new(grant: &str, named: &BTreeSet<ClaimKey>, recipes: Vec<Recipe>) -> Self {
         let consumer = Consumer { uid: new_uid(), name: grant.to_owned() };
-        Self { consumer, wants: wants.iter().cloned().collect(), reserved: Vec::new(), prepared: Vec::new() }
+        let generated: Vec<_> = recipes.into_iter().map(|recipe| Generated::new(grant, recipe)).collect();
+        let wants = named.iter().chain(generated.iter().map(|generated| &generated.key)).cloned().collect();
+        Self { consumer, wants, generated, reserved: Vec::new(), prepared: Vec::new() }
     }
 
-    /// Reserves the resource claims. This needs no record, since a reservation that no grant accounts for is taken
-    /// back.
-    pub fn reserve(&mut self, claims: &Claims, cancel: &Cancel) -> Result<(), Failure> {
-        self.reserved = claims.reserve(&self.consumer, self.wants.clone(), cancel)?;
+    /// Makes and reserves the resource claims. This needs no record, since a reservation or a generated resource
+    /// claim that no grant accounts for is taken back.
+    pub fn reserve(&mut self, claims: &Claims, turn: Turn, cancel: &Cancel) -> Result<()> {
+        let order = Order {
+            consumer: self.consumer.clone(),
+            claims: self.wants.clone(),
+            generated: self.generated.clone(),
+            turn,
+        };
+        self.reserved = claims.reserve(order, cancel).map_err(|error| match error {
+            ReserveError::TooFewDevices(reason) if self.has_only_classes() => {
+                TooFewDevices(self.reword(reason)).into()
+            }
+            ReserveError::TooFewDevices(reason) => Failure::postponed(self.reword(reason)).into(),
+            ReserveError::Failed(failure) => anyhow::Error::from(self.reworded(failure)),
+        })?;
         Ok(())
     }
 
+    fn has_only_classes(&self) -> bool {
+        self.wants.iter().all(|claim| self.recipe_of(claim).and_then(Recipe::resource).is_some())
+    }
+
+    /// Waits until the devices' binding conditions are met. `wait` is the time that the request has left, and
+    /// `on_wait` is told what is lacking.
+    pub fn await_binding(
+        &self,
+        claims: &Claims,
+        wait: Option<Duration>,
+        cancel: &Cancel,
+        on_wait: impl Fn(String),
+    ) -> Result<(), Failure> {
+        let bound =
+            claims.await_binding(self.wants.clone(), wait, cancel, |reason| on_wait(self.reword(reason)));
+        bound.map_err(|failure| self.reworded(failure))
+    }
+
     pub fn prepare(&mut self, claims: &Claims, cancel: &Cancel) -> Result<(), Failure> {
-        self.prepared = claims.prepare(&self.consumer, self.reserved.clone(), cancel)?;
+        let prepared = claims.prepare(&self.consumer, self.reserved.clone(), cancel);
+        self.prepared = prepared.map_err(|failure| self.reworded(failure))?;
         Ok(())
     }
 
@@ -46,21 +88,38 @@ impl ClaimPart {
     ) -> Result<(), Failure> {
         // Without a reservation no driver has heard of the grant, so the grant need not wait in any driver's queue.
         if !self.reserved.is_empty() {
-            claims.unprepare(
-                &self.consumer,
-                self.wants.clone(),
-                options.abandon,
-                cancel,
-                options.deadline,
-            )?;
+            let UndoOptions { abandon, deadline, .. } = options;
+            let unprepared = claims.unprepare(&self.consumer, self.wants.clone(), abandon, cancel, deadline);
+            unprepared.map_err(|failure| self.reworded(failure))?;
         }
-        claims.release(&self.consumer, !options.is_rollback);
+        claims.release(&self.consumer);
         self.prepared.clear();
         Ok(())
     }
 
     pub fn devices(&self) -> impl Iterator<Item = &DeviceId> {
         self.reserved.iter().flat_map(|claim| &claim.devices)
+    }
+
+    /// For each name of a DeviceClass that was asked for, the IDs of its devices.
+    pub fn ids_by_class(&self) -> impl Iterator<Item = (&String, Vec<String>)> {
+        self.reserved.iter().filter_map(|claim| {
+            let name = self.recipe_of(&claim.key)?.resource()?;
+            Some((name, claim.devices.iter().map(DeviceId::label).collect()))
+        })
+    }
+
+    fn recipe_of(&self, claim: &ClaimKey) -> Option<&Recipe> {
+        self.generated.iter().find(|generated| generated.key == *claim).map(|generated| &generated.recipe)
+    }
+
+    /// Puts what the user has asked for in place of the names of the generated resource claims.
+    fn reword(&self, message: String) -> String {
+        self.generated.iter().fold(message, |message, generated| generated.reword(&message))
+    }
+
+    fn reworded(&self, failure: Failure) -> Failure {
+        Failure { message: self.reword(failure.message), ..failure }
     }
 
     pub fn cdi_names(&self) -> impl Iterator<Item = &str> {
@@ -76,7 +135,10 @@ impl ClaimPart {
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         let empty = self.reserved.iter().filter(|claim| claim.devices.is_empty());
         empty.map(|claim| {
-            format!("the resourceclaim {} has no devices; check its spec.devices.requests", claim.key)
+            self.reword(format!(
+                "the resourceclaim {} has no devices; check its spec.devices.requests",
+                claim.key
+            ))
         })
     }
 
@@ -92,7 +154,9 @@ pub fn resource_claim_views(
     part: Option<&ClaimPart>,
     health: impl Fn(&DeviceId) -> Health,
 ) -> Vec<ResourceClaimView> {
-    let views = wants.iter().enumerate().map(|(position, ClaimKey { namespace, name })| {
+    let generated = part.iter().flat_map(|part| &part.generated).map(|generated| &generated.key);
+    let views = wants.iter().chain(generated).enumerate().map(|(position, key)| {
+        let recipe = part.and_then(|part| part.recipe_of(key));
         let allocated =
             part.and_then(|part| part.reserved.get(position)).into_iter().flat_map(|claim| &claim.devices);
         let prepared = part.and_then(|part| part.prepared.get(position)).map_or(&[][..], Vec::as_slice);
@@ -108,8 +172,10 @@ pub fn resource_claim_views(
             }
         };
         ResourceClaimView {
-            namespace: namespace.clone(),
-            name: name.clone(),
+            namespace: key.namespace.clone(),
+            name: key.name.clone(),
+            resource: recipe.and_then(Recipe::resource).cloned(),
+            template: recipe.and_then(Recipe::template).map(ToString::to_string),
             devices: allocated.map(view).collect(),
         }
     });

@@ -24,6 +24,7 @@ use super::record::{Container, Grant, Phase};
 use super::spec::{self, Draft, Spec};
 use crate::base::files::advice;
 use crate::base::linux::acl::Guest;
+use crate::dra::Turn;
 use crate::hooks::blocking::Blockers;
 use crate::rpc::{Caller, Failure};
 use crate::store::Store;
@@ -77,7 +78,7 @@ impl Task {
     /// `caller` is the client of a request to acquire.
     pub fn run(&mut self, step: Step, caller: Option<&Caller>) -> Result<()> {
         match step {
-            Step::Acquire { questions, wait, .. } => self.acquire(questions, caller, wait),
+            Step::Acquire { questions, wait, turn, .. } => self.acquire(questions, caller, wait, turn),
             Step::StartContainer(container) => self.start_container(container),
             Step::Release { is_in_use, how } => self.release(is_in_use, how),
             Step::FinishRelease => self.finish_release(),
@@ -93,9 +94,13 @@ impl Task {
         questions: Vec<Question>,
         caller: Option<&Caller>,
         wait: Option<Duration>,
+        turn: Turn,
     ) -> Result<()> {
         let repeater = Repeater::new(wait, self.owner.clone());
-        let acquired = self.ask_preferences(questions).and_then(|()| self.build(caller, &repeater));
+        let acquired = self
+            .ask_preferences(questions)
+            .and_then(|()| self.reserve(turn, wait))
+            .and_then(|()| self.build(caller, &repeater));
         if acquired.is_err()
             && let Err(cause) = self.tear_down(false, Some(Instant::now() + ROLLBACK_PATIENCE))
         {
@@ -125,12 +130,20 @@ impl Task {
         Ok(())
     }
 
-    fn build(&mut self, caller: Option<&Caller>, repeater: &Repeater) -> Result<()> {
+    fn reserve(&mut self, turn: Turn, wait: Option<Duration>) -> Result<()> {
         // The parts are reserved in reverse. Binding a volume claim is permanent, so it comes after reserving the
         // resource claims, which can be taken back.
         for part in self.grant.parts.iter_mut().rev() {
-            part.reserve(&self.plugins)?;
+            part.reserve(&self.plugins, turn)?;
+            if let Some(part) = part.claims() {
+                let on_wait = |reason| self.owner.note_wait(reason);
+                part.await_binding(&self.plugins.claims, wait, &self.plugins.cancel, on_wait)?;
+            }
         }
+        Ok(())
+    }
+
+    fn build(&mut self, caller: Option<&Caller>, repeater: &Repeater) -> Result<()> {
         self.plan_job()?;
         self.save()?;
         for part in &mut self.grant.parts {

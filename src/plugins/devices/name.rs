@@ -8,9 +8,6 @@ const MAX_DOMAIN: usize = MAX_DNS_NAME - "requests.".len();
 
 pub fn check_resource_name(resource: &str) -> Result<(), Invalid> {
     let advice = match resource.split_once('/') {
-        None if resource.contains('.') => {
-            "write it as DOMAIN/NAME, or take a DRA driver's devices with --claim"
-        }
         None => "write it as DOMAIN/NAME, such as example.com/gpu",
         Some(_) if resource.contains("kubernetes.io/") || resource.starts_with("requests.") => {
             "use a domain of your own: kubernetes.io and the prefix requests. are reserved"

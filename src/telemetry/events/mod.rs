@@ -55,8 +55,10 @@ pub struct GrantSummary {
 impl fmt::Display for GrantSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let devices = self.devices.iter().map(|device| format!("{} of {}", device.id, device.resource));
-        let resource_claims =
-            self.resource_claims.iter().map(|claim| format!("resourceclaim {}", claim.label()));
+        let resource_claims = self.resource_claims.iter().flat_map(|claim| match &claim.resource {
+            Some(class) => claim.devices.iter().map(|it| format!("{} of {class}", it.label())).collect(),
+            None => vec![format!("resourceclaim {}", claim.label())],
+        });
         let volume_claims = self.claims.iter().map(|claim| format!("pvc {claim}"));
         let held = listed(devices.chain(resource_claims).chain(volume_claims));
         write!(f, "{}'s grant {} ({held})", self.user, self.name)

@@ -263,7 +263,8 @@ fn a_claim_that_nests_too_deeply_keeps_its_devices_and_is_not_written_to() {
     let status = json!({ "status": { "allocation": { "devices": devices } } });
     plane.admin().patch(&format!("{CLAIMS}/deep/status"), status);
 
-    host.cli(&["acquire", "refused", "--claim=deep"]).fails(1, &["resourceclaims default/deep"]);
+    host.cli(&["acquire", "refused", "--claim=deep"])
+        .fails(1, &["default/deep nests deeper than 100 levels"]);
     let marks =
         "get resourceclaim deep -o jsonpath={.metadata.name}{.metadata.finalizers}{.status.reservedFor}";
     assert_eq!(Run::of(&mut plane.kubectl(marks)).stdout, "deep");

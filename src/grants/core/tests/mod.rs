@@ -86,6 +86,41 @@ fn races() {
             "p acquire, p: granted, p release, q acquire, q: Failed",
         ),
         (
+            "a request is met by a class that appears",
+            "acquire p device=x/fpga, acquire q device=x/fpga wait, classes x/fpga",
+            "p: NoSuchResource, q acquire",
+        ),
+        (
+            "a plugin's resource wins over a class, and takes no expression",
+            "classes x/gpu, acquire p 1, acquire q 1,where=a wait",
+            "p acquire a, q: Failed",
+        ),
+        (
+            "a class has too few devices",
+            "classes x/fpga, acquire p device=fpga, few p",
+            "p acquire, p: NoRoom",
+        ),
+        (
+            "only the request that is called tries again",
+            "classes x/fpga, acquire p device=fpga wait, acquire q device=fpga wait, few p, few q, call q",
+            "p acquire, q acquire, q acquire",
+        ),
+        (
+            "a call during an attempt is not lost",
+            "classes x/fpga, acquire p device=fpga wait, call p, few p",
+            "p acquire, p acquire",
+        ),
+        (
+            "a request that waits for a class keeps its place for a plugin's devices",
+            "classes x/fpga, acquire p 4,device=fpga wait, acquire q 4 wait, call p, few p",
+            "p acquire abcd, p acquire abcd",
+        ),
+        (
+            "a request for a class sits out the release after a run",
+            "classes x/fpga, run p device=fpga, ok p, exit p, acquire q device=fpga, few q, count p, ok p",
+            "p acquire, p: granted, q acquire, p release, q acquire",
+        ),
+        (
             "a standing grant gets another device for a broken one",
             "declare s 1, ok s, list Abcd, ok s",
             "s acquire a, s release, s acquire b",
@@ -103,15 +138,37 @@ fn races() {
     }
 }
 
+#[test]
+fn the_line_for_dra_devices_has_those_who_still_wait_in_order() {
+    let cases = [
+        ("few q, few p", "pq"),
+        ("few q, few p, declare s device=fpga", "spq"),
+        ("ok p, few q", "q"),
+        ("few p, few q, hangup p, release q", ""),
+        ("few p, few q, sleep 60, few p, few q", ""),
+        ("few p, few q, classes, sleep 1", ""),
+        ("few p, few q, unplug, sleep 1, few p", "p"),
+    ];
+    for (commands, line) in cases {
+        let mut world = World::new();
+        let start = ["classes x/fpga", "acquire p device=fpga wait", "acquire q 1,device=fpga wait"];
+        start.into_iter().chain(commands.split(", ")).for_each(|command| world.play(command));
+        assert_eq!(world.line(), line, "{commands}");
+    }
+}
+
 const NAMES: [&str; 4] = ["p", "q", "r", "s"];
 
 fn random_command(world: &World) -> String {
     let name = any_of(&NAMES);
-    let wants = any_of(&["1", "1", "2", "3", "device-id=x/gpu=a", "1,volume=v:/v", "claim=c", "1,claim=d"]);
+    let of_plugin = ["1", "1", "2", "3", "device-id=x/gpu=a", "1,volume=v:/v"];
+    let of_dra = ["claim=c", "1,claim=d", "device=fpga", "1,device=x/fpga,where=a", "claim-template=t"];
+    let wants = any_of(&[&of_plugin[..], &of_plugin, &of_dra].concat());
     let busy = world.names_with_tasks();
-    match fastrand::u32(..20) {
+    match fastrand::u32(..21) {
         0..7 if !busy.is_empty() => {
-            let ending = any_of(&["ok", "ok", "ok", "ok", "ok", "fail", "lack", "stick", "block", "free"]);
+            let ending =
+                any_of(&["ok", "ok", "ok", "ok", "ok", "fail", "lack", "few", "stick", "block", "free"]);
             format!("{ending} {}", any_of(&busy))
         }
         0..9 => format!("{} {name} {wants} {}", any_of(&["acquire", "run"]), any_of(&["", "wait"])),
@@ -122,6 +179,15 @@ fn random_command(world: &World) -> String {
         16 => any_of(&[format!("count {name} some"), format!("prefer {name} db")]),
         17 => format!("list {} {}", any_of(&["abcd", "abcd", "aBcd", "bcde"]), any_of(&["", "asks"])),
         18 => format!("sleep {}", any_of(&[1, 1, 3, 40])),
+        19 => any_of(&[
+            "classes",
+            "classes x/fpga",
+            "classes x/gpu",
+            "call p",
+            "call q",
+            "declare s device=fpga",
+        ])
+        .to_owned(),
         _ => any_of(&["unplug", "hint", "delete v", "declare", "declare s 1", "declare s 1,volume=v:/v"])
             .to_owned(),
     }

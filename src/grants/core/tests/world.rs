@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::base::testing::{Transcript, assert_can_sleep};
 use crate::base::timestamp::Now;
+use crate::dra::ClassNames;
 use crate::grants::core::*;
 use crate::grants::error::{Refusal, StepError};
 use crate::grants::parse_standing;
@@ -35,6 +36,8 @@ pub struct World {
     containers: Vec<(String, Process)>,
     /// The grants whose jobs have processes.
     jobs: BTreeSet<String>,
+    /// The places that `dra` has been told of, each with the name of its grant.
+    line: BTreeMap<u64, String>,
     counts: Vec<(String, u64)>,
     is_surveying: bool,
     pub transcript: Transcript,
@@ -79,6 +82,7 @@ impl World {
             holders: BTreeMap::new(),
             containers: Vec::new(),
             jobs: BTreeSet::new(),
+            line: BTreeMap::new(),
             counts: Vec::new(),
             is_surveying: false,
             transcript: Transcript::default(),
@@ -96,11 +100,22 @@ impl World {
         }
         let booked = self.core.holders().remove(RESOURCE).unwrap_or_default();
         assert_eq!(booked, self.holders, "the core books what its tasks have been told, and no more");
+        for name in self.line.values() {
+            assert!(
+                !self.core.views(Some(name)).is_empty(),
+                "no devices are kept for {name} once it has gone"
+            );
+        }
         assert_can_sleep(self.core.next_alarm(), self.now);
     }
 
     pub fn names_with_tasks(&self) -> Vec<String> {
         self.tasks.keys().cloned().collect()
+    }
+
+    /// The names of the requests that are in the line for DRA devices, in its order.
+    pub fn line(&self) -> String {
+        self.line.values().cloned().collect()
     }
 
     /// Whether no grant, request, task or watch is left.
@@ -109,6 +124,7 @@ impl World {
             && self.clients.is_empty()
             && self.watches.is_empty()
             && self.holders.is_empty()
+            && self.line.is_empty()
     }
 
     fn input(&mut self, words: &[&str]) -> Option<Input> {
@@ -130,6 +146,11 @@ impl World {
                 let resource = Resource::without_plugin(self.now.steady + Duration::from_secs(300));
                 Input::Resource { name: RESOURCE.into(), resource: Some(resource), plugin: None }
             }
+            "classes" => {
+                let class = words.get(1).map(|extended_name| ("fpga", *extended_name));
+                Input::DeviceClasses(ClassNames::of(class))
+            }
+            "call" => Input::Called(*self.line.iter().find(|(_, of)| **of == name)?.0),
             "declare" => {
                 let standing = Vec::from_iter(words.get(2).map(|words| (name, wants(words))));
                 Input::Redeclare { standing, control_group: None }
@@ -184,7 +205,7 @@ impl World {
                 self.holders.retain(|_, holder| *holder != name);
                 Input::DevicesFreed(name)
             }
-            "ok" | "fail" | "lack" | "stick" | "block" => {
+            "ok" | "fail" | "lack" | "few" | "stick" | "block" => {
                 Input::Done(name.clone(), self.end_task(&name, words[0])?.into())
             }
             "hook" => Input::FromHooks { id: *self.ids.get(&name)?, grant: name, news: News::Progress },
@@ -202,7 +223,7 @@ impl World {
         })
     }
 
-    /// With `lack` the failure may pass. With `stick` an attempt is not undone. With `block` hooks remain.
+    /// With `lack` or `few` the failure may pass. With `stick` an attempt is not undone. With `block` hooks remain.
     fn end_task(&mut self, name: &str, ending: &str) -> Option<Outcome> {
         let (Subject { grant, spec, .. }, step) = self.tasks.remove(name)?;
         let mut progress =
@@ -210,6 +231,7 @@ impl World {
         let result = match ending {
             "ok" | "block" => Ok(()),
             "lack" => Err(StepError::Passing("lack".to_owned())),
+            "few" => Err(StepError::TooFewDevices("few".to_owned())),
             _ => Err(StepError::Lasting("fault".to_owned())),
         };
         let grant = &mut progress.grant;
@@ -289,6 +311,7 @@ impl World {
                     "a container is watched while it runs"
                 );
             }
+            Effect::LeaveLine(place) => assert!(self.line.remove(&place).is_some(), "a place is left once"),
             Effect::CountSurvivors { grant, id, .. } => self.counts.push((grant, id)),
             Effect::Survey(_) => {
                 assert!(!std::mem::replace(&mut self.is_surveying, true), "surveys do not overlap")
@@ -305,11 +328,12 @@ impl World {
         let name = subject.grant.name.clone();
         let ids: Vec<_> = subject.grant.devices().map(|(_, id)| id.clone()).collect();
         let words = match &step {
-            Step::Acquire { .. } => {
-                assert_eq!(
-                    ids.len(),
-                    subject.grant.wants.devices.values().map(|want| want.total()).sum::<usize>()
-                );
+            Step::Acquire { turn, .. } => {
+                let of_plugin = subject.grant.wants.devices.get(RESOURCE);
+                assert_eq!(ids.len(), of_plugin.map_or(0, |want| want.total()));
+                if subject.grant.claims().is_some() {
+                    self.line.insert(turn.place, name.clone());
+                }
                 self.hand_out(&name, &ids);
                 self.ids.insert(name.clone(), subject.grant.id);
                 format!("acquire {}", ids.concat())
@@ -338,7 +362,7 @@ impl World {
     fn answer(&mut self, client: ClientId, answer: Result<&str, Refusal>) {
         let name = self.clients.remove(&client).expect("a client is answered once");
         let words = answer.map_or_else(|refusal| format!("{refusal:?}"), str::to_owned);
-        self.transcript.note(format!("{name}: {}", words.split('(').next().unwrap()));
+        self.transcript.note(format!("{name}: {}", words.split(['(', ' ']).next().unwrap()));
     }
 
     fn client(&mut self, name: &str) -> ClientId {

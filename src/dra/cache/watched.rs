@@ -1,0 +1,57 @@
+//! What is read from a ResourceClaim in a watch, a list or an answer.
+
+use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
+
+use super::progress::{Versioned, version_from};
+use crate::dra::binding::Unbound;
+use crate::dra::marks::{Marks, PresentMarks, maker_of};
+use crate::dra::objects::ResourceClaim;
+use crate::dra::{ClaimKey, DeviceId, Reserved};
+
+pub struct WatchedClaim {
+    pub key: ClaimKey,
+    pub kept: KnownClaim,
+    /// These go to the allocator.
+    pub results: Vec<DeviceRequestAllocationResult>,
+    /// What the refusals of other requests call it.
+    pub title: String,
+}
+
+/// What is kept of a resource claim. It is small, since every allocated one in the cluster is kept.
+pub struct KnownClaim {
+    pub uid: Box<str>,
+    pub version: u64,
+    pub devices: Box<[DeviceId]>,
+    /// It is unset if this node has written nothing on the resource claim.
+    pub marks: Option<Box<PresentMarks>>,
+    pub unbound: Option<Box<Unbound>>,
+}
+
+impl WatchedClaim {
+    pub fn read(json: &str, node: &str) -> serde_json::Result<Self> {
+        let claim = ResourceClaim::read_without_spec(json)?;
+        let Reserved { key, uid, devices } = Reserved::of(&claim);
+        let marks = Marks { node };
+        let is_generated = maker_of(json, &key)?.is_some_and(|maker| maker == node);
+        let title = match marks.first_grant(&claim).filter(|_| is_generated) {
+            Some(grant) => format!("the grant {grant}"),
+            None => key.to_string(),
+        };
+        let kept = KnownClaim {
+            uid: uid.into(),
+            version: version_from(&claim.metadata.resource_version),
+            devices: devices.into(),
+            marks: marks.present_on(&claim, is_generated).map(Box::new),
+            unbound: Unbound::read(json, &key)?.map(Box::new),
+        };
+        let results =
+            claim.status.allocation.map(|allocation| allocation.devices.results).unwrap_or_default();
+        Ok(Self { key, kept, results, title })
+    }
+}
+
+impl Versioned for WatchedClaim {
+    fn version(&self) -> u64 {
+        self.kept.version
+    }
+}

@@ -1,0 +1,129 @@
+//! Allocates devices, and keeps the line of the requests that wait for them.
+//!
+//! The allocator keeps free devices for the waiters in the order of their places. After each change that could help,
+//! the waiters are reviewed, and only those that could now be met are called to try again.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Message, Owner};
+use crate::base::threads::tell;
+use crate::dra::allocation::Refusal;
+use crate::dra::objects::{AllocationResult, ResourceClaim};
+use crate::dra::{ClaimKey, Turn, Update};
+
+/// What one request needs of the allocator.
+#[derive(Clone)]
+pub struct Plan {
+    pub turn: Turn,
+    pub waiter: Waiter,
+}
+
+#[derive(Clone)]
+pub struct Waiter {
+    pub grant: String,
+    /// The resource claims that need devices. It is empty while the request waits for something else.
+    pub claims: Vec<ResourceClaim>,
+    /// The request is called when one of these resource claims is past this version.
+    pub awaited: Vec<(ClaimKey, u64)>,
+}
+
+#[derive(Default)]
+pub struct Line {
+    /// The places for which the allocator keeps devices. It goes on doing so for a waiter that has been called.
+    promised: BTreeSet<u64>,
+    /// By place.
+    uncalled: BTreeMap<u64, Waiter>,
+    /// The place at which the review goes on. It is set while a [`Message::ReviewNextWaiter`] is on its way.
+    review_from: Option<u64>,
+}
+
+impl Owner {
+    pub(super) fn allocate(&mut self, plan: Plan) -> Result<Vec<AllocationResult>, Refusal> {
+        let claims = &plan.waiter.claims;
+        let answer = self.allocator.allocate(&Vec::from_iter(claims), plan.turn.place);
+        match &answer {
+            Ok(allocations) => {
+                let devices = allocations.iter().flat_map(AllocationResult::device_ids);
+                self.claims.begin_allocation(claims.iter().map(ClaimKey::of).collect(), devices);
+            }
+            Err(Refusal::Unavailable(_)) => self.join_line(plan),
+            Err(Refusal::Invalid(_)) => self.leave_line(plan.turn.place),
+        }
+        answer
+    }
+
+    /// Whether the allocations still fit. If another allocator has used one of their pools meanwhile, they fit only if
+    /// the same devices would be chosen again.
+    pub(super) fn confirm(&mut self, plan: &Plan, allocations: &[AllocationResult]) -> bool {
+        if !self.claims.end_allocation() {
+            return true;
+        }
+        let keys = plan.waiter.claims.iter().map(ClaimKey::of);
+        let holders: Option<Vec<_>> = keys.map(|key| Some(self.claims.get(&key)?.uid.clone())).collect();
+        let Some(holders) = holders else { return false };
+        for holder in &holders {
+            self.allocator.remove_holding(holder);
+        }
+        let again = self.allocator.allocate(&Vec::from_iter(&plan.waiter.claims), plan.turn.place);
+        let title = format!("the grant {}", plan.waiter.grant);
+        for (holder, allocation) in holders.iter().zip(allocations) {
+            self.allocator.set_holding(holder, &title, &allocation.devices.results);
+        }
+        let devices =
+            |all: &[AllocationResult]| Vec::from_iter(all.iter().flat_map(AllocationResult::device_ids));
+        again.is_ok_and(|again| devices(&again) == devices(allocations))
+    }
+
+    pub(super) fn join_line(&mut self, Plan { turn, waiter }: Plan) {
+        if !turn.will_wait || waiter.claims.is_empty() {
+            self.leave_line(turn.place);
+        } else {
+            self.allocator.add_waiter(turn.place, &waiter.grant, waiter.claims.clone());
+            self.line.promised.insert(turn.place);
+        }
+        if turn.will_wait {
+            self.line.uncalled.insert(turn.place, waiter);
+        }
+    }
+
+    pub(super) fn leave_line(&mut self, place: u64) {
+        self.line.uncalled.remove(&place);
+        if self.line.promised.remove(&place) {
+            self.allocator.remove_waiter(place);
+            self.review_line();
+        }
+    }
+
+    /// Begins a review of all waiters. It takes one waiter for each message, so that a long line delays nothing else.
+    pub(super) fn review_line(&mut self) {
+        if !self.line.uncalled.is_empty() && self.line.review_from.replace(0).is_none() {
+            tell(&self.inbox, Message::ReviewNextWaiter);
+        }
+    }
+
+    pub(super) fn review_next_waiter(&mut self) {
+        let Some(from) = self.line.review_from.take() else { return };
+        let next = self.line.uncalled.range(from..).find(|(_, waiter)| !waiter.claims.is_empty());
+        let Some((&place, waiter)) = next else { return };
+        let answer = self.allocator.allocate(&Vec::from_iter(&waiter.claims), place);
+        if !matches!(answer, Err(Refusal::Unavailable(_))) {
+            self.call(place);
+        }
+        self.line.review_from = Some(place + 1);
+        tell(&self.inbox, Message::ReviewNextWaiter);
+    }
+
+    /// Calls the requests that have seen an earlier version of the resource claim.
+    pub(super) fn call_those_awaiting(&mut self, key: &ClaimKey, version: u64) {
+        let awaits = |waiter: &Waiter| waiter.awaited.iter().any(|(it, seen)| it == key && *seen < version);
+        let waiters = self.line.uncalled.iter().filter(|(_, waiter)| awaits(waiter));
+        for place in Vec::from_iter(waiters.map(|(place, _)| *place)) {
+            self.call(place);
+        }
+    }
+
+    fn call(&mut self, place: u64) {
+        self.line.uncalled.remove(&place);
+        tell(&self.peers.updates, Update::Called(place));
+    }
+}
