@@ -84,4 +84,6 @@ mod workloads;
 
 #[doc(hidden)]
 pub use base::threads;
+#[doc(hidden)]
+pub use dra::allocate_among;
 pub use plugins::registration::{HandlerError, Options, Plugin, PluginHandler, PluginManager};

@@ -36,6 +36,7 @@ use crate::telemetry::events::Events;
 use crate::views::ResourceView;
 use owner::{Message, Owner, Task};
 
+pub use allocation::allocate_among;
 pub use allocation::{DeviceId, check_selector};
 pub use claim::{ClaimKey, Reserved};
 pub use classes::{ClassNames, is_class_name};

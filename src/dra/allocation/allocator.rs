@@ -3,66 +3,37 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
-use serde::Deserialize;
+use roaring::RoaringBitmap;
 
-use super::{DeviceId, NodeState, Refusal};
-use crate::dra::objects::{AllocationResult, DeviceClass, Metadata, ResourceClaim, ResourceSlice};
+use super::devices::holdings::Holdings;
+use super::devices::inventory::Inventory;
+use super::devices::pools::Pools;
+use super::devices::verdicts::Verdicts;
+use super::finder::{Finder, Misfits};
+use super::plan::Planner;
+use super::spec::Claim;
+use super::waiters::{Kept, Waiters};
+use super::{Class, DeviceId, Refusal, Slice, TaintRule, outcome};
+use crate::dra::objects::{AllocationResult, ResourceClaim};
 use crate::kube::Node;
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Named {
-    metadata: Metadata,
-}
-
-/// A ResourceSlice.
-pub struct Slice(ResourceSlice);
-
-impl Slice {
-    pub fn read(json: &str) -> serde_json::Result<Self> {
-        ResourceSlice::read(json).map(Self)
-    }
-
-    pub fn name(&self) -> &str {
-        &self.0.metadata.name
-    }
-}
-
-/// A DeviceClass.
-pub struct Class(String, DeviceClass);
-
-impl Class {
-    pub fn read(json: &str) -> serde_json::Result<Self> {
-        Ok(Self(serde_json::from_str::<Named>(json)?.metadata.name, serde_json::from_str(json)?))
-    }
-
-    pub fn name(&self) -> &str {
-        &self.0
-    }
-}
-
-/// A DeviceTaintRule.
-pub struct TaintRule(String);
-
-impl TaintRule {
-    pub fn read(json: &str) -> serde_json::Result<Self> {
-        Ok(Self(serde_json::from_str::<Named>(json)?.metadata.name))
-    }
-
-    pub fn name(&self) -> &str {
-        &self.0
-    }
-}
 
 #[derive(Default)]
 pub struct Allocator {
     node: Node,
-    slices: Vec<ResourceSlice>,
-    classes: BTreeMap<String, DeviceClass>,
-    taint_rules: HashMap<String, TaintRule>,
-    holdings: HashMap<String, (String, Vec<DeviceId>)>,
+    pools: Pools,
+    classes: HashMap<String, Class>,
+    rules: BTreeMap<String, TaintRule>,
+    holdings: Holdings,
     unhealthy: HashSet<DeviceId>,
-    waiters: BTreeMap<u64, (String, Vec<ResourceClaim>)>,
+    waiters: Waiters,
+
+    inventory: Inventory,
+    /// Whether `pools` has changed since `inventory` was made. Slices tend to change in bursts, so the next
+    /// inventory is made only when it is needed.
+    is_outdated: bool,
+    unhealthy_numbers: RoaringBitmap,
+    verdicts: Verdicts,
+    misfits: Misfits,
 }
 
 impl Allocator {
@@ -70,91 +41,152 @@ impl Allocator {
         Self { node, ..Self::default() }
     }
 
+    /// Takes the node's new labels. If its name is new too, [`Self::replace_slices`] has to follow.
     pub fn set_node(&mut self, node: Node) {
-        self.node = node;
+        if node != self.node {
+            self.pools.set_node(&node);
+            self.node = node;
+            self.is_outdated = true;
+        }
     }
 
+    /// It needs the slices of all nodes, since a pool may span several.
     pub fn put_slice(&mut self, slice: Slice) {
-        self.remove_slice(slice.name());
-        self.slices.push(slice.0);
+        self.is_outdated |= self.pools.put(slice, &self.node);
     }
 
     pub fn remove_slice(&mut self, name: &str) {
-        self.slices.retain(|slice| slice.metadata.name != name);
+        self.is_outdated |= self.pools.remove(name, &self.node);
     }
 
     pub fn replace_slices(&mut self, slices: Vec<Slice>) {
-        self.slices = slices.into_iter().map(|slice| slice.0).collect();
+        self.pools = Pools::default();
+        self.is_outdated = true;
+        slices.into_iter().for_each(|slice| self.put_slice(slice));
     }
 
     pub fn put_class(&mut self, class: Class) {
-        self.classes.insert(class.0, class.1);
+        self.classes.insert(class.name().to_owned(), class);
+        self.forget_conclusions();
     }
 
     pub fn remove_class(&mut self, name: &str) {
         self.classes.remove(name);
+        self.forget_conclusions();
     }
 
     pub fn replace_classes(&mut self, classes: Vec<Class>) {
-        self.classes = classes.into_iter().map(|class| (class.0, class.1)).collect();
+        self.classes = classes.into_iter().map(|class| (class.name().to_owned(), class)).collect();
+        self.forget_conclusions();
     }
 
     pub fn put_taint_rule(&mut self, rule: TaintRule) {
-        self.taint_rules.insert(rule.0.clone(), rule);
+        self.rules.insert(rule.name().to_owned(), rule);
+        self.forget_conclusions();
     }
 
     pub fn remove_taint_rule(&mut self, name: &str) {
-        self.taint_rules.remove(name);
+        self.rules.remove(name);
+        self.forget_conclusions();
     }
 
     pub fn replace_taint_rules(&mut self, rules: Vec<TaintRule>) {
-        self.taint_rules = rules.into_iter().map(|rule| (rule.0.clone(), rule)).collect();
+        self.rules = rules.into_iter().map(|rule| (rule.name().to_owned(), rule)).collect();
+        self.forget_conclusions();
     }
 
-    /// `holder` is the UID of a resource claim, and `title` is its `namespace/name`.
+    /// Replaces what the `holder` has. It is the UID of a resource claim, and `title` is its `namespace/name`.
     pub fn set_holding(&mut self, holder: &str, title: &str, results: &[DeviceRequestAllocationResult]) {
-        let taken = results.iter().filter(|result| result.admin_access != Some(true));
-        let devices = taken.map(|result| DeviceId {
-            driver: result.driver.clone(),
-            pool: result.pool.clone(),
-            device: result.device.clone(),
-        });
-        self.holdings.insert(holder.to_owned(), (title.to_owned(), devices.collect()));
+        let released = self.holdings.set(holder, title, results, &self.inventory);
+        // Another share of a device needs none of its counters, so a device that lacked them may fit now.
+        let shared = results.iter().filter(|result| result.share_id.is_some());
+        let shared = shared.filter_map(|result| self.inventory.number_of(&DeviceId::of(result)));
+        self.reconsider(released | RoaringBitmap::from_iter(shared));
     }
 
     pub fn remove_holding(&mut self, holder: &str) {
-        self.holdings.remove(holder);
+        let released = self.holdings.remove(holder, &self.inventory);
+        self.reconsider(released);
     }
 
     pub fn set_unhealthy(&mut self, devices: HashSet<DeviceId>) {
-        self.unhealthy = devices;
+        if devices != self.unhealthy {
+            self.unhealthy = devices;
+            self.number_unhealthy();
+            self.waiters.forget_wanted();
+        }
     }
 
+    /// Keeps what the `claims` could use from every allocation with a higher `place`, unless they could not be met
+    /// even if nothing were held. Refusals mention the `name`.
     pub fn add_waiter(&mut self, place: u64, name: &str, claims: Vec<ResourceClaim>) {
-        self.waiters.insert(place, (name.to_owned(), claims));
+        self.waiters.add(place, name, &claims);
     }
 
     pub fn remove_waiter(&mut self, place: u64) {
-        self.waiters.remove(&place);
+        self.waiters.remove(place);
     }
 
-    /// Returns the `status.allocation` for each resource claim. It books nothing.
+    /// Returns the `status.allocation` for each resource claim. If any choice of devices serves them all, it is
+    /// found, or the search says that it gave up. Nothing is booked until [`Self::set_holding`] is called.
     pub fn allocate(
         &mut self,
         claims: &[&ResourceClaim],
-        _place: u64,
+        place: u64,
     ) -> Result<Vec<AllocationResult>, Refusal> {
-        let mut held = HashMap::new();
-        for (title, devices) in self.holdings.values() {
-            held.extend(devices.iter().map(|device| (device.clone(), title.clone())));
+        let claims: Vec<_> = claims.iter().map(|claim| Claim::read(claim)).collect::<Result<_, _>>()?;
+        self.update_inventory();
+        let Self { inventory, classes, rules, unhealthy_numbers: unhealthy, verdicts, .. } = self;
+
+        let kept = self.waiters.ahead_of(place, |claims| {
+            let (holdings, kept, misfits) = (&Holdings::default(), &Kept::default(), &mut Misfits::default());
+            let finder = Finder { inventory, classes, rules, unhealthy, holdings, kept, verdicts, misfits };
+            let usable = Planner::new(finder, claims).and_then(Planner::usable_devices);
+            inventory.with_rivals(usable.unwrap_or_default())
+        });
+        let (holdings, kept, misfits) = (&self.holdings, &kept, &mut self.misfits);
+        let finder = Finder { inventory, classes, rules, unhealthy, holdings, kept, verdicts, misfits };
+        let picks = Planner::new(finder, &claims)?.pick()?;
+
+        let mut rest = picks.as_slice();
+        let mut allocations = Vec::new();
+        for claim in &claims {
+            let own = rest.split_off(..claim.requests.len()).unwrap_or_default();
+            allocations.push(outcome::allocation(claim, own, &self.node.name)?);
         }
-        let node = NodeState {
-            name: &self.node.name,
-            slices: &self.slices,
-            classes: &self.classes,
-            held: &held,
-            unhealthy: &self.unhealthy,
-        };
-        super::allocate(claims, &node)
+        Ok(allocations)
+    }
+
+    fn update_inventory(&mut self) {
+        if !self.is_outdated {
+            return;
+        }
+        let inventory = Inventory::of(&self.pools, &self.node);
+        self.verdicts.renumber(&self.inventory.numbers_in(&inventory));
+        self.holdings.recount(&inventory);
+        self.inventory = inventory;
+        self.is_outdated = false;
+        self.number_unhealthy();
+        self.forget_conclusions();
+    }
+
+    fn number_unhealthy(&mut self) {
+        self.unhealthy_numbers =
+            self.unhealthy.iter().filter_map(|id| self.inventory.number_of(id)).collect();
+    }
+
+    /// Forgets all that was concluded from slices, classes and taint rules, except the verdicts of selectors.
+    fn forget_conclusions(&mut self) {
+        self.misfits.clear();
+        self.waiters.forget_wanted();
+    }
+
+    /// Makes later allocations look again at the `devices`, and at those that have a counter in common with them.
+    fn reconsider(&mut self, devices: RoaringBitmap) {
+        for number in self.inventory.with_rivals(devices) {
+            for misfits in self.misfits.values_mut() {
+                misfits.remove(number);
+            }
+        }
     }
 }

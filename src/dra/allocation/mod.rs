@@ -1,29 +1,43 @@
-//! Picks the devices of ResourceClaims, as the scheduler does in a cluster. It changes no object.
+//! Picks the devices of ResourceClaims, as the scheduler does in a cluster. It does no I/O and changes no object.
+//!
+//! [`Allocator`] keeps the `devices`. For an allocation, `spec` checks the resource claims, and `finder` lists the
+//! devices that could serve each request. `plan` then chooses among the subrequests, and `search` among the devices.
+//! `outcome` writes the result, or `explain` the refusal.
 
 #[allow(dead_code)]
 mod allocator;
-mod demand;
-mod inventory;
-mod matching;
+mod cache;
+mod devices;
+mod explain;
+mod finder;
+mod offers;
 mod outcome;
+mod plan;
+mod quantity;
+mod search;
 mod selector;
 mod spec;
 #[cfg(test)]
 mod tests;
+mod trial;
+mod waiters;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::BTreeSet;
 use std::fmt;
 
+use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
 use serde::{Deserialize, Serialize};
 
-use super::objects::{AllocationResult, DeviceClass, ResourceClaim, ResourceSlice};
-#[allow(unused_imports)]
-pub use allocator::{Allocator, Class, Slice, TaintRule};
-use demand::CandidateFinder;
-use inventory::Inventory;
+use super::objects::ResourceClaim;
 use spec::Claim;
 
+pub use allocator::Allocator;
+pub use devices::slice::Slice;
+pub use devices::taints::TaintRule;
+#[allow(unused_imports)]
 pub use selector::check_selector;
+pub use spec::Class;
+pub use trial::allocate_among;
 
 /// The most devices that the API server takes in one allocation.
 const MAX_DEVICES: usize = 32;
@@ -33,6 +47,12 @@ pub struct DeviceId {
     pub driver: String,
     pub pool: String,
     pub device: String,
+}
+
+impl DeviceId {
+    pub fn of(result: &DeviceRequestAllocationResult) -> Self {
+        Self { driver: result.driver.clone(), pool: result.pool.clone(), device: result.device.clone() }
+    }
 }
 
 impl fmt::Display for DeviceId {
@@ -51,56 +71,8 @@ pub enum Refusal {
     Unavailable(String),
 }
 
-/// Everything that the allocator knows besides the resource claims.
-struct NodeState<'a> {
-    pub name: &'a str,
-    /// The ResourceSlices of this node.
-    pub slices: &'a [ResourceSlice],
-    /// DeviceClasses, by name.
-    pub classes: &'a BTreeMap<String, DeviceClass>,
-    /// The devices that are taken, each with the `namespace/name` of its resource claim.
-    pub held: &'a HashMap<DeviceId, String>,
-    pub unhealthy: &'a HashSet<DeviceId>,
-}
-
 /// Returns the names of the DeviceClasses that the resource claim asks for. It fails if the spec is not supported.
 pub fn classes_of(claim: &ResourceClaim) -> Result<BTreeSet<String>, Refusal> {
-    Ok(Claim::read(claim)?.requests.iter().map(|request| request.class.to_owned()).collect())
-}
-
-/// Returns the `status.allocation` for each resource claim. If any choice of devices serves them all, it is found.
-fn allocate(claims: &[&ResourceClaim], node: &NodeState) -> Result<Vec<AllocationResult>, Refusal> {
-    let claims: Vec<_> = claims.iter().map(|claim| Claim::read(claim)).collect::<Result<_, _>>()?;
-    let requests: Vec<_> = claims.iter().flat_map(|claim| &claim.requests).collect();
-    let class_names: BTreeSet<_> = requests.iter().map(|request| request.class).collect();
-    let mut classes = BTreeMap::new();
-    for name in class_names {
-        if let Some(class) = node.classes.get(name) {
-            classes.insert(name, spec::Class::read(name, class)?);
-        }
-    }
-
-    let inventory = Inventory::of(node);
-    let mut finder = CandidateFinder::new(&inventory);
-    let demands: Vec<_> =
-        requests.iter().map(|request| finder.demand_of(request, classes.get(request.class))).collect();
-    // An invalid request is reported first, so that nobody waits for one request when another can never be met.
-    if let Some(Err(invalid)) = demands.iter().find(|demand| matches!(demand, Err(Refusal::Invalid(_)))) {
-        return Err(invalid.clone());
-    }
-    let demands: Vec<_> = demands.into_iter().collect::<Result<_, _>>()?;
-
-    let shares = matching::share_out(&demands, inventory.devices.len()).map_err(|competing| {
-        let competing: Vec<_> =
-            competing.into_iter().map(|index| (requests[index], &demands[index])).collect();
-        finder.explain_contention(&competing)
-    })?;
-    let mut shares =
-        shares.iter().map(|share| share.iter().map(|index| &inventory.devices[*index].id).collect());
-    let mut allocations = Vec::new();
-    for claim in &claims {
-        let shares_of_claim: Vec<_> = shares.by_ref().take(claim.requests.len()).collect();
-        allocations.push(outcome::allocation(claim, &shares_of_claim, &classes, node.name)?);
-    }
-    Ok(allocations)
+    let alternatives = Claim::read(claim)?.requests.into_iter().flat_map(|request| request.alternatives);
+    Ok(alternatives.map(|alternative| alternative.class).collect())
 }

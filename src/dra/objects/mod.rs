@@ -15,7 +15,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
 use super::DeviceId;
-use spec::{ClaimSpec, ClassSpec};
+use spec::ClaimSpec;
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -119,18 +119,8 @@ pub enum ConfigSource {
 
 impl AllocationResult {
     pub fn device_ids(&self) -> impl Iterator<Item = DeviceId> {
-        self.devices.results.iter().map(|result| DeviceId {
-            driver: result.driver.clone(),
-            pool: result.pool.clone(),
-            device: result.device.clone(),
-        })
+        self.devices.results.iter().map(DeviceId::of)
     }
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-pub struct DeviceClass {
-    pub spec: Decoded<ClassSpec>,
 }
 
 #[derive(Clone, Default, Deserialize)]

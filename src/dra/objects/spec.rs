@@ -21,27 +21,67 @@ pub struct ClaimSpec {
 #[derive(Clone, Default, Deserialize)]
 pub struct DeviceClaim {
     pub requests: Option<Vec<DeviceRequest>>,
+    pub constraints: Option<Vec<DeviceConstraint>>,
     pub config: Option<Vec<ClaimConfig>>,
     #[serde(flatten)]
     pub unsupported: UnsupportedFields,
 }
 
 #[derive(Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct DeviceRequest {
     pub name: Option<String>,
+    pub exactly: Option<ExactRequest>,
+    pub first_available: Option<Vec<ExactRequest>>,
+    #[serde(flatten)]
+    pub unsupported: UnsupportedFields,
+}
+
+/// The `exactly` of a request, or one of its subrequests.
+#[derive(Clone, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ExactRequest {
+    /// Only a subrequest has this.
+    pub name: Option<String>,
+    /// A subrequest cannot have this.
+    pub admin_access: Option<bool>,
+    pub device_class_name: Option<String>,
+    pub selectors: Option<Vec<DeviceSelector>>,
+    pub allocation_mode: Option<String>,
+    pub count: Option<i64>,
+    pub tolerations: Option<Vec<DeviceToleration>>,
     #[serde(default, deserialize_with = "or_default")]
-    pub exactly: ExactRequest,
+    pub capacity: CapacityRequirements,
+    #[serde(flatten)]
+    pub unsupported: UnsupportedFields,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DeviceToleration {
+    pub key: Option<String>,
+    pub operator: Option<String>,
+    pub value: Option<String>,
+    pub effect: Option<String>,
+    pub toleration_seconds: Option<i64>,
     #[serde(flatten)]
     pub unsupported: UnsupportedFields,
 }
 
 #[derive(Clone, Default, Deserialize)]
+pub struct CapacityRequirements {
+    /// A quantity may be written as a string or as a number.
+    pub requests: Option<Map<String, Value>>,
+    #[serde(flatten)]
+    pub unsupported: UnsupportedFields,
+}
+
+#[derive(Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct ExactRequest {
-    pub device_class_name: Option<String>,
-    pub selectors: Option<Vec<DeviceSelector>>,
-    pub allocation_mode: Option<String>,
-    pub count: Option<i64>,
+pub struct DeviceConstraint {
+    pub requests: Option<Vec<String>>,
+    pub match_attribute: Option<String>,
+    pub distinct_attribute: Option<String>,
     #[serde(flatten)]
     pub unsupported: UnsupportedFields,
 }

@@ -6,6 +6,7 @@ mod dropped_watches;
 mod patching;
 pub mod plane;
 mod publishing;
+mod scheduler;
 mod slices;
 mod volumes;
 mod watching;

@@ -113,7 +113,6 @@ impl Plane {
     }
 
     /// Starts kube-scheduler, which runs until the result is dropped.
-    #[allow(dead_code)]
     pub fn scheduler(&self, flags: &str) -> Process {
         self.spawn("kube-scheduler", &format!("--secure-port=0 {flags}"))
     }

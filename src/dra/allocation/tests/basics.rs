@@ -1,109 +1,4 @@
-use serde_json::{Value, json};
-
 use super::*;
-use crate::dra::ClaimKey;
-
-#[derive(Default)]
-struct Node {
-    slices: Vec<Value>,
-    classes: BTreeMap<String, Value>,
-    held: HashMap<DeviceId, String>,
-    unhealthy: HashSet<DeviceId>,
-}
-
-impl Node {
-    /// A node with the devices `g0`, `g1` and so on from the driver `gpu`. The classes `gpu` and `nic` each select the
-    /// driver of the same name.
-    fn with_gpus(count: usize) -> Self {
-        let class = |name: &str| {
-            let selector = json!({"cel": {"expression": format!("device.driver == '{name}'")}});
-            (name.to_owned(), json!({"spec": {"selectors": [selector]}}))
-        };
-        let slices = vec![slice("gpu", 1, 1, (0..count).map(gpu).collect())];
-        Self { slices, classes: [class("gpu"), class("nic")].into(), ..Self::default() }
-    }
-
-    fn gpu(&mut self, index: usize) -> &mut Value {
-        &mut self.slices[0]["spec"]["devices"][index]
-    }
-
-    fn allocate(&self, specs: &[Value]) -> Result<Vec<Value>, Refusal> {
-        let claims: Vec<_> =
-            ["ns/a", "ns/b"].into_iter().zip(specs).map(|(key, spec)| claim_with(key, spec)).collect();
-        let slices: Vec<_> =
-            self.slices.iter().map(|slice| ResourceSlice::read(&slice.to_string()).unwrap()).collect();
-        let classes = serde_json::from_value(json!(self.classes)).unwrap();
-        let node = NodeState {
-            name: "here",
-            slices: &slices,
-            classes: &classes,
-            held: &self.held,
-            unhealthy: &self.unhealthy,
-        };
-        let allocations = allocate(&Vec::from_iter(&claims), &node)?;
-        Ok(allocations.iter().map(|allocation| json!(allocation)).collect())
-    }
-
-    /// Makes a resource claim of each request, and returns the devices that they get, or the refusal.
-    fn picks(&self, requests: &[Value]) -> String {
-        let specs: Vec<_> = requests.iter().map(claim).collect();
-        let devices = |allocation: &Value| {
-            let results = allocation["devices"]["results"].as_array().unwrap().iter();
-            results.map(|result| result["device"].as_str().unwrap()).collect::<Vec<_>>().join(" ")
-        };
-        match self.allocate(&specs) {
-            Ok(allocations) => allocations.iter().map(devices).collect::<Vec<_>>().join(" | "),
-            Err(Refusal::Invalid(why)) => format!("invalid: {why}"),
-            Err(Refusal::Unavailable(why)) => format!("unavailable: {why}"),
-        }
-    }
-
-    #[track_caller]
-    fn refuses(&self, requests: &[Value], kind: &str, message: &str) {
-        let outcome = self.picks(requests);
-        assert!(outcome.starts_with(kind) && outcome.contains(message), "{outcome}");
-    }
-}
-
-pub fn claim_with(key: &str, spec: &Value) -> ResourceClaim {
-    let key = ClaimKey::parse(key).unwrap();
-    serde_json::from_value(json!({"metadata": {"namespace": key.namespace, "name": key.name}, "spec": spec}))
-        .unwrap()
-}
-
-fn id(device: &str) -> DeviceId {
-    DeviceId { driver: "gpu".into(), pool: "p".into(), device: device.into() }
-}
-
-fn gpu(index: usize) -> Value {
-    json!({"name": format!("g{index}"), "attributes": {"index": {"int": index}}})
-}
-
-fn slice(driver: &str, generation: i64, count: usize, devices: Vec<Value>) -> Value {
-    let name = devices.first().map(|device| &device["name"]);
-    let pool = json!({"name": "p", "generation": generation, "resourceSliceCount": count});
-    json!({"metadata": {"name": name}, "spec": {"driver": driver, "pool": pool, "devices": devices}})
-}
-
-fn claim(exactly: &Value) -> Value {
-    json!({"devices": {"requests": [{"name": "r", "exactly": exactly}]}})
-}
-
-fn count(count: usize) -> Value {
-    json!({"deviceClassName": "gpu", "allocationMode": "ExactCount", "count": count})
-}
-
-fn all() -> Value {
-    json!({"deviceClassName": "gpu", "allocationMode": "All"})
-}
-
-fn one_with(expression: &str) -> Value {
-    json!({"deviceClassName": "gpu", "selectors": [{"cel": {"expression": expression}}]})
-}
-
-fn one_of(class: &str) -> Value {
-    json!({"deviceClassName": class})
-}
 
 #[test]
 fn an_allocation_has_results_config_and_the_node() {
@@ -162,9 +57,13 @@ fn what_is_not_supported_is_named() {
     };
     let request = json!({"name": "r", "exactly": count(1)});
     for (spec, message) in [
-        (with("adminAccess", json!(true)), "spec.devices.requests[0].exactly.adminAccess is not supported"),
-        (with("tolerations", json!([{}])), "exactly.tolerations is not supported"),
-        (with("capacity", json!({"requests": {"memory": "1"}})), "exactly.capacity is not supported"),
+        (with("derivedAttributes", json!([{}])), "requests[0].exactly.derivedAttributes is not supported"),
+        (with("adminAccess", json!("yes")), "exactly.adminAccess is not true or false"),
+        (with("tolerations", json!([{"operator": "Lt"}])), "tolerations[0].operator is not supported"),
+        (
+            with("capacity", json!({"requests": {"memory": "-1"}})),
+            "capacity.requests.memory is not a quantity",
+        ),
         (with("selectors", json!([{"rego": "x"}])), "selectors[0].rego is not supported"),
         (with("selectors", json!([{}])), "selectors[0].cel.expression is missing"),
         (with("selectors", json!("x")), "selectors is not a list"),
@@ -175,8 +74,13 @@ fn what_is_not_supported_is_named() {
         (with("count", json!(-1)), "count is not a whole number above 0"),
         (with("count", json!(33)), "it asks for 33 devices"),
         (with("deviceClassName", json!("")), "deviceClassName is missing"),
-        (json!({"devices": {"requests": [{"firstAvailable": [{}]}]}}), "[0].firstAvailable is not supported"),
-        (json!({"devices": {"constraints": [{}]}}), "spec.devices.constraints is not supported"),
+        (json!({"devices": {"requests": [{"name": "r"}]}}), "[0] needs either exactly or firstAvailable"),
+        (
+            spec(&[json!([{"adminAccess": true}])], json!([])),
+            "firstAvailable[0].adminAccess is not supported",
+        ),
+        (spec(&[], json!([{}])), "constraints[0] needs either matchAttribute or distinctAttribute"),
+        (spec(&[], json!([{"matchAttribute": "numa"}])), "constraints[0].matchAttribute has no domain"),
         (json!({"devices": {"requests": [request, request]}}), "two requests are named r"),
         (json!({"devices": {"config": [{"requests": ["r"]}]}}), "requests[0] names no request"),
         (json!({"novelty": 0}), "resourceclaim ns/a: spec.novelty is not supported; remove it"),
@@ -208,16 +112,18 @@ fn devices_that_cannot_be_used_are_passed_over_and_counted() {
     node.held.insert(id("g0"), "ns/old".into());
     node.unhealthy.insert(id("g1"));
     node.gpu(2)["taints"] = json!([{"key": "hot", "effect": "NoSchedule"}]);
-    node.gpu(3)["consumesCounters"] = json!([{"counterSet": "s"}]);
-    node.gpu(4)["bindingConditions"] = json!(["Attached"]);
-    node.gpu(5)["allowMultipleAllocations"] = json!(true);
+    node.gpu(3)["novelty"] = json!(1);
+    node.gpu(4)["capacity"] = json!({"memory": {"value": "1", "requestPolicy": {"novelty": 1}}});
+    node.gpu(5)["consumesCounters"] = json!([{"counterSet": "s", "compatibilityGroups": ["mig"]}]);
+    node.slices[0]["spec"]["sharedCounters"] = json!([{"name": "s"}]);
+    node.gpu(7)["novelty"] = json!(null);
     node.gpu(6)["taints"] = json!([{"key": "note", "effect": "None"}]);
     assert_eq!(node.picks(&[count(2)]), "g6 g7");
     assert_eq!(
         node.picks(&[count(3)]),
         "unavailable: resourceclaim ns/a, request r: it needs 3 devices, and this node has 8 matching \
-         (2 free, 1 tainted with hot, 1 unhealthy, 1 with the unsupported allowMultipleAllocations, \
-         1 with the unsupported bindingConditions, 1 with the unsupported consumesCounters, \
+         (2 free, 1 tainted with hot, 1 unhealthy, 1 with the unsupported capacity.memory.requestPolicy.novelty, \
+         1 with the unsupported consumesCounters.compatibilityGroups, 1 with the unsupported novelty, \
          1 held by ns/old); release a claim that holds one, or wait for that"
     );
     node.refuses(&[all()], "unavailable", "it needs 8 devices");
@@ -264,13 +170,17 @@ fn refusals_tell_what_is_missing() {
 }
 
 #[test]
-fn a_selector_fails_only_on_a_device_that_could_be_picked() {
+fn a_selector_fails_only_on_a_device_that_would_be_picked() {
     let mut node = Node::with_gpus(2);
     node.slices.push(slice("nic", 1, 1, vec![json!({"name": "n0"})]));
     let request = [one_with("device.attributes['gpu'].index >= 0")];
     assert_eq!(node.picks(&request), "g0");
     node.gpu(1)["attributes"] = json!({});
+    assert_eq!(node.picks(&request), "g0");
+    node.refuses(&[with(request[0].clone(), "count", json!(2))], "invalid", "fails on the device gpu/p/g1");
+    node.slices[0]["spec"]["devices"].as_array_mut().unwrap().reverse();
     node.refuses(&request, "invalid", ">= 0` fails on the device gpu/p/g1: there is no index");
+    assert_eq!(node.picks(&[count(1), request[0].clone()]), "g1 | g0");
     node.held.insert(id("g1"), "ns/old".into());
     assert_eq!(node.picks(&request), "g0");
 }

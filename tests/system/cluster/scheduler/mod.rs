@@ -1,0 +1,208 @@
+//! The allocator and a real kube-scheduler get the same random cases, and must agree on which can be met.
+//!
+//! `NODEPLUG_SCHEDULER_SEED` is the seed of the first case, and `NODEPLUG_SCHEDULER_CASES` is how many there are.
+
+mod cases;
+mod judge;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use super::plane::{Admin, Plane};
+use crate::support::*;
+use cases::Case;
+
+const GATES: &str = "--feature-gates=DRAAdminAccess=true,DRAPrioritizedList=true,DRADeviceTaints=true,\
+    DRAPartitionableDevices=true,DRAConsumableCapacity=true,DRADeviceBindingConditions=true";
+const CLAIMS: &str = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims";
+const PODS: &str = "/api/v1/namespaces/default/pods";
+/// The scheduler slows down with the number of slices, so each control plane gets only this many cases.
+const BATCH: u64 = 200;
+const CREATING_THREADS: usize = 4;
+const BATCH_PATIENCE: Duration = Duration::from_secs(180);
+
+/// Each of these has to occur in the objects of cases that are met, and of cases that are refused.
+const FEATURES: [&str; 20] = [
+    "matchAttribute",
+    "distinctAttribute",
+    "firstAvailable",
+    "\"All\"",
+    "adminAccess",
+    "taints",
+    "tolerations",
+    "DeviceTaintRule",
+    "consumesCounters",
+    "allowMultipleAllocations",
+    "validRange",
+    "validValues",
+    "shareID",
+    "allNodes",
+    "nodeSelector",
+    "perDeviceNodeSelection",
+    "bindsToNode",
+    "bindingConditions",
+    "spanning",
+    "outdated",
+];
+
+#[test]
+fn the_allocator_agrees_with_the_scheduler() {
+    let setting = |name, default| std::env::var(name).map_or(default, |text: String| text.parse().unwrap());
+    let (first, count) = (setting("NODEPLUG_SCHEDULER_SEED", 0), setting("NODEPLUG_SCHEDULER_CASES", BATCH));
+    let mut outcomes = Vec::new();
+    for start in (first..first + count).step_by(BATCH as usize) {
+        outcomes.extend(compare(start..(start + BATCH).min(first + count)));
+    }
+
+    let met = outcomes.iter().filter(|outcome| outcome.is_met).count();
+    let missed = outcomes.iter().filter(|outcome| outcome.scheduler_missed_it).count();
+    println!("{met} of {count} cases were met, and the scheduler missed {missed} of those");
+    assert!((outcomes.len() / 4..outcomes.len() * 3 / 4).contains(&met));
+    assert!(missed <= outcomes.len() / 50);
+    for feature in FEATURES {
+        let has_it = |is_met| outcomes.iter().any(|it| it.is_met == is_met && it.text.contains(feature));
+        assert!(has_it(true) && has_it(false), "too few cases have {feature}");
+    }
+}
+
+struct Outcome {
+    /// All objects of the case.
+    text: String,
+    is_met: bool,
+    scheduler_missed_it: bool,
+}
+
+fn compare(seeds: Range<u64>) -> Vec<Outcome> {
+    let plane = Plane::start_with(&format!(
+        "{GATES} --runtime-config=resource.k8s.io/v1alpha3=true --disable-admission-plugins=TaintNodesByCondition,ServiceAccount"
+    ));
+    let admin = plane.admin();
+    let label = json!({ "metadata": { "labels": { "resource.kubernetes.io/admin-access": "true" } } });
+    admin.patch("/api/v1/namespaces/default", label);
+    let cases: Vec<_> = seeds.map(Case::random).collect();
+    let ours = in_parallel(&cases, |case| {
+        create(&admin, case);
+        allocate(&admin, case)
+    });
+
+    // The scheduler reads all objects before it takes its first pod, so it cannot judge by only some of them.
+    let flags =
+        format!("{GATES} --kubeconfig=admin --leader-elect=false --kube-api-qps=1000 --kube-api-burst=1000");
+    let scheduler = plane.scheduler(&flags);
+    admin.create(PODS, &pod("first", &cases[0].name, &[]));
+    plane.shows(&format!("{PODS}/first"), |pod| pod["spec"]["nodeName"].is_string());
+    in_parallel(&cases, |case| admin.create(PODS, &pod(&case.name, &case.name, &case.claims)));
+    let deadline = Instant::now() + BATCH_PATIENCE;
+
+    let mut outcomes = Vec::new();
+    for (case, ours) in cases.iter().zip(ours) {
+        let theirs = loop {
+            match verdict_of_scheduler(&admin, case) {
+                Some(verdict) => break verdict,
+                None => {
+                    assert!(Instant::now() < deadline, "no verdict on {}: {}", case.name, scheduler.output())
+                }
+            }
+            std::thread::sleep(Duration::from_millis(50));
+        };
+        let text = json!([case.objects, case.claims]).to_string();
+        for (whose, allocations) in [("our", &ours), ("the scheduler's", &theirs)] {
+            if let Ok(allocations) = allocations
+                && let Err(why) = judge::check(case, allocations)
+            {
+                panic!(
+                    "{whose} allocation for {} is wrong: {why}\n{}\n{text}",
+                    case.name,
+                    json!(allocations)
+                );
+            }
+        }
+        // The check has just proved that there is an allocation.
+        let scheduler_missed_it = ours.is_ok() && theirs.is_err() && case.can_leak_counters;
+        assert!(
+            ours.is_ok() == theirs.is_ok() || scheduler_missed_it,
+            "{}: {ours:?}\n{theirs:?}\n{text}",
+            case.name
+        );
+        outcomes.push(Outcome { text, is_met: ours.is_ok(), scheduler_missed_it });
+    }
+    outcomes
+}
+
+fn in_parallel<T: Send>(cases: &[Case], work: impl Fn(&Case) -> T + Sync) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let chunks = cases.chunks(cases.len().div_ceil(CREATING_THREADS));
+        let threads: Vec<_> =
+            chunks.map(|chunk| scope.spawn(|| Vec::from_iter(chunk.iter().map(&work)))).collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn create(admin: &Admin, case: &Case) {
+    let metadata = json!({ "name": case.name, "labels": labels(case) });
+    admin.create(
+        "/api/v1/nodes",
+        &json!({ "metadata": metadata, "status": { "allocatable": { "pods": "9" } } }),
+    );
+    for object in case.objects.iter().chain(&case.claims) {
+        let path = match object["kind"].as_str().unwrap() {
+            "ResourceSlice" => "/apis/resource.k8s.io/v1/resourceslices",
+            "DeviceClass" => "/apis/resource.k8s.io/v1/deviceclasses",
+            "DeviceTaintRule" => "/apis/resource.k8s.io/v1alpha3/devicetaintrules",
+            _ => CLAIMS,
+        };
+        admin.create(&format!("{path}?fieldValidation=Strict"), object);
+        if object["status"].is_object() {
+            admin.patch(&format!("{}/status", claim_path(object)), json!({ "status": object["status"] }));
+        }
+    }
+}
+
+/// Returns our allocations, once the API server has found them valid.
+fn allocate(admin: &Admin, case: &Case) -> Result<Vec<Value>, String> {
+    let objects = [case.objects.as_slice(), &case.claims].concat();
+    let outcome = nodeplug::allocate_among(&objects, &case.name, labels(case)).unwrap();
+    let allocations = outcome.map_err(|refusal| refusal.to_string())?;
+    for (claim, allocation) in case.claims.iter().zip(&allocations) {
+        let path = format!("{}/status?dryRun=All&fieldValidation=Strict", claim_path(claim));
+        admin.patch(&path, json!({ "status": { "allocation": allocation } }));
+    }
+    Ok(allocations)
+}
+
+/// Returns the scheduler's allocations or its reason, or `None` if it has not decided yet.
+fn verdict_of_scheduler(admin: &Admin, case: &Case) -> Option<Result<Vec<Value>, String>> {
+    let allocation = |claim| admin.get(&claim_path(claim))["status"]["allocation"].clone();
+    let allocations: Vec<_> = case.claims.iter().map(allocation).collect();
+    if allocations.iter().all(Value::is_object) {
+        return Some(Ok(allocations));
+    }
+    let pod = admin.get(&format!("{PODS}/{}", case.name));
+    let reason = pod["status"]["conditions"][0]["message"].as_str()?;
+    assert!(reason.contains("cannot allocate all claims"), "{}: {reason}", case.name);
+    Some(Err(reason.to_owned()))
+}
+
+fn labels(case: &Case) -> BTreeMap<String, String> {
+    [("case".to_owned(), case.name.clone())].into()
+}
+
+fn claim_path(claim: &Value) -> String {
+    format!("{CLAIMS}/{}", claim["metadata"]["name"].as_str().unwrap())
+}
+
+/// It tolerates every taint, since the controller manager taints a Node whose kubelet never reports.
+fn pod(name: &str, node: &str, claims: &[Value]) -> Value {
+    let names = claims.iter().map(|claim| &claim["metadata"]["name"]);
+    let claims = Vec::from_iter(names.map(|name| json!({ "name": name, "resourceClaimName": name })));
+    let spec = json!({
+        "containers": [{ "name": "main", "image": "none" }],
+        "affinity": { "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": judge::only_node(node) } },
+        "tolerations": [{ "operator": "Exists" }],
+        "resourceClaims": claims,
+    });
+    json!({ "metadata": { "name": name }, "spec": spec })
+}
