@@ -13,7 +13,7 @@ use super::finder::{Finder, Misfits};
 use super::plan::Planner;
 use super::spec::Claim;
 use super::waiters::{Kept, Waiters};
-use super::{Class, DeviceId, Refusal, Slice, TaintRule, outcome};
+use super::{Class, DeviceId, Refusal, Slice, TaintRule, explain, outcome};
 use crate::dra::objects::{AllocationResult, ResourceClaim};
 use crate::kube::Node;
 
@@ -144,6 +144,10 @@ impl Allocator {
             let usable = Planner::new(finder, claims).and_then(Planner::usable_devices);
             inventory.with_rivals(usable.unwrap_or_default())
         });
+        // A long queue is mostly made of equal requests, and these need no look at the devices.
+        if let Some(waiter) = kept.equal_waiter(&claims) {
+            return Err(explain::behind(&claims, waiter));
+        }
         let (holdings, kept, misfits) = (&self.holdings, &kept, &mut self.misfits);
         let finder = Finder { inventory, classes, rules, unhealthy, holdings, kept, verdicts, misfits };
         let picks = Planner::new(finder, &claims)?.pick()?;

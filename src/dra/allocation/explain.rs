@@ -7,7 +7,7 @@ use roaring::RoaringBitmap;
 use super::finder::{Candidates, Finder, Obstacle, WAIT_FOR_DRIVER};
 use super::plan::{MAX_STEPS, Planner};
 use super::search::{Cause, Conflict};
-use super::spec::{Constraint, Relation};
+use super::spec::{Claim, Constraint, Relation};
 use super::{MAX_DEVICES, Refusal};
 use crate::base::text::{clipped, listed};
 
@@ -86,6 +86,14 @@ pub fn conflict(planner: &mut Planner, conflict: &Conflict) -> Refusal {
     };
     let titles = listed(involved.iter().map(|candidates| candidates.title()));
     Refusal::Unavailable(format!("{titles}: {cause}, and this node has {}; {advice}", tally.summary()))
+}
+
+/// Explains that an earlier waiter asks for the same as the `claims`.
+pub fn behind(claims: &[Claim], waiter: &str) -> Refusal {
+    let titles = listed(claims.iter().map(|claim| &claim.title));
+    Refusal::Unavailable(format!(
+        "{titles}: the devices are kept for {waiter} waiting ahead, which asks for the same; {WAIT_FOR_TURN}"
+    ))
 }
 
 /// Waiting would repeat the same long search after every change, so this refusal is final.

@@ -26,8 +26,15 @@ struct Group {
 #[derive(Default)]
 pub struct Kept<'a> {
     pub devices: RoaringBitmap,
-    /// The place, the name and the devices of the first waiter of each group.
-    waiters: Vec<(u64, &'a str, &'a RoaringBitmap)>,
+    /// The first waiter of each group.
+    waiters: Vec<Ahead<'a>>,
+}
+
+struct Ahead<'a> {
+    place: u64,
+    name: &'a str,
+    specs: &'a [Claim],
+    wanted: &'a RoaringBitmap,
 }
 
 impl Waiters {
@@ -71,7 +78,7 @@ impl Waiters {
             if let Some((first, name)) = names.first_key_value().filter(|(first, _)| **first < place) {
                 let wanted = &*wanted.get_or_insert_with(|| find_wanted(specs));
                 kept.devices |= wanted;
-                kept.waiters.push((*first, name, wanted));
+                kept.waiters.push(Ahead { place: *first, name, specs, wanted });
             }
         }
         kept
@@ -81,9 +88,20 @@ impl Waiters {
 impl<'a> Kept<'a> {
     /// Returns, in order, the names of the waiters that one of the `devices` is kept for.
     pub fn names(&self, devices: &RoaringBitmap) -> Vec<&'a str> {
-        let mut waiters: Vec<_> =
-            self.waiters.iter().filter(|(.., wanted)| !wanted.is_disjoint(devices)).collect();
-        waiters.sort_by_key(|(place, ..)| *place);
-        waiters.into_iter().map(|(_, name, _)| *name).collect()
+        let mut waiters: Vec<_> = self.waiters.iter().filter(|it| !it.wanted.is_disjoint(devices)).collect();
+        waiters.sort_by_key(|waiter| waiter.place);
+        waiters.into_iter().map(|waiter| waiter.name).collect()
+    }
+
+    /// Returns the name of a waiter that asks for just the same, and so has every device kept that would suit.
+    pub fn equal_waiter(&self, claims: &[Claim]) -> Option<&'a str> {
+        let is_same = |(one, other): (&Claim, &Claim)| {
+            one.requests == other.requests && one.constraints == other.constraints
+        };
+        let is_equal = |waiter: &&Ahead| {
+            waiter.specs.len() == claims.len() && waiter.specs.iter().zip(claims).all(is_same)
+        };
+        let mut holding_back = self.waiters.iter().filter(|waiter| !waiter.wanted.is_empty());
+        holding_back.find(is_equal).map(|waiter| waiter.name)
     }
 }

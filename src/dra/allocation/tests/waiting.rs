@@ -21,7 +21,7 @@ fn a_later_request_leaves_what_an_earlier_waiter_could_use() {
     assert_eq!(take(&mut allocator, "monitor", &with(all(), "adminAccess", json!(true)), 2002), "g0 g1 g2");
 
     allocator.remove_holding("old");
-    mentions(take(&mut allocator, "w2", &first_two, 2), "2 kept for w1");
+    mentions(take(&mut allocator, "w2", &first_two, 2), "kept for w1 waiting ahead, which asks for the same");
     allocator.remove_waiter(1);
     assert_eq!(take(&mut allocator, "w2", &first_two, 2), "g0 g1");
 }

@@ -118,7 +118,10 @@ fn check_config(case: &Case, claim: &Value, allocation: &Value, chosen: &[(Strin
         let written = of_class.iter().chain(items(&claim["spec"]["devices"]["config"]));
         let expected = written.filter(|config| covers(config, name)).map(|config| &config["opaque"]);
         let got = given.iter().filter(|config| covers(config, name)).map(|config| &config["opaque"]);
-        ensure!(got.eq(expected), "{name} has the wrong config");
+        // The scheduler repeats an entry for each request that it names.
+        let mut got = Vec::from_iter(got);
+        got.dedup();
+        ensure!(got.into_iter().eq(expected), "{name} has the wrong config");
     }
     let is_used =
         |config: &Value| config["requests"].is_null() || chosen.iter().any(|(name, _)| covers(config, name));
