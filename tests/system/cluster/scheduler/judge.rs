@@ -28,6 +28,20 @@ pub fn check(case: &Case, allocations: &[Value]) -> Result<()> {
     check_nothing_is_given_twice(case, &Vec::from_iter(earlier.chain(allocations).flat_map(results)))
 }
 
+/// This is apart from [`check`], because the scheduler of Kubernetes 1.34 does not copy them.
+pub fn check_tolerations_are_copied(case: &Case, allocations: &[Value]) -> Result<()> {
+    for (claim, allocation) in case.claims.iter().zip(allocations) {
+        for (name, request) in check_requests(case, claim, allocation)? {
+            let mut own = results(allocation).iter().filter(|result| result["request"] == name);
+            ensure!(
+                own.all(|result| result["tolerations"] == request["tolerations"]),
+                "{name} lacks its tolerations"
+            );
+        }
+    }
+    Ok(())
+}
+
 pub fn only_node(name: &str) -> Value {
     json!({ "nodeSelectorTerms": [{ "matchFields": [{ "key": "metadata.name", "operator": "In", "values": [name] }] }] })
 }
@@ -78,7 +92,6 @@ fn check_result(case: &Case, request: &Value, result: &Value) -> Result<()> {
     }
     for (field, source) in [
         ("adminAccess", request),
-        ("tolerations", request),
         ("bindingConditions", device.json),
         ("bindingFailureConditions", device.json),
     ] {

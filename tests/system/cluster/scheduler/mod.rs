@@ -9,10 +9,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
 use super::plane::{Admin, Plane};
-use crate::support::*;
 use cases::Case;
 
 const GATES: &str = "--feature-gates=DRAAdminAccess=true,DRAPrioritizedList=true,DRADeviceTaints=true,\
@@ -68,6 +68,9 @@ fn the_allocator_agrees_with_the_scheduler() {
     }
 }
 
+/// The allocation of each resource claim of a case, or the reason why there is none.
+type Verdict = Result<Vec<Value>, String>;
+
 struct Outcome {
     /// All objects of the case.
     text: String,
@@ -98,6 +101,7 @@ fn compare(seeds: Range<u64>) -> Vec<Outcome> {
     let deadline = Instant::now() + BATCH_PATIENCE;
 
     let mut outcomes = Vec::new();
+    let mut faults = Vec::new();
     for (case, ours) in cases.iter().zip(ours) {
         let theirs = loop {
             match verdict_of_scheduler(&admin, case) {
@@ -109,27 +113,37 @@ fn compare(seeds: Range<u64>) -> Vec<Outcome> {
             std::thread::sleep(Duration::from_millis(50));
         };
         let text = json!([case.objects, case.claims]).to_string();
-        for (whose, allocations) in [("our", &ours), ("the scheduler's", &theirs)] {
-            if let Ok(allocations) = allocations
-                && let Err(why) = judge::check(case, allocations)
-            {
-                panic!(
-                    "{whose} allocation for {} is wrong: {why}\n{}\n{text}",
-                    case.name,
-                    json!(allocations)
-                );
-            }
+        if let Err(why) = check_both(case, &ours, &theirs) {
+            faults.push(format!(
+                "{}: {why:#}\nours: {}\ntheirs: {}\n{text}",
+                case.name,
+                json!(ours),
+                json!(theirs)
+            ));
         }
-        // The check has just proved that there is an allocation.
-        let scheduler_missed_it = ours.is_ok() && theirs.is_err() && case.can_leak_counters;
-        assert!(
-            ours.is_ok() == theirs.is_ok() || scheduler_missed_it,
-            "{}: {ours:?}\n{theirs:?}\n{text}",
-            case.name
-        );
-        outcomes.push(Outcome { text, is_met: ours.is_ok(), scheduler_missed_it });
+        outcomes.push(Outcome {
+            text,
+            is_met: ours.is_ok(),
+            scheduler_missed_it: ours.is_ok() && theirs.is_err(),
+        });
     }
+    assert!(faults.is_empty(), "{}", faults.join("\n\n"));
     outcomes
+}
+
+/// Checking the scheduler's allocations too shows that the check is not too strict.
+fn check_both(case: &Case, ours: &Verdict, theirs: &Verdict) -> anyhow::Result<()> {
+    if let Ok(allocations) = theirs {
+        judge::check(case, allocations).context("the scheduler's allocation is wrong")?;
+        ensure!(ours.is_ok(), "only the scheduler meets it");
+    }
+    if let Ok(allocations) = ours {
+        judge::check(case, allocations).context("our allocation is wrong")?;
+        judge::check_tolerations_are_copied(case, allocations)?;
+        // The check has just proved that there is an allocation, so a known defect may excuse the scheduler.
+        ensure!(theirs.is_ok() || case.can_leak_counters, "only we meet it");
+    }
+    Ok(())
 }
 
 fn in_parallel<T: Send>(cases: &[Case], work: impl Fn(&Case) -> T + Sync) -> Vec<T> {
@@ -162,7 +176,7 @@ fn create(admin: &Admin, case: &Case) {
 }
 
 /// Returns our allocations, once the API server has found them valid.
-fn allocate(admin: &Admin, case: &Case) -> Result<Vec<Value>, String> {
+fn allocate(admin: &Admin, case: &Case) -> Verdict {
     let objects = [case.objects.as_slice(), &case.claims].concat();
     let outcome = nodeplug::allocate_among(&objects, &case.name, labels(case)).unwrap();
     let allocations = outcome.map_err(|refusal| refusal.to_string())?;
@@ -173,8 +187,8 @@ fn allocate(admin: &Admin, case: &Case) -> Result<Vec<Value>, String> {
     Ok(allocations)
 }
 
-/// Returns the scheduler's allocations or its reason, or `None` if it has not decided yet.
-fn verdict_of_scheduler(admin: &Admin, case: &Case) -> Option<Result<Vec<Value>, String>> {
+/// Returns `None` if the scheduler has not decided yet.
+fn verdict_of_scheduler(admin: &Admin, case: &Case) -> Option<Verdict> {
     let allocation = |claim| admin.get(&claim_path(claim))["status"]["allocation"].clone();
     let allocations: Vec<_> = case.claims.iter().map(allocation).collect();
     if allocations.iter().all(Value::is_object) {
