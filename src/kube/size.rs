@@ -28,10 +28,6 @@ impl Size {
         Self(u128::try_from(bytes).unwrap_or_default() * BILLION)
     }
 
-    pub fn billionths(self) -> u128 {
-        self.0
-    }
-
     /// Rounded up.
     pub fn bytes(self) -> i64 {
         self.0.div_ceil(BILLION).try_into().unwrap_or(i64::MAX)
