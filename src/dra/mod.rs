@@ -8,6 +8,7 @@ mod claim;
 mod classes;
 mod driver;
 mod error;
+mod eviction;
 mod lists;
 mod marks;
 mod objects;
@@ -115,6 +116,7 @@ pub struct Order {
 
 #[derive(Default)]
 pub struct Report {
+    /// They have only their totals.
     pub drivers: Vec<ResourceView>,
     /// How many prepared resource claims each driver has. The key `<any>` has the total.
     pub claims_in_use: HashMap<String, usize>,
@@ -145,6 +147,21 @@ impl Claims {
 
     pub fn report(&self) -> Result<Report, NoAnswer> {
         ask("dra", &self.owner, Message::Report)
+    }
+
+    /// Returns the driver of this name or else the DeviceClass, with its devices. Without a name it returns all drivers.
+    pub fn describe(&self, name: Option<&str>) -> Result<Vec<ResourceView>, NoAnswer> {
+        let describe = || ask("dra", &self.owner, |reply| Message::Describe(name.map(str::to_owned), reply));
+        let views = describe()?;
+        // The user may have made the class a moment ago.
+        let is_new_class = |name| views.is_empty() && self.look_for_class(name).unwrap_or(false);
+        if name.is_some_and(is_new_class) { describe() } else { Ok(views) }
+    }
+
+    /// Takes the names of the standing grants. No release frees their devices, so a request that needs one of those
+    /// holds up nobody.
+    pub fn note_standing(&self, grants: impl Iterator<Item = String>) {
+        tell(&self.owner, Message::Standing(grants.collect()));
     }
 
     /// Keeps the reservations of a stored grant.
@@ -238,7 +255,7 @@ impl Claims {
     /// generated ones are deleted.
     pub fn release(&self, consumer: &Consumer) {
         let (done, released) = bounded(0);
-        tell(&self.owner, Message::Release { grant: consumer.uid.clone(), done });
+        tell(&self.owner, Message::Release { grant: consumer.clone(), done });
         let _ = released.recv_timeout(RELEASE_TIMEOUT);
     }
 

@@ -66,6 +66,12 @@ pub struct Config {
     pub allocate_timeout: Duration,
 }
 
+impl Config {
+    fn standing_names(&self) -> impl Iterator<Item = String> {
+        self.standing.iter().map(|(name, _)| name.clone())
+    }
+}
+
 /// What the store holds about grants.
 pub struct Stored {
     grants: Vec<Grant>,
@@ -150,6 +156,7 @@ impl Grants {
         let (inbox, messages) = unbounded();
         let cluster = peers.cluster.clone();
         let claims = peers.claims.clone();
+        claims.note_standing(config.standing_names());
         let events = peers.events.clone();
         let mut owner = Owner::new(context.clone(), peers, inbox.clone())?;
         owner.recover(stored, config)?;
@@ -160,6 +167,7 @@ impl Grants {
     /// Takes the standing grants and the control group from `config`. The work that follows may still be under
     /// way on return.
     pub fn redeclare(&self, config: &Config) {
+        self.claims.note_standing(config.standing_names());
         let input =
             Input::Redeclare { standing: config.standing.clone(), control_group: config.control_group };
         tell(&self.owner, Message::Input(input));

@@ -71,3 +71,22 @@ impl ClaimDeviceView {
         format!("{}/{}", self.pool, self.device)
     }
 }
+
+/// A resource claim that has a DRA device.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HolderView {
+    /// As `NAMESPACE/NAME`.
+    pub claim: String,
+    /// The grants of this machine that have the resource claim.
+    pub grants: Vec<String>,
+    /// Admin access takes the device from nobody.
+    pub admin_access: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TaintView {
+    pub key: String,
+    pub value: Option<String>,
+    pub effect: String,
+}

@@ -4,11 +4,15 @@
 mod cluster;
 mod hooks;
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::base::timestamp::Timestamp;
 
-pub use cluster::{ApiView, ClaimDeviceView, ClusterView, ResourceClaimView, UnservedView};
+pub use cluster::{
+    ApiView, ClaimDeviceView, ClusterView, HolderView, ResourceClaimView, TaintView, UnservedView,
+};
 pub use hooks::{BindingView, Dropped, HookState, HookView, RunResult, RunView};
 
 /// The namespace of the pod that stands for a grant, in calls to drivers and in the PodResources API.
@@ -90,7 +94,7 @@ impl PluginView {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ResourceView {
-    /// The resource's name or, for DRA, the driver's name.
+    /// The resource's name or, for DRA, that of the driver or the class.
     pub name: String,
     #[serde(rename = "type")]
     pub plugin_type: String,
@@ -105,14 +109,14 @@ pub struct ResourceView {
     pub devices: Vec<DeviceView>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct DeviceView {
     pub id: String,
     pub healthy: bool,
     pub numa_nodes: Vec<i64>,
     pub grant: Option<String>,
-    /// This field and the next two are set only for DRA devices.
+    /// This field and those after it are set only for DRA devices.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub health: Option<Health>,
     /// What the driver says about the device's health.
@@ -120,6 +124,17 @@ pub struct DeviceView {
     pub message: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub claim: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub driver: Option<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub attributes: BTreeMap<String, serde_json::Value>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub capacity: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub taints: Vec<TaintView>,
+    /// Every resource claim that has the device, or a share of it. `claim` and `grant` name only the first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub holders: Vec<HolderView>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! Text for people. Every string that comes from a plugin passes through `printable`.
 
+mod devices;
 mod hooks;
 mod storage;
 
@@ -13,10 +14,10 @@ use crate::base::text::printable;
 use crate::base::timestamp::brief;
 use crate::storage::objects::{Key, Kind};
 use crate::views::{
-    ClusterView, GrantState, GrantView, Health, PluginView, ResourceView, StatusView, UnservedView,
-    VolumeView,
+    ClusterView, GrantState, GrantView, PluginView, ResourceView, StatusView, UnservedView, VolumeView,
 };
 
+pub use devices::devices;
 pub use hooks::{checked_hooks, hook_details, hooks};
 pub use storage::{api_objects, objects};
 
@@ -127,35 +128,6 @@ pub fn resources(out: &mut impl Write, resources: &[ResourceView]) -> io::Result
     };
     let heading = ["RESOURCE", "CAPACITY", "ALLOCATABLE", "FREE", "STATE", "DEVICES"].map(String::from);
     table(out, [heading].into_iter().chain(resources.iter().map(row)))
-}
-
-pub fn devices(out: &mut impl Write, resources: &[ResourceView]) -> io::Result<()> {
-    let rows = resources.iter().flat_map(|resource| {
-        resource.devices.iter().map(|device| {
-            let health = device.health.unwrap_or(Health::of_report(Some(device.healthy)));
-            let claim = device.claim.as_ref().map(|claim| format!("(claim {claim})"));
-            let grant = device.grant.clone().into_iter().chain(claim).collect::<Vec<_>>().join(" ");
-            [
-                resource.name.clone(),
-                device.id.clone(),
-                format!("{health:?}"),
-                numbers(&device.numa_nodes),
-                grant,
-            ]
-        })
-    });
-    table(
-        out,
-        [["RESOURCE", "DEVICE", "HEALTH", "NUMA", "GRANT"].map(String::from)].into_iter().chain(rows),
-    )?;
-    for device in resources.iter().flat_map(|resource| &resource.devices) {
-        if !device.healthy
-            && let Some(message) = &device.message
-        {
-            remark(out, &device.id, message)?;
-        }
-    }
-    Ok(())
 }
 
 /// What is wrong with a grant, or what it waits for, goes below the table.

@@ -37,6 +37,7 @@ use crate::storage::objects::{Kind, manifest};
 use crate::store::Store;
 use crate::telemetry::events::Journal;
 use crate::telemetry::metrics::Recorder;
+use crate::views::ResourceView;
 use crate::workloads::jobs::{self, Cgroup};
 use api_objects::api_kind_named;
 use turns::Turns;
@@ -188,13 +189,8 @@ impl Control {
                     .collect::<Result<_, _>>()?
             }
             "devices" => {
-                let resources = self.devices.resources()?;
-                let mut holders = self.grants.holders()?;
-                let chosen = resources.iter().filter(|resource| wanted(&resource.name));
-                let views =
-                    chosen.map(|resource| resource.view(&holders.remove(&resource.name).unwrap_or_default()));
-                let drivers = self.claims.report()?.drivers.into_iter().filter(|driver| wanted(&driver.name));
-                views.chain(drivers).map(json).collect::<Result<_, _>>()?
+                let views = self.resource_views(Some(name.as_str()).filter(|name| !name.is_empty()))?;
+                views.into_iter().map(json).collect::<Result<_, _>>()?
             }
             "grants" => {
                 let grants = self.grants.list(Some(name.as_str()).filter(|name| !name.is_empty()))?;
@@ -218,6 +214,20 @@ impl Control {
             return Err(Status::new(Code::NOT_FOUND, message));
         }
         Ok(GetResponse { items, ..Default::default() })
+    }
+
+    /// A plugin's resource wins over a DRA driver or a DeviceClass of the same name.
+    fn resource_views(&self, name: Option<&str>) -> Result<Vec<ResourceView>, NoAnswer> {
+        let resources = self.devices.resources()?;
+        let mut holders = self.grants.holders()?;
+        let chosen = resources.iter().filter(|resource| name.is_none_or(|name| name == resource.name));
+        let mut views: Vec<_> = chosen
+            .map(|resource| resource.view(&holders.remove(&resource.name).unwrap_or_default()))
+            .collect();
+        if name.is_none() || views.is_empty() {
+            views.extend(self.claims.describe(name)?);
+        }
+        Ok(views)
     }
 
     fn reload(&self, caller: &Caller) -> Result<ReloadResponse, Status> {

@@ -1,5 +1,7 @@
 //! What the allocator knows about the cluster. One thread owns it, and feeds it from watches.
 
+mod survey;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;

@@ -45,6 +45,11 @@ impl KnownClaims {
         self.claims.iter()
     }
 
+    /// The prepared resource claims whose allocation has gone from the server.
+    pub fn only_prepared(&self) -> impl Iterator<Item = &Reserved> {
+        self.prepared.values().filter(|claim| !self.is_allocated(claim))
+    }
+
     /// Whether a holding has ended or changed since the last call.
     pub fn take_freed(&mut self) -> bool {
         std::mem::take(&mut self.has_freed_devices)

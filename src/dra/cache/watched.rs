@@ -22,6 +22,10 @@ pub struct KnownClaim {
     pub uid: Box<str>,
     pub version: u64,
     pub devices: Box<[DeviceId]>,
+    /// Those of the devices that it has with admin access.
+    pub administered: Box<[DeviceId]>,
+    /// The whole results of its allocation. They are only kept if it has this node's marks.
+    pub own_results: Box<[DeviceRequestAllocationResult]>,
     /// It is unset if this node has written nothing on the resource claim.
     pub marks: Option<Box<PresentMarks>>,
     pub unbound: Option<Box<Unbound>>,
@@ -37,15 +41,19 @@ impl WatchedClaim {
             Some(grant) => format!("the grant {grant}"),
             None => key.to_string(),
         };
+        let marks = marks.present_on(&claim, is_generated).map(Box::new);
+        let results =
+            claim.status.allocation.map(|allocation| allocation.devices.results).unwrap_or_default();
+        let administered = results.iter().filter(|result| result.admin_access == Some(true));
         let kept = KnownClaim {
             uid: uid.into(),
             version: version_from(&claim.metadata.resource_version),
             devices: devices.into(),
-            marks: marks.present_on(&claim, is_generated).map(Box::new),
+            administered: administered.map(DeviceId::of).collect(),
+            own_results: if marks.is_some() { results.as_slice().into() } else { Box::default() },
+            marks,
             unbound: Unbound::read(json, &key)?.map(Box::new),
         };
-        let results =
-            claim.status.allocation.map(|allocation| allocation.devices.results).unwrap_or_default();
         Ok(Self { key, kept, results, title })
     }
 }

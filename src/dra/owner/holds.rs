@@ -1,6 +1,6 @@
 //! Brings the reservations in the cluster in line with the grants that hold resource claims.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::time::Instant;
 
@@ -17,6 +17,10 @@ use crate::rpc::Failure;
 
 pub struct Holds {
     grants: crate::base::holds::Holds<ClaimKey, Consumer>,
+    /// By the name of a grant, its resource claims.
+    by_name: HashMap<String, Vec<ClaimKey>>,
+    /// The names of the standing grants.
+    pub standing: Vec<String>,
     /// Whether the holds of all stored grants are known.
     are_complete: bool,
     /// The resource claims whose marks could not be removed, and when to try again.
@@ -25,7 +29,13 @@ pub struct Holds {
 
 impl Holds {
     pub fn new(retries: Backoff) -> Self {
-        Self { grants: Default::default(), are_complete: false, retries: WorkQueue::new(retries) }
+        Self {
+            grants: Default::default(),
+            by_name: HashMap::new(),
+            standing: Vec::new(),
+            are_complete: false,
+            retries: WorkQueue::new(retries),
+        }
     }
 
     pub fn next_retry(&self) -> Option<Instant> {
@@ -34,6 +44,11 @@ impl Holds {
 
     pub fn add(&mut self, consumer: &Consumer, claims: &[ClaimKey]) {
         self.grants.add(&consumer.uid, consumer, claims);
+        self.by_name.insert(consumer.name.clone(), claims.to_vec());
+    }
+
+    pub fn of_standing_grants(&self) -> BTreeSet<&ClaimKey> {
+        self.standing.iter().filter_map(|name| self.by_name.get(name)).flatten().collect()
     }
 
     pub fn of(&self, claim: &ClaimKey) -> impl Iterator<Item = &Consumer> + use<'_> {
@@ -85,8 +100,9 @@ impl Owner {
         self.clean_up_all();
     }
 
-    pub(super) fn release(&mut self, grant: &str, done: &Sender<Infallible>) {
-        for claim in self.holds.grants.remove(grant) {
+    pub(super) fn release(&mut self, grant: &Consumer, done: &Sender<Infallible>) {
+        self.holds.by_name.remove(&grant.name);
+        for claim in self.holds.grants.remove(&grant.uid) {
             self.clean_up(claim, Some(done.clone()));
         }
     }

@@ -75,23 +75,41 @@ impl Owner {
     }
 
     pub(super) fn join_line(&mut self, Plan { turn, waiter }: Plan) {
-        if !turn.will_wait || waiter.claims.is_empty() {
-            self.leave_line(turn.place);
+        if !turn.will_wait {
+            return self.leave_line(turn.place);
+        }
+        if self.deserves_a_promise(&waiter) {
+            self.promise(turn.place, &waiter);
         } else {
-            self.allocator.add_waiter(turn.place, &waiter.grant, waiter.claims.clone());
-            self.line.promised.insert(turn.place);
+            self.leave_line(turn.place);
         }
-        if turn.will_wait {
-            self.line.uncalled.insert(turn.place, waiter);
-        }
+        self.line.uncalled.insert(turn.place, waiter);
     }
 
     pub(super) fn leave_line(&mut self, place: u64) {
         self.line.uncalled.remove(&place);
-        if self.line.promised.remove(&place) {
-            self.allocator.remove_waiter(place);
+        if self.end_promise(place) {
             self.review_line();
         }
+    }
+
+    /// Devices are kept only for a waiter that releases could satisfy. The allocator checks the rest of that itself.
+    fn deserves_a_promise(&mut self, waiter: &Waiter) -> bool {
+        let standing = self.holds.of_standing_grants().into_iter().filter_map(|key| self.claims.get(key));
+        let held: Vec<_> = standing.flat_map(|claim| &claim.own_results).cloned().collect();
+        !waiter.claims.is_empty()
+            && (held.is_empty() || self.allocator.could_meet_beside(&waiter.claims, &held))
+    }
+
+    fn promise(&mut self, place: u64, waiter: &Waiter) {
+        self.line.promised.insert(place);
+        self.allocator.add_waiter(place, &waiter.grant, waiter.claims.clone());
+    }
+
+    /// Returns whether there was one.
+    fn end_promise(&mut self, place: u64) -> bool {
+        self.allocator.remove_waiter(place);
+        self.line.promised.remove(&place)
     }
 
     /// Begins a review of all waiters. It takes one waiter for each message, so that a long line delays nothing else.
@@ -104,10 +122,18 @@ impl Owner {
     pub(super) fn review_next_waiter(&mut self) {
         let Some(from) = self.line.review_from.take() else { return };
         let next = self.line.uncalled.range(from..).find(|(_, waiter)| !waiter.claims.is_empty());
-        let Some((&place, waiter)) = next else { return };
-        let answer = self.allocator.allocate(&Vec::from_iter(&waiter.claims), place);
-        if !matches!(answer, Err(Refusal::Unavailable(_))) {
-            self.call(place);
+        let next = next.map(|(place, _)| *place);
+        let Some((place, waiter)) = next.and_then(|place| self.line.uncalled.remove_entry(&place)) else {
+            return;
+        };
+        if !self.deserves_a_promise(&waiter) {
+            self.end_promise(place);
+        } else if !self.line.promised.contains(&place) {
+            self.promise(place, &waiter);
+        }
+        match self.allocator.allocate(&Vec::from_iter(&waiter.claims), place) {
+            Err(Refusal::Unavailable(_)) => drop(self.line.uncalled.insert(place, waiter)),
+            _ => self.call(place),
         }
         self.line.review_from = Some(place + 1);
         tell(&self.inbox, Message::ReviewNextWaiter);

@@ -18,6 +18,7 @@ use crate::dra::{ClaimKey, Consumer, Order, Report, ReserveError, Reserved};
 use crate::kube::{ApiError, ApiPath, Change, Membership};
 use crate::rpc::protos::dra_health::HealthList;
 use crate::rpc::{Failure, StreamItem, Unacknowledged};
+use crate::views::ResourceView;
 
 /// A task that needs exclusive use of some resource claims.
 pub struct Task {
@@ -30,13 +31,14 @@ pub enum Message {
     // From the grants.
     Hold(Consumer, Vec<ClaimKey>),
     AllHeld,
+    Standing(Vec<String>),
     Reserve(Order, Cancel, Sender<Result<Result<Vec<Reserved>, ReserveError>, Failure>>),
     /// The sender gets each new reason why the resource claims cannot be prepared, and is dropped once there is none.
     AwaitBinding(Vec<ClaimKey>, Cancel, Sender<Unbound>),
     LeaveLine(u64),
     /// `done` is dropped once the writes to the cluster have succeeded or failed.
     Release {
-        grant: String,
+        grant: Consumer,
         done: Sender<Infallible>,
     },
     Run(Vec<ClaimKey>, Task),
@@ -81,6 +83,7 @@ pub enum Message {
     ReviewNextWaiter,
 
     Report(Sender<Report>),
+    Describe(Option<String>, Sender<Vec<ResourceView>>),
     Ping(Sender<()>),
 }
 

@@ -134,6 +134,10 @@ impl Owner {
         match message {
             Message::Hold(consumer, claims) => self.holds.add(&consumer, &claims),
             Message::AllHeld => self.note_all_holds(),
+            Message::Standing(grants) => {
+                self.holds.standing = grants;
+                self.review_line();
+            }
             Message::Reserve(order, cancel, reply) => self.reserve(order, cancel, reply),
             Message::AwaitBinding(claims, cancel, reasons) => self.await_binding(claims, cancel, reasons),
             Message::LeaveLine(place) => self.leave_line(place),
@@ -180,6 +184,7 @@ impl Owner {
             Message::ReviewNextWaiter => self.review_next_waiter(),
 
             Message::Report(reply) => tell(&reply, self.report()),
+            Message::Describe(name, reply) => tell(&reply, self.describe(name.as_deref())),
             Message::Ping(reply) => tell(&reply, ()),
         }
     }

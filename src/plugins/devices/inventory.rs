@@ -66,9 +66,7 @@ impl Resource {
             healthy,
             numa_nodes: device.numa_nodes.clone(),
             grant: holders.get(&device.id).cloned(),
-            health: None,
-            message: None,
-            claim: None,
+            ..DeviceView::default()
         };
         ResourceView { devices: self.devices().map(view).collect(), ..self.totals(holders) }
     }

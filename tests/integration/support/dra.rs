@@ -22,7 +22,7 @@ pub const OLDEST: &[&str] = &["v1beta1.DRAPlugin", "v1alpha1.DRAResourceHealth"]
 #[derive(Default)]
 struct State {
     calls: Vec<String>,
-    /// Pairs of a verb and a claim's name.
+    /// Pairs of a verb and a claim's name, or `*` for every claim.
     failing: BTreeSet<(&'static str, String)>,
     hangs: bool,
     feeds: Vec<Feed>,
@@ -108,8 +108,10 @@ fn answer<'a>(
     state.lock().unwrap().calls.push(format!("{verb} {}", names.join(",")));
     until(|| !state.lock().unwrap().hangs);
     let failing = state.lock().unwrap().failing.clone();
-    let error =
-        move |claim: &Claim| failing.contains(&(verb, claim.name.clone())).then(|| "out of order".to_owned());
+    let error = move |claim: &Claim| {
+        let fails = [&claim.name, "*"].iter().any(|name| failing.contains(&(verb, name.to_string())));
+        fails.then(|| "out of order".to_owned())
+    };
     request.claims.iter().map(move |claim| (claim, error(claim).unwrap_or_default()))
 }
 

@@ -1,4 +1,4 @@
-//! What DRA drivers get without a cluster. The system tests have the rest.
+//! What DRA drivers get from a daemon that has no API server.
 
 use std::sync::Arc;
 

@@ -1,0 +1,71 @@
+//! What the allocator can say about devices without allocating any.
+
+use k8s_openapi::api::resource::v1::{Device, DeviceRequestAllocationResult, DeviceTaint};
+
+use super::Allocator;
+use crate::dra::allocation::DeviceId;
+use crate::dra::allocation::devices::holdings::Holdings;
+use crate::dra::allocation::finder::{Finder, Misfits};
+use crate::dra::allocation::plan::Planner;
+use crate::dra::allocation::spec::Claim;
+use crate::dra::allocation::waiters::Kept;
+use crate::dra::objects::ResourceClaim;
+
+impl Allocator {
+    /// The devices that this node can reach.
+    pub fn offered(&mut self) -> impl Iterator<Item = &DeviceId> {
+        self.update_inventory();
+        self.inventory.offered.iter().map(|number| &*self.inventory.entry(number).device.id)
+    }
+
+    /// Those of them that the class selects.
+    pub fn offered_in(&mut self, class: &str) -> Vec<DeviceId> {
+        self.update_inventory();
+        let Self { inventory, classes, verdicts, .. } = self;
+        let Some(Ok(rules)) = classes.get(class).map(|class| &class.spec) else { return Vec::new() };
+        let is_selected = |number: &u32| {
+            rules.selectors.iter().all(|selector| verdicts.selects(selector, *number, inventory) == Ok(true))
+        };
+        let selected = inventory.offered.iter().filter(is_selected);
+        selected.map(|number| DeviceId::clone(&inventory.entry(number).device.id)).collect()
+    }
+
+    /// Returns `None` unless a complete pool has the device.
+    pub fn published(&mut self, id: &DeviceId) -> Option<Device> {
+        self.update_inventory();
+        Some(self.inventory.entry(self.inventory.number_of(id)?).device.published())
+    }
+
+    /// The device's own taints, and those that DeviceTaintRules give it.
+    pub fn taints(&mut self, id: &DeviceId) -> Vec<DeviceTaint> {
+        self.update_inventory();
+        let Self { inventory, classes, rules, verdicts, .. } = self;
+        let Some(number) = inventory.number_of(id) else { return Vec::new() };
+        let rules = rules.values().filter(|rule| rule.applies_to(number, inventory, classes, verdicts));
+        inventory.entry(number).device.taints.iter().chain(rules.map(|rule| rule.taint())).cloned().collect()
+    }
+
+    /// Whether the resource claims could be met if nothing but the `held` devices were taken.
+    pub fn could_meet_beside(
+        &mut self,
+        claims: &[ResourceClaim],
+        held: &[DeviceRequestAllocationResult],
+    ) -> bool {
+        let Ok::<Vec<_>, _>(claims) = claims.iter().map(Claim::read).collect() else { return false };
+        self.update_inventory();
+        let Self { inventory, classes, rules, unhealthy_numbers: unhealthy, verdicts, .. } = self;
+        let mut holdings = Holdings::default();
+        holdings.set("", "", held, inventory);
+        let finder = Finder {
+            inventory,
+            classes,
+            rules,
+            unhealthy,
+            holdings: &holdings,
+            kept: &Kept::default(),
+            verdicts,
+            misfits: &mut Misfits::default(),
+        };
+        Planner::new(finder, &claims).is_ok_and(|planner| planner.pick().is_ok())
+    }
+}
