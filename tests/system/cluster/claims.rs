@@ -404,8 +404,9 @@ fn two_nodes_never_get_the_same_device_of_a_network() {
     let hosts = ["n1", "n2"].map(|node| plane.host(node, &[]));
     let _plugins = hosts.each_ref().map(|host| plug(&plane, host, NEWEST));
 
-    let acquire =
-        |number| hosts[number % 2].spawn(&["acquire", &format!("job{number}"), "--device=gpu", "--wait"]);
+    let acquire = |number: usize| {
+        hosts[number % 2].spawn(&["acquire", &format!("job{number}"), "--device=gpu", "--wait"])
+    };
     for mut client in Vec::from_iter((0..DEVICES).map(acquire)) {
         assert_eq!(client.exit_code(), Some(0));
     }
