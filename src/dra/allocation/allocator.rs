@@ -141,19 +141,26 @@ impl Allocator {
         let Self { inventory, classes, rules, unhealthy_numbers: unhealthy, verdicts, .. } = self;
 
         let kept = self.waiters.ahead_of(place, |claims| {
+            verdicts.restart_count();
             let (holdings, kept, misfits) = (&Holdings::default(), &Kept::default(), &mut Misfits::default());
             let finder = Finder { inventory, classes, rules, unhealthy, holdings, kept, verdicts, misfits };
             let usable = Planner::new(finder, claims).and_then(Planner::usable_devices);
-            inventory.with_rivals(usable.unwrap_or_default())
+            inventory.with_rivals(usable.ok().filter(|_| !verdicts.is_out_of_steps()).unwrap_or_default())
         });
         // A long queue is mostly made of equal requests, and these need no look at the devices.
         if let Some(waiter) = kept.equal_waiter(&claims) {
             return Err(explain::behind(&claims, waiter));
         }
+        verdicts.restart_count();
         let (holdings, kept, misfits) = (&self.holdings, &kept, &mut self.misfits);
         let finder = Finder { inventory, classes, rules, unhealthy, holdings, kept, verdicts, misfits };
-        let picks = Planner::new(finder, &claims)?.pick()?;
+        let picks = Planner::new(finder, &claims).and_then(Planner::pick);
+        if verdicts.is_out_of_steps() {
+            misfits.clear();
+            return Err(explain::selectors_out_of_steps(&claims));
+        }
 
+        let picks = picks?;
         let mut rest = picks.as_slice();
         let mut allocations = Vec::new();
         for claim in &claims {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use roaring::RoaringBitmap;
 
+use super::devices::verdicts::MAX_SELECTOR_STEPS;
 use super::finder::{Candidates, Finder, Obstacle, WAIT_FOR_DRIVER};
 use super::plan::{MAX_STEPS, Planner};
 use super::search::{Cause, Conflict};
@@ -84,7 +85,7 @@ pub fn conflict(planner: &mut Planner, conflict: &Conflict) -> Refusal {
         _ if !tally.holders.is_empty() || tally.crowded > 0 => format!("release a claim, or {remedy}"),
         _ => remedy.to_owned(),
     };
-    let titles = listed(involved.iter().map(|candidates| candidates.title()));
+    let titles = listed(requests.iter().map(|request| request.title()));
     Refusal::Unavailable(format!("{titles}: {cause}, and this node has {}; {advice}", tally.summary()))
 }
 
@@ -104,6 +105,13 @@ pub fn out_of_steps(planner: &Planner) -> Refusal {
         "{}: the search for devices gave up after {MAX_STEPS} steps, with neither a choice nor proof that there is \
          none; use narrower selectors, or fewer constraints and subrequests",
         listed(claims)
+    ))
+}
+
+pub fn selectors_out_of_steps(claims: &[Claim]) -> Refusal {
+    let titles = listed(claims.iter().map(|claim| &claim.title));
+    Refusal::Invalid(format!(
+        "{titles}: the selectors took more than {MAX_SELECTOR_STEPS} steps on this node's devices; simplify them"
     ))
 }
 
@@ -168,7 +176,7 @@ fn no_match(finder: &mut Finder, candidates: &Candidates) -> (String, &'static s
 }
 
 impl<'a> Tally<'a> {
-    fn of(finder: &mut Finder<'a>, involved: &[&Candidates]) -> Self {
+    fn of(finder: &mut Finder<'a, '_>, involved: &[&Candidates]) -> Self {
         // A device that one request can use counts as free, even if another cannot.
         let mut states = BTreeMap::new();
         for candidates in involved {
@@ -190,7 +198,7 @@ impl<'a> Tally<'a> {
         tally
     }
 
-    fn add(&mut self, finder: &Finder<'a>, number: u32, obstacle: Option<Obstacle>) {
+    fn add(&mut self, finder: &Finder<'a, '_>, number: u32, obstacle: Option<Obstacle>) {
         self.crowded += usize::from(matches!(obstacle, Some(Obstacle::Capacity(_) | Obstacle::Counter(_))));
         let state = match obstacle {
             None => return self.free += 1,

@@ -22,15 +22,16 @@ pub const WAIT_FOR_DRIVER: &str = "wait for the driver to publish the rest, or r
 /// or of capacity. The owner has to take a device out when one of those may have changed.
 pub type Misfits = Cache<Terms, RoaringBitmap>;
 
-pub struct Finder<'a> {
+/// What it finds may outlive the caches that it borrows.
+pub struct Finder<'a, 'caches> {
     pub inventory: &'a Inventory,
     pub classes: &'a HashMap<String, Class>,
     pub rules: &'a BTreeMap<String, TaintRule>,
     pub unhealthy: &'a RoaringBitmap,
     pub holdings: &'a Holdings,
     pub kept: &'a Kept<'a>,
-    pub verdicts: &'a mut Verdicts,
-    pub misfits: &'a mut Misfits,
+    pub verdicts: &'caches mut Verdicts,
+    pub misfits: &'caches mut Misfits,
 }
 
 /// Why a device that matches cannot be picked.
@@ -89,7 +90,7 @@ impl Candidates<'_> {
     }
 }
 
-impl<'a> Finder<'a> {
+impl<'a> Finder<'a, '_> {
     /// Checks the class and the selectors, and finds as many devices as the alternative needs, if there are so many.
     pub fn start(
         &mut self,

@@ -4,7 +4,6 @@
 //! devices that could serve each request. `plan` then chooses among the subrequests, and `search` among the devices.
 //! `outcome` writes the result, or `explain` the refusal.
 
-#[allow(dead_code)]
 mod allocator;
 mod cache;
 mod devices;
@@ -34,7 +33,6 @@ use spec::Claim;
 pub use allocator::Allocator;
 pub use devices::slice::Slice;
 pub use devices::taints::TaintRule;
-#[allow(unused_imports)]
 pub use selector::check_selector;
 pub use spec::Class;
 pub use trial::allocate_among;

@@ -21,8 +21,8 @@ pub const MAX_STEPS: usize = 10_000_000;
 const PARTIAL_SEARCH_DIVISOR: usize = 8;
 const WIDENING_FACTOR: usize = 4;
 
-pub struct Planner<'a> {
-    pub(super) finder: Finder<'a>,
+pub struct Planner<'a, 'caches> {
+    pub(super) finder: Finder<'a, 'caches>,
     /// Those of all resource claims, in order.
     pub(super) requests: Vec<PlannedRequest<'a>>,
     /// Those of all resource claims, each with the position of its claim.
@@ -47,9 +47,9 @@ pub struct Pick<'a> {
     pub devices: Vec<&'a Device>,
 }
 
-impl<'a> Planner<'a> {
+impl<'a, 'caches> Planner<'a, 'caches> {
     /// Fails if a request could not be met even without the others.
-    pub fn new(mut finder: Finder<'a>, claims: &'a [Claim]) -> Result<Self, Refusal> {
+    pub fn new(mut finder: Finder<'a, 'caches>, claims: &'a [Claim]) -> Result<Self, Refusal> {
         let mut requests = Vec::new();
         let mut constraints = Vec::new();
         // An invalid request is reported first, so that nobody waits for one request when another can never be met.
@@ -258,6 +258,15 @@ impl<'a> PlannedRequest<'a> {
 
     pub fn open(&self) -> impl Iterator<Item = &Candidates<'a>> {
         self.open.iter().map(|position| &self.alternatives[*position])
+    }
+
+    /// Names the subrequest too, if only one is open.
+    pub fn title(&self) -> String {
+        let Candidates { claim, alternative, .. } = self.alternatives[self.open[0]];
+        match alternative.name.split_once('/') {
+            Some((request, _)) if self.open.len() > 1 => claim.title_of(request),
+            _ => claim.title_of(&alternative.name),
+        }
     }
 
     /// Whether the constraint of that resource claim applies to one of the open alternatives.

@@ -2,14 +2,14 @@
 //!
 //! The parts come from `k8s_openapi` where they can. The objects are declared here, because the types of that crate
 //! drop every field that they do not know, and fail as a whole if one part is malformed. This node has to refuse
-//! some unknown fields and write others back, and it has to use what it can of a malformed ResourceSlice.
+//! some unknown fields and write others back.
 
 pub mod spec;
 
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::NodeSelector;
-use k8s_openapi::api::resource::v1::{Device, DeviceRequestAllocationResult, ResourcePool};
+use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
@@ -120,30 +120,6 @@ pub enum ConfigSource {
 impl AllocationResult {
     pub fn device_ids(&self) -> impl Iterator<Item = DeviceId> {
         self.devices.results.iter().map(DeviceId::of)
-    }
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-pub struct ResourceSlice {
-    pub metadata: Metadata,
-    pub spec: SliceSpec,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-pub struct SliceSpec {
-    #[serde(deserialize_with = "or_default")]
-    pub driver: String,
-    pub pool: Decoded<ResourcePool>,
-    pub devices: Decoded<Vec<Device>>,
-}
-
-impl ResourceSlice {
-    /// Reads JSON that is not a slice at all as an empty slice, so that the allocator reports it as malformed.
-    pub fn read(json: &str) -> serde_json::Result<Self> {
-        let Decoded(slice) = serde_json::from_str(json)?;
-        Ok(slice.unwrap_or_default())
     }
 }
 

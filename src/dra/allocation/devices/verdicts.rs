@@ -7,9 +7,15 @@ use crate::base::error::Invalid;
 use crate::dra::allocation::cache::Cache;
 use crate::dra::allocation::selector::{Selector, Subject};
 
-/// By expression.
+/// The steps that all selectors together may take for one allocation. A remembered verdict takes none.
+pub const MAX_SELECTOR_STEPS: usize = 20_000_000;
+
 #[derive(Default)]
-pub struct Verdicts(Cache<String, Known>);
+pub struct Verdicts {
+    by_expression: Cache<String, Known>,
+    /// The steps that selectors have taken since [`Self::restart_count`].
+    steps: usize,
+}
 
 /// A device on which the selector fails is in neither set.
 struct Known {
@@ -19,6 +25,15 @@ struct Known {
 }
 
 impl Verdicts {
+    pub fn restart_count(&mut self) {
+        self.steps = 0;
+    }
+
+    /// From then on selectors fail without being run, so nothing that was concluded from them can be trusted.
+    pub fn is_out_of_steps(&self) -> bool {
+        self.steps > MAX_SELECTOR_STEPS
+    }
+
     /// The text of an error completes a sentence that begins with "the selector".
     pub fn compile(&mut self, expression: &str) -> Result<(), Invalid> {
         self.known(expression).selector.as_ref().map(drop).map_err(Invalid::clone)
@@ -30,13 +45,19 @@ impl Verdicts {
     }
 
     pub fn selects(&mut self, expression: &str, number: u32, inventory: &Inventory) -> Result<bool, Invalid> {
-        let Known { selector, selected, rejected } = self.known(expression);
+        let is_out_of_steps = self.is_out_of_steps();
+        let Known { selector, selected, rejected } =
+            self.by_expression.get_or_make(expression, || Known::of(expression));
         if selected.contains(number) || rejected.contains(number) {
             return Ok(selected.contains(number));
         }
+        if is_out_of_steps {
+            return Err(Invalid("the selectors have taken too many steps".to_owned()));
+        }
         let selector = selector.as_ref().map_err(Invalid::clone)?;
         let device = &inventory.entry(number).device;
-        let verdict = selector.matches(Subject::Device(&device.id, &device.published()))?;
+        let verdict =
+            selector.matches_counting(Subject::Device(&device.id, &device.published()), &mut self.steps)?;
         if verdict { selected } else { rejected }.insert(number);
         Ok(verdict)
     }
@@ -49,7 +70,7 @@ impl Verdicts {
 
     /// Carries the verdicts over to a new inventory. `numbers` is the result of [`Inventory::numbers_in`].
     pub fn renumber(&mut self, numbers: &[Option<u32>]) {
-        for known in self.0.values_mut() {
+        for known in self.by_expression.values_mut() {
             for devices in [&mut known.selected, &mut known.rejected] {
                 *devices = devices.iter().filter_map(|old| numbers[old as usize]).collect();
             }
@@ -57,10 +78,16 @@ impl Verdicts {
     }
 
     fn known(&mut self, expression: &str) -> &mut Known {
-        self.0.get_or_make(expression, || Known {
+        self.by_expression.get_or_make(expression, || Known::of(expression))
+    }
+}
+
+impl Known {
+    fn of(expression: &str) -> Self {
+        Self {
             selector: Selector::compile(expression),
             selected: RoaringBitmap::new(),
             rejected: RoaringBitmap::new(),
-        })
+        }
     }
 }

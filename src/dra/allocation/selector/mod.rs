@@ -11,8 +11,6 @@ mod library;
 mod tests;
 mod tree;
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::sync::{Arc, LazyLock};
 
 use cel::common::types::CelBool;
@@ -90,25 +88,6 @@ impl Selector {
 /// "the selector".
 pub fn check_selector(expression: &str) -> Result<(), Invalid> {
     Selector::compile(expression).map(drop)
-}
-
-/// Caches compiled expressions, since many requests share the selectors of a class.
-#[derive(Default)]
-pub struct Selectors<'a> {
-    compiled: HashMap<&'a str, Selector>,
-}
-
-impl<'a> Selectors<'a> {
-    pub fn compile(&mut self, expression: &'a str) -> Result<&Selector, Invalid> {
-        Ok(match self.compiled.entry(expression) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Selector::compile(expression)?),
-        })
-    }
-
-    pub fn evaluate(&mut self, expression: &'a str, subject: Subject) -> Result<bool, Invalid> {
-        self.compile(expression)?.matches(subject)
-    }
 }
 
 /// The variables of one evaluation.

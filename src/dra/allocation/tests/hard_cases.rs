@@ -108,3 +108,15 @@ fn a_search_that_would_run_away_gives_up() {
     let outcome = node.picks_for(&[spec(&[count(21)], json!([{"distinctAttribute": "gpu/corners"}]))]);
     mentions(outcome, "invalid: resourceclaim ns/a: the search for devices gave up after 10000000 steps");
 }
+
+#[test]
+fn costly_selectors_are_stopped_although_each_run_is_within_its_limit() {
+    // A loop counts all its rounds even if it ends early, so this takes many steps and little time.
+    let costly = one_with("!lists.range(5000).exists(it, it >= 0)");
+    let mut allocator = Node::with_gpus(1500).allocator();
+    mentions(
+        take(&mut allocator, "job", &costly, 0),
+        "invalid: resourceclaim ns/a: the selectors took more than",
+    );
+    assert_eq!(take(&mut allocator, "job", &count(1), 0), "g0");
+}

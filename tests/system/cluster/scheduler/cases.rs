@@ -1,6 +1,6 @@
 //! Makes random cases. Each has a node and a driver of its own, so that many fit into one cluster.
 //!
-//! The cases avoid the combinations that kube-scheduler 1.34 gets wrong, which docs/allocation.md lists. The unit
+//! Where they can, the cases avoid the combinations that kube-scheduler 1.34 gets wrong, which docs/allocation.md lists. The unit
 //! tests of the allocator cover those.
 
 use fastrand::Rng;
@@ -266,7 +266,8 @@ impl Maker {
             [(self.has_match, "matchAttribute"), (self.has_distinct, "distinctAttribute")]
         {
             if is_wanted {
-                let attribute = format!("{}/{}", self.driver.clone(), self.one_of(["numa", "numa", "size"]));
+                let attribute =
+                    format!("{}/{}", self.driver.clone(), self.one_of(["numa", "numa", "size", "index"]));
                 constraints.push(json!({ relation: attribute, "requests": self.some_of(&names) }));
             }
         }

@@ -15,6 +15,10 @@ struct Device<'a> {
     json: &'a Value,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("two devices under a distinctAttribute have the same value")]
+pub struct RepeatedValue;
+
 /// `allocations` has one entry for each resource claim of the case.
 pub fn check(case: &Case, allocations: &[Value]) -> Result<()> {
     ensure!(allocations.len() == case.claims.len(), "a resource claim has no allocation");
@@ -116,9 +120,12 @@ fn check_constraints(case: &Case, claim: &Value, allocation: &Value) -> Result<(
             let value = attributes.get(name).or(attributes.get(name.split_once('/').unwrap().1));
             values.push(value.with_context(|| format!("{result} lacks {name}"))?.to_string());
         }
-        let allowed =
-            if constraint["matchAttribute"].is_string() { values.len().min(1) } else { values.len() };
-        ensure!(BTreeSet::from_iter(values).len() == allowed, "{constraint} does not hold");
+        let different = BTreeSet::from_iter(&values).len();
+        if constraint["matchAttribute"].is_string() {
+            ensure!(different <= 1, "{constraint} does not hold");
+        } else {
+            ensure!(different == values.len(), RepeatedValue);
+        }
     }
     Ok(())
 }

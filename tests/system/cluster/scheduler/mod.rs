@@ -58,10 +58,13 @@ fn the_allocator_agrees_with_the_scheduler() {
     }
 
     let met = outcomes.iter().filter(|outcome| outcome.is_met).count();
-    let missed = outcomes.iter().filter(|outcome| outcome.scheduler_missed_it).count();
-    println!("{met} of {count} cases were met, and the scheduler missed {missed} of those");
+    let showing = |defect| outcomes.iter().filter(|outcome| outcome.defect.as_ref() == Some(defect)).count();
+    let (leaks, repeats) = (showing(&Defect::LeaksCounters), showing(&Defect::RepeatsValue));
+    println!(
+        "{met} of {count} cases were met; the scheduler leaked counters in {leaks}, and repeated a value in {repeats}"
+    );
     assert!((outcomes.len() / 4..outcomes.len() * 3 / 4).contains(&met));
-    assert!(missed <= outcomes.len() / 50);
+    assert!(leaks + repeats <= outcomes.len() / 15);
     for feature in FEATURES {
         let has_it = |is_met| outcomes.iter().any(|it| it.is_met == is_met && it.text.contains(feature));
         assert!(has_it(true) && has_it(false), "too few cases have {feature}");
@@ -75,7 +78,17 @@ struct Outcome {
     /// All objects of the case.
     text: String,
     is_met: bool,
-    scheduler_missed_it: bool,
+    defect: Option<Defect>,
+}
+
+/// The defects of kube-scheduler 1.34 that the cases cannot avoid. Each counts only where the judge has proved the
+/// scheduler wrong.
+#[derive(PartialEq)]
+enum Defect {
+    /// It has refused a case for which there is an allocation.
+    LeaksCounters,
+    /// Its allocation breaks a `distinctAttribute`.
+    RepeatsValue,
 }
 
 fn compare(seeds: Range<u64>) -> Vec<Outcome> {
@@ -113,37 +126,34 @@ fn compare(seeds: Range<u64>) -> Vec<Outcome> {
             std::thread::sleep(Duration::from_millis(50));
         };
         let text = json!([case.objects, case.claims]).to_string();
-        if let Err(why) = check_both(case, &ours, &theirs) {
-            faults.push(format!(
+        match check_both(case, &ours, &theirs) {
+            Ok(defect) => outcomes.push(Outcome { text, is_met: ours.is_ok(), defect }),
+            Err(why) => faults.push(format!(
                 "{}: {why:#}\nours: {}\ntheirs: {}\n{text}",
                 case.name,
                 json!(ours),
                 json!(theirs)
-            ));
+            )),
         }
-        outcomes.push(Outcome {
-            text,
-            is_met: ours.is_ok(),
-            scheduler_missed_it: ours.is_ok() && theirs.is_err(),
-        });
     }
     assert!(faults.is_empty(), "{}", faults.join("\n\n"));
     outcomes
 }
 
 /// Checking the scheduler's allocations too shows that the check is not too strict.
-fn check_both(case: &Case, ours: &Verdict, theirs: &Verdict) -> anyhow::Result<()> {
-    if let Ok(allocations) = theirs {
-        judge::check(case, allocations).context("the scheduler's allocation is wrong")?;
-        ensure!(ours.is_ok(), "only the scheduler meets it");
-    }
+fn check_both(case: &Case, ours: &Verdict, theirs: &Verdict) -> anyhow::Result<Option<Defect>> {
     if let Ok(allocations) = ours {
         judge::check(case, allocations).context("our allocation is wrong")?;
         judge::check_tolerations_are_copied(case, allocations)?;
-        // The check has just proved that there is an allocation, so a known defect may excuse the scheduler.
-        ensure!(theirs.is_ok() || case.can_leak_counters, "only we meet it");
     }
-    Ok(())
+    match theirs.as_ref().map(|allocations| judge::check(case, allocations)) {
+        Ok(Ok(())) => ensure!(ours.is_ok(), "only the scheduler meets it"),
+        Ok(Err(why)) if why.is::<judge::RepeatedValue>() => return Ok(Some(Defect::RepeatsValue)),
+        Ok(Err(why)) => return Err(why.context("the scheduler's allocation is wrong")),
+        Err(_) if ours.is_ok() && case.can_leak_counters => return Ok(Some(Defect::LeaksCounters)),
+        Err(_) => ensure!(ours.is_err(), "only we meet it"),
+    }
+    Ok(None)
 }
 
 fn in_parallel<T: Send>(cases: &[Case], work: impl Fn(&Case) -> T + Sync) -> Vec<T> {
