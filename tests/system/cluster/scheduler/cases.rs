@@ -41,7 +41,7 @@ impl Case {
         let mut maker = Maker {
             name: format!("c{seed}"),
             driver: format!("c{seed}.example.com"),
-            objects: Vec::new(),
+            objects: classes(),
             devices: 0,
             has_counters: one_in(4),
             has_shares: one_in(3),
@@ -51,7 +51,6 @@ impl Case {
             has_spanning_pool: one_in(6),
             random,
         };
-        maker.add_classes();
         maker.add_pools();
         maker.add_rules();
         let count = maker.one_of([1, 1, 2]);
@@ -60,6 +59,18 @@ impl Case {
             maker.has_counters && (maker.has_taints || maker.has_match || maker.has_distinct);
         Self { name: maker.name, objects: maker.objects, claims, can_leak_counters }
     }
+}
+
+/// All cases share these, because the scheduler goes over every slice again for each class that it reads.
+pub fn classes() -> Vec<Value> {
+    let class = |(name, size)| {
+        let selector =
+            json!({ "cel": { "expression": format!("device.attributes[device.driver].size >= {size}") } });
+        let config = json!({ "opaque": { "driver": "example.com", "parameters": { "tag": name } } });
+        let spec = json!({ "selectors": [selector], "config": [config] });
+        json!({ "apiVersion": "resource.k8s.io/v1", "kind": "DeviceClass", "metadata": { "name": name }, "spec": spec })
+    };
+    [("any", 1), ("large", 2)].map(class).into()
 }
 
 impl Maker {
@@ -85,17 +96,6 @@ impl Maker {
     fn selector(&self, comparison: &str) -> Value {
         let driver = &self.driver;
         json!({ "cel": { "expression": format!("device.driver == '{driver}' && device.attributes['{driver}'].{comparison}") } })
-    }
-
-    fn opaque(&self, tag: &str) -> Value {
-        json!({ "driver": self.driver, "parameters": { "tag": tag } })
-    }
-
-    fn add_classes(&mut self) {
-        for (name, comparison) in [("any", "size >= 1"), ("large", "size >= 2")] {
-            let spec = json!({ "selectors": [self.selector(comparison)], "config": [{ "opaque": self.opaque(name) }] });
-            self.objects.push(self.object("DeviceClass", name, spec));
-        }
     }
 
     fn add_pools(&mut self) {
@@ -205,7 +205,7 @@ impl Maker {
     }
 
     fn add_holder(&mut self, pool: &str, device: &Value) {
-        let mut request = json!({ "deviceClassName": format!("{}-any", self.name) });
+        let mut request = json!({ "deviceClassName": "any" });
         let mut result =
             json!({ "request": "r", "driver": self.driver, "pool": pool, "device": device["name"] });
         if device["allowMultipleAllocations"] == true {
@@ -228,7 +228,7 @@ impl Maker {
                 json!({ "device": device }),
                 json!({ "pool": "local", "device": device }),
                 json!({ "pool": "network" }),
-                json!({ "deviceClassName": format!("{}-large", self.name) }),
+                json!({ "deviceClassName": "large" }),
                 json!({ "selectors": [self.selector("size == 1")] }),
             ]);
             selector["driver"] = json!(self.driver);
@@ -271,7 +271,8 @@ impl Maker {
                 constraints.push(json!({ relation: attribute, "requests": self.some_of(&names) }));
             }
         }
-        let config = json!([{ "requests": self.some_of(&names), "opaque": self.opaque("claim") }]);
+        let opaque = json!({ "driver": self.driver, "parameters": { "tag": "claim" } });
+        let config = json!([{ "requests": self.some_of(&names), "opaque": opaque }]);
         let devices = json!({ "requests": requests, "constraints": constraints, "config": config });
         self.object("ResourceClaim", &format!("claim-{index}"), json!({ "devices": devices }))
     }
@@ -283,7 +284,8 @@ impl Maker {
 
     fn request(&mut self, is_first_choice: bool) -> Value {
         let class = self.one_of(["any", "any", "large"]);
-        let mut request = json!({ "deviceClassName": format!("{}-{class}", self.name) });
+        // The selector keeps out those devices of other cases that are for all nodes.
+        let mut request = json!({ "deviceClassName": class, "selectors": [self.selector("index >= 0")] });
         let only_one = self.has_shares || self.has_distinct;
         if is_first_choice && !only_one && !self.has_match && !self.has_spanning_pool && self.one_in(3) {
             let first = self.random.usize(..self.devices);

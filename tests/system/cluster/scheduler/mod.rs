@@ -98,6 +98,9 @@ fn compare(seeds: Range<u64>) -> Vec<Outcome> {
     let admin = plane.admin();
     let label = json!({ "metadata": { "labels": { "resource.kubernetes.io/admin-access": "true" } } });
     admin.patch("/api/v1/namespaces/default", label);
+    for class in cases::classes() {
+        admin.create("/apis/resource.k8s.io/v1/deviceclasses", &class);
+    }
     let cases: Vec<_> = seeds.map(Case::random).collect();
     let ours = in_parallel(&cases, |case| {
         create(&admin, case);
@@ -174,7 +177,7 @@ fn create(admin: &Admin, case: &Case) {
     for object in case.objects.iter().chain(&case.claims) {
         let path = match object["kind"].as_str().unwrap() {
             "ResourceSlice" => "/apis/resource.k8s.io/v1/resourceslices",
-            "DeviceClass" => "/apis/resource.k8s.io/v1/deviceclasses",
+            "DeviceClass" => continue,
             "DeviceTaintRule" => "/apis/resource.k8s.io/v1alpha3/devicetaintrules",
             _ => CLAIMS,
         };
