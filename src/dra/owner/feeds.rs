@@ -209,7 +209,7 @@ impl Owner {
             (Some(path), _) => {
                 let owner = self.link();
                 let source = path.clone();
-                let deliver = move |change| owner.tell(Message::TaintRules(source.clone(), change));
+                let deliver = move |change| owner.tell(Message::TaintRules(source.clone(), Box::new(change)));
                 self.feeds.taint_rules_at = match cluster.watch(path.clone(), lists::read_taint_rule, deliver)
                 {
                     Ok(()) => RulesAt::Path(path),

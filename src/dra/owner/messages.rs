@@ -49,7 +49,7 @@ pub enum Message {
     Membership(Membership),
     Slices(Change<Stamped<SliceItem>>),
     Classes(Change<Stamped<ClassItem>>),
-    TaintRules(ApiPath, Change<Stamped<TaintRule>>),
+    TaintRules(ApiPath, Box<Change<Stamped<TaintRule>>>),
     Claims(Change<WatchedClaim>),
 
     // From a task that lists.

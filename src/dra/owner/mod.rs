@@ -151,7 +151,7 @@ impl Owner {
             Message::Membership(membership) => self.note_membership(membership),
             Message::Slices(change) => self.note_slices(change),
             Message::Classes(change) => self.note_classes(change),
-            Message::TaintRules(source, change) => self.note_taint_rules(source, change),
+            Message::TaintRules(source, change) => self.note_taint_rules(source, *change),
             Message::Claims(change) => self.note_claims(change),
 
             Message::Unsynced(reply) => tell(&reply, self.unsynced()),

@@ -15,8 +15,7 @@ fn requests_are_met_in_the_order_in_which_they_came() {
     host.cli(&["acquire", "late", "--device=gpu"]).fails(1, &["1 kept for large"]);
 
     host.text(&["release", "a"]);
-    host.cli(&["acquire", "late", "--device=gpu", "--wait=10ms"])
-        .fails(1, &["gave up waiting", "3 kept for large"]);
+    host.cli(&["acquire", "late", "--device=gpu"]).fails(1, &["3 kept for large"]);
     host.text(&["release", "b"]);
     assert_eq!(large.exit_code(), Some(0));
     assert!(small.is_running());

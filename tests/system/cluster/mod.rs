@@ -1,6 +1,7 @@
 //! Daemons in a real cluster.
 
 mod claims;
+mod classes;
 mod daemon_sets;
 mod dropped_watches;
 mod patching;

@@ -22,6 +22,7 @@ impl Allocator {
     pub fn offered_in(&mut self, class: &str) -> Vec<DeviceId> {
         self.update_inventory();
         let Self { inventory, classes, verdicts, .. } = self;
+        verdicts.restart_count();
         let Some(Ok(rules)) = classes.get(class).map(|class| &class.spec) else { return Vec::new() };
         let is_selected = |number: &u32| {
             rules.selectors.iter().all(|selector| verdicts.selects(selector, *number, inventory) == Ok(true))
@@ -40,6 +41,7 @@ impl Allocator {
     pub fn taints(&mut self, id: &DeviceId) -> Vec<DeviceTaint> {
         self.update_inventory();
         let Self { inventory, classes, rules, verdicts, .. } = self;
+        verdicts.restart_count();
         let Some(number) = inventory.number_of(id) else { return Vec::new() };
         let rules = rules.values().filter(|rule| rule.applies_to(number, inventory, classes, verdicts));
         inventory.entry(number).device.taints.iter().chain(rules.map(|rule| rule.taint())).cloned().collect()
@@ -54,6 +56,7 @@ impl Allocator {
         let Ok::<Vec<_>, _>(claims) = claims.iter().map(Claim::read).collect() else { return false };
         self.update_inventory();
         let Self { inventory, classes, rules, unhealthy_numbers: unhealthy, verdicts, .. } = self;
+        verdicts.restart_count();
         let mut holdings = Holdings::default();
         holdings.set("", "", held, inventory);
         let finder = Finder {
