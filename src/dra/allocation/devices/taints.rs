@@ -15,7 +15,7 @@ use crate::dra::objects::spec::DeviceSelector;
 #[derive(Deserialize)]
 pub struct TaintRule {
     metadata: Metadata,
-    spec: Spec,
+    spec: Box<Spec>,
 }
 
 #[derive(Deserialize)]

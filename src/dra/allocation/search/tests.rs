@@ -30,10 +30,12 @@ fn random_problem(random: &mut Rng) -> Problem {
     let (counter_odds, shared_odds, offer_odds) = (random.u8(..4), random.u8(..3), random.u8(3..=5));
     let mut bases = Vec::new();
     for device in 0..devices {
-        let counters = (0..4).filter_map(|supply| {
-            (random.u8(..6) < counter_odds).then(|| Use { supply, amount: quantity(random.usize(1..=2)) })
-        });
-        let first_uses = counters.collect();
+        let mut first_uses = Vec::new();
+        for supply in 0..4 {
+            if random.u8(..6) < counter_odds {
+                first_uses.push(Use { supply, amount: quantity(random.usize(1..=2)) });
+            }
+        }
         let values =
             BTreeSet::from_iter((0..[0, 1, 1, 1, 1, 1, 1, 2][random.usize(..8)]).map(|_| random.u32(..3)));
         let values = (0..relations.len()).map(|index| (index, Vec::from_iter(values.clone()))).collect();
