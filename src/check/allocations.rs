@@ -196,39 +196,42 @@ impl<'a> Allocations<'a> {
         let device_files = allocation.device_files().map_err(|cause| Violation(cause.to_string()))?;
         let mut files: Vec<_> = device_files.into_iter().map(|file| file.path).collect();
         let names: Vec<_> = allocation.cdi_names().collect();
-        files.extend(self.files_of(&names)?);
+        files.extend(files_of(&names, &mut self.catalog, self.vendor_dirs)?);
         given.cdi_names = names.into_iter().map(str::to_owned).collect();
         given.devices = files.iter().filter_map(|file| DeviceNumber::at(file)).collect();
         given.first_file = files.into_iter().next();
         Ok(given)
     }
+}
 
-    /// Lists the device files of these CDI devices. Each device must be defined, and the paths that it names must
-    /// exist.
-    fn files_of(&mut self, names: &[&str]) -> Result<Vec<PathBuf>, Violation> {
-        if names.is_empty() {
-            return Ok(Vec::new());
-        }
-        // A plugin may write its spec during Allocate.
-        self.catalog =
-            self.catalog.refreshed(self.vendor_dirs).map_err(|cause| Violation(cause.to_string()))?;
-        let (edits, undefined) = self.catalog.resolve(names);
-        if let Some(fault) = undefined.into_iter().next() {
-            return Err(Violation(fault));
-        }
-        // A runtime needs no file on the host for a node whose type and numbers are given.
-        let nodes = edits.device_nodes.iter().filter(|node| node.kind.is_empty() || node.major.is_none());
-        let binds =
-            edits.mounts.iter().filter(|mount| mount.options.iter().any(|option| option.ends_with("bind")));
-        let mut needed = nodes.map(|node| node.on_host()).chain(binds.map(|mount| mount.host_path.as_str()));
-        if let Some(missing) = needed.find(|path| !std::path::Path::new(path).exists()) {
-            return Err(Violation(format!(
-                "the CDI spec of {} names {missing}, which is not there",
-                listed(names)
-            )));
-        }
-        Ok(edits.device_nodes.iter().map(|node| node.on_host().into()).collect())
+/// Lists the device files of these CDI devices. Each device must be defined, and the paths that it names must
+/// exist.
+pub fn files_of(
+    names: &[&str],
+    catalog: &mut Arc<Catalog>,
+    vendor_dirs: &[PathBuf],
+) -> Result<Vec<PathBuf>, Violation> {
+    if names.is_empty() {
+        return Ok(Vec::new());
     }
+    // A plugin may write its spec during the call.
+    *catalog = catalog.refreshed(vendor_dirs).map_err(|cause| Violation(cause.to_string()))?;
+    let (edits, undefined) = catalog.resolve(names);
+    if let Some(fault) = undefined.into_iter().next() {
+        return Err(Violation(fault));
+    }
+    // A runtime needs no file on the host for a node whose type and numbers are given.
+    let nodes = edits.device_nodes.iter().filter(|node| node.kind.is_empty() || node.major.is_none());
+    let binds =
+        edits.mounts.iter().filter(|mount| mount.options.iter().any(|option| option.ends_with("bind")));
+    let mut needed = nodes.map(|node| node.on_host()).chain(binds.map(|mount| mount.host_path.as_str()));
+    if let Some(missing) = needed.find(|path| !std::path::Path::new(path).exists()) {
+        return Err(Violation(format!(
+            "the CDI spec of {} names {missing}, which is not there",
+            listed(names)
+        )));
+    }
+    Ok(edits.device_nodes.iter().map(|node| node.on_host().into()).collect())
 }
 
 /// Checks that the paths in a reply are complete and do not collide. The daemon fills in a missing path from its

@@ -10,7 +10,7 @@ use super::rules::{Judgement, Rule, Verdicts};
 use crate::base::text::listed;
 use crate::check::rules::Violation;
 use crate::plugins::devices::Allocator;
-use crate::plugins::dra::services_among;
+use crate::plugins::dra::{Service, services_among};
 use crate::rpc::protos::csi::{NODE_GET_CAPABILITIES, Nothing};
 use crate::rpc::protos::dra::ClaimsRequest;
 use crate::rpc::{CallError, Code, Connection};
@@ -111,13 +111,15 @@ pub fn node_capabilities(driver: &Connection, Admission { timeout, cancel, .. }:
 }
 
 /// Checks that the driver serves each service that it offers. A request with no resource claims shows whether a
-/// service is there, and changes nothing.
-pub fn dra_services(endpoint: &Path, versions: &[String], admission: &Admission, verdicts: &mut Verdicts) {
+/// service is there, and changes nothing. Returns the connection, and the best of the services.
+pub fn dra_services(
+    endpoint: &Path,
+    versions: &[String],
+    admission: &Admission,
+    verdicts: &mut Verdicts,
+) -> Option<(Connection, &'static Service)> {
     let reached = admission.reach(endpoint, DRA_PATIENCE);
-    let Some(connection) = verdicts.step(Rule::ServesFirst, reached, |_| "its endpoint answers".into())
-    else {
-        return;
-    };
+    let connection = verdicts.step(Rule::ServesFirst, reached, |_| "its endpoint answers".into())?;
     let offered: Vec<_> = services_among(versions).collect();
     let missing = offered.iter().find_map(|service| {
         let request = ClaimsRequest::new();
@@ -129,5 +131,6 @@ pub fn dra_services(endpoint: &Path, versions: &[String], admission: &Admission,
         Some(format!("in {}, {error}", service.name))
     });
     let served = format!("it serves {}", listed(offered.iter().map(|service| service.name)));
-    verdicts.judge(Rule::Services, missing.map(Violation).map_or(Ok(served), Err));
+    verdicts.step(Rule::Services, missing.map_or(Ok(served), Err), Clone::clone)?;
+    Some((connection, offered.first()?))
 }

@@ -15,6 +15,7 @@ use rustix::process::{
 };
 
 use super::LOOK_PERIOD;
+use super::api::ScratchApi;
 use crate::base::linux::processes::{Stat, living};
 use crate::base::text::{filled_in, listed};
 use crate::base::threads::Cancel;
@@ -38,9 +39,19 @@ pub struct PluginCommand {
 }
 
 impl PluginCommand {
-    pub fn start(words: &[OsString], root: &Path) -> Result<Self> {
-        let mut words = words.iter().map(|word| filled_in(word, PLACEHOLDER, root.as_os_str()));
+    pub fn start(words: &[OsString], root: &Path, api: &ScratchApi) -> Result<Self> {
+        let values = [
+            (PLACEHOLDER, root.as_os_str()),
+            ("{kubeconfig}", api.kubeconfig.as_os_str()),
+            ("{node}", api.node.as_ref()),
+        ];
+        let fill_in = |word: &OsString| {
+            values.iter().fold(word.clone(), |word, (name, value)| filled_in(&word, name, value))
+        };
+        let mut words = words.iter().map(fill_in);
         let mut command = Command::new(words.next().context("give the plugin's command after --")?);
+        // These replace the user's own, so that a driver never publishes to a real cluster by accident.
+        command.env("KUBECONFIG", &api.kubeconfig).env("NODE_NAME", &api.node);
         // Standard output is for the report. The plugin gets a process group of its own, so that Ctrl-C reaches
         // only us.
         command.args(words).stdin(Stdio::null()).stdout(io::stderr()).process_group(0);

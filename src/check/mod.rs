@@ -2,15 +2,18 @@
 
 mod admission;
 mod allocations;
+mod api;
 mod calls;
 mod command;
 mod host;
 mod lists;
+mod preparing;
 mod report;
 mod restart;
 mod root;
 mod rules;
 mod session;
+mod slices;
 mod subject;
 
 use std::collections::{BTreeMap, HashSet};
@@ -27,7 +30,9 @@ use crate::base::threads::Cancel;
 use crate::check::rules::Violation;
 use crate::rpc::{SocketFile, sockets_in};
 use admission::{Admission, Arrival, Contact};
+use api::ScratchApi;
 use command::PluginCommand;
+use preparing::Driver;
 use restart::successor;
 use rules::{Judgement, Rule, Verdicts};
 use session::Session;
@@ -47,6 +52,8 @@ pub struct Config {
     /// The resources whose IDs are meant to share devices.
     pub replicated: Vec<String>,
     pub vendor_cdi_dirs: Vec<PathBuf>,
+    /// The name of the Node in the API.
+    pub node_name: String,
     pub strict: bool,
     pub timeout: Duration,
     /// How long further plugins are waited for.
@@ -57,6 +64,7 @@ struct Check<'a> {
     config: &'a Config,
     admission: Admission,
     command: PluginCommand,
+    api: ScratchApi,
     /// The verdicts on the command as a whole.
     verdicts: Verdicts,
 }
@@ -64,8 +72,9 @@ struct Check<'a> {
 pub fn run(config: &Config, root: &Root, stop: &Cancel) -> Result<Report> {
     let admission = Admission { root: root.path.clone(), timeout: config.timeout, cancel: stop.clone() };
     let mut session = Session::start(&admission)?;
-    let command = PluginCommand::start(&config.command, &root.path)?;
-    let mut check = Check { config, admission, command, verdicts: Verdicts::default() };
+    let api = ScratchApi::start(&config.node_name, &root.path)?;
+    let command = PluginCommand::start(&config.command, &root.path, &api)?;
+    let mut check = Check { config, admission, command, api, verdicts: Verdicts::default() };
 
     check.await_plugins(&mut session)?;
     check.use_plugins(&mut session)?;
@@ -163,7 +172,16 @@ impl Check<'_> {
                     verdicts.judge(Rule::UniqueName, first.ok_or_else(taken));
                 }
                 Some(Contact::Dra(endpoint)) => {
-                    calls::dra_services(endpoint, &identity.versions, &self.admission, verdicts);
+                    let Self { admission, api, config, .. } = &*self;
+                    if let Some((connection, service)) =
+                        calls::dra_services(endpoint, &identity.versions, admission, verdicts)
+                    {
+                        // A driver cannot know a scratch directory beforehand, except through `{root}`.
+                        let vendor_dirs =
+                            &[&config.vendor_cdi_dirs[..], &[admission.root.join("cdi")]].concat();
+                        Driver { name: &identity.name, connection, service, api, admission, vendor_dirs }
+                            .check(verdicts);
+                    }
                 }
                 None => {}
             }

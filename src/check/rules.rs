@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use crate::base::error::Invalid;
 use crate::base::text::clipped;
+use crate::kube::ApiError;
 
 /// The rules, in the order of the report. Their names are part of the report's JSON.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
@@ -39,6 +40,11 @@ pub enum Rule {
     NodeCapabilities,
     UniqueName,
     Services,
+    Slices,
+    Prepare,
+    PrepareAgain,
+    Unprepare,
+    UnprepareAgain,
     Restart,
     RemovesSocket,
 }
@@ -98,6 +104,20 @@ impl Rule {
             Self::NodeCapabilities => "implement NodeGetCapabilities, which kubelet calls before each mount",
             Self::UniqueName => "run one instance of a CSI driver on a node",
             Self::Services => "serve each service that GetInfo lists, or take it off the list",
+            Self::Slices => {
+                "publish whole pools of valid devices, under the name that GetInfo gives, for the node in NODE_NAME or {node}"
+            }
+            Self::Prepare => {
+                "answer for each resource claim's UID with its allocated devices, and write their CDI spec first, to a \
+                 --vendor-cdi-dir or to {root}/cdi"
+            }
+            Self::PrepareAgain => {
+                "remember what is prepared, and give the same answer: kubelet asks again after a restart"
+            }
+            Self::Unprepare => "answer NodeUnprepareResources for each resource claim's UID, with no error",
+            Self::UnprepareAgain => {
+                "succeed for a resource claim that is not prepared, without reading it from the API"
+            }
             Self::Restart => {
                 "listen and call Register again when kubelet.sock is created or the plugin's own socket goes; \
                  in plugins_registry/, keep serving after the first handshake"
@@ -128,6 +148,12 @@ pub struct Violation(pub String);
 impl From<Invalid> for Violation {
     fn from(Invalid(message): Invalid) -> Self {
         Self(message)
+    }
+}
+
+impl From<ApiError> for Violation {
+    fn from(error: ApiError) -> Self {
+        Self(error.message)
     }
 }
 

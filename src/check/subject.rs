@@ -142,7 +142,7 @@ impl Subject {
                 UnknownDevice,
             ],
             Csi::TYPE => &[NodeInfo, NodeCapabilities, UniqueName],
-            Dra::TYPE => &[Services],
+            Dra::TYPE => &[Services, Slices, Prepare, PrepareAgain, Unprepare, UnprepareAgain],
             _ => &[],
         };
         let of_route: &[_] =

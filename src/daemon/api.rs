@@ -1,32 +1,50 @@
 //! Starts the built-in API server, and connects it with the binder.
 
+use std::io;
 use std::sync::Arc;
 
-use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::Config;
 use crate::base::linux::mount_table::MountTable;
 use crate::dra::check_selector;
 use crate::kube::server::{self, CopyListener, Port, Refusal, Server, Storage};
-use crate::kube::{Annotated, Node, valid_node_name};
+use crate::kube::{Annotated, ApiError, Cluster, Node, valid_node_name};
 use crate::rpc::{Code, Status};
-use crate::storage::binder::Binder;
+use crate::storage::binder::{Binder, Change};
 use crate::storage::objects::annotation::LAST_APPLIED;
 use crate::storage::objects::{Actor, Key, Kind, decode};
 use crate::store::Store;
 
+/// `has_holders` says that a stored grant holds claims.
 pub fn start(
     config: &Config,
     port: &Port,
     stored: server::Stored,
+    has_holders: bool,
     store: &Store,
     binder: &Binder,
-) -> Result<Server> {
-    let node = Node { name: valid_node_name(&config.node.name), labels: config.node.labels.clone() };
+) -> io::Result<(Server, Cluster)> {
+    let wanted_name = valid_node_name(&config.node.name);
+    // Under a new name, the marks on the claims would count as another node's, and drivers could publish the held
+    // devices once more, in a pool of that name.
+    let in_use = if has_holders { stored.nodes_with_claims() } else { Default::default() };
+    let earlier_name = in_use.first().filter(|_| !in_use.contains(&wanted_name));
+
+    let node =
+        Node { name: earlier_name.unwrap_or(&wanted_name).clone(), labels: config.node.labels.clone() };
     let peers =
-        server::Peers { node, store: store.clone(), storage: Arc::new(binder.clone()), check_selector };
-    Ok(Server::start(port, stored, peers)?)
+        server::Peers { node, store: store.clone(), storage: Some(Arc::new(binder.clone())), check_selector };
+    let server = Server::start(port, stored, peers)?;
+    let cluster = Cluster::of_built_in(server.clone(), &config.kube);
+    if let Some(earlier_name) = earlier_name {
+        let why = format!(
+            "grants hold resource claims as the node {earlier_name}; release them, and restart the daemon"
+        );
+        cluster
+            .report(format!("the node cannot be named {wanted_name} yet"), Some(ApiError::unanswered(why)));
+    }
+    Ok((server, cluster))
 }
 
 /// Whoever has the API's token may do what the daemon's user may.
@@ -48,7 +66,7 @@ fn refusal(status: Status) -> Refusal {
 
 impl Storage for Binder {
     fn follow(&self, kind: server::Kind, listener: CopyListener) -> Result<(), Refusal> {
-        let pass_on = move |changes: Vec<crate::storage::binder::Change>| {
+        let pass_on = move |changes: Vec<Change>| {
             let copies = changes.into_iter().map(|(key, object)| {
                 (server::Key::new(kind, &key.namespace, &key.name), object.map(|object| json!(object)))
             });

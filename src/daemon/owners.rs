@@ -54,8 +54,10 @@ pub fn start(
         stored.volumes.start(config, &store, &boot, &events, cluster.as_ref()).context(NO_THREAD)?;
     let mut listener = None;
     if let Some(port) = api_port {
-        let server = api::start(config, &port, stored.api, &store, &storage.binder).context(NO_THREAD)?;
-        cluster = Some(Cluster::of_built_in(server.clone(), &config.kube, &stored.cluster, &store)?);
+        let has_holders = stored.cluster.has_marks;
+        let (server, built_in) =
+            api::start(config, &port, stored.api, has_holders, &store, &storage.binder).context(NO_THREAD)?;
+        cluster = Some(built_in);
         listener = Some(port.serve(&server, &config.run_dir)?);
     }
     // The manager need not order by name, since each handler's owner thread puts its own work in order.

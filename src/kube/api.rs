@@ -90,14 +90,22 @@ pub struct Api {
 
 /// How requests reach the server.
 #[derive(Clone)]
-pub(super) enum Transport {
+enum Transport {
     Network(Credentials),
     /// The request is worked on by the caller's thread, with no socket between.
     BuiltIn(Server),
 }
 
 impl Api {
-    pub(super) fn new(server: Arc<str>, transport: Transport, timeout: Duration) -> Self {
+    pub(super) fn over_network(server: Arc<str>, credentials: Credentials, timeout: Duration) -> Self {
+        Self::new(server, Transport::Network(credentials), timeout)
+    }
+
+    pub fn of_built_in(server: Server) -> Self {
+        Self::new(server.url().into(), Transport::BuiltIn(server), Duration::MAX)
+    }
+
+    fn new(server: Arc<str>, transport: Transport, timeout: Duration) -> Self {
         Self { server, transport, timeout, cancel: Cancel::never(), is_for_hooks: false }
     }
 

@@ -33,7 +33,7 @@ use crate::base::threads::{Backoff, NoAnswer, Probe, ask, spawn_named, tell};
 use crate::store::Store;
 use crate::telemetry::events::{Events, Record};
 use crate::views::ClusterView;
-use api::{Reader, Transport};
+use api::Reader;
 use credentials::{Credentials, read_kubeconfig};
 use kubeconfig::Kubeconfig;
 use publish::{Message, Notice, Publisher};
@@ -149,7 +149,7 @@ impl Cluster {
             let credentials = Credentials::start(file.to_owned(), kubeconfig, config.timeout)?;
             let (publisher, messages) = unbounded();
             let cluster = Self {
-                api: Api::new(server, Transport::Network(credentials), config.timeout),
+                api: Api::over_network(server, credentials, config.timeout),
                 node_name: node.name.as_str().into(),
                 config: Arc::new(config.clone()),
                 publisher: PublisherHandle::Thread(publisher.clone()),
@@ -163,15 +163,13 @@ impl Cluster {
         start().context("cannot start the cluster's threads")
     }
 
-    pub fn of_built_in(server: Server, config: &Config, stored: &Stored, store: &Store) -> Result<Self> {
-        // This refuses a new name for the node while grants hold resource claims under the old one.
-        stored.holder(server.node_name(), store)?;
-        Ok(Self {
-            api: Api::new(server.url().into(), Transport::BuiltIn(server.clone()), config.timeout),
+    pub fn of_built_in(server: Server, config: &Config) -> Self {
+        Self {
+            api: Api::of_built_in(server.clone()),
             node_name: server.node_name().clone(),
             config: Arc::new(config.clone()),
             publisher: PublisherHandle::BuiltIn(server),
-        })
+        }
     }
 
     /// Returns `None` for the server of a cluster.

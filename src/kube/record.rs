@@ -15,7 +15,7 @@ struct Member {
 
 pub struct Stored {
     member: Option<Member>,
-    has_marks: bool,
+    pub has_marks: bool,
 }
 
 impl Stored {

@@ -3,6 +3,10 @@
 //! Usage: `specimen ROOT KIND NAME [FAULT...]`. The kinds are `caller` and `watched`, which are device plugins
 //! on the two routes, `csi` and `dra`. Without a fault it keeps every rule.
 
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../integration/support/api.rs"]
+mod client;
+mod dra;
 mod services;
 
 use std::path::{Path, PathBuf};
@@ -110,7 +114,7 @@ fn await_handshakes(
     let (plugin_type, versions, methods): (_, &[_], fn(_) -> _) = match kind {
         "watched" => ("DevicePlugin", &["v1beta1"], services::devices),
         "csi" => ("CSIPlugin", &["1.0.0"], services::csi),
-        _ => ("DRAPlugin", &["v1.DRAPlugin", "v1beta1.DRAPlugin"], services::dra),
+        _ => ("DRAPlugin", &["v1.DRAPlugin", "v1beta1.DRAPlugin"], dra::serve),
     };
     let endpoint = Path::new("plugins").join(socket_name());
     let advertised = match () {

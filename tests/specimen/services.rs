@@ -1,14 +1,11 @@
-//! What each kind of plugin serves at its endpoint.
+//! What a device plugin and a CSI driver serve at their endpoints.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use nodeplug::rpc::protos::csi::{NODE_GET_CAPABILITIES, NODE_GET_INFO, NodeGetInfoResponse, Topology};
 use nodeplug::rpc::protos::device_plugin::*;
-use nodeplug::rpc::protos::dra::{
-    ClaimsRequest, NODE_PREPARE_RESOURCES, NODE_UNPREPARE_RESOURCES, PrepareResponse, UnprepareResponse,
-};
-use nodeplug::rpc::{Code, Feed, Method, Service, Status};
+use nodeplug::rpc::{Code, Feed, Service, Status};
 
 use super::{has, or_fail};
 
@@ -142,16 +139,4 @@ pub fn csi(service: Service) -> Service {
     service
         .unary(&NODE_GET_INFO, move |_| Ok(info.clone()))
         .unary(&NODE_GET_CAPABILITIES, |_| or_fail("fails-capabilities", Default::default()))
-}
-
-pub fn dra(service: Service) -> Service {
-    const PREPARE_BETA: Method<ClaimsRequest, PrepareResponse> =
-        Method::at("/k8s.io.kubelet.pkg.apis.dra.v1beta1.DRAPlugin/NodePrepareResources");
-    const UNPREPARE_BETA: Method<ClaimsRequest, UnprepareResponse> =
-        Method::at("/k8s.io.kubelet.pkg.apis.dra.v1beta1.DRAPlugin/NodeUnprepareResources");
-    let service = service
-        .unary(&NODE_PREPARE_RESOURCES, |_| Ok(Default::default()))
-        .unary(&NODE_UNPREPARE_RESOURCES, |_| Ok(Default::default()))
-        .unary(&PREPARE_BETA, |_| Ok(Default::default()));
-    if has("lacks-method") { service } else { service.unary(&UNPREPARE_BETA, |_| Ok(Default::default())) }
 }

@@ -6,9 +6,12 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
-use super::values::{absolute_path, duration, duration_or_zero, expectation, resource_name};
+use super::values::{
+    absolute_path, duration, duration_or_zero, expectation, host_name, node_name, resource_name,
+};
 use super::{DIR, Tracing, VendorCdiDirs};
 use crate::check;
+use crate::kube::valid_node_name;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum ReportFormat {
@@ -30,6 +33,9 @@ pub struct Check {
     replicas: Vec<String>,
     #[command(flatten)]
     vendors: VendorCdiDirs,
+    /// The name of the Node in the API that a DRA driver gets; the default is the host name
+    #[arg(long, value_name = "NAME", value_parser = node_name)]
+    node_name: Option<String>,
     /// Count a rule that could not be checked as failed
     #[arg(long)]
     strict: bool,
@@ -45,7 +51,7 @@ pub struct Check {
     #[command(flatten)]
     pub tracing: Tracing,
     /// The plugin's command, in which {root} stands for the root directory. Without {root}, the command finds
-    /// that directory at /var/lib/kubelet
+    /// that directory at /var/lib/kubelet. {kubeconfig} and {node} stand for what it gets in KUBECONFIG and NODE_NAME
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
 }
@@ -58,6 +64,7 @@ impl Check {
             expected: self.expect.iter().cloned().collect(),
             replicated: self.replicas.clone(),
             vendor_cdi_dirs: self.vendors.vendor_cdi_dir.clone(),
+            node_name: valid_node_name(&self.node_name.clone().unwrap_or_else(host_name)),
             strict: self.strict,
             timeout: self.timeout,
             settle: self.settle,

@@ -9,8 +9,8 @@ use rustix::process::Gid;
 
 use super::cluster::Cluster;
 use super::values::{
-    absolute_path, boolean, controller_endpoint, default_fs_type, duration, duration_or_zero, group, labels,
-    listen_address, node_name,
+    absolute_path, boolean, controller_endpoint, default_fs_type, duration, duration_or_zero, group,
+    host_name, labels, listen_address, node_name,
 };
 use super::webhooks::Webhooks;
 use super::{DIR, Logging, RootDir, RunDir, StateDir, Tracing, VendorCdiDirs, groups, hooks};
@@ -133,7 +133,6 @@ impl Serve {
     /// It has no label for its OS or architecture. DaemonSets choose nodes by those, and a pod that can never start
     /// here would stall their rollouts on every node.
     fn published_node(&self) -> Node {
-        let host_name = || rustix::system::uname().nodename().to_string_lossy().trim().to_lowercase();
         let name = self.node_name.clone().unwrap_or_else(host_name);
         let mut labels = Labels::from([("kubernetes.io/hostname".to_owned(), name.clone())]);
         labels.extend(self.node_labels.iter().flatten().map(|(key, value)| (key.clone(), value.clone())));

@@ -129,6 +129,10 @@ pub fn namespaces(text: &str) -> Result<Vec<String>, Invalid> {
     names.map(|name| Key::new(Kind::Claim, name, "any").check().map(|()| name.to_owned())).collect()
 }
 
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().trim().to_lowercase()
+}
+
 pub fn node_name(text: &str) -> Result<String, Invalid> {
     let name = Some(text.to_lowercase()).filter(|name| is_dns_name(name));
     name.ok_or_else(|| Invalid("use up to 253 letters and digits, with '-' or '.' between them".into()))

@@ -26,7 +26,7 @@ pub struct Port {
     listener: Result<TcpListener, String>,
 }
 
-/// Dropping it closes the port.
+/// Dropping it closes the port, and removes the kubeconfig.
 pub struct Listener {
     identity: Identity,
     kubeconfig: PathBuf,
@@ -121,5 +121,11 @@ impl Listener {
         if let Err(cause) = self.identity.write_kubeconfig(&self.kubeconfig) {
             log::debug!("cannot write {}: {cause}", self.kubeconfig.display());
         }
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.kubeconfig);
     }
 }

@@ -32,13 +32,13 @@ mod writes;
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 use crossbeam_channel::{Sender, bounded, unbounded};
 
 use self::core::Core;
-use super::Node;
 use super::publish::Notice;
+use super::{INVALID, Node};
 use crate::base::text::clipped;
 use crate::base::threads::{NoAnswer, Pool, Probe, Quota, Share, ask, spawn_named, tell};
 use crate::store::Store;
@@ -67,7 +67,8 @@ const MAX_WATCHES: usize = 256;
 pub struct Peers {
     pub node: Node,
     pub store: Store,
-    pub storage: Arc<dyn Storage>,
+    /// Without it, there are no storage objects.
+    pub storage: Option<Arc<dyn Storage>>,
     pub check_selector: CheckSelector,
 }
 
@@ -81,12 +82,13 @@ pub struct Server {
 struct Shared {
     url: String,
     node_name: Arc<str>,
-    storage: Arc<dyn Storage>,
+    storage: Option<Arc<dyn Storage>>,
     /// A bit for each storage kind of which the server has copies.
     followed_kinds: AtomicU32,
     storage_writer: Pool,
     check_selector: CheckSelector,
     watches: Quota,
+    has_had_a_client: AtomicBool,
 }
 
 impl Server {
@@ -111,6 +113,7 @@ impl Server {
             storage_writer: Pool::new("api-pool", 1),
             check_selector: peers.check_selector,
             watches: Quota::new(MAX_WATCHES),
+            has_had_a_client: false.into(),
         };
         let server = Self { owner: inbox, shared: shared.into() };
         for namespace in half_deleted {
@@ -143,7 +146,13 @@ impl Server {
     }
 
     pub fn answer(&self, request: &Request) -> Reply {
+        self.shared.has_had_a_client.fetch_or(request.client.is_some(), SeqCst);
         self.route(request).unwrap_or_else(Reply::from)
+    }
+
+    /// Whether another program has made a request with the token.
+    pub fn has_had_a_client(&self) -> bool {
+        self.shared.has_had_a_client.load(SeqCst)
     }
 
     fn route(&self, request: &Request) -> Result<Reply, Refusal> {
@@ -160,14 +169,15 @@ impl Server {
             return Err(if is_repeat { Refusal::not_served() } else { self.not_served(request, &wish) });
         };
         if request.content_type == patch::SERVER_SIDE_APPLY {
-            self.not_served(request, &format!("server-side apply of {}", route.describe()));
+            self.note_refusal(request, &format!("server-side apply of {}", route.describe()));
         }
         if target.kind.is_storage() {
             self.catch_up_with_storage(target.kind)?;
         } else if target.kind.describes_this_node() {
             self.flush();
         }
-        match verb {
+        let is_about_slices = target.kind == Kind::ResourceSlice;
+        let reply = match verb {
             "get" => self.get(request, &target),
             "list" => self.list(request, &target),
             "watch" => self.watch(request, target),
@@ -176,15 +186,25 @@ impl Server {
             "patch" => self.patch(request, &target),
             "delete" => self.delete(request, &target),
             _ => self.delete_collection(request, &target),
-        }
+        };
+        // A driver whose slices are invalid keeps running, and only seems to have no devices.
+        reply.inspect_err(|refusal| {
+            if is_about_slices && refusal.code == INVALID && matches!(verb, "create" | "update") {
+                self.note_refusal(request, &format!("{verb} {} ({})", route.describe(), refusal.faults()));
+            }
+        })
+    }
+
+    fn not_served(&self, request: &Request, wish: &str) -> Refusal {
+        self.note_refusal(request, wish);
+        Refusal::not_served()
     }
 
     /// Has `status` show what a client has asked for in vain. The daemon reports its own failures elsewhere.
-    fn not_served(&self, request: &Request, wish: &str) -> Refusal {
+    fn note_refusal(&self, request: &Request, wish: &str) {
         if let Some(client) = request.client {
             tell(&self.owner, Message::Unserved(client.to_owned(), clipped(wish)));
         }
-        Refusal::not_served()
     }
 
     fn ask<T>(&self, question: impl FnOnce(Sender<T>) -> Message) -> Result<T, Refusal> {

@@ -2,11 +2,16 @@
 //!
 //! A record is named `PLURAL/NAMESPACE/NAME` or `PLURAL/NAME`. It is the object's JSON, without its kind and version.
 
+use std::collections::{BTreeSet, HashSet};
+
 use anyhow::{Context, Result};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::Kind;
 use super::object::{Key, Object, text};
+use crate::kube::{IN_USE, node_behind};
 use crate::store::{Change, Contents, Table};
 
 pub struct Stored(pub(super) Vec<Object>);
@@ -26,6 +31,18 @@ impl Stored {
         };
         Ok(Self(contents.rows(Table::Api)?.into_iter().map(read_row).collect::<Result<_>>()?))
     }
+
+    /// The names of the nodes that have marked a resource claim as in use.
+    pub fn nodes_with_claims(&self) -> BTreeSet<String> {
+        #[derive(Deserialize)]
+        struct Claim {
+            metadata: ObjectMeta,
+        }
+        let claims = self.0.iter().filter(|object| object.key.kind == Kind::ResourceClaim);
+        let claims = claims.filter_map(|object| serde_json::from_str::<Claim>(&object.json).ok());
+        let finalizers = claims.flat_map(|claim| claim.metadata.finalizers.unwrap_or_default());
+        finalizers.filter_map(|finalizer| node_behind(&finalizer, IN_USE).map(str::to_owned)).collect()
+    }
 }
 
 pub fn row_name(key: &Key) -> String {
@@ -37,7 +54,7 @@ pub fn row_name(key: &Key) -> String {
 pub fn keep_prepared_claims(mirror: &Contents) -> Result<Change> {
     let prepared = mirror.rows(Table::Claims)?.into_iter();
     let prepared = prepared.map(|(path, _)| row_name(&Key { kind: Kind::ResourceClaim, path: path.into() }));
-    let prepared: std::collections::HashSet<_> = prepared.collect();
+    let prepared: HashSet<_> = prepared.collect();
     let rows = mirror.rows(Table::Api)?.into_iter().filter(|(name, _)| prepared.contains(name));
     Ok(Change::Write(Table::Api, rows.map(|(name, record)| (name, Some(record))).collect()))
 }

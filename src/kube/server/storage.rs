@@ -38,11 +38,11 @@ impl Server {
     /// Returns once the copies of this kind have all that the binder has acknowledged so far.
     pub(super) fn catch_up_with_storage(&self, kind: Kind) -> Result<(), Refusal> {
         let bit = 1 << kind as u32;
-        if self.shared.followed_kinds.load(SeqCst) & bit == 0 {
+        if let Some(storage) =
+            self.shared.storage.as_ref().filter(|_| self.shared.followed_kinds.load(SeqCst) & bit == 0)
+        {
             let owner = self.owner.clone();
-            self.shared
-                .storage
-                .follow(kind, Box::new(move |copies| tell(&owner, Message::Copies(copies))))?;
+            storage.follow(kind, Box::new(move |copies| tell(&owner, Message::Copies(copies))))?;
             self.shared.followed_kinds.fetch_or(bit, SeqCst);
         }
         self.flush();
@@ -74,7 +74,7 @@ impl Server {
         content["apiVersion"] = key.kind.api_version("v1").into();
         // The binder would take an object with a version for one that was exported from a cluster.
         remove_fields(&mut content["metadata"], &["resourceVersion"]);
-        let mut warnings = self.shared.storage.apply(&content, is_dry_run)?;
+        let mut warnings = self.storage()?.apply(&content, is_dry_run)?;
 
         self.flush();
         let object = match is_dry_run {
@@ -88,9 +88,13 @@ impl Server {
         Ok(Some(Written { object, is_new: false, warnings }))
     }
 
+    fn storage(&self) -> Result<&dyn Storage, Refusal> {
+        self.shared.storage.as_deref().ok_or_else(Refusal::not_served)
+    }
+
     /// Returns whether the object is gone, and not only marked.
     pub(super) fn delete_storage_object(&self, key: &Key) -> Result<bool, Refusal> {
-        self.shared.storage.delete(key)?;
+        self.storage()?.delete(key)?;
         self.flush();
         Ok(self.find(key)?.is_none())
     }

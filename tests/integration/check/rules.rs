@@ -60,6 +60,18 @@ const BROKEN: &[(&str, &str, &str)] = &[
     ("caller a.com/gpu takes-any-id", "unknown-device", "succeeds"),
     ("csi csi.a.com fails-capabilities", "node-capabilities", "out of <order>"),
     ("dra gpu.a.com lacks-method", "services", "in v1beta1.DRAPlugin, NodeUnprepareResources"),
+    ("dra gpu.a.com half-pool", "slices", "has 1 of 2 slices"),
+    ("dra gpu.a.com other-node", "slices", "is for the node elsewhere"),
+    ("dra gpu.a.com odd-device-name", "slices", "spec.devices[0].name: Invalid value"),
+    ("dra gpu.a.com unknown-counter", "slices", "lacks the counter card/memory"),
+    ("dra gpu.a.com fails-prepare", "prepare", "it is busy"),
+    ("dra gpu.a.com drops-claim", "prepare", "lacks the resource claim's UID"),
+    ("dra gpu.a.com first-device-only", "prepare", "for g1, the reply has the device p/g0"),
+    ("dra gpu.a.com writes-no-spec", "prepare", "no spec defines"),
+    ("dra gpu.a.com prepares-once", "prepare-again", "it is busy"),
+    ("dra gpu.a.com changes-devices", "prepare-again", "a.com/gpu=again"),
+    ("dra gpu.a.com fails-unprepare", "unprepare", "it is not known"),
+    ("dra gpu.a.com unprepares-once", "unprepare-again", "it is not known"),
     ("caller a.com/gpu registers-once", "restart", "not back"),
     ("csi csi.a.com registers-once", "restart", "GetInfo failed"),
     ("caller a.com/gpu leaves-socket", "removes-socket", "still there"),
@@ -176,6 +188,16 @@ fn a_skip_fails_only_when_strict() {
     let lenient = check_specimen(&[JSON], words);
     assert_eq!((lenient.code, with_verdict(&lenient, "skip")), (Some(0), unchecked.map(String::from).into()));
     assert_eq!(with_verdict(&check_specimen(&[JSON, "--strict"], words), "fail"), unchecked);
+}
+
+#[test]
+fn a_dra_driver_with_an_api_server_of_its_own_is_checked_as_far_as_possible() {
+    let run = check_specimen(&[JSON, "--timeout=4s"], "dra gpu.a.com ignores-api");
+    assert_eq!(run.code, Some(0));
+    assert_eq!(
+        with_verdict(&run, "skip"),
+        ["slices", "prepare", "prepare-again", "unprepare", "unprepare-again"]
+    );
 }
 
 #[test]

@@ -36,7 +36,7 @@ fn get_hooks_shows_bindings_queue_last_result_and_next_run() {
 
 #[test]
 fn validate_checks_every_hook_and_runs_none() {
-    let host = Host::stopped(&[]);
+    let host = Host::stopped(&["--api-address=off"]);
     host.write_hook("sound", ON_STARTUP, "");
     host.write_hook("cluster", "kubernetes: [{kind: Pod}]", "");
     let run = host.cli(&["validate"]);

@@ -95,7 +95,7 @@ fn much_output_is_cut_and_counted_and_a_flood_fails_the_run() {
 
 #[test]
 fn each_way_to_fail_is_told() {
-    let host = Host::running(&[]);
+    let host = Host::running(&["--api-address=off"]);
     for (name, action, cause) in [
         ("exits", "echo broken >$METRICS_PATH; exit 7", "it failed (exit status: 7)"),
         ("dies", "kill -9 $$", "SIGKILL"),

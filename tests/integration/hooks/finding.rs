@@ -40,7 +40,7 @@ fn executables_are_hooks_in_bytewise_order_and_the_rest_is_passed_over() {
 
 #[test]
 fn each_broken_hook_is_named_with_its_cause_and_the_sound_one_runs() {
-    let mut host = Host::stopped(&["--hook-timeout=3s"]);
+    let mut host = Host::stopped(&["--hook-timeout=3s", "--api-address=off"]);
     host.write_hook("sound", ON_STARTUP, "");
     host.write_hook("cluster", "onStartup: 1\nkubernetes: [{kind: Pod}]", "");
     host.write_hook("bad-key", "onStartUp: 1", "");

@@ -2,8 +2,9 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader};
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -12,8 +13,8 @@ use ureq::Body;
 use ureq::http::{Request, Response};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
-use super::{Host, PATIENCE};
-
+/// It bounds a whole watch too.
+const PATIENCE: Duration = Duration::from_secs(120);
 pub const DRA_API: &str = "/apis/resource.k8s.io/v1";
 pub const JSON: &str = "application/json";
 pub const MERGE: &str = "application/merge-patch+json";
@@ -25,21 +26,14 @@ pub struct ApiClient {
     agent: ureq::Agent,
 }
 
-impl Host {
-    pub fn kubeconfig(&self) -> PathBuf {
-        self.scratch("run/kubeconfig")
-    }
-
-    /// A client of the built-in API.
-    pub fn api(&self) -> ApiClient {
-        let config: Value = serde_json::from_slice(&fs::read(self.kubeconfig()).unwrap()).unwrap();
+impl ApiClient {
+    pub fn from_kubeconfig(file: &Path) -> Self {
+        let config: Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
         let text = |pointer| config.pointer(pointer).unwrap().as_str().unwrap();
         let authority = STANDARD.decode(text("/clusters/0/cluster/certificate-authority-data")).unwrap();
-        ApiClient::new(text("/clusters/0/cluster/server"), &authority, text("/users/0/user/token"))
+        Self::new(text("/clusters/0/cluster/server"), &authority, text("/users/0/user/token"))
     }
-}
 
-impl ApiClient {
     /// `authority` is in PEM.
     pub fn new(url: &str, authority: &[u8], token: &str) -> Self {
         let tls = TlsConfig::builder()
@@ -50,7 +44,7 @@ impl ApiClient {
             .tls_config(tls.build())
             .http_status_as_error(false)
             .user_agent("tester/1.0")
-            .timeout_global(Some(4 * PATIENCE));
+            .timeout_global(Some(PATIENCE));
         Self { url: url.to_owned(), token: token.to_owned(), agent: config.build().new_agent() }
     }
 

@@ -12,7 +12,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::process::{PROGRAM, command};
-use super::{PATIENCE, Process, Run, eventually};
+use super::{ApiClient, PATIENCE, Process, Run, eventually};
 
 /// A scratch directory, a flag file that points into it, and a daemon.
 pub struct Host {
@@ -81,6 +81,15 @@ impl Host {
 
     pub fn scratch(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
+    }
+
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.scratch("run/kubeconfig")
+    }
+
+    /// A client of the built-in API.
+    pub fn api(&self) -> ApiClient {
+        ApiClient::from_kubeconfig(&self.kubeconfig())
     }
 
     pub fn registry(&self, name: impl AsRef<Path>) -> PathBuf {

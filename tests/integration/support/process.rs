@@ -46,8 +46,9 @@ pub fn specimen() -> String {
 
 pub fn command(program: impl AsRef<OsStr>, arguments: &[&str]) -> Command {
     let mut command = Command::new(program);
-    // Whatever nodeplug or systemd this machine has must stay out of the tests.
+    // Whatever nodeplug, systemd or cluster this machine has must stay out of the tests.
     command.args(arguments).env("NODEPLUG_FLAGFILE", "").env_remove("RUST_LOG").env_remove("NOTIFY_SOCKET");
+    command.env_remove("KUBECONFIG");
     command
 }
 
