@@ -100,7 +100,7 @@ impl HookRun {
             _ if operations.is_empty() => Ok(()),
             Some(api) => patch::apply(&operations, api, &mut filters, &must_end),
             None => Err(RunFailed(
-                "it wrote to KUBERNETES_PATCH_PATH, and the daemon has no API server; give it --kubeconfig"
+                "it wrote to KUBERNETES_PATCH_PATH, and the daemon has no API server; remove --api-address=off"
                     .into(),
             )),
         }

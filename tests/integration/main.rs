@@ -1,5 +1,6 @@
 //! Drives the `nodeplug` binary and library through real processes, sockets and files.
 
+mod api;
 mod api_client;
 mod backup;
 mod bad_plugins;

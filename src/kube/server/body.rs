@@ -86,3 +86,80 @@ pub fn check(mut content: Value, request: &Request, target: &Target) -> Result<S
         _ => Ok(Submitted { content: object, warnings }),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::base::testing::{mangled, mangled_values};
+    use crate::kube::server::Kind;
+    use crate::kube::server::object::Key;
+    use crate::kube::server::patch::{PATCH_TYPES, Patch};
+    use crate::kube::server::rules::{self, Context};
+
+    const CLAIM: &str = "{metadata: {name: a, labels: {b: c}, finalizers: [a.com/d], ownerReferences: [{uid: u}]},
+        spec: {devices: {requests: [{name: r, exactly: {deviceClassName: c, tolerations: [{key: k}]}},
+          {name: s, firstAvailable: [{name: t, capacity: {requests: {m: 1Gi}}}]}], config: [{opaque: {parameters: {e: f}}}]}},
+        status: {allocation: {devices: {results: [{request: r}]}}, reservedFor: [{uid: u, $patch: delete}]}}";
+    const SLICE: &str = "{metadata: {name: a}, spec: {driver: d, pool: {name: p}, devices: [{name: g, taints: [{key: k}],
+        attributes: {v: {version: 1.0.0}}, capacity: {m: {value: 1Gi, requestPolicy: {validValues: [1, 2]}}}}]}}";
+    /// A ConfigMap named `a` with the data `b: c`, in the binary form.
+    const CONFIG_MAP: &str = "k8s\0\n\x0f\n\x02v1\x12\tConfigMap\x12\r\n\x03\n\x01a\x12\x06\n\x01b\x12\x01c";
+
+    fn target(kind: Kind) -> Target {
+        Target {
+            kind,
+            api_version: kind.api_version("v1"),
+            namespace: "n".into(),
+            name: "a".into(),
+            is_status: false,
+        }
+    }
+
+    fn checked(content: Value, kind: Kind) -> Option<Value> {
+        check(content, &Request::new("PUT", "", JSON, &[]), &target(kind)).ok().map(|it| it.content)
+    }
+
+    #[test]
+    fn the_binary_form_reads_as_its_json() {
+        let request = Request::new("POST", "", BINARY, CONFIG_MAP.as_bytes());
+        let read = read_object(&request, &target(Kind::ConfigMap)).unwrap();
+        assert_eq!(read.content, json!({ "metadata": { "name": "a" }, "data": { "b": "c" } }));
+    }
+
+    proptest! {
+        #![proptest_config(crate::base::testing::seeded(500))]
+
+        #[test]
+        fn a_broken_binary_form_is_refused_or_gives_an_object(body in mangled(CONFIG_MAP)) {
+            match read_object(&Request::new("POST", "", BINARY, &body), &target(Kind::ConfigMap)) {
+                Ok(read) => prop_assert!(read.content["metadata"].is_object()),
+                Err(refusal) => prop_assert_eq!(refusal.code, 400),
+            }
+        }
+
+        #[test]
+        fn an_object_of_any_shape_is_refused_or_can_be_sent_again_and_patched(
+            (kind, content, patch) in prop_oneof![
+                (Just(Kind::ResourceClaim), mangled_values(CLAIM), mangled_values(CLAIM)),
+                (Just(Kind::ResourceSlice), mangled_values(SLICE), mangled_values(SLICE)),
+            ],
+        ) {
+            let Some(mut old) = checked(content, kind) else { return Ok(()) };
+            prop_assert_eq!(checked(old.clone(), kind), Some(old.clone()));
+            let context = Context { namespace: None, check_selector: |_| Ok(()) };
+            let created = rules::prepare_new(kind, &mut old, &context);
+            prop_assert!(created.err().is_none_or(|refusal| refusal.code == 422));
+
+            let body = patch.to_string();
+            let mut new = old.clone();
+            let patch = Patch::read(&Request::new("PATCH", "", PATCH_TYPES[2], body.as_bytes()));
+            let patched = patch.and_then(|patch| patch.apply(&mut new, kind.schema()));
+            if let Some(mut new) = patched.ok().and_then(|()| checked(new, kind)) {
+                let _ = rules::prepare_change(&Key::of(kind, &old), &old, &mut new, kind.has_status(), &context);
+                prop_assert_eq!(&new["metadata"]["uid"], &old["metadata"]["uid"]);
+            }
+        }
+    }
+}

@@ -48,15 +48,14 @@ fn derived_uid(origin: &Origin, key: &Key) -> String {
 
 /// Returns the Node with what the daemon offers.
 pub fn updated_node(mut node: Value, offer: &Offer) -> Value {
-    let steps: [&dyn Fn(&Value) -> Option<Value>; 3] =
-        [&|node| offer.node_patch(node), &|node| offer.status_patch(node), &|node| {
-            version_patch(node, VERSION)
-        }];
-    for step in steps {
-        if let Some(patch) = step(&node) {
+    let mut apply = |make_patch: &dyn Fn(&Value) -> Option<Value>| {
+        if let Some(patch) = make_patch(&node) {
             json_patch::merge(&mut node, &patch);
         }
-    }
+    };
+    apply(&|node| offer.node_patch(node));
+    apply(&|node| offer.status_patch(node));
+    apply(&|node| version_patch(node, VERSION));
     node
 }
 

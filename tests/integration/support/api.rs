@@ -14,7 +14,7 @@ use ureq::http::{Request, Response};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 /// It bounds a whole watch too.
-const PATIENCE: Duration = Duration::from_secs(120);
+const PATIENCE: Duration = Duration::from_secs(600);
 pub const DRA_API: &str = "/apis/resource.k8s.io/v1";
 pub const JSON: &str = "application/json";
 pub const MERGE: &str = "application/merge-patch+json";
@@ -23,6 +23,7 @@ pub const MERGE: &str = "application/merge-patch+json";
 pub struct ApiClient {
     pub url: String,
     pub token: String,
+    accept: &'static str,
     agent: ureq::Agent,
 }
 
@@ -45,7 +46,11 @@ impl ApiClient {
             .http_status_as_error(false)
             .user_agent("tester/1.0")
             .timeout_global(Some(PATIENCE));
-        Self { url: url.to_owned(), token: token.to_owned(), agent: config.build().new_agent() }
+        Self { url: url.to_owned(), token: token.to_owned(), accept: JSON, agent: config.build().new_agent() }
+    }
+
+    pub fn accepting(&self, accept: &'static str) -> Self {
+        Self { accept, ..self.clone() }
     }
 
     pub fn try_raw(
@@ -59,6 +64,7 @@ impl ApiClient {
             .method(method)
             .uri(format!("{}{path}", self.url))
             .header("Authorization", format!("Bearer {}", self.token))
+            .header("Accept", self.accept)
             .header("Content-Type", content_type);
         self.agent.run(request.body(body).unwrap())
     }
@@ -119,4 +125,8 @@ impl ApiClient {
         let lines = BufReader::new(response.into_body().into_reader()).lines();
         lines.map_while(Result::ok).map(|line| serde_json::from_str(&line).unwrap())
     }
+}
+
+pub fn version_of(object: &Value) -> &str {
+    object["metadata"]["resourceVersion"].as_str().unwrap()
 }

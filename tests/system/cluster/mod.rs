@@ -1,9 +1,11 @@
 //! Daemons in a real cluster.
 
+mod agreement;
 mod claims;
 mod classes;
 mod daemon_sets;
 mod dropped_watches;
+mod kubectl;
 mod patching;
 pub mod plane;
 mod publishing;

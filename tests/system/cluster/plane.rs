@@ -14,7 +14,7 @@ use crate::support::*;
 pub const TOKEN: &str = "the-token-of-a-node";
 /// It belongs to a user who has no role.
 pub const STRANGERS_TOKEN: &str = "the-token-of-a-stranger";
-const PROGRAMS: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/kubernetes/bin");
+pub const PROGRAMS: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/kubernetes/bin");
 const CONTROLLERS: &str = "persistentvolume-binder-controller,persistentvolumeclaim-protection-controller,\
     persistentvolume-protection-controller,node-lifecycle-controller,garbage-collector-controller,resourceclaim-controller,\
     daemonset-controller,serviceaccount-controller";
@@ -31,6 +31,7 @@ const START_PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Plane {
     server: Option<Process>,
+    etcd: Option<Process>,
     others: Vec<Process>,
     /// Of etcd's clients, its peers, the API server, and a proxy that is the cluster's administrator.
     ports: [u16; 4],
@@ -49,10 +50,24 @@ impl Plane {
     }
 
     pub fn start_with(server_flags: &str) -> Self {
+        let mut plane = Self::without_controllers(server_flags);
+        plane.apply(include_str!("../../../packaging/rbac.yaml"));
+        let flags = format!(
+            "--kubeconfig=admin --secure-port=0 --leader-elect=false --controllers={CONTROLLERS} \
+             --flex-volume-plugin-dir=flex --node-monitor-period=1s --kube-api-qps=500 --kube-api-burst=500"
+        );
+        let controllers = plane.spawn("kube-controller-manager", &flags);
+        plane.others.push(controllers);
+        plane
+    }
+
+    /// Only etcd and the API server, so that nothing changes the objects but the test.
+    pub fn without_controllers(server_flags: &str) -> Self {
         let listeners = [(); 4].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let ports = listeners.map(|listener| listener.local_addr().unwrap().port());
         let mut plane = Self {
             server: None,
+            etcd: None,
             others: Vec::new(),
             ports,
             server_flags: server_flags.to_owned(),
@@ -66,26 +81,28 @@ impl Plane {
         fs::write(plane.file("audit.yaml"), AUDIT_POLICY).unwrap();
         plane.kubeconfig("admin", json!({ "token": "admin" }));
 
-        let [clients, peers] = [ports[0], ports[1]].map(|port| format!("http://127.0.0.1:{port}"));
-        let etcd = plane.spawn(
-            "etcd",
-            &format!(
-                "--data-dir=etcd --listen-client-urls={clients} --advertise-client-urls={clients} \
-                 --listen-peer-urls={peers} --initial-advertise-peer-urls={peers} --initial-cluster=default={peers}"
-            ),
-        );
         let proxy = plane
             .spawn("kubectl", &format!("--kubeconfig=admin proxy --address=127.0.0.1 --port={}", ports[3]));
-        plane.others.extend([etcd, proxy]);
+        plane.others.push(proxy);
+        plane.start_etcd();
         plane.start_server();
-        plane.apply(include_str!("../../../packaging/rbac.yaml"));
-        let flags = format!(
-            "--kubeconfig=admin --secure-port=0 --leader-elect=false --controllers={CONTROLLERS} \
-             --flex-volume-plugin-dir=flex --node-monitor-period=1s --kube-api-qps=500 --kube-api-burst=500"
-        );
-        let controllers = plane.spawn("kube-controller-manager", &flags);
-        plane.others.push(controllers);
         plane
+    }
+
+    /// Kills etcd first, if it runs.
+    pub fn start_etcd(&mut self) {
+        self.etcd = None;
+        let [clients, peers] = [self.ports[0], self.ports[1]].map(|port| format!("http://127.0.0.1:{port}"));
+        let flags = format!(
+            "--data-dir=etcd --listen-client-urls={clients} --advertise-client-urls={clients} \
+             --listen-peer-urls={peers} --initial-advertise-peer-urls={peers} --initial-cluster=default={peers}"
+        );
+        self.etcd = Some(self.spawn("etcd", &flags));
+    }
+
+    #[allow(dead_code, reason = "only a benchmark uses it")]
+    pub fn etcd(&self) -> &Process {
+        self.etcd.as_ref().unwrap()
     }
 
     pub fn start_server(&mut self) {
@@ -172,6 +189,12 @@ impl Plane {
         [version.clone(), version + "/widgets"]
             .iter()
             .for_each(|path| drop(self.shows(path, Value::is_object)));
+    }
+
+    /// A client that is the administrator, and shows refusals as they are.
+    pub fn api(&self) -> ApiClient {
+        let authority = fs::read(self.file("ca.crt")).unwrap();
+        ApiClient::new(&format!("https://{}", self.server_address()), &authority, "admin")
     }
 
     pub fn admin(&self) -> Admin {

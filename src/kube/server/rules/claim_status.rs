@@ -12,7 +12,7 @@ use super::devices::{
 };
 use super::part::Part;
 use crate::kube::items;
-use crate::kube::server::object::text;
+use crate::kube::server::object::{remove_fields, text};
 
 const MAX_CONSUMERS: usize = 256;
 const MAX_CONDITIONS: usize = 8;
@@ -50,10 +50,7 @@ fn check_allocation(allocation: &Part, requests: &HashSet<String>, context: &Con
     let devices = allocation.field("devices");
     for result in devices.field("results").items(MAX_ITEMS) {
         check_reference(&result.field("request"), requests);
-        check_driver(&result.field("driver"));
-        check_pool(&result.field("pool"));
-        let device = result.field("device");
-        device.check_dns_label(device.text());
+        check_device_id(&result);
         check_admin_access(&result.field("adminAccess"), context);
         check_tolerations(&result.field("tolerations"));
         check_binding_conditions(&result);
@@ -79,19 +76,45 @@ fn check_allocation(allocation: &Part, requests: &HashSet<String>, context: &Con
     }
 }
 
+fn check_device_id(holder: &Part) {
+    check_driver(&holder.field("driver"));
+    check_pool(&holder.field("pool"));
+    let device = holder.field("device");
+    device.check_dns_label(device.text());
+}
+
+fn identity(device: &Value) -> String {
+    ["driver", "pool", "device", "shareID"].map(|field| text(&device[field])).join("/")
+}
+
+fn allocated_devices(allocation: &Value) -> HashSet<String> {
+    items(&allocation["devices"]["results"]).iter().map(identity).collect()
+}
+
+/// What drivers have reported about a device goes with its allocation.
+pub fn drop_deallocated(status: &mut Value, old_status: &Value) {
+    let before = allocated_devices(&old_status["allocation"]);
+    let after = allocated_devices(&status["allocation"]);
+    if let Some(reports) = status.get_mut("devices").and_then(Value::as_array_mut) {
+        reports.retain(|report| after.contains(&identity(report)) || !before.contains(&identity(report)));
+        if reports.is_empty() {
+            remove_fields(status, &["devices"]);
+        }
+    }
+}
+
 /// Checks what drivers report about their devices.
 fn check_device_statuses(statuses: &Part, allocation: &Value) {
-    let identity =
-        |device: &Value| ["driver", "pool", "device", "shareID"].map(|it| text(&device[it])).join("/");
-    let allocated: HashSet<_> = items(&allocation["devices"]["results"]).iter().map(identity).collect();
+    let allocated = allocated_devices(allocation);
     let mut seen = HashSet::new();
     for status in statuses.items(usize::MAX) {
+        check_device_id(&status);
         let device = identity(status.value);
         if !allocated.contains(&device) {
             status.invalid("it is not a device of the allocation; remove it");
         }
         if !seen.insert(device.clone()) {
-            status.duplicate(device.trim_end_matches('/'));
+            status.field("deviceID").duplicate(device.trim_end_matches('/'));
         }
         for condition in status.field("conditions").distinct_items(MAX_CONDITIONS, "type") {
             let name = condition.field("type");

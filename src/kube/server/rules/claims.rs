@@ -61,14 +61,18 @@ pub fn check_class(spec: &Part, context: &Context) {
     }
 }
 
-/// Checks the `spec` of a new resource claim or template. In a change, `fixed` must stay as it is.
+/// Checks the `spec` of a new resource claim or template. Later, `fixed` must stay as it is.
 pub fn check_fixed_spec(fixed: &Part, spec: &Part, context: &Context) {
-    if fixed.old.is_some() {
-        return fixed.check_unchanged();
+    if fixed.is_unchanged() {
+        return;
     }
+    fixed.check_unchanged();
     let devices = spec.field("devices");
     for request in devices.field("requests").distinct_items(MAX_ITEMS, "name") {
         check_request(&request, context);
+        if fixed.old.is_none() {
+            check_admin_access(&request.field("exactly").field("adminAccess"), context);
+        }
     }
     let names = request_names(spec.value);
     for constraint in devices.field("constraints").items(MAX_ITEMS) {
@@ -96,10 +100,7 @@ fn check_request(request: &Part, context: &Context) {
     match (exactly.is_set(), alternatives.is_set()) {
         (false, false) => request.required("set exactly or firstAvailable"),
         (true, true) => request.invalid("it has both exactly and firstAvailable; remove one"),
-        (true, false) => {
-            check_demand(&exactly, context);
-            check_admin_access(&exactly.field("adminAccess"), context);
-        }
+        (true, false) => check_demand(&exactly, context),
         (false, true) => {
             for alternative in alternatives.distinct_items(MAX_SUBREQUESTS, "name") {
                 let name = alternative.field("name");

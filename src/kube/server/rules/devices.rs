@@ -125,14 +125,29 @@ pub fn check_node_selector(selector: &Part) {
     for term in terms.items(usize::MAX) {
         for requirement in term.field("matchExpressions").items(usize::MAX) {
             check_requirement(&requirement);
-        }
-        for requirement in term.field("matchFields").items(usize::MAX) {
-            check_requirement(&requirement);
-            let key = requirement.field("key");
-            if key.text() != "metadata.name" {
-                key.invalid("only metadata.name can be matched");
+            for value in requirement.field("values").items(usize::MAX) {
+                value.check_label_value(value.text());
             }
         }
+        for requirement in term.field("matchFields").items(usize::MAX) {
+            check_name_requirement(&requirement);
+        }
+    }
+}
+
+/// The only field of a node that a selector can match is its name.
+fn check_name_requirement(requirement: &Part) {
+    let [key, operator, values] = ["key", "operator", "values"].map(|name| requirement.field(name));
+    match (operator.text(), values.len()) {
+        ("In" | "NotIn", 1) => {}
+        ("In" | "NotIn", _) => values.required("give exactly one"),
+        _ => operator.invalid("use In or NotIn"),
+    }
+    if key.text() != "metadata.name" {
+        return key.invalid("only metadata.name can be matched");
+    }
+    for value in values.items(usize::MAX) {
+        value.check_dns_name(value.text());
     }
 }
 

@@ -8,7 +8,7 @@ use crate::kube::server::Kind;
 use crate::kube::server::object::text;
 
 const MAX_ANNOTATION_BYTES: usize = 256 << 10;
-/// The finalizers that need no domain on a kind of the core group.
+/// The finalizers that need no domain on the kinds that ask for one.
 const PLAIN_FINALIZERS: [&str; 3] = ["kubernetes", "orphan", "foregroundDeletion"];
 
 pub fn check(kind: Kind, metadata: &Part) {
@@ -23,7 +23,10 @@ pub fn check(kind: Kind, metadata: &Part) {
     for finalizer in finalizers.items(usize::MAX).iter().filter(|it| !earlier.contains(it.text())) {
         let name = finalizer.text();
         finalizers.check_label_key(name);
-        if kind != Kind::Event && !name.contains('/') && !PLAIN_FINALIZERS.contains(&name) {
+        if ![Kind::Event, Kind::Lease].contains(&kind)
+            && !name.contains('/')
+            && !PLAIN_FINALIZERS.contains(&name)
+        {
             finalizer.invalid(&format!("{name:?}; begin it with a domain and a slash"));
         }
         if metadata.field("deletionTimestamp").is_set() {

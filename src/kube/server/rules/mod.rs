@@ -14,7 +14,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::Kind;
-use super::error::Refusal;
+use super::error::{Cause, Refusal};
 use super::object::{Key, Object, copy_field, remove_fields, text};
 use crate::base::error::Invalid;
 use crate::kube::{new_uid, now};
@@ -71,6 +71,12 @@ pub fn prepare_change(
     if differs("resourceVersion") {
         return Err(Refusal::modified(key));
     }
+    if key.kind == Kind::Lease && new["metadata"]["resourceVersion"].is_null() {
+        let message = "Required value: a Lease is changed only at a known version; set it".to_owned();
+        let cause =
+            Cause { reason: "FieldValueRequired", message, field: "metadata.resourceVersion".to_owned() };
+        return Err(Refusal::invalid(key.kind, key.name(), &[cause]));
+    }
     if is_status {
         let status = new["status"].take();
         *new = old.clone();
@@ -100,6 +106,7 @@ fn set_defaults(kind: Kind, object: &mut Value, old: &Value) {
         }
         Kind::ResourceClaim => {
             claims::set_defaults(&mut object["spec"]);
+            claim_status::drop_deallocated(&mut object["status"], &old["status"]);
             each_at(object, "/status/allocation/devices/results", claims::default_tolerations);
         }
         Kind::ResourceClaimTemplate => claims::set_defaults(&mut object["spec"]["spec"]),

@@ -45,9 +45,10 @@ impl<'a> Part<'a> {
         let items = self.items(max);
         let mut seen = HashSet::new();
         for item in &items {
-            let identity = if key.is_empty() { item.text() } else { text(&item.value[key]) };
-            if !seen.insert(identity) {
-                item.duplicate(identity);
+            let field = (!key.is_empty()).then(|| item.field(key));
+            let identity = field.as_ref().unwrap_or(item);
+            if !seen.insert(identity.text()) {
+                identity.duplicate(identity.text());
             }
         }
         items
