@@ -4,9 +4,9 @@ mod factory;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../integration/support/mod.rs"]
 mod support;
+mod wake_ups;
 
-use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -23,18 +23,6 @@ const WATCH: Duration = Duration::from_secs(4);
 fn status_figure(process: &Path, name: &str) -> Option<f64> {
     let status = fs::read_to_string(process.join("status")).ok()?;
     words(&status).iter().find(|line| line[0] == name)?[1].parse().ok()
-}
-
-/// Over a time in which no thread ends, since its count would be lost.
-fn wake_ups_a_second(process: &Path) -> f64 {
-    let by_thread = || -> HashMap<PathBuf, f64> {
-        let threads = fs::read_dir(process.join("task")).unwrap().flatten().map(|thread| thread.path());
-        threads.filter_map(|it| Some((it.clone(), status_figure(&it, "voluntary_ctxt_switches:")?))).collect()
-    };
-    let watch = || (by_thread(), thread::sleep(WATCH), by_thread());
-    let (before, (), after) =
-        eventually(watch, |(before, (), after)| before.keys().all(|it| after.contains_key(it)));
-    (after.values().sum::<f64>() - before.values().sum::<f64>()) / WATCH.as_secs_f64()
 }
 
 fn measure(root: &Path, pid: &str) {
@@ -67,7 +55,10 @@ fn measure(root: &Path, pid: &str) {
     println!("One plugin: {:.1} ms, and at the slowest {slowest:.1} ms", median(times));
     // Past the deadlines of those calls.
     thread::sleep(3 * WATCH);
-    println!("Wake-ups a second: {:.1}", wake_ups_a_second(&process));
+    println!(
+        "Wake-ups a second: {:.1}",
+        wake_ups::by_thread_name(pid.parse().unwrap(), WATCH).values().sum::<f64>()
+    );
     show_memory("when idle");
 
     register("last".into(), 1, Duration::ZERO);

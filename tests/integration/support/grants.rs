@@ -100,8 +100,14 @@ impl Control {
             wait_millis: wait.as_millis().try_into().unwrap(),
             ..Default::default()
         };
-        let reply = self.0.call(&ACQUIRE, &request, wait + PATIENCE, &Cancel::never())?;
-        Ok(ids(&serde_json::from_str(&reply.grant).unwrap()))
+        Ok(ids(&self.send(&request)?))
+    }
+
+    /// Returns the grant.
+    pub fn send(&self, request: &AcquireRequest) -> Result<Value, CallError> {
+        let patience = Duration::from_millis(request.wait_millis) + PATIENCE;
+        let reply = self.0.call(&ACQUIRE, request, patience, &Cancel::never())?;
+        Ok(serde_json::from_str(&reply.grant).unwrap())
     }
 
     pub fn release(&self, name: &str) -> Result<(), CallError> {

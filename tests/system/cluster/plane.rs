@@ -105,7 +105,8 @@ impl Plane {
         self.etcd.as_ref().unwrap()
     }
 
-    pub fn start_server(&mut self) {
+    /// Returns before the server answers.
+    pub fn spawn_server(&mut self) {
         let flags = format!(
             "--etcd-servers=http://127.0.0.1:{} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={} \
              --endpoint-reconciler-type=none --service-cluster-ip-range=198.51.100.0/24 --authorization-mode=RBAC \
@@ -116,6 +117,10 @@ impl Plane {
             self.ports[0], self.ports[2], self.server_flags
         );
         self.server = Some(self.spawn("kube-apiserver", &flags));
+    }
+
+    pub fn start_server(&mut self) {
+        self.spawn_server();
         let (admin, deadline) = (self.admin(), Instant::now() + START_PATIENCE);
         while ["/readyz", "/api/v1/namespaces/default", "/api/v1/namespaces/kube-node-lease"]
             .iter()
