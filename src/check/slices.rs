@@ -11,6 +11,7 @@ use super::admission::Admission;
 use super::api::ScratchApi;
 use super::rules::Violation;
 use crate::base::text::listed;
+use crate::kube::json::text;
 use crate::kube::{ApiPath, items};
 
 pub struct Device {
@@ -97,8 +98,4 @@ fn devices_of_pool<'a>(mut specs: Vec<&'a Value>, node: &str) -> Result<Vec<&'a 
         }
     }
     Ok(devices)
-}
-
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }

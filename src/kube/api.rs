@@ -401,8 +401,3 @@ pub fn version_of(object: &Value) -> &str {
 pub fn is_older(version: &str, other: &str) -> bool {
     version.parse::<u128>().is_ok_and(|version| other.parse().is_ok_and(|other| version < other))
 }
-
-/// Kubernetes makes no difference between a list that is unset and one that is empty.
-pub fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}

@@ -6,6 +6,7 @@ mod connector;
 mod credentials;
 mod error;
 mod exec;
+pub mod json;
 mod kinds;
 mod kubeconfig;
 mod labels;
@@ -40,9 +41,10 @@ use publish::{Message, Notice, Publisher};
 use server::Server;
 use watch::Watch;
 
-pub use api::{Api, List, MAX_ATTEMPTS, despite_conflicts, is_older, items, version_of};
+pub use api::{Api, List, MAX_ATTEMPTS, despite_conflicts, is_older, version_of};
 pub use api_path::ApiPath;
 pub use error::{ApiError, CONFLICT, GONE, INVALID, NOT_FOUND, NotJoined};
+pub use json::items;
 pub use kinds::ServedKind;
 #[cfg(test)]
 pub use labels::selects;
@@ -180,8 +182,8 @@ impl Cluster {
         }
     }
 
-    /// Starts to publish. A daemon that has joined removes the marks that no grant needs, so every stored grant must
-    /// have made its needs known before this call.
+    /// Starts to publish in a cluster. Once the daemon has joined one, the binder removes the marks that no grant needs,
+    /// so every stored grant must have made its needs known before this call. The built-in server needs no joining.
     pub fn join(&self) {
         if let PublisherHandle::Thread(publisher) = &self.publisher {
             tell(publisher, Message::Join);

@@ -13,10 +13,8 @@ use crate::dra::recipe::class_template;
 use crate::dra::writer::Stored;
 use crate::dra::{ClaimKey, Generated, Recipe};
 use crate::kube::ApiPath;
+use crate::kube::json::{MAX_DEPTH, depth_of};
 use crate::rpc::Failure;
-
-/// The JSON parser takes 128 levels. The answers to our writes have the parameters again, a few levels further down.
-const MAX_DEPTH: usize = 100;
 
 /// A resource claim before this attempt has written to it.
 pub struct Draft {
@@ -93,17 +91,9 @@ impl Reservation {
 
 /// `json` is well-formed, so only its depth can keep it from being parsed.
 fn parse(json: &str, title: &str) -> Result<Value, Failure> {
-    serde_json::from_str(json).ok().filter(|object| depth(object) <= MAX_DEPTH).ok_or_else(|| {
+    serde_json::from_str(json).ok().filter(|object| depth_of(object) <= MAX_DEPTH).ok_or_else(|| {
         Failure::lasting(format!(
             "{title} nests deeper than {MAX_DEPTH} levels; flatten its opaque parameters"
         ))
     })
-}
-
-fn depth(json: &Value) -> usize {
-    match json {
-        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
-        Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
-        _ => 0,
-    }
 }

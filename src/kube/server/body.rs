@@ -3,15 +3,13 @@
 use serde_json::{Value, json};
 
 use super::error::Refusal;
-use super::object::{TYPE_FIELDS, depth_of, remove_fields, text};
+use super::object::{TYPE_FIELDS, remove_fields};
 use super::request::{BINARY, JSON, Request, Target};
 use super::schema::{Checked, Message, canonical, decode_binary, messages};
 use crate::base::error::Invalid;
 use crate::base::text::{clipped, listed};
 use crate::base::yaml;
-
-/// Lists and watch events wrap an object in a few more levels, and common parsers stop at 128.
-pub const MAX_DEPTH: usize = 100;
+use crate::kube::json::{MAX_DEPTH, depth_of, text};
 
 /// An object as a client wants it, without its kind and version.
 pub struct Submitted {

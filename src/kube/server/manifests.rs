@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::core::{Outcome, Write};
 use super::deletes::Options;
 use super::error::Refusal;
-use super::object::{Key, Object, copy_field, remove_fields, text};
+use super::object::{Key, Object, copy_field, remove_fields};
 use super::owner::Message;
 use super::request::{JSON, Request, Target};
 use super::rules::{self, Context};
@@ -19,6 +19,7 @@ use crate::base::error::Invalid;
 use crate::base::text::clipped;
 use crate::base::threads::tell;
 use crate::kube::DEFAULT_NAMESPACE;
+use crate::kube::json::text;
 
 /// An object keeps these, whatever its manifest says. Grants depend on the finalizers.
 const KEPT_METADATA: [&str; 4] = ["uid", "resourceVersion", "finalizers", "ownerReferences"];

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::Kind;
 use crate::base::error::Invalid;
+use crate::kube::json::text;
 use crate::kube::{DEFAULT_NAMESPACE, check_namespace, check_object_name};
 
 /// The fields that say what an object is. They are not kept, since a kind may be served in several versions.
@@ -123,11 +124,6 @@ impl Object {
     }
 }
 
-/// Kubernetes makes no difference between a string that is unset and one that is empty.
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
 pub fn remove_fields(object: &mut Value, names: &[&str]) {
     if let Some(fields) = object.as_object_mut() {
         fields.retain(|name, _| !names.contains(&name.as_str()));
@@ -139,14 +135,5 @@ pub fn copy_field(from: &Value, to: &mut Value, name: &str) {
     match from.get(name) {
         Some(value) => to[name] = value.clone(),
         None => remove_fields(to, &[name]),
-    }
-}
-
-/// How many maps and lists lie within each other.
-pub fn depth_of(value: &Value) -> usize {
-    match value {
-        Value::Array(items) => 1 + items.iter().map(depth_of).max().unwrap_or_default(),
-        Value::Object(fields) => 1 + fields.values().map(depth_of).max().unwrap_or_default(),
-        _ => 0,
     }
 }

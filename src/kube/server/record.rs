@@ -10,7 +10,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Kind;
-use super::object::{Key, Object, text};
+use super::object::{Key, Object};
+use crate::kube::json::text;
 use crate::kube::{IN_USE, node_behind};
 use crate::store::{Change, Contents, Table};
 

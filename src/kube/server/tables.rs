@@ -5,11 +5,12 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::Kind;
-use super::object::{Object, text};
+use super::object::Object;
 use super::request::{Request, Target};
 use crate::base::text::listed;
 use crate::base::timestamp::brief;
 use crate::kube::items;
+use crate::kube::json::text;
 
 /// How a client wants a Table: with how much of the object in each row.
 #[derive(Clone, Copy)]

@@ -11,13 +11,14 @@ use serde_json::Value;
 use super::body::{self, Submitted};
 use super::core::{Outcome, Write};
 use super::error::Refusal;
-use super::object::{Key, Object, remove_fields, text};
+use super::object::{Key, Object, remove_fields};
 use super::owner::Message;
 use super::patch::Patch;
 use super::request::{JSON, Reply, Request, Target};
 use super::rules::{self, Context};
 use super::{Kind, Server};
 use crate::base::threads::tell;
+use crate::kube::json::text;
 
 /// How often a write starts over before its client is told of the conflict.
 const MAX_ROUNDS: usize = 64;

@@ -5,11 +5,11 @@ mod strategic;
 use json_patch::PatchOperation;
 use serde_json::Value;
 
-use super::body::{MAX_DEPTH, parse_json};
+use super::body::parse_json;
 use super::error::Refusal;
-use super::object::depth_of;
 use super::request::{MAX_BODY_BYTES, Request};
 use super::schema::Message;
+use crate::kube::json::{MAX_DEPTH, depth_of};
 
 pub const SERVER_SIDE_APPLY: &str = "application/apply-patch+yaml";
 pub const PATCH_TYPES: [&str; 3] =

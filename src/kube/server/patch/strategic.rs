@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use crate::base::error::Invalid;
 use crate::base::text::clipped;
 use crate::kube::items;
-use crate::kube::server::object::text;
+use crate::kube::json::text;
 use crate::kube::server::schema::{Form, Message, Type};
 
 const DIRECTIVE: &str = "$patch";

@@ -12,7 +12,8 @@ use super::devices::{
 };
 use super::part::Part;
 use crate::kube::items;
-use crate::kube::server::object::{remove_fields, text};
+use crate::kube::json::text;
+use crate::kube::server::object::remove_fields;
 
 const MAX_CONSUMERS: usize = 256;
 const MAX_CONDITIONS: usize = 8;

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::devices::{check_attribute_name, check_config, check_tolerations};
 use super::part::Part;
 use super::{Context, each_at};
-use crate::kube::server::object::text;
+use crate::kube::json::text;
 use crate::kube::{is_valid_label, items};
 
 /// The limit on the requests, the constraints, the configurations, the selectors of each, and the allocated devices.

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use super::part::Part;
 use crate::kube::items;
+use crate::kube::json::text;
 use crate::kube::server::Kind;
-use crate::kube::server::object::text;
 
 const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 /// The finalizers that need no domain on the kinds that ask for one.

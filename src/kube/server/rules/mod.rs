@@ -15,8 +15,9 @@ use serde_json::{Value, json};
 
 use super::Kind;
 use super::error::{Cause, Refusal};
-use super::object::{Key, Object, copy_field, remove_fields, text};
+use super::object::{Key, Object, copy_field, remove_fields};
 use crate::base::error::Invalid;
+use crate::kube::json::text;
 use crate::kube::{new_uid, now};
 use part::Part;
 

@@ -6,8 +6,8 @@ use std::collections::HashSet;
 use serde_json::Value;
 
 use crate::base::text::{clipped, is_dns_label, is_dns_name, listed};
+use crate::kube::json::text;
 use crate::kube::server::error::Cause;
-use crate::kube::server::object::text;
 use crate::kube::{Size, is_valid_label, items};
 
 /// No more faults than this are reported for one object.
