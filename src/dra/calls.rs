@@ -11,7 +11,7 @@ use crate::base::threads::Cancel;
 use crate::plugins::dra::Service;
 use crate::rpc::protos::dra::{Claim, ClaimsRequest, Device};
 use crate::rpc::{Code, Connection, Failure, Method, Outcome};
-use crate::store::{Store, Table};
+use crate::store::{Durability, Store, Table};
 use crate::telemetry::metrics::{self, Sample};
 
 /// Replies are stored, so their size is limited. A resource claim has at most 32 devices.
@@ -71,7 +71,8 @@ impl Session {
                 batches.entry(driver.clone()).or_default().push(claim.clone());
             }
         }
-        self.save(records.clone())?;
+        // A driver may keep what it has prepared across a reboot, so this record must not be lost with the power.
+        self.save(records.clone(), Durability::PowerLoss)?;
 
         let failures = self.call_each("PrepareResources", &batches, |plugin, driver, batch| {
             let method = &plugin.service.prepare;
@@ -92,7 +93,7 @@ impl Session {
             }
             Ok(errors)
         });
-        let saved = if batches.is_empty() { Ok(()) } else { self.save(records) };
+        let saved = if batches.is_empty() { Ok(()) } else { self.save(records, Durability::Crash) };
         combined(failures).and(saved)?;
         let devices =
             |claim: &Reserved| self.records[&claim.key].prepared.values().flatten().cloned().collect();
@@ -114,7 +115,7 @@ impl Session {
                 batches.entry(driver.clone()).or_default().push(record.claim.clone());
             }
         }
-        self.save(records.clone())?;
+        self.save(records.clone(), Durability::Crash)?;
 
         let mut failures = self.call_each("UnprepareResources", &batches, |plugin, driver, batch| {
             let method = &plugin.service.unprepare;
@@ -127,7 +128,7 @@ impl Session {
             }
         }
         records.retain(|key, _| !unused.contains(key) || failures.iter().any(|(failed, _)| failed == key));
-        let saved = if unused.is_empty() { Ok(()) } else { self.save(records) };
+        let saved = if unused.is_empty() { Ok(()) } else { self.save(records, Durability::Crash) };
         combined(failures).and(saved)
     }
 
@@ -199,8 +200,9 @@ impl Session {
         reply.map_err(|error| Failure::of_call(driver, &error, "--dra-timeout"))
     }
 
-    /// Replaces the session's records with `records`, and returns once they are durable.
-    fn save(&mut self, records: BTreeMap<ClaimKey, Record>) -> Result<(), Failure> {
+    /// Replaces the session's records with `records`, and returns once they are stored. After a reboot, all is
+    /// prepared or unprepared again, so most changes need not outlast a loss of power.
+    fn save(&mut self, records: BTreeMap<ClaimKey, Record>, durability: Durability) -> Result<(), Failure> {
         let gone = self
             .records
             .keys()
@@ -210,7 +212,7 @@ impl Session {
             records.iter().map(|(key, record)| Ok((key.to_string(), Some(serde_json::to_string(record)?))));
         let rows: Vec<_> = gone.chain(kept).collect::<serde_json::Result<_>>().map_err(Failure::lasting)?;
         if !rows.is_empty() {
-            self.store.write(Table::Claims, rows).map_err(Failure::postponed)?;
+            self.store.outlasting(durability).write(Table::Claims, rows).map_err(Failure::postponed)?;
         }
         self.records = records;
         Ok(())

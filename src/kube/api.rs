@@ -18,6 +18,7 @@ use super::error::{
 use super::server::{self, BINARY, Reply, Server};
 use crate::base::text::clipped;
 use crate::base::threads::Cancel;
+use crate::store::Durability;
 use crate::telemetry::metrics::{self, Sample};
 
 const PAGE_ITEMS: &str = "250";
@@ -101,7 +102,9 @@ impl Api {
         Self::new(server, Transport::Network(credentials), timeout)
     }
 
+    /// The daemon's own writes are marks that it restores or removes after a reboot, so they do not wait for the disk.
     pub fn of_built_in(server: Server) -> Self {
+        let server = server.outlasting(Durability::Crash);
         Self::new(server.url().into(), Transport::BuiltIn(server), Duration::MAX)
     }
 
@@ -120,7 +123,11 @@ impl Api {
     }
 
     pub fn for_hooks(self) -> Self {
-        Self { is_for_hooks: true, ..self }
+        let transport = match self.transport {
+            Transport::BuiltIn(server) => Transport::BuiltIn(server.outlasting(Durability::PowerLoss)),
+            network => network,
+        };
+        Self { is_for_hooks: true, transport, ..self }
     }
 
     pub fn get<T: DeserializeOwned>(&self, path: &ApiPath) -> Result<Option<T>, ApiError> {

@@ -18,7 +18,7 @@ const FILE_NAME: &str = "in-use.db";
 const TABLES: [Table; 7] =
     [Table::Grants, Table::Mounts, Table::Claims, Table::Hooks, Table::Cluster, Table::Objects, Table::Api];
 /// The write-ahead log keeps a commit atomic even if the daemon is killed during it. The small sizes save memory.
-const SETTINGS: &str = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF;
+const SETTINGS: &str = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;
     PRAGMA wal_autocheckpoint = 64; PRAGMA cache_size = 16";
 
 pub struct Mirror {
@@ -103,9 +103,10 @@ impl Mirror {
                 "CREATE TABLE {} (name TEXT PRIMARY KEY, record TEXT)",
                 table.name()
             ))?;
-            for (name, record) in store.rows(table)?.into_iter().filter(|(name, _)| is_mirrored(table, name))
-            {
-                tables::set(&mirror, table, &name, Some(&record))?;
+            for (name, record) in store.rows(table)? {
+                if is_mirrored(table, &name, &record) {
+                    tables::set(&mirror, table, &name, Some(&record))?;
+                }
             }
         }
         mirror.execute_batch("CREATE TABLE commits (latest INTEGER, boot TEXT)")?;
@@ -116,12 +117,13 @@ impl Mirror {
 }
 
 /// Whether the mirror has this row. Of the storage objects it has only the volumes, whose rows are named `pv
-/// NAME`, because only they say whose data is where. Of the API's objects it has only the resource claims.
-fn is_mirrored(table: Table, name: &str) -> bool {
+/// NAME`, because only they say whose data is where. Of the API's objects it has only the resource claims that a
+/// grant has marked as in use.
+fn is_mirrored(table: Table, name: &str, record: &str) -> bool {
     match table {
         Table::Objects => name.starts_with("pv "),
-        Table::Api => name.starts_with("resourceclaims/"),
-        _ => TABLES.contains(&table),
+        Table::Api => name.starts_with("resourceclaims/") && record.contains(".nodeplug.local/in-use\""),
+        _ => true,
     }
 }
 
@@ -131,8 +133,9 @@ fn copy(mirror: &Connection, changes: &[Change], number: i64) -> rusqlite::Resul
         match change {
             Change::SaveGrant { name, record, .. } => tables::set(mirror, Table::Grants, name, Some(record))?,
             Change::Write(table, records) => {
-                for (name, record) in records.iter().filter(|(name, _)| is_mirrored(*table, name)) {
-                    tables::set(mirror, *table, name, record.as_deref())?;
+                for (name, record) in records {
+                    let mirrored = record.as_deref().filter(|record| is_mirrored(*table, name, record));
+                    tables::set(mirror, *table, name, mirrored)?;
                 }
             }
             _ => {}

@@ -27,7 +27,18 @@ const FILE_NAME: &str = "nodeplug.db";
 pub type CatchUp = fn(&Contents, &Contents) -> Result<Vec<Change>>;
 
 #[derive(Clone)]
-pub struct Store(Sender<Message>);
+pub struct Store {
+    owner: Sender<Message>,
+    durability: Durability,
+}
+
+/// What a change outlasts once its commit has returned.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Durability {
+    /// It outlasts a loss of power too once a later commit does, or after a second. Commits are never lost out of order.
+    Crash,
+    PowerLoss,
+}
 
 impl Store {
     /// Opens the store in `dir`, or creates one. A store that cannot be read whole is left as it is.
@@ -53,16 +64,21 @@ impl Store {
         let owner = Owner::new(file, connection, mirror, Box::new(move |contents| read(contents).map(drop)))?;
         let (inbox, messages) = unbounded();
         spawn_named("store", move || owner.run(&messages)).context("cannot start the store's thread")?;
-        Ok((Self(inbox), contents))
+        Ok((Self { owner: inbox, durability: Durability::PowerLoss }, contents))
+    }
+
+    /// Returns a handle whose commits have this durability. The default is `PowerLoss`, which waits for the disk.
+    pub fn outlasting(&self, durability: Durability) -> Self {
+        Self { owner: self.owner.clone(), durability }
     }
 
     pub fn probe(&self) -> Probe {
-        Probe::new("store", &self.0, Message::Ping)
+        Probe::new("store", &self.owner, Message::Ping)
     }
 
     /// Returns the problem, if any, that keeps changes from being stored or from being safe.
     pub fn problem(&self) -> Option<String> {
-        ask("store", &self.0, Message::Problem).unwrap_or_else(|silence| Some(silence.to_string()))
+        ask("store", &self.owner, Message::Problem).unwrap_or_else(|silence| Some(silence.to_string()))
     }
 
     /// Returns once the grant is durable. It fails if another grant holds one of the devices.
@@ -87,13 +103,13 @@ impl Store {
     /// Remembers or forgets a resource. It does not wait for the commit, because the list is only for information.
     pub fn note_resource(&self, name: &str, exists: bool) {
         let change = if exists { Change::RememberResource } else { Change::ForgetResource };
-        tell(&self.0, Message::Commit(change(name.to_owned()), None));
+        tell(&self.owner, Message::Commit(change(name.to_owned()), self.durability, None));
     }
 
     /// Folds the write-ahead log into the store, so that one file holds everything.
     pub fn close(&self) {
         let (closed, done) = bounded(1);
-        tell(&self.0, Message::Close(closed));
+        tell(&self.owner, Message::Close(closed));
         let _ = done.recv();
     }
 
@@ -104,7 +120,7 @@ impl Store {
 
     fn begin(&self, change: Change) -> Receiver<Result<()>> {
         let (reply, result) = bounded(1);
-        tell(&self.0, Message::Commit(change, Some(reply)));
+        tell(&self.owner, Message::Commit(change, self.durability, Some(reply)));
         result
     }
 }

@@ -7,10 +7,10 @@ use anyhow::{Result, anyhow};
 use crossbeam_channel::{Receiver, Sender, at, never, select};
 use rusqlite::{Connection, ErrorCode};
 
-use super::Mirror;
 use super::guard::{Guard, ReadAll};
 use super::schema::{BUSY_PATIENCE, KEEP_LOG};
 use super::tables::{self, Change, Contents};
+use super::{Durability, Mirror};
 use crate::base::threads::tell;
 
 /// How long a change may stay only in the log. It is short, because SQLite treats a damaged or missing log as
@@ -18,7 +18,7 @@ use crate::base::threads::tell;
 const FOLD_DELAY: Duration = Duration::from_secs(1);
 
 pub enum Message {
-    Commit(Change, Option<Sender<Result<()>>>),
+    Commit(Change, Durability, Option<Sender<Result<()>>>),
     Problem(Sender<Option<String>>),
     Ping(Sender<()>),
     Close(Sender<()>),
@@ -33,6 +33,8 @@ pub struct Owner {
     fold_due: Option<Instant>,
     /// Whether the latest commit has failed.
     is_failing: bool,
+    /// What the connection is set to.
+    durability: Durability,
 }
 
 impl Owner {
@@ -47,6 +49,7 @@ impl Owner {
             mirror,
             fold_due: Some(Instant::now() + FOLD_DELAY),
             is_failing: false,
+            durability: Durability::PowerLoss,
         })
     }
 
@@ -60,8 +63,13 @@ impl Owner {
                 }
             };
             match message {
-                Ok(Message::Commit(change, Some(reply))) => tell(&reply, self.commit(&[change])),
-                Ok(Message::Commit(change, None)) => {
+                Ok(Message::Commit(change, Durability::Crash, Some(reply))) => {
+                    self.commit_quickly(change, &reply)
+                }
+                Ok(Message::Commit(change, Durability::PowerLoss, Some(reply))) => {
+                    tell(&reply, self.commit(&[change]))
+                }
+                Ok(Message::Commit(change, _, None)) => {
                     let was_failing = self.is_failing;
                     if let Err(error) = self.commit(&[change])
                         && !was_failing
@@ -81,15 +89,44 @@ impl Owner {
     }
 
     fn commit(&mut self, changes: &[Change]) -> Result<()> {
+        let number = self.commit_to_store(changes, Durability::PowerLoss)?;
+        self.mirror.follow(changes, number);
+        Ok(())
+    }
+
+    /// Waits for neither the disk nor the mirror. Nothing starts to run on the word of such a commit.
+    fn commit_quickly(&mut self, change: Change, reply: &Sender<Result<()>>) {
+        let changes = [change];
+        match self.commit_to_store(&changes, Durability::Crash) {
+            Ok(number) => {
+                tell(reply, Ok(()));
+                self.mirror.follow(&changes, number);
+            }
+            Err(error) => tell(reply, Err(error)),
+        }
+    }
+
+    /// Returns the number of the commit.
+    fn commit_to_store(&mut self, changes: &[Change], durability: Durability) -> Result<i64> {
         self.is_failing = true;
         self.guard.check()?;
         self.fold_due.get_or_insert_with(|| Instant::now() + FOLD_DELAY);
         let number = fastrand::i64(..);
-        let result = tables::commit(&self.store, changes, number);
+        let result =
+            self.set_durability(durability).and_then(|()| tables::commit(&self.store, changes, number));
         self.guard.note_own_write(result.is_ok().then_some(number));
         result.map_err(|cause| self.explain(&cause))?;
-        self.mirror.follow(changes, number);
         self.is_failing = false;
+        Ok(number)
+    }
+
+    fn set_durability(&mut self, durability: Durability) -> rusqlite::Result<()> {
+        if durability != self.durability {
+            // With a write-ahead log, NORMAL syncs only when the log is folded into the store.
+            let level = if durability == Durability::Crash { "NORMAL" } else { "FULL" };
+            self.store.pragma_update(None, "synchronous", level)?;
+            self.durability = durability;
+        }
         Ok(())
     }
 

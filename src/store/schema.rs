@@ -54,8 +54,10 @@ pub const MIGRATIONS: &[&str] = &[
 pub const KEEP_LOG: DbConfig = DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
 pub const BUSY_PATIENCE: Duration = Duration::from_secs(1);
 
-/// `secure_delete` overwrites what is deleted, which may be a secret.
-const SETTINGS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON";
+/// `secure_delete` overwrites what is deleted, which may be a secret. The cache is small, since the owners keep what
+/// they have read.
+const SETTINGS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;
+    PRAGMA cache_size = 64";
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"nplg");
 const OWNER_RIGHTS: u32 = 0o700;
 

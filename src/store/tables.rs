@@ -84,6 +84,8 @@ pub(super) fn commit(store: &Connection, changes: &[Change], number: i64) -> rus
 fn apply(store: &Connection, change: &Change) -> rusqlite::Result<()> {
     match change {
         Change::SaveGrant { name, record, holds } => {
+            // This also deletes the grant's rows in `holds`.
+            set(store, Table::Grants, name, None)?;
             set(store, Table::Grants, name, Some(record))?;
             let sql = "INSERT INTO holds (resource, device, holder) VALUES (?, ?, ?)";
             holds.iter().try_for_each(|(resource, device)| execute(store, sql, &[resource, device, name]))
@@ -98,7 +100,7 @@ fn apply(store: &Connection, change: &Change) -> rusqlite::Result<()> {
     }
 }
 
-/// Sets or deletes one record. The old row is deleted first, which also deletes a grant's rows in `holds`.
+/// Sets or deletes one record.
 pub(super) fn set(
     store: &Connection,
     table: Table,
@@ -106,12 +108,13 @@ pub(super) fn set(
     record: Option<&str>,
 ) -> rusqlite::Result<()> {
     let table = table.name();
-    execute(store, &format!("DELETE FROM {table} WHERE name = ?"), &[name])?;
     match record {
         Some(record) => {
-            execute(store, &format!("INSERT INTO {table} (name, record) VALUES (?, ?)"), &[name, record])
+            let sql =
+                format!("INSERT INTO {table} VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET record = ?2");
+            execute(store, &sql, &[name, record])
         }
-        None => Ok(()),
+        None => execute(store, &format!("DELETE FROM {table} WHERE name = ?"), &[name]),
     }
 }
 

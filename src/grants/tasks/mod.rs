@@ -27,7 +27,7 @@ use crate::base::linux::acl::Guest;
 use crate::dra::Turn;
 use crate::hooks::blocking::Blockers;
 use crate::rpc::{Caller, Failure};
-use crate::store::Store;
+use crate::store::{Durability, Store};
 use crate::telemetry::events::GrantSummary;
 use crate::workloads::cdi::{Catalog, Hook, SpecDir};
 use crate::workloads::device_files::{Conflict, DeviceFiles, Giver};
@@ -145,7 +145,7 @@ impl Task {
 
     fn build(&mut self, caller: Option<&Caller>, repeater: &Repeater) -> Result<()> {
         self.plan_job()?;
-        self.save()?;
+        self.save_intent()?;
         for part in &mut self.grant.parts {
             repeater.repeat(&self.plugins.cancel, || part.prepare(&self.plugins))?;
         }
@@ -313,6 +313,20 @@ impl Task {
         self.grant.parts.iter().try_for_each(|part| part.before_start(&self.plugins))
     }
 
+    /// Preparing resource claims begins with a commit of its own, which takes this one to the disk with it.
+    fn save_intent(&self) -> Result<()> {
+        let begins_with_claims = self.grant.parts.first().is_some_and(|part| part.claims().is_some());
+        self.store(&self.grant, if begins_with_claims { Durability::Crash } else { Durability::PowerLoss })
+    }
+
+    fn store(&self, grant: &Grant, durability: Durability) -> Result<()> {
+        self.context.store.outlasting(durability).save_grant(
+            &grant.name,
+            serde_json::to_string(grant)?,
+            grant.holds(),
+        )
+    }
+
     fn save(&mut self) -> Result<()> {
         self.commit(|_| {})
     }
@@ -321,7 +335,7 @@ impl Task {
     fn commit(&mut self, change: impl FnOnce(&mut Grant)) -> Result<()> {
         let mut grant = self.grant.clone();
         change(&mut grant);
-        self.context.store.save_grant(&grant.name, serde_json::to_string(&grant)?, grant.holds())?;
+        self.store(&grant, Durability::PowerLoss)?;
         self.grant = grant;
         Ok(())
     }

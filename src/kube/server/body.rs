@@ -146,7 +146,7 @@ mod tests {
         ) {
             let Some(mut old) = checked(content, kind) else { return Ok(()) };
             prop_assert_eq!(checked(old.clone(), kind), Some(old.clone()));
-            let context = Context { namespace: None, check_selector: |_| Ok(()) };
+            let context = Context { namespace: &|| None, check_selector: |_| Ok(()) };
             let created = rules::prepare_new(kind, &mut old, &context);
             prop_assert!(created.err().is_none_or(|refusal| refusal.code == 422));
 

@@ -12,7 +12,7 @@ use super::error::Refusal;
 use super::object::{Key, Object, copy_field, remove_fields};
 use super::owner::Message;
 use super::request::{JSON, Request, Target};
-use super::rules::{self, Context};
+use super::rules;
 use super::writes::{in_place, in_rounds};
 use super::{DRA_GROUP, Kind, Server, body};
 use crate::base::error::Invalid;
@@ -133,7 +133,7 @@ impl Server {
             let word = outcome_word(write.as_ref());
             let (reply, outcome) = bounded(1);
             if let Some(write) = write {
-                tell(&self.owner, Message::Write(write, reply));
+                tell(&self.owner, Message::Write(write, self.durability, reply));
             }
             sent.push((manifest, word, outcome));
         }
@@ -166,7 +166,8 @@ impl Server {
             Some(planned) => Some(planned.clone()),
             None => self.open_namespace_of(&key)?,
         };
-        let context = Context { namespace, check_selector: self.shared.check_selector };
+        let namespace = || namespace.clone();
+        let context = self.context(&namespace);
         let mut new = manifest.content.clone();
         let Some(stored) = self.find(&key)? else {
             rules::prepare_new(key.kind, &mut new, &context)?;

@@ -41,7 +41,7 @@ use super::publish::Notice;
 use super::{INVALID, Node};
 use crate::base::text::clipped;
 use crate::base::threads::{NoAnswer, Pool, Probe, Quota, Share, ask, spawn_named, tell};
-use crate::store::Store;
+use crate::store::{Durability, Store};
 use crate::views::ApiView;
 use kinds::DRA_GROUP;
 use owner::{Message, Owner, Report};
@@ -77,6 +77,8 @@ pub struct Peers {
 pub struct Server {
     owner: Sender<Message>,
     shared: Arc<Shared>,
+    /// Of the writes that are made through this handle.
+    durability: Durability,
 }
 
 struct Shared {
@@ -115,13 +117,17 @@ impl Server {
             watches: Quota::new(MAX_WATCHES),
             has_had_a_client: false.into(),
         };
-        let server = Self { owner: inbox, shared: shared.into() };
+        let server = Self { owner: inbox, shared: shared.into(), durability: Durability::PowerLoss };
         for namespace in half_deleted {
             let for_task = server.clone();
             // If this fails, deleting the namespace again finishes the work.
             server.shared.storage_writer.run(move || for_task.empty_namespace(&namespace), drop);
         }
         Ok(server)
+    }
+
+    pub(super) fn outlasting(self, durability: Durability) -> Self {
+        Self { durability, ..self }
     }
 
     pub fn url(&self) -> &str {

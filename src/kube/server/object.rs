@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
-use super::Kind;
+use super::{DRA_GROUP, Kind};
 use crate::base::error::Invalid;
 use crate::kube::json::text;
 use crate::kube::{DEFAULT_NAMESPACE, check_namespace, check_object_name};
@@ -79,14 +80,44 @@ impl Object {
     pub fn new(kind: Kind, mut content: Value, version: u64) -> Self {
         content["metadata"]["resourceVersion"] = version.to_string().into();
         remove_fields(&mut content, &TYPE_FIELDS);
-        let labels = content["metadata"]["labels"].as_object().into_iter().flatten();
-        let field = |(_, pointer): &(_, &str)| content.pointer(pointer).map_or("", text).into();
+        // The text is copied, so that the larger buffer in which it grew is freed whole.
+        Self::described_by(kind, &content, version, content.to_string().as_str().into())
+    }
+
+    /// Returns `None` unless `json` is an object that this server has written.
+    pub fn from_record(kind: Kind, json: String) -> Option<Self> {
+        /// All that is needed of a resource claim or a slice. To parse the rest would slow the daemon's start down.
+        #[derive(Deserialize, Serialize)]
+        struct Outline {
+            metadata: Map<String, Value>,
+            #[serde(default)]
+            spec: SpecOutline,
+        }
+        #[derive(Default, Deserialize, Serialize)]
+        #[serde(default, rename_all = "camelCase")]
+        struct SpecOutline {
+            node_name: Value,
+            driver: Value,
+            pool: Value,
+        }
+
+        let outline = match kind.group() {
+            DRA_GROUP => json!(serde_json::from_str::<Outline>(&json).ok()?),
+            _ => serde_json::from_str(&json).ok()?,
+        };
+        let version = text(&outline["metadata"]["resourceVersion"]).parse().ok()?;
+        json.starts_with('{').then(|| Self::described_by(kind, &outline, version, json.into()))
+    }
+
+    /// `outline` has at least the metadata and the selectable fields.
+    fn described_by(kind: Kind, outline: &Value, version: u64, json: Box<str>) -> Self {
+        let labels = outline["metadata"]["labels"].as_object().into_iter().flatten();
+        let field = |(_, pointer): &(_, &str)| outline.pointer(pointer).map_or("", text).into();
         Self {
-            key: Key::of(kind, &content),
+            key: Key::of(kind, outline),
             version,
-            // This copies the text, so that the larger buffer in which it grew is freed whole.
-            json: content.to_string().as_str().into(),
-            is_being_deleted: content["metadata"]["deletionTimestamp"].is_string(),
+            json,
+            is_being_deleted: outline["metadata"]["deletionTimestamp"].is_string(),
             labels: labels.map(|(key, value)| (key.as_str().into(), text(value).into())).collect(),
             fields: kind.selectable_fields().iter().map(field).collect(),
         }

@@ -1,6 +1,7 @@
 //! The thread around the built-in API server's core. It has no timer, so it never wakes by itself.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -19,11 +20,14 @@ use super::watchers::{Subscription, Watchers};
 use crate::base::threads::tell;
 use crate::kube::publish::{Notice, Offer, labels_of};
 use crate::kube::{Labels, Membership};
-use crate::store::{Store, Table};
+use crate::store::{Durability, Store, Table};
 use crate::views::UnservedView;
 
-/// A write's client gets its outcome. The client of a flush only waits for the sender to be dropped.
-type Client = Sender<Outcome>;
+/// Who waits for the outcome of a write.
+pub struct Client {
+    reply: Sender<Outcome>,
+    durability: Durability,
+}
 
 pub enum Message {
     Get(Key, Sender<Option<Arc<Object>>>),
@@ -32,11 +36,11 @@ pub enum Message {
     Watch(Selection, Option<u64>, Sender<Result<(Option<Page>, Subscription), Refusal>>),
     /// Sends a bookmark to the watcher of this ID.
     Bookmark(u64),
-    Write(Write, Client),
+    Write(Write, Durability, Sender<Outcome>),
     /// Storage objects that the binder has stored or deleted.
     Copies(Vec<(Key, Option<Value>)>),
-    /// Brings the Node up to date, and is answered once all that was sent before can be seen.
-    Flush(Client),
+    /// Brings the Node up to date, and drops the sender once all that was sent before can be seen.
+    Flush(Sender<Infallible>),
     Notice(Notice),
     /// The name of a client, and its request.
     Unserved(String, String),
@@ -54,6 +58,8 @@ pub struct Owner {
     store: Store,
     /// Has the result of the commit that is in flight.
     commit: Receiver<anyhow::Result<()>>,
+    /// How many unanswered writes have to outlast a loss of power.
+    writes_for_the_disk: usize,
     node_name: Arc<str>,
     offer: Offer,
     /// Whether the Node lacks some of the offer. It is brought up to date only when somebody looks, since that takes
@@ -61,7 +67,7 @@ pub struct Owner {
     is_node_outdated: bool,
     /// Whether the Node is to be brought up to date as soon as no commit is in flight.
     is_node_wanted: bool,
-    flushes: Vec<Client>,
+    flushes: Vec<Sender<Infallible>>,
     node_labels: Labels,
     listeners: Vec<Box<dyn Fn(Membership) + Send>>,
     /// By what could not be done.
@@ -76,6 +82,7 @@ impl Owner {
             watchers: Watchers::default(),
             store,
             commit: never(),
+            writes_for_the_disk: 0,
             node_name,
             offer: Offer { labels, is_complete: true, ..Offer::default() },
             is_node_outdated: true,
@@ -116,7 +123,10 @@ impl Owner {
             }
             Message::Watch(selection, from, reply) => tell(&reply, self.watch(selection, from)),
             Message::Bookmark(id) => self.watchers.send_bookmark(id, self.core.version()),
-            Message::Write(write, client) => self.core.push(Input::Write(client, write)),
+            Message::Write(write, durability, reply) => {
+                self.writes_for_the_disk += usize::from(durability == Durability::PowerLoss);
+                self.core.push(Input::Write(Client { reply, durability }, write));
+            }
             Message::Copies(copies) => {
                 for (key, content) in copies {
                     self.core.push(Input::Show(key, content));
@@ -205,13 +215,21 @@ impl Owner {
                     let row = |(key, object): (Key, Option<Arc<Object>>)| {
                         (row_name(&key), object.map(|object| object.json.to_string()))
                     };
-                    self.commit = self.store.begin_write(Table::Api, records.into_iter().map(row).collect());
+                    let durability =
+                        if self.writes_for_the_disk > 0 { Durability::PowerLoss } else { Durability::Crash };
+                    self.commit = self
+                        .store
+                        .outlasting(durability)
+                        .begin_write(Table::Api, records.into_iter().map(row).collect());
                 }
                 Effect::Changed(change) => {
                     self.watchers.pass_on(&change);
                     self.follow_node(&change);
                 }
-                Effect::Answer(client, outcome) => tell(&client, outcome),
+                Effect::Answer(Client { reply, durability }, outcome) => {
+                    self.writes_for_the_disk -= usize::from(durability == Durability::PowerLoss);
+                    tell(&reply, outcome);
+                }
             }
         }
     }

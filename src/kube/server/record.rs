@@ -7,11 +7,9 @@ use std::collections::{BTreeSet, HashSet};
 use anyhow::{Context, Result};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
-use serde_json::Value;
 
 use super::Kind;
 use super::object::{Key, Object};
-use crate::kube::json::text;
 use crate::kube::{IN_USE, node_behind};
 use crate::store::{Change, Contents, Table};
 
@@ -20,15 +18,13 @@ pub struct Stored(pub(super) Vec<Object>);
 impl Stored {
     pub fn read(contents: &Contents) -> Result<Self> {
         let kinds: Vec<_> = Kind::ALL.iter().map(|kind| (kind.plural(), *kind)).collect();
-        let parse = |name: &str, record: &str| {
+        let parse = |name: &str, record: String| {
             let (plural, _) = name.split_once('/')?;
             let (_, kind) = kinds.iter().find(|(known, _)| known == plural)?;
-            let content: Value = serde_json::from_str(record).ok()?;
-            let version = text(&content["metadata"]["resourceVersion"]).parse().ok()?;
-            Some(Object::new(*kind, content, version)).filter(|object| row_name(&object.key) == name)
+            Object::from_record(*kind, record).filter(|object| row_name(&object.key) == name)
         };
         let read_row = |(name, record): (String, String)| {
-            parse(&name, &record).with_context(|| format!("the record {name:?} of the API is not valid"))
+            parse(&name, record).with_context(|| format!("the record {name:?} of the API is not valid"))
         };
         Ok(Self(contents.rows(Table::Api)?.into_iter().map(read_row).collect::<Result<_>>()?))
     }

@@ -85,7 +85,7 @@ impl Server {
             }
             let key = Key::of(kind, &content);
             let namespace = self.open_namespace_of(&key)?;
-            rules::prepare_new(kind, &mut content, &self.context(namespace))?;
+            rules::prepare_new(kind, &mut content, &self.context(&|| namespace.clone()))?;
             if !text(&content["metadata"]["resourceVersion"]).is_empty() {
                 return Err(Refusal::internal("resourceVersion should not be set on objects to be created"));
             }
@@ -113,9 +113,8 @@ impl Server {
             let stored = self.require(&key)?;
             let old = stored.content();
             let Submitted { content: mut new, warnings } = change(&old)?;
-            let namespace =
-                if key.kind.is_namespaced() { self.find(&Key::of_namespace(key.namespace()))? } else { None };
-            rules::prepare_change(&key, &old, &mut new, target.is_status, &self.context(namespace))?;
+            let namespace = || self.find(&Key::of_namespace(key.namespace())).ok().flatten();
+            rules::prepare_change(&key, &old, &mut new, target.is_status, &self.context(&namespace))?;
             if new == old {
                 return Ok(Some(Written { object: stored, is_new: false, warnings }));
             }
@@ -150,7 +149,7 @@ impl Server {
     /// since giving up would leave it unknown whether the write was made.
     pub(super) fn commit(&self, write: Write) -> Result<Option<Arc<Object>>, Refusal> {
         let (reply, outcome) = bounded(1);
-        tell(&self.owner, Message::Write(write, reply));
+        tell(&self.owner, Message::Write(write, self.durability, reply));
         match outcome.recv().map_err(Refusal::internal)? {
             Outcome::Done(object) => Ok(Some(object)),
             Outcome::Outdated => Ok(None),
@@ -171,7 +170,7 @@ impl Server {
         Ok(Some(namespace))
     }
 
-    fn context(&self, namespace: Option<Arc<Object>>) -> Context {
+    pub(super) fn context<'a>(&self, namespace: &'a dyn Fn() -> Option<Arc<Object>>) -> Context<'a> {
         Context { namespace, check_selector: self.shared.check_selector }
     }
 }

@@ -147,8 +147,8 @@ fn check_selectors(selectors: &Part, context: &Context) {
 }
 
 pub fn check_admin_access(flag: &Part, context: &Context) {
-    let is_allowed = context.namespace.as_ref().is_some_and(|it| it.label(ADMIN_LABEL) == Some("true"));
-    if *flag.value == true && !is_allowed {
+    let is_allowed = || (context.namespace)().is_some_and(|it| it.label(ADMIN_LABEL) == Some("true"));
+    if *flag.value == true && !is_allowed() {
         flag.forbidden(&format!("admin access needs the label {ADMIN_LABEL}=true on the namespace; add it"));
     }
 }

@@ -29,8 +29,9 @@ const SERVER_FIELDS: [&str; 6] =
 pub type CheckSelector = fn(&str) -> Result<(), Invalid>;
 
 /// What the rules need besides the object.
-pub struct Context {
-    pub namespace: Option<Arc<Object>>,
+pub struct Context<'a> {
+    /// Looks the object's namespace up. Few objects need that.
+    pub namespace: &'a dyn Fn() -> Option<Arc<Object>>,
     pub check_selector: CheckSelector,
 }
 
