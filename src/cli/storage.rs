@@ -153,7 +153,7 @@ fn load(path: &Path, room: &mut usize) -> Result<Loaded, Invalid> {
         let json = document.content.to_string();
         warnings.extend(document.warning.iter().map(|warning| format!("{place}: {warning}")));
         match document.foreign_kind().map(clipped) {
-            Some(kind) => warnings.push(format!("{place}: a {kind} is left out, since nodeplug has none")),
+            Some(kind) => warnings.push(format!("{place}: the {kind} is left out, since nodeplug has none")),
             None => file.documents.push(Document { place, json, ..Default::default() }),
         }
     }

@@ -19,6 +19,7 @@ const ALLOCATED: &str = "allocated";
 /// claim is not taken for a generated one.
 const GENERATED: &str = "generated";
 const GROUP: &str = "nodeplug.local";
+const SCHEDULERS_FINALIZER: &str = "resource.kubernetes.io/delete-protection";
 
 /// Reads and writes the marks of one node. A method that returns a patch returns `None` if nothing has to change.
 #[derive(Clone, Copy)]
@@ -103,7 +104,7 @@ impl Marks<'_> {
         if !self.has_finalizer(claim, IN_USE) {
             finalizers.push(mark(self.node, IN_USE));
         }
-        if is_allocating && !self.has_finalizer(claim, ALLOCATED) {
+        if (is_allocating || self.has_allocated(claim)) && !self.has_finalizer(claim, ALLOCATED) {
             finalizers.push(mark(self.node, ALLOCATED));
         }
         finalizers_patch(claim, &finalizers)
@@ -162,7 +163,13 @@ impl Marks<'_> {
     fn has_allocated(self, claim: &ResourceClaim) -> bool {
         let Some(allocation) = &claim.status.allocation else { return false };
         let could_be_ours = selected_node(allocation).is_none_or(|node| node == self.node);
-        self.has_finalizer(claim, ALLOCATED) && could_be_ours
+        could_be_ours && (self.has_finalizer(claim, ALLOCATED) || self.has_lost_finalizers(claim))
+    }
+
+    /// `kubectl replace` drops all finalizers and keeps the status. Nobody else would then remove the allocation.
+    fn has_lost_finalizers(self, claim: &ResourceClaim) -> bool {
+        let is_the_schedulers = claim.metadata.finalizers.iter().any(|it| it == SCHEDULERS_FINALIZER);
+        !self.reservations(claim).is_empty() && !self.has_finalizer(claim, IN_USE) && !is_the_schedulers
     }
 
     fn finalizers(self) -> [String; 2] {

@@ -88,23 +88,33 @@ impl Generated {
     pub fn reword(&self, message: &str) -> String {
         let key = &self.key;
         let mut message = message.to_owned();
-        let title = match &self.recipe {
-            Recipe::Template(template) => format!("the claim from the template {template}"),
-            Recipe::Class { resource, requests, .. } => {
-                for (position, request) in requests.iter().enumerate() {
-                    let name = request_name(position);
-                    let whole = format!("resourceclaim {key}, request {name}");
-                    message = message.replace(&whole, &request.describe(resource));
-                }
-                Vec::from_iter(requests.iter().map(|request| request.describe(resource))).join(", ")
+        if let Recipe::Class { resource, requests, .. } = &self.recipe {
+            for (position, request) in requests.iter().enumerate() {
+                let whole = format!("resourceclaim {key}, request {}", request_name(position));
+                message = message.replace(&whole, &request.describe(resource));
             }
-        };
+        }
+        let title = self.title();
         let nouns = ["the resourceclaim ", "resourceclaims ", "resourceclaim ", ""];
         for name in nouns.map(|noun| format!("{noun}{key}")) {
             message = message.replace(&name, &title);
         }
         // The API server quotes the bare name.
         message.replace(&format!("{:?} ", key.name), "")
+    }
+
+    /// As [`Self::reword`], but only where our own sentence names the resource claim.
+    pub fn retitle(&self, message: &str) -> String {
+        message.replacen(&format!("the resourceclaim {}", self.key), &self.title(), 1)
+    }
+
+    fn title(&self) -> String {
+        match &self.recipe {
+            Recipe::Template(template) => format!("the claim from the template {template}"),
+            Recipe::Class { resource, requests, .. } => {
+                Vec::from_iter(requests.iter().map(|request| request.describe(resource))).join(", ")
+            }
+        }
     }
 }
 

@@ -24,3 +24,19 @@ pub fn depth_of(value: &Value) -> usize {
         _ => 0,
     }
 }
+
+/// Counts them in the text, since a parsed map takes hundreds of times as much memory as `{}` does.
+pub fn count_maps_and_lists(json: &[u8]) -> usize {
+    let mut count = 0;
+    let mut is_in_string = false;
+    let mut bytes = json.iter();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => drop(bytes.next()),
+            b'"' => is_in_string = !is_in_string,
+            b'{' | b'[' if !is_in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
+}

@@ -36,6 +36,8 @@ impl Mirror {
     /// Opens the mirror if it was written in this boot, and its latest commit is not one of the store's last two.
     pub(super) fn open_if_ahead_of(&self, store: &Contents) -> Result<Option<Connection>> {
         let Some((mirror, mirrored)) = self.open() else { return Ok(None) };
+        // The mirror may be from before an upgrade.
+        create_tables(&mirror)?;
         // A crash may have come between the store's commit and the mirror's.
         let (latest, previous) = store.commits()?;
         Ok((mirrored != latest && mirrored != previous).then_some(mirror))
@@ -98,11 +100,8 @@ impl Mirror {
         let mirror = Connection::open(&self.file)?;
         mirror.execute_batch(SETTINGS)?;
         let transaction = mirror.unchecked_transaction()?;
+        create_tables(&mirror)?;
         for table in TABLES {
-            mirror.execute_batch(&format!(
-                "CREATE TABLE {} (name TEXT PRIMARY KEY, record TEXT)",
-                table.name()
-            ))?;
             for (name, record) in store.rows(table)? {
                 if is_mirrored(table, &name, &record) {
                     tables::set(&mirror, table, &name, Some(&record))?;
@@ -116,13 +115,21 @@ impl Mirror {
     }
 }
 
+fn create_tables(mirror: &Connection) -> rusqlite::Result<()> {
+    TABLES.iter().try_for_each(|table| {
+        let name = table.name();
+        mirror
+            .execute_batch(&format!("CREATE TABLE IF NOT EXISTS {name} (name TEXT PRIMARY KEY, record TEXT)"))
+    })
+}
+
 /// Whether the mirror has this row. Of the storage objects it has only the volumes, whose rows are named `pv
-/// NAME`, because only they say whose data is where. Of the API's objects it has only the resource claims that a
-/// grant has marked as in use.
+/// NAME`, because only they say whose data is where. Of the API's objects it has only the resource claims with a
+/// finalizer or a reservation of ours.
 fn is_mirrored(table: Table, name: &str, record: &str) -> bool {
     match table {
         Table::Objects => name.starts_with("pv "),
-        Table::Api => name.starts_with("resourceclaims/") && record.contains(".nodeplug.local/in-use\""),
+        Table::Api => name.starts_with("resourceclaims/") && record.contains("nodeplug.local"),
         _ => true,
     }
 }

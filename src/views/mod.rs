@@ -99,8 +99,9 @@ pub struct ResourceView {
     #[serde(rename = "type")]
     pub plugin_type: String,
     pub capacity: usize,
+    /// Healthy, and without a taint that keeps requests away.
     pub allocatable: usize,
-    /// Healthy, and in no grant.
+    /// Allocatable, and in no grant.
     pub free: usize,
     /// Whether a plugin serves the resource.
     pub active: bool,

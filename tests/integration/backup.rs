@@ -97,6 +97,22 @@ fn what_is_in_use_outlasts_every_way_of_going_back() {
 }
 
 #[test]
+fn a_mirror_that_an_earlier_format_has_left_still_keeps_what_is_in_use() {
+    let (mut host, _plugin) = Host::with_gpus(&[], &["a"]);
+    let backup = back_up(&host);
+    let _command = host.spawn(&["run", "live", &gpus(1), "--", "sleep", "600"]);
+    host.grant_is("live", "Ready");
+    host.daemon = None;
+    let mirror = rusqlite::Connection::open(host.scratch("run/in-use.db")).unwrap();
+    mirror.execute_batch("DROP TABLE api").unwrap();
+    drop(mirror);
+
+    host.text(&["restore", &backup]);
+    host.start();
+    assert_eq!(names(&host), ["live"]);
+}
+
+#[test]
 fn a_volume_that_a_claim_has_had_since_the_backup_goes_to_no_other() {
     let host = Host::running(&[]);
     let [free, bound] = ["free", "bound"].map(|name| host.volume(name, "1Gi", ""));

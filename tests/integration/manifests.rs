@@ -140,8 +140,10 @@ fn a_directory_is_applied_file_by_file_in_every_format() {
     fs::create_dir(&dir).unwrap();
     files.iter().for_each(|(name, text)| fs::write(dir.join(name), text).unwrap());
     let applied = host.cli(&["apply", "-f", dir.to_str().unwrap(), "-f", "missing.yaml"]);
-    applied
-        .fails(1, &["a Pod is left out", "c.yml: document 2", "missing.yaml: No such file", "2 of 6 files"]);
+    applied.fails(
+        1,
+        &["the Pod is left out", "c.yml: document 2", "missing.yaml: No such file", "2 of 6 files"],
+    );
     assert_eq!(applied.stdout, "sc f created\nsc a created\nsc b1 created\nsc b2 created\nsc e created\n");
 }
 

@@ -276,3 +276,33 @@ fn a_store_of_version_5_opens_whole() {
     drop(survivor);
     host.holds_nothing();
 }
+
+#[test]
+fn a_store_of_version_6_opens_whole() {
+    let mut host = Host::stopped(&["--node-name=n1"]);
+    fs::create_dir(host.scratch("state")).unwrap();
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    let uid = rustix::process::geteuid().to_string();
+    execute(
+        &host.scratch(STORE),
+        &include_str!("store_v6.sql").replace("THIS_BOOT", boot.trim()).replace("OUR_UID", &uid),
+    );
+    host.start();
+
+    let grant = &host.get("grants")[0];
+    let claims = &grant["resourceClaims"];
+    assert_eq!(
+        json!([grant["request"][0]["selectors"], claims[0]["resource"], claims[1]["template"]]),
+        json!([["device.attributes['gpu.example.com'].index == 2"], "gpu", "default/one"])
+    );
+    assert_eq!(
+        json!([claims[0]["devices"][0]["device"], claims[1]["devices"][0]["device"]]),
+        json!(["g2", "g0"])
+    );
+    let kinds = ["resourceslices", "deviceclasses", "resourceclaimtemplates", "resourceclaims"];
+    assert_eq!(kinds.map(|kind| host.get(kind).len()), [1, 1, 1, 2]);
+    assert_eq!(host.api().get("/api/v1/namespaces/default/configmaps/note")["data"]["text"], "kept");
+
+    host.text(&["release", "held", "--abandon"]);
+    eventually(|| host.get("resourceclaims"), Vec::is_empty);
+}

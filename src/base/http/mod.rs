@@ -33,6 +33,8 @@ pub type TlsStream<'a> = StreamOwned<ServerConnection, Timed<'a>>;
 pub struct Connection {
     stream: TcpStream,
     is_busy: AtomicBool,
+    /// Whether the client has ever kept it busy. Only a client that is let in can.
+    has_been_busy: AtomicBool,
 }
 
 impl Connection {
@@ -61,6 +63,7 @@ impl Connection {
     /// Runs `work`. During that time the connection is not closed to make room for a new one.
     pub fn while_busy<T>(&self, work: impl FnOnce() -> T) -> T {
         self.is_busy.store(true, SeqCst);
+        self.has_been_busy.store(true, SeqCst);
         let result = work();
         self.is_busy.store(false, SeqCst);
         result
@@ -124,7 +127,9 @@ fn accept_all(listener: &TcpListener, max_connections: usize, handler: &Handler)
     let mut open: VecDeque<Weak<Connection>> = VecDeque::new();
     loop {
         let connection = match listener.accept() {
-            Ok((stream, _)) => Arc::new(Connection { stream, is_busy: false.into() }),
+            Ok((stream, _)) => {
+                Arc::new(Connection { stream, is_busy: false.into(), has_been_busy: false.into() })
+            }
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
             // The error may pass, as when the process has no descriptor left.
             Err(_) => {
@@ -134,11 +139,7 @@ fn accept_all(listener: &TcpListener, max_connections: usize, handler: &Handler)
         };
         open.retain(|it| it.strong_count() > 0);
         if open.len() >= max_connections {
-            // Close the oldest idle connection. A well-behaved client finishes in milliseconds, or connects again.
-            let is_idle = |it: &Weak<Connection>| it.upgrade().is_none_or(|it| !it.is_busy.load(SeqCst));
-            if let Some(oldest) = open.iter().position(is_idle).and_then(|it| open.remove(it)?.upgrade()) {
-                let _ = oldest.stream.shutdown(Shutdown::Both);
-            }
+            make_room(&mut open);
         }
         // Only a few connections may wait for a thread, because each counts against the daemon's limit on
         // descriptors.
@@ -150,6 +151,18 @@ fn accept_all(listener: &TcpListener, max_connections: usize, handler: &Handler)
             let handler = handler.clone();
             pool.run(move || handler(&connection).and(connection.end()), drop);
         }
+    }
+}
+
+/// Closes the oldest connection that has never been busy, or else the oldest idle one. A well-behaved client
+/// finishes in milliseconds, or connects again.
+fn make_room(open: &mut VecDeque<Weak<Connection>>) {
+    let oldest_without = |flag: fn(&Connection) -> &AtomicBool| {
+        open.iter().position(|it| it.upgrade().is_none_or(|it| !flag(&it).load(SeqCst)))
+    };
+    let position = oldest_without(|it| &it.has_been_busy).or_else(|| oldest_without(|it| &it.is_busy));
+    if let Some(oldest) = position.and_then(|position| open.remove(position)?.upgrade()) {
+        let _ = oldest.stream.shutdown(Shutdown::Both);
     }
 }
 

@@ -60,7 +60,7 @@ pub enum Command {
     Restore(Backup),
     /// Show the daemon's health and whatever needs attention
     Status(Query),
-    /// List plugins, devices, grants, hooks or storage objects
+    /// List plugins, devices, grants, hooks, or storage and DRA objects
     Get {
         /// What to list
         #[arg(ignore_case = true)]
@@ -78,9 +78,9 @@ pub enum Command {
         #[command(flatten)]
         query: Query,
     },
-    /// Create or update storage classes, volume claims, volumes, CSIDrivers and secrets from Kubernetes manifests
+    /// Create or update storage and DRA objects, such as classes, claims and secrets, from Kubernetes manifests
     Apply(Apply),
-    /// Delete storage objects
+    /// Delete storage and DRA objects
     Delete(Delete),
     /// Reserve devices and volumes under a name, and print the name for a container runtime's --device
     Acquire(Acquire),
@@ -155,7 +155,7 @@ pub struct RunDir {
 
 #[derive(Args)]
 pub struct StateDir {
-    /// The directory of the store, which holds the grants and the storage objects
+    /// The directory of the store, which holds the grants and the objects
     #[arg(long, value_name = DIR, default_value = "/var/lib/nodeplug", value_parser = absolute_path())]
     pub state_dir: PathBuf,
 }

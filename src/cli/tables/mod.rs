@@ -4,6 +4,7 @@ mod devices;
 mod hooks;
 mod storage;
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::Path;
 
@@ -47,7 +48,7 @@ pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
             row("Plugins:", format!("{registered_plugins} registered")),
             row("Resources:", format!("{resources}, with {allocatable} of {capacity} devices healthy")),
             row("Grants:", status.grants.to_string()),
-            row("Claims:", format!("{}, with {} bound", status.claims, status.bound_claims)),
+            row("Volume claims:", format!("{}, with {} bound", status.claims, status.bound_claims)),
             row("Hooks:", status.hooks.to_string()),
         ]
         .into_iter()
@@ -155,7 +156,7 @@ pub fn grants(out: &mut impl Write, grants: &[GrantView]) -> io::Result<()> {
             grant.user.clone(),
             brief(grant.since.age()),
             first_few(wants.chain(volumes)),
-            first_few(held_devices(grant).map(|[_, id, ..]| id)),
+            first_few(device_ids(grant)),
             first_few(command.into_iter().chain(containers).chain(lingering)),
         ]
     };
@@ -252,6 +253,13 @@ fn held_devices(grant: &GrantView) -> impl Iterator<Item = [String; 4]> {
             [resource.clone(), device.label(), format!("{:?}", device.health), String::new()]
         })
     }))
+}
+
+/// Two resources may use the same IDs, which must not look like one device given twice.
+fn device_ids(grant: &GrantView) -> impl Iterator<Item = String> {
+    let devices = Vec::from_iter(held_devices(grant).map(|[resource, id, ..]| (resource, id)));
+    let is_ambiguous = BTreeSet::from_iter(devices.iter().map(|(_, id)| id)).len() < devices.len();
+    devices.into_iter().map(move |(resource, id)| if is_ambiguous { format!("{resource}={id}") } else { id })
 }
 
 fn remark(out: &mut impl Write, about: &str, text: &str) -> io::Result<()> {

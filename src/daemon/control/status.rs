@@ -118,9 +118,12 @@ fn resource_trouble(resource: &ResourceView) -> Option<String> {
         _ if !resource.active && resource.plugin_type == Dra::TYPE => Some(no_driver(name)),
         _ if !resource.active => Some(no_plugin(name)),
         0 => None,
-        unhealthy => Some(format!(
-            "{name} has {unhealthy} of {capacity} devices unhealthy; see `nodeplug get devices {name}`"
-        )),
+        count => {
+            let state = if resource.plugin_type == Dra::TYPE { "unhealthy or tainted" } else { "unhealthy" };
+            Some(format!(
+                "{name} has {count} of {capacity} devices {state}; see `nodeplug get devices {name}`"
+            ))
+        }
     }
 }
 

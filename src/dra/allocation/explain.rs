@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use roaring::RoaringBitmap;
 
-use super::devices::verdicts::MAX_SELECTOR_STEPS;
 use super::finder::{Candidates, Finder, Obstacle, WAIT_FOR_DRIVER};
 use super::plan::{MAX_STEPS, Planner};
 use super::search::{Cause, Conflict};
@@ -111,7 +110,7 @@ pub fn out_of_steps(planner: &Planner) -> Refusal {
 pub fn selectors_out_of_steps(claims: &[Claim]) -> Refusal {
     let titles = listed(claims.iter().map(|claim| &claim.title));
     Refusal::Invalid(format!(
-        "{titles}: the selectors took more than {MAX_SELECTOR_STEPS} steps on this node's devices; simplify them"
+        "{titles}: the selectors took too many steps on this node's devices; simplify them"
     ))
 }
 
@@ -157,12 +156,12 @@ fn no_match(finder: &mut Finder, candidates: &Candidates) -> (String, &'static s
                 inventory.offered.iter().map(|it| &inventory.entry(it).device.id.driver).collect();
             (
                 format!("the {class} selects none of the {} from {}", counted(all), listed(drivers)),
-                "start the driver that it is for, or name another class",
+                "check that its driver runs and offers such devices, or name another class",
             )
         }
         (_, _, 0) => (
             format!("its selectors match none of the {} of the {class}", counted(in_class)),
-            "compare them with the attributes in the resourceslices",
+            "compare them with the attributes that `nodeplug get devices CLASS` shows",
         ),
         _ => {
             let amounts = candidates.alternative.terms.capacity.iter();

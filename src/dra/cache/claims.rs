@@ -50,6 +50,20 @@ impl KnownClaims {
         self.prepared.values().filter(|claim| !self.is_allocated(claim))
     }
 
+    /// Returns another resource claim that has one of the `devices` prepared here, with that device.
+    pub fn prepared_rival(&self, key: &ClaimKey, devices: &[DeviceId]) -> Option<(ClaimKey, DeviceId)> {
+        // It keeps what it has, whatever has been written since.
+        if self.prepared.contains_key(key) {
+            return None;
+        }
+        self.prepared.values().find_map(|rival| {
+            let administered = self.claims.get(&rival.key).map_or(&[][..], |known| &known.administered);
+            let device =
+                rival.devices.iter().find(|id| devices.contains(id) && !administered.contains(id))?;
+            Some((rival.key.clone(), device.clone()))
+        })
+    }
+
     /// Whether a holding has ended or changed since the last call.
     pub fn take_freed(&mut self) -> bool {
         std::mem::take(&mut self.has_freed_devices)

@@ -19,7 +19,7 @@ use crate::rpc::Failure;
 #[derive(Default)]
 pub struct Feeds {
     pub slices: Feed,
-    classes: Feed,
+    pub classes: Feed,
     taint_rules: Feed,
     /// The DeviceClasses, by name.
     namings: BTreeMap<String, Naming>,

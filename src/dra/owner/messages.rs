@@ -14,7 +14,7 @@ use crate::dra::cache::{Stamped, Verdict, WatchedClaim};
 use crate::dra::calls::Session;
 use crate::dra::lists::{ClassItem, Kind, Listed, SliceItem};
 use crate::dra::objects::AllocationResult;
-use crate::dra::{ClaimKey, Consumer, Order, Report, ReserveError, Reserved};
+use crate::dra::{ClaimKey, Consumer, DeviceId, Order, Report, ReserveError, Reserved};
 use crate::kube::{ApiError, ApiPath, Change, Membership};
 use crate::rpc::protos::dra_health::HealthList;
 use crate::rpc::{Failure, StreamItem, Unacknowledged};
@@ -62,6 +62,8 @@ pub enum Message {
     // From the task that writes to resource claims. A number is a resource version.
     Allocate(Plan, Sender<Result<Vec<AllocationResult>, Refusal>>),
     Wait(Plan),
+    /// Asks which other resource claim has one of these devices prepared.
+    PreparedRival(ClaimKey, Vec<DeviceId>, Sender<Option<(ClaimKey, DeviceId)>>),
     FollowTemplates,
     Answered(Box<WatchedClaim>),
     Deleted(ClaimKey, u64),

@@ -161,6 +161,9 @@ impl Owner {
             Message::HasClass(name, reply) => tell(&reply, self.feeds.class_names.resolve(&name).is_some()),
 
             Message::Allocate(plan, reply) => tell(&reply, self.allocate(plan)),
+            Message::PreparedRival(claim, devices, reply) => {
+                tell(&reply, self.claims.prepared_rival(&claim, &devices))
+            }
             Message::Wait(plan) => self.join_line(plan),
             Message::FollowTemplates => self.follow_templates(),
             Message::Answered(claim) => self.claims.take_answer(*claim, &mut self.allocator),

@@ -34,6 +34,7 @@ impl Owner {
             let has_reports = self.drivers.get(&name).is_some_and(|entry| !entry.driver.reports.is_empty());
             if !devices.is_empty() {
                 report.drivers.push(self.driver_totals(&name, &devices, &holders));
+                report.problems.extend(self.lack_of_class(&name));
             } else if has_reports && self.feeds.slices.progress.is_synced() {
                 report.problems.push(format!(
                     "the DRA driver {name} has devices, and no resourceslice on this node; give it the daemon's \
@@ -43,6 +44,18 @@ impl Owner {
         }
         report.problems.extend(self.evictions());
         report
+    }
+
+    fn lack_of_class(&mut self, driver: &str) -> Option<String> {
+        let is_offered = self.allocator.offered().any(|id| id.driver == driver);
+        let is_lacking =
+            is_offered && self.feeds.classes.progress.is_synced() && !self.allocator.has_class_for(driver);
+        is_lacking.then(|| {
+            format!(
+                "no deviceclass selects a device of the DRA driver {driver}, so none can be asked for; apply the \
+                 classes from the driver's chart"
+            )
+        })
     }
 
     /// Returns the driver of this name or else the class, with its devices. Without a name it returns all drivers.
@@ -106,28 +119,30 @@ impl Owner {
         self.drivers.get(&id.driver).is_some_and(|entry| entry.driver.is_usable(id))
     }
 
-    fn totals(&self, name: &str, devices: &BTreeSet<DeviceId>, holders: &Holders) -> ResourceView {
-        let usable = || devices.iter().filter(|id| self.is_usable(id));
+    fn totals(&mut self, name: &str, devices: &BTreeSet<DeviceId>, holders: &Holders) -> ResourceView {
+        let mut usable = Vec::from_iter(devices.iter().filter(|id| self.is_usable(id)));
+        usable.retain(|id| !self.allocator.is_tainted(id));
         let is_free =
             |id: &&DeviceId| holders.get(id).into_iter().flatten().all(|holder| holder.admin_access);
         ResourceView {
             name: name.to_owned(),
             plugin_type: Dra::TYPE.to_owned(),
             capacity: devices.len(),
-            allocatable: usable().count(),
-            free: usable().filter(is_free).count(),
+            allocatable: usable.len(),
+            free: usable.into_iter().filter(is_free).count(),
             active: false,
             expires: None,
             devices: Vec::new(),
         }
     }
 
-    fn driver_totals(&self, name: &str, devices: &BTreeSet<DeviceId>, holders: &Holders) -> ResourceView {
+    fn driver_totals(&mut self, name: &str, devices: &BTreeSet<DeviceId>, holders: &Holders) -> ResourceView {
+        let totals = self.totals(name, devices, holders);
         let entry = self.drivers.get(name);
         ResourceView {
             active: entry.is_some_and(|entry| entry.driver.is_running),
             expires: entry.and_then(|entry| entry.wipe_due()).map(Timestamp::of_deadline),
-            ..self.totals(name, devices, holders)
+            ..totals
         }
     }
 

@@ -18,7 +18,7 @@ use super::lists::{Kind, Lister};
 use super::objects::{AllocationResult, ResourceClaim};
 use super::owner::{Message, Plan, Waiter};
 use super::writer::Writer;
-use super::{ClaimKey, Order, ReserveError, Reserved, no_driver};
+use super::{ClaimKey, DeviceId, Order, ReserveError, Reserved, no_driver};
 use crate::kube::{ApiError, CONFLICT, MAX_ATTEMPTS, NOT_FOUND, Node};
 use crate::rpc::Failure;
 use drafts::Draft;
@@ -46,6 +46,7 @@ impl Reservation {
             let allocations = self.allocate(&plan)?;
             for draft in &drafts {
                 self.check_usable_here(draft, allocations.get(&draft.key))?;
+                self.check_earlier_allocation(draft)?;
             }
             match self.write_and_confirm(drafts, plan, &allocations) {
                 Ok(Some(reserved)) => {
@@ -132,6 +133,21 @@ impl Reservation {
             }
             None => Ok(()),
         }
+    }
+
+    /// An allocation that was there before may be older than what runs here, as after the restore of a backup.
+    fn check_earlier_allocation(&self, Draft { key, claim, .. }: &Draft) -> Result<(), ReserveError> {
+        let Some(allocation) = &claim.status.allocation else { return Ok(()) };
+        let results = allocation.devices.results.iter();
+        let whole = results.filter(|result| result.share_id.is_none() && result.admin_access != Some(true));
+        let devices = whole.map(DeviceId::of).collect();
+        let rival = self.writer.owner.ask(|reply| Message::PreparedRival(key.clone(), devices, reply))?;
+        let Some((rival, device)) = rival else { return Ok(()) };
+        let reason = format!(
+            "the resourceclaim {key} is allocated {device}, which the resourceclaim {rival} still uses; release that \
+             first"
+        );
+        Err(self.await_change(key, version_from(&claim.metadata.resource_version), reason).into())
     }
 
     /// For a request that has been met, or that no release could help.

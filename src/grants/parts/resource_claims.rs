@@ -76,7 +76,7 @@ impl ClaimPart {
 
     pub fn prepare(&mut self, claims: &Claims, cancel: &Cancel) -> Result<(), Failure> {
         let prepared = claims.prepare(&self.consumer, self.reserved.clone(), cancel);
-        self.prepared = prepared.map_err(|failure| self.reworded(failure))?;
+        self.prepared = prepared.map_err(|failure| self.retitled(failure))?;
         Ok(())
     }
 
@@ -90,7 +90,7 @@ impl ClaimPart {
         if !self.reserved.is_empty() {
             let UndoOptions { abandon, deadline, .. } = options;
             let unprepared = claims.unprepare(&self.consumer, self.wants.clone(), abandon, cancel, deadline);
-            unprepared.map_err(|failure| self.reworded(failure))?;
+            unprepared.map_err(|failure| self.retitled(failure))?;
         }
         claims.release(&self.consumer);
         self.prepared.clear();
@@ -120,6 +120,12 @@ impl ClaimPart {
 
     fn reworded(&self, failure: Failure) -> Failure {
         Failure { message: self.reword(failure.message), ..failure }
+    }
+
+    /// For a failure that quotes a driver, whose own words must stay as they are in its log.
+    fn retitled(&self, failure: Failure) -> Failure {
+        let retitle = |message: String, generated: &Generated| generated.retitle(&message);
+        Failure { message: self.generated.iter().fold(failure.message, retitle), ..failure }
     }
 
     pub fn cdi_names(&self) -> impl Iterator<Item = &str> {

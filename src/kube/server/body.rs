@@ -9,7 +9,10 @@ use super::schema::{Checked, Message, canonical, decode_binary, messages};
 use crate::base::error::Invalid;
 use crate::base::text::{clipped, listed};
 use crate::base::yaml;
-use crate::kube::json::{MAX_DEPTH, depth_of, text};
+use crate::kube::json::{MAX_DEPTH, count_maps_and_lists, depth_of, text};
+
+/// It bounds the memory that one request takes. The largest ResourceSlice that Kubernetes allows has about half as many.
+const MAX_MAPS_AND_LISTS: usize = 30_000;
 
 /// An object as a client wants it, without its kind and version.
 pub struct Submitted {
@@ -20,19 +23,28 @@ pub struct Submitted {
 pub fn parse(request: &Request, message: &Message) -> Result<Value, Refusal> {
     match request.content_type {
         "" | JSON => parse_json(request.body),
-        BINARY => decode_binary(request.body, message).ok_or_else(|| {
-            Refusal::bad_request("the body is not an object in Kubernetes' binary form; send JSON")
-        }),
+        BINARY => parse_binary(request.body, message),
         // The parser's error is left out, since it could quote a secret.
         "application/yaml" => match yaml::documents(request.body).as_deref_mut() {
-            Ok([document]) => Ok(document.take()),
+            Ok([document]) => parse_json(document.to_string().as_bytes()),
             _ => Err(Refusal::bad_request("the body is not one YAML document; correct it")),
         },
         _ => Err(Refusal::unsupported_type(&format!("send {JSON}, application/yaml or {BINARY}"))),
     }
 }
 
+fn parse_binary(body: &[u8], message: &Message) -> Result<Value, Refusal> {
+    let mut room = MAX_MAPS_AND_LISTS;
+    decode_binary(body, message, &mut room).ok_or_else(|| match room {
+        0 => Refusal::too_many_parts(MAX_MAPS_AND_LISTS),
+        _ => Refusal::bad_request("the body is not an object in Kubernetes' binary form; send JSON"),
+    })
+}
+
 pub fn parse_json(body: &[u8]) -> Result<Value, Refusal> {
+    if count_maps_and_lists(body) > MAX_MAPS_AND_LISTS {
+        return Err(Refusal::too_many_parts(MAX_MAPS_AND_LISTS));
+    }
     serde_json::from_slice(body)
         .map_err(|cause| Refusal::bad_request(format!("the body is not JSON: {cause}; correct it")))
 }
@@ -124,6 +136,27 @@ mod tests {
         let request = Request::new("POST", "", BINARY, CONFIG_MAP.as_bytes());
         let read = read_object(&request, &target(Kind::ConfigMap)).unwrap();
         assert_eq!(read.content, json!({ "metadata": { "name": "a" }, "data": { "b": "c" } }));
+    }
+
+    #[test]
+    fn a_body_of_many_small_maps_is_refused_in_every_form() {
+        let count = MAX_MAPS_AND_LISTS + 1;
+        let json = json!({ "metadata": { "ownerReferences": vec![json!({}); count] } }).to_string();
+        let field = |number: u32, bytes: &[u8]| {
+            let mut encoded = Vec::new();
+            let mut output = protobuf::CodedOutputStream::vec(&mut encoded);
+            output.write_bytes(number, bytes).and_then(|()| output.flush()).unwrap();
+            drop(output);
+            encoded
+        };
+        let binary = [b"k8s\0".to_vec(), field(2, &field(1, &field(13, b"").repeat(count)))].concat();
+        for (form, body) in
+            [(JSON, json.as_bytes()), ("application/yaml", json.as_bytes()), (BINARY, &binary)]
+        {
+            let read = read_object(&Request::new("POST", "", form, body), &target(Kind::ConfigMap));
+            assert_eq!(read.err().map(|refusal| refusal.code), Some(413), "{form}");
+        }
+        assert!(parse_json(json!([format!("\"{}", "{".repeat(count))]).to_string().as_bytes()).is_ok());
     }
 
     proptest! {

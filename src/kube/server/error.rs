@@ -78,6 +78,14 @@ impl Refusal {
         )
     }
 
+    pub fn too_many_parts(limit: usize) -> Self {
+        Self::new(
+            413,
+            "RequestEntityTooLarge",
+            format!("the body has more than {limit} maps and lists; split it"),
+        )
+    }
+
     pub fn unsupported_type(advice: &str) -> Self {
         Self::new(415, "UnsupportedMediaType", format!("the body's Content-Type is not supported; {advice}"))
     }

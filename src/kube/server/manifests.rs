@@ -14,7 +14,7 @@ use super::owner::Message;
 use super::request::{JSON, Request, Target};
 use super::rules;
 use super::writes::{in_place, in_rounds};
-use super::{DRA_GROUP, Kind, Server, body};
+use super::{DRA_GROUP, Kind, Server, body, v1beta1};
 use crate::base::error::Invalid;
 use crate::base::text::clipped;
 use crate::base::threads::tell;
@@ -60,7 +60,8 @@ impl Manifest {
     }
 }
 
-fn checked(kind: Kind, content: Value) -> Result<Value, Refusal> {
+fn checked(kind: Kind, mut content: Value) -> Result<Value, Refusal> {
+    v1beta1::upgrade(kind, &mut content);
     let api_version = text(&content["apiVersion"]).to_owned();
     if !kind.versions().iter().any(|version| kind.api_version(version) == api_version) {
         let advice = format!(

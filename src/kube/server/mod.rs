@@ -26,6 +26,7 @@ mod selection;
 mod storage;
 mod tables;
 mod unserved;
+mod v1beta1;
 mod watch;
 mod watchers;
 mod writes;

@@ -1,6 +1,6 @@
 //! The thread around the built-in API server's core. It has no timer, so it never wakes by itself.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
@@ -67,7 +67,7 @@ pub struct Owner {
     is_node_outdated: bool,
     /// Whether the Node is to be brought up to date as soon as no commit is in flight.
     is_node_wanted: bool,
-    flushes: Vec<Sender<Infallible>>,
+    flushes: VecDeque<Sender<Infallible>>,
     node_labels: Labels,
     listeners: Vec<Box<dyn Fn(Membership) + Send>>,
     /// By what could not be done.
@@ -87,7 +87,7 @@ impl Owner {
             offer: Offer { labels, is_complete: true, ..Offer::default() },
             is_node_outdated: true,
             is_node_wanted: true,
-            flushes: Vec::new(),
+            flushes: VecDeque::new(),
             node_labels: Labels::new(),
             listeners: Vec::new(),
             problems: BTreeMap::new(),
@@ -108,7 +108,8 @@ impl Owner {
                 recv(self.commit) -> result => {
                     self.commit = never();
                     let result = result.unwrap_or_else(|_| Err(anyhow::anyhow!("the daemon is stopping; try again")));
-                    self.core.end_commit(result.err().map(|error| error.to_string()));
+                    let effects = self.core.end_commit(result.err().map(|error| error.to_string()));
+                    self.carry_out(effects);
                 }
             }
             self.advance();
@@ -134,7 +135,8 @@ impl Owner {
             }
             Message::Flush(client) => {
                 self.is_node_wanted = true;
-                self.flushes.push(client);
+                self.flushes.push_back(client);
+                self.core.push(Input::Flush);
             }
             Message::Notice(notice) => self.take_notice(notice),
             Message::Unserved(client, request) => self.unserved.note(client, request, Instant::now()),
@@ -177,21 +179,17 @@ impl Owner {
         }
     }
 
-    /// Has the core do all that it can. The Node is updated only while no write waits, so that it undoes none.
+    /// Has the core do all that it can. The Node is updated between two commits, so that it undoes no write.
     fn advance(&mut self) {
+        if self.is_node_wanted && !self.core.is_committing() {
+            if self.is_node_outdated {
+                self.update_node();
+            }
+            self.is_node_outdated = false;
+            self.is_node_wanted = false;
+        }
         let effects = self.core.step();
         self.carry_out(effects);
-        if self.core.is_committing() || !self.is_node_wanted {
-            return;
-        }
-        if self.is_node_outdated {
-            self.update_node();
-        }
-        let effects = self.core.step();
-        self.carry_out(effects);
-        self.is_node_outdated = false;
-        self.is_node_wanted = false;
-        self.flushes.clear();
     }
 
     fn own_object(&self, kind: Kind) -> Value {
@@ -203,7 +201,7 @@ impl Owner {
         let csi_node = updated_csi_node(self.own_object(Kind::CsiNode), &node, &self.offer);
         for (kind, content) in [(Kind::Node, node), (Kind::CsiNode, csi_node)] {
             if content != self.own_object(kind) {
-                self.core.push(Input::Show(Key::of(kind, &content), Some(content)));
+                self.core.show_first(Key::of(kind, &content), content);
             }
         }
     }
@@ -228,17 +226,21 @@ impl Owner {
                 }
                 Effect::Answer(Client { reply, durability }, outcome) => {
                     self.writes_for_the_disk -= usize::from(durability == Durability::PowerLoss);
+                    // The client may have taken something of ours from the Node.
+                    if matches!(&outcome, Outcome::Done(object) if object.key.kind == Kind::Node) {
+                        self.is_node_outdated = true;
+                        self.is_node_wanted = true;
+                    }
                     tell(&reply, outcome);
                 }
+                Effect::Flushed => drop(self.flushes.pop_front()),
             }
         }
     }
 
-    /// After a change to the Node, tells the listeners of new labels, and restores what a client has taken of ours.
+    /// After a change to the Node, tells the listeners of new labels.
     fn follow_node(&mut self, change: &Change) {
         let Some(node) = change.new.as_ref().filter(|new| new.key.kind == Kind::Node) else { return };
-        self.is_node_outdated = true;
-        self.is_node_wanted = true;
         let labels = labels_of(&node.content());
         if labels != self.node_labels {
             for listener in &self.listeners {

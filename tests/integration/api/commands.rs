@@ -30,7 +30,7 @@ spec: {devices: {requests: [{name: r, exactly: {deviceClassName: gpu, count: 2}}
 fn a_vendors_demo_is_applied_shown_and_deleted() {
     let host = Host::running(&[]);
     let applied = host.apply(&(DEMO.to_owned() + &secret("key", "hunter22")));
-    applied.fails(0, &["a Pod is left out"]);
+    applied.fails(0, &["the Pod is left out"]);
     let created = [
         "secret key",
         "namespace team",

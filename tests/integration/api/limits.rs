@@ -64,7 +64,8 @@ fn what_is_too_large_or_too_deep_is_refused_and_changes_nothing() {
             "larger than 1536 KiB",
         ),
         ("POST", &classes, JSON, class(110), 400, "more than 100 levels"),
-        ("POST", &classes, JSON, class(100_000), 400, "recursion limit"),
+        ("POST", &classes, JSON, class(20_000), 400, "recursion limit"),
+        ("POST", &classes, JSON, class(100_000), 413, "30000 maps and lists"),
         ("PATCH", &map, operations, Value::from_iter(doubling).to_string(), 422, "too large or too deep"),
         ("PATCH", &map, operations, Value::from_iter(deepening).to_string(), 422, "too large or too deep"),
     ];

@@ -59,10 +59,23 @@ fn a_holder_that_does_not_tolerate_a_no_execute_taint_needs_attention() {
     machine.api.create(rules, &json!({ "metadata": { "name": "repair" }, "spec": spec }));
     let attention = || items(&host.json(&["status"])["attention"]).to_vec();
     let about_taints =
-        || Vec::from_iter(attention().into_iter().filter(|it| it.to_string().contains("taint")));
+        || Vec::from_iter(attention().into_iter().filter(|it| it.to_string().contains("NoExecute")));
     let lines = eventually(about_taints, |lines| !lines.is_empty());
     assert_eq!(lines.len(), 1);
     assert_mentions(&lines[0], &["grant plain: device rack/g0", "NoExecute taint repair"]);
     host.text(&["release", "plain"]);
     assert!(about_taints().is_empty());
+    assert_eq!(host.get("devices")[0]["free"], 0);
+}
+
+#[test]
+fn a_driver_whose_devices_no_class_selects_needs_attention() {
+    let machine = Machine::start(&[]);
+    let attention = || machine.host.json(&["status"])["attention"].to_string();
+    machine.api.delete(&format!("{CLASSES}/gpu"));
+    eventually(attention, |lines| {
+        lines.contains(&format!("no deviceclass selects a device of the DRA driver {DRA}"))
+    });
+    machine.api.create(CLASSES, &class("gpu", None));
+    eventually(attention, |lines| !lines.contains("deviceclass"));
 }

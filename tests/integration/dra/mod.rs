@@ -2,6 +2,7 @@
 
 mod classes;
 mod devices;
+mod recovery;
 mod templates;
 mod waiting;
 mod without_api;

@@ -5,6 +5,7 @@ use k8s_openapi::api::resource::v1::{Device, DeviceRequestAllocationResult, Devi
 use super::Allocator;
 use crate::dra::allocation::DeviceId;
 use crate::dra::allocation::devices::holdings::Holdings;
+use crate::dra::allocation::devices::taints::repels;
 use crate::dra::allocation::finder::{Finder, Misfits};
 use crate::dra::allocation::plan::Planner;
 use crate::dra::allocation::spec::Claim;
@@ -29,6 +30,27 @@ impl Allocator {
         };
         let selected = inventory.offered.iter().filter(is_selected);
         selected.map(|number| DeviceId::clone(&inventory.entry(number).device.id)).collect()
+    }
+
+    /// Whether any class selects a device of the driver.
+    pub fn has_class_for(&mut self, driver: &str) -> bool {
+        self.update_inventory();
+        let Self { inventory, classes, verdicts, .. } = self;
+        let is_of_driver = |number: &u32| inventory.entry(*number).device.id.driver == driver;
+        classes.values().filter_map(|class| class.spec.as_ref().ok()).any(|rules| {
+            verdicts.restart_count();
+            inventory.offered.iter().filter(is_of_driver).any(|number| {
+                rules
+                    .selectors
+                    .iter()
+                    .all(|selector| verdicts.selects(selector, number, inventory) == Ok(true))
+            })
+        })
+    }
+
+    /// Whether a taint keeps the device from a request without tolerations.
+    pub fn is_tainted(&mut self, id: &DeviceId) -> bool {
+        self.taints(id).iter().any(|taint| repels(taint, &[]))
     }
 
     /// Returns `None` unless a complete pool has the device.

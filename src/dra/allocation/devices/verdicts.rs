@@ -7,14 +7,18 @@ use crate::base::error::Invalid;
 use crate::dra::allocation::cache::Cache;
 use crate::dra::allocation::selector::{Selector, Subject};
 
-/// The steps that all selectors together may take for one allocation. A remembered verdict takes none.
-pub const MAX_SELECTOR_STEPS: usize = 20_000_000;
+/// The steps that all selectors together may take for one allocation. A remembered verdict takes none. Every other
+/// request waits meanwhile, so the allowance grows only with the number of evaluations.
+const BASE_STEPS: usize = 500_000;
+const STEPS_PER_EVALUATION: usize = 1_000;
+const MAX_STEPS: usize = 20_000_000;
 
 #[derive(Default)]
 pub struct Verdicts {
     by_expression: Cache<String, Known>,
     /// The steps that selectors have taken since [`Self::restart_count`].
     steps: usize,
+    evaluations: usize,
 }
 
 /// A device on which the selector fails is in neither set.
@@ -27,11 +31,12 @@ struct Known {
 impl Verdicts {
     pub fn restart_count(&mut self) {
         self.steps = 0;
+        self.evaluations = 0;
     }
 
     /// From then on selectors fail without being run, so nothing that was concluded from them can be trusted.
     pub fn is_out_of_steps(&self) -> bool {
-        self.steps > MAX_SELECTOR_STEPS
+        self.steps > MAX_STEPS.min(BASE_STEPS + self.evaluations * STEPS_PER_EVALUATION)
     }
 
     /// The text of an error completes a sentence that begins with "the selector".
@@ -56,6 +61,7 @@ impl Verdicts {
         }
         let selector = selector.as_ref().map_err(Invalid::clone)?;
         let device = &inventory.entry(number).device;
+        self.evaluations += 1;
         let verdict =
             selector.matches_counting(Subject::Device(&device.id, &device.published()), &mut self.steps)?;
         if verdict { selected } else { rejected }.insert(number);

@@ -116,7 +116,7 @@ fn costly_selectors_are_stopped_although_each_run_is_within_its_limit() {
     let mut allocator = Node::with_gpus(1500).allocator();
     mentions(
         take(&mut allocator, "job", &costly, 0),
-        "invalid: resourceclaim ns/a: the selectors took more than",
+        "invalid: resourceclaim ns/a: the selectors took too many steps",
     );
     assert_eq!(take(&mut allocator, "job", &count(1), 0), "g0");
 }

@@ -51,6 +51,8 @@ pub enum Input<Client> {
     Write(Client, Write),
     /// Sets or removes an object that is kept elsewhere, or is made anew at each start. It is not stored.
     Show(Key, Option<Value>),
+    /// It is answered with [`Effect::Flushed`] once all earlier inputs can be seen.
+    Flush,
 }
 
 pub enum Effect<Client> {
@@ -58,6 +60,7 @@ pub enum Effect<Client> {
     Commit(Vec<(Key, Option<Arc<Object>>)>),
     Changed(Change),
     Answer(Client, Outcome),
+    Flushed,
 }
 
 /// A change of a turn, with the client that has asked for it.
@@ -77,6 +80,8 @@ pub struct Core<Client> {
     inputs: VecDeque<Input<Client>>,
     /// The steps of the turn whose commit is in flight.
     committing: Option<Vec<Step<Client>>>,
+    /// How many flushes the current turn has taken.
+    flushes: usize,
     effects: Vec<Effect<Client>>,
 }
 
@@ -109,6 +114,7 @@ impl<Client> Core<Client> {
             usage,
             inputs: VecDeque::new(),
             committing: None,
+            flushes: 0,
             effects: Vec::new(),
         };
         for object in objects {
@@ -150,6 +156,11 @@ impl<Client> Core<Client> {
         self.inputs.push_back(input);
     }
 
+    /// Shows the object before any input that waits.
+    pub fn show_first(&mut self, key: Key, content: Value) {
+        self.inputs.push_front(Input::Show(key, Some(content)));
+    }
+
     /// Takes as many turns as it can, and returns what is to be done.
     pub fn step(&mut self) -> Vec<Effect<Client>> {
         while self.committing.is_none() && !self.inputs.is_empty() {
@@ -163,9 +174,10 @@ impl<Client> Core<Client> {
     }
 
     /// `error` says why the commit has failed, if it has.
-    pub fn end_commit(&mut self, error: Option<String>) {
+    pub fn end_commit(&mut self, error: Option<String>) -> Vec<Effect<Client>> {
         let steps = self.committing.take().unwrap_or_default();
         self.end_turn(steps, error);
+        std::mem::take(&mut self.effects)
     }
 
     fn collection_mut(&mut self, kind: Kind) -> &mut Collection {
@@ -190,6 +202,10 @@ impl<Client> Core<Client> {
                 Input::Write(client, Write { key, content, .. }) => (Some(client), key, content),
                 Input::Show(key, None) if self.get(&key).is_none() => continue,
                 Input::Show(key, content) => (None, key, content),
+                Input::Flush => {
+                    self.flushes += 1;
+                    continue;
+                }
             };
             let new = content.map(|content| Arc::new(Object::new(key.kind, content, version + 1)));
             let change = Change { version: version + 1, old: self.get(&key).cloned(), new };
@@ -241,6 +257,8 @@ impl<Client> Core<Client> {
                 }
             }
         }
+        self.effects.extend((0..self.flushes).map(|_| Effect::Flushed));
+        self.flushes = 0;
     }
 }
 

@@ -53,12 +53,14 @@ impl World {
     fn end_commit(&mut self) {
         let Some(records) = self.committing.take() else { return };
         if fastrand::u8(..5) == 0 {
-            return self.core.end_commit(Some("the disk is full".to_owned()));
+            let effects = self.core.end_commit(Some("the disk is full".to_owned()));
+            return self.take(effects);
         }
         for (key, object) in records {
             set(&mut self.stored, &key, object.as_deref());
         }
-        self.core.end_commit(None);
+        let effects = self.core.end_commit(None);
+        self.take(effects);
     }
 
     fn read_page(&mut self) {
@@ -88,7 +90,12 @@ impl World {
     }
 
     fn step(&mut self) {
-        for effect in self.core.step() {
+        let effects = self.core.step();
+        self.take(effects);
+    }
+
+    fn take(&mut self, effects: Vec<Effect<Option<u64>>>) {
+        for effect in effects {
             match effect {
                 Effect::Commit(records) => {
                     self.happened.extend((records.len() > 1).then(|| "a shared commit".to_owned()));
@@ -106,6 +113,7 @@ impl World {
                 }
                 Effect::Answer(based_on, Outcome::Done(_)) => assert_eq!(based_on, self.replaced),
                 Effect::Answer(_, outcome) => self.happened.push(format!("{outcome:?}")),
+                Effect::Flushed => panic!("nobody has asked for a flush"),
             }
         }
         assert_eq!(self.seen.last_key_value().unwrap().1, &self.stored);
@@ -154,14 +162,24 @@ fn old_changes_are_forgotten_by_their_number_and_by_their_size() {
 }
 
 #[test]
+fn a_flush_waits_for_earlier_writes_and_not_for_later_ones() {
+    let mut core = Core::new(Vec::new(), 0);
+    let is_flushed = |effects: Vec<Effect<()>>| matches!(effects.last(), Some(Effect::Flushed));
+    core.push(Input::Write((), node(0, 1)));
+    core.push(Input::Flush);
+    assert!(!is_flushed(core.step()));
+    core.push(Input::Write((), node(1, 1)));
+    assert!(is_flushed(core.end_commit(None)));
+}
+
+#[test]
 fn a_full_server_refuses_only_what_adds_to_it() {
     let stored = (0..MAX_OBJECTS).map(|name| Object::new(Kind::Node, node(name, 0).content.unwrap(), 1));
     let mut core = Core::new(stored.collect(), 1);
     let mut code_for = |write| {
         core.push(Input::Write((), write));
         let mut effects = core.step();
-        core.end_commit(None);
-        effects.extend(core.step());
+        effects.extend(core.end_commit(None));
         match effects.pop() {
             Some(Effect::Answer((), Outcome::Done(_))) => 200,
             Some(Effect::Answer((), Outcome::Refused(refusal))) => refusal.code,
