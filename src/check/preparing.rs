@@ -86,7 +86,7 @@ impl Driver<'_> {
     fn create_claim(&self, device: &Device) -> Result<Claim, Violation> {
         let request = json!({ "name": REQUEST, "exactly": { "deviceClassName": self.name.to_lowercase() } });
         let claim = json!({ "metadata": { "generateName": "check-" }, "spec": { "devices": { "requests": [request] } } });
-        let claim = self.api.client.create(&claim_path(""), &claim)?;
+        let claim: Value = self.api.client.create(&claim_path(""), &claim)?;
         let name = text(&claim["metadata"]["name"]);
 
         let mut result = json!({ "request": REQUEST, "driver": self.name, "pool": device.pool, "device": device.published["name"] });

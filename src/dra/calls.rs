@@ -93,8 +93,12 @@ impl Session {
             }
             Ok(errors)
         });
-        let saved = if batches.is_empty() { Ok(()) } else { self.save(records, Durability::Crash) };
-        combined(failures).and(saved)?;
+        if !batches.is_empty() {
+            // Nobody waits for this commit. If it fails, the drivers are only asked once more after a restart.
+            self.store.outlasting(Durability::Crash).begin_write(Table::Claims, self.rows_for(&records)?);
+            self.records = records;
+        }
+        combined(failures)?;
         let devices =
             |claim: &Reserved| self.records[&claim.key].prepared.values().flatten().cloned().collect();
         Ok(claims.iter().map(devices).collect())
@@ -203,6 +207,19 @@ impl Session {
     /// Replaces the session's records with `records`, and returns once they are stored. After a reboot, all is
     /// prepared or unprepared again, so most changes need not outlast a loss of power.
     fn save(&mut self, records: BTreeMap<ClaimKey, Record>, durability: Durability) -> Result<(), Failure> {
+        let rows = self.rows_for(&records)?;
+        if !rows.is_empty() {
+            self.store.outlasting(durability).write(Table::Claims, rows).map_err(Failure::postponed)?;
+        }
+        self.records = records;
+        Ok(())
+    }
+
+    /// The rows to set and to delete, so that `records` replace the session's.
+    fn rows_for(
+        &self,
+        records: &BTreeMap<ClaimKey, Record>,
+    ) -> Result<Vec<(String, Option<String>)>, Failure> {
         let gone = self
             .records
             .keys()
@@ -210,12 +227,7 @@ impl Session {
             .map(|key| Ok((key.to_string(), None)));
         let kept =
             records.iter().map(|(key, record)| Ok((key.to_string(), Some(serde_json::to_string(record)?))));
-        let rows: Vec<_> = gone.chain(kept).collect::<serde_json::Result<_>>().map_err(Failure::lasting)?;
-        if !rows.is_empty() {
-            self.store.outlasting(durability).write(Table::Claims, rows).map_err(Failure::postponed)?;
-        }
-        self.records = records;
-        Ok(())
+        gone.chain(kept).collect::<serde_json::Result<_>>().map_err(Failure::lasting)
     }
 }
 

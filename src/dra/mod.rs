@@ -114,6 +114,14 @@ pub struct Order {
     pub turn: Turn,
 }
 
+/// The resource claims of an [`Order`], once they are reserved.
+#[derive(Default)]
+pub struct Booking {
+    pub claims: Vec<Reserved>,
+    /// If so, [`Claims::await_binding`] must come before they are prepared.
+    pub has_binding_conditions: bool,
+}
+
 #[derive(Default)]
 pub struct Report {
     /// They have only their totals.
@@ -185,7 +193,7 @@ impl Claims {
 
     /// Makes the generated resource claims, allocates those that have no allocation, and reserves all. Even after a
     /// failure, they may be held until [`Self::release`].
-    pub fn reserve(&self, order: Order, cancel: &Cancel) -> Result<Vec<Reserved>, ReserveError> {
+    pub fn reserve(&self, order: Order, cancel: &Cancel) -> Result<Booking, ReserveError> {
         let (reply, answer) = bounded(1);
         let (_wanted, waiting) = Cancel::pair();
         tell(&self.owner, Message::Reserve(order, waiting, reply));

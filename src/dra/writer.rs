@@ -38,7 +38,8 @@ impl Writer {
     }
 
     pub fn create(&self, key: &ClaimKey, object: &Value) -> Result<ResourceClaim, ApiError> {
-        Ok(self.take_answer(key, self.cluster.api.create(&key.path(), object)?.to_string())?.claim)
+        let answer: Box<RawValue> = self.cluster.api.create(&key.path(), object)?;
+        Ok(self.take_answer(key, answer.get().to_owned())?.claim)
     }
 
     /// Applies one of the patches of [`Marks`], if there is one, and makes `claim` the result.
@@ -50,7 +51,7 @@ impl Writer {
     ) -> Result<(), ApiError> {
         if let Some(patch) = patch {
             let answer = writes::patch(&self.cluster.api, path, &claim.metadata.resource_version, patch)?;
-            *claim = self.take_answer(&ClaimKey::of(claim), answer.to_string())?.claim;
+            *claim = self.take_answer(&ClaimKey::of(claim), answer.get().to_owned())?.claim;
         }
         Ok(())
     }
@@ -92,8 +93,10 @@ impl Writer {
 
     fn take_answer(&self, key: &ClaimKey, json: String) -> Result<Stored, ApiError> {
         let read = || {
-            let watched = WatchedClaim::read(&json, &self.cluster.node_name)?;
-            serde_json::Result::Ok((watched, ResourceClaim::read_without_spec(&json)?, maker_of(&json, key)?))
+            let claim = ResourceClaim::read_without_spec(&json)?;
+            let maker = maker_of(&json, key)?;
+            let watched = WatchedClaim::of(claim.clone(), maker.as_deref(), &json, &self.cluster.node_name)?;
+            serde_json::Result::Ok((watched, claim, maker))
         };
         // The cause is left out, since it could quote a secret.
         let (watched, claim, maker) = read().map_err(|_| {

@@ -9,6 +9,7 @@ use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimConsumerReferen
 use protobuf::Message;
 use serde::Deserialize;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::kube::{Api, ApiError, ApiPath, INVALID};
 use crate::rpc::decode;
@@ -18,10 +19,10 @@ use crate::rpc::protos::resource_claim::{Consumer, Envelope};
 const PREFIX: &[u8] = b"k8s\0";
 
 /// Applies one of the merge patches of `Marks`, if the resource claim is still at `version`.
-pub fn patch(api: &Api, path: &ApiPath, version: &str, patch: Value) -> Result<Value, ApiError> {
+pub fn patch(api: &Api, path: &ApiPath, version: &str, patch: Value) -> Result<Box<RawValue>, ApiError> {
     // A patch that sets or removes the allocation leaves no old bytes to compare, so its refusal has another cause.
     let keeps_allocation = patch.pointer("/status/allocation").is_none();
-    match api.patch(path, version, patch.clone()) {
+    match api.patch_as(path, version, patch.clone()) {
         Err(error) if error.is(INVALID) && keeps_allocation => {
             let stored = api.get_binary(&path.object())?;
             api.replace_binary(path, &patch_binary(&stored, version, &patch).ok_or(error)?)

@@ -135,12 +135,22 @@ impl Api {
     }
 
     /// `path` is the path that the new object will have.
-    pub fn create(&self, path: &ApiPath, object: &Value) -> Result<Value, ApiError> {
+    pub fn create<T: DeserializeOwned>(&self, path: &ApiPath, object: &Value) -> Result<T, ApiError> {
         self.exchange(Method::POST, &path.collection(), &[], Content::Json(object))
     }
 
     /// Merges `patch` into the object, if the object is still at `version`.
-    pub fn patch(&self, path: &ApiPath, version: &str, mut patch: Value) -> Result<Value, ApiError> {
+    pub fn patch(&self, path: &ApiPath, version: &str, patch: Value) -> Result<Value, ApiError> {
+        self.patch_as(path, version, patch)
+    }
+
+    /// As [`Self::patch`], for a caller that has no use for the whole object as a [`Value`].
+    pub fn patch_as<T: DeserializeOwned>(
+        &self,
+        path: &ApiPath,
+        version: &str,
+        mut patch: Value,
+    ) -> Result<T, ApiError> {
         patch["metadata"]["resourceVersion"] = version.into();
         self.exchange(Method::PATCH, path, &[], Content::Json(&patch))
     }
@@ -161,7 +171,7 @@ impl Api {
     }
 
     /// As `replace`, with the binary form.
-    pub fn replace_binary(&self, path: &ApiPath, object: &[u8]) -> Result<Value, ApiError> {
+    pub fn replace_binary(&self, path: &ApiPath, object: &[u8]) -> Result<Box<RawValue>, ApiError> {
         self.exchange(Method::PUT, path, &[], Content::Binary(object))
     }
 

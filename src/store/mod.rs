@@ -52,7 +52,8 @@ impl Store {
         let read_up_to_date = |store: &Connection| {
             if let Some(newer) = mirror.open_if_ahead_of(&Contents(store))? {
                 let changes = catch_up(&Contents(store), &Contents(&newer))?;
-                tables::commit(store, &changes, fastrand::i64(..))?;
+                let (latest, _) = Contents(store).commits()?;
+                tables::commit(store, &changes, fastrand::i64(..), latest)?;
                 log::warn!(
                     "{} is not the store that the daemon last used; what is still in use was added to it",
                     file.display()

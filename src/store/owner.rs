@@ -29,6 +29,11 @@ pub struct Owner {
     store: Connection,
     guard: Guard,
     mirror: Mirror,
+    /// The numbers of the latest commits of the store and of the mirror.
+    latest_commit: i64,
+    mirrored_commit: i64,
+    /// The changes between those two.
+    unmirrored: Vec<Change>,
     /// Set while the log has changes that the store's own file lacks, or the mirror is behind.
     fold_due: Option<Instant>,
     /// Whether the latest commit has failed.
@@ -47,6 +52,9 @@ impl Owner {
             store,
             guard,
             mirror,
+            latest_commit,
+            mirrored_commit: latest_commit,
+            unmirrored: Vec::new(),
             fold_due: Some(Instant::now() + FOLD_DELAY),
             is_failing: false,
             durability: Durability::PowerLoss,
@@ -63,15 +71,12 @@ impl Owner {
                 }
             };
             match message {
-                Ok(Message::Commit(change, Durability::Crash, Some(reply))) => {
-                    self.commit_quickly(change, &reply)
+                Ok(Message::Commit(change, durability, Some(reply))) => {
+                    tell(&reply, self.commit(vec![change], durability))
                 }
-                Ok(Message::Commit(change, Durability::PowerLoss, Some(reply))) => {
-                    tell(&reply, self.commit(&[change]))
-                }
-                Ok(Message::Commit(change, _, None)) => {
+                Ok(Message::Commit(change, durability, None)) => {
                     let was_failing = self.is_failing;
-                    if let Err(error) = self.commit(&[change])
+                    if let Err(error) = self.commit(vec![change], durability)
                         && !was_failing
                     {
                         log::warn!("cannot store the list of resources: {error}");
@@ -88,36 +93,31 @@ impl Owner {
         }
     }
 
-    fn commit(&mut self, changes: &[Change]) -> Result<()> {
-        let number = self.commit_to_store(changes, Durability::PowerLoss)?;
-        self.mirror.follow(changes, number);
-        Ok(())
-    }
-
-    /// Waits for neither the disk nor the mirror. Nothing starts to run on the word of such a commit.
-    fn commit_quickly(&mut self, change: Change, reply: &Sender<Result<()>>) {
-        let changes = [change];
-        match self.commit_to_store(&changes, Durability::Crash) {
-            Ok(number) => {
-                tell(reply, Ok(()));
-                self.mirror.follow(&changes, number);
-            }
-            Err(error) => tell(reply, Err(error)),
-        }
-    }
-
-    /// Returns the number of the commit.
-    fn commit_to_store(&mut self, changes: &[Change], durability: Durability) -> Result<i64> {
+    fn commit(&mut self, changes: Vec<Change>, durability: Durability) -> Result<()> {
         self.is_failing = true;
         self.guard.check()?;
         self.fold_due.get_or_insert_with(|| Instant::now() + FOLD_DELAY);
         let number = fastrand::i64(..);
-        let result =
-            self.set_durability(durability).and_then(|()| tables::commit(&self.store, changes, number));
+        let result = self
+            .set_durability(durability)
+            .and_then(|()| tables::commit(&self.store, &changes, number, self.mirrored_commit));
         self.guard.note_own_write(result.is_ok().then_some(number));
         result.map_err(|cause| self.explain(&cause))?;
         self.is_failing = false;
-        Ok(number)
+        self.latest_commit = number;
+        self.unmirrored.extend(changes);
+        // Nothing starts to run on the word of another commit, so the mirror can take those later.
+        if durability == Durability::PowerLoss {
+            self.update_mirror();
+        }
+        Ok(())
+    }
+
+    fn update_mirror(&mut self) {
+        if self.mirrored_commit != self.latest_commit {
+            self.mirror.follow(&std::mem::take(&mut self.unmirrored), self.latest_commit);
+            self.mirrored_commit = self.latest_commit;
+        }
     }
 
     fn set_durability(&mut self, durability: Durability) -> rusqlite::Result<()> {
@@ -141,13 +141,15 @@ impl Owner {
 
     fn problem(&mut self) -> Option<String> {
         // Only a commit shows whether the cause of a failure has passed.
-        let result = if self.is_failing { self.commit(&[]) } else { self.guard.check() };
+        let result =
+            if self.is_failing { self.commit(Vec::new(), Durability::PowerLoss) } else { self.guard.check() };
         result.err().map(|error| error.to_string()).or_else(|| self.mirror.problem())
     }
 
     /// Folds the log into the store. If a reader, such as a backup, or a full disk prevents that, it schedules
     /// a retry.
     fn fold(&mut self) {
+        self.update_mirror();
         let is_folded = self.guard.check().is_ok() && self.checkpoint().unwrap_or(false);
         if self.mirror.problem().is_some() && is_folded {
             self.mirror.rebuild(&Contents(&self.store));
@@ -167,6 +169,7 @@ impl Owner {
     }
 
     fn close(mut self) {
+        self.update_mirror();
         // If the store's file was replaced or damaged, keep SQLite from folding the log into it on closing.
         if self.guard.check().is_err() {
             let _ = self.store.set_db_config(KEEP_LOG, true);

@@ -292,7 +292,7 @@ fn a_store_of_version_6_opens_whole() {
     let grant = &host.get("grants")[0];
     let claims = &grant["resourceClaims"];
     assert_eq!(
-        json!([grant["request"][0]["selectors"], claims[0]["resource"], claims[1]["template"]]),
+        json!([grant["request"][0]["where"], claims[0]["resource"], claims[1]["template"]]),
         json!([["device.attributes['gpu.example.com'].index == 2"], "gpu", "default/one"])
     );
     assert_eq!(

@@ -34,14 +34,21 @@ pub struct KnownClaim {
 impl WatchedClaim {
     pub fn read(json: &str, node: &str) -> serde_json::Result<Self> {
         let claim = ResourceClaim::read_without_spec(json)?;
+        let maker = maker_of(json, &ClaimKey::of(&claim))?;
+        Self::of(claim, maker.as_deref(), json, node)
+    }
+
+    /// `claim` and `maker` have been read from `json`.
+    pub fn of(claim: ResourceClaim, maker: Option<&str>, json: &str, node: &str) -> serde_json::Result<Self> {
         let Reserved { key, uid, devices } = Reserved::of(&claim);
         let marks = Marks { node };
-        let is_generated = maker_of(json, &key)?.is_some_and(|maker| maker == node);
+        let is_generated = maker == Some(node);
         let title = match marks.first_grant(&claim).filter(|_| is_generated) {
             Some(grant) => format!("the grant {grant}"),
             None => key.to_string(),
         };
         let marks = marks.present_on(&claim, is_generated).map(Box::new);
+        let unbound = if claim.has_binding_conditions() { Unbound::read(json, &key)? } else { None };
         let results =
             claim.status.allocation.map(|allocation| allocation.devices.results).unwrap_or_default();
         let administered = results.iter().filter(|result| result.admin_access == Some(true));
@@ -52,7 +59,7 @@ impl WatchedClaim {
             administered: administered.map(DeviceId::of).collect(),
             own_results: if marks.is_some() { results.as_slice().into() } else { Box::default() },
             marks,
-            unbound: Unbound::read(json, &key)?.map(Box::new),
+            unbound: unbound.map(Box::new),
         };
         Ok(Self { key, kept, results, title })
     }

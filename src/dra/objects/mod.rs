@@ -57,6 +57,12 @@ impl ResourceClaim {
         let WithoutSpec { metadata, status } = serde_json::from_str(json)?;
         Ok(Self { metadata, status, spec: Decoded::default() })
     }
+
+    pub fn has_binding_conditions(&self) -> bool {
+        let mut results = self.status.allocation.iter().flat_map(|allocation| &allocation.devices.results);
+        results
+            .any(|result| result.binding_conditions.is_some() || result.binding_failure_conditions.is_some())
+    }
 }
 
 #[derive(Clone, Default, Deserialize)]

@@ -33,7 +33,7 @@ impl Owner {
             self.clean_up_all();
             self.hint_at_retry();
         }
-        self.answer_version_wait();
+        self.answer_confirmation();
         self.review_bindings();
     }
 
@@ -42,15 +42,6 @@ impl Owner {
         let verdict = self.claims.take_list(list, &mut self.allocator);
         self.review_bindings();
         verdict
-    }
-
-    /// The reply is dropped if the watch has broken off.
-    pub(super) fn answer_version_wait(&mut self) {
-        let progress = &self.claims.progress;
-        if let Some((_, reply)) = self.version_wait.take_if(|(version, _)| *version <= progress.version()) {
-            tell(&reply, ());
-        }
-        self.version_wait.take_if(|_| !progress.is_synced());
     }
 
     pub(super) fn await_binding(&mut self, claims: Vec<ClaimKey>, cancel: Cancel, reasons: Sender<Unbound>) {

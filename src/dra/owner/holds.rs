@@ -11,7 +11,7 @@ use crate::base::queues::WorkQueue;
 use crate::base::threads::{Backoff, Cancel, tell};
 use crate::dra::reservation::Reservation;
 use crate::dra::writer::Writer;
-use crate::dra::{ClaimKey, Consumer, NO_CLUSTER, Order, ReserveError, Reserved};
+use crate::dra::{Booking, ClaimKey, Consumer, NO_CLUSTER, Order, ReserveError};
 use crate::kube::{ApiError, Node};
 use crate::rpc::Failure;
 
@@ -65,7 +65,7 @@ impl Owner {
         &mut self,
         order: Order,
         cancel: Cancel,
-        reply: Sender<Result<Result<Vec<Reserved>, ReserveError>, Failure>>,
+        reply: Sender<Result<Result<Booking, ReserveError>, Failure>>,
     ) {
         let (cluster, labels) = match (self.peers.cluster.clone(), self.membership.labels()) {
             (Some(cluster), Ok(labels)) => (cluster, labels.clone()),

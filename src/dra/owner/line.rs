@@ -5,6 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crossbeam_channel::Sender;
+
 use super::{Message, Owner};
 use crate::base::threads::tell;
 use crate::dra::allocation::Refusal;
@@ -25,6 +27,16 @@ pub struct Waiter {
     pub claims: Vec<ResourceClaim>,
     /// The request is called when one of these resource claims is past this version.
     pub awaited: Vec<(ClaimKey, u64)>,
+}
+
+/// Asks whether the allocations that were written for a plan still fit beside those of others.
+pub struct Confirmation {
+    pub plan: Plan,
+    pub allocations: Vec<AllocationResult>,
+    /// The answer comes once the watch of the resource claims has come this far.
+    pub version: u64,
+    /// It is dropped if the watch breaks off first.
+    pub reply: Sender<bool>,
 }
 
 #[derive(Default)]
@@ -52,9 +64,17 @@ impl Owner {
         answer
     }
 
+    pub(super) fn answer_confirmation(&mut self) {
+        let reached = self.claims.progress.version();
+        if let Some(asked) = self.confirmation.take_if(|asked| asked.version <= reached) {
+            tell(&asked.reply, self.confirm(&asked.plan, &asked.allocations));
+        }
+        self.confirmation.take_if(|_| !self.claims.progress.is_synced());
+    }
+
     /// Whether the allocations still fit. If another allocator has used one of their pools meanwhile, they fit only if
     /// the same devices would be chosen again.
-    pub(super) fn confirm(&mut self, plan: &Plan, allocations: &[AllocationResult]) -> bool {
+    fn confirm(&mut self, plan: &Plan, allocations: &[AllocationResult]) -> bool {
         if !self.claims.end_allocation() {
             return true;
         }

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use crossbeam_channel::{Sender, bounded};
 use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
 
-use super::line::Plan;
+use super::line::{Confirmation, Plan};
 use super::streams::StreamId;
 use crate::base::threads::{Cancel, tell};
 use crate::dra::allocation::{Refusal, TaintRule};
@@ -14,7 +14,7 @@ use crate::dra::cache::{Stamped, Verdict, WatchedClaim};
 use crate::dra::calls::Session;
 use crate::dra::lists::{ClassItem, Kind, Listed, SliceItem};
 use crate::dra::objects::AllocationResult;
-use crate::dra::{ClaimKey, Consumer, DeviceId, Order, Report, ReserveError, Reserved};
+use crate::dra::{Booking, ClaimKey, Consumer, DeviceId, Order, Report, ReserveError};
 use crate::kube::{ApiError, ApiPath, Change, Membership};
 use crate::rpc::protos::dra_health::HealthList;
 use crate::rpc::{Failure, StreamItem, Unacknowledged};
@@ -32,7 +32,7 @@ pub enum Message {
     Hold(Consumer, Vec<ClaimKey>),
     AllHeld,
     Standing(Vec<String>),
-    Reserve(Order, Cancel, Sender<Result<Result<Vec<Reserved>, ReserveError>, Failure>>),
+    Reserve(Order, Cancel, Sender<Result<Result<Booking, ReserveError>, Failure>>),
     /// The sender gets each new reason why the resource claims cannot be prepared, and is dropped once there is none.
     AwaitBinding(Vec<ClaimKey>, Cancel, Sender<Unbound>),
     LeaveLine(u64),
@@ -53,13 +53,14 @@ pub enum Message {
     Claims(Change<WatchedClaim>),
 
     // From a task that lists.
-    Unsynced(Sender<Vec<Kind>>),
     Epoch(Kind, Sender<u64>),
     Listed(Listed, Sender<Verdict>),
     FoundTaintRules(Option<ApiPath>),
     HasClass(String, Sender<bool>),
 
     // From the task that writes to resource claims. A number is a resource version.
+    /// It allocates only if every watch is synced. Otherwise the answer names the kinds to list.
+    AllocateIfSynced(Plan, Sender<Result<Result<Vec<AllocationResult>, Refusal>, Vec<Kind>>>),
     Allocate(Plan, Sender<Result<Vec<AllocationResult>, Refusal>>),
     Wait(Plan),
     /// Asks which other resource claim has one of these devices prepared.
@@ -69,10 +70,7 @@ pub enum Message {
     Deleted(ClaimKey, u64),
     /// An allocation was written against this version, and the outcome is unknown.
     Doubt(ClaimKey, u64, Vec<DeviceRequestAllocationResult>),
-    /// It is answered once the watch of the resource claims has come this far.
-    AwaitVersion(u64, Sender<()>),
-    /// Asks whether the allocations that were written for the plan still fit beside those of others.
-    Confirm(Plan, Vec<AllocationResult>, Sender<bool>),
+    Confirm(Confirmation),
     CleanedUp(ClaimKey, Result<(), ApiError>),
 
     // From other tasks, and from the owner itself.

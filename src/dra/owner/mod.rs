@@ -37,7 +37,7 @@ use holds::Holds;
 use line::Line;
 use streams::{Stream, StreamId};
 
-pub use line::{Plan, Waiter};
+pub use line::{Confirmation, Plan, Waiter};
 pub use messages::{Link, Message, Task};
 
 enum Reminder {
@@ -56,8 +56,8 @@ pub struct Owner {
     feeds: Feeds,
     claims: KnownClaims,
     line: Line,
-    /// The writing task waits until the watch of the resource claims has come to this version.
-    version_wait: Option<(u64, Sender<()>)>,
+    /// The one that the writing task waits for.
+    confirmation: Option<Confirmation>,
     binding_waits: Vec<BindingWait>,
     membership: Membership,
     /// Runs the writes to resource claims. It has one thread, which keeps them in order.
@@ -98,7 +98,7 @@ impl Owner {
             feeds: Feeds::default(),
             claims,
             line: Line::default(),
-            version_wait: None,
+            confirmation: None,
             binding_waits: Vec::new(),
             membership: Membership::default(),
             writer: Pool::new("claims-pool", 1),
@@ -154,12 +154,15 @@ impl Owner {
             Message::TaintRules(source, change) => self.note_taint_rules(source, *change),
             Message::Claims(change) => self.note_claims(change),
 
-            Message::Unsynced(reply) => tell(&reply, self.unsynced()),
             Message::Epoch(kind, reply) => tell(&reply, self.epoch(kind)),
             Message::Listed(listed, reply) => tell(&reply, self.note_list(listed)),
             Message::FoundTaintRules(path) => self.follow_taint_rules(path),
             Message::HasClass(name, reply) => tell(&reply, self.feeds.class_names.resolve(&name).is_some()),
 
+            Message::AllocateIfSynced(plan, reply) => {
+                let unsynced = self.unsynced();
+                tell(&reply, if unsynced.is_empty() { Ok(self.allocate(plan)) } else { Err(unsynced) });
+            }
             Message::Allocate(plan, reply) => tell(&reply, self.allocate(plan)),
             Message::PreparedRival(claim, devices, reply) => {
                 tell(&reply, self.claims.prepared_rival(&claim, &devices))
@@ -173,11 +176,10 @@ impl Owner {
             Message::Doubt(claim, version, results) => {
                 self.claims.take_doubt(&claim, version, &results, &mut self.allocator);
             }
-            Message::AwaitVersion(version, reply) => {
-                self.version_wait = Some((version, reply));
-                self.answer_version_wait();
+            Message::Confirm(confirmation) => {
+                self.confirmation = Some(confirmation);
+                self.answer_confirmation();
             }
-            Message::Confirm(plan, allocations, reply) => tell(&reply, self.confirm(&plan, &allocations)),
             Message::CleanedUp(claim, result) => self.note_cleanup(claim, result),
 
             Message::Ran(claims, session) => self.finish_task(&claims, session),

@@ -16,9 +16,9 @@ use super::allocation::{Refusal, classes_of};
 use super::cache::version_from;
 use super::lists::{Kind, Lister};
 use super::objects::{AllocationResult, ResourceClaim};
-use super::owner::{Message, Plan, Waiter};
+use super::owner::{Confirmation, Message, Plan, Waiter};
 use super::writer::Writer;
-use super::{ClaimKey, DeviceId, Order, ReserveError, Reserved, no_driver};
+use super::{Booking, ClaimKey, DeviceId, Order, ReserveError, Reserved, no_driver};
 use crate::kube::{ApiError, CONFLICT, MAX_ATTEMPTS, NOT_FOUND, Node};
 use crate::rpc::Failure;
 use drafts::Draft;
@@ -38,7 +38,7 @@ type Allocations = HashMap<ClaimKey, AllocationResult>;
 
 impl Reservation {
     /// Nothing is written unless all the resource claims can be had.
-    pub fn make(&self) -> Result<Vec<Reserved>, ReserveError> {
+    pub fn make(&self) -> Result<Booking, ReserveError> {
         for _ in 0..MAX_ATTEMPTS {
             let drafts: Vec<_> =
                 self.order.claims.iter().map(|key| self.draft(key)).collect::<Result<_, _>>()?;
@@ -49,9 +49,9 @@ impl Reservation {
                 self.check_earlier_allocation(draft)?;
             }
             match self.write_and_confirm(drafts, plan, &allocations) {
-                Ok(Some(reserved)) => {
+                Ok(Some(booking)) => {
                     self.leave_line();
-                    return Ok(reserved);
+                    return Ok(booking);
                 }
                 Ok(None) => self.take_back(&allocations)?,
                 Err(error) if error.is(CONFLICT) => self.take_back(&allocations)?,
@@ -92,12 +92,15 @@ impl Reservation {
         }
         let owner = &self.writer.owner;
         let lister = self.lister(claims);
-        let unsynced = owner.ask(Message::Unsynced)?;
-        for kind in &unsynced {
-            lister.catch_up(*kind)?;
-        }
         let ask = || owner.ask(|reply| Message::Allocate(plan.clone(), reply));
-        let mut answer = ask()?;
+        let (mut answer, unsynced) =
+            match owner.ask(|reply| Message::AllocateIfSynced(plan.clone(), reply))? {
+                Ok(answer) => (answer, Vec::new()),
+                Err(unsynced) => {
+                    unsynced.iter().try_for_each(|kind| lister.catch_up(*kind))?;
+                    (ask()?, unsynced)
+                }
+            };
         // The user may have changed something a moment ago. A request that waits hears of that from the watches.
         if answer
             .as_ref()
@@ -169,8 +172,8 @@ impl Reservation {
         drafts: Vec<Draft>,
         plan: Plan,
         allocations: &Allocations,
-    ) -> Result<Option<Vec<Reserved>>, ApiError> {
-        let mut reserved = Vec::new();
+    ) -> Result<Option<Booking>, ApiError> {
+        let mut booking = Booking::default();
         let mut newest = 0;
         for draft in drafts {
             let allocation = allocations.get(&draft.key);
@@ -178,20 +181,33 @@ impl Reservation {
             if allocation.is_some() {
                 newest = version_from(&claim.metadata.resource_version);
             }
-            reserved.push(Reserved::of(&claim));
+            booking.has_binding_conditions |= claim.has_binding_conditions();
+            booking.claims.push(Reserved::of(&claim));
         }
-        if allocations.is_empty() {
-            return Ok(Some(reserved));
+        let is_confirmed = allocations.is_empty() || self.confirm(&plan, allocations, newest)?;
+        Ok(is_confirmed.then_some(booking))
+    }
+
+    /// `version` is that of our latest write.
+    fn confirm(&self, plan: &Plan, allocations: &Allocations, version: u64) -> Result<bool, ApiError> {
+        let question = |version, reply| {
+            let in_order = plan.waiter.claims.iter().map(|claim| allocations[&ClaimKey::of(claim)].clone());
+            Message::Confirm(Confirmation {
+                plan: plan.clone(),
+                allocations: in_order.collect(),
+                version,
+                reply,
+            })
+        };
+        let (reply, by_watch) = bounded(1);
+        self.writer.owner.tell(question(version, reply));
+        if let Ok(is_confirmed) = by_watch.recv_timeout(WATCH_PATIENCE) {
+            return Ok(is_confirmed);
         }
-        let (reached, has_reached) = bounded(1);
-        self.writer.owner.tell(Message::AwaitVersion(newest, reached));
-        if has_reached.recv_timeout(WATCH_PATIENCE).is_err() {
-            self.lister(&[]).catch_up(Kind::Claims)?;
-        }
-        let in_order =
-            plan.waiter.claims.iter().map(|claim| allocations[&ClaimKey::of(claim)].clone()).collect();
-        let is_confirmed = self.writer.owner.ask(|reply| Message::Confirm(plan, in_order, reply))?;
-        Ok(is_confirmed.then_some(reserved))
+        self.lister(&[]).catch_up(Kind::Claims)?;
+        let by_list = self.writer.owner.ask(|reply| question(0, reply))?;
+        // The watch may have caught up meanwhile, and only the first answer knows of any rival.
+        Ok(by_watch.try_recv().unwrap_or(by_list))
     }
 
     fn write(&self, draft: Draft, allocation: Option<&AllocationResult>) -> Result<ResourceClaim, ApiError> {

@@ -27,6 +27,9 @@ pub struct ClaimPart {
     /// This and `prepared` are either empty, or have an entry for each of `wants`.
     reserved: Vec<Reserved>,
     prepared: Vec<Vec<PreparedDevice>>,
+    /// It matters only between the reservation and the first record.
+    #[serde(skip)]
+    has_binding_conditions: bool,
 }
 
 impl ClaimPart {
@@ -34,7 +37,14 @@ impl ClaimPart {
         let consumer = Consumer { uid: new_uid(), name: grant.to_owned() };
         let generated: Vec<_> = recipes.into_iter().map(|recipe| Generated::new(grant, recipe)).collect();
         let wants = named.iter().chain(generated.iter().map(|generated| &generated.key)).cloned().collect();
-        Self { consumer, wants, generated, reserved: Vec::new(), prepared: Vec::new() }
+        Self {
+            consumer,
+            wants,
+            generated,
+            reserved: Vec::new(),
+            prepared: Vec::new(),
+            has_binding_conditions: false,
+        }
     }
 
     /// Makes and reserves the resource claims. This needs no record, since a reservation or a generated resource
@@ -46,13 +56,15 @@ impl ClaimPart {
             generated: self.generated.clone(),
             turn,
         };
-        self.reserved = claims.reserve(order, cancel).map_err(|error| match error {
+        let booking = claims.reserve(order, cancel).map_err(|error| match error {
             ReserveError::TooFewDevices(reason) if self.has_only_classes() => {
                 TooFewDevices(self.reword(reason)).into()
             }
             ReserveError::TooFewDevices(reason) => Failure::postponed(self.reword(reason)).into(),
             ReserveError::Failed(failure) => anyhow::Error::from(self.reworded(failure)),
         })?;
+        self.reserved = booking.claims;
+        self.has_binding_conditions = booking.has_binding_conditions;
         Ok(())
     }
 
@@ -69,6 +81,9 @@ impl ClaimPart {
         cancel: &Cancel,
         on_wait: impl Fn(String),
     ) -> Result<(), Failure> {
+        if !self.has_binding_conditions {
+            return Ok(());
+        }
         let bound =
             claims.await_binding(self.wants.clone(), wait, cancel, |reason| on_wait(self.reword(reason)));
         bound.map_err(|failure| self.reworded(failure))

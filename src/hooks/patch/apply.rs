@@ -83,11 +83,11 @@ impl Applier<'_> {
         if let Some(metadata) = object["metadata"].as_object_mut() {
             metadata.retain(|key, _| !matches!(&**key, "resourceVersion" | "uid"));
         }
-        match (self.api.create(path, &object), verb) {
+        match (self.api.create::<Value>(path, &object), verb) {
             (Err(error), Verb::CreateIfNotExists) if error.is(CONFLICT) => Ok(()),
             (Err(error), Verb::CreateOrUpdate) if error.is(CONFLICT) => despite_conflicts(|| {
                 let Some(live) = self.api.get(path)? else {
-                    return self.api.create(path, &object).map(drop);
+                    return self.api.create::<Value>(path, &object).map(drop);
                 };
                 let mut successor = object.clone();
                 successor["metadata"]["resourceVersion"] = version_of(&live).into();

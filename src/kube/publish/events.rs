@@ -36,7 +36,7 @@ pub fn start_events(cluster: Cluster, records: Receiver<Arc<Record>>) -> io::Res
                     // This blocks until the daemon has joined.
                     is_member = changes.iter().any(|joined| joined);
                 }
-                match cluster.api.create(&path, &event).err().filter(|error| !error.is(CONFLICT)) {
+                match cluster.api.create::<Value>(&path, &event).err().filter(|error| !error.is(CONFLICT)) {
                     Some(error) if error.is_outage() => {
                         std::thread::sleep(cluster.config.retries.after(failures))
                     }

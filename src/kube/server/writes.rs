@@ -77,6 +77,8 @@ impl Server {
     ) -> Result<Written, Refusal> {
         let Submitted { content, warnings } = submitted;
         let needs_name = text(&content["metadata"]["name"]).is_empty();
+        // A commit is refused if the name is taken. So the first round need not look, unless it commits nothing.
+        let mut may_be_taken = is_dry_run || kind.is_storage();
         let written = in_rounds(&Key::of(kind, &content), || {
             let mut content = content.clone();
             let prefix = text(&content["metadata"]["generateName"]);
@@ -89,11 +91,11 @@ impl Server {
             if !text(&content["metadata"]["resourceVersion"]).is_empty() {
                 return Err(Refusal::internal("resourceVersion should not be set on objects to be created"));
             }
-            match self.find(&key)? {
-                Some(_) if needs_name => Ok(None),
-                Some(_) => Err(Refusal::already_exists(&key)),
-                None => self.put(Write { key, based_on: None, content: Some(content) }, is_dry_run),
+            if may_be_taken && self.find(&key)?.is_some() {
+                return if needs_name { Ok(None) } else { Err(Refusal::already_exists(&key)) };
             }
+            may_be_taken = true;
+            self.put(Write { key, based_on: None, content: Some(content) }, is_dry_run)
         })?;
         if kind == Kind::Event && !is_dry_run {
             self.forget_old_events()?;

@@ -131,7 +131,7 @@ impl Registry {
         match object["metadata"].get("uid") {
             _ if stored.as_ref() == Some(&object) => Ok(()),
             Some(_) => self.api.replace(&path, &object).map(drop),
-            None => self.api.create(&path, &object).map(drop),
+            None => self.api.create::<Value>(&path, &object).map(drop),
         }
     }
 
