@@ -11,7 +11,7 @@ use crate::base::threads::Cancel;
 use crate::plugins::dra::Service;
 use crate::rpc::protos::dra::{Claim, ClaimsRequest, Device};
 use crate::rpc::{Code, Connection, Failure, Method, Outcome};
-use crate::store::{Durability, Store, Table};
+use crate::store::{Store, Table};
 use crate::telemetry::metrics::{self, Sample};
 
 /// Replies are stored, so their size is limited. A resource claim has at most 32 devices.
@@ -71,8 +71,7 @@ impl Session {
                 batches.entry(driver.clone()).or_default().push(claim.clone());
             }
         }
-        // A driver may keep what it has prepared across a reboot, so this record must not be lost with the power.
-        self.save(records.clone(), Durability::PowerLoss)?;
+        self.save(records.clone())?;
 
         let failures = self.call_each("PrepareResources", &batches, |plugin, driver, batch| {
             let method = &plugin.service.prepare;
@@ -93,11 +92,7 @@ impl Session {
             }
             Ok(errors)
         });
-        if !batches.is_empty() {
-            // Nobody waits for this commit. If it fails, the drivers are only asked once more after a restart.
-            self.store.outlasting(Durability::Crash).begin_write(Table::Claims, self.rows_for(&records)?);
-            self.records = records;
-        }
+        self.save_result(records)?;
         combined(failures)?;
         let devices =
             |claim: &Reserved| self.records[&claim.key].prepared.values().flatten().cloned().collect();
@@ -119,7 +114,7 @@ impl Session {
                 batches.entry(driver.clone()).or_default().push(record.claim.clone());
             }
         }
-        self.save(records.clone(), Durability::Crash)?;
+        self.save(records.clone())?;
 
         let mut failures = self.call_each("UnprepareResources", &batches, |plugin, driver, batch| {
             let method = &plugin.service.unprepare;
@@ -132,8 +127,8 @@ impl Session {
             }
         }
         records.retain(|key, _| !unused.contains(key) || failures.iter().any(|(failed, _)| failed == key));
-        let saved = if unused.is_empty() { Ok(()) } else { self.save(records, Durability::Crash) };
-        combined(failures).and(saved)
+        self.save_result(records)?;
+        combined(failures)
     }
 
     /// Makes one call to each driver, and returns the failures. `call` returns the error of each resource claim in the
@@ -204,13 +199,19 @@ impl Session {
         reply.map_err(|error| Failure::of_call(driver, &error, "--dra-timeout"))
     }
 
-    /// Replaces the session's records with `records`, and returns once they are stored. After a reboot, all is
-    /// prepared or unprepared again, so most changes need not outlast a loss of power.
-    fn save(&mut self, records: BTreeMap<ClaimKey, Record>, durability: Durability) -> Result<(), Failure> {
+    /// Replaces the session's records with `records`, and returns once they are stored.
+    fn save(&mut self, records: BTreeMap<ClaimKey, Record>) -> Result<(), Failure> {
         let rows = self.rows_for(&records)?;
         if !rows.is_empty() {
-            self.store.outlasting(durability).write(Table::Claims, rows).map_err(Failure::postponed)?;
+            self.store.write(Table::Claims, rows).map_err(Failure::postponed)?;
         }
+        self.records = records;
+        Ok(())
+    }
+
+    /// As [`Self::save`], but the grant's next commit stores them. If a crash comes first, the calls are repeated.
+    fn save_result(&mut self, records: BTreeMap<ClaimKey, Record>) -> Result<(), Failure> {
+        self.store.write_later(Table::Claims, self.rows_for(&records)?);
         self.records = records;
         Ok(())
     }

@@ -15,10 +15,9 @@ use super::credentials::{Credentials, Session};
 use super::error::{
     ApiError, CONFLICT, GONE, NOT_FOUND, TOO_MANY_REQUESTS, UNAUTHORIZED, refusal, unreachable,
 };
-use super::server::{self, BINARY, Reply, Server};
+use super::server::{self, BINARY, Reply, Server, Storing};
 use crate::base::text::clipped;
 use crate::base::threads::Cancel;
-use crate::store::Durability;
 use crate::telemetry::metrics::{self, Sample};
 
 const PAGE_ITEMS: &str = "250";
@@ -102,9 +101,9 @@ impl Api {
         Self::new(server, Transport::Network(credentials), timeout)
     }
 
-    /// The daemon's own writes are marks that it restores or removes after a reboot, so they do not wait for the disk.
+    /// The daemon's own writes are marks that matter only with a grant, so they are stored with its record.
     pub fn of_built_in(server: Server) -> Self {
-        let server = server.outlasting(Durability::Crash);
+        let server = server.storing(Storing::Later);
         Self::new(server.url().into(), Transport::BuiltIn(server), Duration::MAX)
     }
 
@@ -124,7 +123,7 @@ impl Api {
 
     pub fn for_hooks(self) -> Self {
         let transport = match self.transport {
-            Transport::BuiltIn(server) => Transport::BuiltIn(server.outlasting(Durability::PowerLoss)),
+            Transport::BuiltIn(server) => Transport::BuiltIn(server.storing(Storing::AtOnce)),
             network => network,
         };
         Self { is_for_hooks: true, transport, ..self }

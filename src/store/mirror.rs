@@ -33,7 +33,7 @@ impl Mirror {
         Self { file: run_dir.join(FILE_NAME), boot: boot.to_owned(), connection: None }
     }
 
-    /// Opens the mirror if it was written in this boot, and the store has not followed from its latest commit.
+    /// Opens the mirror if it was written in this boot, and its latest commit is not one of the store's last two.
     pub(super) fn open_if_ahead_of(&self, store: &Contents) -> Result<Option<Connection>> {
         let Some((mirror, mirrored)) = self.open() else { return Ok(None) };
         // The mirror may be from before an upgrade.

@@ -27,18 +27,7 @@ const FILE_NAME: &str = "nodeplug.db";
 pub type CatchUp = fn(&Contents, &Contents) -> Result<Vec<Change>>;
 
 #[derive(Clone)]
-pub struct Store {
-    owner: Sender<Message>,
-    durability: Durability,
-}
-
-/// What a change outlasts once its commit has returned.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Durability {
-    /// It outlasts a loss of power too once a later commit does, or after a second. Commits are never lost out of order.
-    Crash,
-    PowerLoss,
-}
+pub struct Store(Sender<Message>);
 
 impl Store {
     /// Opens the store in `dir`, or creates one. A store that cannot be read whole is left as it is.
@@ -52,8 +41,7 @@ impl Store {
         let read_up_to_date = |store: &Connection| {
             if let Some(newer) = mirror.open_if_ahead_of(&Contents(store))? {
                 let changes = catch_up(&Contents(store), &Contents(&newer))?;
-                let (latest, _) = Contents(store).commits()?;
-                tables::commit(store, &changes, fastrand::i64(..), latest)?;
+                tables::commit(store, &changes, fastrand::i64(..))?;
                 log::warn!(
                     "{} is not the store that the daemon last used; what is still in use was added to it",
                     file.display()
@@ -65,21 +53,16 @@ impl Store {
         let owner = Owner::new(file, connection, mirror, Box::new(move |contents| read(contents).map(drop)))?;
         let (inbox, messages) = unbounded();
         spawn_named("store", move || owner.run(&messages)).context("cannot start the store's thread")?;
-        Ok((Self { owner: inbox, durability: Durability::PowerLoss }, contents))
-    }
-
-    /// Returns a handle whose commits have this durability. The default is `PowerLoss`, which waits for the disk.
-    pub fn outlasting(&self, durability: Durability) -> Self {
-        Self { owner: self.owner.clone(), durability }
+        Ok((Self(inbox), contents))
     }
 
     pub fn probe(&self) -> Probe {
-        Probe::new("store", &self.owner, Message::Ping)
+        Probe::new("store", &self.0, Message::Ping)
     }
 
     /// Returns the problem, if any, that keeps changes from being stored or from being safe.
     pub fn problem(&self) -> Option<String> {
-        ask("store", &self.owner, Message::Problem).unwrap_or_else(|silence| Some(silence.to_string()))
+        ask("store", &self.0, Message::Problem).unwrap_or_else(|silence| Some(silence.to_string()))
     }
 
     /// Returns once the grant is durable. It fails if another grant holds one of the devices.
@@ -101,16 +84,22 @@ impl Store {
         self.begin(Change::Write(table, records))
     }
 
+    /// Returns at once. The records go into the next commit, or are stored within a second. A crash may lose them
+    /// until then, but never without all that was written after them.
+    pub fn write_later(&self, table: Table, records: Vec<(String, Option<String>)>) {
+        tell(&self.0, Message::Defer(table, records));
+    }
+
     /// Remembers or forgets a resource. It does not wait for the commit, because the list is only for information.
     pub fn note_resource(&self, name: &str, exists: bool) {
         let change = if exists { Change::RememberResource } else { Change::ForgetResource };
-        tell(&self.owner, Message::Commit(change(name.to_owned()), self.durability, None));
+        tell(&self.0, Message::Commit(change(name.to_owned()), None));
     }
 
     /// Folds the write-ahead log into the store, so that one file holds everything.
     pub fn close(&self) {
         let (closed, done) = bounded(1);
-        tell(&self.owner, Message::Close(closed));
+        tell(&self.0, Message::Close(closed));
         let _ = done.recv();
     }
 
@@ -121,7 +110,7 @@ impl Store {
 
     fn begin(&self, change: Change) -> Receiver<Result<()>> {
         let (reply, result) = bounded(1);
-        tell(&self.owner, Message::Commit(change, self.durability, Some(reply)));
+        tell(&self.0, Message::Commit(change, Some(reply)));
         result
     }
 }
@@ -129,6 +118,30 @@ impl Store {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn deferred_records_go_with_the_next_commit_that_succeeds() {
+        let dir = tempfile::tempdir().unwrap();
+        let mirror = Mirror::new(dir.path(), "boot");
+        let (store, ()) = Store::open(dir.path(), mirror, |_, _| Ok(Vec::new()), |_| Ok(())).unwrap();
+        let reader = Connection::open(dir.path().join(FILE_NAME)).unwrap();
+        let stored = || Contents(&reader).rows(Table::Api).unwrap();
+        let row = |name: &str, record: &str| vec![(name.to_owned(), Some(record.to_owned()))];
+        let gpu = || vec![("gpu".to_owned(), "0".to_owned())];
+        store.save_grant("holder", "1".into(), gpu()).unwrap();
+
+        store.write_later(Table::Api, [row("a", "early"), row("b", "early")].concat());
+        assert!(store.save_grant("rival", "2".into(), gpu()).is_err());
+        store.write(Table::Api, row("b", "late")).unwrap();
+        assert_eq!(
+            stored(),
+            [("a", "early"), ("b", "late")].map(|(name, it)| (name.to_owned(), it.to_owned()))
+        );
+
+        store.write_later(Table::Api, vec![("a".to_owned(), None)]);
+        store.close();
+        assert_eq!(stored().len(), 1);
+    }
 
     #[test]
     fn a_device_has_one_holder() {

@@ -1,5 +1,6 @@
 //! The store's thread. It commits, mirrors each commit, and folds the write-ahead log into the store.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -7,10 +8,10 @@ use anyhow::{Result, anyhow};
 use crossbeam_channel::{Receiver, Sender, at, never, select};
 use rusqlite::{Connection, ErrorCode};
 
+use super::Mirror;
 use super::guard::{Guard, ReadAll};
 use super::schema::{BUSY_PATIENCE, KEEP_LOG};
-use super::tables::{self, Change, Contents};
-use super::{Durability, Mirror};
+use super::tables::{self, Change, Contents, Table};
 use crate::base::threads::tell;
 
 /// How long a change may stay only in the log. It is short, because SQLite treats a damaged or missing log as
@@ -18,7 +19,8 @@ use crate::base::threads::tell;
 const FOLD_DELAY: Duration = Duration::from_secs(1);
 
 pub enum Message {
-    Commit(Change, Durability, Option<Sender<Result<()>>>),
+    Commit(Change, Option<Sender<Result<()>>>),
+    Defer(Table, Vec<(String, Option<String>)>),
     Problem(Sender<Option<String>>),
     Ping(Sender<()>),
     Close(Sender<()>),
@@ -29,17 +31,12 @@ pub struct Owner {
     store: Connection,
     guard: Guard,
     mirror: Mirror,
-    /// The numbers of the latest commits of the store and of the mirror.
-    latest_commit: i64,
-    mirrored_commit: i64,
-    /// The changes between those two.
-    unmirrored: Vec<Change>,
-    /// Set while the log has changes that the store's own file lacks, or the mirror is behind.
+    /// The records for the next commit that succeeds, by table and name.
+    deferred: BTreeMap<Table, BTreeMap<String, Option<String>>>,
+    /// Set while there are changes that the store's own file lacks, or the mirror is behind.
     fold_due: Option<Instant>,
     /// Whether the latest commit has failed.
     is_failing: bool,
-    /// What the connection is set to.
-    durability: Durability,
 }
 
 impl Owner {
@@ -52,12 +49,9 @@ impl Owner {
             store,
             guard,
             mirror,
-            latest_commit,
-            mirrored_commit: latest_commit,
-            unmirrored: Vec::new(),
+            deferred: BTreeMap::new(),
             fold_due: Some(Instant::now() + FOLD_DELAY),
             is_failing: false,
-            durability: Durability::PowerLoss,
         })
     }
 
@@ -71,16 +65,18 @@ impl Owner {
                 }
             };
             match message {
-                Ok(Message::Commit(change, durability, Some(reply))) => {
-                    tell(&reply, self.commit(vec![change], durability))
-                }
-                Ok(Message::Commit(change, durability, None)) => {
+                Ok(Message::Commit(change, Some(reply))) => tell(&reply, self.commit(Some(change))),
+                Ok(Message::Commit(change, None)) => {
                     let was_failing = self.is_failing;
-                    if let Err(error) = self.commit(vec![change], durability)
+                    if let Err(error) = self.commit(Some(change))
                         && !was_failing
                     {
                         log::warn!("cannot store the list of resources: {error}");
                     }
+                }
+                Ok(Message::Defer(table, records)) => {
+                    self.deferred.entry(table).or_default().extend(records);
+                    self.fold_due.get_or_insert_with(|| Instant::now() + FOLD_DELAY);
                 }
                 Ok(Message::Problem(reply)) => tell(&reply, self.problem()),
                 Ok(Message::Ping(reply)) => tell(&reply, ()),
@@ -93,41 +89,28 @@ impl Owner {
         }
     }
 
-    fn commit(&mut self, changes: Vec<Change>, durability: Durability) -> Result<()> {
+    fn commit(&mut self, change: Option<Change>) -> Result<()> {
         self.is_failing = true;
         self.guard.check()?;
         self.fold_due.get_or_insert_with(|| Instant::now() + FOLD_DELAY);
+        let deferred = self
+            .deferred
+            .iter()
+            .map(|(table, records)| Change::Write(*table, records.clone().into_iter().collect()));
+        let changes: Vec<_> = deferred.chain(change).collect();
         let number = fastrand::i64(..);
-        let result = self
-            .set_durability(durability)
-            .and_then(|()| tables::commit(&self.store, &changes, number, self.mirrored_commit));
+        let result = tables::commit(&self.store, &changes, number);
         self.guard.note_own_write(result.is_ok().then_some(number));
         result.map_err(|cause| self.explain(&cause))?;
+        self.mirror.follow(&changes, number);
         self.is_failing = false;
-        self.latest_commit = number;
-        self.unmirrored.extend(changes);
-        // Nothing starts to run on the word of another commit, so the mirror can take those later.
-        if durability == Durability::PowerLoss {
-            self.update_mirror();
-        }
+        self.deferred.clear();
         Ok(())
     }
 
-    fn update_mirror(&mut self) {
-        if self.mirrored_commit != self.latest_commit {
-            self.mirror.follow(&std::mem::take(&mut self.unmirrored), self.latest_commit);
-            self.mirrored_commit = self.latest_commit;
-        }
-    }
-
-    fn set_durability(&mut self, durability: Durability) -> rusqlite::Result<()> {
-        if durability != self.durability {
-            // With a write-ahead log, NORMAL syncs only when the log is folded into the store.
-            let level = if durability == Durability::Crash { "NORMAL" } else { "FULL" };
-            self.store.pragma_update(None, "synchronous", level)?;
-            self.durability = durability;
-        }
-        Ok(())
+    /// Returns whether nothing is left deferred.
+    fn commit_deferred(&mut self) -> bool {
+        self.deferred.is_empty() || self.commit(None).is_ok()
     }
 
     fn explain(&self, cause: &rusqlite::Error) -> anyhow::Error {
@@ -141,20 +124,19 @@ impl Owner {
 
     fn problem(&mut self) -> Option<String> {
         // Only a commit shows whether the cause of a failure has passed.
-        let result =
-            if self.is_failing { self.commit(Vec::new(), Durability::PowerLoss) } else { self.guard.check() };
+        let result = if self.is_failing { self.commit(None) } else { self.guard.check() };
         result.err().map(|error| error.to_string()).or_else(|| self.mirror.problem())
     }
 
     /// Folds the log into the store. If a reader, such as a backup, or a full disk prevents that, it schedules
     /// a retry.
     fn fold(&mut self) {
-        self.update_mirror();
+        let is_committed = self.commit_deferred();
         let is_folded = self.guard.check().is_ok() && self.checkpoint().unwrap_or(false);
         if self.mirror.problem().is_some() && is_folded {
             self.mirror.rebuild(&Contents(&self.store));
         }
-        let is_done = is_folded && self.mirror.problem().is_none();
+        let is_done = is_committed && is_folded && self.mirror.problem().is_none();
         self.fold_due = (!is_done).then(|| Instant::now() + FOLD_DELAY);
     }
 
@@ -169,7 +151,7 @@ impl Owner {
     }
 
     fn close(mut self) {
-        self.update_mirror();
+        self.commit_deferred();
         // If the store's file was replaced or damaged, keep SQLite from folding the log into it on closing.
         if self.guard.check().is_err() {
             let _ = self.store.set_db_config(KEEP_LOG, true);

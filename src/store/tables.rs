@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use rusqlite::Connection;
 
 /// The tables that hold a JSON record under each name.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Table {
     Grants,
     Objects,
@@ -47,7 +47,7 @@ impl Contents<'_> {
         rows.query_map([], |row| row.try_into())?.collect()
     }
 
-    /// The random numbers of the latest commit and of the latest that the mirror had by then.
+    /// The random numbers of the latest commit and of the one before it.
     pub(super) fn commits(&self) -> rusqlite::Result<(i64, i64)> {
         self.0.query_row("SELECT latest, previous FROM commits", [], |row| row.try_into())
     }
@@ -71,18 +71,13 @@ pub enum Change {
     ForgetResource(String),
 }
 
-/// Makes the changes in one transaction, which gets this `number`. `mirrored` is the latest that the mirror has.
-pub(super) fn commit(
-    store: &Connection,
-    changes: &[Change],
-    number: i64,
-    mirrored: i64,
-) -> rusqlite::Result<()> {
+/// Makes the changes in one transaction, which gets this `number`.
+pub(super) fn commit(store: &Connection, changes: &[Change], number: i64) -> rusqlite::Result<()> {
     let transaction = store.unchecked_transaction()?;
     for change in changes {
         apply(store, change)?;
     }
-    store.prepare_cached("UPDATE commits SET latest = ?, previous = ?")?.execute([number, mirrored])?;
+    store.prepare_cached("UPDATE commits SET previous = latest, latest = ?")?.execute([number])?;
     transaction.commit()
 }
 

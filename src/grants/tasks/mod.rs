@@ -27,7 +27,7 @@ use crate::base::linux::acl::Guest;
 use crate::dra::Turn;
 use crate::hooks::blocking::Blockers;
 use crate::rpc::{Caller, Failure};
-use crate::store::{Durability, Store};
+use crate::store::{Store, Table};
 use crate::telemetry::events::GrantSummary;
 use crate::workloads::cdi::{Catalog, Hook, SpecDir};
 use crate::workloads::device_files::{Conflict, DeviceFiles, Giver};
@@ -313,18 +313,20 @@ impl Task {
         self.grant.parts.iter().try_for_each(|part| part.before_start(&self.plugins))
     }
 
-    /// Preparing resource claims begins with a commit of its own, which takes this one to the disk with it.
+    /// Preparing resource claims begins with a commit of its own, which can take this record with it.
     fn save_intent(&self) -> Result<()> {
-        let begins_with_claims = self.grant.parts.first().is_some_and(|part| part.claims().is_some());
-        self.store(&self.grant, if begins_with_claims { Durability::Crash } else { Durability::PowerLoss })
+        let grant = &self.grant;
+        let begins_with_claims = grant.parts.first().is_some_and(|part| part.claims().is_some());
+        if !begins_with_claims || !grant.holds().is_empty() {
+            return self.store(grant);
+        }
+        let record = serde_json::to_string(grant)?;
+        self.context.store.write_later(Table::Grants, vec![(grant.name.clone(), Some(record))]);
+        Ok(())
     }
 
-    fn store(&self, grant: &Grant, durability: Durability) -> Result<()> {
-        self.context.store.outlasting(durability).save_grant(
-            &grant.name,
-            serde_json::to_string(grant)?,
-            grant.holds(),
-        )
+    fn store(&self, grant: &Grant) -> Result<()> {
+        self.context.store.save_grant(&grant.name, serde_json::to_string(grant)?, grant.holds())
     }
 
     fn save(&mut self) -> Result<()> {
@@ -335,7 +337,7 @@ impl Task {
     fn commit(&mut self, change: impl FnOnce(&mut Grant)) -> Result<()> {
         let mut grant = self.grant.clone();
         change(&mut grant);
-        self.store(&grant, Durability::PowerLoss)?;
+        self.store(&grant)?;
         self.grant = grant;
         Ok(())
     }

@@ -134,7 +134,7 @@ impl Server {
             let word = outcome_word(write.as_ref());
             let (reply, outcome) = bounded(1);
             if let Some(write) = write {
-                tell(&self.owner, Message::Write(write, self.durability, reply));
+                tell(&self.owner, Message::Write(write, self.storing, reply));
             }
             sent.push((manifest, word, outcome));
         }

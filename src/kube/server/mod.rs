@@ -42,7 +42,7 @@ use super::publish::Notice;
 use super::{INVALID, Node};
 use crate::base::text::clipped;
 use crate::base::threads::{NoAnswer, Pool, Probe, Quota, Share, ask, spawn_named, tell};
-use crate::store::{Durability, Store};
+use crate::store::Store;
 use crate::views::ApiView;
 use kinds::DRA_GROUP;
 use owner::{Message, Owner, Report};
@@ -53,6 +53,7 @@ pub use kinds::Kind;
 pub use listener::{Listener, Port, kubeconfig_path};
 pub use manifests::Manifest;
 pub use object::Key;
+pub(super) use owner::Storing;
 pub use record::{Stored, keep_prepared_claims};
 pub use request::{BINARY, Reply, Request};
 pub use rules::CheckSelector;
@@ -79,7 +80,7 @@ pub struct Server {
     owner: Sender<Message>,
     shared: Arc<Shared>,
     /// Of the writes that are made through this handle.
-    durability: Durability,
+    storing: Storing,
 }
 
 struct Shared {
@@ -118,7 +119,7 @@ impl Server {
             watches: Quota::new(MAX_WATCHES),
             has_had_a_client: false.into(),
         };
-        let server = Self { owner: inbox, shared: shared.into(), durability: Durability::PowerLoss };
+        let server = Self { owner: inbox, shared: shared.into(), storing: Storing::AtOnce };
         for namespace in half_deleted {
             let for_task = server.clone();
             // If this fails, deleting the namespace again finishes the work.
@@ -127,8 +128,8 @@ impl Server {
         Ok(server)
     }
 
-    pub(super) fn outlasting(self, durability: Durability) -> Self {
-        Self { durability, ..self }
+    pub(super) fn storing(self, storing: Storing) -> Self {
+        Self { storing, ..self }
     }
 
     pub fn url(&self) -> &str {

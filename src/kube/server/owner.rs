@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
-use crossbeam_channel::{Receiver, Sender, never, select};
+use crossbeam_channel::{Receiver, Sender, bounded, never, select};
 use serde_json::Value;
 
 use super::Kind;
@@ -20,13 +20,22 @@ use super::watchers::{Subscription, Watchers};
 use crate::base::threads::tell;
 use crate::kube::publish::{Notice, Offer, labels_of};
 use crate::kube::{Labels, Membership};
-use crate::store::{Durability, Store, Table};
+use crate::store::{Store, Table};
 use crate::views::UnservedView;
+
+/// When a write is stored.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Storing {
+    /// Before it is seen or answered.
+    AtOnce,
+    /// As [`Store::write_later`] says.
+    Later,
+}
 
 /// Who waits for the outcome of a write.
 pub struct Client {
     reply: Sender<Outcome>,
-    durability: Durability,
+    storing: Storing,
 }
 
 pub enum Message {
@@ -36,7 +45,7 @@ pub enum Message {
     Watch(Selection, Option<u64>, Sender<Result<(Option<Page>, Subscription), Refusal>>),
     /// Sends a bookmark to the watcher of this ID.
     Bookmark(u64),
-    Write(Write, Durability, Sender<Outcome>),
+    Write(Write, Storing, Sender<Outcome>),
     /// Storage objects that the binder has stored or deleted.
     Copies(Vec<(Key, Option<Value>)>),
     /// Brings the Node up to date, and drops the sender once all that was sent before can be seen.
@@ -58,7 +67,7 @@ pub struct Owner {
     store: Store,
     /// Has the result of the commit that is in flight.
     commit: Receiver<anyhow::Result<()>>,
-    /// How many unanswered writes have to outlast a loss of power.
+    /// How many unanswered writes have to be stored at once.
     writes_for_the_disk: usize,
     node_name: Arc<str>,
     offer: Offer,
@@ -124,9 +133,9 @@ impl Owner {
             }
             Message::Watch(selection, from, reply) => tell(&reply, self.watch(selection, from)),
             Message::Bookmark(id) => self.watchers.send_bookmark(id, self.core.version()),
-            Message::Write(write, durability, reply) => {
-                self.writes_for_the_disk += usize::from(durability == Durability::PowerLoss);
-                self.core.push(Input::Write(Client { reply, durability }, write));
+            Message::Write(write, storing, reply) => {
+                self.writes_for_the_disk += usize::from(storing == Storing::AtOnce);
+                self.core.push(Input::Write(Client { reply, storing }, write));
             }
             Message::Copies(copies) => {
                 for (key, content) in copies {
@@ -206,26 +215,31 @@ impl Owner {
         }
     }
 
+    fn begin_commit(&mut self, records: Vec<(Key, Option<Arc<Object>>)>) {
+        let row = |(key, object): (Key, Option<Arc<Object>>)| {
+            (row_name(&key), object.map(|object| object.json.to_string()))
+        };
+        let rows = records.into_iter().map(row).collect();
+        if self.writes_for_the_disk > 0 {
+            self.commit = self.store.begin_write(Table::Api, rows);
+            return;
+        }
+        self.store.write_later(Table::Api, rows);
+        let (done, result) = bounded(1);
+        tell(&done, Ok(()));
+        self.commit = result;
+    }
+
     fn carry_out(&mut self, effects: Vec<Effect<Client>>) {
         for effect in effects {
             match effect {
-                Effect::Commit(records) => {
-                    let row = |(key, object): (Key, Option<Arc<Object>>)| {
-                        (row_name(&key), object.map(|object| object.json.to_string()))
-                    };
-                    let durability =
-                        if self.writes_for_the_disk > 0 { Durability::PowerLoss } else { Durability::Crash };
-                    self.commit = self
-                        .store
-                        .outlasting(durability)
-                        .begin_write(Table::Api, records.into_iter().map(row).collect());
-                }
+                Effect::Commit(records) => self.begin_commit(records),
                 Effect::Changed(change) => {
                     self.watchers.pass_on(&change);
                     self.follow_node(&change);
                 }
-                Effect::Answer(Client { reply, durability }, outcome) => {
-                    self.writes_for_the_disk -= usize::from(durability == Durability::PowerLoss);
+                Effect::Answer(Client { reply, storing }, outcome) => {
+                    self.writes_for_the_disk -= usize::from(storing == Storing::AtOnce);
                     // The client may have taken something of ours from the Node.
                     if matches!(&outcome, Outcome::Done(object) if object.key.kind == Kind::Node) {
                         self.is_node_outdated = true;

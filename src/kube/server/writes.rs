@@ -151,7 +151,7 @@ impl Server {
     /// since giving up would leave it unknown whether the write was made.
     pub(super) fn commit(&self, write: Write) -> Result<Option<Arc<Object>>, Refusal> {
         let (reply, outcome) = bounded(1);
-        tell(&self.owner, Message::Write(write, self.durability, reply));
+        tell(&self.owner, Message::Write(write, self.storing, reply));
         match outcome.recv().map_err(Refusal::internal)? {
             Outcome::Done(object) => Ok(Some(object)),
             Outcome::Outdated => Ok(None),
