@@ -108,6 +108,7 @@ pub struct Grants {
     cluster: Option<Cluster>,
     claims: Claims,
     events: Events,
+    daemon_user: User,
 }
 
 /// What the grants' owner takes from the rest of the daemon.
@@ -158,10 +159,11 @@ impl Grants {
         let claims = peers.claims.clone();
         claims.note_standing(config.standing_names());
         let events = peers.events.clone();
-        let mut owner = Owner::new(context.clone(), peers, inbox.clone())?;
+        let daemon_user = User::look_up(rustix::process::geteuid().as_raw());
+        let mut owner = Owner::new(context.clone(), peers, daemon_user.clone(), inbox.clone())?;
         owner.recover(stored, config)?;
         spawn_named("grants", move || owner.run(&messages)).context("cannot start the grants' thread")?;
-        Ok(Self { owner: inbox, context, cluster, claims, events })
+        Ok(Self { owner: inbox, context, cluster, claims, events, daemon_user })
     }
 
     /// Takes the standing grants and the control group from `config`. The work that follows may still be under
@@ -224,7 +226,7 @@ impl Grants {
         let command =
             if request.tied_to_caller { Some(follow(pid, Some(uid), "the command")?) } else { None };
         let name = request.name.clone();
-        let user = User::look_up(uid);
+        let user = if uid == self.daemon_user.uid { self.daemon_user.clone() } else { User::look_up(uid) };
         let wait = Duration::from_millis(request.wait_millis).min(LONGEST_WAIT);
         let call = |reply| AcquireCall { name, wants, user, caller, command, wait, arrived, reply };
         self.request(|reply| Message::Acquire(Box::new(call(reply))))

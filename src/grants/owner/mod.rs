@@ -104,9 +104,14 @@ pub struct Owner {
 }
 
 impl Owner {
-    pub fn new(context: Arc<TaskContext>, peers: Peers, inbox: Sender<Message>) -> io::Result<Self> {
+    pub fn new(
+        context: Arc<TaskContext>,
+        peers: Peers,
+        daemon_user: User,
+        inbox: Sender<Message>,
+    ) -> io::Result<Self> {
         let settings = Settings {
-            daemon_user: User::look_up(rustix::process::geteuid().as_raw()),
+            daemon_user,
             boot: context.boot.clone(),
             in_cluster: peers.storage.binder.is_in_cluster(),
             period: peers.period,
