@@ -20,6 +20,8 @@ use crate::rpc::protos::dra_health::HealthList;
 use crate::rpc::{Failure, StreamItem, Unacknowledged};
 use crate::views::ResourceView;
 
+type Allocated = Result<Vec<AllocationResult>, Refusal>;
+
 /// A task that needs exclusive use of some resource claims.
 pub struct Task {
     /// A task that is cancelled before its turn is dropped.
@@ -60,8 +62,8 @@ pub enum Message {
 
     // From the task that writes to resource claims. A number is a resource version.
     /// It allocates only if every watch is synced. Otherwise the answer names the kinds to list.
-    AllocateIfSynced(Plan, Sender<Result<Result<Vec<AllocationResult>, Refusal>, Vec<Kind>>>),
-    Allocate(Plan, Sender<Result<Vec<AllocationResult>, Refusal>>),
+    AllocateIfSynced(Plan, Sender<Result<Allocated, Vec<Kind>>>),
+    Allocate(Plan, Sender<Allocated>),
     Wait(Plan),
     /// Asks which other resource claim has one of these devices prepared.
     PreparedRival(ClaimKey, Vec<DeviceId>, Sender<Option<(ClaimKey, DeviceId)>>),
