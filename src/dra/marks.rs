@@ -36,6 +36,10 @@ pub struct PresentMarks {
 }
 
 impl PresentMarks {
+    pub fn are_for(&self, grant: &Consumer) -> bool {
+        self.reservations.contains(&grant.uid)
+    }
+
     /// `holders` are the UIDs of the grants that hold the resource claim.
     pub fn are_more_than_needed_by(&self, holders: &BTreeSet<String>) -> bool {
         !self.reservations.is_subset(holders) || (self.needs_a_holder && holders.is_empty())

@@ -70,19 +70,6 @@ impl Store {
         self.commit(Change::SaveGrant { name: name.to_owned(), record, holds })
     }
 
-    /// As [`Self::save_grant`], but runs `work` while the commit is under way. It returns both results.
-    pub fn save_grant_during<T>(
-        &self,
-        name: &str,
-        record: String,
-        holds: Vec<(String, String)>,
-        work: impl FnOnce() -> T,
-    ) -> (Result<()>, T) {
-        let result = self.begin(Change::SaveGrant { name: name.to_owned(), record, holds });
-        let done = work();
-        (await_commit(&result), done)
-    }
-
     pub fn delete_grant(&self, name: &str) -> Result<()> {
         self.write(Table::Grants, vec![(name.to_owned(), None)])
     }
@@ -116,8 +103,9 @@ impl Store {
         let _ = done.recv();
     }
 
+    /// Waits for the commit with no deadline, since giving up would leave it unknown whether the change was made.
     fn commit(&self, change: Change) -> Result<()> {
-        await_commit(&self.begin(change))
+        self.begin(change).recv().context("the daemon is stopping; try again once it has started")?
     }
 
     fn begin(&self, change: Change) -> Receiver<Result<()>> {
@@ -125,11 +113,6 @@ impl Store {
         tell(&self.0, Message::Commit(change, Some(reply)));
         result
     }
-}
-
-/// Waits with no deadline, since giving up would leave it unknown whether the change was made.
-fn await_commit(result: &Receiver<Result<()>>) -> Result<()> {
-    result.recv().context("the daemon is stopping; try again once it has started")?
 }
 
 #[cfg(test)]

@@ -154,14 +154,17 @@ fn accept_all(listener: &TcpListener, max_connections: usize, handler: &Handler)
     }
 }
 
-/// Closes the oldest connection that has never been busy, or else the oldest idle one. A well-behaved client
-/// finishes in milliseconds, or connects again.
+/// Closes the oldest idle connection. A well-behaved client finishes in milliseconds, or connects again.
+///
+/// A few connections that have never been busy are just new. Many are strangers', which must not push the others out.
 fn make_room(open: &mut VecDeque<Weak<Connection>>) {
-    let oldest_without = |flag: fn(&Connection) -> &AtomicBool| {
-        open.iter().position(|it| it.upgrade().is_none_or(|it| !flag(&it).load(SeqCst)))
+    let positions_without = |flag: fn(&Connection) -> &AtomicBool| {
+        let lacks_it = |position: &usize| open[*position].upgrade().is_none_or(|it| !flag(&it).load(SeqCst));
+        Vec::from_iter((0..open.len()).filter(lacks_it))
     };
-    let position = oldest_without(|it| &it.has_been_busy).or_else(|| oldest_without(|it| &it.is_busy));
-    if let Some(oldest) = position.and_then(|position| open.remove(position)?.upgrade()) {
+    let unused = positions_without(|it| &it.has_been_busy);
+    let closable = if unused.len() > open.len() / 8 { unused } else { positions_without(|it| &it.is_busy) };
+    if let Some(oldest) = closable.first().and_then(|position| open.remove(*position)?.upgrade()) {
         let _ = oldest.stream.shutdown(Shutdown::Both);
     }
 }
@@ -210,4 +213,25 @@ fn serve_page(connection: &Connection, pages: impl Fn(&str) -> Response) -> io::
     };
     client.deadline = began + LONGEST_PAGE;
     response.write(client, "Allow: GET, HEAD\r\nConnection: close\r\n", wants_body)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn room_is_made_at_the_cost_of_strangers_only_if_they_are_many() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        for (unused, closed) in [(0, 0), (2, 0), (3, 13), (16, 0)] {
+            let connect = |position| {
+                let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+                let has_been_busy = (position < 16 - unused).into();
+                Arc::new(Connection { stream, is_busy: false.into(), has_been_busy })
+            };
+            let all = Vec::from_iter((0..16).map(connect));
+            let mut open = all.iter().map(Arc::downgrade).collect();
+            make_room(&mut open);
+            assert_eq!(all.iter().position(|it| Arc::weak_count(it) == 0), Some(closed), "{unused}");
+        }
+    }
 }

@@ -11,6 +11,7 @@ use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
 use super::progress::{FreshList, Progress, Verdict};
 use super::watched::{KnownClaim, WatchedClaim};
 use crate::dra::allocation::Allocator;
+use crate::dra::marks::PresentMarks;
 use crate::dra::{ClaimKey, DeviceId, Reserved};
 use crate::kube::Change;
 
@@ -50,17 +51,26 @@ impl KnownClaims {
         self.prepared.values().filter(|claim| !self.is_allocated(claim))
     }
 
-    /// Returns another resource claim that has one of the `devices` prepared here, with that device.
-    pub fn prepared_rival(&self, key: &ClaimKey, devices: &[DeviceId]) -> Option<(ClaimKey, DeviceId)> {
+    /// Returns another resource claim that uses one of the `devices` here, with that device. It does so if it is
+    /// prepared, or if `is_reserved` says that a grant is about to have it prepared.
+    pub fn rival(
+        &self,
+        key: &ClaimKey,
+        devices: &[DeviceId],
+        is_reserved: impl Fn(&ClaimKey, &PresentMarks) -> bool,
+    ) -> Option<(ClaimKey, DeviceId)> {
         // It keeps what it has, whatever has been written since.
         if self.prepared.contains_key(key) {
             return None;
         }
-        self.prepared.values().find_map(|rival| {
-            let administered = self.claims.get(&rival.key).map_or(&[][..], |known| &known.administered);
-            let device =
-                rival.devices.iter().find(|id| devices.contains(id) && !administered.contains(id))?;
-            Some((rival.key.clone(), device.clone()))
+        let prepared = self.prepared.values().map(|claim| (&claim.key, &*claim.devices));
+        let reserved = self.claims.iter().filter(|(other, known)| {
+            *other != key && known.marks.as_ref().is_some_and(|marks| is_reserved(other, marks))
+        });
+        prepared.chain(reserved.map(|(other, known)| (other, &*known.devices))).find_map(|(rival, used)| {
+            let administered = self.claims.get(rival).map_or(&[][..], |known| &known.administered);
+            let device = used.iter().find(|id| devices.contains(id) && !administered.contains(id))?;
+            Some((rival.clone(), device.clone()))
         })
     }
 

@@ -11,7 +11,7 @@ use crate::base::queues::WorkQueue;
 use crate::base::threads::{Backoff, Cancel, tell};
 use crate::dra::reservation::Reservation;
 use crate::dra::writer::Writer;
-use crate::dra::{Booking, ClaimKey, Consumer, NO_CLUSTER, Order, ReserveError};
+use crate::dra::{Booking, ClaimKey, Consumer, DeviceId, NO_CLUSTER, Order, ReserveError};
 use crate::kube::{ApiError, Node};
 use crate::rpc::Failure;
 
@@ -93,6 +93,11 @@ impl Owner {
             made
         };
         self.writer.run(make, move |made| tell(&reply, made.map_err(Failure::unknown)));
+    }
+
+    pub(super) fn rival(&self, claim: &ClaimKey, devices: &[DeviceId]) -> Option<(ClaimKey, DeviceId)> {
+        self.claims
+            .rival(claim, devices, |other, marks| self.holds.of(other).any(|grant| marks.are_for(grant)))
     }
 
     pub(super) fn note_all_holds(&mut self) {

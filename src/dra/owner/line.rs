@@ -51,6 +51,8 @@ pub struct Line {
 
 impl Owner {
     pub(super) fn allocate(&mut self, plan: Plan) -> Result<Vec<AllocationResult>, Refusal> {
+        // A task that has given up may have left its question, whose answer would end this allocation's check.
+        self.confirmation = None;
         let claims = &plan.waiter.claims;
         let answer = self.allocator.allocate(&Vec::from_iter(claims), plan.turn.place);
         match &answer {

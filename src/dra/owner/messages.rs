@@ -65,8 +65,8 @@ pub enum Message {
     AllocateIfSynced(Plan, Sender<Result<Allocated, Vec<Kind>>>),
     Allocate(Plan, Sender<Allocated>),
     Wait(Plan),
-    /// Asks which other resource claim has one of these devices prepared.
-    PreparedRival(ClaimKey, Vec<DeviceId>, Sender<Option<(ClaimKey, DeviceId)>>),
+    /// Asks which other resource claim uses one of these devices here.
+    Rival(ClaimKey, Vec<DeviceId>, Sender<Option<(ClaimKey, DeviceId)>>),
     FollowTemplates,
     Answered(Box<WatchedClaim>),
     Deleted(ClaimKey, u64),

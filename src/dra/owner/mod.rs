@@ -164,9 +164,7 @@ impl Owner {
                 tell(&reply, if unsynced.is_empty() { Ok(self.allocate(plan)) } else { Err(unsynced) });
             }
             Message::Allocate(plan, reply) => tell(&reply, self.allocate(plan)),
-            Message::PreparedRival(claim, devices, reply) => {
-                tell(&reply, self.claims.prepared_rival(&claim, &devices))
-            }
+            Message::Rival(claim, devices, reply) => tell(&reply, self.rival(&claim, &devices)),
             Message::Wait(plan) => self.join_line(plan),
             Message::FollowTemplates => self.follow_templates(),
             Message::Answered(claim) => self.claims.take_answer(*claim, &mut self.allocator),

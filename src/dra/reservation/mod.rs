@@ -144,7 +144,7 @@ impl Reservation {
         let results = allocation.devices.results.iter();
         let whole = results.filter(|result| result.share_id.is_none() && result.admin_access != Some(true));
         let devices = whole.map(DeviceId::of).collect();
-        let rival = self.writer.owner.ask(|reply| Message::PreparedRival(key.clone(), devices, reply))?;
+        let rival = self.writer.owner.ask(|reply| Message::Rival(key.clone(), devices, reply))?;
         let Some((rival, device)) = rival else { return Ok(()) };
         let reason = format!(
             "the resourceclaim {key} is allocated {device}, which the resourceclaim {rival} still uses; release that \

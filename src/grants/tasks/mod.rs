@@ -164,26 +164,9 @@ impl Task {
             self.before_start()?;
             self.begin_job(command)?;
         }
+        self.publish(draft)?;
         ensure!(!caller.is_some_and(Caller::has_gone), "its client has gone");
-        self.finish_acquiring(draft)
-    }
-
-    /// Writes the spec while the disk takes the record. Their order does not matter, since each start of the daemon
-    /// writes the specs of the held grants again, and removes all others.
-    fn finish_acquiring(&mut self, draft: Draft) -> Result<()> {
-        let held = Grant { phase: Phase::Held, ..self.grant.clone() };
-        let store = self.context.store.clone();
-        let record = serde_json::to_string(&held)?;
-        let (stored, published) =
-            store.save_grant_during(&held.name, record, held.holds(), || self.publish(draft));
-        stored?;
-        if published.is_err() {
-            // The grant is about to be undone, so a restart must not take it for held.
-            self.save()?;
-            return published;
-        }
-        self.grant = held;
-        Ok(())
+        self.commit(|grant| grant.phase = Phase::Held)
     }
 
     /// Finds the devices behind a conflict, so that the request can be met with others.

@@ -8,6 +8,7 @@ use super::Task;
 use crate::grants::core::Release;
 use crate::grants::parts::UndoOptions;
 use crate::grants::record::{Grant, Phase};
+use crate::store::Table;
 
 impl Task {
     /// Nothing is freed while a process runs with the grant. With `force`, such processes are killed first. With
@@ -94,11 +95,13 @@ impl Task {
             let drop_claims = |grant: &mut Grant| grant.parts.retain(|part| part.devices().is_some());
             return if self.grant.needs_drivers() { self.commit(drop_claims) } else { Ok(()) };
         }
-        let deleted = self.context.store.delete_grant(&self.grant.name);
-        // The error is ignored for an intent, which holds no device in the store and is safe to undo twice. So a
-        // full disk leaves nothing reserved.
-        if self.grant.phase != Phase::Acquiring {
-            deleted?;
+        if let Err(error) = self.context.store.delete_grant(&self.grant.name) {
+            if self.grant.phase != Phase::Acquiring {
+                return Err(error);
+            }
+            // An intent holds no device in the store, and is safe to undo twice. So a full disk leaves nothing
+            // reserved, and the record goes once there is space.
+            self.context.store.write_later(Table::Grants, vec![(self.grant.name.clone(), None)]);
         }
         self.is_gone = true;
         Ok(())

@@ -4,6 +4,8 @@
 //! and goes with its last object.
 
 use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
@@ -22,12 +24,16 @@ use crate::kube::{items, now};
 
 /// Past this number, the Events that were written longest ago are deleted.
 const MAX_EVENTS: usize = 1000;
+/// `kubectl delete -f` deletes a file's namespace first, and fails if the objects that follow are gone already.
+const NAMESPACE_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Options {
     /// The `uid` and the `resourceVersion` that the object must have.
     preconditions: Value,
     is_dry_run: bool,
+    /// Whether a namespace is emptied only after [`NAMESPACE_GRACE`].
+    is_patient: bool,
 }
 
 pub struct Deleted {
@@ -46,13 +52,14 @@ impl Options {
         remove_fields(&mut given, &TYPE_FIELDS);
         let mut options = canonical(given, &messages::DELETE_OPTIONS)?.object;
         let is_dry_run = request.is_dry_run()? || !items(&options["dryRun"]).is_empty();
-        Ok(Self { preconditions: options["preconditions"].take(), is_dry_run })
+        Ok(Self { preconditions: options["preconditions"].take(), is_dry_run, is_patient: false })
     }
 }
 
 impl Server {
     pub(super) fn delete(&self, request: &Request, target: &Target) -> Result<Reply, Refusal> {
-        let Deleted { object, is_gone } = self.delete_object(&target.key(), &Options::read(request)?)?;
+        let options = Options { is_patient: true, ..Options::read(request)? };
+        let Deleted { object, is_gone } = self.delete_object(&target.key(), &options)?;
         if !is_gone || target.kind.returns_deleted_object() {
             return Ok(Reply::json(200, object.typed_json(&target.api_version)));
         }
@@ -80,7 +87,12 @@ impl Server {
         }
         let deleted = in_rounds(key, || self.try_to_delete(self.require(key)?, options))?;
         if key.kind == Kind::Namespace && !options.is_dry_run {
-            self.empty_namespace(key.name())?;
+            if options.is_patient {
+                self.remove_namespace_if_done(key.name())?;
+                self.empty_namespace_later(key.name().to_owned());
+            } else {
+                self.empty_namespace(key.name())?;
+            }
         }
         Ok(deleted)
     }
@@ -148,9 +160,25 @@ impl Server {
         Ok(is_removed)
     }
 
+    /// If this fails, deleting the namespace again finishes the work.
+    pub(super) fn empty_namespace_later(&self, name: String) {
+        let server = self.clone();
+        let due = Instant::now() + NAMESPACE_GRACE;
+        let empty = move || {
+            thread::sleep(due.saturating_duration_since(Instant::now()));
+            server.empty_namespace(&name)
+        };
+        self.shared.namespace_emptier.run(empty, drop);
+    }
+
     /// Finishes the deletion of a namespace that is marked, as far as finalizers allow.
-    pub(super) fn empty_namespace(&self, name: &str) -> Result<(), Refusal> {
-        self.delete_each(&self.contents_of(name, 0)?, &Options::default())?;
+    fn empty_namespace(&self, name: &str) -> Result<(), Refusal> {
+        let contents = self.contents_of(name, 0)?;
+        // It may have gone, and have been made anew.
+        if self.find(&Key::of_namespace(name))?.is_none_or(|namespace| !namespace.is_being_deleted) {
+            return Ok(());
+        }
+        self.delete_each(&contents, &Options::default())?;
         self.remove_namespace_if_done(name)
     }
 

@@ -11,6 +11,7 @@ mod discovery;
 mod error;
 mod identity;
 mod kinds;
+mod last_seen;
 mod listener;
 mod manifests;
 mod node;
@@ -90,6 +91,7 @@ struct Shared {
     /// A bit for each storage kind of which the server has copies.
     followed_kinds: AtomicU32,
     storage_writer: Pool,
+    namespace_emptier: Pool,
     check_selector: CheckSelector,
     watches: Quota,
     has_had_a_client: AtomicBool,
@@ -115,15 +117,14 @@ impl Server {
             storage: peers.storage,
             followed_kinds: AtomicU32::default(),
             storage_writer: Pool::new("api-pool", 1),
+            namespace_emptier: Pool::new("api-pool", 1),
             check_selector: peers.check_selector,
             watches: Quota::new(MAX_WATCHES),
             has_had_a_client: false.into(),
         };
         let server = Self { owner: inbox, shared: shared.into(), storing: Storing::AtOnce };
         for namespace in half_deleted {
-            let for_task = server.clone();
-            // If this fails, deleting the namespace again finishes the work.
-            server.shared.storage_writer.run(move || for_task.empty_namespace(&namespace), drop);
+            server.empty_namespace_later(namespace);
         }
         Ok(server)
     }

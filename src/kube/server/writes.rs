@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::body::{self, Submitted};
 use super::core::{Outcome, Write};
 use super::error::Refusal;
+use super::last_seen::{last_seen, note_seen};
 use super::object::{Key, Object, remove_fields};
 use super::owner::Message;
 use super::patch::Patch;
@@ -111,27 +112,42 @@ impl Server {
         change: impl Fn(&Value) -> Result<Submitted, Refusal>,
     ) -> Result<Written, Refusal> {
         let key = target.key();
-        in_rounds(&key, || {
-            let stored = self.require(&key)?;
-            let old = stored.content();
-            let Submitted { content: mut new, warnings } = change(&old)?;
-            let namespace = || self.find(&Key::of_namespace(key.namespace())).ok().flatten();
-            rules::prepare_change(&key, &old, &mut new, target.is_status, &self.context(&namespace))?;
-            if new == old {
-                return Ok(Some(Written { object: stored, is_new: false, warnings }));
-            }
-            let written = if stored.is_being_deleted && self.may_go(&key, &new)? {
-                let last = Arc::new(Object::new(key.kind, new, stored.version));
-                let is_removed = is_dry_run || self.remove(&stored)?;
-                is_removed.then(|| Written { object: last, is_new: false, warnings: Vec::new() })
-            } else {
-                self.put(
-                    Write { key: key.clone(), based_on: Some(stored.version), content: Some(new) },
-                    is_dry_run,
-                )?
-            };
-            Ok(written.map(|written| Written { warnings: [warnings, written.warnings].concat(), ..written }))
-        })
+        let attempt = |stored| self.change_stored(stored, target, is_dry_run, &change);
+        // A client often changes what it has just read or written. A commit proves that the object is still so, and
+        // any other outcome is checked with a fresh read.
+        if let Some(seen) = last_seen(&key).filter(|_| !is_dry_run && !key.kind.is_storage())
+            && let Ok(Some(written)) = attempt(seen.clone())
+            && !Arc::ptr_eq(&written.object, &seen)
+        {
+            return Ok(written);
+        }
+        in_rounds(&key, || attempt(self.require(&key)?))
+    }
+
+    /// Returns `None` if the object is no longer as `stored`.
+    fn change_stored(
+        &self,
+        stored: Arc<Object>,
+        target: &Target,
+        is_dry_run: bool,
+        change: impl Fn(&Value) -> Result<Submitted, Refusal>,
+    ) -> Result<Option<Written>, Refusal> {
+        let key = target.key();
+        let old = stored.content();
+        let Submitted { content: mut new, warnings } = change(&old)?;
+        let namespace = || self.find(&Key::of_namespace(key.namespace())).ok().flatten();
+        rules::prepare_change(&key, &old, &mut new, target.is_status, &self.context(&namespace))?;
+        if new == old {
+            return Ok(Some(Written { object: stored, is_new: false, warnings }));
+        }
+        let written = if stored.is_being_deleted && self.may_go(&key, &new)? {
+            let last = Arc::new(Object::new(key.kind, new, stored.version));
+            let is_removed = is_dry_run || self.remove(&stored)?;
+            is_removed.then(|| Written { object: last, is_new: false, warnings: Vec::new() })
+        } else {
+            self.put(Write { key, based_on: Some(stored.version), content: Some(new) }, is_dry_run)?
+        };
+        Ok(written.map(|written| Written { warnings: [warnings, written.warnings].concat(), ..written }))
     }
 
     /// Returns `None` if the object has changed meanwhile.
@@ -153,7 +169,10 @@ impl Server {
         let (reply, outcome) = bounded(1);
         tell(&self.owner, Message::Write(write, self.storing, reply));
         match outcome.recv().map_err(Refusal::internal)? {
-            Outcome::Done(object) => Ok(Some(object)),
+            Outcome::Done(object) => {
+                note_seen(&object);
+                Ok(Some(object))
+            }
             Outcome::Outdated => Ok(None),
             Outcome::Refused(refusal) => Err(refusal),
         }

@@ -106,7 +106,8 @@ fn a_namespace_takes_its_objects_along_except_volume_claims_and_secrets() {
     assert_eq!(api.send("POST", maps, &config_map("late", "")).0, 403);
     host.start();
     let api = host.api();
-    assert!(api.get(&format!("{maps}/plain")).is_null() && api.get(team).is_object());
+    until(|| api.get(&format!("{maps}/plain")).is_null());
+    assert!(api.get(team).is_object());
     api.patch(&format!("{maps}/held"), json!({ "metadata": { "finalizers": null } }));
     until(|| api.get(team).is_null());
     assert_eq!((host.get("pvc").len(), host.get("secret").len()), (1, 1));
@@ -132,4 +133,25 @@ fn the_node_shows_what_plugins_offer_and_keeps_what_clients_add() {
     );
     host.start_with(&["--node-name=n2"]);
     assert_eq!(items(&host.api().get("/api/v1/nodes")["items"]).len(), 1);
+}
+
+#[test]
+fn a_namespace_that_is_made_anew_loses_nothing_to_the_deletion_of_the_old_one() {
+    let host = Host::running(&[]);
+    let api = host.api();
+    let create = |name: &str| {
+        api.create("/api/v1/namespaces", &json!({ "metadata": { "name": name } }));
+        api.create(&format!("/api/v1/namespaces/{name}/configmaps"), &config_map("a", ""));
+    };
+    let is_gone = |path: &str| api.get(&format!("/api/v1/namespaces/{path}")).is_null();
+    create("team");
+    api.delete("/api/v1/namespaces/team");
+    api.send("DELETE", "/api/v1/namespaces/team/configmaps/a", &Value::Null);
+    until(|| is_gone("team"));
+    create("team");
+    // Namespaces are emptied in order, so the first has had its turn once the second is gone.
+    create("later");
+    api.delete("/api/v1/namespaces/later");
+    until(|| is_gone("later"));
+    assert!(!is_gone("team/configmaps/a"));
 }

@@ -8,6 +8,13 @@ fn back_up(host: &Host) -> String {
     file
 }
 
+fn allocate_by_hand(machine: &Machine, claim: &str, device: &str) {
+    machine.api.create(CLAIMS, &resource_claim(claim, json!({})));
+    let results = json!([{ "request": "r", "driver": DRA, "pool": POOL, "device": device }]);
+    let status = json!({ "status": { "allocation": { "devices": { "results": results } } } });
+    machine.api.patch(&format!("{CLAIMS}/{claim}/status"), status);
+}
+
 #[test]
 fn a_restore_keeps_the_claims_that_are_prepared_and_frees_those_that_were() {
     let mut machine = Machine::start(&[]);
@@ -30,10 +37,7 @@ fn a_restore_keeps_the_claims_that_are_prepared_and_frees_those_that_were() {
 fn an_allocation_is_not_used_while_another_claim_has_its_device_prepared() {
     let machine = Machine::start(&[]);
     assert_eq!(machine.acquire("first", &["--device=gpu"]), ["g0"]);
-    machine.api.create(CLAIMS, &resource_claim("stale", json!({})));
-    let results = json!([{ "request": "r", "driver": DRA, "pool": POOL, "device": "g0" }]);
-    let status = json!({ "status": { "allocation": { "devices": { "results": results } } } });
-    machine.api.patch(&format!("{CLAIMS}/stale/status"), status);
+    allocate_by_hand(&machine, "stale", "g0");
 
     machine
         .host
@@ -76,4 +80,18 @@ fn the_node_keeps_its_name_while_grants_hold_claims() {
     machine.holds_nothing();
     machine.host.start_with(&["--node-name=n2"]);
     assert_eq!(machine.host.json(&["status"])["api"]["node"], "n2");
+}
+
+#[test]
+fn an_allocation_is_not_used_while_another_claim_with_its_device_is_being_prepared() {
+    let machine = Machine::start(&[]);
+    for name in ["a", "b"] {
+        allocate_by_hand(&machine, name, "g0");
+    }
+    machine.plugin.hang();
+    let _first = machine.host.spawn(&["acquire", "first", "--claim=a"]);
+    machine.plugin.await_call("prepare a");
+    machine.host.cli(&["acquire", "second", "--claim=b"]).fails(1, &["default/a still uses"]);
+    machine.plugin.mend();
+    assert_eq!(granted(&machine.host.grant_is("first", "Ready")), ["g0"]);
 }

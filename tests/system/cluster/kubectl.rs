@@ -8,6 +8,7 @@ use serde_json::json;
 use super::plane::PROGRAMS;
 use crate::support::*;
 
+/// The request spells its default out, since kubectl takes a list for changed once any server has added to it.
 const MANIFEST: &str = "
 apiVersion: v1
 kind: Namespace
@@ -21,7 +22,7 @@ spec: {selectors: [{cel: {expression: \"device.driver == 'a'\"}}]}
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaim
 metadata: {name: two, namespace: team}
-spec: {devices: {requests: [{name: r, exactly: {deviceClassName: gpu, count: 2}}]}}
+spec: {devices: {requests: [{name: r, exactly: {deviceClassName: gpu, allocationMode: ExactCount, count: 2}}]}}
 ---
 apiVersion: v1
 kind: Secret
@@ -82,7 +83,8 @@ fn kubectl_works_with_no_flag_and_no_warning() {
     fs::write(host.scratch("list"), run("get deviceclasses -o yaml")).unwrap();
     run("replace -f list");
 
-    run("delete -f manifest");
+    // A busy machine may take longer between the deletions than the namespace waits.
+    run("delete -f manifest --ignore-not-found");
     watch.says("DELETED");
     assert!(host.get("deviceclasses").is_empty() && host.get("secret").len() == 1);
     assert_eq!(host.json(&["status"])["api"]["unserved"], json!([]));

@@ -121,12 +121,22 @@ fn check_device_statuses(statuses: &Part, allocation: &Value) {
             let name = condition.field("type");
             name.check_label_key(name.text());
             condition.field("status").check_one_of(&["True", "False", "Unknown"]);
-            condition.field("reason").is_given();
+            check_reason(&condition.field("reason"));
             condition.field("lastTransitionTime").is_given();
         }
         let data = status.field("data");
         if data.is_set() {
             check_json(&data);
         }
+    }
+}
+
+fn check_reason(reason: &Part) {
+    let text = reason.text();
+    let is_word = text.starts_with(|first: char| first.is_ascii_alphabetic())
+        && text.chars().all(|it| it.is_ascii_alphanumeric() || "_,:".contains(it))
+        && !text.ends_with([',', ':']);
+    if reason.is_given() && !is_word {
+        reason.invalid("it is not one word, such as DeviceReady; make it one");
     }
 }

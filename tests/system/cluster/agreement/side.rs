@@ -43,6 +43,9 @@ impl Side {
         let query = request.query.iter().map(|(name, value)| (name, value.replace(NEXT_PAGE, token)));
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
         let uri = format!("{}?{query}", request.path);
+        let is_change = ["PUT", "PATCH"].contains(&request.method);
+        let earlier =
+            is_change.then(|| self.api.send("GET", &request.path, &Value::Null)).filter(|it| it.0 == 200);
         let (code, mut body) =
             self.api.raw(request.method, &uri, request.content_type, &self.filled_in(request));
         if code >= 300 {
@@ -70,7 +73,10 @@ impl Side {
             } else {
                 request.path.clone()
             };
-            self.note_shown(path.trim_end_matches("/status"), &body);
+            self.shown.insert(path.trim_end_matches("/status").to_owned(), body.clone());
+            if let Some((_, earlier)) = earlier {
+                self.note_change(&earlier, &body);
+            }
         }
         if request.method == "DELETE" || is_dry_run {
             // The real server gives a version that depends on its storage, and a dry run has none that counts.
@@ -81,16 +87,16 @@ impl Side {
     }
 
     /// Only the real server records who has set which field, and a change to that is a new version there.
-    fn note_shown(&mut self, path: &str, object: &Value) {
-        let Some(mut earlier) = self.shown.insert(path.to_owned(), object.clone()) else { return };
-        let metadata = &object["metadata"];
-        let earlier_version = version_of(&earlier).to_owned();
-        if earlier["metadata"]["managedFields"] == metadata["managedFields"] {
-            return;
-        }
-        earlier["metadata"]["managedFields"] = metadata["managedFields"].clone();
-        earlier["metadata"]["resourceVersion"] = metadata["resourceVersion"].clone();
-        if earlier == *object {
+    fn note_change(&mut self, earlier: &Value, object: &Value) {
+        let bare = |object: &Value| {
+            let mut object = object.clone();
+            object["metadata"]["managedFields"] = Value::Null;
+            object["metadata"]["resourceVersion"] = Value::Null;
+            object
+        };
+        let has_other_managers = earlier["metadata"]["managedFields"] != object["metadata"]["managedFields"];
+        if has_other_managers && bare(earlier) == bare(object) {
+            let earlier_version = version_of(earlier).to_owned();
             let first = self.same_versions.get(&earlier_version).cloned().unwrap_or(earlier_version);
             self.same_versions.insert(version_of(object).to_owned(), first);
         }
