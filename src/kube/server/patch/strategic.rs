@@ -83,6 +83,10 @@ fn merged_list(
     let deleted = directives.into_iter().chain(items(&patch[format!("{DELETE_FROM}{name}")]));
     let deleted: HashSet<_> = deleted.map(identity).collect();
     let kept: Vec<_> = old.iter().filter(|item| !is_replaced && !deleted.contains(&identity(item))).collect();
+    // Only a merge removes the duplicates that a list has.
+    if changes.is_empty() && patch[format!("{ORDER_OF}{name}")].is_null() {
+        return Ok(kept.into_iter().cloned().collect());
+    }
 
     let mut merged: HashMap<_, _> = kept.iter().map(|item| (identity(item), (*item).clone())).collect();
     for change in &changes {

@@ -8,7 +8,6 @@ use super::Context;
 use super::claims::{MAX_ITEMS, check_admin_access, check_reference, check_references, request_names};
 use super::devices::{
     check_binding_conditions, check_config, check_driver, check_json, check_node_selector, check_pool,
-    check_tolerations,
 };
 use super::part::Part;
 use crate::kube::items;
@@ -53,7 +52,6 @@ fn check_allocation(allocation: &Part, requests: &HashSet<String>, context: &Con
         check_reference(&result.field("request"), requests);
         check_device_id(&result);
         check_admin_access(&result.field("adminAccess"), context);
-        check_tolerations(&result.field("tolerations"));
         check_binding_conditions(&result);
         let share = result.field("shareID");
         if share.is_set()
