@@ -60,7 +60,7 @@ fn the_built_in_api_answers_as_a_real_server_does() {
 
     let mut counts = BTreeMap::<_, usize>::new();
     let mut differences = Vec::new();
-    for _ in 0..setting("NODEPLUG_AGREEMENT_STEPS", 3000) {
+    for _ in 0..setting("NODEPLUG_AGREEMENT_STEPS", 5000) {
         let request = Request::random(&mut random, &sides[0]);
         let [real, ours] = sides.each_mut().map(|side| side.send(&request));
         *counts.entry(format!("{} {}", request.method, real["code"])).or_default() += 1;
@@ -79,12 +79,14 @@ fn the_built_in_api_answers_as_a_real_server_does() {
     sides.iter_mut().for_each(Side::end_watches);
     let mut events = 0;
     for (real, ours) in real_watches.into_iter().zip(our_watches) {
+        let path = real.path.clone();
         let real = sides[0].events_of(real);
         let ours = sides[1].events_of(ours);
         for (position, (real, ours)) in real.iter().zip(&ours).enumerate() {
-            assert_eq!(ours, real, "event {position}");
+            assert_eq!(ours, real, "event {position} of {path}");
         }
-        assert!(real.len() == ours.len() && !real.is_empty());
+        assert_eq!(ours.len(), real.len(), "the number of events of {path}");
+        assert!(!real.is_empty(), "no request has caused an event of {path}");
         events += real.len();
     }
     println!("{counts:?}, and {events} events");

@@ -25,7 +25,11 @@ pub struct Side {
     same_versions: HashMap<String, String>,
 }
 
-pub type Watch = JoinHandle<Vec<Value>>;
+pub struct Watch {
+    /// With its query.
+    pub path: String,
+    events: JoinHandle<Vec<Value>>,
+}
 
 impl Side {
     pub fn new(api: ApiClient) -> Self {
@@ -152,9 +156,9 @@ impl Side {
         let path = kind.path(Some(NAMESPACES[0]));
         let version = self.api.get(&path)["metadata"]["resourceVersion"].as_str().unwrap().to_owned();
         ["", "tier%3Dx"].map(|selector| {
-            let events =
-                self.api.watch(&format!("{path}?resourceVersion={version}&labelSelector={selector}"));
-            thread::spawn(|| events.take_while(|event| event["object"]["metadata"]["name"] != LAST).collect())
+            let path = format!("{path}?resourceVersion={version}&labelSelector={selector}");
+            let events = self.api.watch(&path).take_while(|it| it["object"]["metadata"]["name"] != LAST);
+            Watch { path, events: thread::spawn(|| events.collect()) }
         })
     }
 
@@ -167,7 +171,7 @@ impl Side {
     }
 
     pub fn events_of(&mut self, watch: Watch) -> Vec<Value> {
-        let mut events = watch.join().unwrap();
+        let mut events = watch.events.join().unwrap();
         events.retain(|event| !self.same_versions.contains_key(version_of(&event["object"])));
         events.iter_mut().for_each(|event| self.reduce(event));
         events
