@@ -57,6 +57,10 @@ pub fn maker_of(json: &str, key: &ClaimKey) -> serde_json::Result<Option<String>
         annotations: Option<BTreeMap<String, String>>,
     }
 
+    // Most resource claims are spared a second parse.
+    if !json.contains(GENERATED) {
+        return Ok(None);
+    }
     let annotations = serde_json::from_str::<Object>(json)?.metadata.annotations.unwrap_or_default();
     let key = key.to_string();
     let mut naming_it = annotations.iter().filter(|(_, value)| **value == key);

@@ -13,13 +13,13 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Sender, after, bounded, select};
 use futures_channel::oneshot;
 use futures_util::{StreamExt, TryStreamExt};
-use grpcio::{CallOption, ChannelBuilder, ClientSStreamReceiver, MethodType};
+use grpcio::{CallOption, ClientSStreamReceiver, MethodType};
 use protobuf::Message;
 use protobuf::well_known_types::empty::Empty;
 use rustix::event::epoll::EventFlags;
 
 use super::trace::{self, Body, Entry};
-use super::{CallError, Code, ConnectError, Method, Peer, SocketFile, decode, environment};
+use super::{CallError, Code, ConnectError, Method, Peer, SocketFile, channel_settings, decode};
 use crate::base::threads::{Cancel, note_hand_off, when_ready};
 use crate::telemetry::metrics::{self, Exchange, Sample, SlowCall};
 
@@ -82,12 +82,9 @@ impl Connection {
         let failed = |cause| ConnectError::new(file.path(), cause);
         let peer = Peer::of(&stream).map_err(failed)?;
         let descriptor = stream.try_clone().map_err(failed)?.into_raw_fd();
-        let builder = ChannelBuilder::new(environment())
+        let builder = channel_settings()
             // Servers built on tonic reset streams whose authority is a path.
             .default_authority("localhost")
-            // The next two features cost each connection memory or timers, and are of no use on a Unix socket.
-            .http2_bdp_probe(false)
-            .raw_cfg_int(c"grpc.enable_channelz".into(), 0)
             .max_receive_message_len(max_message);
         // SAFETY: the descriptor is a connected, non-blocking socket, and gRPC becomes its only owner.
         let channel = unsafe { builder.connect_from_fd("localhost", descriptor) };

@@ -17,7 +17,7 @@ use std::io::Read;
 use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
 
-use grpcio::{EnvBuilder, Environment, GrpcSlice, Marshaller, MethodType};
+use grpcio::{ChannelBuilder, EnvBuilder, Environment, GrpcSlice, Marshaller, MethodType};
 use protobuf::{CodedInputStream, Message};
 
 pub use call_error::CallError;
@@ -74,6 +74,15 @@ pub fn decode<M: Message>(bytes: &[u8]) -> protobuf::Result<M> {
     let mut input = CodedInputStream::from_bytes(bytes);
     input.push_limit(bytes.len() as u64)?;
     M::parse_from(&mut input)
+}
+
+/// The settings of every connection. They turn off what costs memory, timers or pings, and is of no use on a Unix socket.
+fn channel_settings() -> ChannelBuilder {
+    ChannelBuilder::new(environment())
+        .http2_bdp_probe(false)
+        .raw_cfg_int(c"grpc.enable_channelz".into(), 0)
+        // gRPC takes the largest value for "never".
+        .raw_cfg_int(c"grpc.keepalive_time_ms".into(), i32::MAX)
 }
 
 /// Returns the process's gRPC environment. One completion thread is enough, because it only forwards to channels.

@@ -9,12 +9,12 @@ use std::{fs, io};
 
 use futures_channel::{mpsc, oneshot};
 use futures_util::{SinkExt, StreamExt};
-use grpcio::{ChannelBuilder, MethodType, RpcContext, RpcStatus, ServerBuilder, ServiceBuilder, WriteFlags};
+use grpcio::{MethodType, RpcContext, RpcStatus, ServerBuilder, ServiceBuilder, WriteFlags};
 use protobuf::Message;
 
 use super::admission::{Admission, REQUESTS};
 use super::trace::{self, Body, Entry};
-use super::{Caller, Code, Method, Peer, SocketFile, decode, environment, socket};
+use super::{Caller, Code, Method, Peer, SocketFile, channel_settings, decode, environment, socket};
 use crate::base::error::{Denied, Invalid};
 use crate::base::files::{advice, is_shortage};
 use crate::base::text::clipped;
@@ -237,10 +237,9 @@ impl Service {
 
     /// Listens at `path`, where nothing may exist, on a socket file with `mode`.
     pub fn serve(self, path: &Path, mode: u32) -> io::Result<Server> {
-        let limits =
-            ChannelBuilder::new(environment()).max_receive_message_len(self.max_request_bytes).build_args();
+        let settings = channel_settings().max_receive_message_len(self.max_request_bytes).build_args();
         let mut server = ServerBuilder::new(environment())
-            .channel_args(limits)
+            .channel_args(settings)
             .requests_slot_per_cq(REQUEST_SLOTS)
             .register_service(self.methods.build())
             .build()

@@ -73,20 +73,33 @@ pub enum Change {
 
 /// Makes the changes in one transaction, which gets this `number`.
 pub(super) fn commit(store: &Connection, changes: &[Change], number: i64) -> rusqlite::Result<()> {
-    let transaction = store.unchecked_transaction()?;
-    for change in changes {
-        apply(store, change)?;
+    in_transaction(store, || {
+        for change in changes {
+            apply(store, change)?;
+        }
+        store.prepare_cached("UPDATE commits SET previous = latest, latest = ?")?.execute([number]).map(drop)
+    })
+}
+
+/// As `Connection::transaction`, which has SQLite parse its two statements anew each time.
+pub(super) fn in_transaction(
+    store: &Connection,
+    write: impl FnOnce() -> rusqlite::Result<()>,
+) -> rusqlite::Result<()> {
+    execute(store, "BEGIN", &[])?;
+    let result = write().and_then(|()| execute(store, "COMMIT", &[]));
+    // After some failures, SQLite has rolled back by itself.
+    if !store.is_autocommit() {
+        execute(store, "ROLLBACK", &[])?;
     }
-    store.prepare_cached("UPDATE commits SET previous = latest, latest = ?")?.execute([number])?;
-    transaction.commit()
+    result
 }
 
 fn apply(store: &Connection, change: &Change) -> rusqlite::Result<()> {
     match change {
         Change::SaveGrant { name, record, holds } => {
-            // This also deletes the grant's rows in `holds`.
-            set(store, Table::Grants, name, None)?;
             set(store, Table::Grants, name, Some(record))?;
+            execute(store, "DELETE FROM holds WHERE holder = ?", &[name])?;
             let sql = "INSERT INTO holds (resource, device, holder) VALUES (?, ?, ?)";
             holds.iter().try_for_each(|(resource, device)| execute(store, sql, &[resource, device, name]))
         }

@@ -143,7 +143,10 @@ fn each_at(object: &mut Value, pointer: &str, change: impl Fn(&mut Value)) {
 fn validate(kind: Kind, object: &Value, old: Option<&Value>, context: &Context) -> Result<(), Refusal> {
     let causes = RefCell::default();
     let root = Part::root(object, old, &causes);
-    metadata::check(kind, &root.field("metadata"));
+    let metadata = root.field("metadata");
+    if !metadata.is_unchanged() {
+        metadata::check(kind, &metadata);
+    }
     match kind {
         Kind::ConfigMap => plain::check_config_map(&root),
         Kind::Event => plain::check_event(&root),
