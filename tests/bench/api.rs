@@ -182,10 +182,9 @@ fn main() -> ExitCode {
     let mut ours = Machine::built_in(1);
     thread::sleep(REST);
     println!("\n{:<58}{:>9}{:>9}", "With 100 slices and 1,000 resource claims", "built in", "theirs");
-    // A class's device takes one request less than a resource claim, and only a real server is much the quicker for it.
-    for ((what, request), limit) in requests.iter().zip([1.0 / 3.0, 1.0 / 2.0]) {
+    for (what, request) in &requests {
         let [[own, _], [other, _]] = acquire_times([&ours, &theirs], request);
-        report.compare(&format!("acquiring {what}, ms"), own, other, limit);
+        report.compare(&format!("acquiring {what}, ms"), own, other, 1.0 / 3.0);
     }
     thread::sleep(REST);
     let their_memory = plane.etcd().mebibytes("RssAnon:") + plane.server().mebibytes("RssAnon:");
