@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -126,10 +126,13 @@ impl Jq {
                 Line::End => return error.map_or(Ok(outputs), |message| Err(FilterError::Failed(message))),
             }
         }
-        match self.child.wait()?.code() {
+        let status = self.child.wait()?;
+        match status.code() {
             // The filter has called `halt`.
             Some(0) => Ok(outputs),
             Some(_) => Err(FilterError::Exited),
+            // The limit on CPU time comes before the deadline if the daemon was stopped for a while.
+            None if status.signal() == Some(libc::SIGXCPU) => Err(FilterError::TooSlow),
             None => Err(FilterError::Killed),
         }
     }
@@ -213,4 +216,19 @@ fn command(program: &str, environment: &Environment) -> io::Result<Command> {
     // SAFETY: Between fork and exec, `prepare` makes only system calls. It takes no lock and allocates nothing.
     unsafe { command.pre_exec(prepare) };
     Ok(command)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_loop_that_the_limit_on_cpu_time_ends_counts_as_too_slow() {
+        let mut jq = Jq::start("last(repeat(1))", &std::env::vars_os().collect()).unwrap();
+        let limit = Rlimit { current: Some(1), maximum: getrlimit(Resource::Cpu).maximum };
+        prlimit(Some(Pid::from_child(&jq.child)), Resource::Cpu, limit).unwrap();
+        let answer = jq.exchange("[1]\nnull\n", Instant::now() + Duration::from_secs(60));
+        assert!(matches!(answer, Err(FilterError::TooSlow)), "{answer:?}");
+        assert!(jq.has_ended());
+    }
 }
