@@ -74,7 +74,7 @@ impl Mirror {
     /// Copies the changes that the store has just committed.
     pub(super) fn follow(&mut self, changes: &[Change], number: i64) {
         if let Some(Ok(mirror)) = self.connection.take_if(|it| it.is_ok()) {
-            let result = tables::in_transaction(&mirror, || copy(&mirror, changes, number));
+            let result = copy(&mirror, changes, number);
             self.note(result.map(|()| mirror).map_err(Into::into));
         }
     }
@@ -135,6 +135,7 @@ fn is_mirrored(table: Table, name: &str, record: &str) -> bool {
 }
 
 fn copy(mirror: &Connection, changes: &[Change], number: i64) -> rusqlite::Result<()> {
+    let transaction = mirror.unchecked_transaction()?;
     for change in changes {
         match change {
             Change::SaveGrant { name, record, .. } => tables::set(mirror, Table::Grants, name, Some(record))?,
@@ -147,5 +148,6 @@ fn copy(mirror: &Connection, changes: &[Change], number: i64) -> rusqlite::Resul
             _ => {}
         }
     }
-    mirror.prepare_cached("UPDATE commits SET latest = ?")?.execute([number]).map(drop)
+    mirror.prepare_cached("UPDATE commits SET latest = ?")?.execute([number])?;
+    transaction.commit()
 }

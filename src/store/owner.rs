@@ -65,7 +65,7 @@ impl Owner {
                 }
             };
             match message {
-                Ok(Message::Commit(change, Some(reply))) => self.commit_and_answer(change, &reply),
+                Ok(Message::Commit(change, Some(reply))) => tell(&reply, self.commit(Some(change))),
                 Ok(Message::Commit(change, None)) => {
                     let was_failing = self.is_failing;
                     if let Err(error) = self.commit(Some(change))
@@ -89,28 +89,8 @@ impl Owner {
         }
     }
 
-    fn commit_and_answer(&mut self, change: Change, reply: &Sender<Result<()>>) {
-        if !matches!(change, Change::Write(Table::Claims, _)) {
-            return tell(reply, self.commit(Some(change)));
-        }
-        // Nothing runs with a resource claim before its grant's own commit, so its driver need not wait for the mirror.
-        match self.commit_to_store(Some(change)) {
-            Ok((changes, number)) => {
-                tell(reply, Ok(()));
-                self.mirror.follow(&changes, number);
-            }
-            Err(error) => tell(reply, Err(error)),
-        }
-    }
-
+    /// Commits the deferred records, and the change with them.
     fn commit(&mut self, change: Option<Change>) -> Result<()> {
-        let (changes, number) = self.commit_to_store(change)?;
-        self.mirror.follow(&changes, number);
-        Ok(())
-    }
-
-    /// Returns all changes of the commit, and its number.
-    fn commit_to_store(&mut self, change: Option<Change>) -> Result<(Vec<Change>, i64)> {
         self.is_failing = true;
         self.guard.check()?;
         self.fold_due.get_or_insert_with(|| Instant::now() + FOLD_DELAY);
@@ -125,7 +105,8 @@ impl Owner {
         result.map_err(|cause| self.explain(&cause))?;
         self.is_failing = false;
         self.deferred.clear();
-        Ok((changes, number))
+        self.mirror.follow(&changes, number);
+        Ok(())
     }
 
     /// Returns whether nothing is left deferred.

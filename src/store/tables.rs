@@ -73,26 +73,12 @@ pub enum Change {
 
 /// Makes the changes in one transaction, which gets this `number`.
 pub(super) fn commit(store: &Connection, changes: &[Change], number: i64) -> rusqlite::Result<()> {
-    in_transaction(store, || {
-        for change in changes {
-            apply(store, change)?;
-        }
-        store.prepare_cached("UPDATE commits SET previous = latest, latest = ?")?.execute([number]).map(drop)
-    })
-}
-
-/// As `Connection::transaction`, which has SQLite parse its two statements anew each time.
-pub(super) fn in_transaction(
-    store: &Connection,
-    write: impl FnOnce() -> rusqlite::Result<()>,
-) -> rusqlite::Result<()> {
-    execute(store, "BEGIN", &[])?;
-    let result = write().and_then(|()| execute(store, "COMMIT", &[]));
-    // After some failures, SQLite has rolled back by itself.
-    if !store.is_autocommit() {
-        execute(store, "ROLLBACK", &[])?;
+    let transaction = store.unchecked_transaction()?;
+    for change in changes {
+        apply(store, change)?;
     }
-    result
+    store.prepare_cached("UPDATE commits SET previous = latest, latest = ?")?.execute([number])?;
+    transaction.commit()
 }
 
 fn apply(store: &Connection, change: &Change) -> rusqlite::Result<()> {

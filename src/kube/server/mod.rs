@@ -11,7 +11,6 @@ mod discovery;
 mod error;
 mod identity;
 mod kinds;
-mod last_seen;
 mod listener;
 mod manifests;
 mod node;

@@ -9,7 +9,6 @@ use serde_json::json;
 use super::Server;
 use super::core::{Page, Position};
 use super::error::Refusal;
-use super::last_seen::note_seen;
 use super::object::{Key, Object};
 use super::owner::Message;
 use super::request::{Reply, Request, Target};
@@ -19,7 +18,6 @@ use super::tables::TableFormat;
 impl Server {
     pub(super) fn get(&self, request: &Request, target: &Target) -> Result<Reply, Refusal> {
         let object = self.require(&target.key())?;
-        note_seen(&object);
         Ok(match TableFormat::asked_for(request) {
             Some(format) => {
                 let metadata = json!({ "resourceVersion": object.version.to_string() });

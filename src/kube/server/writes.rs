@@ -11,7 +11,6 @@ use serde_json::Value;
 use super::body::{self, Submitted};
 use super::core::{Outcome, Write};
 use super::error::Refusal;
-use super::last_seen::{last_seen, note_seen};
 use super::object::{Key, Object, remove_fields};
 use super::owner::Message;
 use super::patch::Patch;
@@ -112,16 +111,7 @@ impl Server {
         change: impl Fn(&Value) -> Result<Submitted, Refusal>,
     ) -> Result<Written, Refusal> {
         let key = target.key();
-        let attempt = |stored| self.change_stored(stored, target, is_dry_run, &change);
-        // A client often changes what it has just read or written. A commit proves that the object is still so, and
-        // any other outcome is checked with a fresh read.
-        if let Some(seen) = last_seen(&key).filter(|_| !is_dry_run && !key.kind.is_storage())
-            && let Ok(Some(written)) = attempt(seen.clone())
-            && !Arc::ptr_eq(&written.object, &seen)
-        {
-            return Ok(written);
-        }
-        in_rounds(&key, || attempt(self.require(&key)?))
+        in_rounds(&key, || self.change_stored(self.require(&key)?, target, is_dry_run, &change))
     }
 
     /// Returns `None` if the object is no longer as `stored`.
@@ -169,10 +159,7 @@ impl Server {
         let (reply, outcome) = bounded(1);
         tell(&self.owner, Message::Write(write, self.storing, reply));
         match outcome.recv().map_err(Refusal::internal)? {
-            Outcome::Done(object) => {
-                note_seen(&object);
-                Ok(Some(object))
-            }
+            Outcome::Done(object) => Ok(Some(object)),
             Outcome::Outdated => Ok(None),
             Outcome::Refused(refusal) => Err(refusal),
         }

@@ -28,7 +28,7 @@ impl<'a> Part<'a> {
     }
 
     pub fn field(&self, name: &str) -> Self {
-        let path = if self.path.is_empty() { name.to_owned() } else { [&self.path, ".", name].concat() };
+        let path = if self.path.is_empty() { name.to_owned() } else { format!("{}.{name}", self.path) };
         Self { value: &self.value[name], old: self.old.map(|old| &old[name]), path, causes: self.causes }
     }
 
