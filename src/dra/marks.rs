@@ -57,7 +57,7 @@ pub fn maker_of(json: &str, key: &ClaimKey) -> serde_json::Result<Option<String>
         annotations: Option<BTreeMap<String, String>>,
     }
 
-    // Most resource claims are spared a second parse.
+    // Without that word it cannot have the annotation, so it need not be parsed again.
     if !json.contains(GENERATED) {
         return Ok(None);
     }

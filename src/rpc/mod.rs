@@ -76,7 +76,8 @@ pub fn decode<M: Message>(bytes: &[u8]) -> protobuf::Result<M> {
     M::parse_from(&mut input)
 }
 
-/// The settings of every connection. They turn off what costs memory, timers or pings, and is of no use on a Unix socket.
+/// The settings of every connection. The features that they turn off cost memory, timers or pings, and a Unix socket
+/// needs none of them.
 fn channel_settings() -> ChannelBuilder {
     ChannelBuilder::new(environment())
         .http2_bdp_probe(false)

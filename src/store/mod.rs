@@ -84,8 +84,8 @@ impl Store {
         self.begin(Change::Write(table, records))
     }
 
-    /// Returns at once. The records go into the next commit, or are stored within a second. A crash may lose them
-    /// until then, but never without all that was written after them.
+    /// Returns at once. The records go into the next commit, or are stored within a second. A crash before that
+    /// loses them. No later write is stored without them.
     pub fn write_later(&self, table: Table, records: Vec<(String, Option<String>)>) {
         tell(&self.0, Message::Defer(table, records));
     }

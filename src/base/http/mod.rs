@@ -156,7 +156,8 @@ fn accept_all(listener: &TcpListener, max_connections: usize, handler: &Handler)
 
 /// Closes the oldest idle connection. A well-behaved client finishes in milliseconds, or connects again.
 ///
-/// A few connections that have never been busy are just new. Many are strangers', which must not push the others out.
+/// If more than an eighth of the connections have never been busy, it closes the oldest of those instead. So clients
+/// that only connect cannot push out those that make requests, and a client that has just connected is spared.
 fn make_room(open: &mut VecDeque<Weak<Connection>>) {
     let positions_without = |flag: fn(&Connection) -> &AtomicBool| {
         let lacks_it = |position: &usize| open[*position].upgrade().is_none_or(|it| !flag(&it).load(SeqCst));

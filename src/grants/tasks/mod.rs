@@ -313,7 +313,8 @@ impl Task {
         self.grant.parts.iter().try_for_each(|part| part.before_start(&self.plugins))
     }
 
-    /// Preparing resource claims begins with a commit of its own, which can take this record with it.
+    /// Stores the grant before any part is prepared. Preparing resource claims begins with a commit of its own, so the
+    /// record can go into that one. A grant that holds devices cannot, since only `save_grant` stores its holds.
     fn save_intent(&self) -> Result<()> {
         let grant = &self.grant;
         let begins_with_claims = grant.parts.first().is_some_and(|part| part.claims().is_some());

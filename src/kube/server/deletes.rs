@@ -33,7 +33,7 @@ pub struct Options {
     preconditions: Value,
     is_dry_run: bool,
     /// Whether a namespace is emptied only after [`NAMESPACE_GRACE`].
-    is_patient: bool,
+    delays_emptying: bool,
 }
 
 pub struct Deleted {
@@ -52,13 +52,13 @@ impl Options {
         remove_fields(&mut given, &TYPE_FIELDS);
         let mut options = canonical(given, &messages::DELETE_OPTIONS)?.object;
         let is_dry_run = request.is_dry_run()? || !items(&options["dryRun"]).is_empty();
-        Ok(Self { preconditions: options["preconditions"].take(), is_dry_run, is_patient: false })
+        Ok(Self { preconditions: options["preconditions"].take(), is_dry_run, delays_emptying: false })
     }
 }
 
 impl Server {
     pub(super) fn delete(&self, request: &Request, target: &Target) -> Result<Reply, Refusal> {
-        let options = Options { is_patient: true, ..Options::read(request)? };
+        let options = Options { delays_emptying: true, ..Options::read(request)? };
         let Deleted { object, is_gone } = self.delete_object(&target.key(), &options)?;
         if !is_gone || target.kind.returns_deleted_object() {
             return Ok(Reply::json(200, object.typed_json(&target.api_version)));
@@ -87,7 +87,7 @@ impl Server {
         }
         let deleted = in_rounds(key, || self.try_to_delete(self.require(key)?, options))?;
         if key.kind == Kind::Namespace && !options.is_dry_run {
-            if options.is_patient {
+            if options.delays_emptying {
                 self.remove_namespace_if_done(key.name())?;
                 self.empty_namespace_later(key.name().to_owned());
             } else {

@@ -28,7 +28,7 @@ use crate::views::UnservedView;
 pub enum Storing {
     /// Before it is seen or answered.
     AtOnce,
-    /// As [`Store::write_later`] says.
+    /// With the store's next commit, or within a second. See [`Store::write_later`].
     Later,
 }
 
@@ -68,7 +68,7 @@ pub struct Owner {
     /// Has the result of the commit that is in flight.
     commit: Receiver<anyhow::Result<()>>,
     /// How many unanswered writes have to be stored at once.
-    writes_for_the_disk: usize,
+    writes_to_store_at_once: usize,
     node_name: Arc<str>,
     offer: Offer,
     /// Whether the Node lacks some of the offer. It is brought up to date only when somebody looks, since that takes
@@ -91,7 +91,7 @@ impl Owner {
             watchers: Watchers::default(),
             store,
             commit: never(),
-            writes_for_the_disk: 0,
+            writes_to_store_at_once: 0,
             node_name,
             offer: Offer { labels, is_complete: true, ..Offer::default() },
             is_node_outdated: true,
@@ -134,7 +134,7 @@ impl Owner {
             Message::Watch(selection, from, reply) => tell(&reply, self.watch(selection, from)),
             Message::Bookmark(id) => self.watchers.send_bookmark(id, self.core.version()),
             Message::Write(write, storing, reply) => {
-                self.writes_for_the_disk += usize::from(storing == Storing::AtOnce);
+                self.writes_to_store_at_once += usize::from(storing == Storing::AtOnce);
                 self.core.push(Input::Write(Client { reply, storing }, write));
             }
             Message::Copies(copies) => {
@@ -220,11 +220,12 @@ impl Owner {
             (row_name(&key), object.map(|object| object.json.to_string()))
         };
         let rows = records.into_iter().map(row).collect();
-        if self.writes_for_the_disk > 0 {
+        if self.writes_to_store_at_once > 0 {
             self.commit = self.store.begin_write(Table::Api, rows);
             return;
         }
         self.store.write_later(Table::Api, rows);
+        // There is nothing to wait for, so the commit's result is ready at once.
         let (done, result) = bounded(1);
         tell(&done, Ok(()));
         self.commit = result;
@@ -239,7 +240,7 @@ impl Owner {
                     self.follow_node(&change);
                 }
                 Effect::Answer(Client { reply, storing }, outcome) => {
-                    self.writes_for_the_disk -= usize::from(storing == Storing::AtOnce);
+                    self.writes_to_store_at_once -= usize::from(storing == Storing::AtOnce);
                     // The client may have taken something of ours from the Node.
                     if matches!(&outcome, Outcome::Done(object) if object.key.kind == Kind::Node) {
                         self.is_node_outdated = true;
