@@ -73,6 +73,7 @@ mod daemon;
 mod dra;
 mod grants;
 mod hooks;
+mod install;
 mod kube;
 mod plugins;
 mod share;

@@ -1,10 +1,11 @@
-//! Reads files up to a limit, and tells a file's own fault from a shortage of descriptors, memory or disk.
+//! Reads files up to a limit, replaces private files, and tells a file's own fault from a shortage of descriptors, memory or disk.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use rustix::io::Errno;
+use tempfile::NamedTempFile;
 
 /// Reads at most `limit` bytes, which must be whole mebibytes. A longer source fails with `FileTooLarge`.
 pub fn read_at_most(source: impl Read, limit: u64) -> io::Result<Vec<u8>> {
@@ -21,6 +22,30 @@ pub fn read_at_most(source: impl Read, limit: u64) -> io::Result<Vec<u8>> {
 /// Reads the file that a command's argument names. `-` stands for standard input.
 pub fn read_input(file: &Path, limit: u64) -> io::Result<Vec<u8>> {
     if file == "-" { read_at_most(io::stdin(), limit) } else { read_at_most(File::open(file)?, limit) }
+}
+
+/// Replaces the file in one step, with one that only its owner can read.
+pub fn write_privately(file: &Path, content: &str) -> io::Result<()> {
+    draft_of(file, content)?.persist(file)?;
+    Ok(())
+}
+
+/// As [`write_privately`], and returns once the file is on disk.
+pub fn write_durably(file: &Path, content: &str) -> io::Result<()> {
+    let draft = draft_of(file, content)?;
+    draft.as_file().sync_all()?;
+    draft.persist(file)?;
+    File::open(directory_of(file))?.sync_all()
+}
+
+fn draft_of(file: &Path, content: &str) -> io::Result<NamedTempFile> {
+    let mut draft = tempfile::Builder::new().prefix(".nodeplug-draft-").tempfile_in(directory_of(file))?;
+    draft.write_all(content.as_bytes())?;
+    Ok(draft)
+}
+
+fn directory_of(file: &Path) -> &Path {
+    file.parent().unwrap_or(file)
 }
 
 /// Whether we have run out of descriptors, memory or disk. Such an error says nothing about the file, and may pass.

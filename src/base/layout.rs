@@ -67,6 +67,12 @@ pub fn create_open_dir(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o755).create(path)
 }
 
+/// Creates a directory that only its owner may look into. Missing parents are open to every user.
+pub fn create_private_dir(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), create_open_dir)?;
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
 /// Creates a directory in which plugins can make sockets, even from containers that SELinux confines.
 pub fn create_plugin_dir(path: &Path) -> io::Result<()> {
     create_dir(path)?;

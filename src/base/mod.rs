@@ -4,6 +4,7 @@ pub mod error;
 pub mod files;
 pub mod holds;
 pub mod http;
+pub mod installs;
 pub mod layout;
 pub mod linux;
 pub mod queues;

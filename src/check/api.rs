@@ -20,7 +20,8 @@ pub struct ScratchApi {
     pub kubeconfig: PathBuf,
     server: Server,
     _listener: Listener,
-    _dir: TempDir,
+    /// Both its state directory and its run directory.
+    pub dir: TempDir,
 }
 
 impl ScratchApi {
@@ -41,7 +42,7 @@ impl ScratchApi {
             kubeconfig: kubeconfig_path(dir.path()),
             _listener: port.serve(&server, dir.path())?,
             server,
-            _dir: dir,
+            dir,
         })
     }
 

@@ -30,7 +30,6 @@ use crate::base::threads::Cancel;
 use crate::check::rules::Violation;
 use crate::rpc::{SocketFile, sockets_in};
 use admission::{Admission, Arrival, Contact};
-use api::ScratchApi;
 use command::PluginCommand;
 use preparing::Driver;
 use restart::successor;
@@ -38,6 +37,7 @@ use rules::{Judgement, Rule, Verdicts};
 use session::Session;
 use subject::Subject;
 
+pub use api::ScratchApi;
 pub use report::Report;
 pub use root::Root;
 
@@ -46,6 +46,7 @@ const CRASH_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Config {
     pub root_dir: Option<PathBuf>,
+    /// It is empty for a plugin that runs from its manifests.
     pub command: Vec<OsString>,
     /// How many healthy devices each resource must have.
     pub expected: BTreeMap<String, usize>,
@@ -69,11 +70,17 @@ struct Check<'a> {
     verdicts: Verdicts,
 }
 
-pub fn run(config: &Config, root: &Root, stop: &Cancel) -> Result<Report> {
+/// `command_for` returns the plugin's command, once there is an API for the plugin.
+pub fn run(
+    config: &Config,
+    root: &Root,
+    stop: &Cancel,
+    command_for: impl FnOnce(&ScratchApi) -> Result<Vec<OsString>>,
+) -> Result<Report> {
     let admission = Admission { root: root.path.clone(), timeout: config.timeout, cancel: stop.clone() };
     let mut session = Session::start(&admission)?;
     let api = ScratchApi::start(&config.node_name, &root.path)?;
-    let command = PluginCommand::start(&config.command, &root.path, &api)?;
+    let command = PluginCommand::start(&command_for(&api)?, &root.path, &api)?;
     let mut check = Check { config, admission, command, api, verdicts: Verdicts::default() };
 
     check.await_plugins(&mut session)?;

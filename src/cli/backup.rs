@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::args::Backup;
-use super::client::{Client, Failure};
 use super::output::Stdout;
 use super::queries::parse;
 use crate::base::text::printable;
+use crate::daemon::control::client::{Client, Failure};
 use crate::daemon::{Locks, Stored, mirror};
 use crate::store::{self, Contents, StagedBackup};
 use crate::views::StatusView;

@@ -11,11 +11,11 @@ use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 
 use super::args::{Acquire, Output, Release, Request, Run, Wait};
-use super::client::{Client, Failure};
 use super::output::{Stdout, write_json};
 use super::queries::{parse, parse_all};
 use super::{Severity, complain};
 use crate::base::text::{filled_in, listed};
+use crate::daemon::control::client::{Client, Failure};
 use crate::rpc::protos::control::{AcquireRequest, AcquireResponse, ReleaseRequest};
 use crate::views::{GrantState, GrantView};
 use crate::workloads::cdi::{device_name, failed_device_name};

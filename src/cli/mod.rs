@@ -3,11 +3,12 @@
 mod args;
 mod backup;
 mod check;
-mod client;
 mod flagfile;
 mod grants;
 mod hooks;
+mod install;
 mod invocation;
+mod manifest_files;
 mod oci_hook;
 mod output;
 mod queries;
@@ -25,7 +26,7 @@ use log::Level;
 use crate::base::text::printable;
 use crate::base::threads::exit_on_panic;
 use crate::telemetry::logging::priority_prefix;
-use args::Command;
+use args::{Command, Listing};
 use invocation::{Invocation, Refusal};
 
 pub use crate::daemon::LIVE_FLAGS;
@@ -68,7 +69,16 @@ fn run(Invocation { command, written, files }: Invocation) -> Result<()> {
         Command::Backup(flags) => backup::back_up(&flags),
         Command::Restore(flags) => backup::restore(&flags),
         Command::Status(query) => queries::status(&query),
-        Command::Get { kind, name, query } => queries::get(kind, name.as_deref(), &query),
+        Command::Get { kind: Listing::Installs, name, query, store } => {
+            install::get(name.as_deref(), &query, &store.state_dir)
+        }
+        Command::Get { kind: Listing::OfDaemon(kind), name, query, .. } => {
+            queries::get(kind, name.as_deref(), &query)
+        }
+        Command::Install(flags) => install::install(&flags),
+        Command::Uninstall(flags) => install::uninstall(&flags),
+        Command::Logs(flags) => install::logs(&flags),
+        Command::Pod(flags) => install::pod(&flags),
         Command::Events { follow, query } => queries::events(follow, &query),
         Command::Apply(flags) => storage::apply(&flags),
         Command::Delete(flags) => storage::delete(&flags),

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 
 use super::args::OciHook;
-use super::client::Client;
+use crate::daemon::control::client::Client;
 use crate::rpc::protos::control::StartContainerRequest;
 
 /// This is long enough for a restart of the daemon, and for the return of its plugins.

@@ -8,10 +8,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::args::{Kept, Kind, Output, Query};
-use super::client::Client;
 use super::output::{Stdout, unless_reader_left, write_json};
 use super::tables;
 use crate::base::text::{printable, printable_json};
+use crate::daemon::control::client::Client;
 use crate::kube::server;
 use crate::storage::objects::Object;
 
@@ -28,7 +28,7 @@ pub fn status(query: &Query) -> Result<()> {
 }
 
 pub fn get(kind: Kind, name: Option<&str>, query: &Query) -> Result<()> {
-    const START_A_PLUGIN: &str = "Start a plugin, such as `nodeplug share`";
+    const START_A_PLUGIN: &str = "Start a plugin with `nodeplug install`, or `nodeplug share`";
     let (plural, advice) = match kind {
         Kind::Plugins => ("plugins", START_A_PLUGIN),
         Kind::Devices => ("devices", START_A_PLUGIN),

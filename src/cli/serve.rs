@@ -9,12 +9,12 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::args::{Command, RunDir, Serve, Share};
-use super::client::Client;
 use super::invocation::{Invocation, Refusal};
 use super::output::Stdout;
 use super::signals::{OnHangUp, listen};
 use super::{Severity, complain, hooks};
 use crate::base::text::printable;
+use crate::daemon::control::client::Client;
 use crate::daemon::{self, Ending, Written};
 use crate::kube::check_kubeconfig;
 use crate::rpc::trace;

@@ -1,22 +1,19 @@
 //! The subcommands that apply and delete Kubernetes' objects.
 
 use std::collections::HashSet;
-use std::fs;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 
 use super::args::{Apply, Delete};
-use super::client::{Client, Failure};
+use super::manifest_files::{files_at, name_of, read_within};
 use super::{Severity, complain};
 use crate::base::error::Invalid;
-use crate::base::files::read_input;
 use crate::base::text::{clipped, printable};
+use crate::daemon::control::client::{Client, Failure};
 use crate::rpc::protos::control::{ApplyRequest, DeleteRequest, Document, FileOutcome, ManifestFile};
 use crate::storage::objects::manifest;
-
-const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
 /// A file, with the warnings about it.
 type Loaded = (ManifestFile, Vec<String>);
@@ -109,43 +106,9 @@ fn report(errors: &[String], attempts: usize, failure: &str) -> Result<()> {
     }
 }
 
-fn name_of(path: &Path) -> String {
-    if path == Path::new("-") { "standard input".to_owned() } else { path.display().to_string() }
-}
-
-/// Lists the files that a path stands for. As with kubectl, a directory stands for the manifests directly in it,
-/// sorted by name.
-fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
-    if !path.is_dir() {
-        return Ok(vec![path.to_owned()]);
-    }
-    let entries = fs::read_dir(path)
-        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>());
-    let mut files =
-        entries.map_err(|cause| anyhow!("cannot list {}: {cause}; check its mode", path.display()))?;
-    // macOS and Emacs leave these beside a file, with the same extension.
-    let is_side_file = |file: &Path| {
-        let name = file.file_name().unwrap_or_default().as_encoded_bytes();
-        name.starts_with(b"._") || name.starts_with(b".#")
-    };
-    let is_manifest = |file: &Path| {
-        file.extension()
-            .is_some_and(|extension| EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known)))
-    };
-    files.retain(|file| is_manifest(file) && !is_side_file(file) && !file.is_dir());
-    files.sort();
-    Ok(files)
-}
-
 /// Reads one file, and subtracts its size from `room`.
 fn load(path: &Path, room: &mut usize) -> Result<Loaded, Invalid> {
-    let too_much =
-        || Invalid(format!("one command applies up to {} MiB; split it", manifest::MAX_BYTES >> 20));
-    let bytes = read_input(path, manifest::MAX_BYTES as u64).map_err(|cause| match cause.kind() {
-        io::ErrorKind::FileTooLarge => too_much(),
-        _ => Invalid(format!("{cause}; check the path")),
-    })?;
-    *room = room.checked_sub(bytes.len()).ok_or_else(too_much)?;
+    let bytes = read_within(path, room)?;
     let mut file = ManifestFile::new();
     let mut warnings = Vec::new();
     for document in manifest::split(&bytes)? {
@@ -153,6 +116,9 @@ fn load(path: &Path, room: &mut usize) -> Result<Loaded, Invalid> {
         let json = document.content.to_string();
         warnings.extend(document.warning.iter().map(|warning| format!("{place}: {warning}")));
         match document.foreign_kind().map(clipped) {
+            Some(kind) if kind == "DaemonSet" => warnings.push(format!(
+                "{place}: the DaemonSet is left out, since `apply` starts nothing; to run a plugin, use `nodeplug install`"
+            )),
             Some(kind) => warnings.push(format!("{place}: the {kind} is left out, since nodeplug has none")),
             None => file.documents.push(Document { place, json, ..Default::default() }),
         }

@@ -1,8 +1,8 @@
 //! Takes the directories for this daemon alone, and makes them ready for plugins.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ use anyhow::{Result, bail};
 use rustix::fs::{FlockOperation, flock};
 
 use super::{Config, control};
-use crate::base::layout::{self, CreateDir, Layout};
+use crate::base::layout::{self, CreateDir, Layout, create_private_dir};
 use crate::base::threads::{Backoff, Cancel};
 use crate::rpc::{FileId, SocketFile};
 
@@ -96,11 +96,6 @@ impl Locks {
 }
 
 /// Creates a private directory. Its parents are not private, since the other directories may share them.
-fn create_private_dir(path: &Path) -> io::Result<()> {
-    path.parent().map_or(Ok(()), layout::create_open_dir)?;
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
-}
-
 fn refuse_if_served(socket: &Path, flag: &str, dir: &Path) -> Result<()> {
     let listener = match SocketFile::listener_at(socket) {
         Ok(peer) => peer.pid.map(describe_process),

@@ -37,7 +37,13 @@ pub struct Draft {
     pub undefined_device: Option<String>,
 }
 
-pub fn cdi_names(grant: &Grant) -> Vec<&str> {
+/// Whether the grant's spec draws on vendors' specs.
+pub fn needs_catalog(grant: &Grant) -> bool {
+    !cdi_names(grant).is_empty()
+        || grant.device_parts().any(|part| !part.allocation.implied_cdi_names().is_empty())
+}
+
+fn cdi_names(grant: &Grant) -> Vec<&str> {
     let of_plugins = grant.device_parts().flat_map(|part| part.allocation.cdi_names());
     of_plugins.chain(grant.claims().into_iter().flat_map(|part| part.cdi_names())).collect()
 }
@@ -46,7 +52,7 @@ pub fn cdi_names(grant: &Grant) -> Vec<&str> {
 pub fn draft(grant: &Grant, catalog: &Arc<Catalog>) -> io::Result<Draft> {
     let mut translation = Translation::default();
     for part in grant.device_parts() {
-        translation.add(&part.resource, &part.allocation)?;
+        translation.add(&part.resource, &part.allocation, catalog)?;
     }
     let Translation { mut edits, mut warnings, loose_paths, lack, .. } = translation;
     warnings.extend(grant.claims().into_iter().flat_map(|part| part.warnings()));
@@ -74,7 +80,7 @@ pub fn draft(grant: &Grant, catalog: &Arc<Catalog>) -> io::Result<Draft> {
     }
     let lack =
         undefined_device.clone().or(lack).map(|lack| format!("containers cannot start with it yet: {lack}"));
-    let catalog = (!names.is_empty()).then(|| catalog.clone());
+    let catalog = needs_catalog(grant).then(|| catalog.clone());
     let environment = grant.command.map(|_| Arc::new(Environment::of(grant, &edits, &mut warnings)));
     let spec = Spec { warnings, lack, catalog, loose_paths: loose_paths.into(), environment };
     Ok(Draft { edits, spec, undefined_device })
@@ -100,7 +106,8 @@ pub fn device_files(grant: &Grant, catalog: &Catalog) -> io::Result<GrantFiles> 
 
 pub fn holding_of(part: &DevicePart, catalog: &Catalog) -> io::Result<Holding> {
     let giver = Giver::Resource(part.resource.clone());
-    let names = Vec::from_iter(part.allocation.cdi_names());
+    let implied = part.allocation.implied_cdi_names();
+    let names = Vec::from_iter(part.allocation.cdi_names().chain(implied.iter().map(String::as_str)));
     let mut holding = cdi_holding(giver, part.held.keys().cloned().collect(), &names, catalog);
     holding.files.extend(part.allocation.device_files()?);
     if holding.files.is_empty() {

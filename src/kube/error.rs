@@ -79,7 +79,7 @@ pub fn refusal(api: &Api, code: u16, path: &ApiPath, status: &Value) -> ApiError
         BAD_REQUEST | INVALID => {
             format!("the API server refuses a request for {path}: {cause}; correct that")
         }
-        _ if api.is_built_in() => cause,
+        _ if api.reaches_built_in => cause,
         FORBIDDEN => format!(
             "{cause}; apply /usr/share/nodeplug/rbac.yaml, and check that its roles are bound to that user"
         ),

@@ -27,14 +27,24 @@ impl Node {
         required.is_none_or(|required| required.node_selector_terms.iter().any(|term| self.meets_term(term)))
     }
 
-    /// An empty term matches nothing. The only field that a term can name is the node's name.
+    /// An empty term matches nothing.
     fn meets_term(&self, term: &NodeSelectorTerm) -> bool {
-        let check = |it: &NodeSelectorRequirement, value: Option<&String>| {
-            holds(&it.operator, it.values.as_deref().unwrap_or_default(), value.map(String::as_str))
+        let is_empty = term.match_expressions.iter().chain(&term.match_fields).all(Vec::is_empty);
+        !is_empty && self.unmet(term).next().is_none()
+    }
+
+    /// The requirements of the term that this node does not meet. The only field that a term can name is the node's name.
+    pub fn unmet<'a>(
+        &'a self,
+        term: &'a NodeSelectorTerm,
+    ) -> impl Iterator<Item = &'a NodeSelectorRequirement> {
+        let fails = |it: &NodeSelectorRequirement, value: Option<&String>| {
+            !holds(&it.operator, it.values.as_deref().unwrap_or_default(), value.map(String::as_str))
         };
-        let labels = term.match_expressions.iter().flatten().map(|it| check(it, self.labels.get(&it.key)));
-        let fields = term.match_fields.iter().flatten().map(|it| check(it, Some(&self.name)));
-        labels.chain(fields).reduce(|all, this| all && this).unwrap_or(false)
+        let labels =
+            term.match_expressions.iter().flatten().filter(move |it| fails(it, self.labels.get(&it.key)));
+        let fields = term.match_fields.iter().flatten().filter(move |it| fails(it, Some(&self.name)));
+        labels.chain(fields)
     }
 
     /// Whether the node matches any of the terms. With no terms, every node matches.

@@ -78,6 +78,17 @@ pub fn check_kubeconfig(file: &Path, node: &Node) -> Result<String> {
     Ok(kubeconfig_for(file, node)?.server.url)
 }
 
+/// Returns a client by which a command reaches the daemon's built-in API.
+pub fn connect_to_built_in(kubeconfig: &Path) -> Result<Api> {
+    const TIMEOUT: Duration = Duration::from_secs(15);
+    let config = read_kubeconfig(kubeconfig)?;
+    let server = config.server.url.as_str().into();
+    let mut api =
+        Api::over_network(server, Credentials::start(kubeconfig.to_owned(), config, TIMEOUT)?, TIMEOUT);
+    api.reaches_built_in = true;
+    Ok(api)
+}
+
 fn kubeconfig_for(file: &Path, Node { name, .. }: &Node) -> Result<Kubeconfig> {
     ensure!(
         is_dns_name(name) && name.len() <= MAX_NODE_NAME,

@@ -274,7 +274,11 @@ impl Connection {
 
 /// Polls `future` on this thread. Returns `None` once cancelled; dropping the future then ends its call.
 /// `when_slow` runs once if the future is still pending after [`SLOW_CALL`].
-fn block_on<T>(future: impl Future<Output = T>, cancel: &Cancel, mut when_slow: impl FnMut()) -> Option<T> {
+pub(super) fn block_on<T>(
+    future: impl Future<Output = T>,
+    cancel: &Cancel,
+    mut when_slow: impl FnMut(),
+) -> Option<T> {
     struct Alarm(Sender<()>);
     impl Wake for Alarm {
         fn wake(self: Arc<Self>) {

@@ -9,6 +9,7 @@ mod call_error;
 mod caller;
 mod client;
 mod failure;
+mod health;
 mod server;
 mod socket;
 pub mod trace;
@@ -25,6 +26,7 @@ pub use caller::Caller;
 pub use client::{Connection, StreamItem, Unacknowledged};
 pub use failure::{Failure, Outcome, await_answer};
 pub use grpcio::RpcStatusCode as Code;
+pub use health::check_health;
 pub use server::{Feed, Server, Service, Status};
 pub use socket::{ConnectError, FileId, Peer, SocketFile, sockets_in};
 

@@ -27,7 +27,7 @@ pub struct ApiView {
     pub unserved: Vec<UnservedView>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct UnservedView {
     pub client: String,
     pub request: String,

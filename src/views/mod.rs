@@ -274,3 +274,11 @@ pub struct StatusView {
     /// One line for each thing that an operator should look at.
     pub attention: Vec<String>,
 }
+
+impl StatusView {
+    /// Returns `None` if the daemon has no Kubernetes API.
+    pub fn node_name(&self) -> Option<&str> {
+        let built_in = self.api.as_ref().map(|api| api.node.as_str());
+        built_in.or(self.cluster.as_ref().map(|cluster| cluster.node.as_str()))
+    }
+}

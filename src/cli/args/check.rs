@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
-use super::values::{
-    absolute_path, duration, duration_or_zero, expectation, host_name, node_name, resource_name,
-};
+use super::install::ManifestFlags;
+use super::node::NodeFlags;
+use super::values::{absolute_path, duration, duration_or_zero, expectation, resource_name};
 use super::{DIR, Tracing, VendorCdiDirs};
 use crate::check;
 use crate::kube::valid_node_name;
@@ -22,6 +22,12 @@ pub enum ReportFormat {
 
 #[derive(Args)]
 pub struct Check {
+    /// Check the plugin of these manifests in Podman's containers, in place of a command; this needs root. Give a
+    /// YAML or JSON file, a directory of them, or - for standard input, and repeat it for more
+    #[arg(long, short, value_name = "FILE", conflicts_with = "command")]
+    pub filename: Vec<PathBuf>,
+    #[command(flatten)]
+    pub manifests: ManifestFlags,
     /// The host's root directory; the default is a scratch directory
     #[arg(long, value_name = DIR, value_parser = absolute_path())]
     root_dir: Option<PathBuf>,
@@ -33,9 +39,8 @@ pub struct Check {
     replicas: Vec<String>,
     #[command(flatten)]
     vendors: VendorCdiDirs,
-    /// The name of the Node in the API that a DRA driver gets; the default is the host name
-    #[arg(long, value_name = "NAME", value_parser = node_name)]
-    node_name: Option<String>,
+    #[command(flatten)]
+    pub node: NodeFlags,
     /// Count a rule that could not be checked as failed
     #[arg(long)]
     strict: bool,
@@ -52,7 +57,7 @@ pub struct Check {
     pub tracing: Tracing,
     /// The plugin's command, in which {root} stands for the root directory. Without {root}, the command finds
     /// that directory at /var/lib/kubelet. {kubeconfig} and {node} stand for what it gets in KUBECONFIG and NODE_NAME
-    #[arg(last = true, required = true)]
+    #[arg(last = true, required_unless_present = "filename")]
     command: Vec<OsString>,
 }
 
@@ -64,7 +69,7 @@ impl Check {
             expected: self.expect.iter().cloned().collect(),
             replicated: self.replicas.clone(),
             vendor_cdi_dirs: self.vendors.vendor_cdi_dir.clone(),
-            node_name: valid_node_name(&self.node_name.clone().unwrap_or_else(host_name)),
+            node_name: valid_node_name(&self.node.published().name),
             strict: self.strict,
             timeout: self.timeout,
             settle: self.settle,

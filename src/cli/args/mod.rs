@@ -6,6 +6,8 @@ mod devices;
 mod grants;
 mod groups;
 mod hooks;
+mod install;
+mod node;
 mod serve;
 mod share;
 mod storage;
@@ -25,6 +27,7 @@ use values::{absolute_path, boolean, log_level};
 pub use check::{Check, ReportFormat};
 pub use grants::{Acquire, OciHook, Release, Request, Run, Wait};
 pub use hooks::Hook;
+pub use install::{Install, Logs, ManifestFlags, Pod, Uninstall};
 pub use serve::Serve;
 pub use share::Share;
 pub use storage::{Apply, Delete, Kept, ObjectKind};
@@ -60,15 +63,23 @@ pub enum Command {
     Restore(Backup),
     /// Show the daemon's health and whatever needs attention
     Status(Query),
-    /// List plugins, devices, grants, hooks, or storage and DRA objects
+    /// Run a plugin from its vendor's Kubernetes manifests, with Podman and systemd, or upgrade it
+    Install(Install),
+    /// Stop an installed plugin, and remove its units and classes
+    Uninstall(Uninstall),
+    /// Show the log of an installed plugin
+    Logs(Logs),
+    /// List installs, plugins, devices, grants, hooks, or storage and DRA objects
     Get {
         /// What to list
         #[arg(ignore_case = true)]
-        kind: Kind,
-        /// Show only this plugin (by name or socket), resource, grant, hook or object
+        kind: Listing,
+        /// Show only this install, plugin (by name or socket), resource, grant, hook or object
         name: Option<String>,
         #[command(flatten)]
         query: Query,
+        #[command(flatten)]
+        store: StateDir,
     },
     /// Show recent events
     Events {
@@ -101,6 +112,9 @@ pub enum Command {
     /// Tell the daemon that a container starts; container runtimes run this
     #[command(hide = true)]
     OciHook(OciHook),
+    /// Run a pod or a container of an install; its units run this
+    #[command(hide = true)]
+    Pod(Pod),
 }
 
 #[derive(Clone, Copy)]
@@ -112,22 +126,31 @@ pub enum Kind {
     Objects(ObjectKind),
 }
 
-impl ValueEnum for Kind {
+/// What `get` can list.
+#[derive(Clone, Copy)]
+pub enum Listing {
+    Installs,
+    OfDaemon(Kind),
+}
+
+impl ValueEnum for Listing {
     fn value_variants<'a>() -> &'a [Self] {
-        static ALL: LazyLock<Vec<Kind>> = LazyLock::new(|| {
+        static ALL: LazyLock<Vec<Listing>> = LazyLock::new(|| {
             let objects = ObjectKind::value_variants().iter().copied().map(Kind::Objects);
-            [Kind::Plugins, Kind::Devices, Kind::Grants, Kind::Hooks].into_iter().chain(objects).collect()
+            let kinds = [Kind::Plugins, Kind::Devices, Kind::Grants, Kind::Hooks].into_iter().chain(objects);
+            [Listing::Installs].into_iter().chain(kinds.map(Listing::OfDaemon)).collect()
         });
         &ALL
     }
 
     fn to_possible_value(&self) -> Option<PossibleValue> {
-        match self {
-            Self::Plugins => Some(PossibleValue::new("plugins").alias("plugin")),
-            Self::Devices => Some(PossibleValue::new("devices").alias("device")),
-            Self::Grants => Some(PossibleValue::new("grants").alias("grant")),
-            Self::Hooks => Some(PossibleValue::new("hooks").alias("hook")),
-            Self::Objects(kind) => kind.to_possible_value(),
+        let Self::OfDaemon(kind) = self else { return Some(PossibleValue::new("installs").alias("install")) };
+        match kind {
+            Kind::Plugins => Some(PossibleValue::new("plugins").alias("plugin")),
+            Kind::Devices => Some(PossibleValue::new("devices").alias("device")),
+            Kind::Grants => Some(PossibleValue::new("grants").alias("grant")),
+            Kind::Hooks => Some(PossibleValue::new("hooks").alias("hook")),
+            Kind::Objects(kind) => kind.to_possible_value(),
         }
     }
 }
@@ -139,10 +162,10 @@ pub enum Output {
 }
 
 #[derive(Args)]
-struct RootDir {
+pub struct RootDir {
     /// The directory that plugins know as kubelet's
     #[arg(long, value_name = DIR, default_value = KUBELET_ROOT, value_parser = absolute_path())]
-    root_dir: PathBuf,
+    pub root_dir: PathBuf,
 }
 
 #[derive(Args)]
@@ -155,7 +178,7 @@ pub struct RunDir {
 
 #[derive(Args)]
 pub struct StateDir {
-    /// The directory of the store, which holds the grants and the objects
+    /// The directory of the store, which holds the grants and the objects, and of the installs
     #[arg(long, value_name = DIR, default_value = "/var/lib/nodeplug", value_parser = absolute_path())]
     pub state_dir: PathBuf,
 }
@@ -171,10 +194,10 @@ pub struct Backup {
 }
 
 #[derive(Args)]
-struct VendorCdiDirs {
+pub struct VendorCdiDirs {
     /// A directory of the CDI specs whose devices plugins name; repeat it, with the least important first
     #[arg(long, value_name = DIR, default_values = ["/etc/cdi", "/var/run/cdi"], value_parser = absolute_path())]
-    vendor_cdi_dir: Vec<PathBuf>,
+    pub vendor_cdi_dir: Vec<PathBuf>,
 }
 
 #[derive(Args)]

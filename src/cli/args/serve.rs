@@ -8,16 +8,18 @@ use clap::{ArgAction, Args, value_parser};
 use rustix::process::Gid;
 
 use super::cluster::Cluster;
+use super::node::NodeFlags;
 use super::values::{
     absolute_path, boolean, controller_endpoint, default_fs_type, duration, duration_or_zero, group,
-    host_name, labels, listen_address, node_name,
+    listen_address,
 };
 use super::webhooks::Webhooks;
 use super::{DIR, Logging, RootDir, RunDir, StateDir, Tracing, VendorCdiDirs, groups, hooks};
+use crate::base::installs::controllers_dir;
 use crate::base::threads::Backoff;
 use crate::daemon::{self, Written};
 use crate::grants::{self, Wants, parse_standing};
-use crate::kube::{Labels, Node};
+use crate::plugins::csi::ControllerEndpoints;
 use crate::plugins::instances::Settings;
 use crate::plugins::registration::Options;
 
@@ -47,12 +49,8 @@ pub struct Serve {
     /// Keep a standing grant, as in web,device=example.com/gpu=2,volume=data:/var/lib/db; repeat it for more
     #[arg(long, value_name = "NAME,WANT...", value_parser = parse_standing)]
     grant: Vec<(String, Wants)>,
-    /// The name of this machine's Node, and for volumes' node affinity; the default is its host name
-    #[arg(long, value_name = "NAME", value_parser = node_name)]
-    node_name: Option<String>,
-    /// Labels of this machine, for its Node and for volumes' node affinity, as in zone=a,rack=7; repeat it for more
-    #[arg(long, value_name = "KEY=VALUE,...", value_parser = labels)]
-    node_labels: Vec<Labels>,
+    #[command(flatten)]
+    node: NodeFlags,
     /// The socket of a CSI driver's controller, if that is another process than its node plugin; repeat it for more
     #[arg(long, value_name = "DRIVER=SOCKET", value_parser = controller_endpoint)]
     controller_endpoint: Vec<(String, PathBuf)>,
@@ -130,31 +128,8 @@ impl Serve {
         ]
     }
 
-    /// It has no label for its OS or architecture. DaemonSets choose nodes by those, and a pod that can never start
-    /// here would stall their rollouts on every node.
-    fn published_node(&self) -> Node {
-        let name = self.node_name.clone().unwrap_or_else(host_name);
-        let mut labels = Labels::from([("kubernetes.io/hostname".to_owned(), name.clone())]);
-        labels.extend(self.node_labels.iter().flatten().map(|(key, value)| (key.clone(), value.clone())));
-        Node { name, labels }
-    }
-
-    fn node(&self) -> Node {
-        let architecture = match std::env::consts::ARCH {
-            "x86_64" => "amd64",
-            "aarch64" => "arm64",
-            "powerpc64" => "ppc64le",
-            other => other,
-        };
-        let mut node = self.published_node();
-        for (key, value) in [("kubernetes.io/os", "linux"), ("kubernetes.io/arch", architecture)] {
-            node.labels.entry(key.to_owned()).or_insert_with(|| value.to_owned());
-        }
-        node
-    }
-
     pub fn config(&self, written: Written) -> daemon::Config {
-        let node = self.node();
+        let node = self.node.with_platform();
         let webhooks = self.webhooks.config(&node.name);
         daemon::Config {
             root_dir: self.root.root_dir.clone(),
@@ -180,10 +155,13 @@ impl Serve {
                 grace_period: self.device_grace_period,
             },
             csi_timeout: self.csi_timeout,
-            controller_endpoints: self.controller_endpoint.iter().cloned().collect(),
+            controller_endpoints: ControllerEndpoints {
+                given: self.controller_endpoint.iter().cloned().collect(),
+                installed: controllers_dir(&self.store.state_dir),
+            },
             default_fs_types: self.default_fstype.iter().cloned().collect(),
             node,
-            published_node: self.published_node(),
+            published_node: self.node.published(),
             kubeconfig: self.cluster.server.kubeconfig.clone(),
             api_address: self.cluster.server.built_in_address(),
             kube: self.cluster.config(Backoff { first: self.initial_backoff, longest: self.max_backoff }),

@@ -85,9 +85,9 @@ fn implied_file(subcommand: &str, arguments: &[Argument]) -> Option<PathBuf> {
         Argument::Plain(word) => subcommand == "serve" && word.as_bytes().starts_with(b"--state-dir"),
     };
     match std::env::var_os(VARIABLE) {
-        // `oci-hook` is given all that it needs, and `check` must keep out of the installed daemon's root
+        // `oci-hook` and `pod` are given all that they need, and `check` must keep out of the installed daemon's root
         // directory.
-        _ if matches!(subcommand, "oci-hook" | "check") || arguments.iter().any(opts_out) => None,
+        _ if matches!(subcommand, "oci-hook" | "pod" | "check") || arguments.iter().any(opts_out) => None,
         Some(named) => (!named.is_empty()).then(|| named.into()),
         None => Path::new(INSTALLED).exists().then(|| INSTALLED.into()),
     }

@@ -2,6 +2,7 @@
 
 mod devices;
 mod hooks;
+pub mod installs;
 mod storage;
 
 use std::collections::BTreeSet;

@@ -1,8 +1,10 @@
 //! The daemon's answers to clients: the control socket and the PodResources API.
 
 mod api_objects;
+pub mod client;
 mod gauges;
 mod health;
+mod installs;
 mod plugins;
 mod pod_resources;
 mod status;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use super::Control;
+use super::{Control, installs};
 use crate::base::files::full_disk;
 use crate::base::linux::mount_table::MountTable;
 use crate::base::threads::NoAnswer;
@@ -46,6 +46,7 @@ impl Control {
         attention.extend(troubles.map(|trouble| format!("cluster: {trouble}")));
         attention.extend(api.iter().flat_map(|api| &api.problems).map(|problem| format!("API: {problem}")));
         attention.extend(self.claims.report()?.problems);
+        attention.extend(installs::troubles(&self.state_dir, &plugins));
         attention.extend(resources.iter().filter_map(resource_trouble));
         attention.extend(plugins.iter().filter_map(plugin_trouble));
         attention.extend(

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::base::layout::create_open_dir;
 use crate::rpc::protos::device_plugin::ContainerAllocateResponse;
 use crate::workloads::cdi::{allow_writing, is_device_name};
-use crate::workloads::device_files::DeviceFile;
+use crate::workloads::device_files::{DeviceFile, nvidia};
 
 pub use translation::{LoosePath, Translation};
 
@@ -114,6 +114,16 @@ impl Allocation {
         let names =
             self.cdi_names.iter().map(String::as_str).chain(lists.flat_map(|(_, list)| list.split(',')));
         names.map(str::trim).filter(|name| !name.is_empty())
+    }
+
+    fn has_only_variables(&self) -> bool {
+        self.devices.is_empty() && self.mounts.is_empty() && self.cdi_names().next().is_none()
+    }
+
+    /// The CDI devices that stand for NVIDIA's default reply, which is only a variable for NVIDIA's own runtime.
+    pub fn implied_cdi_names(&self) -> Vec<String> {
+        let gpus = self.env.get(nvidia::VISIBLE_DEVICES).filter(|_| self.has_only_variables());
+        gpus.map(|gpus| nvidia::cdi_names(gpus)).unwrap_or_default()
     }
 
     /// The device files that the reply names, directly or by their directory.

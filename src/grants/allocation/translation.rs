@@ -8,7 +8,8 @@ use std::{fs, io};
 use super::{Allocation, CDI_ANNOTATION, Mapping, is_variable};
 use crate::base::files::unless_short;
 use crate::base::text::{clipped, listed};
-use crate::workloads::cdi::{DeviceNode, Edits, Mount};
+use crate::workloads::cdi::{Catalog, DeviceNode, Edits, Mount};
+use crate::workloads::device_files::nvidia::VISIBLE_DEVICES;
 
 const MAX_DIRECTORY_ENTRIES: usize = 4096;
 
@@ -40,7 +41,7 @@ pub struct Translation {
 
 impl Translation {
     /// Adds a reply's edits. It looks at the host's files, and fails only if the machine is short of resources.
-    pub fn add(&mut self, resource: &str, reply: &Allocation) -> io::Result<()> {
+    pub fn add(&mut self, resource: &str, reply: &Allocation, catalog: &Catalog) -> io::Result<()> {
         resource.clone_into(&mut self.resource);
         for (name, value) in &reply.env {
             if !is_variable(name, value) {
@@ -62,18 +63,32 @@ impl Translation {
                 "CDI cannot carry annotations ({foreign}); if the runtime needs them, give them with its --annotation"
             ));
         }
-        if reply.devices.is_empty() && reply.mounts.is_empty() && reply.cdi_names().next().is_none() {
+        if reply.has_only_variables() && !self.add_implied_devices(reply, catalog) {
             self.warn(match reply.env.len() {
                 0 => "the reply has nothing for a container; check the plugin's settings",
-                _ if reply.env.contains_key("NVIDIA_VISIBLE_DEVICES") => {
+                _ if reply.env.contains_key(VISIBLE_DEVICES) => {
                     "the reply has only environment variables, which give a container no GPU without NVIDIA's \
-                     runtime; start the plugin with --device-list-strategy=cdi-cri"
+                     runtime; run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`, or start the plugin with \
+                     --device-list-strategy=cdi-cri"
                 }
                 _ => "the reply has only environment variables, so a container gets no device file; \
                       if it needs one, see whether the plugin has a CDI mode",
             });
         }
         Ok(())
+    }
+
+    /// Returns whether the reply implies CDI devices, and a spec defines them all.
+    fn add_implied_devices(&mut self, reply: &Allocation, catalog: &Catalog) -> bool {
+        let names = reply.implied_cdi_names();
+        let (mut edits, undefined) = catalog.resolve(&names);
+        if names.is_empty() || !undefined.is_empty() {
+            return false;
+        }
+        // NVIDIA's spec empties the variable. It stays as the plugin has set it, for the programs that read it.
+        edits.env.retain(|variable| variable.split('=').next() != Some(VISIBLE_DEVICES));
+        self.edits.append(edits);
+        true
     }
 
     /// Adds a device. CDI accepts only device nodes, so links are followed and directories expanded here, as CRI

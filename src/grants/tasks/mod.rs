@@ -262,7 +262,7 @@ impl Task {
     /// Reads the vendors' specs again. Each new reply needs this, since a plugin may write its own spec during
     /// Allocate.
     fn refresh_catalog(&mut self) -> Result<()> {
-        if !spec::cdi_names(&self.grant).is_empty() {
+        if spec::needs_catalog(&self.grant) {
             self.catalog = self.catalog.refreshed(&self.context.vendor_dirs).map_err(listing_error)?;
         }
         Ok(())

@@ -9,6 +9,7 @@ use subtle::ConstantTimeEq;
 use ureq::http::StatusCode;
 
 use super::Server;
+use super::accounts::{Account, Accounts};
 use super::error::Refusal;
 use super::request::{JSON, MAX_BODY_BYTES, Reply, Request};
 use super::watch::Watch;
@@ -24,14 +25,20 @@ const MAX_CLIENT_NAME: usize = 64;
 /// Headers must stay small, and an object can have many unknown fields.
 const MAX_WARNINGS: usize = 8;
 
+/// The tokens that let a client in.
+pub struct Tokens {
+    pub of_kubeconfig: String,
+    pub accounts: Accounts,
+}
+
 pub fn converse(
     server: &Server,
     connection: &Connection,
     tls: Arc<ServerConfig>,
-    token: &str,
+    tokens: &Tokens,
 ) -> io::Result<()> {
     let mut client = BufReader::new(connection.accept_tls(tls)?);
-    // A client that has not shown the token gets no time to idle.
+    // A client that has not shown a token gets no time to idle.
     let mut patience = LONGEST_REQUEST;
     loop {
         client.get_mut().sock.deadline = Instant::now() + patience;
@@ -43,10 +50,11 @@ pub fn converse(
             Ok(head) => head,
             Err(response) => return response.write(client.get_mut(), "Connection: close\r\n", true),
         };
-        let is_last = if has_token(&head, token) {
-            connection.while_busy(|| answer(server, connection, &head, &mut client))?
-        } else {
-            send(Refusal::unauthorized().into(), true, connection, client.get_mut())?
+        let is_last = match tokens.authenticate(&head) {
+            Ok(account) => {
+                connection.while_busy(|| answer(server, connection, &head, account.as_ref(), &mut client))?
+            }
+            Err(refusal) => send(refusal.into(), true, connection, client.get_mut())?,
         };
         if is_last {
             client.get_mut().conn.send_close_notify();
@@ -56,9 +64,19 @@ pub fn converse(
     }
 }
 
-fn has_token(head: &http::Request, token: &str) -> bool {
-    let (scheme, shown) = head.header("authorization").and_then(|it| it.split_once(' ')).unwrap_or_default();
-    scheme.eq_ignore_ascii_case("bearer") && bool::from(shown.trim().as_bytes().ct_eq(token.as_bytes()))
+impl Tokens {
+    /// Returns the client's service account, or `None` if it has the kubeconfig's token.
+    fn authenticate(&self, head: &http::Request) -> Result<Option<Account>, Refusal> {
+        let (scheme, shown) =
+            head.header("authorization").and_then(|it| it.split_once(' ')).unwrap_or_default();
+        if !scheme.eq_ignore_ascii_case("bearer") {
+            return Err(Refusal::unauthorized());
+        }
+        if shown.trim().as_bytes().ct_eq(self.of_kubeconfig.as_bytes()).into() {
+            return Ok(None);
+        }
+        self.accounts.behind(shown.trim()).map(Some).ok_or_else(Refusal::unauthorized)
+    }
 }
 
 /// Returns whether the connection is to be closed.
@@ -66,6 +84,7 @@ fn answer(
     server: &Server,
     connection: &Connection,
     head: &http::Request,
+    account: Option<&Account>,
     client: &mut BufReader<TlsStream>,
 ) -> io::Result<bool> {
     if head.has_header("expect", "100-continue") {
@@ -87,6 +106,7 @@ fn answer(
         Request::new(&head.method, &uri, head.header("content-type").unwrap_or_default(), &body);
     request.accept = head.header("accept").unwrap_or_default();
     request.client = Some(&name);
+    request.account = account;
     // The reply to HEAD has a body too, which must not be taken for the start of the next reply.
     let is_last = head.has_header("connection", "close") || head.method == "HEAD";
     send(server.answer(&request), is_last, connection, client.get_mut())

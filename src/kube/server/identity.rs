@@ -2,11 +2,10 @@
 //!
 //! They are kept in a file beside the store, so that running drivers outlast a restart of the daemon and a restore.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::sync::Arc;
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 use base64::Engine;
@@ -19,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::node::Origin;
+use crate::base::files::{write_durably, write_privately};
 use crate::kube::tls::{certificates, cryptography};
 use crate::kube::{new_uid, now};
 
@@ -29,7 +29,7 @@ pub struct Identity {
     pub address: SocketAddr,
     pub token: String,
     /// These two are in PEM. The certificate is signed by its own key, and does not expire.
-    certificate: String,
+    pub certificate: String,
     key: String,
 }
 
@@ -56,15 +56,11 @@ impl Identity {
             new_certificate(address.ip()).context("cannot make the API's certificate")?;
         let new_origin = || Origin { uid: new_uid(), time: now().0.to_string() };
         let origin = earlier.map_or_else(new_origin, |earlier| earlier.origin);
-        // Each UID has 122 random bits from the kernel.
-        let token = (new_uid() + &new_uid()).replace('-', "");
-        Ok(Self { origin, address, token, certificate, key })
+        Ok(Self { origin, address, token: new_token(), certificate, key })
     }
 
     pub fn save(&self, file: &Path) -> io::Result<()> {
-        let written = write_privately(file, &json!(self).to_string())?;
-        written.sync_all()?;
-        File::open(directory_of(file))?.sync_all()
+        write_durably(file, &json!(self).to_string())
     }
 
     pub fn url(&self) -> String {
@@ -82,7 +78,7 @@ impl Identity {
             "clusters": [{ "name": "nodeplug", "cluster": cluster }],
             "users": [{ "name": "nodeplug", "user": { "token": self.token } }],
         });
-        write_privately(file, &format!("{config:#}\n")).map(drop)
+        write_privately(file, &format!("{config:#}\n"))
     }
 
     pub fn tls(&self) -> Result<Arc<ServerConfig>> {
@@ -95,20 +91,14 @@ impl Identity {
     }
 }
 
+pub fn new_token() -> String {
+    // Each UID has 122 random bits from the kernel.
+    (new_uid() + &new_uid()).replace('-', "")
+}
+
 fn new_certificate(address: IpAddr) -> Result<(String, String)> {
     let key = KeyPair::generate()?;
     let mut parameters = CertificateParams::new([address.to_string(), "localhost".to_owned()])?;
     parameters.distinguished_name.push(DnType::CommonName, "nodeplug");
     Ok((parameters.self_signed(&key)?.pem(), key.serialize_pem()))
-}
-
-/// Replaces the file in one step, with one that only its owner can read.
-fn write_privately(file: &Path, content: &str) -> io::Result<File> {
-    let mut draft = tempfile::Builder::new().prefix(".nodeplug-draft-").tempfile_in(directory_of(file))?;
-    draft.write_all(content.as_bytes())?;
-    draft.persist(file).map_err(|failure| failure.error)
-}
-
-fn directory_of(file: &Path) -> &Path {
-    file.parent().unwrap_or(file)
 }

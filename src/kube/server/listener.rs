@@ -8,7 +8,8 @@ use anyhow::{Context, Result, anyhow};
 use once_cell::sync::OnceCell;
 
 use super::Server;
-use super::connection::{MAX_CONNECTIONS, converse};
+use super::accounts::Accounts;
+use super::connection::{MAX_CONNECTIONS, Tokens, converse};
 use super::identity::Identity;
 use super::node::Origin;
 use crate::base::http;
@@ -17,6 +18,21 @@ const IDENTITY_FILE: &str = "api.json";
 
 pub fn kubeconfig_path(run_dir: &Path) -> PathBuf {
     run_dir.join("kubeconfig")
+}
+
+/// What a client with a token of its own needs to reach the server.
+pub struct Contact {
+    pub address: SocketAddr,
+    /// In PEM.
+    pub certificate: String,
+}
+
+impl Contact {
+    /// It holds whether or not the daemon runs now.
+    pub fn read(state_dir: &Path) -> Option<Self> {
+        let Identity { address, certificate, .. } = Identity::read(&state_dir.join(IDENTITY_FILE))?;
+        Some(Self { address, certificate })
+    }
 }
 
 /// The port, which is bound before the daemon disturbs any plugin.
@@ -80,6 +96,8 @@ impl Port {
         let Self { identity, listener } = self;
         let server = server.clone();
         let for_clients = identity.clone();
+        let tokens =
+            Tokens { of_kubeconfig: identity.token.clone(), accounts: Accounts::in_run_dir(run_dir) };
         // TLS takes memory, so it is set up for the first client.
         let tls = OnceCell::new();
         let handler = move |connection: &http::Connection| {
@@ -87,7 +105,7 @@ impl Port {
                 log::warn!("{error:#}; delete {IDENTITY_FILE} in --state-dir, and restart the daemon");
                 io::Error::other(error)
             })?;
-            converse(&server, connection, tls.clone(), &for_clients.token)
+            converse(&server, connection, tls.clone(), &tokens)
         };
         let server = match listener {
             Ok(listener) => {

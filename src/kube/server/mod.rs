@@ -3,6 +3,7 @@
 //! One owner thread has the objects. A request is worked on by the thread that brings it, which is a connection's or,
 //! for the daemon's own requests, the caller's.
 
+mod accounts;
 mod body;
 mod connection;
 mod core;
@@ -48,10 +49,12 @@ use kinds::DRA_GROUP;
 use owner::{Message, Owner, Report};
 use request::Route;
 
+pub use accounts::{Account, Accounts, Rule};
 pub use error::Refusal;
 pub use kinds::Kind;
-pub use listener::{Listener, Port, kubeconfig_path};
+pub use listener::{Contact, Listener, Port, kubeconfig_path};
 pub use manifests::Manifest;
+pub use node::FIXED_NAMESPACES;
 pub use object::Key;
 pub(super) use owner::Storing;
 pub use record::{Stored, keep_prepared_claims};
@@ -158,7 +161,7 @@ impl Server {
         self.route(request).unwrap_or_else(Reply::from)
     }
 
-    /// Whether another program has made a request with the token.
+    /// Whether another program has made a request with a valid token.
     pub fn has_had_a_client(&self) -> bool {
         self.shared.has_had_a_client.load(SeqCst)
     }
@@ -170,6 +173,11 @@ impl Server {
                 .ok_or_else(|| self.not_served(request, &format!("{} {}", request.method, request.path)));
         };
         let verb = request.verb(!route.name.is_empty());
+        if let Some(account) = request.account {
+            account.authorize(request, &route, verb).inspect_err(|_| {
+                self.note_refusal(request, &format!("{verb} {}, which its roles forbid", route.describe()));
+            })?;
+        }
         let Some(target) = route.target(verb) else {
             // The drivers' library repeats each request for a missing object in this older version.
             let is_repeat = route.group == DRA_GROUP && route.version == "v1beta1" && !route.name.is_empty();

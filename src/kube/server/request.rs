@@ -6,6 +6,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use super::Kind;
+use super::accounts::Account;
 use super::error::Refusal;
 use super::object::Key;
 use super::watch::Watch;
@@ -25,6 +26,8 @@ pub struct Request<'a> {
     pub body: &'a [u8],
     /// The name of the program that asks. It is unset for the daemon itself.
     pub client: Option<&'a str>,
+    /// Set if the client may do only what this service account may.
+    pub account: Option<&'a Account>,
     query: HashMap<String, String>,
 }
 
@@ -64,6 +67,7 @@ impl<'a> Request<'a> {
             accept: JSON,
             body,
             client: None,
+            account: None,
             query: form_urlencoded::parse(query.as_bytes()).into_owned().collect(),
         }
     }

@@ -57,6 +57,17 @@ impl Selection {
     }
 }
 
+/// Returns the one name that a field selector asks for, if it does. A role may allow a list of only that object.
+pub fn selected_name(fields: &str) -> Option<String> {
+    // Every kind can be selected by name.
+    let terms =
+        split_at_commas(fields).into_iter().filter_map(|term| field_requirement(Kind::Node, term).ok());
+    terms
+        .filter(|term| term.key == "metadata.name" && term.operator == "In")
+        .flat_map(|term| term.values)
+        .next()
+}
+
 /// Splits at each comma that is neither within parentheses nor after a backslash.
 fn split_at_commas(selector: &str) -> Vec<&str> {
     let mut is_in_list = false;

@@ -67,6 +67,18 @@ impl ServiceClient {
         })
     }
 
+    /// Returns a client for the controller service at the same socket, if there is one.
+    fn as_controller(&self) -> Result<Option<Self>, Failure> {
+        let mut capabilities =
+            capabilities::of_plugin(&self.query(&GET_PLUGIN_CAPABILITIES)?.unwrap_or_default());
+        // A node plugin may announce the controller service even though only another process of the driver
+        // serves it.
+        let is_announced = capabilities.contains(&Can::ServeController);
+        let reply = if is_announced { self.query(&CONTROLLER_GET_CAPABILITIES)? } else { None };
+        capabilities.extend(reply.iter().flat_map(capabilities::of_controller));
+        Ok(reply.map(|_| Self { capabilities, ..self.clone() }))
+    }
+
     /// Asks the driver about itself. `None` means that it lacks the method. A failure counts as postponed,
     /// because a query changes no volume.
     fn query<Reply: Message>(&self, method: &Method<Nothing, Reply>) -> Result<Option<Reply>, Failure> {
@@ -77,14 +89,22 @@ impl ServiceClient {
     }
 }
 
+/// Where to look for a controller service that another process serves.
+pub(super) enum ControllerEndpoint {
+    Given(PathBuf),
+    /// The path of a link to the socket. While there is no such link, the plugin's own socket is used.
+    IfInstalled(PathBuf),
+}
+
 /// One connected plugin. It asks for each service's capabilities once, when they are first needed.
 pub struct Driver {
     pub info: NodeInfo,
     /// A client for the plugin's own socket. Its list of capabilities is empty.
     plugin: ServiceClient,
     node: OnceLock<ServiceClient>,
-    controller: OnceLock<Option<ServiceClient>>,
-    controller_endpoint: Option<PathBuf>,
+    own_controller: OnceLock<Option<ServiceClient>>,
+    separate_controller: OnceLock<ServiceClient>,
+    controller_endpoint: ControllerEndpoint,
     connect_timeout: Duration,
     /// Runs when the connection to `controller_endpoint` closes.
     on_loss: Arc<dyn Fn() + Send + Sync>,
@@ -95,7 +115,7 @@ impl Driver {
         name: &str,
         connection: Connection,
         info: NodeInfo,
-        controller_endpoint: Option<PathBuf>,
+        controller_endpoint: ControllerEndpoint,
         settings: &Settings,
         on_loss: Arc<dyn Fn() + Send + Sync>,
     ) -> Self {
@@ -111,7 +131,8 @@ impl Driver {
             info,
             plugin,
             node: OnceLock::new(),
-            controller: OnceLock::new(),
+            own_controller: OnceLock::new(),
+            separate_controller: OnceLock::new(),
             controller_endpoint,
             connect_timeout: settings.connect_timeout,
             on_loss,
@@ -132,37 +153,43 @@ impl Driver {
             let name = &self.plugin.driver;
             Failure::lasting(format!(
                 "the driver {name} has no controller service at its socket; if another process serves that, \
-                 give the daemon --controller-endpoint={name}=SOCKET"
+                 install its manifest too, or give the daemon --controller-endpoint={name}=SOCKET"
             ))
         })
     }
 
     pub fn controller_if_any(&self) -> Result<Option<&ServiceClient>, Failure> {
-        if self.controller.get().is_none() {
-            let server =
-                self.controller_endpoint.as_deref().map_or(Ok(self.plugin.clone()), |it| self.dial(it))?;
-            let mut capabilities =
-                capabilities::of_plugin(&server.query(&GET_PLUGIN_CAPABILITIES)?.unwrap_or_default());
-            // A node plugin may announce the controller service even though only another process of the driver
-            // serves it.
-            let is_announced = capabilities.contains(&Can::ServeController);
-            let reply = if is_announced { server.query(&CONTROLLER_GET_CAPABILITIES)? } else { None };
-            capabilities.extend(reply.iter().flat_map(capabilities::of_controller));
-            if reply.is_none() && self.controller_endpoint.is_some() {
-                return Err(self.wrong_endpoint("it has no controller service"));
+        match &self.controller_endpoint {
+            ControllerEndpoint::Given(socket) => self.separate_controller(socket).map(Some),
+            // The link is looked for at each call, since a controller can be installed after its node plugin.
+            ControllerEndpoint::IfInstalled(link) if link.is_symlink() => {
+                self.separate_controller(link).map(Some)
             }
-            let connection = server.connection.clone();
+            ControllerEndpoint::IfInstalled(_) => self.own_controller(),
+        }
+    }
+
+    fn own_controller(&self) -> Result<Option<&ServiceClient>, Failure> {
+        if let Some(controller) = self.own_controller.get() {
+            return Ok(controller.as_ref());
+        }
+        let controller = self.plugin.as_controller()?;
+        Ok(self.own_controller.get_or_init(|| controller).as_ref())
+    }
+
+    fn separate_controller(&self, endpoint: &Path) -> Result<&ServiceClient, Failure> {
+        if let Some(controller) = self.separate_controller.get() {
+            return Ok(controller);
+        }
+        let controller = self.dial(endpoint)?.as_controller()?;
+        let controller = controller.ok_or_else(|| self.wrong_endpoint("it has no controller service"))?;
+        Ok(self.separate_controller.get_or_init(|| {
             let on_loss = self.on_loss.clone();
-            let is_first =
-                self.controller.set(reply.map(|_| ServiceClient { capabilities, ..server })).is_ok();
-            if is_first
-                && self.controller_endpoint.is_some()
-                && connection.on_close(move || on_loss()).is_err()
-            {
+            if controller.connection.on_close(move || on_loss()).is_err() {
                 (self.on_loss)();
             }
-        }
-        Ok(self.controller.get().and_then(Option::as_ref))
+            controller
+        }))
     }
 
     fn dial(&self, endpoint: &Path) -> Result<ServiceClient, Failure> {
@@ -178,9 +205,10 @@ impl Driver {
     }
 
     fn wrong_endpoint(&self, cause: impl std::fmt::Display) -> Failure {
-        Failure::postponed(format!(
-            "the controller of {}: {cause}; check that it runs, and check --controller-endpoint",
-            self.plugin.driver
-        ))
+        let advice = match self.controller_endpoint {
+            ControllerEndpoint::Given(_) => "check that it runs, and check --controller-endpoint",
+            ControllerEndpoint::IfInstalled(_) => "see `nodeplug get installs`",
+        };
+        Failure::postponed(format!("the controller of {}: {cause}; {advice}", self.plugin.driver))
     }
 }

@@ -7,13 +7,29 @@ use std::sync::Arc;
 
 use crossbeam_channel::{Sender, never, unbounded};
 
+use super::driver::ControllerEndpoint;
 use super::{Csi, Driver};
 use crate::base::threads::{Pool, spawn_named, tell};
 use crate::plugins::instances::{Admitter, Monitor, Settings, Ticket, Turn};
 use crate::telemetry::events::Events;
 
-/// The socket of each driver's controller service, by the driver's name.
-pub type ControllerEndpoints = HashMap<String, PathBuf>;
+/// Where the drivers' controller services are, if other processes than their node plugins serve them.
+#[derive(Clone)]
+pub struct ControllerEndpoints {
+    /// The sockets that flags give, by the driver's name.
+    pub given: HashMap<String, PathBuf>,
+    /// The directory in which `nodeplug install` links each driver's name to its controller's socket.
+    pub installed: PathBuf,
+}
+
+impl ControllerEndpoints {
+    fn of(&self, driver: &str) -> ControllerEndpoint {
+        match self.given.get(driver) {
+            Some(socket) => ControllerEndpoint::Given(socket.clone()),
+            None => ControllerEndpoint::IfInstalled(self.installed.join(driver)),
+        }
+    }
+}
 
 struct Owner<Announce> {
     monitor: Monitor<Csi>,
@@ -70,7 +86,7 @@ impl<Announce: Fn(&str, Option<Arc<Driver>>)> Owner<Announce> {
         let losses = self.losses.clone();
         let loss = (name.to_owned(), self.announcements);
         let on_loss = Arc::new(move || tell(&losses, loss.clone()));
-        let endpoint = self.endpoints.get(name).cloned();
+        let endpoint = self.endpoints.of(name);
         let driver = Driver::new(name, connection.clone(), info.clone(), endpoint, &self.settings, on_loss);
         (self.announce)(name, Some(Arc::new(driver)));
     }

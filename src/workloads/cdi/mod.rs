@@ -11,10 +11,10 @@ use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use serde_json::json;
 
-use crate::base::files::{advice, unless_short};
+use crate::base::files::{advice, unless_short, write_privately};
 use crate::base::layout::create_open_dir;
 use crate::base::linux::acl::{self, Guest};
 use crate::base::text::is_plain_name;
@@ -24,6 +24,7 @@ pub use host::fit_devices;
 pub use vendor::Catalog;
 
 const KIND: &str = "nodeplug.local/grant";
+const PLUGIN_KIND: &str = "nodeplug.local/plugin";
 const FILE_PREFIX: &str = "nodeplug.local-grant_";
 const PRIVATE: u16 = 0o600;
 
@@ -51,6 +52,26 @@ pub fn is_device_name(text: &str) -> bool {
     is_word(vendor) && is_word(class) && is_plain_name(&name.replace(':', "-"), usize::MAX)
 }
 
+/// The spec that an installed plugin's container gets. Podman reads specs only from fixed directories.
+pub fn plugin_spec_file(container: &str) -> PathBuf {
+    PathBuf::from(format!("/var/run/cdi/nodeplug.local-plugin_{container}.json"))
+}
+
+/// Returns the name for a runtime's `--device`.
+pub fn write_plugin_spec(container: &str, edits: &Edits) -> Result<String> {
+    let file = plugin_spec_file(container);
+    let dir = file.parent().unwrap_or(&file);
+    let written =
+        create_open_dir(dir).and_then(|()| write_privately(&file, &spec_text(PLUGIN_KIND, container, edits)));
+    written.with_context(|| format!("cannot write {}", file.display()))?;
+    Ok(format!("{PLUGIN_KIND}={container}"))
+}
+
+fn spec_text(kind: &str, name: &str, edits: &Edits) -> String {
+    let device = json!({ "name": name, "containerEdits": edits });
+    format!("{:#}\n", json!({ "cdiVersion": edits.version(name), "kind": kind, "devices": [device] }))
+}
+
 /// The directory of our specs, which other programs share.
 pub struct SpecDir(pub PathBuf);
 
@@ -59,9 +80,7 @@ impl SpecDir {
     ///
     /// The spec holds the plugins' environment variables, so only root, the daemon's user and `reader` can read it.
     pub fn write(&self, grant: &str, edits: &Edits, reader: Option<Guest>) -> Result<()> {
-        let device = json!({ "name": grant, "containerEdits": edits });
-        let spec = json!({ "cdiVersion": edits.version(grant), "kind": KIND, "devices": [device] });
-        let text = format!("{spec:#}\n");
+        let text = spec_text(KIND, grant, edits);
         let file = self.file(grant);
         // Runtimes skip this extension.
         let draft = file.with_extension("draft");

@@ -68,6 +68,10 @@ pub struct Catalog {
 }
 
 impl Catalog {
+    pub fn read(dirs: &[PathBuf]) -> io::Result<Arc<Self>> {
+        Arc::<Self>::default().refreshed(dirs)
+    }
+
     /// Reads the files that have changed since this catalog was made. A later directory overrides an earlier
     /// one. Only a shortage fails the call, because a shortage must not be remembered as a fault of a file.
     pub fn refreshed(self: &Arc<Self>, dirs: &[PathBuf]) -> io::Result<Arc<Self>> {
@@ -93,13 +97,13 @@ impl Catalog {
     }
 
     /// Returns the edits of these devices, and a reason for each device that cannot be found.
-    pub fn resolve(&self, names: &[&str]) -> (Edits, Vec<String>) {
+    pub fn resolve(&self, names: &[impl AsRef<str>]) -> (Edits, Vec<String>) {
         let mut edits = Edits::default();
         let mut failures = Vec::new();
         let mut names_seen = HashSet::new();
         let mut files_seen = HashSet::new();
-        for name in names.iter().filter(|name| names_seen.insert(**name)) {
-            match self.names.get(*name) {
+        for name in names.iter().map(AsRef::as_ref).filter(|name| names_seen.insert(*name)) {
+            match self.names.get(name) {
                 Some(&Definition::At { file, device }) => {
                     let Ok(spec) = &self.files[file].spec else { continue };
                     if files_seen.insert(file) {

@@ -13,6 +13,15 @@ pub const MIG_FILES: &str = "/dev/nvidia-caps";
 const CONTROL_FILES: [&str; 4] =
     ["/dev/nvidiactl", "/dev/nvidia-modeset", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"];
 
+/// By this variable, an image or a plugin asks NVIDIA's container runtime for GPUs and for the driver's libraries.
+pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
+
+/// The devices in the CDI spec of NVIDIA's toolkit that give what its runtime gives for this value of [`VISIBLE_DEVICES`].
+pub fn cdi_names(visible_devices: &str) -> Vec<String> {
+    let gpus = visible_devices.split(',').filter(|gpu| !matches!(*gpu, "" | "void" | "none"));
+    gpus.map(|gpu| format!("nvidia.com/gpu={gpu}")).collect()
+}
+
 /// The name by which CUDA knows the GPU or MIG device behind an ID, if it is one of those.
 pub fn uuid_of(id: &str) -> Option<&str> {
     let device = physical_id(id);

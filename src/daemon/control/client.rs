@@ -7,8 +7,8 @@ use std::{io, thread};
 use crossbeam_channel::bounded;
 use protobuf::Message;
 
+use super::socket_path;
 use crate::base::threads::{Backoff, Cancel, tell};
-use crate::daemon::control::socket_path;
 use crate::rpc::protos::control::{
     ACQUIRE, APPLY, AcquireRequest, AcquireResponse, ApplyRequest, ApplyResponse, DELETE, DeleteRequest,
     EVENTS, EventsRequest, EventsResponse, GET, GetRequest, RELEASE, RELOAD, RESTORE, ReleaseRequest,

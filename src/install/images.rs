@@ -1,0 +1,168 @@
+//! Pulls the images of a plan, and pins each by its ID. So a restart needs no registry, and going back to an earlier
+//! revision works even if its tag has moved.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+
+use super::plan::{Container, Plan, Pod, PullPolicy};
+use super::podman::podman;
+use super::program::{output_of, spawn, wait_for};
+use super::session::News;
+use super::text::Facts;
+use crate::base::threads::Cancel;
+use crate::kube::items;
+use crate::kube::json::text;
+use crate::workloads::cdi::Catalog;
+use crate::workloads::device_files::nvidia::{self, VISIBLE_DEVICES};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Image {
+    pub id: String,
+    /// Its own `USER`.
+    pub user: String,
+    /// Its own value of [`VISIBLE_DEVICES`].
+    pub nvidia_devices: String,
+    /// Whether a CDI spec had those GPUs at the install. If so, its containers do not start without them.
+    pub gets_nvidia_driver: bool,
+}
+
+impl Image {
+    /// The CDI devices that give the container what NVIDIA's runtime gives it in a cluster.
+    pub fn nvidia_cdi_names(&self, container: &Container) -> Vec<String> {
+        let own = container.env.get(VISIBLE_DEVICES).map(|value| value.shown(&Facts::new()));
+        nvidia::cdi_names(own.as_ref().unwrap_or(&self.nvidia_devices))
+    }
+}
+
+pub fn gather(
+    plan: &Plan,
+    vendor_cdi_dirs: &[PathBuf],
+    report: &dyn Fn(News),
+    cancel: &Cancel,
+) -> Result<BTreeMap<String, Image>> {
+    output_of(&mut podman(&["--version"]))?;
+    let catalog = Catalog::read(vendor_cdi_dirs).context("cannot read the CDI specs")?;
+    let mut images = BTreeMap::new();
+    for pod in &plan.pods {
+        for container in &pod.containers {
+            let name = &container.image;
+            let known = images.remove(name);
+            let mut image = known.map_or_else(|| obtain(pod, container, report, cancel), Ok)?;
+            check_user(container, &image)?;
+            let gpus = image.nvidia_cdi_names(container);
+            let (_, failures) = catalog.resolve(&gpus);
+            image.gets_nvidia_driver |= !gpus.is_empty() && failures.is_empty();
+            if let Some(failure) = failures.first() {
+                report(News::Warning(format!(
+                    "the container {} runs without NVIDIA's driver ({failure}); install the NVIDIA Container Toolkit, \
+                     run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`, and install again",
+                    container.name
+                )));
+            }
+            images.insert(name.clone(), image);
+        }
+    }
+    Ok(images)
+}
+
+fn obtain(pod: &Pod, container: &Container, report: &dyn Fn(News), cancel: &Cancel) -> Result<Image> {
+    let name = &container.image;
+    // `podman build --tag` puts `localhost/` before a name that has no registry.
+    let find = || inspect(&qualified(name)).or_else(|| inspect(&format!("localhost/{name}")));
+    let local = find();
+    match (container.pull_policy, &local) {
+        (PullPolicy::IfNotPresent | PullPolicy::Never, Some(image)) => return Ok(image.clone()),
+        (PullPolicy::Never, None) => {
+            bail!("the image {name} is not here, and its imagePullPolicy is Never; load it with Podman")
+        }
+        _ => report(News::Step(format!("Pulling {name}"))),
+    }
+    let is_pulled = pull(pod, name, cancel)?;
+    match local {
+        _ if is_pulled => {
+            find().with_context(|| format!("Podman has pulled {name}, but does not find it; try again"))
+        }
+        Some(image) => {
+            report(News::Warning(format!("cannot pull {name}, so the copy on this machine is used")));
+            Ok(image)
+        }
+        None => bail!(
+            "cannot pull {name}; Podman's reason is above. Check the name, the network and the pull secrets"
+        ),
+    }
+}
+
+/// Returns whether it has succeeded. Podman shows its own progress and errors.
+pub fn pull(pod: &Pod, name: &str, cancel: &Cancel) -> Result<bool> {
+    let mut command = podman(&["pull"]);
+    let mut credentials = NamedTempFile::new().context("cannot create a temporary file; check TMPDIR")?;
+    if !pod.pull_credentials.is_empty() {
+        write!(credentials, "{}", json!({ "auths": pod.pull_credentials }))?;
+        command.arg("--authfile").arg(credentials.path());
+    }
+    // With the transport named, no image's name can stand for a local file.
+    command.arg(format!("docker://{}", qualified(name))).stdout(io::stderr());
+    let status = wait_for(spawn(&mut command)?, None, cancel)?.filter(|_| !cancel.is_cancelled());
+    Ok(status.context("it was interrupted")?.success())
+}
+
+pub fn inspect(name: &str) -> Option<Image> {
+    let listed: Value =
+        serde_json::from_str(&output_of(&mut podman(&["image", "inspect", name])).ok()?).ok()?;
+    let config = &listed[0]["Config"];
+    let nvidia =
+        items(&config["Env"]).iter().find_map(|it| text(it).strip_prefix(VISIBLE_DEVICES)?.strip_prefix('='));
+    Some(Image {
+        id: listed[0]["Id"].as_str()?.to_owned(),
+        user: text(&config["User"]).to_owned(),
+        nvidia_devices: nvidia.unwrap_or_default().to_owned(),
+        gets_nvidia_driver: false,
+    })
+}
+
+fn check_user(container: &Container, image: &Image) -> Result<()> {
+    let is_root = match container.security.user {
+        Some(user) => user == 0,
+        None => matches!(image.user.split(':').next(), Some("" | "0" | "root")),
+    };
+    ensure!(
+        !(is_root && container.security.must_not_be_root),
+        "the container {} has runAsNonRoot, but would run as root; give it a runAsUser",
+        container.name
+    );
+    Ok(())
+}
+
+/// Completes a short name as a cluster's runtime does. Podman would ask the user, or refuse.
+pub fn qualified(name: &str) -> String {
+    match name.split_once('/') {
+        Some((host, _)) if host.contains(['.', ':']) || host == "localhost" => name.to_owned(),
+        Some(_) => format!("docker.io/{name}"),
+        None => format!("docker.io/library/{name}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_name_is_completed() {
+        for (name, want) in [
+            ("busybox:1.36", "docker.io/library/busybox:1.36"),
+            ("vendor/plugin", "docker.io/vendor/plugin"),
+            ("localhost/plugin", "localhost/plugin"),
+            ("mirror:5000/plugin@sha256:00", "mirror:5000/plugin@sha256:00"),
+            ("example.com/a/b:1", "example.com/a/b:1"),
+        ] {
+            assert_eq!(qualified(name), want);
+        }
+    }
+}

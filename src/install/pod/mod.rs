@@ -1,0 +1,190 @@
+//! What an install's units run. A pod's unit makes the pod, runs its init containers, and then stays for its probes and
+//! for its way to the API. A container's unit starts one container, and leaves it to Podman's monitor.
+//!
+//! Nothing here starts a container again. systemd does that.
+
+mod actions;
+mod container;
+mod network;
+mod probes;
+mod sandbox;
+mod volumes;
+
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{io, thread};
+
+use anyhow::{Context, Result, bail};
+use crossbeam_channel::select;
+
+use super::list::no_such_install;
+use super::plan::{Container, Pod, Role};
+use super::podman::podman;
+use super::program::spawn;
+use super::record::{Install, Revision};
+use super::systemd::{self, Unit};
+use crate::base::threads::Cancel;
+use crate::daemon::report_ready;
+use container::{ContainerRunner, Supervisor};
+use sandbox::Sandbox;
+
+const LOOK_PERIOD: Duration = Duration::from_millis(50);
+/// In the foreground, the caller decides how long a container may take to stop.
+const UNLIMITED_GRACE_SECONDS: u32 = 24 * 3600;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Step {
+    Run,
+    Stop,
+    Clean,
+}
+
+/// One pod of the revision that runs.
+#[derive(Clone, Copy)]
+struct PodRunner<'a> {
+    install: &'a Install,
+    revision: &'a Revision,
+    pod: &'a Pod,
+}
+
+/// A link to the socket of the pod's CSI controller.
+pub fn controller_link(install: &Install, pod: &str) -> PathBuf {
+    install.volatile_dir().join(pod).join("controller.sock")
+}
+
+/// Takes one step for a container or a pod. Without a pod, it runs all of them in the foreground.
+pub fn take(
+    step: Step,
+    install: &Install,
+    pod: Option<&str>,
+    container: Option<&str>,
+    stop: &Cancel,
+) -> Result<()> {
+    let revision = &install.running()?.with_context(|| no_such_install(&install.name))?;
+    let Some(pod) = pod else { return run_in_foreground(install, revision, stop) };
+    let unknown = |name| format!("the install {} has no {name}; install it again", install.name);
+    let pod = revision.plan.pods.iter().find(|it| it.name == pod).with_context(|| unknown(pod))?;
+    let runner = PodRunner { install, revision, pod };
+    let find = |name| pod.containers.iter().find(|it| it.name == name).with_context(|| unknown(name));
+    match (step, container.map(find).transpose()?.map(|container| runner.container(container))) {
+        (Step::Run, None) => runner.run_as_unit(stop),
+        (Step::Run, Some(container)) => container.start(Supervisor::Systemd, stop),
+        // systemd sets this variable only while the container's monitor runs.
+        (Step::Stop, Some(_)) if std::env::var_os("MAINPID").is_none() => Ok(()),
+        (Step::Stop, Some(container)) => container.stop(pod.grace_seconds),
+        (Step::Clean, Some(container)) => container.clean(),
+        (Step::Stop | Step::Clean, None) => runner.clean(),
+    }
+}
+
+pub fn clean_all(install: &Install, revision: &Revision) {
+    for pod in &revision.plan.pods {
+        let runner = PodRunner { install, revision, pod };
+        let containers = pod.containers.iter().map(|container| runner.container(container).clean());
+        for error in containers.chain(std::iter::once_with(|| runner.clean())).filter_map(Result::err) {
+            log::error!("{error:#}");
+        }
+    }
+}
+
+impl<'a> PodRunner<'a> {
+    fn container(self, container: &'a Container) -> ContainerRunner<'a> {
+        ContainerRunner { pod: self, container }
+    }
+
+    fn unit(&self, container: Option<&Container>) -> Unit {
+        Unit::new(&self.install.name, &self.pod.name, container.map(|it| it.name.as_str()))
+    }
+
+    /// Its name in Podman.
+    fn name(&self) -> String {
+        self.unit(None).stem().to_owned()
+    }
+
+    /// For the files that last no longer than the pod runs.
+    fn volatile_dir(&self) -> PathBuf {
+        self.install.volatile_dir().join(&self.pod.name)
+    }
+
+    fn run_as_unit(self, stop: &Cancel) -> Result<()> {
+        let sandbox = Sandbox::start(self)?;
+        self.initialize(stop, |sidecar| systemd::start_and_wait(&self.unit(Some(sidecar))))?;
+        report_ready();
+        let units: Vec<_> = self.pod.lasting_containers().map(|it| self.unit(Some(it)).name).collect();
+        systemd::start(&units)?;
+        with_probes(std::slice::from_ref(&sandbox), || {
+            select! {
+                recv(stop.signal()) -> _ => Ok(()),
+                recv(sandbox.ended.signal()) -> _ => bail!("the pod has been stopped through Podman"),
+            }
+        })
+    }
+
+    fn initialize(
+        self,
+        stop: &Cancel,
+        mut start_sidecar: impl FnMut(&'a Container) -> Result<()>,
+    ) -> Result<()> {
+        for container in &self.pod.containers {
+            match container.role {
+                Role::Init => self.container(container).run_to_end(stop)?,
+                Role::Sidecar => start_sidecar(container)?,
+                Role::Main => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Probes the pods' containers while `work` runs.
+fn with_probes(sandboxes: &[Sandbox], work: impl FnOnce() -> Result<()>) -> Result<()> {
+    thread::scope(|scope| {
+        let (_probing, done) = Cancel::pair();
+        for sandbox in sandboxes {
+            let containers = sandbox.runner.pod.lasting_containers();
+            for container in containers.filter(|it| it.liveness_probe.is_some() || it.startup_probe.is_some())
+            {
+                let done = done.clone();
+                let probe = move || probes::follow(sandbox.runner.container(container), &done);
+                thread::Builder::new().spawn_scoped(scope, probe).context("cannot start a thread")?;
+            }
+        }
+        work()
+    })
+}
+
+fn run_in_foreground(install: &Install, revision: &Revision, stop: &Cancel) -> Result<()> {
+    let mut sandboxes = Vec::new();
+    // Each container's log is copied by a process, which ends when the container does.
+    let mut running = Vec::new();
+    for pod in &revision.plan.pods {
+        let runner = PodRunner { install, revision, pod };
+        sandboxes.push(Sandbox::start(runner)?);
+        let mut start = |container| {
+            let container = runner.container(container);
+            container.start(Supervisor::Caller, stop)?;
+            let log = spawn(podman(&["logs", "--follow", &container.name()]).stdout(io::stderr()))?;
+            running.push((container, log));
+            Ok(())
+        };
+        runner.initialize(stop, &mut start)?;
+        pod.containers.iter().filter(|container| container.role == Role::Main).try_for_each(start)?;
+    }
+    with_probes(&sandboxes, || {
+        while !stop.is_cancelled() {
+            for (container, log) in &mut running {
+                if log.try_wait()?.is_some() {
+                    bail!("the container {} has ended", container.container.name);
+                }
+            }
+            stop.sleep(LOOK_PERIOD);
+        }
+        Ok(())
+    })?;
+    // The containers of a pod that is deleted all get their signal at once.
+    thread::scope(|scope| {
+        let stops: Vec<_> =
+            running.iter().map(|(it, _)| scope.spawn(|| it.stop(UNLIMITED_GRACE_SECONDS))).collect();
+        stops.into_iter().filter_map(|stop| stop.join().ok()).collect()
+    })
+}

@@ -1,0 +1,144 @@
+//! What a pod's containers share: Podman's pod with its namespaces, the volumes, and the way to the API.
+
+use std::fs;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use rustix::event::epoll::EventFlags;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::network::{self, Network};
+use super::{PodRunner, controller_link};
+use crate::base::files::write_privately;
+use crate::base::installs::installs_dir;
+use crate::base::layout::create_private_dir;
+use crate::base::threads::{Cancel, when_ready};
+use crate::daemon::control::client::Client;
+use crate::install::podman::{pod_options, podman};
+use crate::install::program::output_of;
+use crate::install::record::{remove_tree, replace_link};
+use crate::install::text::{Fact, Facts};
+use crate::kube::server::{Accounts, Contact};
+use crate::views::StatusView;
+
+const STARTED_FILE: &str = "pod.json";
+
+/// Dropping it removes the pod, with any container that still runs in it.
+pub struct Sandbox<'a> {
+    pub runner: PodRunner<'a>,
+    /// Fires if the process ends that holds the pod's namespaces.
+    pub ended: Cancel,
+}
+
+/// What the pod's unit tells its containers' units.
+#[derive(Serialize, Deserialize)]
+pub struct Started {
+    pub facts: Facts,
+    pub network: Network,
+}
+
+impl<'a> Sandbox<'a> {
+    pub fn start(runner: PodRunner<'a>) -> Result<Self> {
+        let PodRunner { install, pod, .. } = runner;
+        runner.clean()?;
+        let (alive, ended) = Cancel::pair();
+        let sandbox = Self { runner, ended };
+        let (pid, address) = create_pod(runner)?;
+        let process = pidfd_open(pid, PidfdFlags::empty()).context("the pod has ended at once")?;
+        when_ready(Arc::new(process), EventFlags::IN, move || drop(alive))?;
+
+        let host_address = network::host_address();
+        let network = match pod.host_network {
+            true => Network { holder: None, address: host_address },
+            false => {
+                Network { holder: Some(pid.as_raw_pid()), address: address.unwrap_or(network::LOOPBACK) }
+            }
+        };
+        let mut facts = Facts::from([
+            (Fact::NodeName, node_name(runner)),
+            (Fact::HostIp, host_address.to_string()),
+            (Fact::PodIp, network.address.to_string()),
+            (Fact::PodUid, runner.revision.pod_uids.get(&pod.name).cloned().unwrap_or_default()),
+        ]);
+        if let Some(account) = &pod.account {
+            let contact =
+                Contact::read(&install.state_dir).context("the daemon has never served its API; start it")?;
+            network.relay(contact.address).context("cannot lead the API into the pod's network")?;
+            let token = Accounts::in_run_dir(&install.run_dir).issue(&runner.name(), account);
+            facts.insert(Fact::ApiToken, token.context("cannot write the service account's file")?);
+            facts.insert(Fact::ApiHost, contact.address.ip().to_string());
+            facts.insert(Fact::ApiPort, contact.address.port().to_string());
+            facts.insert(Fact::ApiCertificate, contact.certificate);
+        }
+
+        let dir = runner.volatile_dir();
+        for dir in [installs_dir(&install.run_dir), install.volatile_dir(), dir.clone()] {
+            create_private_dir(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
+        }
+        runner.make_volumes(&facts)?;
+        if let Some(socket) = &pod.controller {
+            replace_link(
+                &runner.volume_dir(&socket.volume)?.join(&socket.path),
+                &controller_link(install, &pod.name),
+            )?;
+        }
+        let file = dir.join(STARTED_FILE);
+        let started = json!(Started { facts, network }).to_string();
+        write_privately(&file, &started).with_context(|| format!("cannot write {}", file.display()))?;
+        Ok(sandbox)
+    }
+}
+
+impl Drop for Sandbox<'_> {
+    fn drop(&mut self) {
+        if let Err(error) = self.runner.clean() {
+            log::error!("{error:#}");
+        }
+    }
+}
+
+impl PodRunner<'_> {
+    pub(super) fn started(&self) -> Result<Started> {
+        let read = || serde_json::from_slice(&fs::read(self.volatile_dir().join(STARTED_FILE)).ok()?).ok();
+        read().with_context(|| format!("its pod does not run; start {}", self.unit(None).name))
+    }
+
+    /// Removes the pod, its token and its files in memory. It is safe to repeat.
+    pub(super) fn clean(&self) -> Result<()> {
+        let accounts = Accounts::in_run_dir(&self.install.run_dir);
+        accounts.revoke(&self.name()).context("cannot remove the service account's file")?;
+        let grace = format!("--time={}", self.pod.grace_seconds);
+        output_of(&mut podman(&["pod", "rm", "--force", "--ignore", &grace, &self.name()]))?;
+        // A directory that is kept for its mounts must not keep the pod from starting again.
+        if let Err(error) = remove_tree(&self.volatile_dir()) {
+            log::warn!("{error:#}");
+        }
+        Ok(())
+    }
+}
+
+/// Returns the process that holds the pod's namespaces, and the pod's own address if it has one.
+fn create_pod(runner: PodRunner) -> Result<(Pid, Option<IpAddr>)> {
+    let name = runner.name();
+    let holder = format!("{name}_infra");
+    output_of(
+        podman(&["pod", "create", "--name", &name, "--infra-name", &holder]).args(pod_options(runner.pod)),
+    )?;
+    output_of(&mut podman(&["pod", "start", &name]))?;
+    let listed: Value = serde_json::from_str(&output_of(&mut podman(&["container", "inspect", &holder]))?)?;
+    let pid = listed[0]["State"]["Pid"].as_i64().and_then(|pid| Pid::from_raw(pid.try_into().ok()?));
+    let address = listed[0]["NetworkSettings"]["IPAddress"].as_str().and_then(|address| address.parse().ok());
+    Ok((pid.context("the pod has ended at once")?, address))
+}
+
+/// The Node may have been renamed since the install, so the daemon is asked if it runs.
+fn node_name(runner: PodRunner) -> String {
+    let ask = || {
+        let status = Client::connect(&runner.install.run_dir).ok()?.status().ok()?;
+        serde_json::from_str::<StatusView>(&status).ok()?.node_name().map(str::to_owned)
+    };
+    ask().unwrap_or_else(|| runner.revision.node_name.clone())
+}

@@ -1,0 +1,91 @@
+//! The options with which Podman runs a pod and its containers. No shell reads them.
+
+use std::ffi::OsStr;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::json;
+
+use super::plan::{Container, Mount, Pod, Security};
+use super::program::command;
+
+pub fn podman(arguments: &[&str]) -> Command {
+    command("podman", arguments)
+}
+
+pub fn pod_options(pod: &Pod) -> Vec<String> {
+    let namespaces = [
+        ("net", true),
+        ("ipc", !pod.host_ipc),
+        ("uts", !pod.host_network),
+        ("pid", pod.shares_processes && !pod.host_pid),
+    ];
+    let shared: Vec<_> =
+        namespaces.into_iter().filter_map(|(name, is_shared)| is_shared.then_some(name)).collect();
+    let mut options = vec![format!("--share={}", shared.join(","))];
+    options.push(if pod.host_network {
+        "--network=host".to_owned()
+    } else {
+        format!("--hostname={}", pod.hostname)
+    });
+    options.extend(pod.published_ports.iter().map(|port| format!("--publish={port}")));
+    options.extend(pod.sysctls.iter().map(|setting| format!("--sysctl={setting}")));
+    options.extend(pod.host_aliases.iter().map(|alias| format!("--add-host={alias}")));
+    options
+}
+
+/// The options that depend on nothing but the plan.
+pub fn container_options(pod: &Pod, container: &Container) -> Vec<String> {
+    // Kubernetes has none of these three. SELinux would keep a labelled plugin from the daemon's sockets.
+    let fixed = ["--systemd=false", "--no-healthcheck", "--http-proxy=false", "--security-opt=label=disable"];
+    let Security { privileged, no_new_privileges, read_only_root, .. } = container.security;
+    let switches = [
+        ("--uts=host", pod.host_network),
+        ("--pid=host", pod.host_pid),
+        ("--ipc=host", pod.host_ipc),
+        ("--privileged", privileged),
+        ("--security-opt=no-new-privileges", no_new_privileges),
+        ("--read-only", read_only_root),
+    ];
+    let switches = switches.into_iter().filter_map(|(option, is_on)| is_on.then_some(option));
+    let mut options: Vec<_> = fixed.into_iter().chain(switches).map(str::to_owned).collect();
+    options.extend(pod.groups.iter().map(|group| format!("--group-add={group}")));
+    options.extend(container.working_dir.iter().map(|dir| format!("--workdir={dir}")));
+    // A privileged container has every capability and no profile, whatever else its manifest says.
+    if !privileged {
+        let Security { added_capabilities, dropped_capabilities, seccomp, app_armor, .. } =
+            &container.security;
+        options.extend(added_capabilities.iter().map(|name| format!("--cap-add={name}")));
+        options.extend(dropped_capabilities.iter().map(|name| format!("--cap-drop={name}")));
+        options.extend(seccomp.iter().map(|profile| format!("--security-opt=seccomp={profile}")));
+        options.extend(app_armor.iter().map(|profile| format!("--security-opt=apparmor={profile}")));
+    }
+    options
+}
+
+/// `image_user` is the image's own `USER`.
+pub fn user_option(security: &Security, image_user: &str) -> Option<String> {
+    let own = image_user.split(':').next().filter(|user| !user.is_empty()).unwrap_or("0");
+    match (security.user, security.group) {
+        (Some(user), Some(group)) => Some(format!("--user={user}:{group}")),
+        (Some(user), None) => Some(format!("--user={user}")),
+        (None, Some(group)) => Some(format!("--user={own}:{group}")),
+        (None, None) => None,
+    }
+}
+
+pub fn entrypoint_option(program: &str) -> String {
+    format!("--entrypoint={}", json!([program]))
+}
+
+/// Podman reads this option as a line of CSV. Its `--volume` cannot take a path with a colon.
+pub fn mount_option(source: &Path, mount: &Mount) -> String {
+    let field = |name, path: &OsStr| format!("\"{name}={}\"", path.to_string_lossy().replace('"', "\"\""));
+    format!(
+        "--mount=type=bind,{},{},bind-propagation={}{}",
+        field("source", source.as_os_str()),
+        field("destination", mount.target.as_os_str()),
+        mount.propagation.option(),
+        if mount.read_only { ",ro=true" } else { "" }
+    )
+}

@@ -1,0 +1,285 @@
+//! An install's units. They hold its names and the daemon's directories, and no other text from a manifest.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::plan::{Container, Plan, Pod, Role};
+use super::program::{command, output_of};
+use super::record::{Install, remove_file, replace_link};
+use crate::base::files::write_durably;
+use crate::base::layout::create_open_dir;
+
+const UNIT_DIR: &str = "/etc/systemd/system";
+/// The pods start with the daemon. Under a target, a pod that is slow to start would hold up the boot.
+const WANTS_DIR: &str = "/etc/systemd/system/nodeplug.service.wants";
+/// What a stop may take beyond the pod's grace period, for a preStop hook and for Podman itself.
+const STOP_MARGIN_SECONDS: u64 = 60;
+
+/// Which part of an install a unit runs.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Unit {
+    pub name: String,
+    pub pod: String,
+    /// Unset for the pod's own unit, which runs the init containers and the probes.
+    pub container: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct UnitState {
+    /// systemd's `ActiveState` and `SubState`.
+    pub state: String,
+    pub sub_state: String,
+    pub restarts: u32,
+    pub pid: i32,
+    /// That of its last main process.
+    pub exit_status: i32,
+}
+
+impl UnitState {
+    pub fn is_active(&self) -> bool {
+        self.state == "active"
+    }
+
+    /// Whether it waits to be started again.
+    pub fn has_ended(&self) -> bool {
+        self.sub_state.starts_with("auto-restart")
+    }
+}
+
+impl Unit {
+    pub fn new(install: &str, pod: &str, container: Option<&str>) -> Self {
+        let name = format!(
+            "{}{}.service",
+            prefix(install),
+            [pod].into_iter().chain(container).collect::<Vec<_>>().join(".")
+        );
+        Self { name, pod: pod.to_owned(), container: container.map(str::to_owned) }
+    }
+
+    pub fn all_of(install: &str, plan: &Plan) -> Vec<Self> {
+        let of_pod = |pod: &Pod| {
+            let containers = pod.lasting_containers().map(|container| Some(container.name.as_str()));
+            Vec::from_iter(
+                [None]
+                    .into_iter()
+                    .chain(containers)
+                    .map(|container| Self::new(install, &pod.name, container)),
+            )
+        };
+        plan.pods.iter().flat_map(of_pod).collect()
+    }
+
+    /// Its name without `.service`. That is also its name in Podman, and the tag of its lines in the journal.
+    pub fn stem(&self) -> &str {
+        self.name.strip_suffix(".service").unwrap_or_default()
+    }
+
+    pub fn describe(&self) -> String {
+        match &self.container {
+            Some(container) => format!("the container {container} of {}", self.pod),
+            None => format!("the pod {}", self.pod),
+        }
+    }
+}
+
+/// An install's name has no dot, so this begins the names of its units and of no other's.
+pub fn prefix(install: &str) -> String {
+    format!("nodeplug-install-{install}.")
+}
+
+pub fn require_systemd() -> Result<()> {
+    ensure!(
+        Path::new("/run/systemd/system").is_dir(),
+        "this machine has not been booted with systemd, which an install needs; run the plugin yourself, \
+         as `nodeplug install --dry-run` shows"
+    );
+    Ok(())
+}
+
+/// The names of the unit files that the install has now.
+pub fn written(install: &str) -> Vec<String> {
+    let names = fs::read_dir(UNIT_DIR)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|it| it.file_name().into_string().ok());
+    names.filter(|name| name.starts_with(&prefix(install)) && name.ends_with(".service")).collect()
+}
+
+/// Writes the plan's units. None of them starts at boot until [`keep_only`] says so.
+pub fn write(install: &Install, plan: &Plan) -> Result<()> {
+    let program = std::env::current_exe().context("cannot find this program's path")?;
+    let mut has_changed = false;
+    for (name, text) in unit_files(install, plan, &program) {
+        let file = Path::new(UNIT_DIR).join(name);
+        if fs::read_to_string(&file).ok().as_ref() != Some(&text) {
+            let written = write_durably(&file, &text)
+                .and_then(|()| fs::set_permissions(&file, Permissions::from_mode(0o644)));
+            written.with_context(|| format!("cannot write {}", file.display()))?;
+            has_changed = true;
+        }
+    }
+    if has_changed { systemctl(&["daemon-reload"], &[]) } else { Ok(()) }
+}
+
+/// Has the plan's pods start with the daemon, and removes the install's other units, which must have stopped.
+pub fn keep_only(install: &Install, plan: &Plan) -> Result<()> {
+    write(install, plan)?;
+    let kept = Unit::all_of(&install.name, plan);
+    for name in written(&install.name).into_iter().filter(|name| kept.iter().all(|unit| unit.name != *name)) {
+        remove_file(&Path::new(WANTS_DIR).join(&name))?;
+        remove_file(&Path::new(UNIT_DIR).join(&name))?;
+    }
+    for Unit { name, .. } in kept.iter().filter(|unit| unit.container.is_none()) {
+        create_open_dir(WANTS_DIR.as_ref()).with_context(|| format!("cannot create {WANTS_DIR}"))?;
+        replace_link(&Path::new(UNIT_DIR).join(name), &Path::new(WANTS_DIR).join(name))?;
+    }
+    systemctl(&["daemon-reload"], &[])
+}
+
+/// Returns without waiting for the units.
+pub fn start(units: &[String]) -> Result<()> {
+    systemctl(&["start", "--no-block"], units)
+}
+
+pub fn start_and_wait(unit: &Unit) -> Result<()> {
+    systemctl(&["start"], std::slice::from_ref(&unit.name))
+}
+
+/// Stops all of the install's units, and has systemd forget their failures.
+pub fn stop(install: &str) -> Result<()> {
+    let pattern = [format!("{}*.service", prefix(install))];
+    systemctl(&["stop"], &pattern)?;
+    systemctl(&["reset-failed"], &pattern)
+}
+
+/// The states are in the order of the units.
+pub fn states(units: &[Unit]) -> Result<Vec<UnitState>> {
+    let mut show =
+        command("systemctl", &["show", "--property=ActiveState,SubState,NRestarts,MainPID,ExecMainStatus"]);
+    let shown = output_of(show.args(units.iter().map(|unit| &unit.name)))?;
+    let state = |block: &str| {
+        let properties: HashMap<_, _> = block.lines().filter_map(|line| line.split_once('=')).collect();
+        let text = |name| properties.get(name).copied().unwrap_or_default();
+        UnitState {
+            state: text("ActiveState").to_owned(),
+            sub_state: text("SubState").to_owned(),
+            restarts: text("NRestarts").parse().unwrap_or_default(),
+            pid: text("MainPID").parse().unwrap_or_default(),
+            exit_status: text("ExecMainStatus").parse().unwrap_or_default(),
+        }
+    };
+    Ok(shown.split("\n\n").map(state).collect())
+}
+
+fn systemctl(arguments: &[&str], units: &[String]) -> Result<()> {
+    output_of(command("systemctl", arguments).args(units)).map(drop)
+}
+
+fn unit_files(install: &Install, plan: &Plan, program: &Path) -> BTreeMap<String, String> {
+    let mut files = BTreeMap::new();
+    for pod in &plan.pods {
+        let writer = UnitWriter { install, pod, program: program.to_owned() };
+        files.extend([writer.pod_unit()]);
+        files.extend(pod.lasting_containers().map(|container| writer.container_unit(container)));
+    }
+    files
+}
+
+struct UnitWriter<'a> {
+    install: &'a Install,
+    pod: &'a Pod,
+    program: PathBuf,
+}
+
+impl UnitWriter<'_> {
+    fn pod_unit(&self) -> (String, String) {
+        let unit = Unit::new(&self.install.name, &self.pod.name, None);
+        // A pod keeps the name servers that the machine had at its start, so it waits for the network.
+        let dependencies = "Wants=network-online.target\nAfter=network-online.target nodeplug.service";
+        let commands = format!(
+            "ExecStart={}\nExecStopPost={}\nTimeoutStartSec=infinity",
+            self.command_line("run", &unit),
+            self.command_line("clean", &unit)
+        );
+        self.unit_file(unit, dependencies, &commands)
+    }
+
+    fn container_unit(&self, container: &Container) -> (String, String) {
+        let unit = Unit::new(&self.install.name, &self.pod.name, Some(&container.name));
+        let pod = Unit::new(&self.install.name, &self.pod.name, None).name;
+        // A sidecar starts among the init containers, before the pod's unit counts as started.
+        let order = if container.role == Role::Main { format!("\nAfter={pod}") } else { String::new() };
+        let commands = format!(
+            "ExecStart={}\nExecStop={}\nExecStopPost={}\nTimeoutStartSec=10min",
+            self.command_line("run", &unit),
+            self.command_line("stop", &unit),
+            self.command_line("clean", &unit)
+        );
+        self.unit_file(unit, &format!("BindsTo={pod}{order}"), &commands)
+    }
+
+    fn unit_file(&self, unit: Unit, dependencies: &str, commands: &str) -> (String, String) {
+        let text = format!(
+            "# `nodeplug install` replaces this file. Put your own settings in a drop-in.
+[Unit]
+Description=nodeplug install {install}: {description}
+Documentation=man:nodeplug-install(1)
+{dependencies}
+StartLimitIntervalSec=0
+
+[Service]
+Type=notify
+{commands}
+TimeoutStopSec={stop_seconds}
+KillMode=mixed
+Restart=always
+RestartSec=3s
+SyslogIdentifier={tag}
+",
+            install = self.install.name,
+            description = unit.describe(),
+            stop_seconds = 2 * u64::from(self.pod.grace_seconds) + STOP_MARGIN_SECONDS,
+            tag = unit.stem(),
+        );
+        (unit.name, text)
+    }
+
+    /// With the colon before it, systemd replaces no `$VARIABLE` in the line.
+    fn command_line(&self, action: &str, unit: &Unit) -> String {
+        let Install { name, state_dir, run_dir } = self.install;
+        let container = unit.container.as_ref().map(|container| format!(" {container}")).unwrap_or_default();
+        format!(
+            ":{} pod {action} --state-dir={} --run-dir={} {name} {}{container}",
+            quoted(&self.program),
+            quoted(state_dir),
+            quoted(run_dir),
+            unit.pod
+        )
+    }
+}
+
+/// Writes a path so that systemd reads it as one word, whatever bytes it has.
+fn quoted(path: &Path) -> String {
+    let escaped = path.as_os_str().as_encoded_bytes().iter().map(|&byte| match byte {
+        b'%' => "%%".to_owned(),
+        _ if byte.is_ascii_alphanumeric() || b"/._-".contains(&byte) => char::from(byte).to_string(),
+        _ => format!("\\x{byte:02x}"),
+    });
+    escaped.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_stays_one_word() {
+        assert_eq!(quoted("/var/lib/node-plug_1.d".as_ref()), "/var/lib/node-plug_1.d");
+        assert_eq!(quoted("/a b\n\"%i;\\".as_ref()), r"/a\x20b\x0a\x22%%i\x3b\x5c");
+    }
+}
