@@ -146,14 +146,16 @@ pub fn start(units: &[String]) -> Result<()> {
     systemctl(&["start", "--no-block"], units)
 }
 
-pub fn start_and_wait(unit: &Unit) -> Result<()> {
-    systemctl(&["start"], std::slice::from_ref(&unit.name))
+/// For a pod that starts its containers. It fails if the pod is being stopped, and does not cancel that.
+pub fn start_unless_stopping(units: &[String]) -> Result<()> {
+    systemctl(&["start", "--no-block", "--job-mode=fail"], units)
 }
 
 /// Stops all of the install's units, and has systemd forget their failures.
 pub fn stop(install: &str) -> Result<()> {
     let pattern = [format!("{}*.service", prefix(install))];
-    systemctl(&["stop"], &pattern)?;
+    // A container that starts at this moment would otherwise cancel the stop of its pod.
+    systemctl(&["stop", "--job-mode=replace-irreversibly"], &pattern)?;
     systemctl(&["reset-failed"], &pattern)
 }
 

@@ -155,6 +155,23 @@ fn what_cannot_be_carried_draws_a_warning() {
 }
 
 #[test]
+fn nvidias_default_reply_gets_the_gpus_of_the_toolkits_spec_once_there_is_one() {
+    let host = Host::running(&[]);
+    let reply = Reply { envs: pairs(&[("NVIDIA_VISIBLE_DEVICES", "GPU-1")]), ..Default::default() };
+    let (_plugin, warnings) = acquire_from(&host, reply);
+    assert_mentions(warnings, &["nvidia-ctk cdi generate"]);
+    let spec =
+        "{kind: nvidia.com/gpu, containerEdits: {env: [NVIDIA_VISIBLE_DEVICES=void, COMMON=1]}, devices: [
+        {name: GPU-0, containerEdits: {deviceNodes: [{path: /dev/full}]}},
+        {name: GPU-1, containerEdits: {deviceNodes: [{path: /dev/zero}]}}]}";
+    write_vendor_spec(&host, "nvidia.yaml", spec);
+    let edits = eventually(|| host.edits("job"), |edits| !edits["deviceNodes"].is_null());
+    assert_eq!(edits["deviceNodes"], json!([node(json!({"path": "/dev/zero"}))]));
+    assert_eq!(edits["env"], json!(["NVIDIA_VISIBLE_DEVICES=GPU-1", "COMMON=1"]));
+    eventually(|| host.text(&["get", "grant", "job"]), |shown| !shown.contains("nvidia-ctk"));
+}
+
+#[test]
 fn devices_named_in_the_field_and_in_annotations_are_copied_and_followed() {
     let host = Host::running(&[]);
     let vendor = |library: &str| {

@@ -63,9 +63,14 @@ fn a_core_has_no_io_clock_channel_or_grpc_type() {
         "Connection",
     ];
     let src = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    for core in
-        ["grants/core", "hooks/core", "kube/server/core", "storage/binder/core", "plugins/registration/core"]
-    {
+    for core in [
+        "grants/core",
+        "hooks/core",
+        "install/core",
+        "kube/server/core",
+        "storage/binder/core",
+        "plugins/registration/core",
+    ] {
         for file in WalkDir::new(src.join(core)).into_iter().map(|entry| entry.unwrap().into_path()) {
             if file.is_dir() || file.strip_prefix(&src).unwrap().to_str().unwrap().contains("tests") {
                 continue;

@@ -20,6 +20,7 @@ mod grants;
 mod growth;
 mod handshake;
 mod hooks;
+mod install_plans;
 mod kubeconfig;
 mod kubectl_forms;
 mod layers;

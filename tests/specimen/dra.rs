@@ -1,4 +1,4 @@
-//! The specimen as a DRA driver. With KUBECONFIG it publishes a slice, and prepares the devices of resource claims.
+//! The specimen as a DRA driver. With KUBECONFIG, or in a pod, it publishes a slice, and prepares the devices of resource claims.
 
 use std::collections::HashSet;
 use std::fs;
@@ -13,6 +13,9 @@ use super::client::{ApiClient, DRA_API};
 use super::{ARGUMENTS, has};
 
 static API: LazyLock<Option<ApiClient>> = LazyLock::new(|| {
+    if has("in-pod") {
+        return Some(super::in_pod::api());
+    }
     let kubeconfig = std::env::var_os("KUBECONFIG").filter(|_| !has("ignores-api"));
     kubeconfig.map(|file| ApiClient::from_kubeconfig(Path::new(&file)))
 });

@@ -1,13 +1,16 @@
-//! A plugin as a process of its own, for the tests of `check` and for the soak test.
+//! A plugin as a process of its own, for the tests of `check` and `install`, and for the soak test.
 //!
 //! Usage: `specimen ROOT KIND NAME [FAULT...]`. The kinds are `caller` and `watched`, which are device plugins
-//! on the two routes, `csi` and `dra`. Without a fault it keeps every rule.
+//! on the two routes, `csi` and `dra`. Without a fault it keeps every rule. The kind `controller` serves a CSI
+//! controller at `ROOT/csi.sock`. In a pod, `specimen / ask METHOD PATH` prints the API's status code.
 
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../integration/support/api.rs"]
 mod client;
 mod dra;
+mod in_pod;
 mod services;
+mod volumes;
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -44,7 +47,13 @@ fn main() {
         has("ignores-sigterm") || !stopped.load(SeqCst)
     };
     let pool = Pool::new("specimen", 16);
+    let _health = std::env::var("HEALTH_PORT")
+        .ok()
+        .filter(|_| has("in-pod"))
+        .map(|port| in_pod::serve_health(&port, &pool));
     let servers = match &**kind {
+        "ask" => return println!("{}", in_pod::api().send(name, &ARGUMENTS[3], &serde_json::Value::Null).0),
+        "controller" => serve_controller(Path::new(root), name, &pool, goes_on),
         "caller" => call_register(Path::new(root), name, &pool, goes_on),
         _ => await_handshakes(Path::new(root), kind, name, &pool, goes_on),
     };
@@ -69,6 +78,14 @@ fn keep_serving(server: &mut Option<Server>, path: &Path, service: impl Fn() -> 
         let _ = fs::remove_file(path);
         *server = service().serve(path, 0o700).ok();
     }
+}
+
+fn serve_controller(dir: &Path, name: &str, pool: &Pool, goes_on: impl Fn() -> bool) -> Vec<Server> {
+    let mut server = None;
+    while goes_on() {
+        keep_serving(&mut server, &dir.join("csi.sock"), || volumes::controller(Service::new(pool), name));
+    }
+    server.into_iter().collect()
 }
 
 fn call_register(root: &Path, name: &str, pool: &Pool, goes_on: impl Fn() -> bool) -> Vec<Server> {

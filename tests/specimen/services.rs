@@ -136,6 +136,7 @@ pub fn csi(service: Service) -> Service {
         .into(),
         ..Default::default()
     };
+    let service = if has("mounts") { super::volumes::node(service) } else { service };
     service
         .unary(&NODE_GET_INFO, move |_| Ok(info.clone()))
         .unary(&NODE_GET_CAPABILITIES, |_| or_fail("fails-capabilities", Default::default()))

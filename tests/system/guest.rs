@@ -1,7 +1,7 @@
 //! A scratch root file system that holds the packages, and can be booted with systemd as PID 1.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -22,6 +22,7 @@ static TURN: Mutex<()> = Mutex::new(());
 pub struct Guest {
     /// systemd-nspawn, and the guest's systemd.
     booted: Option<(Process, Pid)>,
+    runs_podman: bool,
     dir: TempDir,
     _turn: MutexGuard<'static, ()>,
 }
@@ -32,7 +33,7 @@ impl Guest {
             (TURN.lock().unwrap_or_else(PoisonError::into_inner), tempfile::tempdir().unwrap());
         let unpack = r#"mkdir root && tar -xpf "$0/root.tar" -C root && cp -r "$0/packages" root/srv"#;
         Run::of(Command::new("sh").args(["-c", unpack, INPUTS]).current_dir(&dir)).succeeds();
-        let guest = Self { booted: None, dir, _turn };
+        let guest = Self { booted: None, runs_podman: false, dir, _turn };
         // Only its promtool is wanted.
         guest.run("systemctl disable prometheus");
         guest
@@ -44,11 +45,25 @@ impl Guest {
         guest
     }
 
+    pub fn for_podman() -> Self {
+        let mut guest = Self::unbooted();
+        guest.runs_podman = true;
+        guest.boot();
+        guest
+    }
+
     fn nspawn(&self) -> Command {
         let mut nspawn = Command::new("systemd-nspawn");
         nspawn.args(["--quiet", "--register=no", "--keep-unit", "--private-network", "--console=pipe"]);
         // The daemon confines jobs with this call, which a container lacks by default.
         nspawn.arg("--system-call-filter=bpf");
+        if self.runs_podman {
+            // Podman makes cgroups, keyrings and networks. With cgroup v2 alone, the guest has a tree of its own.
+            nspawn.args(["--capability=all", "--system-call-filter=@keyring"]);
+            nspawn
+                .env("SYSTEMD_NSPAWN_UNIFIED_HIERARCHY", "1")
+                .env("SYSTEMD_NSPAWN_API_VFS_WRITABLE", "network");
+        }
         nspawn.arg("--directory").arg(self.dir.path().join("root")).stdin(Stdio::null());
         nspawn
     }
@@ -100,9 +115,18 @@ impl Guest {
     }
 
     pub fn write(&self, path: &str, text: &str) {
+        fs::write(self.new_file(path), text).unwrap();
+    }
+
+    pub fn copy(&self, from: &Path, path: &str) {
+        fs::copy(from, self.new_file(path)).unwrap();
+    }
+
+    /// Returns where the guest's path is on this machine, and creates its directory.
+    fn new_file(&self, path: &str) -> PathBuf {
         let file = self.dir.path().join("root").join(Path::new(path).strip_prefix("/").unwrap());
         fs::create_dir_all(file.parent().unwrap()).unwrap();
-        fs::write(file, text).unwrap();
+        file
     }
 
     pub fn has(&self, path: &str) -> bool {

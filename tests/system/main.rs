@@ -10,6 +10,7 @@ mod faults;
 mod full_disk;
 mod guest;
 mod hooks;
+mod install;
 mod jobs;
 mod machine;
 mod members;

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::Path;
 
-use serde_json::{Map, Value};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde_json::{Map, Value, json};
 
 use super::files::{account_files, relative_path};
 use super::selection::{Choice, unmet_requirements};
@@ -202,10 +204,20 @@ impl Planner<'_> {
                 )));
             };
             for (registry, entry) in auths {
-                credentials.entry(registry).or_insert(entry);
+                credentials.entry(registry).or_insert_with(|| with_auth(entry));
             }
         }
         Ok(credentials)
+    }
+}
+
+/// Kubernetes also takes a user name and a password as two fields. Podman reads only `auth`.
+fn with_auth(entry: Value) -> Value {
+    match text(&entry["auth"]) {
+        "" => {
+            json!({ "auth": STANDARD.encode(format!("{}:{}", text(&entry["username"]), text(&entry["password"]))) })
+        }
+        _ => entry,
     }
 }
 

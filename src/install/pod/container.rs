@@ -20,8 +20,8 @@ use crate::install::record::remove_file;
 use crate::install::text::{Fact, Facts};
 use crate::workloads::cdi::{self, Catalog};
 
-/// systemd gives a container's unit as long to start.
-const LONGEST_POST_START: Duration = Duration::from_secs(600);
+/// The limit on a container's start, with its postStart hook. Its unit has the same.
+pub const LONGEST_START: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy)]
 pub struct ContainerRunner<'a> {
@@ -61,7 +61,7 @@ impl ContainerRunner<'_> {
             }
         }
         if let Some(hook) = &self.container.post_start
-            && let Err(error) = self.perform(hook, LONGEST_POST_START, stop)
+            && let Err(error) = self.perform(hook, LONGEST_START, stop)
         {
             log::error!("its postStart hook has failed, so the container is stopped: {error:#}");
             return self.stop(self.pod.pod.grace_seconds);

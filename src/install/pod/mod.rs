@@ -108,10 +108,10 @@ impl<'a> PodRunner<'a> {
 
     fn run_as_unit(self, stop: &Cancel) -> Result<()> {
         let sandbox = Sandbox::start(self)?;
-        self.initialize(stop, |sidecar| systemd::start_and_wait(&self.unit(Some(sidecar))))?;
+        self.initialize(stop, |sidecar| systemd::start_unless_stopping(&[self.unit(Some(sidecar)).name]))?;
         report_ready();
         let units: Vec<_> = self.pod.lasting_containers().map(|it| self.unit(Some(it)).name).collect();
-        systemd::start(&units)?;
+        systemd::start_unless_stopping(&units)?;
         with_probes(std::slice::from_ref(&sandbox), || {
             select! {
                 recv(stop.signal()) -> _ => Ok(()),
@@ -128,7 +128,10 @@ impl<'a> PodRunner<'a> {
         for container in &self.pod.containers {
             match container.role {
                 Role::Init => self.container(container).run_to_end(stop)?,
-                Role::Sidecar => start_sidecar(container)?,
+                Role::Sidecar => {
+                    start_sidecar(container)?;
+                    probes::await_start(self.container(container), stop)?;
+                }
                 Role::Main => {}
             }
         }

@@ -1,8 +1,10 @@
 //! Runs a container's startup and liveness probes, and stops a container that fails them.
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
-use super::container::ContainerRunner;
+use anyhow::{Result, ensure};
+
+use super::container::{ContainerRunner, LONGEST_START};
 use crate::base::threads::Cancel;
 use crate::install::plan::Probe;
 
@@ -31,6 +33,29 @@ pub fn follow(runner: ContainerRunner, done: &Cancel) {
             prober.repeat("liveness", probe, false);
         }
     }
+}
+
+/// Returns once a sidecar runs and has passed its startup probe, since the next container may need it.
+pub fn await_start(runner: ContainerRunner, stop: &Cancel) -> Result<()> {
+    let name = &runner.container.name;
+    let began = Instant::now();
+    let start = loop {
+        if let Some(start) = runner.start_time() {
+            break start;
+        }
+        ensure!(
+            !stop.is_cancelled() && began.elapsed() < LONGEST_START,
+            "the init container {name} has not started"
+        );
+        stop.sleep(super::LOOK_PERIOD);
+    };
+    let verdict = runner
+        .container
+        .startup_probe
+        .as_ref()
+        .map(|probe| Prober { runner, start, done: stop }.repeat("startup", probe, true));
+    ensure!(verdict != Some(Verdict::Over), "the init container {name} has not passed its startup probe");
+    Ok(())
 }
 
 /// The probes of one start of a container.
