@@ -79,6 +79,8 @@ fn carry_out(flags: &args::Install) -> Result<()> {
 pub fn uninstall(flags: &args::Uninstall) -> Result<()> {
     let name = &flags.name;
     require_root("uninstall plugins")?;
+    // Ctrl-C would leave the plugin stopped but installed, so the command goes on to its end.
+    let _ignored = stop_signal()?;
     let uninstalled =
         Session::open(name, &flags.daemon.run_dir, &report).and_then(|session| install::uninstall(&session));
     uninstalled.with_context(|| format!("cannot uninstall {name}"))?;

@@ -98,6 +98,7 @@ pub fn start(
         cluster: cluster.clone(),
         store: store.clone(),
         boot: boot.clone(),
+        cdi_dirs: config.grants.spec_dirs().into(),
         pool: dra_pool.clone(),
         events: events.clone(),
         updates: to_grants,

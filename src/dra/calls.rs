@@ -1,6 +1,8 @@
 //! Prepares and unprepares resource claims, with one call to each driver. This blocks, so it runs on a pool.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use protobuf::Message;
@@ -13,6 +15,7 @@ use crate::rpc::protos::dra::{Claim, ClaimsRequest, Device};
 use crate::rpc::{Code, Connection, Failure, Method, Outcome};
 use crate::store::{Store, Table};
 use crate::telemetry::metrics::{self, Sample};
+use crate::workloads::cdi::Catalog;
 
 /// Replies are stored, so their size is limited. A resource claim has at most 32 devices.
 const MAX_REPLY_BYTES: usize = 4 << 20;
@@ -31,6 +34,7 @@ pub struct Session {
     pub plugins: HashMap<String, Plugin>,
     pub store: Store,
     pub boot: String,
+    pub cdi_dirs: Arc<[PathBuf]>,
     pub timeout: Duration,
 }
 
@@ -43,13 +47,50 @@ impl Session {
         user: &str,
         claims: Vec<Reserved>,
     ) -> Result<Vec<Vec<PreparedDevice>>, Failure> {
+        self.call_prepare(user, &claims)?;
+        if claims.iter().any(|claim| self.records[&claim.key].may_lack_specs) {
+            self.restore_specs(user, &claims)?;
+        }
+        let devices =
+            |claim: &Reserved| self.records[&claim.key].prepared.values().flatten().cloned().collect();
+        Ok(claims.iter().map(devices).collect())
+    }
+
+    /// A reboot removes the CDI specs in `/run`. A driver that remembers a resource claim on disk may then answer
+    /// without writing its spec again, and does so only once it has unprepared the claim. Other drivers are spared
+    /// that call, since it may wipe a device.
+    fn restore_specs(&mut self, user: &str, claims: &[Reserved]) -> Result<(), Failure> {
+        let catalog = Catalog::read(&self.cdi_dirs).map_err(Failure::postponed)?;
+        let lacks_spec = |devices: &[PreparedDevice]| {
+            devices.iter().any(|it| !catalog.resolve(&it.cdi_names).1.is_empty())
+        };
         let mut records = self.records.clone();
         let mut batches = Batches::new();
-        for claim in &claims {
+        for record in
+            records.values_mut().filter(|record| record.may_lack_specs && claims.contains(&record.claim))
+        {
+            for (driver, _) in record.prepared.extract_if(.., |_, devices| lacks_spec(devices)) {
+                batches.entry(driver).or_default().push(record.claim.clone());
+            }
+        }
+        self.save(records.clone())?;
+        combined(self.call_unprepare(&batches))?;
+        for record in records.values_mut().filter(|record| claims.contains(&record.claim)) {
+            record.may_lack_specs = false;
+        }
+        self.save(records)?;
+        self.call_prepare(user, claims)
+    }
+
+    fn call_prepare(&mut self, user: &str, claims: &[Reserved]) -> Result<(), Failure> {
+        let mut records = self.records.clone();
+        let mut batches = Batches::new();
+        for claim in claims {
             let record = records.entry(claim.key.clone()).or_insert(Record {
                 claim: claim.clone(),
                 users: BTreeSet::new(),
-                boot: String::new(),
+                boot: self.boot.clone(),
+                may_lack_specs: false,
                 prepared: BTreeMap::new(),
             });
             if record.claim != *claim {
@@ -60,6 +101,7 @@ impl Session {
             }
             if record.boot != self.boot {
                 record.boot = self.boot.clone();
+                record.may_lack_specs = true;
                 record.prepared.clear();
             }
             record.users.insert(user.to_owned());
@@ -93,10 +135,7 @@ impl Session {
             Ok(errors)
         });
         self.save_result(records)?;
-        combined(failures)?;
-        let devices =
-            |claim: &Reserved| self.records[&claim.key].prepared.values().flatten().cloned().collect();
-        Ok(claims.iter().map(devices).collect())
+        combined(failures)
     }
 
     pub fn unprepare(&mut self, user: &str, abandon: bool) -> Result<(), Failure> {
@@ -116,11 +155,7 @@ impl Session {
         }
         self.save(records.clone())?;
 
-        let mut failures = self.call_each("UnprepareResources", &batches, |plugin, driver, batch| {
-            let method = &plugin.service.unprepare;
-            let mut results = self.call(plugin, driver, method, batch)?.claims;
-            Ok(batch.iter().map(|claim| Some(results.remove(&claim.uid)?.error)).collect())
-        });
+        let mut failures = self.call_unprepare(&batches);
         if abandon {
             for (claim, failure) in failures.drain(..) {
                 log::warn!("abandoned the resourceclaim {claim}: {failure}");
@@ -129,6 +164,14 @@ impl Session {
         records.retain(|key, _| !unused.contains(key) || failures.iter().any(|(failed, _)| failed == key));
         self.save_result(records)?;
         combined(failures)
+    }
+
+    fn call_unprepare(&self, batches: &Batches) -> Vec<(ClaimKey, Failure)> {
+        self.call_each("UnprepareResources", batches, |plugin, driver, batch| {
+            let method = &plugin.service.unprepare;
+            let mut results = self.call(plugin, driver, method, batch)?.claims;
+            Ok(batch.iter().map(|claim| Some(results.remove(&claim.uid)?.error)).collect())
+        })
     }
 
     /// Makes one call to each driver, and returns the failures. `call` returns the error of each resource claim in the

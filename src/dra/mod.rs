@@ -21,6 +21,7 @@ mod writes;
 
 use std::collections::HashMap;
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -71,6 +72,8 @@ pub struct Peers {
     pub cluster: Option<Cluster>,
     pub store: Store,
     pub boot: String,
+    /// Where drivers write their CDI specs.
+    pub cdi_dirs: Arc<[PathBuf]>,
     pub pool: Pool,
     pub events: Events,
     pub updates: Sender<Update>,

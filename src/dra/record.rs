@@ -16,6 +16,9 @@ pub struct Record {
     pub(super) users: BTreeSet<String>,
     /// The boot in which the resource claim was prepared.
     pub(super) boot: String,
+    /// Set from a reboot until its CDI devices are known to be defined again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) may_lack_specs: bool,
     /// The prepared devices, by driver. A driver that is missing here may have done all, some or none of its work.
     pub(super) prepared: BTreeMap<String, Vec<PreparedDevice>>,
 }

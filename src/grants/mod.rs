@@ -67,6 +67,12 @@ pub struct Config {
 }
 
 impl Config {
+    /// All the directories that may hold CDI specs, with the least important first.
+    pub fn spec_dirs(&self) -> Vec<PathBuf> {
+        let others = self.vendor_cdi_dirs.iter().filter(|dir| **dir != self.cdi_dir);
+        others.chain([&self.cdi_dir]).cloned().collect()
+    }
+
     fn standing_names(&self) -> impl Iterator<Item = String> {
         self.standing.iter().map(|(name, _)| name.clone())
     }
@@ -139,8 +145,7 @@ impl Grants {
             let problem = || format!("{} is not UTF-8, as CDI needs; choose another path", path.display());
             path.to_str().map(str::to_owned).with_context(problem)
         };
-        let others = config.vendor_cdi_dirs.iter().filter(|dir| **dir != config.cdi_dir);
-        let vendor_dirs: Vec<_> = others.chain([&config.cdi_dir]).cloned().collect();
+        let vendor_dirs = config.spec_dirs();
         let context = Arc::new(TaskContext {
             store: peers.store.clone(),
             blockers,

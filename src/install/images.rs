@@ -1,23 +1,26 @@
 //! Pulls the images of a plan, and pins each by its ID. So a restart needs no registry, and going back to an earlier
 //! revision works even if its tag has moved.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
-use super::plan::{Container, Plan, Pod, PullPolicy};
+use super::plan::{Container, Pod, PullPolicy};
 use super::podman::podman;
 use super::program::{output_of, spawn, wait_for};
+use super::record::{Instance, Revision};
 use super::session::News;
 use super::text::Facts;
 use crate::base::threads::Cancel;
-use crate::kube::items;
 use crate::kube::json::text;
+use crate::kube::{items, new_uid};
 use crate::workloads::cdi::Catalog;
 use crate::workloads::device_files::nvidia::{self, VISIBLE_DEVICES};
 
@@ -31,6 +34,8 @@ pub struct Image {
     pub nvidia_devices: String,
     /// Whether a CDI spec had those GPUs at the install. If so, its containers do not start without them.
     pub gets_nvidia_driver: bool,
+    /// The working directories of its containers that it does not have.
+    pub lacking_dirs: BTreeSet<PathBuf>,
 }
 
 impl Image {
@@ -41,35 +46,65 @@ impl Image {
     }
 }
 
-pub fn gather(
-    plan: &Plan,
-    vendor_cdi_dirs: &[PathBuf],
-    report: &dyn Fn(News),
-    cancel: &Cancel,
-) -> Result<BTreeMap<String, Image>> {
+/// Gives each of the revision's pods its images, and a UID.
+pub fn gather(revision: &mut Revision, report: &dyn Fn(News), cancel: &Cancel) -> Result<()> {
     output_of(&mut podman(&["--version"]))?;
-    let catalog = Catalog::read(vendor_cdi_dirs).context("cannot read the CDI specs")?;
-    let mut images = BTreeMap::new();
-    for pod in &plan.pods {
+    let catalog = Catalog::read(&revision.vendor_cdi_dirs).context("cannot read the CDI specs")?;
+    let mut obtained = BTreeMap::<_, Image>::new();
+    for pod in &revision.plan.pods {
+        let mut images = BTreeMap::new();
         for container in &pod.containers {
             let name = &container.image;
-            let known = images.remove(name);
-            let mut image = known.map_or_else(|| obtain(pod, container, report, cancel), Ok)?;
-            check_user(container, &image)?;
-            let gpus = image.nvidia_cdi_names(container);
-            let (_, failures) = catalog.resolve(&gpus);
-            image.gets_nvidia_driver |= !gpus.is_empty() && failures.is_empty();
-            if let Some(failure) = failures.first() {
-                report(News::Warning(format!(
-                    "the container {} runs without NVIDIA's driver ({failure}); install the NVIDIA Container Toolkit, \
-                     run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`, and install again",
-                    container.name
-                )));
+            if !obtained.contains_key(name) {
+                obtained.insert(name, obtain(pod, container, report, cancel)?);
             }
-            images.insert(name.clone(), image);
+            let image = images.entry(name.clone()).or_insert_with(|| obtained[name].clone());
+            check_user(container, image)?;
+            image.gets_nvidia_driver |= finds_nvidia_driver(container, image, &catalog, report);
+            if let Some(dir) = container.working_dir.as_ref().filter(|dir| !has_path(image, dir)) {
+                image.lacking_dirs.insert(dir.clone());
+            }
         }
+        revision.instances.insert(pod.name.clone(), Instance { uid: new_uid(), images });
     }
-    Ok(images)
+    Ok(())
+}
+
+/// Returns whether the container asks for NVIDIA's driver, and a spec has it.
+fn finds_nvidia_driver(
+    container: &Container,
+    image: &Image,
+    catalog: &Catalog,
+    report: &dyn Fn(News),
+) -> bool {
+    let gpus = image.nvidia_cdi_names(container);
+    let (_, failures) = catalog.resolve(&gpus);
+    if let Some(failure) = failures.first() {
+        report(News::Warning(format!(
+            "the container {} runs without NVIDIA's driver ({failure}); install the NVIDIA Container Toolkit, \
+             run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`, and install again",
+            container.name
+        )));
+    }
+    !gpus.is_empty() && failures.is_empty()
+}
+
+fn has_path(image: &Image, path: &Path) -> bool {
+    let look = |root: &str| -> io::Result<()> {
+        // A link in the image leads to another place in the image, and never to this machine's files.
+        openat2(
+            File::open(root)?,
+            path,
+            OFlags::PATH | OFlags::CLOEXEC,
+            Mode::empty(),
+            ResolveFlags::IN_ROOT,
+        )?;
+        Ok(())
+    };
+    let Ok(root) = output_of(&mut podman(&["image", "mount", &image.id])) else { return false };
+    let is_there = look(&root).is_ok();
+    let _ = output_of(&mut podman(&["image", "unmount", &image.id]));
+    is_there
 }
 
 fn obtain(pod: &Pod, container: &Container, report: &dyn Fn(News), cancel: &Cancel) -> Result<Image> {
@@ -99,6 +134,11 @@ fn obtain(pod: &Pod, container: &Container, report: &dyn Fn(News), cancel: &Canc
     }
 }
 
+/// Returns the ID under which a pinned image is here. If it has been pruned, whatever has its name takes its place.
+pub fn present_id(name: &str, pinned: &Image) -> Option<String> {
+    inspect(&pinned.id).or_else(|| inspect(&qualified(name))).map(|image| image.id)
+}
+
 /// Returns whether it has succeeded. Podman shows its own progress and errors.
 pub fn pull(pod: &Pod, name: &str, cancel: &Cancel) -> Result<bool> {
     let mut command = podman(&["pull"]);
@@ -113,7 +153,7 @@ pub fn pull(pod: &Pod, name: &str, cancel: &Cancel) -> Result<bool> {
     Ok(status.context("it was interrupted")?.success())
 }
 
-pub fn inspect(name: &str) -> Option<Image> {
+fn inspect(name: &str) -> Option<Image> {
     let listed: Value =
         serde_json::from_str(&output_of(&mut podman(&["image", "inspect", name])).ok()?).ok()?;
     let config = &listed[0]["Config"];
@@ -124,6 +164,7 @@ pub fn inspect(name: &str) -> Option<Image> {
         user: text(&config["User"]).to_owned(),
         nvidia_devices: nvidia.unwrap_or_default().to_owned(),
         gets_nvidia_driver: false,
+        lacking_dirs: BTreeSet::new(),
     })
 }
 
@@ -141,7 +182,7 @@ fn check_user(container: &Container, image: &Image) -> Result<()> {
 }
 
 /// Completes a short name as a cluster's runtime does. Podman would ask the user, or refuse.
-pub fn qualified(name: &str) -> String {
+fn qualified(name: &str) -> String {
     match name.split_once('/') {
         Some((host, _)) if host.contains(['.', ':']) || host == "localhost" => name.to_owned(),
         Some(_) => format!("docker.io/{name}"),

@@ -3,17 +3,16 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow};
 use serde::Serialize;
 
-use super::plan::{Plan, Pod};
-use super::record::Revision;
+use super::changeover::remove_dead_sockets;
+use super::plan::Plan;
+use super::record::{Plugin, Revision};
 use super::registration::{Provided, Registration, Required};
-use super::session::{News, Session, remove_dead_sockets};
+use super::session::{News, Session};
 use super::views::Installed;
 use super::{images, systemd};
-use crate::base::installs;
-use crate::base::text::listed;
 use crate::base::threads::Cancel;
 use crate::views::ResourceView;
 
@@ -41,61 +40,54 @@ impl Installer<'_> {
         plan.require_complete()?;
         session.recover()?;
         let previous = session.install.current()?;
-        self.check_rivals(&plan, previous.is_some())?;
+        session.check_rivals(&plan)?;
 
         let number = previous.as_ref().map_or(1, |previous| previous.number + 1);
         let mut revision = Revision::new(number, plan, self.node_name, self.vendor_cdi_dirs);
-        revision.images = images::gather(&revision.plan, self.vendor_cdi_dirs, session.report, self.cancel)?;
+        images::gather(&mut revision, session.report, self.cancel)?;
+        let required =
+            previous.as_ref().map(|previous| self.required_after(previous)).transpose()?.unwrap_or_default();
+        if let Some(previous) = &previous {
+            self.keep_pods(&mut revision, previous, !required.names.is_empty())?;
+        }
         session.with_objects(|objects| objects.prepare(&mut revision, previous.as_ref()))?;
         let (outcome, revision) = match previous {
             Some(previous) if is_same(&previous, &revision) => {
-                (Outcome::Unchanged, self.confirm(previous, revision)?)
+                (Outcome::Unchanged, self.confirm(previous, &revision)?)
             }
-            Some(previous) => (Outcome::Upgraded, self.change_to(revision, Some(&previous))?),
-            None => (Outcome::Installed, self.change_to(revision, None)?),
+            Some(previous) => (Outcome::Upgraded, self.change_to(revision, Some(&previous), &required)?),
+            None => (Outcome::Installed, self.change_to(revision, None, &required)?),
         };
+        let registered = session.registered_names().unwrap_or_default();
+        for driver in revision.controllers.keys().filter(|driver| !registered.contains(*driver)) {
+            (session.report)(News::Warning(format!(
+                "{driver} has only its controller; install its node plugin too"
+            )));
+        }
         // The install stands, even if the daemon does not answer this.
         let resources: Vec<ResourceView> = session.list("devices").unwrap_or_default();
         Ok(Installed::new(&session.install.name, outcome, &revision, &resources))
     }
 
-    /// Two copies of a plugin would take each other's sockets.
-    fn check_rivals(&self, plan: &Plan, is_upgrade: bool) -> Result<()> {
-        let install = &self.session.install;
-        for (name, other) in self.others() {
-            let is_ours = |pod: &&Pod| plan.pods.iter().any(|ours| ours.workload == pod.workload);
-            if let Some(pod) = other.plan.pods.iter().find(is_ours) {
-                bail!(
-                    "the install {name} has the {} already; to upgrade it, install under that name",
-                    pod.workload
-                );
-            }
-        }
-        // An install whose record was deleted still has its directory.
-        if let Some(unit) =
-            systemd::written(&install.name).first().filter(|_| !is_upgrade && !install.exists())
-        {
-            bail!("the unit {unit} belongs to another daemon's install; choose another name");
-        }
-        Ok(())
-    }
-
-    /// An install whose record cannot be read does not keep this one from being made.
-    fn others(&self) -> impl Iterator<Item = (String, Revision)> {
-        let install = &self.session.install;
-        let names = installs::names(&install.state_dir).unwrap_or_default().into_iter();
-        names.filter(|name| *name != install.name).filter_map(|name| {
-            let revision = install.beside(&name).current().ok()??;
-            Some((name, revision))
-        })
-    }
-
-    /// Restores whatever the current revision lacks, and restarts nothing that runs.
-    fn confirm(&self, mut current: Revision, again: Revision) -> Result<Revision> {
+    fn keep_pods(&self, revision: &mut Revision, previous: &Revision, is_in_use: bool) -> Result<()> {
         let Self { session, .. } = self;
-        current.owned = again.owned.clone();
-        session.install.save(&current)?;
-        session.with_objects(|objects| objects.apply(&again))?;
+        for pod in revision.keep_pods_of(previous, is_in_use) {
+            (session.report)(News::Warning(format!(
+                "the pod {pod} stays at its previous version, since its updateStrategy is OnDelete; \
+                 install again once no grant uses the plugin"
+            )));
+        }
+        let registered = session.registered_names()?;
+        let replaced: Vec<_> = previous.pods_not_in(Some(revision)).map(|pod| &pod.name).collect();
+        let is_lost =
+            |plugin: &Plugin| !registered.contains(&plugin.name) && !replaced.contains(&&plugin.pod);
+        session.restart_pods(&session.install.name, previous, is_lost)
+    }
+
+    /// Restores the objects and the units that the current revision lacks.
+    fn confirm(&self, mut current: Revision, again: &Revision) -> Result<Revision> {
+        let Self { session, .. } = self;
+        session.with_objects(|objects| objects.apply(again))?;
         session.keep_only(Some(&current))?;
         let provided =
             Registration::new(session, &current)?.wait(&Required::default(), self.timeout, self.cancel)?;
@@ -105,18 +97,28 @@ impl Installer<'_> {
         Ok(current)
     }
 
-    fn change_to(&self, mut revision: Revision, previous: Option<&Revision>) -> Result<Revision> {
+    fn change_to(
+        &self,
+        mut revision: Revision,
+        previous: Option<&Revision>,
+        required: &Required,
+    ) -> Result<Revision> {
         let Self { session, .. } = self;
+        let registered = session.registered_names()?;
         let mut sockets: Vec<_> =
             previous.iter().flat_map(|it| &it.plugins).map(|plugin| plugin.socket.clone()).collect();
-        let attempt = self.try_out(&revision, previous, &mut sockets).and_then(|provided| {
+        let attempt = self.try_out(&revision, previous, required, &mut sockets).and_then(|provided| {
             revision.plugins = provided.plugins;
             revision.controllers = provided.controllers;
             session.install.save(&revision)?;
             session.install.make_current(&revision)
         });
         if let Err(cause) = attempt {
-            return Err(self.go_back(&cause, &revision, previous, sockets));
+            let error = self.go_back(&cause, &revision, previous, sockets);
+            if let Err(cause) = session.repair_others(&registered) {
+                (session.report)(News::Warning(format!("{cause:#}")));
+            }
+            return Err(error);
         }
         if let Err(cause) = session.finish(&revision, previous).and_then(|()| remove_dead_sockets(sockets)) {
             (session.report)(News::Warning(format!("{cause:#}. Install again to finish")));
@@ -129,39 +131,30 @@ impl Installer<'_> {
         &self,
         revision: &Revision,
         previous: Option<&Revision>,
+        required: &Required,
         sockets: &mut Vec<PathBuf>,
     ) -> Result<Provided> {
         let Self { session, .. } = self;
         let install = &session.install;
-        let required =
-            previous.map(|previous| self.required_after(previous)).transpose()?.unwrap_or_default();
         install.save(revision)?;
         session.with_objects(|objects| objects.apply(revision))?;
         systemd::write(install, &revision.plan)?;
-        if previous.is_some() {
-            session.step("Stopping the previous version".to_owned());
+        match previous {
+            Some(previous) => {
+                for pod in previous.pods_not_in(Some(revision)) {
+                    session.step(format!("Stopping the previous {}", pod.workload));
+                }
+                session.stop_pods(previous, Some(revision))?;
+            }
+            // Units still run if their record was damaged, and has been deleted.
+            None => systemd::stop_all(&install.name)?,
         }
-        systemd::stop(&install.name)?;
         install.begin_trial(revision)?;
 
         let mut registration = Registration::new(session, revision)?;
-        let provided = registration.wait(&required, self.timeout, self.cancel);
+        let provided = registration.wait(required, self.timeout, self.cancel);
         sockets.extend(registration.new_sockets());
-        let provided = provided?;
-        for (name, other) in self.others() {
-            let shared = listed(
-                provided
-                    .plugins
-                    .iter()
-                    .map(|it| &it.name)
-                    .filter(|ours| other.plugins.iter().any(|it| it.name == **ours)),
-            );
-            ensure!(
-                shared.is_empty(),
-                "the install {name} provides {shared} already; upgrade or uninstall that one"
-            );
-        }
-        Ok(provided)
+        provided.and_then(|provided| session.check_names(&provided.plugins).map(|()| provided))
     }
 
     fn required_after(&self, previous: &Revision) -> Result<Required> {
@@ -218,5 +211,5 @@ impl Installer<'_> {
 }
 
 fn is_same(one: &Revision, other: &Revision) -> bool {
-    one.plan.pods == other.plan.pods && one.plan.objects == other.plan.objects && one.images == other.images
+    one.instances == other.instances && one.plan.objects == other.plan.objects
 }

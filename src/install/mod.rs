@@ -3,6 +3,7 @@
 //! `core` turns manifests into a [`Plan`]. An install stores that plan as a revision, and writes a unit for each pod and
 //! each container. The units hold only names: they run `nodeplug pod`, which reads the revision and calls Podman.
 
+mod changeover;
 mod controllers;
 mod core;
 mod images;
@@ -16,6 +17,7 @@ mod podman;
 mod program;
 mod record;
 mod registration;
+mod rivals;
 mod session;
 mod systemd;
 mod text;

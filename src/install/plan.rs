@@ -58,6 +58,8 @@ pub struct Pod {
     pub workload: ObjectId,
     /// Whether a plugin in it is expected to register.
     pub registers: bool,
+    /// Whether an upgrade leaves it running while the install is in use, as a pod that holds FUSE mounts asks.
+    pub restarts_only_when_idle: bool,
     /// The socket of its CSI controller, if that is not also a node plugin's.
     pub controller: Option<PathInVolume>,
     pub hostname: String,
@@ -139,7 +141,7 @@ pub struct Container {
     pub names_program: bool,
     pub arguments: Vec<Text>,
     pub env: BTreeMap<String, Text>,
-    pub working_dir: Option<String>,
+    pub working_dir: Option<PathBuf>,
     pub mounts: Vec<Mount>,
     pub security: Security,
     pub memory_bytes: Option<i64>,
@@ -223,6 +225,10 @@ impl fmt::Display for ObjectId {
 }
 
 impl Plan {
+    pub fn has_object(&self, id: &ObjectId) -> bool {
+        self.objects.iter().any(|object| object.id == *id)
+    }
+
     pub fn require_complete(&self) -> Result<(), Invalid> {
         if self.missing.is_empty() {
             return Ok(());

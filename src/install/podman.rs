@@ -1,6 +1,5 @@
 //! The options with which Podman runs a pod and its containers. No shell reads them.
 
-use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
 
@@ -50,7 +49,7 @@ pub fn container_options(pod: &Pod, container: &Container) -> Vec<String> {
     let switches = switches.into_iter().filter_map(|(option, is_on)| is_on.then_some(option));
     let mut options: Vec<_> = fixed.into_iter().chain(switches).map(str::to_owned).collect();
     options.extend(pod.groups.iter().map(|group| format!("--group-add={group}")));
-    options.extend(container.working_dir.iter().map(|dir| format!("--workdir={dir}")));
+    options.extend(container.working_dir.iter().map(|dir| format!("--workdir={}", dir.display())));
     // A privileged container has every capability and no profile, whatever else its manifest says.
     if !privileged {
         let Security { added_capabilities, dropped_capabilities, seccomp, app_armor, .. } =
@@ -78,14 +77,22 @@ pub fn entrypoint_option(program: &str) -> String {
     format!("--entrypoint={}", json!([program]))
 }
 
-/// Podman reads this option as a line of CSV. Its `--volume` cannot take a path with a colon.
+/// An empty directory that goes with the container.
+pub fn scratch_dir_option(target: &Path) -> String {
+    format!("--mount=type=volume,{}", field("destination", target))
+}
+
 pub fn mount_option(source: &Path, mount: &Mount) -> String {
-    let field = |name, path: &OsStr| format!("\"{name}={}\"", path.to_string_lossy().replace('"', "\"\""));
     format!(
         "--mount=type=bind,{},{},bind-propagation={}{}",
-        field("source", source.as_os_str()),
-        field("destination", mount.target.as_os_str()),
+        field("source", source),
+        field("destination", &mount.target),
         mount.propagation.option(),
         if mount.read_only { ",ro=true" } else { "" }
     )
+}
+
+/// Podman reads `--mount` as a line of CSV. Its `--volume` cannot take a path with a colon.
+fn field(name: &str, path: &Path) -> String {
+    format!("\"{name}={}\"", path.to_string_lossy().replace('"', "\"\""))
 }

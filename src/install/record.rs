@@ -15,10 +15,10 @@ use serde::{Deserialize, Serialize};
 
 use super::images::Image;
 use super::objects::Change;
-use super::plan::{ObjectId, Plan};
+use super::plan::{Plan, Pod};
 use crate::base::error::Invalid;
 use crate::base::files::write_durably;
-use crate::base::installs::{RECORD, current_revision, installs_dir};
+use crate::base::installs::{self, RECORD, current_revision, installs_dir};
 use crate::base::layout::create_private_dir;
 use crate::base::linux::mount_table::{MountTable, real_path};
 use crate::base::text::{clipped, is_dns_label};
@@ -26,6 +26,7 @@ use crate::base::timestamp::Timestamp;
 
 /// With a pod's and a container's name, it must fit the 255 bytes of a unit's name.
 const MAX_NAME_BYTES: usize = 63;
+const PODS_DIR: &str = "pods";
 
 #[derive(Clone)]
 pub struct Install {
@@ -41,20 +42,24 @@ pub struct Revision {
     pub number: u64,
     pub since: Timestamp,
     pub plan: Plan,
-    /// By the name that the manifest gives them.
-    pub images: BTreeMap<String, Image>,
     /// By the pod's name.
-    pub pod_uids: BTreeMap<String, String>,
+    pub instances: BTreeMap<String, Instance>,
     /// For a pod that starts while the daemon does not answer.
     pub node_name: String,
     pub vendor_cdi_dirs: Vec<PathBuf>,
-    /// The objects that the install has created. It changes and deletes no others.
-    pub owned: Vec<ObjectId>,
     /// What to undo if the revision does not become the current one.
     pub changes: Vec<Change>,
     pub plugins: Vec<Plugin>,
     /// The pod of each CSI driver's controller, by the driver's name.
     pub controllers: BTreeMap<String, String>,
+}
+
+/// What a pod has besides its plan. A pod that an upgrade leaves running keeps it.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Instance {
+    pub uid: String,
+    /// By the name that the manifest gives them.
+    pub images: BTreeMap<String, Image>,
 }
 
 /// A plugin that has registered from one of the install's pods.
@@ -82,16 +87,46 @@ impl Revision {
         Self {
             number,
             since: Timestamp::now(),
-            images: BTreeMap::new(),
-            pod_uids: plan.pods.iter().map(|pod| (pod.name.clone(), crate::kube::new_uid())).collect(),
+            instances: BTreeMap::new(),
             plan,
             node_name: node_name.to_owned(),
             vendor_cdi_dirs: vendor_cdi_dirs.to_vec(),
-            owned: Vec::new(),
             changes: Vec::new(),
             plugins: Vec::new(),
             controllers: BTreeMap::new(),
         }
+    }
+
+    pub fn instance(&self, pod: &Pod) -> Result<&Instance> {
+        self.instances
+            .get(&pod.name)
+            .with_context(|| format!("the pod {} is not on record; install it again", pod.name))
+    }
+
+    /// The pods that do not run on unchanged under the `other` revision.
+    pub fn pods_not_in<'a>(&'a self, other: Option<&'a Self>) -> impl Iterator<Item = &'a Pod> {
+        let is_kept = move |pod: &Pod| {
+            other.is_some_and(|it| it.instances.get(&pod.name) == self.instances.get(&pod.name))
+        };
+        self.plan.pods.iter().filter(move |pod| !is_kept(pod))
+    }
+
+    /// Takes over each of the previous revision's pods that has not changed. If the install `is_in_use`, that includes
+    /// those that must then not restart, and their names are returned.
+    pub fn keep_pods_of(&mut self, previous: &Self, is_in_use: bool) -> Vec<String> {
+        let mut outdated = Vec::new();
+        for pod in &mut self.plan.pods {
+            let old = previous.plan.pods.iter().find(|old| old.name == pod.name);
+            let Some((old, old_instance)) = old.zip(previous.instances.get(&pod.name)) else { continue };
+            let is_same = old == pod
+                && self.instances.get(&pod.name).is_some_and(|it| it.images == old_instance.images);
+            if is_same || is_in_use && pod.restarts_only_when_idle {
+                outdated.extend((!is_same).then(|| pod.name.clone()));
+                pod.clone_from(old);
+                self.instances.insert(pod.name.clone(), old_instance.clone());
+            }
+        }
+        outdated
     }
 
     /// The names of its resources and drivers.
@@ -101,8 +136,14 @@ impl Revision {
 }
 
 impl Install {
-    pub fn beside(&self, name: &str) -> Self {
-        Self { name: name.to_owned(), ..self.clone() }
+    /// The daemon's other installs, by name. One whose record cannot be read is left out, so that it hinders no other.
+    pub(super) fn others(&self) -> Vec<(String, Revision)> {
+        let names = installs::names(&self.state_dir)
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|name| *name != self.name);
+        let others = names.map(|name| Self { name, ..self.clone() });
+        others.filter_map(|other| Some((other.name.clone(), other.current().ok()??))).collect()
     }
 
     fn dir(&self) -> PathBuf {
@@ -114,8 +155,21 @@ impl Install {
         installs_dir(&self.run_dir).join(&self.name)
     }
 
-    pub(super) fn revision_dir(&self, number: u64) -> PathBuf {
+    fn revision_dir(&self, number: u64) -> PathBuf {
         self.dir().join(number.to_string())
+    }
+
+    /// For a pod's volumes on disk.
+    pub(super) fn pod_dir(&self, instance: &Instance) -> PathBuf {
+        self.dir().join(PODS_DIR).join(&instance.uid)
+    }
+
+    pub(super) fn remove_other_pod_dirs(&self, current: &Revision) -> Result<()> {
+        let dirs =
+            fs::read_dir(self.dir().join(PODS_DIR)).into_iter().flatten().flatten().map(|entry| entry.path());
+        let mut others =
+            dirs.filter(|dir| current.instances.values().all(|instance| self.pod_dir(instance) != *dir));
+        others.try_for_each(|dir| remove_tree(&dir))
     }
 
     /// A pod's name has no dot, so this is not a pod's directory.

@@ -20,7 +20,7 @@ use crate::views::{PluginState, PluginView, StatusView};
 
 const LOOK_PERIOD: Duration = Duration::from_millis(200);
 /// Nothing may change for this long. A plugin may crash just after it registers, or register one more resource.
-const SETTLING_TIME: Duration = Duration::from_secs(2);
+pub const SETTLING_TIME: Duration = Duration::from_secs(2);
 /// A container may end once or twice while another of its pod is still starting.
 const MAX_RESTARTS: u32 = 2;
 const LOG_LINES: usize = 10;
@@ -118,9 +118,12 @@ impl<'a> Registration<'a> {
         let is_first = |pod: &Pod| pod.controller.is_some() && !pod.registers;
         let awaits_controller = self.silent_controllers().any(is_first);
         for pod in self.revision.plan.pods.iter().filter(|pod| is_first(pod) || !awaits_controller) {
-            if self.started.insert(&pod.name) {
+            let unit = Unit::new(&self.session.install.name, &pod.name, None);
+            let runs =
+                self.units.iter().zip(&self.states).any(|(it, state)| *it == unit && state.is_active());
+            if self.started.insert(&pod.name) && !runs {
                 self.session.step(format!("Starting the {}", pod.workload));
-                systemd::start(&[Unit::new(&self.session.install.name, &pod.name, None).name])?;
+                systemd::start(&[unit.name])?;
             }
         }
         Ok(())

@@ -1,9 +1,9 @@
-//! What `install` and `uninstall` share: the lock on one install, the daemon, and the steps that settle its files.
+//! What `install` and `uninstall` share: the lock on one install, and the questions to the daemon.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -11,14 +11,12 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::objects::Objects;
-use super::plan::{Plan, Pod};
-use super::record::{Install, Revision, remove_file};
-use super::{controllers, systemd};
+use super::record::Install;
+use super::systemd;
 use crate::base::threads::{Backoff, Cancel};
 use crate::daemon::control::client::Client;
 use crate::kube::server::kubeconfig_path;
 use crate::kube::{self, Api};
-use crate::rpc::SocketFile;
 use crate::views::{GrantState, GrantView, StatusView};
 
 /// How long to wait for a daemon that restarts meanwhile.
@@ -83,7 +81,9 @@ impl<'a> Session<'a> {
     }
 
     pub(super) fn with_objects(&self, work: impl FnOnce(&Objects) -> Result<()>) -> Result<()> {
-        self.api.as_ref().map_or(Ok(()), |api| work(&Objects { api, report: self.report }))
+        self.api
+            .as_ref()
+            .map_or(Ok(()), |api| work(&Objects { api, install: &self.install, report: self.report }))
     }
 
     pub(super) fn list<T: DeserializeOwned>(&self, kind: &str) -> Result<Vec<T>> {
@@ -114,69 +114,6 @@ impl<'a> Session<'a> {
         }
         Ok(dependents)
     }
-
-    /// Undoes or finishes what an interrupted command has left.
-    pub(super) fn recover(&self) -> Result<()> {
-        let install = &self.install;
-        for number in install.leftovers() {
-            let current = install.current()?;
-            match (install.read(number).ok().flatten(), &current) {
-                (Some(old), Some(current)) if old.number < current.number => {
-                    self.finish(current, Some(&old))?
-                }
-                (Some(unfinished), _) => {
-                    self.step(format!("Undoing an install of {} that was interrupted", install.name));
-                    self.go_back(&unfinished, current.as_ref())?;
-                }
-                (None, _) => install.remove_revision(number)?,
-            }
-        }
-        Ok(())
-    }
-
-    /// Completes the change to a revision that has become the current one.
-    pub(super) fn finish(&self, current: &Revision, previous: Option<&Revision>) -> Result<()> {
-        self.install.end_trial()?;
-        self.keep_only(Some(current))?;
-        let Some(previous) = previous else { return Ok(()) };
-        self.with_objects(|objects| objects.delete_obsolete(previous, Some(current)))?;
-        self.install.remove_revision(previous.number)
-    }
-
-    /// Takes back a revision that has not become the current one, and starts the previous one if it was stopped.
-    pub(super) fn go_back(&self, failed: &Revision, previous: Option<&Revision>) -> Result<()> {
-        let install = &self.install;
-        if install.is_on_trial() {
-            systemd::stop(&install.name)?;
-            install.end_trial()?;
-        }
-        self.keep_only(previous)?;
-        // The previous revision starts even if the daemon does not answer now.
-        let undone = self.with_objects(|objects| objects.undo(failed));
-        previous.map(|previous| self.start_pods(previous)).transpose()?;
-        undone?;
-        if previous.is_some() { install.remove_revision(failed.number) } else { install.remove() }
-    }
-
-    pub(super) fn start_pods(&self, revision: &Revision) -> Result<()> {
-        let unit = |pod: &Pod| systemd::Unit::new(&self.install.name, &pod.name, None).name;
-        systemd::start(&revision.plan.pods.iter().map(unit).collect::<Vec<_>>())
-    }
-
-    /// Leaves the install with the units and the controllers of just this revision.
-    pub(super) fn keep_only(&self, revision: Option<&Revision>) -> Result<()> {
-        systemd::keep_only(&self.install, revision.map_or(&Plan::default(), |it| &it.plan))?;
-        controllers::keep_only(&self.install, revision.map_or(&BTreeMap::new(), |it| &it.controllers))
-    }
-}
-
-/// The daemon would go on reporting the socket of a plugin that has not removed it.
-pub fn remove_dead_sockets(sockets: impl IntoIterator<Item = PathBuf>) -> Result<()> {
-    let is_dead = |path: &PathBuf| {
-        SocketFile::pin(path).is_ok()
-            && SocketFile::listener_at(path).is_err_and(|error| error.nobody_listens())
-    };
-    sockets.into_iter().filter(is_dead).try_for_each(|socket| remove_file(&socket))
 }
 
 /// Returns the namespace and the name of a CSI volume's claim, and the volume's driver.

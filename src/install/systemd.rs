@@ -151,12 +151,19 @@ pub fn start_unless_stopping(units: &[String]) -> Result<()> {
     systemctl(&["start", "--no-block", "--job-mode=fail"], units)
 }
 
-/// Stops all of the install's units, and has systemd forget their failures.
-pub fn stop(install: &str) -> Result<()> {
-    let pattern = [format!("{}*.service", prefix(install))];
+/// Stops these pods with their containers, and has systemd forget their failures.
+pub fn stop<'a>(install: &str, pods: impl IntoIterator<Item = &'a str>) -> Result<()> {
+    let patterns: Vec<_> = pods.into_iter().map(|pod| format!("{}{pod}.*service", prefix(install))).collect();
+    if patterns.is_empty() {
+        return Ok(());
+    }
     // A container that starts at this moment would otherwise cancel the stop of its pod.
-    systemctl(&["stop", "--job-mode=replace-irreversibly"], &pattern)?;
-    systemctl(&["reset-failed"], &pattern)
+    systemctl(&["stop", "--job-mode=replace-irreversibly"], &patterns)?;
+    systemctl(&["reset-failed"], &patterns)
+}
+
+pub fn stop_all(install: &str) -> Result<()> {
+    stop(install, ["*"])
 }
 
 /// The states are in the order of the units.
@@ -202,7 +209,7 @@ impl UnitWriter<'_> {
     fn pod_unit(&self) -> (String, String) {
         let unit = Unit::new(&self.install.name, &self.pod.name, None);
         // A pod keeps the name servers that the machine had at its start, so it waits for the network.
-        let dependencies = "Wants=network-online.target\nAfter=network-online.target nodeplug.service";
+        let dependencies = "Wants=network-online.target\nAfter=network-online.target";
         let commands = format!(
             "ExecStart={}\nExecStopPost={}\nTimeoutStartSec=infinity",
             self.command_line("run", &unit),
@@ -222,7 +229,9 @@ impl UnitWriter<'_> {
             self.command_line("stop", &unit),
             self.command_line("clean", &unit)
         );
-        self.unit_file(unit, &format!("BindsTo={pod}{order}"), &commands)
+        // At shutdown, workloads stop before the daemon, and so before their plugins. At boot the daemon does not wait,
+        // since it is the pod that starts this unit, later.
+        self.unit_file(unit, &format!("BindsTo={pod}{order}\nBefore=nodeplug.service"), &commands)
     }
 
     fn unit_file(&self, unit: Unit, dependencies: &str, commands: &str) -> (String, String) {

@@ -41,7 +41,7 @@ impl Trial {
         // The check calls no controller, and a controller may need an account with its vendor.
         plan.pods.retain(|pod| pod.registers || pod.controller.is_none());
         let mut revision = Revision::new(1, plan, node_name, vendor_cdi_dirs);
-        revision.images = images::gather(&revision.plan, vendor_cdi_dirs, report, &Cancel::never())?;
+        images::gather(&mut revision, report, &Cancel::never())?;
         Ok(Self { name: format!("check-{}-{:08x}", std::process::id(), fastrand::u32(..)), revision })
     }
 
@@ -75,6 +75,10 @@ impl Trial {
 
 impl Drop for Prepared<'_> {
     fn drop(&mut self) {
-        pod::clean_all(&self.install, self.revision);
+        for pod in &self.revision.plan.pods {
+            if let Err(error) = pod::clean(&self.install, self.revision, pod) {
+                log::error!("{error:#}");
+            }
+        }
     }
 }

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 
+use super::changeover::remove_dead_sockets;
 use super::list::no_such_install;
 use super::registration::plugins_of;
-use super::session::{Session, remove_dead_sockets};
+use super::session::Session;
 use super::systemd::{self, Unit};
 use crate::base::text::listed;
 
@@ -15,7 +16,7 @@ pub fn uninstall(session: &Session) -> Result<()> {
     ensure!(install.exists(), no_such_install(&install.name));
     session.recover()?;
     let Some(revision) = install.current()? else {
-        systemd::stop(&install.name)?;
+        systemd::stop_all(&install.name)?;
         session.keep_only(None)?;
         return install.remove();
     };
@@ -27,7 +28,7 @@ pub fn uninstall(session: &Session) -> Result<()> {
         plugins.iter().map(|plugin| &plugin.name).chain(revision.controllers.keys()).collect();
 
     check_unused(session, &names)?;
-    systemd::stop(&install.name)?;
+    session.stop_pods(&revision, None)?;
     // A grant may have been made while the plugin was stopping.
     if let Err(refusal) = check_unused(session, &names) {
         session.start_pods(&revision)?;

@@ -86,8 +86,8 @@ pub struct Api {
     pub(super) cancel: Cancel,
     /// The shipped roles do not cover what hooks ask for, so a refusal calls for other advice.
     pub(super) is_for_hooks: bool,
-    /// The built-in server words its refusals for users, over a socket or not.
-    pub(super) reaches_built_in: bool,
+    /// A command reaches only the built-in server, which words its refusals for users.
+    pub(super) is_for_command: bool,
 }
 
 /// How requests reach the server.
@@ -110,8 +110,14 @@ impl Api {
     }
 
     fn new(server: Arc<str>, transport: Transport, timeout: Duration) -> Self {
-        let reaches_built_in = matches!(transport, Transport::BuiltIn(_));
-        Self { server, transport, timeout, cancel: Cancel::never(), is_for_hooks: false, reaches_built_in }
+        Self {
+            server,
+            transport,
+            timeout,
+            cancel: Cancel::never(),
+            is_for_hooks: false,
+            is_for_command: false,
+        }
     }
 
     pub fn is_built_in(&self) -> bool {

@@ -76,10 +76,11 @@ pub fn refusal(api: &Api, code: u16, path: &ApiPath, status: &Value) -> ApiError
         400..TOO_MANY_REQUESTS if api.is_for_hooks => {
             format!("the API server refuses a request for {path}: {cause}; check what the hook asks for")
         }
+        _ if api.is_for_command => cause,
         BAD_REQUEST | INVALID => {
             format!("the API server refuses a request for {path}: {cause}; correct that")
         }
-        _ if api.reaches_built_in => cause,
+        _ if api.is_built_in() => cause,
         FORBIDDEN => format!(
             "{cause}; apply /usr/share/nodeplug/rbac.yaml, and check that its roles are bound to that user"
         ),

@@ -85,7 +85,7 @@ pub fn connect_to_built_in(kubeconfig: &Path) -> Result<Api> {
     let server = config.server.url.as_str().into();
     let mut api =
         Api::over_network(server, Credentials::start(kubeconfig.to_owned(), config, TIMEOUT)?, TIMEOUT);
-    api.reaches_built_in = true;
+    api.is_for_command = true;
     Ok(api)
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex};
 
 use nodeplug::rpc::protos::dra::*;
@@ -64,7 +64,9 @@ fn prepare(Claim { namespace, name, uid, .. }: &Claim) -> PrepareResult {
     let claim = API.as_ref().unwrap().get(&format!("{DRA_API}/namespaces/{namespace}/resourceclaims/{name}"));
     let result = &claim["status"]["allocation"]["devices"]["results"][0];
     let cdi_name = if is_repeat && has("changes-devices") { "again" } else { uid };
-    if !has("writes-no-spec") {
+    // As dra-example-driver does, it writes no spec for a resource claim that is in its checkpoint.
+    let is_remembered = has("keeps-checkpoint") && fs::File::create_new(checkpoint_of(uid)).is_err();
+    if !has("writes-no-spec") && !is_remembered {
         let devices =
             json!([{ "name": cdi_name, "containerEdits": { "deviceNodes": [{ "path": "/dev/null" }] } }]);
         let spec = json!({ "cdiVersion": "0.5.0", "kind": "a.com/gpu", "devices": devices });
@@ -82,7 +84,12 @@ fn prepare(Claim { namespace, name, uid, .. }: &Claim) -> PrepareResult {
     PrepareResult { devices: vec![device], ..Default::default() }
 }
 
+fn checkpoint_of(uid: &str) -> PathBuf {
+    Path::new(&ARGUMENTS[0]).join("plugins").join(uid)
+}
+
 fn unprepare(claim: &Claim) -> UnprepareResult {
+    let _ = fs::remove_file(checkpoint_of(&claim.uid));
     let was_prepared = PREPARED.lock().unwrap().remove(&claim.uid);
     let fails = has("fails-unprepare") || (!was_prepared && has("unprepares-once"));
     UnprepareResult { error: if fails { "it is not known" } else { "" }.into(), ..Default::default() }

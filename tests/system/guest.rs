@@ -89,6 +89,18 @@ impl Guest {
         self.boot();
     }
 
+    pub fn cut_power_and_boot(&mut self) {
+        self.cut_power();
+        self.boot();
+    }
+
+    fn cut_power(&mut self) {
+        if let Some((mut nspawn, init)) = self.booted.take() {
+            let _ = kill_process(init, Signal::KILL);
+            nspawn.exit_code();
+        }
+    }
+
     /// Runs a bash script as root.
     pub fn attempt(&self, script: &str) -> Run {
         let mut command = match &self.booted {
@@ -153,9 +165,6 @@ impl Drop for Guest {
         if std::thread::panicking() && self.booted.is_some() {
             eprintln!("--- the guest's journal:\n{}", self.attempt("journalctl -n 80").stdout);
         }
-        if let Some((mut nspawn, init)) = self.booted.take() {
-            let _ = kill_process(init, Signal::KILL);
-            nspawn.exit_code();
-        }
+        self.cut_power();
     }
 }

@@ -239,6 +239,7 @@ impl Owner {
                 plugins: plugins.collect(),
                 store: self.peers.store.clone(),
                 boot: self.peers.boot.clone(),
+                cdi_dirs: self.peers.cdi_dirs.clone(),
                 timeout: self.peers.config.timeout,
             });
             let inbox = self.inbox.clone();

@@ -24,7 +24,8 @@ impl Planner<'_> {
         let spec = &source.spec;
         self.leave_out_fields(&source.unused_fields, &spec.name);
         let env = self.variables(workload, source)?;
-        let security = self.security(&spec.security_context, &workload.spec.security_context)?;
+        let mut security = self.security(&spec.security_context, &workload.spec.security_context)?;
+        security.app_armor = security.app_armor.or_else(|| annotated_app_armor(workload, &spec.name));
         let mut mounts = Vec::new();
         for mount in &spec.volume_mounts {
             if mount.mount_propagation == Propagation::Bidirectional && !security.privileged {
@@ -47,7 +48,7 @@ impl Planner<'_> {
             pull_policy: spec.image_pull_policy.unwrap_or_else(|| default_pull_policy(image)),
             names_program: !spec.command.is_empty(),
             arguments: self.arguments(spec, &env)?,
-            working_dir: given(spec.working_dir.clone()),
+            working_dir: given(spec.working_dir.clone()).map(|dir| absolute_path(&dir)).transpose()?,
             mounts,
             security,
             memory_bytes: quantity(&limits.memory)?.map(|size| size.bytes()),
@@ -212,6 +213,15 @@ fn port_number(port: &IntOrString, container: &spec::Container) -> Result<u16, I
             clipped(&written)
         ))
     })
+}
+
+/// Before Kubernetes 1.30, only an annotation could name a container's profile.
+fn annotated_app_armor(workload: &Workload, container: &str) -> Option<String> {
+    let profile = workload
+        .metadata
+        .annotations
+        .get(&format!("container.apparmor.security.beta.kubernetes.io/{container}"))?;
+    profile.strip_prefix("localhost/").or((profile == UNCONFINED).then_some(UNCONFINED)).map(str::to_owned)
 }
 
 fn capabilities(written: &[String]) -> Result<Vec<String>, Invalid> {

@@ -122,6 +122,11 @@ impl<'a> Planner<'a> {
         self.choices.without.iter().any(|unwanted| unwanted == name)
     }
 
+    /// Finds an object of the manifests that is not left out for its name or for being Helm's.
+    fn usable(&self, id: &ObjectId) -> Option<&'a Value> {
+        self.manifests.get(id).filter(|content| !self.is_unwanted(&id.name) && !is_for_helm_alone(content))
+    }
+
     /// Returns the objects to apply, and notes why each other one is left out.
     fn objects(&mut self) -> Vec<Object> {
         let mut objects = Vec::new();

@@ -50,7 +50,7 @@ impl Planner<'_> {
         }
 
         let account_id = ObjectId::new("ServiceAccount", &id.namespace, workload.account_name());
-        let account_object = self.manifests.get(&account_id).unwrap_or(&Value::Null);
+        let account_object = self.usable(&account_id).unwrap_or(&Value::Null);
         self.used.insert(account_id.clone());
         let automounts =
             spec.automount_service_account_token.or(account_object["automountServiceAccountToken"].as_bool());
@@ -74,6 +74,7 @@ impl Planner<'_> {
             name,
             workload: id.clone(),
             registers: *registers,
+            restarts_only_when_idle: workload.updates_on_delete,
             controller,
             hostname,
             host_network: spec.host_network,

@@ -15,11 +15,12 @@ const MAX_RULES: usize = 1000;
 impl Planner<'_> {
     pub(super) fn account(&mut self, id: &ObjectId) -> Result<Account, Invalid> {
         let mut rules = Vec::new();
+        let is_left_out = self.manifests.get(id).is_some() && self.usable(id).is_none();
         let bindings =
             self.manifests.iter().filter(|(it, _)| matches!(&*it.kind, "RoleBinding" | "ClusterRoleBinding"));
         for (binding, content) in bindings {
             let is_bound = items(&content["subjects"]).iter().any(|subject| includes(subject, binding, id));
-            if !is_bound || self.is_unwanted(&binding.name) {
+            if !is_bound || is_left_out || self.usable(binding).is_none() {
                 continue;
             }
             let reference = &content["roleRef"];
@@ -42,9 +43,11 @@ impl Planner<'_> {
 
     /// Returns `None` if there is no such role.
     fn rules_of(&mut self, role: &ObjectId) -> Result<Option<Vec<Rule>>, Invalid> {
-        let Some(content) = self.manifests.get(role).filter(|_| !self.is_unwanted(&role.name)) else {
+        let Some(content) = self.usable(role) else {
             // Every cluster has this role.
-            let is_admin = role.kind == "ClusterRole" && role.name == "cluster-admin";
+            let is_admin = role.kind == "ClusterRole"
+                && role.name == "cluster-admin"
+                && self.manifests.get(role).is_none();
             return Ok(is_admin.then(|| vec![Rule::for_everything()]));
         };
         if self.used.insert(role.clone()) && !content["aggregationRule"].is_null() {

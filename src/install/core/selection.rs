@@ -1,6 +1,6 @@
 //! Decides which workloads run on this machine, and which of their containers.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm};
 
@@ -40,9 +40,18 @@ impl Planner<'_> {
         let mut obstacles = Vec::new();
         for choice in choices {
             let id = &choice.workload.id;
-            match self.reason_against_workload(&choice) {
+            let other_root = other_root(&choice.workload, &dirs).filter(|_| !choice.registers);
+            let is_misplaced = other_root.is_some();
+            let misplaced = other_root.map(|root| {
+                format!(
+                    "it takes {} for kubelet's directory, and the daemon has {}; put that in the manifests",
+                    clipped(&root.to_string_lossy()),
+                    self.root_dir.display()
+                )
+            });
+            match misplaced.or_else(|| self.reason_against_workload(&choice)) {
                 Some(reason) => {
-                    if choice.registers && !self.is_unwanted(&id.name) {
+                    if (choice.registers || is_misplaced) && !self.is_unwanted(&id.name) {
                         obstacles.push(format!("the {id} is left out, since {reason}"));
                     }
                     self.leave_out_object(id, &reason);
@@ -94,6 +103,13 @@ impl Planner<'_> {
         }
         Sidecar::of(&container.spec)?.reason_against()
     }
+}
+
+/// Returns the directory in which a workload has one of `dirs`, as the manifests for some distributions do.
+fn other_root(workload: &Workload, dirs: &[PathBuf]) -> Option<PathBuf> {
+    let path =
+        workload.host_paths().find(|path| dirs.iter().any(|dir| dir.file_name() == path.file_name()))?;
+    path.parent().map(Path::to_owned)
 }
 
 fn has_controller(workload: &Workload) -> bool {

@@ -13,6 +13,9 @@ use crate::base::text::clipped;
 use crate::install::plan::{Propagation, PullPolicy};
 use crate::kube::Labels;
 
+/// These fields take one of a few values, and an empty string stands for the default.
+const CHOICES: [&str; 4] = ["imagePullPolicy", "mountPropagation", "protocol", "hostIP"];
+
 /// Returns the value, and the paths of the fields that `T` lacks.
 pub fn read<T: DeserializeOwned>(value: &Value) -> Result<(T, Vec<String>), Invalid> {
     let mut unused = Vec::new();
@@ -33,11 +36,12 @@ pub fn read<T: DeserializeOwned>(value: &Value) -> Result<(T, Vec<String>), Inva
 pub fn prune(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(prune),
-        Value::Object(fields) => fields.retain(|_, field| {
+        Value::Object(fields) => fields.retain(|name, field| {
             prune(field);
             let is_empty_list = field.as_array().is_some_and(Vec::is_empty);
             let is_empty_map = field.as_object().is_some_and(|map| map.is_empty());
-            !(field.is_null() || is_empty_list || is_empty_map)
+            let is_empty_choice = field == "" && CHOICES.contains(&name.as_str());
+            !(field.is_null() || is_empty_list || is_empty_map || is_empty_choice)
         }),
         _ => {}
     }
@@ -54,7 +58,16 @@ pub fn reason_against_field(path: &str) -> &'static str {
         | "schedulerName"
         | "topologySpreadConstraints"
         | "resources" => "it only guides Kubernetes' scheduler",
-        "readinessProbe" | "readinessGates" | "enableServiceLinks" | "subdomain" => "there are no Services",
+        "readinessProbe" | "readinessGates" | "enableServiceLinks" | "subdomain" | "serviceName" => {
+            "there are no Services"
+        }
+        "updateStrategy"
+        | "strategy"
+        | "minReadySeconds"
+        | "revisionHistoryLimit"
+        | "podManagementPolicy"
+        | "progressDeadlineSeconds" => "an upgrade stops the old pod, and then starts the new one",
+        "annotations" => "pods are on Podman's default network, and get no other",
         "dnsPolicy" | "dnsConfig" => "containers use this machine's name servers",
         "terminationMessagePath" | "terminationMessagePolicy" => {
             "`nodeplug logs` shows why a container has ended"

@@ -103,6 +103,7 @@ fn variables_are_filled_in_as_kubelet_does() {
         ("$(A $$", "$(A $"),
         ("$($(A))", "$($(A))"),
         ("", ""),
+        (&"$A ".repeat(30_000), &"$A ".repeat(30_000)),
         ("$(KUBERNETES_SERVICE_PORT)", "<the API's port>"),
     ] {
         let view = view(&plugin_with("", &format!("{env}, command: [run], args: [{written:?}]")));
@@ -285,6 +286,9 @@ fn an_account_has_the_rules_that_are_bound_to_it() {
         );
         assert_eq!(names(&view["leftOut"]).contains('b'), want == json!([]));
     }
+    let binding = "{kind: ClusterRoleBinding, metadata: {name: b, annotations: {helm.sh/hook: pre-delete}},
+        roleRef: {kind: ClusterRole, name: cluster-admin}, subjects: [{kind: Group, name: 'system:authenticated'}]}";
+    assert_eq!(view(&(plugin_with("", "") + binding))["pods"][0]["serviceAccount"]["rules"], json!([]));
     assert_eq!(
         view(&plugin_with("automountServiceAccountToken: false", ""))["pods"][0]["serviceAccount"],
         Value::Null
@@ -297,7 +301,7 @@ fn nothing_is_dropped_silently() {
         {kind: StorageClass, metadata: {name: slow}}\n---\n{kind: ConfigMap, metadata: {name: t, annotations: {helm.sh/hook: test}}}";
     let pod = "tolerations: [{operator: Exists}], hostNetwrok: true, dnsConfig: {}, initContainers: null,
         volumes: [{name: unused, nfs: {server: a}}], containers: [{name: extra, image: e}]";
-    let container = "resources: {limits: {cpu: 1, a.com/gpu: 1}}, securityContext: {procMount: Unmasked}, livenessProbe: {httpGet: {port: web}}";
+    let container = "imagePullPolicy: '', resources: {limits: {cpu: 1, a.com/gpu: 1}}, securityContext: {procMount: Unmasked}, livenessProbe: {httpGet: {port: web}}";
     let text = plugin_with(pod, container) + objects;
     let plan = plan_on(&text, |_, choices| choices.without = vec!["extra".into(), "slow".into()]).unwrap();
     let view = shown(&plan);
@@ -369,6 +373,10 @@ fn bad_input_is_refused_with_its_place() {
             "up to 2000 objects",
         ),
         (workload("DaemonSet", "other", "containers: [{name: a, image: b}]"), "no plugin would run"),
+        (
+            PLUGIN.replace("/var/lib/kubelet", "/var/lib/k0s/kubelet"),
+            "it takes /var/lib/k0s/kubelet for kubelet's directory",
+        ),
         ("replicaCount: 1".to_owned(), "document 1: it is not a Kubernetes object"),
     ];
     for (text, mention) in cases {

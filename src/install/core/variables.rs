@@ -11,7 +11,7 @@ use super::{Machine, Planner, spec};
 use crate::base::error::Invalid;
 use crate::base::text::clipped;
 use crate::install::plan::ObjectId;
-use crate::install::text::{Fact, Text};
+use crate::install::text::{Fact, Facts, Text};
 use crate::kube::Size;
 
 /// Linux takes no longer argument or variable.
@@ -47,11 +47,11 @@ impl Planner<'_> {
             }
         }
         let is_name = |name: &String| {
-            !name.is_empty() && name.chars().all(|c| c.is_ascii_graphic() && !"=,".contains(c))
+            !name.is_empty() && name.chars().all(|c| c.is_ascii_graphic() && !"=,#".contains(c))
         };
         match variables.keys().find(|name| !is_name(name)) {
             Some(name) => Err(Invalid(format!(
-                "the variable name {:?} is not valid; use printable ASCII without spaces, '=' and ','",
+                "the variable name {:?} is not valid; use printable ASCII without spaces, '=', ',' and '#'",
                 clipped(name)
             ))),
             None => Ok(variables),
@@ -111,11 +111,12 @@ impl Planner<'_> {
         let written = self.rerooted(written);
         let mut rest = written.as_str();
         let mut result = Text::default();
-        let mut size = 0;
+        let mut length = 0;
         while !rest.is_empty() {
             let (piece, after) = first_piece(rest, variables);
-            size += piece.size();
-            if size.max(rest.len()) > MAX_VALUE_BYTES {
+            length += piece.filled(&Facts::new()).len();
+            self.count(piece.size())?;
+            if length.max(rest.len()) > MAX_VALUE_BYTES {
                 return Err(Invalid(format!(
                     "a value is longer than {} KiB; shorten it",
                     MAX_VALUE_BYTES >> 10
@@ -124,13 +125,12 @@ impl Planner<'_> {
             result.append(&piece);
             rest = after;
         }
-        self.count(size)?;
         Ok(result)
     }
 
     /// Returns `None` if there is no such object. It is then noted as missing, unless it is optional.
     pub(super) fn data(&mut self, id: &ObjectId, is_optional: bool) -> Result<Option<Data>, Invalid> {
-        let given = self.manifests.get(id).filter(|_| !self.is_unwanted(&id.name));
+        let given = self.usable(id);
         let Some(content) = given.cloned().or_else(|| (self.machine.stored)(id)) else {
             if !is_optional {
                 self.missing.insert(format!("the {}", clipped(&id.to_string())));

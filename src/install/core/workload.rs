@@ -14,10 +14,13 @@ use crate::kube::json::text;
 
 /// The limit on each list in a pod, such as its volumes or one container's variables.
 const MAX_ITEMS: usize = 1000;
+/// By this annotation, a pod asks Multus for more networks.
+const NETWORKS: &str = "k8s.v1.cni.cncf.io/networks";
 
 pub struct Workload {
     pub id: ObjectId,
     pub is_for_helm_alone: bool,
+    pub updates_on_delete: bool,
     pub replicas: Option<u64>,
     pub metadata: spec::Metadata,
     pub spec: spec::Pod,
@@ -47,15 +50,26 @@ impl Workload {
 
     fn parse(id: &ObjectId, content: &Value) -> Result<Self, Invalid> {
         check_object_name(&id.name)?;
-        let mut template = content["spec"]["template"].clone();
-        spec::prune(&mut template);
-        if has_long_list(&template) {
+        let mut outer = content["spec"].clone();
+        spec::prune(&mut outer);
+        let template = &outer["template"];
+        if has_long_list(template) {
             return Err(Invalid(format!("a list in its pod has more than {MAX_ITEMS} items; shorten it")));
         }
         if template["spec"]["containers"].is_null() {
             return Err(Invalid("it has no spec.template.spec.containers; check the indentation".into()));
         }
-        let (spec, unused_fields): (spec::Pod, _) = spec::read(&template["spec"])?;
+        let (spec, mut unused_fields): (spec::Pod, _) = spec::read(&template["spec"])?;
+        let updates_on_delete = outer["updateStrategy"]["type"] == "OnDelete";
+        let is_used = |field: &str| {
+            matches!(field, "template" | "selector" | "replicas")
+                || field == "updateStrategy" && updates_on_delete
+        };
+        let outer_fields = outer.as_object().into_iter().flat_map(|fields| fields.keys());
+        unused_fields.extend(outer_fields.filter(|field| !is_used(field)).map(|field| clipped(field)));
+        if !template["metadata"]["annotations"][NETWORKS].is_null() {
+            unused_fields.push(format!("annotations.{NETWORKS}"));
+        }
         let metadata = template.get("metadata").map(spec::read).transpose()?.map(|(metadata, _)| metadata);
         let init = spec.init_containers.iter().map(|content| Container::read(content, true));
         let main = spec.containers.iter().map(|content| Container::read(content, false));
@@ -67,6 +81,7 @@ impl Workload {
         Ok(Self {
             id: id.clone(),
             is_for_helm_alone: is_for_helm_alone(content),
+            updates_on_delete,
             replicas: content["spec"]["replicas"].as_u64(),
             metadata: metadata.unwrap_or_default(),
             volumes: spec.volumes.iter().map(|it| (text(&it["name"]).to_owned(), it.clone())).collect(),

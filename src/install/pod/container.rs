@@ -1,23 +1,23 @@
 //! Starts, stops and removes one container.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use sd_notify::NotifyState;
-use sha2::{Digest, Sha256};
 
 use super::PodRunner;
 use crate::base::threads::Cancel;
 use crate::install::images::{self, Image};
 use crate::install::plan::Container;
-use crate::install::podman::{container_options, entrypoint_option, mount_option, podman, user_option};
+use crate::install::podman::{
+    container_options, entrypoint_option, mount_option, podman, scratch_dir_option, user_option,
+};
 use crate::install::program::{output_of, spawn, wait_for};
 use crate::install::record::remove_file;
-use crate::install::text::{Fact, Facts};
 use crate::workloads::cdi::{self, Catalog};
 
 /// The limit on a container's start, with its postStart hook. Its unit has the same.
@@ -55,9 +55,9 @@ impl ContainerRunner<'_> {
     /// Returns once the container runs.
     pub fn start(&self, supervisor: Supervisor, stop: &Cancel) -> Result<()> {
         match supervisor {
-            Supervisor::Systemd => self.hand_to_systemd(stop)?,
+            Supervisor::Systemd => self.hand_to_systemd()?,
             Supervisor::Caller => {
-                drop(output_of(&mut self.run_command(&["--detach", "--log-driver=k8s-file"], stop)?)?)
+                drop(output_of(&mut self.run_command(&["--detach", "--log-driver=k8s-file"])?)?)
             }
         }
         if let Some(hook) = &self.container.post_start
@@ -71,11 +71,11 @@ impl ContainerRunner<'_> {
 
     /// Podman's monitor stays in the unit, becomes its main process, and ends when the container does. Podman could tell
     /// systemd so itself, but systemd drops the message if Podman has ended by the time that it is read.
-    fn hand_to_systemd(&self, stop: &Cancel) -> Result<()> {
+    fn hand_to_systemd(&self) -> Result<()> {
         let pid_file = self.pod.volatile_dir().join(format!("{}.pid", self.container.name));
         let pid_option = format!("--conmon-pidfile={}", pid_file.display());
         let options = ["--detach", "--rm", "--cgroups=no-conmon", "--log-driver=journald", &pid_option];
-        output_of(&mut self.run_command(&options, stop)?)?;
+        output_of(&mut self.run_command(&options)?)?;
         let monitor = fs::read_to_string(&pid_file).ok().and_then(|pid| pid.trim().parse().ok());
         let monitor = monitor.context("the container has ended at once")?;
         sd_notify::notify(&[NotifyState::MainPid(monitor), NotifyState::Ready])
@@ -83,7 +83,7 @@ impl ContainerRunner<'_> {
     }
 
     pub fn run_to_end(&self, stop: &Cancel) -> Result<()> {
-        let mut command = self.run_command(&["--rm", "--cgroups=no-conmon", "--log-driver=none"], stop)?;
+        let mut command = self.run_command(&["--rm", "--cgroups=no-conmon", "--log-driver=none"])?;
         let status = wait_for(spawn(command.stdout(io::stderr()))?, None, stop)?;
         self.clean()?;
         let name = &self.container.name;
@@ -110,24 +110,19 @@ impl ContainerRunner<'_> {
     pub fn clean(&self) -> Result<()> {
         remove_file(&self.start_mark())?;
         output_of(&mut podman(&["rm", "--force", "--ignore", "--volumes", "--time=0", &self.name()]))?;
-        let secrets = self.container.env.iter().filter(|(_, value)| value.has_secret());
-        let secrets: Vec<_> = secrets.map(|(variable, _)| self.secret_name(variable)).collect();
-        if !secrets.is_empty() {
-            // This fails for each secret that is gone already, and removes the others. Podman 4.3 has no `--ignore`.
-            let _ = output_of(podman(&["secret", "rm"]).args(secrets));
-        }
+        self.forget_variables()?;
         remove_file(&cdi::plugin_spec_file(&self.name()))
     }
 
-    fn run_command(&self, options: &[&str], stop: &Cancel) -> Result<Command> {
+    fn run_command(&self, options: &[&str]) -> Result<Command> {
         let Self { pod: runner, container } = self;
         let facts = runner.started()?.facts;
         self.clean()?;
-        let image = self.image(stop)?;
+        let image = self.image()?;
         let mut command = podman(&["run", "--pull=never", "--name", &self.name(), "--pod", &runner.name()]);
         command.args(options).args(container_options(runner.pod, container));
         command.args(user_option(&container.security, &image.user));
-        command.args(self.limit_options());
+        command.args(self.limit_options()).args(self.working_dir_option(&image));
         for mount in &container.mounts {
             command.arg(mount_option(&runner.mount_source(mount)?, mount));
         }
@@ -143,24 +138,32 @@ impl ContainerRunner<'_> {
         Ok(command)
     }
 
-    /// An image that has been pruned is pulled again.
-    fn image(&self, stop: &Cancel) -> Result<Image> {
+    fn image(&self) -> Result<Image> {
+        let PodRunner { revision, pod, .. } = self.pod;
         let name = &self.container.image;
-        let pinned =
-            self.pod.revision.images.get(name).context("its image is not on record; install it again")?;
-        if images::inspect(&pinned.id).is_some() {
-            return Ok(pinned.clone());
+        let pinned = revision
+            .instance(pod)?
+            .images
+            .get(name)
+            .context("its image is not on record; install it again")?;
+        let id = images::present_id(name, pinned);
+        let id = id.with_context(|| format!("the image {name} has been removed; pull or load it"))?;
+        if id != pinned.id {
+            log::warn!(
+                "the image that was installed has been removed, so whatever {name} is now runs in its place"
+            );
         }
-        let find = || images::inspect(&images::qualified(name));
-        if find().is_none() {
-            images::pull(self.pod.pod, name, stop)?;
-        }
-        let Image { id, .. } =
-            find().with_context(|| format!("the image {name} has been removed; pull or load it"))?;
-        log::warn!(
-            "the image that was installed has been removed, so whatever {name} is now runs in its place"
-        );
         Ok(Image { id, ..pinned.clone() })
+    }
+
+    /// A cluster's runtime creates a working directory that is missing. Podman does so only within a mount.
+    fn working_dir_option(&self, image: &Image) -> Option<String> {
+        let dir = self.container.working_dir.as_ref().filter(|dir| image.lacking_dirs.contains(*dir))?;
+        self.container
+            .mounts
+            .iter()
+            .all(|mount| !dir.starts_with(&mount.target))
+            .then(|| scratch_dir_option(dir))
     }
 
     /// A runtime refuses a limit that the machine's cgroups cannot hold. With cgroup v1, Podman leaves it out itself.
@@ -186,31 +189,6 @@ impl ContainerRunner<'_> {
         options
     }
 
-    /// A secret value goes to Podman through a pipe, since every user can read a process's arguments.
-    fn variable_options(&self, facts: &Facts) -> Result<Vec<String>> {
-        let of_api = [("KUBERNETES_SERVICE_HOST", Fact::ApiHost), ("KUBERNETES_SERVICE_PORT", Fact::ApiPort)];
-        let of_api = of_api.into_iter().filter(|(name, _)| !self.container.env.contains_key(*name));
-        let mut options: Vec<_> =
-            of_api.filter_map(|(name, fact)| Some(format!("--env={name}={}", facts.get(&fact)?))).collect();
-        for (name, text) in &self.container.env {
-            let value = text.filled(facts);
-            if text.has_secret() && !value.is_empty() {
-                let secret = self.secret_name(name);
-                create_secret(&secret, &value)
-                    .with_context(|| format!("cannot pass on the variable {name}"))?;
-                options.push(format!("--secret={secret},type=env,target={name}"));
-            } else {
-                options.push(format!("--env={name}={value}"));
-            }
-        }
-        Ok(options)
-    }
-
-    /// Podman 4.3 takes up to 64 characters.
-    fn secret_name(&self, variable: &str) -> String {
-        format!("nodeplug-{}", hex::encode(&Sha256::digest(format!("{} {variable}", self.name()))[..16]))
-    }
-
     /// At boot, NVIDIA's spec may be written after the container's first start. The container then fails, and starts again.
     fn nvidia_options(&self, image: &Image) -> Result<Vec<String>> {
         let names = image.nvidia_cdi_names(self.container);
@@ -230,12 +208,4 @@ impl ContainerRunner<'_> {
         options.push(format!("--device={}", cdi::write_plugin_spec(&self.name(), &edits)?));
         Ok(options)
     }
-}
-
-fn create_secret(name: &str, value: &str) -> Result<()> {
-    let mut child =
-        spawn(podman(&["secret", "create", name, "-"]).stdin(Stdio::piped()).stdout(Stdio::null()))?;
-    let written = child.stdin.take().map(|mut pipe| pipe.write_all(value.as_bytes()));
-    ensure!(child.wait()?.success(), "`podman secret create` has failed");
-    Ok(written.transpose().map(drop)?)
 }

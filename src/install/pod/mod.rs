@@ -8,15 +8,18 @@ mod container;
 mod network;
 mod probes;
 mod sandbox;
+mod variables;
 mod volumes;
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::process::Child;
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use crossbeam_channel::select;
 
+use super::images;
 use super::list::no_such_install;
 use super::plan::{Container, Pod, Role};
 use super::podman::podman;
@@ -29,6 +32,8 @@ use container::{ContainerRunner, Supervisor};
 use sandbox::Sandbox;
 
 const LOOK_PERIOD: Duration = Duration::from_millis(50);
+/// At boot a pod starts beside the daemon, which may still move its API or rename its Node.
+const DAEMON_PATIENCE: Duration = Duration::from_secs(10);
 /// In the foreground, the caller decides how long a container may take to stop.
 const UNLIMITED_GRACE_SECONDS: u32 = 24 * 3600;
 
@@ -77,14 +82,11 @@ pub fn take(
     }
 }
 
-pub fn clean_all(install: &Install, revision: &Revision) {
-    for pod in &revision.plan.pods {
-        let runner = PodRunner { install, revision, pod };
-        let containers = pod.containers.iter().map(|container| runner.container(container).clean());
-        for error in containers.chain(std::iter::once_with(|| runner.clean())).filter_map(Result::err) {
-            log::error!("{error:#}");
-        }
-    }
+/// Removes whatever Podman has of a pod and its containers.
+pub(super) fn clean(install: &Install, revision: &Revision, pod: &Pod) -> Result<()> {
+    let runner = PodRunner { install, revision, pod };
+    pod.containers.iter().try_for_each(|container| runner.container(container).clean())?;
+    runner.clean()
 }
 
 impl<'a> PodRunner<'a> {
@@ -107,7 +109,8 @@ impl<'a> PodRunner<'a> {
     }
 
     fn run_as_unit(self, stop: &Cancel) -> Result<()> {
-        let sandbox = Sandbox::start(self)?;
+        self.pull_pruned_images(stop)?;
+        let sandbox = Sandbox::start(self, DAEMON_PATIENCE)?;
         self.initialize(stop, |sidecar| systemd::start_unless_stopping(&[self.unit(Some(sidecar)).name]))?;
         report_ready();
         let units: Vec<_> = self.pod.lasting_containers().map(|it| self.unit(Some(it)).name).collect();
@@ -118,6 +121,19 @@ impl<'a> PodRunner<'a> {
                 recv(sandbox.ended.signal()) -> _ => bail!("the pod has been stopped through Podman"),
             }
         })
+    }
+
+    /// This is not left to a container's unit, since the daemon's start waits for one that is starting.
+    fn pull_pruned_images(&self, stop: &Cancel) -> Result<()> {
+        for (name, image) in &self.revision.instance(self.pod)?.images {
+            if images::present_id(name, image).is_none() {
+                ensure!(
+                    images::pull(self.pod, name, stop)?,
+                    "the image {name} has been removed; pull or load it"
+                );
+            }
+        }
+        Ok(())
     }
 
     fn initialize(
@@ -162,7 +178,7 @@ fn run_in_foreground(install: &Install, revision: &Revision, stop: &Cancel) -> R
     let mut running = Vec::new();
     for pod in &revision.plan.pods {
         let runner = PodRunner { install, revision, pod };
-        sandboxes.push(Sandbox::start(runner)?);
+        sandboxes.push(Sandbox::start(runner, Duration::ZERO)?);
         let mut start = |container| {
             let container = runner.container(container);
             container.start(Supervisor::Caller, stop)?;
@@ -184,10 +200,29 @@ fn run_in_foreground(install: &Install, revision: &Revision, stop: &Cancel) -> R
         }
         Ok(())
     })?;
-    // The containers of a pod that is deleted all get their signal at once.
+    stop_together(running)
+}
+
+/// Signals all containers at once, as when a pod is deleted, and names those that outlast their grace period.
+fn stop_together(mut running: Vec<(ContainerRunner, Child)>) -> Result<()> {
+    let began = Instant::now();
     thread::scope(|scope| {
         let stops: Vec<_> =
-            running.iter().map(|(it, _)| scope.spawn(|| it.stop(UNLIMITED_GRACE_SECONDS))).collect();
+            running.iter().map(|&(it, _)| scope.spawn(move || it.stop(UNLIMITED_GRACE_SECONDS))).collect();
+        while !running.is_empty() {
+            running.retain_mut(|(runner, log)| {
+                let is_running = matches!(log.try_wait(), Ok(None));
+                let is_late = began.elapsed().as_secs() >= runner.pod.pod.grace_seconds.into();
+                if is_running && is_late {
+                    log::warn!(
+                        "the container {} still runs after SIGTERM, and a cluster would kill it",
+                        runner.container.name
+                    );
+                }
+                is_running && !is_late
+            });
+            thread::sleep(LOOK_PERIOD);
+        }
         stops.into_iter().filter_map(|stop| stop.join().ok()).collect()
     })
 }

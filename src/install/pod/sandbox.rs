@@ -3,6 +3,7 @@
 use std::fs;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::event::epoll::EventFlags;
@@ -41,8 +42,10 @@ pub struct Started {
 }
 
 impl<'a> Sandbox<'a> {
-    pub fn start(runner: PodRunner<'a>) -> Result<Self> {
+    /// It waits up to `patience` for a daemon that does not answer, and then goes on without.
+    pub fn start(runner: PodRunner<'a>, patience: Duration) -> Result<Self> {
         let PodRunner { install, pod, .. } = runner;
+        let node_name = node_name(runner, patience);
         runner.clean()?;
         let (alive, ended) = Cancel::pair();
         let sandbox = Self { runner, ended };
@@ -58,10 +61,10 @@ impl<'a> Sandbox<'a> {
             }
         };
         let mut facts = Facts::from([
-            (Fact::NodeName, node_name(runner)),
+            (Fact::NodeName, node_name),
             (Fact::HostIp, host_address.to_string()),
             (Fact::PodIp, network.address.to_string()),
-            (Fact::PodUid, runner.revision.pod_uids.get(&pod.name).cloned().unwrap_or_default()),
+            (Fact::PodUid, runner.revision.instance(pod)?.uid.clone()),
         ]);
         if let Some(account) = &pod.account {
             let contact =
@@ -135,9 +138,11 @@ fn create_pod(runner: PodRunner) -> Result<(Pid, Option<IpAddr>)> {
 }
 
 /// The Node may have been renamed since the install, so the daemon is asked if it runs.
-fn node_name(runner: PodRunner) -> String {
+fn node_name(runner: PodRunner, patience: Duration) -> String {
     let ask = || {
-        let status = Client::connect(&runner.install.run_dir).ok()?.status().ok()?;
+        let status =
+            Client::persist(&runner.install.run_dir, Instant::now() + patience, |_| {}, Client::status)
+                .ok()?;
         serde_json::from_str::<StatusView>(&status).ok()?.node_name().map(str::to_owned)
     };
     ask().unwrap_or_else(|| runner.revision.node_name.clone())

@@ -33,12 +33,7 @@ impl PodRunner<'_> {
         Ok(match self.source(volume)? {
             Source::HostPath { path, .. } => path.clone(),
             source if source.is_in_memory() => self.volatile_dir().join("volumes").join(volume),
-            _ => self
-                .install
-                .revision_dir(self.revision.number)
-                .join("volumes")
-                .join(&self.pod.name)
-                .join(volume),
+            _ => self.install.pod_dir(self.revision.instance(self.pod)?).join(volume),
         })
     }
 

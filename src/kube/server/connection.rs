@@ -51,10 +51,9 @@ pub fn converse(
             Err(response) => return response.write(client.get_mut(), "Connection: close\r\n", true),
         };
         let is_last = match tokens.authenticate(&head) {
-            Ok(account) => {
-                connection.while_busy(|| answer(server, connection, &head, account.as_ref(), &mut client))?
-            }
-            Err(refusal) => send(refusal.into(), true, connection, client.get_mut())?,
+            Ok(account) => connection
+                .while_busy(|| answer(server, connection, &head, account.as_ref(), tokens, &mut client))?,
+            Err(refusal) => refuse(&refusal, client.get_mut())?,
         };
         if is_last {
             client.get_mut().conn.send_close_notify();
@@ -67,16 +66,17 @@ pub fn converse(
 impl Tokens {
     /// Returns the client's service account, or `None` if it has the kubeconfig's token.
     fn authenticate(&self, head: &http::Request) -> Result<Option<Account>, Refusal> {
-        let (scheme, shown) =
-            head.header("authorization").and_then(|it| it.split_once(' ')).unwrap_or_default();
-        if !scheme.eq_ignore_ascii_case("bearer") {
-            return Err(Refusal::unauthorized());
-        }
-        if shown.trim().as_bytes().ct_eq(self.of_kubeconfig.as_bytes()).into() {
+        let token = bearer_token(head).ok_or_else(Refusal::unauthorized)?;
+        if token.as_bytes().ct_eq(self.of_kubeconfig.as_bytes()).into() {
             return Ok(None);
         }
-        self.accounts.behind(shown.trim()).map(Some).ok_or_else(Refusal::unauthorized)
+        self.accounts.behind(token).map(Some).ok_or_else(Refusal::unauthorized)
     }
+}
+
+fn bearer_token(head: &http::Request) -> Option<&str> {
+    let (scheme, token) = head.header("authorization")?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
 }
 
 /// Returns whether the connection is to be closed.
@@ -85,6 +85,7 @@ fn answer(
     connection: &Connection,
     head: &http::Request,
     account: Option<&Account>,
+    tokens: &Tokens,
     client: &mut BufReader<TlsStream>,
 ) -> io::Result<bool> {
     if head.has_header("expect", "100-continue") {
@@ -97,7 +98,7 @@ fn answer(
                 BodyError::TooLarge => Refusal::too_large("the body", MAX_BODY_BYTES),
                 BodyError::Incomplete => Refusal::bad_request(error),
             };
-            return send(refusal.into(), true, connection, client.get_mut());
+            return refuse(&refusal, client.get_mut());
         }
     };
     let uri = format!("{}?{}", head.path, head.query);
@@ -109,7 +110,15 @@ fn answer(
     request.account = account;
     // The reply to HEAD has a body too, which must not be taken for the start of the next reply.
     let is_last = head.has_header("connection", "close") || head.method == "HEAD";
-    send(server.answer(&request), is_last, connection, client.get_mut())
+    match server.answer(&request) {
+        Reply::Whole { code, content_type, body, warnings } => {
+            send(code, content_type, &body, &warnings, is_last, client.get_mut()).map(|()| is_last)
+        }
+        Reply::Stream(watch) => {
+            let has_valid_token = || tokens.authenticate(head).is_ok();
+            stream_events(*watch, has_valid_token, connection, client.get_mut()).map(|()| true)
+        }
+    }
 }
 
 /// client-go begins its User-Agent with the name of the program and a slash.
@@ -118,13 +127,20 @@ fn client_name(agent: &str) -> String {
     if name.is_empty() { "a client without a name".to_owned() } else { name }
 }
 
-/// Returns whether the connection is to be closed.
-fn send(reply: Reply, is_last: bool, connection: &Connection, stream: &mut TlsStream) -> io::Result<bool> {
+/// Returns true, since the connection is to be closed.
+fn refuse(refusal: &Refusal, stream: &mut TlsStream) -> io::Result<bool> {
+    send(refusal.code, JSON, &refusal.to_json().to_string(), &[], true, stream).map(|()| true)
+}
+
+fn send(
+    code: u16,
+    content_type: &str,
+    body: &str,
+    warnings: &[String],
+    is_last: bool,
+    stream: &mut TlsStream,
+) -> io::Result<()> {
     stream.sock.deadline = Instant::now() + LONGEST_WRITE;
-    let (code, content_type, body, warnings) = match reply {
-        Reply::Whole { code, content_type, body, warnings } => (code, content_type, body, warnings),
-        Reply::Stream(watch) => return stream_events(*watch, connection, stream).map(|()| true),
-    };
     let mut out = BufWriter::new(stream);
     write_head(&mut out, code, content_type, is_last)?;
     for warning in warnings.iter().take(MAX_WARNINGS) {
@@ -132,7 +148,7 @@ fn send(reply: Reply, is_last: bool, connection: &Connection, stream: &mut TlsSt
         write!(out, "Warning: 299 - \"{quoted}\"\r\n")?;
     }
     write!(out, "Content-Length: {}\r\n\r\n{body}", body.len())?;
-    out.flush().map(|()| is_last)
+    out.flush()
 }
 
 /// Writes the status line and the first headers.
@@ -148,7 +164,12 @@ fn write_head(out: &mut impl Write, code: u16, content_type: &str, is_last: bool
     Ok(())
 }
 
-fn stream_events(mut watch: Watch, connection: &Connection, stream: &mut TlsStream) -> io::Result<()> {
+fn stream_events(
+    mut watch: Watch,
+    has_valid_token: impl Fn() -> bool,
+    connection: &Connection,
+    stream: &mut TlsStream,
+) -> io::Result<()> {
     let hang_up = connection.hang_up()?;
     let mut head = Vec::new();
     write_head(&mut head, 200, JSON, true)?;
@@ -158,7 +179,7 @@ fn stream_events(mut watch: Watch, connection: &Connection, stream: &mut TlsStre
         stream.write_all(bytes).and_then(|()| stream.flush())
     };
     write(&head)?;
-    while let Some(line) = watch.next_line(&hang_up) {
+    while let Some(line) = watch.next_line(&hang_up).filter(|_| has_valid_token()) {
         write(format!("{:x}\r\n{line}\r\n", line.len()).as_bytes())?;
     }
     write(b"0\r\n\r\n")

@@ -74,7 +74,9 @@ pub fn cannot_change(kind: Kind, field: &str) -> String {
     let way_out = match kind {
         // Deleting these may delete data.
         Kind::Claim | Kind::Volume => "apply one of another name",
-        _ => "delete it with --force, which leaves claims and volumes as they are, and apply it again",
+        _ => {
+            "delete it with `nodeplug delete` and --force, which leaves claims and volumes as they are, and apply it again"
+        }
     };
     format!("{field}: it cannot be changed; leave it as it was, or {way_out}")
 }

@@ -18,6 +18,7 @@ fn a_plugin_is_checked_as_it_is_shipped_beside_the_daemon() {
 
     let stubborn = check("--timeout=8s", &device_plugin("ignores-sigterm"));
     assert_eq!(stubborn.code, Some(1));
+    assert_mentions(&stubborn.stderr, &["the container plugin still runs after SIGTERM"]);
     assert_mentions(stubborn.stdout, &["after SIGTERM, these still ran"]);
     assert_eq!(guest.run("nodeplug events | grep -c example.com || true"), "0");
 }

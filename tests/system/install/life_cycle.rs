@@ -4,11 +4,11 @@ use super::*;
 use crate::guest::FLAGS;
 
 const UNIT: &str = "nodeplug-install-gpu.gpu-plugin.plugin";
-const REGISTERED: &str =
-    "nodeplug get plugins example.com/gpu -o json | jq -e '.items | any(.state == \"Registered\")'";
+const REGISTERED: &str = "nodeplug get plugins example.com/gpu -o json | grep '\"Registered\"'";
 const WORKLOAD: &str = "[Unit]\nWants=nodeplug.service\nAfter=nodeplug.service\n[Service]\nExecStartPre=nodeplug wait web\n\
     ExecStart=podman run --rm --replace --name=web --stop-timeout=0 --entrypoint=sleep --device=nodeplug.local/grant=web example.com/specimen:1 inf\n\
-    ExecStop=podman stop web\n[Install]\nWantedBy=multi-user.target\n";
+    ExecStop=podman stop web\n\
+    ExecStopPost=sh -c 'systemctl is-active nodeplug-install-gpu.gpu-plugin.plugin >/srv/plugin-at-stop'\n[Install]\nWantedBy=multi-user.target\n";
 
 fn arguments_in_use(guest: &Guest) -> String {
     guest.run(&format!("podman inspect --format '{{{{.Args}}}}' {UNIT}"))
@@ -42,7 +42,7 @@ fn a_workload_outlasts_upgrades_crashes_and_a_reboot() {
     guest.run(&format!(
         "echo --grant=web,device={GPU}=1 >>{FLAGS}; systemctl reload nodeplug; systemctl enable --now web"
     ));
-    guest.awaits("podman exec web env | grep ^IDS=");
+    guest.awaits("podman exec web grep IDS= /proc/1/environ");
     let workload = guest.property("web", "MainPID");
 
     let plugin = guest.property(UNIT, "MainPID");
@@ -70,9 +70,10 @@ fn a_workload_outlasts_upgrades_crashes_and_a_reboot() {
     assert_eq!(guest.property("web", "MainPID"), workload);
 
     guest.reboot();
-    guest.awaits("podman exec web env | grep ^IDS=");
+    guest.awaits("podman exec web grep IDS= /proc/1/environ");
     assert_eq!(view(&guest, "gpu")["state"], "Running");
     assert_eq!(view(&guest, "gpu")["revision"], 2);
+    assert_eq!(guest.run("cat /srv/plugin-at-stop"), "active");
 
     guest.attempt("nodeplug uninstall gpu").fails(1, &["these grants depend on it: web"]);
     guest.run(&format!("systemctl stop web; sed -i /^--grant/d {FLAGS}; systemctl reload nodeplug"));
@@ -136,7 +137,10 @@ fn a_failure_leaves_things_as_they_were() {
         guest.run(REGISTERED);
     }
 
+    // A pod that has not changed keeps running.
+    let plugin = guest.property(UNIT, "MainPID");
     install(&guest, "gpu", &(device_plugin("good") + &class("b", "two"))).succeeds();
+    assert_eq!(guest.property(UNIT, "MainPID"), plugin);
     assert_eq!(classes(&guest), "b=two own=mine");
     guest.run("nodeplug release job; nodeplug uninstall gpu");
     assert_eq!(classes(&guest), "own=mine");
@@ -184,5 +188,43 @@ fn an_interrupted_upgrade_goes_back() {
         guest.attempt(&format!("runuser -u member -- nodeplug {command}")).fails(1, &["only root"]);
     }
     guest.run("dpkg --purge nodeplug");
+    has_no_trace(&guest);
+}
+
+#[test]
+fn installs_keep_out_of_each_others_way() {
+    let guest = machine();
+    let named = |name: &str, resource: &str| {
+        device_plugin("same-socket").replace("gpu-plugin", name).replace(GPU, resource)
+            + &class("shared", name)
+    };
+    install(&guest, "gpu", &named("gpu-plugin", GPU).replace("same-socket", "same-socket, registers-once"))
+        .succeeds();
+    // The copy takes the socket of the first, which does not register again by itself.
+    install(&guest, "copy --timeout=5s", &named("copy", GPU)).fails(1, &["Nothing is installed"]);
+    guest.awaits(&format!("nodeplug run --device {GPU}=1 -- true"));
+
+    let other = install(&guest, "other", &named("other", "example.com/other").replace("same-socket", ""));
+    assert_mentions(&other.stderr, &["the StorageClass shared belongs to the install gpu"]);
+    other.succeeds();
+    guest.awaits("nodeplug uninstall gpu");
+    assert_eq!(classes(&guest), "shared=gpu-plugin");
+    guest.run("nodeplug uninstall other");
+    assert_eq!(classes(&guest), "");
+    has_no_trace(&guest);
+}
+
+#[test]
+fn a_power_cut_leaves_nothing_after_an_uninstall() {
+    let mut guest = machine();
+    let manifest = device_plugin("never-calls")
+        .replace("        command:", "        env: [{name: A, value: \"a\\nb\"}]\n        command:");
+    guest.write("/root/bad.yaml", &manifest);
+    guest.run("systemd-run nodeplug install gpu -f /root/bad.yaml");
+    guest.awaits(&format!("systemctl is-active {UNIT}"));
+    guest.cut_power_and_boot();
+    guest.awaits("nodeplug status");
+    assert_eq!(view(&guest, "gpu")["state"], "Interrupted");
+    guest.run("nodeplug uninstall gpu");
     has_no_trace(&guest);
 }

@@ -61,7 +61,7 @@ spec:
       - name: sidecar
         image: example.com/specimen:1
         restartPolicy: Always
-        command: [sh, -c, "mkdir /www; echo from the sidecar >/www/index.html; exec httpd -f -p 8081 -h /www"]
+        command: [sh, -c, "mkdir /www; echo from the sidecar >/www/index.html; trap exit TERM; sleep 1; httpd -f -p 8081 -h /www & wait"]
         startupProbe: {tcpSocket: {port: 8081}, periodSeconds: 1, failureThreshold: 30}
         livenessProbe: {httpGet: {port: web, path: /index.html}, periodSeconds: 1, timeoutSeconds: 10}
         ports: [{name: web, containerPort: 8081}]
@@ -72,7 +72,7 @@ spec:
       containers:
       - name: driver
         image: example.com/specimen:1
-        args: [/var/lib/kubelet, dra, cards.example.com, in-pod]
+        args: [/var/lib/kubelet, dra, cards.example.com, in-pod, keeps-checkpoint]
         env:
         - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
         - {name: HEALTH_PORT, value: "8082"}
@@ -82,11 +82,13 @@ spec:
         - {name: cdi, mountPath: /var/lib/kubelet/cdi}
       - name: tools
         image: example.com/specimen:1
-        command: [sh, -c, 'printf "%s|" "$@" >/shared/arguments; exec sleep inf', sh]
+        command: [sh, -c, 'printf "%s|" "$@" >/shared/arguments; trap exit TERM; sleep inf & wait', sh]
         args: ["a b", "%i $HOME $$(MODE) `id`;", "$(MODE)\n--privileged", "", "$(UNKNOWN)"]
+        workingDir: /not/in/the/image
         envFrom: [{configMapRef: {name: settings}}]
         env:
         - {name: PASSWORD, valueFrom: {secretKeyRef: {name: login, key: password}}}
+        - {name: PLAIN, value: " \"swordfish\" # $HOME "}
         - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
         securityContext:
           runAsUser: 1000

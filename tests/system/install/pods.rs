@@ -6,7 +6,7 @@ const POD: &str = "nodeplug-install-cards.cards";
 
 #[test]
 fn a_pod_gets_what_its_manifest_asks_for() {
-    let guest = machine();
+    let mut guest = machine();
     let installed = install(&guest, "cards", include_str!("pod.yaml")).succeeds();
     assert_mentions(installed, &["cards.example.com  DRAPlugin  2", "nodeplug run --device cards=1"]);
     guest.run(&format!(
@@ -22,6 +22,7 @@ fn a_pod_gets_what_its_manifest_asks_for() {
         ("cat /shared/arguments", "a b|%i $HOME $(MODE) `id`;|fast\n--privileged||$(UNKNOWN)|"),
         ("echo \"$PASSWORD\"; cat /login/password", "hunter2\nsecond line\nhunter2\nsecond line"),
         ("cat /login/pod/labels /etc/mode; stat -c ' %a %g' /login/password", "app=\"cards\"fast 440 77"),
+        ("pwd; echo \"[$PLAIN]\"", "/not/in/the/image\n[ \"swordfish\" # $HOME ]"),
         ("id -u; id -G | grep -ow 77; hostname", "1000\n77\ncards"),
         ("grep -E 'CapBnd|NoNewPrivs' /proc/1/status | cut -f2", "0000000000001000\n1"),
         ("grep -E ' (/|/login|/in:side,ro=false) ' /proc/mounts | cut -d' ' -f4 | cut -c1-2", "ro\nro\nro"),
@@ -35,7 +36,8 @@ fn a_pod_gets_what_its_manifest_asks_for() {
     }
     guest.run("test -d '/srv/0000:01,\"source=/etc'");
     let exposed = "cat /proc/[0-9]*/cmdline /etc/systemd/system/nodeplug-install-*; journalctl --all; podman inspect --format '{{.Config.CreateCommand}}' $(podman ps -q)";
-    assert!(!guest.run(&format!("{exposed}; true")).contains("hunter2"));
+    let exposed = guest.run(&format!("{exposed}; true"));
+    assert!(!exposed.contains("hunter2") && !exposed.contains("swordfish"));
 
     let requests = [
         ("GET /apis/resource.k8s.io/v1", "200"),
@@ -69,7 +71,12 @@ fn a_pod_gets_what_its_manifest_asks_for() {
         &["liveness probe of sidecar", "404", "NOT_SERVING", "probe of tools"],
     );
 
-    guest.awaits("nodeplug uninstall cards");
+    // The driver's CDI spec is gone after a reboot, and its checkpoint is not.
+    guest.run("nodeplug acquire held --device cards=1");
+    guest.reboot();
+    guest.run(&format!("nodeplug wait held --timeout=30s; podman run --rm --device nodeplug.local/grant=held --entrypoint=true {IMAGE}"));
+    guest.attempt("nodeplug uninstall cards").fails(1, &["these grants depend on it: held"]);
+    guest.run("nodeplug release held; nodeplug uninstall cards");
     has_no_trace(&guest);
     assert_eq!(guest.run("nodeplug get secret; nodeplug get deviceclasses"), "");
 }
@@ -110,9 +117,10 @@ fn an_image_is_pulled_with_its_secret() {
     // Files under a web server are all that a pull needs of a registry.
     let serve = format!(
         "podman push --quiet {IMAGE} dir:/pushed; mkdir -p /registry/v2/private/{{blobs,manifests}}; cd /registry/v2
-        touch index.html; mv /pushed/manifest.json private/manifests/1; rm /pushed/version
+        touch index.html; mv /pushed/manifest.json private/manifests/1.oci; rm /pushed/version
         for blob in /pushed/*; do mv $blob private/blobs/sha256:${{blob##*/}}; done
-        echo /:user:hunter2 >/registry.conf; systemd-run --service-type=forking busybox httpd -p 127.0.0.1:5000 -h /registry -c /registry.conf"
+        printf '%s\\n' /:user:hunter2 .oci:application/vnd.oci.image.manifest.v1+json >/registry.conf
+        systemd-run --service-type=forking busybox httpd -p 127.0.0.1:5000 -h /registry -c /registry.conf"
     );
     guest.run(&serve);
     guest.write(
@@ -120,7 +128,7 @@ fn an_image_is_pulled_with_its_secret() {
         "[[registry]]\nlocation = \"localhost:5000\"\ninsecure = true\n",
     );
     let manifest = device_plugin("")
-        .replace(IMAGE, "localhost:5000/private:1")
+        .replace(IMAGE, "localhost:5000/private:1.oci")
         .replace("      containers:", "      imagePullSecrets: [{name: login}]\n      containers:");
     install(&guest, "gpu", &manifest).fails(1, &["there is no Secret kube-system/login", "cannot pull"]);
 

@@ -28,7 +28,15 @@ fn a_controller_is_connected_with_no_flag_and_mounts_outlast_an_upgrade() {
     );
     guest.run(&format!("{start}; podman exec db sh -c 'echo one >/data/file'"));
 
-    install(&guest, "disks", &DRIVER_MANIFEST.replace("version-1", "version-2")).succeeds();
+    let node_plugin = || guest.property("nodeplug-install-disks.disks.driver", "InvocationID");
+    let (first, second) = (node_plugin(), DRIVER_MANIFEST.replace("version-1", "version-2"));
+    let on_delete =
+        second.replacen("spec:\n  template:", "spec:\n  updateStrategy: {type: OnDelete}\n  template:", 1);
+    install(&guest, "disks", &on_delete)
+        .fails(0, &["the pod disks stays at its previous version", "Stopping the previous Deployment"]);
+    assert_eq!(node_plugin(), first);
+    install(&guest, "disks", &second).succeeds();
+    assert_ne!(node_plugin(), first);
     guest.run("podman exec db sh -c 'echo two >>/data/file'");
     assert_eq!(guest.run("cat /srv/storage/*/file"), "one\ntwo");
     // The new controller has a new socket.
@@ -45,6 +53,7 @@ fn a_controller_is_connected_with_no_flag_and_mounts_outlast_an_upgrade() {
     assert_eq!(guest.run("cat /srv/storage/*/file"), "one\ntwo");
     assert_eq!(guest.run("find '/var/lib/100% np'/{installs,controllers} -mindepth 1"), "");
 
-    install(&guest, "disks", DRIVER_MANIFEST).succeeds();
+    // What was kept is the install's own again.
+    install(&guest, "disks", DRIVER_MANIFEST).fails(0, &["Applied the StorageClass fast"]);
     guest.run("nodeplug run --volume data:/data --wait -- sh -c 'grep two \"$NODEPLUG_VOLUME_DATA/file\"'");
 }

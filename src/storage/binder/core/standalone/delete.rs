@@ -100,7 +100,7 @@ impl Standalone {
 
     /// Says who keeps the object from being deleted, and what to do about them.
     fn users(&self, object: &Object, force: bool) -> Option<String> {
-        const FORCE: &str = "; delete those first, or add --force";
+        const FORCE: &str = "; delete those first, or use `nodeplug delete` with --force";
         let key = object.key();
         let catalog = &self.shared.catalog;
         let (users, advice) = match object {
