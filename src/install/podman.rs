@@ -3,30 +3,32 @@
 use std::path::Path;
 use std::process::Command;
 
+use anyhow::Result;
 use serde_json::json;
 
 use super::plan::{Container, Mount, Pod, Security};
-use super::program::command;
+use super::program::{command, output_of};
 
 pub fn podman(arguments: &[&str]) -> Command {
     command("podman", arguments)
 }
 
-pub fn pod_options(pod: &Pod) -> Vec<String> {
-    let namespaces = [
-        ("net", true),
-        ("ipc", !pod.host_ipc),
-        ("uts", !pod.host_network),
-        ("pid", pod.shares_processes && !pod.host_pid),
-    ];
-    let shared: Vec<_> =
-        namespaces.into_iter().filter_map(|(name, is_shared)| is_shared.then_some(name)).collect();
-    let mut options = vec![format!("--share={}", shared.join(","))];
-    options.push(if pod.host_network {
-        "--network=host".to_owned()
-    } else {
-        format!("--hostname={}", pod.hostname)
-    });
+/// Removes a container, with those that have joined its namespaces. It is safe to repeat.
+pub fn remove(container: &str, grace_seconds: u32) -> Result<()> {
+    let grace = format!("--time={grace_seconds}");
+    let attempt =
+        || output_of(&mut podman(&["rm", "--force", "--ignore", "--depend", "--volumes", &grace, container]));
+    // Podman fails once for a container whose monitor has been killed, since it cannot learn the exit status.
+    attempt().or_else(|_| attempt()).map(drop)
+}
+
+/// For the container that holds the pod's namespaces.
+pub fn holder_options(pod: &Pod) -> Vec<String> {
+    let mut options = vec![match pod.host_network {
+        true => "--network=host".to_owned(),
+        false => format!("--hostname={}", pod.hostname),
+    }];
+    options.extend(pod.host_ipc.then(|| "--ipc=host".to_owned()));
     options.extend(pod.published_ports.iter().map(|port| format!("--publish={port}")));
     options.extend(pod.sysctls.iter().map(|setting| format!("--sysctl={setting}")));
     options.extend(pod.host_aliases.iter().map(|alias| format!("--add-host={alias}")));
@@ -34,20 +36,24 @@ pub fn pod_options(pod: &Pod) -> Vec<String> {
 }
 
 /// The options that depend on nothing but the plan.
-pub fn container_options(pod: &Pod, container: &Container) -> Vec<String> {
+pub fn container_options(pod: &Pod, container: &Container, holder: &str) -> Vec<String> {
     // Kubernetes has none of these three. SELinux would keep a labelled plugin from the daemon's sockets.
     let fixed = ["--systemd=false", "--no-healthcheck", "--http-proxy=false", "--security-opt=label=disable"];
     let Security { privileged, no_new_privileges, read_only_root, .. } = container.security;
     let switches = [
-        ("--uts=host", pod.host_network),
-        ("--pid=host", pod.host_pid),
-        ("--ipc=host", pod.host_ipc),
         ("--privileged", privileged),
         ("--security-opt=no-new-privileges", no_new_privileges),
         ("--read-only", read_only_root),
     ];
     let switches = switches.into_iter().filter_map(|(option, is_on)| is_on.then_some(option));
     let mut options: Vec<_> = fixed.into_iter().chain(switches).map(str::to_owned).collect();
+    let of_pod = format!("container:{holder}");
+    let namespace = |is_of_host| if is_of_host { "host" } else { &of_pod };
+    options.push(format!("--network={of_pod}"));
+    options.push(format!("--uts={}", namespace(pod.host_network)));
+    options.push(format!("--ipc={}", namespace(pod.host_ipc)));
+    options
+        .extend((pod.host_pid || pod.shares_processes).then(|| format!("--pid={}", namespace(pod.host_pid))));
     options.extend(pod.groups.iter().map(|group| format!("--group-add={group}")));
     options.extend(container.working_dir.iter().map(|dir| format!("--workdir={}", dir.display())));
     // A privileged container has every capability and no profile, whatever else its manifest says.

@@ -22,7 +22,7 @@ const EXEC_ALLOWANCE: Duration = Duration::from_secs(5);
 
 impl ContainerRunner<'_> {
     pub(super) fn perform(&self, action: &Action, timeout: Duration, cancel: &Cancel) -> Result<()> {
-        let Started { facts, network } = self.pod.started()?;
+        let Started { facts, network, .. } = self.pod.started()?;
         let own_address = network.address.to_string();
         let host = |given: &Option<String>| given.clone().unwrap_or_else(|| own_address.clone());
         match action {

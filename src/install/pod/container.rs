@@ -10,11 +10,12 @@ use anyhow::{Context, Result, bail};
 use sd_notify::NotifyState;
 
 use super::PodRunner;
+use super::sandbox::Started;
 use crate::base::threads::Cancel;
 use crate::install::images::{self, Image};
 use crate::install::plan::Container;
 use crate::install::podman::{
-    container_options, entrypoint_option, mount_option, podman, scratch_dir_option, user_option,
+    container_options, entrypoint_option, mount_option, podman, remove, scratch_dir_option, user_option,
 };
 use crate::install::program::{output_of, spawn, wait_for};
 use crate::install::record::remove_file;
@@ -109,18 +110,22 @@ impl ContainerRunner<'_> {
     /// Removes the container, and what was made for it. It is safe to repeat.
     pub fn clean(&self) -> Result<()> {
         remove_file(&self.start_mark())?;
-        output_of(&mut podman(&["rm", "--force", "--ignore", "--volumes", "--time=0", &self.name()]))?;
+        remove(&self.name(), 0)?;
         self.forget_variables()?;
         remove_file(&cdi::plugin_spec_file(&self.name()))
     }
 
     fn run_command(&self, options: &[&str]) -> Result<Command> {
         let Self { pod: runner, container } = self;
-        let facts = runner.started()?.facts;
+        let Started { facts, cgroup_option, .. } = runner.started()?;
         self.clean()?;
         let image = self.image()?;
-        let mut command = podman(&["run", "--pull=never", "--name", &self.name(), "--pod", &runner.name()]);
-        command.args(options).args(container_options(runner.pod, container));
+        let mut command = podman(&["run", "--pull=never", "--name", &self.name()]);
+        command.args(options).args(cgroup_option).args(container_options(
+            runner.pod,
+            container,
+            &runner.name(),
+        ));
         command.args(user_option(&container.security, &image.user));
         command.args(self.limit_options()).args(self.working_dir_option(&image));
         for mount in &container.mounts {

@@ -98,7 +98,7 @@ impl<'a> PodRunner<'a> {
         Unit::new(&self.install.name, &self.pod.name, container.map(|it| it.name.as_str()))
     }
 
-    /// Its name in Podman.
+    /// The name in Podman of the container that holds its namespaces.
     fn name(&self) -> String {
         self.unit(None).stem().to_owned()
     }

@@ -1,4 +1,7 @@
-//! What a pod's containers share: Podman's pod with its namespaces, the volumes, and the way to the API.
+//! What a pod's containers share: the namespaces, the volumes, and the way to the API.
+//!
+//! One idle container holds the namespaces. A pod of Podman's own would do that too, but Podman 5 puts its holder where a
+//! shutdown stops it before the workloads.
 
 use std::fs;
 use std::net::IpAddr;
@@ -15,10 +18,10 @@ use super::network::{self, Network};
 use super::{PodRunner, controller_link};
 use crate::base::files::write_privately;
 use crate::base::installs::installs_dir;
-use crate::base::layout::create_private_dir;
+use crate::base::layout::{create_open_dir, create_private_dir};
 use crate::base::threads::{Cancel, when_ready};
 use crate::daemon::control::client::Client;
-use crate::install::podman::{pod_options, podman};
+use crate::install::podman::{holder_options, podman, remove};
 use crate::install::program::output_of;
 use crate::install::record::{remove_tree, replace_link};
 use crate::install::text::{Fact, Facts};
@@ -26,11 +29,15 @@ use crate::kube::server::{Accounts, Contact};
 use crate::views::StatusView;
 
 const STARTED_FILE: &str = "pod.json";
+/// `--init` mounts Podman's own static program, which with this option only waits. So the holder needs no image.
+const PAUSE: [&str; 2] = ["/run/podman-init", "-P"];
+const HOLDER_OPTIONS: [&str; 5] =
+    ["--init", "--cgroups=no-conmon", "--log-driver=none", "--cap-drop=ALL", "--security-opt=label=disable"];
 
 /// Dropping it removes the pod, with any container that still runs in it.
 pub struct Sandbox<'a> {
     pub runner: PodRunner<'a>,
-    /// Fires if the process ends that holds the pod's namespaces.
+    /// Fires if the container ends that holds the pod's namespaces.
     pub ended: Cancel,
 }
 
@@ -39,6 +46,7 @@ pub struct Sandbox<'a> {
 pub struct Started {
     pub facts: Facts,
     pub network: Network,
+    pub cgroup_option: Option<String>,
 }
 
 impl<'a> Sandbox<'a> {
@@ -49,7 +57,12 @@ impl<'a> Sandbox<'a> {
         runner.clean()?;
         let (alive, ended) = Cancel::pair();
         let sandbox = Self { runner, ended };
-        let (pid, address) = create_pod(runner)?;
+        let dir = runner.volatile_dir();
+        for dir in [installs_dir(&install.run_dir), install.volatile_dir(), dir.clone()] {
+            create_private_dir(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
+        }
+        let cgroup_option = cgroup_option()?;
+        let (pid, address) = create_pod(runner, cgroup_option.as_deref())?;
         let process = pidfd_open(pid, PidfdFlags::empty()).context("the pod has ended at once")?;
         when_ready(Arc::new(process), EventFlags::IN, move || drop(alive))?;
 
@@ -77,10 +90,6 @@ impl<'a> Sandbox<'a> {
             facts.insert(Fact::ApiCertificate, contact.certificate);
         }
 
-        let dir = runner.volatile_dir();
-        for dir in [installs_dir(&install.run_dir), install.volatile_dir(), dir.clone()] {
-            create_private_dir(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
-        }
         runner.make_volumes(&facts)?;
         if let Some(socket) = &pod.controller {
             replace_link(
@@ -89,7 +98,7 @@ impl<'a> Sandbox<'a> {
             )?;
         }
         let file = dir.join(STARTED_FILE);
-        let started = json!(Started { facts, network }).to_string();
+        let started = json!(Started { facts, network, cgroup_option }).to_string();
         write_privately(&file, &started).with_context(|| format!("cannot write {}", file.display()))?;
         Ok(sandbox)
     }
@@ -113,8 +122,7 @@ impl PodRunner<'_> {
     pub(super) fn clean(&self) -> Result<()> {
         let accounts = Accounts::in_run_dir(&self.install.run_dir);
         accounts.revoke(&self.name()).context("cannot remove the service account's file")?;
-        let grace = format!("--time={}", self.pod.grace_seconds);
-        output_of(&mut podman(&["pod", "rm", "--force", "--ignore", &grace, &self.name()]))?;
+        remove(&self.name(), self.pod.grace_seconds)?;
         // A directory that is kept for its mounts must not keep the pod from starting again.
         if let Err(error) = remove_tree(&self.volatile_dir()) {
             log::warn!("{error:#}");
@@ -123,14 +131,21 @@ impl PodRunner<'_> {
     }
 }
 
+/// A shutdown stops Podman's usual slice at once, with all that is in it. In the system's slice, a
+/// container runs until its unit stops.
+fn cgroup_option() -> Result<Option<String>> {
+    let manager = output_of(&mut podman(&["info", "--format={{.Host.CgroupManager}}"]))?;
+    Ok((manager == "systemd").then(|| "--cgroup-parent=system.slice".to_owned()))
+}
+
 /// Returns the process that holds the pod's namespaces, and the pod's own address if it has one.
-fn create_pod(runner: PodRunner) -> Result<(Pid, Option<IpAddr>)> {
-    let name = runner.name();
-    let holder = format!("{name}_infra");
-    output_of(
-        podman(&["pod", "create", "--name", &name, "--infra-name", &holder]).args(pod_options(runner.pod)),
-    )?;
-    output_of(&mut podman(&["pod", "start", &name]))?;
+fn create_pod(runner: PodRunner, cgroup_option: Option<&str>) -> Result<(Pid, Option<IpAddr>)> {
+    let holder = runner.name();
+    let empty_root = runner.volatile_dir().join("root");
+    create_open_dir(&empty_root).with_context(|| format!("cannot create {}", empty_root.display()))?;
+    let mut run = podman(&["run", "--detach", "--name", &holder]);
+    run.args(HOLDER_OPTIONS).args(cgroup_option).args(holder_options(runner.pod));
+    output_of(run.arg("--rootfs").arg(empty_root).args(PAUSE))?;
     let listed: Value = serde_json::from_str(&output_of(&mut podman(&["container", "inspect", &holder]))?)?;
     let pid = listed[0]["State"]["Pid"].as_i64().and_then(|pid| Pid::from_raw(pid.try_into().ok()?));
     let address = listed[0]["NetworkSettings"]["IPAddress"].as_str().and_then(|address| address.parse().ok());

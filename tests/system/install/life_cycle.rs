@@ -59,9 +59,10 @@ fn a_workload_outlasts_upgrades_crashes_and_a_reboot() {
     guest.run("systemctl start nodeplug");
     guest.awaits(REGISTERED);
     assert_eq!(view(&guest, "gpu")["containers"][0]["restarts"], 1);
-    for crash in
-        ["systemctl kill -s KILL --kill-who=main nodeplug-install-gpu.gpu-plugin", "podman pod kill --all"]
-    {
+    for crash in [
+        "systemctl kill -s KILL --kill-who=main nodeplug-install-gpu.gpu-plugin",
+        "podman kill nodeplug-install-gpu.gpu-plugin",
+    ] {
         let before = guest.property(UNIT, "InvocationID");
         guest.run(crash);
         eventually(|| guest.property(UNIT, "InvocationID"), |now| !now.is_empty() && *now != before);

@@ -66,6 +66,6 @@ fn has_no_trace(guest: &Guest) {
         find /etc/systemd/system -name 'nodeplug-install-*'
         find /var/lib/kubelet/{device-plugins,plugins_registry} -type s ! -name kubelet.sock
         find /{run,var/lib}/nodeplug/{installs,accounts,controllers} -mindepth 1 ! -name '*.lock' 2>/dev/null || true
-        podman ps --all --quiet --filter name=nodeplug-; podman pod ps --quiet; podman secret ls --quiet";
+        podman ps --all --quiet --filter name=nodeplug-; podman volume ls --quiet; podman secret ls --quiet";
     assert_eq!(guest.run(look), "");
 }

@@ -36,7 +36,7 @@ fn a_pod_gets_what_its_manifest_asks_for() {
     }
     guest.run("test -d '/srv/0000:01,\"source=/etc'");
     let exposed = "cat /proc/[0-9]*/cmdline /etc/systemd/system/nodeplug-install-*; journalctl --all; podman inspect --format '{{.Config.CreateCommand}}' $(podman ps -q)";
-    let exposed = guest.run(&format!("{exposed}; true"));
+    let exposed = guest.run(&format!("set +e; {exposed}"));
     assert!(!exposed.contains("hunter2") && !exposed.contains("swordfish"));
 
     let requests = [
