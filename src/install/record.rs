@@ -291,3 +291,23 @@ pub fn remove_tree(dir: &Path) -> Result<()> {
     );
     fs::remove_dir_all(dir).with_context(|| format!("cannot remove {}", dir.display()))
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::base::testing::pointers;
+
+    /// The file is the record of an install of `pod.yaml` and `storage.yaml` from `tests/system/install/`. It must
+    /// never change.
+    #[test]
+    fn a_stored_revision_opens_whole() {
+        let stored: Value = serde_json::from_str(include_str!("record_v1.json")).unwrap();
+        let opened = json!(Revision::deserialize(&stored).unwrap());
+        for pointer in pointers(&stored) {
+            let value = stored.pointer(&pointer).filter(|value| !value.is_object() && !value.is_array());
+            assert!(value.is_none() || opened.pointer(&pointer) == value, "{pointer}");
+        }
+    }
+}

@@ -165,7 +165,15 @@ impl<'a> Registration<'a> {
                 } else {
                     format!(", with the status {}", state.exit_status)
                 };
-                return Err(self.explain(format!("{} keeps ending{status}", unit.describe())));
+                let has_others = self.units.iter().filter(|unit| unit.container.is_some()).count() > 1;
+                let advice = unit.container.as_ref().filter(|_| has_others);
+                let advice =
+                    advice.map(|name| format!("; if the plugin works without it, add --without={name}"));
+                return Err(self.explain(format!(
+                    "{} keeps ending{status}{}",
+                    unit.describe(),
+                    advice.unwrap_or_default()
+                )));
             }
         }
         Ok(())

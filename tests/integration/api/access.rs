@@ -5,6 +5,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use super::{MAPS, config_map};
 use crate::support::*;
@@ -110,4 +111,29 @@ fn what_is_not_served_shows_in_status_with_the_clients_name() {
     ];
     assert_mentions(&status, &lines);
     assert!(status.matches("Not served:").count() == 5 && !status.contains("secret-name"), "{status}");
+}
+
+#[test]
+fn a_service_accounts_watch_ends_with_its_token() {
+    let host = Host::running(&[]);
+    let mut pod = host.api();
+    pod.token = "holder.secret".to_owned();
+    let rules = json!([{ "apiGroups": [""], "resources": ["configmaps"], "verbs": ["watch"] }]);
+    let digest = hex::encode(Sha256::digest(&pod.token));
+    let file = host.scratch("run/accounts/holder");
+    fs::create_dir(host.scratch("run/accounts")).unwrap();
+    fs::write(
+        &file,
+        json!({ "token_digest": digest, "account": { "name": "a/b", "rules": rules } }).to_string(),
+    )
+    .unwrap();
+    assert_eq!(pod.send("GET", MAPS, &Value::Null).0, 403);
+
+    let mut events = pod.watch(&format!("{MAPS}?"));
+    host.api().create(MAPS, &config_map("first", ""));
+    assert_eq!(events.next().unwrap()["object"]["metadata"]["name"], "first");
+    fs::remove_file(file).unwrap();
+    host.api().create(MAPS, &config_map("second", ""));
+    assert_eq!(events.next(), None);
+    assert_eq!(pod.send("GET", MAPS, &Value::Null).0, 401);
 }
