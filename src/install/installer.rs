@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::changeover::remove_dead_sockets;
 use super::plan::Plan;
-use super::record::{Plugin, Revision};
+use super::record::Revision;
 use super::registration::{Provided, Registration, Required};
 use super::session::{News, Session};
 use super::views::Installed;
@@ -77,11 +77,9 @@ impl Installer<'_> {
                  install again once no grant uses the plugin"
             )));
         }
-        let registered = session.registered_names()?;
         let replaced: Vec<_> = previous.pods_not_in(Some(revision)).map(|pod| &pod.name).collect();
-        let is_lost =
-            |plugin: &Plugin| !registered.contains(&plugin.name) && !replaced.contains(&&plugin.pod);
-        session.restart_pods(&session.install.name, previous, is_lost)
+        let kept = previous.plugins.iter().filter(|plugin| !replaced.contains(&&plugin.pod));
+        session.restart_if_lost(&session.install.name, kept.collect())
     }
 
     /// Restores the objects and the units that the current revision lacks.

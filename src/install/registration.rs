@@ -18,7 +18,7 @@ use crate::base::threads::Cancel;
 use crate::base::timestamp::Timestamp;
 use crate::views::{PluginState, PluginView, StatusView};
 
-const LOOK_PERIOD: Duration = Duration::from_millis(200);
+pub const LOOK_PERIOD: Duration = Duration::from_millis(200);
 /// Nothing may change for this long. A plugin may crash just after it registers, or register one more resource.
 pub const SETTLING_TIME: Duration = Duration::from_secs(2);
 /// A container may end once or twice while another of its pod is still starting.
@@ -159,24 +159,23 @@ impl<'a> Registration<'a> {
             let restarts = state.restarts.saturating_sub(first.restarts);
             if restarts > MAX_RESTARTS || restarts == MAX_RESTARTS && state.has_ended() {
                 self.show_log(unit);
-                // systemd gets no status of a container that has ended before its unit has started.
-                let status = if state.exit_status == 0 {
-                    String::new()
-                } else {
-                    format!(", with the status {}", state.exit_status)
-                };
-                let has_others = self.units.iter().filter(|unit| unit.container.is_some()).count() > 1;
-                let advice = unit.container.as_ref().filter(|_| has_others);
-                let advice =
-                    advice.map(|name| format!("; if the plugin works without it, add --without={name}"));
-                return Err(self.explain(format!(
-                    "{} keeps ending{status}{}",
-                    unit.describe(),
-                    advice.unwrap_or_default()
-                )));
+                return Err(self.explain(self.describe_crashes(unit, state)));
             }
         }
         Ok(())
+    }
+
+    fn describe_crashes(&self, unit: &Unit, state: &UnitState) -> String {
+        let mut message = format!("{} keeps ending", unit.describe());
+        // systemd gets no status of a container that has ended before its unit has started.
+        if state.exit_status != 0 {
+            message += &format!(", with the status {}", state.exit_status);
+        }
+        let has_others = self.units.iter().filter(|unit| unit.container.is_some()).count() > 1;
+        if let Some(name) = unit.container.as_ref().filter(|_| has_others) {
+            message += &format!("; if the plugin works without it, add --without={name}");
+        }
+        message
     }
 
     /// Returns what keeps the revision from counting as installed.

@@ -3,17 +3,21 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 
 use super::plan::{Plan, Source};
-use super::record::{Plugin, Revision};
-use super::registration::SETTLING_TIME;
+use super::record::Plugin;
+use super::registration::{LOOK_PERIOD, SETTLING_TIME};
 use super::session::Session;
 use super::systemd::{self, Unit};
 use crate::base::layout::Layout;
 use crate::base::text::listed;
 use crate::views::{PluginState, PluginView};
+
+/// How long a plugin gets to register again by itself, as it does after a restart of the daemon.
+const TIME_TO_RETURN: Duration = Duration::from_secs(10);
 
 impl Session<'_> {
     /// Refuses a plan that is known to clash with another install.
@@ -62,28 +66,30 @@ impl Session<'_> {
     pub(super) fn repair_others(&self, earlier: &BTreeSet<String>) -> Result<()> {
         let others = self.install.others();
         if !others.is_empty() {
-            // The daemon takes a moment to notice that a socket has gone, and some plugins make theirs anew.
+            // The daemon takes a moment to notice that a socket has gone.
             thread::sleep(SETTLING_TIME);
         }
-        let now = self.registered_names()?;
         for (name, other) in others {
-            self.restart_pods(&name, &other, |plugin| {
-                earlier.contains(&plugin.name) && !now.contains(&plugin.name)
-            })?;
+            self.restart_if_lost(
+                &name,
+                other.plugins.iter().filter(|it| earlier.contains(&it.name)).collect(),
+            )?;
         }
         Ok(())
     }
 
-    /// Most plugins make their sockets only when they start.
-    pub(super) fn restart_pods(
-        &self,
-        install: &str,
-        revision: &Revision,
-        is_lost: impl Fn(&Plugin) -> bool,
-    ) -> Result<()> {
-        let pods: BTreeSet<_> =
-            revision.plugins.iter().filter(|plugin| is_lost(plugin)).map(|it| it.pod.as_str()).collect();
-        for pod in pods {
+    /// Restarts the pods of those plugins that are not registered. Most plugins make their sockets only when they start.
+    pub(super) fn restart_if_lost(&self, install: &str, mut plugins: Vec<&Plugin>) -> Result<()> {
+        let began = Instant::now();
+        loop {
+            let registered = self.registered_names()?;
+            plugins.retain(|plugin| !registered.contains(&plugin.name));
+            if plugins.is_empty() || began.elapsed() > TIME_TO_RETURN {
+                break;
+            }
+            thread::sleep(LOOK_PERIOD);
+        }
+        for pod in plugins.iter().map(|plugin| plugin.pod.as_str()).collect::<BTreeSet<_>>() {
             self.step(format!("Restarting the pod {pod} of {install}, whose plugin is not registered"));
             systemd::stop(install, [pod])?;
             systemd::start(&[Unit::new(install, pod, None).name])?;

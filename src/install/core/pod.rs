@@ -29,7 +29,7 @@ const DEFAULT_GRACE_SECONDS: u32 = 30;
 impl Planner<'_> {
     pub(super) fn pod(
         &mut self,
-        Choice { workload, registers }: &Choice,
+        Choice { workload, registers, .. }: &Choice,
         earlier: &[Pod],
     ) -> Result<Pod, Invalid> {
         let Workload { id, spec, .. } = workload;

@@ -18,6 +18,8 @@ pub struct Choice {
     pub workload: Workload,
     /// Whether a plugin in it is expected to register.
     pub registers: bool,
+    /// What it takes for kubelet's directory, if that is not the daemon's.
+    other_root: Option<PathBuf>,
 }
 
 impl Planner<'_> {
@@ -32,32 +34,24 @@ impl Planner<'_> {
         };
         let registers: &dyn Fn(&Workload) -> bool =
             if workloads.iter().any(mounts_dir) { &mounts_dir } else { &mounts_parent };
-        let choices =
-            workloads.into_iter().map(|workload| Choice { registers: registers(&workload), workload });
-        let choices: Vec<_> = choices.collect();
+        let choice = |workload: Workload| {
+            let registers = registers(&workload);
+            Choice { other_root: other_root(&workload, &dirs).filter(|_| !registers), registers, workload }
+        };
+        let choices: Vec<_> = workloads.into_iter().map(choice).collect();
 
         let mut chosen = Vec::new();
         let mut obstacles = Vec::new();
         for choice in choices {
             let id = &choice.workload.id;
-            let other_root = other_root(&choice.workload, &dirs).filter(|_| !choice.registers);
-            let is_misplaced = other_root.is_some();
-            let misplaced = other_root.map(|root| {
-                format!(
-                    "it takes {} for kubelet's directory, and the daemon has {}; put that in the manifests",
-                    clipped(&root.to_string_lossy()),
-                    self.root_dir.display()
-                )
-            });
-            match misplaced.or_else(|| self.reason_against_workload(&choice)) {
-                Some(reason) => {
-                    if (choice.registers || is_misplaced) && !self.is_unwanted(&id.name) {
-                        obstacles.push(format!("the {id} is left out, since {reason}"));
-                    }
-                    self.leave_out_object(id, &reason);
-                }
-                None => chosen.push(choice),
+            let Some(reason) = self.reason_against_workload(&choice) else {
+                chosen.push(choice);
+                continue;
+            };
+            if (choice.registers || choice.other_root.is_some()) && !self.is_unwanted(&id.name) {
+                obstacles.push(format!("the {id} is left out, since {reason}"));
             }
+            self.leave_out_object(id, &reason);
         }
         let has_plugin = chosen.iter().any(|choice| choice.registers);
         if !has_plugin && !obstacles.is_empty() {
@@ -77,7 +71,14 @@ impl Planner<'_> {
         workload.host_paths().any(|path| is_wanted(self.rerooted(&path.to_string_lossy()).as_ref()))
     }
 
-    fn reason_against_workload(&self, Choice { workload, registers }: &Choice) -> Option<String> {
+    fn reason_against_workload(&self, Choice { workload, registers, other_root }: &Choice) -> Option<String> {
+        if let Some(root) = other_root {
+            return Some(format!(
+                "it takes {} for kubelet's directory, and the daemon has {}; put that in the manifests",
+                clipped(&root.to_string_lossy()),
+                self.root_dir.display()
+            ));
+        }
         let is_for_nodes = *registers || workload.id.kind == "DaemonSet";
         let does_work = |it: &Container| {
             self.reason_against_container(it).is_none()
