@@ -16,6 +16,9 @@ use super::{images, systemd};
 use crate::base::threads::Cancel;
 use crate::views::ResourceView;
 
+/// A short `--timeout` is meant for the new version, and must not make the previous one seem to fail.
+const LEAST_TIME_TO_GO_BACK: Duration = Duration::from_secs(30);
+
 pub struct Installer<'a> {
     pub session: &'a Session<'a>,
     pub node_name: &'a str,
@@ -195,8 +198,9 @@ impl Installer<'_> {
         if !was_stopped || self.cancel.is_cancelled() {
             return anyhow!("{cause:#}. The previous version stays");
         }
-        let waited = Registration::new(session, previous)
-            .and_then(|mut it| it.wait(&Required::default(), self.timeout, self.cancel));
+        let waited = Registration::new(session, previous).and_then(|mut it| {
+            it.wait(&Required::default(), self.timeout.max(LEAST_TIME_TO_GO_BACK), self.cancel)
+        });
         match waited {
             Ok(_) => anyhow!(
                 "{cause:#}. The previous version runs again; `nodeplug logs {name}` has the whole log"

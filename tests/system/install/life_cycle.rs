@@ -72,8 +72,7 @@ fn a_workload_outlasts_upgrades_crashes_and_a_reboot() {
 
     guest.reboot();
     guest.awaits("podman exec web grep IDS= /proc/1/environ");
-    assert_eq!(view(&guest, "gpu")["state"], "Running");
-    assert_eq!(view(&guest, "gpu")["revision"], 2);
+    assert_eq!(eventually(|| view(&guest, "gpu"), |view| view["state"] == "Running")["revision"], 2);
     assert_eq!(guest.run("cat /srv/plugin-at-stop"), "active");
 
     guest.attempt("nodeplug uninstall gpu").fails(1, &["these grants depend on it: web"]);
@@ -87,7 +86,7 @@ fn a_workload_outlasts_upgrades_crashes_and_a_reboot() {
 fn a_failure_leaves_things_as_they_were() {
     let guest = machine();
     let crashing = device_plugin("")
-        .replace("specimen, /var/lib/kubelet,", r#"sh, -c, 'printf "no \033[2Jcard\n"; sleep 1; exit 7',"#);
+        .replace("specimen, /var/lib/kubelet,", r#"sh, -c, 'printf "no \033[2Jcard\n"; sleep 2; exit 7',"#);
     let failed = install(&guest, "gpu", &(crashing.clone() + &class("a", "one")));
     failed.fails(
         1,
@@ -119,7 +118,7 @@ fn a_failure_leaves_things_as_they_were() {
     let cases: [(String, &[&str]); 5] = [
         (
             device_plugin("never-calls"),
-            &["after 4s, no plugin has registered from gpu-plugin", "has not called Register"],
+            &["after 8s, no plugin has registered from gpu-plugin", "has not called Register"],
         ),
         (device_plugin("old-version, leaves-socket"), &["The daemon says", "v0.3"]),
         (device_plugin("").replace(GPU, "example.com/renamed"), &["example.com/gpu, which grants depend on"]),
@@ -130,7 +129,7 @@ fn a_failure_leaves_things_as_they_were() {
         ),
     ];
     for (manifest, mentions) in cases {
-        install(&guest, "gpu --timeout=4s", &(manifest + &class("a", "two") + &class("b", "two")))
+        install(&guest, "gpu --timeout=8s", &(manifest + &class("a", "two") + &class("b", "two")))
             .fails(1, mentions);
         assert_mentions(arguments_in_use(&guest), &["good"]);
         assert_eq!(classes(&guest), "a=one own=mine");

@@ -72,7 +72,7 @@ fn a_pod_gets_what_its_manifest_asks_for() {
     );
 
     // The driver's CDI spec is gone after a reboot, and its checkpoint is not.
-    guest.run("nodeplug acquire held --device cards=1");
+    guest.run("nodeplug acquire held --device cards=1 --wait=30s");
     guest.reboot();
     guest.run(&format!("nodeplug wait held --timeout=30s; podman run --rm --device nodeplug.local/grant=held --entrypoint=true {IMAGE}"));
     guest.attempt("nodeplug uninstall cards").fails(1, &["these grants depend on it: held"]);
