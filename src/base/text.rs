@@ -108,6 +108,17 @@ pub fn check_name(noun: &str, name: &str) -> Result<(), Invalid> {
     )))
 }
 
+/// Kubernetes' rule for the names of namespaces, containers and volumes. `noun` says what the name is, for the error.
+pub fn check_dns_label(noun: &str, name: &str) -> Result<(), Invalid> {
+    if name.len() <= MAX_PLAIN_NAME && is_dns_label(name) {
+        return Ok(());
+    }
+    Err(Invalid(format!(
+        "the {noun} {:?} is not valid; use up to {MAX_PLAIN_NAME} lower-case letters and digits, with '-' between them",
+        clipped(name)
+    )))
+}
+
 /// Treats a blank string as missing, because Go programs do not distinguish an empty string from a missing one.
 pub fn given(text: Option<String>) -> Option<String> {
     text.filter(|text| !text.trim().is_empty())

@@ -136,7 +136,7 @@ pub fn pod(flags: &args::Pod) -> Result<()> {
     )
 }
 
-/// Fires at SIGINT, SIGTERM and SIGHUP.
+/// Fires at a signal to stop, such as Ctrl-C, and leaves the command time to clean up.
 pub fn stop_signal() -> Result<Cancel> {
     let signals = listen(OnHangUp::Stop)?;
     tell(&signals.extensions, TIME_TO_UNDO);

@@ -37,7 +37,8 @@ pub fn holder_options(pod: &Pod) -> Vec<String> {
 
 /// The options that depend on nothing but the plan.
 pub fn container_options(pod: &Pod, container: &Container, holder: &str) -> Vec<String> {
-    // Kubernetes has none of these three. SELinux would keep a labelled plugin from the daemon's sockets.
+    // The first three turn off what Podman adds by itself, and Kubernetes does not. With an SELinux label, a plugin
+    // could not reach the daemon's sockets.
     let fixed = ["--systemd=false", "--no-healthcheck", "--http-proxy=false", "--security-opt=label=disable"];
     let Security { privileged, no_new_privileges, read_only_root, .. } = container.security;
     let switches = [

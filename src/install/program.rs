@@ -52,7 +52,7 @@ pub fn wait_for(mut child: Child, deadline: Option<Instant>, cancel: &Cancel) ->
     }
 }
 
-pub fn cannot_run(command: &Command, cause: &io::Error) -> anyhow::Error {
+fn cannot_run(command: &Command, cause: &io::Error) -> anyhow::Error {
     let program = command.get_program().display();
     let advice = if cause.kind() == io::ErrorKind::NotFound { "; install it" } else { "" };
     anyhow!("cannot run {program}: {cause}{advice}")

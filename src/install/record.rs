@@ -21,11 +21,9 @@ use crate::base::files::write_durably;
 use crate::base::installs::{self, RECORD, current_revision, installs_dir};
 use crate::base::layout::create_private_dir;
 use crate::base::linux::mount_table::{MountTable, real_path};
-use crate::base::text::{clipped, is_dns_label};
+use crate::base::text::check_dns_label;
 use crate::base::timestamp::Timestamp;
 
-/// With a pod's and a container's name, it must fit the 255 bytes of a unit's name.
-const MAX_NAME_BYTES: usize = 63;
 const PODS_DIR: &str = "pods";
 
 #[derive(Clone)]
@@ -72,14 +70,9 @@ pub struct Plugin {
     pub socket: PathBuf,
 }
 
+/// With a pod's and a container's name of the same length, it fits the 255 bytes of a unit's name.
 pub fn check_install_name(name: &str) -> Result<String, Invalid> {
-    if is_dns_label(name) && name.len() <= MAX_NAME_BYTES {
-        return Ok(name.to_owned());
-    }
-    Err(Invalid(format!(
-        "the name {:?} is not valid; use up to {MAX_NAME_BYTES} lower-case letters and digits, with '-' between them",
-        clipped(name)
-    )))
+    check_dns_label("name", name).map(|()| name.to_owned())
 }
 
 impl Revision {

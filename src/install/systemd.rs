@@ -35,7 +35,7 @@ pub struct UnitState {
     pub sub_state: String,
     pub restarts: u32,
     pub pid: i32,
-    /// That of its last main process.
+    /// The exit status of its last main process.
     pub exit_status: i32,
 }
 
@@ -52,25 +52,20 @@ impl UnitState {
 
 impl Unit {
     pub fn new(install: &str, pod: &str, container: Option<&str>) -> Self {
-        let name = format!(
-            "{}{}.service",
-            prefix(install),
-            [pod].into_iter().chain(container).collect::<Vec<_>>().join(".")
-        );
+        let name = match container {
+            Some(container) => format!("{}{pod}.{container}.service", prefix(install)),
+            None => format!("{}{pod}.service", prefix(install)),
+        };
         Self { name, pod: pod.to_owned(), container: container.map(str::to_owned) }
     }
 
     pub fn all_of(install: &str, plan: &Plan) -> Vec<Self> {
-        let of_pod = |pod: &Pod| {
-            let containers = pod.lasting_containers().map(|container| Some(container.name.as_str()));
-            Vec::from_iter(
-                [None]
-                    .into_iter()
-                    .chain(containers)
-                    .map(|container| Self::new(install, &pod.name, container)),
-            )
-        };
-        plan.pods.iter().flat_map(of_pod).collect()
+        let mut units = Vec::new();
+        for pod in &plan.pods {
+            units.push(Self::new(install, &pod.name, None));
+            units.extend(pod.lasting_containers().map(|it| Self::new(install, &pod.name, Some(&it.name))));
+        }
+        units
     }
 
     /// Its name without `.service`. That is also its name in Podman, and the tag of its lines in the journal.
@@ -86,7 +81,7 @@ impl Unit {
     }
 }
 
-/// An install's name has no dot, so this begins the names of its units and of no other's.
+/// An install's name has no dot, so no unit of another install begins with this.
 pub fn prefix(install: &str) -> String {
     format!("nodeplug-install-{install}.")
 }

@@ -7,7 +7,7 @@ use k8s_openapi::jiff;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::base::error::Invalid;
-use crate::base::text::{clipped, is_dns_label, is_dns_name};
+use crate::base::text::{check_dns_label, clipped, is_dns_name};
 use crate::base::timestamp::Now;
 
 pub const DEFAULT_NAMESPACE: &str = "default";
@@ -23,13 +23,7 @@ pub fn check_object_name(name: &str) -> Result<(), Invalid> {
 }
 
 pub fn check_namespace(namespace: &str) -> Result<(), Invalid> {
-    if namespace.len() <= 63 && is_dns_label(namespace) {
-        return Ok(());
-    }
-    Err(Invalid(format!(
-        "the namespace {:?} is not valid; use up to 63 lower-case letters and digits, with '-' between them",
-        clipped(namespace)
-    )))
+    check_dns_label("namespace", namespace)
 }
 
 pub trait Annotated {

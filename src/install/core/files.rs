@@ -6,10 +6,10 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
 use super::variables::resource_field;
-use super::workload::{Workload, check_label};
+use super::workload::Workload;
 use super::{Planner, spec};
 use crate::base::error::Invalid;
-use crate::base::text::clipped;
+use crate::base::text::{check_dns_label, clipped};
 use crate::install::plan::{Content, File, ObjectId, Source};
 use crate::install::text::{Fact, Text};
 
@@ -22,7 +22,7 @@ const HOST_PATH_TYPES: [&str; 8] =
 
 impl Planner<'_> {
     pub(super) fn volume(&mut self, workload: &Workload, name: &str) -> Result<Source, Invalid> {
-        check_label("volume", name)?;
+        check_dns_label("volume name", name)?;
         let content = workload.volumes.get(name);
         let content = content
             .ok_or_else(|| Invalid("a container mounts it, but the pod has no such volume; add it".into()))?;

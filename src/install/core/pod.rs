@@ -11,11 +11,11 @@ use serde_json::{Map, Value, json};
 use super::files::{account_files, relative_path};
 use super::selection::{Choice, unmet_requirements};
 use super::sidecars::{DEFAULT_SOCKET, Sidecar, flag_value};
-use super::workload::{self, Workload, check_label};
+use super::workload::{self, Workload};
 use super::{Planner, spec};
 use crate::base::error::Invalid;
 use crate::base::layout::KUBELET_ROOT;
-use crate::base::text::{MAX_PLAIN_NAME, clipped, given, is_dns_name};
+use crate::base::text::{MAX_PLAIN_NAME, check_dns_label, clipped, given, is_dns_name};
 use crate::install::plan::{Container, Content, Mount, ObjectId, PathInVolume, Pod, Propagation, Source};
 use crate::install::text::{Fact, Facts, Text};
 use crate::kube::items;
@@ -68,7 +68,7 @@ impl Planner<'_> {
 
         let name = pod_name(&id.name, earlier);
         let hostname = given(spec.hostname.clone()).unwrap_or_else(|| name.clone());
-        check_label("host", &hostname)?;
+        check_dns_label("host name", &hostname)?;
         let security = &spec.security_context;
         Ok(Pod {
             name,

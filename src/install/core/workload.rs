@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{is_for_helm_alone, spec};
 use crate::base::error::Invalid;
-use crate::base::text::{MAX_PLAIN_NAME, clipped, is_dns_label};
+use crate::base::text::{check_dns_label, clipped};
 use crate::install::plan::{ObjectId, PathInVolume, Role};
 use crate::kube::check_object_name;
 use crate::kube::json::text;
@@ -110,7 +110,7 @@ impl Container {
     fn read(content: &Value, is_init: bool) -> Result<Self, Invalid> {
         let name = clipped(text(&content["name"]));
         let within = |error| Invalid(format!("container {name}: {error}"));
-        check_label("container", &name)?;
+        check_dns_label("container name", &name)?;
         let (spec, unused_fields): (spec::Container, _) = spec::read(content).map_err(within)?;
         let role = match (is_init, spec.restart_policy.as_deref()) {
             (true, Some("Always")) => Role::Sidecar,
@@ -127,17 +127,6 @@ impl Container {
         let rest = path.strip_prefix(&mount.mount_path).ok()?;
         Some(PathInVolume { volume: mount.name.clone(), path: Path::new(&mount.sub_path).join(rest) })
     }
-}
-
-/// These names become parts of paths and of units' names.
-pub fn check_label(noun: &str, name: &str) -> Result<(), Invalid> {
-    if is_dns_label(name) && name.len() <= MAX_PLAIN_NAME {
-        return Ok(());
-    }
-    Err(Invalid(format!(
-        "the {noun} name {:?} is not valid; use up to {MAX_PLAIN_NAME} lower-case letters and digits, with '-' between them",
-        clipped(name)
-    )))
 }
 
 fn has_long_list(value: &Value) -> bool {
