@@ -14,6 +14,7 @@ mod output;
 mod queries;
 mod serve;
 mod signals;
+mod snapshot;
 mod storage;
 mod tables;
 
@@ -82,6 +83,7 @@ fn run(Invocation { command, written, files }: Invocation) -> Result<()> {
         Command::Events { follow, query } => queries::events(follow, &query),
         Command::Apply(flags) => storage::apply(&flags),
         Command::Delete(flags) => storage::delete(&flags),
+        Command::Snapshot(flags) => snapshot::take(&flags),
         Command::Acquire(flags) => grants::acquire(&flags),
         Command::Release(flags) => grants::release(&flags),
         Command::Wait(flags) => grants::wait(&flags),

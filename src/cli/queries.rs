@@ -13,7 +13,7 @@ use super::tables;
 use crate::base::text::{printable, printable_json};
 use crate::daemon::control::client::Client;
 use crate::kube::server;
-use crate::storage::objects::Object;
+use crate::storage::objects::{self, Object};
 
 const UNREADABLE: &str = "cannot read the daemon's answer; use the daemon's version of nodeplug, or -o json";
 
@@ -36,6 +36,9 @@ pub fn get(kind: Kind, name: Option<&str>, query: &Query) -> Result<()> {
         Kind::Hooks => ("hooks", "Put an executable in the daemon's --hooks-dir"),
         Kind::Objects(kind) => match kind.kept() {
             Kept::ByApi(server::Kind::ResourceSlice) => (&*kind.name(), "Start a DRA driver"),
+            Kept::ByBinder(objects::Kind::Snapshot | objects::Kind::SnapshotContent) => {
+                (&*kind.name(), "Take one with `nodeplug snapshot`")
+            }
             _ => (&*kind.name(), "Make one with `nodeplug apply`"),
         },
     };

@@ -39,7 +39,7 @@ const FINAL_CODES: [Code; 6] = [
     Code::PERMISSION_DENIED,
 ];
 
-/// With these codes, a driver says that it has no such volume, whatever became of an earlier CreateVolume.
+/// With these codes, a driver says that it has no such volume or snapshot, whatever became of an earlier call.
 const REFUSALS_TO_CREATE: [Code; 3] = [Code::INVALID_ARGUMENT, Code::OUT_OF_RANGE, Code::UNIMPLEMENTED];
 
 impl Failure {
@@ -78,8 +78,13 @@ impl Failure {
         matches!(self.outcome, Outcome::Postponed | Outcome::Unknown)
     }
 
-    pub fn is_refusal_to_create(&self) -> bool {
-        matches!(self.outcome, Outcome::Failed(code) if REFUSALS_TO_CREATE.contains(&code))
+    /// For a call to create a volume or a snapshot: whether the driver is known to have none of that name.
+    pub fn shows_nothing_was_made(&self, had_earlier_call: bool) -> bool {
+        match self.outcome {
+            Outcome::Unknown => false,
+            Outcome::Failed(code) if REFUSALS_TO_CREATE.contains(&code) => true,
+            Outcome::Failed(_) | Outcome::Lasting | Outcome::Postponed => !had_earlier_call,
+        }
     }
 
     /// Whether a driver was called to set something up, and may succeed if it is called again.

@@ -38,6 +38,7 @@ mod service;
 mod share;
 mod shortage;
 mod silence;
+mod snapshots;
 mod soak;
 mod standing;
 mod store;

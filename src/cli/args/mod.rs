@@ -30,7 +30,7 @@ pub use hooks::Hook;
 pub use install::{Install, Logs, ManifestFlags, Pod, Uninstall};
 pub use serve::Serve;
 pub use share::Share;
-pub use storage::{Apply, Delete, Kept, ObjectKind};
+pub use storage::{Apply, Delete, Kept, ObjectKind, Snapshot};
 
 /// The value name that marks a flag as a directory.
 pub const DIR: &str = "DIR";
@@ -93,6 +93,8 @@ pub enum Command {
     Apply(Apply),
     /// Delete storage and DRA objects
     Delete(Delete),
+    /// Take a snapshot of a volume claim, and wait until it is ready
+    Snapshot(Snapshot),
     /// Reserve devices and volumes under a name, and print the name for a container runtime's --device
     Acquire(Acquire),
     /// End a grant

@@ -1,18 +1,37 @@
 //! The flags of the subcommands that act on Kubernetes' objects. The comments on them are the help text.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
 use super::RunDir;
+use super::values::duration;
 use crate::kube::server;
-use crate::storage::objects::Kind;
+use crate::storage::objects::{Key, Kind};
 
 #[derive(Args)]
 pub struct Apply {
     /// A YAML or JSON file, a directory of them, or - for standard input; repeat it for more
     #[arg(long, short, value_name = "FILE", required = true)]
     pub filename: Vec<PathBuf>,
+    #[command(flatten)]
+    pub daemon: RunDir,
+}
+
+#[derive(Args)]
+pub struct Snapshot {
+    /// The volume claim; NAMESPACE/NAME outside the default namespace
+    #[arg(value_parser = |label: &str| Key::parse(Kind::Claim, label))]
+    pub claim: Key,
+    /// The name of the snapshot, in the claim's namespace
+    pub name: String,
+    /// Its VolumeSnapshotClass; the default is that of the claim's driver
+    #[arg(long, value_name = "NAME")]
+    pub class: Option<String>,
+    /// How long to wait for the snapshot to be ready
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = duration)]
+    pub timeout: Duration,
     #[command(flatten)]
     pub daemon: RunDir,
 }
@@ -25,7 +44,7 @@ pub struct Delete {
     /// Their names; NAMESPACE/NAME outside the default namespace
     #[arg(value_name = "NAME", required = true)]
     pub names: Vec<String>,
-    /// Delete a class, CSIDriver or secret that others refer to, or forget a claim or volume whose driver does not answer
+    /// Delete a class, CSIDriver or secret that others refer to, or forget a claim, volume or snapshot's content whose driver does not answer
     #[arg(long)]
     pub force: bool,
     #[command(flatten)]
@@ -44,6 +63,12 @@ pub enum ObjectKind {
     Csidriver,
     #[value(alias = "secrets")]
     Secret,
+    #[value(aliases = ["volumesnapshot", "vs", "snapshot", "snapshots"])]
+    Volumesnapshots,
+    #[value(aliases = ["volumesnapshotclass", "vsclass"])]
+    Volumesnapshotclasses,
+    #[value(aliases = ["volumesnapshotcontent", "vsc"])]
+    Volumesnapshotcontents,
     #[value(alias = "deviceclass")]
     Deviceclasses,
     #[value(alias = "resourceslice")]
@@ -73,6 +98,9 @@ impl ObjectKind {
             Self::Sc => Kept::ByBinder(Kind::Class),
             Self::Csidriver => Kept::ByBinder(Kind::Driver),
             Self::Secret => Kept::ByBinder(Kind::Secret),
+            Self::Volumesnapshots => Kept::ByBinder(Kind::Snapshot),
+            Self::Volumesnapshotclasses => Kept::ByBinder(Kind::SnapshotClass),
+            Self::Volumesnapshotcontents => Kept::ByBinder(Kind::SnapshotContent),
             Self::Deviceclasses => Kept::ByApi(server::Kind::DeviceClass),
             Self::Resourceslices => Kept::ByApi(server::Kind::ResourceSlice),
             Self::Resourceclaims => Kept::ByApi(server::Kind::ResourceClaim),

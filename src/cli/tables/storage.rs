@@ -29,6 +29,10 @@ pub fn objects(out: &mut impl Write, objects: &[Object]) -> io::Result<()> {
         let why = match object {
             Object::Claim(claim) => claim.condition().and_then(|condition| condition.message.as_deref()),
             Object::Volume(volume) => volume.message(),
+            Object::Snapshot(snapshot) => snapshot.status.error.as_ref().map(|error| error.message.as_str()),
+            Object::SnapshotContent(content) => {
+                content.status.error.as_ref().map(|error| error.message.as_str())
+            }
             _ => None,
         };
         if let Some(why) = why {
@@ -91,6 +95,23 @@ fn columns(object: &Object) -> Vec<(&'static str, String)> {
             ("POD INFO", flag(driver.spec.pod_info_on_mount)),
             ("CAPACITY", flag(driver.spec.storage_capacity)),
             ("GROUP POLICY", text(&driver.spec.fs_group_policy).to_owned()),
+        ],
+        Object::Snapshot(snapshot) => vec![
+            ("STATUS", status(if snapshot.status.ready_to_use { "Ready" } else { "Pending" })),
+            ("CLAIM", snapshot.claim().map(|claim| claim.label()).unwrap_or_default()),
+            ("SIZE", snapshot.status.restore_size.clone().unwrap_or_default().0),
+            ("CLASS", text(&snapshot.spec.volume_snapshot_class_name).to_owned()),
+        ],
+        Object::SnapshotContent(content) => vec![
+            ("STATUS", status(if content.status.ready_to_use { "Ready" } else { "Pending" })),
+            ("SNAPSHOT", content.snapshot().label()),
+            ("DRIVER", content.spec.driver.clone()),
+            ("DELETION", content.spec.deletion_policy.clone()),
+        ],
+        Object::SnapshotClass(class) => vec![
+            ("DEFAULT", class.is_default().to_string()),
+            ("DRIVER", class.driver.clone()),
+            ("DELETION", class.deletion_policy.clone()),
         ],
         Object::Secret(secret) => {
             vec![("TYPE", text(&secret.type_).to_owned()), ("KEYS", annotation(SECRET_KEYS))]

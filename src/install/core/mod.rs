@@ -33,8 +33,8 @@ pub use manifests::Manifests;
 /// The limit on all arguments, variables and files together. References can repeat a small manifest's text many times.
 const MAX_PLAN_BYTES: usize = 32 << 20;
 const MAX_CONTAINERS: usize = 64;
-const APPLIED_KINDS: [&str; 6] =
-    ["Namespace", "ConfigMap", "Secret", "CSIDriver", "StorageClass", "DeviceClass"];
+const APPLIED_KINDS: [&str; 7] =
+    ["Namespace", "ConfigMap", "Secret", "CSIDriver", "StorageClass", "VolumeSnapshotClass", "DeviceClass"];
 
 /// Finds a ConfigMap or a Secret that the daemon has already.
 pub type StoredObjects<'a> = dyn Fn(&ObjectId) -> Option<Value> + 'a;

@@ -54,7 +54,7 @@ impl Sidecar {
             Self::Provisioner => Some("nodeplug provisions volumes itself"),
             Self::Attacher => Some("nodeplug attaches volumes itself"),
             Self::Resizer => Some("nodeplug grows volumes itself"),
-            Self::Snapshotter | Self::SnapshotController => Some("nodeplug has no snapshots"),
+            Self::Snapshotter | Self::SnapshotController => Some("nodeplug takes snapshots itself"),
             Self::ClusterHelper => Some("it works on objects that only a cluster has"),
             Self::Registrar | Self::LivenessProbe => None,
         }

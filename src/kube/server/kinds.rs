@@ -4,6 +4,7 @@ use super::schema::{Message, messages};
 
 pub const DRA_GROUP: &str = "resource.k8s.io";
 const STORAGE_GROUP: &str = "storage.k8s.io";
+const SNAPSHOT_GROUP: &str = "snapshot.storage.k8s.io";
 /// The objects are the same in both versions.
 const DRA_VERSIONS: &[&str] = &["v1", "v1beta2"];
 
@@ -28,6 +29,9 @@ pub enum Kind {
     #[strum(serialize = "CSINode")]
     CsiNode,
     StorageClass,
+    VolumeSnapshotClass,
+    VolumeSnapshotContent,
+    VolumeSnapshot,
 }
 
 impl Kind {
@@ -67,6 +71,9 @@ impl Kind {
             Self::PersistentVolume => &["pv"],
             Self::Pod => &["po"],
             Self::StorageClass => &["sc"],
+            Self::VolumeSnapshotClass => &["vsclass"],
+            Self::VolumeSnapshotContent => &["vsc"],
+            Self::VolumeSnapshot => &["vs"],
             _ => &[],
         }
     }
@@ -80,6 +87,7 @@ impl Kind {
             | Self::ResourceClaimTemplate
             | Self::ResourceSlice => DRA_GROUP,
             Self::CsiDriver | Self::CsiNode | Self::StorageClass => STORAGE_GROUP,
+            Self::VolumeSnapshotClass | Self::VolumeSnapshotContent | Self::VolumeSnapshot => SNAPSHOT_GROUP,
             _ => "",
         }
     }
@@ -108,6 +116,7 @@ impl Kind {
                 | Self::Lease
                 | Self::ResourceClaim
                 | Self::ResourceClaimTemplate
+                | Self::VolumeSnapshot
         )
     }
 
@@ -120,7 +129,7 @@ impl Kind {
                 | Self::Secret
                 | Self::CsiDriver
                 | Self::StorageClass
-        )
+        ) || self.group() == SNAPSHOT_GROUP
     }
 
     /// Whether the objects show what the daemon's plugins offer.
@@ -208,6 +217,10 @@ impl Kind {
             Self::ResourceSlice => &messages::RESOURCE_SLICE,
             Self::CsiDriver => &messages::CSI_DRIVER,
             Self::StorageClass => &messages::STORAGE_CLASS,
+            // A cluster has these as custom resources, so clients send them only as JSON, which the binder checks.
+            Self::VolumeSnapshotClass | Self::VolumeSnapshotContent | Self::VolumeSnapshot => {
+                &messages::READ_ONLY
+            }
         }
     }
 }

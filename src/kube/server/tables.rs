@@ -130,6 +130,19 @@ pub fn columns(kind: Kind, object: &Value) -> Vec<(&'static str, String)> {
         ],
         Kind::CsiDriver => vec![("AttachRequired", at("/spec/attachRequired").to_string())],
         Kind::CsiNode => vec![("Drivers", count("/spec/drivers").to_string())],
+        Kind::VolumeSnapshotClass => {
+            vec![("Driver", string("/driver")), ("DeletionPolicy", string("/deletionPolicy"))]
+        }
+        Kind::VolumeSnapshotContent => vec![
+            ("ReadyToUse", at("/status/readyToUse").to_string()),
+            ("DeletionPolicy", string("/spec/deletionPolicy")),
+            ("VolumeSnapshot", string("/spec/volumeSnapshotRef/name")),
+        ],
+        Kind::VolumeSnapshot => vec![
+            ("ReadyToUse", at("/status/readyToUse").to_string()),
+            ("SourcePVC", string("/spec/source/persistentVolumeClaimName")),
+            ("RestoreSize", string("/status/restoreSize")),
+        ],
         Kind::StorageClass => {
             vec![("Provisioner", string("/provisioner")), ("ReclaimPolicy", string("/reclaimPolicy"))]
         }

@@ -6,7 +6,7 @@ use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::Value;
 
-use super::core::{Answer, DriverCall, Patch, Written, provision};
+use super::core::{Answer, DriverCall, Patch, Written, provision, snapshots};
 use super::error::Unmet;
 use crate::kube::{CONFLICT, Cluster, NOT_FOUND, text};
 use crate::plugins::csi::SecretValues;
@@ -30,6 +30,14 @@ pub fn call_driver(call: DriverCall, session: &mut Session, secrets: &Secrets) -
         }
         DriverCall::ExpandOnNode(source, bytes) => {
             Answer::ExpandedOnNode(session.expand_on_node(&source, bytes, secrets)?)
+        }
+        DriverCall::TakeSnapshot(content) => {
+            let taken = session.take_snapshot(snapshots::order_for(&content), secrets)?;
+            Answer::SnapshotTaken(content, Ok(snapshots::status_of(taken)))
+        }
+        DriverCall::DeleteSnapshot(content) => {
+            session.delete_snapshot(content.handle().unwrap_or_default(), &content.secret(), secrets)?;
+            Answer::SnapshotDeleted(content)
         }
     })
 }

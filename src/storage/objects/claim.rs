@@ -8,9 +8,8 @@ use k8s_openapi::api::core::v1::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::annotation::{BIND_COMPLETED, BOUND_BY_CONTROLLER, GIVEN, OLD_CLASS, OWNER, SELECTED_NODE};
-use super::{AccessMode, Key, Kind, Modes, Volume};
-use crate::base::linux::users::is_admin;
+use super::annotation::{BIND_COMPLETED, BOUND_BY_CONTROLLER, OLD_CLASS, SELECTED_NODE};
+use super::{AccessMode, Key, Kind, Modes, Owned, Volume};
 use crate::kube::{Annotated, Resources, Size, text};
 
 /// A claim has this finalizer from before a CreateVolume call until the outcome is known and stored.
@@ -26,6 +25,16 @@ pub struct Claim(pub PersistentVolumeClaim);
 pub enum Growth {
     OfVolume(Size),
     OfFileSystem(Size),
+}
+
+impl Owned for Claim {
+    fn owner(&self) -> Option<u32> {
+        self.0.metadata.owner()
+    }
+
+    fn is_given(&self) -> bool {
+        self.0.metadata.is_given()
+    }
 }
 
 impl Claim {
@@ -46,18 +55,11 @@ impl Claim {
         self.0.spec.get_or_insert_default()
     }
 
-    pub fn owner(&self) -> Option<u32> {
-        self.0.metadata.annotation(OWNER)?.parse().ok()
-    }
-
-    /// The claim's owner, if that is neither root nor the daemon's user.
-    pub fn member(&self) -> Option<u32> {
-        self.owner().filter(|owner| !is_admin(*owner))
-    }
-
-    /// Whether a member chose the claim's name. That matters because a volume may be reserved for the name.
-    pub fn is_named_by_member(&self) -> bool {
-        self.member().is_some() && self.0.metadata.annotation(GIVEN).is_none()
+    /// The snapshot or the claim whose data its volume is to begin with.
+    pub fn source(&self) -> Option<Key> {
+        let source = self.spec().data_source_ref.as_ref()?;
+        let namespace = source.namespace.as_ref().or(self.0.metadata.namespace.as_ref())?;
+        Some(Key::new(source.kind.parse().ok()?, namespace, &source.name))
     }
 
     /// The name of the claim's class. `None` asks for the default class, and an empty name asks for no class.

@@ -5,20 +5,19 @@ use std::collections::HashMap;
 use k8s_openapi::api::storage::v1::StorageClass;
 use serde::{Deserialize, Serialize};
 
-use super::{Claim, Key, Kind};
+use super::templates::{Naming, secret_key};
+use super::{Claim, Key, Owned};
 use crate::base::error::Invalid;
 use crate::base::text::{clipped, nearest};
 use crate::kube::{Annotated, text};
 
-const PREFIX: &str = "csi.storage.k8s.io/";
+pub(super) const PREFIX: &str = "csi.storage.k8s.io/";
 const NO_PROVISIONER: &str = "kubernetes.io/no-provisioner";
 const DEFAULT_MARKS: [&str; 2] =
     ["storageclass.kubernetes.io/is-default-class", "storageclass.beta.kubernetes.io/is-default-class"];
 /// The starts of two more secrets' parameters: the default secret for all calls, and the secret for a call that
 /// nodeplug never makes.
 const OTHER_SECRETS: [&str; 2] = ["", "controller-modify-"];
-/// No object has a longer name, so filling in a template stops there.
-const MAX_NAME_BYTES: usize = 253;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Class(pub StorageClass);
@@ -58,14 +57,6 @@ impl SecretUse {
 
 /// A key and its value.
 type Parameter<'a> = (&'a String, &'a String);
-
-/// What the templates in a secret's name are filled from.
-#[derive(Clone, Copy)]
-pub enum Naming<'a> {
-    Claim(&'a Claim),
-    /// For checking a class, before it has a claim.
-    AnyClaim,
-}
 
 impl Class {
     pub fn name(&self) -> &str {
@@ -107,15 +98,8 @@ impl Class {
 
     pub fn check_parameters(&self) -> Result<(), Invalid> {
         let starts = SecretUse::ALL.map(|(_, start)| start).into_iter().chain(OTHER_SECRETS);
-        let secrets =
-            starts.flat_map(|start| ["name", "namespace"].map(|part| format!("{start}secret-{part}")));
-        let known: Vec<_> = secrets.chain(["fstype".to_owned()]).collect();
-        let mut ours = self.0.parameters.iter().flatten().filter_map(|(key, _)| key.strip_prefix(PREFIX));
-        if let Some(unknown) = ours.find(|key| !known.iter().any(|known| known == key)).map(clipped) {
-            let advice =
-                nearest(&unknown, &known).map_or("remove it".into(), |key| format!("did you mean {key}?"));
-            return Err(Invalid(format!("{PREFIX}{unknown} is not known; {advice}")));
-        }
+        let keys = self.0.parameters.iter().flatten().map(|(key, _)| key);
+        check_own_parameters(keys, starts, &["fstype"])?;
         if self.fs_types().count() > 1 {
             return Err(Invalid(format!("the file system is given twice; keep only {PREFIX}fstype")));
         }
@@ -166,60 +150,20 @@ impl Class {
     }
 }
 
-fn secret_key(name: &str, namespace: &str, naming: Naming) -> Result<Key, Invalid> {
-    // A claim's author chooses its name and annotations, so those must not choose the namespace.
-    let namespace = fill(namespace, naming, &["pv.name", "pvc.namespace"])?;
-    let name = fill(name, naming, &["pv.name", "pvc.namespace", "pvc.name", "pvc.annotations['KEY']"])?;
-    let key = Key::new(Kind::Secret, &namespace, &name);
-    key.check().map(|()| key)
-}
-
-fn fill(template: &str, naming: Naming, allowed: &[&str]) -> Result<String, Invalid> {
-    let mut pieces = template.split("${");
-    let mut filled = pieces.next().unwrap_or_default().to_owned();
-    for piece in pieces {
-        let (token, rest) = piece.split_once('}').unwrap_or_default();
-        let annotation = token.strip_prefix("pvc.annotations['").and_then(|rest| rest.strip_suffix("']"));
-        if !allowed.contains(&if annotation.is_some() { "pvc.annotations['KEY']" } else { token }) {
-            let allowed = allowed.iter().map(|token| format!("${{{token}}}")).collect::<Vec<_>>().join(", ");
-            return Err(Invalid(format!("{:?} cannot be filled in; use only {allowed}", clipped(template))));
-        }
-        filled += &match (naming, token, annotation) {
-            (Naming::AnyClaim, ..) => "any".to_owned(),
-            (Naming::Claim(claim), _, Some(name)) => {
-                let missing = || Invalid(format!("it needs the claim's annotation {name}; add that"));
-                claim.0.metadata.annotation(name).ok_or_else(missing)?.to_owned()
-            }
-            (Naming::Claim(claim), "pv.name", _) => claim.provisioned_name(),
-            (Naming::Claim(claim), "pvc.name", _) => claim.key().name,
-            (Naming::Claim(claim), ..) => claim.key().namespace,
-        };
-        filled += rest;
-        if filled.len() > MAX_NAME_BYTES {
-            break;
-        }
-    }
-    Ok(filled)
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(crate::base::testing::seeded(1000))]
-
-        #[test]
-        fn each_token_is_filled_in_once(pieces in prop::collection::vec(("[a$}-]{0,2}", 0..3usize), 0..4)) {
-            const TOKENS: [&str; 3] = ["pvc.name", "pvc.namespace", "pvc.annotations['k']"];
-            const VALUES: [&str; 3] = ["data", "team", "${pvc.name}"];
-            let claim = serde_json::json!({"metadata": {"name": "data", "namespace": "team", "annotations": {"k": VALUES[2]}}});
-            let template = String::from_iter(pieces.iter().map(|(text, token)| format!("{text}${{{}}}", TOKENS[*token])));
-            let allowed = ["pvc.name", "pvc.namespace", "pvc.annotations['KEY']"];
-            let filled = fill(&template, Naming::Claim(&Claim(serde_json::from_value(claim)?)), &allowed);
-            prop_assert_eq!(filled, Ok(pieces.iter().flat_map(|(text, token)| [text, VALUES[*token]]).collect()));
-        }
-    }
+/// Refuses a parameter that has [`PREFIX`], and is neither of one of the `secrets` nor among the `others`.
+pub(super) fn check_own_parameters<'a>(
+    keys: impl Iterator<Item = &'a String>,
+    secrets: impl IntoIterator<Item = &'static str>,
+    others: &[&str],
+) -> Result<(), Invalid> {
+    let secrets = secrets
+        .into_iter()
+        .flat_map(|start| ["name", "namespace"].map(|part| format!("{start}secret-{part}")));
+    let known: Vec<_> = secrets.chain(others.iter().map(ToString::to_string)).collect();
+    let mut ours = keys.filter_map(|key| key.strip_prefix(PREFIX));
+    let Some(unknown) = ours.find(|key| !known.iter().any(|known| known == key)).map(clipped) else {
+        return Ok(());
+    };
+    let advice = nearest(&unknown, &known).map_or("remove it".into(), |key| format!("did you mean {key}?"));
+    Err(Invalid(format!("{PREFIX}{unknown} is not known; {advice}")))
 }

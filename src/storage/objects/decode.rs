@@ -6,11 +6,15 @@ use std::sync::Arc;
 use base64::engine::general_purpose::{GeneralPurpose, PAD};
 use base64::{Engine, alphabet};
 use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::{
+    PersistentVolumeClaimSpec, TypedLocalObjectReference, TypedObjectReference,
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::Value;
 
 use super::annotation::{
-    BIND_COMPLETED, BOUND_BY_CONTROLLER, IMPORTED, LAST_APPLIED, TOTAL_BYTES, USED_BY, USED_BYTES,
+    BEING_TAKEN, BIND_COMPLETED, BOUND_BY_CONTROLLER, IMPORTED, LAST_APPLIED, TOTAL_BYTES, USED_BY,
+    USED_BYTES,
 };
 use super::blanks::clear_blanks;
 use super::manifest::applied_kinds;
@@ -28,13 +32,13 @@ const MAX_BYTES_OF_A_MEMBER: usize = 16 << 10;
 const MAX_SECRET_KEY_BYTES: usize = 253;
 /// kubectl keeps a copy of the manifest, with a secret's values, in the first of these annotations. The binder sets
 /// the rest.
-const DROPPED_ANNOTATIONS: [&str; 6] =
-    [LAST_APPLIED, BIND_COMPLETED, BOUND_BY_CONTROLLER, USED_BY, USED_BYTES, TOTAL_BYTES];
+const DROPPED_ANNOTATIONS: [&str; 7] =
+    [LAST_APPLIED, BEING_TAKEN, BIND_COMPLETED, BOUND_BY_CONTROLLER, USED_BY, USED_BYTES, TOTAL_BYTES];
 
 pub struct Manifest {
     /// How errors refer to it.
     pub title: String,
-    /// It has no status. Of the metadata that a server sets, it has only the UID.
+    /// It has no status, except what identifies a snapshot. Of the metadata that a server sets, it has only the UID.
     pub object: Object,
     /// Whether the manifest says `claimRef: null`.
     pub clears_claim: bool,
@@ -111,7 +115,7 @@ fn kind_of(content: &Value) -> Result<Kind, Invalid> {
 }
 
 fn typed(kind: Kind, mut content: Value) -> Result<Object, Invalid> {
-    remove_cluster_fields(&mut content);
+    remove_cluster_fields(kind, &mut content);
     normalize_base64(&mut content);
     check_secret_keys(&content)?;
     clear_blanks(&mut content);
@@ -119,9 +123,20 @@ fn typed(kind: Kind, mut content: Value) -> Result<Object, Invalid> {
 }
 
 /// Removes what a cluster has added, since that may be of a newer version than our types.
-fn remove_cluster_fields(content: &mut Value) {
+fn remove_cluster_fields(kind: Kind, content: &mut Value) {
     let Some(fields) = content.as_object_mut() else { return };
-    fields.remove("status");
+    // Without these fields, an exported snapshot would be taken anew, and so have today's data under its old name.
+    let kept: &[&str] = match kind {
+        Kind::Snapshot => &["boundVolumeSnapshotContentName"],
+        Kind::SnapshotContent => &["snapshotHandle", "restoreSize", "creationTime"],
+        _ => &[],
+    };
+    match fields.get_mut("status") {
+        Some(Value::Object(status)) if !kept.is_empty() => {
+            status.retain(|name, _| kept.contains(&name.as_str()))
+        }
+        _ => drop(fields.remove("status")),
+    }
     if let Some(Value::Object(metadata)) = fields.get_mut("metadata") {
         metadata.remove("managedFields");
     }
@@ -194,11 +209,14 @@ fn read_strictly(kind: Kind, content: Value) -> Result<Object, Invalid> {
 }
 
 fn mark_if_imported(object: &mut Object) {
-    let is_provisioned = matches!(object, Object::Volume(volume) if volume.is_provisioned());
+    let could_be_deleted = match &object {
+        Object::Volume(volume) => volume.is_provisioned(),
+        other => other.kind() == Kind::SnapshotContent,
+    };
     let metadata = object.metadata_mut();
     // Only a cluster gives an object a resourceVersion.
     let is_from_cluster = metadata.resource_version.as_ref().is_some_and(|version| !version.is_empty());
-    if is_provisioned && is_from_cluster && metadata.annotation(IMPORTED).is_none() {
+    if could_be_deleted && is_from_cluster && metadata.annotation(IMPORTED).is_none() {
         metadata.annotate(IMPORTED, "yes");
     }
 }
@@ -256,6 +274,27 @@ fn complete(object: &mut Object) {
                 default(&mut source.type_, "");
             }
         }
-        Object::Claim(claim) => default(&mut Arc::make_mut(claim).spec_mut().volume_mode, "Filesystem"),
+        Object::Claim(claim) => {
+            let spec = Arc::make_mut(claim).spec_mut();
+            default(&mut spec.volume_mode, "Filesystem");
+            copy_data_source(spec);
+        }
+        Object::SnapshotClass(_) | Object::SnapshotContent(_) | Object::Snapshot(_) => {}
+    }
+}
+
+/// Fills in `dataSource` from `dataSourceRef` or the other way round, as the API server does.
+fn copy_data_source(spec: &mut PersistentVolumeClaimSpec) {
+    match (&mut spec.data_source, &mut spec.data_source_ref) {
+        (Some(source), missing @ None) => {
+            let TypedLocalObjectReference { api_group, kind, name } = source.clone();
+            *missing = Some(TypedObjectReference { api_group, kind, name, namespace: None });
+        }
+        (missing @ None, Some(source)) => {
+            source.namespace.take_if(|namespace| namespace.is_empty());
+            let TypedObjectReference { api_group, kind, name, namespace } = source.clone();
+            *missing = namespace.is_none().then_some(TypedLocalObjectReference { api_group, kind, name });
+        }
+        _ => {}
     }
 }

@@ -35,7 +35,12 @@ fn fixed_fields(object: &Object) -> &'static [&'static str] {
             "spec.volumeMode",
             "spec.resources.limits",
             "spec.volumeAttributesClassName",
+            "spec.dataSource",
+            "spec.dataSourceRef",
         ],
+        Object::SnapshotClass(_) => &[],
+        Object::SnapshotContent(_) => &["spec.driver", "spec.source", "spec.sourceVolumeMode"],
+        Object::Snapshot(_) => &["spec.source"],
     }
 }
 
@@ -73,7 +78,7 @@ fn without_zeros(name: &str, value: Value) -> Option<Value> {
 pub fn cannot_change(kind: Kind, field: &str) -> String {
     let way_out = match kind {
         // Deleting these may delete data.
-        Kind::Claim | Kind::Volume => "apply one of another name",
+        Kind::Claim | Kind::Volume | Kind::Snapshot | Kind::SnapshotContent => "apply one of another name",
         _ => {
             "delete it with `nodeplug delete` and --force, which leaves claims and volumes as they are, and apply it again"
         }

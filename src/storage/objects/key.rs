@@ -24,6 +24,12 @@ pub enum Kind {
     Volume,
     #[serde(rename = "PersistentVolumeClaim")]
     Claim,
+    #[serde(rename = "VolumeSnapshotClass")]
+    SnapshotClass,
+    #[serde(rename = "VolumeSnapshotContent")]
+    SnapshotContent,
+    #[serde(rename = "VolumeSnapshot")]
+    Snapshot,
 }
 
 impl Kind {
@@ -35,10 +41,22 @@ impl Kind {
             Self::Secret => ApiPath::of::<Secret>(),
             Self::Volume => ApiPath::of::<PersistentVolume>(),
             Self::Claim => ApiPath::of::<PersistentVolumeClaim>(),
+            Self::SnapshotClass => ApiPath::new(self.api_version(), "volumesnapshotclasses"),
+            Self::SnapshotContent => ApiPath::new(self.api_version(), "volumesnapshotcontents"),
+            Self::Snapshot => ApiPath::new(self.api_version(), "volumesnapshots"),
         }
     }
 
-    pub const ALL: [Self; 5] = [Self::Class, Self::Driver, Self::Secret, Self::Volume, Self::Claim];
+    pub const ALL: [Self; 8] = [
+        Self::Class,
+        Self::Driver,
+        Self::Secret,
+        Self::Volume,
+        Self::Claim,
+        Self::SnapshotClass,
+        Self::SnapshotContent,
+        Self::Snapshot,
+    ];
 
     /// The kind's name in a manifest.
     pub fn name(self) -> &'static str {
@@ -48,6 +66,9 @@ impl Kind {
             Self::Secret => "Secret",
             Self::Volume => "PersistentVolume",
             Self::Claim => "PersistentVolumeClaim",
+            Self::SnapshotClass => "VolumeSnapshotClass",
+            Self::SnapshotContent => "VolumeSnapshotContent",
+            Self::Snapshot => "VolumeSnapshot",
         }
     }
 
@@ -59,6 +80,9 @@ impl Kind {
             Self::Secret => "secret",
             Self::Volume => "pv",
             Self::Claim => "pvc",
+            Self::SnapshotClass => "volumesnapshotclass",
+            Self::SnapshotContent => "volumesnapshotcontent",
+            Self::Snapshot => "volumesnapshot",
         }
     }
 
@@ -67,11 +91,20 @@ impl Kind {
     }
 
     pub fn api_version(self) -> &'static str {
-        if matches!(self, Self::Class | Self::Driver) { "storage.k8s.io/v1" } else { "v1" }
+        match self {
+            Self::Class | Self::Driver => "storage.k8s.io/v1",
+            Self::Secret | Self::Volume | Self::Claim => "v1",
+            Self::SnapshotClass | Self::SnapshotContent | Self::Snapshot => "snapshot.storage.k8s.io/v1",
+        }
     }
 
     pub fn is_namespaced(self) -> bool {
-        matches!(self, Self::Secret | Self::Claim)
+        matches!(self, Self::Secret | Self::Claim | Self::Snapshot)
+    }
+
+    /// Whether each object belongs to the user who applied it. Only administrators define the other kinds.
+    pub fn has_owner(self) -> bool {
+        matches!(self, Self::Claim | Self::Snapshot)
     }
 }
 

@@ -8,6 +8,11 @@ mod decode;
 mod fixed;
 mod key;
 pub mod manifest;
+mod owner;
+mod snapshot;
+mod snapshot_class;
+mod snapshot_content;
+mod templates;
 mod update;
 mod validate;
 mod volume;
@@ -24,10 +29,15 @@ use crate::kube::Annotated;
 
 pub use access::{AccessMode, Modes};
 pub use claim::{Claim, Growth};
-pub use class::{Class, Naming, SecretUse};
+pub use class::{Class, SecretUse};
 pub use decode::{Manifest, decode};
 pub use key::{Key, Kind};
-pub use update::{Actor, merge};
+pub use owner::{Actor, Owned};
+pub use snapshot::{Snapshot, SnapshotError};
+pub use snapshot_class::{DEFAULT_SNAPSHOT_CLASS, SnapshotClass};
+pub use snapshot_content::{ContentSource, ContentSpec, ContentState, SnapshotContent};
+pub use templates::Naming;
+pub use update::merge;
 pub use volume::{Volume, VolumePhase};
 
 /// The annotations that nodeplug reads or writes.
@@ -39,13 +49,20 @@ pub mod annotation {
     pub const DELETION_SECRET_NAME: &str = "volume.kubernetes.io/provisioner-deletion-secret-name";
     pub const DELETION_SECRET_NAMESPACE: &str = "volume.kubernetes.io/provisioner-deletion-secret-namespace";
     pub const OLD_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
-    /// The user ID of the owner of a claim or a secret.
+    pub const SNAPSHOT_SECRET_NAME: &str = "snapshot.storage.kubernetes.io/deletion-secret-name";
+    pub const SNAPSHOT_SECRET_NAMESPACE: &str = "snapshot.storage.kubernetes.io/deletion-secret-namespace";
+    pub const ALLOW_MODE_CHANGE: &str = "snapshot.storage.kubernetes.io/allow-volume-mode-change";
+    /// A snapshot's content has this from before a CreateSnapshot call until the outcome is known and stored.
+    pub const BEING_TAKEN: &str = "snapshot.storage.kubernetes.io/volumesnapshot-being-created";
+    /// The parameters of that call, in JSON.
+    pub const SNAPSHOT_PARAMETERS: &str = "nodeplug.local/parameters";
+    /// The user ID of the owner of a claim, a snapshot or a secret.
     pub const OWNER: &str = "nodeplug.local/owner";
-    /// Marks a claim that root or the daemon's user has applied for a member.
+    /// Marks a claim or a snapshot that root or the daemon's user has applied for a member.
     pub const GIVEN: &str = "nodeplug.local/given-by-admin";
     /// Says where the disk that holds a `local` or `hostPath` volume must be mounted.
     pub const DISK: &str = "nodeplug.local/disk-mount-point";
-    /// "yes" on a provisioned volume whose manifest came from a cluster, which may still use its storage.
+    /// "yes" on a provisioned volume or a snapshot's content whose manifest came from a cluster, which may still use its storage.
     pub const IMPORTED: &str = "nodeplug.local/imported";
     /// kubectl's copy of the manifest, with any secret in it. Only the built-in API stores it and shows it.
     pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
@@ -65,6 +82,9 @@ pub enum Object {
     Secret(Arc<Secret>),
     Volume(Arc<Volume>),
     Claim(Arc<Claim>),
+    SnapshotClass(Arc<SnapshotClass>),
+    SnapshotContent(Arc<SnapshotContent>),
+    Snapshot(Arc<Snapshot>),
 }
 
 impl Object {
@@ -75,6 +95,9 @@ impl Object {
             Kind::Secret => Self::Secret(Deserialize::deserialize(input)?),
             Kind::Volume => Self::Volume(Deserialize::deserialize(input)?),
             Kind::Claim => Self::Claim(Deserialize::deserialize(input)?),
+            Kind::SnapshotClass => Self::SnapshotClass(Deserialize::deserialize(input)?),
+            Kind::SnapshotContent => Self::SnapshotContent(Deserialize::deserialize(input)?),
+            Kind::Snapshot => Self::Snapshot(Deserialize::deserialize(input)?),
         })
     }
 
@@ -94,6 +117,9 @@ impl Object {
             Self::Secret(_) => Kind::Secret,
             Self::Volume(_) => Kind::Volume,
             Self::Claim(_) => Kind::Claim,
+            Self::SnapshotClass(_) => Kind::SnapshotClass,
+            Self::SnapshotContent(_) => Kind::SnapshotContent,
+            Self::Snapshot(_) => Kind::Snapshot,
         }
     }
 
@@ -108,6 +134,9 @@ impl Object {
             Self::Secret(secret) => &secret.metadata,
             Self::Volume(volume) => &volume.0.metadata,
             Self::Claim(claim) => &claim.0.metadata,
+            Self::SnapshotClass(class) => &class.metadata,
+            Self::SnapshotContent(content) => &content.metadata,
+            Self::Snapshot(snapshot) => &snapshot.metadata,
         }
     }
 
@@ -118,6 +147,20 @@ impl Object {
             Self::Secret(secret) => &mut Arc::make_mut(secret).metadata,
             Self::Volume(volume) => &mut Arc::make_mut(volume).0.metadata,
             Self::Claim(claim) => &mut Arc::make_mut(claim).0.metadata,
+            Self::SnapshotClass(class) => &mut Arc::make_mut(class).metadata,
+            Self::SnapshotContent(content) => &mut Arc::make_mut(content).metadata,
+            Self::Snapshot(snapshot) => &mut Arc::make_mut(snapshot).metadata,
+        }
+    }
+
+    /// The object that this one still waits for, to be filled from it or bound to it.
+    pub fn awaited_source(&self) -> Option<Key> {
+        match self {
+            Self::Claim(claim) if !claim.is_bound() => claim.source(),
+            Self::Snapshot(snapshot) if !snapshot.status.ready_to_use => {
+                snapshot.content().or(snapshot.claim())
+            }
+            _ => None,
         }
     }
 
@@ -153,5 +196,17 @@ impl From<Claim> for Object {
 impl From<Volume> for Object {
     fn from(volume: Volume) -> Self {
         Self::Volume(Arc::new(volume))
+    }
+}
+
+impl From<Snapshot> for Object {
+    fn from(snapshot: Snapshot) -> Self {
+        Self::Snapshot(Arc::new(snapshot))
+    }
+}
+
+impl From<SnapshotContent> for Object {
+    fn from(content: SnapshotContent) -> Self {
+        Self::SnapshotContent(Arc::new(content))
     }
 }

@@ -5,17 +5,18 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::PersistentVolumeClaimStatus;
 
 use super::annotation::{
-    BIND_COMPLETED, BOUND_BY_CONTROLLER, DELETION_SECRET_NAME, DELETION_SECRET_NAMESPACE, DISK, GIVEN,
-    IMPORTED, OLD_CLASS, OWNER, PROVISIONED_BY, SELECTED_NODE,
+    BEING_TAKEN, BIND_COMPLETED, BOUND_BY_CONTROLLER, DELETION_SECRET_NAME, DELETION_SECRET_NAMESPACE, DISK,
+    GIVEN, IMPORTED, OLD_CLASS, OWNER, PROVISIONED_BY, SELECTED_NODE, SNAPSHOT_PARAMETERS,
+    SNAPSHOT_SECRET_NAME, SNAPSHOT_SECRET_NAMESPACE,
 };
 use super::fixed::{cannot_change, check_fixed_fields};
-use super::{Claim, Kind, Manifest, Object, Volume, VolumePhase};
-use crate::base::error::{Denied, Invalid};
+use super::{Actor, Claim, Kind, Manifest, Object, Owned, Volume, VolumePhase};
+use crate::base::error::Invalid;
 use crate::base::linux::users::is_admin;
 use crate::kube::{Annotated, Size, new_uid, now};
 
 /// An object keeps these when its manifest leaves them out.
-const KEPT_ANNOTATIONS: [&str; 11] = [
+const KEPT_ANNOTATIONS: [&str; 15] = [
     BIND_COMPLETED,
     BOUND_BY_CONTROLLER,
     PROVISIONED_BY,
@@ -27,43 +28,17 @@ const KEPT_ANNOTATIONS: [&str; 11] = [
     GIVEN,
     DISK,
     IMPORTED,
+    BEING_TAKEN,
+    SNAPSHOT_PARAMETERS,
+    SNAPSHOT_SECRET_NAME,
+    SNAPSHOT_SECRET_NAMESPACE,
 ];
-
-/// The user who applies, deletes or mounts.
-#[derive(Clone, Copy, Debug)]
-pub struct Actor {
-    pub uid: u32,
-    pub is_admin: bool,
-}
-
-impl Actor {
-    pub fn new(uid: u32) -> Self {
-        Self { uid, is_admin: is_admin(uid) }
-    }
-
-    pub fn check(self, object: &Object) -> Result<(), Denied> {
-        match object {
-            _ if self.is_admin => Ok(()),
-            Object::Claim(claim) => match claim.owner() {
-                Some(owner) if owner != self.uid => Err(Denied(format!(
-                    "the {} belongs to user {owner}; only they, root and the daemon's user may use, change or delete it",
-                    claim.key()
-                ))),
-                _ => Ok(()),
-            },
-            _ => Err(Denied(format!(
-                "only root and the daemon's user may define or delete a {}; run this with sudo",
-                object.kind().name()
-            ))),
-        }
-    }
-}
 
 /// Returns the object to store. Each error begins with its field, if it has one.
 pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<Object, Invalid> {
     let mut new = manifest.object.clone();
     note_if_given(&mut new, old, actor);
-    let Some(old) = old else { return Ok(create(new, manifest, actor)) };
+    let Some(old) = old else { return create(new, manifest, actor) };
 
     let was = old.metadata();
     let is = new.metadata_mut();
@@ -73,8 +48,8 @@ pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<
             "it is being deleted; apply it again once it is gone, or after `nodeplug delete {key} --force`"
         )));
     }
-    // A user may have taken the name of a claim that an administrator is about to set up.
-    let owner = was.annotation(OWNER).filter(|_| old.kind() == Kind::Claim && is.annotation(OWNER).is_none());
+    // A user may have taken the name of a claim or a snapshot that an administrator is about to set up.
+    let owner = was.annotation(OWNER).filter(|_| old.kind().has_owner() && is.annotation(OWNER).is_none());
     if let Some(owner) =
         owner.filter(|owner| owner.parse().is_ok_and(|uid| uid != actor.uid && !is_admin(uid)))
     {
@@ -100,6 +75,15 @@ pub fn merge(manifest: &Manifest, old: Option<&Object>, actor: Actor) -> Result<
         (Object::Volume(old), Object::Volume(new)) => {
             update_volume(old, Arc::make_mut(new), manifest.clears_claim)?;
         }
+        (Object::Snapshot(old), Object::Snapshot(new)) => {
+            let new = Arc::make_mut(new);
+            new.status = old.status.clone();
+            let class = &mut new.spec.volume_snapshot_class_name;
+            *class = class.take().or_else(|| old.spec.volume_snapshot_class_name.clone());
+        }
+        (Object::SnapshotContent(old), Object::SnapshotContent(new)) => {
+            Arc::make_mut(new).status = old.status.clone();
+        }
         _ => {}
     }
     check_fixed_fields(old, &new)?;
@@ -114,10 +98,10 @@ fn has_class_field(object: &Object) -> bool {
     }
 }
 
-/// Marks a claim that an administrator applies for a member. Applying what `get` has printed of a member's own
-/// claim does not count, since root does not vouch for the claim by that.
+/// Marks an object that an administrator applies for a member. Applying what `get` has printed of a member's own
+/// object does not count, since root does not vouch for the object by that.
 fn note_if_given(new: &mut Object, old: Option<&Object>, actor: Actor) {
-    let is_for_member = matches!(&new, Object::Claim(claim) if claim.member().is_some());
+    let is_for_member = new.kind().has_owner() && new.metadata().member().is_some();
     let metadata = new.metadata_mut();
     let is_export = metadata.uid.is_some();
     let has_new_owner = old.is_some_and(|old| old.metadata().annotation(OWNER) != metadata.annotation(OWNER));
@@ -130,18 +114,26 @@ fn note_if_given(new: &mut Object, old: Option<&Object>, actor: Actor) {
     }
 }
 
-fn create(mut object: Object, manifest: &Manifest, actor: Actor) -> Object {
+fn create(mut object: Object, manifest: &Manifest, actor: Actor) -> Result<Object, Invalid> {
     // A bound claim from a cluster or a backup keeps its UID, because its volume refers to that. Any other claim
     // gets a new UID. Otherwise it would be provisioned under the old one, and so be given the original's storage.
-    let keeps_uid =
-        actor.is_admin && matches!(&object, Object::Claim(claim) if claim.volume_name().is_some());
+    // The same holds for a snapshot and its content.
+    let is_bound = match &object {
+        Object::Claim(claim) => claim.volume_name().is_some(),
+        Object::Snapshot(snapshot) => snapshot.status.bound_volume_snapshot_content_name.is_some(),
+        _ => false,
+    };
+    let keeps_uid = actor.is_admin && is_bound;
+    let has_owner = object.kind().has_owner();
     let metadata = object.metadata_mut();
+    if has_owner {
+        metadata.annotate(OWNER, metadata.owner().unwrap_or(actor.uid));
+    }
     metadata.uid = metadata.uid.take().filter(|uid| keeps_uid && !uid.is_empty()).or_else(|| Some(new_uid()));
     metadata.creation_timestamp = Some(now());
     match &mut object {
         Object::Claim(claim) => {
             let claim = Arc::make_mut(claim);
-            claim.0.metadata.annotate(OWNER, claim.owner().unwrap_or(actor.uid));
             claim.0.status =
                 Some(PersistentVolumeClaimStatus { phase: Some("Pending".into()), ..Default::default() });
         }
@@ -154,9 +146,16 @@ fn create(mut object: Object, manifest: &Manifest, actor: Actor) -> Object {
                 volume.set_disk(disk);
             }
         }
+        Object::SnapshotContent(content) if content.handle().is_none_or(str::is_empty) => {
+            return Err(Invalid(
+                "spec.source.snapshotHandle: it is missing; add it, or apply a VolumeSnapshot to take a new snapshot".into(),
+            ));
+        }
+        // Kubernetes assumes the same for a driver that cannot list its snapshots.
+        Object::SnapshotContent(content) => Arc::make_mut(content).status.ready_to_use = true,
         _ => {}
     }
-    object
+    Ok(object)
 }
 
 fn set_unbound_phase(volume: &mut Volume) {

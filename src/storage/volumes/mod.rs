@@ -1,4 +1,4 @@
-//! Everything that is done to a volume: create, attach, stage, publish, expand, measure, and their reverses.
+//! Everything that is done to a volume: create, attach, stage, publish, expand, measure, snapshot, and their reverses.
 //!
 //! Invariant: a volume has at most one task running, so its driver never gets two calls about it from us at once.
 
@@ -13,6 +13,7 @@ mod paths;
 mod read_only;
 mod record;
 mod session;
+mod snapshots;
 mod source;
 mod storage;
 mod unmount;
@@ -40,6 +41,7 @@ use owner::{Message, Owner, Task};
 pub use read_only::ReadOnlyMounts;
 pub use record::Record;
 pub use session::Session;
+pub use snapshots::{Origin, SnapshotOrder};
 pub use source::{Access, CsiSource, Source, VolumeId};
 pub use storage::{Expanded, Order, Usage};
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use protobuf::MessageField;
 
 use super::session::look_up;
-use super::{Access, CsiSource, Secrets, Session, mount_table, paths};
+use super::{Access, CsiSource, Origin, Secrets, Session, mount_table, paths};
 use crate::kube::Size;
 use crate::plugins::csi::{Can, SecretValues, ServiceClient};
 use crate::rpc::protos::csi::volume_usage::Unit;
@@ -32,6 +32,8 @@ pub struct Order {
     /// The names of the volume claim and the volume, as further parameters.
     pub names: [(String, String); 3],
     pub secret: Option<Key>,
+    /// It is unset for an empty volume.
+    pub origin: Option<Origin>,
     /// Whether the driver must first confirm that it has room for the volume.
     pub checks_room: bool,
 }
@@ -69,6 +71,7 @@ impl Session {
                 .collect(),
             parameters: order.parameters,
             secrets: look_up(secrets, &order.secret)?,
+            volume_content_source: order.origin.map(|origin| self.content_source(origin)).transpose()?.into(),
             accessibility_requirements: here
                 .map(|here| TopologyRequirement {
                     requisite: vec![here.clone()],
@@ -98,6 +101,12 @@ impl Session {
         }
         if volume.capacity_bytes == 0 {
             volume.capacity_bytes = order.bytes;
+        }
+        if request.volume_content_source.is_some() && volume.content_source.is_none() {
+            // Kubernetes' provisioner takes such a volume for empty too, and deletes it.
+            delete(controller, volume.volume_id, request.secrets).map_err(Failure::unknown)?;
+            let message = format!("the driver {name} made a volume without its source's data; check its log");
+            return Err(Failure { message, outcome: Outcome::Failed(Code::UNIMPLEMENTED) });
         }
         if volume.capacity_bytes < order.bytes {
             // Nobody has been given the volume, so it holds no data.
@@ -271,16 +280,16 @@ impl Session {
 
 fn delete(controller: &ServiceClient, volume_id: String, secrets: SecretValues) -> Result<(), Failure> {
     let request = DeleteVolumeRequest { volume_id, secrets, ..Default::default() };
-    match controller.call(&DELETE_VOLUME, &request, &request.secrets) {
-        Ok(_) => Ok(()),
-        // A driver must answer OK for a volume that is gone. So a driver that answers NOT_FOUND may be looking in
-        // the wrong place.
-        Err(Failure { message, outcome: outcome @ Outcome::Failed(Code::NOT_FOUND) }) => {
-            let advice = "If the storage is really gone, forget it with `nodeplug delete --force`";
-            Err(Failure { message: format!("{message}. {advice}"), outcome })
-        }
-        Err(failure) => Err(failure),
+    controller.call(&DELETE_VOLUME, &request, &request.secrets).map(drop).map_err(advise_on_missing)
+}
+
+/// Explains the failure of a call to delete. A driver must answer OK for storage that is gone, so a driver that
+/// answers NOT_FOUND may be looking in the wrong place.
+pub(super) fn advise_on_missing(mut failure: Failure) -> Failure {
+    if failure.outcome == Outcome::Failed(Code::NOT_FOUND) {
+        failure.message += ". If the storage is really gone, forget it with `nodeplug delete --force`";
     }
+    failure
 }
 
 fn at_least(required_bytes: i64) -> MessageField<CapacityRange> {

@@ -153,6 +153,19 @@ pub enum Event {
         volume: String,
         error: String,
     },
+    SnapshotReady {
+        snapshot: String,
+        /// It is unset for a snapshot that was not taken here.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        claim: Option<String>,
+    },
+    SnapshotDeleted {
+        snapshot: String,
+    },
+    SnapshotFailed {
+        snapshot: String,
+        error: String,
+    },
     HookFailed {
         name: String,
         error: String,
@@ -185,6 +198,7 @@ impl Event {
             | Self::ContainerRefused { .. }
             | Self::ClaimFailed { .. }
             | Self::VolumeFailed { .. }
+            | Self::SnapshotFailed { .. }
             | Self::HookFailed { .. }
             | Self::DeviceHealthUnknown { .. }
             | Self::ClusterUnavailable { .. }
@@ -250,6 +264,11 @@ impl fmt::Display for Event {
             }
             Self::VolumeDeleted { volume } => write!(f, "deleted the pv {volume} and its storage"),
             Self::VolumeFailed { volume, error } => write!(f, "pv {volume}: {error}"),
+            Self::SnapshotReady { snapshot, .. } => write!(f, "the volumesnapshot {snapshot} is ready"),
+            Self::SnapshotDeleted { snapshot } => {
+                write!(f, "deleted the data of the volumesnapshot {snapshot}")
+            }
+            Self::SnapshotFailed { snapshot, error } => write!(f, "volumesnapshot {snapshot}: {error}"),
             Self::HookFailed { name, error } => write!(f, "hook {name}: {error}"),
             Self::HookRecovered { name } => write!(f, "the hook {name} works again"),
             Self::DaemonDegraded { error } => f.write_str(error),

@@ -101,13 +101,17 @@ fn topic(event: &Event) -> Option<String> {
         Event::GrantDegraded { grant, .. } | Event::GrantRecovered(grant) => Some(grant.name.clone()),
         Event::HookFailed { name, .. } | Event::HookRecovered { name } => Some(name.clone()),
         // Use the error, because one driver's fault may fail a thousand volume claims.
-        Event::ClaimFailed { error, .. } | Event::VolumeFailed { error, .. } => Some(error.clone()),
+        Event::ClaimFailed { error, .. }
+        | Event::VolumeFailed { error, .. }
+        | Event::SnapshotFailed { error, .. } => Some(error.clone()),
         Event::DaemonStarted { .. }
         | Event::VolumeBound { .. }
         | Event::ClaimResized { .. }
         | Event::ClaimDeleted { .. }
         | Event::VolumeProvisioned { .. }
         | Event::VolumeDeleted { .. }
+        | Event::SnapshotReady { .. }
+        | Event::SnapshotDeleted { .. }
         | Event::FlagsReloaded { .. }
         | Event::ReloadFailed { .. }
         | Event::GrantAcquired(_)

@@ -146,3 +146,31 @@ fn the_metering_example_counts_devices_by_user() {
     eventually(page, |page| page.contains(&format!("devices_acquired_total{labels}")));
     host.cli(&["hook", "run", "meter-devices.sh"]).fails(0, &[&format!("devices_held{labels}")]);
 }
+
+#[test]
+fn the_snapshot_example_keeps_the_last_seven_of_its_own() {
+    let host = with_example("keep-daily-snapshots.sh", &[]);
+    let _driver = host.plug_driver(Traits::default());
+    let labelled = |name| {
+        claim(name, "1Gi", "storageClassName: fast")
+            .replace("metadata: {", "metadata: {labels: {snapshots: daily}, ")
+    };
+    // The first claim gets this volume, of which no snapshot can be taken.
+    let disk =
+        host.volume("disk", "1Gi", "storageClassName: fast, claimRef: {name: broken, namespace: default}");
+    let others = [disk, class("fast", ""), claim("plain", "1Gi", "storageClassName: fast")];
+    host.apply(&(others.concat() + &labelled("broken") + &labelled("data"))).succeeds();
+    host.bound("data");
+    for name in (1..=8).map(|day| format!("data-daily-2020010{day}")).chain(["data-by-hand".to_owned()]) {
+        host.text(&["snapshot", "data", &name]);
+    }
+    for _ in 0..2 {
+        host.cli(&["hook", "run", "keep-daily-snapshots.sh"])
+            .fails(1, &["the pvc broken, has no CSI volume"]);
+        let names: Vec<_> = host.get("vs").iter().map(|it| it["metadata"]["name"].clone()).collect();
+        assert_eq!(
+            (names.len(), &names[..2]),
+            (8, &[json!("data-by-hand"), json!("data-daily-20200103")][..])
+        );
+    }
+}

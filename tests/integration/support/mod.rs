@@ -34,7 +34,7 @@ pub use jobs::{LEAVE_A_CHILD, Orphan};
 pub use kill_points::{Touches, spin_for, spin_until};
 pub use plugin::{Fake, device_spec};
 pub use process::{PROGRAM, Process, Run, command, is_grpcs_spare, nodeplug, specimen};
-pub use storage::{DRIVER, claim, class, secret};
+pub use storage::{DRIVER, claim, class, secret, snapshot};
 pub use webhooks::{make_certificate, slug, webhook_flags};
 
 pub const GPU: &str = "example.com/gpu";

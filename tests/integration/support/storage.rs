@@ -30,6 +30,13 @@ pub fn secret(name: &str, password: &str) -> String {
     )
 }
 
+pub fn snapshot(name: &str, claim: &str) -> String {
+    format!(
+        "{{apiVersion: snapshot.storage.k8s.io/v1, kind: VolumeSnapshot, metadata: {{name: {name}}}, \
+         spec: {{source: {{persistentVolumeClaimName: {claim}}}}}}}\n---\n"
+    )
+}
+
 fn default_modes(more: &str) -> &'static str {
     if more.contains("accessModes") { "" } else { "accessModes: [ReadWriteOnce], " }
 }

@@ -8,7 +8,9 @@ use k8s_openapi::api::storage::v1::CSIDriver;
 use super::index::VolumeIndex;
 use crate::kube::{Labels, Node, Size};
 use crate::storage::binder::{Bound, Change};
-use crate::storage::objects::{Claim, Class, Key, Kind, Object, Volume, VolumePhase};
+use crate::storage::objects::{
+    Claim, Class, Key, Kind, Object, Snapshot, SnapshotClass, SnapshotContent, Volume, VolumePhase,
+};
 use crate::storage::volumes::{Sizes, Source};
 
 pub struct Catalog {
@@ -21,6 +23,8 @@ pub struct Catalog {
     pub elsewhere: VolumeIndex,
     /// By claim, the volumes whose `claimRef` names it.
     promised: HashMap<Key, BTreeSet<Key>>,
+    /// By source, the claims and snapshots that wait to be filled from it or bound to it.
+    readers: HashMap<Key, BTreeSet<Key>>,
     /// Volumes that a grant has chosen, while its other claims are being provisioned.
     reserved: HashSet<Key>,
     /// The topology of each driver that is running.
@@ -37,6 +41,7 @@ impl Catalog {
             free: VolumeIndex::default(),
             elsewhere: VolumeIndex::default(),
             promised: HashMap::new(),
+            readers: HashMap::new(),
             reserved: HashSet::new(),
             drivers: BTreeMap::new(),
             configured: node.clone(),
@@ -113,6 +118,45 @@ impl Catalog {
     pub fn driver(&self, name: &str) -> Option<&CSIDriver> {
         let Object::Driver(driver) = self.get(&Key::new(Kind::Driver, "", name))? else { return None };
         Some(driver)
+    }
+
+    pub fn snapshot(&self, key: &Key) -> Option<Arc<Snapshot>> {
+        let Object::Snapshot(snapshot) = self.get(key)? else { return None };
+        Some(snapshot.clone())
+    }
+
+    pub fn content(&self, key: &Key) -> Option<Arc<SnapshotContent>> {
+        let Object::SnapshotContent(content) = self.get(key)? else { return None };
+        Some(content.clone())
+    }
+
+    /// The content that is bound to the snapshot.
+    pub fn content_of(&self, snapshot: &Snapshot) -> Option<Arc<SnapshotContent>> {
+        self.content(&snapshot.content()?).filter(|content| content.is_bound_to(snapshot))
+    }
+
+    /// The snapshot that is bound to the content.
+    pub fn snapshot_of(&self, content: &SnapshotContent) -> Option<Arc<Snapshot>> {
+        self.snapshot(&content.snapshot()).filter(|snapshot| content.is_bound_to(snapshot))
+    }
+
+    pub fn contents(&self) -> impl Iterator<Item = &Arc<SnapshotContent>> {
+        self.all(Kind::SnapshotContent).filter_map(|(_, object)| match object {
+            Object::SnapshotContent(content) => Some(content),
+            _ => None,
+        })
+    }
+
+    pub fn snapshot_classes(&self) -> impl Iterator<Item = &Arc<SnapshotClass>> {
+        self.all(Kind::SnapshotClass).filter_map(|(_, object)| match object {
+            Object::SnapshotClass(class) => Some(class),
+            _ => None,
+        })
+    }
+
+    /// The claims and snapshots that wait to be filled from this object, or to be bound to it.
+    pub fn readers_of(&self, source: &Key) -> impl Iterator<Item = &Key> + use<'_> {
+        self.readers.get(source).into_iter().flatten()
     }
 
     pub fn class_of(&self, claim: &Claim) -> Option<&Arc<Class>> {
@@ -258,14 +302,11 @@ impl Catalog {
         let old = self.objects.remove(&key);
         if let Some(Object::Volume(volume)) = &old {
             self.remove_from_index(volume);
-            if let Some((claim, mut volumes)) =
-                volume.claim().and_then(|claim| self.promised.remove_entry(&claim))
-            {
-                volumes.remove(&key);
-                if !volumes.is_empty() {
-                    self.promised.insert(claim, volumes);
-                }
-            }
+            remove_entry(&mut self.promised, volume.claim(), &key);
+        }
+        remove_entry(&mut self.readers, old.as_ref().and_then(Object::awaited_source), &key);
+        if let Some(source) = object.as_ref().and_then(Object::awaited_source) {
+            self.readers.entry(source).or_default().insert(key.clone());
         }
         if let Some(Object::Volume(volume)) = &object {
             self.add_to_index(volume);
@@ -301,5 +342,15 @@ impl Catalog {
             return None;
         }
         Some(if self.node.meets(&volume.spec().node_affinity) { &mut self.free } else { &mut self.elsewhere })
+    }
+}
+
+/// Takes `member` out of the set that the index has under `name`, and drops the set if that leaves it empty.
+fn remove_entry(index: &mut HashMap<Key, BTreeSet<Key>>, name: Option<Key>, member: &Key) {
+    if let Some((name, mut members)) = name.and_then(|name| index.remove_entry(&name)) {
+        members.remove(member);
+        if !members.is_empty() {
+            index.insert(name, members);
+        }
     }
 }

@@ -9,7 +9,9 @@ use crate::kube::{self, Labels, Membership};
 use crate::rpc::Failure;
 use crate::storage::binder::error::{Files, Refusal, Unmet};
 use crate::storage::binder::{Applied, Bound, Change};
-use crate::storage::objects::{Actor, Claim, Key, Kind, Manifest, Object, Volume};
+use crate::storage::objects::{
+    Actor, Claim, ContentState, Key, Kind, Manifest, Object, SnapshotContent, Volume,
+};
 use crate::storage::volumes::{Consumer, CsiSource, Expanded, Order, VolumeId};
 use crate::telemetry::events::Event;
 
@@ -90,6 +92,9 @@ pub enum DriverCall {
     Delete(Arc<Volume>),
     Expand(CsiSource, i64),
     ExpandOnNode(CsiSource, i64),
+    /// With the content as it was before the call.
+    TakeSnapshot(Arc<SnapshotContent>),
+    DeleteSnapshot(Arc<SnapshotContent>),
 }
 
 pub enum Answer {
@@ -99,17 +104,26 @@ pub enum Answer {
     /// With the volume's name. It is `None` if the driver cannot expand it yet.
     Expanded(String, Option<Expanded>),
     ExpandedOnNode(bool),
-    /// For any call but one to create.
+    /// With the content as it was before the call.
+    SnapshotTaken(Arc<SnapshotContent>, Result<ContentState, Failure>),
+    SnapshotDeleted(Arc<SnapshotContent>),
+    /// For any call but one to create a volume or a snapshot.
     Failed(Failure),
 }
 
 impl DriverCall {
     /// Returns the way from a failure of this call to its answer.
-    pub fn on_failure(&self) -> impl FnOnce(Failure) -> Answer + use<> {
-        let claim = if let Self::Create { claim, .. } = self { Some(claim.clone()) } else { None };
-        move |failure| match claim {
-            Some(claim) => Answer::Created(claim, Err(failure)),
-            None => Answer::Failed(failure),
+    pub fn on_failure(&self) -> Box<dyn FnOnce(Failure) -> Answer + Send> {
+        match self {
+            Self::Create { claim, .. } => {
+                let claim = claim.clone();
+                Box::new(|failure| Answer::Created(claim, Err(failure)))
+            }
+            Self::TakeSnapshot(content) => {
+                let content = content.clone();
+                Box::new(|failure| Answer::SnapshotTaken(content, Err(failure)))
+            }
+            _ => Box::new(Answer::Failed),
         }
     }
 }

@@ -19,6 +19,8 @@ mod messages;
 mod plan;
 pub mod provision;
 mod shared;
+pub mod snapshots;
+mod sources;
 mod standalone;
 #[cfg(test)]
 mod tests;

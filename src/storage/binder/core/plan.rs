@@ -9,7 +9,7 @@ use crate::kube::text;
 use crate::plugins::csi::no_driver;
 use crate::storage::binder::error::Unmet;
 use crate::storage::objects::annotation::OWNER;
-use crate::storage::objects::{Claim, Key, Kind, Volume, VolumePhase};
+use crate::storage::objects::{Claim, Key, Kind, Owned, Volume, VolumePhase};
 
 #[derive(Clone)]
 pub enum Plan {
@@ -87,6 +87,11 @@ fn settled_plan(catalog: &Catalog, claim: &Claim, named: &mut HashSet<String>) -
         (Err(Unmet(reason)), _) => Some(Plan::Blocked(reason)),
         (Ok(Some(volume)), _) if named.insert(volume.name().to_owned()) => Some(Plan::Bind(volume)),
         (Ok(Some(volume)), _) => Some(Plan::Blocked(format!("another claim names the {} too", volume.key()))),
+        // A volume that exists already would not have the source's data.
+        (Ok(None), None) if claim.source().is_some() => Some(
+            check_provisioning(catalog, claim)
+                .map_or_else(|Unmet(reason)| Plan::Unmatched(reason), |()| Plan::Provision),
+        ),
         (Ok(None), selected) => selected.map(|_| provision()),
     }
 }

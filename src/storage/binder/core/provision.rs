@@ -65,6 +65,7 @@ pub fn prepare(
         parameters: class.driver_parameters(),
         names: names.map(|(key, value)| (format!("csi.storage.k8s.io/{key}"), value)),
         secret: volume.secret(SecretUse::Provisioner),
+        origin: None,
         checks_room: false,
     };
     Ok((order, volume.promised_to(claim, VolumePhase::Pending)))

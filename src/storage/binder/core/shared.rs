@@ -22,7 +22,7 @@ pub struct Shared {
     pub(super) holds: Holds,
     /// In order of arrival.
     pub(super) waiters: Vec<Waiter>,
-    /// The claims and volumes that need a look, have work in flight, or rest after a failure.
+    /// The objects that need a look, have work in flight, or rest after a failure.
     pub(super) work: WorkQueue<Key, String>,
     /// The time of the step that is being taken, and its effects so far.
     pub(super) now: Now,
@@ -113,6 +113,12 @@ impl Shared {
         if self.work.fail(key.clone(), error.clone(), self.now.steady) {
             self.effects.push(Effect::Emit(match key.kind {
                 Kind::Claim => Event::ClaimFailed { claim: key.label(), error },
+                Kind::SnapshotContent => {
+                    let snapshot =
+                        self.catalog.content(key).map_or(key.clone(), |content| content.snapshot());
+                    Event::SnapshotFailed { snapshot: snapshot.label(), error }
+                }
+                Kind::Snapshot => Event::SnapshotFailed { snapshot: key.label(), error },
                 _ => Event::VolumeFailed { volume: key.label(), error },
             }));
         }

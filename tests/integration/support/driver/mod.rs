@@ -1,6 +1,7 @@
 //! A CSI driver that rejects, and records, every call that comes out of order.
 
 mod rules;
+mod snapshots;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
@@ -32,12 +33,16 @@ pub struct Traits {
     pub disk_delay: Duration,
     /// The controller listens here, and not on the node's socket.
     pub controller_socket: Option<PathBuf>,
+    /// How often it says of a new snapshot that it is not ready yet.
+    pub unready_answers: usize,
+    /// It makes empty volumes, whatever they are to be filled from.
+    pub ignores_sources: bool,
 }
 
 impl Default for Traits {
-    /// It attaches, stages, expands online and measures. 99 is a capability of the future.
+    /// It attaches, stages, expands online, measures, takes snapshots and clones. 99 is a capability of the future.
     fn default() -> Self {
-        let (node, controller) = (vec![1, 2, 3, 5, 99], vec![1, 2, 4, 9, 13, 99]);
+        let (node, controller) = (vec![1, 2, 3, 5, 99], vec![1, 2, 4, 5, 7, 9, 13, 99]);
         Self {
             mounts: false,
             node,
@@ -49,6 +54,8 @@ impl Default for Traits {
             has_topology: true,
             disk_delay: Duration::ZERO,
             controller_socket: None,
+            unready_answers: 0,
+            ignores_sources: false,
         }
     }
 }
@@ -86,6 +93,7 @@ struct State {
     traits: Traits,
     storage: PathBuf,
     volumes: BTreeMap<String, Volume>,
+    snapshots: BTreeMap<String, snapshots::Taken>,
     calls: Vec<(&'static str, Vec<u8>)>,
     faults: HashMap<&'static str, (Moment, Fault)>,
     faults_met: usize,
@@ -177,6 +185,10 @@ impl Driver {
 
     pub fn volumes(&self) -> Vec<Volume> {
         self.shared.lock().volumes.values().cloned().collect()
+    }
+
+    pub fn snapshots(&self) -> usize {
+        self.shared.lock().snapshots.len()
     }
 
     /// Where the volume of this pv keeps its files.

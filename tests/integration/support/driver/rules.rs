@@ -23,7 +23,7 @@ pub fn unmount(path: &Path) {
     let _ = rustix::mount::unmount(path, UnmountFlags::DETACH);
 }
 
-fn require(holds: bool, violation: &str) -> Result<Nothing, String> {
+pub fn require(holds: bool, violation: &str) -> Result<Nothing, String> {
     if holds { Ok(Nothing::new()) } else { Err(violation.to_owned()) }
 }
 
@@ -42,7 +42,7 @@ fn zone() -> Topology {
 }
 
 impl State {
-    fn volume(&mut self, id: &str) -> Result<&mut Volume, String> {
+    pub(super) fn volume(&mut self, id: &str) -> Result<&mut Volume, String> {
         self.volumes.get_mut(id).ok_or_else(|| "there is no such volume".to_owned())
     }
 
@@ -135,6 +135,8 @@ impl Shared {
             },
         );
         let service = self.add(service, &CREATE_VOLUME, |it| &it.name, State::create);
+        let service = self.add(service, &CREATE_SNAPSHOT, |it| &it.name, State::take_snapshot);
+        let service = self.add(service, &DELETE_SNAPSHOT, |it| &it.snapshot_id, State::delete_snapshot);
         let service = self.add(
             service,
             &DELETE_VOLUME,
@@ -291,12 +293,17 @@ impl State {
         let size = request.parameters.get("size").map(|size| size.parse().unwrap());
         let bytes = size.unwrap_or(request.capacity_range.required_bytes);
         fs::create_dir_all(self.storage.join(&request.name)).unwrap();
+        let source = request.volume_content_source.as_ref().filter(|_| !self.traits.ignores_sources);
+        if let Some(source) = source.filter(|_| !self.volumes.contains_key(&request.name)) {
+            self.fill(&request.name, source)?;
+        }
         let volume =
             self.volumes.entry(request.name.clone()).or_insert(Volume { bytes, ..Volume::default() });
         let volume = csi::Volume {
             volume_id: request.name.clone(),
             capacity_bytes: volume.bytes,
             volume_context: [("share".into(), "one".into())].into(),
+            content_source: source.cloned().into(),
             accessible_topology: vec![zone()],
             ..Default::default()
         };

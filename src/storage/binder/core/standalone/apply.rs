@@ -1,6 +1,7 @@
 //! Applies manifests, each file whole or not at all.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -10,15 +11,15 @@ use crate::base::error::{Denied, Invalid};
 use crate::storage::binder::Applied;
 use crate::storage::binder::error::Files;
 use crate::storage::objects::manifest::MAX_OBJECTS;
-use crate::storage::objects::{Actor, Claim, Kind, Manifest, Object, Volume, merge};
+use crate::storage::objects::{Actor, Claim, Kind, Manifest, Object, Owned, Volume, merge};
 
 /// The limit for each member, so that no member can crowd out the rest.
-const MAX_CLAIMS_PER_USER: usize = 1000;
+const MAX_OBJECTS_PER_USER: usize = 1000;
 
 impl Standalone {
     pub(super) fn apply(&mut self, actor: Actor, files: Files<Vec<Manifest>>) -> Files<Applied> {
         let concerns_others =
-            files.iter().flatten().flatten().any(|manifest| manifest.object.kind() != Kind::Claim);
+            files.iter().flatten().flatten().any(|manifest| !manifest.object.kind().has_owner());
         let applied = files.into_iter().map(|file| self.apply_file(actor, &file?)).collect();
         if concerns_others {
             self.look_at_everything();
@@ -59,7 +60,9 @@ impl Standalone {
             if is_changed != Some(false) {
                 self.shared.catalog.put(new);
             }
-            if key.kind == Kind::Claim {
+            if key.kind.has_owner() {
+                // Its owner or its size may have changed.
+                self.wake_readers(&key);
                 self.shared.hasten(key);
             }
         }
@@ -76,6 +79,9 @@ impl Standalone {
         let mut new = merge(manifest, old, actor)?;
         if let (Object::Class(_), None) = (&new, old) {
             self.date_after_default_class(&mut new);
+        }
+        if let Object::SnapshotContent(content) = &mut new {
+            self.check_content(Arc::make_mut(content))?;
         }
         match (&new, old) {
             (Object::Claim(new), Some(Object::Claim(old))) => {
@@ -155,11 +161,15 @@ impl Standalone {
         if added == 0 {
             return Ok(());
         }
-        let owned = || self.shared.catalog.claims().filter(|claim| claim.owner() == Some(actor.uid)).count();
+        let owned = || {
+            let objects =
+                [Kind::Claim, Kind::Snapshot].into_iter().flat_map(|kind| self.shared.catalog.all(kind));
+            objects.filter(|(_, object)| object.metadata().owner() == Some(actor.uid)).count()
+        };
         let limit = if self.shared.catalog.len() + added > MAX_OBJECTS {
             format!("the daemon keeps up to {MAX_OBJECTS} objects")
-        } else if !actor.is_admin && owned() + added > MAX_CLAIMS_PER_USER {
-            format!("a user may have up to {MAX_CLAIMS_PER_USER} claims")
+        } else if !actor.is_admin && owned() + added > MAX_OBJECTS_PER_USER {
+            format!("a user may have up to {MAX_OBJECTS_PER_USER} claims and snapshots")
         } else {
             return Ok(());
         };

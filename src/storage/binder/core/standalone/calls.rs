@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use super::{AfterCommit, Standalone};
 use crate::kube::Size;
-use crate::rpc::{Failure, Outcome};
+use crate::rpc::Failure;
 use crate::storage::binder::core::access::check_secrets;
 use crate::storage::binder::core::plan::waits_for_grant;
+use crate::storage::binder::core::sources::origin_of;
 use crate::storage::binder::core::{Answer, DriverCall, provision};
 use crate::storage::binder::error::Unmet;
 use crate::storage::objects::{Claim, Growth, Key, Kind, Volume};
@@ -37,13 +38,23 @@ impl Standalone {
     }
 
     pub(super) fn provision(&mut self, claim: Arc<Claim>) {
-        let checked = |(order, volume)| self.check_order(&claim, &order, &volume).map(|()| (order, volume));
-        let (mut order, volume) = match self.prepare(&claim).and_then(checked) {
+        let driver = self
+            .shared
+            .catalog
+            .class_of(&claim)
+            .and_then(|class| class.driver())
+            .unwrap_or_default()
+            .to_owned();
+        let checked = self.prepare(&claim).and_then(|(mut order, volume)| {
+            self.check_order(&claim, &order, &volume)?;
+            order.origin = origin_of(&self.shared.catalog, &claim, &driver)?;
+            Ok((order, volume))
+        });
+        let (mut order, volume) = match checked {
             Ok(prepared) => prepared,
             Err(error) => return self.fail(&claim.key(), &error.into()),
         };
         let catalog = &mut self.shared.catalog;
-        let driver = catalog.class_of(&claim).and_then(|class| class.driver()).unwrap_or_default().to_owned();
         // Room is checked only before the first call, since an earlier call may have taken the room already.
         if !claim.is_provisioning() {
             order.checks_room =
@@ -79,7 +90,7 @@ impl Standalone {
     }
 
     /// Makes the call once this turn's changes, which hold the intent, are durable.
-    fn call(&mut self, key: Key, volume: VolumeId, call: DriverCall) {
+    pub(super) fn call(&mut self, key: Key, volume: VolumeId, call: DriverCall) {
         self.shared.work.start(key.clone());
         self.after_commit.push(AfterCommit::Call(key, volume, Box::new(call)));
     }
@@ -93,18 +104,24 @@ impl Standalone {
                 Ok(expanded.is_some_and(|expanded| self.note_expansion(&key, &volume, &expanded)))
             }
             Answer::ExpandedOnNode(is_done) => Ok(is_done && self.note_resized(&key)),
+            Answer::SnapshotTaken(content, taken) => self.note_snapshot(&content, taken),
+            Answer::SnapshotDeleted(content) => Ok(self.note_snapshot_deletion(&content)),
             Answer::Failed(failure) => Err(failure),
         };
         match has_more_to_do {
             Ok(has_more_to_do) => {
-                let fault = self.shared.work.succeed(key.clone());
-                self.after_commit.push(AfterCommit::EndCall(key.clone(), fault));
+                self.end_call(&key);
                 if has_more_to_do {
                     self.shared.look_at(key);
                 }
             }
             Err(failure) => self.fail(&key, &failure),
         }
+    }
+
+    pub(super) fn end_call(&mut self, key: &Key) {
+        let fault = self.shared.work.succeed(key.clone());
+        self.after_commit.push(AfterCommit::EndCall(key.clone(), fault));
     }
 
     /// Records the result of a CreateVolume call. Like the other `note_` functions below, it returns whether the
@@ -115,11 +132,10 @@ impl Standalone {
         created: Result<Box<Volume>, Failure>,
     ) -> Result<bool, Failure> {
         // The claim keeps its finalizer while the driver may have a volume that we do not know of.
-        let is_settled = created.as_ref().err().is_none_or(|failure| match failure.outcome {
-            Outcome::Unknown => false,
-            _ if failure.is_refusal_to_create() => true,
-            Outcome::Failed(_) | Outcome::Lasting | Outcome::Postponed => !before.is_provisioning(),
-        });
+        let is_settled = created
+            .as_ref()
+            .err()
+            .is_none_or(|failure| failure.shows_nothing_was_made(before.is_provisioning()));
         let claim = self.shared.catalog.claim(&before.key()).filter(|claim| claim.uid() == before.uid());
         if let Ok(volume) = &created {
             self.emit(Event::VolumeProvisioned {

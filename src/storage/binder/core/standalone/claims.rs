@@ -19,6 +19,8 @@ impl Standalone {
                         unbound.push(claim)
                     }
                     Some(Object::Volume(volume)) if volume.is_being_deleted() => self.delete_storage(&volume),
+                    Some(Object::Snapshot(snapshot)) => self.settle_snapshot(&snapshot),
+                    Some(Object::SnapshotContent(content)) => self.settle_content(content),
                     _ => {
                         self.shared.work.succeed(key);
                     }
@@ -67,6 +69,7 @@ impl Standalone {
     pub(super) fn note_bound(&mut self, claim: &Claim, volume: &Volume) {
         // The claim may have been growing in the cluster or backup that it came from.
         self.shared.hasten(claim.key());
+        self.wake_readers(&claim.key());
         self.emit(Event::VolumeBound { claim: claim.key().label(), volume: volume.name().to_owned() });
     }
 }

@@ -1,14 +1,13 @@
-//! Deletes objects for users. Nothing else marks a volume's storage for deletion.
+//! Deletes objects for users. Nothing else marks storage for deletion.
 
 use std::time::{Duration, Instant};
 
 use super::Standalone;
-use crate::base::text::listed;
 use crate::kube::time_of;
 use crate::storage::binder::core::Effect;
 use crate::storage::binder::error::Refusal;
 use crate::storage::objects::annotation::IMPORTED;
-use crate::storage::objects::{Actor, Claim, Key, Object, SecretUse, Volume, VolumePhase};
+use crate::storage::objects::{Actor, Claim, Key, Object, Volume, VolumePhase};
 use crate::telemetry::events::Event;
 
 /// How long a client waits for a driver to delete the storage. After that, the deletion goes on without the client.
@@ -17,7 +16,7 @@ const RECLAIM_PATIENCE: Duration = Duration::from_secs(10);
 pub enum Deletion {
     /// The deletion has ended. There is a notice, unless nothing of the object is left.
     Done(Option<String>),
-    /// The storage of this volume is about to be deleted.
+    /// The storage of this volume or snapshot's content is about to be deleted.
     Reclaiming(Key),
 }
 
@@ -41,7 +40,7 @@ impl Reclaims {
     pub fn end(&mut self, volume: &Key, error: Option<&str>, effects: &mut Vec<Effect>) {
         for Reclaim { client, .. } in self.0.extract_if(.., |reclaim| reclaim.volume == *volume) {
             let notice = error.map(|error| {
-                format!("the {volume} is not deleted yet, and that is retried until `nodeplug delete pv --force`: {error}")
+                format!("the {volume} is not deleted yet, and that is retried until `nodeplug delete {} --force`: {error}", volume.kind.short())
             });
             effects.push(Effect::Deleted(client, Ok(notice)));
         }
@@ -49,8 +48,10 @@ impl Reclaims {
 
     pub fn end_overdue(&mut self, now: Instant, effects: &mut Vec<Effect>) {
         for Reclaim { client, volume, .. } in self.0.extract_if(.., |reclaim| reclaim.deadline <= now) {
-            let notice =
-                format!("the {volume} is still being deleted; `nodeplug get pv` shows it until then");
+            let notice = format!(
+                "the {volume} is still being deleted; `nodeplug get {}` shows it until then",
+                volume.kind.short()
+            );
             effects.push(Effect::Deleted(client, Ok(Some(notice))));
         }
     }
@@ -64,7 +65,7 @@ impl Standalone {
     pub(super) fn delete(&mut self, actor: Actor, key: &Key, force: bool) -> Result<Deletion, Refusal> {
         let object = self.shared.catalog.get(key).cloned().ok_or_else(|| Refusal::NotFound(key.missing()))?;
         actor.check(&object)?;
-        if let Some(users) = self.users(&object, force) {
+        if let Some(users) = self.users(&object, force).or_else(|| self.readers(&object, force)) {
             return Err(Refusal::Failed(format!("the {key} is in use by {users}")));
         }
         Ok(match &object {
@@ -81,7 +82,13 @@ impl Standalone {
             Object::Volume(volume)
                 if !force && (volume.is_being_deleted() || self.obstacle_to_reclaim(volume).is_none()) =>
             {
-                self.reclaim(Volume::clone(volume))
+                self.reclaim(object)
+            }
+            Object::Snapshot(snapshot) => self.delete_snapshot(snapshot),
+            Object::SnapshotContent(content)
+                if !force && (content.is_being_deleted() || self.obstacle_to_deleting(content).is_none()) =>
+            {
+                self.reclaim(object)
             }
             _ => {
                 self.forget(key);
@@ -91,63 +98,11 @@ impl Standalone {
                 } else {
                     "stays"
                 };
-                let notice =
-                    matches!(object, Object::Volume(_)).then(|| format!("the storage of the {key} {fate}"));
+                let notice = matches!(object, Object::Volume(_) | Object::SnapshotContent(_))
+                    .then(|| format!("the storage of the {key} {fate}"));
                 Deletion::Done(notice)
             }
         })
-    }
-
-    /// Says who keeps the object from being deleted, and what to do about them.
-    fn users(&self, object: &Object, force: bool) -> Option<String> {
-        const FORCE: &str = "; delete those first, or use `nodeplug delete` with --force";
-        let key = object.key();
-        let catalog = &self.shared.catalog;
-        let (users, advice) = match object {
-            Object::Claim(_) => (
-                listed(self.shared.holds.of(&key).map(|name| format!("the grant {name}"))),
-                "; release that first, and see it go from `nodeplug get grants`",
-            ),
-            Object::Volume(volume) => {
-                let claim = volume.claim().filter(|_| volume.is_held());
-                (
-                    listed(claim.map(|claim| format!("the {claim}"))),
-                    "; once that is deleted, its reclaim policy decides what is left",
-                )
-            }
-            // Even --force waits for a CreateVolume call, since the call must be repeated as it was made.
-            Object::Class(class) if force => {
-                let claims = catalog
-                    .claims()
-                    .filter(|claim| claim.is_provisioning() && claim.class() == Some(class.name()));
-                let advice = ", whose driver has not answered yet; wait for that, or delete the claim first";
-                (listed(claims.map(|claim| format!("the {}", claim.key()))), advice)
-            }
-            _ if force => return None,
-            Object::Class(class) => {
-                let claims = catalog.claims().filter(|claim| claim.class() == Some(class.name()));
-                (listed(claims.map(|claim| format!("the {}", claim.key()))), FORCE)
-            }
-            Object::Driver(_) => {
-                let volumes =
-                    catalog.volumes().filter(|volume| volume.csi().is_some_and(|csi| csi.driver == key.name));
-                (listed(volumes.map(|volume| format!("the {}", volume.key()))), FORCE)
-            }
-            Object::Secret(_) => {
-                let needs_it = |volume: &Volume| {
-                    SecretUse::ALL.iter().any(|(purpose, _)| volume.secret(*purpose).as_ref() == Some(&key))
-                };
-                let volumes = catalog.volumes().filter(|volume| needs_it(volume)).map(|volume| volume.key());
-                let pending = catalog.claims().filter(|claim| claim.is_provisioning());
-                let pending =
-                    pending.filter(|claim| self.prepare(claim).is_ok_and(|(_, volume)| needs_it(&volume)));
-                (
-                    listed(volumes.chain(pending.map(|claim| claim.key())).map(|user| format!("the {user}"))),
-                    FORCE,
-                )
-            }
-        };
-        (!users.is_empty()).then(|| users + advice)
     }
 
     pub(super) fn delete_claim(&mut self, claim: &Claim) -> Deletion {
@@ -168,7 +123,7 @@ impl Standalone {
     /// Carries out the reclaim policy of a volume whose claim a user has deleted.
     pub(super) fn release_volume(&mut self, mut volume: Volume) -> Deletion {
         volume.set_phase(VolumePhase::Released, Some(Volume::CLAIM_DELETED), None);
-        let Some(obstacle) = self.obstacle_to_reclaim(&volume) else { return self.reclaim(volume) };
+        let Some(obstacle) = self.obstacle_to_reclaim(&volume) else { return self.reclaim(volume.into()) };
         let phase =
             if volume.reclaim_policy() == "Retain" { VolumePhase::Released } else { VolumePhase::Failed };
         let message = format!(
@@ -202,10 +157,11 @@ impl Standalone {
         }
     }
 
-    fn reclaim(&mut self, mut volume: Volume) -> Deletion {
-        let key = volume.key();
-        volume.0.metadata.deletion_timestamp.get_or_insert(time_of(self.shared.now));
-        self.shared.catalog.put(volume);
+    /// Marks the storage of a volume or of a snapshot's content for deletion.
+    pub(super) fn reclaim(&mut self, mut object: Object) -> Deletion {
+        let key = object.key();
+        object.metadata_mut().deletion_timestamp.get_or_insert(time_of(self.shared.now));
+        self.shared.catalog.put(object);
         self.shared.hasten(key.clone());
         Deletion::Reclaiming(key)
     }

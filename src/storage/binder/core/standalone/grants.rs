@@ -11,7 +11,7 @@ use crate::storage::binder::Bound;
 use crate::storage::binder::core::Effect;
 use crate::storage::binder::core::access::check_secrets;
 use crate::storage::binder::error::Unmet;
-use crate::storage::objects::{Actor, Key, Object};
+use crate::storage::objects::{Actor, Key, Object, Owned};
 use crate::storage::volumes::Consumer;
 
 impl Standalone {

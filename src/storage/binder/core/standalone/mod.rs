@@ -10,6 +10,8 @@ mod claims;
 mod delete;
 mod grants;
 mod report;
+mod snapshots;
+mod users;
 
 use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
@@ -22,7 +24,7 @@ use crate::base::threads::earliest;
 use crate::rpc::Failure;
 use crate::storage::binder::error::{Files, Refusal};
 use crate::storage::binder::{Applied, Bound};
-use crate::storage::objects::{Key, Object};
+use crate::storage::objects::{Key, Kind, Object};
 use crate::storage::volumes::VolumeId;
 use crate::telemetry::events::Event;
 use delete::{Deletion, Reclaims};
@@ -140,7 +142,10 @@ impl Standalone {
         for key in undone {
             let needs_retry = match self.shared.catalog.get(&key) {
                 Some(Object::Claim(claim)) => !waits_for_grant(&self.shared.catalog, claim),
-                other => matches!(other, Some(Object::Volume(_))),
+                other => matches!(
+                    other,
+                    Some(Object::Volume(_) | Object::Snapshot(_) | Object::SnapshotContent(_))
+                ),
             };
             // An object that has a call is looked at when the call's answer comes.
             if self.shared.work.is_running(&key) {
@@ -169,6 +174,8 @@ impl Standalone {
             AfterCommit::Emit(event) => effects.push(Effect::Emit(event)),
             AfterCommit::RetryHint => effects.push(Effect::RetryHint),
             AfterCommit::Call(key, volume, call) => effects.push(Effect::Call(key, volume, call)),
+            // A snapshot that was being taken when it was deleted needs a second call.
+            AfterCommit::EndCall(key, _) if self.shared.catalog.content(&key).is_some() => {}
             AfterCommit::EndCall(key, _) => self.reclaims.end(&key, None, effects),
         }
     }
@@ -197,15 +204,20 @@ impl Standalone {
         }
     }
 
-    /// Schedules another attempt for every claim that is unbound or has yet to grow, and every volume that is being
-    /// deleted.
+    /// Schedules another attempt for every object that is not yet as it asks to be, or is being deleted.
     fn look_at_everything(&mut self) {
         let catalog = &self.shared.catalog;
         let is_settled =
             |claim| catalog.volume_of(claim).is_some_and(|volume| claim.growth(&volume).is_none());
         let claims = catalog.claims().filter(|claim| !is_settled(claim)).map(|claim| claim.key());
         let volumes = catalog.volumes().filter(|volume| volume.is_being_deleted()).map(|volume| volume.key());
-        for key in claims.chain(volumes).collect::<Vec<_>>() {
+        let snapshots =
+            catalog.all(Kind::Snapshot).filter(|(_, snapshot)| snapshot.awaited_source().is_some());
+        let snapshots = snapshots.map(|(key, _)| key.clone());
+        let contents =
+            catalog.contents().filter(|content| content.is_being_deleted() || !content.status.ready_to_use);
+        let contents = contents.map(|content| content.key());
+        for key in claims.chain(volumes).chain(snapshots).chain(contents).collect::<Vec<_>>() {
             self.shared.hasten(key);
         }
     }

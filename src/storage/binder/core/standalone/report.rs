@@ -7,8 +7,12 @@ use super::Standalone;
 use crate::base::linux::mount_table::MountTable;
 use crate::kube::Annotated;
 use crate::storage::binder::core::plan::{Plan, plan, waits_for_grant};
+use crate::storage::binder::core::snapshots::content_for;
+use crate::storage::binder::error::Unmet;
 use crate::storage::objects::annotation::LAST_APPLIED;
-use crate::storage::objects::{Claim, Growth, Key, Kind, Object, Volume, VolumePhase};
+use crate::storage::objects::{
+    Claim, Growth, Key, Kind, Object, Snapshot, SnapshotError, Volume, VolumePhase,
+};
 
 /// Why a claim is not as it asks to be.
 struct Condition {
@@ -70,6 +74,16 @@ impl Standalone {
                     Arc::make_mut(volume).0.status.get_or_insert_default().message = Some(error);
                 }
             }
+            Object::Snapshot(snapshot) => {
+                if let Some(message) = self.snapshot_error(snapshot) {
+                    Arc::make_mut(snapshot).status.error = Some(SnapshotError { message });
+                }
+            }
+            Object::SnapshotContent(content) => {
+                if let Some(message) = self.error(&content.key()) {
+                    Arc::make_mut(content).status.error = Some(SnapshotError { message });
+                }
+            }
             _ => {}
         }
         if object.metadata().annotation(LAST_APPLIED).is_some() {
@@ -80,7 +94,8 @@ impl Standalone {
 
     /// Lists what an operator should look at. Without `mounts`, no disk counts as missing.
     pub fn problems(&mut self, mounts: Option<&MountTable>) -> Vec<(Key, String)> {
-        let objects = [Kind::Claim, Kind::Volume].map(|kind| self.shared.catalog.all_stored(kind)).concat();
+        let kinds = [Kind::Claim, Kind::Volume, Kind::Snapshot, Kind::SnapshotContent];
+        let objects = kinds.map(|kind| self.shared.catalog.all_stored(kind)).concat();
         let is_missing = |point: &&Path| mounts.is_some_and(|mounts| !mounts.has(point));
         let problems = objects.iter().filter_map(|object| {
             let problem = match object {
@@ -93,6 +108,10 @@ impl Standalone {
                     let missing_disk = volume.disk().filter(is_missing).map(Volume::describe_missing_disk);
                     self.deletion_error(volume).or(failure.map(str::to_owned)).or(missing_disk)
                 }
+                Object::Snapshot(snapshot) => self.snapshot_error(snapshot),
+                Object::SnapshotContent(content) if self.shared.catalog.snapshot_of(content).is_none() => {
+                    self.error(&content.key())
+                }
                 _ => None,
             };
             Some((object.key(), problem?))
@@ -102,6 +121,17 @@ impl Standalone {
 
     fn error(&self, key: &Key) -> Option<String> {
         Some(self.shared.work.fault(key)?.error.clone())
+    }
+
+    fn snapshot_error(&self, snapshot: &Snapshot) -> Option<String> {
+        let catalog = &self.shared.catalog;
+        match catalog.content_of(snapshot) {
+            Some(content) => self.error(&content.key()),
+            None => content_for(catalog, snapshot)
+                .err()
+                .map(|Unmet(reason)| reason)
+                .or(self.error(&snapshot.key())),
+        }
     }
 
     fn deletion_error(&self, volume: &Volume) -> Option<String> {

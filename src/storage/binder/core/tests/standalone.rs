@@ -164,7 +164,7 @@ impl World {
                 self.storage.remove(volume.name());
                 Answer::Deleted(volume)
             }
-            DriverCall::Expand(..) | DriverCall::ExpandOnNode(..) => panic!("nothing has asked to grow"),
+            _ => panic!("nothing has asked to grow, or for a snapshot"),
         };
         if ending == "lost" { on_failure(Failure::unknown("lost")) } else { answer }
     }

@@ -1,5 +1,7 @@
 //! The rules that an object must keep on its own, regardless of other objects. Each error begins with its field.
 
+mod snapshots;
+
 use k8s_openapi::api::core::v1::{NodeSelectorTerm, PersistentVolumeSpec, Secret};
 use k8s_openapi::api::storage::v1::CSIDriverSpec;
 
@@ -42,6 +44,9 @@ pub fn check(object: &Object) -> Result<Vec<String>, Invalid> {
         Object::Secret(secret) => check_secret(secret).map(|()| Vec::new()),
         Object::Volume(volume) => check_volume(volume).map(|()| warn_of_volume(volume)),
         Object::Claim(claim) => check_claim(claim).map(|()| warn_if_tiny(REQUEST, claim.request())),
+        Object::SnapshotClass(class) => snapshots::check_class(class),
+        Object::SnapshotContent(content) => snapshots::check_content(content).map(|()| Vec::new()),
+        Object::Snapshot(snapshot) => snapshots::check_snapshot(snapshot).map(|()| Vec::new()),
     }
 }
 
@@ -82,16 +87,7 @@ fn check_secret(secret: &Secret) -> Checked {
 
 fn check_claim(claim: &Claim) -> Checked {
     let spec = claim.spec();
-    for (field, is_set) in
-        [("dataSource", spec.data_source.is_some()), ("dataSourceRef", spec.data_source_ref.is_some())]
-    {
-        if is_set {
-            return Err(Invalid(format!(
-                "spec.{field}: nodeplug cannot fill a volume from a snapshot or another claim; \
-                 remove the field to get an empty volume"
-            )));
-        }
-    }
+    snapshots::check_data_source(claim)?;
     check_reference("spec.storageClassName", Kind::Class, claim.class().unwrap_or_default())?;
     check_reference("spec.volumeName", Kind::Volume, text(&spec.volume_name))?;
     check_modes(&spec.access_modes)?;
