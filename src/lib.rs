@@ -81,6 +81,7 @@ mod storage;
 mod store;
 mod telemetry;
 mod views;
+mod volume_driver;
 mod workloads;
 
 #[doc(hidden)]

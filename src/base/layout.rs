@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use super::linux::selinux;
 
 pub const KUBELET_ROOT: &str = "/var/lib/kubelet";
+pub const USUAL_RUN_DIR: &str = "/run/nodeplug";
 /// The name of the host's socket in both `device-plugins/` and `pod-resources/`.
 pub const HOST_SOCKET: &str = "kubelet.sock";
 

@@ -38,6 +38,7 @@ use crate::rpc::Service;
 use crate::store::StagedBackup;
 use crate::telemetry::events::Event;
 use crate::telemetry::logging;
+use crate::volume_driver;
 use monitoring::{Monitoring, Port};
 use reload::{Parts, Reloader, Reread};
 
@@ -72,6 +73,8 @@ pub struct Config {
     pub dra: dra::Config,
     pub grants: grants::Config,
     pub hooks: hooks::Config,
+    pub volume_driver_socket: Option<PathBuf>,
+    pub volume_grace_period: Duration,
     pub control_group: Option<Gid>,
     pub metrics_address: Option<SocketAddr>,
     pub logging: logging::Settings,
@@ -114,6 +117,9 @@ pub fn serve(
     let request_pools = ["pod-resources", "control"].map(|name| Pool::new(name, Service::MAX_REQUESTS));
     let (control, api) = owners::start(config, api_port, inbox, &request_pools)?;
     let control = Arc::new(control);
+    // This comes before the control socket, by which `nodeplug wait` tells an engine that it may start.
+    let for_engines = config.volume_driver_socket.clone().zip(control.volume_driver.clone());
+    let mut for_engines = for_engines.map(|(path, driver)| volume_driver::Socket::open(path, driver));
     let [mut register, mut pod_resources, mut clients] = sockets::open_all(config, &control, request_pools)?;
     let events = control.journal.events();
     events.emit(Event::DaemonStarted { version: env!("CARGO_PKG_VERSION") });
@@ -144,6 +150,7 @@ pub fn serve(
                     socket.repair(&events);
                 }
                 monitoring.repair();
+                for_engines.iter_mut().for_each(volume_driver::Socket::repair);
                 api.iter().for_each(Listener::repair);
                 heap::return_free_memory();
             }
@@ -165,7 +172,11 @@ pub fn serve(
                 ToMain::Report(reply) => tell(&reply, FlagReport {
                     reload_failed: flags.error.is_some(),
                     needs_restart: !flags.needs_restart.is_empty(),
-                    problems: flags.problems().chain(monitoring.problem.clone()).chain(api_problem()).collect(),
+                    problems: flags.problems()
+                        .chain(monitoring.problem.clone())
+                        .chain(api_problem())
+                        .chain(for_engines.as_ref().and_then(volume_driver::Socket::problem))
+                        .collect(),
                 }),
             },
             // Hooks that are under way may still need the daemon.
@@ -185,6 +196,7 @@ pub fn serve(
         }
     }
     // Nothing is logged here, since that would block if nobody reads the log.
+    drop(for_engines);
     control.manager.stop();
     control.storage.binder.close();
     control.store.close();

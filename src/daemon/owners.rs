@@ -23,6 +23,7 @@ use crate::plugins::registration::{Options, PluginManager};
 use crate::store::Store;
 use crate::telemetry::events::Journal;
 use crate::telemetry::metrics::Recorder;
+use crate::volume_driver::{self, VolumeDriver};
 
 /// While the API server is away, events beyond this many are not published.
 const MAX_UNPUBLISHED_EVENTS: usize = 256;
@@ -115,7 +116,7 @@ pub fn start(
         storage: storage.clone(),
         retry_hints,
         store: store.clone(),
-        boot,
+        boot: boot.clone(),
         pool: grants_pool,
         storage_pool,
         events,
@@ -123,6 +124,21 @@ pub fn start(
         period,
     };
     let grants = Grants::start(&config.grants, stored.grants, blockers, peers)?;
+    let peers = volume_driver::Peers {
+        binder: storage.binder.clone(),
+        grants: grants.clone(),
+        store: store.clone(),
+        pool: new_pool("engines-pool"),
+        boot,
+        node_name: config.node.name.clone(),
+        grace_period: config.volume_grace_period,
+    };
+    // Even without its socket, it takes back what it has mounted earlier.
+    let is_needed = config.volume_driver_socket.is_some() || !stored.engine_volumes.is_empty();
+    let volume_driver = is_needed
+        .then(|| VolumeDriver::start(stored.engine_volumes, peers))
+        .transpose()
+        .context(NO_THREAD)?;
     manager.add_handler_on(devices_pool, DevicePlugin::TYPE, devices.admitter.clone());
     manager.add_handler_on(csi_pool, Csi::TYPE, csi.clone());
     manager.add_handler_on(dra_pool, Dra::TYPE, claims.admitter.clone());
@@ -137,7 +153,7 @@ pub fn start(
         hooks.probe(),
         store.probe(),
     ]);
-    probes.extend(grants.probes());
+    probes.extend(grants.probes().into_iter().chain(volume_driver.as_ref().map(VolumeDriver::probe)));
     probes.extend(manager.probes().into_iter().chain(cluster.as_ref().map(Cluster::probe)));
     let socket = control::socket_path(&config.run_dir);
     let started = Timestamp::now();
@@ -155,6 +171,8 @@ pub fn start(
         grants,
         hooks,
         storage,
+        volume_driver,
+        volume_driver_socket: config.volume_driver_socket.clone(),
         store,
         journal,
         recorder,

@@ -10,6 +10,7 @@ use crate::grants;
 use crate::hooks;
 use crate::kube;
 use crate::store::{Contents, Mirror, Table};
+use crate::volume_driver;
 use crate::workloads::jobs;
 
 pub struct Stored {
@@ -19,6 +20,7 @@ pub struct Stored {
     pub(super) cluster: kube::Stored,
     pub(super) api: kube::server::Stored,
     pub(super) claims: Vec<dra::Record>,
+    pub(super) engine_volumes: volume_driver::Stored,
 }
 
 impl Stored {
@@ -30,6 +32,7 @@ impl Stored {
             cluster: kube::Stored::read(&contents, grants.holds_claims_of_a_cluster())?,
             api: kube::server::Stored::read(&contents)?,
             claims: contents.records(Table::Claims, |record| serde_json::from_str(record))?,
+            engine_volumes: volume_driver::Stored::read(&contents)?,
             grants,
         })
     }

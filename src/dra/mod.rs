@@ -30,6 +30,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::threads::{Cancel, NoAnswer, Pool, Probe, alarm, ask, spawn_named, tell};
 use crate::kube::Cluster;
+use crate::plugins::NOT_RUNNING;
 use crate::plugins::dra::Dra;
 use crate::plugins::instances::{Admitter, Monitor, Settings};
 use crate::rpc::{Failure, await_answer};
@@ -54,7 +55,7 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(5);
 const LONGEST_BINDING: Duration = Duration::from_secs(600);
 
 pub fn no_driver(name: &str) -> String {
-    format!("the DRA driver {name} is not running; start it, and see `nodeplug get plugins`")
+    format!("the DRA driver {name} {NOT_RUNNING}, and see `nodeplug get plugins`")
 }
 
 pub const NO_CLUSTER: &str = "resource claims are kept in a Kubernetes API server, and the daemon has none; remove --api-address=off, or give it --kubeconfig";

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use anyhow::Result;
 
-use super::record::{Grant, Phase};
+use super::record::{Asker, Grant, Phase};
 use crate::kube::server::keep_prepared_claims;
 use crate::storage::binder;
 use crate::store::{Change, Contents, Table};
@@ -51,7 +51,10 @@ pub fn catch_up(store: &Contents, mirror: &Contents) -> Result<Vec<Change>> {
             || grant.holds().iter().any(|device| taken.contains(device))
             || grant.wants.volumes.claims().iter().any(|claim| claimed.contains(*claim));
         // The grant has been released since the backup, and its reservations in the cluster went with it.
-        let cannot_return = grant.phase != Phase::Held || grant.command.is_some() || grant.claims().is_some();
+        let cannot_return = grant.asker != Asker::User
+            || grant.phase != Phase::Held
+            || grant.command.is_some()
+            || grant.claims().is_some();
         if is_displaced || cannot_return {
             log::info!("the backup's grant {} has ended since, and is left out", grant.name);
         } else {
@@ -69,13 +72,13 @@ pub fn catch_up(store: &Contents, mirror: &Contents) -> Result<Vec<Change>> {
     }
 
     // What drivers have set up is as the mirror says, whatever it was at the time of the backup.
-    for table in [Table::Mounts, Table::Claims] {
+    for table in [Table::Mounts, Table::Claims, Table::EngineVolumes] {
         changes.push(Change::Write(
             table,
             store.rows(table)?.into_iter().map(|(name, _)| (name, None)).collect(),
         ));
     }
-    for table in [Table::Mounts, Table::Claims, Table::Hooks, Table::Cluster] {
+    for table in [Table::Mounts, Table::Claims, Table::EngineVolumes, Table::Hooks, Table::Cluster] {
         changes.push(Change::Write(
             table,
             mirror.rows(table)?.into_iter().map(|(name, row)| (name, Some(row))).collect(),
@@ -86,6 +89,10 @@ pub fn catch_up(store: &Contents, mirror: &Contents) -> Result<Vec<Change>> {
 }
 
 fn is_in_use(grant: &Grant) -> Result<bool> {
+    // The volume driver finds out by itself whether containers have its volumes.
+    if grant.asker == Asker::VolumeDriver {
+        return Ok(true);
+    }
     for process in grant.processes() {
         if Running::find_again(process)?.is_some() {
             return Ok(true);

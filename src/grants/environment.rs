@@ -32,7 +32,7 @@ impl Environment {
         environment
             .set
             .extend(grant.device_parts().map(|part| (ids_variable(&part.resource), part.ids().join(","))));
-        let volumes = grant.volumes().into_iter().flat_map(|part| part.paths_for_job());
+        let volumes = grant.volumes().into_iter().flat_map(|part| part.host_paths());
         environment.set.extend(volumes.map(|(claim, path)| (volume_variable(claim), path.clone())));
         if let Some(part) = grant.claims() {
             environment

@@ -31,29 +31,35 @@ use crate::dra::{self, Claims};
 use crate::hooks::blocking::Blockers;
 use crate::kube::Cluster;
 use crate::plugins::devices::{Devices, Update};
-use crate::rpc::protos::control::{AcquireRequest, ReleaseRequest, StartContainerRequest};
+use crate::rpc::protos::control::{AcquireRequest, ReleaseRequest, StartContainerRequest, VolumeRequest};
 use crate::rpc::{Caller, Peer, Status};
 use crate::storage::objects::Key;
 use crate::store::{Contents, Store, Table};
 use crate::telemetry::events::{Event, Events};
-use crate::views::GrantView;
+use crate::views::{GrantState, GrantView};
 use crate::workloads::cdi::SpecDir;
 use crate::workloads::device_files::DeviceFiles;
 use crate::workloads::jobs::{Mark, Running};
 use environment::Environment;
 use error::Refusal;
 use owner::{AcquireCall, Message, Owner, Reply, StartCall};
-use record::{Grant, User};
+use record::{Asker, Grant, User};
 use tasks::TaskContext;
-use wants::VolumeWants;
 
 pub use allocation::Allocation;
 pub use catch_up::catch_up;
 pub use parts::Storage;
-pub use syntax::{narrow, parse_count, parse_group, parse_id, parse_standing, parse_volume};
+pub use syntax::{
+    REQUEST_KEYS, narrow, parse_count, parse_group, parse_id, parse_request, parse_standing, parse_volume,
+};
 pub use wants::{Wants, check_grant_name};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
+/// An engine tries only once to start a container, so its requests wait this long for a plugin that is restarting.
+const PLUGIN_RESTART: Duration = Duration::from_secs(15);
+/// For this long after the daemon's start, they wait for plugins that have yet to start, as at a boot. Docker waits
+/// 2 minutes for a volume.
+const PLUGIN_START: Duration = Duration::from_secs(100);
 
 pub struct Config {
     pub cdi_dir: PathBuf,
@@ -102,12 +108,15 @@ pub struct Acquired {
     /// The environment and the mark are only for a job.
     pub environment: Environment,
     pub mark: Option<Mark>,
+    /// Where its volumes are on the host.
+    pub host_paths: Vec<String>,
 }
 
 /// For each resource, the grant that holds each device.
 pub type Holders = HashMap<String, BTreeMap<String, String>>;
 
 /// The handle of the grants' owner thread. Requests block until they are done.
+#[derive(Clone)]
 pub struct Grants {
     owner: Sender<Message>,
     context: Arc<TaskContext>,
@@ -115,6 +124,7 @@ pub struct Grants {
     claims: Claims,
     events: Events,
     daemon_user: User,
+    started: Instant,
 }
 
 /// What the grants' owner takes from the rest of the daemon.
@@ -168,7 +178,7 @@ impl Grants {
         let mut owner = Owner::new(context.clone(), peers, daemon_user.clone(), inbox.clone())?;
         owner.recover(stored, config)?;
         spawn_named("grants", move || owner.run(&messages)).context("cannot start the grants' thread")?;
-        Ok(Self { owner: inbox, context, cluster, claims, events, daemon_user })
+        Ok(Self { owner: inbox, context, cluster, claims, events, daemon_user, started: Instant::now() })
     }
 
     /// Takes the standing grants and the control group from `config`. The work that follows may still be under
@@ -193,10 +203,51 @@ impl Grants {
     }
 
     pub fn acquire(&self, caller: Caller, request: &AcquireRequest) -> Result<Box<Acquired>, Status> {
+        if request.container_id.is_empty() || !request.tied_to_caller {
+            return self.acquire_as(Asker::User, caller, request);
+        }
+        // Nobody may be there to read the refusal, as when an engine restarts the container.
+        self.acquire_as(Asker::Runtime, caller, request).inspect_err(|refusal| {
+            self.events.emit(Event::ContainerRefused {
+                name: clipped(&request.name),
+                container: clipped(&request.container_id),
+                error: clipped(refusal.message()),
+            });
+        })
+    }
+
+    /// Mounts a claim for the volume driver, and returns its path. It is safe to repeat.
+    pub fn mount_for_engine(&self, caller: Caller, name: &str, claim: &Key) -> Result<String, Status> {
+        // A grant needs a path for its CDI spec. An engine mounts the volume wherever its user says.
+        let volume = VolumeRequest { claim: claim.label(), path: "/volume".to_owned(), ..Default::default() };
+        let request = AcquireRequest { name: name.to_owned(), volumes: vec![volume], ..Default::default() };
+        Ok(self.acquire_as(Asker::VolumeDriver, caller, &request)?.host_paths.concat())
+    }
+
+    pub fn unmount_for_engine(&self, name: &str) -> Result<(), Status> {
+        let how = Release { uid: Some(self.daemon_user.uid), force: true, ..Release::default() };
+        Ok(self.request(|reply| Message::Release(name.to_owned(), how, reply)).map(drop)?)
+    }
+
+    /// Whether the grant is gone, or will be with no further request.
+    pub fn is_released(&self, name: &str) -> bool {
+        self.list(Some(name))
+            .is_ok_and(|grants| grants.iter().all(|grant| grant.state == GrantState::Releasing))
+    }
+
+    pub fn spec_file(&self, name: &str) -> PathBuf {
+        self.context.specs.file(name)
+    }
+
+    fn acquire_as(
+        &self,
+        asker: Asker,
+        caller: Caller,
+        request: &AcquireRequest,
+    ) -> Result<Box<Acquired>, Status> {
         check_grant_name(&request.name)?;
-        let volumes = VolumeWants::new(&request.volumes, request.fs_group)?;
-        let wants = Wants::new(&request.devices, volumes, &request.claims, &request.claim_templates)?;
-        if request.tied_to_caller {
+        let wants = Wants::of(request)?;
+        if request.tied_to_caller && asker == Asker::User {
             environment::check_variables(&wants)?;
         }
         if let Some(cluster) = &self.cluster {
@@ -205,11 +256,11 @@ impl Grants {
             }
         }
         let arrived = Instant::now();
-        let answer = self.ask_to_acquire(caller.clone(), request, wants.clone(), arrived);
+        let answer = self.ask_to_acquire(asker, caller.clone(), request, wants.clone(), arrived);
         // The user may have made a DeviceClass of that name a moment ago.
         if let Err(Refusal::NoSuchResource { name, .. }) = &answer {
             match self.claims.look_for_class(name) {
-                Ok(true) => return Ok(self.ask_to_acquire(caller, request, wants, arrived)?),
+                Ok(true) => return Ok(self.ask_to_acquire(asker, caller, request, wants, arrived)?),
                 Err(failure) if dra::is_class_name(name) => {
                     let error = format!("cannot look for the device class {name}: {failure}");
                     return Err(Refusal::Failed(error).into());
@@ -222,6 +273,7 @@ impl Grants {
 
     fn ask_to_acquire(
         &self,
+        asker: Asker,
         caller: Caller,
         request: &AcquireRequest,
         wants: Wants,
@@ -233,7 +285,24 @@ impl Grants {
         let name = request.name.clone();
         let user = if uid == self.daemon_user.uid { self.daemon_user.clone() } else { User::look_up(uid) };
         let wait = Duration::from_millis(request.wait_millis).min(LONGEST_WAIT);
-        let call = |reply| AcquireCall { name, wants, user, caller, command, wait, arrived, reply };
+        let wait_for_plugins = match asker {
+            Asker::User => Duration::ZERO,
+            Asker::Runtime | Asker::VolumeDriver => {
+                PLUGIN_START.saturating_sub(self.started.elapsed()).max(PLUGIN_RESTART)
+            }
+        };
+        let call = |reply| AcquireCall {
+            name,
+            wants,
+            user,
+            caller,
+            command,
+            asker,
+            wait,
+            wait_for_plugins,
+            arrived,
+            reply,
+        };
         self.request(|reply| Message::Acquire(Box::new(call(reply))))
     }
 

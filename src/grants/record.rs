@@ -19,6 +19,18 @@ pub enum Phase {
     Released,
 }
 
+/// Who has asked for a grant. That decides when it ends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Asker {
+    /// A command or the flag file.
+    #[default]
+    User,
+    /// A container's runtime, which is the grant's `command`. The grant ends when nothing runs with it any more.
+    Runtime,
+    /// The volume driver, which releases the grant itself. It also ends at a reboot.
+    VolumeDriver,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct User {
     pub uid: u32,
@@ -50,12 +62,15 @@ pub struct Grant {
     pub phase: Phase,
     pub user: User,
     pub standing: bool,
+    #[serde(default)]
+    pub asker: Asker,
     pub acquired: Timestamp,
     pub wants: Wants,
     pub parts: Vec<Part>,
     /// The boot in which its parts were prepared, and to which its processes belong.
     pub boot: String,
-    /// The command of a job. The grant is released once this process and the rest of its `job` are gone.
+    /// The command of a job, or a container's runtime. A job's grant is released once this process and the rest of
+    /// its `job` are gone.
     pub command: Option<Process>,
     #[serde(default)]
     pub job: Option<Job>,
@@ -80,6 +95,11 @@ pub struct PendingHooks {
 impl Grant {
     pub fn device_parts(&self) -> impl DoubleEndedIterator<Item = &DevicePart> {
         self.parts.iter().filter_map(Part::devices)
+    }
+
+    /// The command, if the grant is a job's.
+    pub fn job_command(&self) -> Option<Process> {
+        self.command.filter(|_| self.asker == Asker::User)
     }
 
     pub fn has_devices(&self) -> bool {

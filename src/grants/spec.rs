@@ -81,7 +81,7 @@ pub fn draft(grant: &Grant, catalog: &Arc<Catalog>) -> io::Result<Draft> {
     let lack =
         undefined_device.clone().or(lack).map(|lack| format!("containers cannot start with it yet: {lack}"));
     let catalog = needs_catalog(grant).then(|| catalog.clone());
-    let environment = grant.command.map(|_| Arc::new(Environment::of(grant, &edits, &mut warnings)));
+    let environment = grant.job_command().map(|_| Arc::new(Environment::of(grant, &edits, &mut warnings)));
     let spec = Spec { warnings, lack, catalog, loose_paths: loose_paths.into(), environment };
     Ok(Draft { edits, spec, undefined_device })
 }

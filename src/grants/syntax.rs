@@ -2,10 +2,11 @@
 
 use nix::unistd::Group;
 
+use super::LONGEST_WAIT;
 use super::wants::{MAX_DEVICES, NOTHING_TO_NARROW, VolumeWants, Wants, check_device_name, check_grant_name};
 use crate::base::error::Invalid;
 use crate::base::text::clipped;
-use crate::rpc::protos::control::{DeviceRequest, VolumeRequest};
+use crate::rpc::protos::control::{AcquireRequest, DeviceRequest, VolumeRequest};
 
 /// Reads `RESOURCE=N` or `CLASS=N`. A name alone means one device.
 pub fn parse_count(text: &str) -> Result<DeviceRequest, Invalid> {
@@ -66,35 +67,58 @@ pub fn parse_group(text: &str) -> Result<u32, Invalid> {
     }
 }
 
-/// Reads the name and wants of a standing grant: `NAME,KEY=VALUE...`, where each key is a flag of `acquire`.
+/// The keys of a request. Each is a flag of `acquire`, and the last is only for a container.
+pub const REQUEST_KEYS: [&str; 8] =
+    ["device", "where", "device-id", "claim", "claim-template", "volume", "fs-group", "wait"];
+/// The limit on the text of a container's request. It leaves room for the longest expressions.
+const MAX_REQUEST_BYTES: usize = 128 << 10;
+
+/// Reads the name and wants of a standing grant: `NAME,KEY=VALUE...`.
 pub fn parse_standing(text: &str) -> Result<(String, Wants), Invalid> {
     const FORM: &str = "write it like NAME,device=example.com/gpu=2,volume=data:/var/lib/db";
     let (name, items) = text.split_once(',').ok_or_else(|| Invalid(FORM.to_owned()))?;
     check_grant_name(name.trim())?;
-    let mut devices = Vec::new();
-    let mut volumes = Vec::new();
-    let mut claims = Vec::new();
-    let mut templates = Vec::new();
-    let mut group = None;
-    for item in split_items(items)?.into_iter().filter(|item| !item.trim().is_empty()) {
-        match item.split_once('=').map(|(key, value)| (key.trim(), value)) {
-            Some(("device", value)) => devices.push(parse_count(value)?),
-            Some(("device-id", value)) => devices.push(parse_id(value)?),
-            Some(("where", value)) => narrow(devices.last_mut(), value)?,
-            Some(("volume", value)) => volumes.push(parse_volume(value)?),
-            Some(("claim", value)) => claims.push(value.to_owned()),
-            Some(("claim-template", value)) => templates.push(value.to_owned()),
-            Some(("fs-group", value)) => group = Some(parse_group(value.trim())?),
+    let request = parse_items(items, &REQUEST_KEYS[..REQUEST_KEYS.len() - 1], FORM)?;
+    Ok((name.trim().to_owned(), Wants::of(&request)?))
+}
+
+/// Reads a container's annotation: `KEY=VALUE,...`. The request that it returns has no name.
+pub fn parse_request(text: &str) -> Result<AcquireRequest, Invalid> {
+    if text.len() > MAX_REQUEST_BYTES {
+        return Err(Invalid(format!("it is longer than {} KiB; shorten it", MAX_REQUEST_BYTES >> 10)));
+    }
+    let request = parse_items(text, &REQUEST_KEYS, "write it like device=example.com/gpu=1,wait=30s")?;
+    Wants::of(&request).map(|_| request)
+}
+
+fn parse_items(text: &str, keys: &[&str], form: &str) -> Result<AcquireRequest, Invalid> {
+    let mut request = AcquireRequest::new();
+    for item in split_items(text)?.into_iter().filter(|item| !item.trim().is_empty()) {
+        let pair = item.split_once('=').map(|(key, value)| (key.trim(), value));
+        match pair.filter(|(key, _)| keys.contains(key)) {
+            Some(("device", value)) => request.devices.push(parse_count(value)?),
+            Some(("device-id", value)) => request.devices.push(parse_id(value)?),
+            Some(("where", value)) => narrow(request.devices.last_mut(), value)?,
+            Some(("volume", value)) => request.volumes.push(parse_volume(value)?),
+            Some(("claim", value)) => request.claims.push(value.to_owned()),
+            Some(("claim-template", value)) => request.claim_templates.push(value.to_owned()),
+            Some(("fs-group", value)) => request.fs_group = Some(parse_group(value.trim())?),
+            Some(("wait", value)) => request.wait_millis = parse_wait(value.trim())?,
             _ => {
-                return Err(Invalid(format!(
-                    "{item:?} is none of device=, where=, device-id=, claim=, claim-template=, volume= and \
-                     fs-group=; {FORM}"
-                )));
+                return Err(Invalid(format!("{:?} is none of {}=; {form}", clipped(item), keys.join("=, "))));
             }
         }
     }
-    let wants = Wants::new(&devices, VolumeWants::new(&volumes, group)?, &claims, &templates)?;
-    Ok((name.trim().to_owned(), wants))
+    Ok(request)
+}
+
+/// Returns milliseconds.
+fn parse_wait(text: &str) -> Result<u64, Invalid> {
+    let wait = humantime::parse_duration(text).ok().filter(|wait| *wait <= LONGEST_WAIT);
+    let millis = wait.and_then(|wait| wait.as_millis().try_into().ok());
+    millis.ok_or_else(|| {
+        Invalid(format!("wait={} is not a time of up to 24h; write it like 30s", clipped(text)))
+    })
 }
 
 /// Splits at each comma, except for those inside the expression of a `where=`.
@@ -162,6 +186,7 @@ mod tests {
             ("g,", Err("no device")),
             ("g/h,device=a/b", Err("grant name")),
             ("g,a/b=1", Err("none of")),
+            ("g,device=a/b,wait=1s", Err("none of")),
             (
                 "g,volume = data : /a//b/ : ro ,volume=ns/logs:/c:rw,fs-group=5000",
                 Ok("data:/a/b:ro, ns/logs:/c, fs-group 5000"),
@@ -220,6 +245,29 @@ mod tests {
                 (Ok((name, wants)), Ok(want)) => assert_eq!((&*name, &*wants.to_string()), ("g", want)),
                 (Err(error), Err(want)) => assert!(error.0.contains(want), "{text}: {error}"),
                 (got, _) => panic!("{text}: {got:?}"),
+            }
+        }
+    }
+
+    #[test]
+    fn the_requests_of_containers() {
+        let cases = [
+            ("device=a/b=1", Ok(0)),
+            ("\r\n device = a/b ,\r\n wait = 1m 30s\r\n", Ok(90_000)),
+            ("", Err("no device")),
+            ("wait=1s", Err("no device")),
+            ("a/b=1", Err("device=example.com/gpu=1,wait=30s")),
+            ("device=a/b,wait=30", Err("write it like 30s")),
+            ("device=a/b,wait=2days", Err("up to 24h")),
+            (&"device=a/b,".repeat(20_000), Err("longer than 128 KiB")),
+        ];
+        for (text, want) in cases {
+            match (parse_request(text), want) {
+                (Ok(request), Ok(want)) => {
+                    assert_eq!((request.devices.len(), request.wait_millis), (1, want))
+                }
+                (Err(error), Err(want)) => assert!(error.0.contains(want), "{text:.99}: {error}"),
+                (got, _) => panic!("{text:.99}: {got:?}"),
             }
         }
     }

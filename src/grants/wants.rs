@@ -9,7 +9,7 @@ use crate::base::error::Invalid;
 use crate::base::text::{check_name, clipped, listed};
 use crate::dra::{ClaimKey, ClassRequest, is_class_name};
 use crate::plugins::devices::check_resource_name;
-use crate::rpc::protos::control::{DeviceRequest, VolumeRequest};
+use crate::rpc::protos::control::{AcquireRequest, DeviceRequest, VolumeRequest};
 use crate::storage::objects::{Key, Kind};
 
 /// Some plugins offer a device for each MiB of a GPU's memory.
@@ -139,6 +139,11 @@ pub struct Wants {
 }
 
 impl Wants {
+    pub fn of(request: &AcquireRequest) -> Result<Self, Invalid> {
+        let volumes = VolumeWants::new(&request.volumes, request.fs_group)?;
+        Self::new(&request.devices, volumes, &request.claims, &request.claim_templates)
+    }
+
     pub fn new(
         requests: &[DeviceRequest],
         volumes: VolumeWants,

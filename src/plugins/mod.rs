@@ -8,3 +8,10 @@ pub mod devices;
 pub mod dra;
 pub mod instances;
 pub mod registration;
+
+/// Every error about a CSI or DRA driver that is away has these words.
+pub const NOT_RUNNING: &str = "is not running; start it";
+
+pub fn names_absent_driver(error: &str) -> bool {
+    error.contains(NOT_RUNNING)
+}

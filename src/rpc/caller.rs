@@ -20,7 +20,10 @@ pub struct Caller {
 
 impl Caller {
     pub(super) fn of(call: &RpcContext) -> io::Result<Self> {
-        let stream = UnixStream::from(connection_of(call)?.try_clone_to_owned()?);
+        Self::of_stream(connection_of(call)?.try_clone_to_owned()?.into())
+    }
+
+    pub fn of_stream(stream: UnixStream) -> io::Result<Self> {
         Ok(Self { peer: Peer::of(&stream)?, stream: Arc::new(stream) })
     }
 

@@ -28,7 +28,7 @@ pub use failure::{Failure, Outcome, await_answer};
 pub use grpcio::RpcStatusCode as Code;
 pub use health::check_health;
 pub use server::{Feed, Server, Service, Status};
-pub use socket::{ConnectError, FileId, Peer, SocketFile, sockets_in};
+pub use socket::{ConnectError, FileId, Peer, SocketFile, listen, sockets_in};
 
 #[allow(missing_docs, clippy::all, reason = "generated")]
 pub mod protos {

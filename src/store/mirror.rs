@@ -15,8 +15,16 @@ use super::tables::{self, Change, Contents, Table};
 use crate::base::layout::create_open_dir;
 
 const FILE_NAME: &str = "in-use.db";
-const TABLES: [Table; 7] =
-    [Table::Grants, Table::Mounts, Table::Claims, Table::Hooks, Table::Cluster, Table::Objects, Table::Api];
+const TABLES: [Table; 8] = [
+    Table::EngineVolumes,
+    Table::Grants,
+    Table::Mounts,
+    Table::Claims,
+    Table::Hooks,
+    Table::Cluster,
+    Table::Objects,
+    Table::Api,
+];
 /// The write-ahead log keeps a commit atomic even if the daemon is killed during it. The small sizes save memory.
 const SETTINGS: &str = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;
     PRAGMA wal_autocheckpoint = 64; PRAGMA cache_size = 16";

@@ -49,6 +49,11 @@ pub const MIGRATIONS: &[&str] = &[
     "
     CREATE TABLE api (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
 ",
+    // What the volume driver has mounted. From this version on, the objects include snapshots, and a grant may be a
+    // container's or the volume driver's.
+    "
+    CREATE TABLE engine_volumes (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
+",
 ];
 
 pub const KEEP_LOG: DbConfig = DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;

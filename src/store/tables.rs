@@ -13,6 +13,7 @@ pub enum Table {
     Claims,
     Cluster,
     Api,
+    EngineVolumes,
 }
 
 impl Table {
@@ -25,6 +26,7 @@ impl Table {
             Self::Claims => "claims",
             Self::Cluster => "cluster",
             Self::Api => "api",
+            Self::EngineVolumes => "engine_volumes",
         }
     }
 }

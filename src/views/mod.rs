@@ -271,8 +271,26 @@ pub struct StatusView {
     pub cluster: Option<ClusterView>,
     /// Unset with `--kubeconfig`, or with `--api-address=off`.
     pub api: Option<ApiView>,
+    /// The container engines that are installed.
+    #[serde(default)]
+    pub engines: Vec<EngineView>,
     /// One line for each thing that an operator should look at.
     pub attention: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct EngineView {
+    pub name: String,
+    /// What its configuration lacks for the runtime and the volume driver.
+    pub missing: Vec<MissingLine>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MissingLine {
+    pub file: String,
+    /// The part of the file that the line belongs in.
+    pub section: Option<String>,
+    pub line: String,
 }
 
 impl StatusView {

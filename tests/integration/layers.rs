@@ -70,6 +70,7 @@ fn a_core_has_no_io_clock_channel_or_grpc_type() {
         "kube/server/core",
         "storage/binder/core",
         "plugins/registration/core",
+        "volume_driver/core.rs",
     ] {
         for file in WalkDir::new(src.join(core)).into_iter().map(|entry| entry.unwrap().into_path()) {
             if file.is_dir() || file.strip_prefix(&src).unwrap().to_str().unwrap().contains("tests") {

@@ -3,40 +3,42 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
+use walkdir::WalkDir;
 
 use crate::support::*;
 
-/// `packaging/dev test-system` puts `root.tar` and two revisions of each package here.
+/// `packaging/dev test-system` puts the root file systems and two revisions of each package here.
 pub const INPUTS: &str = env!("CARGO_TARGET_TMPDIR");
 pub const FLAGS: &str = "/etc/nodeplug/nodeplug.flags";
 /// systemd-nspawn leaves a reboot to its caller.
 const REBOOTED: i32 = 133;
 
-/// Containers that stay in their caller's cgroup would share one.
-static TURN: Mutex<()> = Mutex::new(());
+/// The hierarchies in which systemd-nspawn makes cgroups, for a machine with cgroup v2 alone and for a hybrid one.
+const HIERARCHIES: [&str; 3] = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified", "/sys/fs/cgroup/systemd"];
 
 pub struct Guest {
     /// systemd-nspawn, and the guest's systemd.
     booted: Option<(Process, Pid)>,
-    runs_podman: bool,
+    runs_containers: bool,
     dir: TempDir,
-    _turn: MutexGuard<'static, ()>,
 }
 
 impl Guest {
     pub fn unbooted() -> Self {
-        let (_turn, dir) =
-            (TURN.lock().unwrap_or_else(PoisonError::into_inner), tempfile::tempdir().unwrap());
-        let unpack = r#"mkdir root && tar -xpf "$0/root.tar" -C root && cp -r "$0/packages" root/srv"#;
-        Run::of(Command::new("sh").args(["-c", unpack, INPUTS]).current_dir(&dir)).succeeds();
-        let guest = Self { booted: None, runs_podman: false, dir, _turn };
+        let guest = Self::unpack("root.tar");
         // Only its promtool is wanted.
         guest.run("systemctl disable prometheus");
         guest
+    }
+
+    fn unpack(archive: &str) -> Self {
+        let dir = tempfile::Builder::new().prefix("nodeplug-guest-").tempdir().unwrap();
+        let unpack = r#"mkdir root && tar -xpf "$0/$1" -C root && cp -r "$0/packages" root/srv"#;
+        Run::of(Command::new("sh").args(["-c", unpack, INPUTS, archive]).current_dir(&dir)).succeeds();
+        Self { booted: None, runs_containers: false, dir }
     }
 
     pub fn booted() -> Self {
@@ -47,18 +49,50 @@ impl Guest {
 
     pub fn for_podman() -> Self {
         let mut guest = Self::unbooted();
-        guest.runs_podman = true;
+        guest.runs_containers = true;
         guest.boot();
         guest
     }
 
+    /// It is a Debian 13, whose Docker and podman-compose can pass annotations on. Docker is not started.
+    pub fn for_engines() -> Self {
+        let mut guest = Self::unpack("engines.tar");
+        guest.run("systemctl disable docker.service docker.socket containerd.service");
+        guest.runs_containers = true;
+        guest.boot();
+        guest
+    }
+
+    fn name(&self) -> &str {
+        self.dir.path().file_name().unwrap().to_str().unwrap()
+    }
+
+    /// Each guest has cgroups of its own, so that several can run at once.
+    fn cgroups(&self) -> Vec<PathBuf> {
+        let mounted =
+            HIERARCHIES.map(Path::new).into_iter().filter(|root| root.join("cgroup.procs").exists());
+        mounted.map(|root| root.join(self.name())).collect()
+    }
+
+    /// A cgroup that has been used cannot take a process again while it has controllers for its children.
+    fn remove_cgroups(&self) {
+        let below = self.cgroups().into_iter().flat_map(|cgroup| WalkDir::new(cgroup).contents_first(true));
+        for cgroup in below.flatten().filter(|entry| entry.file_type().is_dir()) {
+            let _ = fs::remove_dir(cgroup.path());
+        }
+    }
+
     fn nspawn(&self) -> Command {
-        let mut nspawn = Command::new("systemd-nspawn");
+        self.remove_cgroups();
+        let enter = r#"while [ "$1" != -- ]; do mkdir -p "$1" && echo $$ >"$1/cgroup.procs" || exit; shift; done; shift; exec "$@""#;
+        let mut nspawn = Command::new("sh");
+        nspawn.args(["-c", enter, "sh"]).args(self.cgroups());
+        nspawn.args(["--", "systemd-nspawn", "--hostname=guest", "--machine", self.name()]);
         nspawn.args(["--quiet", "--register=no", "--keep-unit", "--private-network", "--console=pipe"]);
         // The daemon confines jobs with this call, which a container lacks by default.
         nspawn.arg("--system-call-filter=bpf");
-        if self.runs_podman {
-            // Podman makes cgroups, keyrings and networks. With cgroup v2 alone, the guest has a tree of its own.
+        if self.runs_containers {
+            // An engine makes cgroups, keyrings and networks. With cgroup v2 alone, the guest has a tree of its own.
             nspawn.args(["--capability=all", "--system-call-filter=@keyring"]);
             nspawn
                 .env("SYSTEMD_NSPAWN_UNIFIED_HIERARCHY", "1")
@@ -166,5 +200,8 @@ impl Drop for Guest {
             eprintln!("--- the guest's journal:\n{}", self.attempt("journalctl -n 80").stdout);
         }
         self.cut_power();
+        self.remove_cgroups();
+        // systemd-nspawn leaves this behind where /run is on a disk.
+        let _ = fs::remove_dir(Path::new("/run/systemd/nspawn/propagate").join(self.name()));
     }
 }

@@ -6,6 +6,7 @@ mod cluster;
 mod deb;
 mod disks;
 mod driver_errors;
+mod engines;
 mod faults;
 mod full_disk;
 mod guest;

@@ -20,12 +20,12 @@ use std::sync::LazyLock;
 use clap::builder::PossibleValue;
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 
-use crate::base::layout::KUBELET_ROOT;
+use crate::base::layout::{KUBELET_ROOT, USUAL_RUN_DIR};
 use crate::telemetry::logging;
 use values::{absolute_path, boolean, log_level};
 
 pub use check::{Check, ReportFormat};
-pub use grants::{Acquire, OciHook, Release, Request, Run, Wait};
+pub use grants::{Acquire, OciHook, OciRuntime, Release, Request, Run, Wait};
 pub use hooks::Hook;
 pub use install::{Install, Logs, ManifestFlags, Pod, Uninstall};
 pub use serve::Serve;
@@ -114,6 +114,9 @@ pub enum Command {
     /// Tell the daemon that a container starts; container runtimes run this
     #[command(hide = true)]
     OciHook(OciHook),
+    /// Give a container the grant that it asks for, and become its runtime; nodeplug-runtime runs this
+    #[command(hide = true)]
+    OciRuntime(OciRuntime),
     /// Run a pod or a container of an install; its units run this
     #[command(hide = true)]
     Pod(Pod),
@@ -173,7 +176,7 @@ pub struct RootDir {
 #[derive(Args)]
 pub struct RunDir {
     /// The directory of the daemon's control socket
-    #[arg(long, value_name = DIR, default_value = "/run/nodeplug", value_parser = absolute_path())]
+    #[arg(long, value_name = DIR, default_value = USUAL_RUN_DIR, value_parser = absolute_path())]
     #[arg(env = RUN_DIR_VARIABLE, hide_env_values = true)]
     pub run_dir: PathBuf,
 }

@@ -11,7 +11,7 @@ use super::cluster::Cluster;
 use super::node::NodeFlags;
 use super::values::{
     absolute_path, boolean, controller_endpoint, default_fs_type, duration, duration_or_zero, group,
-    listen_address,
+    listen_address, socket_or_off,
 };
 use super::webhooks::Webhooks;
 use super::{DIR, Logging, RootDir, RunDir, StateDir, Tracing, VendorCdiDirs, groups, hooks};
@@ -23,8 +23,9 @@ use crate::plugins::csi::ControllerEndpoints;
 use crate::plugins::instances::Settings;
 use crate::plugins::registration::Options;
 
-/// An alias, because clap takes a field of the type `Option` for a flag without a default.
+/// These are aliases, because clap takes a field of the type `Option` for a flag without a default.
 pub type AddressOrOff = Option<SocketAddr>;
+type SocketOrOff = Option<PathBuf>;
 
 #[derive(Args)]
 #[command(mut_args = groups::with_heading)]
@@ -49,6 +50,9 @@ pub struct Serve {
     /// Keep a standing grant, as in web,device=example.com/gpu=2,volume=data:/var/lib/db; repeat it for more
     #[arg(long, value_name = "NAME,WANT...", value_parser = parse_standing)]
     grant: Vec<(String, Wants)>,
+    /// Where to serve the volume driver for Docker and Podman, such as /run/docker/plugins/nodeplug.sock
+    #[arg(long, value_name = "SOCKET", default_value = "off", value_parser = socket_or_off)]
+    volume_driver_socket: SocketOrOff,
     #[command(flatten)]
     node: NodeFlags,
     /// The socket of a CSI driver's controller, if that is another process than its node plugin; repeat it for more
@@ -106,6 +110,9 @@ pub struct Serve {
     /// How long a resource is kept, with its devices unhealthy, after its last plugin has gone
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration)]
     device_grace_period: Duration,
+    /// How long a volume stays mounted for an engine that may have forgotten it, if no container has it
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
+    volume_grace_period: Duration,
     /// The most threads in each pool that calls plugins or runs hooks
     #[arg(long, value_name = "N", default_value = "256", value_parser = value_parser!(u32).range(1..=4096))]
     max_pool_threads: u32,
@@ -179,6 +186,8 @@ impl Serve {
                 &self.cluster.server,
                 webhooks,
             ),
+            volume_driver_socket: self.volume_driver_socket.clone(),
+            volume_grace_period: self.volume_grace_period,
             control_group: self.control_group,
             metrics_address: self.metrics_address,
             logging: self.logging.settings(),

@@ -23,6 +23,14 @@ pub fn absolute_path() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().try_map(std::path::absolute)
 }
 
+pub fn socket_or_off(text: &str) -> Result<Option<PathBuf>, Invalid> {
+    match text {
+        "off" => Ok(None),
+        _ if text.starts_with('/') && !text.ends_with('/') => Ok(Some(text.into())),
+        _ => Err(Invalid("write the absolute path of a socket, or off".into())),
+    }
+}
+
 pub fn duration_or_zero(text: &str) -> Result<Duration, Invalid> {
     let duration = humantime::parse_duration(text)
         .map_err(|cause| Invalid(format!("{cause}; write it like 500ms, 10s or 2m")))?;

@@ -16,7 +16,8 @@ use crate::base::text::printable;
 use crate::base::timestamp::brief;
 use crate::storage::objects::{Key, Kind};
 use crate::views::{
-    ClusterView, GrantState, GrantView, PluginView, ResourceView, StatusView, UnservedView, VolumeView,
+    ClusterView, EngineView, GrantState, GrantView, MissingLine, PluginView, ResourceView, StatusView,
+    UnservedView, VolumeView,
 };
 
 pub use devices::devices;
@@ -41,6 +42,14 @@ pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
         });
         [row("API:", format!("{}, with the node {}", api.server, api.node))].into_iter().chain(unserved)
     });
+    let engines = status.engines.iter().flat_map(|EngineView { name, missing }| {
+        let lines = missing.iter().map(|MissingLine { file, section, line }| {
+            let under = section.as_ref().map(|section| format!(", under {section}")).unwrap_or_default();
+            format!("add to {file}{under}: {line}")
+        });
+        let set_up = missing.is_empty().then(|| "set up".to_owned());
+        lines.chain(set_up).map(move |text| row(&format!("{name}:"), text))
+    });
     table(
         out,
         [
@@ -55,7 +64,8 @@ pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
         .into_iter()
         .chain(status.jobs_limitation.clone().map(|limitation| row("Jobs:", limitation)))
         .chain(cluster)
-        .chain(api),
+        .chain(api)
+        .chain(engines),
     )?;
     if status.attention.is_empty() {
         return writeln!(out, "\nNothing needs attention.");

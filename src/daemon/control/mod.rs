@@ -2,6 +2,7 @@
 
 mod api_objects;
 pub mod client;
+mod engines;
 mod gauges;
 mod health;
 mod installs;
@@ -40,6 +41,7 @@ use crate::store::Store;
 use crate::telemetry::events::Journal;
 use crate::telemetry::metrics::Recorder;
 use crate::views::ResourceView;
+use crate::volume_driver::VolumeDriver;
 use crate::workloads::jobs::{self, Cgroup};
 use api_objects::api_kind_named;
 use turns::Turns;
@@ -80,6 +82,8 @@ pub struct Control {
     pub grants: Grants,
     pub hooks: Hooks,
     pub storage: Storage,
+    pub volume_driver: Option<VolumeDriver>,
+    pub volume_driver_socket: Option<PathBuf>,
     pub store: Store,
     pub journal: Journal,
     pub recorder: Recorder,
@@ -141,6 +145,7 @@ impl Control {
                         env: acquired.environment.set,
                         unset: acquired.environment.unset,
                         mark: acquired.mark.map(|mark| mark.0),
+                        spec_file: control.grants.spec_file(&request.name).display().to_string(),
                         ..Default::default()
                     })
                 }

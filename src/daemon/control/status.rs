@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use super::{Control, installs};
+use super::{Control, engines, installs, socket_path};
 use crate::base::files::full_disk;
+use crate::base::layout::USUAL_RUN_DIR;
 use crate::base::linux::mount_table::MountTable;
 use crate::base::threads::NoAnswer;
 use crate::dra::no_driver;
@@ -16,6 +17,7 @@ use crate::plugins::instances::Protocol;
 use crate::storage::objects::Kind;
 use crate::telemetry::metrics::SlowCall;
 use crate::views::{ClusterView, GrantState, GrantView, PluginState, PluginView, ResourceView, StatusView};
+use crate::volume_driver::VolumeDriver;
 use crate::workloads::jobs;
 
 impl Control {
@@ -37,6 +39,11 @@ impl Control {
         attention.extend(disks_of_volumes(&grants).iter().filter_map(|disk| full_disk(disk)));
         attention.extend(self.recorder.slow_calls()?.iter().map(|call| describe_slow_call(call, &plugins)));
         attention.extend(self.storage.volumes.problems()?);
+        attention.extend(self.volume_driver.iter().flat_map(VolumeDriver::problems));
+        // Engines run the runtime with no flags, so no other daemon is theirs.
+        let serves_engines = self.socket == socket_path(USUAL_RUN_DIR.as_ref());
+        let engines =
+            if serves_engines { engines::views(self.volume_driver_socket.as_deref()) } else { Vec::new() };
         let jobs_limitation = jobs::limitation();
         let has_job = grants.iter().any(|grant| grant.pid.is_some() || !grant.lingering.is_empty());
         attention.extend(
@@ -79,6 +86,7 @@ impl Control {
             jobs_limitation,
             cluster,
             api,
+            engines,
             attention,
         })
     }

@@ -13,7 +13,8 @@ use crate::dra::{Recipe, Turn};
 use crate::grants::Acquired;
 use crate::grants::error::{AlreadyHeld, Refusal, StepError};
 use crate::grants::parts::{ClaimPart, Part, VolumePart};
-use crate::grants::record::{Grant, Phase};
+use crate::grants::record::{Asker, Grant, Phase};
+use crate::plugins::names_absent_driver;
 use crate::telemetry::events::Event;
 
 impl Core {
@@ -28,6 +29,7 @@ impl Core {
             phase: Phase::Acquiring,
             user: request.user.clone(),
             standing: request.is_standing(),
+            asker: request.asker(),
             acquired: self.now.timestamp(),
             wants: request.wants.clone(),
             parts,
@@ -81,7 +83,8 @@ impl Core {
         }
         if wants.has_volumes() {
             let in_cluster = self.settings.in_cluster;
-            let part = VolumePart::new(name, user.uid, request.is_standing(), &wants.volumes, in_cluster);
+            let is_unattended = request.is_standing() || request.asker() == Asker::VolumeDriver;
+            let part = VolumePart::new(name, user.uid, is_unattended, &wants.volumes, in_cluster);
             parts.push(Part::Volumes(part));
         }
         recipes.extend(wants.templates.iter().cloned().map(Recipe::Template));
@@ -176,6 +179,9 @@ impl Core {
             let error = format!("it is being undone, after this: {error}");
             entry.fault = Some(Fault { error, failures: 0, retry_at: now });
         }
+        if matches!(error, StepError::Passing(reason) if names_absent_driver(reason)) {
+            request.wait_for_plugin();
+        }
         let may_pass = matches!(error, StepError::Passing(_) | StepError::TooFewDevices(_));
         match std::mem::replace(&mut request.leavers, Leavers::Done) {
             Leavers::Noted(names) if may_pass && !names.is_empty() => {
@@ -205,7 +211,8 @@ fn refusal_after(error: &StepError, client: &Client) -> Refusal {
         StepError::TooFewDevices(reason) if client.wait.is_zero() => {
             // The allocator's advice comes last, and says whether waiting can help.
             let advises_waiting = reason.rsplit("; ").next().is_some_and(|advice| advice.contains("wait"));
-            Refusal::NoRoom(format!("{reason}{}", if advises_waiting { " (add --wait)" } else { "" }))
+            let how = if client.asker == Asker::Runtime { " (add wait=TIME)" } else { " (add --wait)" };
+            Refusal::NoRoom(format!("{reason}{}", if advises_waiting { how } else { "" }))
         }
         StepError::TooFewDevices(reason) => Refusal::NoRoom(format!("gave up waiting: {reason}")),
         _ => Refusal::Failed(error.to_string()),

@@ -14,7 +14,7 @@ use super::table::Table;
 use crate::base::threads::earliest;
 use crate::grants::Acquired;
 use crate::grants::error::Refusal;
-use crate::grants::record::{Phase, User};
+use crate::grants::record::{Asker, Phase, User};
 use crate::grants::wants::Wants;
 use crate::views::GrantState;
 use crate::workloads::jobs::Process;
@@ -88,7 +88,7 @@ impl Core {
     }
 }
 
-/// Decides about one request, and changes nothing but that request's obstacle.
+/// Decides about one request, and changes nothing but that request.
 struct Judge<'a> {
     grants: &'a Table,
     supply: &'a Supply,
@@ -123,6 +123,11 @@ impl Judge<'_> {
                 None => return Verdict::Admit,
             },
         };
+        if let Obstacle::Shortage(Shortage { cause: Cause::NoPlugin, resource }) = &request.obstacle
+            && self.supply.stocks().contains_key(resource)
+        {
+            request.wait_for_plugin();
+        }
         match &request.client {
             Some(client) => self.let_wait(request, client),
             None => Verdict::Wait(None),
@@ -255,7 +260,11 @@ impl Judge<'_> {
             _ if !client.wait.is_zero() => format!("gave up waiting: {reason}"),
             Obstacle::Shortage(Shortage { cause: Cause::TooFew { needed, .. }, resource }) => {
                 let could_be_met = *needed <= self.supply.stocks()[resource].healthy();
-                let other_ways = if could_be_met { ", release a grant, or add --wait" } else { "" };
+                let other_ways = match client.asker {
+                    _ if !could_be_met => "",
+                    Asker::Runtime => ", stop what holds one, or add wait=TIME to the annotation",
+                    _ => ", release a grant, or add --wait",
+                };
                 format!("{reason}; ask for fewer{other_ways}")
             }
             _ => reason,

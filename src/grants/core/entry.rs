@@ -7,7 +7,7 @@ use super::messages::{ClientId, Order, Release, Survivors, WatchId, Watched};
 use super::queue::Request;
 use crate::base::queues::Fault;
 use crate::base::text::listed;
-use crate::grants::record::{Container, Grant, Phase};
+use crate::grants::record::{Asker, Container, Grant, Phase};
 use crate::grants::spec::Spec;
 use crate::views::{GrantState, HeldDevice};
 use crate::workloads::jobs::Process;
@@ -176,12 +176,15 @@ impl Entry {
     }
 
     pub fn state(&self) -> GrantState {
-        let is_job_over = self.grant.command != self.running_command() && self.job.is_none();
+        let is_over = match self.grant.asker {
+            Asker::Runtime => !self.is_in_use(),
+            _ => self.grant.command != self.running_command() && self.job.is_none(),
+        };
         match (self.grant.phase, self.purpose()) {
             (Phase::Acquiring, Some(Purpose::Acquire(..))) => GrantState::Preparing,
             (Phase::Acquiring | Phase::Released, _) => GrantState::Releasing,
             (Phase::Held, Some(Purpose::Release(..))) => GrantState::Releasing,
-            (Phase::Held, _) if self.is_undeclared || is_job_over => GrantState::Releasing,
+            (Phase::Held, _) if self.is_undeclared || is_over => GrantState::Releasing,
             (Phase::Held, _) if self.spec.is_some() && !self.has_lost_a_part => GrantState::Ready,
             (Phase::Held, _) => GrantState::Preparing,
         }

@@ -7,7 +7,7 @@ use super::queue::Request;
 use super::upkeep::TaskEnd;
 use crate::base::linux::users::is_admin;
 use crate::grants::error::Refusal;
-use crate::grants::record::{Container, Phase, User};
+use crate::grants::record::{Asker, Container, Phase, User};
 use crate::views::GrantState;
 
 const MAX_CONTAINERS: usize = 1024;
@@ -169,6 +169,13 @@ impl Core {
             return Err(Refusal::Denied(format!(
                 "the container {:.12} is not known to be yours, so only root may end it; leave out --force",
                 container.id
+            )));
+        }
+        let is_engines =
+            |entry: &Entry| entry.grant.asker == Asker::VolumeDriver && entry.grant.phase == Phase::Held;
+        if entry.is_some_and(is_engines) && !how.force {
+            return Err(Refusal::Failed(format!(
+                "{name} is a volume that Docker or Podman has mounted; stop its containers, or add --force"
             )));
         }
         if is_standing {

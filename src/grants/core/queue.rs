@@ -10,7 +10,7 @@ use super::messages::{ClientId, Watched};
 use super::promises::Shortage;
 use crate::base::queues::Fault;
 use crate::base::timestamp::Timestamp;
-use crate::grants::record::User;
+use crate::grants::record::{Asker, User};
 use crate::grants::wants::Wants;
 use crate::workloads::jobs::Process;
 
@@ -22,9 +22,12 @@ const FIRST_PLACE_OF_A_CLIENT: u64 = 1 << 62;
 
 pub struct Client {
     pub id: ClientId,
-    /// It is set for a job. While an attempt is under way, the grant has it instead.
+    /// It is set for a job and for a container's runtime. While an attempt is under way, the grant has it instead.
     pub command: Option<Watched>,
+    pub asker: Asker,
     pub wait: Duration,
+    /// How long it waits at least, if a plugin that it needs is away.
+    pub wait_for_plugins: Duration,
     pub arrived: Instant,
 }
 
@@ -92,6 +95,17 @@ impl Request {
 
     pub fn is_standing(&self) -> bool {
         self.client.is_none()
+    }
+
+    pub(super) fn asker(&self) -> Asker {
+        self.client.as_ref().map_or(Asker::User, |client| client.asker)
+    }
+
+    /// Notes that a plugin that it needs is away.
+    pub(super) fn wait_for_plugin(&mut self) {
+        if let Some(client) = &mut self.client {
+            client.wait = client.wait.max(client.wait_for_plugins);
+        }
     }
 
     pub(super) fn command(&self) -> Option<Process> {

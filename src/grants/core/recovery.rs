@@ -4,7 +4,7 @@ use super::Core;
 use super::entry::{Entry, LiveJob, Upkeep};
 use super::messages::{Subject, Watched};
 use crate::base::error::Invalid;
-use crate::grants::record::{Grant, Phase};
+use crate::grants::record::{Asker, Grant, Phase};
 use crate::grants::spec::Spec;
 use crate::grants::wants::Wants;
 
@@ -35,6 +35,12 @@ impl Core {
         let is_declared = self.standing.declares(&grant);
         if grant.standing && !is_declared && grant.phase == Phase::Held {
             // This needs no commit: while the flags stay as they are, each start comes to the same decision.
+            grant.phase = Phase::Released;
+        }
+        if grant.asker == Asker::VolumeDriver
+            && grant.boot != self.settings.boot
+            && grant.phase == Phase::Held
+        {
             grant.phase = Phase::Released;
         }
         let is_adopted = is_declared && !grant.standing;

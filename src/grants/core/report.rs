@@ -39,9 +39,11 @@ impl Report<'_> {
 
     pub fn acquired(&self, entry: &Entry) -> Box<Acquired> {
         let environment = entry.spec.as_ref().and_then(|spec| spec.environment.as_deref());
+        let paths = entry.grant.volumes().into_iter().flat_map(|part| part.host_paths());
         Box::new(Acquired {
             grant: self.view(entry),
             environment: environment.cloned().unwrap_or_default(),
+            host_paths: paths.map(|(_, path)| path.clone()).collect(),
             mark: entry.grant.job.as_ref().and_then(Job::mark),
         })
     }

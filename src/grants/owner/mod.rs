@@ -17,7 +17,7 @@ use super::core::{
 };
 use super::error::Refusal;
 use super::parts::HeldDevices;
-use super::record::User;
+use super::record::{Asker, User};
 use super::tasks::{Task, TaskContext};
 use super::wants::Wants;
 use super::{Acquired, Holders, Peers};
@@ -71,7 +71,9 @@ pub struct AcquireCall {
     pub user: User,
     pub caller: Caller,
     pub command: Option<Running>,
+    pub asker: Asker,
     pub wait: Duration,
+    pub wait_for_plugins: Duration,
     pub arrived: Instant,
     pub reply: Reply<Box<Acquired>>,
 }
@@ -244,13 +246,14 @@ impl Owner {
     }
 
     fn take_acquire(&mut self, call: AcquireCall) -> io::Result<()> {
-        let AcquireCall { name, wants, user, caller, command, wait, arrived, reply } = call;
+        let AcquireCall { name, wants, user, caller, command, asker, wait, wait_for_plugins, arrived, reply } =
+            call;
         let id = self.next_client();
         self.watches.add_client(&name, id, caller.clone())?;
         let command = command.map(|command| self.watches.add_process(&name, command)).transpose();
         let command = command.inspect_err(|_| self.watches.remove_client(id))?;
         self.acquirers.insert(id, (caller, reply));
-        let client = Client { id, command, wait, arrived };
+        let client = Client { id, command, asker, wait, wait_for_plugins, arrived };
         let request = Request::new(name, wants, user, Now::read().timestamp(), Some(client));
         self.inputs.push(Input::Acquire(Box::new(request)));
         Ok(())

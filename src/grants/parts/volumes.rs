@@ -46,10 +46,10 @@ pub struct VolumePart {
     /// earlier backup.
     #[serde(default)]
     pub bindings: Vec<(Arc<Claim>, Arc<Volume>)>,
-    /// Set for a job.
+    /// Set for a job, and for the volume driver.
     #[serde(default)]
     read_only_mounts: Option<ReadOnlyMounts>,
-    /// By the claim's label, where the job finds each volume that is read-only for it.
+    /// By the claim's label, the path of each volume that is read-only for the grant.
     #[serde(default)]
     read_only_paths: BTreeMap<String, String>,
 }
@@ -115,14 +115,14 @@ impl VolumePart {
         Ok(())
     }
 
-    /// Chooses the directory of a job's read-only mounts. Call it before the grant is first stored, so that a crash
+    /// Chooses the directory of its read-only mounts. Call it before the grant is first stored, so that a crash
     /// leaves no mount that the record does not know.
-    pub fn plan_for_job(&mut self, storage: &Storage) {
+    pub fn plan_read_only_paths(&mut self, storage: &Storage) {
         self.read_only_mounts = Some(ReadOnlyMounts::new(&storage.root_dir, &self.consumer));
     }
 
-    /// Gives a job a read-only path to each file system that it may not write to.
-    pub fn protect_from_job(&mut self, storage: &Storage) -> Result<(), Failure> {
+    /// Makes a read-only path to each file system that may not be written to, if that was planned.
+    pub fn make_read_only_paths(&mut self, storage: &Storage) -> Result<(), Failure> {
         let Some(mounts) = &self.read_only_mounts else { return Ok(()) };
         for (claim, volume) in
             self.mounted.iter().filter(|(_, volume)| volume.read_only && !volume.is_device_file())
@@ -211,8 +211,8 @@ impl VolumePart {
         }
     }
 
-    /// By the claim's label, the path at which a job finds each volume.
-    pub fn paths_for_job(&self) -> impl Iterator<Item = (&String, &String)> {
+    /// By the claim's label, the path at which a job or an engine finds each volume.
+    pub fn host_paths(&self) -> impl Iterator<Item = (&String, &String)> {
         self.mounted
             .iter()
             .map(|(claim, volume)| (claim, self.read_only_paths.get(claim).unwrap_or(&volume.host_path)))

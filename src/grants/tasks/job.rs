@@ -19,14 +19,11 @@ impl Task {
     /// Chooses how the job will be followed. This comes before the grant is first stored, so that a crash leaves
     /// nothing that the record does not know.
     pub(super) fn plan_job(&mut self) -> Result<()> {
-        let Some(command) = self.grant.command else { return Ok(()) };
+        let Some(command) = self.grant.job_command() else { return Ok(()) };
         let job = Job::plan(command.pid, self.grant.user.uid, self.grant.id);
         self.grant.job = Some(job.map_err(|cause| {
             anyhow!("cannot follow the command: {cause}; {}", advice(&cause, "run it again"))
         })?);
-        if let Some(volumes) = self.grant.volumes_mut() {
-            volumes.plan_for_job(&self.plugins.storage);
-        }
         Ok(())
     }
 

@@ -20,7 +20,7 @@ use super::core::{Question, Step};
 use super::error::AlreadyHeld;
 use super::owner::Reporter;
 use super::parts::{DevicePart, Part, Plugins};
-use super::record::{Container, Grant, Phase};
+use super::record::{Asker, Container, Grant, Phase};
 use super::spec::{self, Draft, Spec};
 use crate::base::files::advice;
 use crate::base::linux::acl::Guest;
@@ -145,6 +145,11 @@ impl Task {
 
     fn build(&mut self, caller: Option<&Caller>, repeater: &Repeater) -> Result<()> {
         self.plan_job()?;
+        // Jobs and the volume driver use the volumes' paths on the host, with no runtime to make those read-only.
+        let uses_host_paths = self.grant.job.is_some() || self.grant.asker == Asker::VolumeDriver;
+        if let Some(volumes) = self.grant.volumes_mut().filter(|_| uses_host_paths) {
+            volumes.plan_read_only_paths(&self.plugins.storage);
+        }
         self.save_intent()?;
         for part in &mut self.grant.parts {
             repeater.repeat(&self.plugins.cancel, || part.prepare(&self.plugins))?;
@@ -154,10 +159,13 @@ impl Task {
             return Err(self.trace_conflict(conflict));
         }
         if let Some(volumes) = self.grant.volumes_mut() {
-            volumes.protect_from_job(&self.plugins.storage)?;
+            volumes.make_read_only_paths(&self.plugins.storage)?;
         }
         let draft = self.draft()?;
-        if let Some(command) = self.grant.command {
+        if let Some(lack) = draft.spec.lack.as_ref().filter(|_| self.grant.asker == Asker::Runtime) {
+            return Err(Failure::postponed(lack).into());
+        }
+        if let Some(command) = self.grant.job_command() {
             if let Some(undefined) = draft.undefined_device {
                 return Err(Failure::postponed(undefined).into());
             }

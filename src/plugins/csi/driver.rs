@@ -12,6 +12,7 @@ use super::capabilities::{self, Can};
 use crate::base::secrets::{hide, in_mount_options};
 use crate::base::text::clipped;
 use crate::base::threads::Cancel;
+use crate::plugins::NOT_RUNNING;
 use crate::plugins::instances::Settings;
 use crate::rpc::protos::csi::{
     CONTROLLER_GET_CAPABILITIES, GET_PLUGIN_CAPABILITIES, GET_PLUGIN_INFO, NODE_GET_CAPABILITIES, Nothing,
@@ -21,9 +22,7 @@ use crate::rpc::{CallError, Code, Connection, Failure, Method, Outcome};
 pub type SecretValues = HashMap<String, String>;
 
 pub fn no_driver(name: &str) -> String {
-    format!(
-        "the CSI driver {name} is not running; start it and its registrar, and see `nodeplug get plugins`"
-    )
+    format!("the CSI driver {name} {NOT_RUNNING} and its registrar, and see `nodeplug get plugins`")
 }
 
 /// The node service or the controller service of a driver.

@@ -60,6 +60,10 @@ pub mod annotation {
     pub const OWNER: &str = "nodeplug.local/owner";
     /// Marks a claim or a snapshot that root or the daemon's user has applied for a member.
     pub const GIVEN: &str = "nodeplug.local/given-by-admin";
+    /// The name that a claim has as a volume of Docker or Podman.
+    pub const ENGINE_VOLUME: &str = "nodeplug.local/engine-volume";
+    /// The engine that has created a claim, and that may therefore delete it.
+    pub const CREATED_BY_ENGINE: &str = "nodeplug.local/created-by-engine";
     /// Says where the disk that holds a `local` or `hostPath` volume must be mounted.
     pub const DISK: &str = "nodeplug.local/disk-mount-point";
     /// "yes" on a provisioned volume or a snapshot's content whose manifest came from a cluster, which may still use its storage.

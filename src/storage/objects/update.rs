@@ -5,9 +5,9 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::PersistentVolumeClaimStatus;
 
 use super::annotation::{
-    BEING_TAKEN, BIND_COMPLETED, BOUND_BY_CONTROLLER, DELETION_SECRET_NAME, DELETION_SECRET_NAMESPACE, DISK,
-    GIVEN, IMPORTED, OLD_CLASS, OWNER, PROVISIONED_BY, SELECTED_NODE, SNAPSHOT_PARAMETERS,
-    SNAPSHOT_SECRET_NAME, SNAPSHOT_SECRET_NAMESPACE,
+    BEING_TAKEN, BIND_COMPLETED, BOUND_BY_CONTROLLER, CREATED_BY_ENGINE, DELETION_SECRET_NAME,
+    DELETION_SECRET_NAMESPACE, DISK, ENGINE_VOLUME, GIVEN, IMPORTED, OLD_CLASS, OWNER, PROVISIONED_BY,
+    SELECTED_NODE, SNAPSHOT_PARAMETERS, SNAPSHOT_SECRET_NAME, SNAPSHOT_SECRET_NAMESPACE,
 };
 use super::fixed::{cannot_change, check_fixed_fields};
 use super::{Actor, Claim, Kind, Manifest, Object, Owned, Volume, VolumePhase};
@@ -16,7 +16,7 @@ use crate::base::linux::users::is_admin;
 use crate::kube::{Annotated, Size, new_uid, now};
 
 /// An object keeps these when its manifest leaves them out.
-const KEPT_ANNOTATIONS: [&str; 15] = [
+const KEPT_ANNOTATIONS: [&str; 17] = [
     BIND_COMPLETED,
     BOUND_BY_CONTROLLER,
     PROVISIONED_BY,
@@ -28,6 +28,8 @@ const KEPT_ANNOTATIONS: [&str; 15] = [
     GIVEN,
     DISK,
     IMPORTED,
+    ENGINE_VOLUME,
+    CREATED_BY_ENGINE,
     BEING_TAKEN,
     SNAPSHOT_PARAMETERS,
     SNAPSHOT_SECRET_NAME,
@@ -126,6 +128,10 @@ fn create(mut object: Object, manifest: &Manifest, actor: Actor) -> Result<Objec
     let keeps_uid = actor.is_admin && is_bound;
     let has_owner = object.kind().has_owner();
     let metadata = object.metadata_mut();
+    // An exported claim was not created by an engine of this machine.
+    if let Some(annotations) = metadata.annotations.as_mut().filter(|_| metadata.uid.is_some()) {
+        annotations.remove(CREATED_BY_ENGINE);
+    }
     if has_owner {
         metadata.annotate(OWNER, metadata.owner().unwrap_or(actor.uid));
     }

@@ -2,6 +2,7 @@
 //!
 //! Invariant: a volume has at most one task running, so its driver never gets two calls about it from us at once.
 
+mod containers;
 mod group;
 mod label;
 mod local;
@@ -38,6 +39,7 @@ use crate::store::Store;
 use occupants::{Location, Occupant};
 use owner::{Message, Owner, Task};
 
+pub use containers::Containers;
 pub use read_only::ReadOnlyMounts;
 pub use record::Record;
 pub use session::Session;
@@ -66,7 +68,8 @@ pub struct Consumer {
     pub uid: String,
     pub name: String,
     pub user: u32,
-    /// Whether it is a standing grant, for which no user is there to see whose volume claim it gets.
+    /// Whether it is a standing grant or the volume driver's, for which no user is there to see whose volume claim it
+    /// gets.
     pub is_standing: bool,
     /// The group that is to own the files.
     pub group: Option<u32>,

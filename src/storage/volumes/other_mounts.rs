@@ -1,18 +1,16 @@
 //! Finds where a CSI volume is mounted apart from our own paths. Detaching or deleting a volume that has such a
 //! mount would lose data.
 
-use std::collections::HashSet;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use rustix::fs::{major, minor};
 
+use super::containers::for_each_namespace;
 use super::paths::{is_our_path, marks};
 use super::record::Record;
-use crate::base::files::unless_short;
 use crate::base::linux::mount_table::{MountEntry, MountTable, real_path};
-use crate::base::linux::processes;
 use crate::rpc::Failure;
 
 /// What tells the mounts of one volume from all others.
@@ -73,19 +71,7 @@ impl<'a> VolumeMounts<'a> {
 
     fn others_in_containers(&self) -> io::Result<Vec<OtherMount>> {
         let mut found = Vec::new();
-        let mut seen = HashSet::from([fs::read_link("/proc/self/ns/mnt")?]);
-        for pid in processes::pids()? {
-            // The process may have ended, or be another user's.
-            let Some(namespace) = unless_short(fs::read_link(format!("/proc/{pid}/ns/mnt")))? else {
-                continue;
-            };
-            if seen.contains(&namespace) {
-                continue;
-            }
-            let Some(table) = unless_short(MountTable::of_process(pid))? else { continue };
-            seen.insert(namespace);
-            found.extend(self.others_in(&table, Some(pid)));
-        }
+        for_each_namespace(|pid, table| found.extend(self.others_in(&table, Some(pid))))?;
         Ok(found)
     }
 

@@ -35,7 +35,7 @@ impl ReadOnlyMounts {
         let target = self.0.join(&volume.volume);
         self.mount(real, &target).map_err(|cause| {
             let advice = "that needs Linux 5.12 and a daemon that runs as root; otherwise use `acquire` and a container";
-            Failure::of_io(format!("cannot make the pv {} read-only for a command", volume.volume), &cause, advice)
+            Failure::of_io(format!("cannot make the pv {} read-only", volume.volume), &cause, advice)
         })?;
         let_user_reach(&Layout::new(root), &target, consumer.user)?;
         Ok(target.display().to_string())

@@ -12,7 +12,8 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use serde_json::json;
+use serde::Deserialize;
+use serde_json::{Value, json};
 
 use crate::base::files::{advice, unless_short, write_privately};
 use crate::base::layout::create_open_dir;
@@ -72,6 +73,15 @@ fn spec_text(kind: &str, name: &str, edits: &Edits) -> String {
     format!("{:#}\n", json!({ "cdiVersion": edits.version(name), "kind": kind, "devices": [device] }))
 }
 
+/// Reads the edits in a spec that we have written.
+pub fn read_edits(file: &Path) -> Result<Edits> {
+    let read = || -> Result<Edits> {
+        let spec: Value = serde_json::from_slice(&fs::read(file)?)?;
+        Ok(Edits::deserialize(&spec["devices"][0]["containerEdits"])?)
+    };
+    read().with_context(|| format!("cannot read {}", file.display()))
+}
+
 /// The directory of our specs, which other programs share.
 pub struct SpecDir(pub PathBuf);
 
@@ -120,7 +130,7 @@ impl SpecDir {
         stale.try_for_each(|name| remove(self.0.join(format!("{FILE_PREFIX}{name}"))))
     }
 
-    fn file(&self, grant: &str) -> PathBuf {
+    pub fn file(&self, grant: &str) -> PathBuf {
         self.0.join(format!("{FILE_PREFIX}{grant}.json"))
     }
 

@@ -4,6 +4,8 @@ mod cluster;
 #[allow(dead_code, reason = "the system tests use the rest")]
 pub mod dra;
 mod driver;
+#[allow(dead_code, reason = "only the integration tests use it")]
+mod engine;
 mod grants;
 mod hooks;
 mod host;

@@ -9,7 +9,7 @@ use crate::dra::ClassNames;
 use crate::grants::core::*;
 use crate::grants::error::{Refusal, StepError};
 use crate::grants::parse_standing;
-use crate::grants::record::{Grant, PendingHooks, Phase, User};
+use crate::grants::record::{Asker, Grant, PendingHooks, Phase, User};
 use crate::grants::spec::Spec;
 use crate::grants::wants::Wants;
 use crate::hooks::blocking::News;
@@ -158,7 +158,14 @@ impl World {
             "acquire" | "run" => {
                 let command = (words[0] == "run").then(|| self.watch(&name));
                 let wait = Duration::from_secs(if has("wait") { 60 } else { 0 });
-                let client = Client { id: self.client(&name), command, wait, arrived: self.now.steady };
+                let client = Client {
+                    id: self.client(&name),
+                    command,
+                    asker: Asker::User,
+                    wait,
+                    wait_for_plugins: Duration::ZERO,
+                    arrived: self.now.steady,
+                };
                 Input::Acquire(
                     Request::new(name, wants(words[2]), root(), self.now.timestamp(), Some(client)).into(),
                 )

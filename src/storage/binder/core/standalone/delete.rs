@@ -1,12 +1,13 @@
 //! Deletes objects for users. Nothing else marks storage for deletion.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Standalone;
-use crate::kube::time_of;
+use crate::kube::{Annotated, time_of};
 use crate::storage::binder::core::Effect;
 use crate::storage::binder::error::Refusal;
-use crate::storage::objects::annotation::IMPORTED;
+use crate::storage::objects::annotation::{CREATED_BY_ENGINE, IMPORTED};
 use crate::storage::objects::{Actor, Claim, Key, Object, Volume, VolumePhase};
 use crate::telemetry::events::Event;
 
@@ -114,8 +115,15 @@ impl Standalone {
             self.shared.catalog.promised_to(claim).filter(|volume| volume.is_held()).collect();
         held.sort_by_key(|volume| volume.phase() == VolumePhase::Bound);
         let mut deletion = Deletion::Done(None);
-        for volume in &held {
-            deletion = self.release_volume(Volume::clone(volume));
+        for volume in held {
+            let mut volume = Arc::unwrap_or_clone(volume);
+            // A volume that was there before an engine's claim may hold data that the engine has not created.
+            if claim.0.metadata.annotation(CREATED_BY_ENGINE).is_some()
+                && volume.name() != claim.provisioned_name()
+            {
+                volume.spec_mut().persistent_volume_reclaim_policy = Some("Retain".to_owned());
+            }
+            deletion = self.release_volume(volume);
         }
         deletion
     }

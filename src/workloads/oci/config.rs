@@ -1,0 +1,249 @@
+//! A container's `config.json`. It is kept as JSON, so that the fields that we do not know stay as they are.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use rustix::fs::{major, minor};
+use serde_json::{Map, Value, json};
+
+use crate::base::files::read_at_most;
+use crate::workloads::cdi::{DeviceNode, Edits, Hook, Mount, allow_writing};
+
+const MAX_BYTES: u64 = 16 << 20;
+/// The machine's own user namespace maps every ID to itself.
+const IDENTITY_MAP: [&str; 3] = ["0", "0", "4294967295"];
+
+pub struct Config {
+    file: PathBuf,
+    content: Value,
+}
+
+impl Config {
+    pub fn read(bundle: &Path) -> Result<Self> {
+        let file = bundle.join("config.json");
+        let read = || -> Result<Map<String, Value>> {
+            Ok(serde_json::from_slice(&read_at_most(File::open(&file)?, MAX_BYTES)?)?)
+        };
+        let content = read().with_context(|| format!("cannot read {}", file.display()))?;
+        Ok(Self { file, content: content.into() })
+    }
+
+    pub fn annotation(&self, name: &str) -> Option<&str> {
+        self.content["annotations"][name].as_str()
+    }
+
+    /// Changes the file in place, so that it keeps its owner and its mode. Engines write it anew for each start.
+    pub fn write(&self) -> Result<()> {
+        fs::write(&self.file, self.content.to_string())
+            .with_context(|| format!("cannot write {}", self.file.display()))
+    }
+
+    /// Applies the edits as an engine that reads CDI would.
+    pub fn apply(&mut self, edits: Edits) -> Result<()> {
+        let Edits { env, device_nodes, mut mounts, hooks, additional_gids, net_devices, intel_rdt } = edits;
+        for variable in env {
+            let name = |variable: &str| variable.split('=').next().unwrap_or_default().to_owned();
+            let list = self.list(&["process", "env"])?;
+            list.retain(|other| other.as_str().map(name) != Some(name(&variable)));
+            list.push(variable.into());
+        }
+        let has_user_namespace = self.has_user_namespace();
+        for node in device_nodes {
+            let needs_mount = has_user_namespace && node.on_host() != node.path;
+            self.add_device(&node, needs_mount)?;
+            if needs_mount {
+                mounts.push(mount_of_device(node));
+            }
+        }
+        self.add_mounts(mounts)?;
+        for hook in hooks {
+            self.add_hook(hook)?;
+        }
+        for group in additional_gids.into_iter().map(Value::from) {
+            let groups = self.list(&["process", "user", "additionalGids"])?;
+            if !groups.contains(&group) {
+                groups.push(group);
+            }
+        }
+        for device in net_devices {
+            let on_host = device.get("hostInterfaceName").and_then(Value::as_str).unwrap_or_default();
+            *self.field(&["linux", "netDevices", on_host])? = json!({ "name": device.get("name") });
+        }
+        if let Some(settings) = intel_rdt {
+            *self.field(&["linux", "intelRdt"])? = settings.into();
+        }
+        Ok(())
+    }
+
+    /// In a user namespace, a runtime cannot make device files. It mounts the host's file of the same path instead.
+    fn has_user_namespace(&self) -> bool {
+        let namespaces = self.content["linux"]["namespaces"].as_array().into_iter().flatten();
+        let is_rootless = || {
+            fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.split_whitespace().ne(IDENTITY_MAP))
+        };
+        namespaces.into_iter().any(|namespace| namespace["type"] == "user") || is_rootless()
+    }
+
+    /// Lets the container use the device, and gives it the file unless that `is_mounted`.
+    fn add_device(&mut self, node: &DeviceNode, is_mounted: bool) -> Result<()> {
+        let (kind, major, minor) = numbers_of(node)?;
+        if kind != "p" {
+            let access = if node.permissions.is_empty() { "rwm" } else { &node.permissions };
+            let rule =
+                json!({ "allow": true, "type": kind, "major": major, "minor": minor, "access": access });
+            self.list(&["linux", "resources", "devices"])?.push(rule);
+        }
+        let user = &self.content["process"]["user"];
+        let owner = |given: Option<u32>, field: &str| given.map_or(user[field].clone(), Value::from);
+        let mut device = json!({
+            "path": node.path, "type": kind, "major": major, "minor": minor,
+            "fileMode": node.file_mode, "uid": owner(node.uid, "uid"), "gid": owner(node.gid, "gid"),
+        });
+        if let Some(fields) = device.as_object_mut() {
+            fields.retain(|_, value| !value.is_null());
+        }
+        let devices = self.list(&["linux", "devices"])?;
+        devices.retain(|other| other["path"] != node.path);
+        devices.extend((!is_mounted).then_some(device));
+        Ok(())
+    }
+
+    fn add_mounts(&mut self, mounts: Vec<Mount>) -> Result<()> {
+        if mounts.is_empty() {
+            return Ok(());
+        }
+        let list = self.list(&["mounts"])?;
+        let destination = |mount: &Value| PathBuf::from(mount["destination"].as_str().unwrap_or_default());
+        for Mount { host_path, container_path, options, kind } in mounts {
+            list.retain(|other| destination(other) != Path::new(&container_path));
+            let mut mount = json!({ "destination": container_path, "source": host_path, "options": options });
+            if !kind.is_empty() {
+                mount["type"] = kind.into();
+            }
+            list.push(mount);
+        }
+        // A mount would hide those below it that come before it.
+        list.sort_by_cached_key(|mount| destination(mount).components().count());
+        Ok(())
+    }
+
+    fn add_hook(&mut self, Hook { hook_name, path, args, env, timeout }: Hook) -> Result<()> {
+        let mut hook = json!({ "path": path, "args": args, "env": env });
+        if let Some(seconds) = timeout {
+            hook["timeout"] = seconds.into();
+        }
+        self.list(&["hooks", &hook_name])?.push(hook);
+        Ok(())
+    }
+
+    /// Returns the field at this path, and adds whatever is missing on the way to it.
+    fn field(&mut self, path: &[&str]) -> Result<&mut Value> {
+        let mut field = &mut self.content;
+        for name in path {
+            if !field.is_null() && !field.is_object() {
+                bail!("{} has no map above {name}; correct it", self.file.display());
+            }
+            field = &mut field[name];
+        }
+        Ok(field)
+    }
+
+    fn list(&mut self, path: &[&str]) -> Result<&mut Vec<Value>> {
+        let field = self.field(path)?;
+        if field.is_null() {
+            *field = json!([]);
+        }
+        field
+            .as_array_mut()
+            .with_context(|| format!("{} in config.json is no list; correct it", path.join(".")))
+    }
+}
+
+/// Returns the device's type, and its major and minor number. Those that the node leaves out are the host's file's.
+fn numbers_of(node: &DeviceNode) -> Result<(&str, i64, i64)> {
+    if let Some(major) = node.major.filter(|_| !node.kind.is_empty()) {
+        return Ok((&node.kind, major, node.minor.unwrap_or_default()));
+    }
+    let path = node.on_host();
+    let file = fs::metadata(path).with_context(|| format!("cannot look at the device {path}"))?;
+    let kind = match file.file_type() {
+        kind if kind.is_char_device() => "c",
+        kind if kind.is_block_device() => "b",
+        kind if kind.is_fifo() => "p",
+        _ => bail!("{path} is not a device file; check its plugin"),
+    };
+    Ok((kind, major(file.rdev()).into(), minor(file.rdev()).into()))
+}
+
+fn mount_of_device(node: DeviceNode) -> Mount {
+    let mode = if allow_writing(&node.permissions) { "rw" } else { "ro" };
+    let options = ["bind", "nosuid", "noexec", mode].map(String::from).into();
+    Mount {
+        host_path: node.on_host().to_owned(),
+        container_path: node.path,
+        options,
+        kind: "bind".to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::base::testing::mangled_values;
+
+    const CONFIG: &str = "{unknown: [1], process: {env: [A=image, AB=1, A=again], user: {uid: 7, additionalGids: [5]}},
+        mounts: [{destination: /data/cache}, {destination: /data/}, {destination: /proc}],
+        hooks: {createRuntime: [{path: /theirs}]},
+        linux: {devices: [{path: /dev/gpu}], resources: {devices: [{allow: false}]}, namespaces: [{type: pid}]}}";
+
+    fn edited(content: Value) -> Result<Value> {
+        let edits = json!({
+            "env": ["A=ours"],
+            "deviceNodes": [{ "path": "/dev/gpu", "hostPath": "/dev/zero", "permissions": "r", "gid": 44 }],
+            "mounts": [{ "hostPath": "/srv", "containerPath": "/data", "options": ["rbind"] }],
+            "hooks": [{ "hookName": "createRuntime", "path": "/ours", "timeout": 3 }],
+            "additionalGids": [5, 44],
+        });
+        let mut config = Config { file: "config.json".into(), content };
+        config.apply(serde_json::from_value(edits)?).map(|()| config.content)
+    }
+
+    fn yaml(text: &str) -> Value {
+        crate::base::yaml::documents(text.as_bytes()).unwrap().remove(0)
+    }
+
+    #[test]
+    fn edits_replace_what_has_their_name_and_leave_the_rest() {
+        let want = "{unknown: [1], process: {env: [AB=1, A=ours], user: {uid: 7, additionalGids: [5, 44]}},
+            mounts: [{destination: /proc}, {destination: /data, source: /srv, options: [rbind]}, {destination: /data/cache}],
+            hooks: {createRuntime: [{path: /theirs}, {path: /ours, args: [], env: [], timeout: 3}]},
+            linux: {devices: [{path: /dev/gpu, type: c, major: 1, minor: 5, uid: 7, gid: 44}], namespaces: [{type: pid}],
+              resources: {devices: [{allow: false}, {allow: true, type: c, major: 1, minor: 5, access: r}]}}}";
+        assert_eq!(edited(yaml(CONFIG)).unwrap(), yaml(want));
+    }
+
+    #[test]
+    fn in_a_user_namespace_a_device_at_another_path_is_mounted() {
+        let config = edited(yaml(&CONFIG.replace("type: pid", "type: user"))).unwrap();
+        assert_eq!(config["linux"]["devices"], json!([]));
+        let mount =
+            "{destination: /dev/gpu, source: /dev/zero, type: bind, options: [bind, nosuid, noexec, ro]}";
+        assert_eq!(config["mounts"][3], yaml(mount));
+    }
+
+    proptest! {
+        #![proptest_config(crate::base::testing::seeded(500))]
+
+        #[test]
+        fn a_configuration_of_any_shape_is_refused_or_gets_the_edits(content in mangled_values(CONFIG)) {
+            match edited(content) {
+                Ok(config) => prop_assert!(config["process"]["env"].as_array().unwrap().ends_with(&["A=ours".into()])),
+                Err(error) => prop_assert!(error.to_string().ends_with("correct it")),
+            }
+        }
+    }
+}

@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Gives a guest the daemon, four devices, a CSI driver with the class `fast`, and the files of an image.
+set -euo pipefail
+
+dpkg -i /srv/packages/*-1_*.deb
+cat >>/etc/nodeplug/nodeplug.flags <<'END'
+--controller-endpoint=disks.example.com=/run/csi.sock
+--volume-grace-period=1s
+END
+
+# No driver has this major number, so opening a device that is allowed gives ENXIO, and any other EPERM.
+for number in 0 1 2 3; do
+  echo "c /dev/gpu$number 0666 - - - 240:$number"
+done >/etc/tmpfiles.d/gpus.conf
+systemd-tmpfiles --create gpus.conf
+printf '%s\n' --resource=example.com/gpu '--path=/dev/gpu*' >/etc/nodeplug/share/gpu.flags
+
+unit() {
+  printf '[Service]\nExecStart=%s\n[Install]\nWantedBy=multi-user.target\n' "$2" >"/etc/systemd/system/$1.service"
+}
+unit disks '/srv/specimen /var/lib/kubelet csi disks.example.com mounts same-socket'
+unit disks-controller '/srv/specimen /run controller disks.example.com'
+# The pauses before a restart would only make the tests slow.
+for name in nodeplug docker; do
+  mkdir -p "/etc/systemd/system/$name.service.d"
+  printf '[Unit]\nStartLimitIntervalSec=0\n[Service]\nRestartSec=300ms\n' >"/etc/systemd/system/$name.service.d/test.conf"
+done
+systemctl daemon-reload
+systemctl restart nodeplug
+systemctl enable --now nodeplug-share@gpu disks-controller disks
+nodeplug apply -f - <<<'{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: fast}, provisioner: disks.example.com}'
+
+mkdir -p /image/bin
+cp /usr/bin/busybox /image/bin
+for tool in $(busybox --list | grep -vx busybox); do
+  ln -s busybox "/image/bin/$tool"
+done
+for library in $(ldd /usr/bin/busybox | grep -o '/[^ ]*lib[^ ]*'); do
+  install -D "$library" "/image$library"
+done
+printf '#!/bin/sh\ntrap exit TERM\nsleep inf & wait\n' >/image/bin/work
+chmod +x /image/bin/work
+tar -C /image -cf /srv/image.tar .
+
+# The guest has no cgroup controllers.
+mkdir -p /etc/containers/containers.conf.d
+printf '[containers]\npids_limit = 0\n' >/etc/containers/containers.conf
