@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# Takes a snapshot each night of every volume claim with the label `snapshots: daily`, and keeps the last seven.
+# Takes a snapshot each day of every volume claim with the label `snapshots: daily`, and keeps the last seven.
 # shellcheck source=packaging/hooks/shell_lib.sh
 source "${NODEPLUG_SHELL_LIB:-/usr/share/nodeplug/shell_lib.sh}"
 
 readonly KEPT=7
 
 __config__() {
-  # It runs each hour, so that a failure or a night with the machine off costs no day. A name is taken only once.
+  # It runs each hour, so that a failure or some hours with the machine off costs no day. A name is taken only once.
   cat <<'END'
 configVersion: v1
 schedule:
