@@ -10,7 +10,6 @@ mod install;
 mod invocation;
 mod manifest_files;
 mod oci_hook;
-mod oci_runtime;
 mod output;
 mod queries;
 mod serve;
@@ -39,9 +38,8 @@ const WRONG_USAGE: u8 = 2;
 pub fn main() -> ExitCode {
     exit_on_panic();
     let (invocation, warnings) = Invocation::read();
-    // `reload` prints no warnings here. The daemon reads the same file, and its answer has them. What `oci-runtime`
-    // prints would end up in a container's output.
-    if !matches!(invocation, Ok(Invocation { command: Command::Reload(_) | Command::OciRuntime(_), .. })) {
+    // `reload` prints no warnings here. The daemon reads the same file, and its answer has them.
+    if !matches!(invocation, Ok(Invocation { command: Command::Reload(_), .. })) {
         for warning in &warnings {
             complain(Severity::Warning, warning);
         }
@@ -92,7 +90,9 @@ fn run(Invocation { command, written, files }: Invocation) -> Result<()> {
         Command::Run(flags) => grants::run(&flags),
         Command::Hook(flags) => hooks::run(&flags),
         Command::OciHook(flags) => oci_hook::report(&flags),
-        Command::OciRuntime(flags) => oci_runtime::create(&flags),
+        Command::RunDir(daemon) => {
+            Ok(output::Stdout.write_all(daemon.run_dir.as_os_str().as_encoded_bytes())?)
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use crate::daemon::control::client::Client;
 use crate::rpc::protos::control::StartContainerRequest;
 
 /// This is long enough for a restart of the daemon, and for the return of its plugins.
-pub const PATIENCE: Duration = Duration::from_secs(15);
+const PATIENCE: Duration = Duration::from_secs(15);
 const MAX_STATE_BYTES: u64 = 16 << 20;
 
 /// The part of the OCI state that we need.

@@ -120,7 +120,8 @@ pub fn serve(
     // This comes before the control socket, by which `nodeplug wait` tells an engine that it may start.
     let for_engines = config.volume_driver_socket.clone().zip(control.volume_driver.clone());
     let mut for_engines = for_engines.map(|(path, driver)| volume_driver::Socket::open(path, driver));
-    let [mut register, mut pod_resources, mut clients] = sockets::open_all(config, &control, request_pools)?;
+    let [mut register, mut pod_resources, mut runtimes, mut clients] =
+        sockets::open_all(config, &control, request_pools)?;
     let events = control.journal.events();
     events.emit(Event::DaemonStarted { version: env!("CARGO_PKG_VERSION") });
 
@@ -142,11 +143,15 @@ pub fn serve(
     let mut ending = Ending::Stop;
     let api_problem = || api.as_ref().and_then(Listener::problem);
     loop {
-        let parts = Parts { control: &control, clients: &mut clients, monitoring: &mut monitoring };
+        let parts = Parts {
+            control: &control,
+            for_members: [&mut clients, &mut runtimes],
+            monitoring: &mut monitoring,
+        };
         select! {
             recv(repairs) -> _ => {
                 restore_directories(&control.layout);
-                for socket in [&mut register, &mut pod_resources, &mut clients] {
+                for socket in [&mut register, &mut pod_resources, &mut runtimes, &mut clients] {
                     socket.repair(&events);
                 }
                 monitoring.repair();

@@ -27,7 +27,8 @@ pub type Reread<'a> = &'a dyn Fn() -> Result<(Config, Vec<String>)>;
 /// What a reload can change.
 pub struct Parts<'a> {
     pub control: &'a Control,
-    pub clients: &'a mut Served,
+    /// The sockets that the control group may use.
+    pub for_members: [&'a mut Served; 2],
     pub monitoring: &'a mut Monitoring,
 }
 
@@ -68,11 +69,17 @@ impl<'a> Reloader<'a> {
         self.error.clone().into_iter().chain(restart)
     }
 
-    fn apply(&mut self, Parts { control, clients, monitoring }: Parts) -> Result<ReloadResponse> {
+    fn apply(
+        &mut self,
+        Parts { control, for_members: [clients, runtimes], monitoring }: Parts,
+    ) -> Result<ReloadResponse> {
         let (config, warnings) = (self.reread)()?;
         let old_group = clients.regroup(config.control_group)?;
-        if let Err(error) = monitoring.move_to(config.metrics_address) {
+        let changed =
+            runtimes.regroup(config.control_group).and_then(|_| monitoring.move_to(config.metrics_address));
+        if let Err(error) = changed {
             clients.regroup(old_group)?;
+            runtimes.regroup(old_group)?;
             return Err(error);
         }
         logging::configure(config.logging);

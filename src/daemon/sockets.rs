@@ -13,11 +13,15 @@ use super::Config;
 use super::control::Control;
 use crate::base::layout::{self, CreateDir};
 use crate::base::threads::Pool;
-use crate::rpc::{Server, Service, sockets_in};
+use crate::rpc::{Admission, Server, Service, sockets_in};
 use crate::telemetry::events::{Event, Events};
+use crate::workloads::oci;
 
 /// The permission bits that let a group connect to a socket.
 const GROUP_READ_WRITE: u32 = 0o060;
+
+/// Takes the path and the mode of a socket.
+type Serve = Box<dyn Fn(&Path, u32) -> io::Result<Server>>;
 
 struct Listener {
     path: PathBuf,
@@ -25,7 +29,7 @@ struct Listener {
     /// The members of this group may connect too.
     group: Option<Gid>,
     create_dir: CreateDir,
-    service: Box<dyn Fn() -> Service>,
+    serve: Serve,
 }
 
 pub struct Served {
@@ -41,7 +45,7 @@ impl Listener {
 
     fn bind(&self) -> Result<Server> {
         let dir_created = self.path.parent().map_or(Ok(()), self.create_dir);
-        let bound = dir_created.and_then(|()| (self.service)().serve(&self.path, self.mode));
+        let bound = dir_created.and_then(|()| (self.serve)(&self.path, self.mode));
         let server = bound.map_err(|cause| {
             anyhow!(
                 "cannot listen on {}: {cause}; check that the daemon may write there",
@@ -104,7 +108,7 @@ impl Served {
 
 /// Opens the daemon's sockets. The control socket comes last, so a daemon that answers clients also answers
 /// plugins.
-pub(super) fn open_all(config: &Config, control: &Arc<Control>, pools: [Pool; 2]) -> Result<[Served; 3]> {
+pub(super) fn open_all(config: &Config, control: &Arc<Control>, pools: [Pool; 2]) -> Result<[Served; 4]> {
     // As for kubelet's sockets, the umask and the directory decide who may connect.
     const UNRESTRICTED: u32 = 0o777;
     let layout = &control.layout;
@@ -117,31 +121,55 @@ pub(super) fn open_all(config: &Config, control: &Arc<Control>, pools: [Pool; 2]
         mode: UNRESTRICTED,
         group: None,
         create_dir: layout::create_plugin_dir,
-        service: Box::new(move || for_register.devices.register_service(&for_register.layout.device_plugins)),
+        serve: Box::new(move |path, mode| {
+            for_register.devices.register_service(&for_register.layout.device_plugins).serve(path, mode)
+        }),
     };
     let pod_resources = Listener {
         path: layout.pod_resources_socket(),
         mode: UNRESTRICTED,
         group: None,
         create_dir: layout::create_dir,
-        service: Box::new(move || for_pod_resources.pod_resources_service(&pod_resources_pool)),
+        serve: Box::new(move |path, mode| {
+            for_pod_resources.pod_resources_service(&pod_resources_pool).serve(path, mode)
+        }),
     };
+    let admission = Admission::by_user();
+    let runtimes = for_runtimes(config, control.clone(), admission.clone());
     let clients = Listener {
         path: control.socket.clone(),
         mode: 0o600,
         group: config.control_group,
         create_dir: layout::create_open_dir,
-        service: Box::new(move || for_clients.service(&control_pool)),
+        serve: Box::new(move |path, mode| {
+            for_clients.service(&control_pool, admission.clone()).serve(path, mode)
+        }),
     };
 
     remove_socket(&pod_resources.path)?;
+    remove_socket(&runtimes.path)?;
     remove_socket(&clients.path)?;
     let pod_resources = pod_resources.open()?;
     // The socket must be bound at once after this. A plugin that notices the removal calls Register, and some
     // plugins exit if that fails.
     clear_sockets(&layout.device_plugins)?;
     remove_socket(&register.path)?;
-    Ok([register.open()?, pod_resources, clients.open()?])
+    Ok([register.open()?, pod_resources, runtimes.open()?, clients.open()?])
+}
+
+fn for_runtimes(config: &Config, control: Arc<Control>, admission: Admission) -> Listener {
+    let pool = Pool::new("runtimes", Service::MAX_REQUESTS + Admission::MAX_CONNECTIONS_OF_MEMBERS);
+    let for_requests = admission.clone();
+    let answer = move |stream: &_| control.serve_runtime(stream, &for_requests);
+    Listener {
+        path: config.run_dir.join(oci::protocol::SOCKET),
+        mode: 0o600,
+        group: config.control_group,
+        create_dir: layout::create_open_dir,
+        serve: Box::new(move |path, mode| {
+            Server::of_connections(path, mode, pool.clone(), admission.clone(), answer.clone())
+        }),
+    }
 }
 
 /// Unlinks the sockets in `dir`. Some device plugins take the loss of their own socket as the sign of a

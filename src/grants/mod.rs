@@ -37,7 +37,7 @@ use crate::storage::objects::Key;
 use crate::store::{Contents, Store, Table};
 use crate::telemetry::events::{Event, Events};
 use crate::views::{GrantState, GrantView};
-use crate::workloads::cdi::SpecDir;
+use crate::workloads::cdi::{Edits, SpecDir};
 use crate::workloads::device_files::DeviceFiles;
 use crate::workloads::jobs::{Mark, Running};
 use environment::Environment;
@@ -108,6 +108,8 @@ pub struct Acquired {
     /// The environment and the mark are only for a job.
     pub environment: Environment,
     pub mark: Option<Mark>,
+    /// What a container must present to start with it.
+    pub token: u64,
     /// Where its volumes are on the host.
     pub host_paths: Vec<String>,
 }
@@ -203,17 +205,30 @@ impl Grants {
     }
 
     pub fn acquire(&self, caller: Caller, request: &AcquireRequest) -> Result<Box<Acquired>, Status> {
-        if request.container_id.is_empty() || !request.tied_to_caller {
-            return self.acquire_as(Asker::User, caller, request);
-        }
+        self.acquire_as(Asker::User, caller, request)
+    }
+
+    /// Acquires a grant for a container's runtime. Returns its edits, and the token by which the container starts.
+    pub fn acquire_for_container(
+        &self,
+        caller: Caller,
+        container: &str,
+        request: &AcquireRequest,
+        needs_hook: bool,
+    ) -> Result<(Edits, u64), Status> {
         // Nobody may be there to read the refusal, as when an engine restarts the container.
-        self.acquire_as(Asker::Runtime, caller, request).inspect_err(|refusal| {
+        let acquired = self.acquire_as(Asker::Runtime, caller, request).inspect_err(|refusal| {
             self.events.emit(Event::ContainerRefused {
                 name: clipped(&request.name),
-                container: clipped(&request.container_id),
+                container: clipped(container),
                 error: clipped(refusal.message()),
             });
-        })
+        })?;
+        let edits = self.context.specs.read(&request.name);
+        let mut edits =
+            edits.map_err(|cause| Refusal::Failed(format!("{cause:#}; start the container again")))?;
+        edits.hooks.retain(|hook| needs_hook || hook.path != self.context.program);
+        Ok((edits, acquired.token))
     }
 
     /// Mounts a claim for the volume driver, and returns its path. It is safe to repeat.
@@ -233,10 +248,6 @@ impl Grants {
     pub fn is_released(&self, name: &str) -> bool {
         self.list(Some(name))
             .is_ok_and(|grants| grants.iter().all(|grant| grant.state == GrantState::Releasing))
-    }
-
-    pub fn spec_file(&self, name: &str) -> PathBuf {
-        self.context.specs.file(name)
     }
 
     fn acquire_as(

@@ -102,6 +102,11 @@ impl Grant {
         self.command.filter(|_| self.asker == Asker::User)
     }
 
+    /// Whether it is a runtime's, and the runtime has yet to name the container's process.
+    pub fn awaits_its_container(&self) -> bool {
+        self.asker == Asker::Runtime && self.containers.is_empty()
+    }
+
     pub fn has_devices(&self) -> bool {
         self.device_parts().next().is_some()
     }

@@ -20,6 +20,7 @@ const DESCRIPTORS_PER_CONNECTION: u64 = 4;
 const MAX_CONNECTIONS_OF_ALL_MEMBERS: u64 = 8192;
 const MAX_CONNECTIONS_OF_EACH_MEMBER: usize = 1024;
 
+/// Sockets that are given clones of one share its limits.
 #[derive(Clone)]
 pub enum Admission {
     /// For a socket whose users are all trusted alike.
@@ -49,6 +50,9 @@ impl Admission {
     pub fn together() -> Self {
         Self::Together(Quota::new(REQUESTS.admins))
     }
+
+    /// The most connections that members can have. Each may keep a thread waiting for its request.
+    pub const MAX_CONNECTIONS_OF_MEMBERS: u32 = MAX_CONNECTIONS_OF_ALL_MEMBERS as u32;
 
     pub fn by_user() -> Self {
         // All members together get at most half of the descriptors, and one member at most a quarter of that half.

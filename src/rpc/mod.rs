@@ -10,6 +10,7 @@ mod caller;
 mod client;
 mod failure;
 mod health;
+mod listener;
 mod server;
 mod socket;
 pub mod trace;
@@ -21,14 +22,16 @@ use std::sync::{Arc, OnceLock};
 use grpcio::{ChannelBuilder, EnvBuilder, Environment, GrpcSlice, Marshaller, MethodType};
 use protobuf::{CodedInputStream, Message};
 
+pub use admission::Admission;
 pub use call_error::CallError;
 pub use caller::Caller;
 pub use client::{Connection, StreamItem, Unacknowledged};
 pub use failure::{Failure, Outcome, await_answer};
 pub use grpcio::RpcStatusCode as Code;
 pub use health::check_health;
-pub use server::{Feed, Server, Service, Status};
-pub use socket::{ConnectError, FileId, Peer, SocketFile, listen, sockets_in};
+pub use listener::Server;
+pub use server::{Feed, Service, Status};
+pub use socket::{ConnectError, FileId, Peer, SocketFile, sockets_in};
 
 #[allow(missing_docs, clippy::all, reason = "generated")]
 pub mod protos {

@@ -1,11 +1,10 @@
 //! Serves gRPC on a Unix socket, with each request handled on a pool thread.
 
+use std::io;
 use std::os::fd::IntoRawFd;
-use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-use std::{fs, io};
+use std::time::Instant;
 
 use futures_channel::{mpsc, oneshot};
 use futures_util::{SinkExt, StreamExt};
@@ -14,11 +13,11 @@ use protobuf::Message;
 
 use super::admission::{Admission, REQUESTS};
 use super::trace::{self, Body, Entry};
-use super::{Caller, Code, Method, Peer, SocketFile, channel_settings, decode, environment, socket};
+use super::{Caller, Code, Method, Peer, Server, channel_settings, decode, environment};
 use crate::base::error::{Denied, Invalid};
-use crate::base::files::{advice, is_shortage};
+use crate::base::files::advice;
 use crate::base::text::clipped;
-use crate::base::threads::{Cancel, CancelOnDrop, NoAnswer, Pool, note_hand_off, spawn_named};
+use crate::base::threads::{NoAnswer, Pool, note_hand_off};
 use crate::telemetry::metrics::{self, Exchange, Sample};
 
 const MAX_REQUEST_BYTES: i32 = 1 << 20;
@@ -26,7 +25,6 @@ const MAX_REQUEST_BYTES: i32 = 1 << 20;
 const FEED_CAPACITY: usize = 16;
 /// Further calls queue inside gRPC. Its default of 1,024 slots only costs memory.
 const REQUEST_SLOTS: usize = 8;
-const PAUSE_AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(100);
 
 /// Why a request failed.
 #[derive(Debug)]
@@ -110,8 +108,8 @@ impl Service {
     }
 
     /// Makes a service for a socket that members use too. Each user has limits of their own there.
-    pub fn for_members(pool: &Pool) -> Self {
-        Self { admission: Admission::by_user(), ..Self::new(pool) }
+    pub fn admitting(pool: &Pool, admission: Admission) -> Self {
+        Self { admission, ..Self::new(pool) }
     }
 
     /// `notice` sees the peer of each connection that is admitted, and must not block.
@@ -246,14 +244,17 @@ impl Service {
             .map_err(io::Error::other)?;
         server.start();
 
-        let listener = Arc::new(socket::listen(path, mode)?);
-        let file = SocketFile::pin(path).map_err(|error| error.cause)?;
-        let (running, stopped) = Cancel::pair();
-        let handle = Server { file, listener: listener.clone(), running: Some(running) };
-        let admission = self.admission;
         let on_connection = self.on_connection;
-        spawn_named("accept", move || accept(&listener, server, &admission, &on_connection, &stopped))?;
-        Ok(handle)
+        Server::start(path, mode, self.admission, move |stream| {
+            if let Ok(peer) = Peer::of(&stream) {
+                on_connection(peer);
+            }
+            if stream.set_nonblocking(true).is_ok() {
+                note_hand_off("a connection");
+                // SAFETY: the descriptor is a connected, non-blocking socket, and gRPC becomes its only owner.
+                unsafe { server.add_channel_from_fd(stream.into_raw_fd()) }
+            }
+        })
     }
 }
 
@@ -269,62 +270,4 @@ fn record(method: &'static str, began: Instant, request: Option<Body>, answer: &
         let status = Some((code, error.to_owned()));
         Entry { verb: "served", method, socket: None, took, request, reply, status }
     });
-}
-
-fn accept(
-    listener: &UnixListener,
-    mut server: grpcio::Server,
-    admission: &Admission,
-    on_connection: &OnConnection,
-    stopped: &Cancel,
-) {
-    let mut was_short = false;
-    while !stopped.is_cancelled() {
-        let accepted =
-            listener.accept().and_then(|(stream, _)| stream.set_nonblocking(true).map(|()| stream));
-        let shortage = accepted.as_ref().err().filter(|cause| is_shortage(cause));
-        if let Some(cause) = shortage
-            && !was_short
-        {
-            log::warn!("cannot accept a connection: {cause}; {}", advice(cause, "try again"));
-        }
-        was_short = shortage.is_some();
-        match accepted {
-            Ok(stream) if !admission.admit_connection(&stream) => {}
-            Ok(stream) => {
-                if let Ok(peer) = Peer::of(&stream) {
-                    on_connection(peer);
-                }
-                note_hand_off("a connection");
-                // SAFETY: the descriptor is a connected, non-blocking socket, and gRPC becomes its only owner.
-                unsafe { server.add_channel_from_fd(stream.into_raw_fd()) }
-            }
-            // The connection stays in the listener's queue until the next attempt.
-            Err(_) => stopped.sleep(PAUSE_AFTER_ACCEPT_ERROR),
-        }
-    }
-}
-
-/// Dropping the server closes its connections, and removes its socket file unless another file has replaced it.
-pub struct Server {
-    file: SocketFile,
-    listener: Arc<UnixListener>,
-    running: Option<CancelOnDrop>,
-}
-
-impl Server {
-    pub fn file(&self) -> &SocketFile {
-        &self.file
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        if self.file.is_in_place() {
-            let _ = fs::remove_file(self.file.path());
-        }
-        self.running = None;
-        // This wakes the thread that is blocked in `accept`.
-        let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
-    }
 }

@@ -147,7 +147,7 @@ impl SocketFile {
 }
 
 /// Fails if anything is at `path`. The file has `mode`, less the umask, from its first moment.
-pub fn listen(path: &Path, mode: u32) -> io::Result<UnixListener> {
+pub(super) fn listen(path: &Path, mode: u32) -> io::Result<UnixListener> {
     let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
         return Err(io::ErrorKind::InvalidFilename.into());
     };

@@ -27,25 +27,30 @@ const COMMANDS_WITH_A_BUNDLE: [&str; 3] = ["create", "run", "restore"];
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Call<'a> {
+    /// The whole line, and its part before the command.
+    pub arguments: &'a [OsString],
+    pub global_flags: &'a [OsString],
     pub command: &'a OsStr,
     /// Where the runtime keeps its containers.
     pub root: Option<&'a Path>,
     pub log: Option<&'a Path>,
     /// It is set only for a command that makes a container.
     pub bundle: Option<&'a Path>,
+    pub pid_file: Option<&'a Path>,
     /// The words after the command that are no flags. One of them is the container's ID.
     pub operands: Vec<&'a OsStr>,
 }
 
 impl<'a> Call<'a> {
     pub fn read(arguments: &'a [OsString]) -> Self {
-        let mut call = Self::default();
+        let mut call = Self { arguments, ..Self::default() };
         let mut bundle = None;
         let mut words = arguments.iter().map(OsString::as_os_str);
         while let Some(word) = words.next() {
             let Some((name, attached)) = split_flag(word) else {
                 if call.command.is_empty() {
                     call.command = word;
+                    call.global_flags = &arguments[..arguments.len() - words.len() - 1];
                 } else {
                     call.operands.push(word);
                 }
@@ -59,6 +64,7 @@ impl<'a> Call<'a> {
                 b"root" if call.command.is_empty() => call.root = value,
                 b"log" if call.command.is_empty() => call.log = value,
                 b"b" | b"bundle" => bundle = value,
+                b"pid-file" => call.pid_file = value,
                 _ => {}
             }
         }
@@ -106,7 +112,7 @@ mod tests {
         ];
         for (line, want) in cases {
             let arguments: Vec<_> = line.split(' ').map(OsString::from).collect();
-            let Call { command, root, log, bundle, operands } = Call::read(&arguments);
+            let Call { command, root, log, bundle, operands, .. } = Call::read(&arguments);
             let parts = [Some(Path::new(command)), root, log, bundle, operands.last().map(Path::new)];
             assert_eq!(
                 parts.map(|part| part.map_or("-", |part| part.to_str().unwrap())).join(" "),

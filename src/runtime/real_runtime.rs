@@ -1,12 +1,14 @@
-//! Chooses between runc and crun. A container stays with the one that made it, whatever is installed later.
+//! Chooses between runc and crun, and runs it. A container stays with the one that made it, whatever is installed later.
 
-use std::env;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::{env, io};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result, anyhow};
 
 use super::call::Call;
-use super::shared::find_program;
+use super::programs::find_program;
 
 /// An operator makes this link to choose the runtime of new containers.
 const CHOICE: &str = "/etc/nodeplug/oci-runtime";
@@ -21,7 +23,35 @@ struct Runtime {
 const RUNC: Runtime = Runtime { name: "runc", state_file: "state.json" };
 const CRUN: Runtime = Runtime { name: "crun", state_file: "status" };
 
-pub fn find(call: &Call) -> Result<PathBuf> {
+/// The path of runc, of crun, or of the runtime that an operator has chosen.
+pub struct RealRuntime(PathBuf);
+
+impl RealRuntime {
+    pub fn find(call: &Call) -> Result<Self> {
+        find(call).map(Self)
+    }
+
+    /// Replaces this process, so it returns only if it fails.
+    pub fn become_it(&self, call: &Call) -> Error {
+        self.failure(Command::new(&self.0).args(call.arguments).exec())
+    }
+
+    pub fn run(&self, call: &Call) -> Result<ExitStatus> {
+        Command::new(&self.0).args(call.arguments).status().map_err(|cause| self.failure(cause))
+    }
+
+    /// Kills and removes a container that was just created. Docker does not do that after a `create` has failed.
+    pub fn delete(&self, call: &Call, id: &str) {
+        // If this fails too, the container is still not started.
+        let _ = Command::new(&self.0).args(call.global_flags).args(["delete", "--force", id]).output();
+    }
+
+    fn failure(&self, cause: io::Error) -> Error {
+        anyhow!("cannot run {}: {cause}; install it again", self.0.display())
+    }
+}
+
+fn find(call: &Call) -> Result<PathBuf> {
     let maker = [RUNC, CRUN].into_iter().find(|runtime| call.bundle.is_none() && runtime.has_container(call));
     let [first, second] = match maker.unwrap_or_else(|| usual_runtime(call)) {
         CRUN => [CRUN, RUNC],

@@ -13,10 +13,10 @@ use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
 use serde::Deserialize;
 
+use crate::base::linux::programs::find_program;
 use crate::base::text::clipped;
 use crate::base::timestamp::Timestamp;
 use crate::workloads::jobs::{Process, Running};
-use crate::workloads::oci::find_program;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_OUTPUT_BYTES: u64 = 16 << 20;

@@ -10,10 +10,12 @@ use crate::support::*;
 
 const RUNTIME: &str = env!("CARGO_BIN_EXE_nodeplug-runtime");
 const ONE_GPU: &str = "device=example.com/gpu=1";
-/// As runc does at `create`, it starts a process, runs the first hook for it, and leaves it running.
+/// As runc does at `create`, it starts a process, runs any first hook for it, and leaves it running.
 const RUNC: &str = r#"cd "$OLDPWD"
     echo "$@" >arguments
+    case "$*" in *delete*) exec kill "$(cat pid)" ;; esac
     [ ! -e fails ] || exit 7
+    [ ! -e meanwhile ] || sh meanwhile
     sleep 600 >/dev/null 2>&1 & echo $! >pid
     hook=$(jq -r '.hooks.createRuntime[0] // empty | [.path, .args[1:][]] | @sh' config.json)
     echo "{\"id\": \"${PWD##*/}\", \"pid\": $!}" | eval "${hook:-true}" || { kill $!; exit 1; }"#;
@@ -39,8 +41,10 @@ impl Bundle {
 
     fn command(&self, host: &Host, verb: &str) -> Command {
         let id = self.0.file_name().unwrap().to_str().unwrap();
-        let mut command =
-            command(RUNTIME, &["--log", "log.json", "--log-format", "json", verb, "--bundle", ".", id]);
+        let mut command = command(
+            RUNTIME,
+            &["--log", "log.json", "--log-format", "json", verb, "--bundle", ".", "--pid-file", "pid", id],
+        );
         command.env("NODEPLUG_FLAGFILE", host.scratch("nodeplug.flags")).current_dir(&self.0);
         command.env("PATH", format!("{}:/usr/bin:/bin", host.scratch("hooks/.bin").display()));
         command
@@ -72,17 +76,21 @@ fn a_container_has_its_grant_for_as_long_as_it_runs() {
     let plugin = host
         .plug("gpu", Fake::device(GPU, &["a", "b"]).with_files(&[("a", "/dev/zero"), ("b", "/dev/full")]));
     let [first, second] = ["first", "second"].map(|id| Bundle::asking(&host, id, ONE_GPU));
-    for (bundle, minor) in [(&first, 5), (&second, 7)] {
-        bundle.create(&host).succeeds();
+    for (bundle, verb, minor) in [(&first, "create", 5), (&second, "run", 7)] {
+        Run::of(&mut bundle.command(&host, verb)).succeeds();
         let config: Value = serde_json::from_str(&bundle.read("config.json")).unwrap();
         assert_eq!(
             [&config["linux"]["devices"][0]["minor"], &config["linux"]["resources"]["devices"][0]["minor"]],
             [minor; 2]
         );
     }
-    assert_eq!(first.read("arguments"), "--log log.json --log-format json create --bundle . first\n");
+    assert_eq!(
+        first.read("arguments"),
+        "--log log.json --log-format json create --bundle . --pid-file pid first\n"
+    );
     assert_eq!(plugin.answered(), ["Allocate a", "PreStart a", "Allocate b", "PreStart b"]);
 
+    first.create(&host).fails(1, &["has the devices of an earlier start"]);
     let third = Bundle::asking(&host, "third", ONE_GPU);
     third.create(&host).fails(1, &["nodeplug: ", "0 of 2 devices free", "container-first-"]);
     let logged: Value = serde_json::from_str(&third.read("log.json")).unwrap();
@@ -110,6 +118,13 @@ fn a_start_that_fails_halfway_leaves_nothing() {
     let failing = Bundle::asking(&host, "failing", ONE_GPU);
     fs::write(failing.0.join("fails"), "").unwrap();
     assert_eq!(failing.create(&host).code, Some(7));
+    host.holds_nothing();
+
+    let late = Bundle::asking(&host, "late", ONE_GPU);
+    let release = format!("{PROGRAM} release $(jq -r '.annotations[\"nodeplug.local/grant\"]' config.json)");
+    fs::write(late.0.join("meanwhile"), release).unwrap();
+    late.create(&host).fails(1, &["has been released"]);
+    assert_eq!(late.read("arguments"), "--log log.json --log-format json delete --force late\n");
     host.holds_nothing();
 
     host.acquire("holder", 1);

@@ -3,5 +3,6 @@
 pub mod acl;
 pub mod mount_table;
 pub mod processes;
+pub mod programs;
 pub mod selinux;
 pub mod users;

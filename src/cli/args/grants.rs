@@ -1,7 +1,6 @@
 //! The flags of the subcommands that act on grants. The comments on them are the help text.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args};
@@ -97,20 +96,4 @@ pub struct OciHook {
     pub id: u64,
     #[command(flatten)]
     pub daemon: RunDir,
-}
-
-#[derive(Args)]
-pub struct OciRuntime {
-    #[arg(long)]
-    pub bundle: PathBuf,
-    /// The file in which the engine looks for the runtime's error
-    #[arg(long)]
-    pub log: Option<PathBuf>,
-    #[command(flatten)]
-    pub daemon: RunDir,
-    /// The container's ID
-    pub id: String,
-    /// runc or crun
-    pub runtime: PathBuf,
-    pub arguments: Vec<OsString>,
 }

@@ -25,7 +25,7 @@ use crate::telemetry::logging;
 use values::{absolute_path, boolean, log_level};
 
 pub use check::{Check, ReportFormat};
-pub use grants::{Acquire, OciHook, OciRuntime, Release, Request, Run, Wait};
+pub use grants::{Acquire, OciHook, Release, Request, Run, Wait};
 pub use hooks::Hook;
 pub use install::{Install, Logs, ManifestFlags, Pod, Uninstall};
 pub use serve::Serve;
@@ -114,9 +114,9 @@ pub enum Command {
     /// Tell the daemon that a container starts; container runtimes run this
     #[command(hide = true)]
     OciHook(OciHook),
-    /// Give a container the grant that it asks for, and become its runtime; nodeplug-runtime runs this
+    /// Print the daemon's --run-dir; nodeplug-runtime runs this
     #[command(hide = true)]
-    OciRuntime(OciRuntime),
+    RunDir(RunDir),
     /// Run a pod or a container of an install; its units run this
     #[command(hide = true)]
     Pod(Pod),

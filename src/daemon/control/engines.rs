@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::base::linux::programs::find_program;
 use crate::views::{EngineView, MissingLine};
-use crate::workloads::oci::find_program;
 
 const DOCKER_FILE: &str = "/etc/docker/daemon.json";
 /// Docker finds the sockets in this directory by itself.

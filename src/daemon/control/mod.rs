@@ -1,4 +1,4 @@
-//! The daemon's answers to clients: the control socket and the PodResources API.
+//! The daemon's answers to clients: the control socket, the runtime's socket and the PodResources API.
 
 mod api_objects;
 pub mod client;
@@ -8,6 +8,7 @@ mod health;
 mod installs;
 mod plugins;
 mod pod_resources;
+mod runtime;
 mod status;
 mod storage;
 mod turns;
@@ -35,7 +36,7 @@ use crate::rpc::protos::control::{
     GetResponse, RELEASE, RELOAD, RESTORE, ReleaseResponse, ReloadResponse, RestoreResponse, START_CONTAINER,
     STATUS, StartContainerResponse, StatusResponse,
 };
-use crate::rpc::{Caller, Code, Service, Status};
+use crate::rpc::{Admission, Caller, Code, Service, Status};
 use crate::storage::objects::{Kind, manifest};
 use crate::store::Store;
 use crate::telemetry::events::Journal;
@@ -94,10 +95,10 @@ pub struct Control {
 }
 
 impl Control {
-    pub fn service(self: &Arc<Self>, pool: &Pool) -> Service {
+    pub fn service(self: &Arc<Self>, pool: &Pool, admission: Admission) -> Service {
         let turns = Arc::new(Turns::new());
         let for_jobs = pool.clone();
-        Service::for_members(pool)
+        Service::admitting(pool, admission)
             .on_connection(move |peer| {
                 if peer.pid.is_some_and(jobs::has_announced_job) {
                     for_jobs.run(Cgroup::expect_a_move, drop);
@@ -145,7 +146,6 @@ impl Control {
                         env: acquired.environment.set,
                         unset: acquired.environment.unset,
                         mark: acquired.mark.map(|mark| mark.0),
-                        spec_file: control.grants.spec_file(&request.name).display().to_string(),
                         ..Default::default()
                     })
                 }

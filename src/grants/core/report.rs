@@ -43,6 +43,7 @@ impl Report<'_> {
         Box::new(Acquired {
             grant: self.view(entry),
             environment: environment.cloned().unwrap_or_default(),
+            token: entry.grant.token(),
             host_paths: paths.map(|(_, path)| path.clone()).collect(),
             mark: entry.grant.job.as_ref().and_then(Job::mark),
         })

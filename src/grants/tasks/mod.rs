@@ -162,8 +162,11 @@ impl Task {
             volumes.make_read_only_paths(&self.plugins.storage)?;
         }
         let draft = self.draft()?;
-        if let Some(lack) = draft.spec.lack.as_ref().filter(|_| self.grant.asker == Asker::Runtime) {
-            return Err(Failure::postponed(lack).into());
+        if self.grant.asker == Asker::Runtime {
+            if let Some(lack) = &draft.spec.lack {
+                return Err(Failure::postponed(lack).into());
+            }
+            self.before_start()?;
         }
         if let Some(command) = self.grant.job_command() {
             if let Some(undefined) = draft.undefined_device {
@@ -224,7 +227,10 @@ impl Task {
     }
 
     fn start_container(&mut self, container: Container) -> Result<()> {
-        self.before_start()?;
+        // A runtime's own container has had its call already, ahead of the vendors' hooks.
+        if !self.grant.awaits_its_container() {
+            self.before_start()?;
+        }
         self.commit(|grant| {
             grant.containers.retain(|known| known.process != container.process);
             grant.containers.push(container);

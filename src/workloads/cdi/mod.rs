@@ -73,15 +73,6 @@ fn spec_text(kind: &str, name: &str, edits: &Edits) -> String {
     format!("{:#}\n", json!({ "cdiVersion": edits.version(name), "kind": kind, "devices": [device] }))
 }
 
-/// Reads the edits in a spec that we have written.
-pub fn read_edits(file: &Path) -> Result<Edits> {
-    let read = || -> Result<Edits> {
-        let spec: Value = serde_json::from_slice(&fs::read(file)?)?;
-        Ok(Edits::deserialize(&spec["devices"][0]["containerEdits"])?)
-    };
-    read().with_context(|| format!("cannot read {}", file.display()))
-}
-
 /// The directory of our specs, which other programs share.
 pub struct SpecDir(pub PathBuf);
 
@@ -115,6 +106,15 @@ impl SpecDir {
         })
     }
 
+    pub fn read(&self, grant: &str) -> Result<Edits> {
+        let file = self.file(grant);
+        let read = || -> Result<Edits> {
+            let spec: Value = serde_json::from_slice(&fs::read(&file)?)?;
+            Ok(Edits::deserialize(&spec["devices"][0]["containerEdits"])?)
+        };
+        read().with_context(|| format!("cannot read {}", file.display()))
+    }
+
     pub fn remove(&self, grant: &str) -> Result<()> {
         remove(self.file(grant))
     }
@@ -130,7 +130,7 @@ impl SpecDir {
         stale.try_for_each(|name| remove(self.0.join(format!("{FILE_PREFIX}{name}"))))
     }
 
-    pub fn file(&self, grant: &str) -> PathBuf {
+    fn file(&self, grant: &str) -> PathBuf {
         self.0.join(format!("{FILE_PREFIX}{grant}.json"))
     }
 

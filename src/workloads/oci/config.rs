@@ -1,47 +1,43 @@
 //! A container's `config.json`. It is kept as JSON, so that the fields that we do not know stay as they are.
 
-use std::fs::{self, File};
+use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
 use rustix::fs::{major, minor};
 use serde_json::{Map, Value, json};
 
-use crate::base::files::read_at_most;
+use crate::base::error::Invalid;
 use crate::workloads::cdi::{DeviceNode, Edits, Hook, Mount, allow_writing};
 
-const MAX_BYTES: u64 = 16 << 20;
-/// The machine's own user namespace maps every ID to itself.
-const IDENTITY_MAP: [&str; 3] = ["0", "0", "4294967295"];
-
 pub struct Config {
-    file: PathBuf,
     content: Value,
+    /// Whether its runtime is in a user namespace.
+    is_rootless: bool,
 }
 
 impl Config {
-    pub fn read(bundle: &Path) -> Result<Self> {
-        let file = bundle.join("config.json");
-        let read = || -> Result<Map<String, Value>> {
-            Ok(serde_json::from_slice(&read_at_most(File::open(&file)?, MAX_BYTES)?)?)
-        };
-        let content = read().with_context(|| format!("cannot read {}", file.display()))?;
-        Ok(Self { file, content: content.into() })
+    pub fn parse(text: &str, is_rootless: bool) -> Result<Self, Invalid> {
+        let content: Map<_, _> = serde_json::from_str(text).map_err(|cause| {
+            Invalid(format!("config.json is not valid at line {}; correct it", cause.line()))
+        })?;
+        Ok(Self { content: content.into(), is_rootless })
+    }
+
+    pub fn text(&self) -> String {
+        self.content.to_string()
     }
 
     pub fn annotation(&self, name: &str) -> Option<&str> {
         self.content["annotations"][name].as_str()
     }
 
-    /// Changes the file in place, so that it keeps its owner and its mode. Engines write it anew for each start.
-    pub fn write(&self) -> Result<()> {
-        fs::write(&self.file, self.content.to_string())
-            .with_context(|| format!("cannot write {}", self.file.display()))
+    pub fn annotate(&mut self, name: &str, value: &str) -> Result<(), Invalid> {
+        self.field(&["annotations", name]).map(|field| *field = value.into())
     }
 
     /// Applies the edits as an engine that reads CDI would.
-    pub fn apply(&mut self, edits: Edits) -> Result<()> {
+    pub fn apply(&mut self, edits: Edits) -> Result<(), Invalid> {
         let Edits { env, device_nodes, mut mounts, hooks, additional_gids, net_devices, intel_rdt } = edits;
         for variable in env {
             let name = |variable: &str| variable.split('=').next().unwrap_or_default().to_owned();
@@ -80,14 +76,11 @@ impl Config {
     /// In a user namespace, a runtime cannot make device files. It mounts the host's file of the same path instead.
     fn has_user_namespace(&self) -> bool {
         let namespaces = self.content["linux"]["namespaces"].as_array().into_iter().flatten();
-        let is_rootless = || {
-            fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.split_whitespace().ne(IDENTITY_MAP))
-        };
-        namespaces.into_iter().any(|namespace| namespace["type"] == "user") || is_rootless()
+        self.is_rootless || namespaces.into_iter().any(|namespace| namespace["type"] == "user")
     }
 
     /// Lets the container use the device, and gives it the file unless that `is_mounted`.
-    fn add_device(&mut self, node: &DeviceNode, is_mounted: bool) -> Result<()> {
+    fn add_device(&mut self, node: &DeviceNode, is_mounted: bool) -> Result<(), Invalid> {
         let (kind, major, minor) = numbers_of(node)?;
         if kind != "p" {
             let access = if node.permissions.is_empty() { "rwm" } else { &node.permissions };
@@ -110,7 +103,7 @@ impl Config {
         Ok(())
     }
 
-    fn add_mounts(&mut self, mounts: Vec<Mount>) -> Result<()> {
+    fn add_mounts(&mut self, mounts: Vec<Mount>) -> Result<(), Invalid> {
         if mounts.is_empty() {
             return Ok(());
         }
@@ -129,7 +122,7 @@ impl Config {
         Ok(())
     }
 
-    fn add_hook(&mut self, Hook { hook_name, path, args, env, timeout }: Hook) -> Result<()> {
+    fn add_hook(&mut self, Hook { hook_name, path, args, env, timeout }: Hook) -> Result<(), Invalid> {
         let mut hook = json!({ "path": path, "args": args, "env": env });
         if let Some(seconds) = timeout {
             hook["timeout"] = seconds.into();
@@ -139,40 +132,41 @@ impl Config {
     }
 
     /// Returns the field at this path, and adds whatever is missing on the way to it.
-    fn field(&mut self, path: &[&str]) -> Result<&mut Value> {
+    fn field(&mut self, path: &[&str]) -> Result<&mut Value, Invalid> {
         let mut field = &mut self.content;
         for name in path {
             if !field.is_null() && !field.is_object() {
-                bail!("{} has no map above {name}; correct it", self.file.display());
+                return Err(Invalid(format!("config.json has no map above {name}; correct it")));
             }
             field = &mut field[name];
         }
         Ok(field)
     }
 
-    fn list(&mut self, path: &[&str]) -> Result<&mut Vec<Value>> {
+    fn list(&mut self, path: &[&str]) -> Result<&mut Vec<Value>, Invalid> {
         let field = self.field(path)?;
         if field.is_null() {
             *field = json!([]);
         }
         field
             .as_array_mut()
-            .with_context(|| format!("{} in config.json is no list; correct it", path.join(".")))
+            .ok_or_else(|| Invalid(format!("{} in config.json is no list; correct it", path.join("."))))
     }
 }
 
 /// Returns the device's type, and its major and minor number. Those that the node leaves out are the host's file's.
-fn numbers_of(node: &DeviceNode) -> Result<(&str, i64, i64)> {
+fn numbers_of(node: &DeviceNode) -> Result<(&str, i64, i64), Invalid> {
     if let Some(major) = node.major.filter(|_| !node.kind.is_empty()) {
         return Ok((&node.kind, major, node.minor.unwrap_or_default()));
     }
     let path = node.on_host();
-    let file = fs::metadata(path).with_context(|| format!("cannot look at the device {path}"))?;
+    let file = fs::metadata(path)
+        .map_err(|cause| Invalid(format!("cannot look at the device {path}: {cause}; check its plugin")))?;
     let kind = match file.file_type() {
         kind if kind.is_char_device() => "c",
         kind if kind.is_block_device() => "b",
         kind if kind.is_fifo() => "p",
-        _ => bail!("{path} is not a device file; check its plugin"),
+        _ => return Err(Invalid(format!("{path} is not a device file; check its plugin"))),
     };
     Ok((kind, major(file.rdev()).into(), minor(file.rdev()).into()))
 }
@@ -200,7 +194,7 @@ mod tests {
         hooks: {createRuntime: [{path: /theirs}]},
         linux: {devices: [{path: /dev/gpu}], resources: {devices: [{allow: false}]}, namespaces: [{type: pid}]}}";
 
-    fn edited(content: Value) -> Result<Value> {
+    fn edited(content: Value) -> Result<Value, Invalid> {
         let edits = json!({
             "env": ["A=ours"],
             "deviceNodes": [{ "path": "/dev/gpu", "hostPath": "/dev/zero", "permissions": "r", "gid": 44 }],
@@ -208,8 +202,8 @@ mod tests {
             "hooks": [{ "hookName": "createRuntime", "path": "/ours", "timeout": 3 }],
             "additionalGids": [5, 44],
         });
-        let mut config = Config { file: "config.json".into(), content };
-        config.apply(serde_json::from_value(edits)?).map(|()| config.content)
+        let mut config = Config { content, is_rootless: false };
+        config.apply(serde_json::from_value(edits).unwrap()).map(|()| config.content)
     }
 
     fn yaml(text: &str) -> Value {

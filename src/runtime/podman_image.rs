@@ -4,7 +4,7 @@
 //! configuration from an image that holds a checkpoint. Nothing in the configuration says where an annotation came
 //! from, so the image's manifests are read from Podman's storage. Docker takes no annotation from an image.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -12,8 +12,8 @@ use anyhow::{Context, Result, bail, ensure};
 use semver::Version;
 use serde::Deserialize;
 
-use super::{REQUEST, find_program};
-use crate::base::files::read_at_most;
+use super::programs::find_program;
+use super::protocol::REQUEST;
 
 const FIRST_SAFE_VERSION: Version = Version::new(4, 5, 1);
 /// The annotation that makes an image a checkpoint.
@@ -23,7 +23,6 @@ const CONTAINER_LISTS: [&str; 2] = ["containers.json", "volatile-containers.json
 /// An image has a further manifest for each digest that it was pulled by. Such a file's name is `=` and then
 /// `manifest-DIGEST` in base64.
 const MANIFEST_PREFIXES: [&str; 2] = ["manifest", "=bWFuaWZlc3Qt"];
-const MAX_FILE_BYTES: u64 = 64 << 20;
 
 #[derive(Deserialize)]
 struct Container {
@@ -48,7 +47,7 @@ pub fn check_not_from_image(bundle: &Path, id: &str) -> Result<()> {
         return check_version();
     }
     for manifest in manifests {
-        let text = read(&manifest).with_context(|| format!("cannot read {}", manifest.display()))?;
+        let text = fs::read(&manifest).with_context(|| format!("cannot read {}", manifest.display()))?;
         if has_string(&text, &[REQUEST, CHECKPOINT]) {
             bail!(
                 "its image has this annotation or holds a checkpoint, and only you may ask for devices; use another image"
@@ -58,14 +57,10 @@ pub fn check_not_from_image(bundle: &Path, id: &str) -> Result<()> {
     Ok(())
 }
 
-fn read(file: &Path) -> std::io::Result<Vec<u8>> {
-    read_at_most(File::open(file)?, MAX_FILE_BYTES)
-}
-
 fn image_of(containers_dir: &Path, id: &str) -> Option<String> {
     CONTAINER_LISTS.iter().find_map(|list| {
         let containers: Vec<Container> =
-            serde_json::from_slice(&read(&containers_dir.join(list)).ok()?).ok()?;
+            serde_json::from_slice(&fs::read(containers_dir.join(list)).ok()?).ok()?;
         Some(containers.into_iter().find(|container| container.id == id)?.image)
     })
 }

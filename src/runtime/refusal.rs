@@ -1,15 +1,9 @@
-//! What `nodeplug-runtime` has in common with the library. That program includes this file, so it must use nothing
-//! else of the crate.
+//! Says why a container does not start, where its engine looks for that.
 
-use std::env;
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-/// The annotation by which a container asks for a grant.
-pub const REQUEST: &str = "nodeplug.local/request";
-/// Podman makes some calls with no `PATH`.
-const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Engines take an error with these words to be about the container's command, and then cut it short or give it
 /// another exit code.
 const MISREAD_WORDS: [(&str, &str); 5] = [
@@ -20,16 +14,8 @@ const MISREAD_WORDS: [(&str, &str); 5] = [
     ("Is a directory", "it is no file"),
 ];
 
-pub fn find_program(name: &str) -> Option<PathBuf> {
-    let own_path = env::var_os("PATH").unwrap_or_default();
-    let dirs =
-        env::split_paths(&own_path).chain(env::split_paths(USUAL_PATH)).filter(|dir| dir.is_absolute());
-    dirs.map(|dir| dir.join(name)).find(|file| file.is_file())
-}
-
-/// Says why a container does not start, where its engine looks for that. Docker reads the runtime's log, and Podman
-/// its standard error.
-pub fn report_refusal(log: Option<&Path>, reason: &str) {
+/// Docker reads the runtime's log, and Podman its standard error.
+pub fn report(log: Option<&Path>, reason: &str) {
     let reworded =
         MISREAD_WORDS.iter().fold(reason.to_owned(), |text, (words, others)| text.replace(words, others));
     let message = format!("nodeplug: {reworded}");

@@ -1,0 +1,120 @@
+//! The daemon's answers to `nodeplug-runtime`.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use super::Control;
+use crate::base::error::Invalid;
+use crate::base::http::LONGEST_REQUEST;
+use crate::base::text::printable;
+use crate::grants::{REQUEST_KEYS, parse_request};
+use crate::rpc::protos::control::{AcquireRequest, StartContainerRequest};
+use crate::rpc::{Admission, Caller, Code, Status};
+use crate::workloads::oci::Config;
+use crate::workloads::oci::protocol::{self, Attach, Create, GrantId, REQUEST, Reply, Request};
+
+/// The annotation that names a container's grant.
+const GRANT: &str = "nodeplug.local/grant";
+/// Podman gives up after 4 minutes, and leaves the runtime running. It would then never start the container.
+const LONGEST_WAIT_UNDER_PODMAN: Duration = Duration::from_secs(180);
+/// It leaves room for the largest environment that Linux allows by default.
+const MAX_MESSAGE_BYTES: usize = 8 << 20;
+/// Engines show this many characters of a container's ID.
+const SHORT_ID_LENGTH: usize = 12;
+
+impl Control {
+    pub fn serve_runtime(&self, stream: &UnixStream, admission: &Admission) -> io::Result<()> {
+        stream.set_read_timeout(Some(LONGEST_REQUEST))?;
+        stream.set_write_timeout(Some(LONGEST_REQUEST))?;
+        let caller = Caller::of_stream(stream.try_clone()?)?;
+        let length = protocol::read_length(stream)?;
+        let reply = self.answer_runtime(stream, length, caller, admission).unwrap_or_else(|status| {
+            Reply::Refused { reason: printable(status.message()), may_pass: status.code() == Code::ABORTED }
+        });
+        protocol::send(stream, &reply)
+    }
+
+    fn answer_runtime(
+        &self,
+        stream: &UnixStream,
+        length: usize,
+        caller: Caller,
+        admission: &Admission,
+    ) -> Result<Reply, Status> {
+        if length > MAX_MESSAGE_BYTES {
+            let limit = MAX_MESSAGE_BYTES >> 20;
+            return Err(Invalid(format!(
+                "the container's configuration is larger than {limit} MiB; shorten it"
+            ))
+            .into());
+        }
+        let _ticket = admission.admit_request(|| Some(caller.peer.uid), length)?;
+        // The cause is left out, since it could quote a secret in the container's variables.
+        let unreadable =
+            |_| Invalid("cannot read the request; use the daemon's version of nodeplug-runtime".into());
+        match protocol::read_message(stream, length).map_err(unreadable)? {
+            Request::Create(create) => self.create_container(caller, create),
+            Request::Attach(attach) => self.attach_container(&caller, attach),
+        }
+    }
+
+    fn create_container(&self, caller: Caller, create: Create) -> Result<Reply, Status> {
+        let mut config = Config::parse(&create.config, create.is_rootless)?;
+        let request = read_request(&config)
+            .map_err(|error| Invalid(format!("cannot take the annotation {REQUEST}: {error}")))?;
+        // Each start has a name of its own, since the grant of the previous start may still wait for a hook.
+        let short_id: String =
+            create.container.chars().filter(char::is_ascii_alphanumeric).take(SHORT_ID_LENGTH).collect();
+        let name = format!("container-{short_id}-{}", caller.peer.pid.unwrap_or_default());
+        let wait_millis = request.wait_millis.saturating_sub(create.waited_millis);
+        let request = AcquireRequest { name: name.clone(), wait_millis, tied_to_caller: true, ..request };
+
+        let given =
+            self.grants.acquire_for_container(caller, &create.container, &request, !create.will_attach);
+        let (edits, token) = given.map_err(|refusal| {
+            Status::new(
+                refusal.code(),
+                format!("cannot give the container what it asks for: {}", refusal.message()),
+            )
+        })?;
+        config.apply(edits)?;
+        config.annotate(GRANT, &name)?;
+        Ok(Reply::Created { grant: GrantId { name, token }, config: config.text() })
+    }
+
+    fn attach_container(&self, caller: &Caller, attach: Attach) -> Result<Reply, Status> {
+        let request = StartContainerRequest {
+            name: attach.grant.name,
+            id: attach.grant.token,
+            container_id: attach.container,
+            container_pid: attach.container_pid,
+            caller_pid: attach.caller_pid,
+            ..Default::default()
+        };
+        self.grants.start_container(caller, &request).map(|()| Reply::Attached)
+    }
+}
+
+fn read_request(config: &Config) -> Result<AcquireRequest, Invalid> {
+    if config.annotation(GRANT).is_some() {
+        return Err(Invalid(format!(
+            "the annotation {GRANT} shows that the configuration has the devices of an earlier start; write it anew"
+        )));
+    }
+    if let Some(key) = REQUEST_KEYS.iter().find(|key| config.annotation(key).is_some()) {
+        return Err(Invalid(format!(
+            "{key}= has become an annotation of its own, since Podman 4 splits at each comma; put the whole \
+             annotation in double quotes, and those in single ones"
+        )));
+    }
+    let request = parse_request(config.annotation(REQUEST).unwrap_or_default())?;
+    let is_podman = config.annotation("io.container.manager") == Some("libpod");
+    if is_podman && Duration::from_millis(request.wait_millis) > LONGEST_WAIT_UNDER_PODMAN {
+        let longest = humantime::format_duration(LONGEST_WAIT_UNDER_PODMAN);
+        return Err(Invalid(format!(
+            "Podman does not wait that long for a container; ask for wait={longest} at most"
+        )));
+    }
+    Ok(request)
+}
