@@ -74,7 +74,7 @@ pub struct Config {
     pub grants: grants::Config,
     pub hooks: hooks::Config,
     pub volume_driver_socket: Option<PathBuf>,
-    pub volume_grace_period: Duration,
+    pub engine_grace_period: Duration,
     pub control_group: Option<Gid>,
     pub metrics_address: Option<SocketAddr>,
     pub logging: logging::Settings,

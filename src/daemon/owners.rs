@@ -122,6 +122,7 @@ pub fn start(
         events,
         run_dir,
         period,
+        start_timeout: config.engine_grace_period,
     };
     let grants = Grants::start(&config.grants, stored.grants, blockers, peers)?;
     let peers = volume_driver::Peers {
@@ -131,7 +132,7 @@ pub fn start(
         pool: new_pool("engines-pool"),
         boot,
         node_name: config.node.name.clone(),
-        grace_period: config.volume_grace_period,
+        grace_period: config.engine_grace_period,
     };
     // Even without its socket, it takes back what it has mounted earlier.
     let is_needed = config.volume_driver_socket.is_some() || !stored.engine_volumes.is_empty();

@@ -160,7 +160,8 @@ pub(super) fn open_all(config: &Config, control: &Arc<Control>, pools: [Pool; 2]
 fn for_runtimes(config: &Config, control: Arc<Control>, admission: Admission) -> Listener {
     let pool = Pool::new("runtimes", Service::MAX_REQUESTS + Admission::MAX_CONNECTIONS_OF_MEMBERS);
     let for_requests = admission.clone();
-    let answer = move |stream: &_| control.serve_runtime(stream, &for_requests);
+    let for_moves = pool.clone();
+    let answer = move |stream: &_| control.serve_runtime(stream, &for_requests, &for_moves);
     Listener {
         path: config.run_dir.join(oci::protocol::SOCKET),
         mode: 0o600,

@@ -148,6 +148,8 @@ pub struct Peers {
     pub events: Events,
     pub run_dir: PathBuf,
     pub period: Duration,
+    /// How long an engine has to start a container that it has created with a grant of its own.
+    pub start_timeout: Duration,
 }
 
 impl Grants {

@@ -18,11 +18,12 @@ const MISREAD_WORDS: [(&str, &str); 5] = [
 pub fn report(log: Option<&Path>, reason: &str) {
     let reworded =
         MISREAD_WORDS.iter().fold(reason.to_owned(), |text, (words, others)| text.replace(words, others));
+    // Podman puts the runtime's name before the error, and Docker does not.
     let message = format!("nodeplug: {reworded}");
     // If these writes fail, the exit code is all that is left.
     if let Some(Ok(mut log)) = log.map(|log| File::options().create(true).append(true).open(log)) {
         let _ = log
             .write_all(format!("{}\n", serde_json::json!({ "level": "error", "msg": message })).as_bytes());
     }
-    let _ = io::stderr().write_all(format!("{message}\n").as_bytes());
+    let _ = io::stderr().write_all(format!("{reworded}\n").as_bytes());
 }

@@ -16,7 +16,7 @@ const RUNC: &str = r#"cd "$OLDPWD"
     case "$*" in *delete*) exec kill "$(cat pid)" ;; esac
     [ ! -e fails ] || exit 7
     [ ! -e meanwhile ] || sh meanwhile
-    sleep 600 >/dev/null 2>&1 & echo $! >pid
+    touch exec.fifo; sleep 600 <exec.fifo >/dev/null 2>&1 & echo $! >pid
     hook=$(jq -r '.hooks.createRuntime[0] // empty | [.path, .args[1:][]] | @sh' config.json)
     echo "{\"id\": \"${PWD##*/}\", \"pid\": $!}" | eval "${hook:-true}" || { kill $!; exit 1; }"#;
 
@@ -92,10 +92,10 @@ fn a_container_has_its_grant_for_as_long_as_it_runs() {
 
     first.create(&host).fails(1, &["has the devices of an earlier start"]);
     let third = Bundle::asking(&host, "third", ONE_GPU);
-    third.create(&host).fails(1, &["nodeplug: ", "0 of 2 devices free", "container-first-"]);
+    third.create(&host).fails(1, &["0 of 2 devices free", "container-first-"]);
     let logged: Value = serde_json::from_str(&third.read("log.json")).unwrap();
     assert_eq!(logged["level"], "error");
-    assert_mentions(&logged["msg"], &["add wait=TIME"]);
+    assert_mentions(&logged["msg"], &["nodeplug: ", "add wait=TIME"]);
     assert_eq!(
         (third.read("arguments"), &host.events("ContainerRefused")[0]["container"]),
         (String::new(), &json!("third"))
@@ -134,6 +134,20 @@ fn a_start_that_fails_halfway_leaves_nothing() {
     drop(runtime);
     host.text(&["release", "holder"]);
     host.holds_nothing();
+}
+
+#[test]
+fn a_container_that_is_never_started_is_ended() {
+    let (mut host, _plugin) = Host::with_gpus(&["--engine-grace-period=1h"], &["a", "b"]);
+    let [started, forgotten] = ["started", "forgotten"].map(|id| Bundle::asking(&host, id, ONE_GPU));
+    for bundle in [&started, &forgotten] {
+        bundle.create(&host).succeeds();
+    }
+    fs::remove_file(started.0.join("exec.fifo")).unwrap();
+    host.start_with(&["--engine-grace-period=10ms"]);
+    host.daemon().says("ended the container forgotten");
+    let grants = eventually(|| host.get("grants"), |grants| grants.len() == 1);
+    assert_eq!(grants[0]["containers"][0]["id"], "started");
 }
 
 #[test]
@@ -186,9 +200,7 @@ fn what_cannot_be_met_safely_is_refused() {
         (json!({ key: format!("{ONE_GPU},wait=5m"), "io.container.manager": "libpod" }), "wait=3m at most"),
     ];
     for (annotations, cause) in cases {
-        Bundle::new(&host, "bad", annotations)
-            .create(&host)
-            .fails(1, &["nodeplug: cannot take the annotation", cause]);
+        Bundle::new(&host, "bad", annotations).create(&host).fails(1, &["cannot take the annotation", cause]);
     }
     Run::of(&mut Bundle::asking(&host, "old", ONE_GPU).command(&host, "restore"))
         .fails(1, &["cannot be restored"]);

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const SHORT_GRACE: &str = "--volume-grace-period=30ms";
+const SHORT_GRACE: &str = "--engine-grace-period=30ms";
 
 fn host_with_driver() -> (Host, Driver) {
     let mut host = Host::for_engines(&[]);

@@ -110,9 +110,9 @@ pub struct Serve {
     /// How long a resource is kept, with its devices unhealthy, after its last plugin has gone
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration)]
     device_grace_period: Duration,
-    /// How long a volume stays mounted for an engine that may have forgotten it, if no container has it
+    /// How long to keep what Docker or Podman may have forgotten: a mount that no container has, or a container that is not started
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
-    volume_grace_period: Duration,
+    engine_grace_period: Duration,
     /// The most threads in each pool that calls plugins or runs hooks
     #[arg(long, value_name = "N", default_value = "256", value_parser = value_parser!(u32).range(1..=4096))]
     max_pool_threads: u32,
@@ -187,7 +187,7 @@ impl Serve {
                 webhooks,
             ),
             volume_driver_socket: self.volume_driver_socket.clone(),
-            volume_grace_period: self.volume_grace_period,
+            engine_grace_period: self.engine_grace_period,
             control_group: self.control_group,
             metrics_address: self.metrics_address,
             logging: self.logging.settings(),

@@ -8,9 +8,11 @@ use super::Control;
 use crate::base::error::Invalid;
 use crate::base::http::LONGEST_REQUEST;
 use crate::base::text::printable;
+use crate::base::threads::Pool;
 use crate::grants::{REQUEST_KEYS, parse_request};
 use crate::rpc::protos::control::{AcquireRequest, StartContainerRequest};
 use crate::rpc::{Admission, Caller, Code, Status};
+use crate::workloads::jobs::Cgroup;
 use crate::workloads::oci::Config;
 use crate::workloads::oci::protocol::{self, Attach, Create, GrantId, REQUEST, Reply, Request};
 
@@ -24,12 +26,12 @@ const MAX_MESSAGE_BYTES: usize = 8 << 20;
 const SHORT_ID_LENGTH: usize = 12;
 
 impl Control {
-    pub fn serve_runtime(&self, stream: &UnixStream, admission: &Admission) -> io::Result<()> {
+    pub fn serve_runtime(&self, stream: &UnixStream, admission: &Admission, pool: &Pool) -> io::Result<()> {
         stream.set_read_timeout(Some(LONGEST_REQUEST))?;
         stream.set_write_timeout(Some(LONGEST_REQUEST))?;
         let caller = Caller::of_stream(stream.try_clone()?)?;
         let length = protocol::read_length(stream)?;
-        let reply = self.answer_runtime(stream, length, caller, admission).unwrap_or_else(|status| {
+        let reply = self.answer_runtime(stream, length, caller, admission, pool).unwrap_or_else(|status| {
             Reply::Refused { reason: printable(status.message()), may_pass: status.code() == Code::ABORTED }
         });
         protocol::send(stream, &reply)
@@ -41,6 +43,7 @@ impl Control {
         length: usize,
         caller: Caller,
         admission: &Admission,
+        pool: &Pool,
     ) -> Result<Reply, Status> {
         if length > MAX_MESSAGE_BYTES {
             let limit = MAX_MESSAGE_BYTES >> 20;
@@ -54,7 +57,12 @@ impl Control {
         let unreadable =
             |_| Invalid("cannot read the request; use the daemon's version of nodeplug-runtime".into());
         match protocol::read_message(stream, length).map_err(unreadable)? {
-            Request::Create(create) => self.create_container(caller, create),
+            Request::Create(create) => {
+                // The runtime is about to move the container to a cgroup. The kernel's wait for that can begin now,
+                // and one more move keeps it from being needed again.
+                pool.run(Cgroup::expect_a_move, drop);
+                self.create_container(caller, create).inspect(|_| pool.run(Cgroup::expect_a_move, drop))
+            }
             Request::Attach(attach) => self.attach_container(&caller, attach),
         }
     }

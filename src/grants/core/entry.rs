@@ -33,6 +33,8 @@ pub struct Entry {
     pub running: HashMap<Process, WatchId>,
     /// It is set until the last process of its job is known to be gone.
     pub job: Option<LiveJob>,
+    /// For a runtime's grant: when to check that its container has been started.
+    pub start_due: Option<Instant>,
     pub task: Option<TaskInFlight>,
     /// These wait for the task in flight to end.
     pub orders: VecDeque<(ClientId, Order)>,
@@ -106,6 +108,7 @@ impl Entry {
             is_adopted: false,
             running: HashMap::new(),
             job: None,
+            start_due: None,
             task: None,
             orders: VecDeque::new(),
             fault: None,
@@ -208,7 +211,11 @@ impl Entry {
     pub fn is_at_rest(&self) -> bool {
         let stands_alone = |spec: &Spec| spec.catalog.is_none() && spec.loose_paths.is_empty();
         let is_settled = self.hooks.is_all_that_is_left || self.spec.as_ref().is_some_and(stands_alone);
-        self.task.is_none() && self.fault.is_none() && is_settled && !self.is_lingering()
+        self.task.is_none()
+            && self.fault.is_none()
+            && is_settled
+            && !self.is_lingering()
+            && self.start_due.is_none()
     }
 
     pub fn upkeep(&self, boot: &str) -> Option<Upkeep> {

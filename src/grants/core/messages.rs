@@ -110,6 +110,8 @@ pub enum Effect {
         id: u64,
         job: Job,
     },
+    /// Kills the container if it has only been created.
+    EndIfUnstarted(Container),
     /// It must end in one [`Input::Surveyed`].
     Survey(SurveyPlan),
     /// The request with this place no longer waits for DRA devices, so none are to be kept for it.

@@ -66,6 +66,8 @@ pub struct Settings {
     pub period: Duration,
     /// How long a request that would not wait sits out the daemon's own work.
     pub timeout: Duration,
+    /// How long an engine has to start a container that it has created with a grant of its own.
+    pub start_timeout: Duration,
 }
 
 pub struct Core {

@@ -131,6 +131,7 @@ impl Core {
     }
 
     pub(super) fn finish_container_start(&mut self, name: &str, client: ClientId, end: TaskEnd) {
+        self.expect_start(name);
         let answer = match end.result {
             _ if end.is_cancelled => Err(Refusal::released(name)),
             Ok(()) => Ok(None),

@@ -4,6 +4,7 @@ use super::Core;
 use super::entry::{LiveJob, Purpose};
 use super::messages::{Effect, Order, Survivors, WatchId};
 use crate::grants::error::Refusal;
+use crate::grants::record::{Asker, Container};
 
 impl Core {
     pub(super) fn note_exit(&mut self, name: &str, watch: WatchId) {
@@ -27,6 +28,23 @@ impl Core {
         }
         self.review_job(name);
         self.advance(name);
+    }
+
+    /// Has a runtime's container checked later, since its engine may crash before it starts it.
+    pub(super) fn expect_start(&mut self, name: &str) {
+        if let Some(entry) = self.grants.get_mut(name).filter(|entry| entry.grant.asker == Asker::Runtime) {
+            entry.start_due = Some(self.now.steady + self.settings.start_timeout);
+        }
+    }
+
+    pub(super) fn check_starts(&mut self) {
+        let now = self.now.steady;
+        for name in self.grants.names_where(|entry| entry.start_due.is_some_and(|due| due <= now)) {
+            let Some(entry) = self.grants.get_mut(&name) else { continue };
+            entry.start_due = None;
+            let check = |container: &Container| Effect::EndIfUnstarted(container.clone());
+            self.effects.extend(entry.running_containers().map(check));
+        }
     }
 
     /// Has the survivors counted if the command has ended, and no survivor is being watched.

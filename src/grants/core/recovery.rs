@@ -90,6 +90,7 @@ impl Core {
     pub fn resume(&mut self) {
         for name in self.grants.names_where(|_| true) {
             self.review_job(&name);
+            self.expect_start(&name);
             self.advance(&name);
         }
         self.request_standing();

@@ -54,6 +54,7 @@ impl Core {
         for name in self.grants.names_where(Entry::is_lingering) {
             self.count_survivors(&name);
         }
+        self.check_starts();
         if !self.grants.is_empty() && !self.ticks.is_surveying {
             self.ticks.is_surveying = true;
             self.effects.push(Effect::Survey(self.plan_survey()));

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 
 use crate::base::linux::mount_table::MountTable;
+use crate::base::text::printable;
 use crate::grants::allocation::LoosePath;
 use crate::grants::core::{Survey, SurveyPlan};
+use crate::grants::record::Container;
 use crate::grants::tasks::TaskContext;
 use crate::views::ProcessView;
 use crate::workloads::cdi::Catalog;
 use crate::workloads::jobs::{Job, Running};
+use crate::workloads::oci::kill_if_unstarted;
 
 const MAX_LISTED: usize = 32;
 const MAX_COUNTS: usize = 10;
@@ -38,6 +41,17 @@ pub fn count_survivors(job: &Job) -> Option<Count> {
         }
     }
     Some(Count::UNKNOWN)
+}
+
+pub fn end_if_unstarted(Container { id, process, .. }: &Container) {
+    match kill_if_unstarted(*process) {
+        Ok(true) => log::warn!(
+            "ended the container {:.12}, which its engine has created and not started",
+            printable(id)
+        ),
+        Ok(false) => {}
+        Err(cause) => log::debug!("cannot tell whether process {} has been started: {cause}", process.pid),
+    }
 }
 
 /// Returns `None` if it cannot look. The next tick has another survey.

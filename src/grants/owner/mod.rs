@@ -118,6 +118,7 @@ impl Owner {
             in_cluster: peers.storage.binder.is_in_cluster(),
             period: peers.period,
             timeout: context.timeout,
+            start_timeout: peers.start_timeout,
         };
         Ok(Self {
             core: Core::new(settings, Now::read()),
@@ -303,6 +304,9 @@ impl Owner {
                         tell(&inbox, Message::Counted { grant, id, count });
                     },
                 );
+            }
+            Effect::EndIfUnstarted(container) => {
+                self.peers.pool.run(move || looks::end_if_unstarted(&container), drop)
             }
             Effect::Survey(plan) => {
                 let inbox = self.inbox.clone();

@@ -2,5 +2,7 @@
 
 mod config;
 pub mod protocol;
+mod unstarted;
 
 pub use config::Config;
+pub use unstarted::kill_if_unstarted;

@@ -64,5 +64,20 @@ fn docker_leaks_nothing() {
 
 #[test]
 fn podman_leaks_nothing() {
-    survive_kills(&Machine::new(Engine::Podman), 4);
+    let machine = Machine::new(Engine::Podman);
+    survive_kills(&machine, 4);
+
+    // Podman is killed while the runtime works, so it never learns that the container was created.
+    machine.run(&format!(
+        "nodeplug acquire all --device example.com/gpu=4
+        podman run -d --name=forgotten -v app_data:/data --runtime=nodeplug --annotation={REQUEST},wait=1m {IMAGE} &
+        until nodeplug get grants | grep -q Waiting; do kill -0 $!; done
+        kill -KILL $!; nodeplug release all"
+    ));
+    machine.awaits(
+        "journalctl -u nodeplug | grep \"ended the container $(engine ps -aq --filter name=forgotten)\"",
+    );
+    machine.holds_nothing();
+    machine.run("engine rm forgotten; compose up -d");
+    assert_eq!(machine.check_workers(), 4);
 }

@@ -5,7 +5,7 @@ set -euo pipefail
 dpkg -i /srv/packages/*-1_*.deb
 cat >>/etc/nodeplug/nodeplug.flags <<'END'
 --controller-endpoint=disks.example.com=/run/csi.sock
---volume-grace-period=1s
+--engine-grace-period=2s
 END
 
 # No driver has this major number, so opening a device that is allowed gives ENXIO, and any other EPERM.

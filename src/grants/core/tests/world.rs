@@ -70,6 +70,7 @@ impl World {
             in_cluster: false,
             period: Duration::from_secs(1),
             timeout: Duration::from_secs(30),
+            start_timeout: Duration::from_secs(30),
         };
         let mut world = Self {
             core: Core::new(settings, now),
