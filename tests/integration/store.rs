@@ -306,3 +306,48 @@ fn a_store_of_version_6_opens_whole() {
     host.text(&["release", "held", "--abandon"]);
     eventually(|| host.get("resourceclaims"), Vec::is_empty);
 }
+
+#[test]
+fn a_store_of_version_7_opens_whole() {
+    let mut host = Host::for_engines(&[]);
+    fs::create_dir(host.scratch("state")).unwrap();
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    let container = Process::spawn(&mut command("sleep", &["600"]), &host.scratch(""));
+    until(|| container.threads() == ["sleep"]);
+    let stat = fs::read_to_string(format!("/proc/{}/stat", container.pid())).unwrap();
+    let started: u64 = stat.split(' ').nth(21).unwrap().parse().unwrap();
+    let store = include_str!("store_v7.sql")
+        .replace("THIS_BOOT", boot.trim())
+        .replace("OUR_UID", &rustix::process::geteuid().to_string())
+        .replace("THE_DISK", host.scratch("state").to_str().unwrap())
+        .replace("THE_CONTAINER", &json!({ "pid": container.pid(), "started": started }).to_string());
+    execute(&host.scratch(STORE), &store);
+    host.start();
+
+    let content = host.object("volumesnapshotcontent", "snapcontent-a2dc7ee3");
+    assert_eq!(
+        json!([
+            host.object("volumesnapshotclass", "daily")["parameters"]["tier"],
+            host.object("volumesnapshot", "before")["status"]["readyToUse"],
+            content["status"]["snapshotHandle"],
+            host.get("pvc")[0]["spec"]["dataSourceRef"]["name"]
+        ]),
+        json!(["cold", true, "s-1", "before"])
+    );
+    assert_eq!(host.docker().names(), ["alias", "app_old"]);
+    host.docker().call("Remove", "app_old", "").unwrap();
+    assert_eq!(host.get("pvc").len(), 1);
+
+    // The runtime's grant ends with its container, and the volume's with its last mount.
+    assert_eq!(host.get("grants")[0]["containers"][0]["id"], "box");
+    drop(container);
+    host.podman().call("Unmount", "alias", "of-podman").unwrap();
+    host.docker().call("Unmount", "alias", "of-docker").unwrap();
+    let grants = eventually(|| host.get("grants"), |grants| grants.len() < 2);
+    assert_eq!(
+        json!([grants[0]["name"], grants[0]["volumes"][0]["volume"]]),
+        json!(["volume-alias-f05a02", "disk"])
+    );
+    host.docker().call("Unmount", "alias", "of-docker").unwrap();
+    host.holds_nothing();
+}

@@ -31,6 +31,8 @@ fn method_paths() {
         (csi::NODE_GET_INFO.path(), "/csi.v1.Node/NodeGetInfo"),
         (csi::GET_PLUGIN_CAPABILITIES.path(), "/csi.v1.Identity/GetPluginCapabilities"),
         (csi::CREATE_VOLUME.path(), "/csi.v1.Controller/CreateVolume"),
+        (csi::CREATE_SNAPSHOT.path(), "/csi.v1.Controller/CreateSnapshot"),
+        (csi::DELETE_SNAPSHOT.path(), "/csi.v1.Controller/DeleteSnapshot"),
         (csi::NODE_GET_VOLUME_STATS.path(), "/csi.v1.Node/NodeGetVolumeStats"),
         (
             dra::NODE_PREPARE_RESOURCES.path(),
@@ -219,6 +221,31 @@ fn csi_controller_fields() {
     assert_eq!((it.capacity_bytes, it.node_expansion_required), (5, true));
     let it = reply(csi::GET_CAPACITY, b"\x08\x05\x12\x02\x08\x03");
     assert_eq!((it.available_capacity, it.maximum_volume_size.value), (5, 3));
+}
+
+#[test]
+fn csi_snapshot_fields() {
+    let it =
+        request(csi::CREATE_SNAPSHOT, &[field(1, "v"), field(2, "n"), entry(3, "s"), entry(4, "p")].concat());
+    assert_eq!([&it.source_volume_id, &it.name, &it.secrets["k"], &it.parameters["k"]], ["v", "n", "s", "p"]);
+    let snapshot = [b"\x08\x05".into(), field(2, "i"), field(4, b"\x08\x03\x10\x02"), b"\x28\x01".into()];
+    let it = reply(csi::CREATE_SNAPSHOT, &field(1, snapshot.concat())).snapshot;
+    assert_eq!(
+        json!([
+            it.size_bytes,
+            it.snapshot_id,
+            it.creation_time.seconds,
+            it.creation_time.nanos,
+            it.ready_to_use
+        ]),
+        json!([5, "i", 3, 2, true])
+    );
+    let it = request(csi::DELETE_SNAPSHOT, &[field(1, "i"), entry(2, "s")].concat());
+    assert_eq!([&it.snapshot_id, &it.secrets["k"]], ["i", "s"]);
+    let it = request(csi::CREATE_VOLUME, &field(6, field(1, field(1, "s"))));
+    assert_eq!(it.volume_content_source.snapshot.id, "s");
+    let it = reply(csi::CREATE_VOLUME, &field(1, field(4, field(2, field(1, "v")))));
+    assert_eq!(it.volume.content_source.volume.id, "v");
 }
 
 #[test]
