@@ -224,6 +224,10 @@ fn a_claim_stays_pending_rather_than_empty() {
         host.claim_says("it", cause);
         host.text(&["delete", "pvc", "it"]);
     }
+    let reserved =
+        host.volume("other", "1Gi", "storageClassName: fast, claimRef: {name: it, namespace: default}");
+    host.apply(&(reserved + &restored("it", "1Gi", "s"))).succeeds();
+    host.claim_says("it", "would not have its source's data");
     assert_eq!(driver.requests(&CREATE_VOLUME).len(), 1);
 
     let (host, _driver) = host_with(Traits { controller: vec![1], ..Traits::default() });

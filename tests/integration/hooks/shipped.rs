@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::path::Path;
 
+use nodeplug::rpc::Code;
 use serde_json::json;
 
 use super::*;
@@ -150,7 +151,7 @@ fn the_metering_example_counts_devices_by_user() {
 #[test]
 fn the_snapshot_example_keeps_the_last_seven_of_its_own() {
     let host = with_example("keep-daily-snapshots.sh", &[]);
-    let _driver = host.plug_driver(Traits::default());
+    let driver = host.plug_driver(Traits::default());
     let labelled = |name| {
         claim(name, "1Gi", "storageClassName: fast")
             .replace("metadata: {", "metadata: {labels: {snapshots: daily}, ")
@@ -158,19 +159,33 @@ fn the_snapshot_example_keeps_the_last_seven_of_its_own() {
     // The first claim gets this volume, of which no snapshot can be taken.
     let disk =
         host.volume("disk", "1Gi", "storageClassName: fast, claimRef: {name: broken, namespace: default}");
-    let others = [disk, class("fast", ""), claim("plain", "1Gi", "storageClassName: fast")];
+    let theirs =
+        labelled("theirs").replace("labels:", "annotations: {nodeplug.local/owner: '4000001'}, labels:");
+    let others = [disk, class("fast", ""), claim("plain", "1Gi", "storageClassName: fast"), theirs];
     host.apply(&(others.concat() + &labelled("broken") + &labelled("data"))).succeeds();
+    host.bound("theirs");
     host.bound("data");
-    for name in (1..=8).map(|day| format!("data-daily-2020010{day}")).chain(["data-by-hand".to_owned()]) {
+    let of_day = |day: u32| format!("data-daily-202001{day:02}-0123abcd");
+    for name in (1..=8).map(of_day).chain(["data-by-hand".to_owned()]) {
         host.text(&["snapshot", "data", &name]);
     }
-    for _ in 0..2 {
+    let names_after_a_run = || -> Vec<_> {
         host.cli(&["hook", "run", "keep-daily-snapshots.sh"])
             .fails(1, &["the pvc broken, has no CSI volume"]);
-        let names: Vec<_> = host.get("vs").iter().map(|it| it["metadata"]["name"].clone()).collect();
-        assert_eq!(
-            (names.len(), &names[..2]),
-            (8, &[json!("data-by-hand"), json!("data-daily-20200103")][..])
-        );
+        host.get("vs").iter().map(|it| it["metadata"]["name"].as_str().unwrap().to_owned()).collect()
+    };
+
+    // Snapshots that the driver has failed to take on earlier days cost none of the good ones.
+    driver.upset("CreateSnapshot", Moment::Before, Fault::Fail(Code::RESOURCE_EXHAUSTED));
+    for day in [9, 10] {
+        host.cli(&["snapshot", "data", &of_day(day)]).fails(1, &["RESOURCE_EXHAUSTED"]);
+    }
+    let names = names_after_a_run();
+    assert_eq!((names.len(), &names[1..8]), (9, &(2..=8).map(of_day).collect::<Vec<_>>()[..]));
+
+    driver.mend();
+    eventually(|| host.object("vs", &names[8]), |today| today["status"]["readyToUse"] == true);
+    for _ in 0..2 {
+        assert_eq!(names_after_a_run(), [&names[..1], &names[2..]].concat());
     }
 }

@@ -122,6 +122,12 @@ fn promised_volume(catalog: &Catalog, claim: &Claim) -> Result<Option<Arc<Volume
                 "is reserved for a claim that root applies; choose another name, or have root apply this one with the annotation {OWNER}"
             ))
         }
+        None if volume.claim_uid().is_empty()
+            && claim.volume_name().is_none()
+            && claim.source().is_some() =>
+        {
+            Some("is reserved for it, and would not have its source's data; choose another name".to_owned())
+        }
         None => basic_misfit(claim, &volume).or_else(|| further_misfit(catalog, claim, &volume)),
     };
     misfit.map_or(Ok(Some(volume.clone())), |misfit| Err(Unmet(format!("the {} {misfit}", volume.key()))))
