@@ -65,7 +65,8 @@ impl Claims {
         self.apply(&self.manifest(volume, order, engine)?)?;
         let deadline = Instant::now() + CREATE_PATIENCE;
         let look = || match self.any_claim(&key) {
-            Ok(Some(claim)) if reason_of(&claim) == "Provisioning" => Err(()),
+            // A driver that is still at work, as on a large copy, may answer ABORTED or not at all.
+            Ok(Some(claim)) if claim.is_provisioning() || reason_of(&claim) == "Provisioning" => Err(()),
             found => Ok(found),
         };
         let found =

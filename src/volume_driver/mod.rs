@@ -25,7 +25,7 @@ use std::time::Duration;
 use anyhow::Result;
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
-use self::core::{Engine, Record};
+use self::core::{Engine, Record, own_claim};
 use crate::base::threads::{Pool, Probe, ask, spawn_named, tell};
 use crate::grants::Grants;
 use crate::rpc::Caller;
@@ -139,7 +139,14 @@ impl VolumeDriver {
         engine: Engine,
         caller: Caller,
     ) -> Result<(), Refusal> {
-        let order = options::read(name, options)?;
+        let records = ask("volume-driver", &self.owner, Message::Records)?;
+        let claim_of = |volume: &str| {
+            records
+                .iter()
+                .find(|record| record.name == volume)
+                .map_or_else(|| own_claim(volume), Record::claim)
+        };
+        let order = options::read(name, options, claim_of)?;
         self.run(name, move |task| task.create(order, engine, &caller))
     }
 

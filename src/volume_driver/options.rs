@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use super::core::own_claim;
 use crate::base::error::Invalid;
 use crate::base::text::{clipped, nearest};
 use crate::kube::Size;
@@ -26,7 +25,12 @@ pub struct NewClaim {
     pub source: Option<Key>,
 }
 
-pub fn read(name: &str, mut options: BTreeMap<String, String>) -> Result<Order, Invalid> {
+/// `claim_of` gives the claim of a volume.
+pub fn read(
+    name: &str,
+    mut options: BTreeMap<String, String>,
+    claim_of: impl Fn(&str) -> Key,
+) -> Result<Order, Invalid> {
     check_name(name)?;
     if let Some(unknown) = options.keys().find(|key| !OPTIONS.contains(&key.as_str())) {
         let advice = nearest(&clipped(unknown), OPTIONS)
@@ -40,7 +44,7 @@ pub fn read(name: &str, mut options: BTreeMap<String, String>) -> Result<Order, 
     // `clone` may name a volume, as the engine shows it.
     let clone = options.remove("clone").map(|name| match name.trim() {
         label if label.contains('/') => Key::parse(Kind::Claim, label),
-        volume => check_name(volume).map(|()| own_claim(volume)),
+        volume => check_name(volume).map(|()| claim_of(volume)),
     });
     let clone = clone.transpose().map_err(|error| Invalid(format!("the option clone: {error}")))?;
     let mut take_key = |option: &str, kind| {

@@ -9,7 +9,7 @@ use std::io::{Read, Seek};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
 use serde::Deserialize;
 
@@ -26,27 +26,47 @@ const MAX_OUTPUT_BYTES: u64 = 16 << 20;
 struct Container {
     /// In seconds since 1970. It is negative for a container that has never run.
     exited_at: i64,
+    state: String,
 }
 
-/// Whether the process is a `podman volume mount` or a `podman mount`, after which no container has the volume.
+impl Container {
+    /// Podman keeps the volumes of a container that it restarts, though that has no process for a moment.
+    fn may_have_its_volumes(&self, recent: i64) -> bool {
+        self.exited_at >= recent || !["created", "exited", "stopped"].contains(&self.state.as_str())
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("podman has not answered within {TIMEOUT:?}")]
+struct Busy;
+
+/// Whether the process is a `podman volume mount`, after which no container has the volume.
 pub fn mounts_for_the_host(process: Process) -> bool {
     let line = fs::read(format!("/proc/{}/cmdline", process.pid)).unwrap_or_default();
     let words = line.split(|byte| *byte == 0);
-    words.take_while(|word| *word != b"run").any(|word| word == b"mount")
+    words
+        .take_while(|word| *word != b"run")
+        .skip_while(|word| *word != b"volume")
+        .any(|word| word == b"mount")
 }
 
-/// Takes one from Podman's count, unless a container has ended within `lately`. Returns whether the count was zero.
+/// Takes one from Podman's count, unless a container runs or has ended within `lately`. Returns whether the count was zero.
 pub fn let_go(volume: &str, lately: Duration) -> Result<bool> {
     // This fails if another Podman has mounted the volume, such as one with its own `--root`.
     if run(&["volume", "inspect", "--format={{.MountCount}}", volume])?.trim() == "0" {
         return Ok(true);
     }
-    // Podman keeps the volumes of a container that it restarts, though that has no process for a moment.
-    let containers = run(&["ps", "--all", "--format=json", &format!("--filter=volume={volume}")])?;
+    // Without --sync, it shows a container as it was before the wait for it.
+    let containers =
+        match run(&["ps", "--all", "--sync", "--format=json", &format!("--filter=volume={volume}")]) {
+            // It waits for each container that is being started, and the count may be that container's.
+            Err(cause) if cause.is::<Busy>() => return Ok(false),
+            listed => listed?,
+        };
     let containers: Vec<Container> =
         serde_json::from_str(&containers).context("cannot read what `podman ps` prints")?;
     let recent = Timestamp::now().unix_seconds().saturating_sub(lately.as_secs()).cast_signed();
-    if containers.iter().all(|container| container.exited_at < recent) {
+    if !containers.iter().any(|container| container.may_have_its_volumes(recent)) {
         run(&["volume", "unmount", volume])?;
     }
     Ok(false)
@@ -60,11 +80,14 @@ fn run(arguments: &[&str]) -> Result<String> {
     command.args(arguments).env_remove("NOTIFY_SOCKET").stdin(Stdio::null());
     let mut child = command.stdout(outputs[0].try_clone()?).stderr(outputs[1].try_clone()?).spawn()?;
     if let Ok(Some(running)) = Running::find(child.id().cast_signed()) {
-        // Whether it has ended or the time is up, it is killed and reaped below.
+        // Whether it has ended or the time is up, it is reaped below.
         let _ = poll(&mut [PollFd::new(&running, PollFlags::IN)], TIMEOUT.try_into().ok().as_ref());
     }
-    child.kill()?;
-    let status = child.wait()?;
+    let Some(status) = child.try_wait()? else {
+        child.kill()?;
+        child.wait()?;
+        bail!(Busy);
+    };
     let [printed, complaints] = outputs.each_mut().map(|file| -> Result<String> {
         let mut text = String::new();
         file.rewind()?;

@@ -13,8 +13,7 @@ use crate::rpc::{Admission, Server, SocketFile};
 /// Requests beyond this many wait for their turn.
 const MAX_REQUESTS: u32 = 256;
 
-/// Dropping it removes the file, since Docker asks each socket that it finds about every unknown volume, and waits
-/// 15 s for a dead one.
+/// Dropping it removes the file, so that a Docker that starts later does not wait for it.
 pub struct Socket {
     path: PathBuf,
     driver: VolumeDriver,

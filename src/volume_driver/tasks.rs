@@ -57,8 +57,10 @@ impl Task {
         self.take_back(engine == Engine::Podman)?;
         if self.record.mounted.is_some() {
             return Err(Refusal::Failed(format!(
-                "the volume {} is in use; stop its containers, or wait {} if its engine has crashed",
+                "the volume {} is in use; stop each container that has the {}, under any name, or wait {} if its \
+                 engine has crashed",
                 self.record.name,
+                self.record.claim(),
                 humantime::format_duration(self.context.grace_period)
             )));
         }

@@ -128,7 +128,7 @@ fn a_start_that_fails_halfway_leaves_nothing() {
     host.holds_nothing();
 
     host.acquire("holder", 1);
-    let waiting = Bundle::asking(&host, "waiting", &format!("{ONE_GPU},wait=1h"));
+    let waiting = Bundle::asking(&host, "waiting", &format!("{ONE_GPU},wait=3m"));
     let runtime = Process::spawn(&mut waiting.command(&host, "create"), &host.scratch(""));
     eventually(|| host.get("grants"), |grants| grants.len() == 2);
     drop(runtime);
@@ -197,7 +197,7 @@ fn what_cannot_be_met_safely_is_refused() {
         (json!({ key: "" }), "no device, volume or claim is asked for"),
         (json!({ key: "\u{1b}[2J" }), "\\u{1b}[2J"),
         (json!({ key: ONE_GPU, "volume": "data:/data" }), "volume= has become an annotation of its own"),
-        (json!({ key: format!("{ONE_GPU},wait=5m"), "io.container.manager": "libpod" }), "wait=3m at most"),
+        (json!({ key: format!("{ONE_GPU},wait=5m") }), "wait=3m at most"),
     ];
     for (annotations, cause) in cases {
         Bundle::new(&host, "bad", annotations).create(&host).fails(1, &["cannot take the annotation", cause]);

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
+use nodeplug::rpc::Code;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -97,7 +98,10 @@ fn a_volume_is_filled_from_a_snapshot_or_from_another_at_once() {
     host.text(&["snapshot", "data", "before"]);
     fs::write(file("data"), "second").unwrap();
     docker.create("app_old", json!({ "snapshot": "before" })).unwrap();
-    docker.create("copy", json!({ "clone": "data", "class": "late" })).unwrap();
+    docker.create("alias", json!({ "claim": "data" })).unwrap();
+    // Some drivers say this for as long as they copy.
+    driver.upset("CreateVolume", Moment::Before, Fault::FailTimes(3, Code::ABORTED));
+    docker.create("copy", json!({ "clone": "alias", "class": "late" })).unwrap();
     docker.create("copy-of-old", json!({ "clone": "app_old" })).unwrap();
     fs::write(file("data"), "third").unwrap();
     let texts = ["app_old", "copy", "copy-of-old"].map(|name| fs::read_to_string(file(name)).unwrap());

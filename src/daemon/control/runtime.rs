@@ -18,8 +18,9 @@ use crate::workloads::oci::protocol::{self, Attach, Create, GrantId, REQUEST, Re
 
 /// The annotation that names a container's grant.
 const GRANT: &str = "nodeplug.local/grant";
-/// Podman gives up after 4 minutes, and leaves the runtime running. It would then never start the container.
-const LONGEST_WAIT_UNDER_PODMAN: Duration = Duration::from_secs(180);
+/// Podman gives up after 4 minutes, and leaves the runtime running. A dockerd that is starting answers nobody until
+/// its containers run.
+const LONGEST_WAIT: Duration = Duration::from_secs(180);
 /// It leaves room for the largest environment that Linux allows by default.
 const MAX_MESSAGE_BYTES: usize = 8 << 20;
 /// Engines show this many characters of a container's ID.
@@ -117,11 +118,11 @@ fn read_request(config: &Config) -> Result<AcquireRequest, Invalid> {
         )));
     }
     let request = parse_request(config.annotation(REQUEST).unwrap_or_default())?;
-    let is_podman = config.annotation("io.container.manager") == Some("libpod");
-    if is_podman && Duration::from_millis(request.wait_millis) > LONGEST_WAIT_UNDER_PODMAN {
-        let longest = humantime::format_duration(LONGEST_WAIT_UNDER_PODMAN);
+    if Duration::from_millis(request.wait_millis) > LONGEST_WAIT {
+        let longest = humantime::format_duration(LONGEST_WAIT);
         return Err(Invalid(format!(
-            "Podman does not wait that long for a container; ask for wait={longest} at most"
+            "a container that waits can hold up its engine; ask for wait={longest} at most, or wait with \
+             `nodeplug acquire`"
         )));
     }
     Ok(request)

@@ -107,6 +107,25 @@ fn under_podman() {
     machine.awaits("[ $(nodeplug get grants -o json | jq '.items | length') = 1 ]");
     assert_mentions(&machine.grants()[0]["name"], &["volume-app-data"]);
     machine.run(&format!("engine volume unmount app_data; engine run --rm --network=none -v later:/data {IMAGE} true; engine volume rm later"));
+
+    // The volume's first container ends while its second waits for a device. The count that is left is the second's.
+    machine.run(&format!(
+        "nodeplug acquire all --device example.com/gpu=4; engine volume create -d nodeplug -o class=fast queue
+        engine run -d --rm --name=first --network=none -v queue:/data {IMAGE} sh -c 'until [ -e /data/end ]; do sleep 0.1; done'
+        path=$(engine volume inspect --format={{{{.Mountpoint}}}} queue)
+        engine run -d --name=second --network=none -v queue:/data --runtime=nodeplug --annotation={REQUEST},wait=1m {IMAGE} &
+        until nodeplug get grants | grep -q Waiting; do kill -0 $!; done
+        touch $path/end
+        daemon_runs() {{ systemctl status --full --lines=0 nodeplug | grep \"$1\" >/dev/null; }}
+        until daemon_runs 'podman ps'; do kill -0 $!; done
+        nodeplug release all; wait $!
+        while daemon_runs podman; do :; done"
+    ));
+    assert_eq!(machine.run("engine volume inspect --format={{.MountCount}} queue"), "1");
+    machine.run(&format!(
+        "engine rm --force second; engine volume rm queue
+        engine run --rm --network=none --runtime=nodeplug --cgroups=disabled {IMAGE} true"
+    ));
     the_volume_is_a_claim(&machine);
 }
 

@@ -71,7 +71,6 @@ pub enum Moment {
 pub enum Fault {
     Fail(Code),
     /// It fails this many times, and then works.
-    #[allow(dead_code, reason = "only the system tests can mount")]
     FailTimes(usize, Code),
     /// It fails with these very words.
     Say(&'static str),
