@@ -11,7 +11,8 @@ use super::queries::parse;
 use super::{Severity, args, complain};
 use crate::daemon::control::client::{Client, Failure};
 use crate::rpc::protos::control::{ApplyRequest, DeleteRequest, Document, ManifestFile};
-use crate::storage::objects::{Key, Kind, Owned, Snapshot};
+use crate::storage::objects::annotation::OWNER;
+use crate::storage::objects::{Claim, Key, Kind, Owned, Snapshot};
 
 pub fn take(flags: &args::Snapshot) -> Result<()> {
     let key = Key::new(Kind::Snapshot, &flags.claim.namespace, &flags.name);
@@ -52,12 +53,22 @@ fn apply_and_wait(flags: &args::Snapshot, key: &Key) -> Result<Snapshot> {
     bail!("{}. It is tried again until you run `nodeplug delete {key}`", error.message)
 }
 
+/// A snapshot that root takes of a member's claim belongs to that member.
+fn choose_owner(client: &Client, claim: &Key) -> Result<u32> {
+    let us = rustix::process::geteuid();
+    // If the claim is missing, the daemon says so of the snapshot.
+    let found = client.get(claim.kind.short(), &claim.label()).ok().filter(|_| us.is_root());
+    let claim: Option<Claim> = found.map(|found| parse(&found.concat())).transpose()?;
+    Ok(claim.and_then(|claim| claim.member()).unwrap_or(us.as_raw()))
+}
+
 /// Returns whether the snapshot is new.
 fn apply(client: &Client, flags: &args::Snapshot, key: &Key) -> Result<bool> {
+    let owner = choose_owner(client, &flags.claim)?;
     let manifest = json!({
         "apiVersion": key.kind.api_version(),
         "kind": key.kind.name(),
-        "metadata": { "name": key.name, "namespace": key.namespace },
+        "metadata": { "name": key.name, "namespace": key.namespace, "annotations": { OWNER: owner.to_string() } },
         "spec": { "source": { "persistentVolumeClaimName": flags.claim.name }, "volumeSnapshotClassName": flags.class },
     });
     // Applying it again would remove the labels that it has been given since.
@@ -67,7 +78,8 @@ fn apply(client: &Client, flags: &args::Snapshot, key: &Key) -> Result<bool> {
             existing.claim().as_ref() == Some(&flags.claim),
             "a snapshot of something else has that name; choose another"
         );
-        if existing.metadata.owner().is_some_and(|owner| owner == rustix::process::geteuid().as_raw()) {
+        let has_class = flags.class.is_none() || existing.spec.volume_snapshot_class_name == flags.class;
+        if has_class && existing.metadata.owner() == Some(owner) {
             return Ok(false);
         }
     }

@@ -154,6 +154,12 @@ fn nothing_is_deleted_that_a_restore_a_clone_or_a_snapshot_still_reads() {
     host.cli(&["delete", "pvc", "copy"]).fails(1, &["in use by the volumesnapshot slow"]);
     driver.mend();
     await_ready(&host, "slow");
+
+    host.apply(&snapshot("waiting", "data").replace("spec: {", "spec: {volumeSnapshotClassName: absent, "))
+        .succeeds();
+    host.cli(&["delete", "pvc", "data"]).fails(1, &["in use by the volumesnapshot waiting"]);
+    host.apply(&snapshot_class("present", "Delete", "")).succeeds();
+    host.text(&["snapshot", "data", "waiting", "--class=present"]);
     host.text(&["delete", "pvc", "copy", "data"]);
 }
 
@@ -335,6 +341,20 @@ fn a_members_object_reads_only_their_own_data_unless_root_vouches_for_it() {
 
     host.apply(&restored("gift", "1Gi", "s").replace("metadata: {", given)).succeeds();
     assert_eq!(read(&host, &driver, "gift"), "first");
+
+    // Nor does a member's data reach an object of root's, which might be waiting for a source of that name.
+    host.apply(&(cloned("ours", "1Gi", "gift") + &snapshot("ours", "gift"))).succeeds();
+    host.claim_says("ours", "is not its owner's");
+    await_error(&host, "ours", "is not its owner's");
+    let taken = host.cli(&["snapshot", "gift", "for-them"]);
+    if rustix::process::geteuid().is_root() {
+        assert_eq!(
+            await_ready(&host, "for-them")["metadata"]["annotations"]["nodeplug.local/owner"],
+            "4000001"
+        );
+    } else {
+        taken.fails(1, &["is not its owner's"]);
+    }
     host.text(&["delete", "vs", "s"]);
     host.text(&["delete", "pvc", "data"]);
 }

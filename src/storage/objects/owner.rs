@@ -24,9 +24,10 @@ pub trait Owned {
         self.member().is_some() && !self.is_given()
     }
 
-    /// Whether it may be filled with the data of `source`.
+    /// Whether it may be filled with the data of `source`. A member's data reaches only their own objects, since they
+    /// could otherwise fill one of root's by taking the name of its source.
     fn may_read(&self, source: &ObjectMeta) -> bool {
-        !self.is_named_by_member() || self.owner() == source.owner()
+        self.owner() == source.owner() || (!self.is_named_by_member() && source.member().is_none())
     }
 }
 

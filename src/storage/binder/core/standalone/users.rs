@@ -71,6 +71,9 @@ impl Standalone {
             claims.filter(|claim| claim.is_provisioning() || (!force && claim.may_read(source.metadata())));
         let mut readers: Vec<_> = claims.map(|claim| claim.key()).collect();
         if let Object::Claim(claim) = source {
+            let waiting = catalog.readers_of(&source.key()).filter_map(|key| catalog.snapshot(key));
+            let waiting = waiting.filter(|snapshot| !force && snapshot.metadata.may_read(source.metadata()));
+            readers.extend(waiting.map(|snapshot| snapshot.key()));
             readers.extend(self.unfinished_snapshots(claim));
         }
         let readers = listed(readers.iter().map(|reader| format!("the {reader}")));
