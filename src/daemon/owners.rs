@@ -20,7 +20,7 @@ use crate::plugins::devices::{DevicePlugin, Devices, Update};
 use crate::plugins::dra::Dra;
 use crate::plugins::instances::{Protocol, Settings};
 use crate::plugins::registration::{Options, PluginManager};
-use crate::store::Store;
+use crate::store::{Change, Contents, Store};
 use crate::telemetry::events::Journal;
 use crate::telemetry::metrics::Recorder;
 use crate::volume_driver::{self, VolumeDriver};
@@ -39,8 +39,7 @@ pub fn start(
 ) -> Result<(Control, Option<Listener>)> {
     const NO_THREAD: &str = "cannot start the daemon's threads";
     let layout = Layout::new(&config.root_dir);
-    let (store, stored) =
-        Store::open(&config.state_dir, mirror(&config.run_dir)?, grants::catch_up, Stored::read)?;
+    let (store, stored) = Store::open(&config.state_dir, mirror(&config.run_dir)?, catch_up, Stored::read)?;
     let boot = boot_id()?;
     let recorder = Recorder::start().context(NO_THREAD)?;
     let (subscriber, feed) = unbounded();
@@ -194,4 +193,10 @@ fn announce_resources(grants: Sender<Update>, cluster: Option<Cluster>) -> impl 
         }
         tell(&grants, update);
     }
+}
+
+fn catch_up(store: &Contents, mirror: &Contents) -> Result<Vec<Change>> {
+    let mut changes = grants::catch_up(store, mirror)?;
+    changes.push(volume_driver::catch_up(store, mirror)?);
+    Ok(changes)
 }

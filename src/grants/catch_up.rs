@@ -72,13 +72,13 @@ pub fn catch_up(store: &Contents, mirror: &Contents) -> Result<Vec<Change>> {
     }
 
     // What drivers have set up is as the mirror says, whatever it was at the time of the backup.
-    for table in [Table::Mounts, Table::Claims, Table::EngineVolumes] {
+    for table in [Table::Mounts, Table::Claims] {
         changes.push(Change::Write(
             table,
             store.rows(table)?.into_iter().map(|(name, _)| (name, None)).collect(),
         ));
     }
-    for table in [Table::Mounts, Table::Claims, Table::EngineVolumes, Table::Hooks, Table::Cluster] {
+    for table in [Table::Mounts, Table::Claims, Table::Hooks, Table::Cluster] {
         changes.push(Change::Write(
             table,
             mirror.rows(table)?.into_iter().map(|(name, row)| (name, Some(row))).collect(),

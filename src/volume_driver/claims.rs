@@ -112,7 +112,7 @@ impl Claims {
     fn look_at_source(&self, key: &Key) -> Result<(Option<Size>, Option<Arc<Claim>>), Refusal> {
         if key.kind == Kind::Claim {
             let claim = self.require(key)?;
-            return Ok((Some(claim.request()), Some(claim)));
+            return Ok((Some(claim.request().max(Size::of(claim.capacity()))), Some(claim)));
         }
         let Some(Object::Snapshot(snapshot)) = self.list(key.kind, Some(key))?.pop() else {
             return Err(Refusal::Failed(key.missing()));

@@ -70,6 +70,10 @@ impl Record {
         self.alias.is_none() && self.mounted.is_none()
     }
 
+    pub fn to_stored(&self) -> serde_json::Result<Option<String>> {
+        (!self.is_empty()).then(|| serde_json::to_string(self)).transpose()
+    }
+
     pub fn claim(&self) -> Key {
         self.alias.clone().unwrap_or_else(|| own_claim(&self.name))
     }

@@ -31,7 +31,7 @@ use crate::grants::Grants;
 use crate::rpc::Caller;
 use crate::storage::binder::Binder;
 use crate::storage::objects::Claim;
-use crate::store::{Contents, Store, Table};
+use crate::store::{Change, Contents, Store, Table};
 use claims::Claims;
 use error::Refusal;
 use owner::{Message, Owner};
@@ -54,6 +54,16 @@ impl Stored {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
+}
+
+/// Brings a restored store up to this machine. Its aliases stay, and its mounts give way to those of the mirror.
+pub fn catch_up(store: &Contents, mirror: &Contents) -> Result<Change> {
+    let restored = Stored::read(store)?.0.into_iter().map(|record| Record { mounted: None, ..record });
+    let mut rows = BTreeMap::new();
+    for record in restored.chain(Stored::read(mirror)?.0) {
+        rows.insert(record.name.clone(), record.to_stored()?);
+    }
+    Ok(Change::Write(Table::EngineVolumes, rows.into_iter().collect()))
 }
 
 /// What the volume driver takes from the rest of the daemon.

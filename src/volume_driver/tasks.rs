@@ -74,7 +74,11 @@ impl Task {
     /// Returns the volume's path.
     pub fn mount(&mut self, id: String, engine: Engine, caller: Caller) -> Result<String, Refusal> {
         let claim = self.context.claims.require(&self.record.claim())?.key();
-        let mut mounted = self.record.mounted.clone().unwrap_or_else(|| Mounted {
+        // The engine is looked at first, since it may be killed while the volume is being mounted.
+        let mount = new_mount(engine, &caller);
+        let of_this_boot = self.record.mounted.clone().filter(|mounted| mounted.boot == self.context.boot);
+        let is_first = of_this_boot.is_none();
+        let mut mounted = of_this_boot.unwrap_or_else(|| Mounted {
             // A name that could be guessed could be taken by a member.
             grant: format!("volume-{}-{:06x}", slug(&self.record.name), fastrand::u32(..1 << 24)),
             boot: self.context.boot.clone(),
@@ -85,13 +89,13 @@ impl Task {
         if mounted.mounts.len() >= MAX_MOUNTS {
             return Err(Refusal::Failed(format!("the volume has {MAX_MOUNTS} mounts; stop some containers")));
         }
-        if self.record.mounted.is_none() {
+        if is_first {
             self.save_mounts(Some(mounted.clone()))?;
         }
-        let result = self.context.grants.mount_for_engine(caller.clone(), &mounted.grant, &claim);
+        let result = self.context.grants.mount_for_engine(caller, &mounted.grant, &claim);
         let result = result.map_err(Refusal::from).and_then(|path| {
             mounted.path = Some(path.clone());
-            mounted.add(id, self.new_mount(engine, &caller));
+            mounted.add(id, Mount { grace_ends: Some(Instant::now() + self.context.grace_period), ..mount });
             self.save_mounts(Some(mounted)).map(|()| path)
         });
         if result.is_err() && self.record.path().is_none() {
@@ -99,15 +103,6 @@ impl Task {
             let _ = self.take_back(false);
         }
         result
-    }
-
-    fn new_mount(&self, engine: Engine, caller: &Caller) -> Mount {
-        let maker = caller.peer.pid.and_then(|pid| Running::find(pid).ok()?).map(|running| running.process);
-        let ours = rustix::process::geteuid();
-        let sees_its_containers = maker.is_some() && (ours.is_root() || ours.as_raw() == caller.peer.uid);
-        let is_for_the_host = engine == Engine::Podman && maker.is_some_and(podman::mounts_for_the_host);
-        let grace_ends = Some(Instant::now() + self.context.grace_period);
-        Mount { engine, count: 1, is_pinned: is_for_the_host || !sees_its_containers, maker, grace_ends }
     }
 
     /// `answer` lets the engine go on. That comes before the record changes, so that after a crash we never count
@@ -157,13 +152,21 @@ impl Task {
             return Ok(());
         }
         let failed = |cause: anyhow::Error| Refusal::Failed(cause.to_string());
-        let json = (!record.is_empty()).then(|| serde_json::to_string(&record)).transpose();
-        let json = json.map_err(|cause| failed(cause.into()))?;
+        let json = record.to_stored().map_err(|cause| failed(cause.into()))?;
         self.context.store.write(Table::EngineVolumes, vec![(record.name.clone(), json)]).map_err(failed)?;
         (self.announce)(record.clone());
         self.record = record;
         Ok(())
     }
+}
+
+fn new_mount(engine: Engine, caller: &Caller) -> Mount {
+    let maker = caller.peer.pid.and_then(|pid| Running::find(pid).ok()?).map(|running| running.process);
+    let ours = rustix::process::geteuid();
+    let sees_its_containers =
+        caller.peer.pid.is_some() && (ours.is_root() || ours.as_raw() == caller.peer.uid);
+    let is_for_the_host = engine == Engine::Podman && maker.is_some_and(podman::mounts_for_the_host);
+    Mount { engine, count: 1, is_pinned: is_for_the_host || !sees_its_containers, maker, grace_ends: None }
 }
 
 /// A process counts as running if that cannot be told.

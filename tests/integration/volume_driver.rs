@@ -1,9 +1,13 @@
 //! The volume driver's protocol. `tests/system/engines` has the real engines, and volumes that are really mounted.
 
 use std::fs;
+use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 
 use nodeplug::rpc::Code;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketType, connect, socket};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -179,6 +183,24 @@ fn a_mount_is_taken_back_once_its_unmount_may_have_been_lost() {
 }
 
 #[test]
+fn a_mount_is_taken_back_if_its_engine_has_died_before_the_answer() {
+    let host = host_with_claim(&[SHORT_GRACE]);
+    let address = SocketAddrUnix::new(host.scratch("plugins/nodeplug.sock")).unwrap();
+    let mut stream = UnixStream::from(socket(AddressFamily::UNIX, SocketType::STREAM, None).unwrap());
+    let for_engine = stream.try_clone().unwrap();
+    // Another process makes the connection and ends. We keep it open, so the daemon goes on with the request.
+    let mut engine = command("true", &[]);
+    // SAFETY: The closure makes one system call, and allocates nothing.
+    unsafe { engine.pre_exec(move || Ok(connect(&for_engine, &address)?)) };
+    Run::of(&mut engine).succeeds();
+    let body = json!({ "Name": "data", "ID": "a" }).to_string();
+    write!(stream, "POST /VolumeDriver.Mount HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+        .unwrap();
+    assert_mentions(io::read_to_string(stream).unwrap(), &["Mountpoint"]);
+    host.holds_nothing();
+}
+
+#[test]
 fn a_reboot_ends_every_mount_and_keeps_the_aliases() {
     let mut host = host_with_claim(&[]);
     host.docker().create("alias", json!({ "claim": "data" })).unwrap();
@@ -193,12 +215,17 @@ fn a_reboot_ends_every_mount_and_keeps_the_aliases() {
 }
 
 #[test]
-fn a_restored_backup_keeps_the_mounts_of_now() {
+fn a_restored_backup_has_its_aliases_and_the_mounts_of_now() {
     let host = host_with_claim(&[]);
     let backup = host.scratch("backup").display().to_string();
+    host.docker().create("alias", json!({ "claim": "data" })).unwrap();
+    host.docker().mount("alias", "a");
     host.text(&["backup", &backup]);
+    host.docker().call("Unmount", "alias", "a").unwrap();
+    host.docker().call("Remove", "alias", "").unwrap();
     host.docker().mount("data", "a");
     host.text(&["restore", &backup]);
+    assert_eq!(host.docker().names(), ["alias", "data"]);
     assert_eq!(host.get("grants")[0]["state"], "Ready");
     host.docker().call("Unmount", "data", "a").unwrap();
     host.holds_nothing();

@@ -80,6 +80,12 @@ impl MountTable {
         real.ancestors().find_map(|dir| self.0.get(dir)?.last())
     }
 
+    /// The directory that a mount at this point covers, as its file system's number and its path in that.
+    pub fn covered_by(&self, point: &Path) -> Option<(&str, PathBuf)> {
+        let below = self.holding(point.parent()?)?;
+        Some((&below.device, below.root.join(point.strip_prefix(&below.point).ok()?)))
+    }
+
     /// Whether the file, and all that is mounted below it, is read-only.
     pub fn is_read_only_throughout(&self, real: &Path) -> bool {
         self.holding(real).is_some_and(|mount| mount.read_only)

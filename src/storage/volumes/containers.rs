@@ -32,10 +32,14 @@ impl Containers {
                 && mount.root.starts_with(&root)
                 && mount.source.starts_with(&holding.source)
         };
-        // Services and plugins have copies of the host's own mounts, at the same paths.
-        let on_host: HashSet<_> = self.host.entries().filter(shows_it).map(|mount| &mount.point).collect();
-        let mut in_containers = self.others.iter().flat_map(MountTable::entries).filter(shows_it);
-        in_containers.any(|mount| !is_our_path(&mount.point) && !on_host.contains(&mount.point))
+        // A service, or a container that has the host's tree, has copies of the host's own mounts. Wherever such a
+        // copy shows, it covers the same directory as the original.
+        let on_host: HashSet<_> =
+            self.host.entries().filter(shows_it).map(|mount| self.host.covered_by(&mount.point)).collect();
+        self.others.iter().any(|table| {
+            let mut points = table.entries().filter(shows_it).map(|mount| &mount.point);
+            points.any(|point| !is_our_path(point) && !on_host.contains(&table.covered_by(point)))
+        })
     }
 }
 
@@ -53,4 +57,35 @@ pub fn for_each_namespace(mut visit: impl FnMut(i32, MountTable)) -> io::Result<
         visit(pid, table);
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each mount is written as its file system, the directory of that, and its point.
+    fn table(mounts: &str) -> MountTable {
+        let lines: Vec<_> =
+            mounts.split(", ").map(|mount| format!("2 1 {mount} rw - ext4 disk rw")).collect();
+        MountTable::parse(lines.join("\n").as_bytes())
+    }
+
+    #[test]
+    fn a_container_has_a_volume_and_a_copy_of_the_hosts_tree_does_not() {
+        const HOST: &str = "8:1 / /, 8:2 / /absent/disk";
+        let cases = [
+            ("/absent/disk", HOST, false),
+            ("/absent/disk", "0:9 / /, 8:1 / /host, 8:2 / /host/absent/disk", false),
+            ("/absent/disk", "0:9 / /, 8:1 /absent /mnt, 8:2 / /mnt/disk", false),
+            ("/absent/disk", "0:9 / /, 8:2 / /data", true),
+            ("/absent/disk", "0:9 / /, 8:2 / /absent/disk", true),
+            ("/absent/disk", "0:9 / /, 8:2 /part /data", true),
+            ("/absent/disk/one", "0:9 / /, 8:2 /one /data", true),
+            ("/absent/disk/one", "0:9 / /, 8:2 /other /data, 8:2 / /all", false),
+        ];
+        for (path, other, want) in cases {
+            let containers = Containers { host: table(HOST), others: vec![table(other)] };
+            assert_eq!(containers.have(path.as_ref()), want, "{path} in {other}");
+        }
+    }
 }
