@@ -14,5 +14,6 @@ pub mod testing;
 pub mod text;
 #[doc(hidden)]
 pub mod threads;
+pub mod timed;
 pub mod timestamp;
 pub mod yaml;

@@ -2,7 +2,6 @@
 
 use nix::unistd::Group;
 
-use super::LONGEST_WAIT;
 use super::wants::{MAX_DEVICES, NOTHING_TO_NARROW, VolumeWants, Wants, check_device_name, check_grant_name};
 use crate::base::error::Invalid;
 use crate::base::text::clipped;
@@ -114,11 +113,9 @@ fn parse_items(text: &str, keys: &[&str], form: &str) -> Result<AcquireRequest, 
 
 /// Returns milliseconds.
 fn parse_wait(text: &str) -> Result<u64, Invalid> {
-    let wait = humantime::parse_duration(text).ok().filter(|wait| *wait <= LONGEST_WAIT);
+    let wait = humantime::parse_duration(text).ok();
     let millis = wait.and_then(|wait| wait.as_millis().try_into().ok());
-    millis.ok_or_else(|| {
-        Invalid(format!("wait={} is not a time of up to 24h; write it like 30s", clipped(text)))
-    })
+    millis.ok_or_else(|| Invalid(format!("wait={} is not a time; write it like 30s", clipped(text))))
 }
 
 /// Splits at each comma, except for those inside the expression of a `where=`.
@@ -258,7 +255,7 @@ mod tests {
             ("wait=1s", Err("no device")),
             ("a/b=1", Err("device=example.com/gpu=1,wait=30s")),
             ("device=a/b,wait=30", Err("write it like 30s")),
-            ("device=a/b,wait=2days", Err("up to 24h")),
+            ("device=a/b,wait=soon", Err("is not a time")),
             (&"device=a/b,".repeat(20_000), Err("longer than 128 KiB")),
         ];
         for (text, want) in cases {

@@ -22,7 +22,7 @@ use std::sync::{Arc, OnceLock};
 use grpcio::{ChannelBuilder, EnvBuilder, Environment, GrpcSlice, Marshaller, MethodType};
 use protobuf::{CodedInputStream, Message};
 
-pub use admission::Admission;
+pub use admission::{Admission, Ticket};
 pub use call_error::CallError;
 pub use caller::Caller;
 pub use client::{Connection, StreamItem, Unacknowledged};

@@ -49,6 +49,7 @@ pub fn with_grant(call: &Call, bundle: &Path, config: String, runtime: &RealRunt
         fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.split_whitespace().ne(IDENTITY_MAP));
     let create = Create {
         container: id.to_owned(),
+        nonce: fastrand::u32(..1 << 24),
         config,
         is_rootless,
         will_attach: pid_file.is_some(),

@@ -17,6 +17,8 @@ const USUAL_RUN_DIR: &str = "/run/nodeplug";
 const USUAL_FLAG_FILE: &str = "/etc/nodeplug/nodeplug.flags";
 /// This is long enough for a restart of the daemon.
 const PATIENCE: Duration = Duration::from_secs(15);
+/// It leaves time for the longest `wait`, and for drivers that are slow to attach and mount.
+const LONGEST_ANSWER: Duration = Duration::from_secs(600);
 const PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Daemon {
@@ -48,6 +50,9 @@ impl Daemon {
                         self.socket.display()
                     )
                 }
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => {
+                    bail!("the daemon has not answered within {LONGEST_ANSWER:?}; see `nodeplug status`")
+                }
                 Err(cause) => {
                     format!("no daemon answers at {}: {cause}; start the service", self.socket.display())
                 }
@@ -61,6 +66,8 @@ impl Daemon {
 
     fn exchange(&self, request: &Request) -> io::Result<Reply> {
         let stream = UnixStream::connect(&self.socket)?;
+        stream.set_read_timeout(Some(LONGEST_ANSWER))?;
+        stream.set_write_timeout(Some(PATIENCE))?;
         // The daemon answers a request that is too large without reading it, so its reply counts even if this fails.
         let _ = protocol::send(&stream, request);
         protocol::read_message(&stream, protocol::read_length(&stream)?)

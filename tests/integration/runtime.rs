@@ -204,6 +204,10 @@ fn what_cannot_be_met_safely_is_refused() {
     }
     Run::of(&mut Bundle::asking(&host, "old", ONE_GPU).command(&host, "restore"))
         .fails(1, &["cannot be restored"]);
+    let bundle = Bundle::asking(&host, "large", ONE_GPU);
+    let maps = format!("{{\"more\": [{}0], ", "{},".repeat(2_000_000));
+    fs::write(bundle.0.join("config.json"), bundle.read("config.json").replacen('{', &maps, 1)).unwrap();
+    bundle.create(&host).fails(1, &["your requests may hold 1024 MiB"]);
 
     let bundle = Bundle::asking(&host, "overlay-containers/c/userdata", ONE_GPU);
     let image = host.scratch("overlay-images/i");

@@ -5,7 +5,7 @@
 mod message;
 
 use std::collections::VecDeque;
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufReader};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
@@ -16,6 +16,7 @@ use rustix::event::epoll::EventFlags;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
 use super::threads::{Cancel, Pool, spawn_named, when_ready};
+use super::timed::Timed;
 
 pub use message::{BodyError, Request, Response};
 
@@ -28,7 +29,7 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
 type Handler = Arc<dyn Fn(&Connection) -> io::Result<()> + Send + Sync>;
 
-pub type TlsStream<'a> = StreamOwned<ServerConnection, Timed<'a>>;
+pub type TlsStream<'a> = StreamOwned<ServerConnection, Timed<&'a TcpStream>>;
 
 pub struct Connection {
     stream: TcpStream,
@@ -38,7 +39,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn until(&self, deadline: Instant) -> Timed<'_> {
+    pub fn until(&self, deadline: Instant) -> Timed<&TcpStream> {
         Timed { stream: &self.stream, deadline }
     }
 
@@ -167,38 +168,6 @@ fn make_room(open: &mut VecDeque<Weak<Connection>>) {
     let closable = if unused.len() > open.len() / 8 { unused } else { positions_without(|it| &it.is_busy) };
     if let Some(oldest) = closable.first().and_then(|position| open.remove(*position)?.upgrade()) {
         let _ = oldest.stream.shutdown(Shutdown::Both);
-    }
-}
-
-/// A stream with one deadline for all of its reads and writes. A socket's own timeouts apply to each call, so a
-/// client could renew them by sending one byte at a time.
-pub struct Timed<'a> {
-    stream: &'a TcpStream,
-    pub deadline: Instant,
-}
-
-impl Timed<'_> {
-    fn time_left(&self) -> io::Result<Option<Duration>> {
-        let left = self.deadline.saturating_duration_since(Instant::now());
-        if left.is_zero() { Err(io::ErrorKind::TimedOut.into()) } else { Ok(Some(left)) }
-    }
-}
-
-impl Read for Timed<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.stream.set_read_timeout(self.time_left()?)?;
-        self.stream.read(buffer)
-    }
-}
-
-impl Write for Timed<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.stream.set_write_timeout(self.time_left()?)?;
-        self.stream.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }
 

@@ -1,17 +1,18 @@
 //! The daemon's answers to `nodeplug-runtime`.
 
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Control;
 use crate::base::error::Invalid;
 use crate::base::http::LONGEST_REQUEST;
 use crate::base::text::printable;
 use crate::base::threads::Pool;
+use crate::base::timed::Timed;
 use crate::grants::{REQUEST_KEYS, parse_request};
 use crate::rpc::protos::control::{AcquireRequest, StartContainerRequest};
-use crate::rpc::{Admission, Caller, Code, Status};
+use crate::rpc::{Admission, Caller, Code, Status, Ticket};
 use crate::workloads::jobs::Cgroup;
 use crate::workloads::oci::Config;
 use crate::workloads::oci::protocol::{self, Attach, Create, GrantId, REQUEST, Reply, Request};
@@ -26,24 +27,43 @@ const MAX_MESSAGE_BYTES: usize = 8 << 20;
 /// Engines show this many characters of a container's ID.
 const SHORT_ID_LENGTH: usize = 12;
 
+/// Counts a request's memory against its user's limits, until its reply has been sent.
+struct Room<'a> {
+    admission: &'a Admission,
+    caller: Caller,
+    tickets: Vec<Ticket>,
+}
+
+impl Room<'_> {
+    fn take(&mut self, bytes: usize) -> Result<(), Status> {
+        self.tickets.push(self.admission.admit_request(|| Some(self.caller.peer.uid), bytes)?);
+        Ok(())
+    }
+}
+
 impl Control {
     pub fn serve_runtime(&self, stream: &UnixStream, admission: &Admission, pool: &Pool) -> io::Result<()> {
-        stream.set_read_timeout(Some(LONGEST_REQUEST))?;
-        stream.set_write_timeout(Some(LONGEST_REQUEST))?;
-        let caller = Caller::of_stream(stream.try_clone()?)?;
-        let length = protocol::read_length(stream)?;
-        let reply = self.answer_runtime(stream, length, caller, admission, pool).unwrap_or_else(|status| {
+        let mut client = Timed { stream, deadline: Instant::now() + LONGEST_REQUEST };
+        let mut room =
+            Room { admission, caller: Caller::of_stream(stream.try_clone()?)?, tickets: Vec::new() };
+        let length = protocol::read_length(&mut client)?;
+        let reply = self.answer_runtime(&mut client, length, &mut room, pool).unwrap_or_else(|status| {
             Reply::Refused { reason: printable(status.message()), may_pass: status.code() == Code::ABORTED }
         });
-        protocol::send(stream, &reply)
+        client.deadline = Instant::now() + LONGEST_REQUEST;
+        protocol::send(client, &reply)?;
+        // One more move keeps the kernel from needing another wait before the runtime's own.
+        if matches!(reply, Reply::Created { .. }) {
+            Cgroup::expect_a_move();
+        }
+        Ok(())
     }
 
     fn answer_runtime(
         &self,
-        stream: &UnixStream,
+        client: impl Read,
         length: usize,
-        caller: Caller,
-        admission: &Admission,
+        room: &mut Room,
         pool: &Pool,
     ) -> Result<Reply, Status> {
         if length > MAX_MESSAGE_BYTES {
@@ -53,18 +73,18 @@ impl Control {
             ))
             .into());
         }
-        let _ticket = admission.admit_request(|| Some(caller.peer.uid), length)?;
+        room.take(length)?;
         // The cause is left out, since it could quote a secret in the container's variables.
         let unreadable =
             |_| Invalid("cannot read the request; use the daemon's version of nodeplug-runtime".into());
-        match protocol::read_message(stream, length).map_err(unreadable)? {
+        match protocol::read_message(client, length).map_err(unreadable)? {
             Request::Create(create) => {
-                // The runtime is about to move the container to a cgroup. The kernel's wait for that can begin now,
-                // and one more move keeps it from being needed again.
+                room.take(Config::bytes_to_parse(&create.config))?;
+                // The runtime is about to move the container to a cgroup. The kernel's wait for that can begin now.
                 pool.run(Cgroup::expect_a_move, drop);
-                self.create_container(caller, create).inspect(|_| pool.run(Cgroup::expect_a_move, drop))
+                self.create_container(room.caller.clone(), create)
             }
-            Request::Attach(attach) => self.attach_container(&caller, attach),
+            Request::Attach(attach) => self.attach_container(&room.caller, attach),
         }
     }
 
@@ -75,7 +95,7 @@ impl Control {
         // Each start has a name of its own, since the grant of the previous start may still wait for a hook.
         let short_id: String =
             create.container.chars().filter(char::is_ascii_alphanumeric).take(SHORT_ID_LENGTH).collect();
-        let name = format!("container-{short_id}-{}", caller.peer.pid.unwrap_or_default());
+        let name = format!("container-{short_id}-{:06x}", create.nonce);
         let wait_millis = request.wait_millis.saturating_sub(create.waited_millis);
         let request = AcquireRequest { name: name.clone(), wait_millis, tied_to_caller: true, ..request };
 

@@ -44,7 +44,7 @@ pub fn count_survivors(job: &Job) -> Option<Count> {
 }
 
 pub fn end_if_unstarted(Container { id, process, .. }: &Container) {
-    match kill_if_unstarted(*process) {
+    match kill_if_unstarted(id, *process) {
         Ok(true) => log::warn!(
             "ended the container {:.12}, which its engine has created and not started",
             printable(id)

@@ -24,6 +24,17 @@ impl Config {
         Ok(Self { content: content.into(), is_rootless })
     }
 
+    /// Estimates the memory that [`Self::parse`] takes, which is far more than the text if that has many small values.
+    pub fn bytes_to_parse(text: &str) -> usize {
+        let cost = |byte| match byte {
+            b'{' => 640,
+            b'[' => 128,
+            b',' => 64,
+            _ => 0,
+        };
+        text.bytes().map(cost).sum()
+    }
+
     pub fn text(&self) -> String {
         self.content.to_string()
     }

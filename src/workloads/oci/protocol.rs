@@ -23,6 +23,8 @@ pub enum Request {
 #[derive(Serialize, Deserialize)]
 pub struct Create {
     pub container: String,
+    /// It is random, so that no member can take the grant's name first.
+    pub nonce: u32,
     /// The text of its `config.json`.
     pub config: String,
     pub is_rootless: bool,

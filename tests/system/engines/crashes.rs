@@ -5,17 +5,19 @@ use super::*;
 const SEED: u64 = 24;
 
 /// Runs the command, and kills `victim` a seeded time after the number of grants has first come to a seeded value.
-fn interrupt(machine: &Machine, command: &str, victim: &str, random: &mut fastrand::Rng) {
+/// Returns whether the command was still running then.
+fn interrupt(machine: &Machine, command: &str, victim: &str, random: &mut fastrand::Rng) -> bool {
     let comparison = if command == "down" { "-le" } else { "-ge" };
     let grants = random.u32(1..=3);
     let seconds = f64::from(random.u32(..150)) / 1000.0;
     eprintln!("{command}: at {grants} grants and {seconds} s, {victim}");
-    machine.run(&format!(
+    let printed = machine.run(&format!(
         "compose {command} &>/tmp/interrupted & shopt -s nullglob
         until specs=(/run/cdi/*.json); [ ${{#specs[@]}} {comparison} {grants} ] || ! kill -0 $!; do sleep 0.001; done
-        sleep {seconds}; {victim}; wait $! || true"
+        sleep {seconds}; if kill -0 $!; then echo running; fi; {victim}; wait $! || true"
     ));
     machine.awaits("nodeplug status; engine ps");
+    printed == "running"
 }
 
 pub(super) fn survive_kills(machine: &Machine, rounds: usize) {
@@ -27,14 +29,15 @@ pub(super) fn survive_kills(machine: &Machine, rounds: usize) {
     };
     let mut random = fastrand::Rng::with_seed(SEED);
     for victim in [daemon, engine].into_iter().cycle().take(rounds) {
-        interrupt(machine, "up -d", victim, &mut random);
+        let has_hit_up = interrupt(machine, "up -d", victim, &mut random);
         machine.check_workers();
         machine.run("compose down");
         machine.holds_nothing();
 
         machine.run("compose up -d");
         assert_eq!(machine.check_workers(), 4);
-        interrupt(machine, "down", victim, &mut random);
+        let has_hit_down = interrupt(machine, "down", victim, &mut random);
+        assert!(has_hit_up || has_hit_down, "both commands had ended before `{victim}`");
         machine.run("compose down");
         machine.holds_nothing();
     }
