@@ -70,6 +70,11 @@ impl Store {
         self.commit(Change::SaveGrant { name: name.to_owned(), record, holds })
     }
 
+    /// As [`Self::save_grant`], but returns at once, and reports no failure. Later commits come after this one.
+    pub fn save_grant_soon(&self, name: &str, record: String, holds: Vec<(String, String)>) {
+        drop(self.begin(Change::SaveGrant { name: name.to_owned(), record, holds }));
+    }
+
     pub fn delete_grant(&self, name: &str) -> Result<()> {
         self.write(Table::Grants, vec![(name.to_owned(), None)])
     }

@@ -137,6 +137,32 @@ fn a_start_that_fails_halfway_leaves_nothing() {
 }
 
 #[test]
+fn a_crash_while_a_container_is_created_leaves_it_with_its_grant_or_unstarted() {
+    let (mut host, _plugin) = Host::with_gpus(&[], &["a"]);
+    for (id, is_lost) in [("kept", false), ("lost", true)] {
+        let bundle = Bundle::asking(&host, id, ONE_GPU);
+        fs::write(bundle.0.join("meanwhile"), "until [ -e go ]; do sleep 0.01; done").unwrap();
+        let mut runtime = Process::spawn(&mut bundle.command(&host, "create"), &host.scratch(""));
+        until(|| !bundle.read("arguments").is_empty());
+        // The store answers this only after the commits before it.
+        host.text(&["status"]);
+        host.daemon = None;
+        if is_lost {
+            let store = rusqlite::Connection::open(host.scratch("state/nodeplug.db")).unwrap();
+            store.execute_batch("DELETE FROM holds; DELETE FROM grants").unwrap();
+        }
+        host.start();
+        fs::write(bundle.0.join("go"), "").unwrap();
+        assert_eq!(runtime.exit_code(), Some(i32::from(is_lost)));
+        assert_eq!(bundle.read("arguments").contains("delete --force"), is_lost);
+        assert_eq!(host.get("grants").len(), usize::from(!is_lost));
+        drop(bundle);
+        host.holds_nothing();
+        eventually(|| host.get("devices"), |resources| resources[0]["free"] == 1);
+    }
+}
+
+#[test]
 fn a_container_that_is_never_started_is_ended() {
     let (mut host, _plugin) = Host::with_gpus(&["--engine-grace-period=1h"], &["a", "b"]);
     let [started, forgotten] = ["started", "forgotten"].map(|id| Bundle::asking(&host, id, ONE_GPU));

@@ -1,6 +1,6 @@
 //! The slow steps in a grant's life, each run from start to end on a pool thread.
 //!
-//! Invariant: a step is stored before it has any effect, so a crash at any point leaves a record that says what to
+//! Invariant: a step is stored before it has any effect that lasts, so a crash at any point leaves a record that says what to
 //! finish or undo.
 
 mod hooks;
@@ -177,7 +177,19 @@ impl Task {
         }
         self.publish(draft)?;
         ensure!(!caller.is_some_and(Caller::has_gone), "its client has gone");
-        self.commit(|grant| grant.phase = Phase::Held)
+        self.hand_out()
+    }
+
+    /// Stores the grant as held. A runtime does not wait for that: its container cannot run before the commit of
+    /// [`Self::start_container`], which comes later, and is refused if this one was lost in a crash.
+    fn hand_out(&mut self) -> Result<()> {
+        if self.grant.asker != Asker::Runtime {
+            return self.commit(|grant| grant.phase = Phase::Held);
+        }
+        let held = Grant { phase: Phase::Held, ..self.grant.clone() };
+        self.context.store.save_grant_soon(&held.name, serde_json::to_string(&held)?, held.holds());
+        self.grant = held;
+        Ok(())
     }
 
     /// Finds the devices behind a conflict, so that the request can be met with others.
@@ -331,6 +343,10 @@ impl Task {
     /// record can go into that one. A grant that holds devices cannot, since only `save_grant` stores its holds.
     fn save_intent(&self) -> Result<()> {
         let grant = &self.grant;
+        // A container's grant of plugins' devices leaves nothing to undo but its spec, which a restart removes.
+        if grant.asker == Asker::Runtime && !grant.needs_drivers() {
+            return Ok(());
+        }
         let begins_with_claims = grant.parts.first().is_some_and(|part| part.claims().is_some());
         if !begins_with_claims || !grant.holds().is_empty() {
             return self.store(grant);
