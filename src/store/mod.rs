@@ -22,6 +22,8 @@ pub use tables::{Change, Contents, Table};
 
 const FILE_NAME: &str = "nodeplug.db";
 
+const STOPPING: &str = "the daemon is stopping; try again once it has started";
+
 /// Takes a store that is out of date, and the mirror, which knows what this machine has done since. Returns the
 /// changes to the store that keep whatever is in use from being handed out again.
 pub type CatchUp = fn(&Contents, &Contents) -> Result<Vec<Change>>;
@@ -75,6 +77,19 @@ impl Store {
         drop(self.begin(Change::SaveGrant { name: name.to_owned(), record, holds }));
     }
 
+    /// As [`Self::save_grant`], for a change that means nothing after a reboot. It does not wait for the disk.
+    pub fn save_grant_for_this_boot(
+        &self,
+        name: &str,
+        record: String,
+        holds: Vec<(String, String)>,
+    ) -> Result<()> {
+        let (reply, result) = bounded(1);
+        let change = Change::SaveGrant { name: name.to_owned(), record, holds };
+        tell(&self.0, Message::CommitUnsynced(change, reply));
+        result.recv().context(STOPPING)?
+    }
+
     pub fn delete_grant(&self, name: &str) -> Result<()> {
         self.write(Table::Grants, vec![(name.to_owned(), None)])
     }
@@ -110,7 +125,7 @@ impl Store {
 
     /// Waits for the commit with no deadline, since giving up would leave it unknown whether the change was made.
     fn commit(&self, change: Change) -> Result<()> {
-        self.begin(change).recv().context("the daemon is stopping; try again once it has started")?
+        self.begin(change).recv().context(STOPPING)?
     }
 
     fn begin(&self, change: Change) -> Receiver<Result<()>> {

@@ -20,6 +20,8 @@ const FOLD_DELAY: Duration = Duration::from_secs(1);
 
 pub enum Message {
     Commit(Change, Option<Sender<Result<()>>>),
+    /// It outlasts a crash of the daemon, but perhaps not a power cut.
+    CommitUnsynced(Change, Sender<Result<()>>),
     Defer(Table, Vec<(String, Option<String>)>),
     Problem(Sender<Option<String>>),
     Ping(Sender<()>),
@@ -74,6 +76,7 @@ impl Owner {
                         log::warn!("cannot store the list of resources: {error}");
                     }
                 }
+                Ok(Message::CommitUnsynced(change, reply)) => tell(&reply, self.commit_unsynced(change)),
                 Ok(Message::Defer(table, records)) => {
                     self.deferred.entry(table).or_default().extend(records);
                     self.fold_due.get_or_insert_with(|| Instant::now() + FOLD_DELAY);
@@ -107,6 +110,14 @@ impl Owner {
         self.deferred.clear();
         self.mirror.follow(&changes, number);
         Ok(())
+    }
+
+    /// The next commit or fold syncs the log, and so this change too.
+    fn commit_unsynced(&mut self, change: Change) -> Result<()> {
+        self.store.pragma_update(None, "synchronous", "NORMAL")?;
+        let result = self.commit(Some(change));
+        self.store.pragma_update(None, "synchronous", "FULL")?;
+        result
     }
 
     /// Returns whether nothing is left deferred.

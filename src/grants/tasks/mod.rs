@@ -243,10 +243,16 @@ impl Task {
         if !self.grant.awaits_its_container() {
             self.before_start()?;
         }
-        self.commit(|grant| {
-            grant.containers.retain(|known| known.process != container.process);
-            grant.containers.push(container);
-        })
+        let mut grant = self.grant.clone();
+        grant.containers.retain(|known| known.process != container.process);
+        grant.containers.push(container);
+        self.context.store.save_grant_for_this_boot(
+            &grant.name,
+            serde_json::to_string(&grant)?,
+            grant.holds(),
+        )?;
+        self.grant = grant;
+        Ok(())
     }
 
     /// Writes the spec again. Many grants may need this at once, so they share the catalog unless it is older than
