@@ -1,7 +1,7 @@
 //! The slow steps in a grant's life, each run from start to end on a pool thread.
 //!
-//! Invariant: a step is stored before it has any effect that lasts, so a crash at any point leaves a record that says what to
-//! finish or undo.
+//! Invariant: a step is stored before it has any effect that lasts, so a crash at any point leaves a record that says
+//! what to finish or undo.
 
 mod hooks;
 mod job;

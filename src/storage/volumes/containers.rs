@@ -1,7 +1,7 @@
 //! Finds the mounts of containers, by reading the mount table of each other mount namespace.
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use super::paths::is_our_path;
@@ -32,15 +32,22 @@ impl Containers {
                 && mount.root.starts_with(&root)
                 && mount.source.starts_with(&holding.source)
         };
-        // A service, or a container that has the host's tree, has copies of the host's own mounts. Wherever such a
-        // copy shows, it covers the same directory as the original.
-        let on_host: HashSet<_> =
-            self.host.entries().filter(shows_it).map(|mount| self.host.covered_by(&mount.point)).collect();
+        let on_host: HashSet<_> = self.host.entries().filter(shows_it).map(|mount| &mount.point).collect();
+        let covered: HashSet<_> = on_host.iter().map(|point| self.host.covered_by(point)).collect();
         self.others.iter().any(|table| {
-            let mut points = table.entries().filter(shows_it).map(|mount| &mount.point);
-            points.any(|point| !is_our_path(point) && !on_host.contains(&table.covered_by(point)))
+            // A service has copies of the host's mounts at the same paths, though it may have hidden what is around
+            // them. In a container that has the host's tree, a copy covers the same directory as the original.
+            let is_service = root_of(table) == root_of(&self.host);
+            let is_copy = |point: &PathBuf| {
+                (is_service && on_host.contains(point)) || covered.contains(&table.covered_by(point))
+            };
+            table.entries().filter(shows_it).any(|mount| !is_our_path(&mount.point) && !is_copy(&mount.point))
         })
     }
+}
+
+fn root_of(table: &MountTable) -> Option<(&str, &Path)> {
+    table.holding(Path::new("/")).map(|mount| (mount.device.as_str(), mount.root.as_path()))
 }
 
 /// Calls `visit` with a process and the mounts of each mount namespace but our own.
@@ -75,6 +82,7 @@ mod tests {
         const HOST: &str = "8:1 / /, 8:2 / /absent/disk";
         let cases = [
             ("/absent/disk", HOST, false),
+            ("/absent/disk", "8:1 / /, 8:2 / /absent/disk, 0:7 / /absent", false),
             ("/absent/disk", "0:9 / /, 8:1 / /host, 8:2 / /host/absent/disk", false),
             ("/absent/disk", "0:9 / /, 8:1 /absent /mnt, 8:2 / /mnt/disk", false),
             ("/absent/disk", "0:9 / /, 8:2 / /data", true),
