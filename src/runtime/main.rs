@@ -23,6 +23,12 @@ use anyhow::Result;
 use call::Call;
 use real_runtime::RealRuntime;
 
+// This links the unwinder into the program. Loading it as a shared library would add a tenth to each call.
+#[cfg(target_env = "gnu")]
+#[link(name = "gcc_eh", kind = "static", modifiers = "-bundle")]
+// SAFETY: The block declares nothing that could be called.
+unsafe extern "C" {}
+
 fn main() -> ExitCode {
     let arguments: Vec<OsString> = env::args_os().skip(1).collect();
     let call = Call::read(&arguments);

@@ -8,6 +8,7 @@ use std::{fs, io};
 
 use crate::base::files::is_shortage;
 
+#[derive(Clone)]
 pub struct MountEntry {
     pub point: PathBuf,
     /// The number of its file system, as `MAJOR:MINOR`.

@@ -54,7 +54,7 @@ impl Control {
         protocol::send(client, &reply)?;
         // One more move keeps the kernel from needing another wait before the runtime's own.
         if matches!(reply, Reply::Created { .. }) {
-            Cgroup::expect_a_move();
+            pool.run(Cgroup::expect_a_move, drop);
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use once_cell::sync::OnceCell;
 use rustix::fs::{Access, access};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -16,7 +17,7 @@ use walkdir::WalkDir;
 
 use super::Running;
 use super::helpers::is_shared_helper;
-use crate::base::linux::mount_table::MountTable;
+use crate::base::linux::mount_table::{MountEntry, MountTable};
 use crate::base::threads::{Backoff, Cancel};
 
 const PROCESSES: &str = "cgroup.procs";
@@ -46,7 +47,11 @@ impl Cgroup {
     /// Moves the daemon into the cgroup that it is already in. The kernel waits some 10 ms to move a process,
     /// unless it has just moved one. This way, that wait passes while a job's grant is requested and prepared.
     pub fn expect_a_move() {
-        if let Ok(Some(ours)) = directory_of("self") {
+        // The mount table grows with each container, and takes longer to read than all the rest.
+        static MOUNTS: OnceCell<Vec<MountEntry>> = OnceCell::new();
+        if let Ok(mounts) = MOUNTS.get_or_try_init(cgroup_mounts)
+            && let Ok(Some(ours)) = directory_among(mounts, "self")
+        {
             let _ = write(&ours, PROCESSES, std::process::id());
         }
     }
@@ -175,6 +180,14 @@ impl Cgroup {
 
 /// Returns the directory of a process's cgroup, if a mount shows it. `process` is the process's name in `/proc`.
 fn directory_of(process: &str) -> io::Result<Option<PathBuf>> {
+    directory_among(&cgroup_mounts()?, process)
+}
+
+fn cgroup_mounts() -> io::Result<Vec<MountEntry>> {
+    Ok(MountTable::read()?.entries().filter(|mount| mount.file_system == "cgroup2").cloned().collect())
+}
+
+fn directory_among(mounts: &[MountEntry], process: &str) -> io::Result<Option<PathBuf>> {
     let memberships = fs::read(format!("/proc/{process}/cgroup"))?;
     let mut lines = memberships.split(|byte| *byte == b'\n');
     let Some(path) = lines.find_map(|line| line.strip_prefix(b"0::")) else { return Ok(None) };
@@ -183,10 +196,10 @@ fn directory_of(process: &str) -> io::Result<Option<PathBuf>> {
     if path.iter().any(|name| name == "..") {
         return Ok(None);
     }
-    let table = MountTable::read()?;
-    let mounts = table.entries().filter(|mount| mount.file_system == "cgroup2");
-    let dirs: Vec<_> =
-        mounts.filter_map(|mount| Some(mount.point.join(path.strip_prefix(&mount.root).ok()?))).collect();
+    let dirs: Vec<_> = mounts
+        .iter()
+        .filter_map(|mount| Some(mount.point.join(path.strip_prefix(&mount.root).ok()?)))
+        .collect();
     // Prefer the usual mount point, because containers' mounts of the hierarchy come and go.
     let usual = dirs.iter().find(|dir| dir.starts_with("/sys/fs/cgroup"));
     Ok(usual.or(dirs.first()).cloned())

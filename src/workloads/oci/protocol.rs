@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 pub const REQUEST: &str = "nodeplug.local/request";
 /// The socket's name in the daemon's `--run-dir`.
 pub const SOCKET: &str = "runtime.sock";
+/// A message up to this size is read in a call or two.
+const USUAL_MESSAGE_BYTES: usize = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
@@ -77,7 +79,7 @@ pub fn read_length(mut stream: impl Read) -> io::Result<usize> {
 }
 
 pub fn read_message<T: DeserializeOwned>(stream: impl Read, length: usize) -> io::Result<T> {
-    let mut json = Vec::new();
+    let mut json = Vec::with_capacity(length.min(USUAL_MESSAGE_BYTES));
     stream.take(length as u64).read_to_end(&mut json)?;
     Ok(serde_json::from_slice(&json)?)
 }
