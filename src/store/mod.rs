@@ -24,6 +24,17 @@ const FILE_NAME: &str = "nodeplug.db";
 
 const STOPPING: &str = "the daemon is stopping; try again once it has started";
 
+/// How far a change has come when the call that saves it returns.
+#[derive(Clone, Copy)]
+pub enum WaitUntil {
+    /// The change outlasts a power cut.
+    Synced,
+    /// The change outlasts a crash of the daemon, which is enough if it means nothing after a reboot.
+    Written,
+    /// The change is committed before any later one. A failure is not reported.
+    Queued,
+}
+
 /// Takes a store that is out of date, and the mirror, which knows what this machine has done since. Returns the
 /// changes to the store that keep whatever is in use from being handed out again.
 pub type CatchUp = fn(&Contents, &Contents) -> Result<Vec<Change>>;
@@ -67,27 +78,27 @@ impl Store {
         ask("store", &self.0, Message::Problem).unwrap_or_else(|silence| Some(silence.to_string()))
     }
 
-    /// Returns once the grant is durable. It fails if another grant holds one of the devices.
-    pub fn save_grant(&self, name: &str, record: String, holds: Vec<(String, String)>) -> Result<()> {
-        self.commit(Change::SaveGrant { name: name.to_owned(), record, holds })
-    }
-
-    /// As [`Self::save_grant`], but returns at once, and reports no failure. Later commits come after this one.
-    pub fn save_grant_soon(&self, name: &str, record: String, holds: Vec<(String, String)>) {
-        drop(self.begin(Change::SaveGrant { name: name.to_owned(), record, holds }));
-    }
-
-    /// As [`Self::save_grant`], for a change that means nothing after a reboot. It does not wait for the disk.
-    pub fn save_grant_for_this_boot(
+    /// Saves a grant. It fails if another grant holds one of the devices.
+    pub fn save_grant(
         &self,
         name: &str,
         record: String,
         holds: Vec<(String, String)>,
+        wait: WaitUntil,
     ) -> Result<()> {
-        let (reply, result) = bounded(1);
         let change = Change::SaveGrant { name: name.to_owned(), record, holds };
-        tell(&self.0, Message::CommitUnsynced(change, reply));
-        result.recv().context(STOPPING)?
+        match wait {
+            WaitUntil::Synced => self.commit(change),
+            WaitUntil::Written => {
+                let (reply, result) = bounded(1);
+                tell(&self.0, Message::CommitUnsynced(change, reply));
+                result.recv().context(STOPPING)?
+            }
+            WaitUntil::Queued => {
+                drop(self.begin(change));
+                Ok(())
+            }
+        }
     }
 
     pub fn delete_grant(&self, name: &str) -> Result<()> {
@@ -148,10 +159,10 @@ mod tests {
         let stored = || Contents(&reader).rows(Table::Api).unwrap();
         let row = |name: &str, record: &str| vec![(name.to_owned(), Some(record.to_owned()))];
         let gpu = || vec![("gpu".to_owned(), "0".to_owned())];
-        store.save_grant("holder", "1".into(), gpu()).unwrap();
+        store.save_grant("holder", "1".into(), gpu(), WaitUntil::Synced).unwrap();
 
         store.write_later(Table::Api, [row("a", "early"), row("b", "early")].concat());
-        assert!(store.save_grant("rival", "2".into(), gpu()).is_err());
+        assert!(store.save_grant("rival", "2".into(), gpu(), WaitUntil::Synced).is_err());
         store.write(Table::Api, row("b", "late")).unwrap();
         assert_eq!(
             stored(),
@@ -173,14 +184,20 @@ mod tests {
             || Store::open(dir.path(), Mirror::new(dir.path(), "boot"), |_, _| Ok(Vec::new()), read).unwrap();
         let gpu = || vec![("gpu".to_owned(), "0".to_owned())];
         let (store, _) = open();
-        store.save_grant("a", "1".into(), gpu()).unwrap();
-        store.save_grant("a", "2".into(), gpu()).unwrap();
-        assert!(store.save_grant("b", "3".into(), gpu()).unwrap_err().to_string().contains("UNIQUE"));
+        store.save_grant("a", "1".into(), gpu(), WaitUntil::Synced).unwrap();
+        store.save_grant("a", "2".into(), gpu(), WaitUntil::Synced).unwrap();
+        assert!(
+            store
+                .save_grant("b", "3".into(), gpu(), WaitUntil::Synced)
+                .unwrap_err()
+                .to_string()
+                .contains("UNIQUE")
+        );
         store.close();
 
         let (store, contents) = open();
         assert_eq!(contents, (vec![2], vec!["gpu".to_owned()]));
         store.delete_grant("a").unwrap();
-        store.save_grant("b", "3".into(), gpu()).unwrap();
+        store.save_grant("b", "3".into(), gpu(), WaitUntil::Synced).unwrap();
     }
 }

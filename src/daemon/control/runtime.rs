@@ -28,14 +28,14 @@ const MAX_MESSAGE_BYTES: usize = 8 << 20;
 const SHORT_ID_LENGTH: usize = 12;
 
 /// Counts a request's memory against its user's limits, until its reply has been sent.
-struct Room<'a> {
+struct RequestMemory<'a> {
     admission: &'a Admission,
     caller: Caller,
     tickets: Vec<Ticket>,
 }
 
-impl Room<'_> {
-    fn take(&mut self, bytes: usize) -> Result<(), Status> {
+impl RequestMemory<'_> {
+    fn reserve(&mut self, bytes: usize) -> Result<(), Status> {
         self.tickets.push(self.admission.admit_request(|| Some(self.caller.peer.uid), bytes)?);
         Ok(())
     }
@@ -44,15 +44,15 @@ impl Room<'_> {
 impl Control {
     pub fn serve_runtime(&self, stream: &UnixStream, admission: &Admission, pool: &Pool) -> io::Result<()> {
         let mut client = Timed { stream, deadline: Instant::now() + LONGEST_REQUEST };
-        let mut room =
-            Room { admission, caller: Caller::of_stream(stream.try_clone()?)?, tickets: Vec::new() };
+        let mut memory =
+            RequestMemory { admission, caller: Caller::of_stream(stream.try_clone()?)?, tickets: Vec::new() };
         let length = protocol::read_length(&mut client)?;
-        let reply = self.answer_runtime(&mut client, length, &mut room, pool).unwrap_or_else(|status| {
+        let reply = self.answer_runtime(&mut client, length, &mut memory, pool).unwrap_or_else(|status| {
             Reply::Refused { reason: printable(status.message()), may_pass: status.code() == Code::ABORTED }
         });
         client.deadline = Instant::now() + LONGEST_REQUEST;
         protocol::send(client, &reply)?;
-        // One more move keeps the kernel from needing another wait before the runtime's own.
+        // The kernel skips its wait only shortly after a move, and the acquire may have taken longer than that.
         if matches!(reply, Reply::Created { .. }) {
             pool.run(Cgroup::expect_a_move, drop);
         }
@@ -63,7 +63,7 @@ impl Control {
         &self,
         client: impl Read,
         length: usize,
-        room: &mut Room,
+        memory: &mut RequestMemory,
         pool: &Pool,
     ) -> Result<Reply, Status> {
         if length > MAX_MESSAGE_BYTES {
@@ -73,18 +73,18 @@ impl Control {
             ))
             .into());
         }
-        room.take(length)?;
+        memory.reserve(length)?;
         // The cause is left out, since it could quote a secret in the container's variables.
         let unreadable =
             |_| Invalid("cannot read the request; use the daemon's version of nodeplug-runtime".into());
         match protocol::read_message(client, length).map_err(unreadable)? {
             Request::Create(create) => {
-                room.take(Config::bytes_to_parse(&create.config))?;
+                memory.reserve(Config::bytes_to_parse(&create.config))?;
                 // The runtime is about to move the container to a cgroup. The kernel's wait for that can begin now.
                 pool.run(Cgroup::expect_a_move, drop);
-                self.create_container(room.caller.clone(), create)
+                self.create_container(memory.caller.clone(), create)
             }
-            Request::Attach(attach) => self.attach_container(&room.caller, attach),
+            Request::Attach(attach) => self.attach_container(&memory.caller, attach),
         }
     }
 

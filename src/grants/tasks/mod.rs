@@ -27,7 +27,7 @@ use crate::base::linux::acl::Guest;
 use crate::dra::Turn;
 use crate::hooks::blocking::Blockers;
 use crate::rpc::{Caller, Failure};
-use crate::store::{Store, Table};
+use crate::store::{Store, Table, WaitUntil};
 use crate::telemetry::events::GrantSummary;
 use crate::workloads::cdi::{Catalog, Hook, SpecDir};
 use crate::workloads::device_files::{Conflict, DeviceFiles, Giver};
@@ -180,16 +180,12 @@ impl Task {
         self.hand_out()
     }
 
-    /// Stores the grant as held. A runtime does not wait for that: its container cannot run before the commit of
-    /// [`Self::start_container`], which comes later, and is refused if this one was lost in a crash.
+    /// Stores the grant as held.
     fn hand_out(&mut self) -> Result<()> {
-        if self.grant.asker != Asker::Runtime {
-            return self.commit(|grant| grant.phase = Phase::Held);
-        }
-        let held = Grant { phase: Phase::Held, ..self.grant.clone() };
-        self.context.store.save_grant_soon(&held.name, serde_json::to_string(&held)?, held.holds());
-        self.grant = held;
-        Ok(())
+        // A runtime need not wait, since its container cannot run before `start_container` has stored the grant again.
+        // If a crash loses this commit, that step refuses the container.
+        let wait = if self.grant.asker == Asker::Runtime { WaitUntil::Queued } else { WaitUntil::Synced };
+        self.commit_with(wait, |grant| grant.phase = Phase::Held)
     }
 
     /// Finds the devices behind a conflict, so that the request can be met with others.
@@ -243,16 +239,10 @@ impl Task {
         if !self.grant.awaits_its_container() {
             self.before_start()?;
         }
-        let mut grant = self.grant.clone();
-        grant.containers.retain(|known| known.process != container.process);
-        grant.containers.push(container);
-        self.context.store.save_grant_for_this_boot(
-            &grant.name,
-            serde_json::to_string(&grant)?,
-            grant.holds(),
-        )?;
-        self.grant = grant;
-        Ok(())
+        self.commit_with(WaitUntil::Written, |grant| {
+            grant.containers.retain(|known| known.process != container.process);
+            grant.containers.push(container);
+        })
     }
 
     /// Writes the spec again. Many grants may need this at once, so they share the catalog unless it is older than
@@ -349,21 +339,21 @@ impl Task {
     /// record can go into that one. A grant that holds devices cannot, since only `save_grant` stores its holds.
     fn save_intent(&self) -> Result<()> {
         let grant = &self.grant;
-        // A container's grant of plugins' devices leaves nothing to undo but its spec, which a restart removes.
+        // With only device plugins involved, a crash leaves nothing but the spec, and the next start removes that.
         if grant.asker == Asker::Runtime && !grant.needs_drivers() {
             return Ok(());
         }
         let begins_with_claims = grant.parts.first().is_some_and(|part| part.claims().is_some());
         if !begins_with_claims || !grant.holds().is_empty() {
-            return self.store(grant);
+            return self.store(grant, WaitUntil::Synced);
         }
         let record = serde_json::to_string(grant)?;
         self.context.store.write_later(Table::Grants, vec![(grant.name.clone(), Some(record))]);
         Ok(())
     }
 
-    fn store(&self, grant: &Grant) -> Result<()> {
-        self.context.store.save_grant(&grant.name, serde_json::to_string(grant)?, grant.holds())
+    fn store(&self, grant: &Grant, wait: WaitUntil) -> Result<()> {
+        self.context.store.save_grant(&grant.name, serde_json::to_string(grant)?, grant.holds(), wait)
     }
 
     fn save(&mut self) -> Result<()> {
@@ -372,9 +362,13 @@ impl Task {
 
     /// Stores a change to the grant. The change takes effect only once it is durable.
     fn commit(&mut self, change: impl FnOnce(&mut Grant)) -> Result<()> {
+        self.commit_with(WaitUntil::Synced, change)
+    }
+
+    fn commit_with(&mut self, wait: WaitUntil, change: impl FnOnce(&mut Grant)) -> Result<()> {
         let mut grant = self.grant.clone();
         change(&mut grant);
-        self.store(&grant)?;
+        self.store(&grant, wait)?;
         self.grant = grant;
         Ok(())
     }

@@ -34,10 +34,11 @@ impl Containers {
         };
         let on_host: HashSet<_> = self.host.entries().filter(shows_it).map(|mount| &mount.point).collect();
         let covered: HashSet<_> = on_host.iter().map(|point| self.host.covered_by(point)).collect();
+        let host_root = root_of(&self.host);
         self.others.iter().any(|table| {
             // A service has copies of the host's mounts at the same paths, though it may have hidden what is around
             // them. In a container that has the host's tree, a copy covers the same directory as the original.
-            let is_service = root_of(table) == root_of(&self.host);
+            let is_service = root_of(table) == host_root;
             let is_copy = |point: &PathBuf| {
                 (is_service && on_host.contains(point)) || covered.contains(&table.covered_by(point))
             };
