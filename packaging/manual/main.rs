@@ -9,8 +9,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Command, CommandFactory, Parser};
-use clap_complete::Shell;
-use nodeplug::cli::Cli;
+use clap_complete::env::{Bash, EnvCompleter, Fish, Zsh};
+use nodeplug::cli::{COMPLETION_VARIABLE, Cli};
 
 const OVERVIEW: &str = "\
 The service is nodeplug.service, and its flags are in /etc/nodeplug/nodeplug.flags. The manual is in \
@@ -20,6 +20,9 @@ The exit status is 0 on success, 1 if the command failed and 2 if its flags are 
 
 const SHARE_UNIT: &str =
     "nodeplug-share@NAME.service runs it with the flags in /etc/nodeplug/share/NAME.flags.";
+
+/// zsh loads the script at the first Tab, and expects that to complete too.
+const FIRST_ZSH_COMPLETION: &str = "_clap_dynamic_completer_nodeplug \"$@\"\n";
 
 #[derive(Parser)]
 enum Task {
@@ -40,15 +43,28 @@ fn main() -> Result<()> {
                 program.mut_subcommand("share", |share| share.after_long_help(SHARE_UNIT)),
                 man,
             )?;
-            for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
-                clap_complete::generate_to(shell, &mut public_commands(), "nodeplug", &completions)?;
+            let shells: [(&dyn EnvCompleter, _, _); 3] = [
+                (&Bash, "nodeplug.bash", ""),
+                (&Zsh, "_nodeplug", FIRST_ZSH_COMPLETION),
+                (&Fish, "nodeplug.fish", ""),
+            ];
+            for (shell, name, end) in shells {
+                let mut script = Vec::new();
+                shell.write_registration(
+                    COMPLETION_VARIABLE,
+                    "nodeplug",
+                    "nodeplug",
+                    "nodeplug",
+                    &mut script,
+                )?;
+                fs::write(completions.join(name), [&script, end.as_bytes()].concat())?;
             }
         }
     }
     Ok(())
 }
 
-/// clap_complete would offer the hidden subcommands too.
+/// The program without its hidden subcommands.
 fn public_commands() -> Command {
     let program = Cli::command();
     let shown = program.get_subcommands().filter(|command| !command.is_hide_set());

@@ -29,6 +29,11 @@ impl Now {
         (SystemTime::from(self.wall) + deadline.saturating_duration_since(self.steady)).into()
     }
 
+    /// When `instant` falls, be that in the past.
+    pub fn timestamp_at(self, instant: Instant) -> Timestamp {
+        (self.timestamp_of(instant).0 - self.steady.saturating_duration_since(instant)).into()
+    }
+
     #[cfg(test)]
     pub fn after(self, time: Duration) -> Self {
         Self { steady: self.steady + time, wall: self.wall + time }
@@ -43,7 +48,44 @@ pub fn brief(duration: Duration) -> String {
     format!("{}{unit}", seconds / size)
 }
 
-/// A wall-clock time, for display. No decision depends on a timestamp, because the wall clock can be changed.
+/// Writes a duration in its two largest units, such as `2h5m`.
+pub fn in_two_units(duration: Duration) -> String {
+    let seconds = duration.as_secs();
+    let units = [(86_400, 'd'), (3600, 'h'), (60, 'm'), (1, 's')];
+    let mut units = units.into_iter().skip_while(|(size, _)| seconds < *size);
+    let (size, unit) = units.next().unwrap_or((1, 's'));
+    match units.next().map(|(smaller, unit)| (seconds % size / smaller, unit)) {
+        Some((rest @ 1.., smaller_unit)) => format!("{}{unit}{rest}{smaller_unit}", seconds / size),
+        _ => format!("{}{unit}", seconds / size),
+    }
+}
+
+/// The moment at which the machine booted. With it, an instant can be stored, and means the same to the next daemon
+/// of this boot however the wall clock has been set.
+#[derive(Clone, Copy)]
+pub struct Boot(pub Instant);
+
+impl Boot {
+    pub fn read() -> Self {
+        let uptime = nix::time::ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default();
+        let now = Instant::now();
+        Self(now.checked_sub(uptime).unwrap_or(now))
+    }
+
+    /// It is negative for an instant before the boot.
+    pub fn millis_to(self, instant: Instant) -> i64 {
+        let millis = |time: Duration| i64::try_from(time.as_millis()).unwrap_or(i64::MAX);
+        millis(instant.saturating_duration_since(self.0)) - millis(self.0.saturating_duration_since(instant))
+    }
+
+    pub fn after_millis(self, millis: i64) -> Instant {
+        let time = Duration::from_millis(millis.unsigned_abs());
+        if millis < 0 { self.0.checked_sub(time) } else { self.0.checked_add(time) }.unwrap_or(self.0)
+    }
+}
+
+/// A wall-clock time. The wall clock can be changed, so a decision depends on one only if nothing else is known, as
+/// after a reboot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Timestamp(SystemTime);
@@ -64,6 +106,25 @@ impl Timestamp {
 
     pub fn unix_seconds(self) -> u64 {
         self.0.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+    }
+
+    pub fn unix_millis(self) -> i64 {
+        self.0.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis().try_into().unwrap_or(i64::MAX)
+    }
+
+    pub fn from_unix_millis(millis: i64) -> Self {
+        (UNIX_EPOCH + Duration::from_millis(millis.max(0).unsigned_abs())).into()
+    }
+
+    /// It is zero if `earlier` is later.
+    pub fn since(self, earlier: Self) -> Duration {
+        self.0.duration_since(earlier.0).unwrap_or_default()
+    }
+
+    /// The time in this machine's zone, in the given format of `strftime`.
+    pub fn local(self, format: &str) -> String {
+        jiff::Zoned::try_from(self.0)
+            .map_or_else(|_| self.to_string(), |time| time.strftime(format).to_string())
     }
 
     pub fn age(self) -> Duration {

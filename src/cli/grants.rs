@@ -1,5 +1,6 @@
 //! The subcommands that acquire, release, wait for and run with grants.
 
+use std::cell::Cell;
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::process::CommandExt;
@@ -11,11 +12,14 @@ use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 
 use super::args::{Acquire, Output, Release, Request, Run, Wait};
-use super::output::{Stdout, write_json};
+use super::output::{Stdout, write_data};
 use super::queries::{parse, parse_all};
-use super::{Severity, complain};
+use super::tables::explain_wait;
+use super::{Severity, complain, detach, time_notices};
 use crate::base::text::{filled_in, listed};
+use crate::base::timestamp::Timestamp;
 use crate::daemon::control::client::{Client, Failure};
+use crate::grants::LONGEST_TIME;
 use crate::rpc::protos::control::{AcquireRequest, AcquireResponse, ReleaseRequest};
 use crate::views::{GrantState, GrantView};
 use crate::workloads::cdi::{device_name, failed_device_name};
@@ -25,8 +29,24 @@ use crate::workloads::jobs::{self, Mark};
 const EXIT_NOT_FOUND: u8 = 127;
 const EXIT_NOT_EXECUTABLE: u8 = 126;
 
+/// What keeps a grant.
+#[derive(Clone, Copy, PartialEq)]
+enum Holder {
+    /// It lasts until it is released by its name.
+    Name,
+    Job,
+    DetachedJob,
+}
+
+/// The fields of a new grant that the client acts on.
+#[derive(Deserialize)]
+struct Remarks {
+    warnings: Vec<String>,
+    until: Option<Timestamp>,
+}
+
 pub fn acquire(flags: &Acquire) -> Result<()> {
-    let acquired = obtain(&flags.name, &flags.request, false, &flags.query.daemon.run_dir);
+    let acquired = obtain(&flags.name, &flags.request, Holder::Name, &flags.query.daemon.run_dir);
     let mut out = Stdout;
     // Podman ignores an empty `--device "$(nodeplug acquire ...)"`, and would run the job without devices.
     if acquired.is_err() && flags.query.output == Output::Text && !io::stdout().is_terminal() {
@@ -34,8 +54,8 @@ pub fn acquire(flags: &Acquire) -> Result<()> {
     }
     let acquired = acquired?;
     match flags.query.output {
-        Output::Json => write_json(&mut out, &parse(&acquired.grant)?)?,
         Output::Text => writeln!(out, "{}", device_name(&flags.name))?,
+        output => write_data(&mut out, output, &parse(&acquired.grant)?)?,
     }
     Ok(())
 }
@@ -60,10 +80,18 @@ pub fn release(flags: &Release) -> Result<()> {
 /// therefore has the identity that the daemon has stored, and its signals, terminal and exit status need no
 /// forwarding.
 pub fn run(flags: &Run) -> Result<()> {
-    jobs::announce_job();
+    let run_dir = &flags.daemon.run_dir;
     let made_up = || format!("run-{}-{:04x}", process::id(), fastrand::u16(..));
-    let name = flags.name.clone().unwrap_or_else(made_up);
-    let acquired = obtain(&name, &flags.request, true, &flags.daemon.run_dir)?;
+    let (name, holder) = match std::env::var(detach::NAME_VARIABLE) {
+        Ok(name) => (name, Holder::DetachedJob),
+        Err(_) if flags.detach => return detach::start(&flags.name.clone().unwrap_or_else(made_up), run_dir),
+        Err(_) => (flags.name.clone().unwrap_or_else(made_up), Holder::Job),
+    };
+    jobs::announce_job();
+    let acquired = obtain(&name, &flags.request, holder, run_dir)?;
+    if parse::<Remarks>(&acquired.grant)?.until.is_some() {
+        time_notices::start(&name, run_dir);
+    }
     let cdi_name = device_name(&name);
     let (program, arguments) = flags.command.split_first().context("give a command after --")?;
     let arguments = arguments.iter().map(|argument| filled_in(argument, "{cdi}", cdi_name.as_ref()));
@@ -71,6 +99,7 @@ pub fn run(flags: &Run) -> Result<()> {
         Mark(mark).apply().context("cannot mark the job's processes; lift the hard limit of `ulimit -x`")?;
     }
     let mut command = Command::new(program);
+    command.env_remove(detach::NAME_VARIABLE);
     for name in &acquired.unset {
         command.env_remove(name);
     }
@@ -97,14 +126,10 @@ impl CannotRun {
 
 /// Asks the daemon for the grant. Asking again after the daemon restarts is safe, since a repeated request gets the
 /// same grant.
-fn obtain(name: &str, flags: &Request, tied_to_caller: bool, run_dir: &Path) -> Result<AcquireResponse> {
-    #[derive(Deserialize)]
-    struct Remarks {
-        warnings: Vec<String>,
-    }
-
-    let deadline = Instant::now() + flags.wait;
-    let progress = Progress::default();
+fn obtain(name: &str, flags: &Request, holder: Holder, run_dir: &Path) -> Result<AcquireResponse> {
+    let is_detached = holder == Holder::DetachedJob;
+    let deadline = Instant::now() + flags.wait.or(is_detached.then_some(LONGEST_TIME)).unwrap_or_default();
+    let progress = Progress::new(is_detached);
     let acquired = Client::persist(
         run_dir,
         deadline,
@@ -119,14 +144,20 @@ fn obtain(name: &str, flags: &Request, tied_to_caller: bool, run_dir: &Path) -> 
                 claim_templates: flags.claim_template.clone(),
                 fs_group: flags.fs_group,
                 wait_millis: left.as_micros().div_ceil(1000).try_into().unwrap_or(u64::MAX),
-                tied_to_caller,
+                time_millis: flags.time.map(|time| time.as_millis().try_into().unwrap_or(u64::MAX)),
+                tied_to_caller: holder != Holder::Name,
                 ..Default::default()
             };
             client.acquire(&request, || progress.show_grant(client, name))
         },
     );
     let acquired = acquired.with_context(|| format!("cannot acquire {name}"))?;
-    for warning in parse::<Remarks>(&acquired.grant)?.warnings {
+    let Remarks { mut warnings, until } = parse(&acquired.grant)?;
+    if flags.time.is_some() && until.is_none() {
+        warnings
+            .push("the daemon has set no time limit; restart it if it is older than this program".to_owned());
+    }
+    for warning in warnings {
         complain(Severity::Warning, &warning);
     }
     Ok(acquired)
@@ -134,7 +165,7 @@ fn obtain(name: &str, flags: &Request, tied_to_caller: bool, run_dir: &Path) -> 
 
 pub fn wait(flags: &Wait) -> Result<()> {
     let deadline = Instant::now() + flags.timeout;
-    let progress = Progress::default();
+    let progress = Progress::new(false);
     let look = |client: &Client| match listed(unready(client, &flags.names)?) {
         reasons if reasons.is_empty() => Ok(()),
         reasons => Err(Failure::passing(reasons)),
@@ -178,24 +209,31 @@ fn unready(client: &Client, names: &[String]) -> Result<Vec<String>, Failure> {
     Ok(grants.into_iter().filter_map(|grant| Some(format!("{} ({})", grant.name, grant.reason?))).collect())
 }
 
-/// Tells a person at a terminal what is being waited for, whenever that changes.
-#[derive(Default)]
-struct Progress(std::cell::Cell<String>);
+/// Tells a person what is being waited for, whenever that changes.
+struct Progress {
+    is_read: bool,
+    latest: Cell<String>,
+}
 
 impl Progress {
+    /// A person reads a terminal, or the log of a detached job.
+    fn new(is_detached: bool) -> Self {
+        Self { is_read: is_detached || io::stderr().is_terminal(), latest: Cell::default() }
+    }
+
     fn show(&self, reason: &str) {
-        if io::stderr().is_terminal() && self.0.replace(reason.to_owned()) != reason {
+        if self.is_read && self.latest.replace(reason.to_owned()) != reason {
             complain(Severity::Waiting, reason);
         }
     }
 
     fn show_grant(&self, client: &Client, name: &str) {
-        if !io::stderr().is_terminal() {
+        if !self.is_read {
             return;
         }
         let Ok(grants) = client.get("grants", name) else { return };
         let latest = grants.last().and_then(|grant| parse::<GrantView>(grant).ok());
-        if let Some(reason) = latest.and_then(|grant| grant.reason) {
+        if let Some(reason) = latest.as_ref().and_then(explain_wait) {
             self.show(&reason);
         }
     }

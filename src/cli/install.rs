@@ -1,4 +1,4 @@
-//! The subcommands that install plugins from their manifests, and that show and remove the installs.
+//! The subcommands that install plugins from their manifests, and that remove the installs.
 
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
@@ -8,15 +8,17 @@ use anyhow::{Context, Result, anyhow, ensure};
 use log::LevelFilter;
 use serde_json::json;
 
-use super::args::{self, ManifestFlags, Output, Query};
+use super::args::{self, ManifestFlags, Output};
 use super::manifest_files::{files_at, name_of, read_within};
-use super::output::{Stdout, unless_reader_left, write_json};
+use super::output::{Stdout, unless_reader_left, write_data};
 use super::signals::{OnHangUp, listen};
 use super::tables::installs as tables;
 use super::{Severity, complain};
 use crate::base::text::printable;
 use crate::base::threads::{Cancel, tell};
-use crate::install::{self, Install, Installer, Log, Machine, Manifests, News, Plan, Session, require_root};
+use crate::install::{
+    self, Install, Installer, Log, Machine, Manifests, News, Plan, Session, check_install_name, require_root,
+};
 use crate::kube::{Node, valid_node_name};
 use crate::storage::objects::manifest;
 use crate::telemetry::logging;
@@ -39,8 +41,8 @@ fn show_plan(flags: &args::Install) -> Result<()> {
     let mut out = BufWriter::new(Stdout);
     let view = install::PlanView::of(&plan, &machine.node.name);
     match flags.query.output {
-        Output::Json => write_json(&mut out, &json!(view))?,
         Output::Text => tables::plan(&mut out, &view)?,
+        output => write_data(&mut out, output, &json!(view))?,
     }
     out.flush()?;
     if let Err(lack) = plan.require_complete() {
@@ -70,8 +72,8 @@ fn carry_out(flags: &args::Install) -> Result<()> {
     let installed = installer.install(plan)?;
     let out = &mut Stdout;
     match flags.query.output {
-        Output::Json => write_json(out, &json!(installed))?,
         Output::Text => tables::installed(out, &installed)?,
+        output => write_data(out, output, &json!(installed))?,
     }
     Ok(())
 }
@@ -90,26 +92,15 @@ pub fn uninstall(flags: &args::Uninstall) -> Result<()> {
     )?)
 }
 
-pub fn get(name: Option<&str>, query: &Query, state_dir: &Path) -> Result<()> {
-    require_root("list installs")?;
-    let installs = install::list(state_dir, &query.daemon.run_dir, name)?;
-    let out = &mut Stdout;
-    match (query.output, name) {
-        (Output::Json, _) => write_json(out, &json!({ "items": installs }))?,
-        _ if installs.is_empty() => {
-            let _ = writeln!(io::stderr(), "There are no installs. Make one with `nodeplug install`.");
-        }
-        (_, None) => tables::installs(out, &installs)?,
-        (_, Some(_)) => tables::containers(out, &installs)?,
-    }
-    Ok(())
+/// An install that has failed or has been removed still has its log.
+pub fn has_log(name: &str) -> bool {
+    rustix::process::geteuid().is_root()
+        && check_install_name(name).is_ok()
+        && Log::of(name).is_ok_and(|log| !log.is_unknown())
 }
 
-/// An install that has failed or has been removed still has its log.
 pub fn logs(flags: &args::Logs) -> Result<()> {
-    require_root("read an install's log")?;
     let log = Log::of(&flags.name)?;
-    ensure!(!log.is_unknown(), install::no_such_install(&flags.name));
     let mut out = io::stdout().lock();
     let copied = log.read(flags.tail, flags.follow, |line| writeln!(out, "{}", log_line(line)))?;
     Ok(copied.or_else(unless_reader_left)?)

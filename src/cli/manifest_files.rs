@@ -4,10 +4,14 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::{Result, anyhow};
+use clap::ValueEnum;
+use serde_json::Value;
 
+use super::args::Listing;
 use crate::base::error::Invalid;
 use crate::base::files::read_input;
-use crate::storage::objects::manifest;
+use crate::base::text::clipped;
+use crate::storage::objects::manifest::{self, Document};
 
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
@@ -49,4 +53,26 @@ pub fn read_within(path: &Path, room: &mut usize) -> Result<Vec<u8>, Invalid> {
     })?;
     *room = room.checked_sub(bytes.len()).ok_or_else(too_much)?;
     Ok(bytes)
+}
+
+/// Returns `None` for an object that nodeplug does not take.
+pub fn kind_of(document: &Document) -> Option<Listing> {
+    let kind = Listing::from_str(document.content["kind"].as_str()?, true).ok()?;
+    (matches!(kind, Listing::Objects(_)) && document.foreign_kind().is_none()).then_some(kind)
+}
+
+/// Gives an object the namespace of `-n`. As with kubectl, one that names another is an error.
+pub fn put_in_namespace(document: &mut Document, namespace: Option<&str>) -> Result<(), Invalid> {
+    let Some(namespace) = namespace.filter(|_| kind_of(document).is_some_and(Listing::is_namespaced)) else {
+        return Ok(());
+    };
+    let Some(metadata) = document.content["metadata"].as_object_mut() else { return Ok(()) };
+    match metadata.insert("namespace".to_owned(), namespace.into()) {
+        Some(Value::String(written)) if !written.is_empty() && written != namespace => Err(Invalid(format!(
+            "{}: it is in the namespace {}, and not in {namespace}; leave out -n",
+            document.place,
+            clipped(&written)
+        ))),
+        _ => Ok(()),
+    }
 }

@@ -3,20 +3,29 @@
 mod args;
 mod backup;
 mod check;
+mod completion;
+mod delete;
+mod detach;
 mod flagfile;
+mod get;
 mod grants;
+mod history;
 mod hooks;
 mod install;
 mod invocation;
+mod job_log;
 mod manifest_files;
 mod oci_hook;
 mod output;
 mod queries;
 mod serve;
+mod sharing;
 mod signals;
 mod snapshot;
 mod storage;
 mod tables;
+mod time_notices;
+mod top;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -27,16 +36,18 @@ use log::Level;
 use crate::base::text::printable;
 use crate::base::threads::exit_on_panic;
 use crate::telemetry::logging::priority_prefix;
-use args::{Command, Listing};
+use args::Command;
 use invocation::{Invocation, Refusal};
 
 pub use crate::daemon::LIVE_FLAGS;
 pub use args::Cli;
+pub use completion::VARIABLE as COMPLETION_VARIABLE;
 
 const WRONG_USAGE: u8 = 2;
 
 pub fn main() -> ExitCode {
     exit_on_panic();
+    completion::answer_if_asked();
     let (invocation, warnings) = Invocation::read();
     // `reload` prints no warnings here. The daemon reads the same file, and its answer has them.
     if !matches!(invocation, Ok(Invocation { command: Command::Reload(_), .. })) {
@@ -69,25 +80,30 @@ fn run(Invocation { command, written, files }: Invocation) -> Result<()> {
         Command::Reload(daemon) => serve::reload(&daemon),
         Command::Backup(flags) => backup::back_up(&flags),
         Command::Restore(flags) => backup::restore(&flags),
-        Command::Status(query) => queries::status(&query),
-        Command::Get { kind: Listing::Installs, name, query, store } => {
-            install::get(name.as_deref(), &query, &store.state_dir)
-        }
-        Command::Get { kind: Listing::OfDaemon(kind), name, query, .. } => {
-            queries::get(kind, name.as_deref(), &query)
-        }
+        Command::Status { check, query } => queries::status(check, &query),
+        Command::Top(daemon) => top::show(&daemon.run_dir),
+        Command::Get(flags) => get::get(&flags),
+        Command::Describe(flags) => get::describe(&flags),
         Command::Install(flags) => install::install(&flags),
         Command::Uninstall(flags) => install::uninstall(&flags),
-        Command::Logs(flags) => install::logs(&flags),
+        Command::Logs(flags) if install::has_log(&flags.name) => install::logs(&flags),
+        Command::Logs(flags) => job_log::show(&flags),
         Command::Pod(flags) => install::pod(&flags),
         Command::Events { follow, query } => queries::events(follow, &query),
         Command::Apply(flags) => storage::apply(&flags),
-        Command::Delete(flags) => storage::delete(&flags),
+        Command::Delete(flags) => delete::delete(&flags),
         Command::Snapshot(flags) => snapshot::take(&flags),
         Command::Acquire(flags) => grants::acquire(&flags),
         Command::Release(flags) => grants::release(&flags),
         Command::Wait(flags) => grants::wait(&flags),
         Command::Run(flags) => grants::run(&flags),
+        Command::Supervise => detach::supervise(),
+        Command::TimeNotices(flags) => time_notices::give(&flags),
+        Command::Move(flags) => sharing::move_request(&flags),
+        Command::History(flags) => history::history(&flags),
+        Command::Usage(flags) => history::usage(&flags),
+        Command::Cordon(flags) => sharing::cordon(&flags),
+        Command::Uncordon(device) => sharing::uncordon(&device),
         Command::Hook(flags) => hooks::run(&flags),
         Command::OciHook(flags) => oci_hook::report(&flags),
         Command::RunDir(daemon) => {

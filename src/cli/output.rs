@@ -4,7 +4,9 @@ use std::io::{self, Write};
 
 use serde_json::Value;
 
+use super::args::Output;
 use crate::base::text::printable_json;
+use crate::base::yaml;
 
 /// Drops what is written once its reader, such as `head`, has gone. Other errors, such as a full disk, stay errors.
 pub struct Stdout;
@@ -25,4 +27,12 @@ pub fn unless_reader_left(cause: io::Error) -> io::Result<()> {
 
 pub fn write_json(out: &mut impl Write, value: &Value) -> io::Result<()> {
     writeln!(out, "{}", printable_json(&format!("{value:#}")))
+}
+
+/// Writes YAML if `output` asks for it, and otherwise JSON.
+pub fn write_data(out: &mut impl Write, output: Output, value: &Value) -> io::Result<()> {
+    if output != Output::Yaml {
+        return write_json(out, value);
+    }
+    out.write_all(yaml::text_of(value).map_err(io::Error::other)?.as_bytes())
 }

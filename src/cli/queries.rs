@@ -1,102 +1,70 @@
 //! The subcommands that ask the daemon and print its answer.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 
-use anyhow::{Context, Result};
-use serde::Deserialize;
+use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::args::{Kept, Kind, Output, Query};
-use super::output::{Stdout, unless_reader_left, write_json};
+use super::args::{ListFormat, Output, Query};
+use super::output::{Stdout, unless_reader_left, write_data};
 use super::tables;
 use crate::base::text::{printable, printable_json};
 use crate::daemon::control::client::Client;
-use crate::kube::server;
-use crate::storage::objects::{self, Object};
+use crate::views::StatusView;
 
-const UNREADABLE: &str = "cannot read the daemon's answer; use the daemon's version of nodeplug, or -o json";
+pub const UNREADABLE: &str =
+    "cannot read the daemon's answer; use the daemon's version of nodeplug, or -o json";
 
-pub fn status(query: &Query) -> Result<()> {
+pub fn status(check: bool, query: &Query) -> Result<()> {
     let status = Client::connect(&query.daemon.run_dir)?.status()?;
     let mut out = Stdout;
     match query.output {
-        Output::Json => write_json(&mut out, &parse(&status)?)?,
         Output::Text => tables::status(&mut out, &parse(&status)?)?,
+        output => write_data(&mut out, output, &parse(&status)?)?,
     }
-    Ok(())
-}
-
-pub fn get(kind: Kind, name: Option<&str>, query: &Query) -> Result<()> {
-    const START_A_PLUGIN: &str = "Start a plugin with `nodeplug install`, or `nodeplug share`";
-    let (plural, advice) = match kind {
-        Kind::Plugins => ("plugins", START_A_PLUGIN),
-        Kind::Devices => ("devices", START_A_PLUGIN),
-        Kind::Grants => ("grants", "Make one with `nodeplug acquire`"),
-        Kind::Hooks => ("hooks", "Put an executable in the daemon's --hooks-dir"),
-        Kind::Objects(kind) => match kind.kept() {
-            Kept::ByApi(server::Kind::ResourceSlice) => (&*kind.name(), "Start a DRA driver"),
-            Kept::ByBinder(objects::Kind::Snapshot | objects::Kind::SnapshotContent) => {
-                (&*kind.name(), "Take one with `nodeplug snapshot`")
-            }
-            _ => (&*kind.name(), "Make one with `nodeplug apply`"),
-        },
-    };
-    let items = Client::connect(&query.daemon.run_dir)?.get(plural, name.unwrap_or_default())?;
-    let mut out = BufWriter::new(Stdout);
-    match (query.output, kind, name) {
-        (Output::Json, Kind::Objects(_), _) => {
-            let list = json!({ "apiVersion": "v1", "kind": "List", "items": parse_all::<Value>(&items)? });
-            write_json(&mut out, &list)?;
-        }
-        (Output::Json, ..) => write_json(&mut out, &json!({ "items": parse_all::<Value>(&items)? }))?,
-        (_, Kind::Objects(kind), _) if items.is_empty() => {
-            let _ = writeln!(io::stderr(), "There is no {}. {advice}.", kind.noun());
-        }
-        _ if items.is_empty() => {
-            let _ = writeln!(io::stderr(), "There are no {plural}. {advice}.");
-        }
-        (_, Kind::Objects(kind), _) => match kind.kept() {
-            Kept::ByApi(kind) => tables::api_objects(&mut out, kind, &parse_all(&items)?)?,
-            Kept::ByBinder(_) => {
-                let objects =
-                    items.iter().map(|item| Object::from_record(item)).collect::<Result<Vec<_>, _>>();
-                tables::objects(&mut out, &objects.context(UNREADABLE)?)?;
-            }
-        },
-        (_, Kind::Plugins, None) => tables::plugins(&mut out, &parse_all(&items)?)?,
-        (_, Kind::Plugins, Some(_)) => tables::plugin_details(&mut out, &parse_all(&items)?)?,
-        (_, Kind::Devices, None) => tables::resources(&mut out, &parse_all(&items)?)?,
-        (_, Kind::Devices, Some(_)) => tables::devices(&mut out, &parse_all(&items)?)?,
-        (_, Kind::Grants, None) => tables::grants(&mut out, &parse_all(&items)?)?,
-        (_, Kind::Grants, Some(_)) => tables::grant_details(&mut out, &parse_all(&items)?)?,
-        (_, Kind::Hooks, None) => tables::hooks(&mut out, &parse_all(&items)?)?,
-        (_, Kind::Hooks, Some(_)) => tables::hook_details(&mut out, &parse_all(&items)?)?,
+    match check.then(|| parse::<StatusView>(&status)).transpose()?.map_or(0, |status| status.attention.len())
+    {
+        0 => Ok(()),
+        1 => bail!("1 thing needs attention"),
+        count => bail!("{count} things need attention"),
     }
-    Ok(out.flush()?)
 }
 
 pub fn events(follow: bool, query: &Query) -> Result<()> {
-    #[derive(Deserialize)]
-    struct Summary {
-        time: String,
-        r#type: String,
-        message: String,
-    }
+    let format = match query.output {
+        Output::Text => ListFormat::Text,
+        Output::Json => ListFormat::Json,
+        Output::Yaml => ListFormat::Yaml,
+    };
+    print_events(&Client::connect(&query.daemon.run_dir)?, follow, format, |_| true)
+}
 
-    let client = Client::connect(&query.daemon.run_dir)?;
+/// Prints each event that `is_wanted` by itself, so that a reader can take them as they come.
+pub fn print_events(
+    client: &Client,
+    follow: bool,
+    format: ListFormat,
+    is_wanted: impl Fn(&Value) -> bool,
+) -> Result<()> {
     let mut out = io::stdout().lock();
     let mut page = client.events(0, false)?;
     loop {
-        for event in &page.events {
-            let line = if query.output == Output::Json {
-                printable_json(event)
-            } else {
-                let Summary { time, r#type: kind, message } = parse(event)?;
-                printable(&format!("{time}  {kind:<19}  {message}"))
+        for json in &page.events {
+            let event = parse(json)?;
+            let written = match format {
+                _ if !is_wanted(&event) => Ok(()),
+                ListFormat::Json => writeln!(out, "{}", printable_json(json)),
+                ListFormat::Yaml => {
+                    writeln!(out, "---").and_then(|()| write_data(&mut out, Output::Yaml, &event))
+                }
+                ListFormat::Name => {
+                    writeln!(out, "event/{}", printable(event["type"].as_str().unwrap_or_default()))
+                }
+                ListFormat::Text | ListFormat::Wide => writeln!(out, "{}", event_line(&event)),
             };
             // A reader such as `head` has all that it wanted, so there is no reason to follow any longer.
-            if let Err(cause) = writeln!(out, "{line}") {
+            if let Err(cause) = written {
                 return Ok(unless_reader_left(cause)?);
             }
         }
@@ -105,6 +73,12 @@ pub fn events(follow: bool, query: &Query) -> Result<()> {
         }
         page = client.events(page.next, true)?;
     }
+}
+
+pub fn event_line(event: &Value) -> String {
+    let [time, kind, message] =
+        ["time", "type", "message"].map(|field| event[field].as_str().unwrap_or_default());
+    printable(&format!("{time}  {kind:<19}  {message}"))
 }
 
 pub fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {

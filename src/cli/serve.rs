@@ -108,6 +108,8 @@ pub fn reload(daemon: &RunDir) -> Result<()> {
 
 pub fn validate(flags: &Serve, files: &[PathBuf]) -> Result<()> {
     let config = flags.config(Written::new());
+    let unknown = config.grants.limits.unknown_names();
+    ensure!(unknown.is_empty(), unknown.join(". "));
     let mut out = Stdout;
     let server = config.kubeconfig.as_ref().map(|file| check_kubeconfig(file, &config.node)).transpose()?;
     match files.first() {

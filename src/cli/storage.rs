@@ -1,4 +1,4 @@
-//! The subcommands that apply and delete Kubernetes' objects.
+//! The subcommand that applies Kubernetes' objects.
 
 use std::collections::HashSet;
 use std::io::{self, Write};
@@ -6,13 +6,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-use super::args::{Apply, Delete};
-use super::manifest_files::{files_at, name_of, read_within};
+use super::args::{Apply, DryRun};
+use super::manifest_files::{files_at, name_of, put_in_namespace, read_within};
 use super::{Severity, complain};
 use crate::base::error::Invalid;
 use crate::base::text::{clipped, printable};
-use crate::daemon::control::client::{Client, Failure};
-use crate::rpc::protos::control::{ApplyRequest, DeleteRequest, Document, FileOutcome, ManifestFile};
+use crate::daemon::control::client::Client;
+use crate::rpc::protos::control::{ApplyRequest, Document, FileOutcome, ManifestFile};
 use crate::storage::objects::manifest;
 
 /// A file, with the warnings about it.
@@ -23,9 +23,15 @@ pub fn apply(flags: &Apply) -> Result<()> {
     let found = flags.filename.iter().map(|path| files_at(path)).collect::<Result<Vec<_>>>()?;
     let paths = found.concat();
     let mut room = manifest::MAX_BYTES;
-    let mut loaded: Vec<_> = paths.iter().map(|path| load(path, &mut room)).collect();
+    let mut loaded: Vec<_> =
+        paths.iter().map(|path| load(path, flags.namespace.as_deref(), &mut room)).collect();
     let files = loaded.iter_mut().flatten().map(|(file, _)| std::mem::take(file)).collect();
-    let mut outcomes = client.apply(&ApplyRequest { files, ..Default::default() })?.outcomes.into_iter();
+    let request = ApplyRequest { files, ..Default::default() };
+    let (response, suffix) = match flags.dry_run {
+        DryRun::None => (client.apply(&request)?, ""),
+        DryRun::Server => (client.dry_run(&request)?, " (dry run)"),
+    };
+    let mut outcomes = response.outcomes.into_iter();
 
     // A file in a directory may hold only other kinds, as long as the directory has something to apply.
     let mut errors = Vec::new();
@@ -45,7 +51,10 @@ pub fn apply(flags: &Apply) -> Result<()> {
             complain(Severity::Warning, &format!("{name}, {warning}"));
         }
         // A failed write is ignored, so that a reader that has left does not hide an error.
-        let _ = outcome.results.iter().try_for_each(|result| writeln!(io::stdout(), "{}", printable(result)));
+        let _ = outcome
+            .results
+            .iter()
+            .try_for_each(|result| writeln!(io::stdout(), "{}{suffix}", printable(result)));
         if !outcome.results.is_empty() || !outcome.error.is_empty() {
             with_objects.insert(path);
         }
@@ -67,33 +76,7 @@ pub fn apply(flags: &Apply) -> Result<()> {
     report(&errors, attempts, "files could not be applied")
 }
 
-pub fn delete(flags: &Delete) -> Result<()> {
-    let client = Client::connect(&flags.daemon.run_dir)?;
-    let noun = flags.kind.noun();
-    let delete = |name: &String| -> Result<(), Failure> {
-        let request = DeleteRequest {
-            kind: flags.kind.name(),
-            name: name.clone(),
-            force: flags.force,
-            ..Default::default()
-        };
-        let notice = client.delete(&request)?;
-        let _ = writeln!(io::stdout(), "{noun} {} deleted", printable(name));
-        if !notice.is_empty() {
-            complain(Severity::Notice, &notice);
-        }
-        Ok(())
-    };
-    let mut errors = Vec::new();
-    for name in &flags.names {
-        if let Err(failure) = delete(name) {
-            errors.push(failure.to_string());
-        }
-    }
-    report(&errors, flags.names.len(), "objects could not be deleted")
-}
-
-fn report(errors: &[String], attempts: usize, failure: &str) -> Result<()> {
+pub fn report(errors: &[String], attempts: usize, failure: &str) -> Result<()> {
     match errors {
         [] => Ok(()),
         [only] if attempts == 1 => bail!("{only}"),
@@ -107,11 +90,12 @@ fn report(errors: &[String], attempts: usize, failure: &str) -> Result<()> {
 }
 
 /// Reads one file, and subtracts its size from `room`.
-fn load(path: &Path, room: &mut usize) -> Result<Loaded, Invalid> {
+fn load(path: &Path, namespace: Option<&str>, room: &mut usize) -> Result<Loaded, Invalid> {
     let bytes = read_within(path, room)?;
     let mut file = ManifestFile::new();
     let mut warnings = Vec::new();
-    for document in manifest::split(&bytes)? {
+    for mut document in manifest::split(&bytes)? {
+        put_in_namespace(&mut document, namespace)?;
         let place = document.place.clone();
         let json = document.content.to_string();
         warnings.extend(document.warning.iter().map(|warning| format!("{place}: {warning}")));

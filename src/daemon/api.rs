@@ -11,7 +11,7 @@ use crate::dra::check_selector;
 use crate::kube::server::{self, CopyListener, Port, Refusal, Server, Storage};
 use crate::kube::{Annotated, ApiError, Cluster, Node, valid_node_name};
 use crate::rpc::{Code, Status};
-use crate::storage::binder::{Binder, Change};
+use crate::storage::binder::{Binder, Change, Terms};
 use crate::storage::objects::annotation::LAST_APPLIED;
 use crate::storage::objects::{Actor, Key, Kind, decode};
 use crate::store::Store;
@@ -89,7 +89,8 @@ impl Storage for Binder {
         {
             manifest.note_disk(&mounts);
         }
-        let outcome = Binder::apply(self, token_holder(), vec![Ok(vec![manifest])]).map_err(refusal)?.pop();
+        let terms = Terms { actor: token_holder(), storage_limit: None, is_dry_run: false };
+        let outcome = Binder::apply(self, terms, vec![Ok(vec![manifest])]).map_err(refusal)?.pop();
         let applied = outcome.transpose().map_err(Refusal::unprocessable)?;
         Ok(applied.map(|applied| applied.warnings).unwrap_or_default())
     }

@@ -72,6 +72,8 @@ pub struct Config {
     pub kube: kube::Config,
     pub dra: dra::Config,
     pub grants: grants::Config,
+    /// How many grants that have ended the history keeps.
+    pub history_limit: u32,
     pub hooks: hooks::Config,
     pub volume_driver_socket: Option<PathBuf>,
     pub engine_grace_period: Duration,
@@ -115,7 +117,7 @@ pub fn serve(
     let (inbox, messages) = unbounded();
     // Each admitted request can have a thread, since followers of events and requests that wait each keep theirs.
     let request_pools = ["pod-resources", "control"].map(|name| Pool::new(name, Service::MAX_REQUESTS));
-    let (control, api) = owners::start(config, api_port, inbox, &request_pools)?;
+    let (control, api) = owners::start(config, api_port, inbox)?;
     let control = Arc::new(control);
     // This comes before the control socket, by which `nodeplug wait` tells an engine that it may start.
     let for_engines = config.volume_driver_socket.clone().zip(control.volume_driver.clone());
@@ -204,6 +206,8 @@ pub fn serve(
     drop(for_engines);
     control.manager.stop();
     control.storage.binder.close();
+    control.journal.flush();
+    control.history.close();
     control.store.close();
     if ending == Ending::Restart {
         StagedBackup::in_dir(&config.state_dir).put_in_place(mirror(&config.run_dir)?)?;

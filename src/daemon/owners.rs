@@ -20,6 +20,7 @@ use crate::plugins::devices::{DevicePlugin, Devices, Update};
 use crate::plugins::dra::Dra;
 use crate::plugins::instances::{Protocol, Settings};
 use crate::plugins::registration::{Options, PluginManager};
+use crate::store::history::{Bounds, History};
 use crate::store::{Change, Contents, Store};
 use crate::telemetry::events::Journal;
 use crate::telemetry::metrics::Recorder;
@@ -35,7 +36,6 @@ pub fn start(
     config: &Config,
     api_port: Option<Port>,
     main: Sender<ToMain>,
-    request_pools: &[Pool],
 ) -> Result<(Control, Option<Listener>)> {
     const NO_THREAD: &str = "cannot start the daemon's threads";
     let layout = Layout::new(&config.root_dir);
@@ -44,7 +44,13 @@ pub fn start(
     let recorder = Recorder::start().context(NO_THREAD)?;
     let (subscriber, feed) = unbounded();
     let (outlet, logged) = bounded(MAX_UNPUBLISHED_EVENTS);
-    let journal = Journal::start(subscriber, outlet).context(NO_THREAD)?;
+    let bounds = Bounds { grants: config.history_limit, events: Journal::KEPT };
+    let (history, mut past) =
+        History::start(&config.state_dir, bounds, store.clone(), stored.ended).context(NO_THREAD)?;
+    let for_events = history.clone();
+    let store_events = move |events| for_events.add_events(events);
+    let journal = Journal::start(subscriber, outlet, std::mem::take(&mut past.events), store_events)
+        .context(NO_THREAD)?;
     let events = journal.events();
     let node = &config.published_node;
     let join = |file| Cluster::start(file, &config.kube, node, &stored.cluster, &store, &events, logged);
@@ -70,9 +76,6 @@ pub fn start(
     let grants_pool = new_pool("grants-pool");
     let storage_pool = new_pool("storage-pool");
     let hooks_pool = new_pool("hooks-pool");
-    let handler_pools = [&devices_pool, &csi_pool, &dra_pool, &grants_pool, &storage_pool, &hooks_pool];
-    let pools =
-        handler_pools.into_iter().chain(request_pools).chain([&manager.handshakes]).cloned().collect();
 
     let (blockers, releases) = Blockers::pair();
     let peers = hooks::Peers {
@@ -115,6 +118,8 @@ pub fn start(
         storage: storage.clone(),
         retry_hints,
         store: store.clone(),
+        history: history.clone(),
+        judges: hooks.judges.clone(),
         boot: boot.clone(),
         pool: grants_pool,
         storage_pool,
@@ -123,7 +128,7 @@ pub fn start(
         period,
         start_timeout: config.engine_grace_period,
     };
-    let grants = Grants::start(&config.grants, stored.grants, blockers, peers)?;
+    let grants = Grants::start(&config.grants, stored.grants, past, blockers, peers)?;
     let peers = volume_driver::Peers {
         binder: storage.binder.clone(),
         grants: grants.clone(),
@@ -152,6 +157,7 @@ pub fn start(
         storage.volumes.probe(),
         hooks.probe(),
         store.probe(),
+        history.probe(),
     ]);
     probes.extend(grants.probes().into_iter().chain(volume_driver.as_ref().map(VolumeDriver::probe)));
     probes.extend(manager.probes().into_iter().chain(cluster.as_ref().map(Cluster::probe)));
@@ -174,11 +180,11 @@ pub fn start(
         volume_driver,
         volume_driver_socket: config.volume_driver_socket.clone(),
         store,
+        history,
         journal,
         recorder,
         main,
         probes,
-        pools,
     };
     Ok((control, listener))
 }

@@ -15,8 +15,8 @@ use crate::telemetry::events::{Event, restart_advice};
 use crate::telemetry::logging;
 
 /// The flags that [`Reloader::reload`] applies. The rest need a restart.
-pub const LIVE_FLAGS: [&str; 6] =
-    ["--control-group", "--grant", "--log-format", "--log-level", "--metrics-address", "--trace"];
+pub const LIVE_FLAGS: [&str; 7] =
+    ["--control-group", "--grant", "--limit", "--log-format", "--log-level", "--metrics-address", "--trace"];
 
 /// Each flag with its values as they were written, or its default.
 pub type Written = BTreeMap<String, Vec<OsString>>;
@@ -73,7 +73,8 @@ impl<'a> Reloader<'a> {
         &mut self,
         Parts { control, for_members: [clients, runtimes], monitoring }: Parts,
     ) -> Result<ReloadResponse> {
-        let (config, warnings) = (self.reread)()?;
+        let (config, mut warnings) = (self.reread)()?;
+        warnings.extend(config.grants.limits.unknown_names());
         let old_group = clients.regroup(config.control_group)?;
         let changed =
             runtimes.regroup(config.control_group).and_then(|_| monitoring.move_to(config.metrics_address));

@@ -9,12 +9,14 @@ use crate::dra;
 use crate::grants;
 use crate::hooks;
 use crate::kube;
+use crate::store::history::HistoryRow;
 use crate::store::{Contents, Mirror, Table};
 use crate::volume_driver;
 use crate::workloads::jobs;
 
 pub struct Stored {
     pub(super) grants: grants::Stored,
+    pub(super) ended: Vec<HistoryRow>,
     pub(super) volumes: storage::Stored,
     pub(super) hooks: hooks::Stored,
     pub(super) cluster: kube::Stored,
@@ -27,6 +29,7 @@ impl Stored {
     pub fn read(contents: Contents) -> Result<Self> {
         let grants = grants::Stored::read(&contents)?;
         Ok(Self {
+            ended: HistoryRow::read_all(&contents)?,
             volumes: storage::Stored::read(&contents)?,
             hooks: hooks::Stored::read(&contents)?,
             cluster: kube::Stored::read(&contents, grants.holds_claims_of_a_cluster())?,

@@ -19,7 +19,7 @@ mod reservation;
 mod writer;
 mod writes;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -40,7 +40,7 @@ use crate::views::ResourceView;
 use owner::{Message, Owner, Task};
 
 pub use allocation::allocate_among;
-pub use allocation::{DeviceId, check_selector};
+pub use allocation::{DeviceId, Withheld, check_selector};
 pub use claim::{ClaimKey, Reserved};
 pub use classes::{ClassNames, is_class_name};
 pub use error::{ReserveError, TooFewDevices};
@@ -88,6 +88,8 @@ pub enum Update {
     Classes(ClassNames),
     /// The request with this [`Turn::place`] might now get its resource claims.
     Called(u64),
+    /// When the request with this place will have its devices at the latest, if that is known.
+    Expected(u64, Option<Instant>),
     /// A grant that was refused its resource claims might get them if it tries again.
     RetryHint,
 }
@@ -102,8 +104,10 @@ pub struct Consumer {
 /// Where a request stands among those that ask for devices.
 #[derive(Clone, Copy)]
 pub struct Turn {
-    /// A request with a lower place is met first.
+    /// It stands for the request. One with a lower place is met first, unless [`Claims::set_order`] says otherwise.
     pub place: u64,
+    /// How long it will hold the devices at most.
+    pub time: Option<Duration>,
     /// Whether the request will try again if it is refused. Free devices are then kept for it, until
     /// [`Claims::leave_line`].
     pub will_wait: bool,
@@ -124,6 +128,8 @@ pub struct Booking {
     pub claims: Vec<Reserved>,
     /// If so, [`Claims::await_binding`] must come before they are prepared.
     pub has_binding_conditions: bool,
+    /// How many of their devices each DeviceClass selects.
+    pub by_class: BTreeMap<String, usize>,
 }
 
 #[derive(Default)]
@@ -207,6 +213,21 @@ impl Claims {
     /// Keeps no more devices for the request with this place.
     pub fn leave_line(&self, place: u64) {
         tell(&self.owner, Message::LeaveLine(place));
+    }
+
+    /// The requests with these places are met first, in this order.
+    pub fn set_order(&self, places: Vec<u64>) {
+        tell(&self.owner, Message::Order(places));
+    }
+
+    /// Says when the grant's time is up. The next release of that name ends this.
+    pub fn set_end(&self, grant: String, end: Option<Instant>) {
+        tell(&self.owner, Message::End(grant, end));
+    }
+
+    /// Replaces the devices that no request may be given.
+    pub fn withhold(&self, devices: Withheld) {
+        tell(&self.owner, Message::Withhold(devices));
     }
 
     /// Returns once the binding conditions of all the devices are true, and tells `on_wait` what is lacking until then.

@@ -71,14 +71,15 @@ pub fn catch_up(store: &Contents, mirror: &Contents) -> Result<Vec<Change>> {
         });
     }
 
-    // What drivers have set up is as the mirror says, whatever it was at the time of the backup.
-    for table in [Table::Mounts, Table::Claims] {
+    // What drivers have set up and who waits are as the mirror says, whatever they were at the time of the backup. A
+    // device that is cordoned in either stays so.
+    for table in [Table::Mounts, Table::Claims, Table::Queue] {
         changes.push(Change::Write(
             table,
             store.rows(table)?.into_iter().map(|(name, _)| (name, None)).collect(),
         ));
     }
-    for table in [Table::Mounts, Table::Claims, Table::Hooks, Table::Cluster] {
+    for table in [Table::Mounts, Table::Claims, Table::Queue, Table::Cordons, Table::Hooks, Table::Cluster] {
         changes.push(Change::Write(
             table,
             mirror.rows(table)?.into_iter().map(|(name, row)| (name, Some(row))).collect(),

@@ -1,5 +1,7 @@
 //! How requests for grants are refused, and how the steps of a grant fail.
 
+use super::core::Outsider;
+use crate::base::text::listed;
 use crate::dra::TooFewDevices;
 use crate::rpc::{Code, Failure, Status};
 use crate::workloads::device_files::Conflict;
@@ -13,6 +15,9 @@ pub enum Refusal {
     /// Devices are short, or the user has met a limit.
     #[error("{0}")]
     NoRoom(String),
+    /// A `--limit` allows no such request, whatever is released.
+    #[error("{0}")]
+    PastLimit(String),
     /// No resource and no DeviceClass has a name that was asked for.
     #[error("{message}")]
     NoSuchResource { name: String, message: String },
@@ -51,7 +56,9 @@ impl From<Refusal> for Status {
     fn from(refusal: Refusal) -> Self {
         let code = match refusal {
             Refusal::NameTaken(_) => Code::ALREADY_EXISTS,
-            Refusal::NoRoom(_) | Refusal::NoSuchResource { .. } => Code::RESOURCE_EXHAUSTED,
+            Refusal::NoRoom(_) | Refusal::PastLimit(_) | Refusal::NoSuchResource { .. } => {
+                Code::RESOURCE_EXHAUSTED
+            }
             Refusal::NotFound(_) => Code::NOT_FOUND,
             Refusal::Denied(_) => Code::PERMISSION_DENIED,
             Refusal::Failed(_) => Code::FAILED_PRECONDITION,
@@ -69,6 +76,12 @@ pub enum StepError {
     /// The request is tried again at once, with other devices.
     #[error(transparent)]
     AlreadyHeld(AlreadyHeld),
+    /// The request is tried again at once, with other devices.
+    #[error(transparent)]
+    UsedByOutsiders(UsedByOutsiders),
+    /// The request goes back to the queue, which now knows what it counts for.
+    #[error(transparent)]
+    OverLimit(OverLimit),
     /// A DeviceClass has too few free devices. The request waits as it does for a plugin's devices.
     #[error("{0}")]
     TooFewDevices(String),
@@ -83,8 +96,13 @@ pub enum StepError {
 
 impl From<anyhow::Error> for StepError {
     fn from(error: anyhow::Error) -> Self {
+        let error = match error.downcast() {
+            Ok(outsiders) => return Self::UsedByOutsiders(outsiders),
+            Err(error) => error,
+        };
         match error.downcast() {
             Ok(already_held) => Self::AlreadyHeld(already_held),
+            Err(error) if error.is::<OverLimit>() => Self::OverLimit(OverLimit),
             Err(error) if error.is::<TooFewDevices>() => Self::TooFewDevices(error.to_string()),
             Err(error) if error.downcast_ref().is_some_and(Failure::may_pass) => {
                 Self::Passing(error.to_string())
@@ -102,3 +120,12 @@ pub struct AlreadyHeld {
     pub ids: Vec<String>,
     pub conflict: Conflict,
 }
+
+/// The devices that were chosen for a grant have turned out to be used by processes that have no grant.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", listed(.0.iter().map(|outsider| outsider.view.to_string())))]
+pub struct UsedByOutsiders(pub Vec<Outsider>);
+
+#[derive(Debug, thiserror::Error)]
+#[error("the devices of its resource claims are more than its user's --limit allows; ask for fewer")]
+pub struct OverLimit;

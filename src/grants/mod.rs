@@ -5,9 +5,12 @@ mod catch_up;
 mod core;
 mod environment;
 mod error;
+mod limits;
+mod outsiders;
 mod owner;
 mod parts;
 mod record;
+mod sharing;
 mod spec;
 mod syntax;
 mod tasks;
@@ -20,41 +23,47 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
+use glob::Pattern;
 
-use self::core::{Input, Release};
+use self::core::{Declared, Input, Release};
 use crate::base::files::advice;
 use crate::base::linux::processes;
 use crate::base::linux::users::is_admin;
 use crate::base::text::clipped;
-use crate::base::threads::{NoAnswer, Pool, Probe, ask, spawn_named, tell};
+use crate::base::threads::{NoAnswer, Pool, Probe, spawn_named, tell};
+use crate::base::timestamp::Boot;
 use crate::dra::{self, Claims};
+use crate::hooks::Judges;
 use crate::hooks::blocking::Blockers;
 use crate::kube::Cluster;
 use crate::plugins::devices::{Devices, Update};
 use crate::rpc::protos::control::{AcquireRequest, ReleaseRequest, StartContainerRequest, VolumeRequest};
 use crate::rpc::{Caller, Peer, Status};
 use crate::storage::objects::Key;
+use crate::store::history::{History, Past};
 use crate::store::{Contents, Store, Table};
 use crate::telemetry::events::{Event, Events};
-use crate::views::{GrantState, GrantView};
+use crate::views::{CordonView, GrantState, GrantView};
 use crate::workloads::cdi::{Edits, SpecDir};
 use crate::workloads::device_files::DeviceFiles;
 use crate::workloads::jobs::{Mark, Running};
 use environment::Environment;
 use error::Refusal;
-use owner::{AcquireCall, Message, Owner, Reply, StartCall};
-use record::{Asker, Grant, User};
+use outsiders::Search;
+use owner::{AcquireCall, Message, Owner, Reply, StartCall, look};
+use record::{Asker, Grant, Ticket, User};
 use tasks::TaskContext;
 
+pub use self::core::{Side, Withheld};
 pub use allocation::Allocation;
 pub use catch_up::catch_up;
+pub use limits::{LONGEST_TIME, Limit, Limits, parse_limit, parse_time, warning_before};
 pub use parts::Storage;
 pub use syntax::{
     REQUEST_KEYS, narrow, parse_count, parse_group, parse_id, parse_request, parse_standing, parse_volume,
 };
 pub use wants::{Wants, check_grant_name};
 
-const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 /// An engine tries only once to start a container, so its requests wait this long for a plugin that is restarting.
 const PLUGIN_RESTART: Duration = Duration::from_secs(15);
 /// For this long after the daemon's start, they wait for plugins that have yet to start, as at a boot. Docker waits
@@ -69,7 +78,12 @@ pub struct Config {
     pub standing: Vec<(String, Wants)>,
     /// Its members may start containers with the standing grants.
     pub control_group: Option<u32>,
+    pub limits: Limits,
+    /// The names of processes that may use devices without a grant.
+    pub ignored_processes: Vec<Pattern>,
     pub allocate_timeout: Duration,
+    /// How long after SIGTERM a grant whose time is up gets SIGKILL.
+    pub time_grace: Duration,
 }
 
 impl Config {
@@ -77,6 +91,14 @@ impl Config {
     pub fn spec_dirs(&self) -> Vec<PathBuf> {
         let others = self.vendor_cdi_dirs.iter().filter(|dir| **dir != self.cdi_dir);
         others.chain([&self.cdi_dir]).cloned().collect()
+    }
+
+    fn declared(&self) -> Declared {
+        Declared {
+            standing: self.standing.clone(),
+            control_group: self.control_group,
+            limits: self.limits.clone(),
+        }
     }
 
     fn standing_names(&self) -> impl Iterator<Item = String> {
@@ -88,12 +110,18 @@ impl Config {
 pub struct Stored {
     grants: Vec<Grant>,
     resources: Vec<String>,
+    tickets: Vec<Ticket>,
+    cordons: Vec<CordonView>,
 }
 
 impl Stored {
     pub fn read(contents: &Contents) -> Result<Self> {
-        let grants = contents.records(Table::Grants, |record| serde_json::from_str(record))?;
-        Ok(Self { grants, resources: contents.resources()? })
+        Ok(Self {
+            grants: contents.records(Table::Grants, |record| serde_json::from_str(record))?,
+            resources: contents.resources()?,
+            tickets: contents.records(Table::Queue, |record| serde_json::from_str(record))?,
+            cordons: contents.records(Table::Cordons, |record| serde_json::from_str(record))?,
+        })
     }
 
     pub fn holds_claims_of_a_cluster(&self) -> bool {
@@ -124,6 +152,7 @@ pub struct Grants {
     context: Arc<TaskContext>,
     cluster: Option<Cluster>,
     claims: Claims,
+    judges: Judges,
     events: Events,
     daemon_user: User,
     started: Instant,
@@ -140,6 +169,8 @@ pub struct Peers {
     /// Ready when a request that was refused its volumes might now have them.
     pub retry_hints: Receiver<()>,
     pub store: Store,
+    pub history: History,
+    pub judges: Judges,
     pub boot: String,
     pub pool: Pool,
     /// The pool for grants that have volumes or resource claims. It is separate, so that a driver that hangs delays
@@ -154,48 +185,79 @@ pub struct Peers {
 
 impl Grants {
     /// Returns once the CDI directory agrees with the store.
-    pub fn start(config: &Config, stored: Stored, blockers: Blockers, peers: Peers) -> Result<Self> {
+    pub fn start(
+        config: &Config,
+        stored: Stored,
+        past: Past,
+        blockers: Blockers,
+        peers: Peers,
+    ) -> Result<Self> {
         let for_json = |path: &Path| {
             let problem = || format!("{} is not UTF-8, as CDI needs; choose another path", path.display());
             path.to_str().map(str::to_owned).with_context(problem)
         };
         let vendor_dirs = config.spec_dirs();
+        let (inbox, messages) = unbounded();
+        let device_files = DeviceFiles::start(vendor_dirs.clone(), &peers.run_dir, &stored.resources)
+            .context("cannot start a thread")?;
+        let outsiders = Search {
+            ignored: config.ignored_processes.clone(),
+            files: device_files.clone(),
+            devices: peers.devices.clone(),
+            claims: peers.claims.clone(),
+            owner: inbox.clone(),
+        };
         let context = Arc::new(TaskContext {
             store: peers.store.clone(),
+            history: peers.history.clone(),
             blockers,
             specs: SpecDir(config.cdi_dir.clone()),
-            device_files: DeviceFiles::start(vendor_dirs.clone(), &peers.run_dir, &stored.resources)
-                .context("cannot start a thread")?,
+            device_files,
+            outsiders,
+            has_outsiders: false.into(),
             vendor_dirs,
             crun_dir: config.crun_dir.clone(),
             program: for_json(&std::env::current_exe().context("cannot find our own program; mount /proc")?)?,
             run_dir: for_json(&peers.run_dir)?,
             boot: peers.boot.clone(),
+            booted: Boot::read(),
             timeout: config.allocate_timeout,
         });
-        let (inbox, messages) = unbounded();
+        let judges = peers.judges.clone();
         let cluster = peers.cluster.clone();
         let claims = peers.claims.clone();
         claims.note_standing(config.standing_names());
         let events = peers.events.clone();
         let daemon_user = User::look_up(rustix::process::geteuid().as_raw());
-        let mut owner = Owner::new(context.clone(), peers, daemon_user.clone(), inbox.clone())?;
-        owner.recover(stored, config)?;
+        let mut owner = Owner::new(config, context.clone(), peers, daemon_user.clone(), inbox.clone())?;
+        owner.recover(stored, past, config)?;
         spawn_named("grants", move || owner.run(&messages)).context("cannot start the grants' thread")?;
-        Ok(Self { owner: inbox, context, cluster, claims, events, daemon_user, started: Instant::now() })
+        Ok(Self {
+            owner: inbox,
+            context,
+            cluster,
+            claims,
+            judges,
+            events,
+            daemon_user,
+            started: Instant::now(),
+        })
     }
 
-    /// Takes the standing grants and the control group from `config`. The work that follows may still be under
-    /// way on return.
+    /// Takes the standing grants, the limits and the control group from `config`. The work that follows may still be
+    /// under way on return.
     pub fn redeclare(&self, config: &Config) {
         self.claims.note_standing(config.standing_names());
-        let input =
-            Input::Redeclare { standing: config.standing.clone(), control_group: config.control_group };
-        tell(&self.owner, Message::Input(input));
+        tell(&self.owner, Message::Input(Input::Redeclare(config.declared())));
     }
 
     pub fn probes(&self) -> [Probe; 2] {
         [Probe::new("grants", &self.owner, Message::Ping), self.context.device_files.probe()]
+    }
+
+    /// The path of the daemon's own program.
+    pub fn program(&self) -> &str {
+        &self.context.program
     }
 
     /// Describes a problem that an operator should look at, and that is not about a single grant.
@@ -268,6 +330,10 @@ impl Grants {
                 cluster.check_access(caller.peer.uid, namespace)?;
             }
         }
+        if asker != Asker::VolumeDriver {
+            self.ask_hooks(&request.name, caller.peer.uid, &wants, time_of(request))?;
+        }
+        self.check_known_outsiders()?;
         let arrived = Instant::now();
         let answer = self.ask_to_acquire(asker, caller.clone(), request, wants.clone(), arrived);
         // The user may have made a DeviceClass of that name a moment ago.
@@ -296,8 +362,8 @@ impl Grants {
         let command =
             if request.tied_to_caller { Some(follow(pid, Some(uid), "the command")?) } else { None };
         let name = request.name.clone();
-        let user = if uid == self.daemon_user.uid { self.daemon_user.clone() } else { User::look_up(uid) };
-        let wait = Duration::from_millis(request.wait_millis).min(LONGEST_WAIT);
+        let user = self.user(uid);
+        let wait = Duration::from_millis(request.wait_millis).min(LONGEST_TIME);
         let wait_for_plugins = match asker {
             Asker::User => Duration::ZERO,
             Asker::Runtime | Asker::VolumeDriver => {
@@ -307,6 +373,7 @@ impl Grants {
         let call = |reply| AcquireCall {
             name,
             wants,
+            time: time_of(request),
             user,
             caller,
             command,
@@ -323,7 +390,7 @@ impl Grants {
     pub fn release(&self, caller: &Caller, request: ReleaseRequest) -> Result<Option<String>, Status> {
         let ReleaseRequest { name, force, abandon, skip_hooks, .. } = request;
         check_grant_name(&name)?;
-        let how = Release { uid: Some(caller.peer.uid), force, abandon, skip_hooks };
+        let how = Release { uid: Some(caller.peer.uid), force, abandon, skip_hooks, terminate: false };
         Ok(self.request(|reply| Message::Release(name, how, reply))?)
     }
 
@@ -363,11 +430,17 @@ impl Grants {
 
     /// The grants and waiting requests of this name, or all, sorted by name.
     pub fn list(&self, name: Option<&str>) -> Result<Vec<GrantView>, NoAnswer> {
-        ask("grants", &self.owner, |reply| Message::List(name.map(str::to_owned), reply))
+        let name = name.map(str::to_owned);
+        look(&self.owner, move |core| core.views(name.as_deref()))
     }
 
     pub fn holders(&self) -> Result<Holders, NoAnswer> {
-        ask("grants", &self.owner, Message::Holders)
+        look(&self.owner, |core| core.holders())
+    }
+
+    /// It may block on a directory service.
+    fn user(&self, uid: u32) -> User {
+        if uid == self.daemon_user.uid { self.daemon_user.clone() } else { User::look_up(uid) }
     }
 
     fn request<T>(&self, message: impl FnOnce(Reply<T>) -> Message) -> Result<T, Refusal> {
@@ -375,6 +448,10 @@ impl Grants {
         tell(&self.owner, message(reply));
         answer.recv().unwrap_or_else(|_| Err(Refusal::withdrawn()))
     }
+}
+
+fn time_of(request: &AcquireRequest) -> Option<Duration> {
+    request.time_millis.map(|millis| Duration::from_millis(millis).min(LONGEST_TIME))
 }
 
 /// Starts following a process. The process must be the `owner`'s, since the daemon may later move it and kill it.

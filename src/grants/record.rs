@@ -1,13 +1,17 @@
-//! A grant as the store holds it, in JSON. Every later release must read these records: a change to any type
+//! A grant and a waiting request as the store holds them, in JSON. Every later release must read these records: a change to any type
 //! in them needs a default for old records, or a migration.
+
+use std::ffi::CString;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::core::{Amounts, Moved};
 use super::parts::{ClaimPart, DevicePart, Part, VolumePart};
 use super::wants::Wants;
 use crate::base::timestamp::Timestamp;
 use crate::dra::DeviceId;
-use crate::views::Blocker;
+use crate::views::{Blocker, Ending, HoldView};
 use crate::workloads::jobs::{Job, Process};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,13 +39,22 @@ pub enum Asker {
 pub struct User {
     pub uid: u32,
     pub name: String,
+    /// As they were when the user asked.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub groups: Vec<u32>,
 }
 
 impl User {
     /// May block on a directory service.
     pub fn look_up(uid: u32) -> Self {
-        let entry = nix::unistd::User::from_uid(uid.into()).ok().flatten();
-        Self { uid, name: entry.map_or_else(|| uid.to_string(), |entry| entry.name) }
+        let Ok(Some(entry)) = nix::unistd::User::from_uid(uid.into()) else {
+            return Self { uid, name: uid.to_string(), groups: Vec::new() };
+        };
+        // The groups come from the machine's database and not from the process, which may have dropped some.
+        let groups =
+            CString::new(&*entry.name).ok().and_then(|name| nix::unistd::getgrouplist(&name, entry.gid).ok());
+        let groups = groups.into_iter().flatten().map(|group| group.as_raw()).collect();
+        Self { uid, name: entry.name, groups }
     }
 }
 
@@ -79,6 +92,47 @@ pub struct Grant {
     /// It is set once the grant is released.
     #[serde(rename = "dues")]
     pub pending_hooks: Option<PendingHooks>,
+    #[serde(default)]
+    pub timing: Timing,
+    /// It is set once the grant is released.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ending: Option<Ending>,
+    /// What the history is to have of it. It is set once nothing runs with the released grant, before its parts go.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hold: Option<HoldView>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Timing {
+    /// What `--time` has asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub asked: Option<Duration>,
+    /// Its user's limit when it was acquired.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub longest: Option<Duration>,
+    pub waited: Duration,
+    /// When it was handed out, counted from the grant's `boot`.
+    pub began_millis: i64,
+}
+
+/// A request that waits. Its times in milliseconds are counted from its `boot`.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Ticket {
+    pub name: String,
+    pub user: User,
+    pub wants: Wants,
+    pub time: Option<Duration>,
+    pub asker: Asker,
+    /// It is unset for a client in another PID namespace.
+    pub pid: Option<i32>,
+    pub boot: String,
+    pub since: Timestamp,
+    pub arrival: u64,
+    pub moved: Moved,
+    pub queued_millis: i64,
+    pub first_since_millis: Option<i64>,
 }
 
 /// The blocking hooks that must succeed before a released grant's devices are free.
@@ -115,6 +169,13 @@ impl Grant {
     pub fn is_for_all_members(&self) -> bool {
         let Wants { claims, templates, .. } = &self.wants;
         self.standing && !self.wants.has_volumes() && claims.is_empty() && templates.is_empty()
+    }
+
+    /// What it counts for, as far as its parts are known.
+    pub fn amounts(&self) -> Amounts {
+        let mut amounts = self.claims().map(ClaimPart::amounts).unwrap_or_default();
+        amounts.extend(self.device_parts().map(|part| (part.resource.clone(), part.held.len())));
+        amounts
     }
 
     /// The blocking bindings that have yet to succeed for it.

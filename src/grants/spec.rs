@@ -118,7 +118,7 @@ pub fn holding_of(part: &DevicePart, catalog: &Catalog) -> io::Result<Holding> {
     Ok(holding)
 }
 
-fn cdi_holding(giver: Giver, ids: BTreeSet<String>, names: &[&str], catalog: &Catalog) -> Holding {
+pub fn cdi_holding(giver: Giver, ids: BTreeSet<String>, names: &[&str], catalog: &Catalog) -> Holding {
     let nodes = catalog.resolve(names).0.device_nodes;
     let files =
         nodes.iter().filter_map(|node| DeviceFile::at(node.on_host(), allow_writing(&node.permissions)));

@@ -10,6 +10,7 @@ mod error;
 mod event_filter;
 mod filter;
 mod inotify;
+mod judges;
 mod metrics;
 mod owner;
 mod patch;
@@ -41,6 +42,7 @@ use owner::{Message, Owner};
 
 pub use self::core::Policy;
 pub use config::Means;
+pub use judges::{Judges, Objection};
 pub use record::Stored;
 pub use run::{Environment, Runner, Stream};
 pub use trial::Trials;
@@ -84,6 +86,7 @@ pub struct Report {
 
 /// A handle on the hooks' owner thread.
 pub struct Hooks {
+    pub judges: Judges,
     owner: Sender<Message>,
     pool: Pool,
     has_webhooks: bool,
@@ -96,8 +99,10 @@ impl Hooks {
         let (inbox, messages) = unbounded();
         let pool = peers.pool.clone();
         let owner = Owner::new(config, stored, peers, inbox.clone())?;
+        let judges = owner.judges();
         spawn_named("hooks", move || owner.run(&messages))?;
         Ok(Self {
+            judges,
             owner: inbox,
             pool,
             has_webhooks: config.means.cluster && config.means.webhooks,
@@ -133,7 +138,7 @@ impl Hooks {
         tell(&self.owner, Message::Close(reply));
         // The owner may be starting a run at this moment, so its answer is awaited before the pool is looked at.
         let is_idle = closed.recv_timeout(CLOSE_PATIENCE).is_ok()
-            || (self.pool.load().tasks == 0 && !self.has_webhooks);
+            || (self.pool.unfinished_tasks() == 0 && !self.has_webhooks);
         (!is_idle).then_some((closed, self.stop_timeout + LONGEST_KILL))
     }
 }

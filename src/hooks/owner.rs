@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::io::{self, PipeReader, PipeWriter};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use anyhow::Result;
 use crossbeam_channel::{Receiver, Sender, never, select};
@@ -19,19 +19,22 @@ use super::error::RunFailed;
 use super::event_filter::EventFilters;
 use super::filter::Filters;
 use super::inotify::Watch;
+use super::judges::Judges;
 use super::tasks::{HookRun, Ran};
 use super::watches::{Hub, follow};
-use super::webhooks::{self, Mailbox, Routes, TurnReply, Webhooks};
+use super::webhooks::{self, Mailbox, Route, Routes, TurnReply, Webhooks};
 use super::{Config, Peers, Report, Stored, record};
 use crate::base::threads::{Cancel, CancelOnDrop, TaskFailed, alarm, tell};
 use crate::base::timestamp::Now;
 use crate::kube::Cluster;
+use crate::telemetry::events::Record;
 use crate::views::Blocker;
 
 pub enum Message {
     /// An input that needs nothing of the owner.
     Input(Input),
     FilesChanged,
+    ListJudges(Arc<Record>, Sender<Result<Vec<Route>, RunFailed>>),
     Scanned(Result<Scan, TaskFailed>),
     Webhooks(webhooks::Call),
     Report(Sender<Report>),
@@ -46,6 +49,7 @@ pub enum Message {
 struct Askers {
     count: u64,
     for_blockers: HashMap<u64, Sender<Vec<Blocker>>>,
+    for_judges: HashMap<u64, Sender<Result<Vec<Route>, RunFailed>>>,
     for_closing: HashMap<u64, Sender<()>>,
     for_turns: HashMap<u64, TurnReply>,
     for_routes: Vec<RoutesAsker>,
@@ -82,6 +86,8 @@ pub struct Owner {
     /// It is unset without an API server.
     hub: Option<Hub>,
     webhooks: Option<Webhooks>,
+    /// What [`Core::may_take_requests`] has last said.
+    may_take_requests: Arc<AtomicBool>,
     config: Arc<Config>,
     peers: Peers,
     inbox: Sender<Message>,
@@ -122,10 +128,16 @@ impl Owner {
             awaits_change: false,
             hub,
             webhooks,
+            // Until the first scan, any hook may be there.
+            may_take_requests: Arc::new(AtomicBool::new(true)),
             config: Arc::new(config.clone()),
             peers,
             inbox,
         })
+    }
+
+    pub fn judges(&self) -> Judges {
+        Judges::new(Mailbox(self.inbox.clone()), self.may_take_requests.clone(), self.config.clone())
     }
 
     pub fn run(mut self, messages: &Receiver<Message>) {
@@ -159,6 +171,7 @@ impl Owner {
         }
         let effects = self.core.step(self.inputs.drain(..), Now::read());
         self.peers.releases.blockers_may_exist.store(self.core.may_block_releases(), SeqCst);
+        self.may_take_requests.store(self.core.may_take_requests(), SeqCst);
         effects.into_iter().for_each(|effect| self.carry_out(effect));
 
         let routes = self.core.routes();
@@ -175,6 +188,11 @@ impl Owner {
             Message::FilesChanged => {
                 self.awaits_change = false;
                 self.inputs.push(Input::FilesChanged);
+            }
+            Message::ListJudges(event, reply) => {
+                let asker = self.askers.next_number();
+                self.askers.for_judges.insert(asker, reply);
+                self.inputs.push(Input::ListJudges { asker, event });
             }
             Message::Scanned(scanned) => {
                 let scanned =
@@ -254,6 +272,11 @@ impl Owner {
             Effect::Blockers { asker, blockers } => {
                 if let Some(reply) = self.askers.for_blockers.remove(&asker) {
                     tell(&reply, blockers);
+                }
+            }
+            Effect::Judges { asker, judges } => {
+                if let Some(reply) = self.askers.for_judges.remove(&asker) {
+                    tell(&reply, judges);
                 }
             }
             Effect::ReleaseClosed { asker } => {

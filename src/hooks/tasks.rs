@@ -7,11 +7,12 @@ use std::time::Instant;
 use rustix::event::PollFlags;
 use serde_json::Map;
 
+use super::config::REQUESTED;
 use super::core::RunSpec;
 use super::error::RunFailed;
 use super::filter::Filters;
 use super::metrics::Operations;
-use super::run::{LogProxy, Outcome, Responses, Usage};
+use super::run::{LogProxy, Outcome, Responses, Stream, Usage};
 use super::{Config, patch};
 use crate::base::threads::is_ready;
 use crate::kube::Api;
@@ -35,19 +36,29 @@ pub enum Ran {
 
 pub struct Ended {
     pub result: Result<Operations, RunFailed>,
+    pub has_error_code: bool,
     pub usage: Option<Usage>,
     pub dropped_lines: u64,
 }
 
 impl Ran {
     pub fn failed(error: RunFailed) -> Self {
-        Self::Ended(Ended { result: Err(error), usage: None, dropped_lines: 0 })
+        Self::Ended(Ended { result: Err(error), has_error_code: false, usage: None, dropped_lines: 0 })
     }
 }
 
 impl HookRun {
     /// `read` sees a webhook's answer, and its error fails the run.
-    pub fn run(mut self, read: &mut dyn FnMut(&Responses) -> Result<(), RunFailed>) -> Ran {
+    pub fn run(self, read: &mut dyn FnMut(&Responses) -> Result<(), RunFailed>) -> Ran {
+        self.run_watched(read, &mut |_, _| {})
+    }
+
+    /// As [`Self::run`], and `watch` sees the output too.
+    pub fn run_watched(
+        mut self,
+        read: &mut dyn FnMut(&Responses) -> Result<(), RunFailed>,
+        watch: &mut dyn FnMut(Stream, &[u8]),
+    ) -> Ran {
         let contexts = std::mem::take(&mut self.spec.contexts);
         let RunSpec { file, binding, timeout, grant_id, .. } = &self.spec;
         let deadline = Instant::now() + *timeout;
@@ -63,8 +74,11 @@ impl HookRun {
         ];
         let fields = Map::from_iter(fields.map(|(key, value)| (key.to_owned(), value.into())));
         let mut log = LogProxy::new(fields, self.settings.json_key.clone(), logging::log_with_fields);
-        let output = &mut |stream, chunk: &_| log.take(stream, chunk);
-        let Outcome { result, usage, kept_files, patch, responses } =
+        let output = &mut |stream, chunk: &_| {
+            watch(stream, chunk);
+            log.take(stream, chunk);
+        };
+        let Outcome { result, has_error_code, usage, kept_files, patch, responses } =
             self.settings.runner.run(file, Some(*timeout), contexts, &self.stop, output);
         if let Some(dir) = kept_files {
             log::info!("hook {}: its files are kept in {}", file.name, dir.display());
@@ -76,13 +90,15 @@ impl HookRun {
         if let (Err(_), Err(error)) = (&result, &patched) {
             log::warn!("hook {}: {error}", file.name);
         }
-        // A run that blocks a release counts only if the file is still unchanged. A script that an editor has just
-        // emptied exits with 0, although it has wiped nothing.
-        if grant_id.is_some() && !file.is_current() {
+        // A run that blocks a release or a request counts only if the file is still unchanged. A script that an editor
+        // has just emptied exits with 0, although it has wiped or checked nothing.
+        let is_judge = binding.is_blocking() && binding.takes(REQUESTED);
+        if (grant_id.is_some() || is_judge) && !file.is_current() {
             return Ran::Stale;
         }
         Ran::Ended(Ended {
             result: result.and_then(|metrics| patched.map(|()| metrics)),
+            has_error_code,
             usage,
             dropped_lines,
         })

@@ -3,14 +3,14 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::record::{Install, Revision};
 use super::systemd::{self, Unit, UnitState};
 use crate::base::installs;
 use crate::base::timestamp::Timestamp;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum State {
     Running,
     Starting,
@@ -23,7 +23,7 @@ pub enum State {
     Damaged,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct InstallView {
     pub name: String,
     pub state: State,
@@ -36,7 +36,7 @@ pub struct InstallView {
     pub error: Option<String>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct ContainerView {
     pub name: String,
     pub pod: String,

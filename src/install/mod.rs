@@ -28,7 +28,7 @@ pub mod views;
 pub use self::core::{Choices, Machine, Manifests, StoredObjects, plan};
 pub use installer::Installer;
 pub use journal::Log;
-pub use list::{InstallView, list, no_such_install};
+pub use list::{InstallView, list};
 pub use objects::stored_objects;
 pub use plan::{LeftOut, Plan, Propagation};
 pub use record::{Install, check_install_name};

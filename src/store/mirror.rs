@@ -15,7 +15,9 @@ use super::tables::{self, Change, Contents, Table};
 use crate::base::layout::create_open_dir;
 
 const FILE_NAME: &str = "in-use.db";
-const TABLES: [Table; 8] = [
+const TABLES: [Table; 10] = [
+    Table::Queue,
+    Table::Cordons,
     Table::EngineVolumes,
     Table::Grants,
     Table::Mounts,
@@ -147,7 +149,8 @@ fn copy(mirror: &Connection, changes: &[Change], number: i64) -> rusqlite::Resul
     for change in changes {
         match change {
             Change::SaveGrant { name, record, .. } => tables::set(mirror, Table::Grants, name, Some(record))?,
-            Change::Write(table, records) => {
+            Change::DeleteGrant { name, .. } => tables::set(mirror, Table::Grants, name, None)?,
+            Change::Write(table, records) if TABLES.contains(table) => {
                 for (name, record) in records {
                     let mirrored = record.as_deref().filter(|record| is_mirrored(*table, name, record));
                     tables::set(mirror, *table, name, mirrored)?;

@@ -2,6 +2,7 @@
 
 mod backup;
 mod guard;
+pub mod history;
 mod mirror;
 mod owner;
 mod schema;
@@ -101,8 +102,11 @@ impl Store {
         }
     }
 
-    pub fn delete_grant(&self, name: &str) -> Result<()> {
-        self.write(Table::Grants, vec![(name.to_owned(), None)])
+    /// `ended` is what the history is to have of the grant. It is stored in the same commit, so no crash loses it.
+    pub fn delete_grant(&self, name: &str, ended: Option<&history::HistoryRow>) -> Result<()> {
+        let row =
+            |grant: &history::HistoryRow| serde_json::to_string(grant).map(|it| (grant.id.to_string(), it));
+        self.commit(Change::DeleteGrant { name: name.to_owned(), ended: ended.map(row).transpose()? })
     }
 
     /// Sets or deletes each of the named records, in one transaction. It returns once that is durable.
@@ -113,6 +117,12 @@ impl Store {
     /// As [`Self::write`], but returns at once, with the channel on which the result will come.
     pub fn begin_write(&self, table: Table, records: Vec<(String, Option<String>)>) -> Receiver<Result<()>> {
         self.begin(Change::Write(table, records))
+    }
+
+    /// Returns at once. The records outlast a crash of the daemon a moment later, but perhaps not a power cut. A
+    /// failure is not reported.
+    pub fn write_unsynced(&self, table: Table, records: Vec<(String, Option<String>)>) {
+        tell(&self.0, Message::CommitUnsynced(Change::Write(table, records), bounded(1).0));
     }
 
     /// Returns at once. The records go into the next commit, or are stored within a second. A crash before that
@@ -197,7 +207,7 @@ mod tests {
 
         let (store, contents) = open();
         assert_eq!(contents, (vec![2], vec!["gpu".to_owned()]));
-        store.delete_grant("a").unwrap();
+        store.delete_grant("a", None).unwrap();
         store.save_grant("b", "3".into(), gpu(), WaitUntil::Synced).unwrap();
     }
 }

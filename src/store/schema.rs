@@ -54,6 +54,13 @@ pub const MIGRATIONS: &[&str] = &[
     "
     CREATE TABLE engine_volumes (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
 ",
+    // The requests that wait, the cordons, and the grants that are on their way into the history. From this version on,
+    // a grant's record may hold a time limit, and a hook's record the bindings that judge requests.
+    "
+    CREATE TABLE queue (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
+    CREATE TABLE cordons (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
+    CREATE TABLE ended (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT, WITHOUT ROWID;
+",
 ];
 
 pub const KEEP_LOG: DbConfig = DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;

@@ -14,6 +14,9 @@ pub enum Table {
     Cluster,
     Api,
     EngineVolumes,
+    Queue,
+    Cordons,
+    Ended,
 }
 
 impl Table {
@@ -27,6 +30,9 @@ impl Table {
             Self::Cluster => "cluster",
             Self::Api => "api",
             Self::EngineVolumes => "engine_volumes",
+            Self::Queue => "queue",
+            Self::Cordons => "cordons",
+            Self::Ended => "ended",
         }
     }
 }
@@ -67,6 +73,11 @@ pub enum Change {
         record: String,
         holds: Vec<(String, String)>,
     },
+    /// `ended` is a name and a record for [`Table::Ended`].
+    DeleteGrant {
+        name: String,
+        ended: Option<(String, String)>,
+    },
     /// Sets or deletes each of the named records.
     Write(Table, Vec<(String, Option<String>)>),
     RememberResource(String),
@@ -90,6 +101,10 @@ fn apply(store: &Connection, change: &Change) -> rusqlite::Result<()> {
             execute(store, "DELETE FROM holds WHERE holder = ?", &[name])?;
             let sql = "INSERT INTO holds (resource, device, holder) VALUES (?, ?, ?)";
             holds.iter().try_for_each(|(resource, device)| execute(store, sql, &[resource, device, name]))
+        }
+        Change::DeleteGrant { name, ended } => {
+            set(store, Table::Grants, name, None)?;
+            ended.iter().try_for_each(|(id, record)| set(store, Table::Ended, id, Some(record)))
         }
         Change::Write(table, records) => {
             records.iter().try_for_each(|(name, record)| set(store, *table, name, record.as_deref()))

@@ -3,6 +3,7 @@
 
 mod cluster;
 mod hooks;
+mod sharing;
 
 use std::collections::BTreeMap;
 
@@ -14,6 +15,7 @@ pub use cluster::{
     ApiView, ClaimDeviceView, ClusterView, HolderView, ResourceClaimView, TaintView, UnservedView,
 };
 pub use hooks::{BindingView, Dropped, HookState, HookView, RunResult, RunView};
+pub use sharing::{AwaitedView, CordonView, DeviceName, Ending, HoldView, OutsiderView, UsageView};
 
 /// The namespace of the pod that stands for a grant, in calls to drivers and in the PodResources API.
 pub const POD_NAMESPACE: &str = "nodeplug";
@@ -101,8 +103,11 @@ pub struct ResourceView {
     pub capacity: usize,
     /// Healthy, and without a taint that keeps requests away.
     pub allocatable: usize,
-    /// Allocatable, and in no grant.
+    /// Allocatable, in no grant, and not withheld.
     pub free: usize,
+    /// Allocatable and in no grant, but cordoned or used by an outsider.
+    #[serde(default)]
+    pub withheld: usize,
     /// Whether a plugin serves the resource.
     pub active: bool,
     /// When an inactive resource is forgotten.
@@ -117,6 +122,10 @@ pub struct DeviceView {
     pub healthy: bool,
     pub numa_nodes: Vec<i64>,
     pub grant: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cordon: Option<CordonView>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub outsiders: Vec<OutsiderView>,
     /// This field and those after it are set only for DRA devices.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub health: Option<Health>,
@@ -174,6 +183,20 @@ pub struct GrantView {
     pub uid: u32,
     pub standing: bool,
     pub since: Timestamp,
+    /// How long it may be held, by `--time` or by its user's limit.
+    #[serde(default)]
+    pub time_seconds: Option<f64>,
+    /// When that time is up.
+    #[serde(default)]
+    pub until: Option<Timestamp>,
+    /// Among the requests that wait for the same devices, from 1. This field and the next two are only for a request.
+    #[serde(default)]
+    pub position: Option<usize>,
+    #[serde(default)]
+    pub waits_for: Vec<AwaitedView>,
+    /// It is unset if that depends on a grant which has no time limit.
+    #[serde(default)]
+    pub expected_start: Option<Timestamp>,
     pub request: Vec<WantView>,
     pub devices: Vec<HeldDevice>,
     pub volumes: Vec<VolumeView>,
@@ -196,7 +219,7 @@ pub struct GrantView {
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WantView {
     pub resource: String,
     /// How many devices are left to the daemon's choice, beside `ids`.
@@ -262,6 +285,13 @@ pub struct StatusView {
     pub capacity: usize,
     pub allocatable: usize,
     pub grants: usize,
+    /// How many requests wait.
+    #[serde(default)]
+    pub waiting: usize,
+    #[serde(default)]
+    pub cordons: Vec<CordonView>,
+    #[serde(default)]
+    pub outsiders: Vec<OutsiderView>,
     pub claims: usize,
     pub bound_claims: usize,
     pub hooks: usize,

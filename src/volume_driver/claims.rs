@@ -9,9 +9,10 @@ use super::core::{Engine, own_claim};
 use super::error::Refusal;
 use super::options::NewClaim;
 use crate::base::threads::{Backoff, Cancel};
+use crate::grants::Grants;
 use crate::kube::{Annotated, DEFAULT_NAMESPACE, Size, text};
-use crate::rpc::Caller;
-use crate::storage::binder::Binder;
+use crate::rpc::{Caller, Status};
+use crate::storage::binder::{Binder, Terms};
 use crate::storage::objects::annotation::{CREATED_BY_ENGINE, ENGINE_VOLUME, SELECTED_NODE};
 use crate::storage::objects::{Actor, Claim, Key, Kind, Object, Owned, decode};
 
@@ -23,6 +24,7 @@ const PAUSES: Backoff = Backoff { first: Duration::from_millis(2), longest: Dura
 #[derive(Clone)]
 pub struct Claims {
     pub binder: Binder,
+    pub grants: Grants,
     pub node_name: String,
 }
 
@@ -146,7 +148,10 @@ impl Claims {
 
     fn apply(&self, manifest: &Value) -> Result<(), Refusal> {
         let manifest = decode("its claim", &manifest.to_string())?;
-        let outcome = self.binder.apply(daemon(), vec![Ok(vec![manifest])])?.pop();
+        let actor = daemon();
+        let storage_limit = self.grants.storage_limit(actor.uid).map_err(Status::from)?;
+        let terms = Terms { actor, storage_limit, is_dry_run: false };
+        let outcome = self.binder.apply(terms, vec![Ok(vec![manifest])])?.pop();
         Ok(outcome.transpose().map(drop)?)
     }
 

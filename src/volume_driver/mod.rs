@@ -96,7 +96,7 @@ pub struct VolumeDriver {
 impl VolumeDriver {
     pub fn start(stored: Stored, peers: Peers) -> io::Result<Self> {
         let Peers { binder, grants, store, pool, boot, node_name, grace_period } = peers;
-        let claims = Claims { binder, node_name };
+        let claims = Claims { binder, grants: grants.clone(), node_name };
         let context = TaskContext { claims: claims.clone(), grants, store, boot, grace_period };
         let (inbox, messages) = unbounded();
         let owner = Owner::new(stored.0, context, pool, inbox.clone());

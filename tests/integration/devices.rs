@@ -25,7 +25,7 @@ fn reports_health_topology_and_options() {
         {"id": "b", "healthy": true, "numaNodes": [], "grant": null},
         {"id": "c", "healthy": false, "numaNodes": [], "grant": null},
     ]);
-    let resource = json!({"name": GPU, "type": "DevicePlugin", "capacity": 3, "allocatable": 2, "free": 2, "active": true, "expires": null, "devices": devices});
+    let resource = json!({"name": GPU, "type": "DevicePlugin", "capacity": 3, "allocatable": 2, "free": 2, "withheld": 0, "active": true, "expires": null, "devices": devices});
     assert_eq!(host.get("devices"), [resource]);
 
     let entries = host.pod_resources(&GET_ALLOCATABLE_RESOURCES, &Default::default()).unwrap().devices;

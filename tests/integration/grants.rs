@@ -21,10 +21,10 @@ fn a_grant_holds_healthy_free_devices_until_it_is_released() {
 
     let table = host.text(&["get", "grants"]);
     let rows = words(&table);
-    assert_eq!(rows[0], ["NAME", "STATE", "USER", "AGE", "REQUEST", "DEVICES", "USED", "BY"]);
+    assert_eq!(rows[0], ["NAME", "STATE", "USER", "AGE", "REQUEST", "DEVICES", "USED", "BY", "LEFT"]);
     assert_eq!(
         [&rows[1][..2], &rows[1][4..]].concat(),
-        ["job", "Ready", "example.com/gpu=2", "b,", "c", "-"]
+        ["job", "Ready", "example.com/gpu=2", "b,", "c", "-", "-"]
     );
     assert_mentions(host.text(&["get", "grant", "job"]), &["nodeplug.local/grant=job", "Healthy"]);
     assert_eq!(words(&host.text(&["get", "devices", GPU]))[2], [GPU, "b", "Healthy", "-", "job"]);

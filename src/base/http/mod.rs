@@ -144,7 +144,7 @@ fn accept_all(listener: &TcpListener, max_connections: usize, handler: &Handler)
         }
         // Only a few connections may wait for a thread, because each counts against the daemon's limit on
         // descriptors.
-        if pool.load().tasks < 2 * max_connections as u64 {
+        if pool.unfinished_tasks() < 2 * max_connections as u64 {
             open.push_back(Arc::downgrade(&connection));
             // An answer may take several writes, and no write should wait for the client to acknowledge the
             // previous one.

@@ -1,9 +1,13 @@
 //! The machine's processes, as `/proc` has them.
 
+use std::ffi::OsStr;
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use crate::base::files::unless_short;
 
@@ -49,6 +53,13 @@ impl Stat {
 
 pub fn pids() -> io::Result<impl Iterator<Item = i32>> {
     Ok(fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()))
+}
+
+/// The path of the process's cgroup within the hierarchy of cgroup v2, if it is in one.
+pub fn cgroup_of(process: impl Display) -> io::Result<Option<PathBuf>> {
+    let memberships = fs::read(format!("/proc/{process}/cgroup"))?;
+    let path = memberships.split(|byte| *byte == b'\n').find_map(|line| line.strip_prefix(b"0::"));
+    Ok(path.map(|path| OsStr::from_bytes(path).into()))
 }
 
 /// The user who started a process, and the user whose rights it has. They differ for a set-user-ID program.

@@ -4,10 +4,12 @@ mod backoff;
 mod cancel;
 mod panics;
 mod pool;
+mod pool_totals;
 mod probe;
 mod quota;
 mod readiness;
 mod timers;
+mod turns;
 
 use std::time::Duration;
 use std::{io, thread};
@@ -17,11 +19,13 @@ use crossbeam_channel::{Sender, bounded};
 pub use backoff::{Backoff, Streak};
 pub use cancel::{Cancel, CancelOnDrop};
 pub use panics::{catch_panic, exit_on_panic};
-pub use pool::{Pool, PoolLoad, TaskFailed};
+pub use pool::{Pool, TaskFailed};
+pub use pool_totals::Totals as PoolTotals;
 pub use probe::{PendingProbes, Probe};
 pub use quota::{Quota, Share};
 pub use readiness::{is_ready, when_ready};
 pub use timers::{Timers, alarm, earliest};
+pub use turns::Turns;
 
 /// How long [`ask`] waits for an owner's answer.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(8);

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, unbounded};
 
+use super::pool_totals::Totals;
 use super::{catch_panic, spawn_named, tell};
 
 const RETIRE_AFTER: Duration = Duration::from_secs(2);
@@ -39,17 +40,12 @@ impl Load {
     }
 }
 
-pub struct PoolLoad {
-    pub threads: u64,
-    /// Running or queued.
-    pub tasks: u64,
-}
-
 #[derive(Clone)]
 pub struct Pool {
     name: Arc<str>,
     max_threads: u32,
     load: Arc<Load>,
+    totals: &'static Totals,
     submit: Sender<Task>,
     queue: Receiver<Task>,
 }
@@ -58,17 +54,14 @@ impl Pool {
     pub fn new(name: &str, max_threads: u32) -> Self {
         let (submit, queue) = unbounded();
         // A thread's name cannot hold NUL.
-        let name = name.replace('\0', "").into();
-        Self { name, max_threads: max_threads.max(1), load: Arc::default(), submit, queue }
+        let name: Arc<str> = name.replace('\0', "").into();
+        let totals = Totals::of(&name);
+        Self { name, max_threads: max_threads.max(1), load: Arc::default(), totals, submit, queue }
     }
 
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    pub fn load(&self) -> PoolLoad {
-        let load = self.load.0.load(SeqCst);
-        PoolLoad { threads: load / Load::THREAD, tasks: load % Load::THREAD }
+    /// How many tasks run or are queued.
+    pub fn unfinished_tasks(&self) -> u64 {
+        self.load.0.load(SeqCst) % Load::THREAD
     }
 
     /// Queues `work` without blocking, and hands its result to `report`.
@@ -77,7 +70,11 @@ impl Pool {
         work: impl FnOnce() -> T + Send + 'static,
         report: impl FnOnce(Result<T, TaskFailed>) + Send + 'static,
     ) {
-        let task: Task = Box::new(|started| {
+        let totals = self.totals;
+        let queued = totals.queued.count_one();
+        let task: Task = Box::new(move |started| {
+            drop(queued);
+            let _running = totals.running.count_one();
             report(started.and_then(|()| catch_panic(work)));
         });
         self.load.0.fetch_add(Load::TASK, SeqCst);
@@ -91,7 +88,12 @@ impl Pool {
     fn start_thread(&self) {
         let queue = self.queue.clone();
         let load = self.load.clone();
-        if let Err(cause) = spawn_named(&self.name, move || work(&queue, &load)) {
+        let thread = self.totals.threads.count_one();
+        let body = move || {
+            work(&queue, &load);
+            drop(thread);
+        };
+        if let Err(cause) = spawn_named(&self.name, body) {
             self.load.0.fetch_sub(Load::THREAD, SeqCst);
             if let Ok(task) = self.queue.try_recv() {
                 self.load.0.fetch_sub(Load::TASK, SeqCst);

@@ -1,4 +1,4 @@
-//! Reads YAML as Kubernetes' tools do, and with it JSON, also as a stream of objects.
+//! Reads YAML as Kubernetes' tools do, and with it JSON, also as a stream of objects. It writes YAML too.
 
 mod lenient;
 
@@ -33,6 +33,11 @@ pub fn lenient_documents(bytes: &[u8]) -> Result<Vec<Lenient>, Invalid> {
     options.duplicate_keys = DuplicateKeyPolicy::PassThrough;
     options.merge_keys = MergeKeyPolicy::AsOrdinary;
     read(bytes, options)
+}
+
+/// Writes a value so that Kubernetes' tools read it back, and a terminal obeys nothing in it.
+pub fn text_of(value: &Value) -> Result<String, Invalid> {
+    serde_saphyr::to_string(value).map_err(|cause| Invalid(cause.to_string()))
 }
 
 fn options() -> Options {

@@ -8,7 +8,7 @@ use clap::{ArgGroup, Args};
 use super::devices::Devices;
 use super::values::{duration_or_zero, grant_name, resource_claim, time_to_wait};
 use super::{Query, RunDir};
-use crate::grants::{parse_group, parse_volume};
+use crate::grants::{parse_group, parse_time, parse_volume};
 use crate::rpc::protos::control::VolumeRequest;
 
 #[derive(Args)]
@@ -28,10 +28,12 @@ pub struct Request {
     /// Give the files on the volumes to this group, by name or number, for containers that do not run as root
     #[arg(long, value_name = "GROUP", value_parser = parse_group)]
     pub fs_group: Option<u32>,
-    /// How long to wait for devices, claims, their plugins or the daemon; 24h if TIME is left out
-    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = time_to_wait)]
-    #[arg(num_args = 0..=1, default_missing_value = "24h")]
-    pub wait: Duration,
+    /// How long to wait for devices, claims, their plugins or the daemon; as long as it takes if TIME is left out
+    #[arg(long, value_name = "TIME", value_parser = time_to_wait, num_args = 0..=1, default_missing_value = "365d")]
+    pub wait: Option<Duration>,
+    /// End the grant, and what runs with it, after this time; a short request may then pass others in the queue
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub time: Option<Duration>,
 }
 
 #[derive(Args)]
@@ -82,11 +84,23 @@ pub struct Run {
     pub name: Option<String>,
     #[command(flatten)]
     pub request: Request,
+    /// Wait and run in the background, past the end of your login; `nodeplug logs NAME` shows the output
+    #[arg(long, short)]
+    pub detach: bool,
     #[command(flatten)]
     pub daemon: RunDir,
     /// The command and its arguments, in which {cdi} stands for the grant's CDI name
     #[arg(last = true, required = true)]
     pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct TimeNotices {
+    pub name: String,
+    /// The process of the job's command
+    pub pid: i32,
+    #[command(flatten)]
+    pub daemon: RunDir,
 }
 
 /// Containers keep these arguments for life, so every later release must accept them.

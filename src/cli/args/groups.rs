@@ -6,6 +6,7 @@ use clap::Arg;
 const MAIN: [&str; 12] = [
     "control-group",
     "grant",
+    "limit",
     "kubeconfig",
     "node-name",
     "metrics-address",
@@ -15,7 +16,6 @@ const MAIN: [&str; 12] = [
     "root-dir",
     "state-dir",
     "run-dir",
-    "cdi-dir",
 ];
 
 /// The flags whose value is one of these are deadlines, periods and limits.

@@ -7,7 +7,7 @@ use clap::Args;
 
 use super::cluster::ApiServer;
 use super::node::NodeFlags;
-use super::values::duration;
+use super::values::{duration, grant_name};
 use super::{Query, RootDir, RunDir, StateDir, VendorCdiDirs};
 use crate::base::error::Invalid;
 use crate::install::pod::Step;
@@ -73,10 +73,10 @@ pub struct Uninstall {
 
 #[derive(Args)]
 pub struct Logs {
-    /// The install's name
-    #[arg(value_parser = check_install_name)]
+    /// The name of the job or the install
+    #[arg(value_parser = grant_name)]
     pub name: String,
-    /// Keep printing lines as they come
+    /// Keep printing lines as they come; for a job, until it has ended
     #[arg(long, short)]
     pub follow: bool,
     /// Print only the last N lines

@@ -7,17 +7,17 @@ mod grants;
 mod groups;
 mod hooks;
 mod install;
+mod listing;
 mod node;
 mod serve;
 mod share;
+mod sharing;
 mod storage;
 mod values;
 mod webhooks;
 
 use std::path::PathBuf;
-use std::sync::LazyLock;
 
-use clap::builder::PossibleValue;
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 
 use crate::base::layout::{KUBELET_ROOT, USUAL_RUN_DIR};
@@ -25,12 +25,14 @@ use crate::telemetry::logging;
 use values::{absolute_path, boolean, log_level};
 
 pub use check::{Check, ReportFormat};
-pub use grants::{Acquire, OciHook, Release, Request, Run, Wait};
+pub use grants::{Acquire, OciHook, Release, Request, Run, TimeNotices, Wait};
 pub use hooks::Hook;
 pub use install::{Install, Logs, ManifestFlags, Pod, Uninstall};
+pub use listing::{Choice, Describe, Get, ListFormat, Listing, Scope};
 pub use serve::Serve;
 pub use share::Share;
-pub use storage::{Apply, Delete, Kept, ObjectKind, Snapshot};
+pub use sharing::{Cordon, Device, History, Move, Period, Place, ReportOutput, Usage};
+pub use storage::{Apply, Delete, DryRun, Kept, ObjectKind, Snapshot};
 
 /// The value name that marks a flag as a directory.
 pub const DIR: &str = "DIR";
@@ -62,29 +64,29 @@ pub enum Command {
     /// Replace the store with a backup, keeping the grants that are in use
     Restore(Backup),
     /// Show the daemon's health and whatever needs attention
-    Status(Query),
+    Status {
+        /// Exit with 1 if anything needs attention
+        #[arg(long)]
+        check: bool,
+        #[command(flatten)]
+        query: Query,
+    },
+    /// Show the devices, their holders, the queue and the last day on a live screen
+    Top(RunDir),
     /// Run a plugin from its vendor's Kubernetes manifests, with Podman and systemd, or upgrade it
     Install(Install),
     /// Stop an installed plugin, and remove its units and classes
     Uninstall(Uninstall),
-    /// Show the log of an installed plugin
+    /// Show the output of a detached job, or the log of an installed plugin
     Logs(Logs),
-    /// List installs, plugins, devices, grants, hooks, or storage and DRA objects
-    Get {
-        /// What to list
-        #[arg(ignore_case = true)]
-        kind: Listing,
-        /// Show only this install, plugin (by name or socket), resource, grant, hook or object
-        name: Option<String>,
-        #[command(flatten)]
-        query: Query,
-        #[command(flatten)]
-        store: StateDir,
-    },
+    /// List installs, plugins, devices, grants, the queue, hooks, events, or storage and DRA objects
+    Get(Get),
+    /// Show all that is known of such things, with their events
+    Describe(Describe),
     /// Show recent events
     Events {
         /// Keep printing events as they happen
-        #[arg(long, short)]
+        #[arg(long, short, alias = "watch", short_alias = 'w')]
         follow: bool,
         #[command(flatten)]
         query: Query,
@@ -97,12 +99,23 @@ pub enum Command {
     Snapshot(Snapshot),
     /// Reserve devices and volumes under a name, and print the name for a container runtime's --device
     Acquire(Acquire),
-    /// End a grant
+    /// End a grant, or withdraw a request that waits
+    #[command(visible_alias = "cancel")]
     Release(Release),
     /// Wait until grants are ready for containers
     Wait(Wait),
     /// Run a command as a job, which holds devices and volumes until its last process is gone
     Run(Run),
+    /// Move a request to the front or the back of the queue
+    Move(Move),
+    /// Show who has held what, from when to when, and how it ended
+    History(History),
+    /// Sum the device-hours of each user
+    Usage(Usage),
+    /// Take a device out of service; a grant that has it keeps it
+    Cordon(Cordon),
+    /// Put a device back in service
+    Uncordon(Device),
     /// Try a hook in the foreground, with no daemon
     #[command(override_usage = "nodeplug hook run [OPTIONS] <NAME>")]
     Hook(Hook),
@@ -120,48 +133,23 @@ pub enum Command {
     /// Run a pod or a container of an install; its units run this
     #[command(hide = true)]
     Pod(Pod),
-}
-
-#[derive(Clone, Copy)]
-pub enum Kind {
-    Plugins,
-    Devices,
-    Grants,
-    Hooks,
-    Objects(ObjectKind),
-}
-
-/// What `get` can list.
-#[derive(Clone, Copy)]
-pub enum Listing {
-    Installs,
-    OfDaemon(Kind),
-}
-
-impl ValueEnum for Listing {
-    fn value_variants<'a>() -> &'a [Self] {
-        static ALL: LazyLock<Vec<Listing>> = LazyLock::new(|| {
-            let objects = ObjectKind::value_variants().iter().copied().map(Kind::Objects);
-            let kinds = [Kind::Plugins, Kind::Devices, Kind::Grants, Kind::Hooks].into_iter().chain(objects);
-            [Listing::Installs].into_iter().chain(kinds.map(Listing::OfDaemon)).collect()
-        });
-        &ALL
-    }
-
-    fn to_possible_value(&self) -> Option<PossibleValue> {
-        let Self::OfDaemon(kind) = self else { return Some(PossibleValue::new("installs").alias("install")) };
-        match kind {
-            Kind::Plugins => Some(PossibleValue::new("plugins").alias("plugin")),
-            Kind::Devices => Some(PossibleValue::new("devices").alias("device")),
-            Kind::Grants => Some(PossibleValue::new("grants").alias("grant")),
-            Kind::Hooks => Some(PossibleValue::new("hooks").alias("hook")),
-            Kind::Objects(kind) => kind.to_possible_value(),
-        }
-    }
+    /// Run a detached job, and keep its log; its unit runs this
+    #[command(hide = true)]
+    Supervise,
+    /// Tell a job when its time is nearly up; `run` starts this
+    #[command(hide = true)]
+    TimeNotices(TimeNotices),
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Output {
+    Text,
+    Json,
+    Yaml,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum LogFormat {
     Text,
     Json,
 }
@@ -212,12 +200,12 @@ pub struct Logging {
     log_level: log::LevelFilter,
     /// The format of the log
     #[arg(long, value_name = "FORMAT", default_value = "text")]
-    log_format: Output,
+    log_format: LogFormat,
 }
 
 impl Logging {
     pub fn settings(&self) -> logging::Settings {
-        logging::Settings { level: self.log_level, as_json: self.log_format == Output::Json }
+        logging::Settings { level: self.log_level, as_json: self.log_format == LogFormat::Json }
     }
 }
 

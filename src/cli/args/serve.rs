@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args, value_parser};
+use glob::Pattern;
 use rustix::process::Gid;
 
 use super::cluster::Cluster;
@@ -18,7 +19,7 @@ use super::{DIR, Logging, RootDir, RunDir, StateDir, Tracing, VendorCdiDirs, gro
 use crate::base::installs::controllers_dir;
 use crate::base::threads::Backoff;
 use crate::daemon::{self, Written};
-use crate::grants::{self, Wants, parse_standing};
+use crate::grants::{self, Limit, Limits, Wants, parse_limit, parse_standing};
 use crate::plugins::csi::ControllerEndpoints;
 use crate::plugins::instances::Settings;
 use crate::plugins::registration::Options;
@@ -50,6 +51,12 @@ pub struct Serve {
     /// Keep a standing grant, as in web,device=example.com/gpu=2,volume=data:/var/lib/db; repeat it for more
     #[arg(long, value_name = "NAME,WANT...", value_parser = parse_standing)]
     grant: Vec<(String, Wants)>,
+    /// Limit each user's devices, storage or time, as in group=students,device=example.com/gpu=2,storage=100Gi,time=8h; WHO is user=NAME, group=NAME or everyone; repeat it for more
+    #[arg(long, value_name = "WHO,LIMIT...", value_parser = parse_limit)]
+    limit: Vec<Limit>,
+    /// The name of a process that may use devices without a grant, in which * stands for anything; repeat it for more
+    #[arg(long, value_name = "NAME", value_parser = Pattern::new)]
+    ignore_process: Vec<Pattern>,
     /// Where to serve the volume driver for Docker and Podman, such as /run/docker/plugins/nodeplug.sock
     #[arg(long, value_name = "SOCKET", default_value = "off", value_parser = socket_or_off)]
     volume_driver_socket: SocketOrOff,
@@ -113,6 +120,12 @@ pub struct Serve {
     /// How long to keep what Docker or Podman may have forgotten: a mount that no container has, or a container that is not started
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
     engine_grace_period: Duration,
+    /// How long after SIGTERM a job or container whose time is up gets SIGKILL
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
+    time_grace_period: Duration,
+    /// How many grants that have ended the history keeps
+    #[arg(long, value_name = "N", default_value = "1000000", value_parser = value_parser!(u32).range(1..=100_000_000))]
+    history_limit: u32,
     /// The most threads in each pool that calls plugins or runs hooks
     #[arg(long, value_name = "N", default_value = "256", value_parser = value_parser!(u32).range(1..=4096))]
     max_pool_threads: u32,
@@ -179,8 +192,12 @@ impl Serve {
                 crun_dir: self.crun_dir.clone(),
                 standing: self.grant.clone(),
                 control_group: self.control_group.map(|group| group.as_raw()),
+                limits: Limits(self.limit.clone()),
+                ignored_processes: self.ignore_process.clone(),
                 allocate_timeout: self.allocate_timeout,
+                time_grace: self.time_grace_period,
             },
+            history_limit: self.history_limit,
             hooks: self.hook_queues.config(
                 self.hooks.runner(&self.run.run_dir, &self.cluster.server),
                 &self.cluster.server,

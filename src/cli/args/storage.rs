@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
-use super::RunDir;
+use super::listing::{Target, TargetParser, namespace};
 use super::values::duration;
+use super::{RunDir, Scope};
 use crate::kube::server;
 use crate::storage::objects::{Key, Kind};
 
@@ -15,6 +16,13 @@ pub struct Apply {
     /// A YAML or JSON file, a directory of them, or - for standard input; repeat it for more
     #[arg(long, short, value_name = "FILE", required = true)]
     pub filename: Vec<PathBuf>,
+    /// The namespace of the objects that name none
+    #[arg(long, short, value_name = "NAME", value_parser = namespace)]
+    pub namespace: Option<String>,
+    /// Have the daemon check the files and say what it would do, and change nothing
+    #[arg(long, value_name = "WHERE", default_value = "none", default_missing_value = "server")]
+    #[arg(num_args = 0..=1, require_equals = true)]
+    pub dry_run: DryRun,
     #[command(flatten)]
     pub daemon: RunDir,
 }
@@ -36,14 +44,30 @@ pub struct Snapshot {
     pub daemon: RunDir,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum DryRun {
+    None,
+    #[value(alias = "client")]
+    Server,
+}
+
 #[derive(Args)]
 pub struct Delete {
-    /// What to delete
-    #[arg(ignore_case = true)]
-    pub kind: ObjectKind,
+    /// The kind; KIND/NAME chooses one thing
+    #[arg(value_name = "KIND", ignore_case = true, value_parser = TargetParser)]
+    #[arg(required_unless_present = "filename", conflicts_with = "filename")]
+    pub target: Option<Target>,
     /// Their names; NAMESPACE/NAME outside the default namespace
-    #[arg(value_name = "NAME", required = true)]
+    #[arg(value_name = "NAME")]
     pub names: Vec<String>,
+    /// Delete the objects in this YAML or JSON file, directory of them, or - for standard input; repeat it for more
+    #[arg(long, short, value_name = "FILE")]
+    pub filename: Vec<PathBuf>,
+    #[command(flatten)]
+    pub scope: Scope,
+    /// Pass over those that do not exist
+    #[arg(long)]
+    pub ignore_not_found: bool,
     /// Delete a class, CSIDriver or secret that others refer to, or forget a claim, volume or snapshot's content whose driver does not answer
     #[arg(long)]
     pub force: bool,
@@ -51,7 +75,7 @@ pub struct Delete {
     pub daemon: RunDir,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum ObjectKind {
     #[value(aliases = ["pvcs", "persistentvolumeclaim", "persistentvolumeclaims"])]
     Pvc,

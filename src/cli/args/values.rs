@@ -3,17 +3,20 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use clap::builder::{PathBufValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use glob::Pattern;
+use jiff::civil::DateTime;
+use jiff::tz::TimeZone;
 use rustix::process::Gid;
 
 use super::hooks::Variable;
 use crate::base::error::Invalid;
 use crate::base::text::{check_name, is_dns_name, is_plain_name};
+use crate::base::timestamp::Timestamp;
 use crate::dra::ClaimKey;
-use crate::grants::{check_grant_name, parse_group};
+use crate::grants::{LONGEST_TIME, check_grant_name, parse_group};
 use crate::kube::is_valid_label;
 use crate::plugins::devices::check_resource_name;
 use crate::storage::objects::{Key, Kind};
@@ -32,12 +35,26 @@ pub fn socket_or_off(text: &str) -> Result<Option<PathBuf>, Invalid> {
 }
 
 pub fn duration_or_zero(text: &str) -> Result<Duration, Invalid> {
+    duration_up_to(text, Duration::from_secs(24 * 3600), "24h")
+}
+
+fn duration_up_to(text: &str, longest: Duration, in_words: &str) -> Result<Duration, Invalid> {
     let duration = humantime::parse_duration(text)
         .map_err(|cause| Invalid(format!("{cause}; write it like 500ms, 10s or 2m")))?;
-    if duration > Duration::from_secs(24 * 3600) {
-        return Err(Invalid("the longest allowed is 24h".into()));
+    if duration > longest {
+        return Err(Invalid(format!("the longest allowed is {in_words}")));
     }
     Ok(duration)
+}
+
+/// Reads a time so long ago, a local date with or without a time of day, or a time with its offset.
+pub fn past_time(text: &str) -> Result<Timestamp, Invalid> {
+    let text = text.trim();
+    let ago = || SystemTime::now().checked_sub(humantime::parse_duration(text.trim_end_matches("ago")).ok()?);
+    let exact = || text.parse::<jiff::Timestamp>().ok().map(SystemTime::from);
+    let local = || Some(text.parse::<DateTime>().ok()?.to_zoned(TimeZone::system()).ok()?.into());
+    let time = ago().or_else(exact).or_else(local).map(Timestamp::from);
+    time.ok_or_else(|| Invalid("write it like 24h, 7d, 2026-03-01 or \"2026-03-01 08:00\"".into()))
 }
 
 pub fn duration(text: &str) -> Result<Duration, Invalid> {
@@ -86,7 +103,7 @@ pub fn grant_name(text: &str) -> Result<String, Invalid> {
 pub fn time_to_wait(text: &str) -> Result<Duration, Invalid> {
     let is_word = text.starts_with(char::is_alphabetic);
     let advice = if is_word { ". If that is the grant's name, put it before --wait" } else { "" };
-    duration_or_zero(text).map_err(|Invalid(error)| Invalid(error + advice))
+    duration_up_to(text, LONGEST_TIME, "365d").map_err(|Invalid(error)| Invalid(error + advice))
 }
 
 pub fn group(text: &str) -> Result<Gid, Invalid> {
@@ -203,6 +220,16 @@ mod tests {
 
     use super::*;
     use crate::base::testing::gap;
+
+    #[test]
+    fn a_time_is_taken_in_each_form() {
+        let local = |text| past_time(text).unwrap().local("%F %T");
+        assert_eq!(local("2026-03-01"), "2026-03-01 00:00:00");
+        assert_eq!(local(" 2026-03-01 08:30 "), "2026-03-01 08:30:00");
+        assert_eq!(past_time("2026-03-01T08:00:00+01:00").unwrap().to_string(), "2026-03-01T07:00:00.000Z");
+        assert_eq!(past_time("7d ago").unwrap().age().as_secs() / 3600, 7 * 24);
+        assert!(past_time("yesterday").is_err() && past_time("7").is_err());
+    }
 
     proptest! {
         #![proptest_config(crate::base::testing::seeded(500))]

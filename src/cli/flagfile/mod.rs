@@ -21,6 +21,8 @@ const MAX_FILES: usize = 64;
 const MAX_ERRORS: usize = 20;
 const FLAGFILE: &str = "flagfile";
 const INSTALLED: &str = "/etc/nodeplug/nodeplug.flags";
+/// `check` must keep out of the installed daemon's root directory. The others are given all that they need.
+const WITHOUT_IMPLIED_FILE: [&str; 5] = ["check", "oci-hook", "pod", "supervise", "time-notices"];
 pub const VARIABLE: &str = "NODEPLUG_FLAGFILE";
 
 #[derive(Default)]
@@ -85,9 +87,7 @@ fn implied_file(subcommand: &str, arguments: &[Argument]) -> Option<PathBuf> {
         Argument::Plain(word) => subcommand == "serve" && word.as_bytes().starts_with(b"--state-dir"),
     };
     match std::env::var_os(VARIABLE) {
-        // `oci-hook` and `pod` are given all that they need, and `check` must keep out of the installed daemon's root
-        // directory.
-        _ if matches!(subcommand, "oci-hook" | "pod" | "check") || arguments.iter().any(opts_out) => None,
+        _ if WITHOUT_IMPLIED_FILE.contains(&subcommand) || arguments.iter().any(opts_out) => None,
         Some(named) => (!named.is_empty()).then(|| named.into()),
         None => Path::new(INSTALLED).exists().then(|| INSTALLED.into()),
     }

@@ -5,24 +5,29 @@ use std::io::{self, Write};
 
 use serde_json::Value;
 
-use super::{numbers, remark, table};
+use super::{describe_cordon, numbers, remark, table};
 use crate::base::text::listed;
 use crate::views::{DeviceView, Health, HolderView, ResourceView, TaintView};
 
 /// More columns of attributes would fit no terminal.
 const MAX_COLUMNS: usize = 8;
 
-pub fn devices(out: &mut impl Write, resources: &[ResourceView]) -> io::Result<()> {
+/// One row for each device.
+pub fn each_device(out: &mut impl Write, resources: &[ResourceView]) -> io::Result<()> {
     let rows = resources.iter().flat_map(|resource| {
         resource.devices.iter().map(|device| {
             let health = device.health.unwrap_or(Health::of_report(Some(device.healthy)));
+            let health = format!("{health:?}{}", if device.cordon.is_some() { ", cordoned" } else { "" });
             let numa_nodes = numbers(&device.numa_nodes);
-            [resource.name.clone(), device.id.clone(), format!("{health:?}"), numa_nodes, holders(device)]
+            [resource.name.clone(), device.id.clone(), health, numa_nodes, holders(device)]
         })
     });
     let heading = ["RESOURCE", "DEVICE", "HEALTH", "NUMA", "GRANT"].map(String::from);
-    table(out, [heading].into_iter().chain(rows))?;
+    table(out, [heading].into_iter().chain(rows))
+}
 
+pub fn devices(out: &mut impl Write, resources: &[ResourceView]) -> io::Result<()> {
+    each_device(out, resources)?;
     let devices: Vec<_> = resources.iter().flat_map(|resource| &resource.devices).collect();
     properties(out, &devices)?;
     for device in devices {
@@ -30,8 +35,10 @@ pub fn devices(out: &mut impl Write, resources: &[ResourceView]) -> io::Result<(
             format!("{key}{}:{effect}", value.as_ref().map(|value| format!("={value}")).unwrap_or_default())
         });
         let taints = (!device.taints.is_empty()).then(|| format!("tainted with {}", listed(taints)));
-        let remarks: Vec<_> =
+        let mut remarks: Vec<_> =
             device.message.clone().filter(|_| !device.healthy).into_iter().chain(taints).collect();
+        remarks.extend(device.cordon.iter().map(|cordon| format!("cordoned {}", describe_cordon(cordon))));
+        remarks.extend(device.outsiders.iter().map(|it| format!("used without a grant by {}", it.process())));
         if !remarks.is_empty() {
             remark(out, &device.id, &remarks.join("; "))?;
         }

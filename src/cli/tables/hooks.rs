@@ -4,18 +4,19 @@ use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use super::{brief, first_few, table};
+use super::{Width, brief, first_few, table};
 use crate::base::text::printable;
 use crate::base::timestamp::Timestamp;
 use crate::views::{BindingView, HookState, HookView, RunView};
 
-const HEADING: [&str; 7] = ["NAME", "STATE", "BINDINGS", "QUEUE", "WAITING", "LAST RESULT", "NEXT RUN"];
+const HEADING: [&str; 8] =
+    ["NAME", "STATE", "BINDINGS", "QUEUE", "WAITING", "LAST RESULT", "NEXT RUN", "PATH"];
 /// How many of the first columns can be filled without a daemon.
 const CONFIGURED_COLUMNS: usize = 4;
 
 /// What is wrong with a hook goes below the table.
-pub fn hooks(out: &mut impl Write, hooks: &[HookView]) -> io::Result<()> {
-    table(out, [HEADING.map(String::from)].into_iter().chain(hooks.iter().map(row)))?;
+pub fn hooks(out: &mut impl Write, hooks: &[HookView], width: Width) -> io::Result<()> {
+    width.table(out, HEADING, 1, hooks.iter().map(|hook| row(hook, width)))?;
     for hook in hooks {
         let last_error = hook.last_run.as_ref().and_then(|run| run.error.as_ref());
         let remarks: Vec<_> = hook.error.as_ref().or(last_error).into_iter().chain(&hook.warning).collect();
@@ -30,12 +31,13 @@ pub fn hooks(out: &mut impl Write, hooks: &[HookView]) -> io::Result<()> {
 }
 
 pub fn checked_hooks(out: &mut impl Write, hooks: &[HookView]) -> io::Result<()> {
-    let rows = [HEADING.map(String::from)].into_iter().chain(hooks.iter().map(row));
+    let rows =
+        [HEADING.map(String::from)].into_iter().chain(hooks.iter().map(|hook| row(hook, Width::Usual)));
     table(out, rows.map(|row| row.into_iter().take(CONFIGURED_COLUMNS)))
 }
 
 pub fn hook_details(out: &mut impl Write, chosen: &[HookView]) -> io::Result<()> {
-    hooks(out, chosen)?;
+    hooks(out, chosen, Width::Usual)?;
     for hook in chosen {
         let dropped = format!("{} tasks, {} lines of output", hook.dropped.tasks, hook.dropped.lines);
         let facts = [("path:", hook.path.clone()), ("dropped:", dropped)];
@@ -72,10 +74,11 @@ pub fn hook_details(out: &mut impl Write, chosen: &[HookView]) -> io::Result<()>
     Ok(())
 }
 
-fn row(hook: &HookView) -> [String; 7] {
+fn row(hook: &HookView, width: Width) -> [String; 8] {
     let queues: BTreeSet<_> = hook.bindings.iter().map(|binding| binding.queue.clone()).collect();
     let bindings = hook.bindings.iter().flat_map(|binding| {
-        let is_blocking = |trigger: &str| binding.blocking && matches!(trigger, "GrantReleased" | "*");
+        let is_blocking =
+            |trigger: &str| binding.blocking && matches!(trigger, "GrantReleased" | "GrantRequested" | "*");
         triggers(binding)
             .into_iter()
             .map(move |trigger| if is_blocking(&trigger) { trigger + " (blocking)" } else { trigger })
@@ -87,11 +90,12 @@ fn row(hook: &HookView) -> [String; 7] {
             Some(since) => format!("Running for {}", brief(since.age())),
             None => format!("{:?}", hook.state),
         },
-        first_few(bindings),
-        first_few(queues.into_iter().filter(|queue| !queue.is_empty())),
+        width.list(bindings),
+        width.list(queues.into_iter().filter(|queue| !queue.is_empty())),
         hook.queued.to_string(),
         last.unwrap_or_default(),
         when(hook.next_run),
+        hook.path.clone(),
     ]
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use super::{first_few, table};
+use super::{Width, table};
 use crate::base::text::printable;
 use crate::base::timestamp::brief;
 use crate::install::views::{ContainerView, HostPathView, Installed, Offer, PlanView, describe_rule};
@@ -135,7 +135,7 @@ fn next_steps(installed: &Installed) -> Vec<String> {
 }
 
 /// What is wrong with an install goes below the table.
-pub fn installs(out: &mut impl Write, installs: &[InstallView]) -> io::Result<()> {
+pub fn installs(out: &mut impl Write, installs: &[InstallView], width: Width) -> io::Result<()> {
     let row = |install: &InstallView| {
         [
             install.name.clone(),
@@ -143,11 +143,12 @@ pub fn installs(out: &mut impl Write, installs: &[InstallView]) -> io::Result<()
             install.revision.map(|number| number.to_string()).unwrap_or_default(),
             install.containers.iter().map(|container| u64::from(container.restarts)).sum::<u64>().to_string(),
             install.since.map(|since| brief(since.age())).unwrap_or_default(),
-            first_few(install.provides.iter().cloned()),
+            width.list(install.provides.iter().cloned()),
+            width.list(install.containers.iter().map(|container| container.image.clone())),
         ]
     };
-    let heading = ["NAME", "STATE", "REVISION", "RESTARTS", "AGE", "PROVIDES"].map(String::from);
-    table(out, [heading].into_iter().chain(installs.iter().map(row)))?;
+    let heading = ["NAME", "STATE", "REVISION", "RESTARTS", "AGE", "PROVIDES", "IMAGES"];
+    width.table(out, heading, 1, installs.iter().map(row))?;
     for install in installs {
         if let Some(error) = &install.error {
             writeln!(out, "\n{}:\n  {}", printable(&install.name), printable(error))?;
@@ -157,7 +158,7 @@ pub fn installs(out: &mut impl Write, installs: &[InstallView]) -> io::Result<()
 }
 
 pub fn containers(out: &mut impl Write, views: &[InstallView]) -> io::Result<()> {
-    installs(out, views)?;
+    installs(out, views, Width::Usual)?;
     writeln!(out)?;
     let rows = views.iter().flat_map(|install| &install.containers).map(|it| {
         [

@@ -1,11 +1,11 @@
 //! Text for people. Every string that comes from a plugin passes through `printable`.
 
 mod devices;
+mod grants;
 mod hooks;
 pub mod installs;
 mod storage;
 
-use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::Path;
 
@@ -14,18 +14,45 @@ use tabwriter::TabWriter;
 use crate::base::layout::Layout;
 use crate::base::text::printable;
 use crate::base::timestamp::brief;
-use crate::storage::objects::{Key, Kind};
 use crate::views::{
-    ClusterView, EngineView, GrantState, GrantView, MissingLine, PluginView, ResourceView, StatusView,
-    UnservedView, VolumeView,
+    ClusterView, CordonView, EngineView, MissingLine, PluginView, ResourceView, StatusView, UnservedView,
 };
 
-pub use devices::devices;
+pub use devices::{devices, each_device};
+pub use grants::{clock_time, explain_wait, grant_details, grants, queue, time_asked, wants};
 pub use hooks::{checked_hooks, hook_details, hooks};
 pub use storage::{api_objects, objects};
 
 const MAX_ATTENTION_LINES: usize = 10;
 const MAX_ITEMS_IN_A_CELL: usize = 4;
+
+/// Whether a table is for `-o wide`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Width {
+    Usual,
+    Wide,
+}
+
+impl Width {
+    /// A cell with several items.
+    pub fn list(self, items: impl Iterator<Item = String>) -> String {
+        if self == Self::Wide { Vec::from_iter(items).join(", ") } else { first_few(items) }
+    }
+
+    /// The last `extra` columns are only in a wide table.
+    fn table<Cells: IntoIterator<Item = String>>(
+        self,
+        out: &mut impl Write,
+        heading: impl IntoIterator<Item = impl ToString>,
+        extra: usize,
+        rows: impl Iterator<Item = Cells>,
+    ) -> io::Result<()> {
+        let heading = Vec::from_iter(heading.into_iter().map(|title| title.to_string()));
+        let shown = heading.len() - if self == Self::Wide { 0 } else { extra };
+        let rows = [heading].into_iter().chain(rows.map(Vec::from_iter));
+        table(out, rows.map(|row| row.into_iter().take(shown)))
+    }
+}
 
 pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
     let StatusView { version, pid, root_dir, registered_plugins, resources, capacity, allocatable, .. } =
@@ -41,6 +68,12 @@ pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
             row("Not served:", format!("{request}, asked by {client} ({count} so far)"))
         });
         [row("API:", format!("{}, with the node {}", api.server, api.node))].into_iter().chain(unserved)
+    });
+    let cordons = status.cordons.iter().map(|cordon| {
+        row(
+            "Cordoned:",
+            format!("{} of {}, {}", cordon.device.id, cordon.device.resource, describe_cordon(cordon)),
+        )
     });
     let engines = status.engines.iter().flat_map(|EngineView { name, missing }| {
         let lines = missing.iter().map(|MissingLine { file, section, line }| {
@@ -58,10 +91,12 @@ pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
             row("Plugins:", format!("{registered_plugins} registered")),
             row("Resources:", format!("{resources}, with {allocatable} of {capacity} devices healthy")),
             row("Grants:", status.grants.to_string()),
+            row("Queue:", format!("{} waiting", status.waiting)),
             row("Volume claims:", format!("{}, with {} bound", status.claims, status.bound_claims)),
             row("Hooks:", status.hooks.to_string()),
         ]
         .into_iter()
+        .chain(cordons)
         .chain(status.jobs_limitation.clone().map(|limitation| row("Jobs:", limitation)))
         .chain(cluster)
         .chain(api)
@@ -80,8 +115,13 @@ pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
     }
 }
 
+fn describe_cordon(CordonView { reason, since, .. }: &CordonView) -> String {
+    let since = format!("since {}", clock_time(*since));
+    if reason.is_empty() { since } else { format!("{since}: {reason}") }
+}
+
 /// Errors go below the table, where they have room.
-pub fn plugins(out: &mut impl Write, plugins: &[PluginView]) -> io::Result<()> {
+pub fn plugins(out: &mut impl Write, plugins: &[PluginView], width: Width) -> io::Result<()> {
     let row = |plugin: &PluginView| {
         [
             plugin.name.clone(),
@@ -91,10 +131,12 @@ pub fn plugins(out: &mut impl Write, plugins: &[PluginView]) -> io::Result<()> {
             brief(plugin.since.age()),
             plugin.next_retry.map(|retry| format!("in {}", brief(retry.remaining()))).unwrap_or_default(),
             short_socket(&plugin.socket).to_owned(),
+            plugin.pid.map(|pid| pid.to_string()).unwrap_or_default(),
+            plugin.endpoint.clone(),
         ]
     };
-    let heading = ["NAME", "TYPE", "VERSIONS", "STATE", "AGE", "RETRY", "SOCKET"].map(String::from);
-    table(out, [heading].into_iter().chain(plugins.iter().map(row)))?;
+    let heading = ["NAME", "TYPE", "VERSIONS", "STATE", "AGE", "RETRY", "SOCKET", "PID", "ENDPOINT"];
+    width.table(out, heading, 2, plugins.iter().map(row))?;
     for plugin in plugins {
         if let Some(error) = &plugin.error {
             remark(out, short_socket(&plugin.socket), error)?;
@@ -105,7 +147,7 @@ pub fn plugins(out: &mut impl Write, plugins: &[PluginView]) -> io::Result<()> {
 
 /// Everything that the daemon knows about each plugin.
 pub fn plugin_details(out: &mut impl Write, chosen: &[PluginView]) -> io::Result<()> {
-    plugins(out, chosen)?;
+    plugins(out, chosen, Width::Usual)?;
     for plugin in chosen {
         let mut rows = vec![
             ["socket:".to_owned(), plugin.socket.clone()],
@@ -139,138 +181,16 @@ pub fn resources(out: &mut impl Write, resources: &[ResourceView]) -> io::Result
         ]
     };
     let heading = ["RESOURCE", "CAPACITY", "ALLOCATABLE", "FREE", "STATE", "DEVICES"].map(String::from);
-    table(out, [heading].into_iter().chain(resources.iter().map(row)))
-}
-
-/// What is wrong with a grant, or what it waits for, goes below the table.
-pub fn grants(out: &mut impl Write, grants: &[GrantView]) -> io::Result<()> {
-    let row = |grant: &GrantView| {
-        let devices = grant.request.iter().map(|want| {
-            let narrowed = if want.selectors.is_empty() { "" } else { " where ..." };
-            format!("{}={}{narrowed}", want.resource, want.count + want.ids.len())
-        });
-        let named = grant.resource_claims.iter().filter(|it| it.resource.is_none() && it.template.is_none());
-        let claims = named.map(|claim| format!("claim {}", claim.label()));
-        let templates = grant.claim_templates.iter().map(|template| format!("claim-template {template}"));
-        let wants = devices.chain(claims).chain(templates);
-        let command = grant.pid.map(|pid| format!("pid {pid}"));
-        let lingering =
-            grant.lingering.iter().map(|process| format!("pid {} ({})", process.pid, process.name));
-        let containers = grant.containers.iter().map(|container| format!("{:.12}", container.id));
-        let volumes = grant.volumes.iter().map(|volume| {
-            let mode = if volume.read_only { ":ro" } else { "" };
-            format!("{}:{}{mode}", claim_label(volume), volume.container_path)
-        });
-        [
-            grant.name.clone(),
-            format!("{:?}{}", grant.state, if grant.standing { " (standing)" } else { "" }),
-            grant.user.clone(),
-            brief(grant.since.age()),
-            first_few(wants.chain(volumes)),
-            first_few(device_ids(grant)),
-            first_few(command.into_iter().chain(containers).chain(lingering)),
-        ]
-    };
-    let heading = ["NAME", "STATE", "USER", "AGE", "REQUEST", "DEVICES", "USED BY"].map(String::from);
-    table(out, [heading].into_iter().chain(grants.iter().map(row)))?;
-    volumes(out, grants)?;
-    for grant in grants {
-        if let Some(text) = grant.error.as_ref().or(grant.reason.as_ref()) {
-            remark(out, &grant.name, text)?;
-        }
-    }
-    Ok(())
-}
-
-/// Prints nothing unless a volume is mounted.
-fn volumes(out: &mut impl Write, grants: &[GrantView]) -> io::Result<()> {
-    let rows = grants.iter().flat_map(|grant| {
-        grant.volumes.iter().filter_map(|volume| {
-            let mode = if volume.read_only { "ro" } else { "rw" }.to_owned();
-            Some([
-                grant.name.clone(),
-                claim_label(volume),
-                volume.container_path.clone(),
-                mode,
-                volume.host_path.clone()?,
-            ])
-        })
-    });
-    let mut rows = rows.peekable();
-    if rows.peek().is_none() {
-        return Ok(());
-    }
-    writeln!(out)?;
-    table(
-        out,
-        [["GRANT", "CLAIM", "IN CONTAINER", "MODE", "ON HOST"].map(String::from)].into_iter().chain(rows),
-    )
-}
-
-fn claim_label(volume: &VolumeView) -> String {
-    Key::new(Kind::Claim, &volume.namespace, &volume.claim).label()
-}
-
-pub fn grant_details(out: &mut impl Write, chosen: &[GrantView]) -> io::Result<()> {
-    grants(out, chosen)?;
-    for grant in chosen.iter().filter(|grant| grant.state != GrantState::Waiting) {
-        let fact = |label: &str, value: String| [label.to_owned(), value];
-        let containers = grant
-            .containers
-            .iter()
-            .map(|container| fact("container:", format!("{}, pid {}", container.id, container.pid)));
-        let lingering = grant
-            .lingering
-            .iter()
-            .map(|process| fact("lingering:", format!("{}, pid {}", process.name, process.pid)));
-        let selectors = grant.request.iter().flat_map(|want| {
-            want.selectors.iter().map(|selector| fact("where:", format!("{}: {selector}", want.resource)))
-        });
-        let warnings = grant.warnings.iter().map(|warning| fact("warning:", warning.clone()));
-        writeln!(out)?;
-        table(
+    table(out, [heading].into_iter().chain(resources.iter().map(row)))?;
+    for resource in resources.iter().filter(|resource| resource.withheld > 0) {
+        let ResourceView { name, withheld, .. } = resource;
+        remark(
             out,
-            [fact("CDI name:", grant.cdi_name.clone())]
-                .into_iter()
-                .chain(selectors)
-                .chain(containers)
-                .chain(lingering)
-                .chain(warnings),
+            name,
+            &format!("{withheld} cordoned or used without a grant; see `nodeplug get devices {name}`"),
         )?;
-
-        let mut rows = held_devices(grant).peekable();
-        if rows.peek().is_none() {
-            continue;
-        }
-        writeln!(out)?;
-        table(out, [["RESOURCE", "DEVICE", "HEALTH", "NUMA"].map(String::from)].into_iter().chain(rows))?;
     }
     Ok(())
-}
-
-/// A row for each device of the grant: its resource or driver, ID, health and NUMA nodes.
-fn held_devices(grant: &GrantView) -> impl Iterator<Item = [String; 4]> {
-    let own = grant.devices.iter().map(|device| {
-        [
-            device.resource.clone(),
-            device.id.clone(),
-            format!("{:?}", device.health),
-            numbers(&device.numa_nodes),
-        ]
-    });
-    own.chain(grant.resource_claims.iter().flat_map(|claim| {
-        claim.devices.iter().map(|device| {
-            let resource = claim.resource.as_ref().unwrap_or(&device.driver);
-            [resource.clone(), device.label(), format!("{:?}", device.health), String::new()]
-        })
-    }))
-}
-
-/// Two resources may use the same IDs, which must not look like one device given twice.
-fn device_ids(grant: &GrantView) -> impl Iterator<Item = String> {
-    let devices = Vec::from_iter(held_devices(grant).map(|[resource, id, ..]| (resource, id)));
-    let is_ambiguous = BTreeSet::from_iter(devices.iter().map(|(_, id)| id)).len() < devices.len();
-    devices.into_iter().map(move |(resource, id)| if is_ambiguous { format!("{resource}={id}") } else { id })
 }
 
 fn remark(out: &mut impl Write, about: &str, text: &str) -> io::Result<()> {
@@ -289,7 +209,7 @@ fn numbers(numbers: &[i64]) -> String {
     numbers.iter().map(i64::to_string).collect::<Vec<_>>().join(",")
 }
 
-fn table(
+pub fn table(
     out: &mut impl Write,
     rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>,
 ) -> io::Result<()> {

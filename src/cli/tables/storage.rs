@@ -2,29 +2,25 @@
 
 use std::io::{self, Write};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{brief, remark, table};
+use super::{Width, brief, remark};
 use crate::kube::{Annotated, Size, now, server, text};
 use crate::storage::objects::Object;
 use crate::storage::objects::annotation::{SECRET_KEYS, USED_BY, USED_BYTES};
 
 /// Prints objects of one kind. What is wrong with an object goes below the table.
-pub fn objects(out: &mut impl Write, objects: &[Object]) -> io::Result<()> {
-    let line = |name, cells: Vec<String>, age| [vec![name], cells, vec![age]].concat();
-    let heading = objects.first().map(|first| {
-        line("NAME".into(), columns(first).iter().map(|(title, _)| (*title).into()).collect(), "AGE".into())
-    });
+pub fn objects(out: &mut impl Write, objects: &[Object], width: Width) -> io::Result<()> {
+    let titles = objects.iter().take(1).flat_map(columns).map(|(title, _)| title);
+    let heading = ["NAME"].into_iter().chain(titles).chain(["AGE", "LABELS"]);
     let rows = objects.iter().map(|object| {
         let created = object.metadata().creation_timestamp.as_ref();
         let age = created.map(|time| brief(now().0.duration_since(time.0).try_into().unwrap_or_default()));
-        line(
-            object.key().label(),
-            columns(object).into_iter().map(|(_, cell)| cell).collect(),
-            age.unwrap_or_default(),
-        )
+        let labels = labels(&json!(object.metadata().labels));
+        let cells = columns(object).into_iter().map(|(_, cell)| cell);
+        [object.key().label()].into_iter().chain(cells).chain([age.unwrap_or_default(), labels])
     });
-    table(out, heading.into_iter().chain(rows))?;
+    width.table(out, heading, 1, rows)?;
     for object in objects {
         let why = match object {
             Object::Claim(claim) => claim.condition().and_then(|condition| condition.message.as_deref()),
@@ -43,14 +39,26 @@ pub fn objects(out: &mut impl Write, objects: &[Object]) -> io::Result<()> {
 }
 
 /// Prints objects of one of the DRA kinds, or namespaces.
-pub fn api_objects(out: &mut impl Write, kind: server::Kind, objects: &[Value]) -> io::Result<()> {
+pub fn api_objects(
+    out: &mut impl Write,
+    kind: server::Kind,
+    objects: &[Value],
+    width: Width,
+) -> io::Result<()> {
     let titles = server::columns(kind, &Value::Null).into_iter().map(|(title, _)| title.to_uppercase());
-    let heading: Vec<_> = ["NAME".to_owned()].into_iter().chain(titles).collect();
+    let heading = ["NAME".to_owned()].into_iter().chain(titles).chain(["LABELS".to_owned()]);
     let rows = objects.iter().map(|object| {
         let cells = server::columns(kind, object).into_iter().map(|(_, cell)| cell);
-        [server::Key::of(kind, object).label().to_owned()].into_iter().chain(cells).collect()
+        let name = server::Key::of(kind, object).label().to_owned();
+        [name].into_iter().chain(cells).chain([labels(&object["metadata"]["labels"])])
     });
-    table(out, [heading].into_iter().chain(rows))
+    width.table(out, heading, 1, rows)
+}
+
+fn labels(labels: &Value) -> String {
+    let pairs = labels.as_object().into_iter().flatten();
+    Vec::from_iter(pairs.map(|(key, value)| format!("{key}={}", value.as_str().unwrap_or_default())))
+        .join(",")
 }
 
 fn columns(object: &Object) -> Vec<(&'static str, String)> {

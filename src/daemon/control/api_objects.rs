@@ -16,6 +16,8 @@ use crate::rpc::{Code, Status};
 pub struct Sorted<'a> {
     pub for_binder: Vec<&'a Document>,
     pub for_api: Vec<Manifest>,
+    /// The lines that applying `for_api` would give.
+    pub expected: Vec<String>,
     pub warnings: Vec<String>,
 }
 
@@ -58,7 +60,9 @@ impl Control {
             }
         }
         match server {
-            Ok(server) => server.check_manifests(&sorted.for_api).map(|()| sorted),
+            Ok(server) => {
+                server.check_manifests(&sorted.for_api).map(|expected| Sorted { expected, ..sorted })
+            }
             Err(why) if sorted.for_binder.is_empty() && !documents.is_empty() => Err(Invalid(why.0)),
             Err(_) => Ok(sorted),
         }

@@ -7,21 +7,24 @@ use std::{io, thread};
 use crossbeam_channel::bounded;
 use protobuf::Message;
 
+use super::history::HISTORY_PAGE;
 use super::socket_path;
 use crate::base::threads::{Backoff, Cancel, tell};
 use crate::rpc::protos::control::{
-    ACQUIRE, APPLY, AcquireRequest, AcquireResponse, ApplyRequest, ApplyResponse, DELETE, DeleteRequest,
-    EVENTS, EventsRequest, EventsResponse, GET, GetRequest, RELEASE, RELOAD, RESTORE, ReleaseRequest,
-    ReloadRequest, ReloadResponse, RestoreRequest, START_CONTAINER, STATUS, StartContainerRequest,
-    StatusRequest,
+    ACQUIRE, APPLY, AcquireRequest, AcquireResponse, ApplyRequest, ApplyResponse, CORDON, CordonRequest,
+    DELETE, DETACH, DRY_RUN, DeleteRequest, DetachRequest, EVENTS, EventsRequest, EventsResponse, GET,
+    GetRequest, HISTORY, HistoryRequest, HistoryResponse, MOVE, MoveRequest, RELEASE, RELOAD, RESTORE,
+    ReleaseRequest, ReloadRequest, ReloadResponse, RestoreRequest, START_CONTAINER, STATUS,
+    StartContainerRequest, StatusRequest, USAGE,
 };
 use crate::rpc::{CallError, Code, Connection, Method};
 use crate::telemetry::events::Journal;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// The timeout of calls that end by the daemon's deadlines, which a client does not know.
-const NO_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
-const CHECK_PERIOD: Duration = Duration::from_millis(500);
+const NO_TIMEOUT: Duration = Duration::from_secs(400 * 24 * 3600);
+/// A request may wait for days, beside hundreds of others, so its checks become rare.
+const CHECKS: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(8) };
 const RETRIES: Backoff = Backoff { first: Duration::from_millis(10), longest: Duration::from_millis(200) };
 
 #[derive(Debug, thiserror::Error)]
@@ -29,19 +32,24 @@ const RETRIES: Backoff = Backoff { first: Duration::from_millis(10), longest: Du
 pub struct Failure {
     message: String,
     may_pass: bool,
+    is_not_found: bool,
 }
 
 impl Failure {
     pub fn passing(message: impl ToString) -> Self {
-        Self { message: message.to_string(), may_pass: true }
+        Self { message: message.to_string(), may_pass: true, is_not_found: false }
     }
 
     pub fn lasting(message: impl ToString) -> Self {
-        Self { message: message.to_string(), may_pass: false }
+        Self { message: message.to_string(), may_pass: false, is_not_found: false }
     }
 
     pub fn may_pass(&self) -> bool {
         self.may_pass
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        self.is_not_found
     }
 }
 
@@ -62,7 +70,8 @@ impl Client {
                     "{error}; run this as root, as the daemon's user or as a member of its --control-group"
                 ))
             } else {
-                Failure { may_pass: error.is_busy(), message: format!("{error}; check --run-dir and the daemon's log") }
+                let message = format!("{error}; check --run-dir and the daemon's log");
+                Failure { may_pass: error.is_busy(), ..Failure::lasting(message) }
             }
         })
     }
@@ -116,6 +125,42 @@ impl Client {
         self.call_patiently(&APPLY, request, || {})
     }
 
+    pub fn dry_run(&self, request: &ApplyRequest) -> Result<ApplyResponse, Failure> {
+        self.call_patiently(&DRY_RUN, request, || {})
+    }
+
+    /// Returns the name of the job's unit.
+    pub fn detach(&self, request: &DetachRequest) -> Result<String, Failure> {
+        Ok(self.call_patiently(&DETACH, request, || {})?.unit)
+    }
+
+    /// Fetches pages until it has `request.count` grants that have ended, or there are no more.
+    pub fn history(&self, mut request: HistoryRequest) -> Result<HistoryResponse, Failure> {
+        let mut items = Vec::new();
+        loop {
+            let page = self.call_patiently(&HISTORY, &request, || {})?;
+            items.extend(page.items);
+            request.before = page.next;
+            request.count = request.count.saturating_sub(HISTORY_PAGE);
+            if page.next.is_none() || request.count == 0 {
+                return Ok(HistoryResponse { items, next: page.next, ..Default::default() });
+            }
+        }
+    }
+
+    pub fn usage(&self, request: &HistoryRequest) -> Result<Vec<String>, Failure> {
+        Ok(self.call_patiently(&USAGE, request, || {})?.items)
+    }
+
+    pub fn move_request(&self, request: &MoveRequest) -> Result<(), Failure> {
+        self.call(&MOVE, request, TIMEOUT, &Cancel::never()).map(drop)
+    }
+
+    /// Returns a notice, which may be empty.
+    pub fn cordon(&self, request: &CordonRequest) -> Result<String, Failure> {
+        Ok(self.call_patiently(&CORDON, request, || {})?.notice)
+    }
+
     /// Returns a notice, which is empty if nothing of the object is left.
     pub fn delete(&self, request: &DeleteRequest) -> Result<String, Failure> {
         Ok(self.call_patiently(&DELETE, request, || {})?.notice)
@@ -147,8 +192,10 @@ impl Client {
             thread::Builder::new()
                 .spawn_scoped(scope, call)
                 .map_err(|cause| Failure::lasting(format!("cannot start a thread: {cause}; try again")))?;
+            let began = Instant::now();
             loop {
-                if let Ok(answer) = answer.recv_timeout(CHECK_PERIOD) {
+                let period = (began.elapsed() / 10).clamp(CHECKS.first, CHECKS.longest);
+                if let Ok(answer) = answer.recv_timeout(period) {
                     return answer;
                 }
                 if let Err(error) = self.0.ping(TIMEOUT, &Cancel::never()) {
@@ -178,7 +225,7 @@ impl Client {
                 "the daemon at {socket} has stopped or is stuck, or you have too many connections to it ({error}); check its log"
             )),
             CallError::Status { code, message, .. } if !message.is_empty() => {
-                Failure { message, may_pass: code == Code::ABORTED }
+                Failure { message, may_pass: code == Code::ABORTED, is_not_found: code == Code::NOT_FOUND }
             }
             _ => Failure::lasting(format!(
                 "{error}; check that {socket} belongs to a nodeplug daemon of this version"

@@ -7,6 +7,7 @@ use anyhow::Result;
 use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
 
 use super::Control;
+use crate::base::threads::PoolTotals;
 use crate::plugins::registration::{Progress, Survey};
 use crate::storage::objects::{Kind, Object};
 use crate::storage::volumes::Usage;
@@ -67,8 +68,10 @@ impl Control {
             let survey = self.manager.survey()?;
             self.daemon_gauges(&gauges, &survey)?;
             self.plugin_gauges(&gauges, survey)?;
+            self.grants.look_for_outsiders();
             self.device_gauges(&gauges)?;
             self.grant_gauges(&gauges)?;
+            self.sharing_gauges(&gauges)?;
             self.storage_gauges(&gauges)?;
             self.hook_gauges(&gauges)?;
             families = [self.recorder.gather()?, self.hooks.metrics_of_runs()?].concat();
@@ -92,12 +95,10 @@ impl Control {
             backlogs,
         )?;
 
-        let loads: Vec<_> = self.pools.iter().map(|pool| (pool.name(), pool.load())).collect();
-        let threads = loads.iter().map(|(pool, load)| ([*pool], load.threads as usize));
+        let threads = PoolTotals::all().map(|pool| ([&pool.name], pool.threads.get()));
         gauges.add("nodeplug_pool_threads", "Threads in a pool, busy or not.", ["pool"], threads)?;
-        let tasks = loads.iter().flat_map(|(pool, load)| {
-            let running = load.tasks.min(load.threads);
-            [([*pool, "running"], running as usize), ([*pool, "queued"], (load.tasks - running) as usize)]
+        let tasks = PoolTotals::all().flat_map(|pool| {
+            [([&pool.name, "running"], pool.running.get()), ([&pool.name, "queued"], pool.queued.get())]
         });
         gauges.add("nodeplug_pool_jobs", "Unfinished jobs of a pool.", ["pool", "state"], tasks)?;
 
@@ -124,7 +125,7 @@ impl Control {
             let help = "What else cannot be read or written in the cluster.";
             gauges.add_one("nodeplug_cluster_problems", help, cluster.problems.len())?;
         }
-        let problems = survey.problems.len() + self.own_problems().count();
+        let problems = survey.problems.len() + self.own_problems().chain(self.history.problem()).count();
         gauges.add_one("nodeplug_daemon_problems", "Faults in the daemon's own sockets and files.", problems)
     }
 
@@ -149,11 +150,18 @@ impl Control {
 
     fn device_gauges(&self, gauges: &Gauges) -> Result<()> {
         let resources = self.supplies()?;
-        let counts =
-            resources.iter().flat_map(|ResourceView { name, capacity, allocatable, free, .. }| {
-                [("free", *free), ("held", allocatable - free), ("unhealthy", capacity - allocatable)]
-                    .map(|(state, count)| ([name.as_str(), state], count))
-            });
+        let counts = resources.iter().flat_map(
+            |ResourceView { name, capacity, allocatable, free, withheld, .. }| {
+                let held = allocatable - free - withheld;
+                [
+                    ("free", *free),
+                    ("held", held),
+                    ("withheld", *withheld),
+                    ("unhealthy", capacity - allocatable),
+                ]
+                .map(|(state, count)| ([name.as_str(), state], count))
+            },
+        );
         let claims = self.claims.report()?.claims_in_use.into_iter().map(|(driver, count)| ([driver], count));
         gauges.add(
             "dra_resource_claims_in_use",
@@ -233,6 +241,37 @@ impl Control {
             [],
             ticks,
         )
+    }
+
+    fn sharing_gauges(&self, gauges: &Gauges) -> Result<()> {
+        let queue = self.grants.queue(None)?;
+        let waiting: Vec<_> = queue.iter().filter(|request| !request.standing).collect();
+        gauges.add_one("nodeplug_queue_requests", "Requests that wait.", waiting.len())?;
+        let longest = waiting.iter().map(|request| request.since.age().as_secs()).max().unwrap_or(0);
+        let help = "How long the oldest of them has waited.";
+        gauges.add_one("nodeplug_queue_longest_wait_seconds", help, longest.try_into()?)?;
+        let awaited = waiting.iter().flat_map(|request| {
+            request.request.iter().map(|want| ([&want.resource, &request.user], want.count + want.ids.len()))
+        });
+        gauges.add(
+            "nodeplug_queue_devices",
+            "Devices that they ask for.",
+            ["resource_name", "user"],
+            awaited,
+        )?;
+
+        let holds = self.grants.current_holds()?;
+        let held = holds.iter().map(|row| &row.hold).filter(|hold| hold.until.is_none());
+        let held = held
+            .flat_map(|hold| hold.counts.iter().map(|(resource, count)| ([resource, &hold.user], *count)));
+        gauges.add("nodeplug_user_devices", "Devices that a user holds.", ["resource_name", "user"], held)?;
+
+        let withheld = self.grants.withheld()?;
+        let cordons = withheld.cordons().map(|cordon| ([&cordon.device.resource], 1));
+        gauges.add("nodeplug_cordons", "Devices that are cordoned.", ["resource_name"], cordons)?;
+        let outsiders = withheld.outsiders().iter().map(|it| ([&it.view.resource, &it.view.user], 1));
+        let help = "Uses of a device by a process that has no grant for it.";
+        gauges.add("nodeplug_outsiders", help, ["resource_name", "user"], outsiders)
     }
 
     fn grant_gauges(&self, gauges: &Gauges) -> Result<()> {

@@ -2,16 +2,18 @@
 
 mod api_objects;
 pub mod client;
+mod detach;
+mod devices;
 mod engines;
 mod gauges;
 mod health;
+mod history;
 mod installs;
 mod plugins;
 mod pod_resources;
 mod runtime;
 mod status;
 mod storage;
-mod turns;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,12 +21,13 @@ use std::sync::Arc;
 use crossbeam_channel::Sender;
 use serde::Serialize;
 
+use crate::base::error::Denied;
 use crate::base::layout::Layout;
 use crate::base::linux::users::is_admin;
-use crate::base::threads::{NoAnswer, Pool, Probe, ask};
+use crate::base::threads::{NoAnswer, Pool, Probe, Turns, ask};
 use crate::base::timestamp::Timestamp;
 use crate::dra::Claims;
-use crate::grants::{Grants, Storage};
+use crate::grants::{Grants, Side, Storage};
 use crate::hooks::Hooks;
 use crate::kube::Cluster;
 use crate::plugins::csi::Csi;
@@ -32,20 +35,19 @@ use crate::plugins::devices::Devices;
 use crate::plugins::instances::Admitter;
 use crate::plugins::registration::PluginManager;
 use crate::rpc::protos::control::{
-    ACQUIRE, APPLY, AcquireResponse, DELETE, EVENTS, EventsRequest, EventsResponse, GET, GetRequest,
-    GetResponse, RELEASE, RELOAD, RESTORE, ReleaseResponse, ReloadResponse, RestoreResponse, START_CONTAINER,
-    STATUS, StartContainerResponse, StatusResponse,
+    ACQUIRE, APPLY, AcquireResponse, CORDON, DELETE, DETACH, DRY_RUN, EVENTS, EventsRequest, EventsResponse,
+    GET, GetRequest, GetResponse, HISTORY, MOVE, MoveResponse, RELEASE, RELOAD, RESTORE, ReleaseResponse,
+    ReloadResponse, RestoreResponse, START_CONTAINER, STATUS, StartContainerResponse, StatusResponse, USAGE,
 };
 use crate::rpc::{Admission, Caller, Code, Service, Status};
 use crate::storage::objects::{Kind, manifest};
 use crate::store::Store;
+use crate::store::history::History;
 use crate::telemetry::events::Journal;
 use crate::telemetry::metrics::Recorder;
-use crate::views::ResourceView;
 use crate::volume_driver::VolumeDriver;
 use crate::workloads::jobs::{self, Cgroup};
 use api_objects::api_kind_named;
-use turns::Turns;
 
 pub use health::describe_silence;
 
@@ -86,12 +88,12 @@ pub struct Control {
     pub volume_driver: Option<VolumeDriver>,
     pub volume_driver_socket: Option<PathBuf>,
     pub store: Store,
+    pub history: History,
     pub journal: Journal,
     pub recorder: Recorder,
     pub main: Sender<ToMain>,
     /// One for each owner thread.
     pub probes: Vec<Probe>,
-    pub pools: Vec<Pool>,
 }
 
 impl Control {
@@ -111,7 +113,51 @@ impl Control {
                 let turns = turns.clone();
                 move |caller, request| {
                     let _turn = turns.wait(caller.peer.uid);
-                    control.apply(&caller, &request)
+                    control.apply(&caller, &request, false)
+                }
+            })
+            .unary_by_caller(&DRY_RUN, {
+                let control = self.clone();
+                let turns = turns.clone();
+                move |caller, request| {
+                    let _turn = turns.wait(caller.peer.uid);
+                    control.apply(&caller, &request, true)
+                }
+            })
+            .unary_by_caller(&DETACH, {
+                let control = self.clone();
+                let turns = turns.clone();
+                move |caller, request| {
+                    let _turn = turns.wait(caller.peer.uid);
+                    control.detach(&caller, &request)
+                }
+            })
+            .unary_by_user(&HISTORY, {
+                let control = self.clone();
+                let turns = turns.clone();
+                move |uid, request| {
+                    let _turn = turns.wait(uid);
+                    control.history_page(request)
+                }
+            })
+            .unary_by_user(&USAGE, {
+                let control = self.clone();
+                let turns = turns.clone();
+                move |uid, request| {
+                    let _turn = turns.wait(uid);
+                    control.usage(request)
+                }
+            })
+            .unary_by_user(&CORDON, {
+                let control = self.clone();
+                move |uid, request| control.cordon(uid, request)
+            })
+            .unary_by_user(&MOVE, {
+                let control = self.clone();
+                move |uid, request| {
+                    require_admin(uid, "move a request")?;
+                    let side = if request.to_front { Side::Front } else { Side::Back };
+                    control.grants.move_request(&request.name, side).map(|()| MoveResponse::new())
                 }
             })
             .unary_by_caller(&DELETE, {
@@ -185,7 +231,8 @@ impl Control {
                 ..Default::default()
             });
         }
-        let wanted = |candidate: &str| name.is_empty() || name == candidate;
+        let only = Some(name.as_str()).filter(|name| !name.is_empty());
+        let wanted = |candidate: &str| only.is_none_or(|name| name == candidate);
         let items: Vec<_> = match kind.as_str() {
             "plugins" => {
                 let plugins = self.plugins(self.manager.survey()?.ignored)?.into_iter();
@@ -196,13 +243,11 @@ impl Control {
                     .collect::<Result<_, _>>()?
             }
             "devices" => {
-                let views = self.resource_views(Some(name.as_str()).filter(|name| !name.is_empty()))?;
-                views.into_iter().map(json).collect::<Result<_, _>>()?
+                self.grants.look_for_outsiders();
+                self.resource_views(only)?.into_iter().map(json).collect::<Result<_, _>>()?
             }
-            "grants" => {
-                let grants = self.grants.list(Some(name.as_str()).filter(|name| !name.is_empty()))?;
-                grants.into_iter().map(json).collect::<Result<_, _>>()?
-            }
+            "grants" => self.grants.list(only)?.into_iter().map(json).collect::<Result<_, _>>()?,
+            "queue" => self.grants.queue(only)?.into_iter().map(json).collect::<Result<_, _>>()?,
             "hooks" => {
                 let hooks = self.hooks.report()?.hooks.into_iter();
                 hooks.filter(|hook| wanted(&hook.name)).map(json).collect::<Result<_, _>>()?
@@ -223,20 +268,6 @@ impl Control {
         Ok(GetResponse { items, ..Default::default() })
     }
 
-    /// A plugin's resource wins over a DRA driver or a DeviceClass of the same name.
-    fn resource_views(&self, name: Option<&str>) -> Result<Vec<ResourceView>, NoAnswer> {
-        let resources = self.devices.resources()?;
-        let mut holders = self.grants.holders()?;
-        let chosen = resources.iter().filter(|resource| name.is_none_or(|name| name == resource.name));
-        let mut views: Vec<_> = chosen
-            .map(|resource| resource.view(&holders.remove(&resource.name).unwrap_or_default()))
-            .collect();
-        if name.is_none() || views.is_empty() {
-            views.extend(self.claims.describe(name)?);
-        }
-        Ok(views)
-    }
-
     fn reload(&self, caller: &Caller) -> Result<ReloadResponse, Status> {
         self.ask_main_as_admin(caller, "reload it", ToMain::Reload)
     }
@@ -251,10 +282,7 @@ impl Control {
         action: &str,
         message: fn(Sender<anyhow::Result<T>>) -> ToMain,
     ) -> Result<T, Status> {
-        if !is_admin(caller.peer.uid) {
-            let error = format!("only root and the daemon's user may {action}; run this with sudo");
-            return Err(Status::new(Code::PERMISSION_DENIED, error));
-        }
+        require_admin(caller.peer.uid, action)?;
         ask("main", &self.main, message)?
             .map_err(|error| Status::new(Code::FAILED_PRECONDITION, format!("{error:#}")))
     }
@@ -268,9 +296,16 @@ impl Control {
             self.journal.wait_for(request.from);
         }
         let page = self.journal.read(request.from)?;
-        let events = page.records.iter().map(json).collect::<Result<_, _>>()?;
+        let events = page.records.iter().map(ToString::to_string).collect();
         Ok(EventsResponse { events, next: page.next, ..Default::default() })
     }
+}
+
+fn require_admin(uid: u32, action: &str) -> Result<(), Denied> {
+    if is_admin(uid) {
+        return Ok(());
+    }
+    Err(Denied(format!("only root and the daemon's user may {action}; run this with sudo")))
 }
 
 fn json(value: impl Serialize) -> Result<String, Status> {

@@ -7,8 +7,10 @@ use super::{Control, engines, installs, socket_path};
 use crate::base::files::full_disk;
 use crate::base::layout::USUAL_RUN_DIR;
 use crate::base::linux::mount_table::MountTable;
+use crate::base::text::nearest;
 use crate::base::threads::NoAnswer;
 use crate::dra::no_driver;
+use crate::grants::Limits;
 use crate::kube::Cluster;
 use crate::kube::server::Server;
 use crate::plugins::devices::no_plugin;
@@ -24,6 +26,9 @@ impl Control {
     pub(super) fn status(&self) -> Result<StatusView, NoAnswer> {
         let survey = self.manager.survey()?;
         let plugins = self.plugins(survey.ignored)?;
+        self.grants.look_for_outsiders();
+        let withheld = self.grants.withheld()?;
+        let outsiders: Vec<_> = withheld.outsiders().iter().map(|outsider| outsider.view.clone()).collect();
         let resources = self.supplies()?;
         let cluster = self.cluster_view()?;
         let api = self.cluster.as_ref().and_then(Cluster::built_in).map(Server::view).transpose()?;
@@ -55,6 +60,13 @@ impl Control {
         attention.extend(self.claims.report()?.problems);
         attention.extend(installs::troubles(&self.state_dir, &plugins));
         attention.extend(resources.iter().filter_map(resource_trouble));
+        attention.extend(
+            outsiders
+                .iter()
+                .map(|outsider| format!("{outsider}; end it, or add --ignore-process={}", outsider.name)),
+        );
+        attention.extend(limit_troubles(&self.grants.limits()?, &resources, |name| self.is_class(name)));
+        attention.extend(self.history.problem());
         attention.extend(plugins.iter().filter_map(plugin_trouble));
         attention.extend(
             grants
@@ -80,6 +92,9 @@ impl Control {
             capacity: resources.iter().map(|resource| resource.capacity).sum(),
             allocatable: resources.iter().map(|resource| resource.allocatable).sum(),
             grants: grants.iter().filter(|grant| grant.state != GrantState::Waiting).count(),
+            waiting: grants.iter().filter(|grant| grant.state == GrantState::Waiting).count(),
+            cordons: withheld.cordons().cloned().collect(),
+            outsiders,
             claims: claims("Pending") + claims("Bound"),
             bound_claims: claims("Bound"),
             hooks: hooks.hooks.len(),
@@ -91,19 +106,13 @@ impl Control {
         })
     }
 
+    fn is_class(&self, name: &str) -> bool {
+        self.claims.describe(Some(name)).is_ok_and(|views| !views.is_empty())
+    }
+
     /// Returns `None` unless the daemon has `--kubeconfig`.
     pub(super) fn cluster_view(&self) -> Result<Option<ClusterView>, NoAnswer> {
         self.cluster.as_ref().map_or(Ok(None), Cluster::view)
-    }
-
-    /// The totals of the resources and of the DRA drivers.
-    pub(super) fn supplies(&self) -> Result<Vec<ResourceView>, NoAnswer> {
-        let resources = self.devices.resources()?;
-        let mut holders = self.grants.holders()?;
-        let totals = resources
-            .iter()
-            .map(|resource| resource.totals(&holders.remove(&resource.name).unwrap_or_default()));
-        Ok(totals.chain(self.claims.report()?.drivers).collect())
     }
 }
 
@@ -119,6 +128,26 @@ fn disks_of_volumes(grants: &[GrantView]) -> BTreeSet<PathBuf> {
         .filter(|mount| LOCAL.contains(&mount.file_system.as_str()))
         .map(|mount| mount.point.clone())
         .collect()
+}
+
+/// A limit with a mistyped name would limit nothing.
+fn limit_troubles(
+    limits: &Limits,
+    resources: &[ResourceView],
+    is_class: impl Fn(&str) -> bool,
+) -> Vec<String> {
+    let names = || resources.iter().map(|resource| &resource.name);
+    let unknown =
+        limits.device_names().into_iter().filter(|name| names().all(|it| it != *name) && !is_class(name));
+    let describe = |name: &String| match nearest(name, names()) {
+        Some(other) => {
+            format!("a --limit is for {name}, which this machine does not have; did you mean {other}?")
+        }
+        None => format!(
+            "a --limit is for {name}, which this machine does not have; start its plugin, or correct the name"
+        ),
+    };
+    unknown.map(describe).chain(limits.unknown_names()).collect()
 }
 
 fn resource_trouble(resource: &ResourceView) -> Option<String> {

@@ -14,13 +14,19 @@ use crate::rpc::protos::control::{
     ApplyRequest, ApplyResponse, DeleteRequest, DeleteResponse, Document, FileOutcome,
 };
 use crate::rpc::{Caller, Code, Status};
-use crate::storage::binder::Applied;
+use crate::storage::binder::{Applied, Terms};
 use crate::storage::objects::annotation::{TOTAL_BYTES, USED_BYTES};
 use crate::storage::objects::{Actor, Key, Kind, Object, decode};
 
 impl Control {
-    pub(super) fn apply(&self, caller: &Caller, request: &ApplyRequest) -> Result<ApplyResponse, Status> {
+    pub(super) fn apply(
+        &self,
+        caller: &Caller,
+        request: &ApplyRequest,
+        is_dry_run: bool,
+    ) -> Result<ApplyResponse, Status> {
         let actor = Actor::new(caller.peer.uid);
+        let terms = Terms { actor, storage_limit: self.grants.storage_limit(actor.uid)?, is_dry_run };
         // The mount table is read only if there is a volume among the manifests.
         let mounts = LazyCell::new(|| MountTable::read().ok());
         let read_document = |document: &Document| {
@@ -39,11 +45,13 @@ impl Control {
         let read = |file: &Result<Sorted, Invalid>| {
             file.as_ref().map_err(Clone::clone)?.for_binder.iter().copied().map(read_document).collect()
         };
-        let applied = self.storage.binder.apply(actor, sorted.iter().map(read).collect())?;
+        let applied = self.storage.binder.apply(terms, sorted.iter().map(read).collect())?;
         let finish = |file: Result<Sorted, Invalid>, applied: Result<Applied, Invalid>| {
             let Applied { mut results, mut warnings } = applied?;
             let file = file?;
-            if let Ok(server) = self.server_for(actor.uid) {
+            if is_dry_run {
+                results.extend(file.expected);
+            } else if let Ok(server) = self.server_for(actor.uid) {
                 results.extend(server.apply_manifests(&file.for_api)?);
             }
             warnings.extend(file.warnings);

@@ -3,6 +3,7 @@
 mod survey;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::Instant;
 
 use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
 use roaring::RoaringBitmap;
@@ -10,11 +11,13 @@ use roaring::RoaringBitmap;
 use super::devices::holdings::Holdings;
 use super::devices::inventory::Inventory;
 use super::devices::pools::Pools;
+use super::devices::unusable::{Unusable, Withheld};
 use super::devices::verdicts::Verdicts;
 use super::finder::{Finder, Misfits};
 use super::plan::Planner;
 use super::spec::Claim;
-use super::waiters::{Kept, Waiters};
+use super::study::Study;
+use super::waiters::Waiters;
 use super::{Class, DeviceId, Refusal, Slice, TaintRule, explain, outcome};
 use crate::dra::objects::{AllocationResult, ResourceClaim};
 use crate::kube::Node;
@@ -26,14 +29,15 @@ pub struct Allocator {
     classes: HashMap<String, Class>,
     rules: BTreeMap<String, TaintRule>,
     holdings: Holdings,
-    unhealthy: HashSet<DeviceId>,
+    /// The holders whose time is limited, with the first to end first.
+    ends: Vec<(Instant, String)>,
+    unusable: Unusable,
     waiters: Waiters,
 
     inventory: Inventory,
     /// Whether `pools` has changed since `inventory` was made. Slices tend to change in bursts, so the next
     /// inventory is made only when it is needed.
     is_outdated: bool,
-    unhealthy_numbers: RoaringBitmap,
     verdicts: Verdicts,
     misfits: Misfits,
 }
@@ -112,14 +116,32 @@ impl Allocator {
     }
 
     pub fn set_unhealthy(&mut self, devices: HashSet<DeviceId>) {
-        if devices != self.unhealthy {
-            self.unhealthy = devices;
-            self.number_unhealthy();
-            self.waiters.forget_wanted();
+        if devices != self.unusable.unhealthy {
+            self.unusable.unhealthy = devices;
+            self.review_unusable();
         }
     }
 
-    /// Keeps what the `claims` could use from every allocation with a higher `place`, unless they could not be met
+    pub fn set_withheld(&mut self, devices: Withheld) {
+        self.unusable.withheld = devices;
+        self.review_unusable();
+    }
+
+    /// Takes the end of each holder whose time is limited.
+    pub fn set_ends(&mut self, mut ends: Vec<(Instant, String)>) {
+        ends.sort();
+        if ends != self.ends {
+            self.ends = ends;
+            self.waiters.forget_starts();
+        }
+    }
+
+    /// The `places` come first, in this order. The others follow, with the lowest first.
+    pub fn set_order(&mut self, places: &[u64]) {
+        self.waiters.set_order(places);
+    }
+
+    /// Keeps what the `claims` could use from every allocation whose `place` comes later, unless they could not be met
     /// even if nothing were held. Refusals mention the `name`.
     pub fn add_waiter(&mut self, place: u64, name: &str, claims: Vec<ResourceClaim>) {
         self.waiters.add(place, name, &claims);
@@ -129,31 +151,43 @@ impl Allocator {
         self.waiters.remove(place);
     }
 
-    /// Returns the `status.allocation` for each resource claim. If any choice of devices serves them all, it is
-    /// found, or the search says that it gave up. Nothing is booked until [`Self::set_holding`] is called.
+    /// When the waiter will have its devices at the latest. That is known only for the first who wants them.
+    pub fn expected_start(&mut self, place: u64) -> Option<Instant> {
+        let (mut study, waiters) = self.study();
+        waiters.start_if_first(place, &mut study)
+    }
+
     pub fn allocate(
         &mut self,
         claims: &[&ResourceClaim],
         place: u64,
     ) -> Result<Vec<AllocationResult>, Refusal> {
+        self.allocate_until(claims, place, None)
+    }
+
+    /// Returns the `status.allocation` for each resource claim. If any choice of devices serves them all, it is
+    /// found, or the search says that it gave up. Nothing is booked until [`Self::set_holding`] is called.
+    ///
+    /// With an `end`, it may also take the devices that are kept for a waiter who cannot start before then.
+    pub fn allocate_until(
+        &mut self,
+        claims: &[&ResourceClaim],
+        place: u64,
+        end: Option<Instant>,
+    ) -> Result<Vec<AllocationResult>, Refusal> {
         let claims: Vec<_> = claims.iter().map(|claim| Claim::read(claim)).collect::<Result<_, _>>()?;
         self.update_inventory();
-        let Self { inventory, classes, rules, unhealthy_numbers: unhealthy, verdicts, .. } = self;
+        let Self { inventory, classes, rules, unusable, verdicts, holdings, ends, .. } = self;
 
-        let kept = self.waiters.ahead_of(place, |claims| {
-            verdicts.restart_count();
-            let (holdings, kept, misfits) = (&Holdings::default(), &Kept::default(), &mut Misfits::default());
-            let finder = Finder { inventory, classes, rules, unhealthy, holdings, kept, verdicts, misfits };
-            let usable = Planner::new(finder, claims).and_then(Planner::usable_devices);
-            inventory.with_rivals(usable.ok().filter(|_| !verdicts.is_out_of_steps()).unwrap_or_default())
-        });
+        let mut study = Study { inventory, classes, rules, unusable, verdicts, holdings, ends };
+        let kept = self.waiters.ahead_of(place, end, &mut study);
         // A long queue is mostly made of equal requests, and these need no look at the devices.
         if let Some(waiter) = kept.equal_waiter(&claims) {
             return Err(explain::behind(&claims, waiter));
         }
         verdicts.restart_count();
-        let (holdings, kept, misfits) = (&self.holdings, &kept, &mut self.misfits);
-        let finder = Finder { inventory, classes, rules, unhealthy, holdings, kept, verdicts, misfits };
+        let misfits = &mut self.misfits;
+        let finder = Finder { inventory, classes, rules, unusable, holdings, kept: &kept, verdicts, misfits };
         let picks = Planner::new(finder, &claims).and_then(Planner::pick);
         if verdicts.is_out_of_steps() {
             misfits.clear();
@@ -179,13 +213,19 @@ impl Allocator {
         self.holdings.recount(&inventory);
         self.inventory = inventory;
         self.is_outdated = false;
-        self.number_unhealthy();
+        self.unusable.renumber(&self.inventory);
         self.forget_conclusions();
     }
 
-    fn number_unhealthy(&mut self) {
-        self.unhealthy_numbers =
-            self.unhealthy.iter().filter_map(|id| self.inventory.number_of(id)).collect();
+    fn study(&mut self) -> (Study<'_>, &mut Waiters) {
+        self.update_inventory();
+        let Self { inventory, classes, rules, unusable, verdicts, holdings, ends, waiters, .. } = self;
+        (Study { inventory, classes, rules, unusable, verdicts, holdings, ends }, waiters)
+    }
+
+    fn review_unusable(&mut self) {
+        self.unusable.renumber(&self.inventory);
+        self.waiters.forget_wanted();
     }
 
     /// Forgets all that was concluded from slices, classes and taint rules, except the verdicts of selectors.
@@ -196,6 +236,7 @@ impl Allocator {
 
     /// Makes later allocations look again at the `devices`, and at those that have a counter in common with them.
     fn reconsider(&mut self, devices: RoaringBitmap) {
+        self.waiters.forget_starts();
         for number in self.inventory.with_rivals(devices) {
             for misfits in self.misfits.values_mut() {
                 misfits.remove(number);

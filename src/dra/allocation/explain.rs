@@ -208,6 +208,7 @@ impl<'a> Tally<'a> {
             }
             Some(Obstacle::Kept) => return self.kept.extend([number]),
             Some(Obstacle::Unhealthy) => "unhealthy".to_owned(),
+            Some(Obstacle::Withheld(why)) => why.to_owned(),
             Some(Obstacle::Tainted(key)) => format!("tainted with {}", clipped(key)),
             Some(Obstacle::Unsupported(field)) => format!("with the unsupported {field}"),
             Some(Obstacle::Capacity(name)) => format!("with too little {} left", clipped(&name)),

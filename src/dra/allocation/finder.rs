@@ -10,6 +10,7 @@ use super::devices::capacity::{Share, shares};
 use super::devices::holdings::Holdings;
 use super::devices::inventory::Inventory;
 use super::devices::taints::{TaintRule, repels};
+use super::devices::unusable::Unusable;
 use super::devices::verdicts::Verdicts;
 use super::quantity::Quantity;
 use super::spec::{Alternative, Amount, Claim, Class, ClassRules, Terms};
@@ -27,7 +28,7 @@ pub struct Finder<'a, 'caches> {
     pub inventory: &'a Inventory,
     pub classes: &'a HashMap<String, Class>,
     pub rules: &'a BTreeMap<String, TaintRule>,
-    pub unhealthy: &'a RoaringBitmap,
+    pub unusable: &'a Unusable,
     pub holdings: &'a Holdings,
     pub kept: &'a Kept<'a>,
     pub verdicts: &'caches mut Verdicts,
@@ -40,6 +41,8 @@ pub enum Obstacle<'a> {
     Unsupported(&'a str),
     Tainted(&'a str),
     Unhealthy,
+    /// With why, such as "cordoned".
+    Withheld(&'static str),
     Held,
     /// Too little is left of this capacity.
     Capacity(String),
@@ -192,8 +195,9 @@ impl<'a> Finder<'a, '_> {
         if terms.is_admin {
             return None;
         }
-        if self.unhealthy.contains(number) {
-            return Some(Obstacle::Unhealthy);
+        if self.unusable.numbers.contains(number) {
+            let why = self.unusable.withheld.get(&*self.inventory.entry(number).device.id);
+            return Some(why.map_or(Obstacle::Unhealthy, |why| Obstacle::Withheld(why)));
         }
         if self.holdings.taken.contains(number) {
             return Some(Obstacle::Held);
@@ -232,7 +236,7 @@ impl<'a> Finder<'a, '_> {
         devices -= &*self.misfits.get_or_make(terms, RoaringBitmap::new);
         if !terms.is_admin {
             devices -= &self.holdings.taken;
-            devices -= self.unhealthy;
+            devices -= &self.unusable.numbers;
             devices -= &self.kept.devices;
         }
         devices

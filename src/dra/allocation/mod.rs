@@ -16,6 +16,7 @@ mod quantity;
 mod search;
 mod selector;
 mod spec;
+mod study;
 #[cfg(test)]
 mod tests;
 mod trial;
@@ -33,6 +34,7 @@ use spec::Claim;
 pub use allocator::Allocator;
 pub use devices::slice::Slice;
 pub use devices::taints::TaintRule;
+pub use devices::unusable::Withheld;
 pub use selector::check_selector;
 pub use spec::Class;
 pub use trial::allocate_among;

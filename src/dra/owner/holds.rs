@@ -19,6 +19,8 @@ pub struct Holds {
     grants: crate::base::holds::Holds<ClaimKey, Consumer>,
     /// By the name of a grant, its resource claims.
     by_name: HashMap<String, Vec<ClaimKey>>,
+    /// By the name of a grant whose time is limited, when that is up.
+    ends: HashMap<String, Instant>,
     /// The names of the standing grants.
     pub standing: Vec<String>,
     /// Whether the holds of all stored grants are known.
@@ -32,6 +34,7 @@ impl Holds {
         Self {
             grants: Default::default(),
             by_name: HashMap::new(),
+            ends: HashMap::new(),
             standing: Vec::new(),
             are_complete: false,
             retries: WorkQueue::new(retries),
@@ -45,6 +48,23 @@ impl Holds {
     pub fn add(&mut self, consumer: &Consumer, claims: &[ClaimKey]) {
         self.grants.add(&consumer.uid, consumer, claims);
         self.by_name.insert(consumer.name.clone(), claims.to_vec());
+    }
+
+    pub fn set_end(&mut self, grant: String, end: Option<Instant>) {
+        match end {
+            Some(end) => self.ends.insert(grant, end),
+            None => self.ends.remove(&grant),
+        };
+    }
+
+    /// The resource claims whose grants all have a time limit, each with the last of those ends.
+    pub fn ends(&self) -> impl Iterator<Item = (Instant, &ClaimKey)> {
+        let claims =
+            BTreeSet::from_iter(self.ends.keys().filter_map(|name| self.by_name.get(name)).flatten());
+        claims.into_iter().filter_map(|claim| {
+            let ends: Option<Vec<_>> = self.of(claim).map(|grant| self.ends.get(&grant.name)).collect();
+            Some((*ends?.into_iter().max()?, claim))
+        })
     }
 
     pub fn of_standing_grants(&self) -> BTreeSet<&ClaimKey> {
@@ -107,6 +127,7 @@ impl Owner {
 
     pub(super) fn release(&mut self, grant: &Consumer, done: &Sender<Infallible>) {
         self.holds.by_name.remove(&grant.name);
+        self.holds.ends.remove(&grant.name);
         for claim in self.holds.grants.remove(&grant.uid) {
             self.clean_up(claim, Some(done.clone()));
         }

@@ -1,9 +1,10 @@
 //! Allocates devices, and keeps the line of the requests that wait for them.
 //!
-//! The allocator keeps free devices for the waiters in the order of their places. After each change that could help,
+//! The allocator keeps free devices for the waiters in the order that the grants have set. After each change that could help,
 //! the waiters are reviewed, and only those that could now be met are called to try again.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
 
@@ -23,6 +24,8 @@ pub struct Plan {
 #[derive(Clone)]
 pub struct Waiter {
     pub grant: String,
+    /// How long it will hold the devices at most.
+    pub time: Option<Duration>,
     /// The resource claims that need devices. It is empty while the request waits for something else.
     pub claims: Vec<ResourceClaim>,
     /// The request is called when one of these resource claims is past this version.
@@ -45,6 +48,8 @@ pub struct Line {
     promised: BTreeSet<u64>,
     /// By place.
     uncalled: BTreeMap<u64, Waiter>,
+    /// By place, the start that the grants were last told of.
+    expected: HashMap<u64, Instant>,
     /// The place at which the review goes on. It is set while a [`Message::ReviewNextWaiter`] is on its way.
     review_from: Option<u64>,
 }
@@ -53,8 +58,8 @@ impl Owner {
     pub(super) fn allocate(&mut self, plan: Plan) -> Result<Vec<AllocationResult>, Refusal> {
         // A task that has given up may have left its question, whose answer would end this allocation's check.
         self.confirmation = None;
+        let answer = self.try_waiter(plan.turn.place, &plan.waiter);
         let claims = &plan.waiter.claims;
-        let answer = self.allocator.allocate(&Vec::from_iter(claims), plan.turn.place);
         match &answer {
             Ok(allocations) => {
                 let devices = allocations.iter().flat_map(AllocationResult::device_ids);
@@ -64,6 +69,25 @@ impl Owner {
             Err(Refusal::Invalid(_)) => self.leave_line(plan.turn.place),
         }
         answer
+    }
+
+    fn try_waiter(&mut self, place: u64, waiter: &Waiter) -> Result<Vec<AllocationResult>, Refusal> {
+        let ends =
+            self.holds.ends().filter_map(|(end, key)| Some((end, self.claims.get(key)?.uid.to_string())));
+        self.allocator.set_ends(ends.collect());
+        let end = waiter.time.map(|time| Instant::now() + time);
+        self.allocator.allocate_until(&Vec::from_iter(&waiter.claims), place, end)
+    }
+
+    fn announce_start(&mut self, place: u64) {
+        let start = self.allocator.expected_start(place);
+        let earlier = match start {
+            Some(start) => self.line.expected.insert(place, start),
+            None => self.line.expected.remove(&place),
+        };
+        if start != earlier {
+            tell(&self.peers.updates, Update::Expected(place, start));
+        }
     }
 
     pub(super) fn answer_confirmation(&mut self) {
@@ -86,7 +110,7 @@ impl Owner {
         for holder in &holders {
             self.allocator.remove_holding(holder);
         }
-        let again = self.allocator.allocate(&Vec::from_iter(&plan.waiter.claims), plan.turn.place);
+        let again = self.try_waiter(plan.turn.place, &plan.waiter);
         let title = format!("the grant {}", plan.waiter.grant);
         for (holder, allocation) in holders.iter().zip(allocations) {
             self.allocator.set_holding(holder, &title, &allocation.devices.results);
@@ -106,10 +130,12 @@ impl Owner {
             self.leave_line(turn.place);
         }
         self.line.uncalled.insert(turn.place, waiter);
+        self.announce_start(turn.place);
     }
 
     pub(super) fn leave_line(&mut self, place: u64) {
         self.line.uncalled.remove(&place);
+        self.line.expected.remove(&place);
         if self.end_promise(place) {
             self.review_line();
         }
@@ -153,8 +179,11 @@ impl Owner {
         } else if !self.line.promised.contains(&place) {
             self.promise(place, &waiter);
         }
-        match self.allocator.allocate(&Vec::from_iter(&waiter.claims), place) {
-            Err(Refusal::Unavailable(_)) => drop(self.line.uncalled.insert(place, waiter)),
+        match self.try_waiter(place, &waiter) {
+            Err(Refusal::Unavailable(_)) => {
+                self.line.uncalled.insert(place, waiter);
+                self.announce_start(place);
+            }
             _ => self.call(place),
         }
         self.line.review_from = Some(place + 1);

@@ -1,6 +1,8 @@
 //! What the DRA handler's owner is told and asked.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
+use std::time::Instant;
 
 use crossbeam_channel::{Sender, bounded};
 use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
@@ -8,7 +10,7 @@ use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
 use super::line::{Confirmation, Plan};
 use super::streams::StreamId;
 use crate::base::threads::{Cancel, tell};
-use crate::dra::allocation::{Refusal, TaintRule};
+use crate::dra::allocation::{Refusal, TaintRule, Withheld};
 use crate::dra::binding::Unbound;
 use crate::dra::cache::{Stamped, Verdict, WatchedClaim};
 use crate::dra::calls::Session;
@@ -38,6 +40,10 @@ pub enum Message {
     /// The sender gets each new reason why the resource claims cannot be prepared, and is dropped once there is none.
     AwaitBinding(Vec<ClaimKey>, Cancel, Sender<Unbound>),
     LeaveLine(u64),
+    Order(Vec<u64>),
+    /// With the name of a grant.
+    End(String, Option<Instant>),
+    Withhold(Withheld),
     /// `done` is dropped once the writes to the cluster have succeeded or failed.
     Release {
         grant: Consumer,
@@ -67,6 +73,9 @@ pub enum Message {
     Wait(Plan),
     /// Asks which other resource claim uses one of these devices here.
     Rival(ClaimKey, Vec<DeviceId>, Sender<Option<(ClaimKey, DeviceId)>>),
+    /// Asks which of these devices is kept from requests, and why.
+    Withholding(Vec<DeviceId>, Sender<Option<(DeviceId, &'static str)>>),
+    CountByClass(BTreeSet<DeviceId>, Sender<BTreeMap<String, usize>>),
     FollowTemplates,
     Answered(Box<WatchedClaim>),
     Deleted(ClaimKey, u64),

@@ -141,6 +141,18 @@ impl Owner {
             Message::Reserve(order, cancel, reply) => self.reserve(order, cancel, reply),
             Message::AwaitBinding(claims, cancel, reasons) => self.await_binding(claims, cancel, reasons),
             Message::LeaveLine(place) => self.leave_line(place),
+            Message::Order(places) => {
+                self.allocator.set_order(&places);
+                self.review_line();
+            }
+            Message::End(grant, end) => {
+                self.holds.set_end(grant, end);
+                self.review_line();
+            }
+            Message::Withhold(devices) => {
+                self.allocator.set_withheld(devices);
+                self.review_line();
+            }
             Message::Release { grant, done } => self.release(&grant, &done),
             Message::Run(claims, task) => {
                 self.tasks.push(claims, task);
@@ -165,6 +177,11 @@ impl Owner {
             }
             Message::Allocate(plan, reply) => tell(&reply, self.allocate(plan)),
             Message::Rival(claim, devices, reply) => tell(&reply, self.rival(&claim, &devices)),
+            Message::Withholding(devices, reply) => {
+                let withheld = |id| self.allocator.withholding(&id).map(|why| (id, why));
+                tell(&reply, devices.into_iter().find_map(withheld));
+            }
+            Message::CountByClass(devices, reply) => tell(&reply, self.allocator.count_by_class(&devices)),
             Message::Wait(plan) => self.join_line(plan),
             Message::FollowTemplates => self.follow_templates(),
             Message::Answered(claim) => self.claims.take_answer(*claim, &mut self.allocator),

@@ -124,12 +124,16 @@ impl Owner {
         usable.retain(|id| !self.allocator.is_tainted(id));
         let is_free =
             |id: &&DeviceId| holders.get(id).into_iter().flatten().all(|holder| holder.admin_access);
+        let is_withheld = |id: &&DeviceId| self.allocator.withholding(id).is_some();
+        let (withheld, free): (Vec<_>, Vec<_>) =
+            usable.iter().copied().filter(is_free).partition(is_withheld);
         ResourceView {
             name: name.to_owned(),
             plugin_type: Dra::TYPE.to_owned(),
             capacity: devices.len(),
             allocatable: usable.len(),
-            free: usable.into_iter().filter(is_free).count(),
+            free: free.len(),
+            withheld: withheld.len(),
             active: false,
             expires: None,
             devices: Vec::new(),
@@ -172,6 +176,7 @@ impl Owner {
             capacity: capacity.map(|(name, capacity)| (name, capacity.value.0)).collect(),
             taints: self.allocator.taints(id).into_iter().map(taint_view).collect(),
             holders,
+            ..DeviceView::default()
         }
     }
 

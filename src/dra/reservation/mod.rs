@@ -51,7 +51,9 @@ impl Reservation {
             match self.write_and_confirm(drafts, plan, &allocations) {
                 Ok(Some(booking)) => {
                     self.leave_line();
-                    return Ok(booking);
+                    let devices = booking.claims.iter().flat_map(|claim| claim.devices.clone()).collect();
+                    let by_class = self.writer.owner.ask(|reply| Message::CountByClass(devices, reply))?;
+                    return Ok(Booking { by_class, ..booking });
                 }
                 Ok(None) => self.take_back(&allocations)?,
                 Err(error) if error.is(CONFLICT) => self.take_back(&allocations)?,
@@ -79,6 +81,7 @@ impl Reservation {
         let version = |draft: &Draft| version_from(&draft.claim.metadata.resource_version);
         let waiter = Waiter {
             grant: self.order.consumer.name.clone(),
+            time: self.order.turn.time,
             claims: unallocated.map(|draft| draft.claim.clone()).collect(),
             awaited: named.map(|draft| (draft.key.clone(), version(draft))).collect(),
         };
@@ -143,7 +146,17 @@ impl Reservation {
         let Some(allocation) = &claim.status.allocation else { return Ok(()) };
         let results = allocation.devices.results.iter();
         let whole = results.filter(|result| result.share_id.is_none() && result.admin_access != Some(true));
-        let devices = whole.map(DeviceId::of).collect();
+        let devices: Vec<_> = whole.map(DeviceId::of).collect();
+        let in_use = allocation.devices.results.iter().filter(|result| result.admin_access != Some(true));
+        let in_use = in_use.map(DeviceId::of).collect();
+        if let Some((device, why)) = self.writer.owner.ask(|reply| Message::Withholding(in_use, reply))? {
+            let reason = format!(
+                "the resourceclaim {key} is allocated {device}, which is {why}; see `nodeplug status`"
+            );
+            return Err(self
+                .await_change(key, version_from(&claim.metadata.resource_version), reason)
+                .into());
+        }
         let rival = self.writer.owner.ask(|reply| Message::Rival(key.clone(), devices, reply))?;
         let Some((rival, device)) = rival else { return Ok(()) };
         let reason = format!(
@@ -161,7 +174,7 @@ impl Reservation {
     /// Has the request called once the resource claim is past `version`, and keeps no devices for it until then.
     fn await_change(&self, key: &ClaimKey, version: u64, reason: String) -> Failure {
         let grant = self.order.consumer.name.clone();
-        let waiter = Waiter { grant, claims: Vec::new(), awaited: vec![(key.clone(), version)] };
+        let waiter = Waiter { grant, time: None, claims: Vec::new(), awaited: vec![(key.clone(), version)] };
         self.writer.owner.tell(Message::Wait(Plan { turn: self.order.turn, waiter }));
         Failure::postponed(reason)
     }

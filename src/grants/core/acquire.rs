@@ -1,28 +1,31 @@
 //! One attempt to acquire: from a request whose turn has come, to its answer or its return to the queue.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Core;
+use super::allowances::bounds;
 use super::entry::{Entry, Purpose};
 use super::messages::{Effect, Question, Step};
 use super::promises::Promises;
 use super::queue::{Client, Leavers, MAX_EXCHANGES, Request};
+use super::shares::Amounts;
 use super::upkeep::TaskEnd;
 use crate::base::queues::Fault;
 use crate::dra::{Recipe, Turn};
 use crate::grants::Acquired;
 use crate::grants::error::{AlreadyHeld, Refusal, StepError};
 use crate::grants::parts::{ClaimPart, Part, VolumePart};
-use crate::grants::record::{Asker, Grant, Phase};
+use crate::grants::record::{Asker, Grant, Phase, Timing};
 use crate::plugins::names_absent_driver;
 use crate::telemetry::events::Event;
 
 impl Core {
     /// Books our own choice of devices, so that nothing can take them while the plugins are called.
-    pub(super) fn admit(&mut self, mut request: Request, promises: &Promises) {
+    /// `end` is when its time would be up.
+    pub(super) fn admit(&mut self, mut request: Request, end: Option<Instant>, promises: &Promises) {
         let now = self.now.steady;
         let name = request.name.clone();
-        let (parts, questions) = self.choose_parts(&request, promises);
+        let (parts, questions) = self.choose_parts(&request, end, promises);
         let mut entry = Entry::new(Grant {
             name: name.clone(),
             id: fastrand::u64(1..),
@@ -38,6 +41,14 @@ impl Core {
             job: None,
             containers: Vec::new(),
             pending_hooks: None,
+            timing: Timing {
+                asked: request.time,
+                longest: request.longest_time(&self.limits),
+                waited: now - request.queued,
+                began_millis: self.settings.booted.millis_to(now),
+            },
+            ending: None,
+            hold: None,
         });
         if let Some(command) = request.client.as_mut().and_then(|client| client.command.take()) {
             entry.follow(command);
@@ -55,17 +66,25 @@ impl Core {
             }
         }
         self.grants.insert(entry);
+        self.charge(&name, request.amounts.clone(), false);
+        self.review_time_limit(&name);
 
         let client = request.client.as_ref();
         let wait = client.map(|client| (client.arrived + client.wait).saturating_duration_since(now));
         let has_leavers = matches!(&request.leavers, Leavers::Noted(names) if !names.is_empty());
-        let turn = Turn { place: request.place, will_wait: has_leavers || wait != Some(Duration::ZERO) };
-        let step = Step::Acquire { questions, client: client.map(|client| client.id), wait, turn };
+        let will_wait = has_leavers || wait != Some(Duration::ZERO);
+        let turn = Turn { place: request.place, time: request.time_limit(&self.limits), will_wait };
+        let step = Step::Acquire { questions, client: client.and_then(|client| client.id), wait, turn };
         self.start(&name, Purpose::Acquire(Box::new(request)), step);
     }
 
     /// Each kind of part that a request can ask for is made here.
-    fn choose_parts(&mut self, request: &Request, promises: &Promises) -> (Vec<Part>, Vec<Question>) {
+    fn choose_parts(
+        &mut self,
+        request: &Request,
+        end: Option<Instant>,
+        promises: &Promises,
+    ) -> (Vec<Part>, Vec<Question>) {
         let Request { name, wants, user, .. } = request;
         let mut parts = Vec::new();
         let mut questions = Vec::new();
@@ -77,7 +96,7 @@ impl Core {
                 continue;
             }
             let named = self.standing.named_devices(resource);
-            let (part, question) = self.supply.choose(resource, want, promises.ids(resource), named);
+            let (part, question) = self.supply.choose(resource, want, promises.ids(resource, end), named);
             parts.push(Part::Devices(part));
             questions.extend(question);
         }
@@ -98,6 +117,21 @@ impl Core {
         let entry = self.grants.get_mut(&name);
         let held = entry.and_then(|entry| self.supply.settle_choice(&mut entry.grant, resource, preferred));
         self.effects.push(Effect::Chosen(name, held.unwrap_or_default()));
+    }
+
+    /// Only now is it known what the resource claims count for, so the limits are checked again.
+    pub(super) fn note_reservation(&mut self, name: String, amounts: Amounts) {
+        self.charge(&name, amounts.clone(), false);
+        let mut fits = true;
+        if let Some(task) = self.grants.get_mut(&name).and_then(|entry| entry.task.as_mut())
+            && let Purpose::Acquire(request) = &mut task.purpose
+        {
+            task.has_reserved_claims = true;
+            request.amounts = amounts;
+            let bounds = bounds(request, &self.limits, &self.supply);
+            fits = bounds.iter().all(|bound| self.shares.held(request.user.uid, bound.name) <= bound.most);
+        }
+        self.effects.push(Effect::FitsLimits(name, fits));
     }
 
     /// Announces the error, unless it only repeats.
@@ -130,7 +164,8 @@ impl Core {
     pub(super) fn answer(&mut self, request: Request, answer: Result<Box<Acquired>, Refusal>) {
         let Some(client) = request.client else { return };
         self.effects.extend(client.command.map(|command| Effect::Unwatch(command.watch)));
-        self.effects.push(Effect::Acquired(client.id, answer));
+        self.effects.extend(client.id.map(|id| Effect::Acquired(id, answer)));
+        self.effects.extend(request.stored.map(|_| Effect::DropTicket(request.name)));
     }
 
     pub(super) fn finish_acquire(&mut self, mut request: Request, end: TaskEnd) {
@@ -145,6 +180,17 @@ impl Core {
                 self.book_aliases(&held);
                 request.exchanges += 1;
                 self.queue.add_first(request);
+            }
+            Err(StepError::UsedByOutsiders(outsiders)) if request.exchanges < MAX_EXCHANGES => {
+                self.add_outsiders(outsiders.0);
+                request.exchanges += 1;
+                self.queue.add_first(request);
+            }
+            // Its amounts are known now, so the queue has it wait or refuses it.
+            Err(StepError::OverLimit(_)) if request.exchanges < MAX_EXCHANGES => {
+                request.exchanges += 1;
+                request.has_had_room = false;
+                self.queue.add(request);
             }
             Err(error) => self.fail_attempt(request, &error, end.is_outdated),
         }
@@ -188,7 +234,7 @@ impl Core {
                 // This failure is expected, so it is not announced. It is kept in case the client's time runs out.
                 request.leavers = Leavers::Awaited(names);
                 request.fault = Some(Fault { error: error.to_string(), failures: 0, retry_at: now });
-                return self.queue.add_at_its_place(request);
+                return self.queue.add(request);
             }
             Leavers::Awaited(_) => request.fault = None,
             _ => {}
@@ -200,8 +246,12 @@ impl Core {
                 let refusal = refusal_after(error, client);
                 self.answer(request, Err(refusal));
             }
-            _ if self.line.has(request.place) => self.queue.add_at_its_place(request),
-            _ => self.queue.add(request),
+            _ if self.line.has(request.place) => self.queue.add(request),
+            _ => {
+                // Otherwise a request that keeps failing would have devices kept for it again and again.
+                request.go_to_back(self.queue.next_number());
+                self.queue.add(request);
+            }
         }
     }
 }

@@ -1,61 +1,70 @@
-//! Serves the queue: which request is met, which waits and which is refused.
+//! Serves the queue: puts it in order, and has each request judged in turn.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
 
 use super::Core;
-use super::entry::{Entry, Purpose};
-use super::promises::{Cause, Promises, Shortage};
-use super::queue::{Client, Leavers, Obstacle, Request};
-use super::quotas::{Tally, WAITING};
-use super::report::Report;
-use super::supply::Supply;
-use super::table::Table;
+use super::allowances::Allowances;
+use super::judge::{Judge, Verdict};
+use super::messages::Effect;
+use super::order::{Rank, put_in_order};
+use super::promises::{First, Promises};
+use super::queue::{Obstacle, Request};
+use super::quotas::Tally;
+use super::shares::ANY_DRA;
 use crate::base::threads::earliest;
-use crate::grants::Acquired;
 use crate::grants::error::Refusal;
-use crate::grants::record::{Asker, Phase, User};
-use crate::grants::wants::Wants;
-use crate::views::GrantState;
-use crate::workloads::jobs::Process;
-
-enum Verdict {
-    Admit,
-    Answer(Result<Box<Acquired>, Refusal>),
-    /// Until this time at the latest, if it has a client.
-    Wait(Option<Instant>),
-}
+use crate::telemetry::events::Event;
 
 /// The requests that go on waiting, as far as the queue has been served.
 #[derive(Default)]
-struct Ahead {
+pub struct Ahead {
     requests: Vec<Request>,
     /// The position of the first request for each name.
     first_of_name: HashMap<String, usize>,
-    promises: Promises,
-    clients: Tally,
+    pub promises: Promises,
+    pub allowances: Allowances,
+    /// The request that is to choose among the DRA devices before any with a later rank does.
+    pub first_to_reserve: Option<(Rank, String)>,
+    /// All the clients that wait, also those further back. A newcomer must not push one of them out.
+    pub clients: Tally,
 }
 
 impl Ahead {
-    fn with_name(&self, name: &str) -> Option<&Request> {
+    pub fn with_name(&self, name: &str) -> Option<&Request> {
         self.first_of_name.get(name).map(|&position| &self.requests[position])
     }
 
-    fn push(&mut self, request: Request) {
-        if !request.is_standing() {
+    fn push(&mut self, mut request: Request) {
+        if !request.is_standing() && !request.has_waited {
             self.clients.add(request.user.uid);
         }
+        request.has_waited = true;
+        request.exchanges = 0;
         self.first_of_name.entry(request.name.clone()).or_insert(self.requests.len());
         self.requests.push(request);
+    }
+
+    fn let_reserve_first(&mut self, request: &Request) {
+        let is_first = self.first_to_reserve.as_ref().is_none_or(|(rank, _)| request.rank < *rank);
+        if is_first && request.amounts.contains_key(ANY_DRA) {
+            self.first_to_reserve = Some((request.rank, request.name.clone()));
+        }
     }
 }
 
 impl Core {
     pub(super) fn serve_queue(&mut self) {
         let now = self.now.steady;
-        let mut ahead = Ahead::default();
+        let mut requests = self.queue.take_all();
+        put_in_order(&mut requests, &self.shares, &self.supply, now);
+        self.order_line(&requests);
+        let mut ahead = Ahead { first_to_reserve: self.first_to_reserve(), ..Ahead::default() };
+        for request in requests.iter().filter(|request| request.has_waited && !request.is_standing()) {
+            ahead.clients.add(request.user.uid);
+        }
+
         let mut due = None;
-        for mut request in self.queue.take_all() {
+        for mut request in requests {
             if self.line.take_call(request.place) {
                 request.end_rest(now);
             }
@@ -64,241 +73,95 @@ impl Core {
             if request.is_standing() && (is_repeat || !self.standing.is_unmet(&request, &self.grants)) {
                 continue;
             }
-            let judge = Judge {
-                grants: &self.grants,
-                supply: &self.supply,
-                ahead: &ahead,
-                timeout: self.settings.timeout,
-                now,
-            };
-            match judge.decide(&mut request) {
-                Verdict::Admit => self.admit(request, &ahead.promises),
-                Verdict::Answer(answer) => self.answer(request, answer),
-                Verdict::Wait(deadline) => {
-                    due = [deadline, choice_ends, request.resting_until(now)].into_iter().fold(due, earliest);
-                    if judge.keeps_devices_for(&request) {
-                        ahead.promises.add(&request.wants, &self.supply);
+            match self.judge(&ahead).decide(&mut request) {
+                Verdict::Admit => self.let_in(request, &mut ahead),
+                Verdict::Answer(answer) => {
+                    if let Err(Refusal::PastLimit(error)) = &answer {
+                        self.announce_refusal(&request, error);
                     }
-                    request.exchanges = 0;
+                    self.answer(request, answer);
+                }
+                Verdict::Wait(deadline) => {
+                    if request.obstacle.is_limit_that_bars() {
+                        // It leaves the line for DRA devices, so no call will end its rest.
+                        request.end_rest(now);
+                    }
+                    due = [deadline, choice_ends, request.resting_until(now)].into_iter().fold(due, earliest);
+                    self.keep_place(&request, &mut ahead);
+                    self.store_ticket(&mut request);
                     ahead.push(request);
                 }
             }
         }
         self.queue.put_back(ahead.requests, due);
     }
-}
 
-/// Decides about one request, and changes nothing but that request.
-struct Judge<'a> {
-    grants: &'a Table,
-    supply: &'a Supply,
-    ahead: &'a Ahead,
-    timeout: Duration,
-    now: Instant,
-}
-
-/// A grant or an earlier request that has the name which a request asks for.
-struct Rival<'a> {
-    user: &'a User,
-    wants: &'a Wants,
-    command: Option<Process>,
-    verb: &'static str,
-}
-
-impl Judge<'_> {
-    fn decide(&self, request: &mut Request) -> Verdict {
-        let entry = self.grants.get(&request.name);
-        request.obstacle = match self.rival(&request.name) {
-            Some(_) if request.is_standing() => Obstacle::NameTaken,
-            Some(rival) if !rival.asks_the_same_as(request) => {
-                return Verdict::Answer(Err(rival.refusal(&request.name)));
-            }
-            Some(_) => match entry.filter(|entry| entry.state() == GrantState::Ready) {
-                Some(entry) => return Verdict::Answer(Ok(self.report().acquired(entry))),
-                None => Obstacle::SameGrant,
-            },
-            None if entry.is_some() => Obstacle::NameTaken,
-            None => match self.obstacle(request) {
-                Some(obstacle) => obstacle,
-                None => return Verdict::Admit,
-            },
-        };
-        if let Obstacle::Shortage(Shortage { cause: Cause::NoPlugin, resource }) = &request.obstacle
-            && self.supply.stocks().contains_key(resource)
-        {
-            request.wait_for_plugin();
-        }
-        match &request.client {
-            Some(client) => self.let_wait(request, client),
-            None => Verdict::Wait(None),
+    /// Whether a waiting request lacks only devices, which releases will free.
+    pub(super) fn is_in_line(&self, request: &Request) -> bool {
+        match request.obstacle {
+            Obstacle::Shortage(_) | Obstacle::OverLimit(_) => self.supply.could_meet(&request.wants),
+            Obstacle::Absent | Obstacle::Behind(_) => true,
+            Obstacle::Fault => self.line.has(request.place),
+            _ => false,
         }
     }
 
-    fn rival(&self, name: &str) -> Option<Rival<'_>> {
-        let will_stay = |entry: &&Entry| entry.state() != GrantState::Releasing && !entry.job_is_in_doubt();
-        if let Some(Entry { grant, .. }) = self.grants.get(name).filter(will_stay) {
-            return Some(Rival {
-                user: &grant.user,
-                wants: &grant.wants,
-                command: grant.command,
-                verb: "holds",
+    fn judge<'a>(&'a self, ahead: &'a Ahead) -> Judge<'a> {
+        Judge {
+            grants: &self.grants,
+            supply: &self.supply,
+            outlook: self.outlook(),
+            limits: &self.limits,
+            ahead,
+            timeout: self.settings.timeout,
+            now: self.now.steady,
+            clock: self.now,
+        }
+    }
+
+    fn let_in(&mut self, request: Request, ahead: &mut Ahead) {
+        if request.has_waited {
+            ahead.let_reserve_first(&request);
+        }
+        let end = request.time_limit(&self.limits).map(|time| self.now.steady + time);
+        ahead.promises.note_start(&request.wants, end);
+        self.admit(request, end, &ahead.promises);
+    }
+
+    /// Keeps what a waiting request needs from those behind it.
+    fn keep_place(&self, request: &Request, ahead: &mut Ahead) {
+        let outlook = self.outlook();
+        let start = || {
+            let mut of_plugins = outlook.start_of(&request.wants).filter(|_| !self.deadlines.is_empty())?;
+            if let Obstacle::OverLimit(excess) = &request.obstacle {
+                of_plugins = of_plugins.max(excess.room_returns()?);
+            }
+            match request.amounts.contains_key(ANY_DRA) {
+                true => Some(of_plugins.max(self.line.expected_start(request.place).unwrap_or(outlook.now))),
+                false => Some(of_plugins),
+            }
+        };
+        if self.judge(ahead).keeps_devices_for(request) {
+            ahead.promises.add(&request.wants, &self.supply, |resource, want| {
+                let start = start();
+                let free_by_then = start.map_or(0, |start| outlook.of_resource(resource).free_at(start));
+                let title = format!("{} ({})", request.name, request.user.name).into();
+                First { title, start, spare: free_by_then.saturating_sub(want.total()) }
             });
         }
-        let earlier = self.ahead.with_name(name)?;
-        Some(Rival {
-            user: &earlier.user,
-            wants: &earlier.wants,
-            command: earlier.command(),
-            verb: "waits for",
-        })
-    }
-
-    /// For a request whose name is free.
-    fn obstacle(&self, request: &Request) -> Option<Obstacle> {
-        if request.resting_until(self.now).is_some() {
-            return Some(Obstacle::Fault);
+        if self.is_in_line(request) {
+            // Without a promise its devices may be free later and later, so only the limit sets a time.
+            let start = || if request.obstacle.is_limit_that_bars() { Some(outlook.now) } else { start() };
+            ahead.allowances.add(request, start, &self.limits, outlook);
         }
-        // A standing grant always has room.
-        if let Some(limit) = self.grants.limit_on_grants(request.user.uid).filter(|_| !request.is_standing())
-        {
-            return Some(Obstacle::TooManyGrants(limit));
-        }
-        if let Some(shortage) = self.ahead.promises.shortage(&request.wants, self.supply) {
-            return Some(Obstacle::Shortage(shortage));
-        }
-        self.leaver(request).cloned().map(Obstacle::Leaver)
-    }
-
-    /// A grant whose release the request is to wait for.
-    fn leaver(&self, request: &Request) -> Option<&String> {
-        let mut volume_claims = request.wants.volumes.claims().into_iter();
-        let with_volume =
-            volume_claims.find_map(|claim| self.grants.leaving_with_volume_claim(claim, self.now));
-        let has_resource_claims =
-            !request.wants.claims.is_empty() || matches!(request.leavers, Leavers::Awaited(_));
-        if with_volume.is_some() || !has_resource_claims || request.is_standing() {
-            return with_volume;
-        }
-        let is_awaited = |name| matches!(&request.leavers, Leavers::Awaited(names) if names.contains(name));
-        let mut leavers = self.grants.leaving_with_resource_claims(self.now).map(|entry| &entry.grant);
-        let leaver =
-            leavers.find(|it| is_awaited(&it.name) || !it.wants.claims.is_disjoint(&request.wants.claims));
-        leaver.map(|grant| &grant.name)
-    }
-
-    /// Refuses a request whose time is up, or whose user has too many that wait.
-    fn let_wait(&self, request: &Request, client: &Client) -> Verdict {
-        let deadline = self.deadline(request, client);
-        let is_mistaken =
-            matches!(request.obstacle, Obstacle::Shortage(Shortage { cause: Cause::NotAClass, .. }));
-        if is_mistaken || (deadline <= self.now && matches!(request.leavers, Leavers::Awaited(_))) {
-            return Verdict::Answer(Err(Refusal::Failed(self.reason(request))));
-        }
-        let error = if deadline <= self.now {
-            self.explain_timeout(request, client)
-        } else if let Some(limit) = self.ahead.clients.refusal(request.user.uid, &WAITING) {
-            format!("{limit}; try again later. {}", self.reason(request))
-        } else {
-            return Verdict::Wait(Some(deadline));
-        };
-        Verdict::Answer(Err(match &request.obstacle {
-            Obstacle::Shortage(Shortage { resource, .. }) if !self.supply.stocks().contains_key(resource) => {
-                Refusal::NoSuchResource { name: resource.clone(), message: error }
-            }
-            _ => Refusal::NoRoom(error),
-        }))
-    }
-
-    /// Even a request that would not wait sits out the daemon's own work, such as the release after a `run`.
-    fn deadline(&self, request: &Request, client: &Client) -> Instant {
-        let deadline = client.arrived + client.wait;
-        let mut concerned = [request].into_iter().chain(self.ahead.with_name(&request.name));
-        if deadline <= self.now && concerned.any(|request| self.obstacle_will_pass(request)) {
-            return client.arrived + self.timeout;
-        }
-        deadline
-    }
-
-    fn obstacle_will_pass(&self, request: &Request) -> bool {
-        match &request.obstacle {
-            Obstacle::Shortage(Shortage { cause: Cause::Choosing, .. }) => true,
-            Obstacle::Shortage(Shortage { cause: Cause::NoPlugin | Cause::NotAClass, .. }) => false,
-            Obstacle::Shortage(Shortage { resource, .. }) => {
-                let mut holders = self.supply.stocks()[resource].shares().keys();
-                holders.any(|name| self.grants.is_leaving(name, self.now) || self.is_only_trying(name))
-            }
-            Obstacle::SameGrant => self.task_without_failure(&request.name).is_some(),
-            Obstacle::NameTaken => self.grants.is_leaving(&request.name, self.now),
-            Obstacle::Leaver(_) => true,
-            Obstacle::Fault | Obstacle::TooManyGrants(_) => false,
+        if request.is_absent() {
+            ahead.let_reserve_first(request);
         }
     }
 
-    /// A request that waits for a claim books its devices for a moment in each attempt.
-    fn is_only_trying(&self, name: &str) -> bool {
-        matches!(self.task_without_failure(name), Some(Purpose::Acquire(request)) if request.fault.is_some())
-    }
-
-    fn task_without_failure(&self, name: &str) -> Option<&Purpose> {
-        let task = self.grants.get(name)?.task.as_ref()?;
-        task.step_failure.is_none().then_some(&task.purpose)
-    }
-
-    /// Whether the free devices that a waiting request needs are kept from those behind it.
-    fn keeps_devices_for(&self, request: &Request) -> bool {
-        // A standing grant gets back the devices that the earlier one of its name has freed ahead of its volumes.
-        let has_freed_devices =
-            |entry: &Entry| !entry.freed.is_empty() && entry.grant.phase == Phase::Released;
-        let is_successor =
-            request.is_standing() && self.grants.get(&request.name).is_some_and(has_freed_devices);
-        is_successor || matches!(request.obstacle, Obstacle::Shortage(_))
-    }
-
-    fn explain_timeout(&self, request: &Request, client: &Client) -> String {
-        let reason = self.reason(request);
-        match &request.obstacle {
-            _ if !client.wait.is_zero() => format!("gave up waiting: {reason}"),
-            Obstacle::Shortage(Shortage { cause: Cause::TooFew { needed, .. }, resource }) => {
-                let could_be_met = *needed <= self.supply.stocks()[resource].healthy();
-                let other_ways = match client.asker {
-                    _ if !could_be_met => "",
-                    Asker::Runtime => ", stop what holds one, or add wait=TIME to the annotation",
-                    _ => ", release a grant, or add --wait",
-                };
-                format!("{reason}; ask for fewer{other_ways}")
-            }
-            _ => reason,
-        }
-    }
-
-    fn reason(&self, request: &Request) -> String {
-        match &request.fault {
-            // What it has asked for has gone since its latest attempt.
-            Some(_) if matches!(request.obstacle, Obstacle::Shortage(_)) => {
-                self.report().reason_to_wait(request)
-            }
-            // Its time may run out while a failed attempt is being undone.
-            Some(fault) => fault.error.clone(),
-            None => self.report().reason_to_wait(self.ahead.with_name(&request.name).unwrap_or(request)),
-        }
-    }
-
-    fn report(&self) -> Report<'_> {
-        Report { grants: self.grants, supply: self.supply }
-    }
-}
-
-impl Rival<'_> {
-    fn asks_the_same_as(&self, request: &Request) -> bool {
-        self.user.uid == request.user.uid && *self.wants == request.wants && self.command == request.command()
-    }
-
-    fn refusal(&self, name: &str) -> Refusal {
-        let Self { user, wants, command, verb } = self;
-        let purpose = command.map(|command| format!(" for process {}", command.pid)).unwrap_or_default();
-        Refusal::NameTaken(format!(
-            "the name {name} is taken: {} {verb} {wants} under it{purpose}; choose another, or release it first",
-            user.name
-        ))
+    fn announce_refusal(&mut self, Request { name, user, .. }: &Request, error: &str) {
+        let event =
+            Event::GrantRefused { name: name.clone(), user: user.name.clone(), error: error.to_owned() };
+        self.effects.push(Effect::Emit(event));
     }
 }

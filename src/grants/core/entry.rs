@@ -5,8 +5,11 @@ use std::time::{Duration, Instant};
 
 use super::messages::{ClientId, Order, Release, Survivors, WatchId, Watched};
 use super::queue::Request;
+use super::shares::{ANY_DRA, Charge};
+use super::time_limits::TimeLimit;
 use crate::base::queues::Fault;
 use crate::base::text::listed;
+use crate::base::timestamp::Timestamp;
 use crate::grants::record::{Asker, Container, Grant, Phase};
 use crate::grants::spec::Spec;
 use crate::views::{GrantState, HeldDevice};
@@ -45,6 +48,11 @@ pub struct Entry {
     /// The devices that it has given back ahead of its other parts.
     pub freed: Vec<HeldDevice>,
     pub hooks: HookWait,
+    /// What it counts for in its user's account.
+    pub charge: Charge,
+    pub time_limit: Option<TimeLimit>,
+    /// It is set if what ran with it has ended while the daemon was down. That was no earlier than this.
+    pub last_seen_running: Option<Timestamp>,
 }
 
 pub struct TaskInFlight {
@@ -56,6 +64,7 @@ pub struct TaskInFlight {
     pub step_failure: Option<String>,
     /// What it has had to wait for.
     pub awaited: Option<String>,
+    pub has_reserved_claims: bool,
 }
 
 /// Who waits for a task.
@@ -69,6 +78,10 @@ pub enum Purpose {
 /// Work that nobody has to ask for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Upkeep {
+    /// Its time is up.
+    Terminate,
+    /// Its grace period is over too.
+    Kill,
     Release,
     FinishRelease,
     PrepareAgain,
@@ -115,6 +128,9 @@ impl Entry {
             announced: None,
             freed: Vec::new(),
             hooks: HookWait::default(),
+            charge: Charge::default(),
+            time_limit: None,
+            last_seen_running: None,
         }
     }
 
@@ -187,9 +203,21 @@ impl Entry {
             (Phase::Acquiring, Some(Purpose::Acquire(..))) => GrantState::Preparing,
             (Phase::Acquiring | Phase::Released, _) => GrantState::Releasing,
             (Phase::Held, Some(Purpose::Release(..))) => GrantState::Releasing,
-            (Phase::Held, _) if self.is_undeclared || is_over => GrantState::Releasing,
+            (Phase::Held, _) if self.is_undeclared || is_over || self.time_is_up() => GrantState::Releasing,
             (Phase::Held, _) if self.spec.is_some() && !self.has_lost_a_part => GrantState::Ready,
             (Phase::Held, _) => GrantState::Preparing,
+        }
+    }
+
+    pub fn will_stay(&self) -> bool {
+        self.state() != GrantState::Releasing && !self.job_is_in_doubt()
+    }
+
+    /// `supply` is a plugin's resource, or [`ANY_DRA`].
+    pub fn has_devices_of(&self, supply: &str) -> bool {
+        match supply {
+            ANY_DRA => self.grant.claim_devices().next().is_some(),
+            resource => self.grant.device_parts().any(|part| part.resource == resource),
         }
     }
 
@@ -219,6 +247,9 @@ impl Entry {
     }
 
     pub fn upkeep(&self, boot: &str) -> Option<Upkeep> {
+        if let Some(upkeep) = self.upkeep_for_time() {
+            return Some(upkeep);
+        }
         match (self.state(), self.grant.phase) {
             (GrantState::Releasing, Phase::Held) => Some(Upkeep::Release),
             (GrantState::Releasing, _) if self.hooks.is_all_that_is_left || self.is_in_use() => None,

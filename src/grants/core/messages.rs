@@ -5,20 +5,24 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::queue::Request;
+use super::shares::Amounts;
+use super::withheld::Outsider;
 use crate::base::linux::acl::Guest;
-use crate::dra::{ClassNames, DeviceId, Turn};
+use crate::dra::{self, ClassNames, DeviceId, Turn};
 use crate::grants::Acquired;
 use crate::grants::allocation::LoosePath;
 use crate::grants::error::{Refusal, StepError};
+use crate::grants::limits::Limits;
 use crate::grants::parts::{HeldDevices, VolumePart};
-use crate::grants::record::{Container, Grant};
+use crate::grants::record::{Container, Grant, Ticket};
 use crate::grants::spec::Spec;
 use crate::grants::wants::Wants;
 use crate::hooks::blocking::News;
 use crate::plugins::devices::{PluginOptions, Resource};
 use crate::storage::objects::Key;
+use crate::store::history::RecentUse;
 use crate::telemetry::events::{Event, GrantSummary};
-use crate::views::ProcessView;
+use crate::views::{CordonView, DeviceName, HoldView, ProcessView};
 use crate::workloads::cdi::Catalog;
 use crate::workloads::jobs::{Job, Process};
 
@@ -40,6 +44,12 @@ pub struct Watched {
 pub enum Input {
     Acquire(Box<Request>),
     Order(String, ClientId, Order),
+    /// Root moves a waiting request.
+    Move(String, ClientId, Side),
+    Cordon(CordonView),
+    Uncordon(DeviceName),
+    OutsidersFound(Vec<Outsider>),
+    OutsidersGone(Vec<Outsider>),
     /// The client is answered once no grant with this volume claim is about to go.
     AwaitReleases(ClientId, Key),
     /// A client has hung up before its request to acquire was answered.
@@ -59,12 +69,14 @@ pub enum Input {
     DeviceClasses(ClassNames),
     /// The request with this place in the line for DRA devices might now be met.
     Called(u64),
+    /// When the request with this place will have its DRA devices at the latest, if that is known.
+    Expected(u64, Option<Instant>),
     /// What has failed for want of a claim, a volume or a driver might now succeed.
     RetryHint,
-    Redeclare {
-        standing: Vec<(String, Wants)>,
-        control_group: Option<u32>,
-    },
+    Redeclare(Declared),
+    /// The task in flight has reserved its resource claims, which makes the grant come to these amounts. It waits for
+    /// [`Effect::FitsLimits`].
+    Reserved(String, Amounts),
     /// The task in flight has heard which devices a plugin prefers, and waits for [`Effect::Chosen`].
     Preferred {
         grant: String,
@@ -93,6 +105,23 @@ pub enum Input {
     Surveyed(Option<Survey>),
 }
 
+/// What the flags say about grants.
+#[derive(Clone, Default)]
+pub struct Declared {
+    /// In the order declared.
+    pub standing: Vec<(String, Wants)>,
+    /// Its members may start containers with the standing grants.
+    pub control_group: Option<u32>,
+    pub limits: Limits,
+}
+
+/// An end of the queue.
+#[derive(Clone, Copy)]
+pub enum Side {
+    Front,
+    Back,
+}
+
 pub enum Effect {
     Acquired(ClientId, Result<Box<Acquired>, Refusal>),
     /// The answer to any other request, which may be a notice for the user.
@@ -102,6 +131,7 @@ pub enum Effect {
     /// Tells the grant's task to stop waiting for plugins.
     Cancel(String),
     Chosen(String, HeldDevices),
+    FitsLimits(String, bool),
     /// The process may have ended already.
     Unwatch(WatchId),
     /// It must end in one [`Input::Counted`].
@@ -116,6 +146,20 @@ pub enum Effect {
     Survey(SurveyPlan),
     /// The request with this place no longer waits for DRA devices, so none are to be kept for it.
     LeaveLine(u64),
+    /// The requests with these places get DRA devices first, in this order.
+    OrderOfLine(Vec<u64>),
+    /// When the time of a grant with resource claims is up, if it has a limit.
+    EndOfClaims(String, Option<Instant>),
+    WithholdFromClaims(dra::Withheld),
+    /// Those that no longer use their device must come back as [`Input::OutsidersGone`].
+    CheckOutsiders(Vec<Outsider>),
+    /// With `can_wait`, it may be stored with some later commit.
+    StoreTicket {
+        ticket: Box<Ticket>,
+        can_wait: bool,
+    },
+    DropTicket(String),
+    StoreRecentUse(Vec<RecentUse>),
     Emit(Event),
     /// A line for the log.
     Debug(String),
@@ -157,6 +201,8 @@ pub enum Order {
 pub struct Release {
     /// Who asks. It is unset if the daemon itself releases the grant.
     pub uid: Option<u32>,
+    /// What runs with the grant is sent SIGTERM, and is not waited for.
+    pub terminate: bool,
     pub force: bool,
     pub abandon: bool,
     pub skip_hooks: bool,
@@ -170,6 +216,9 @@ pub struct Subject {
     pub reader: Option<Guest>,
     /// What blocking hooks are told about it. It is set only during a release.
     pub summary: Option<GrantSummary>,
+    /// What the history is to have of it. It is set only during a release, and lacks `until` if that is the moment at
+    /// which nothing runs with the grant any more.
+    pub hold: Option<HoldView>,
 }
 
 /// What one task does.

@@ -3,19 +3,26 @@
 //! Invariants:
 //! - A device has one holder. It is booked before any task hears of it, and until a task has given it back.
 //! - A grant has at most one task in flight, and only that task changes its record, its spec and its parts.
-//! - Nothing is taken from a process that still runs, unless the release is forced.
+//! - Nothing is taken from a process that still runs. A forced release and a time limit end the process first.
+//! - No user is given more than their limit.
 //! - Each client gets exactly one answer.
 //!
-//! The state is in five pieces, which know nothing of each other: [`Table`], [`Supply`], [`Queue`], [`Line`] and
-//! [`Standing`].
+//! The state is in pieces, which know nothing of each other: [`Table`], [`Supply`], [`Queue`], [`Line`], [`Standing`],
+//! [`Shares`] and [`Deadlines`].
 
+mod accounting;
 mod acquire;
 mod admission;
+mod allowances;
 mod entry;
+mod forecast;
+mod judge;
 mod line;
 mod messages;
 mod numa;
+mod order;
 mod orders;
+mod outlook;
 mod processes;
 mod promises;
 mod queue;
@@ -23,43 +30,56 @@ mod quotas;
 mod recovery;
 mod replicas;
 mod report;
+mod shares;
 mod standing;
 mod stock;
 mod supply;
 mod table;
 #[cfg(test)]
 mod tests;
+mod tickets;
 mod ticks;
+mod time_limits;
 mod upkeep;
+mod withheld;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Holders;
+use super::limits::Limits;
 use super::record::{Grant, User};
 use crate::base::threads::earliest;
-use crate::base::timestamp::Now;
+use crate::base::timestamp::{Boot, Now};
 use crate::dra::DeviceId;
 use crate::plugins::devices::{PluginOptions, Resource};
 use crate::storage::objects::Key;
 use crate::views::GrantView;
 use line::Line;
+use outlook::Outlook;
 use queue::Queue;
 use report::Report;
+use shares::Shares;
 use standing::Standing;
 use supply::Supply;
 use table::Table;
 use ticks::Ticks;
+use time_limits::Deadlines;
 
 pub use messages::*;
+pub use order::Moved;
 pub use queue::{Client, Request};
 pub use recovery::StoredGrant;
+pub use report::want_views;
+pub use shares::{ANY_DRA, Amounts};
+pub use withheld::{Outsider, Withheld};
 
 pub struct Settings {
     /// Standing grants belong to this user.
     pub daemon_user: User,
     pub boot: String,
+    pub booted: Boot,
     /// Whether the volume claims are a cluster's.
     pub in_cluster: bool,
     /// Of the ticks.
@@ -68,6 +88,8 @@ pub struct Settings {
     pub timeout: Duration,
     /// How long an engine has to start a container that it has created with a grant of its own.
     pub start_timeout: Duration,
+    /// How long after SIGTERM a grant whose time is up gets SIGKILL.
+    pub time_grace: Duration,
 }
 
 pub struct Core {
@@ -77,6 +99,11 @@ pub struct Core {
     queue: Queue,
     line: Line,
     standing: Standing,
+    limits: Limits,
+    shares: Shares,
+    /// When the recent use is next to be stored.
+    checkpoint_due: Instant,
+    deadlines: Deadlines,
     ticks: Ticks,
     /// Who waits for the releases of the grants with a volume claim.
     release_waiters: Vec<(ClientId, Key)>,
@@ -95,6 +122,10 @@ impl Core {
             queue: Queue::default(),
             line: Line::default(),
             standing: Standing::new(settings.daemon_user.clone()),
+            limits: Limits::default(),
+            shares: Shares::default(),
+            checkpoint_due: now.steady,
+            deadlines: Deadlines::default(),
             ticks: Ticks::new(settings.period),
             release_waiters: Vec::new(),
             retry_hints: 0,
@@ -113,14 +144,16 @@ impl Core {
         if self.ticks.take_due(now.steady) {
             self.tick();
         }
+        self.enforce_time_limits();
         self.serve_queue();
         self.tidy_line();
+        self.checkpoint_if_due();
         self.grants.forget_those_that_stay();
         self.answer_release_waiters();
         for (name, expires_at) in self.supply.take_unused() {
             self.effects.push(Effect::ResourceUnused { name, expires_at });
         }
-        if !self.grants.is_empty() || !self.queue.is_empty() {
+        if !self.grants.is_empty() || !self.queue.is_empty() || !self.withheld().outsiders().is_empty() {
             self.ticks.schedule(now.steady);
         }
         std::mem::take(&mut self.effects)
@@ -128,12 +161,44 @@ impl Core {
 
     /// When to take a step even if there is no input.
     pub fn next_alarm(&self) -> Option<Instant> {
-        earliest(self.ticks.due(), self.queue.due())
+        [self.queue.due(), self.deadlines.next_alarm()].into_iter().fold(self.ticks.due(), earliest)
     }
 
     /// The grants and waiting requests of this name, or all of them, sorted by name.
     pub fn views(&self, name: Option<&str>) -> Vec<GrantView> {
-        self.report().views(name, &self.queue)
+        let report = self.report();
+        let mut views: Vec<_> = match name {
+            Some(name) => self.grants.get(name).into_iter().map(|entry| report.view(entry)).collect(),
+            None => self.grants.iter().map(|entry| report.view(entry)).collect(),
+        };
+        views.extend(self.waiting_views(name));
+        views.sort_by(|a, b| a.name.cmp(&b.name));
+        views
+    }
+
+    /// The waiting requests of this name, or all of them, in the order in which they are served.
+    pub fn waiting_views(&self, name: Option<&str>) -> Vec<GrantView> {
+        let is_wanted = |request: &Request| name.is_none_or(|name| name == request.name);
+        if !self.queue.iter().any(is_wanted) {
+            return Vec::new();
+        }
+        let wanted = self.prospects().filter(|(request, _)| is_wanted(request));
+        wanted
+            .map(|(request, prospect)| self.report().waiting_view(request, prospect, &self.limits))
+            .collect()
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// The grants with these IDs, each with the containers that still run.
+    pub fn records(&self, ids: &BTreeSet<u64>) -> Vec<Grant> {
+        self.grants
+            .iter()
+            .filter(|entry| ids.contains(&entry.grant.id))
+            .map(|entry| entry.current())
+            .collect()
     }
 
     pub fn holders(&self) -> Holders {
@@ -141,7 +206,12 @@ impl Core {
     }
 
     fn report(&self) -> Report<'_> {
-        Report { grants: &self.grants, supply: &self.supply }
+        Report { grants: &self.grants, supply: &self.supply, now: self.now }
+    }
+
+    fn outlook(&self) -> Outlook<'_> {
+        let Self { grants, supply, shares, deadlines, .. } = self;
+        Outlook { grants, supply, shares, deadlines, now: self.now.steady }
     }
 
     fn take(&mut self, input: Input) {
@@ -149,17 +219,27 @@ impl Core {
             self.ticks.note_activity();
         }
         match input {
-            Input::Acquire(request) => self.queue.add(*request),
+            Input::Acquire(request) => self.take_request(*request),
+            Input::Move(name, client, side) => self.move_request(&name, client, side),
+            Input::Cordon(cordon) => self.cordon(cordon),
+            Input::Uncordon(device) => self.uncordon(device),
+            Input::OutsidersFound(found) => self.add_outsiders(found),
+            Input::OutsidersGone(gone) => self.remove_outsiders(&gone),
             Input::Order(name, client, order) => self.take_order(&name, client, order),
             Input::AwaitReleases(client, claim) => self.release_waiters.push((client, claim)),
-            Input::ClientGone(name, client) => self.abandon_request(&name, |it| it.id == client),
+            Input::ClientGone(name, client) => self.abandon_request(&name, |it| it.id == Some(client)),
             Input::ProcessEnded(name, watch) => self.note_exit(&name, watch),
             Input::Resource { name, resource, plugin } => self.note_resource(name, resource, plugin),
             Input::DraDriver { name, health } => self.note_dra_driver(&name, health),
-            Input::DeviceClasses(names) => self.supply.update_classes(names),
+            Input::DeviceClasses(names) => {
+                self.supply.update_classes(names);
+                self.count_requests_anew();
+            }
+            Input::Expected(place, start) => self.line.note_expected_start(place, start),
+            Input::Reserved(name, amounts) => self.note_reservation(name, amounts),
             Input::Called(place) => self.line.call(place),
             Input::RetryHint => self.retry_what_needs_drivers(),
-            Input::Redeclare { standing, control_group } => self.redeclare(standing, control_group),
+            Input::Redeclare(declared) => self.redeclare(declared),
             Input::Preferred { grant, resource, ids } => self.settle_choice(grant, &resource, ids),
             Input::Repeating(name, error) => self.note_repetition(&name, error),
             Input::Waiting(name, reason) => self.note_wait(&name, reason),
@@ -175,6 +255,7 @@ impl Core {
         let exists = resource.is_some();
         let change = self.supply.update_resource(&name, resource.clone(), plugin);
         if change.has_come_or_gone {
+            self.count_requests_anew();
             self.effects.push(Effect::StoreResource { name: name.clone(), exists });
         }
         let Some(holders) = change.affected_holders else { return };
@@ -185,6 +266,13 @@ impl Core {
             self.note_missing_devices(&holder);
             self.announce_health(&holder);
             self.advance(&holder);
+        }
+    }
+
+    /// A name that a request has asked for may have come to mean a class, or a plugin's resource.
+    fn count_requests_anew(&mut self) {
+        for request in self.queue.iter_mut() {
+            request.amounts = self.supply.amounts_of(&request.wants);
         }
     }
 

@@ -47,7 +47,7 @@ impl Core {
     }
 
     /// A release waits for nothing but another release.
-    fn clear_the_way_for_release(&mut self, name: &str) {
+    pub(super) fn clear_the_way_for_release(&mut self, name: &str) {
         if !matches!(self.grants.get(name).and_then(Entry::purpose), Some(Purpose::Release(..))) {
             self.cancel(name);
         }

@@ -73,6 +73,7 @@ impl Core {
         let earlier_watch = entry.job.take().and_then(|job| job.survivors.oldest);
         self.effects.extend(earlier_watch.map(Effect::Unwatch));
         entry.job = survivors.map(|survivors| LiveJob { survivors, ..LiveJob::default() });
+        entry.last_seen_running.take_if(|_| entry.job.is_some());
         if entry.job.is_none() {
             entry.stop_waiting();
             self.advance(name);

@@ -2,8 +2,13 @@
 //!
 //! A waiting request is promised the free devices that it will need, so later requests cannot starve it. A request
 //! that no release could satisfy is promised nothing, so a missing plugin or an absurd count holds nobody up.
+//!
+//! A later request may still take promised devices if that cannot delay the first in line: it ends before the first
+//! can start, or leaves enough for it. This is known as EASY backfill.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Instant;
 
 use super::stock::Stock;
 use super::supply::Supply;
@@ -29,26 +34,52 @@ pub enum Cause {
     TooFew {
         needed: usize,
         promised: usize,
+        first: Option<First>,
     },
     /// There are enough devices, but the plugin is choosing among them for another grant.
     Choosing,
 }
 
-/// What the requests ahead will take, by resource. Each ID is of a free device.
+/// The first in line for a resource.
+#[derive(Clone, Debug, PartialEq)]
+pub struct First {
+    pub title: Arc<str>,
+    /// When the time limits will have freed enough for it, if that is known.
+    pub start: Option<Instant>,
+    /// How many more devices than it needs will be free by then.
+    pub spare: usize,
+}
+
+/// What the requests ahead will take of one resource.
+struct Promise {
+    /// Each ID is of a free device.
+    want: Want,
+    first: First,
+}
+
+impl Promise {
+    /// Whether a request that ends then would still hold its devices when the first in line can start.
+    fn binds(&self, end: Option<Instant>) -> bool {
+        end.zip(self.first.start).is_none_or(|(end, start)| start < end)
+    }
+}
+
+/// By resource.
 #[derive(Default)]
-pub struct Promises(HashMap<String, Want>);
+pub struct Promises(HashMap<String, Promise>);
 
 impl Promises {
-    pub fn ids(&self, resource: &str) -> &BTreeSet<String> {
+    /// The devices that a request must leave alone. `end` is when its time would be up, if it started now.
+    pub fn ids(&self, resource: &str, end: Option<Instant>) -> &BTreeSet<String> {
         static NONE: BTreeSet<String> = BTreeSet::new();
-        self.0.get(resource).map_or(&NONE, |promise| &promise.ids)
+        self.0.get(resource).filter(|promise| promise.binds(end)).map_or(&NONE, |promise| &promise.want.ids)
     }
 
     /// The most lasting reason, if any, why `wants` cannot be met now.
-    pub fn shortage(&self, wants: &Wants, supply: &Supply) -> Option<Shortage> {
+    pub fn shortage(&self, wants: &Wants, end: Option<Instant>, supply: &Supply) -> Option<Shortage> {
         let shortages = supply.for_plugins(wants).filter_map(|(resource, want)| {
             Some(Shortage {
-                cause: self.cause(resource, want, supply.stocks().get(resource))?,
+                cause: self.cause(resource, want, end, supply.stocks().get(resource))?,
                 resource: resource.clone(),
             })
         });
@@ -60,7 +91,13 @@ impl Promises {
         })
     }
 
-    fn cause(&self, resource: &str, want: &Want, stock: Option<&Stock>) -> Option<Cause> {
+    fn cause(
+        &self,
+        resource: &str,
+        want: &Want,
+        end: Option<Instant>,
+        stock: Option<&Stock>,
+    ) -> Option<Cause> {
         if stock.is_some() && !want.narrowed.is_empty() {
             return Some(Cause::NotAClass);
         }
@@ -68,26 +105,41 @@ impl Promises {
         else {
             return Some(Cause::NoPlugin);
         };
-        let promised = self.0.get(resource).map_or(0, Want::total).min(stock.free());
-        if let Some(id) = want.ids.iter().find(|id| !stock.is_free(id) || self.ids(resource).contains(*id)) {
+        let promise = self.0.get(resource).filter(|promise| promise.binds(end));
+        let promised = promise.map_or(0, |promise| promise.want.total()).min(stock.free());
+        let promised_ids = self.ids(resource, end);
+        let spare =
+            promise.map_or(0, |it| it.first.spare).min(stock.free().saturating_sub(promised_ids.len()));
+        if let Some(id) = want.ids.iter().find(|id| !stock.is_free(id) || promised_ids.contains(*id)) {
             Some(Cause::Device(id.clone()))
-        } else if stock.free() - promised < want.total() {
-            Some(Cause::TooFew { needed: want.total(), promised })
+        } else if (stock.free() - promised).max(spare) < want.total() {
+            Some(Cause::TooFew { needed: want.total(), promised, first: promise.map(|it| it.first.clone()) })
         } else {
             stock.chooser.as_ref().filter(|_| want.count > 0).map(|_| Cause::Choosing)
         }
     }
 
-    /// Promises devices to a request that goes on waiting.
-    pub fn add(&mut self, wants: &Wants, supply: &Supply) {
+    /// Promises devices to a request that goes on waiting. `first` is called for each resource for which it is the
+    /// first in line.
+    pub fn add(&mut self, wants: &Wants, supply: &Supply, first: impl Fn(&str, &Want) -> First) {
         if !supply.could_meet(wants) {
             return;
         }
         for (resource, want) in supply.for_plugins(wants) {
             let Some(stock) = supply.stocks().get(resource) else { continue };
-            let promise = self.0.entry(resource.clone()).or_default();
-            promise.count += want.count;
-            promise.ids.extend(want.ids.iter().filter(|id| stock.is_free(id)).cloned());
+            let new = || Promise { want: Want::default(), first: first(resource, want) };
+            let promise = self.0.entry(resource.clone()).or_insert_with(new);
+            promise.want.count += want.count;
+            promise.want.ids.extend(want.ids.iter().filter(|id| stock.is_free(id)).cloned());
+        }
+    }
+
+    /// For a request that is met ahead of those that wait.
+    pub fn note_start(&mut self, wants: &Wants, end: Option<Instant>) {
+        for (resource, want) in &wants.devices {
+            if let Some(promise) = self.0.get_mut(resource).filter(|promise| promise.binds(end)) {
+                promise.first.spare = promise.first.spare.saturating_sub(want.total());
+            }
         }
     }
 }
@@ -114,7 +166,9 @@ impl Shortage {
             Cause::Device(id) => match (stock.holders().get(id), stock.health(id)) {
                 (Some(grant), _) => format!("device {id} of {resource} is held by {}", holder(grant)),
                 (None, Health::Healthy) => {
-                    format!("device {id} of {resource} is promised to a request that waits")
+                    let why = supply.withheld.reason(resource, id);
+                    let why = why.as_deref().unwrap_or("promised to a request that waits");
+                    format!("device {id} of {resource} is {why}")
                 }
                 (None, Health::Unhealthy) => {
                     format!("device {id} of {resource} is unhealthy; check its plugin's log")
@@ -123,14 +177,22 @@ impl Shortage {
                     format!("{resource} has no device {id:?}; `nodeplug get devices {resource}` lists them")
                 }
             },
-            Cause::TooFew { needed, promised } => {
+            Cause::TooFew { needed, promised, first } => {
                 let free = stock.free();
                 let capacity = stock.resource().map_or(0, |resource| resource.capacity());
                 let mut facts = vec![format!(
                     "{resource} has {free} of {capacity} devices free, with {needed} asked for"
                 )];
-                if *promised > 0 {
-                    facts.push(format!("{promised} promised to requests that wait"));
+                if let Some(First { title, .. }) = first.as_ref().filter(|_| *promised > 0) {
+                    facts.push(format!("{promised} promised to requests that wait, with {title} first"));
+                }
+                let withheld = stock.withheld().iter();
+                let withheld = listed(
+                    withheld
+                        .filter_map(|id| Some(format!("{id} is {}", supply.withheld.reason(resource, id)?))),
+                );
+                if !withheld.is_empty() {
+                    facts.push(withheld);
                 }
                 if capacity > stock.healthy() {
                     facts.push(format!("{} unhealthy", capacity - stock.healthy()));
@@ -208,10 +270,14 @@ mod tests {
         for (ahead, request, want) in cases {
             let mut promises = Promises::default();
             for waiting in ahead {
-                promises.add(&wants(waiting), &supply);
+                promises.add(&wants(waiting), &supply, |_, _| First {
+                    title: "it".into(),
+                    start: None,
+                    spare: 0,
+                });
             }
             let got = promises
-                .shortage(&wants(request), &supply)
+                .shortage(&wants(request), None, &supply)
                 .map(|shortage| shortage.explain(&supply, str::to_owned));
             assert!(
                 got.as_ref().map_or(want.is_empty(), |got| !want.is_empty() && got.contains(want)),

@@ -1,15 +1,18 @@
 //! The requests that wait for a grant.
 //!
-//! Invariant: they are in the order in which they are to be served. That is the order of arrival, except that
-//! standing grants come first, and that a request keeps its place when it needs other devices or waits for DRA devices.
+//! Invariant: once the queue has been served, they are in the order of their ranks, which `order.rs` gives them.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use super::allowances::Excess;
 use super::messages::{ClientId, Watched};
+use super::order::{Moved, Rank, Seniority};
 use super::promises::Shortage;
+use super::shares::Amounts;
 use crate::base::queues::Fault;
-use crate::base::timestamp::Timestamp;
+use crate::base::timestamp::{Now, Timestamp};
+use crate::grants::limits::Limits;
 use crate::grants::record::{Asker, User};
 use crate::grants::wants::Wants;
 use crate::workloads::jobs::Process;
@@ -21,7 +24,9 @@ pub const MAX_EXCHANGES: u32 = 256;
 const FIRST_PLACE_OF_A_CLIENT: u64 = 1 << 62;
 
 pub struct Client {
-    pub id: ClientId,
+    /// It is unset for a client of the previous daemon that has yet to ask again.
+    pub id: Option<ClientId>,
+    pub pid: Option<i32>,
     /// It is set for a job and for a container's runtime. While an attempt is under way, the grant has it instead.
     pub command: Option<Watched>,
     pub asker: Asker,
@@ -35,11 +40,24 @@ pub struct Request {
     pub name: String,
     pub wants: Wants,
     pub user: User,
+    /// What `--time` has asked for.
+    pub time: Option<Duration>,
     pub since: Timestamp,
+    pub(super) queued: Instant,
     /// A standing grant has none, and never gives up.
     pub client: Option<Client>,
-    /// A request with a lower place is served first. It is 0 until the request is in the queue.
+    /// It stands for the request in the line for DRA devices. It is 0 until the request is in the queue.
     pub(super) place: u64,
+    pub(super) seniority: Seniority,
+    /// As of the latest serving of the queue.
+    pub(super) rank: Rank,
+    /// What its ticket in the store says, if it has one.
+    pub(super) stored: Option<Seniority>,
+    pub(super) has_waited: bool,
+    /// Whether it has fitted within its user's limits at some time while it waited.
+    pub(super) has_had_room: bool,
+    /// What it will count for. For resource claims it is a guess until they have been reserved once.
+    pub(super) amounts: Amounts,
     /// Whether the latest attempt had volumes or resource claims.
     pub(super) needs_drivers: bool,
     /// Why the latest attempt has failed.
@@ -61,6 +79,20 @@ pub enum Obstacle {
     Fault,
     /// With the limit that it has met, in words.
     TooManyGrants(String),
+    OverLimit(Excess),
+    /// It asks for more time than this, which is its user's limit.
+    TooLong(Duration),
+    /// It could be met, but its client has not asked again since the daemon's start.
+    Absent,
+    /// This request, which is ahead, is about to have its choice of DRA devices.
+    Behind(String),
+}
+
+impl Obstacle {
+    /// Whether it is a limit that leaves the request no claim on devices.
+    pub fn is_limit_that_bars(&self) -> bool {
+        matches!(self, Self::OverLimit(excess) if excess.room_returns().is_none())
+    }
 }
 
 /// The grants with resource claims that were being released when a request's first attempt began.
@@ -77,14 +109,22 @@ pub enum Leavers {
 }
 
 impl Request {
-    pub fn new(name: String, wants: Wants, user: User, since: Timestamp, client: Option<Client>) -> Self {
+    pub fn new(name: String, wants: Wants, user: User, now: Now, client: Option<Client>) -> Self {
         Self {
             name,
             wants,
             user,
-            since,
+            time: None,
+            since: now.timestamp(),
+            queued: now.steady,
             client,
             place: 0,
+            seniority: Seniority::default(),
+            rank: Rank::default(),
+            stored: None,
+            has_waited: false,
+            has_had_room: false,
+            amounts: Amounts::new(),
             needs_drivers: false,
             fault: None,
             obstacle: Obstacle::SameGrant,
@@ -95,6 +135,29 @@ impl Request {
 
     pub fn is_standing(&self) -> bool {
         self.client.is_none()
+    }
+
+    pub(super) fn is_absent(&self) -> bool {
+        self.client.as_ref().is_some_and(|client| client.id.is_none())
+    }
+
+    pub(super) fn is_for(&self, name: &str, uid: u32, wants: &Wants) -> bool {
+        self.name == name && self.user.uid == uid && self.wants == *wants
+    }
+
+    /// The longest hold that its user's limit allows it. That limit is only for devices.
+    pub(super) fn longest_time(&self, limits: &Limits) -> Option<Duration> {
+        limits.time_of(&self.user).filter(|_| !self.is_standing() && !self.amounts.is_empty())
+    }
+
+    /// How long it will be held at most.
+    pub(super) fn time_limit(&self, limits: &Limits) -> Option<Duration> {
+        self.time.or_else(|| self.longest_time(limits))
+    }
+
+    /// `arrival` must be higher than that of every other request.
+    pub(super) fn go_to_back(&mut self, arrival: u64) {
+        self.seniority = Seniority { arrival, moved: Moved::ToBack, first_since: None };
     }
 
     pub(super) fn asker(&self) -> Asker {
@@ -127,7 +190,8 @@ impl Request {
 #[derive(Default)]
 pub struct Queue {
     requests: VecDeque<Request>,
-    places_given: u64,
+    /// The highest number that a place, an arrival or a move has had.
+    numbers_given: u64,
     /// Whether a client has come since the queue was last served.
     has_arrivals: bool,
     /// When a request next runs out of time, or may be tried again.
@@ -141,18 +205,23 @@ impl Queue {
         self.has_arrivals = true;
     }
 
-    /// Puts a request back ahead of those that came after it.
-    pub fn add_at_its_place(&mut self, request: Request) {
-        let position = self.requests.iter().take_while(|other| other.place < request.place).count();
-        self.requests.insert(position, request);
-        self.has_arrivals = true;
+    pub fn next_number(&mut self) -> u64 {
+        self.numbers_given += 1;
+        self.numbers_given
     }
 
     fn with_place(&mut self, mut request: Request) -> Request {
-        if request.place == 0 {
-            self.places_given += 1;
-            request.place =
-                self.places_given + if request.is_standing() { 0 } else { FIRST_PLACE_OF_A_CLIENT };
+        if request.place != 0 {
+            return request;
+        }
+        // A request from the store brings its own numbers.
+        let Seniority { arrival, moved, .. } = request.seniority;
+        let of_move = if let Moved::ToFront(number) = moved { number } else { 0 };
+        self.numbers_given = self.numbers_given.max(arrival).max(of_move);
+        let number = self.next_number();
+        request.place = number + if request.is_standing() { 0 } else { FIRST_PLACE_OF_A_CLIENT };
+        if arrival == 0 {
+            request.seniority.arrival = number;
         }
         request
     }
@@ -198,6 +267,10 @@ impl Queue {
         for request in self.requests.iter_mut().filter(|request| request.needs_drivers) {
             request.end_rest(now);
         }
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Request> {
+        self.requests.iter_mut()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Request> {

@@ -2,27 +2,27 @@
 
 use super::Core;
 use super::entry::{Entry, LiveJob, Upkeep};
-use super::messages::{Subject, Watched};
+use super::messages::{Declared, Subject, Watched};
 use crate::base::error::Invalid;
+use crate::base::timestamp::Timestamp;
 use crate::grants::record::{Asker, Grant, Phase};
 use crate::grants::spec::Spec;
-use crate::grants::wants::Wants;
+use crate::store::history::RecentUse;
 
 /// A grant from the store, with what the machine shows of it.
 pub struct StoredGrant {
     pub grant: Grant,
     pub running: Vec<Watched>,
     pub has_lost_a_mount: bool,
+    /// When the previous daemon was last known to run.
+    pub last_alive: Option<Timestamp>,
 }
 
 impl Core {
-    pub fn declare(
-        &mut self,
-        standing: Vec<(String, Wants)>,
-        control_group: Option<u32>,
-        resources: &[String],
-    ) {
-        self.standing.declare(standing, control_group);
+    pub fn declare(&mut self, declared: Declared, resources: &[String], recent_use: Vec<RecentUse>) {
+        self.standing.declare(declared.standing, declared.control_group);
+        self.limits = declared.limits;
+        self.shares.restore(recent_use, self.now);
         for resource in resources {
             self.supply.expect_resource(resource);
         }
@@ -30,7 +30,7 @@ impl Core {
 
     pub fn take_up(
         &mut self,
-        StoredGrant { mut grant, running, has_lost_a_mount }: StoredGrant,
+        StoredGrant { mut grant, running, has_lost_a_mount, last_alive }: StoredGrant,
     ) -> Result<(), Invalid> {
         let is_declared = self.standing.declares(&grant);
         if grant.standing && !is_declared && grant.phase == Phase::Held {
@@ -42,6 +42,11 @@ impl Core {
             && grant.phase == Phase::Held
         {
             grant.phase = Phase::Released;
+        }
+        if grant.boot != self.settings.boot {
+            // Only the wall clock says how long it has been held.
+            let held_millis = self.now.timestamp().unix_millis() - grant.acquired.unix_millis();
+            grant.timing.began_millis = self.settings.booted.millis_to(self.now.steady) - held_millis.max(0);
         }
         let is_adopted = is_declared && !grant.standing;
         grant.standing |= is_declared;
@@ -57,6 +62,12 @@ impl Core {
             grant.may_be_in_use(&self.settings.boot) && grant.command.is_some() && grant.job.is_some();
         let job = has_job.then(LiveJob::default);
         let mut entry = Entry { has_lost_a_part: has_lost_a_mount, is_adopted, job, ..Entry::new(grant) };
+        let ends_by_itself = entry.grant.command.is_some() || entry.grant.asker == Asker::Runtime;
+        let has_ended_with_boot =
+            entry.grant.asker == Asker::VolumeDriver && entry.grant.boot != self.settings.boot;
+        if running.is_empty() && (ends_by_itself || has_ended_with_boot) {
+            entry.last_seen_running = last_alive.map(|time| time.max(entry.grant.acquired));
+        }
         for watched in running {
             entry.follow(watched);
         }
@@ -89,6 +100,8 @@ impl Core {
     /// The effects come with the first step.
     pub fn resume(&mut self) {
         for name in self.grants.names_where(|_| true) {
+            self.charge_as_recorded(&name);
+            self.review_time_limit(&name);
             self.review_job(&name);
             self.expect_start(&name);
             self.advance(&name);

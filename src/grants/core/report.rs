@@ -1,12 +1,14 @@
 //! What clients and the journal are told about grants. It changes nothing.
 
 use super::entry::Entry;
-use super::queue::{Obstacle, Queue, Request};
+use super::forecast::Prospect;
+use super::queue::{Obstacle, Request};
 use super::supply::Supply;
 use super::table::Table;
-use crate::base::timestamp::Timestamp;
+use crate::base::timestamp::{Now, Timestamp, in_two_units};
 use crate::grants::Acquired;
 use crate::grants::error::{Refusal, StepError};
+use crate::grants::limits::Limits;
 use crate::grants::parts::{resource_claim_views, volume_views};
 use crate::grants::record::{Grant, Phase, User};
 use crate::grants::wants::Wants;
@@ -22,21 +24,10 @@ const MAX_DEVICES_IN_AN_EVENT: usize = 256;
 pub struct Report<'a> {
     pub grants: &'a Table,
     pub supply: &'a Supply,
+    pub now: Now,
 }
 
 impl Report<'_> {
-    pub fn views(&self, name: Option<&str>, queue: &Queue) -> Vec<GrantView> {
-        let mut views: Vec<_> = match name {
-            Some(name) => self.grants.get(name).into_iter().map(|entry| self.view(entry)).collect(),
-            None => self.grants.iter().map(|entry| self.view(entry)).collect(),
-        };
-        let waiting = queue.iter().filter(|request| request.obstacle != Obstacle::SameGrant);
-        let wanted = waiting.filter(|request| name.is_none_or(|name| name == request.name));
-        views.extend(wanted.map(|request| self.waiting_view(request)));
-        views.sort_by(|a, b| a.name.cmp(&b.name));
-        views
-    }
-
     pub fn acquired(&self, entry: &Entry) -> Box<Acquired> {
         let environment = entry.spec.as_ref().and_then(|spec| spec.environment.as_deref());
         let paths = entry.grant.volumes().into_iter().flat_map(|part| part.host_paths());
@@ -49,7 +40,7 @@ impl Report<'_> {
         })
     }
 
-    fn view(&self, entry: &Entry) -> GrantView {
+    pub fn view(&self, entry: &Entry) -> GrantView {
         let grant = &entry.grant;
         let state = entry.state();
         let lack = entry.spec.as_ref().and_then(|spec| spec.lack.clone());
@@ -59,6 +50,8 @@ impl Report<'_> {
         GrantView {
             state: if state == GrantState::Ready && lack.is_some() { GrantState::Preparing } else { state },
             standing: grant.standing,
+            time_seconds: entry.time_limit.map(|limit| limit.time.as_secs_f64()),
+            until: entry.time_limit.map(|limit| self.now.timestamp_at(limit.ends)),
             reason: self.reason_not_ready(entry),
             blocked_by: grant.blockers().to_vec(),
             error: error.or_else(|| self.supply.trouble(grant)),
@@ -78,12 +71,16 @@ impl Report<'_> {
         }
     }
 
-    fn waiting_view(&self, request: &Request) -> GrantView {
+    pub fn waiting_view(&self, request: &Request, prospect: Prospect, limits: &Limits) -> GrantView {
         let reason = self.reason_to_wait(request);
         GrantView {
             standing: request.is_standing(),
             error: request.is_standing().then(|| reason.clone()),
             reason: Some(reason),
+            time_seconds: request.time_limit(limits).map(|time| time.as_secs_f64()),
+            position: Some(prospect.position),
+            waits_for: prospect.waits_for,
+            expected_start: prospect.start.map(|start| self.now.timestamp_of(start)),
             pid: request.command().map(|command| command.pid),
             ..bare_view(&request.name, &request.user, &request.wants, request.since)
         }
@@ -97,6 +94,9 @@ impl Report<'_> {
                 let resource = self.supply.absent_starter(&entry.grant)?;
                 Some(format!("it needs PreStartContainer, and {}", no_plugin(resource)))
             }),
+            GrantState::Releasing if entry.is_in_use() && entry.time_is_up() => {
+                Some(format!("its time is up, and it is still in use by {}", entry.users()))
+            }
             GrantState::Releasing if entry.is_in_use() => {
                 Some(format!("it is released, and still in use by {}", entry.users()))
             }
@@ -121,10 +121,23 @@ impl Report<'_> {
                 shortage.explain(self.supply, |holder| self.describe_holder(holder))
             }
             (Obstacle::TooManyGrants(limit), _) => format!("{limit}; release some"),
+            (Obstacle::OverLimit(excess), _) => excess.to_string(),
+            (Obstacle::TooLong(longest), _) => {
+                let asked = in_two_units(request.time.unwrap_or_default());
+                format!(
+                    "the time limit of {} is {}, with {asked} asked for",
+                    request.user.name,
+                    in_two_units(*longest)
+                )
+            }
+            (Obstacle::Absent, _) => "its client has yet to ask again since the daemon's start".to_owned(),
+            (Obstacle::Behind(earlier), None) => {
+                format!("{earlier} is ahead, and gets its DRA devices first")
+            }
             (Obstacle::Leaver(grant), _) => {
                 format!("the grant {grant} is still letting go of one of its claims")
             }
-            (Obstacle::Fault, Some(fault)) => fault.error.clone(),
+            (Obstacle::Fault | Obstacle::Behind(_), Some(fault)) => fault.error.clone(),
             (obstacle, _) => {
                 let entry = self.grants.get(name);
                 let is_stuck = *obstacle == Obstacle::NameTaken && entry.is_some_and(|it| it.fault.is_some());
@@ -219,7 +232,7 @@ impl Report<'_> {
     }
 }
 
-fn bare_view(name: &str, user: &User, wants: &Wants, since: Timestamp) -> GrantView {
+pub fn want_views(wants: &Wants) -> Vec<WantView> {
     let request = wants.devices.iter().flat_map(|(resource, want)| {
         let view = |count, ids, selectors| WantView { resource: resource.clone(), count, ids, selectors };
         let has_plain = want.count > 0 || !want.ids.is_empty();
@@ -229,6 +242,10 @@ fn bare_view(name: &str, user: &User, wants: &Wants, since: Timestamp) -> GrantV
             narrowed.map(move |it| view(it.count, Vec::new(), it.selectors.iter().cloned().collect()));
         plain.into_iter().chain(narrowed)
     });
+    request.collect()
+}
+
+fn bare_view(name: &str, user: &User, wants: &Wants, since: Timestamp) -> GrantView {
     GrantView {
         name: name.to_owned(),
         cdi_name: device_name(name),
@@ -237,7 +254,12 @@ fn bare_view(name: &str, user: &User, wants: &Wants, since: Timestamp) -> GrantV
         uid: user.uid,
         standing: false,
         since,
-        request: request.collect(),
+        time_seconds: None,
+        until: None,
+        position: None,
+        waits_for: Vec::new(),
+        expected_start: None,
+        request: want_views(wants),
         devices: Vec::new(),
         volumes: volume_views(&wants.volumes, None),
         resource_claims: resource_claim_views(&wants.claims, None, |_| Health::Unknown),

@@ -4,9 +4,11 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::Core;
 use super::entry::{Entry, Purpose};
+use super::messages::Declared;
 use super::queue::Request;
+use super::supply::Supply;
 use super::table::Table;
-use crate::base::timestamp::Timestamp;
+use crate::base::timestamp::Now;
 use crate::grants::record::{Grant, Phase, User};
 use crate::grants::wants::Wants;
 use crate::views::GrantState;
@@ -69,14 +71,18 @@ impl Standing {
     }
 
     /// `None` unless the flags declare a grant of this name.
-    fn request(&self, name: &str, now: Timestamp) -> Option<Request> {
-        Some(Request::new(name.to_owned(), self.wants.get(name)?.clone(), self.user.clone(), now, None))
+    fn request(&self, name: &str, now: Now, supply: &Supply) -> Option<Request> {
+        let mut request =
+            Request::new(name.to_owned(), self.wants.get(name)?.clone(), self.user.clone(), now, None);
+        request.amounts = supply.amounts_of(&request.wants);
+        Some(request)
     }
 }
 
 impl Core {
     /// Takes other declarations while the daemon runs, with the result that a restart would have.
-    pub(super) fn redeclare(&mut self, standing: Vec<(String, Wants)>, control_group: Option<u32>) {
+    pub(super) fn redeclare(&mut self, Declared { standing, control_group, limits }: Declared) {
+        self.limits = limits;
         let has_other_group = self.standing.control_group != control_group;
         self.standing.declare(standing, control_group);
         for name in self.grants.names_where(|_| true) {
@@ -93,7 +99,9 @@ impl Core {
                 entry.grant.standing = true;
                 self.supply.book_for_good(&entry.grant);
                 self.advance(&name);
+                self.charge_as_recorded(&name);
             }
+            self.review_time_limit(&name);
         }
         self.queue
             .withdraw(|request| request.is_standing() && !self.standing.is_unmet(request, &self.grants));
@@ -105,7 +113,7 @@ impl Core {
         let queued = self.queue.iter().filter(|request| request.is_standing());
         let mut seen: HashSet<_> = queued.map(|request| &request.name).collect();
         let names = self.standing.order.iter().filter(|name| seen.insert(name));
-        let requests = names.filter_map(|name| self.standing.request(name, self.now.timestamp()));
+        let requests = names.filter_map(|name| self.standing.request(name, self.now, &self.supply));
         let unmet = requests.filter(|request| self.standing.is_unmet(request, &self.grants)).collect();
         self.queue.add_standing(unmet);
     }
@@ -113,7 +121,7 @@ impl Core {
     /// For a standing grant that has given its devices back. It goes ahead of the requests that wait for them.
     /// If it is then in the queue twice, serving the queue drops the later request.
     pub(super) fn request_standing_again(&mut self, name: &str) {
-        if let Some(request) = self.standing.request(name, self.now.timestamp()) {
+        if let Some(request) = self.standing.request(name, self.now, &self.supply) {
             self.queue.add_first(request);
         }
     }

@@ -1,6 +1,7 @@
 //! Who holds each device of one resource. No I/O, clock or channel is used here.
 //!
-//! Invariant: a device is free exactly when it is healthy and has no holder.
+//! Invariant: a device is free exactly when it is usable and has no holder. It is usable when it is healthy and not
+//! withheld.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
@@ -8,7 +9,7 @@ use std::time::Instant;
 use super::numa::FreeDevices;
 use super::replicas::FreeReplicas;
 use crate::grants::wants::Want;
-use crate::plugins::devices::{Device, Resource};
+use crate::plugins::devices::{Device, Resource, physical_id};
 use crate::views::Health;
 
 /// Keeps a GetPreferredAllocation request well below the 4 MiB that plugins accept.
@@ -26,6 +27,9 @@ pub struct Stock {
     shares: BTreeMap<String, usize>,
     /// The devices of standing grants, which no release will free.
     kept: BTreeSet<String>,
+    /// The ID of a physical device stands for its replicas too.
+    withheld: BTreeSet<String>,
+    usable: usize,
     free: usize,
     /// It is made on demand, so that a long list which keeps changing costs nothing until it is used.
     index: Option<Index>,
@@ -86,10 +90,34 @@ impl Stock {
             return false;
         }
         self.resource = resource;
-        self.index = None;
-        let held = self.holders.keys().filter(|id| self.health(id) == Health::Healthy).count();
-        self.free = self.healthy() - held;
+        self.recount();
         true
+    }
+
+    pub fn withhold(&mut self, ids: BTreeSet<String>) {
+        if ids != self.withheld {
+            self.withheld = ids;
+            self.recount();
+        }
+    }
+
+    fn recount(&mut self) {
+        self.index = None;
+        self.usable = self.healthy();
+        if let Some(resource) = self.resource.as_ref().filter(|_| !self.withheld.is_empty()) {
+            let is_withheld =
+                |(device, healthy): &(&Device, bool)| *healthy && covers(&self.withheld, &device.id);
+            self.usable -= resource.devices().filter(is_withheld).count();
+        }
+        self.free = self.usable - self.holders.keys().filter(|id| self.is_usable(id)).count();
+    }
+
+    pub fn withheld(&self) -> &BTreeSet<String> {
+        &self.withheld
+    }
+
+    pub fn usable(&self) -> usize {
+        self.usable
     }
 
     pub fn healthy(&self) -> usize {
@@ -102,8 +130,8 @@ impl Stock {
 
     /// Whether releases could ever satisfy `want`.
     pub fn could_meet(&self, want: &Want) -> bool {
-        want.total() <= self.healthy().saturating_sub(self.kept.len()).max(self.free)
-            && want.ids.iter().all(|id| self.health(id) == Health::Healthy && !self.kept.contains(id))
+        want.total() <= self.usable.saturating_sub(self.kept.len()).max(self.free)
+            && want.ids.iter().all(|id| self.is_usable(id) && !self.kept.contains(id))
     }
 
     pub fn holders(&self) -> &BTreeMap<String, String> {
@@ -124,8 +152,12 @@ impl Stock {
         }
     }
 
+    pub fn is_usable(&self, id: &str) -> bool {
+        self.health(id) == Health::Healthy && !covers(&self.withheld, id)
+    }
+
     pub fn is_free(&self, id: &str) -> bool {
-        self.health(id) == Health::Healthy && !self.holders.contains_key(id)
+        self.is_usable(id) && !self.holders.contains_key(id)
     }
 
     pub fn numa_nodes(&self, id: &str) -> Vec<i64> {
@@ -177,7 +209,8 @@ impl Stock {
         let index = self.index.get_or_insert_with(|| {
             let mut index = Index::new(resource.list());
             for (position, device) in resource.list().iter().enumerate() {
-                index.set_free(position, device.healthy && !self.holders.contains_key(&device.id));
+                let is_usable = device.healthy && !covers(&self.withheld, &device.id);
+                index.set_free(position, is_usable && !self.holders.contains_key(&device.id));
             }
             index
         });
@@ -201,13 +234,19 @@ impl Stock {
 
     fn count_as(&mut self, id: &str, free: bool) {
         let Some(resource) = self.resource.as_ref().filter(|resource| resource.is_active()) else { return };
-        if let Some((position, _)) = resource.find(id).filter(|(_, device)| device.healthy) {
+        if let Some((position, _)) =
+            resource.find(id).filter(|(_, it)| it.healthy && !covers(&self.withheld, id))
+        {
             self.free = if free { self.free + 1 } else { self.free - 1 };
             if let Some(index) = &mut self.index {
                 index.set_free(position, free);
             }
         }
     }
+}
+
+fn covers(withheld: &BTreeSet<String>, id: &str) -> bool {
+    !withheld.is_empty() && (withheld.contains(id) || withheld.contains(physical_id(id)))
 }
 
 #[cfg(test)]
@@ -220,12 +259,13 @@ mod tests {
         #![proptest_config(crate::base::testing::seeded(500))]
 
         #[test]
-        fn the_counts_and_the_index_follow_any_history(steps in prop::collection::vec((0..4, "[a-d]", "[xy]", "[a-dA-D]{0,5}"), 1..30)) {
+        fn the_counts_and_the_index_follow_any_history(steps in prop::collection::vec((0..5, "[a-d]", "[xy]", "[a-dA-D]{0,5}"), 1..30)) {
             let mut stock = Stock::default();
             for (step, id, grant, list) in steps {
                 match step {
                     0 => drop(stock.update((!list.is_empty()).then(|| Resource::of_letters(&list)))),
                     1 => stock.give_back(&id, &grant),
+                    2 => stock.withhold(list.chars().map(String::from).collect()),
                     _ => drop(stock.take(&id, &grant, false)),
                 }
                 let free: Vec<_> = ["a", "b", "c", "d"].into_iter().filter(|id| stock.is_free(id)).collect();

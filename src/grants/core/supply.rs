@@ -8,9 +8,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::messages::Question;
+use super::shares::{ANY_DRA, Amounts};
 use super::stock::{Chooser, Stock, Stocks};
+use super::withheld::Withheld;
 use crate::base::text::listed;
-use crate::dra::{ClassNames, DeviceId, no_driver};
+use crate::dra::{ClassNames, DeviceId, is_class_name, no_driver};
 use crate::grants::parts::{DevicePart, HeldDevices};
 use crate::grants::record::{Grant, Phase};
 use crate::grants::wants::{Want, Wants};
@@ -28,6 +30,8 @@ pub struct Supply {
     /// For each DRA driver that is running, whether the devices that it has reported on are healthy.
     dra_drivers: HashMap<String, Arc<HashMap<DeviceId, bool>>>,
     classes: ClassNames,
+    /// After a change, [`Self::apply_withheld`] must follow.
+    pub withheld: Withheld,
     /// By grant, the pairs of resource and ID that are booked for it because they lead to its device files.
     aliases: HashMap<String, Vec<(String, String)>>,
     /// The resources that have lost their plugin or a holder since [`Self::take_unused`].
@@ -68,6 +72,30 @@ impl Supply {
         wants.devices.iter().filter(|(name, want)| self.class_for(name, want).is_none())
     }
 
+    /// The name under which the devices that a user or a limit has named are counted.
+    pub fn counted_name<'a>(&'a self, name: &'a String) -> &'a String {
+        self.classes.resolve(name).filter(|_| !self.stocks.contains_key(name)).unwrap_or(name)
+    }
+
+    /// What `wants` will count for. Each resource claim and template is taken for one device.
+    pub fn amounts_of(&self, wants: &Wants) -> Amounts {
+        let mut amounts = Amounts::new();
+        let mut of_dra = wants.claims.len() + wants.templates.len();
+        for (name, want) in &wants.devices {
+            let counted = self.counted_name(name);
+            *amounts.entry(counted.clone()).or_default() += want.total();
+            of_dra += if is_class_name(counted) { want.total() } else { 0 };
+        }
+        amounts.extend((of_dra > 0).then(|| (ANY_DRA.to_owned(), of_dra)));
+        amounts
+    }
+
+    pub fn apply_withheld(&mut self, resource: &str) {
+        if let Some(stock) = self.stocks.get_mut(resource) {
+            stock.withhold(self.withheld.ids_of(resource));
+        }
+    }
+
     /// Whether releases could ever satisfy what `wants` asks of device plugins.
     pub fn could_meet(&self, wants: &Wants) -> bool {
         self.for_plugins(wants).all(|(resource, want)| {
@@ -95,6 +123,7 @@ impl Supply {
         let is_from_store = stock.resource().is_none() && resource.as_ref().is_some_and(|it| !it.is_active());
         let has_come_or_gone = stock.resource().is_some() != resource.is_some() && !is_from_store;
         let has_changed = stock.update(resource) && !is_from_store;
+        stock.withhold(self.withheld.ids_of(name));
         let affected_holders = has_changed.then(|| stock.shares().keys().cloned().collect());
         if stock.resource().is_none() && stock.holders().is_empty() {
             self.stocks.remove(name);
@@ -239,7 +268,7 @@ impl Supply {
         }
     }
 
-    /// Whether a standing grant has a broken device of our choice, and enough others are free to replace all such.
+    /// Whether a standing grant has a broken or cordoned device of our choice, and enough others are free to replace all such.
     pub fn has_replacements_for(&self, grant: &Grant) -> bool {
         if !grant.standing || grant.phase != Phase::Held {
             return false;
@@ -248,7 +277,9 @@ impl Supply {
         for part in grant.device_parts() {
             let Some(stock) = self.stocks.get(&part.resource) else { return false };
             let Some(want) = grant.wants.devices.get(&part.resource) else { return false };
-            let broken: Vec<_> = part.held.keys().filter(|id| stock.health(id) != Health::Healthy).collect();
+            let is_cordoned = |id: &str| self.withheld.cordon_of(&part.resource, id).is_some();
+            let is_broken = |id: &&String| stock.health(id) != Health::Healthy || is_cordoned(id);
+            let broken: Vec<_> = part.held.keys().filter(is_broken).collect();
             let free = stock.free() + self.healthy_aliases(&grant.name, &part.resource, stock);
             if broken.len() > free || broken.iter().any(|id| want.ids.contains(*id)) {
                 return false;
@@ -261,7 +292,7 @@ impl Supply {
     /// A release frees these too. One may be the new name of a device that was plugged in again.
     fn healthy_aliases(&self, grant: &str, resource: &str, stock: &Stock) -> usize {
         let aliases = self.aliases.get(grant).into_iter().flatten();
-        aliases.filter(|(of, id)| of == resource && stock.health(id) == Health::Healthy).count()
+        aliases.filter(|(of, id)| of == resource && stock.is_usable(id)).count()
     }
 
     pub fn health(&self, resource: &str, id: &str) -> Health {

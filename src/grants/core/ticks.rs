@@ -47,7 +47,9 @@ impl Ticks {
 impl Core {
     pub(super) fn tick(&mut self) {
         // A device that could replace a broken one of a standing grant may have become free.
-        let may_get_other_devices = |entry: &Entry| entry.grant.standing && entry.announced.is_some();
+        let has_cordons = self.withheld().cordons().next().is_some();
+        let may_get_other_devices =
+            |entry: &Entry| entry.grant.standing && (entry.announced.is_some() || has_cordons);
         for name in self.grants.names_where(|entry| entry.fault.is_some() || may_get_other_devices(entry)) {
             self.advance(&name);
         }
@@ -55,11 +57,15 @@ impl Core {
             self.count_survivors(&name);
         }
         self.check_starts();
+        if let outsiders @ [_, ..] = self.supply.withheld.outsiders() {
+            self.effects.push(Effect::CheckOutsiders(outsiders.to_vec()));
+        }
         if !self.grants.is_empty() && !self.ticks.is_surveying {
             self.ticks.is_surveying = true;
             self.effects.push(Effect::Survey(self.plan_survey()));
         }
-        self.ticks.is_calm = self.queue.is_empty() && self.grants.iter().all(Entry::is_at_rest);
+        let is_nothing_awaited = self.queue.is_empty() && self.withheld().outsiders().is_empty();
+        self.ticks.is_calm = is_nothing_awaited && self.grants.iter().all(Entry::is_at_rest);
     }
 
     fn plan_survey(&self) -> SurveyPlan {

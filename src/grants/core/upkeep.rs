@@ -13,7 +13,7 @@ use crate::grants::error::StepError;
 use crate::grants::record::Phase;
 use crate::hooks::blocking::News;
 use crate::telemetry::events::Event;
-use crate::views::{GrantState, Health};
+use crate::views::{GrantState, Health, HoldView};
 
 const RETRIES: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(30) };
 
@@ -47,7 +47,12 @@ impl Core {
             Some(upkeep) => upkeep,
             None => return,
         };
+        let by_daemon = Release { uid: Some(self.settings.daemon_user.uid), ..Release::default() };
         let step = match upkeep {
+            Upkeep::Terminate => {
+                Step::Release { is_in_use: true, how: Release { terminate: true, ..by_daemon } }
+            }
+            Upkeep::Kill => Step::Release { is_in_use: true, how: Release { force: true, ..by_daemon } },
             Upkeep::Release => Step::Release { is_in_use: entry.is_in_use(), how: Release::default() },
             Upkeep::FinishRelease => Step::FinishRelease,
             Upkeep::PrepareAgain => Step::PrepareAgain,
@@ -73,11 +78,20 @@ impl Core {
             retry_hints,
             step_failure: None,
             awaited: None,
+            has_reserved_claims: false,
         });
 
         let Some(entry) = self.grants.get(name) else { return };
-        let summary = is_release.then(|| self.report().summary_for_hooks(&entry.grant));
-        self.effects.push(Effect::Start(Box::new(Subject { summary, ..self.subject(entry) }), step));
+        let mut subject = self.subject(entry);
+        if is_release {
+            subject.summary = Some(self.report().summary_for_hooks(&entry.grant));
+        }
+        if is_release && entry.grant.phase != Phase::Acquiring {
+            let ending = Some(entry.ending(&self.settings.boot));
+            subject.grant.ending = ending;
+            subject.hold = Some(HoldView { until: entry.last_seen_running, ending, ..entry.hold() });
+        }
+        self.effects.push(Effect::Start(Box::new(subject), step));
     }
 
     pub(super) fn subject(&self, entry: &Entry) -> Subject {
@@ -87,7 +101,7 @@ impl Core {
         } else {
             (!is_admin(uid)).then_some(Guest::User(uid))
         };
-        Subject { grant: entry.current(), spec: entry.spec.clone(), reader, summary: None }
+        Subject { grant: entry.current(), spec: entry.spec.clone(), reader, summary: None, hold: None }
     }
 
     pub(super) fn cancel(&mut self, name: &str) {
@@ -119,6 +133,7 @@ impl Core {
             (Purpose::Acquire(_), Ok(())) => {
                 entry.job = entry.grant.job.as_ref().map(|_| LiveJob::default());
                 self.review_job(name);
+                self.review_time_limit(name);
             }
             // The command has not begun, so it keeps nothing from being undone. It goes back to the request.
             (Purpose::Acquire(request), Err(_)) => {
@@ -132,8 +147,10 @@ impl Core {
                 self.announce_health(name);
             }
             (Purpose::Upkeep(Upkeep::Save), Ok(())) => entry.is_adopted = false,
+            (Purpose::Upkeep(Upkeep::Terminate), Ok(())) => self.note_termination(name),
             _ => {}
         }
+        self.charge_as_recorded(name);
         self.note_missing_devices(name);
         let removed = if is_gone { self.remove(name) } else { None };
 
@@ -192,9 +209,12 @@ impl Core {
             entry.grant.phase = Phase::Released;
             self.request_standing_again(name);
         }
+        self.charge_as_recorded(name);
     }
 
     fn remove(&mut self, name: &str) -> Option<Entry> {
+        self.charge(name, Default::default(), false);
+        self.set_time_limit(name, None);
         let entry = self.grants.remove(name)?;
         self.effects.extend(entry.watches().map(Effect::Unwatch));
         self.effects.push(Effect::LetGoOfAllFiles(entry.grant.id));

@@ -1,6 +1,7 @@
 //! The thread around the grants' core. It turns messages into inputs, and carries the effects out.
 
 mod looks;
+mod records;
 mod recovery;
 mod tasks;
 mod watches;
@@ -8,26 +9,28 @@ mod watches;
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, never, select};
 
 use super::core::{
-    Client, ClientId, Core, Effect, Input, Order, Release, Request, Settings, Survey, Survivors,
+    Amounts, Client, ClientId, Core, Effect, Input, Order, Release, Request, Settings, Side, Survey,
+    Survivors,
 };
 use super::error::Refusal;
 use super::parts::HeldDevices;
 use super::record::{Asker, User};
 use super::tasks::{Task, TaskContext};
 use super::wants::Wants;
-use super::{Acquired, Holders, Peers};
-use crate::base::threads::{TaskFailed, alarm, tell};
+use super::{Acquired, Config, Peers};
+use crate::base::threads::{NoAnswer, TaskFailed, alarm, ask, tell};
 use crate::base::timestamp::Now;
 use crate::dra;
 use crate::plugins::devices::{self, Allocator};
 use crate::rpc::Caller;
 use crate::storage::objects::Key;
-use crate::views::GrantView;
+use crate::views::{CordonView, DeviceName};
 use crate::workloads::cdi::Catalog;
 use crate::workloads::jobs::Running;
 use looks::Count;
@@ -43,8 +46,11 @@ pub enum Message {
     Release(String, Release, Reply<Option<String>>),
     StartContainer(StartCall),
     AwaitReleases(Key, Reply<Option<String>>),
-    List(Option<String>, Sender<Vec<GrantView>>),
-    Holders(Sender<Holders>),
+    Move(String, Side, Reply<Option<String>>),
+    /// Sets a device's cordon, or lifts it. The reply is the channel on which the store's result will come.
+    Cordon(DeviceName, Option<CordonView>, Sender<Receiver<anyhow::Result<()>>>),
+    /// See [`look`].
+    Look(Box<dyn FnOnce(&Core) + Send>),
     Ping(Sender<()>),
     Preferred {
         grant: String,
@@ -52,6 +58,7 @@ pub enum Message {
         ids: Vec<String>,
         reply: Sender<HeldDevices>,
     },
+    Reserved(String, Amounts, Sender<bool>),
     Done(String, Result<(Box<Task>, anyhow::Result<()>), TaskFailed>),
     Counted {
         grant: String,
@@ -65,9 +72,18 @@ pub enum Message {
     Input(Input),
 }
 
+/// Has the owner answer a question about its core, once that has taken all earlier messages.
+pub fn look<T: Send + 'static>(
+    owner: &Sender<Message>,
+    question: impl FnOnce(&Core) -> T + Send + 'static,
+) -> Result<T, NoAnswer> {
+    ask("grants", owner, |reply| Message::Look(Box::new(move |core| tell(&reply, question(core)))))
+}
+
 pub struct AcquireCall {
     pub name: String,
     pub wants: Wants,
+    pub time: Option<Duration>,
     pub user: User,
     pub caller: Caller,
     pub command: Option<Running>,
@@ -107,6 +123,7 @@ pub struct Owner {
 
 impl Owner {
     pub fn new(
+        config: &Config,
         context: Arc<TaskContext>,
         peers: Peers,
         daemon_user: User,
@@ -119,6 +136,8 @@ impl Owner {
             period: peers.period,
             timeout: context.timeout,
             start_timeout: peers.start_timeout,
+            booted: context.booted,
+            time_grace: config.time_grace,
         };
         Ok(Self {
             core: Core::new(settings, Now::read()),
@@ -170,6 +189,8 @@ impl Owner {
         for effect in self.core.step(self.inputs.drain(..), Now::read()) {
             self.carry_out(effect);
         }
+        let has_outsiders = !self.core.withheld().outsiders().is_empty();
+        self.context.has_outsiders.store(has_outsiders, Ordering::Relaxed);
     }
 
     fn note_resource(&mut self, devices::Update { name, resource, allocator }: devices::Update) {
@@ -200,13 +221,17 @@ impl Owner {
                 let client = self.add_client(reply);
                 self.inputs.push(Input::AwaitReleases(client, claim));
             }
-            Message::List(name, reply) => {
-                self.step();
-                tell(&reply, self.core.views(name.as_deref()));
+            Message::Move(name, side, reply) => {
+                let client = self.add_client(reply);
+                self.inputs.push(Input::Move(name, client, side));
             }
-            Message::Holders(reply) => {
+            Message::Cordon(device, cordon, reply) => {
+                tell(&reply, records::store_cordon(&self.context.store, &device, cordon.as_ref()));
+                self.inputs.push(cordon.map_or(Input::Uncordon(device), Input::Cordon));
+            }
+            Message::Look(answer) => {
                 self.step();
-                tell(&reply, self.core.holders());
+                answer(&self.core);
             }
             Message::Ping(reply) => tell(&reply, ()),
             Message::Preferred { grant, resource, ids, reply } => {
@@ -214,6 +239,12 @@ impl Owner {
                     task.awaits_choice = Some(reply);
                 }
                 self.inputs.push(Input::Preferred { grant, resource, ids });
+            }
+            Message::Reserved(grant, amounts, reply) => {
+                if let Some(task) = self.tasks.get_mut(&grant) {
+                    task.awaits_limits = Some(reply);
+                }
+                self.inputs.push(Input::Reserved(grant, amounts));
             }
             Message::Done(name, report) => self.take_report(name, report),
             Message::Counted { grant, id, count } => {
@@ -247,15 +278,28 @@ impl Owner {
     }
 
     fn take_acquire(&mut self, call: AcquireCall) -> io::Result<()> {
-        let AcquireCall { name, wants, user, caller, command, asker, wait, wait_for_plugins, arrived, reply } =
-            call;
+        let AcquireCall {
+            name,
+            wants,
+            time,
+            user,
+            caller,
+            command,
+            asker,
+            wait,
+            wait_for_plugins,
+            arrived,
+            reply,
+        } = call;
         let id = self.next_client();
         self.watches.add_client(&name, id, caller.clone())?;
         let command = command.map(|command| self.watches.add_process(&name, command)).transpose();
         let command = command.inspect_err(|_| self.watches.remove_client(id))?;
+        let client =
+            Client { id: Some(id), pid: caller.peer.pid, command, asker, wait, wait_for_plugins, arrived };
         self.acquirers.insert(id, (caller, reply));
-        let client = Client { id, command, asker, wait, wait_for_plugins, arrived };
-        let request = Request::new(name, wants, user, Now::read().timestamp(), Some(client));
+        let mut request = Request::new(name, wants, user, Now::read(), Some(client));
+        request.time = time;
         self.inputs.push(Input::Acquire(Box::new(request)));
         Ok(())
     }
@@ -294,6 +338,11 @@ impl Owner {
                     tell(&reply, held);
                 }
             }
+            Effect::FitsLimits(grant, fits) => {
+                if let Some(reply) = self.tasks.get_mut(&grant).and_then(|task| task.awaits_limits.take()) {
+                    tell(&reply, fits);
+                }
+            }
             Effect::Unwatch(watch) => self.watches.remove_process(watch),
             Effect::CountSurvivors { grant, id, job } => {
                 let inbox = self.inbox.clone();
@@ -318,6 +367,19 @@ impl Owner {
                 );
             }
             Effect::LeaveLine(place) => self.peers.claims.leave_line(place),
+            Effect::OrderOfLine(places) => self.peers.claims.set_order(places),
+            Effect::EndOfClaims(grant, end) => self.peers.claims.set_end(grant, end),
+            Effect::WithholdFromClaims(devices) => self.peers.claims.withhold(devices),
+            Effect::CheckOutsiders(known) => {
+                let context = self.context.clone();
+                // If the check fails, the next tick has another.
+                self.peers.pool.run(move || context.outsiders.check(known), drop);
+            }
+            Effect::StoreTicket { ticket, can_wait } => {
+                records::store_ticket(&self.context.store, &ticket, can_wait)
+            }
+            Effect::DropTicket(name) => records::drop_ticket(&self.context.store, name),
+            Effect::StoreRecentUse(all) => self.context.history.note_recent_use(all),
             Effect::Emit(event) => self.peers.events.emit(event),
             Effect::Debug(line) => log::debug!("{line}"),
             Effect::StoreResource { name, exists } => self.context.store.note_resource(&name, exists),
@@ -336,6 +398,7 @@ fn dra_input(update: dra::Update) -> Input {
         dra::Update::Driver(name, health) => Input::DraDriver { name, health },
         dra::Update::Classes(names) => Input::DeviceClasses(names),
         dra::Update::Called(place) => Input::Called(place),
+        dra::Update::Expected(place, start) => Input::Expected(place, start),
         dra::Update::RetryHint => Input::RetryHint,
     }
 }

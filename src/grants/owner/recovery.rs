@@ -5,18 +5,28 @@ use anyhow::{Context, Result};
 use super::Owner;
 use crate::base::linux::mount_table::MountTable;
 use crate::base::threads::Cancel;
+use crate::base::timestamp::Timestamp;
 use crate::grants::core::{StoredGrant, Watched};
 use crate::grants::record::Grant;
 use crate::grants::{Config, Stored};
+use crate::store::history::Past;
 use crate::workloads::jobs::Running;
 
 impl Owner {
-    pub fn recover(&mut self, stored: Stored, config: &Config) -> Result<()> {
-        self.core.declare(config.standing.clone(), config.control_group, &stored.resources);
+    pub fn recover(&mut self, stored: Stored, past: Past, config: &Config) -> Result<()> {
+        self.core.declare(config.declared(), &stored.resources, past.recent_use);
         // If the mounts cannot be listed, the first survey tries again.
         let mounts = MountTable::read().ok();
         for grant in stored.grants {
-            self.take_up(grant, mounts.as_ref())?;
+            self.take_up(grant, mounts.as_ref(), past.last_alive)?;
+        }
+        for cordon in stored.cordons {
+            self.core.take_up_cordon(cordon);
+        }
+        for ticket in stored.tickets {
+            // A client in another PID namespace cannot be looked for, so its place is kept for a while.
+            let has_client = ticket.pid.is_none_or(|pid| !matches!(Running::find(pid), Ok(None)));
+            self.core.take_up_ticket(ticket, has_client);
         }
         self.peers.claims.begin_cleaning_up();
         for resource in stored.resources {
@@ -30,7 +40,12 @@ impl Owner {
         Ok(())
     }
 
-    fn take_up(&mut self, grant: Grant, mounts: Option<&MountTable>) -> Result<()> {
+    fn take_up(
+        &mut self,
+        grant: Grant,
+        mounts: Option<&MountTable>,
+        last_alive: Option<Timestamp>,
+    ) -> Result<()> {
         let mut has_lost_a_mount = false;
         if let Some(part) = grant.volumes() {
             part.hold(&self.peers.storage);
@@ -41,7 +56,7 @@ impl Owner {
         }
         let running =
             if grant.may_be_in_use(&self.context.boot) { self.find_processes(&grant)? } else { Vec::new() };
-        Ok(self.core.take_up(StoredGrant { grant, running, has_lost_a_mount })?)
+        Ok(self.core.take_up(StoredGrant { grant, running, has_lost_a_mount, last_alive })?)
     }
 
     fn find_processes(&mut self, grant: &Grant) -> Result<Vec<Watched>> {

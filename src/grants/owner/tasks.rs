@@ -7,7 +7,7 @@ use crossbeam_channel::{Sender, bounded};
 
 use super::{Message, Owner};
 use crate::base::threads::{Cancel, CancelOnDrop, TaskFailed, tell};
-use crate::grants::core::{Input, Outcome, Progress, Step, Subject};
+use crate::grants::core::{Amounts, Input, Outcome, Progress, Step, Subject};
 use crate::grants::error::StepError;
 use crate::grants::parts::{HeldDevices, Plugins};
 use crate::grants::tasks::Task;
@@ -18,6 +18,8 @@ pub struct TaskHandle {
     wanted: Option<CancelOnDrop>,
     /// It is set while the task waits to hear which devices its grant holds.
     pub awaits_choice: Option<Sender<HeldDevices>>,
+    /// It is set while the task waits to hear whether its resource claims fit its user's limits.
+    pub awaits_limits: Option<Sender<bool>>,
 }
 
 impl TaskHandle {
@@ -46,6 +48,13 @@ impl Reporter {
         held.context("internal error: the devices are no longer booked")
     }
 
+    /// Whether the grant may go on, now that its resource claims have made it come to these `amounts`.
+    pub fn fits_limits(&self, amounts: Amounts) -> bool {
+        let (reply, fits) = bounded(1);
+        tell(&self.inbox, Message::Reserved(self.grant.clone(), amounts, reply));
+        fits.recv().unwrap_or(false)
+    }
+
     pub fn note_repetition(&self, error: String) {
         tell(&self.inbox, Message::Input(Input::Repeating(self.grant.clone(), error)));
     }
@@ -68,7 +77,11 @@ impl Reporter {
 }
 
 impl Owner {
-    pub(super) fn new_task(&self, Subject { grant, spec, reader, summary }: Subject, cancel: Cancel) -> Task {
+    pub(super) fn new_task(
+        &self,
+        Subject { grant, spec, reader, summary, hold }: Subject,
+        cancel: Cancel,
+    ) -> Task {
         let resources = grant.wants.devices.keys();
         let allocators =
             resources.filter_map(|name| Some((name.clone(), self.allocators.get(name)?.clone())));
@@ -87,6 +100,7 @@ impl Owner {
             spec,
             reader,
             summary,
+            hold,
             is_gone: false,
             awaits_hooks: false,
             restored: Vec::new(),
@@ -96,7 +110,10 @@ impl Owner {
     pub(super) fn start_task(&mut self, subject: Subject, step: Step) {
         let name = subject.grant.name.clone();
         let (wanted, cancel) = Cancel::pair();
-        self.tasks.insert(name.clone(), TaskHandle { wanted: Some(wanted), awaits_choice: None });
+        self.tasks.insert(
+            name.clone(),
+            TaskHandle { wanted: Some(wanted), awaits_choice: None, awaits_limits: None },
+        );
         let caller = match &step {
             Step::Acquire { client: Some(client), .. } => {
                 self.acquirers.get(client).map(|(it, _)| it.clone())

@@ -82,6 +82,16 @@ impl DevicePart {
     pub fn ids(&self) -> Vec<String> {
         self.held.keys().cloned().collect()
     }
+
+    pub fn allocate(&mut self, plugins: &Plugins) -> Result<()> {
+        let (reply, pre_start) = plugins.call(&self.resource, |plugin, timeout, cancel| {
+            Ok((plugin.allocate(self.ids(), timeout, cancel)?, plugin.options.pre_start_required))
+        })?;
+        self.allocation = reply.into();
+        self.pre_start = pre_start;
+        self.allocation.create_mount_sources();
+        Ok(())
+    }
 }
 
 impl Part {
@@ -129,14 +139,7 @@ impl Part {
     /// Sets the part up. It is repeated in each boot, and after a device or a mount has been away.
     pub fn prepare(&mut self, plugins: &Plugins) -> Result<()> {
         match self {
-            Self::Devices(part) => {
-                let (reply, pre_start) = plugins.call(&part.resource, |plugin, timeout, cancel| {
-                    Ok((plugin.allocate(part.ids(), timeout, cancel)?, plugin.options.pre_start_required))
-                })?;
-                part.allocation = reply.into();
-                part.pre_start = pre_start;
-                part.allocation.create_mount_sources();
-            }
+            Self::Devices(part) => part.allocate(plugins)?,
             Self::Volumes(part) => part.mount(&plugins.storage, &plugins.cancel)?,
             Self::Claims(part) => part.prepare(&plugins.claims, &plugins.cancel)?,
         }

@@ -12,6 +12,7 @@ use crate::dra::{
     ClaimKey, Claims, Consumer, DeviceId, Generated, Order, PreparedDevice, Recipe, ReserveError, Reserved,
     TooFewDevices, Turn,
 };
+use crate::grants::core::{ANY_DRA, Amounts};
 use crate::kube::new_uid;
 use crate::rpc::Failure;
 use crate::views::{ClaimDeviceView, Health, ResourceClaimView};
@@ -27,6 +28,9 @@ pub struct ClaimPart {
     /// This and `prepared` are either empty, or have an entry for each of `wants`.
     reserved: Vec<Reserved>,
     prepared: Vec<Vec<PreparedDevice>>,
+    /// How many of the devices each DeviceClass selected when they were reserved.
+    #[serde(default, skip_serializing_if = "Amounts::is_empty")]
+    by_class: Amounts,
     /// It matters only between the reservation and the first record.
     #[serde(skip)]
     has_binding_conditions: bool,
@@ -43,6 +47,7 @@ impl ClaimPart {
             generated,
             reserved: Vec::new(),
             prepared: Vec::new(),
+            by_class: Amounts::new(),
             has_binding_conditions: false,
         }
     }
@@ -64,6 +69,7 @@ impl ClaimPart {
             ReserveError::Failed(failure) => anyhow::Error::from(self.reworded(failure)),
         })?;
         self.reserved = booking.claims;
+        self.by_class = booking.by_class;
         self.has_binding_conditions = booking.has_binding_conditions;
         Ok(())
     }
@@ -114,6 +120,18 @@ impl ClaimPart {
 
     pub fn devices(&self) -> impl Iterator<Item = &DeviceId> {
         self.reserved.iter().flat_map(|claim| &claim.devices)
+    }
+
+    /// What the reserved devices count for.
+    pub fn amounts(&self) -> Amounts {
+        let mut amounts = Amounts::new();
+        for device in BTreeSet::from_iter(self.devices()) {
+            *amounts.entry(ANY_DRA.to_owned()).or_default() += 1;
+            *amounts.entry(device.driver.clone()).or_default() += 1;
+        }
+        // A class often has the name of its driver. A limit on that name then means the class.
+        amounts.extend(self.by_class.clone());
+        amounts
     }
 
     /// For each name of a DeviceClass that was asked for, the IDs of its devices.

@@ -1,5 +1,6 @@
 //! The steps by which a task begins the job of a `nodeplug run`, and ends whatever runs with a grant.
 
+use std::collections::HashSet;
 use std::io;
 use std::time::{Duration, Instant};
 
@@ -66,6 +67,19 @@ impl Task {
         {
             log::warn!("cannot remove the cgroup {}: {cause}; remove it yourself", cgroup.path().display());
         }
+    }
+
+    /// Sends SIGTERM to each container and to each process of the job, once.
+    pub(super) fn terminate_users(&self) -> io::Result<()> {
+        let survivors = self.grant.job.as_ref().map(Job::survivors).transpose()?.flatten();
+        let of_job = survivors.into_iter().flatten().map(|it| Process::new(it.pid, it.started));
+        let mut seen = HashSet::new();
+        for process in self.grant.processes().chain(of_job).filter(|process| seen.insert(*process)) {
+            if let Some(running) = Running::find_again(process)? {
+                running.terminate()?;
+            }
+        }
+        Ok(())
     }
 
     /// Kills the grant's containers and its job, and returns once all their processes are gone.

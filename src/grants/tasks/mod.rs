@@ -5,6 +5,7 @@
 
 mod hooks;
 mod job;
+mod outsiders;
 mod release;
 mod repeat;
 mod restored;
@@ -12,25 +13,30 @@ mod restored;
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
 
 use super::core::{Question, Step};
-use super::error::AlreadyHeld;
+use super::error::{AlreadyHeld, OverLimit};
+use super::outsiders::Search;
 use super::owner::Reporter;
-use super::parts::{DevicePart, Part, Plugins};
+use super::parts::{DevicePart, Plugins};
 use super::record::{Asker, Container, Grant, Phase};
 use super::spec::{self, Draft, Spec};
 use crate::base::files::advice;
 use crate::base::linux::acl::Guest;
+use crate::base::timestamp::{Boot, Timestamp};
 use crate::dra::Turn;
 use crate::hooks::blocking::Blockers;
 use crate::rpc::{Caller, Failure};
+use crate::store::history::History;
 use crate::store::{Store, Table, WaitUntil};
 use crate::telemetry::events::GrantSummary;
+use crate::views::HoldView;
 use crate::workloads::cdi::{Catalog, Hook, SpecDir};
-use crate::workloads::device_files::{Conflict, DeviceFiles, Giver};
+use crate::workloads::device_files::{Conflict, DeviceFiles, Giver, Holding, SoleFile};
 use crate::workloads::jobs::{Filter, Job, Running};
 use repeat::Repeater;
 
@@ -42,9 +48,13 @@ const ROLLBACK_PATIENCE: Duration = Duration::from_secs(5);
 /// What all tasks share.
 pub struct TaskContext {
     pub store: Store,
+    pub history: History,
     pub blockers: Blockers,
     pub specs: SpecDir,
     pub device_files: DeviceFiles,
+    pub outsiders: Search,
+    /// Whether the core knows of any. While it does not, a request need not ask the owner for them.
+    pub has_outsiders: AtomicBool,
     /// In rising order of priority.
     pub vendor_dirs: Vec<PathBuf>,
     pub crun_dir: PathBuf,
@@ -52,6 +62,7 @@ pub struct TaskContext {
     pub program: String,
     pub run_dir: String,
     pub boot: String,
+    pub booted: Boot,
     pub timeout: Duration,
 }
 
@@ -70,6 +81,8 @@ pub struct Task {
     pub awaits_hooks: bool,
     /// What blocking hooks are told about the grant. It is set only during a release.
     pub summary: Option<GrantSummary>,
+    /// What the history is to have of the grant. It is set only during a release.
+    pub hold: Option<HoldView>,
     /// The containers that the task has added to the grant, and that the owner does not follow yet.
     pub restored: Vec<Running>,
 }
@@ -133,9 +146,10 @@ impl Task {
     fn reserve(&mut self, turn: Turn, wait: Option<Duration>) -> Result<()> {
         // The parts are reserved in reverse. Binding a volume claim is permanent, so it comes after reserving the
         // resource claims, which can be taken back.
-        for part in self.grant.parts.iter_mut().rev() {
-            part.reserve(&self.plugins, turn)?;
-            if let Some(part) = part.claims() {
+        for index in (0..self.grant.parts.len()).rev() {
+            self.grant.parts[index].reserve(&self.plugins, turn)?;
+            if let Some(part) = self.grant.parts[index].claims() {
+                ensure!(self.owner.fits_limits(self.grant.amounts()), OverLimit);
                 let on_wait = |reason| self.owner.note_wait(reason);
                 part.await_binding(&self.plugins.claims, wait, &self.plugins.cancel, on_wait)?;
             }
@@ -155,9 +169,8 @@ impl Task {
             repeater.repeat(&self.plugins.cancel, || part.prepare(&self.plugins))?;
         }
         self.refresh_catalog()?;
-        if let Some(conflict) = self.hold_files()? {
-            return Err(self.trace_conflict(conflict));
-        }
+        let sole_files = self.hold_files()?.map_err(|conflict| self.trace_conflict(conflict))?;
+        self.check_for_outsiders(&sole_files, caller)?;
         if let Some(volumes) = self.grant.volumes_mut() {
             volumes.make_read_only_paths(&self.plugins.storage)?;
         }
@@ -185,7 +198,15 @@ impl Task {
         // A runtime need not wait, since its container cannot run before `start_container` has stored the grant again.
         // If a crash loses this commit, that step refuses the container.
         let wait = if self.grant.asker == Asker::Runtime { WaitUntil::Queued } else { WaitUntil::Synced };
-        self.commit_with(wait, |grant| grant.phase = Phase::Held)
+        let began_millis = self.context.booted.millis_to(Instant::now());
+        self.commit_with(wait, |grant| {
+            grant.phase = Phase::Held;
+            grant.acquired = Timestamp::now();
+            // The time that its drivers have taken counts as waiting, and not against its time limit.
+            grant.timing.waited +=
+                Duration::from_millis((began_millis - grant.timing.began_millis).unsigned_abs());
+            grant.timing.began_millis = began_millis;
+        })
     }
 
     /// Finds the devices behind a conflict, so that the request can be met with others.
@@ -206,16 +227,18 @@ impl Task {
         AlreadyHeld { resource: part.resource.clone(), ids, conflict }.into()
     }
 
-    /// Whether this one device conflicts with another grant. It is booked for this grant, so allocating it once
-    /// more disturbs nobody.
+    /// Whether this one device conflicts with another grant.
     fn conflicts_alone(&self, part: &DevicePart, id: &str) -> Result<bool> {
-        let held = [(id.to_owned(), Vec::new())].into();
-        let mut alone =
-            Part::Devices(DevicePart { resource: part.resource.clone(), held, ..Default::default() });
-        alone.prepare(&self.plugins)?;
-        let Some(alone) = alone.devices() else { return Ok(false) };
-        let holding = spec::holding_of(alone, &self.catalog)?;
+        let holding = self.allocate_alone(&part.resource, id)?;
         Ok(self.context.device_files.conflict(self.grant.id, holding)?.is_some())
+    }
+
+    /// Finds the files of one device. It is booked for this grant, so allocating it once more disturbs nobody.
+    fn allocate_alone(&self, resource: &str, id: &str) -> Result<Holding> {
+        let held = [(id.to_owned(), Vec::new())].into();
+        let mut alone = DevicePart { resource: resource.to_owned(), held, ..Default::default() };
+        alone.allocate(&self.plugins)?;
+        Ok(spec::holding_of(&alone, &self.catalog)?)
     }
 
     /// Prepares all parts again, for a grant whose replies may name files that are gone or have become another
@@ -268,7 +291,7 @@ impl Task {
 
     fn hold_and_publish(&mut self) -> Result<()> {
         self.spec = None;
-        if let Some(conflict) = self.hold_files()? {
+        if let Err(conflict) = self.hold_files()? {
             self.remove_spec()?;
             bail!("{conflict}; release one of the two");
         }
@@ -291,9 +314,9 @@ impl Task {
     }
 
     /// Makes the grant the holder of its device files, unless another grant is.
-    fn hold_files(&self) -> Result<Option<Conflict>> {
+    fn hold_files(&self) -> Result<Result<Vec<SoleFile>, Conflict>> {
         let files = spec::device_files(&self.grant, &self.catalog).map_err(listing_error)?;
-        Ok(self.context.device_files.hold(files)?.err())
+        Ok(self.context.device_files.hold(files)?)
     }
 
     fn draft(&self) -> Result<Draft> {

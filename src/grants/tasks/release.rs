@@ -5,10 +5,13 @@ use std::time::Instant;
 use anyhow::{Result, anyhow, ensure};
 
 use super::Task;
+use crate::base::timestamp::Timestamp;
 use crate::grants::core::Release;
 use crate::grants::parts::UndoOptions;
 use crate::grants::record::{Grant, Phase};
 use crate::store::Table;
+use crate::store::history::HistoryRow;
+use crate::views::HoldView;
 
 impl Task {
     /// Nothing is freed while a process runs with the grant. With `force`, such processes are killed first. With
@@ -20,13 +23,32 @@ impl Task {
             log::warn!("the grant {} is released without its blocking hooks", self.grant.name);
             pending.skipped = std::mem::take(&mut pending.remaining);
         }
-        self.commit(|grant| {
+        // After a crash, the next daemon finds by itself that a command has ended. If nothing else is left to do, one
+        // commit less lets the next job start sooner.
+        let has_only_ended = self.grant.command.is_some() && !is_in_use;
+        let needs_commit = !has_only_ended || self.grant.needs_drivers() || !pending.remaining.is_empty();
+        let hold = self.final_hold().filter(|_| !is_in_use);
+        let mark = |grant: &mut Grant| {
             grant.phase = Phase::Released;
             grant.pending_hooks = Some(pending);
-        })?;
+            grant.hold = hold;
+        };
+        if needs_commit {
+            self.commit(mark)?;
+        } else {
+            mark(&mut self.grant);
+        }
         self.remove_spec()?;
         let has_restored = self.record_restored_containers()?;
         if has_restored || is_in_use {
+            if how.terminate
+                && let Err(cause) = self.terminate_users()
+            {
+                log::warn!(
+                    "cannot send SIGTERM to all that runs with the grant {}: {cause}",
+                    self.grant.name
+                );
+            }
             if !how.force {
                 return Ok(());
             }
@@ -57,6 +79,12 @@ impl Task {
         self.tear_down(false, None)
     }
 
+    /// What the history is to have of the grant, given that nothing runs with it any more.
+    fn final_hold(&self) -> Option<HoldView> {
+        let ended_now = |hold: HoldView| HoldView { until: hold.until.or(Some(Timestamp::now())), ..hold };
+        self.grant.hold.clone().or_else(|| self.hold.clone().map(ended_now))
+    }
+
     /// Frees the devices ahead of the other parts, unless a hook still blocks them.
     fn give_devices_back(&mut self) -> Result<()> {
         self.awaits_hooks = !self.run_blocking_hooks()?;
@@ -73,6 +101,7 @@ impl Task {
     /// Undoes the grant's parts and deletes its record. It waits for drivers until the `deadline`, and does not
     /// wait for hooks.
     pub(super) fn tear_down(&mut self, abandon: bool, deadline: Option<Instant>) -> Result<()> {
+        self.grant.hold = self.final_hold();
         self.remove_spec()?;
         self.remove_cgroup();
         // A driver may take long over a volume, or never finish, and others may be waiting for the devices.
@@ -95,13 +124,17 @@ impl Task {
             let drop_claims = |grant: &mut Grant| grant.parts.retain(|part| part.devices().is_some());
             return if self.grant.needs_drivers() { self.commit(drop_claims) } else { Ok(()) };
         }
-        if let Err(error) = self.context.store.delete_grant(&self.grant.name) {
+        let row = self.grant.hold.clone().map(|hold| HistoryRow { id: self.grant.id, hold });
+        if let Err(error) = self.context.store.delete_grant(&self.grant.name, row.as_ref()) {
             if self.grant.phase != Phase::Acquiring {
                 return Err(error);
             }
             // An intent holds no device in the store, and is safe to undo twice. So a full disk leaves nothing
             // reserved, and the record goes once there is space.
             self.context.store.write_later(Table::Grants, vec![(self.grant.name.clone(), None)]);
+        }
+        if let Some(row) = row {
+            self.context.history.add_grant(row);
         }
         self.is_gone = true;
         Ok(())

@@ -54,7 +54,10 @@ impl Task {
             return Ok(false);
         }
         let (containers, processes): (Vec<_>, Vec<_>) = found.into_iter().unzip();
-        self.commit(|grant| grant.containers.extend(containers))?;
+        self.commit(|grant| {
+            grant.containers.extend(containers);
+            grant.hold = None;
+        })?;
         self.restored.extend(processes);
         Ok(true)
     }

@@ -30,6 +30,7 @@ const MUTATING: &str = "kubernetesMutating";
 const CONVERSION: &str = "kubernetesCustomResourceConversion";
 const EVERY_TYPE: &str = "*";
 pub const RELEASED: &str = "GrantReleased";
+pub const REQUESTED: &str = "GrantRequested";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Version {
@@ -142,8 +143,14 @@ impl Config {
         self.bindings.iter().filter_map(|binding| Some((&**binding, binding.filter()?)))
     }
 
+    /// The bindings that block releases.
     pub fn blocking(&self) -> impl Iterator<Item = &Arc<Binding>> {
-        self.bindings.iter().filter(|binding| binding.is_blocking())
+        self.bindings.iter().filter(|binding| binding.is_blocking() && binding.takes(RELEASED))
+    }
+
+    /// The bindings that may refuse a request.
+    pub fn judges(&self) -> impl Iterator<Item = &Arc<Binding>> {
+        self.bindings.iter().filter(|binding| binding.is_blocking() && binding.takes(REQUESTED))
     }
 }
 
@@ -190,8 +197,10 @@ impl Binding {
         matches!(self.trigger, Trigger::Admission(_) | Trigger::Conversion(_))
     }
 
+    /// [`REQUESTED`] has to be named. Otherwise a hook that wipes devices and takes every event would judge requests.
     pub fn takes(&self, event_type: &str) -> bool {
-        matches!(&self.trigger, Trigger::Events { types, .. } if types.iter().any(|it| it == event_type || it == EVERY_TYPE))
+        let is_taken = |name: &String| name == event_type || (name == EVERY_TYPE && event_type != REQUESTED);
+        matches!(&self.trigger, Trigger::Events { types, .. } if types.iter().any(is_taken))
     }
 }
 

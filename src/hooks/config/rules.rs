@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use strum::VariantNames;
 
-use super::{Binding, EVERY_TYPE, RELEASED, Settings, Trigger};
+use super::{Binding, EVERY_TYPE, RELEASED, REQUESTED, Settings, Trigger};
 use crate::base::error::Invalid;
 use crate::base::text::{clipped, nearest};
 use crate::telemetry::events::Event;
@@ -59,9 +59,9 @@ fn check_events(binding: &Binding, all: &[Binding]) -> Result<(), Invalid> {
     }
     let namesakes = all.iter().filter(|other| other.is_blocking() && other.name == binding.name);
     match blocking {
-        true if !binding.takes(RELEASED) => {
-            Err(Invalid(format!("is blocking, which only {RELEASED} can be; add it to events")))
-        }
+        true if !binding.takes(RELEASED) && !binding.takes(REQUESTED) => Err(Invalid(format!(
+            "is blocking, which only {RELEASED} and {REQUESTED} can be; add one to events"
+        ))),
         true if binding.allow_failure => {
             Err(Invalid("has both blocking and allowFailure; remove one".into()))
         }

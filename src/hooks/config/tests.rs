@@ -145,7 +145,10 @@ fn an_error_names_its_cause() {
         ("nodeplug: [{name: a}]", "missing field `events`"),
         ("nodeplug: [{events: []}]", "nodeplug[0].events: the list is empty"),
         ("nodeplug: [{events: [GrantRelease]}]", "did you mean GrantReleased?"),
-        ("nodeplug: [{events: [GrantAcquired], blocking: true}]", "which only GrantReleased can be"),
+        (
+            "nodeplug: [{events: [GrantAcquired], blocking: true}]",
+            "which only GrantReleased and GrantRequested can be",
+        ),
         ("nodeplug: [{events: [GrantReleased], blocking: true, allowFailure: true}]", "remove one"),
         (&format!("nodeplug: [{blocking}, {blocking}]"), "rename it"),
         ("onStartup: 1\nsettings: {executionMinInterval: soon}", "settings.executionMinInterval"),

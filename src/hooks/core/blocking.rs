@@ -1,4 +1,4 @@
-//! Which bindings block a release. The store has them too, so that they go on blocking while their hook is
+//! Which bindings block a release or a request. The store has them too, so that they go on blocking while their hook is
 //! loading, broken or not mounted.
 //!
 //! Invariant: one write to the store is in flight at a time, so the latest wins.
@@ -10,7 +10,7 @@ use super::catalog::Hook;
 use super::messages::{Effect, Effects};
 use crate::base::text::listed;
 use crate::hooks::config::Config;
-use crate::hooks::record::BindingNames;
+use crate::hooks::record::{BindingNames, Names};
 use crate::views::Blocker;
 
 pub struct Blocking {
@@ -27,27 +27,35 @@ impl Blocking {
         Self { bindings: stored.clone(), stored, saving: None, save_error: None, askers: Vec::new() }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.bindings.is_empty()
+    pub fn blocks_releases(&self) -> bool {
+        self.bindings.values().any(|names| !names.of_releases.is_empty())
+    }
+
+    /// The names of the hooks that may refuse a request.
+    pub fn judging_hooks(&self) -> impl Iterator<Item = &String> {
+        self.bindings.iter().filter(|(_, names)| !names.of_requests.is_empty()).map(|(hook, _)| hook)
     }
 
     /// It is stored with the next review.
     pub fn note_config(&mut self, hook: &str, config: &Config) {
-        let names: Vec<_> = config.blocking().map(|binding| binding.name.clone()).collect();
+        let names = Names {
+            of_releases: config.blocking().map(|binding| binding.name.clone()).collect(),
+            of_requests: config.judges().map(|binding| binding.name.clone()).collect(),
+        };
         if !names.is_empty() || self.bindings.contains_key(hook) {
             self.bindings.insert(hook.to_owned(), names);
         }
     }
 
     pub fn blockers(&self) -> impl Iterator<Item = Blocker> {
-        self.bindings.iter().flat_map(|(hook, bindings)| {
-            bindings.iter().map(|binding| Blocker { hook: hook.clone(), binding: binding.clone() })
+        self.bindings.iter().flat_map(|(hook, names)| {
+            names.of_releases.iter().map(|binding| Blocker { hook: hook.clone(), binding: binding.clone() })
         })
     }
 
     fn forget(&mut self, is_removed: impl Fn(&str) -> bool, effects: &mut Effects) {
         for (hook, _) in self.bindings.extract_if(.., |hook, names| names.is_empty() || is_removed(hook)) {
-            effects.warn(format!("releases no longer wait for the hook {hook}"));
+            effects.warn(format!("grants no longer wait for the hook {hook}"));
         }
     }
 
@@ -117,8 +125,13 @@ impl Core {
     pub(super) fn blocking_problems(&self) -> impl Iterator<Item = String> {
         let absent = Some(listed(self.absent_blockers())).filter(|names| !names.is_empty()).map(|names| {
             let dir = self.settings.hooks_dir.display();
+            let blocked = match (self.blocking.blocks_releases(), self.blocking.judging_hooks().next()) {
+                (true, Some(_)) => "releases and requests",
+                (true, None) => "releases",
+                (false, _) => "requests",
+            };
             format!(
-                "releases are still blocked by {names}, since {dir} is missing, empty or unreadable; \
+                "{blocked} are still blocked by {names}, since {dir} is missing, empty or unreadable; \
                  restore it, or make it with any file in it, such as .keep"
             )
         });

@@ -64,6 +64,8 @@ pub struct Hook {
     pub must_ask: bool,
     /// Its file has changed since `config` was read, so it is not run.
     pub is_stale: bool,
+    /// When a scan last found its file new or changed.
+    pub changed: Option<Instant>,
     /// When a scan first failed to find its file.
     pub missing_since: Option<Instant>,
     /// Set while it is loading or broken.

@@ -60,6 +60,7 @@ impl Core {
         hook.missing_since = None;
         if hook.file != file {
             hook.file = file;
+            hook.changed = Some(self.now.steady);
             hook.is_stale = true;
             hook.stop_asking(&mut self.effects);
         }

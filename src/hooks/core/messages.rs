@@ -14,7 +14,7 @@ use crate::hooks::error::{FilterFailed, RunFailed};
 use crate::hooks::record::BindingNames;
 use crate::hooks::tasks::Ran;
 use crate::hooks::watches;
-use crate::hooks::webhooks::{Plan, Registrations, WebhookRequest};
+use crate::hooks::webhooks::{Plan, Registrations, Route, WebhookRequest};
 use crate::telemetry::events::{Event, Record};
 use crate::views::Blocker;
 
@@ -47,6 +47,11 @@ pub enum Input {
     },
     ListBlockers {
         asker: u64,
+    },
+    /// A user asks for a grant.
+    ListJudges {
+        asker: u64,
+        event: Arc<Record>,
     },
     RunBlockers {
         asker: u64,
@@ -103,6 +108,11 @@ pub enum Effect {
     Blockers {
         asker: u64,
         blockers: Vec<Blocker>,
+    },
+    /// The bindings that must all allow the request, or why one of them cannot be asked.
+    Judges {
+        asker: u64,
+        judges: Result<Vec<Route>, RunFailed>,
     },
     ReleaseClosed {
         asker: u64,

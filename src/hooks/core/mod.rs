@@ -13,6 +13,7 @@ mod alarm;
 mod blocking;
 mod catalog;
 mod faults;
+mod judges;
 mod loading;
 mod messages;
 mod mirror;
@@ -40,6 +41,7 @@ use super::webhooks::Routes;
 use crate::base::timestamp::Now;
 use blocking::Blocking;
 use catalog::{Backlog, Catalog, Hook, Startup};
+use judges::AskerOfJudges;
 use messages::Effects;
 use releases::Releases;
 use reviews::Reviews;
@@ -89,6 +91,7 @@ pub struct Core {
     reviews: Reviews,
     blocking: Blocking,
     releases: Releases,
+    askers_of_judges: Vec<AskerOfJudges>,
     metrics_of_runs: Builtin,
     written_metrics: Series,
     next_alarm: Option<Instant>,
@@ -110,6 +113,7 @@ impl Core {
             reviews: Reviews::default(),
             blocking: Blocking::new(stored),
             releases: Releases::default(),
+            askers_of_judges: Vec::new(),
             metrics_of_runs: Builtin::new()?,
             written_metrics: Series::default(),
             next_alarm: None,
@@ -126,6 +130,7 @@ impl Core {
         }
         self.list_blockers();
         let waits = [
+            self.list_judges(),
             self.scan_if_due(),
             self.queue_due_schedules(),
             self.advance_phase(),
@@ -144,7 +149,9 @@ impl Core {
 
     /// Whether any hook blocks releases, or may turn out to.
     pub fn may_block_releases(&self) -> bool {
-        !self.blocking.is_empty() || self.scans.is_outdated() || self.catalog.hooks().any(Hook::is_unsettled)
+        self.blocking.blocks_releases()
+            || self.scans.is_outdated()
+            || self.catalog.hooks().any(Hook::is_unsettled)
     }
 
     pub fn routes(&self) -> &Arc<Routes> {
@@ -172,6 +179,7 @@ impl Core {
             Input::Watched { hook, mirror, report } => self.note_watched(&hook, mirror, report),
             Input::NoThread { hook, mirror, error } => self.note_missing_thread(&hook, mirror, error),
             Input::ListBlockers { asker } => self.take_list_request(asker),
+            Input::ListJudges { asker, event } => self.take_request_for_judges(asker, &event),
             Input::RunBlockers { asker, grant } => self.open_release(asker, grant),
             Input::CloseRelease { asker, grant_id } => self.close_release(asker, grant_id),
             Input::Saved(result) => self.note_saved(result),

@@ -1,4 +1,5 @@
-//! Gives the API server's requests their turns, beside the queues, and says which webhooks are to be registered.
+//! Gives turns, beside the queues, to the requests that wait for a hook's answer: those of the API server, and those
+//! for grants. It also says which webhooks are to be registered.
 //!
 //! Invariant: each request gets a turn or a refusal by its deadline.
 
@@ -20,6 +21,8 @@ use crate::hooks::webhooks::{Plan, Registrations, Routes, WebhookRequest};
 
 /// For one hook. Each keeps a connection, and those must last for the other hooks too.
 const MAX_WAITING: usize = 128;
+/// How many requests one hook judges at a time in a daemon that serves no webhooks.
+const USUAL_MAX_RUNS: usize = 16;
 
 #[derive(Default, PartialEq)]
 enum Ending {
@@ -201,7 +204,7 @@ impl Core {
             );
         }
         let runs = self.reviews.in_flight().filter(|run| run.batch.hook == route.hook).count();
-        if self.settings.max_reviews.is_some_and(|most| runs >= most) {
+        if runs >= self.settings.max_reviews.unwrap_or(USUAL_MAX_RUNS) {
             return obstacle(
                 "it was busy with other requests; make it quicker, or raise --webhook-max-runs",
                 None,

@@ -104,7 +104,7 @@ impl Core {
 
     /// Applies the metrics that the run has written, and counts the run.
     pub(super) fn record(&mut self, batch: &Batch, started: Now, ended: Ended) -> Result<(), RunFailed> {
-        let Ended { result, usage, dropped_lines } = ended;
+        let Ended { result, usage, dropped_lines, .. } = ended;
         self.note_dropped_lines(&batch.hook, dropped_lines);
         let outcome = result.and_then(|operations| self.apply_metrics(&batch.hook, operations));
         let Some(hook) = self.catalog.named_mut(&batch.hook) else { return outcome };

@@ -192,6 +192,8 @@ fn concerns(event: &Event, hook: &str, binding: &Binding) -> bool {
         // A blocking binding has run for this grant before its devices were freed. By now, they may be another
         // user's.
         Event::GrantReleased(grant) if binding.is_blocking() => grant.devices.is_empty(),
+        // A blocking binding is run by the request itself, which waits for its answer.
+        Event::GrantRequested(_) => !binding.is_blocking(),
         Event::HookFailed { name, .. } | Event::HookRecovered { name } => name != hook,
         _ => true,
     }

@@ -54,6 +54,8 @@ pub struct Runner {
 
 pub struct Outcome {
     pub result: Result<Operations, RunFailed>,
+    /// The hook has ended by itself, with an exit code other than 0.
+    pub has_error_code: bool,
     /// Unset if the hook was not started.
     pub usage: Option<Usage>,
     pub kept_files: Option<PathBuf>,
@@ -65,7 +67,14 @@ pub struct Outcome {
 impl Outcome {
     fn failed(error: RunFailed) -> Self {
         let responses = Responses { admission: Ok(Vec::new()), conversion: Ok(Vec::new()) };
-        Self { result: Err(error), usage: None, kept_files: None, patch: Ok(Vec::new()), responses }
+        Self {
+            result: Err(error),
+            has_error_code: false,
+            usage: None,
+            kept_files: None,
+            patch: Ok(Vec::new()),
+            responses,
+        }
     }
 }
 
@@ -158,10 +167,18 @@ impl Runner {
             output(stream, chunk);
             bytes <= MAX_OUTPUT_BYTES
         });
+        let has_error_code = matches!(&ended, Err(Fault::Failed(status)) if status.code().is_some());
         let result =
             ended.map_err(|fault| RunFailed(explain(&hook.path, fault))).and_then(|()| read_metrics(&files));
         let kept_files = self.keep_files.then(|| files.dir().to_owned());
-        Outcome { result, usage, kept_files, patch: files.patch(), responses: files.responses() }
+        Outcome {
+            result,
+            has_error_code,
+            usage,
+            kept_files,
+            patch: files.patch(),
+            responses: files.responses(),
+        }
     }
 
     fn command(&self, hook: &HookFile) -> Result<(Command, Mark), RunFailed> {

@@ -81,6 +81,17 @@ impl Mailbox {
         is_dry_run: bool,
         read: &mut dyn FnMut(&Responses) -> Result<(), RunFailed>,
     ) -> Result<(), RunFailed> {
+        self.take_turn(route, context, deadline, |run| HookRun { is_dry_run, ..run }.run(read))
+    }
+
+    /// Waits for the hook's turn, in which `carry_out` is to run it on this thread.
+    pub fn take_turn(
+        &self,
+        route: &Route,
+        context: &str,
+        deadline: Instant,
+        mut carry_out: impl FnMut(HookRun) -> Ran,
+    ) -> Result<(), RunFailed> {
         loop {
             let (reply, answer) = bounded(1);
             let request = WebhookRequest { route: route.clone(), context: context.into(), deadline };
@@ -89,7 +100,7 @@ impl Mailbox {
                 answer.recv_deadline(deadline + ANSWER_DELAY).map_err(|_| RunFailed(NO_ANSWER.to_owned()))?;
             let (mut turn, run) = answer?;
             // A run is stale if the hook has been edited. The next turn then comes once it has loaded again.
-            if let Ran::Ended(ended) = turn.ran.insert(HookRun { is_dry_run, ..run }.run(read)) {
+            if let Ran::Ended(ended) = turn.ran.insert(carry_out(run)) {
                 return ended.result.as_ref().map(drop).map_err(RunFailed::clone);
             }
         }

@@ -28,7 +28,7 @@ use registrar::Order;
 
 pub use mailbox::{Call, Mailbox, TurnReply, WebhookRequest};
 pub use registrar::Registrations;
-pub use routes::{Plan, Routes};
+pub use routes::{Plan, Route, Routes};
 
 #[derive(Clone)]
 pub struct Config {

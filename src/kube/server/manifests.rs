@@ -55,6 +55,10 @@ impl Manifest {
         Self { title: format!("the namespace {}", clipped(name)), key: Key::of_namespace(name), content }
     }
 
+    fn result(&self, word: &str) -> String {
+        format!("{} {} {word}", self.key.kind.singular(), self.key.label())
+    }
+
     fn refused(&self, refusal: &Refusal) -> Invalid {
         Invalid(format!("{}: {}", self.title, refusal.faults()))
     }
@@ -84,20 +88,23 @@ fn checked(kind: Kind, mut content: Value) -> Result<Value, Refusal> {
 }
 
 impl Server {
-    /// Finds what would keep a file from being applied. It changes nothing.
-    pub fn check_manifests(&self, file: &[Manifest]) -> Result<(), Invalid> {
+    /// Finds what would keep a file from being applied, or else returns the lines that applying it would. It changes
+    /// nothing.
+    pub fn check_manifests(&self, file: &[Manifest]) -> Result<Vec<String>, Invalid> {
         let mut namespaces = Namespaces::new();
         let missing = self.missing_namespaces(file)?;
         let (first, second) = in_order(file, &missing);
+        let mut results = Vec::new();
         for manifest in first.into_iter().chain(second) {
             let write = self.plan(manifest, &namespaces).map_err(|refusal| manifest.refused(&refusal))?;
+            results.push(manifest.result(outcome_word(write.as_ref())));
             if let Some(Write { key: Key { kind: Kind::Namespace, path }, content: Some(content), .. }) =
                 write
             {
                 namespaces.insert(path.to_string(), Object::new(Kind::Namespace, content, 0).into());
             }
         }
-        Ok(())
+        Ok(results)
     }
 
     /// Creates or replaces the objects, and any namespace that they lack. Returns a line on each.
@@ -146,7 +153,7 @@ impl Server {
                 Ok(Outcome::Done(_)) | Err(_) => Ok(word),
             };
             let word = word.map_err(|refusal| manifest.refused(&refusal))?;
-            results.push(format!("{} {} {word}", manifest.key.kind.singular(), manifest.key.label()));
+            results.push(manifest.result(word));
         }
         Ok(results)
     }

@@ -60,6 +60,7 @@ pub(super) use owner::Storing;
 pub use record::{Stored, keep_prepared_claims};
 pub use request::{BINARY, Reply, Request};
 pub use rules::CheckSelector;
+pub use selection::LabelSelector;
 pub use storage::{CopyListener, Storage};
 pub use tables::columns;
 

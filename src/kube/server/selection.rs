@@ -12,7 +12,7 @@ pub struct Selection {
     pub kind: Kind,
     /// Empty for all namespaces.
     pub namespace: String,
-    labels: Vec<Requirement>,
+    labels: LabelSelector,
     fields: Vec<Requirement>,
 }
 
@@ -24,25 +24,40 @@ struct Requirement {
     values: Vec<String>,
 }
 
+/// A label selector in the form that kubectl takes.
+#[derive(Clone, Default)]
+pub struct LabelSelector(Vec<Requirement>);
+
+impl LabelSelector {
+    pub fn parse(text: &str) -> Result<Self, Invalid> {
+        label_requirements(text).map(Self).ok_or_else(|| {
+            Invalid(format!(
+                "the label selector {:?} is not valid; write it like a=b,c!=d,e in (f,g),!h",
+                clipped(text)
+            ))
+        })
+    }
+
+    /// `label` gives the value of a key.
+    pub fn selects<Text: AsRef<str>>(&self, label: impl Fn(&str) -> Option<Text>) -> bool {
+        self.0.iter().all(|it| holds(it.operator, &it.values, label(&it.key).as_ref().map(AsRef::as_ref)))
+    }
+}
+
 impl Selection {
     pub fn all(kind: Kind, namespace: &str) -> Self {
-        Self { kind, namespace: namespace.to_owned(), labels: Vec::new(), fields: Vec::new() }
+        Self { kind, namespace: namespace.to_owned(), labels: LabelSelector::default(), fields: Vec::new() }
     }
 
     pub fn parse(kind: Kind, namespace: &str, labels: &str, fields: &str) -> Result<Self, Invalid> {
-        let labels = label_requirements(labels).ok_or_else(|| {
-            Invalid(format!(
-                "the label selector {:?} is not valid; write it like a=b,c!=d,e in (f,g),!h",
-                clipped(labels)
-            ))
-        })?;
+        let labels = LabelSelector::parse(labels)?;
         let fields = split_at_commas(fields).into_iter().filter(|term| !term.is_empty());
         let fields = fields.map(|term| field_requirement(kind, term)).collect::<Result<_, _>>()?;
         Ok(Self { kind, namespace: namespace.to_owned(), labels, fields })
     }
 
     pub fn has_selectors(&self) -> bool {
-        !self.labels.is_empty() || !self.fields.is_empty()
+        !self.labels.0.is_empty() || !self.fields.is_empty()
     }
 
     /// What the path of each selected object begins with.
@@ -52,7 +67,7 @@ impl Selection {
 
     pub fn includes(&self, object: &Object) -> bool {
         (self.namespace.is_empty() || self.namespace == object.key.namespace())
-            && self.labels.iter().all(|it| holds(it.operator, &it.values, object.label(&it.key)))
+            && self.labels.selects(|key| object.label(key))
             && self.fields.iter().all(|it| holds(it.operator, &it.values, object.field(&it.key)))
     }
 }

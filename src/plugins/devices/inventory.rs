@@ -60,7 +60,11 @@ impl Resource {
     }
 
     /// `holders` maps the ID of each held device to the name of its grant.
-    pub fn view(&self, holders: &BTreeMap<String, String>) -> ResourceView {
+    pub fn view(
+        &self,
+        holders: &BTreeMap<String, String>,
+        is_withheld: impl Fn(&str) -> bool,
+    ) -> ResourceView {
         let view = |(device, healthy): (&Device, bool)| DeviceView {
             id: device.id.clone(),
             healthy,
@@ -68,20 +72,25 @@ impl Resource {
             grant: holders.get(&device.id).cloned(),
             ..DeviceView::default()
         };
-        ResourceView { devices: self.devices().map(view).collect(), ..self.totals(holders) }
+        ResourceView { devices: self.devices().map(view).collect(), ..self.totals(holders, is_withheld) }
     }
 
     /// A view without the devices.
-    pub fn totals(&self, holders: &BTreeMap<String, String>) -> ResourceView {
+    pub fn totals(
+        &self,
+        holders: &BTreeMap<String, String>,
+        is_withheld: impl Fn(&str) -> bool,
+    ) -> ResourceView {
+        let idle =
+            || self.devices().filter(|(device, healthy)| *healthy && !holders.contains_key(&device.id));
+        let withheld = idle().filter(|(device, _)| is_withheld(&device.id)).count();
         ResourceView {
             name: self.name.clone(),
             plugin_type: DevicePlugin::TYPE.to_owned(),
             capacity: self.capacity(),
             allocatable: self.allocatable(),
-            free: self
-                .devices()
-                .filter(|(device, healthy)| *healthy && !holders.contains_key(&device.id))
-                .count(),
+            free: idle().count() - withheld,
+            withheld,
             active: self.is_active(),
             expires: self.expires_at.filter(|_| holders.is_empty()).map(Timestamp::of_deadline),
             devices: Vec::new(),

@@ -75,7 +75,6 @@ pub struct PluginManager {
     /// Holds the reconciler until `run` takes it.
     unstarted: Receiver<Reconciler>,
     max_pool_threads: u32,
-    pub(crate) handshakes: Pool,
 }
 
 impl PluginManager {
@@ -89,9 +88,8 @@ impl PluginManager {
         let (inbox, messages) = unbounded();
         let (hold, unstarted) = bounded(1);
         let reconciler = Reconciler::new(registry_dir, options, events, inbox.clone(), messages);
-        let handshakes = reconciler.handshakes.clone();
         tell(&hold, reconciler);
-        Self { inbox, unstarted, max_pool_threads, handshakes }
+        Self { inbox, unstarted, max_pool_threads }
     }
 
     /// Makes `handler` the consumer of new plugins of `plugin_type`, before or after [`run`](Self::run).

@@ -77,7 +77,7 @@ pub struct Reconciler {
     files: HashMap<PathBuf, SocketFile>,
     attempts: HashMap<PathBuf, Attempt>,
     consumers: BTreeMap<String, Consumer>,
-    pub handshakes: Pool,
+    handshakes: Pool,
 }
 
 impl Reconciler {

@@ -19,7 +19,7 @@ use self::core::Input;
 use super::objects::{Actor, Claim, Key, Kind, Manifest, Object, Volume};
 use super::volumes::{Consumer, Secrets, Sizes, Source, Volumes};
 use crate::base::threads::{Backoff, Cancel, NoAnswer, Probe, ask, spawn_named, tell};
-use crate::kube::{Cluster, Labels, Node};
+use crate::kube::{Cluster, Labels, Node, Size};
 use crate::rpc::{Failure, Status, await_answer};
 use crate::store::{Store, Table};
 use crate::telemetry::events::Events;
@@ -73,6 +73,16 @@ pub struct Bound {
     pub source: Source,
     pub sizes: Sizes,
     pub objects: (Arc<Claim>, Arc<Volume>),
+}
+
+/// How manifests are applied.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    pub actor: Actor,
+    /// The most that the actor's claims and snapshots may come to.
+    pub storage_limit: Option<Size>,
+    /// The answer is given, and nothing is changed.
+    pub is_dry_run: bool,
 }
 
 /// What has come of one file of manifests.
@@ -132,8 +142,8 @@ impl Binder {
     }
 
     /// Applies each file whole or not at all. A file that could not be read keeps its error.
-    pub fn apply(&self, actor: Actor, files: Files<Vec<Manifest>>) -> Result<Files<Applied>, Status> {
-        self.request(|reply| Message::Apply(actor, files, reply))
+    pub fn apply(&self, terms: Terms, files: Files<Vec<Manifest>>) -> Result<Files<Applied>, Status> {
+        self.request(|reply| Message::Apply(terms, files, reply))
     }
 
     /// Deletes an object. Returns a notice, unless the object has gone and nothing of it is left.

@@ -9,7 +9,7 @@ use crossbeam_channel::{Receiver, Sender, select};
 use super::commits::BindQueue;
 use super::core::{Core, Effect, FOLLOWED, InCluster, Input, Patch, Shared, Standalone, Written};
 use super::error::{Files, Refusal, Unmet};
-use super::{Applied, Backing, Binder, Bound, Change, Follower, Peers, Summary, tasks};
+use super::{Applied, Backing, Binder, Bound, Change, Follower, Peers, Summary, Terms, tasks};
 use crate::base::linux::mount_table::MountTable;
 use crate::base::threads::{Pool, alarm, tell};
 use crate::base::timestamp::Now;
@@ -25,7 +25,7 @@ pub type Reply<T> = Sender<Result<T, Refusal>>;
 pub enum Message {
     /// An input that needs nothing of the owner.
     Input(Input),
-    Apply(Actor, Files<Vec<Manifest>>, Reply<Files<Applied>>),
+    Apply(Terms, Files<Vec<Manifest>>, Reply<Files<Applied>>),
     Delete {
         actor: Actor,
         key: Key,
@@ -154,9 +154,9 @@ impl Owner {
                 }
                 tell(&done, ());
             }
-            Message::Apply(actor, files, reply) => {
+            Message::Apply(terms, files, reply) => {
                 self.clients.applying.insert(client, reply);
-                self.inputs.push(Input::Apply { client, actor, files });
+                self.inputs.push(Input::Apply { client, terms, files });
             }
             Message::Delete { actor, key, force, reply } => {
                 self.clients.deleting.insert(client, reply);

@@ -9,12 +9,15 @@ use crossbeam_channel::{Receiver, Sender, at, bounded, never, select, unbounded}
 
 use super::repeats::Repeats;
 use super::{Event, Events, Record};
-use crate::base::threads::{NoAnswer, Probe, ask, spawn_named, tell};
+use crate::base::threads::{NoAnswer, Probe, alarm, ask, spawn_named, tell};
 
 const KEPT: usize = 4096;
+/// The events of this time are stored together, unless someone reads them sooner.
+const STORE_DELAY: Duration = Duration::from_millis(100);
 
 pub struct Page {
-    pub records: Vec<Arc<Record>>,
+    /// As JSON.
+    pub records: Vec<Arc<str>>,
     /// Where to read from next.
     pub next: u64,
 }
@@ -33,14 +36,23 @@ pub struct Journal {
 }
 
 impl Journal {
+    pub const KEPT: usize = KEPT;
     /// How long a read may wait for a new event.
     pub const LONGEST_WAIT: Duration = Duration::from_secs(20);
 
     /// `subscriber` gets every event, and must handle each without waiting for anything.
     /// `outlet` gets the events that are logged, except while it is full.
-    pub fn start(subscriber: Sender<Arc<Record>>, outlet: Sender<Arc<Record>>) -> io::Result<Self> {
+    /// `store` gets the events as JSON, and `earlier` has those that it got before the daemon's start.
+    pub fn start(
+        subscriber: Sender<Arc<Record>>,
+        outlet: Sender<Arc<Record>>,
+        earlier: Vec<Arc<str>>,
+        store: impl Fn(Vec<Arc<str>>) + Send + 'static,
+    ) -> io::Result<Self> {
         let (inbox, messages) = unbounded();
-        spawn_named("events", move || keep(&messages, &outlet))?;
+        let mut recent = Recent::default();
+        earlier.into_iter().for_each(|json| recent.append(json));
+        spawn_named("events", move || keep(&messages, &outlet, recent, store))?;
         Ok(Self { inbox, subscriber })
     }
 
@@ -62,6 +74,11 @@ impl Journal {
         ask("events", &self.inbox, |reply| Message::Read { from, reply })
     }
 
+    /// Returns once all events so far have been passed on to be stored.
+    pub fn flush(&self) {
+        let _ = self.read(u64::MAX);
+    }
+
     /// Returns once the event at `position` has happened, or after [`Self::LONGEST_WAIT`].
     pub fn wait_for(&self, position: u64) {
         // The owner wakes us by dropping `reply`.
@@ -72,12 +89,22 @@ impl Journal {
     }
 }
 
-fn keep(inbox: &Receiver<Message>, outlet: &Sender<Arc<Record>>) {
-    let mut recent = Recent::default();
+fn keep(
+    inbox: &Receiver<Message>,
+    outlet: &Sender<Arc<Record>>,
+    mut recent: Recent,
+    store: impl Fn(Vec<Arc<str>>),
+) {
     let mut repeats = Repeats::default();
     let mut sleepers: Vec<(Instant, Sender<()>)> = Vec::new();
+    let mut unstored = Vec::new();
+    let mut store_due = None;
     loop {
+        if store_due.take_if(|due| *due <= Instant::now()).is_some() {
+            store(std::mem::take(&mut unstored));
+        }
         let message = select! {
+            recv(alarm(store_due)) -> _ => continue,
             recv(inbox) -> message => message,
             recv(repeats.period_ends().map_or_else(never, at)) -> _ => {
                 for (event, count) in repeats.end_period(Instant::now()) {
@@ -95,10 +122,18 @@ fn keep(inbox: &Receiver<Message>, outlet: &Sender<Arc<Record>>) {
                 } else {
                     log::debug!("{}", record.event);
                 }
-                recent.append(record);
+                let json = record.to_json();
+                unstored.push(json.clone());
+                store_due.get_or_insert_with(|| Instant::now() + STORE_DELAY);
+                recent.append(json);
                 sleepers.clear();
             }
-            Ok(Message::Read { from, reply }) => tell(&reply, recent.read(from)),
+            Ok(Message::Read { from, reply }) => {
+                if store_due.take().is_some() {
+                    store(std::mem::take(&mut unstored));
+                }
+                tell(&reply, recent.read(from));
+            }
             Ok(Message::WakeAt { position, until, reply }) if position >= recent.next() => {
                 sleepers.retain(|(until, _)| *until > Instant::now());
                 sleepers.push((until, reply));
@@ -112,12 +147,12 @@ fn keep(inbox: &Receiver<Message>, outlet: &Sender<Arc<Record>>) {
 
 #[derive(Default)]
 struct Recent {
-    records: VecDeque<Arc<Record>>,
+    records: VecDeque<Arc<str>>,
     forgotten: u64,
 }
 
 impl Recent {
-    fn append(&mut self, record: Arc<Record>) {
+    fn append(&mut self, record: Arc<str>) {
         if self.records.len() == KEPT {
             self.records.pop_front();
             self.forgotten += 1;
@@ -133,7 +168,7 @@ impl Recent {
         let oldest = self.forgotten + 1;
         let missed = (1..oldest)
             .contains(&from)
-            .then(|| Arc::new(Event::EventsMissed { count: oldest - from }.into()));
+            .then(|| Record::from(Event::EventsMissed { count: oldest - from }).to_json());
         let seen = usize::try_from(from.saturating_sub(oldest)).unwrap_or(usize::MAX);
         Page {
             records: missed.into_iter().chain(self.records.iter().skip(seen).cloned()).collect(),
@@ -151,7 +186,7 @@ mod tests {
         let numbered = |number: usize| Event::ResourceRemoved { resource: number.to_string() };
         let mut recent = Recent::default();
         for number in 1..=KEPT + 10 {
-            recent.append(Arc::new(numbered(number).into()));
+            recent.append(Record::from(numbered(number)).to_json());
         }
         let last = KEPT as u64 + 10;
         let cases = [
@@ -165,7 +200,13 @@ mod tests {
         for (from, count, first) in cases {
             let Page { records, next } = recent.read(from);
             assert_eq!((records.len(), next), (count, last + 1), "from {from}");
-            assert_eq!(records.first().map(|record| record.event.clone()), first, "from {from}");
+            let message =
+                |json: &Arc<str>| serde_json::from_str::<serde_json::Value>(json).unwrap()["message"].take();
+            assert_eq!(
+                records.first().map(message),
+                first.map(|event| event.to_string().into()),
+                "from {from}"
+            );
         }
     }
 }

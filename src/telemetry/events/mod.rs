@@ -5,14 +5,15 @@ mod repeats;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use log::Level;
 use serde::Serialize;
 use strum::{IntoStaticStr, VariantNames};
 
 use crate::base::text::listed;
-use crate::base::timestamp::Timestamp;
-use crate::views::{Blocker, HeldDevice, ResourceClaimView};
+use crate::base::timestamp::{Timestamp, in_two_units};
+use crate::views::{Blocker, HeldDevice, OutsiderView, ResourceClaimView, WantView};
 
 pub use journal::Journal;
 
@@ -65,6 +66,21 @@ impl fmt::Display for GrantSummary {
     }
 }
 
+/// The request that an event is about.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RequestSummary {
+    pub name: String,
+    pub user: String,
+    pub uid: u32,
+    pub request: Vec<WantView>,
+    pub claims: Vec<String>,
+    pub resource_claims: Vec<String>,
+    pub claim_templates: Vec<String>,
+    /// What `--time` has asked for.
+    pub time_seconds: Option<f64>,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, IntoStaticStr, VariantNames)]
 #[serde(tag = "type")]
 pub enum Event {
@@ -109,7 +125,31 @@ pub enum Event {
         resource: String,
         device: String,
     },
+    DeviceCordoned {
+        resource: String,
+        device: String,
+        reason: String,
+    },
+    DeviceUncordoned {
+        resource: String,
+        device: String,
+    },
+    DeviceUsedWithoutGrant(OutsiderView),
+    /// Only the hooks that name this type get it.
+    GrantRequested(RequestSummary),
+    GrantRefused {
+        name: String,
+        user: String,
+        error: String,
+    },
     GrantAcquired(GrantSummary),
+    #[serde(rename_all = "camelCase")]
+    GrantExpiring {
+        #[serde(flatten)]
+        grant: GrantSummary,
+        seconds_left: u64,
+    },
+    GrantExpired(GrantSummary),
     GrantReleased(GrantSummary),
     GrantFailed {
         name: String,
@@ -193,6 +233,8 @@ impl Event {
             Self::PluginFailed { .. }
             | Self::PluginUnavailable { .. }
             | Self::DeviceHealthChanged { healthy: false, .. }
+            | Self::DeviceUsedWithoutGrant(_)
+            | Self::GrantExpired(_)
             | Self::GrantFailed { .. }
             | Self::GrantDegraded { .. }
             | Self::ContainerRefused { .. }
@@ -245,7 +287,27 @@ impl fmt::Display for Event {
             }
             Self::ClusterUnavailable { error } => write!(f, "the cluster is unavailable: {error}"),
             Self::ClusterRecovered => f.write_str("the cluster is available again"),
+            Self::DeviceCordoned { resource, device, reason } if reason.is_empty() => {
+                write!(f, "cordoned device {device} of {resource}")
+            }
+            Self::DeviceCordoned { resource, device, reason } => {
+                write!(f, "cordoned device {device} of {resource}: {reason}")
+            }
+            Self::DeviceUncordoned { resource, device } => {
+                write!(f, "uncordoned device {device} of {resource}")
+            }
+            Self::DeviceUsedWithoutGrant(outsider) => outsider.fmt(f),
+            Self::GrantRequested(request) => {
+                write!(f, "{} asks for the grant {}", request.user, request.name)
+            }
+            Self::GrantRefused { name, user, error } => {
+                write!(f, "{user} does not get the grant {name}: {error}")
+            }
             Self::GrantAcquired(grant) => write!(f, "acquired {grant}"),
+            Self::GrantExpiring { grant, seconds_left } => {
+                write!(f, "{grant} has {} left", in_two_units(Duration::from_secs(*seconds_left)))
+            }
+            Self::GrantExpired(grant) => write!(f, "the time of {grant} is up"),
             Self::GrantReleased(grant) => write!(f, "released {grant}"),
             Self::GrantFailed { name, error } => write!(f, "grant {name}: {error}"),
             Self::GrantDegraded { grant, error } => write!(f, "grant {}: {error}", grant.name),
@@ -294,6 +356,11 @@ pub struct Record {
 impl Record {
     pub fn at(time: Timestamp, event: Event) -> Self {
         Self { message: event.to_string(), time, event }
+    }
+
+    fn to_json(&self) -> Arc<str> {
+        // Only a map whose keys are not text could fail, and no event has one.
+        serde_json::to_string(self).expect("an event can be written as JSON").into()
     }
 }
 

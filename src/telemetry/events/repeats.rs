@@ -104,7 +104,15 @@ fn topic(event: &Event) -> Option<String> {
         Event::ClaimFailed { error, .. }
         | Event::VolumeFailed { error, .. }
         | Event::SnapshotFailed { error, .. } => Some(error.clone()),
+        // A script may ask again and again.
+        Event::GrantRefused { user, error, .. } => Some(format!("{user} {error}")),
+        Event::DeviceUsedWithoutGrant(outsider) => Some(outsider.path.clone()),
         Event::DaemonStarted { .. }
+        | Event::DeviceCordoned { .. }
+        | Event::DeviceUncordoned { .. }
+        | Event::GrantRequested(_)
+        | Event::GrantExpiring { .. }
+        | Event::GrantExpired(_)
         | Event::VolumeBound { .. }
         | Event::ClaimResized { .. }
         | Event::ClaimDeleted { .. }

@@ -11,7 +11,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 
 use super::learned::Learned;
-use super::{Giver, GrantFiles, Holding};
+use super::{Giver, GrantFiles, Holding, SoleFile};
 use crate::plugins::devices::Resource;
 use crate::workloads::jobs::DeviceNumber;
 
@@ -58,6 +58,19 @@ impl Holdings {
 
     pub fn held_numbers(&self) -> impl Iterator<Item = DeviceNumber> {
         self.holders.keys().copied()
+    }
+
+    /// Those that no other grant has.
+    pub fn sole_files_of(&self, grant: u64) -> Vec<SoleFile> {
+        let files = self.of(grant).iter().flat_map(|Holding { giver, files, .. }| {
+            files.iter().filter_map(move |file| self.learned.get(giver)?.sole_file(giver, &file.path))
+        });
+        files.map(|file| self.with_holders(file)).filter(|file| file.holders.len() == 1).collect()
+    }
+
+    pub fn with_holders(&self, file: SoleFile) -> SoleFile {
+        let ways = self.holders.get(&file.number).into_iter().flat_map(HashMap::values);
+        SoleFile { holders: ways.flatten().copied().collect(), ..file }
     }
 
     pub fn note_resource(&mut self, name: String, list: Option<Resource>) {

@@ -6,14 +6,19 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::numbers::{FUSE, KVM, NULL, RANDOM, TUN, UINPUT, URANDOM, VFIO, VHOST_NET, VHOST_VSOCK};
-use super::{DeviceFile, Giver, Holding};
+use super::numbers::{
+    FUSE, KVM, NULL, PTMX, RANDOM, TTY, TUN, UINPUT, URANDOM, VFIO, VHOST_NET, VHOST_VSOCK,
+};
+use super::{DeviceFile, Giver, Holding, SoleFile, nvidia};
 use crate::plugins::devices::{Resource, physical_id};
 use crate::workloads::jobs::DeviceNumber;
 
 /// The most files that are learned for one giver. This bounds the size of a job's filter, and the time that
 /// finding the files takes.
 pub const MAX_FILES: usize = 4096;
+
+/// Every user of an AMD GPU has the first of these, and every user of an RDMA device the second.
+const SHARED_FILES: [&str; 2] = ["/dev/kfd", "/dev/infiniband/rdma_cm"];
 
 struct Sighting {
     number: DeviceNumber,
@@ -130,6 +135,32 @@ impl Learned {
             return Vec::new();
         }
         holding.files.iter().filter(|file| !self.is_common(file, holding)).collect()
+    }
+
+    /// Returns a file that a reply has named, if it belongs to one device.
+    pub fn sole_file(&self, giver: &Giver, path: &Path) -> Option<SoleFile> {
+        let Sighting { number, ids, .. } = self.files.get(path).filter(|file| !file.is_common)?;
+        let named = path.file_name().and_then(|name| ids.get(name.to_str()?));
+        let ids = named.map_or_else(|| ids.clone(), |id| Arc::new([id.clone()].into()));
+        self.as_sole_file(giver, ids, path, *number)
+    }
+
+    /// Returns `None` if the file is made for several users at once.
+    pub fn as_sole_file(
+        &self,
+        giver: &Giver,
+        ids: Arc<BTreeSet<String>>,
+        path: &Path,
+        number: DeviceNumber,
+    ) -> Option<SoleFile> {
+        let is_terminal = !number.is_block && [TTY, PTMX].contains(&(number.major, number.minor));
+        let is_control_file =
+            nvidia::is_shared_file(path) || SHARED_FILES.iter().any(|it| path == Path::new(it));
+        let is_shared = is_made_for_many(number) || is_terminal || is_control_file;
+        if is_shared || ids.iter().any(|id| self.is_replica(id)) {
+            return None;
+        }
+        Some(SoleFile { giver: giver.clone(), ids, path: path.to_owned(), number, holders: BTreeSet::new() })
     }
 
     fn is_replica(&self, id: &str) -> bool {

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::learned::Learned;
 use super::numbers::{NULL, PTMX, RANDOM, TTY, URANDOM};
-use super::{Giver, nvidia};
+use super::{Giver, SoleFile, nvidia};
 use crate::workloads::cdi::Catalog;
 use crate::workloads::jobs::{DeviceNumber, Filter, Rights};
 
@@ -75,6 +76,25 @@ impl Managed {
             numbers(&self.with_siblings).into_iter().filter(|number| !has_unrelated_siblings(*number));
         filter.denied_families.extend(families.map(DeviceNumber::family));
     }
+}
+
+/// The giver's files that belong to one device. For a device that no grant has held yet, that is the file which is
+/// named after its ID, or which NVIDIA's driver gives for it.
+pub fn sole_files(giver: &Giver, learned: &Learned) -> Vec<SoleFile> {
+    let mut files: Vec<_> = learned.files().filter_map(|(path, _)| learned.sole_file(giver, path)).collect();
+    files.retain(|file| DeviceNumber::at(&file.path) == Some(file.number));
+
+    let unseen = learned.unseen().unwrap_or_default();
+    let has_gpus = unseen.iter().any(|id| nvidia::uuid_of(id).is_some());
+    let gpus = if has_gpus { nvidia::gpu_files() } else { BTreeMap::new() };
+    // A device that is listed only through its replicas is not listed by its own ID.
+    for id in unseen.into_iter().filter(|id| learned.lists_all(&[(*id).to_owned()].into())) {
+        let mut paths = gpus.get(id).cloned().into_iter().chain(learned.guesses(id));
+        if let Some((number, path)) = paths.find_map(|path| Some((DeviceNumber::at(&path)?, path))) {
+            files.extend(learned.as_sole_file(giver, Arc::new([id.to_owned()].into()), &path, number));
+        }
+    }
+    files
 }
 
 /// How much is known about the files of a device that no grant has held yet.

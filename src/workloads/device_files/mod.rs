@@ -1,14 +1,15 @@
 //! Which device files lie behind the plugins' IDs, and which grant has each.
 //!
-//! The device plugin API lists no files, so they are learned from the plugins' replies. This has two purposes.
-//! A file that is meant for one holder does not get a second holder under another name, and a job cannot open
-//! the files that are not in its grant.
+//! The device plugin API lists no files, so they are learned from the plugins' replies. This has three purposes.
+//! A file that is meant for one holder does not get a second holder under another name, a job cannot open the files
+//! that are not in its grant, and a process that has such a file open without a grant can be found.
 
 mod holdings;
 mod learned;
 mod managed;
 mod numbers;
 pub mod nvidia;
+mod openers;
 mod owner;
 mod saved;
 #[cfg(test)]
@@ -28,6 +29,7 @@ use crate::plugins::devices::Resource;
 use owner::{Message, Owner};
 
 pub use holdings::Conflict;
+pub use openers::{Opener, find_openers};
 
 /// Who has given a grant some files.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -36,6 +38,26 @@ pub enum Giver {
     DraDriver(String),
     /// A block volume, by the name of its PersistentVolume.
     Volume(String),
+}
+
+impl Giver {
+    pub fn name(&self) -> &str {
+        let (Self::Resource(name) | Self::DraDriver(name) | Self::Volume(name)) = self;
+        name
+    }
+}
+
+/// A file that belongs to one device, so that whoever has it open uses that device. Control files and the files of
+/// replicas are not such files.
+#[derive(Clone, Debug)]
+pub struct SoleFile {
+    pub giver: Giver,
+    /// It belongs to one of these. There are several if they have only ever been given out together.
+    pub ids: Arc<BTreeSet<String>>,
+    pub path: PathBuf,
+    pub number: DeviceNumber,
+    /// The IDs of the grants that have it.
+    pub holders: BTreeSet<u64>,
 }
 
 #[derive(Clone, Debug)]
@@ -93,9 +115,14 @@ impl DeviceFiles {
     }
 
     /// Replaces the grant's files, unless another grant has one of them and that file is meant for one holder.
-    /// When this returns, no other job can open the files.
-    pub fn hold(&self, files: GrantFiles) -> Result<Result<(), Conflict>, NoAnswer> {
+    /// When this returns, no other job can open the files. It returns the sole files that no other grant has.
+    pub fn hold(&self, files: GrantFiles) -> Result<Result<Vec<SoleFile>, Conflict>, NoAnswer> {
         ask("device-files", &self.0, |reply| Message::Hold(files, reply))
+    }
+
+    /// All that are known, whether a grant has them or not.
+    pub fn sole_files(&self) -> Result<Vec<SoleFile>, NoAnswer> {
+        ask("device-files", &self.0, Message::SoleFiles)
     }
 
     /// Returns the conflict that [`Self::hold`] would report if the grant with this ID asked for `holding`.

@@ -31,6 +31,10 @@ pub fn uuid_of(id: &str) -> Option<&str> {
     uuid::Uuid::try_parse(uuid).is_ok().then_some(device)
 }
 
+pub fn is_shared_file(path: &Path) -> bool {
+    CONTROL_FILES.iter().any(|file| path == Path::new(file))
+}
+
 pub fn is_gpu_file(path: &Path) -> bool {
     path.to_str()
         .and_then(|path| path.strip_prefix("/dev/nvidia"))

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use crossbeam_channel::{Receiver, Sender, at, never, select};
 
 use super::holdings::{Conflict, Holdings};
-use super::managed::{Managed, is_needed_by_all};
+use super::managed::{Managed, is_needed_by_all, sole_files};
 use super::saved::SavedFile;
-use super::{Giver, GrantFiles, Holding};
+use super::{Giver, GrantFiles, Holding, SoleFile};
 use crate::base::threads::tell;
 use crate::plugins::devices::Resource;
 use crate::workloads::cdi::Catalog;
@@ -18,7 +18,8 @@ use crate::workloads::jobs::{Cgroup, Filter, Rights};
 
 pub enum Message {
     Resource(String, Option<Resource>),
-    Hold(GrantFiles, Sender<Result<(), Conflict>>),
+    Hold(GrantFiles, Sender<Result<Vec<SoleFile>, Conflict>>),
+    SoleFiles(Sender<Vec<SoleFile>>),
     Check(u64, Holding, Sender<Option<Conflict>>),
     TakeUp(GrantFiles, Option<Cgroup>),
     Confine(u64, Cgroup, Sender<io::Result<()>>),
@@ -94,9 +95,14 @@ impl Owner {
                 self.holdings.note_resource(name, list);
             }
             Message::Hold(grant, reply) => {
-                let result = self.hold(grant);
+                let id = grant.id;
+                let result = self.hold(grant).map(|()| self.holdings.sole_files_of(id));
                 self.update_filters();
                 tell(&reply, result);
+            }
+            Message::SoleFiles(reply) => {
+                let files = self.holdings.learned().flat_map(|(giver, learned)| sole_files(giver, learned));
+                tell(&reply, files.map(|file| self.holdings.with_holders(file)).collect());
             }
             Message::Check(grant, holding, reply) => tell(&reply, self.holdings.conflict(grant, &holding)),
             Message::TakeUp(grant, job) => {

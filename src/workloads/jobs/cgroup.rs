@@ -1,10 +1,8 @@
 //! A job's cgroup. It is below the client's cgroup, so a systemd unit's limits still apply to the job, and
 //! stopping the unit stops the job.
 
-use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -18,6 +16,7 @@ use walkdir::WalkDir;
 use super::Running;
 use super::helpers::is_shared_helper;
 use crate::base::linux::mount_table::{MountEntry, MountTable};
+use crate::base::linux::processes::cgroup_of;
 use crate::base::threads::{Backoff, Cancel};
 
 const PROCESSES: &str = "cgroup.procs";
@@ -188,10 +187,7 @@ fn cgroup_mounts() -> io::Result<Vec<MountEntry>> {
 }
 
 fn directory_among(mounts: &[MountEntry], process: &str) -> io::Result<Option<PathBuf>> {
-    let memberships = fs::read(format!("/proc/{process}/cgroup"))?;
-    let mut lines = memberships.split(|byte| *byte == b'\n');
-    let Some(path) = lines.find_map(|line| line.strip_prefix(b"0::")) else { return Ok(None) };
-    let path = Path::new(OsStr::from_bytes(path));
+    let Some(path) = cgroup_of(process)? else { return Ok(None) };
     // The kernel writes `..` for a cgroup outside our cgroup namespace.
     if path.iter().any(|name| name == "..") {
         return Ok(None);

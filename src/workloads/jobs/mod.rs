@@ -18,6 +18,7 @@ use crate::base::linux::processes::Stat;
 
 pub use cgroup::Cgroup;
 pub use filter::{DeviceNumber, Filter, Rights};
+pub use helpers::is_shared_helper;
 pub use mark::Mark;
 pub use process::{Process, Running, boot_id};
 

@@ -59,7 +59,17 @@ impl Running {
 
     /// Sends SIGKILL, and does not wait. A process that has ended already is no error.
     pub fn kill(&self) -> io::Result<()> {
-        match pidfd_send_signal(&self.pidfd, Signal::KILL) {
+        self.signal(Signal::KILL)
+    }
+
+    /// Sends SIGTERM, and does not wait. SIGCONT follows, since a process that was stopped could not act on it.
+    pub fn terminate(&self) -> io::Result<()> {
+        self.signal(Signal::TERM)?;
+        self.signal(Signal::CONT)
+    }
+
+    fn signal(&self, signal: Signal) -> io::Result<()> {
+        match pidfd_send_signal(&self.pidfd, signal) {
             Err(Errno::SRCH) => Ok(()),
             sent => Ok(sent?),
         }

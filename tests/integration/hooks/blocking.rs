@@ -132,7 +132,7 @@ fn a_directory_that_is_empty_at_the_start_may_be_unmounted_and_one_that_is_empti
     eventually(|| host.get("hooks"), Vec::is_empty);
     host.acquire("job", 1);
     assert_eq!(host.cli(&["release", "job"]).stderr, "");
-    host.daemon().says("releases no longer wait for the hook wipe");
+    host.daemon().says("grants no longer wait for the hook wipe");
 }
 
 #[test]

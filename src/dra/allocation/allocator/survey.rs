@@ -1,15 +1,14 @@
 //! What the allocator can say about devices without allocating any.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use k8s_openapi::api::resource::v1::{Device, DeviceRequestAllocationResult, DeviceTaint};
 
 use super::Allocator;
 use crate::dra::allocation::DeviceId;
 use crate::dra::allocation::devices::holdings::Holdings;
 use crate::dra::allocation::devices::taints::repels;
-use crate::dra::allocation::finder::{Finder, Misfits};
-use crate::dra::allocation::plan::Planner;
 use crate::dra::allocation::spec::Claim;
-use crate::dra::allocation::waiters::Kept;
 use crate::dra::objects::ResourceClaim;
 
 impl Allocator {
@@ -76,21 +75,35 @@ impl Allocator {
         held: &[DeviceRequestAllocationResult],
     ) -> bool {
         let Ok::<Vec<_>, _>(claims) = claims.iter().map(Claim::read).collect() else { return false };
-        self.update_inventory();
-        let Self { inventory, classes, rules, unhealthy_numbers: unhealthy, verdicts, .. } = self;
-        verdicts.restart_count();
+        let (mut study, _) = self.study();
         let mut holdings = Holdings::default();
-        holdings.set("", "", held, inventory);
-        let finder = Finder {
-            inventory,
-            classes,
-            rules,
-            unhealthy,
-            holdings: &holdings,
-            kept: &Kept::default(),
-            verdicts,
-            misfits: &mut Misfits::default(),
-        };
-        Planner::new(finder, &claims).is_ok_and(|planner| planner.pick().is_ok())
+        holdings.set("", "", held, study.inventory);
+        study.could_meet(&claims, &holdings)
+    }
+
+    /// Why the device is kept from requests, if it is.
+    pub fn withholding(&self, id: &DeviceId) -> Option<&'static str> {
+        self.unusable.withheld.get(id).copied()
+    }
+
+    /// How many of the devices each class selects. A class that selects none is left out.
+    pub fn count_by_class(&mut self, devices: &BTreeSet<DeviceId>) -> BTreeMap<String, usize> {
+        self.update_inventory();
+        let Self { inventory, classes, verdicts, .. } = self;
+        let numbers: Vec<_> = devices.iter().filter_map(|id| inventory.number_of(id)).collect();
+        let mut counts = BTreeMap::new();
+        for (name, class) in classes.iter() {
+            let Ok(rules) = &class.spec else { continue };
+            verdicts.restart_count();
+            let is_selected = |number: &&u32| {
+                rules
+                    .selectors
+                    .iter()
+                    .all(|selector| verdicts.selects(selector, **number, inventory) == Ok(true))
+            };
+            let count = numbers.iter().filter(is_selected).count();
+            counts.extend((count > 0).then(|| (name.clone(), count)));
+        }
+        counts
     }
 }

@@ -12,7 +12,7 @@ use super::inventory::Inventory;
 use crate::dra::allocation::DeviceId;
 use crate::dra::allocation::quantity::Quantity;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Holdings {
     by_holder: HashMap<Box<str>, Holding>,
     /// A device may be held although no slice lists it.
@@ -23,20 +23,20 @@ pub struct Holdings {
     counters: HashMap<usize, Quantity>,
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 struct Holding {
     title: Arc<str>,
     parts: Box<[Part]>,
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 struct Part {
     id: Arc<DeviceId>,
     /// `None` stands for the whole device.
     share: Option<Box<[(String, Quantity)]>>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Use {
     /// The title of the holder of each part.
     titles: Vec<Arc<str>>,

@@ -6,4 +6,5 @@ pub mod inventory;
 pub mod pools;
 pub mod slice;
 pub mod taints;
+pub mod unusable;
 pub mod verdicts;

@@ -1,5 +1,7 @@
 //! Races as rows of a table, and random histories. [`World::input`] has the commands.
 
+mod month;
+mod sharing;
 mod world;
 
 use crate::base::testing::{any_of, histories};
@@ -165,13 +167,17 @@ fn random_command(world: &World) -> String {
     let of_dra = ["claim=c", "1,claim=d", "device=fpga", "1,device=x/fpga,where=a", "claim-template=t"];
     let wants = any_of(&[&of_plugin[..], &of_plugin, &of_dra].concat());
     let busy = world.names_with_tasks();
-    match fastrand::u32(..21) {
+    match fastrand::u32(..24) {
         0..7 if !busy.is_empty() => {
             let ending =
                 any_of(&["ok", "ok", "ok", "ok", "ok", "fail", "lack", "few", "stick", "block", "free"]);
             format!("{ending} {}", any_of(&busy))
         }
-        0..9 => format!("{} {name} {wants} {}", any_of(&["acquire", "run"]), any_of(&["", "wait"])),
+        0..9 => {
+            let user = any_of(&["", "", "by=u1", "by=u2"]);
+            let time = any_of(&["", "", "for=2", "for=50"]);
+            format!("{} {name} {wants} {} {user} {time}", any_of(&["acquire", "run"]), any_of(&["", "wait"]))
+        }
         9..11 => format!("release {name} {}", any_of(&["", "", "force"])),
         11..16 => {
             format!("{} {name}", any_of(&["start", "exit", "exit", "count", "hangup", "hook", "survey"]))
@@ -188,6 +194,16 @@ fn random_command(world: &World) -> String {
             "declare s device=fpga",
         ])
         .to_owned(),
+        20 => format!(
+            "{} {}",
+            any_of(&["cordon", "uncordon", "uncordon", "intrude", "leave", "leave"]),
+            any_of(&["a", "b"])
+        ),
+        21 => any_of(&["limit", "limit everyone,device=x/gpu=2", "limit user=u1,time=10s,device=fpga=1"])
+            .to_owned(),
+        22 => {
+            any_of(&[format!("move {name} first"), format!("move {name} last"), format!("reserve {name} 2")])
+        }
         _ => any_of(&["unplug", "hint", "delete v", "declare", "declare s 1", "declare s 1,volume=v:/v"])
             .to_owned(),
     }
@@ -195,8 +211,19 @@ fn random_command(world: &World) -> String {
 
 #[test]
 fn any_history_keeps_the_invariants_and_leaves_nothing_behind() {
-    let expected =
-        ["granted", "gets", "container", "finish", "prepare", "spec", "cancel", "NoRoom", "unused"];
+    let expected = [
+        "granted",
+        "gets",
+        "container",
+        "finish",
+        "prepare",
+        "spec",
+        "cancel",
+        "NoRoom",
+        "unused",
+        "terminate",
+        "PastLimit",
+    ];
     histories(&expected, |steps| {
         let mut world = World::new();
         for _ in 0..steps {

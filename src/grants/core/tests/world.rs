@@ -4,25 +4,31 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::base::testing::{Transcript, assert_can_sleep};
-use crate::base::timestamp::Now;
+use crate::base::timestamp::{Boot, Now};
 use crate::dra::ClassNames;
 use crate::grants::core::*;
-use crate::grants::error::{Refusal, StepError};
-use crate::grants::parse_standing;
-use crate::grants::record::{Asker, Grant, PendingHooks, Phase, User};
+use crate::grants::error::{OverLimit, Refusal, StepError};
+use crate::grants::record::{Asker, Grant, PendingHooks, Phase, Ticket, User};
 use crate::grants::spec::Spec;
 use crate::grants::wants::Wants;
+use crate::grants::{LONGEST_TIME, Limits, parse_limit, parse_standing};
 use crate::hooks::blocking::News;
 use crate::plugins::devices::{PluginOptions, Resource};
 use crate::storage::objects::{Key, Kind};
-use crate::views::Blocker;
-use crate::workloads::jobs::{Job, Mark, Process};
+use crate::telemetry::events::Event;
+use crate::views::{Blocker, CordonView, DeviceName, OutsiderView};
+use crate::workloads::jobs::{DeviceNumber, Job, Mark, Process};
 
 pub const RESOURCE: &str = "x/gpu";
 
 pub struct World {
     core: Core,
     now: Now,
+    declared: Declared,
+    /// What the store holds of the queue, by name.
+    tickets: BTreeMap<String, Ticket>,
+    /// The devices that are withheld, each with the reason.
+    withheld: BTreeSet<(String, &'static str)>,
     numbers_used: u64,
     /// Those that have no answer yet, each with the name of its grant.
     clients: BTreeMap<ClientId, String>,
@@ -43,12 +49,40 @@ pub struct World {
     pub transcript: Transcript,
 }
 
-fn root() -> User {
-    User { uid: 0, name: "root".to_owned() }
+/// `root`, or a member such as `u1`.
+pub fn user(name: &str) -> User {
+    let uid = name.strip_prefix('u').map_or(0, |number| 4_000_000 + number.parse::<u32>().unwrap());
+    User { uid, name: name.to_owned(), groups: Vec::new() }
+}
+
+pub fn new_core(now: Now, period: Duration) -> Core {
+    let settings = Settings {
+        daemon_user: user("root"),
+        boot: "boot".to_owned(),
+        booted: Boot(now.steady),
+        in_cluster: false,
+        period,
+        timeout: Duration::from_secs(30),
+        start_timeout: Duration::from_secs(30),
+        time_grace: Duration::from_secs(30),
+    };
+    Core::new(settings, now)
+}
+
+pub fn client(id: ClientId, command: Option<Watched>, wait: Duration, now: Now) -> Client {
+    Client {
+        id: Some(id),
+        pid: None,
+        command,
+        asker: Asker::User,
+        wait,
+        wait_for_plugins: Duration::ZERO,
+        arrived: now.steady,
+    }
 }
 
 /// The words are those of a `--grant` flag. A bare number is a count of devices.
-fn wants(words: &str) -> Wants {
+pub fn wants(words: &str) -> Wants {
     let is_count = |word: &str| word.parse::<u32>().is_ok();
     let items = words
         .split(',')
@@ -56,7 +90,23 @@ fn wants(words: &str) -> Wants {
     parse_standing(&format!("g,{}", Vec::from_iter(items).join(","))).unwrap().1
 }
 
-fn spec() -> Option<Spec> {
+fn device(id: String) -> DeviceName {
+    DeviceName { resource: RESOURCE.to_owned(), id }
+}
+
+fn outsider(id: String) -> Outsider {
+    let view = OutsiderView {
+        resource: RESOURCE.to_owned(),
+        path: format!("/dev/{id}"),
+        id: Some(id),
+        pid: 1,
+        name: "cat".to_owned(),
+        user: "u1".to_owned(),
+    };
+    Outsider { view, number: DeviceNumber { is_block: false, major: 1, minor: 1 } }
+}
+
+pub fn spec() -> Option<Spec> {
     Some(Spec { warnings: Vec::new(), lack: None, catalog: None, loose_paths: [].into(), environment: None })
 }
 
@@ -64,16 +114,11 @@ impl World {
     /// It has the devices `a` to `d`.
     pub fn new() -> Self {
         let now = Now::read();
-        let settings = Settings {
-            daemon_user: root(),
-            boot: "boot".to_owned(),
-            in_cluster: false,
-            period: Duration::from_secs(1),
-            timeout: Duration::from_secs(30),
-            start_timeout: Duration::from_secs(30),
-        };
         let mut world = Self {
-            core: Core::new(settings, now),
+            core: new_core(now, Duration::from_secs(1)),
+            declared: Declared::default(),
+            tickets: BTreeMap::new(),
+            withheld: BTreeSet::new(),
             now,
             numbers_used: 0,
             clients: BTreeMap::new(),
@@ -126,6 +171,46 @@ impl World {
             && self.watches.is_empty()
             && self.holders.is_empty()
             && self.line.is_empty()
+            && self.tickets.is_empty()
+            && self.core.deadlines.is_empty()
+    }
+
+    /// The waiting requests in order. Each has the seconds until its expected start, if that is known.
+    pub fn queue(&self) -> String {
+        let describe = |view: crate::views::GrantView| {
+            let start =
+                view.expected_start.map(|start| format!("+{}", start.since(self.now.timestamp()).as_secs()));
+            view.name + &start.unwrap_or_default()
+        };
+        Vec::from_iter(self.core.waiting_views(None).into_iter().map(describe)).join(" ")
+    }
+
+    /// Starts a new core from what the store would hold. No task may be in flight, and no process may run.
+    fn restart(&mut self) {
+        let grants = self.core.records(&self.ids.values().copied().collect());
+        let booted = self.core.settings.booted;
+        let recent_use = self.core.shares.recent_use(self.now);
+        self.core = new_core(self.now, Duration::from_secs(1));
+        self.core.settings.booted = booted;
+        self.core.declare(self.declared.clone(), &[RESOURCE.to_owned()], recent_use);
+        for grant in grants {
+            let name = grant.name.clone();
+            self.core
+                .take_up(StoredGrant {
+                    grant,
+                    running: Vec::new(),
+                    has_lost_a_mount: false,
+                    last_alive: None,
+                })
+                .unwrap();
+            self.core.restore_spec(&name, spec());
+        }
+        for ticket in self.tickets.values() {
+            self.core.take_up_ticket(serde_json::from_value(serde_json::json!(ticket)).unwrap(), true);
+        }
+        self.core.resume();
+        self.clients.clear();
+        self.is_surveying = false;
     }
 
     fn input(&mut self, words: &[&str]) -> Option<Input> {
@@ -153,23 +238,59 @@ impl World {
             }
             "call" => Input::Called(*self.line.iter().find(|(_, of)| **of == name)?.0),
             "declare" => {
-                let standing = Vec::from_iter(words.get(2).map(|words| (name, wants(words))));
-                Input::Redeclare { standing, control_group: None }
+                self.declared.standing = Vec::from_iter(words.get(2).map(|words| (name, wants(words))));
+                Input::Redeclare(self.declared.clone())
+            }
+            "limit" => {
+                self.declared.limits =
+                    Limits(words[1..].iter().map(|flag| parse_limit(flag).unwrap()).collect());
+                Input::Redeclare(self.declared.clone())
             }
             "acquire" | "run" => {
+                let value = |key| words.iter().find_map(|word| word.strip_prefix(key));
                 let command = (words[0] == "run").then(|| self.watch(&name));
-                let wait = Duration::from_secs(if has("wait") { 60 } else { 0 });
-                let client = Client {
-                    id: self.client(&name),
-                    command,
-                    asker: Asker::User,
-                    wait,
-                    wait_for_plugins: Duration::ZERO,
-                    arrived: self.now.steady,
+                let wait = if has("forever") {
+                    LONGEST_TIME
+                } else {
+                    Duration::from_secs(if has("wait") { 60 } else { 0 })
                 };
-                Input::Acquire(
-                    Request::new(name, wants(words[2]), root(), self.now.timestamp(), Some(client)).into(),
-                )
+                let client = client(self.client(&name), command, wait, self.now);
+                let user = user(value("by=").unwrap_or("root"));
+                let mut request = Request::new(name, wants(words[2]), user, self.now, Some(client));
+                request.time = value("for=").map(|seconds| Duration::from_secs(seconds.parse().unwrap()));
+                Input::Acquire(request.into())
+            }
+            "move" => {
+                Input::Move(name, self.client("move"), if has("first") { Side::Front } else { Side::Back })
+            }
+            "cordon" => {
+                self.withheld.insert((name.clone(), "cordon"));
+                Input::Cordon(CordonView {
+                    device: device(name),
+                    reason: String::new(),
+                    since: self.now.timestamp(),
+                })
+            }
+            "uncordon" => {
+                self.withheld.remove(&(name.clone(), "cordon"));
+                Input::Uncordon(device(name))
+            }
+            "intrude" => {
+                self.withheld.insert((name.clone(), "outsider"));
+                Input::OutsidersFound(vec![outsider(name)])
+            }
+            "leave" => {
+                self.withheld.remove(&(name.clone(), "outsider"));
+                Input::OutsidersGone(vec![outsider(name)])
+            }
+            "reserve" => {
+                self.tasks.get(&name).filter(|(_, step)| matches!(step, Step::Acquire { .. }))?;
+                let count = words[2].parse().unwrap();
+                Input::Reserved(name, [ANY_DRA, "fpga"].map(|of| (of.to_owned(), count)).into())
+            }
+            "restart" => {
+                self.restart();
+                return self.input(&["list", "abcd"]);
             }
             "release" => {
                 let how = Release { uid: Some(0), force: has("force"), ..Release::default() };
@@ -213,7 +334,7 @@ impl World {
                 self.holders.retain(|_, holder| *holder != name);
                 Input::DevicesFreed(name)
             }
-            "ok" | "fail" | "lack" | "few" | "stick" | "block" => {
+            "ok" | "fail" | "lack" | "few" | "over" | "stick" | "block" => {
                 Input::Done(name.clone(), self.end_task(&name, words[0])?.into())
             }
             "hook" => Input::FromHooks { id: *self.ids.get(&name)?, grant: name, news: News::Progress },
@@ -239,6 +360,7 @@ impl World {
         let result = match ending {
             "ok" | "block" => Ok(()),
             "lack" => Err(StepError::Passing("lack".to_owned())),
+            "over" => Err(StepError::OverLimit(OverLimit)),
             "few" => Err(StepError::TooFewDevices("few".to_owned())),
             _ => Err(StepError::Lasting("fault".to_owned())),
         };
@@ -246,6 +368,7 @@ impl World {
         match (step, &result) {
             (Step::Acquire { .. }, Ok(())) => {
                 grant.phase = Phase::Held;
+                grant.timing.began_millis = self.core.settings.booted.millis_to(self.now.steady);
                 grant.job = grant.command.map(|_| Job::Marked { mark: Mark(1), user: 0 });
                 self.jobs.extend(grant.command.map(|_| name.to_owned()));
                 progress.spec = self::spec();
@@ -319,6 +442,14 @@ impl World {
                     "a container is watched while it runs"
                 );
             }
+            Effect::StoreTicket { ticket, .. } => drop(self.tickets.insert(ticket.name.clone(), *ticket)),
+            Effect::DropTicket(name) => drop(self.tickets.remove(&name)),
+            Effect::FitsLimits(name, fits) => {
+                self.transcript.note(format!("{name} {}", if fits { "fits" } else { "exceeds" }))
+            }
+            Effect::Emit(Event::GrantExpiring { grant, .. }) => {
+                self.transcript.note(format!("{} warned", grant.name))
+            }
             Effect::LeaveLine(place) => assert!(self.line.remove(&place).is_some(), "a place is left once"),
             Effect::CountSurvivors { grant, id, .. } => self.counts.push((grant, id)),
             Effect::Survey(_) => {
@@ -342,11 +473,18 @@ impl World {
                 if subject.grant.claims().is_some() {
                     self.line.insert(turn.place, name.clone());
                 }
+                assert!(
+                    self.withheld.iter().all(|(id, _)| !ids.contains(id)),
+                    "a withheld device is not handed out"
+                );
                 self.hand_out(&name, &ids);
+                self.check_limit(&subject.grant);
                 self.ids.insert(name.clone(), subject.grant.id);
                 format!("acquire {}", ids.concat())
             }
             Step::StartContainer(_) => "container".to_owned(),
+            Step::Release { how, .. } if how.terminate => "terminate".to_owned(),
+            Step::Release { how, .. } if how.force => "kill".to_owned(),
             Step::Release { .. } => "release".to_owned(),
             Step::FinishRelease => "finish".to_owned(),
             Step::PrepareAgain => "prepare".to_owned(),
@@ -355,6 +493,25 @@ impl World {
         };
         self.transcript.note(format!("{name} {}", words.trim()));
         assert!(self.tasks.insert(name, (subject, step)).is_none(), "a grant has one task in flight");
+    }
+
+    fn check_limit(&self, grant: &Grant) {
+        let limits = self.declared.limits.devices_of(&grant.user);
+        let Some((_, most)) =
+            limits.iter().find(|(name, _)| *name == RESOURCE).filter(|_| grant.has_devices())
+        else {
+            return;
+        };
+        let counts = |holder: &&String| {
+            self.core
+                .grants
+                .get(holder)
+                .is_some_and(|it| it.grant.user.uid == grant.user.uid && !it.grant.standing)
+        };
+        assert!(
+            grant.standing || self.holders.values().filter(counts).count() <= *most,
+            "no limit is passed"
+        );
     }
 
     fn hand_out<'a>(&mut self, grant: &str, ids: impl IntoIterator<Item = &'a String>) {

@@ -288,9 +288,12 @@ impl World {
 
 fn ran(ending: &str) -> Ran {
     match ending {
-        "ok" => {
-            Ran::Ended(Ended { result: Ok(parse_operations(b"").unwrap()), usage: None, dropped_lines: 0 })
-        }
+        "ok" => Ran::Ended(Ended {
+            result: Ok(parse_operations(b"").unwrap()),
+            usage: None,
+            dropped_lines: 0,
+            has_error_code: false,
+        }),
         "stale" => Ran::Stale,
         _ => Ran::failed(RunFailed("failed".to_owned())),
     }

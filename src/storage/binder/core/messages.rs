@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::kube::{self, Labels, Membership};
 use crate::rpc::Failure;
 use crate::storage::binder::error::{Files, Refusal, Unmet};
-use crate::storage::binder::{Applied, Bound, Change};
+use crate::storage::binder::{Applied, Bound, Change, Terms};
 use crate::storage::objects::{
     Actor, Claim, ContentState, Key, Kind, Manifest, Object, SnapshotContent, Volume,
 };
@@ -19,7 +19,7 @@ use crate::telemetry::events::Event;
 pub enum Input {
     Apply {
         client: u64,
-        actor: Actor,
+        terms: Terms,
         files: Files<Vec<Manifest>>,
     },
     Delete {

@@ -8,8 +8,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::Standalone;
 use crate::base::error::{Denied, Invalid};
-use crate::storage::binder::Applied;
 use crate::storage::binder::error::Files;
+use crate::storage::binder::{Applied, Terms};
 use crate::storage::objects::manifest::MAX_OBJECTS;
 use crate::storage::objects::{Actor, Claim, Kind, Manifest, Object, Owned, Volume, merge};
 
@@ -17,10 +17,13 @@ use crate::storage::objects::{Actor, Claim, Kind, Manifest, Object, Owned, Volum
 const MAX_OBJECTS_PER_USER: usize = 1000;
 
 impl Standalone {
-    pub(super) fn apply(&mut self, actor: Actor, files: Files<Vec<Manifest>>) -> Files<Applied> {
+    pub(super) fn apply(&mut self, terms: Terms, files: Files<Vec<Manifest>>) -> Files<Applied> {
         let concerns_others =
             files.iter().flatten().flatten().any(|manifest| !manifest.object.kind().has_owner());
-        let applied = files.into_iter().map(|file| self.apply_file(actor, &file?)).collect();
+        let applied = files.into_iter().map(|file| self.apply_file(terms, &file?)).collect();
+        if terms.is_dry_run {
+            return applied;
+        }
         if concerns_others {
             self.look_at_everything();
         }
@@ -28,7 +31,8 @@ impl Standalone {
         applied
     }
 
-    fn apply_file(&mut self, actor: Actor, file: &[Manifest]) -> Result<Applied, Invalid> {
+    fn apply_file(&mut self, terms: Terms, file: &[Manifest]) -> Result<Applied, Invalid> {
+        let Terms { actor, storage_limit, is_dry_run } = terms;
         let last: HashMap<_, _> = file.iter().map(|manifest| (manifest.object.key(), manifest)).collect();
         let mut warnings = Vec::new();
         let mut merged = Vec::new();
@@ -46,6 +50,9 @@ impl Standalone {
             warnings.extend(manifest.warnings.iter().cloned());
         }
         self.check_count(actor, last.keys().filter(|key| self.shared.catalog.get(key).is_none()).count())?;
+        if let Some(limit) = storage_limit {
+            self.check_storage_limit(actor.uid, limit, &merged)?;
+        }
 
         let mut results = Vec::new();
         for new in merged {
@@ -57,6 +64,9 @@ impl Standalone {
                 Some(false) => "unchanged",
             };
             results.push(format!("{key} {outcome}"));
+            if is_dry_run {
+                continue;
+            }
             if is_changed != Some(false) {
                 self.shared.catalog.put(new);
             }

@@ -9,6 +9,7 @@ mod calls;
 mod claims;
 mod delete;
 mod grants;
+mod limit;
 mod report;
 mod snapshots;
 mod users;
@@ -101,8 +102,8 @@ impl Standalone {
 
     fn take(&mut self, input: Input) {
         match input {
-            Input::Apply { client, actor, files } => {
-                let applied = self.apply(actor, files);
+            Input::Apply { client, terms, files } => {
+                let applied = self.apply(terms, files);
                 self.after_commit.push(AfterCommit::AnswerApply(client, applied));
             }
             Input::Delete { client, actor, key, force } => {

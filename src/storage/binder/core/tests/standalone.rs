@@ -144,7 +144,9 @@ impl World {
         document["metadata"] = json!({ "name": object.key().name });
         document.as_object_mut().unwrap().remove("status");
         let manifest = decode("test", &document.to_string()).unwrap();
-        Input::Apply { client: self.client(command), actor: Actor::new(0), files: vec![Ok(vec![manifest])] }
+        let terms =
+            crate::storage::binder::Terms { actor: Actor::new(0), storage_limit: None, is_dry_run: false };
+        Input::Apply { client: self.client(command), terms, files: vec![Ok(vec![manifest])] }
     }
 
     /// With `lost`, the driver does the work, and its answer does not arrive.

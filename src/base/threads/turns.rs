@@ -4,8 +4,8 @@
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 
+use super::tell;
 use crate::base::linux::users::is_admin;
-use crate::base::threads::tell;
 
 const AT_ONCE: usize = 2;
 /// Two members share their turns only if their IDs differ by a multiple of this prime.
