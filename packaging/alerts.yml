@@ -81,6 +81,35 @@ groups:
         annotations:
           summary: The grant {{ $labels.grant }} on {{ $labels.instance }} is not ready, or has lost a device.
           action: Run nodeplug get grants {{ $labels.grant }}.
+      - alert: NodeplugRequestWaitsLong
+        expr: nodeplug_queue_longest_wait_seconds > 3 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: A request on {{ $labels.instance }} has waited for over three days.
+          action: Run nodeplug get queue -o wide.
+      - alert: NodeplugDevicesIdleWhileRequestsWait
+        expr: >
+          sum without (state) (nodeplug_devices{state="free"}) > 0
+          and sum without (user) (nodeplug_queue_devices) > 0
+        for: 12h
+        labels: {severity: warning}
+        annotations:
+          summary: Devices of {{ $labels.resource_name }} on {{ $labels.instance }} have been free for 12 hours while requests wait.
+          action: Run nodeplug top. Time limits let short jobs use the devices that are kept for a large one.
+      - alert: NodeplugDeviceUsedWithoutGrant
+        expr: nodeplug_outsiders > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.user }} uses a device of {{ $labels.resource_name }} on {{ $labels.instance }} without a grant."
+          action: Run nodeplug status.
+      - alert: NodeplugDeviceStillCordoned
+        expr: nodeplug_cordons > 0
+        for: 7d
+        labels: {severity: warning}
+        annotations:
+          summary: A device of {{ $labels.resource_name }} on {{ $labels.instance }} has been cordoned for a week.
+          action: Repair it, and run nodeplug uncordon.
       - alert: NodeplugStorageInTrouble
         expr: nodeplug_storage_problems > 0
         for: 15m

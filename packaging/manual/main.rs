@@ -8,9 +8,9 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Command, CommandFactory, Parser};
+use clap::Parser;
 use clap_complete::env::{Bash, EnvCompleter, Fish, Zsh};
-use nodeplug::cli::{COMPLETION_VARIABLE, Cli};
+use nodeplug::cli::{COMPLETION_VARIABLE, public_commands};
 
 const OVERVIEW: &str = "\
 The service is nodeplug.service, and its flags are in /etc/nodeplug/nodeplug.flags. The manual is in \
@@ -62,16 +62,4 @@ fn main() -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// The program without its hidden subcommands.
-fn public_commands() -> Command {
-    let program = Cli::command();
-    let shown = program.get_subcommands().filter(|command| !command.is_hide_set());
-    Command::new("nodeplug")
-        .version(env!("CARGO_PKG_VERSION"))
-        .about(program.get_about().cloned().unwrap_or_default())
-        .args(program.get_arguments())
-        .subcommands(shown)
-        .subcommand_required(true)
 }

@@ -39,7 +39,7 @@ pub fn printable_json(json: &str) -> String {
 }
 
 /// Whether it is a control character, a line separator, or a mark that changes the direction of text.
-fn steers_terminals(character: char) -> bool {
+pub fn steers_terminals(character: char) -> bool {
     character.is_control()
         || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

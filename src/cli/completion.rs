@@ -10,10 +10,10 @@ use crossbeam_channel::bounded;
 use serde_json::Value;
 
 use super::args::{Cli, Command, Listing, ObjectKind};
-use super::flagfile;
 use super::get::label_of;
 use super::job_log::JobLog;
 use super::queries::parse_all;
+use super::{flagfile, public_commands};
 use crate::base::threads::{spawn_named, tell};
 use crate::daemon::control::client::Client;
 
@@ -27,7 +27,7 @@ type Names = fn() -> Vec<String>;
 /// The arguments that take live names: the subcommands, the argument's ID, and the names.
 const LIVE: [(&[&str], &str, Names); 18] = [
     (&["get", "describe", "delete"], "names", of_typed_kind),
-    (&["get", "describe", "delete", "apply"], "namespace", || of(Listing::Objects(ObjectKind::Namespaces))),
+    (&["get", "describe", "delete", "apply"], "namespace", namespaces),
     (&["release", "history"], "name", || of(Listing::Grants)),
     (&["wait"], "names", || of(Listing::Grants)),
     (&["move"], "name", || of(Listing::Queue)),
@@ -52,7 +52,7 @@ pub fn answer_if_asked() {
 }
 
 fn with_live_names() -> clap::Command {
-    let mut program = Cli::command();
+    let mut program = public_commands();
     for (subcommands, id, names) in LIVE {
         for name in subcommands {
             let candidates = ArgValueCandidates::new(move || offer(names));
@@ -110,8 +110,19 @@ fn of(kind: Listing) -> Vec<String> {
     items(kind).iter().map(|item| label_of(kind, item)).collect()
 }
 
+fn typed_kind() -> Option<Listing> {
+    typed().iter().find_map(|word| Listing::from_str(word, true).ok())
+}
+
 fn of_typed_kind() -> Vec<String> {
-    typed().iter().find_map(|word| Listing::from_str(word, true).ok()).map(of).unwrap_or_default()
+    typed_kind().map(of).unwrap_or_default()
+}
+
+/// A volume claim or a secret can be in a namespace that nobody has made an object for.
+fn namespaces() -> Vec<String> {
+    let typed = typed_kind().filter(|kind| kind.is_namespaced()).map(items).unwrap_or_default();
+    let in_use = typed.iter().filter_map(|item| Some(item["metadata"]["namespace"].as_str()?.to_owned()));
+    in_use.chain(of(Listing::Objects(ObjectKind::Namespaces))).collect()
 }
 
 fn installs() -> Vec<String> {

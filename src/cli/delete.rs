@@ -15,6 +15,7 @@ use crate::base::error::Invalid;
 use crate::base::text::printable;
 use crate::daemon::control::client::{Client, Failure};
 use crate::kube::DEFAULT_NAMESPACE;
+use crate::kube::server::LabelSelector;
 use crate::rpc::protos::control::{DeleteRequest, ReleaseRequest};
 use crate::storage::objects::manifest;
 
@@ -66,7 +67,8 @@ fn choose(client: &Client, kind: Listing, labels: Vec<String>, flags: &Delete) -
     if let Some(instead) = instead {
         bail!("{} cannot be deleted; {instead}", kind.plural());
     }
-    if flags.scope.selector.is_none() {
+    // An empty selector, as from a variable that is unset, would select everything.
+    if flags.scope.selector.as_ref().is_none_or(LabelSelector::is_empty) {
         ensure!(!labels.is_empty(), "no {} is named; give names, -l or -f", kind.noun());
         return Ok(labels.into_iter().map(|label| (kind, label)).collect());
     }

@@ -31,6 +31,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
+use clap::CommandFactory;
 use log::Level;
 
 use crate::base::text::printable;
@@ -69,6 +70,18 @@ pub fn main() -> ExitCode {
         }
         Err(Refusal::Usage(error)) => error.exit(),
     }
+}
+
+/// The program without its hidden subcommands, for the man pages and for completion.
+pub fn public_commands() -> clap::Command {
+    let program = Cli::command();
+    let shown = program.get_subcommands().filter(|command| !command.is_hide_set());
+    clap::Command::new("nodeplug")
+        .version(env!("CARGO_PKG_VERSION"))
+        .about(program.get_about().cloned().unwrap_or_default())
+        .args(program.get_arguments())
+        .subcommands(shown)
+        .subcommand_required(true)
 }
 
 fn run(Invocation { command, written, files }: Invocation) -> Result<()> {

@@ -44,7 +44,7 @@ pub struct Judges {
 
 impl Judges {
     pub(super) fn new(mailbox: Mailbox, may_exist: Arc<AtomicBool>, config: Arc<Config>) -> Self {
-        Self { mailbox, may_exist, config, turns: Arc::new(Turns::new()) }
+        Self { mailbox, may_exist, config, turns: Arc::new(Turns::default()) }
     }
 
     /// Whether any hook takes requests, or may turn out to.

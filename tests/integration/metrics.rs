@@ -32,6 +32,22 @@ fn they_follow_plugins_devices_and_grants_and_the_manual_lists_each() {
         "nodeplug_daemon_problems 0",
     ]);
 
+    let pty = Terminal::new();
+    let _serial =
+        host.plug("serial", Fake::device("example.com/tty", &["t"]).with_files(&[("t", &pty.path)]));
+    let _outsider = pty.sleeper(&host);
+    let _waiting = host.spawn(&["acquire", "next", "--device=example.com/tty", "--wait"]);
+    host.text(&["cordon", GPU, "c"]);
+    let user = host.get("grants")[0]["user"].clone();
+    host.measures(&[
+        "nodeplug_queue_requests 1",
+        &format!(r#"nodeplug_queue_devices{{resource_name="example.com/tty",user={user}}} 1"#),
+        &format!(r#"nodeplug_user_devices{{resource_name="example.com/gpu",user={user}}} 1"#),
+        &format!(r#"nodeplug_outsiders{{resource_name="example.com/tty",user={user}}} 1"#),
+        r#"nodeplug_cordons{resource_name="example.com/gpu"} 1"#,
+        r#"nodeplug_devices{resource_name="example.com/gpu",state="withheld"} 1"#,
+    ]);
+
     host.register(GPU, "old.sock", "v1alpha").unwrap_err();
     host.offers(GPU, &["a", "b", "c"]);
     host.pod_resources(&GET, &Default::default()).unwrap_err();

@@ -1,12 +1,8 @@
 //! `acquire --wait` and `wait`.
 
-use std::ffi::OsStr;
-use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::os::unix::ffi::OsStrExt;
 
 use rustix::process::Signal;
-use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
 
 use crate::support::*;
 
@@ -68,14 +64,11 @@ fn a_wait_ends_with_its_time_its_client_or_a_release() {
 fn a_terminal_is_told_what_is_awaited() {
     let (host, _plugin) = Host::with_gpus(&[], &["a"]);
     host.acquire("first", 1);
-    let screen = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
-    unlockpt(&screen).unwrap();
-    let name = ptsname(&screen, Vec::new()).unwrap();
-    let terminal = File::options().write(true).open(OsStr::from_bytes(name.as_bytes())).unwrap();
+    let terminal = Terminal::new();
     let _client =
-        Process::logging_to(terminal, &mut host.command(&["acquire", "job", &gpus(1), "--wait=30s"]));
-    let line = BufReader::new(File::from(screen)).lines().next().unwrap().unwrap();
-    assert!(line.starts_with("waiting: ") && line.contains("held by first"), "{line}");
+        Process::logging_to(terminal.open(), &mut host.command(&["acquire", "job", &gpus(1), "--wait=30s"]));
+    let line = BufReader::new(terminal.screen).lines().next().unwrap().unwrap();
+    assert!(line.starts_with("waiting: position 1 in the queue") && line.contains("held by first"), "{line}");
 }
 
 #[test]

@@ -190,14 +190,19 @@ fn systemd_prometheus_man_and_the_shells_accept_what_it_installs() {
         guest.run("MANWIDTH=200 man nodeplug nodeplug-serve"),
         &["nodeplug-acquire(1)", "--metrics-address"],
     );
+    // zsh completes only in a terminal, which its module zpty gives it.
     let completions = [
         ". /usr/share/bash-completion/bash_completion; _completion_loader nodeplug || true
-         COMP_WORDS=(nodeplug serve --met) COMP_CWORD=2; _nodeplug nodeplug --met serve; echo $COMPREPLY",
-        "fish -c \"complete -C 'nodeplug serve --met'\"",
-        "zsh -fc 'autoload compinit; compinit -D; autoload +X $_comps[nodeplug]; functions $_comps[nodeplug]'",
+         COMP_WORDS=(nodeplug $LINE) COMP_CWORD=2 COMP_TYPE=9
+         $(complete -p nodeplug | awk '{ print $(NF - 1) }') nodeplug ${COMP_WORDS[2]} ${COMP_WORDS[1]}; echo $COMPREPLY",
+        "fish -c \"complete -C 'nodeplug $LINE'\"",
+        r#"timeout 20 zsh -fc 'zmodload zsh/zpty; zpty shell zsh -fi; zpty -w shell "autoload compinit; compinit -D"
+           zpty -w shell "nodeplug $LINE"$'"'\t\1'"'"echo -n found; echo "; zpty -r shell seen "*foundnodeplug*"$'"'\n'"'; echo $seen'"#,
     ];
-    for script in completions {
-        assert_mentions(guest.run(script), &["--metrics-address"]);
+    for (line, expected) in [("serve --met", "--metrics-address"), ("release j", "job")] {
+        for script in completions {
+            assert_mentions(guest.run(&format!("export LINE='{line}'; {script}")), &[expected]);
+        }
     }
 }
 

@@ -20,6 +20,7 @@ mod mounts;
 mod other_mounts;
 mod podman;
 mod rpm;
+mod sharing;
 #[allow(dead_code, unused_imports, reason = "other tests use the rest")]
 #[path = "../integration/support/mod.rs"]
 mod support;

@@ -17,11 +17,13 @@ pub struct Turns(Vec<(Sender<()>, Receiver<()>)>);
 /// A turn that is taken. It ends when it is dropped.
 pub struct Turn<'a>(&'a Receiver<()>);
 
-impl Turns {
-    pub fn new() -> Self {
+impl Default for Turns {
+    fn default() -> Self {
         Self((0..ROWS).map(|_| bounded(AT_ONCE)).collect())
     }
+}
 
+impl Turns {
     /// Blocks until it is this user's turn. Root and the daemon's user need no turn.
     pub fn wait(&self, uid: u32) -> Option<Turn<'_>> {
         if is_admin(uid) {
@@ -46,7 +48,7 @@ mod tests {
 
     #[test]
     fn a_member_waits_only_for_their_own_requests() {
-        let turns = Turns::new();
+        let turns = Turns::default();
         let alice = 4_000_001;
         let bob = 4_000_002;
         let is_full = |uid: u32| turns.0[uid as usize % ROWS].0.is_full();

@@ -7,7 +7,7 @@ use serde_json::Value;
 use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::{DuplicateKeyPolicy, MergeKeyPolicy, Options};
 
-use super::text::{NotText, clipped};
+use super::text::{NotText, clipped, printable_json, steers_terminals};
 use crate::base::error::Invalid;
 
 pub use lenient::Lenient;
@@ -37,7 +37,12 @@ pub fn lenient_documents(bytes: &[u8]) -> Result<Vec<Lenient>, Invalid> {
 
 /// Writes a value so that Kubernetes' tools read it back, and a terminal obeys nothing in it.
 pub fn text_of(value: &Value) -> Result<String, Invalid> {
-    serde_saphyr::to_string(value).map_err(|cause| Invalid(cause.to_string()))
+    let text = serde_saphyr::to_string(value).map_err(|cause| Invalid(cause.to_string()))?;
+    if text.chars().any(|character| steers_terminals(character) && !"\n\t".contains(character)) {
+        // The library cannot escape a mark that turns the direction of text. JSON can, and it is YAML too.
+        return Ok(printable_json(&format!("{value:#}\n")));
+    }
+    Ok(text)
 }
 
 fn options() -> Options {

@@ -98,7 +98,7 @@ pub struct Control {
 
 impl Control {
     pub fn service(self: &Arc<Self>, pool: &Pool, admission: Admission) -> Service {
-        let turns = Arc::new(Turns::new());
+        let turns = Arc::new(Turns::default());
         let for_jobs = pool.clone();
         Service::admitting(pool, admission)
             .on_connection(move |peer| {

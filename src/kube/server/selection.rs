@@ -38,6 +38,10 @@ impl LabelSelector {
         })
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// `label` gives the value of a key.
     pub fn selects<Text: AsRef<str>>(&self, label: impl Fn(&str) -> Option<Text>) -> bool {
         self.0.iter().all(|it| holds(it.operator, &it.values, label(&it.key).as_ref().map(AsRef::as_ref)))
@@ -57,7 +61,7 @@ impl Selection {
     }
 
     pub fn has_selectors(&self) -> bool {
-        !self.labels.0.is_empty() || !self.fields.is_empty()
+        !self.labels.is_empty() || !self.fields.is_empty()
     }
 
     /// What the path of each selected object begins with.

@@ -4,7 +4,7 @@
 //! begun before that day. So each grant has a *span*: the least N for which it has lasted under 8^N seconds. Within
 //! one span, a grant that overlaps the day has ended at most that long after it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use anyhow::Result;
 use rusqlite::{Connection, named_params};
@@ -114,14 +114,15 @@ pub fn add(history: &Connection, HistoryRow { id, hold }: &HistoryRow) -> Result
 
 /// Leaves out the grants that have ended since they were listed, so that none counts twice.
 pub fn not_added(history: &Connection, current: Vec<HistoryRow>) -> Result<Vec<HoldView>> {
-    let mut select = history.prepare("SELECT 1 FROM holds WHERE grant_id = ?")?;
-    let mut holds = Vec::new();
-    for HistoryRow { id, hold } in current {
-        if !select.exists([id.cast_signed()])? {
-            holds.push(hold);
-        }
-    }
-    Ok(holds)
+    // Those can only be among the latest, along with the few that have come and gone meanwhile.
+    let count = i64::try_from(current.len())? + 256;
+    let mut select = history.prepare("SELECT grant_id FROM holds ORDER BY number DESC LIMIT ?")?;
+    let latest: HashSet<i64> = select.query_map([count], |row| row.get(0))?.collect::<Result<_, _>>()?;
+    Ok(current
+        .into_iter()
+        .filter(|row| !latest.contains(&row.id.cast_signed()))
+        .map(|row| row.hold)
+        .collect())
 }
 
 /// The lowest and the highest number among the grants that were held between the filter's times.

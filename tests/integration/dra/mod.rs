@@ -3,6 +3,7 @@
 mod classes;
 mod devices;
 mod recovery;
+mod sharing;
 mod templates;
 mod waiting;
 mod without_api;

@@ -15,6 +15,7 @@ mod kill_points;
 mod plugin;
 mod process;
 mod storage;
+mod terminal;
 mod webhooks;
 
 use std::fmt::Debug;
@@ -37,6 +38,7 @@ pub use kill_points::{Touches, spin_for, spin_until};
 pub use plugin::{Fake, device_spec};
 pub use process::{PROGRAM, Process, Run, command, is_grpcs_spare, nodeplug, specimen};
 pub use storage::{DRIVER, claim, class, secret, snapshot};
+pub use terminal::Terminal;
 pub use webhooks::{make_certificate, slug, webhook_flags};
 
 pub const GPU: &str = "example.com/gpu";
