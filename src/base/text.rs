@@ -53,6 +53,11 @@ pub fn clipped(text: &str) -> String {
     }
 }
 
+/// A key that sorts `gpu2` before `gpu10`.
+pub fn counting_order(name: &str) -> (&str, usize, &str) {
+    (name.trim_end_matches(|character: char| character.is_ascii_digit()), name.len(), name)
+}
+
 /// Turns the name of a resource or a volume claim into the end of an environment variable's name.
 pub fn variable_suffix(name: &str) -> String {
     name.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_")

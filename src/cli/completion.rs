@@ -25,12 +25,13 @@ const PATIENCE: Duration = Duration::from_secs(2);
 type Names = fn() -> Vec<String>;
 
 /// The arguments that take live names: the subcommands, the argument's ID, and the names.
-const LIVE: [(&[&str], &str, Names); 18] = [
+const LIVE: [(&[&str], &str, Names); 19] = [
     (&["get", "describe", "delete"], "names", of_typed_kind),
     (&["get", "describe", "delete", "apply"], "namespace", namespaces),
     (&["release", "history"], "name", || of(Listing::Grants)),
     (&["wait"], "names", || of(Listing::Grants)),
     (&["move"], "name", || of(Listing::Queue)),
+    (&["cancel"], "names", || of(Listing::Queue)),
     (&["logs"], "name", || [job_logs(), installs()].concat()),
     (&["uninstall"], "name", installs),
     (&["snapshot"], "claim", || of(Listing::Objects(ObjectKind::Pvc))),

@@ -6,7 +6,7 @@ use std::io::{self, IsTerminal, Write};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{self, Command, ExitCode};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use serde::Deserialize;
@@ -28,6 +28,8 @@ use crate::workloads::jobs::{self, Mark};
 /// The exit codes that a shell gives for a command that it cannot run.
 const EXIT_NOT_FOUND: u8 = 127;
 const EXIT_NOT_EXECUTABLE: u8 = 126;
+/// A look at a request costs the daemon more the further back that is, so those at the back look less often.
+const PAUSE_FOR_EACH_AHEAD: Duration = Duration::from_millis(100);
 
 /// What keeps a grant.
 #[derive(Clone, Copy, PartialEq)]
@@ -213,12 +215,17 @@ fn unready(client: &Client, names: &[String]) -> Result<Vec<String>, Failure> {
 struct Progress {
     is_read: bool,
     latest: Cell<String>,
+    next_look: Cell<Instant>,
 }
 
 impl Progress {
     /// A person reads a terminal, or the log of a detached job.
     fn new(is_detached: bool) -> Self {
-        Self { is_read: is_detached || io::stderr().is_terminal(), latest: Cell::default() }
+        Self {
+            is_read: is_detached || io::stderr().is_terminal(),
+            latest: Cell::default(),
+            next_look: Cell::new(Instant::now()),
+        }
     }
 
     fn show(&self, reason: &str) {
@@ -228,11 +235,13 @@ impl Progress {
     }
 
     fn show_grant(&self, client: &Client, name: &str) {
-        if !self.is_read {
+        if !self.is_read || Instant::now() < self.next_look.get() {
             return;
         }
         let Ok(grants) = client.get("grants", name) else { return };
         let latest = grants.last().and_then(|grant| parse::<GrantView>(grant).ok());
+        let ahead = latest.as_ref().and_then(|grant| grant.position).unwrap_or(0).saturating_sub(1);
+        self.next_look.set(Instant::now() + PAUSE_FOR_EACH_AHEAD * u32::try_from(ahead).unwrap_or(u32::MAX));
         if let Some(reason) = latest.as_ref().and_then(explain_wait) {
             self.show(&reason);
         }

@@ -18,6 +18,7 @@ use crate::rpc::protos::control::HistoryRequest;
 use crate::views::{Ending, HoldView, UsageView};
 
 const LOCAL_TIME: &str = "%Y-%m-%d %H:%M";
+const USUAL_PERIOD: Duration = Duration::from_secs(30 * 24 * 3600);
 
 pub fn history(flags: &History) -> Result<()> {
     let request = HistoryRequest {
@@ -48,10 +49,11 @@ pub fn history(flags: &History) -> Result<()> {
             write_csv(&mut out, heading, parse_all(&page.items)?.iter().map(hold_record))?;
         }
         ReportOutput::Text if page.items.is_empty() => {
-            drop(writeln!(io::stderr(), "The history has no such grant."))
+            drop(writeln!(io::stderr(), "The history has no such grant{}.", filters_of(&flags.period)))
         }
         ReportOutput::Text => {
-            let heading = ["NAME", "USER", "SINCE", "HELD", "WAITED", "ENDING", "DEVICES"].map(String::from);
+            let heading =
+                ["NAME", "USER", "SINCE", "UNTIL", "HELD", "WAITED", "ENDING", "DEVICES"].map(String::from);
             table(&mut out, [heading].into_iter().chain(parse_all(&page.items)?.iter().map(hold_row)))?;
         }
     }
@@ -68,9 +70,12 @@ pub fn history(flags: &History) -> Result<()> {
 }
 
 pub fn usage(Usage { period }: &Usage) -> Result<()> {
-    let items = Client::connect(&period.daemon.run_dir)?.usage(&request_for(period)?)?;
-    let since = period.since.unwrap_or(Timestamp::from_unix_millis(0));
     let until = period.until.unwrap_or_else(Timestamp::now);
+    let usual_since =
+        Timestamp::from_unix_millis((until.unix_millis() - USUAL_PERIOD.as_millis() as i64).max(0));
+    let since = period.since.unwrap_or(usual_since);
+    let request = HistoryRequest { since_millis: Some(since.unix_millis()), ..request_for(period)? };
+    let items = Client::connect(&period.daemon.run_dir)?.usage(&request)?;
     let mut out = BufWriter::new(Stdout);
     let data = || anyhow::Ok(json!({ "since": since, "until": until, "items": parse_all::<Value>(&items)? }));
     match period.output {
@@ -86,7 +91,7 @@ pub fn usage(Usage { period }: &Usage) -> Result<()> {
         ReportOutput::Text => {
             let window = format!("from {} to {}", since.local(LOCAL_TIME), until.local(LOCAL_TIME));
             if items.is_empty() {
-                let _ = writeln!(io::stderr(), "No device was held {window}.");
+                let _ = writeln!(io::stderr(), "No device was held {window}{}.", filters_of(period));
             } else {
                 usage_table(&mut out, &parse_all(&items)?)?;
                 writeln!(out, "\nThat is {window}.")?;
@@ -97,9 +102,13 @@ pub fn usage(Usage { period }: &Usage) -> Result<()> {
 }
 
 fn request_for(Period { user, resource, since, until, .. }: &Period) -> Result<HistoryRequest> {
-    if let Some((since, until)) = since.zip(*until).filter(|(since, until)| since > until) {
-        let [since, until] = [since, until].map(|time| time.local(LOCAL_TIME));
-        bail!("--since is {since}, which is after --until {until}; give an earlier --since");
+    let end = until.unwrap_or_else(Timestamp::now);
+    if let Some(since) = since.filter(|since| *since > end) {
+        let [since, end] = [since, end].map(|time| time.local(LOCAL_TIME));
+        bail!(
+            "--since is {since}, which is after {} {end}; give an earlier --since",
+            until.map_or("now,", |_| "--until")
+        );
     }
     Ok(HistoryRequest {
         user: user.clone(),
@@ -108,6 +117,15 @@ fn request_for(Period { user, resource, since, until, .. }: &Period) -> Result<H
         until_millis: until.map(Timestamp::unix_millis),
         ..Default::default()
     })
+}
+
+/// For an answer that is empty, perhaps because a filter is mistyped.
+fn filters_of(Period { user, resource, .. }: &Period) -> String {
+    let user = user.iter().map(|user| format!(", by the user {user:?}"));
+    let resource = resource
+        .iter()
+        .map(|name| format!(", of the resource {name:?} (`nodeplug get devices` has the names)"));
+    user.chain(resource).collect()
 }
 
 fn usage_table(out: &mut impl Write, sums: &[UsageView]) -> io::Result<()> {
@@ -128,7 +146,7 @@ fn usage_table(out: &mut impl Write, sums: &[UsageView]) -> io::Result<()> {
     table(out, [heading].into_iter().chain(sums.iter().map(row)))
 }
 
-fn hold_row(hold: &HoldView) -> [String; 7] {
+fn hold_row(hold: &HoldView) -> [String; 8] {
     let of_resources = hold.counts.keys().map(|resource| {
         let ids = hold.devices.iter().filter(|it| it.resource == *resource).map(|it| it.id.clone());
         format!("{resource}: {}", Width::Usual.list(ids))
@@ -146,6 +164,7 @@ fn hold_row(hold: &HoldView) -> [String; 7] {
         hold.name.clone(),
         hold.user.clone(),
         hold.since.local(LOCAL_TIME),
+        hold.until.map(|until| until.local(LOCAL_TIME)).unwrap_or_default(),
         in_two_units(hold.until.unwrap_or_else(Timestamp::now).since(hold.since)),
         in_two_units(Duration::try_from_secs_f64(hold.waited_seconds).unwrap_or_default()),
         ending.to_owned(),

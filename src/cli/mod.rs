@@ -112,6 +112,7 @@ fn run(Invocation { command, written, files }: Invocation) -> Result<()> {
         Command::Run(flags) => grants::run(&flags),
         Command::Supervise => detach::supervise(),
         Command::TimeNotices(flags) => time_notices::give(&flags),
+        Command::Cancel(flags) => sharing::cancel(&flags),
         Command::Move(flags) => sharing::move_request(&flags),
         Command::History(flags) => history::history(&flags),
         Command::Usage(flags) => history::usage(&flags),

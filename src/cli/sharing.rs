@@ -1,15 +1,40 @@
-//! The subcommands by which root moves requests and takes devices out of service.
+//! The subcommands that withdraw and move requests, and take devices out of service.
 
 use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::args::{Cordon, Device, Move, Place};
+use super::args::{Cancel, Cordon, Device, Move, Place};
 use super::output::Stdout;
+use super::queries::parse_all;
+use super::storage::report;
 use super::{Severity, complain};
 use crate::base::text::printable;
 use crate::daemon::control::client::Client;
-use crate::rpc::protos::control::{CordonRequest, MoveRequest};
+use crate::rpc::protos::control::{CordonRequest, MoveRequest, ReleaseRequest};
+use crate::views::{GrantState, GrantView};
+
+pub fn cancel(Cancel { names, force, daemon }: &Cancel) -> Result<()> {
+    let client = Client::connect(&daemon.run_dir)?;
+    let failures = names.iter().filter_map(|name| cancel_one(&client, name, *force).err());
+    report(
+        &Vec::from_iter(failures.map(|error| error.to_string())),
+        names.len(),
+        "requests could not be cancelled",
+    )
+}
+
+fn cancel_one(client: &Client, name: &str, force: bool) -> Result<()> {
+    let namesakes: Vec<GrantView> = parse_all(&client.get("grants", name)?)?;
+    let waits = namesakes.iter().any(|it| matches!(it.state, GrantState::Waiting | GrantState::Preparing));
+    ensure!(waits || force, "{name} has its devices already; add --force to end it and kill its job");
+    let notice = client.release(&ReleaseRequest { name: name.to_owned(), force, ..Default::default() })?;
+    writeln!(Stdout, "{name} cancelled")?;
+    if !notice.is_empty() {
+        complain(Severity::Notice, &notice);
+    }
+    Ok(())
+}
 
 pub fn move_request(Move { name, place, daemon }: &Move) -> Result<()> {
     let to_front = *place == Place::First;

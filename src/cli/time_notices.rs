@@ -32,7 +32,9 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// Starts the process that gives the notices. The job runs even if that fails.
 pub fn start(name: &str, run_dir: &Path) {
     let start = || -> io::Result<_> {
-        let mut command = Command::new(std::env::current_exe()?);
+        // An upgrade may have replaced the program's file while the job waited.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("nodeplug");
         command.args(["time-notices", name, &process::id().to_string(), "--run-dir"]).arg(run_dir);
         command.stdin(Stdio::null()).stdout(Stdio::null()).process_group(0);
         // The process must not stay a child of the command, which may wait for all of its children.
@@ -51,6 +53,7 @@ pub fn start(name: &str, run_dir: &Path) {
 }
 
 pub fn give(TimeNotices { name, pid, daemon }: &TimeNotices) -> Result<()> {
+    let _ = rustix::thread::set_name(c"nodeplug");
     let Some(command) = Running::find(*pid)? else { return Ok(()) };
     let mut limit = None;
     let mut has_warned = false;
@@ -72,7 +75,9 @@ pub fn give(TimeNotices { name, pid, daemon }: &TimeNotices) -> Result<()> {
             }
             Some((time, until)) if until.remaining() <= warning_before(time) => {
                 if !std::mem::replace(&mut has_warned, true) {
-                    let left = in_two_units(until.remaining() + Duration::from_millis(500));
+                    let left = in_two_units(
+                        (until.remaining() + Duration::from_millis(500)).max(Duration::from_secs(1)),
+                    );
                     complain(
                         Severity::Warning,
                         &format!("the time of {name} is up in {left}; save your work"),

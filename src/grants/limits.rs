@@ -10,6 +10,7 @@ use super::record::User;
 use super::syntax::{parse_count, parse_group};
 use crate::base::error::Invalid;
 use crate::base::text::clipped;
+use crate::base::timestamp::in_two_units;
 use crate::kube::Size;
 
 /// The longest time that a request may wait or hold.
@@ -68,6 +69,14 @@ impl Limits {
 
     pub fn time_of(&self, user: &User) -> Option<Duration> {
         self.most(user, |limit| limit.time)
+    }
+
+    /// What holds for this user, each as a flag would have it.
+    pub fn describe(&self, user: &User) -> Vec<String> {
+        let devices = self.devices_of(user).into_iter().map(|(name, most)| format!("device={name}={most}"));
+        let storage = self.storage_of(user).map(|size| format!("storage={size}"));
+        let time = self.time_of(user).map(|time| format!("time={}", in_two_units(time)));
+        devices.chain(storage).chain(time).collect()
     }
 
     /// The names of the resources, classes and drivers whose devices are limited.
@@ -153,8 +162,12 @@ fn parse_storage(text: &str) -> Result<Size, Invalid> {
 }
 
 fn parse_devices(text: &str) -> Result<(String, Most<usize>), Invalid> {
-    let no_count =
-        || Invalid(format!("device={} needs a whole number or {UNLIMITED}; {FORM}", clipped(text)));
+    let no_count = || {
+        Invalid(format!(
+            "device={} needs a name, and then a whole number or {UNLIMITED}; {FORM}",
+            clipped(text)
+        ))
+    };
     let (name, count) = text.split_once('=').ok_or_else(no_count)?;
     let count = unless_unlimited(count.trim(), |count| count.parse().map_err(|_| no_count()))?;
     Ok((parse_count(name)?.resource, count))

@@ -14,6 +14,7 @@ mod sharing;
 mod spec;
 mod syntax;
 mod tasks;
+mod waiting_jobs;
 mod wants;
 
 use std::collections::{BTreeMap, HashMap};
@@ -364,6 +365,8 @@ impl Grants {
         let name = request.name.clone();
         let user = self.user(uid);
         let wait = Duration::from_millis(request.wait_millis).min(LONGEST_TIME);
+        let waiting_job = command.as_ref().filter(|_| asker == Asker::User && !wait.is_zero());
+        let cgroup = waiting_job.and_then(|command| waiting_jobs::enter_cgroup(&name, command));
         let wait_for_plugins = match asker {
             Asker::User => Duration::ZERO,
             Asker::Runtime | Asker::VolumeDriver => {
@@ -377,13 +380,18 @@ impl Grants {
             user,
             caller,
             command,
+            cgroup: cgroup.clone(),
             asker,
             wait,
             wait_for_plugins,
             arrived,
             reply,
         };
-        self.request(|reply| Message::Acquire(Box::new(call(reply))))
+        let answer = self.request(|reply| Message::Acquire(Box::new(call(reply))));
+        if let Some(cgroup) = cgroup.filter(|_| answer.is_err()) {
+            self.leave_cgroup(&request.name, pid, &cgroup);
+        }
+        answer
     }
 
     /// Releases a grant. Returns a notice, unless the grant was there and its devices have become free.

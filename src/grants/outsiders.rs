@@ -62,12 +62,12 @@ pub struct Search {
 }
 
 impl Search {
-    /// Those that use `files`, which a grant is about to get. `client` is the process that asks for that grant.
-    pub fn before_grant(&self, files: &[SoleFile], client: Option<i32>) -> Result<Vec<Opener>> {
+    /// Those that use `files`, which a grant is about to get. A process that asks for a grant is left out.
+    pub fn before_grant(&self, files: &[SoleFile], is_client: impl Fn(i32) -> bool) -> Result<Vec<Opener>> {
         if files.is_empty() || self.is_off() {
             return Ok(Vec::new());
         }
-        let first = self.openers(files, processes::pids()?.filter(|pid| Some(*pid) != client))?;
+        let first = self.openers(files, processes::of_programs()?.filter(|pid| !is_client(*pid)))?;
         if first.is_empty() {
             return Ok(first);
         }
@@ -83,7 +83,7 @@ impl Search {
         let known = self.known()?;
         self.check(known.clone())?;
         let is_new = |opener: &Opener| !known.iter().any(|it| is_same_use(it, opener));
-        let first = first_few(self.without_grant(processes::pids()?)?);
+        let first = first_few(self.without_grant(processes::of_programs()?)?);
         if first.iter().any(is_new) {
             std::thread::sleep(SECOND_LOOK_AFTER);
             let second = self.without_grant(pids_of(&first))?.into_iter().filter(is_new);

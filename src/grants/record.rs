@@ -12,7 +12,7 @@ use super::wants::Wants;
 use crate::base::timestamp::Timestamp;
 use crate::dra::DeviceId;
 use crate::views::{Blocker, Ending, HoldView};
-use crate::workloads::jobs::{Job, Process};
+use crate::workloads::jobs::{Cgroup, Job, Process};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Phase {
@@ -127,6 +127,8 @@ pub struct Ticket {
     pub asker: Asker,
     /// It is unset for a client in another PID namespace.
     pub pid: Option<i32>,
+    /// Where a job's command waits.
+    pub cgroup: Option<Cgroup>,
     pub boot: String,
     pub since: Timestamp,
     pub arrival: u64,

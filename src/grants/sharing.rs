@@ -42,6 +42,11 @@ impl Grants {
         Ok(self.limits()?.storage_of(&self.user(uid)))
     }
 
+    /// It may block on a directory service.
+    pub fn describe_limits(&self, uid: u32) -> Result<Vec<String>, NoAnswer> {
+        Ok(self.limits()?.describe(&self.user(uid)))
+    }
+
     /// Sets a device's cordon, or lifts it. It returns once that is durable.
     pub fn set_cordon(&self, device: DeviceName, cordon: Option<CordonView>) -> Result<(), Status> {
         let result = ask("grants", &self.owner, |reply| Message::Cordon(device, cordon, reply))?;

@@ -87,7 +87,10 @@ impl Store {
         holds: Vec<(String, String)>,
         wait: WaitUntil,
     ) -> Result<()> {
-        let change = Change::SaveGrant { name: name.to_owned(), record, holds };
+        self.commit_until(wait, Change::SaveGrant { name: name.to_owned(), record, holds })
+    }
+
+    fn commit_until(&self, wait: WaitUntil, change: Change) -> Result<()> {
         match wait {
             WaitUntil::Synced => self.commit(change),
             WaitUntil::Written => {
@@ -103,10 +106,18 @@ impl Store {
     }
 
     /// `ended` is what the history is to have of the grant. It is stored in the same commit, so no crash loses it.
-    pub fn delete_grant(&self, name: &str, ended: Option<&history::HistoryRow>) -> Result<()> {
+    pub fn delete_grant(
+        &self,
+        name: &str,
+        ended: Option<&history::HistoryRow>,
+        wait: WaitUntil,
+    ) -> Result<()> {
         let row =
             |grant: &history::HistoryRow| serde_json::to_string(grant).map(|it| (grant.id.to_string(), it));
-        self.commit(Change::DeleteGrant { name: name.to_owned(), ended: ended.map(row).transpose()? })
+        self.commit_until(
+            wait,
+            Change::DeleteGrant { name: name.to_owned(), ended: ended.map(row).transpose()? },
+        )
     }
 
     /// Sets or deletes each of the named records, in one transaction. It returns once that is durable.
@@ -207,7 +218,7 @@ mod tests {
 
         let (store, contents) = open();
         assert_eq!(contents, (vec![2], vec!["gpu".to_owned()]));
-        store.delete_grant("a", None).unwrap();
+        store.delete_grant("a", None, WaitUntil::Synced).unwrap();
         store.save_grant("b", "3".into(), gpu(), WaitUntil::Synced).unwrap();
     }
 }

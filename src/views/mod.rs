@@ -288,6 +288,9 @@ pub struct StatusView {
     /// How many requests wait.
     #[serde(default)]
     pub waiting: usize,
+    /// Those of the user who has asked.
+    #[serde(default)]
+    pub limits: Vec<String>,
     #[serde(default)]
     pub cordons: Vec<CordonView>,
     #[serde(default)]

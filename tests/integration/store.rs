@@ -351,3 +351,34 @@ fn a_store_of_version_7_opens_whole() {
     host.docker().call("Unmount", "alias", "of-docker").unwrap();
     host.holds_nothing();
 }
+
+#[test]
+fn a_store_of_version_8_and_its_history_open_whole() {
+    let mut host = Host::stopped(&[]);
+    fs::create_dir(host.scratch("state")).unwrap();
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    execute(&host.scratch(STORE), &include_str!("store_v8.sql").replace("THIS_BOOT", boot.trim()));
+    execute(&host.scratch("state/history.db"), include_str!("history_v1.sql"));
+    host.script("policy", "exit 1");
+    host.start();
+
+    let waiting = &host.get("queue")[0];
+    assert_eq!(
+        json!([waiting["name"], waiting["user"], waiting["timeSeconds"]]),
+        json!(["next", "carol", 14400.0])
+    );
+    assert_eq!(host.object("grant", "timed")["timeSeconds"], 31_536_000.0);
+    let _plugin = host.plug("gpu", Fake::device(GPU, &["a", "b", "c"]));
+    host.offers(GPU, &["a", "b", "c"]);
+    assert_eq!(host.get("devices")[0]["devices"][1]["cordon"]["reason"], "ECC errors");
+    host.cli(&["acquire", "job", &gpus(1)]).fails(1, &["the hook policy"]);
+
+    let endings = || {
+        let history = host.json(&["history", "--user=2002"]);
+        Vec::from_iter(items(&history["items"]).iter().map(|hold| hold["ending"].clone()))
+    };
+    eventually(endings, |endings| endings == &["TimeLimit", "Killed", "Finished"]);
+    let usage = host.json(&["usage", "--user=2002", "--since=2026-12-30"]);
+    assert_eq!(usage["items"][0]["deviceHours"], 7.0);
+    assert_eq!(host.events("DaemonStarted")[0]["version"], "0.0.9");
+}

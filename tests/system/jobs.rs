@@ -118,6 +118,37 @@ fn a_jobs_cgroup_lies_below_the_clients_and_goes_with_the_grant() {
 }
 
 #[test]
+fn a_job_waits_in_its_cgroup_and_none_is_left_however_the_wait_ends() {
+    let (mut host, _plugin) = Host::with_gpus(&[], &["a"]);
+    host.acquire("holder", 1);
+    let [(mut met, of_met), (cancelled, of_cancelled), (killed, of_killed), (lost, of_lost)] =
+        ["met", "cancelled", "killed", "lost"].map(|name| {
+            let job = host.spawn(&["run", name, &gpus(1), "--wait", "--", "cat", "/proc/self/cgroup"]);
+            host.grant_is(name, "Waiting");
+            let list = fs::read_to_string(format!("/proc/{}/cgroup", job.pid())).unwrap();
+            (job, list.lines().find_map(|line| line.strip_prefix("0::")).unwrap().to_owned())
+        });
+    let exists = |cgroup: &String| {
+        ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"]
+            .iter()
+            .any(|mount| fs::exists(format!("{mount}{cgroup}")).unwrap())
+    };
+    assert!(of_met.contains("/nodeplug-met-") && exists(&of_met), "{of_met}");
+
+    host.text(&["cancel", "cancelled"]);
+    drop([cancelled, killed]);
+    until(|| !exists(&of_cancelled) && !exists(&of_killed));
+    host.daemon = None;
+    drop(lost);
+    host.start();
+    host.text(&["release", "holder"]);
+    assert_eq!(met.exit_code(), Some(0));
+    assert!(met.output().contains(&format!("0::{of_met}\n")), "{}", met.output());
+    host.holds_nothing();
+    assert!(!exists(&of_met) && !exists(&of_lost));
+}
+
+#[test]
 fn a_read_only_volume_is_read_only_for_a_job_with_all_below_it() {
     let host = open_host();
     let below = SmallDisk::at(host.scratch("disks/disk/below"));

@@ -1,5 +1,6 @@
 //! The machine's processes, as `/proc` has them.
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fmt::Display;
 use std::fs::{self, File};
@@ -53,6 +54,16 @@ impl Stat {
 
 pub fn pids() -> io::Result<impl Iterator<Item = i32>> {
     Ok(fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()))
+}
+
+/// As [`pids`], but without the kernel's own threads, of which a large machine has thousands.
+pub fn of_programs() -> io::Result<impl Iterator<Item = i32>> {
+    // They are the children of process 2. In a PID namespace, that is an ordinary process.
+    let sees_kernel = Stat::read(2).is_ok_and(|process| process.parent == 0 && process.name == "kthreadd");
+    let children = if sees_kernel { fs::read_to_string("/proc/2/task/2/children").ok() } else { None };
+    let children = children.unwrap_or_default();
+    let of_kernel: HashSet<i32> = children.split_whitespace().filter_map(|pid| pid.parse().ok()).collect();
+    Ok(pids()?.filter(move |pid| !of_kernel.contains(pid)))
 }
 
 /// The path of the process's cgroup within the hierarchy of cgroup v2, if it is in one.

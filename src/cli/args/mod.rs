@@ -31,7 +31,7 @@ pub use install::{Install, Logs, ManifestFlags, Pod, Uninstall};
 pub use listing::{Choice, Describe, Get, ListFormat, Listing, Scope};
 pub use serve::Serve;
 pub use share::Share;
-pub use sharing::{Cordon, Device, History, Move, Period, Place, ReportOutput, Usage};
+pub use sharing::{Cancel, Cordon, Device, History, Move, Period, Place, ReportOutput, Usage};
 pub use storage::{Apply, Delete, DryRun, Kept, ObjectKind, Snapshot};
 
 /// The value name that marks a flag as a directory.
@@ -93,15 +93,16 @@ pub enum Command {
     },
     /// Create or update storage and DRA objects, such as classes, claims and secrets, from Kubernetes manifests
     Apply(Apply),
-    /// Delete storage and DRA objects
+    /// Delete storage and DRA objects, or release grants
     Delete(Delete),
     /// Take a snapshot of a volume claim, and wait until it is ready
     Snapshot(Snapshot),
     /// Reserve devices and volumes under a name, and print the name for a container runtime's --device
     Acquire(Acquire),
     /// End a grant, or withdraw a request that waits
-    #[command(visible_alias = "cancel")]
     Release(Release),
+    /// Withdraw requests that wait
+    Cancel(Cancel),
     /// Wait until grants are ready for containers
     Wait(Wait),
     /// Run a command as a job, which holds devices and volumes until its last process is gone

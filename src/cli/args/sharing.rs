@@ -7,6 +7,18 @@ use super::values::{grant_name, past_time};
 use crate::base::timestamp::Timestamp;
 
 #[derive(Args)]
+pub struct Cancel {
+    /// The names of the requests
+    #[arg(value_name = "NAME", required = true, value_parser = grant_name)]
+    pub names: Vec<String>,
+    /// Also end those that have been met, and kill their jobs
+    #[arg(long)]
+    pub force: bool,
+    #[command(flatten)]
+    pub daemon: RunDir,
+}
+
+#[derive(Args)]
 pub struct Move {
     /// The name of the request
     #[arg(value_parser = grant_name)]
@@ -63,7 +75,7 @@ pub struct History {
 }
 
 #[derive(Args)]
-#[command(mut_arg("since", |since| since.default_value("30d")))]
+#[command(mut_arg("since", |since| since.help("From this time on, by default 30 days before --until: so long ago, as in 7d, or a local time, as in 2026-03-01")))]
 pub struct Usage {
     #[command(flatten)]
     pub period: Period,

@@ -51,7 +51,10 @@ pub fn describe(flags: &Describe) -> Result<()> {
         }
         let mut aligned = TabWriter::new(&mut out);
         // An object's name and labels come first, and are not indented.
-        write_fields(&mut aligned, &item["metadata"], 0, false)?;
+        let mut metadata = item["metadata"].as_object().cloned().unwrap_or_default();
+        let names = ["name", "namespace"].into_iter().filter_map(|field| metadata.remove_entry(field));
+        write_fields(&mut aligned, &Value::Object(names.collect()), 0, false)?;
+        write_fields(&mut aligned, &Value::Object(metadata), 0, false)?;
         write_fields(&mut aligned, item, 0, false)?;
         aligned.flush()?;
         if !types.is_empty() {

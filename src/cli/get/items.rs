@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
+use clap::ValueEnum;
 use serde_json::Value;
 
 use crate::cli::args::{Listing, Scope};
@@ -74,8 +75,11 @@ pub fn is_in_scope(kind: Listing, item: &Value, scope: &Scope) -> bool {
         && scope.selector.as_ref().is_none_or(|selector| selector.selects(label))
 }
 
+/// `label` may begin with its kind, as in `grant/train`.
 pub fn is_about(event: &Value, label: &str) -> bool {
-    SUBJECTS.iter().any(|field| event[field] == label)
+    let after_kind = label.split_once('/').filter(|(kind, _)| Listing::from_str(kind, true).is_ok());
+    let is_named = |field: &Value| field == label || after_kind.is_some_and(|(_, name)| field == name);
+    SUBJECTS.iter().any(|field| is_named(&event[field]))
 }
 
 /// The name by which a command finds the thing again.

@@ -50,7 +50,10 @@ pub fn queue(out: &mut impl Write, requests: &[GrantView], width: Width) -> io::
             time_asked(request),
             in_two_units(request.since.age()),
             request.expected_start.map(clock_time).unwrap_or_default(),
-            width.list(request.waits_for.iter().map(|other| other.name.clone())),
+            match &request.reason {
+                Some(reason) if request.waits_for.is_empty() && width == Width::Usual => reason.clone(),
+                _ => width.list(request.waits_for.iter().map(|other| other.name.clone())),
+            },
             request.reason.clone().unwrap_or_default(),
         ]
     };

@@ -96,6 +96,7 @@ pub fn status(out: &mut impl Write, status: &StatusView) -> io::Result<()> {
             row("Hooks:", status.hooks.to_string()),
         ]
         .into_iter()
+        .chain((!status.limits.is_empty()).then(|| row("Your limits:", status.limits.join(", "))))
         .chain(cordons)
         .chain(status.jobs_limitation.clone().map(|limitation| row("Jobs:", limitation)))
         .chain(cluster)

@@ -66,6 +66,8 @@ fn shortened(text: &str, width: usize) -> String {
 /// One row of the list that scrolls.
 enum Row<'a> {
     Resource(&'a ResourceView),
+    /// A part of a resource's strip, when that is too long to stand beside its name.
+    Strip(&'a [DeviceView]),
     Device(&'a ResourceView, &'a DeviceView),
 }
 
@@ -105,13 +107,7 @@ impl<'a> Screen<'a> {
 
     /// `scroll` is how many rows of devices are scrolled away, and is cut down to what is possible.
     pub fn lines(&self, scroll: &mut usize, error: Option<&str>) -> Vec<Line> {
-        let rows: Vec<_> = (self.snapshot.resources.iter())
-            .flat_map(|it| {
-                [Row::Resource(it)]
-                    .into_iter()
-                    .chain(it.devices.iter().map(move |device| Row::Device(it, device)))
-            })
-            .collect();
+        let rows = self.rows();
         let mut lines = vec![self.summary(), self.line(), self.device_heading()];
         let mut bottom = self.legend();
         let height = self.size.rows.unwrap_or(usize::MAX);
@@ -123,6 +119,7 @@ impl<'a> Screen<'a> {
         *scroll = (*scroll).min(rows.len() - shown);
         lines.extend(rows[*scroll..][..shown].iter().map(|row| match row {
             Row::Resource(resource) => self.resource(resource),
+            Row::Strip(devices) => self.with_strip(self.line(), devices),
             Row::Device(resource, device) => self.device(resource, device),
         }));
         if rows.is_empty() {
@@ -142,6 +139,18 @@ impl<'a> Screen<'a> {
             lines.push(self.footer(above, below, error));
         }
         lines
+    }
+
+    fn rows(&self) -> Vec<Row<'a>> {
+        let mut rows = Vec::new();
+        for resource in &self.snapshot.resources {
+            rows.push(Row::Resource(resource));
+            if resource.devices.len() > self.title_of(resource).room {
+                rows.extend(resource.devices.chunks(self.size.columns.max(1)).map(Row::Strip));
+            }
+            rows.extend(resource.devices.iter().map(|device| Row::Device(resource, device)));
+        }
+        rows
     }
 
     fn line(&self) -> Line {
@@ -197,17 +206,25 @@ impl<'a> Screen<'a> {
         line
     }
 
-    /// Its strip has a character for each device, so that all are in sight even if their rows are not.
     fn resource(&self, resource: &ResourceView) -> Line {
+        let title = self.title_of(resource);
+        let has_strip = (2..=title.room).contains(&resource.devices.len());
+        if has_strip { self.with_strip(title, &resource.devices) } else { title }
+    }
+
+    fn title_of(&self, resource: &ResourceView) -> Line {
         let mut line = self.text(&resource.name, plain().bold());
         match resource.active {
             true => line.add(format!("  {} of {} free  ", resource.free, resource.capacity), plain()),
             false => line.add("  no plugin serves it  ", trouble()),
         }
-        if resource.devices.len() > 1 && resource.devices.len() <= line.room {
-            for device in &resource.devices {
-                self.add_mark(&mut line, device);
-            }
+        line
+    }
+
+    /// A strip has a character for each device, so that all are in sight even if their rows are not.
+    fn with_strip(&self, mut line: Line, devices: &[DeviceView]) -> Line {
+        for device in devices {
+            self.add_mark(&mut line, device);
         }
         line
     }

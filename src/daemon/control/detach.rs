@@ -66,7 +66,7 @@ fn start_unit(
 ) -> Result<()> {
     ensure!(
         Path::new("/run/systemd/system").is_dir(),
-        "--detach needs systemd, which does not run this machine; use tmux or `setsid nodeplug run`"
+        "--detach needs systemd, which does not run this machine; use tmux or `setsid nodeplug run --wait`"
     );
     let Peer { uid, pid, .. } = caller.peer;
     let mut command = Command::new("systemd-run");
@@ -76,11 +76,10 @@ fn start_unit(
         0 => command.args([format!("--uid={uid}"), format!("--slice=user-{uid}.slice")]),
         own if own == uid => command.arg("--user"),
         _ => bail!(
-            "only a daemon that runs as root can detach another user's job; use tmux or `setsid nodeplug run`"
+            "only a daemon that runs as root can detach another user's job; use tmux or `setsid nodeplug run --wait`"
         ),
     };
     let properties = properties_of(pid, uid)?;
-    // The connection is still open, so the PID has not passed to another process.
     ensure!(!caller.has_gone(), "its client has gone");
 
     // The variables may hold secrets, so they go through a private file and not through the unit's properties.
@@ -123,6 +122,15 @@ fn properties_of(pid: Option<i32>, uid: u32) -> Result<Vec<String>> {
         return Err(in_sandbox());
     }
     let mut properties = limits_in(&read("limits").context("cannot look at the caller")?);
+    // The PID may have passed to another user's process, or to a set-user-ID program with higher limits.
+    let is_theirs = |status: &str| {
+        let ids = status.lines().find_map(|line| line.strip_prefix("Uid:"));
+        ids.is_some_and(|ids| ids.split_whitespace().all(|id| id.parse() == Ok(uid)))
+    };
+    ensure!(
+        is_theirs(&status) && read("status").is_ok_and(|later| is_theirs(&later)),
+        "the caller does not run wholly as its user; start it without a set-user-ID program"
+    );
     properties.extend(field("Umask:").map(|mask| format!("UMask={mask}")));
     Ok(properties)
 }

@@ -2,7 +2,7 @@
 
 use super::{Control, require_admin};
 use crate::base::error::Invalid;
-use crate::base::text::{clipped, listed};
+use crate::base::text::{clipped, counting_order, listed};
 use crate::base::threads::NoAnswer;
 use crate::base::timestamp::Timestamp;
 use crate::grants::Withheld;
@@ -29,7 +29,7 @@ impl Control {
         if name.is_none() || views.is_empty() {
             views.extend(self.claims.describe(name)?);
         }
-        views.iter_mut().for_each(|view| add_reasons(view, &withheld));
+        views.iter_mut().for_each(|view| sort_and_add_reasons(view, &withheld));
         Ok(views)
     }
 
@@ -87,7 +87,7 @@ impl Control {
                     ))
                     .into());
                 }
-                None => "it was not cordoned".to_owned(),
+                None => "it had no cordon, so nothing has changed".to_owned(),
             }));
         }
         self.grants.set_cordon(device, None).map(|()| None)
@@ -134,7 +134,9 @@ impl Control {
     }
 }
 
-fn add_reasons(ResourceView { name, devices, .. }: &mut ResourceView, withheld: &Withheld) {
+/// Puts the devices in the order in which people count them, and adds why each is withheld.
+fn sort_and_add_reasons(ResourceView { name, devices, .. }: &mut ResourceView, withheld: &Withheld) {
+    devices.sort_by(|a, b| counting_order(&a.id).cmp(&counting_order(&b.id)));
     for device in devices {
         let resource = device.driver.as_ref().unwrap_or(name);
         device.cordon = withheld.cordon_of(resource, &device.id).cloned();

@@ -169,7 +169,7 @@ impl Control {
                 let turns = turns.clone();
                 move |uid, _| {
                     let _turn = turns.wait(uid);
-                    Ok(StatusResponse { status: json(control.status()?)?, ..Default::default() })
+                    Ok(StatusResponse { status: json(control.status(uid)?)?, ..Default::default() })
                 }
             })
             .unary_by_caller(&GET, {

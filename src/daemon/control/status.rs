@@ -23,7 +23,8 @@ use crate::volume_driver::VolumeDriver;
 use crate::workloads::jobs;
 
 impl Control {
-    pub(super) fn status(&self) -> Result<StatusView, NoAnswer> {
+    /// `uid` is the user who asks.
+    pub(super) fn status(&self, uid: u32) -> Result<StatusView, NoAnswer> {
         let survey = self.manager.survey()?;
         let plugins = self.plugins(survey.ignored)?;
         self.grants.look_for_outsiders();
@@ -60,11 +61,9 @@ impl Control {
         attention.extend(self.claims.report()?.problems);
         attention.extend(installs::troubles(&self.state_dir, &plugins));
         attention.extend(resources.iter().filter_map(resource_trouble));
-        attention.extend(
-            outsiders
-                .iter()
-                .map(|outsider| format!("{outsider}; end it, or add --ignore-process={}", outsider.name)),
-        );
+        attention.extend(outsiders.iter().map(|outsider| {
+            format!("{outsider}; end it, or restart the daemon with --ignore-process={}", outsider.name)
+        }));
         attention.extend(limit_troubles(&self.grants.limits()?, &resources, |name| self.is_class(name)));
         attention.extend(self.history.problem());
         attention.extend(plugins.iter().filter_map(plugin_trouble));
@@ -93,6 +92,7 @@ impl Control {
             allocatable: resources.iter().map(|resource| resource.allocatable).sum(),
             grants: grants.iter().filter(|grant| grant.state != GrantState::Waiting).count(),
             waiting: grants.iter().filter(|grant| grant.state == GrantState::Waiting).count(),
+            limits: self.grants.describe_limits(uid)?,
             cordons: withheld.cordons().cloned().collect(),
             outsiders,
             claims: claims("Pending") + claims("Bound"),

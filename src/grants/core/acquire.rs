@@ -19,6 +19,8 @@ use crate::grants::record::{Asker, Grant, Phase, Timing};
 use crate::plugins::names_absent_driver;
 use crate::telemetry::events::Event;
 
+const FAILURES_TO_LOSE_A_PLACE: u32 = 3;
+
 impl Core {
     /// Books our own choice of devices, so that nothing can take them while the plugins are called.
     /// `end` is when its time would be up.
@@ -240,13 +242,14 @@ impl Core {
             _ => {}
         }
         request.fault = self.count_failure(&request.name, request.fault.take(), error, retry_now);
+        let keeps_failing = request.fault.as_ref().is_some_and(|it| it.failures >= FAILURES_TO_LOSE_A_PLACE);
         let waits = |client: &Client| may_pass && now < client.arrived + client.wait;
         match &request.client {
             Some(client) if !waits(client) => {
                 let refusal = refusal_after(error, client);
                 self.answer(request, Err(refusal));
             }
-            _ if self.line.has(request.place) => self.queue.add(request),
+            _ if self.line.has(request.place) || !keeps_failing => self.queue.add(request),
             _ => {
                 // Otherwise a request that keeps failing would have devices kept for it again and again.
                 request.go_to_back(self.queue.next_number());

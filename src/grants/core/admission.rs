@@ -100,7 +100,7 @@ impl Core {
     pub(super) fn is_in_line(&self, request: &Request) -> bool {
         match request.obstacle {
             Obstacle::Shortage(_) | Obstacle::OverLimit(_) => self.supply.could_meet(&request.wants),
-            Obstacle::Absent | Obstacle::Behind(_) => true,
+            Obstacle::Absent | Obstacle::Behind(_) | Obstacle::Leaver(_) => true,
             Obstacle::Fault => self.line.has(request.place),
             _ => false,
         }
@@ -142,12 +142,17 @@ impl Core {
             }
         };
         if self.judge(ahead).keeps_devices_for(request) {
-            ahead.promises.add(&request.wants, &self.supply, |resource, want| {
-                let start = start();
-                let free_by_then = start.map_or(0, |start| outlook.of_resource(resource).free_at(start));
-                let title = format!("{} ({})", request.name, request.user.name).into();
-                First { title, start, spare: free_by_then.saturating_sub(want.total()) }
-            });
+            ahead.promises.add(
+                &request.wants,
+                request.time_limit(&self.limits),
+                &self.supply,
+                |resource, want| {
+                    let start = start();
+                    let free_by_then = start.map_or(0, |start| outlook.of_resource(resource).free_at(start));
+                    let title = format!("{} ({})", request.name, request.user.name).into();
+                    First { title, start, spare: free_by_then.saturating_sub(want.total()) }
+                },
+            );
         }
         if self.is_in_line(request) {
             // Without a promise its devices may be free later and later, so only the limit sets a time.

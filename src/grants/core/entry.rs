@@ -10,7 +10,7 @@ use super::time_limits::TimeLimit;
 use crate::base::queues::Fault;
 use crate::base::text::listed;
 use crate::base::timestamp::Timestamp;
-use crate::grants::record::{Asker, Container, Grant, Phase};
+use crate::grants::record::{Asker, Container, Grant, Phase, Timing};
 use crate::grants::spec::Spec;
 use crate::views::{GrantState, HeldDevice};
 use crate::workloads::jobs::Process;
@@ -30,8 +30,8 @@ pub struct Entry {
     pub has_lost_a_part: bool,
     /// It is a standing grant whose flag has gone or changed.
     pub is_undeclared: bool,
-    /// The flags have made it a standing grant, and the store does not know yet.
-    pub is_adopted: bool,
+    /// The flags have made it a standing grant or given it more time, and the store does not know yet.
+    pub is_unsaved: bool,
     /// Its command and its containers, as far as they still run.
     pub running: HashMap<Process, WatchId>,
     /// It is set until the last process of its job is known to be gone.
@@ -118,7 +118,7 @@ impl Entry {
             spec_is_stale: false,
             has_lost_a_part: false,
             is_undeclared: false,
-            is_adopted: false,
+            is_unsaved: false,
             running: HashMap::new(),
             job: None,
             start_due: None,
@@ -147,8 +147,10 @@ impl Entry {
             self.running.extract_if(|process, _| !recorded.contains(process)).map(|(_, watch)| watch),
         );
         unneeded.extend(self.job.take_if(|_| grant.command.is_none()).and_then(|job| job.survivors.oldest));
-        // A reload may have made it a standing grant while the task ran.
-        self.grant = Grant { standing: self.grant.standing, ..grant };
+        // A reload may have made it a standing grant, or given it more time, while the task ran.
+        let timing = Timing { longest: self.grant.timing.longest, ..grant.timing };
+        self.is_unsaved |= timing.longest != grant.timing.longest;
+        self.grant = Grant { standing: self.grant.standing, timing, ..grant };
         self.spec = spec;
         unneeded
     }
@@ -256,7 +258,7 @@ impl Entry {
             (GrantState::Releasing, _) => Some(Upkeep::FinishRelease),
             _ if self.grant.boot != boot || self.has_lost_a_part => Some(Upkeep::PrepareAgain),
             _ if self.spec.is_none() || self.spec_is_stale => Some(Upkeep::WriteSpec),
-            _ => self.is_adopted.then_some(Upkeep::Save),
+            _ => self.is_unsaved.then_some(Upkeep::Save),
         }
     }
 

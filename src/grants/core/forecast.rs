@@ -27,6 +27,8 @@ pub struct Prospect {
 /// One supply, as far as the forecast has come.
 struct Line<'a> {
     holders: Vec<&'a Entry>,
+    length: usize,
+    /// Those that may get devices.
     ahead: Vec<&'a Request>,
     free: FreeTimes,
 }
@@ -39,36 +41,46 @@ struct Forecast<'a> {
 }
 
 impl Core {
-    /// The requests that wait, in order. One that only repeats another is left out.
-    pub(super) fn prospects(&self) -> impl Iterator<Item = (&Request, Prospect)> {
+    /// The wanted ones of the requests that wait, in order. One that only repeats another is left out.
+    pub(super) fn prospects(&self, is_wanted: impl Fn(&Request) -> bool) -> Vec<(&Request, Prospect)> {
+        let waiting = || self.queue.iter().filter(|request| request.obstacle != Obstacle::SameGrant);
+        let count = waiting().filter(|request| is_wanted(request)).count();
         let mut forecast = Forecast { core: self, lines: HashMap::new(), room: HashMap::new() };
-        let waiting = self.queue.iter().filter(|request| request.obstacle != Obstacle::SameGrant);
-        waiting.map(move |request| (request, forecast.add(request)))
+        let prospects =
+            waiting().filter_map(|request| Some((request, forecast.add(request, is_wanted(request))?)));
+        prospects.take(count).collect()
     }
 }
 
 impl<'a> Forecast<'a> {
-    fn add(&mut self, request: &'a Request) -> Prospect {
+    /// Returns the request's prospect if that is wanted.
+    fn add(&mut self, request: &'a Request, is_wanted: bool) -> Option<Prospect> {
         let core = self.core;
         let mut prospect = Prospect { position: 1, waits_for: Vec::new(), start: None };
+        // A request that no release could satisfy waits for nobody, and nobody waits for it.
+        let could_be_met = core.supply.could_meet(&request.wants);
         for (supply, _) in supplies(&request.amounts) {
             let line = self.lines.entry(supply).or_insert_with(|| Line {
                 holders: core.grants.iter().filter(|entry| entry.has_devices_of(supply)).collect(),
+                length: 0,
                 ahead: Vec::new(),
                 free: core.outlook().of_resource(supply),
             });
-            prospect.position = prospect.position.max(line.ahead.len() + 1);
-            for awaited in line.awaited_by(request) {
-                if !prospect.waits_for.contains(&awaited) {
-                    prospect.waits_for.push(awaited);
+            line.length += 1;
+            prospect.position = prospect.position.max(line.length);
+            if is_wanted && could_be_met {
+                for awaited in line.awaited_by(request) {
+                    if !prospect.waits_for.contains(&awaited) {
+                        prospect.waits_for.push(awaited);
+                    }
                 }
             }
-            line.ahead.push(request);
+            line.ahead.extend(could_be_met.then_some(request));
         }
         if core.is_in_line(request) {
             prospect.start = self.plan(request);
         }
-        prospect
+        is_wanted.then_some(prospect)
     }
 
     /// Returns the request's start, and takes its devices from then on.

@@ -231,7 +231,7 @@ impl Judge<'_> {
         let is_successor =
             request.is_standing() && self.grants.get(&request.name).is_some_and(has_freed_devices);
         match &request.obstacle {
-            Obstacle::Shortage(_) | Obstacle::Absent | Obstacle::Behind(_) => true,
+            Obstacle::Shortage(_) | Obstacle::Absent | Obstacle::Behind(_) | Obstacle::Leaver(_) => true,
             Obstacle::OverLimit(excess) => excess.room_returns().is_some(),
             _ => is_successor,
         }

@@ -159,6 +159,11 @@ impl Core {
         std::mem::take(&mut self.effects)
     }
 
+    /// Takes the place of a step that has no input, and comes before the next alarm.
+    pub fn set_time(&mut self, now: Now) {
+        self.now = now;
+    }
+
     /// When to take a step even if there is no input.
     pub fn next_alarm(&self) -> Option<Instant> {
         [self.queue.due(), self.deadlines.next_alarm()].into_iter().fold(self.ticks.due(), earliest)
@@ -178,14 +183,9 @@ impl Core {
 
     /// The waiting requests of this name, or all of them, in the order in which they are served.
     pub fn waiting_views(&self, name: Option<&str>) -> Vec<GrantView> {
-        let is_wanted = |request: &Request| name.is_none_or(|name| name == request.name);
-        if !self.queue.iter().any(is_wanted) {
-            return Vec::new();
-        }
-        let wanted = self.prospects().filter(|(request, _)| is_wanted(request));
-        wanted
-            .map(|(request, prospect)| self.report().waiting_view(request, prospect, &self.limits))
-            .collect()
+        let prospects = self.prospects(|request| name.is_none_or(|name| name == request.name));
+        let view = |(request, prospect)| self.report().waiting_view(request, prospect, &self.limits);
+        prospects.into_iter().map(view).collect()
     }
 
     pub fn limits(&self) -> &Limits {

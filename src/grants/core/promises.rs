@@ -4,11 +4,12 @@
 //! that no release could satisfy is promised nothing, so a missing plugin or an absurd count holds nobody up.
 //!
 //! A later request may still take promised devices if that cannot delay the first in line: it ends before the first
-//! can start, or leaves enough for it. This is known as EASY backfill.
+//! can start, or leaves enough for it. This is known as EASY backfill. A waiting request that could itself start ahead
+//! of the first in that way is protected like the first, so a first that has months to wait starves nobody behind it.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::stock::Stock;
 use super::supply::Supply;
@@ -17,6 +18,9 @@ use crate::dra::is_class_name;
 use crate::grants::wants::{Want, Wants};
 use crate::plugins::devices::no_plugin;
 use crate::views::Health;
+
+/// Only so many requests for a resource are tried as firsts, since each costs a look at all time limits.
+const MAX_TRIED_AS_FIRST: usize = 8;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Shortage {
@@ -51,16 +55,41 @@ pub struct First {
 }
 
 /// What the requests ahead will take of one resource.
+#[derive(Default)]
 struct Promise {
+    requests: usize,
     /// Each ID is of a free device.
     want: Want,
-    first: First,
+    /// The first in line, and then those that could start ahead of it. It is never empty.
+    firsts: Vec<First>,
+}
+
+impl First {
+    /// Whether a request that ends then would still hold its devices when this one can start.
+    fn binds(&self, end: Option<Instant>) -> bool {
+        end.zip(self.start).is_none_or(|(end, start)| start < end)
+    }
 }
 
 impl Promise {
-    /// Whether a request that ends then would still hold its devices when the first in line can start.
+    /// Of those that a request which ends then could delay, the one that leaves least.
+    fn strictest(&self, end: Option<Instant>) -> Option<&First> {
+        self.firsts.iter().filter(|first| first.binds(end)).min_by_key(|first| first.spare)
+    }
+
     fn binds(&self, end: Option<Instant>) -> bool {
-        end.zip(self.first.start).is_none_or(|(end, start)| start < end)
+        self.strictest(end).is_some()
+    }
+
+    /// Whether `count` devices can be held until `end` without delaying any of the firsts.
+    fn lets_pass(&self, count: usize, end: Option<Instant>) -> bool {
+        self.strictest(end).is_none_or(|first| count <= first.spare)
+    }
+
+    fn take_spare(&mut self, count: usize, end: Option<Instant>) {
+        for first in self.firsts.iter_mut().filter(|first| first.binds(end)) {
+            first.spare = first.spare.saturating_sub(count);
+        }
     }
 }
 
@@ -108,37 +137,51 @@ impl Promises {
         let promise = self.0.get(resource).filter(|promise| promise.binds(end));
         let promised = promise.map_or(0, |promise| promise.want.total()).min(stock.free());
         let promised_ids = self.ids(resource, end);
-        let spare =
-            promise.map_or(0, |it| it.first.spare).min(stock.free().saturating_sub(promised_ids.len()));
+        let first = promise.and_then(|promise| promise.strictest(end));
+        let spare = first.map_or(0, |first| first.spare).min(stock.free().saturating_sub(promised_ids.len()));
         if let Some(id) = want.ids.iter().find(|id| !stock.is_free(id) || promised_ids.contains(*id)) {
             Some(Cause::Device(id.clone()))
         } else if (stock.free() - promised).max(spare) < want.total() {
-            Some(Cause::TooFew { needed: want.total(), promised, first: promise.map(|it| it.first.clone()) })
+            Some(Cause::TooFew { needed: want.total(), promised, first: first.cloned() })
         } else {
             stock.chooser.as_ref().filter(|_| want.count > 0).map(|_| Cause::Choosing)
         }
     }
 
-    /// Promises devices to a request that goes on waiting. `first` is called for each resource for which it is the
-    /// first in line.
-    pub fn add(&mut self, wants: &Wants, supply: &Supply, first: impl Fn(&str, &Want) -> First) {
+    /// Promises devices to a request that goes on waiting, and will hold them for `time`. `as_first` says what it
+    /// would need of a resource as the first in line.
+    pub fn add(
+        &mut self,
+        wants: &Wants,
+        time: Option<Duration>,
+        supply: &Supply,
+        as_first: impl Fn(&str, &Want) -> First,
+    ) {
         if !supply.could_meet(wants) {
             return;
         }
         for (resource, want) in supply.for_plugins(wants) {
             let Some(stock) = supply.stocks().get(resource) else { continue };
-            let new = || Promise { want: Want::default(), first: first(resource, want) };
-            let promise = self.0.entry(resource.clone()).or_insert_with(new);
+            let promise = self.0.entry(resource.clone()).or_default();
+            promise.requests += 1;
             promise.want.count += want.count;
             promise.want.ids.extend(want.ids.iter().filter(|id| stock.is_free(id)).cloned());
+            if promise.requests <= MAX_TRIED_AS_FIRST {
+                let first = as_first(resource, want);
+                let end = first.start.zip(time).map(|(start, time)| start + time);
+                if promise.lets_pass(want.total(), end) {
+                    promise.take_spare(want.total(), end);
+                    promise.firsts.push(first);
+                }
+            }
         }
     }
 
     /// For a request that is met ahead of those that wait.
     pub fn note_start(&mut self, wants: &Wants, end: Option<Instant>) {
         for (resource, want) in &wants.devices {
-            if let Some(promise) = self.0.get_mut(resource).filter(|promise| promise.binds(end)) {
-                promise.first.spare = promise.first.spare.saturating_sub(want.total());
+            if let Some(promise) = self.0.get_mut(resource) {
+                promise.take_spare(want.total(), end);
             }
         }
     }
@@ -270,7 +313,7 @@ mod tests {
         for (ahead, request, want) in cases {
             let mut promises = Promises::default();
             for waiting in ahead {
-                promises.add(&wants(waiting), &supply, |_, _| First {
+                promises.add(&wants(waiting), None, &supply, |_, _| First {
                     title: "it".into(),
                     start: None,
                     spare: 0,

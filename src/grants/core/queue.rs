@@ -15,7 +15,7 @@ use crate::base::timestamp::{Now, Timestamp};
 use crate::grants::limits::Limits;
 use crate::grants::record::{Asker, User};
 use crate::grants::wants::Wants;
-use crate::workloads::jobs::Process;
+use crate::workloads::jobs::{Cgroup, Process};
 
 /// How often in a row a request gets other devices, after its own have turned out to be held under other names.
 pub const MAX_EXCHANGES: u32 = 256;
@@ -29,6 +29,8 @@ pub struct Client {
     pub pid: Option<i32>,
     /// It is set for a job and for a container's runtime. While an attempt is under way, the grant has it instead.
     pub command: Option<Watched>,
+    /// Where a job's command waits.
+    pub cgroup: Option<Cgroup>,
     pub asker: Asker,
     pub wait: Duration,
     /// How long it waits at least, if a plugin that it needs is away.

@@ -48,7 +48,7 @@ impl Core {
             let held_millis = self.now.timestamp().unix_millis() - grant.acquired.unix_millis();
             grant.timing.began_millis = self.settings.booted.millis_to(self.now.steady) - held_millis.max(0);
         }
-        let is_adopted = is_declared && !grant.standing;
+        let is_unsaved = is_declared && !grant.standing;
         grant.standing |= is_declared;
 
         // A grant that was never acknowledged holds nothing, and others may have its devices by now.
@@ -61,7 +61,7 @@ impl Core {
         let has_job =
             grant.may_be_in_use(&self.settings.boot) && grant.command.is_some() && grant.job.is_some();
         let job = has_job.then(LiveJob::default);
-        let mut entry = Entry { has_lost_a_part: has_lost_a_mount, is_adopted, job, ..Entry::new(grant) };
+        let mut entry = Entry { has_lost_a_part: has_lost_a_mount, is_unsaved, job, ..Entry::new(grant) };
         let ends_by_itself = entry.grant.command.is_some() || entry.grant.asker == Asker::Runtime;
         let has_ended_with_boot =
             entry.grant.asker == Asker::VolumeDriver && entry.grant.boot != self.settings.boot;
@@ -101,6 +101,7 @@ impl Core {
     pub fn resume(&mut self) {
         for name in self.grants.names_where(|_| true) {
             self.charge_as_recorded(&name);
+            self.lengthen_time(&name);
             self.review_time_limit(&name);
             self.review_job(&name);
             self.expect_start(&name);

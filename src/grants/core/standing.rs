@@ -91,17 +91,17 @@ impl Core {
             let is_held = entry.grant.phase == Phase::Held && entry.state() != GrantState::Releasing;
             if entry.grant.standing && !is_declared {
                 entry.is_undeclared = true;
-                self.advance(&name);
             } else if is_declared && is_held {
-                entry.is_adopted |= !entry.grant.standing;
+                entry.is_unsaved |= !entry.grant.standing;
                 // Others may now read its spec.
                 entry.spec_is_stale |= has_other_group || !entry.grant.standing;
                 entry.grant.standing = true;
                 self.supply.book_for_good(&entry.grant);
-                self.advance(&name);
                 self.charge_as_recorded(&name);
             }
+            self.lengthen_time(&name);
             self.review_time_limit(&name);
+            self.advance(&name);
         }
         self.queue
             .withdraw(|request| request.is_standing() && !self.standing.is_unmet(request, &self.grants));

@@ -33,6 +33,7 @@ impl Core {
             time: request.time,
             asker: client.asker,
             pid: client.pid,
+            cgroup: client.cgroup.clone(),
             boot: self.settings.boot.clone(),
             since: request.since,
             arrival,
@@ -49,7 +50,7 @@ impl Core {
 
     /// The stored grants must have been taken up.
     pub fn take_up_ticket(&mut self, ticket: Ticket, has_client: bool) {
-        let Ticket { name, user, wants, time, asker, pid, arrival, moved, .. } = ticket;
+        let Ticket { name, user, wants, time, asker, pid, cgroup, arrival, moved, .. } = ticket;
         let was_met = self.grants.get(&name).is_some_and(|entry| entry.grant.phase == Phase::Held);
         if was_met || !has_client || ticket.boot != self.settings.boot {
             return self.effects.push(Effect::DropTicket(name));
@@ -59,6 +60,7 @@ impl Core {
             id: None,
             pid,
             command: None,
+            cgroup,
             asker,
             wait: ABSENCE_PATIENCE,
             wait_for_plugins: Duration::ZERO,
@@ -102,13 +104,14 @@ impl Core {
 
     pub(super) fn move_request(&mut self, name: &str, client: ClientId, side: Side) {
         let number = self.queue.next_number();
+        let started = if self.grants.get(name).is_some() { ", since it has been met" } else { "" };
         let under_way = self.grants.get_mut(name).and_then(|entry| match &mut entry.task.as_mut()?.purpose {
             Purpose::Acquire(request) if request.has_waited => Some(&mut **request),
             _ => None,
         });
         let namesakes = self.queue.iter_mut().filter(|request| request.name == name).chain(under_way);
         let mut answer = Err(Refusal::NotFound(format!(
-            "no request {name} waits; `nodeplug get queue` lists those that do"
+            "no request {name} waits{started}; `nodeplug get queue` lists those that do"
         )));
         for request in namesakes.filter(|request| !request.is_standing()) {
             match side {

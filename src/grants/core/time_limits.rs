@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use super::Core;
 use super::entry::{Entry, Upkeep};
 use super::messages::Effect;
-use crate::grants::limits::{Limits, warning_before};
+use crate::grants::limits::warning_before;
 use crate::grants::record::{Grant, Phase};
 use crate::telemetry::events::Event;
-use crate::views::GrantState;
+use crate::views::{Ending, GrantState};
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct TimeLimit {
@@ -91,14 +91,23 @@ impl Entry {
     }
 }
 
-/// A reload can lengthen or lift the limit that a grant began with. It never shortens it, since its user has planned
-/// with that time.
-fn time_of(grant: &Grant, limits: &Limits) -> Option<Duration> {
-    let of_user = grant.timing.longest.and_then(|then| Some(limits.time_of(&grant.user)?.max(then)));
-    grant.timing.asked.into_iter().chain(of_user).min().filter(|_| !grant.standing)
+fn time_of(grant: &Grant) -> Option<Duration> {
+    grant.timing.asked.into_iter().chain(grant.timing.longest).min().filter(|_| !grant.standing)
 }
 
 impl Core {
+    /// New limits can lengthen or lift the time of a grant. They never shorten it, since its user has planned with it.
+    pub(super) fn lengthen_time(&mut self, name: &str) {
+        let Some(entry) = self.grants.get_mut(name) else { return };
+        if entry.time_is_up() || entry.grant.ending == Some(Ending::TimeLimit) {
+            return;
+        }
+        let of_user = self.limits.time_of(&entry.grant.user);
+        let longest = entry.grant.timing.longest.zip(of_user).map(|(earlier, new)| earlier.max(new));
+        entry.is_unsaved |= longest != entry.grant.timing.longest;
+        entry.grant.timing.longest = longest;
+    }
+
     /// Call it when the grant is booked, when it is handed out, and when the limits have changed.
     pub(super) fn review_time_limit(&mut self, name: &str) {
         let Some(entry @ Entry { grant, .. }) = self.grants.get(name).filter(|entry| !entry.time_is_up())
@@ -106,10 +115,14 @@ impl Core {
             return;
         };
         let began = self.settings.booted.after_millis(grant.timing.began_millis);
-        let limit = time_of(grant, &self.limits).map(|time| {
+        let limit = time_of(grant).map(|time| {
             let ends = began + time;
             let stage = match entry.time_limit {
                 _ if grant.phase == Phase::Acquiring => Stage::Preparing,
+                // The previous daemon has sent SIGTERM. A second one would make many programs give up their checkpoint.
+                _ if grant.ending == Some(Ending::TimeLimit) => {
+                    Stage::Terminated { kill_at: self.now.steady + self.settings.time_grace }
+                }
                 Some(earlier) if earlier.ends == ends && earlier.stage == Stage::Warned => Stage::Warned,
                 _ => Stage::Running,
             };

@@ -126,6 +126,9 @@ impl Core {
         } else {
             entry.hooks.is_all_that_is_left = false;
         }
+        if result.is_ok() && matches!(purpose, Purpose::Upkeep(Upkeep::Save)) {
+            entry.is_unsaved = false;
+        }
         if let Some(Progress { grant, spec, restored, .. }) = progress {
             self.effects.extend(entry.take_over(grant, spec, restored).into_iter().map(Effect::Unwatch));
         }
@@ -146,7 +149,6 @@ impl Core {
                 self.supply.free_aliases(name);
                 self.announce_health(name);
             }
-            (Purpose::Upkeep(Upkeep::Save), Ok(())) => entry.is_adopted = false,
             (Purpose::Upkeep(Upkeep::Terminate), Ok(())) => self.note_termination(name),
             _ => {}
         }

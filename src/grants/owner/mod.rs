@@ -32,7 +32,7 @@ use crate::rpc::Caller;
 use crate::storage::objects::Key;
 use crate::views::{CordonView, DeviceName};
 use crate::workloads::cdi::Catalog;
-use crate::workloads::jobs::Running;
+use crate::workloads::jobs::{Cgroup, Running};
 use looks::Count;
 use tasks::TaskHandle;
 use watches::Watches;
@@ -87,6 +87,8 @@ pub struct AcquireCall {
     pub user: User,
     pub caller: Caller,
     pub command: Option<Running>,
+    /// Where the command waits.
+    pub cgroup: Option<Cgroup>,
     pub asker: Asker,
     pub wait: Duration,
     pub wait_for_plugins: Duration,
@@ -103,12 +105,19 @@ pub struct StartCall {
     pub reply: Reply<Option<String>>,
 }
 
+/// A client that waits for the answer to its request to acquire.
+struct Acquirer {
+    caller: Caller,
+    is_job: bool,
+    reply: Reply<Box<Acquired>>,
+}
+
 pub struct Owner {
     core: Core,
     /// These wait for the core's next step.
     inputs: Vec<Input>,
     clients_seen: u64,
-    acquirers: HashMap<ClientId, (Caller, Reply<Box<Acquired>>)>,
+    acquirers: HashMap<ClientId, Acquirer>,
     other_clients: HashMap<ClientId, Reply<Option<String>>>,
     watches: Watches,
     /// By grant.
@@ -159,8 +168,8 @@ impl Owner {
         let resources = self.peers.resource_updates.clone();
         let dra_updates = self.peers.dra_updates.clone();
         let mut retry_hints = self.peers.retry_hints.clone();
+        self.step();
         loop {
-            self.step();
             let inbox = self.inbox.clone();
             self.watches.on_next(move || tell(&inbox, Message::WatchFired));
 
@@ -182,6 +191,17 @@ impl Owner {
             self.inputs.extend(dra_updates.try_iter().take(dra_updates.len()).map(dra_input));
             self.inputs.extend(self.watches.take_fired());
             batch.into_iter().for_each(|message| self.handle(message));
+            self.step_if_needed();
+        }
+    }
+
+    /// A step costs the whole length of the queue, and most messages only ask about it.
+    fn step_if_needed(&mut self) {
+        let now = Now::read();
+        if self.inputs.is_empty() && self.core.next_alarm().is_none_or(|due| now.steady < due) {
+            self.core.set_time(now);
+        } else {
+            self.step();
         }
     }
 
@@ -230,7 +250,7 @@ impl Owner {
                 self.inputs.push(cordon.map_or(Input::Uncordon(device), Input::Cordon));
             }
             Message::Look(answer) => {
-                self.step();
+                self.step_if_needed();
                 answer(&self.core);
             }
             Message::Ping(reply) => tell(&reply, ()),
@@ -285,6 +305,7 @@ impl Owner {
             user,
             caller,
             command,
+            cgroup,
             asker,
             wait,
             wait_for_plugins,
@@ -295,9 +316,17 @@ impl Owner {
         self.watches.add_client(&name, id, caller.clone())?;
         let command = command.map(|command| self.watches.add_process(&name, command)).transpose();
         let command = command.inspect_err(|_| self.watches.remove_client(id))?;
-        let client =
-            Client { id: Some(id), pid: caller.peer.pid, command, asker, wait, wait_for_plugins, arrived };
-        self.acquirers.insert(id, (caller, reply));
+        let client = Client {
+            id: Some(id),
+            pid: caller.peer.pid,
+            command,
+            cgroup,
+            asker,
+            wait,
+            wait_for_plugins,
+            arrived,
+        };
+        self.acquirers.insert(id, Acquirer { caller, is_job: command.is_some(), reply });
         let mut request = Request::new(name, wants, user, Now::read(), Some(client));
         request.time = time;
         self.inputs.push(Input::Acquire(Box::new(request)));
@@ -322,7 +351,7 @@ impl Owner {
         match effect {
             Effect::Acquired(client, answer) => {
                 self.watches.remove_client(client);
-                if let Some((_, reply)) = self.acquirers.remove(&client) {
+                if let Some(Acquirer { reply, .. }) = self.acquirers.remove(&client) {
                     tell(&reply, answer);
                 }
             }

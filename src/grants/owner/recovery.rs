@@ -26,6 +26,9 @@ impl Owner {
         for ticket in stored.tickets {
             // A client in another PID namespace cannot be looked for, so its place is kept for a while.
             let has_client = ticket.pid.is_none_or(|pid| !matches!(Running::find(pid), Ok(None)));
+            if let Some(cgroup) = ticket.cgroup.as_ref().filter(|_| !has_client) {
+                cgroup.remove_if_empty();
+            }
             self.core.take_up_ticket(ticket, has_client);
         }
         self.peers.claims.begin_cleaning_up();

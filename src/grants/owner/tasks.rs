@@ -1,5 +1,6 @@
 //! Runs the core's tasks on the pools, and turns their reports into inputs.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -104,6 +105,7 @@ impl Owner {
             is_gone: false,
             awaits_hooks: false,
             restored: Vec::new(),
+            waiting_commands: HashSet::new(),
         }
     }
 
@@ -116,12 +118,16 @@ impl Owner {
         );
         let caller = match &step {
             Step::Acquire { client: Some(client), .. } => {
-                self.acquirers.get(client).map(|(it, _)| it.clone())
+                self.acquirers.get(client).map(|it| it.caller.clone())
             }
             _ => None,
         };
         let pool = if subject.grant.needs_drivers() { &self.peers.storage_pool } else { &self.peers.pool };
         let mut task = Box::new(self.new_task(subject, cancel));
+        if matches!(step, Step::Acquire { .. }) {
+            let jobs = self.acquirers.values().filter(|it| it.is_job);
+            task.waiting_commands = jobs.filter_map(|it| it.caller.peer.pid).collect();
+        }
         let inbox = self.inbox.clone();
         pool.run(
             move || {

@@ -17,11 +17,11 @@ const KILL_PATIENCE: Duration = Duration::from_secs(10);
 const PAUSES: Backoff = Backoff { first: Duration::from_millis(1), longest: Duration::from_millis(50) };
 
 impl Task {
-    /// Chooses how the job will be followed. This comes before the grant is first stored, so that a crash leaves
-    /// nothing that the record does not know.
+    /// Chooses how the job will be followed. This comes before the grant is first stored, so that the record
+    /// names the cgroup by the time that has a device filter.
     pub(super) fn plan_job(&mut self) -> Result<()> {
         let Some(command) = self.grant.job_command() else { return Ok(()) };
-        let job = Job::plan(command.pid, self.grant.user.uid, self.grant.id);
+        let job = Job::plan(&self.grant.name, command, self.grant.user.uid);
         self.grant.job = Some(job.map_err(|cause| {
             anyhow!("cannot follow the command: {cause}; {}", advice(&cause, "run it again"))
         })?);

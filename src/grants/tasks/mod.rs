@@ -85,6 +85,8 @@ pub struct Task {
     pub hold: Option<HoldView>,
     /// The containers that the task has added to the grant, and that the owner does not follow yet.
     pub restored: Vec<Running>,
+    /// The commands that have yet to begin, and so use no device. It is set only for a request to acquire.
+    pub waiting_commands: HashSet<i32>,
 }
 
 impl Task {
@@ -365,6 +367,10 @@ impl Task {
         // With only device plugins involved, a crash leaves nothing but the spec, and the next start removes that.
         if grant.asker == Asker::Runtime && !grant.needs_drivers() {
             return Ok(());
+        }
+        // A job's cgroup does not outlast a power cut.
+        if grant.job.is_some() && !grant.needs_drivers() {
+            return self.store(grant, WaitUntil::Written);
         }
         let begins_with_claims = grant.parts.first().is_some_and(|part| part.claims().is_some());
         if !begins_with_claims || !grant.holds().is_empty() {

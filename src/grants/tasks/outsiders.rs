@@ -15,7 +15,8 @@ impl Task {
     /// `files` are those that only this grant is to have.
     pub(super) fn check_for_outsiders(&self, files: &[SoleFile], caller: Option<&Caller>) -> Result<()> {
         let client = caller.and_then(|caller| caller.peer.pid);
-        let openers = self.context.outsiders.before_grant(files, client)?;
+        let is_client = |pid| Some(pid) == client || self.waiting_commands.contains(&pid);
+        let openers = self.context.outsiders.before_grant(files, is_client)?;
         if openers.is_empty() {
             return Ok(());
         }

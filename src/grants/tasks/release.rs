@@ -9,8 +9,8 @@ use crate::base::timestamp::Timestamp;
 use crate::grants::core::Release;
 use crate::grants::parts::UndoOptions;
 use crate::grants::record::{Grant, Phase};
-use crate::store::Table;
 use crate::store::history::HistoryRow;
+use crate::store::{Table, WaitUntil};
 use crate::views::HoldView;
 
 impl Task {
@@ -125,7 +125,10 @@ impl Task {
             return if self.grant.needs_drivers() { self.commit(drop_claims) } else { Ok(()) };
         }
         let row = self.grant.hold.clone().map(|hold| HistoryRow { id: self.grant.id, hold });
-        if let Err(error) = self.context.store.delete_grant(&self.grant.name, row.as_ref()) {
+        // A power cut would end a job too, so its record is released again if that brings it back.
+        let is_plain_job = self.grant.job_command().is_some() && !self.grant.needs_drivers();
+        let wait = if is_plain_job { WaitUntil::Written } else { WaitUntil::Synced };
+        if let Err(error) = self.context.store.delete_grant(&self.grant.name, row.as_ref(), wait) {
             if self.grant.phase != Phase::Acquiring {
                 return Err(error);
             }

@@ -14,6 +14,7 @@ use crate::base::threads::{NoAnswer, Probe, alarm, ask, spawn_named, tell};
 const KEPT: usize = 4096;
 /// The events of this time are stored together, unless someone reads them sooner.
 const STORE_DELAY: Duration = Duration::from_millis(100);
+const FLUSH_PATIENCE: Duration = Duration::from_millis(500);
 
 pub struct Page {
     /// As JSON.
@@ -74,9 +75,12 @@ impl Journal {
         ask("events", &self.inbox, |reply| Message::Read { from, reply })
     }
 
-    /// Returns once all events so far have been passed on to be stored.
+    /// Returns once all events so far have been passed on to be stored, unless the journal is stuck on a log that
+    /// nobody reads.
     pub fn flush(&self) {
-        let _ = self.read(u64::MAX);
+        let (reply, passed_on) = bounded(1);
+        tell(&self.inbox, Message::Read { from: u64::MAX, reply });
+        let _ = passed_on.recv_timeout(FLUSH_PATIENCE);
     }
 
     /// Returns once the event at `position` has happened, or after [`Self::LONGEST_WAIT`].

@@ -34,7 +34,13 @@ pub fn find_openers(files: &[SoleFile], pids: impl IntoIterator<Item = i32>) -> 
     let outside_dev = files.iter().filter(|file| !file.path.starts_with("/dev"));
     let other_paths: HashSet<_> = outside_dev.filter_map(|file| fs::canonicalize(&file.path).ok()).collect();
     let mut openers = Vec::new();
-    for pid in pids.into_iter().take_while(|_| Instant::now() < deadline) {
+    for pid in pids {
+        if Instant::now() > deadline {
+            log::warn!(
+                "the search for processes that use devices has stopped at process {pid}, after {LONGEST_LOOK:?}"
+            );
+            break;
+        }
         let Ok(open) = open_devices(pid, &other_paths) else { continue };
         for file in files.iter().filter(|file| open.contains(&file.number) && is_in_use(pid, file)) {
             if let (Ok(process), Ok(users)) = (Stat::read(pid), Users::of(pid)) {

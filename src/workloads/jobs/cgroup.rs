@@ -13,8 +13,8 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
-use super::Running;
 use super::helpers::is_shared_helper;
+use super::{Process, Running};
 use crate::base::linux::mount_table::{MountEntry, MountTable};
 use crate::base::linux::processes::cgroup_of;
 use crate::base::threads::{Backoff, Cancel};
@@ -32,9 +32,12 @@ pub struct Cgroup(PathBuf);
 impl Cgroup {
     /// Chooses the cgroup for a job. Returns `None` if there is no cgroup v2, or the daemon may not write in
     /// the process's cgroup.
-    pub(super) fn plan(pid: i32, grant_id: u64) -> io::Result<Option<Self>> {
-        let parent = directory_of(&pid.to_string())?.filter(|dir| may_write(dir).is_ok());
-        Ok(parent.map(|parent| Self(parent.join(format!("nodeplug-{grant_id:016x}")))))
+    ///
+    /// The same request always gets the same cgroup, so a command that is already in it stays there.
+    pub fn plan(grant: &str, command: Process) -> io::Result<Option<Self>> {
+        let name = format!("nodeplug-{grant}-{}-{}", command.pid, command.started);
+        let present = directory_of(&command.pid.to_string())?.filter(|dir| may_write(dir).is_ok());
+        Ok(present.map(|dir| Self(if dir.ends_with(&name) { dir } else { dir.join(name) })))
     }
 
     pub(super) fn check_access() -> io::Result<()> {
@@ -59,8 +62,12 @@ impl Cgroup {
         &self.0
     }
 
+    /// It is safe to repeat.
     pub fn create(&self) -> io::Result<()> {
-        fs::create_dir(&self.0)?;
+        match fs::create_dir(&self.0) {
+            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => return Ok(()),
+            created => created?,
+        }
         // The job must be able to read its own cgroup's files, whatever our umask is.
         fs::set_permissions(&self.0, Permissions::from_mode(0o755))?;
         // A user who could make cgroups where the client was can still do that inside the job.
@@ -78,7 +85,10 @@ impl Cgroup {
         if process.has_ended() {
             return Err(Errno::SRCH.into());
         }
-        write(&self.0, PROCESSES, process.process.pid)
+        let pid = process.process.pid;
+        // The kernel takes as long over a process that is already there.
+        let is_inside = cgroup_of(pid)?.is_some_and(|path| path.file_name() == self.0.file_name());
+        if is_inside { Ok(()) } else { write(&self.0, PROCESSES, pid) }
     }
 
     pub(super) fn survivors(&self) -> io::Result<Option<Vec<i32>>> {
@@ -124,6 +134,10 @@ impl Cgroup {
         let is_busy =
             |cause: &io::Error| cause.kind() == ErrorKind::ResourceBusy && Instant::now() < deadline;
         POLLING.retry(&Cancel::never(), attempt, is_busy)
+    }
+
+    pub fn remove_if_empty(&self) {
+        let _ = fs::remove_dir(&self.0);
     }
 
     /// Moves the shared helpers out, and returns the other processes.

@@ -39,10 +39,10 @@ pub enum Job {
 
 impl Job {
     /// Decides how a job that this process begins is followed. It changes nothing.
-    pub fn plan(pid: i32, user: u32, grant_id: u64) -> io::Result<Self> {
-        match Cgroup::plan(pid, grant_id)? {
+    pub fn plan(grant: &str, command: Process, user: u32) -> io::Result<Self> {
+        match Cgroup::plan(grant, command)? {
             Some(cgroup) => Ok(Self::Cgroup(cgroup)),
-            None => Ok(Self::Marked { mark: Mark::plan(pid)?, user }),
+            None => Ok(Self::Marked { mark: Mark::plan(command.pid)?, user }),
         }
     }
 

@@ -17,7 +17,7 @@ use crate::base::threads::is_ready;
 pub struct Process {
     pub pid: i32,
     /// In clock ticks since the boot.
-    started: u64,
+    pub started: u64,
 }
 
 impl Process {

@@ -26,7 +26,7 @@ fn a_mistyped_limit_is_named() {
     host.cli(&["validate"]).fails(1, &["--limit=user=nobdoy: there is no such user"]);
     host.set_flags(&["# For all.\r", " --limit = everyone , time = 8h \r"]);
     host.text(&["reload"]);
-    host.text(&["status", "--check"]);
+    assert_mentions(host.text(&["status", "--check"]), &["Your limits:", "time=8h"]);
     assert_eq!(host.json(&["acquire", "job", &gpus(1)])["timeSeconds"], 8.0 * 3600.0);
 }
 
@@ -69,6 +69,18 @@ fn a_time_limit_goes_on_while_the_daemon_is_down() {
     host.text(&["acquire", "idle", &gpus(1), "--time=2s"]);
     host.start();
     assert_eq!(job.exit_code(), None);
+    host.holds_nothing();
+}
+
+#[test]
+fn a_restart_in_the_grace_period_sends_no_second_sigterm() {
+    let (mut host, _plugin) = Host::with_gpus(&["--time-grace-period=3s"], &["a"]);
+    let script = "trap 'echo got TERM' TERM; while :; do sleep 0.02; done";
+    let mut job = host.spawn(&["run", "job", &gpus(1), "--time=1s", "--", "sh", "-c", script]);
+    job.says("got TERM");
+    host.start();
+    assert_eq!(job.exit_code(), None);
+    assert_eq!(job.output().matches("got TERM").count(), 1);
     host.holds_nothing();
 }
 

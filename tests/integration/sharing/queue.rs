@@ -52,9 +52,23 @@ fn the_order_outlasts_a_restart_even_if_the_first_client_is_the_last_to_return()
     assert_eq!(three.exit_code(), Some(0));
 
     host.grant("one", |request| !request["reason"].to_string().contains("yet to ask"));
-    host.text(&["cancel", "two"]);
+    host.cli(&["cancel", "three"]).fails(1, &["has its devices already; add --force"]);
+    host.cli(&["cancel", "typo"]).fails(1, &["typo"]);
+    assert_eq!(host.text(&["cancel", "two"]), "two cancelled\n");
     host.text(&["release", "three"]);
     assert_eq!(one.exit_code(), Some(0));
+}
+
+#[test]
+fn a_request_that_no_release_can_satisfy_says_why_and_is_awaited_by_nobody() {
+    let (host, _plugin) = Host::with_gpus(&[], &["a"]);
+    host.acquire("holder", 1);
+    let _waiting = [enqueue(&host, "nine", &[&gpus(9)]), enqueue(&host, "one", &[&gpus(1)])];
+    assert_eq!(
+        Vec::from_iter(host.get("queue").iter().map(|it| names(items(&it["waitsFor"])))),
+        ["", "holder"]
+    );
+    assert_mentions(host.text(&["get", "queue"]), &["0 of 1 devices free, with 9 asked for"]);
 }
 
 #[test]

@@ -24,8 +24,18 @@ fn a_pipe_gets_one_screen_with_everything() {
 }
 
 #[test]
+fn a_strip_that_is_too_long_for_its_resources_row_gets_rows_of_its_own() {
+    let ids = Vec::from_iter((0..200).map(|number| format!("gpu{number}")));
+    let (host, _plugin) = Host::with_gpus(&[], &Vec::from_iter(ids.iter().map(String::as_str)));
+    host.text(&["cordon", GPU, "gpu2"]);
+    let screen = host.text(&["top"]);
+    let strip: String = screen.lines().filter(|line| line.starts_with("..")).collect();
+    assert_eq!(strip, format!("..!{}", ".".repeat(197)), "{screen}");
+}
+
+#[test]
 fn a_terminal_follows_changes_scrolls_and_is_given_back() {
-    let ids = Vec::from_iter((0..64).map(|number| format!("gpu{number:02}")));
+    let ids = Vec::from_iter((0..64).map(|number| format!("gpu{number}")));
     let (host, _plugin) = Host::with_gpus(&[], &Vec::from_iter(ids.iter().map(String::as_str)));
     let terminal = Terminal::new();
     let mut screen = &terminal.screen;
@@ -44,7 +54,8 @@ fn a_terminal_follows_changes_scrolls_and_is_given_back() {
         eventually(read, |seen| seen.contains(text))
     };
 
-    assert!(!shows("devices above").contains("gpu63"));
+    let first = shows("devices above");
+    assert!(first.contains("gpu2 ") && !first.contains("gpu63"), "{first}");
     host.acquire("newcomer", 1);
     shows("newcomer");
     screen.write_all(b"G").unwrap();

@@ -75,7 +75,18 @@ fn time_limits() {
             "p: granted, p release",
         ),
         ("the time begins when it is handed out", "run p 1 for=10, sleep 20, ok p, sleep 8", "p: granted"),
-        ("a reload can lift it", "limit everyone,time=9s, run p 1, ok p, limit, sleep 99", "p: granted"),
+        ("a reload can lift it", "limit everyone,time=9s, run p 1, ok p, limit, ok p, sleep 99", "p save"),
+        (
+            "time that a reload has given is not taken back",
+            "limit everyone,time=9s, acquire p 1, ok p, limit everyone,time=99s, ok p, sleep 20, \
+             limit everyone,time=9s, restart, sleep 60, sleep 10, sleep 9",
+            "p save, p warned, p release",
+        ),
+        (
+            "also if it came while a task ran",
+            "limit everyone,time=9s, run p 1, limit, limit everyone,time=9s, ok p, ok p, sleep 99",
+            "p: granted, p save",
+        ),
         ("but never imposes one", "run p 1, ok p, limit everyone,time=1s, sleep 99", "p: granted"),
         (
             "a grant of volumes has none",
@@ -112,6 +123,24 @@ fn backfill() {
             "limit everyone,device=x/gpu=3, acquire p 2 for=100 by=u2, ok p, acquire q 3 forever by=u1, \
              acquire r 1 for=50 by=u1, ok r, release p, ok p, move q first, acquire s 2 by=u3",
             "p: done, move: done, s: NoRoom",
+        ),
+        (
+            "a first that waits long for one ID starves nobody behind it",
+            "acquire p device-id=x/gpu=a for=9000, ok p, acquire z 1 for=100, ok z, \
+             acquire q device-id=x/gpu=a forever by=u1, acquire r 3 forever by=u2, acquire s 1 by=u3",
+            "s: NoRoom",
+        ),
+        (
+            "nor does one that waits long for all devices",
+            "acquire p 1 for=9000, ok p, acquire z 1 for=100, ok z, acquire q 4 forever by=u1, \
+             acquire r 3 forever for=50 by=u2, acquire s 1 for=500 by=u3, acquire t 1 for=99 by=u3",
+            "s: NoRoom, t acquire c",
+        ),
+        (
+            "the first keeps its devices while its volume is being unmounted",
+            "acquire p 4,volume=v:/v, ok p, acquire q 4,volume=v:/v forever by=u1, acquire r 1 forever by=u2, \
+             release p, free p, ok p",
+            "p release, p: done, q acquire abcd",
         ),
         ("the start is unknown", "acquire p 3, ok p, acquire q 4 forever, acquire r 1 for=1", "r: NoRoom"),
         (

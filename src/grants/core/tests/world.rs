@@ -74,6 +74,7 @@ pub fn client(id: ClientId, command: Option<Watched>, wait: Duration, now: Now) 
         id: Some(id),
         pid: None,
         command,
+        cgroup: None,
         asker: Asker::User,
         wait,
         wait_for_plugins: Duration::ZERO,
