@@ -128,6 +128,8 @@ fn a_watch_prints_each_change_also_across_a_restart() {
     host.acquire("first", 1);
     let [table, one, events] = [&["grants"][..], &["grant/first", "-o", "json"], &["events", "second"]]
         .map(|words| host.spawn(&[&["get", "-w"], words].concat()));
+    let devices = host.spawn(&["get", "-w", "devices", GPU]);
+    devices.says("first");
     table.says("first");
     one.says("\"first\"");
     host.acquire("second", 1);

@@ -27,7 +27,7 @@ impl Lab {
     fn attempt(&self, user: &str, script: &str) -> Run {
         self.0.write(&format!("/home/{user}/script"), &script.replace("GPU", "--device=example.com/null"));
         self.0.attempt(&format!(
-            "systemd-run -qP --wait --uid={user} -p WorkingDirectory=~ -p LimitNOFILE=777 bash -e script"
+            "systemd-run -qP --wait --uid={user} -p WorkingDirectory=/home/{user} -p LimitNOFILE=777 bash -e script"
         ))
     }
 

@@ -26,6 +26,9 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 pub fn watch(chosen: &Chosen, format: ListFormat) -> Result<()> {
     let mut items = chosen.fetch()?;
     let news = follow_events(chosen.run_dir.to_owned()).context("cannot start a thread")?;
+    // Without --watch too, a resource that is named is shown with a row for each device.
+    let names_a_resource = chosen.kind == Listing::Devices && !chosen.labels.is_empty();
+    let format = if names_a_resource && format == ListFormat::Text { ListFormat::Wide } else { format };
     let mut printer = Printer { kind: chosen.kind, format, known: BTreeMap::new(), has_heading: false };
     let mut is_away = false;
     loop {

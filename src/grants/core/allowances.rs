@@ -99,17 +99,23 @@ impl Allowances {
         let excesses = bounds(request, limits, outlook.supply).into_iter().filter_map(|bound| {
             let Bound { written, name, most, needed } = bound;
             let held = outlook.shares.held(uid, name);
-            let is_in_the_way = |it: &&Awaited| {
-                let ends_in_time = end.zip(it.start).is_some_and(|(end, start)| end <= start);
-                held + needed + it.count > most && !ends_in_time
+            // The user's earlier request that it would delay, if it started then with so much room.
+            let in_the_way = |start: Instant, room: usize| {
+                let end = end.map(|end| end + (start - outlook.now));
+                let earlier = self.0.get(&(uid, name.to_owned()))?;
+                let ends_in_time = end.zip(earlier.start).is_some_and(|(end, start)| end <= start);
+                (needed + earlier.count > room && !ends_in_time).then_some(&earlier.first)
             };
             let behind = match held + needed > most {
                 true => None,
-                false => Some(self.0.get(&(uid, name.to_owned())).filter(is_in_the_way)?.first.clone()),
+                false => Some(in_the_way(outlook.now, most - held)?.clone()),
             };
-            let may_return = request.has_had_room && behind.is_none();
+            let room_returns = || {
+                let room = outlook.of_limit(uid, name, most);
+                room.when(needed).filter(|time| in_the_way(*time, room.free_at(*time)).is_none())
+            };
             Some(Excess {
-                room_returns: may_return.then(|| outlook.of_limit(uid, name, most).when(needed)).flatten(),
+                room_returns: (request.has_had_room && behind.is_none()).then(room_returns).flatten(),
                 user: request.user.name.clone(),
                 resource: written.to_owned(),
                 most,

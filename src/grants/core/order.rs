@@ -70,7 +70,8 @@ pub fn put_in_order(requests: &mut VecDeque<Request>, shares: &Shares, supply: &
         }
         let mut is_first = true;
         let mut device_seconds = 0.0;
-        let could_be_met = supply.could_meet(wants);
+        // The order must not change while a plugin is away, as it is after each start of the daemon.
+        let could_be_met = supply.could_meet(wants) || supply.lacks_a_plugin(wants);
         for (name, count) in supplies(amounts) {
             let earlier = asked_earlier.entry((user.uid, name)).or_default();
             is_first &= *earlier == 0;

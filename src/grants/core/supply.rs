@@ -103,6 +103,12 @@ impl Supply {
         })
     }
 
+    /// Whether `wants` has a resource that is known, and whose plugin is away.
+    pub fn lacks_a_plugin(&self, wants: &Wants) -> bool {
+        let mut stocks = self.for_plugins(wants).filter_map(|(resource, _)| self.stocks.get(resource));
+        stocks.any(|stock| !stock.resource().is_some_and(Resource::is_active))
+    }
+
     /// For a resource from before the daemon's start, so that a request is told to start its plugin.
     pub fn expect_resource(&mut self, name: &str) {
         self.stocks.entry(name.to_owned()).or_default();

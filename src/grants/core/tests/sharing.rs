@@ -41,6 +41,12 @@ fn limits() {
             "limit everyone,device=x/gpu=2, acquire p 1, ok p, acquire q 2 wait, acquire r 1",
             "p: granted, r: NoRoom",
         ),
+        (
+            "only the request that will get the room has devices kept for it",
+            "acquire p 2 for=50 by=u1, ok p, acquire z 2 by=u2, ok z, acquire q 2 forever by=u1, \
+             acquire r 1 forever by=u1, limit user=u1,device=x/gpu=2, release z, ok z, move q first, acquire s 2 by=u3",
+            "s acquire cd",
+        ),
         ("a standing grant has none", "limit everyone,device=x/gpu=1, declare s 3", "s acquire abc"),
         (
             "a template counts once its devices are known",
@@ -194,6 +200,13 @@ fn the_order_of_the_queue() {
             "users take turns",
             format!(
                 "{full}, acquire p 1 forever by=u1, acquire q 1 forever by=u1, acquire r 1 forever by=u2"
+            ),
+            "p r q",
+        ),
+        (
+            "also while the plugin is away",
+            format!(
+                "{full}, acquire p 1 forever by=u1, acquire q 1 forever by=u1, acquire r 1 forever by=u2, unplug"
             ),
             "p r q",
         ),
