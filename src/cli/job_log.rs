@@ -69,7 +69,11 @@ impl JobLog {
 /// Prints the output as it is, as the job would have in the foreground.
 pub fn show(Logs { name, follow, tail }: &Logs) -> Result<()> {
     let log = JobLog::of(name)?;
-    let as_root = if rustix::process::geteuid().is_root() { "" } else { ". For an install's log, use sudo" };
+    let as_root = if rustix::process::geteuid().is_root() {
+        ""
+    } else {
+        "; only root may read an install's log, so use sudo for that"
+    };
     ensure!(
         log.path.exists(),
         "there is no log of {name}; only a job that you have run with --detach has one, in {}{as_root}",

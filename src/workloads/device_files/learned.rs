@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::numbers::{
-    FUSE, KVM, NULL, PTMX, RANDOM, TTY, TUN, UINPUT, URANDOM, VFIO, VHOST_NET, VHOST_VSOCK,
+    FUSE, KMSG, KVM, NULL, PTMX, RANDOM, TTY, TUN, UINPUT, URANDOM, VFIO, VHOST_NET, VHOST_VSOCK, ZERO,
 };
 use super::{DeviceFile, Giver, Holding, SoleFile, nvidia};
 use crate::plugins::devices::{Resource, physical_id};
@@ -153,10 +153,12 @@ impl Learned {
         path: &Path,
         number: DeviceNumber,
     ) -> Option<SoleFile> {
-        let is_terminal = !number.is_block && [TTY, PTMX].contains(&(number.major, number.minor));
+        // Some process has one of these open on nearly every machine, and takes nothing from a holder by that.
+        let is_always_open =
+            !number.is_block && [TTY, PTMX, ZERO, KMSG].contains(&(number.major, number.minor));
         let is_control_file =
             nvidia::is_shared_file(path) || SHARED_FILES.iter().any(|it| path == Path::new(it));
-        let is_shared = is_made_for_many(number) || is_terminal || is_control_file;
+        let is_shared = is_made_for_many(number) || is_always_open || is_control_file;
         if is_shared || ids.iter().any(|id| self.is_replica(id)) {
             return None;
         }

@@ -1,8 +1,10 @@
 //! The major and minor numbers of well-known character devices.
 
 pub const NULL: (u32, u32) = (1, 3);
+pub const ZERO: (u32, u32) = (1, 5);
 pub const RANDOM: (u32, u32) = (1, 8);
 pub const URANDOM: (u32, u32) = (1, 9);
+pub const KMSG: (u32, u32) = (1, 11);
 pub const TTY: (u32, u32) = (5, 0);
 pub const PTMX: (u32, u32) = (5, 2);
 pub const VFIO: (u32, u32) = (10, 196);

@@ -118,6 +118,18 @@ fn a_holder_is_no_outsider_until_its_grant_is_gone() {
 }
 
 #[test]
+fn a_file_that_is_made_for_many_has_no_outsiders() {
+    let host = Host::running(&[]);
+    let _plugin = host.plug("gpu", Fake::device(GPU, &["zero"]).with_files(&[("zero", "/dev/zero")]));
+    let reader = Process::spawn(
+        &mut command("sh", &["-c", "exec 3</dev/zero; echo open; exec sleep 600"]),
+        &host.scratch(""),
+    );
+    reader.says("open");
+    assert_eq!(host.acquire("job", 1), ["zero"]);
+}
+
+#[test]
 fn a_process_can_be_ignored_by_name() {
     let (host, _plugin, [a, _b]) = with_devices(&["--ignore-process=sl*"]);
     let _monitor = a.sleeper(&host);
