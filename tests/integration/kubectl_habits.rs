@@ -68,6 +68,8 @@ fn every_kind_takes_every_format_and_each_name_leads_back() {
 #[test]
 fn labels_namespaces_and_fields_choose() {
     let (host, _plugin) = furnished();
+    host.apply(&claim("other/old", "1Gi", "")).succeeds();
+    host.text(&["delete", "pvc", "other/old"]);
     let cases = [
         ("pvc -l tier=fast", "pvc/a pvc/team/c"),
         ("pvc -l tier!=fast", "pvc/b"),
@@ -78,10 +80,19 @@ fn labels_namespaces_and_fields_choose() {
         ("deviceclass -l tier -n team", "deviceclass/gpu"),
         ("grants -l state=Ready,standing=false", "grant/job"),
         ("events job", "event/GrantAcquired"),
+        ("events -n other", "event/ClaimDeleted"),
+        ("events old -n other", "event/ClaimDeleted"),
+        ("events job -n other", ""),
+        ("devices -l healthy=false", ""),
     ];
     for (words, expected) in cases {
         let arguments = Vec::from_iter(["get", "-o", "name"].into_iter().chain(words.split(' ')));
         assert_eq!(host.text(&arguments).trim().replace('\n', " "), expected, "{words}");
+    }
+    for (selector, id) in [("grant=job", "a"), ("healthy=true,!grant", "b")] {
+        let table = host.text(&["get", "devices", "-l", selector]);
+        let rows = words(&table).into_iter().skip(1);
+        assert_eq!(Vec::from_iter(rows.map(|row| row[1].to_string())), [id], "{selector}");
     }
     host.cli(&["get", "pvc", "-l", "a=b=c"]).fails(2, &["is not valid"]);
     assert_mentions(host.text(&["get", "pvc", "-o", "wide"]), &["LABELS", "tier=slow"]);

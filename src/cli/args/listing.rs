@@ -54,7 +54,7 @@ pub struct Scope {
     /// Only those with these labels, as in tier=fast,env!=test; what has no labels is chosen by its fields, as in user=alice
     #[arg(long, short = 'l', value_name = "SELECTOR", value_parser = LabelSelector::parse)]
     pub selector: Option<LabelSelector>,
-    /// Only the objects in this namespace
+    /// Only the objects in this namespace, or the events about those
     #[arg(long, short, value_name = "NAME", value_parser = namespace)]
     pub namespace: Option<String>,
     /// The objects in all namespaces, which is the default for a list
@@ -191,6 +191,9 @@ impl Target {
             return Err(Invalid("a name is empty; give one, or leave the argument out".to_owned()));
         }
         let label = |name: &str| match scope.namespace().filter(|_| self.kind.is_namespaced()) {
+            None if scope.all_namespaces && self.kind.is_namespaced() && !name.contains('/') => {
+                Err(Invalid(format!("-A cannot find {name} by its name; give its namespace with -n")))
+            }
             None => Ok(name.to_owned()),
             Some(namespace) => match name.split_once('/') {
                 None => Ok(format!("{namespace}/{name}")),
@@ -221,7 +224,8 @@ mod tests {
             ("pvc a ns/b", "a ns/b"),
             ("pvc/a PersistentVolumeClaim/ns/b", "a ns/b"),
             ("pvc a ns/b -n ns", "ns/a ns/b"),
-            ("pvc a -n ns -A", "a"),
+            ("pvc ns/a -n other -A", "ns/a"),
+            ("pvc a -A", "-A cannot find a by its name; give its namespace with -n"),
             ("pv a -n ns", "a"),
             ("device/example.com/gpu", "example.com/gpu"),
             ("pvc other/a -n ns", "other/a is not in the namespace ns; leave out -n"),

@@ -89,7 +89,7 @@ pub struct Period {
     /// Only those of this resource or DRA driver
     #[arg(long, value_name = "NAME")]
     pub resource: Option<String>,
-    /// From this time on: so long ago, as in 24h or 7d, or a local time, as in 2026-03-01 or "2026-03-01 08:00"
+    /// From this time on: so long ago, as in 24h or 7d, or a local time, as in today, 2026-03-01 or "2026-03-01 08:00"
     #[arg(long, value_name = "WHEN", value_parser = past_time)]
     pub since: Option<Timestamp>,
     /// Up to this time

@@ -47,14 +47,24 @@ fn duration_up_to(text: &str, longest: Duration, in_words: &str) -> Result<Durat
     Ok(duration)
 }
 
-/// Reads a time so long ago, a local date with or without a time of day, or a time with its offset.
+/// Reads a time so long ago, a local date with or without a time of day, or a time with its offset. As with
+/// journalctl, `today` and `yesterday` stand for the start of that day.
 pub fn past_time(text: &str) -> Result<Timestamp, Invalid> {
     let text = text.trim();
     let ago = || SystemTime::now().checked_sub(humantime::parse_duration(text.trim_end_matches("ago")).ok()?);
     let exact = || text.parse::<jiff::Timestamp>().ok().map(SystemTime::from);
-    let local = || Some(text.parse::<DateTime>().ok()?.to_zoned(TimeZone::system()).ok()?.into());
+    let local = || Some(local_time(text)?.to_zoned(TimeZone::system()).ok()?.into());
     let time = ago().or_else(exact).or_else(local).map(Timestamp::from);
-    time.ok_or_else(|| Invalid("write it like 24h, 7d, 2026-03-01 or \"2026-03-01 08:00\"".into()))
+    time.ok_or_else(|| Invalid("write it like 24h, 7d, today, 2026-03-01 or \"2026-03-01 08:00\"".into()))
+}
+
+fn local_time(text: &str) -> Option<DateTime> {
+    let today = jiff::Zoned::now().date();
+    match text {
+        "today" => Some(today.into()),
+        "yesterday" => today.yesterday().ok().map(DateTime::from),
+        _ => text.parse().ok(),
+    }
 }
 
 pub fn duration(text: &str) -> Result<Duration, Invalid> {
@@ -228,7 +238,8 @@ mod tests {
         assert_eq!(local(" 2026-03-01 08:30 "), "2026-03-01 08:30:00");
         assert_eq!(past_time("2026-03-01T08:00:00+01:00").unwrap().to_string(), "2026-03-01T07:00:00.000Z");
         assert_eq!(past_time("7d ago").unwrap().age().as_secs() / 3600, 7 * 24);
-        assert!(past_time("yesterday").is_err() && past_time("7").is_err());
+        assert!(local("today").ends_with("00:00:00") && local("yesterday") < local("today"));
+        assert!(past_time("soon").is_err() && past_time("7").is_err());
     }
 
     proptest! {

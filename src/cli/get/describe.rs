@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::Value;
 use tabwriter::TabWriter;
 
-use super::items::is_about;
+use super::selection::is_about;
 use super::{Chosen, chosen, explain_emptiness, label_of};
 use crate::base::text::printable;
 use crate::cli::args::{Describe, Listing, ObjectKind};

@@ -3,18 +3,14 @@
 use std::path::Path;
 
 use anyhow::Result;
-use clap::ValueEnum;
 use serde_json::Value;
 
+use super::selection::{is_about, is_in_scope, keep_selected_devices, namespace_of};
 use crate::cli::args::{Listing, Scope};
 use crate::cli::queries::parse_all;
 use crate::daemon::control::client::Client;
 use crate::install::{self, require_root};
 use crate::kube::DEFAULT_NAMESPACE;
-
-/// The fields in which an event says what it is about.
-const SUBJECTS: [&str; 9] =
-    ["name", "resource", "device", "claim", "volume", "snapshot", "hook", "socket", "user"];
 
 pub struct Chosen<'a> {
     pub kind: Listing,
@@ -36,8 +32,7 @@ impl Chosen<'_> {
                 items.extend(self.fetch_one(Some(label))?);
             }
         }
-        items.retain(|item| self.takes(item));
-        Ok(items)
+        Ok(self.narrow(items))
     }
 
     /// The things of this name, or all of the kind, whatever the scope.
@@ -55,31 +50,24 @@ impl Chosen<'_> {
         }
     }
 
+    /// Leaves out what is not chosen.
+    pub fn narrow(&self, mut items: Vec<Value>) -> Vec<Value> {
+        match (self.kind, &self.scope.selector) {
+            (Listing::Devices, Some(selector)) => items.retain_mut(|it| keep_selected_devices(it, selector)),
+            _ => items.retain(|item| self.takes(item)),
+        }
+        items
+    }
+
     pub fn takes(&self, item: &Value) -> bool {
-        let is_named = self.kind != Listing::Events
-            || self.labels.is_empty()
-            || self.labels.iter().any(|label| is_about(item, label));
+        let is_about_it = |label: &String| {
+            let in_namespace = self.scope.namespace().map(|namespace| format!("{namespace}/{label}"));
+            is_about(item, label) || in_namespace.is_some_and(|label| is_about(item, &label))
+        };
+        let is_named =
+            self.kind != Listing::Events || self.labels.is_empty() || self.labels.iter().any(is_about_it);
         is_named && is_in_scope(self.kind, item, self.scope)
     }
-}
-
-pub fn is_in_scope(kind: Listing, item: &Value, scope: &Scope) -> bool {
-    let labels = if matches!(kind, Listing::Objects(_)) { &item["metadata"]["labels"] } else { item };
-    let label = |key: &str| match &labels[key] {
-        Value::String(text) => Some(text.clone()),
-        Value::Null => None,
-        other => Some(other.to_string()),
-    };
-    let namespace = scope.namespace().filter(|_| kind.is_namespaced());
-    namespace.is_none_or(|namespace| namespace == namespace_of(item))
-        && scope.selector.as_ref().is_none_or(|selector| selector.selects(label))
-}
-
-/// `label` may begin with its kind, as in `grant/train`.
-pub fn is_about(event: &Value, label: &str) -> bool {
-    let after_kind = label.split_once('/').filter(|(kind, _)| Listing::from_str(kind, true).is_ok());
-    let is_named = |field: &Value| field == label || after_kind.is_some_and(|(_, name)| field == name);
-    SUBJECTS.iter().any(|field| is_named(&event[field]))
 }
 
 /// The name by which a command finds the thing again.
@@ -94,8 +82,4 @@ pub fn label_of(kind: Listing, item: &Value) -> String {
         Listing::Events => text(&item["type"]),
         _ => text(&item["name"]),
     }
-}
-
-fn namespace_of(object: &Value) -> &str {
-    object["metadata"]["namespace"].as_str().filter(|name| !name.is_empty()).unwrap_or(DEFAULT_NAMESPACE)
 }

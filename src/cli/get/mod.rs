@@ -2,6 +2,7 @@
 
 mod describe;
 mod items;
+mod selection;
 mod watch;
 
 use std::io::{self, BufWriter, Write};
@@ -20,7 +21,8 @@ use crate::kube::server;
 use crate::storage::objects::{self, Object};
 
 pub use describe::describe;
-pub use items::{Chosen, is_in_scope, label_of};
+pub use items::{Chosen, label_of};
+pub use selection::is_in_scope;
 
 pub fn get(flags: &Get) -> Result<()> {
     let chosen = chosen(&flags.choice, &flags.daemon, &flags.store)?;
@@ -40,7 +42,7 @@ pub fn get(flags: &Get) -> Result<()> {
         ListFormat::Name => write_names(&mut out, chosen.kind, &items)?,
         _ if items.is_empty() => explain_emptiness(&chosen),
         ListFormat::Text if !chosen.labels.is_empty() => write_details(&mut out, chosen.kind, &items)?,
-        format => write_table(&mut out, chosen.kind, &items, format)?,
+        format => write_table(&mut out, chosen.kind, &items, fitting_format(&chosen, format))?,
     }
     Ok(out.flush()?)
 }
@@ -53,6 +55,15 @@ fn chosen<'a>(choice: &'a Choice, daemon: &'a RunDir, store: &'a StateDir) -> Re
         run_dir: &daemon.run_dir,
         state_dir: &store.state_dir,
     })
+}
+
+/// Devices that are chosen by their resource's name or by `-l` get a row each.
+fn fitting_format(chosen: &Chosen, format: ListFormat) -> ListFormat {
+    let is_narrowed = !chosen.labels.is_empty() || chosen.scope.selector.is_some();
+    match format {
+        ListFormat::Text if chosen.kind == Listing::Devices && is_narrowed => ListFormat::Wide,
+        _ => format,
+    }
 }
 
 fn list_of(kind: Listing, items: Vec<Value>) -> Value {

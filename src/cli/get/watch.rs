@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, bounded};
 use serde_json::Value;
 
-use super::{Chosen, label_of, write_names, write_table};
+use super::{Chosen, fitting_format, label_of, write_names, write_table};
 use crate::base::text::printable;
 use crate::base::threads::spawn_named;
 use crate::base::timestamp::Timestamp;
@@ -26,9 +26,7 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 pub fn watch(chosen: &Chosen, format: ListFormat) -> Result<()> {
     let mut items = chosen.fetch()?;
     let news = follow_events(chosen.run_dir.to_owned()).context("cannot start a thread")?;
-    // Without --watch too, a resource that is named is shown with a row for each device.
-    let names_a_resource = chosen.kind == Listing::Devices && !chosen.labels.is_empty();
-    let format = if names_a_resource && format == ListFormat::Text { ListFormat::Wide } else { format };
+    let format = fitting_format(chosen, format);
     let mut printer = Printer { kind: chosen.kind, format, known: BTreeMap::new(), has_heading: false };
     let mut is_away = false;
     loop {
@@ -63,7 +61,7 @@ fn fetch_again(chosen: &Chosen) -> Result<Vec<Value>> {
     for label in &chosen.labels {
         match chosen.fetch_one(Some(label)) {
             Err(error) if error.downcast_ref().is_some_and(Failure::is_not_found) => {}
-            fetched => items.extend(fetched?.into_iter().filter(|item| chosen.takes(item))),
+            fetched => items.extend(chosen.narrow(fetched?)),
         }
     }
     Ok(items)
