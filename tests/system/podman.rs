@@ -170,6 +170,18 @@ fn a_detached_rootless_container_keeps_its_device() {
 }
 
 #[test]
+fn a_container_is_terminated_when_its_time_is_up() {
+    let podman = Podman::for_user(0);
+    let script = format!(
+        r#"$podman run --device "$($nodeplug acquire job {DEVICE} --time=8s)" $image \
+            sh -c 'trap "echo got TERM; exit 0" TERM; busybox sleep 600 & wait'"#
+    );
+    assert_eq!(podman.shell(&script).succeeds(), "got TERM\n");
+    podman.host.holds_nothing();
+    assert_eq!(podman.host.json(&["history"])["items"][0]["ending"], "TimeLimit");
+}
+
+#[test]
 fn a_user_may_use_a_standing_grant_and_no_grant_of_another_user() {
     let podman = Podman::for_user(NOBODY);
     let start = || podman.shell(r#"$podman run --device nodeplug.local/grant=job $image sh -c "$show""#);

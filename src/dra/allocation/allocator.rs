@@ -3,7 +3,8 @@
 mod survey;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::time::Instant;
+use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult;
 use roaring::RoaringBitmap;
@@ -142,9 +143,9 @@ impl Allocator {
     }
 
     /// Keeps what the `claims` could use from every allocation whose `place` comes later, unless they could not be met
-    /// even if nothing were held. Refusals mention the `name`.
-    pub fn add_waiter(&mut self, place: u64, name: &str, claims: Vec<ResourceClaim>) {
-        self.waiters.add(place, name, &claims);
+    /// even if nothing were held. Refusals mention the `name`. `time` is how long the waiter will hold them at most.
+    pub fn add_waiter(&mut self, place: u64, name: &str, time: Option<Duration>, claims: &[ResourceClaim]) {
+        self.waiters.add(place, name, time, claims);
     }
 
     pub fn remove_waiter(&mut self, place: u64) {
@@ -162,25 +163,26 @@ impl Allocator {
         claims: &[&ResourceClaim],
         place: u64,
     ) -> Result<Vec<AllocationResult>, Refusal> {
-        self.allocate_until(claims, place, None)
+        self.allocate_for(claims, place, None)
     }
 
     /// Returns the `status.allocation` for each resource claim. If any choice of devices serves them all, it is
     /// found, or the search says that it gave up. Nothing is booked until [`Self::set_holding`] is called.
     ///
-    /// With an `end`, it may also take the devices that are kept for a waiter who cannot start before then.
-    pub fn allocate_until(
+    /// `hold` is from now to the end of a limited time. With it, the devices that are kept for a waiter who cannot
+    /// start before that end may be taken too.
+    pub fn allocate_for(
         &mut self,
         claims: &[&ResourceClaim],
         place: u64,
-        end: Option<Instant>,
+        hold: Option<Range<Instant>>,
     ) -> Result<Vec<AllocationResult>, Refusal> {
         let claims: Vec<_> = claims.iter().map(|claim| Claim::read(claim)).collect::<Result<_, _>>()?;
         self.update_inventory();
         let Self { inventory, classes, rules, unusable, verdicts, holdings, ends, .. } = self;
 
         let mut study = Study { inventory, classes, rules, unusable, verdicts, holdings, ends };
-        let kept = self.waiters.ahead_of(place, end, &mut study);
+        let kept = self.waiters.ahead_of(place, hold, &mut study);
         // A long queue is mostly made of equal requests, and these need no look at the devices.
         if let Some(waiter) = kept.equal_waiter(&claims) {
             return Err(explain::behind(&claims, waiter));

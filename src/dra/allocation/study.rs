@@ -15,6 +15,25 @@ use super::spec::Claim;
 use super::waiters::Kept;
 use super::{Class, Refusal, TaintRule};
 
+/// When the time limits will have freed enough for some resource claims.
+#[derive(Clone, Copy)]
+pub enum Start {
+    Now,
+    At(Instant),
+    /// A holder without a time limit has to go first.
+    Unknown,
+}
+
+impl Start {
+    pub fn time(self, now: Instant) -> Option<Instant> {
+        match self {
+            Self::Now => Some(now),
+            Self::At(start) => Some(start),
+            Self::Unknown => None,
+        }
+    }
+}
+
 pub struct Study<'a> {
     pub inventory: &'a Inventory,
     pub classes: &'a HashMap<String, Class>,
@@ -39,19 +58,20 @@ impl Study<'_> {
         self.plan(claims, holdings, |planner| planner.pick().map(drop)).is_ok()
     }
 
-    /// When the time limits will have freed enough for the resource claims. It is `None` if the claims can be met
-    /// now, or only after a holder without a limit has gone.
-    pub fn start(&mut self, claims: &[Claim]) -> Option<Instant> {
-        if self.ends.is_empty() || self.could_meet(claims, self.holdings) {
-            return None;
+    pub fn start(&mut self, claims: &[Claim]) -> Start {
+        if self.ends.is_empty() {
+            return Start::Unknown;
+        }
+        if self.could_meet(claims, self.holdings) {
+            return Start::Now;
         }
         let mut holdings = self.holdings.clone();
         for (end, holder) in self.ends {
             if !holdings.remove(holder, self.inventory).is_empty() && self.could_meet(claims, &holdings) {
-                return Some(*end);
+                return Start::At(*end);
             }
         }
-        None
+        Start::Unknown
     }
 
     fn plan<T>(

@@ -1,14 +1,22 @@
 //! The requests that wait for devices. Those with equal specs form a group, and are judged once.
+//!
+//! A device is kept for the first waiter who wants it. It is also kept for a later waiter who could be done with it
+//! before those ahead can start. So a first that has months to wait starves nobody behind it.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use roaring::RoaringBitmap;
+use roaring::{MultiOps, RoaringBitmap};
 
 use super::spec::Claim;
-use super::study::Study;
+use super::study::{Start, Study};
 use crate::dra::objects::ResourceClaim;
+
+/// Only so many groups, and so many waiters of each, are checked for whether they could pass those ahead. Each group
+/// costs a look at all time limits.
+const MAX_TRIED_AS_FIRST: usize = 8;
 
 /// A waiter's position in the order that was set, and then its place. The lowest is met first.
 type Rank = (usize, u64);
@@ -23,12 +31,24 @@ pub struct Waiters {
 
 #[derive(Default)]
 struct Group {
-    /// The names of the waiters, by rank. It is never empty.
-    names: BTreeMap<Rank, String>,
+    /// It is never empty.
+    waiters: BTreeMap<Rank, Waiter>,
     /// The devices that others must leave alone. `None` until that is needed.
     wanted: Option<RoaringBitmap>,
-    /// When the time limits will have freed enough for one of them, if that is known. `None` until that is needed.
-    start: Option<Option<Instant>>,
+    /// When one of them could start, if nobody else waited. `None` until that is needed.
+    start: Option<Start>,
+}
+
+struct Waiter {
+    name: String,
+    /// How long it will hold the devices at most.
+    time: Option<Duration>,
+}
+
+/// The devices that are kept for one group, and when it could start.
+struct Promise {
+    devices: RoaringBitmap,
+    start: Option<Instant>,
 }
 
 /// The devices that are kept for the waiters ahead of some place.
@@ -46,7 +66,7 @@ struct Ahead<'a> {
 }
 
 impl Waiters {
-    pub fn add(&mut self, place: u64, name: &str, claims: &[ResourceClaim]) {
+    pub fn add(&mut self, place: u64, name: &str, time: Option<Duration>, claims: &[ResourceClaim]) {
         let unallocated = claims.iter().filter(|claim| claim.status.allocation.is_none());
         // Neither the title nor the config has a bearing on devices.
         let specs =
@@ -59,14 +79,14 @@ impl Waiters {
         let rank = rank_among(&self.positions, place);
         let group = self.groups.entry(specs);
         self.specs.insert(place, group.key().clone());
-        group.or_default().names.insert(rank, name.to_owned());
+        group.or_default().waiters.insert(rank, Waiter { name: name.to_owned(), time });
     }
 
     pub fn remove(&mut self, place: u64) {
         let Some(specs) = self.specs.remove(&place) else { return };
         let Some(group) = self.groups.get_mut(&specs) else { return };
-        group.names.remove(&rank_among(&self.positions, place));
-        if group.names.is_empty() {
+        group.waiters.remove(&rank_among(&self.positions, place));
+        if group.waiters.is_empty() {
             self.groups.remove(&specs);
         }
     }
@@ -74,9 +94,9 @@ impl Waiters {
     pub fn set_order(&mut self, places: &[u64]) {
         self.positions = places.iter().copied().zip(0..).collect();
         for group in self.groups.values_mut() {
-            let names = std::mem::take(&mut group.names).into_iter();
-            group.names =
-                names.map(|((_, place), name)| (rank_among(&self.positions, place), name)).collect();
+            let waiters = std::mem::take(&mut group.waiters).into_iter();
+            group.waiters =
+                waiters.map(|((_, place), waiter)| (rank_among(&self.positions, place), waiter)).collect();
         }
     }
 
@@ -91,24 +111,40 @@ impl Waiters {
         self.groups.values_mut().for_each(|group| group.start = None);
     }
 
-    /// Each device is kept for the first waiter who wants it, unless that waiter cannot start before `end`.
-    pub fn ahead_of(&mut self, place: u64, end: Option<Instant>, study: &mut Study) -> Kept<'_> {
+    /// What a request must leave alone. `hold` is from now to when its time would be up, if its time is limited. It
+    /// may take the devices of a waiter who cannot start before then.
+    pub fn ahead_of(&mut self, place: u64, hold: Option<Range<Instant>>, study: &mut Study) -> Kept<'_> {
         let own_rank = rank_among(&self.positions, place);
         let mut groups: Vec<_> = self.groups.iter_mut().filter(|(_, it)| it.rank() < own_rank).collect();
         groups.sort_by_key(|(_, group)| group.rank());
 
         let mut kept = Kept::default();
-        let mut wanted_earlier = RoaringBitmap::new();
-        for (specs, Group { names, wanted, start }) in groups {
+        let mut promises = Vec::new();
+        let mut all_promised = RoaringBitmap::new();
+        for (index, (specs, group)) in groups.into_iter().enumerate() {
+            let time = group.shortest_time(own_rank).filter(|_| index < MAX_TRIED_AS_FIRST);
+            let Group { waiters, wanted, start } = group;
             let wanted = &*wanted.get_or_insert_with(|| study.wanted(specs));
-            let its_own = wanted - &wanted_earlier;
-            wanted_earlier |= wanted;
-            let mut starts_after =
-                |end| start.get_or_insert_with(|| study.start(specs)).is_some_and(|it| end <= it);
-            if !its_own.is_empty() && !end.is_some_and(&mut starts_after) {
-                kept.devices |= its_own;
+            kept.waiters.extend(waiters.values().next().map(|it| Ahead { name: &it.name, specs, wanted }));
+            let Some(hold) = &hold else {
+                kept.devices |= wanted;
+                continue;
+            };
+
+            let mut find_start = || start.get_or_insert_with(|| study.start(specs)).time(hold.start);
+            let devices = match time.and_then(|time| Some(find_start()? + time)) {
+                Some(end) => wanted - needed_before(end, &promises),
+                None => wanted - &all_promised,
+            };
+            if devices.is_empty() {
+                continue;
             }
-            kept.waiters.extend(names.values().next().map(|name| Ahead { name, specs, wanted }));
+            let promise = Promise { devices, start: find_start() };
+            if promise.binds(hold.end) {
+                kept.devices |= &promise.devices;
+            }
+            all_promised |= &promise.devices;
+            promises.push(promise);
         }
         kept
     }
@@ -118,9 +154,19 @@ impl Waiters {
         let specs = self.specs.get(&place).filter(|_| !study.ends.is_empty())?.clone();
         let kept = self.ahead_of(place, None, study).devices;
         let Group { wanted, start, .. } = self.groups.get_mut(&specs)?;
-        let is_first = wanted.get_or_insert_with(|| study.wanted(&specs)).is_disjoint(&kept);
-        *is_first.then(|| start.get_or_insert_with(|| study.start(&specs)))?
+        if !wanted.get_or_insert_with(|| study.wanted(&specs)).is_disjoint(&kept) {
+            return None;
+        }
+        match *start.get_or_insert_with(|| study.start(&specs)) {
+            Start::At(start) => Some(start),
+            Start::Now | Start::Unknown => None,
+        }
     }
+}
+
+/// The promised devices that nobody may hold until `end`.
+fn needed_before(end: Instant, promises: &[Promise]) -> RoaringBitmap {
+    promises.iter().filter(|promise| promise.binds(end)).map(|promise| &promise.devices).union()
 }
 
 fn rank_among(positions: &HashMap<u64, usize>, place: u64) -> Rank {
@@ -130,7 +176,19 @@ fn rank_among(positions: &HashMap<u64, usize>, place: u64) -> Rank {
 impl Group {
     /// That of its first waiter.
     fn rank(&self) -> Rank {
-        self.names.keys().next().copied().unwrap_or_default()
+        self.waiters.keys().next().copied().unwrap_or_default()
+    }
+
+    /// Among its waiters that are ahead of `rank`.
+    fn shortest_time(&self, rank: Rank) -> Option<Duration> {
+        self.waiters.range(..rank).take(MAX_TRIED_AS_FIRST).filter_map(|(_, waiter)| waiter.time).min()
+    }
+}
+
+impl Promise {
+    /// Whether a request that ends then would still hold its devices when this group can start.
+    fn binds(&self, end: Instant) -> bool {
+        self.start.is_none_or(|start| start < end)
     }
 }
 

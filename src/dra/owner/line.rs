@@ -75,8 +75,9 @@ impl Owner {
         let ends =
             self.holds.ends().filter_map(|(end, key)| Some((end, self.claims.get(key)?.uid.to_string())));
         self.allocator.set_ends(ends.collect());
-        let end = waiter.time.map(|time| Instant::now() + time);
-        self.allocator.allocate_until(&Vec::from_iter(&waiter.claims), place, end)
+        let now = Instant::now();
+        let hold = waiter.time.map(|time| now..now + time);
+        self.allocator.allocate_for(&Vec::from_iter(&waiter.claims), place, hold)
     }
 
     fn announce_start(&mut self, place: u64) {
@@ -151,7 +152,7 @@ impl Owner {
 
     fn promise(&mut self, place: u64, waiter: &Waiter) {
         self.line.promised.insert(place);
-        self.allocator.add_waiter(place, &waiter.grant, waiter.claims.clone());
+        self.allocator.add_waiter(place, &waiter.grant, waiter.time, &waiter.claims);
     }
 
     /// Returns whether there was one.

@@ -40,6 +40,51 @@ fn a_short_request_passes_the_first_in_line_and_root_can_move_one() {
 }
 
 #[test]
+fn a_first_that_has_long_to_wait_starves_nobody_behind_it() {
+    let machine = Machine::start(&[]);
+    let host = &machine.host;
+    machine.acquire("months", &["--device=gpu", "--time=90d"]);
+    machine.acquire("hours", &["--device=gpu", "--time=2h"]);
+    let _all = machine.wait_for("all", &["--device=gpu=4"]);
+    // This one would delay the first, so nothing is kept for it.
+    let _endless = machine.wait_for("endless", &["--device=gpu=3"]);
+    machine.acquire("small", &["--device=gpu", "--time=3h"]);
+    host.text(&["release", "small"]);
+
+    let mut three = machine.wait_for("three", &["--device=gpu=3", "--time=1d"]);
+    host.cli(&["acquire", "small", "--device=gpu", "--time=3h"]).fails(1, &["kept for"]);
+    machine.acquire("short", &["--device=gpu", "--time=1h"]);
+    host.text(&["release", "short"]);
+    host.text(&["release", "hours"]);
+    assert_eq!(three.exit_code(), Some(0));
+}
+
+#[test]
+fn a_device_that_is_used_without_a_grant_is_not_allocated() {
+    let machine = Machine::with_devices(&[], vec![device(0), device(1)]);
+    let host = &machine.host;
+    let file = Terminal::new();
+    machine.plugin.give_file("g0", &file.path);
+    let outsider = file.sleeper(host);
+    assert_eq!(machine.acquire("first", &["--device=gpu"]), ["g1"]);
+    let named = &host.json(&["status"])["outsiders"][0];
+    assert_eq!(json!([named["pid"], named["id"]]), json!([outsider.pid(), "rack/g0"]));
+
+    let mut second = machine.wait_for("second", &["--device=gpu"]);
+    drop(outsider);
+    assert_eq!(second.exit_code(), Some(0));
+}
+
+#[test]
+fn a_selector_chooses_devices_by_their_attributes() {
+    let machine = Machine::start(&[]);
+    machine.acquire("job", &["--device=gpu", &where_index("== 3")]);
+    let chosen = machine.host.json(&["get", "devices", DRA, "-l", "model=A1,index>1,!grant"]);
+    let ids = items(&chosen["items"][0]["devices"]).iter().map(|device| &device["id"]);
+    assert_eq!(Vec::from_iter(ids), ["rack/g2"]);
+}
+
+#[test]
 fn the_order_outlasts_a_restart() {
     let mut machine = Machine::with_devices(&[], vec![device(0)]);
     machine.acquire("holder", &["--device=gpu"]);

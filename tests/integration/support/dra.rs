@@ -1,7 +1,8 @@
 //! A plugin of a DRA driver, which records its calls. It speaks only the versions that it advertises.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use nodeplug::rpc::protos::dra::*;
@@ -25,6 +26,8 @@ struct State {
     /// Pairs of a verb and a claim's name, or `*` for every claim.
     failing: BTreeSet<(&'static str, String)>,
     hangs: bool,
+    /// By device.
+    files: BTreeMap<String, PathBuf>,
     feeds: Vec<Feed>,
 }
 
@@ -55,13 +58,16 @@ impl Host {
             false => (NODE_PREPARE_RESOURCES, NODE_UNPREPARE_RESOURCES, NODE_WATCH_RESOURCES),
         };
         let (state, specs) = (Arc::<Mutex<State>>::default(), self.scratch("vendor"));
-        let [for_prepare, for_unprepare, for_health] = [(); 3].map(|()| state.clone());
+        let [for_files, for_prepare, for_unprepare, for_health] = [(); 4].map(|()| state.clone());
         fs::create_dir_all(&specs).unwrap();
         let prepared = move |claim: &Claim| {
             let names = lookup(&claim.namespace, &claim.name);
-            let edits = names
-                .iter()
-                .map(|it| json!({ "name": it, "containerEdits": { "env": [format!("GPU_{it}=1")] } }));
+            let files = for_files.lock().unwrap().files.clone();
+            let edits = names.iter().map(|name| {
+                let nodes = Vec::from_iter(files.get(name).map(|path| json!({ "path": path })));
+                let edits = json!({ "env": [format!("GPU_{name}=1")], "deviceNodes": nodes });
+                json!({ "name": name, "containerEdits": edits })
+            });
             let kind = format!("{DRA}/c{}", claim.uid);
             let spec = json!({ "cdiVersion": "0.5.0", "kind": kind, "devices": Vec::from_iter(edits) });
             fs::write(specs.join(format!("{}.json", claim.uid)), spec.to_string()).unwrap();
@@ -128,6 +134,10 @@ impl DraPlugin {
 
     pub fn fail(&self, verb: &'static str, claim: &str) {
         self.state.lock().unwrap().failing.insert((verb, claim.into()));
+    }
+
+    pub fn give_file(&self, device: &str, path: &Path) {
+        self.state.lock().unwrap().files.insert(device.to_owned(), path.to_owned());
     }
 
     pub fn hang(&self) {

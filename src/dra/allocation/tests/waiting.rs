@@ -2,7 +2,7 @@ use super::*;
 
 fn wait(allocator: &mut Allocator, place: u64, request: &Value) {
     let name = format!("w{place}");
-    allocator.add_waiter(place, &name, vec![claim_with(&format!("ns/{name}"), &claim(request))]);
+    allocator.add_waiter(place, &name, None, &[claim_with(&format!("ns/{name}"), &claim(request))]);
 }
 
 #[test]
@@ -34,7 +34,7 @@ fn a_waiter_that_could_never_be_met_holds_back_nobody() {
     }
     wait(&mut allocator, 5, &with(all(), "adminAccess", json!(true)));
     let same_index = spec(&[count(2)], json!([{"matchAttribute": "gpu/index"}]));
-    allocator.add_waiter(6, "w6", vec![claim_with("ns/w6", &same_index)]);
+    allocator.add_waiter(6, "w6", None, &[claim_with("ns/w6", &same_index)]);
     let next = |allocator: &mut Allocator| shown(&allocate(allocator, &[claim(&count(1))], 9));
     assert_eq!(next(&mut allocator), "g0");
 
