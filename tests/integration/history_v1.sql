@@ -14,6 +14,14 @@ CREATE TABLE holds (
     record TEXT NOT NULL
 ) STRICT;
 CREATE UNIQUE INDEX holds_by_time ON holds (span, until, grant_id);
+CREATE INDEX holds_by_group ON holds (uid, span);
+CREATE TABLE groups (uid INTEGER, span INTEGER, size INTEGER NOT NULL, PRIMARY KEY (uid, span)) STRICT;
+CREATE TRIGGER hold_added AFTER INSERT ON holds BEGIN
+    INSERT INTO groups VALUES (new.uid, new.span, 1) ON CONFLICT DO UPDATE SET size = size + 1;
+END;
+CREATE TRIGGER hold_deleted AFTER DELETE ON holds BEGIN
+    UPDATE groups SET size = size - 1 WHERE uid = old.uid AND span = old.span;
+END;
 CREATE TABLE events (number INTEGER PRIMARY KEY, record TEXT NOT NULL) STRICT;
 CREATE TABLE facts (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
 

@@ -5,6 +5,7 @@
 //!
 //! Invariant: a grant that has ended is in the store's [`Table::Ended`] until this file has it durably.
 
+mod bounds;
 mod owner;
 mod queries;
 mod schema;
@@ -24,6 +25,7 @@ use crate::views::{HoldView, UsageView};
 use owner::{Message, Owner};
 use queries::Totals;
 
+pub use bounds::Bounds;
 pub use queries::Filter;
 
 const FILE_NAME: &str = "history.db";
@@ -60,11 +62,6 @@ pub struct Past {
     pub recent_use: Vec<RecentUse>,
     /// When the previous daemon was last known to run.
     pub last_alive: Option<Timestamp>,
-}
-
-pub struct Bounds {
-    pub grants: u32,
-    pub events: usize,
 }
 
 /// A handle to the thread that writes the file.

@@ -21,8 +21,6 @@ const SYNC_DELAY: Duration = Duration::from_secs(5);
 const RETRY_DELAY: Duration = Duration::from_secs(5);
 /// While the file cannot be written, further grants wait in the store alone. The next start finds them there.
 const MAX_UNWRITTEN_GRANTS: usize = 65_536;
-/// One commit deletes no more, so that a much lower bound does not hold the thread up.
-const MAX_DELETED_AT_ONCE: i64 = 10_000;
 
 const RECENT_USE: &str = "recent-use";
 const LAST_ALIVE: &str = "last-alive";
@@ -169,10 +167,9 @@ impl Owner {
             set_fact(history, RECENT_USE, all)?;
         }
         set_fact(history, LAST_ALIVE, &Timestamp::now())?;
-        delete_oldest(history, "events", self.bounds.events.try_into()?)?;
-        let deleted = delete_oldest(history, "holds", self.bounds.grants.into())?;
+        let has_more_to_delete = self.bounds.enforce(history)?;
         transaction.commit()?;
-        Ok(deleted == MAX_DELETED_AT_ONCE)
+        Ok(has_more_to_delete)
     }
 
     /// Makes the file durable, and then takes the grants that it has out of the store.
@@ -220,19 +217,4 @@ fn set_fact(history: &Connection, name: &str, value: &impl serde::Serialize) -> 
         .prepare_cached("INSERT INTO facts VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET record = ?2")?;
     upsert.execute((name, serde_json::to_string(value)?))?;
     Ok(())
-}
-
-/// Returns how many numbers it has cleared.
-fn delete_oldest(history: &Connection, table: &str, kept: i64) -> Result<i64> {
-    let sql = format!("SELECT (SELECT min(number) FROM {table}), (SELECT max(number) FROM {table})");
-    let ends: (Option<i64>, Option<i64>) =
-        history.prepare_cached(&sql)?.query_row([], |row| row.try_into())?;
-    let (Some(oldest), Some(newest)) = ends else { return Ok(0) };
-    let excess = (newest - oldest + 1 - kept).clamp(0, MAX_DELETED_AT_ONCE);
-    if excess > 0 {
-        history
-            .prepare_cached(&format!("DELETE FROM {table} WHERE number < ?"))?
-            .execute([oldest + excess])?;
-    }
-    Ok(excess)
 }

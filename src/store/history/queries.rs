@@ -210,6 +210,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::store::history::Bounds;
     use crate::store::history::schema::open_to_write;
     use crate::views::DeviceName;
 
@@ -244,6 +245,24 @@ mod tests {
         totals.add_current(&HoldView { until: None, ..hold(1, 3600, 0, 2) }, at(2 * 3600));
         let sum = &totals.sums[&(1, "x/gpu0".to_owned())];
         assert_eq!((sum.device_hours, sum.grants), (2.0 * (0.5 + 2.0 + 1.0), 3));
+    }
+
+    #[test]
+    fn a_flood_of_grants_pushes_out_only_its_like() {
+        let dir = tempfile::tempdir().unwrap();
+        let history = open_to_write(&dir.path().join("history")).unwrap();
+        let earlier = [hold(2, 0, 0, 1), hold(2, 1, 3600, 1), hold(1, 2, 3600, 1)];
+        let flood = (3..100).map(|since| hold(1, since, 0, 1));
+        for (id, hold) in (1..).zip(earlier.into_iter().chain(flood)) {
+            add(&history, &HistoryRow { id, hold }).unwrap();
+        }
+        let kept_within = |grants| {
+            assert!(!Bounds { grants, events: 0 }.enforce(&history).unwrap());
+            let holds = page(&history, &Filter::default(), None, 100).unwrap();
+            Vec::from_iter(holds.iter().map(|hold| hold.since.unix_seconds()))
+        };
+        assert_eq!(kept_within(6), [99, 98, 97, 2, 1, 0]);
+        assert_eq!(kept_within(2), [99, 2]);
     }
 
     proptest! {

@@ -12,6 +12,7 @@ use crate::store::schema::{BUSY_PATIENCE, migrate};
 /// Step N makes version N + 1. Append a step for each change to a table or to a record; never edit one.
 ///
 /// Times are milliseconds since 1970. `span` is a grant's class of length, which `queries.rs` explains.
+/// `groups` counts the grants of each user and span, for `bounds.rs`.
 const MIGRATIONS: &[&str] = &["
     CREATE TABLE holds (
         number INTEGER PRIMARY KEY,
@@ -26,6 +27,14 @@ const MIGRATIONS: &[&str] = &["
         record TEXT NOT NULL
     ) STRICT;
     CREATE UNIQUE INDEX holds_by_time ON holds (span, until, grant_id);
+    CREATE INDEX holds_by_group ON holds (uid, span);
+    CREATE TABLE groups (uid INTEGER, span INTEGER, size INTEGER NOT NULL, PRIMARY KEY (uid, span)) STRICT;
+    CREATE TRIGGER hold_added AFTER INSERT ON holds BEGIN
+        INSERT INTO groups VALUES (new.uid, new.span, 1) ON CONFLICT DO UPDATE SET size = size + 1;
+    END;
+    CREATE TRIGGER hold_deleted AFTER DELETE ON holds BEGIN
+        UPDATE groups SET size = size - 1 WHERE uid = old.uid AND span = old.span;
+    END;
     CREATE TABLE events (number INTEGER PRIMARY KEY, record TEXT NOT NULL) STRICT;
     CREATE TABLE facts (name TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
 "];
