@@ -28,7 +28,7 @@ use crate::workloads::jobs::{self, Mark};
 /// The exit codes that a shell gives for a command that it cannot run.
 const EXIT_NOT_FOUND: u8 = 127;
 const EXIT_NOT_EXECUTABLE: u8 = 126;
-/// A look at a request costs the daemon more the further back that is, so those at the back look less often.
+/// The daemon needs longer to describe a request the further back it is in the queue. So a client asks less often there.
 const PAUSE_FOR_EACH_AHEAD: Duration = Duration::from_millis(100);
 
 /// What keeps a grant.

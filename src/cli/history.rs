@@ -71,8 +71,7 @@ pub fn history(flags: &History) -> Result<()> {
 
 pub fn usage(Usage { period }: &Usage) -> Result<()> {
     let until = period.until.unwrap_or_else(Timestamp::now);
-    let usual_since =
-        Timestamp::from_unix_millis((until.unix_millis() - USUAL_PERIOD.as_millis() as i64).max(0));
+    let usual_since = Timestamp::from_unix_millis(until.unix_millis() - USUAL_PERIOD.as_millis() as i64);
     let since = period.since.unwrap_or(usual_since);
     let request = HistoryRequest { since_millis: Some(since.unix_millis()), ..request_for(period)? };
     let items = Client::connect(&period.daemon.run_dir)?.usage(&request)?;

@@ -1,7 +1,7 @@
 //! The requests that wait for devices. Those with equal specs form a group, and are judged once.
 //!
 //! A device is kept for the first waiter who wants it. It is also kept for a later waiter who could be done with it
-//! before those ahead can start. So a first that has months to wait starves nobody behind it.
+//! before those ahead can start. Otherwise small jobs could starve that waiter for as long as the first one waits.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;

@@ -99,7 +99,8 @@ impl Allowances {
         let excesses = bounds(request, limits, outlook.supply).into_iter().filter_map(|bound| {
             let Bound { written, name, most, needed } = bound;
             let held = outlook.shares.held(uid, name);
-            // The user's earlier request that it would delay, if it started then with so much room.
+            // The user's earlier request that this one would delay by starting at `start`, when the limit leaves
+            // `room` devices.
             let in_the_way = |start: Instant, room: usize| {
                 let end = end.map(|end| end + (start - outlook.now));
                 let earlier = self.0.get(&(uid, name.to_owned()))?;

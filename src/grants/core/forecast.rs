@@ -41,7 +41,7 @@ struct Forecast<'a> {
 }
 
 impl Core {
-    /// The wanted ones of the requests that wait, in order. One that only repeats another is left out.
+    /// The waiting requests that `is_wanted` accepts, in order. One that only repeats another is left out.
     pub(super) fn prospects(&self, is_wanted: impl Fn(&Request) -> bool) -> Vec<(&Request, Prospect)> {
         let waiting = || self.queue.iter().filter(|request| request.obstacle != Obstacle::SameGrant);
         let count = waiting().filter(|request| is_wanted(request)).count();

@@ -159,7 +159,7 @@ impl Core {
         std::mem::take(&mut self.effects)
     }
 
-    /// Takes the place of a step that has no input, and comes before the next alarm.
+    /// Call it instead of [`Self::step`] if there is no input, and the next alarm is not due yet.
     pub fn set_time(&mut self, now: Now) {
         self.now = now;
     }

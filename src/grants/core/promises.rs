@@ -4,8 +4,8 @@
 //! that no release could satisfy is promised nothing, so a missing plugin or an absurd count holds nobody up.
 //!
 //! A later request may still take promised devices if that cannot delay the first in line: it ends before the first
-//! can start, or leaves enough for it. This is known as EASY backfill. A waiting request that could itself start ahead
-//! of the first in that way is protected like the first, so a first that has months to wait starves nobody behind it.
+//! can start, or leaves enough for it. This is known as EASY backfill. A waiting request that could pass the first in
+//! that way is protected too. Otherwise small jobs could starve it for as long as the first in line waits.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;

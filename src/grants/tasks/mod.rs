@@ -368,7 +368,7 @@ impl Task {
         if grant.asker == Asker::Runtime && !grant.needs_drivers() {
             return Ok(());
         }
-        // A job's cgroup does not outlast a power cut.
+        // This commit need not be durable, since a power cut removes the cgroup that it records.
         if grant.job.is_some() && !grant.needs_drivers() {
             return self.store(grant, WaitUntil::Written);
         }

@@ -125,7 +125,8 @@ impl Task {
             return if self.grant.needs_drivers() { self.commit(drop_claims) } else { Ok(()) };
         }
         let row = self.grant.hold.clone().map(|hold| HistoryRow { id: self.grant.id, hold });
-        // A power cut would end a job too, so its record is released again if that brings it back.
+        // This commit need not be durable. If a power cut brings a job's record back, the next daemon finds that the
+        // job has ended, and releases the grant again.
         let is_plain_job = self.grant.job_command().is_some() && !self.grant.needs_drivers();
         let wait = if is_plain_job { WaitUntil::Written } else { WaitUntil::Synced };
         if let Err(error) = self.context.store.delete_grant(&self.grant.name, row.as_ref(), wait) {

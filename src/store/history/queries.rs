@@ -16,6 +16,8 @@ use crate::views::{HoldView, UsageView};
 /// The last of these spans is longer than any time that a timestamp can hold.
 const SPANS: std::ops::RangeInclusive<u32> = 0..=13;
 const MILLIS_PER_HOUR: f64 = 3_600_000.0;
+/// How many other grants may have begun and ended between the listing of the current grants and a query.
+const MAX_ENDED_MEANWHILE: i64 = 256;
 
 /// Which grants are wanted. A field that is unset allows any.
 #[derive(Clone, Default)]
@@ -114,8 +116,8 @@ pub fn add(history: &Connection, HistoryRow { id, hold }: &HistoryRow) -> Result
 
 /// Leaves out the grants that have ended since they were listed, so that none counts twice.
 pub fn not_added(history: &Connection, current: Vec<HistoryRow>) -> Result<Vec<HoldView>> {
-    // Those can only be among the latest, along with the few that have come and gone meanwhile.
-    let count = i64::try_from(current.len())? + 256;
+    // Such a grant can only be among the latest rows.
+    let count = i64::try_from(current.len())? + MAX_ENDED_MEANWHILE;
     let mut select = history.prepare("SELECT grant_id FROM holds ORDER BY number DESC LIMIT ?")?;
     let latest: HashSet<i64> = select.query_map([count], |row| row.get(0))?.collect::<Result<_, _>>()?;
     Ok(current
