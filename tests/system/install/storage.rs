@@ -23,10 +23,11 @@ fn a_controller_is_connected_with_no_flag_and_mounts_outlast_an_upgrade() {
 
     guest.write("/root/claims.yaml", &claim("data", "1Mi", "storageClassName: fast"));
     guest.run("nodeplug apply -f /root/claims.yaml; nodeplug acquire db --volume data:/data --wait");
+    // Podman would take a name such as `db` for the start of another container's ID, and replace that one.
     let start = format!(
-        "podman run -d --replace --name=db --stop-timeout=0 --device=nodeplug.local/grant=db --entrypoint=sleep {IMAGE} inf"
+        "podman run -d --replace --name=work --stop-timeout=0 --device=nodeplug.local/grant=db --entrypoint=sleep {IMAGE} inf"
     );
-    guest.run(&format!("{start}; podman exec db sh -c 'echo one >/data/file'"));
+    guest.run(&format!("{start}; podman exec work sh -c 'echo one >/data/file'"));
 
     let node_plugin = || guest.property("nodeplug-install-disks.disks.driver", "InvocationID");
     let (first, second) = (node_plugin(), DRIVER_MANIFEST.replace("version-1", "version-2"));
@@ -37,14 +38,14 @@ fn a_controller_is_connected_with_no_flag_and_mounts_outlast_an_upgrade() {
     assert_eq!(node_plugin(), first);
     install(&guest, "disks", &second).succeeds();
     assert_ne!(node_plugin(), first);
-    guest.run("podman exec db sh -c 'echo two >>/data/file'");
+    guest.run("podman exec work sh -c 'echo two >>/data/file'");
     assert_eq!(guest.run("cat /srv/storage/*/file"), "one\ntwo");
     // The new controller has a new socket.
     guest.write("/root/claims.yaml", &claim("more", "1Mi", "storageClassName: fast"));
-    guest.run("nodeplug apply -f /root/claims.yaml; nodeplug run --volume more:/data --wait -- true; podman stop db");
+    guest.run("nodeplug apply -f /root/claims.yaml; nodeplug run --volume more:/data --wait -- true; podman stop work");
 
     guest.reboot();
-    guest.run(&format!("nodeplug wait db; {start}; podman exec db grep two /data/file; podman stop db; nodeplug delete pvc more"));
+    guest.run(&format!("nodeplug wait db; {start}; podman exec work grep two /data/file; podman stop work; nodeplug delete pvc more"));
     guest.attempt("nodeplug uninstall disks").fails(1, &["these grants depend on it: db"]);
     guest.run("nodeplug release db");
     let uninstalled = guest.attempt("nodeplug uninstall disks");
