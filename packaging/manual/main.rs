@@ -28,7 +28,7 @@ const FIRST_ZSH_COMPLETION: &str = "_clap_dynamic_completer_nodeplug \"$@\"\n";
 enum Task {
     /// Write man/ and completions/ in DIR
     Pages { dir: PathBuf },
-    /// Print docs/flags.md
+    /// Print docs/reference/flags.md
     Reference,
 }
 

@@ -72,6 +72,6 @@ mod tests {
     #[test]
     fn the_committed_reference_is_current() {
         let current = super::write(&crate::public_commands());
-        assert!(include_str!("../../docs/flags.md") == current, "run `packaging/dev docs`");
+        assert!(include_str!("../../docs/reference/flags.md") == current, "run `packaging/dev docs`");
     }
 }

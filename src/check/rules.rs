@@ -1,4 +1,4 @@
-//! The rules, and the verdicts on them. docs/check.md says what each asks for.
+//! The rules, and the verdicts on them. docs/reference/check.md says what each asks for.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;

@@ -108,7 +108,7 @@ fn sound_plugins_pass_every_rule_and_each_rule_is_documented_and_can_fail() {
     let failed = BROKEN.iter().flat_map(|(_, rules, _)| rules.split(' ')).chain(["expect", "unique-name"]);
     assert_eq!(failed.map(str::to_owned).collect::<BTreeSet<_>>(), passed);
     let documented =
-        include_str!("../../../docs/check.md").lines().filter_map(|line| line.strip_prefix("| `"));
+        include_str!("../../../docs/reference/check.md").lines().filter_map(|line| line.strip_prefix("| `"));
     assert_eq!(
         documented.map(|row| row.split('`').next().unwrap().to_owned()).collect::<BTreeSet<_>>(),
         passed

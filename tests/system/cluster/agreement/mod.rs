@@ -1,6 +1,6 @@
 //! Sends the same seeded requests to the built-in API and to a real kube-apiserver, and compares the answers.
 //!
-//! The requests keep clear of the known differences, which docs/api.md lists.
+//! The requests keep clear of the known differences, which docs/reference/api.md lists.
 //! `NODEPLUG_AGREEMENT_SEED` and `NODEPLUG_AGREEMENT_STEPS` choose other and longer histories.
 
 mod objects;

@@ -76,7 +76,7 @@ fn the_driver_alone_settles_only_some_selectors() {
 
 #[test]
 fn the_examples_in_the_manual_compile() {
-    let page = include_str!("../../../../../docs/selectors.md");
+    let page = include_str!("../../../../../docs/reference/selectors.md");
     let examples = page.split("```").nth(1).unwrap().lines().skip(1);
     let examples: Vec<_> = examples.filter(|line| !line.is_empty() && !line.starts_with("//")).collect();
     assert!(examples.len() > 3);
