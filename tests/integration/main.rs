@@ -27,6 +27,7 @@ mod kubectl_habits;
 mod layers;
 mod library;
 mod life_cycle;
+mod links;
 mod local_volumes;
 mod manifests;
 mod metrics;
