@@ -41,6 +41,7 @@ pub type Lookup = Arc<dyn Fn(&str, &str) -> Vec<String> + Send + Sync>;
 
 impl Host {
     /// Returns once the plugin serves. Each device's CDI edits set the variable `GPU_<device>`.
+    /// A resource claim has the spec `vendor/UID.json` for as long as it is prepared.
     pub fn plug_dra(&self, socket: &str, versions: &[&str], lookup: Lookup) -> DraPlugin {
         let supported_versions = versions.iter().map(ToString::to_string).collect();
         let info = PluginInfo {
@@ -60,6 +61,7 @@ impl Host {
         let (state, specs) = (Arc::<Mutex<State>>::default(), self.scratch("vendor"));
         let [for_files, for_prepare, for_unprepare, for_health] = [(); 4].map(|()| state.clone());
         fs::create_dir_all(&specs).unwrap();
+        let specs_to_remove = specs.clone();
         let prepared = move |claim: &Claim| {
             let names = lookup(&claim.namespace, &claim.name);
             let files = for_files.lock().unwrap().files.clone();
@@ -92,6 +94,9 @@ impl Host {
             })
             .unary(&unprepare, move |request| {
                 let results = answer(&for_unprepare, "unprepare", &request).map(|(claim, error)| {
+                    if error.is_empty() {
+                        let _ = fs::remove_file(specs_to_remove.join(format!("{}.json", claim.uid)));
+                    }
                     (claim.uid.clone(), UnprepareResult { error, ..Default::default() })
                 });
                 Ok(UnprepareResponse { claims: results.collect(), ..Default::default() })

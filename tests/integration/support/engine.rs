@@ -38,7 +38,7 @@ impl Host {
 impl Engine {
     /// Returns the reply, or the error that it holds.
     pub fn send(&self, method: &str, body: &str) -> Result<Value, String> {
-        let mut stream = UnixStream::connect(&self.socket).unwrap();
+        let mut stream = UnixStream::connect(&self.socket).map_err(|cause| format!("no answer: {cause}"))?;
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         let length = body.len();
         let request =

@@ -125,6 +125,7 @@ impl Process {
     }
 
     /// A figure of its memory, such as `VmRSS:`.
+    #[allow(dead_code, reason = "only the benchmarks use it")]
     pub fn mebibytes(&self, figure: &str) -> f64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
         words(&status).iter().find(|line| line[0] == figure).unwrap()[1].parse::<f64>().unwrap() / 1024.0

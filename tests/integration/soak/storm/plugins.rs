@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use fastrand::Rng;
 use nodeplug::rpc::{SocketFile, sockets_in};
 use rustix::process::Signal;
 
@@ -28,9 +27,9 @@ pub struct Plugins {
 }
 
 impl Plugins {
-    pub fn disturb(&mut self, host: &Host, random: &mut Rng) {
-        let place = random.usize(..PLACES.len());
-        match (random.u8(..10), &self.running[place]) {
+    pub fn disturb(&mut self, host: &Host) {
+        let place = fastrand::usize(..PLACES.len());
+        match (fastrand::u8(..10), &self.running[place]) {
             (0, _) => remove_dead_sockets(host),
             (1 | 2, Some(plugin)) => plugin.signal(Signal::STOP),
             (3..=6, Some(plugin)) => plugin.signal(Signal::CONT),
@@ -48,18 +47,21 @@ impl Plugins {
         }
     }
 
-    /// Has one plugin run in each place, and waits until the daemon shows exactly those.
-    pub fn restore(&mut self, host: &Host) {
-        self.leaving.drain(..).for_each(|mut plugin| _ = plugin.exit_code());
-        let mut wanted = BTreeSet::from([format!("{DRIVER} Registered {}", std::process::id())]);
+    /// Has one plugin run in each place.
+    pub fn mend(&mut self, host: &Host) {
         for (place, plugin) in self.running.iter_mut().enumerate() {
-            let plugin = plugin.get_or_insert_with(|| start(host, place));
-            plugin.signal(Signal::CONT);
-            wanted.insert(format!(
-                "{} Registered {}",
-                PLACES[place].split(' ').nth(1).unwrap(),
-                plugin.pid()
-            ));
+            plugin.get_or_insert_with(|| start(host, place)).signal(Signal::CONT);
+        }
+    }
+
+    /// Waits until the daemon shows exactly these plugins, and those of this process, whose names are `ours`.
+    pub fn await_registration(&mut self, host: &Host, ours: &[&str]) {
+        self.leaving.drain(..).for_each(|mut plugin| _ = plugin.exit_code());
+        let mut wanted =
+            BTreeSet::from_iter(ours.iter().map(|name| format!("{name} Registered {}", std::process::id())));
+        for (place, plugin) in PLACES.iter().zip(&self.running) {
+            let name = place.split(' ').nth(1).unwrap();
+            wanted.insert(format!("{name} Registered {}", plugin.as_ref().unwrap().pid()));
         }
         let shown = || {
             remove_dead_sockets(host);
