@@ -3,6 +3,7 @@
 //! Usage: `specimen ROOT KIND NAME [FAULT...]`. The kinds are `caller` and `watched`, which are device plugins
 //! on the two routes, `csi` and `dra`. Without a fault it keeps every rule. The kind `controller` serves a CSI
 //! controller at `ROOT/csi.sock`. In a pod, `specimen / ask METHOD PATH` prints the API's status code.
+//! The kinds `nvidia`, `hostpath` and `example-dra` stand in for vendors' plugins in the test of the guides.
 
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../integration/support/api.rs"]
@@ -10,6 +11,7 @@ mod client;
 mod dra;
 mod in_pod;
 mod services;
+mod stand_ins;
 mod volumes;
 
 use std::path::{Path, PathBuf};
@@ -131,6 +133,9 @@ fn await_handshakes(
     let (plugin_type, versions, methods): (_, &[_], fn(_) -> _) = match kind {
         "watched" => ("DevicePlugin", &["v1beta1"], services::devices),
         "csi" => ("CSIPlugin", &["1.0.0"], services::csi),
+        "nvidia" => ("DevicePlugin", &["v1beta1"], stand_ins::nvidia_plugin),
+        "hostpath" => ("CSIPlugin", &["1.0.0"], stand_ins::hostpath_driver),
+        "example-dra" => ("DRAPlugin", &["v1.DRAPlugin"], stand_ins::example_dra_driver),
         _ => ("DRAPlugin", &["v1.DRAPlugin", "v1beta1.DRAPlugin"], dra::serve),
     };
     let endpoint = Path::new("plugins").join(socket_name());

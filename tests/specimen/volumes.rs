@@ -7,7 +7,7 @@ use nodeplug::rpc::Service;
 use nodeplug::rpc::protos::csi::*;
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 
-const STORAGE: &str = "/storage";
+pub const STORAGE: &str = "/storage";
 /// The specification gives this number to both the controller service and to its creating of volumes.
 const FIRST_CAPABILITY: i32 = 1;
 

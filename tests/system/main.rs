@@ -10,6 +10,7 @@ mod engines;
 mod faults;
 mod full_disk;
 mod guest;
+mod guides;
 mod hooks;
 mod install;
 mod jobs;
