@@ -7,25 +7,26 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Sender, after, bounded, select};
 use futures_channel::oneshot;
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::future::{Either, select};
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt};
 use grpcio::{CallOption, ClientSStreamReceiver, MethodType};
 use protobuf::Message;
 use protobuf::well_known_types::empty::Empty;
 use rustix::event::epoll::EventFlags;
 
+use super::environment::channel_settings;
 use super::trace::{self, Body, Entry};
-use super::{CallError, Code, ConnectError, Method, Peer, SocketFile, channel_settings, decode};
-use crate::base::threads::{Cancel, note_hand_off, when_ready};
+use super::waiting::await_call;
+use super::{CallError, Code, ConnectError, Method, Peer, SocketFile, decode};
+use crate::base::threads::{Cancel, when_ready};
 use crate::telemetry::metrics::{self, Exchange, Sample, SlowCall};
 
 const PING_NAME: &str = "a liveness probe";
-/// A call that has had no answer for this long shows in `nodeplug status`.
-const SLOW_CALL: Duration = Duration::from_secs(2);
+
+type PingResult = Result<(), CallError>;
 
 pub enum StreamItem {
     Message(Unacknowledged),
@@ -36,6 +37,11 @@ pub enum StreamItem {
 pub struct Unacknowledged {
     pub bytes: Vec<u8>,
     _resume: oneshot::Sender<()>,
+}
+
+/// A probe that has not been answered yet times out when this is dropped.
+pub struct PendingPing {
+    _has_time: oneshot::Sender<()>,
 }
 
 /// Dropping the last clone closes the connection, and so ends its streams.
@@ -143,21 +149,20 @@ impl Connection {
             let mut replies = self.start(method, request, Some(timeout))?;
             Ok((replies.try_next().await?, replies.try_next().await?))
         };
-        let malformed = |cause| CallError::Malformed { method: name, cause };
+        let exchange = exchange.map_err(|error| CallError::new(name, Some(timeout), error));
         let mut listing = None;
-        let answer =
-            block_on(exchange, cancel, || listing = Some(SlowCall::list(name, self.file().path(), began)));
+        let list_as_slow = || listing = Some(SlowCall::list(name, self.file().path(), began));
+        let answer = await_call(name, exchange, timeout, cancel, list_as_slow);
         drop(listing);
-        let traced = if let Some(Ok((Some(bytes), _))) = &answer { Body::of(bytes) } else { None };
-        let reply = match answer {
-            None => Err(CallError::Cancelled { method: name }),
-            Some(Err(error)) => Err(CallError::new(name, Some(timeout), error)),
-            Some(Ok((Some(bytes), None))) if bytes.len() > max_reply => {
+        let traced = if let Ok((Some(bytes), _)) = &answer { Body::of(bytes) } else { None };
+        let malformed = |cause| CallError::Malformed { method: name, cause };
+        let reply = answer.and_then(|messages| match messages {
+            (Some(bytes), None) if bytes.len() > max_reply => {
                 Err(malformed(format!("it has {} bytes, and the limit is {max_reply}", bytes.len())))
             }
-            Some(Ok((Some(bytes), None))) => decode(&bytes).map_err(|cause| malformed(cause.to_string())),
-            Some(Ok(_)) => Err(malformed("it does not hold exactly one message".to_owned())),
-        };
+            (Some(bytes), None) => decode(&bytes).map_err(|cause| malformed(cause.to_string())),
+            _ => Err(malformed("it does not hold exactly one message".to_owned())),
+        });
         let code = reply.as_ref().map_or_else(CallError::code, |_| Code::OK);
         let took = began.elapsed();
         trace::record(|| Entry {
@@ -208,32 +213,46 @@ impl Connection {
 
     /// Finds out whether a gRPC server answers, blocking until it does, `timeout` or `cancel`.
     pub fn ping(&self, timeout: Duration, cancel: &Cancel) -> Result<(), CallError> {
-        block_on(self.start_ping(timeout), cancel, || {})
-            .unwrap_or(Err(CallError::Cancelled { method: PING_NAME }))
+        let (answer, conclude) = self.start_ping(timeout);
+        conclude(await_call(PING_NAME, answer, timeout, cancel, || {}))
     }
 
     /// Finds out whether a known gRPC server still answers. Any answer counts, even an error. The wait occupies
-    /// no thread, and `report` must not block.
-    pub fn ping_then(&self, timeout: Duration, report: impl FnOnce(Result<(), CallError>) + Send + 'static) {
-        let answer = self.start_ping(timeout);
-        self.0.client.spawn(async {
-            report(match answer.await {
+    /// no thread, and `report` must not block. Drop the result once `timeout` has passed.
+    pub fn ping_then(
+        &self,
+        timeout: Duration,
+        report: impl FnOnce(Result<(), CallError>) + Send + 'static,
+    ) -> PendingPing {
+        let (answer, conclude) = self.start_ping(timeout);
+        let (has_time, is_late) = oneshot::channel();
+        self.0.client.spawn(async move {
+            let answer = match select(pin!(answer), is_late).await {
+                Either::Left((answer, _)) => answer,
+                Either::Right(_) => Err(CallError::TimedOut { method: PING_NAME, timeout }),
+            };
+            report(match conclude(answer) {
                 Err(error) if error.is_unanswered() => Err(error),
                 _ => Ok(()),
             });
         });
+        PendingPing { _has_time: has_time }
     }
 
     /// Calls a method that no plugin has, which the plugin's gRPC library answers without involving the
     /// plugin. HTTP/2 pings would not do: Go servers hang up on a client that pings within five minutes.
-    fn start_ping(&self, timeout: Duration) -> impl Future<Output = Result<(), CallError>> + use<> {
+    ///
+    /// It returns the answer to come, and the function that traces the answer and says whether it is the expected one.
+    fn start_ping(
+        &self,
+        timeout: Duration,
+    ) -> (impl Future<Output = PingResult> + use<>, impl FnOnce(PingResult) -> PingResult + use<>) {
         const PING: Method<Empty, Empty> = Method::at("/nodeplug.v1.Liveness/Ping");
         let socket = self.file().path().to_owned();
         let began = Instant::now();
         let started = self.start(&PING, &Empty::new(), Some(timeout));
-        async move {
-            let answer = async { started?.try_next().await }.await;
-            let answer = answer.map(drop).map_err(|error| CallError::new(PING_NAME, Some(timeout), error));
+        let answer = async { started?.try_next().await.map(drop) };
+        let conclude = move |answer: PingResult| {
             trace::record(|| Entry {
                 took: began.elapsed(),
                 status: Some((answer.as_ref().map_or_else(CallError::code, |()| Code::OK), String::new())),
@@ -243,7 +262,8 @@ impl Connection {
                 Err(error) if !error.has_code(Code::UNIMPLEMENTED) => Err(error),
                 _ => Ok(()),
             }
-        }
+        };
+        (answer.map_err(move |error| CallError::new(PING_NAME, Some(timeout), error)), conclude)
     }
 
     /// Runs `callback`, which must not block, once either side closes the connection. Call it only once.
@@ -270,37 +290,4 @@ impl Connection {
             options,
         )
     }
-}
-
-/// Polls `future` on this thread. Returns `None` once cancelled; dropping the future then ends its call.
-/// `when_slow` runs once if the future is still pending after [`SLOW_CALL`].
-pub(super) fn block_on<T>(
-    future: impl Future<Output = T>,
-    cancel: &Cancel,
-    mut when_slow: impl FnMut(),
-) -> Option<T> {
-    struct Alarm(Sender<()>);
-    impl Wake for Alarm {
-        fn wake(self: Arc<Self>) {
-            if self.0.try_send(()).is_ok() {
-                note_hand_off("news of a call");
-            }
-        }
-    }
-
-    let (alarm, woken) = bounded(1);
-    let waker = Waker::from(Arc::new(Alarm(alarm)));
-    let mut future = pin!(future);
-    let is_slow = after(SLOW_CALL);
-    while !cancel.is_cancelled() {
-        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            return Some(output);
-        }
-        select! {
-            recv(woken) -> _ => {}
-            recv(is_slow) -> _ => when_slow(),
-            recv(cancel.signal()) -> _ => {}
-        }
-    }
-    None
 }

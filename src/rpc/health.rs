@@ -5,14 +5,15 @@ use std::os::fd::IntoRawFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use futures_util::TryStreamExt;
+use futures_util::{TryFutureExt, TryStreamExt};
 use grpcio::{CallOption, Client, MethodType};
 use protobuf::Message;
 
-use super::client::block_on;
+use super::environment::channel_settings;
 use super::protos::health::health_check_response::ServingStatus;
 use super::protos::health::{CHECK, HealthCheckRequest, HealthCheckResponse};
-use super::{CallError, channel_settings, decode};
+use super::waiting::await_call;
+use super::{CallError, decode};
 use crate::base::threads::Cancel;
 
 /// The caller connects, since the connection must begin in the network namespace of the caller's thread.
@@ -27,9 +28,9 @@ pub fn check_health(stream: TcpStream, service: &str, timeout: Duration) -> Resu
     let exchange = async {
         client.server_streaming(&CHECK.raw(MethodType::ServerStreaming), &request, options)?.try_next().await
     };
-    let reply = block_on(exchange, &Cancel::never(), || {}).transpose();
-    let reply = reply.map_err(|error| CallError::new(CHECK.name(), Some(timeout), error))?;
-    let reply: HealthCheckResponse = decode(&reply.flatten().context("the reply is empty")?)?;
+    let exchange = exchange.map_err(|error| CallError::new(CHECK.name(), Some(timeout), error));
+    let reply = await_call(CHECK.name(), exchange, timeout, &Cancel::never(), || {})?;
+    let reply: HealthCheckResponse = decode(&reply.context("the reply is empty")?)?;
     ensure!(reply.status == ServingStatus::SERVING.into(), "the status is {:?}", reply.status);
     Ok(())
 }

@@ -8,24 +8,25 @@ mod allowance;
 mod call_error;
 mod caller;
 mod client;
+mod environment;
 mod failure;
 mod health;
 mod listener;
 mod server;
 mod socket;
 pub mod trace;
+mod waiting;
 
 use std::io::Read;
 use std::marker::PhantomData;
-use std::sync::{Arc, OnceLock};
 
-use grpcio::{ChannelBuilder, EnvBuilder, Environment, GrpcSlice, Marshaller, MethodType};
+use grpcio::{GrpcSlice, Marshaller, MethodType};
 use protobuf::{CodedInputStream, Message};
 
 pub use admission::{Admission, Ticket};
 pub use call_error::CallError;
 pub use caller::Caller;
-pub use client::{Connection, StreamItem, Unacknowledged};
+pub use client::{Connection, PendingPing, StreamItem, Unacknowledged};
 pub use failure::{Failure, Outcome, await_answer};
 pub use grpcio::RpcStatusCode as Code;
 pub use health::check_health;
@@ -79,24 +80,4 @@ pub fn decode<M: Message>(bytes: &[u8]) -> protobuf::Result<M> {
     let mut input = CodedInputStream::from_bytes(bytes);
     input.push_limit(bytes.len() as u64)?;
     M::parse_from(&mut input)
-}
-
-/// The settings of every connection. The features that they turn off cost memory, timers or pings, and a Unix socket
-/// needs none of them.
-fn channel_settings() -> ChannelBuilder {
-    ChannelBuilder::new(environment())
-        .http2_bdp_probe(false)
-        .raw_cfg_int(c"grpc.enable_channelz".into(), 0)
-        // gRPC takes the largest value for "never".
-        .raw_cfg_int(c"grpc.keepalive_time_ms".into(), i32::MAX)
-}
-
-/// Returns the process's gRPC environment. One completion thread is enough, because it only forwards to channels.
-fn environment() -> Arc<Environment> {
-    static ENVIRONMENT: OnceLock<Arc<Environment>> = OnceLock::new();
-    let start = || {
-        grpcio::redirect_log();
-        Arc::new(EnvBuilder::new().cq_count(1).name_prefix("grpc").build())
-    };
-    ENVIRONMENT.get_or_init(start).clone()
 }

@@ -12,8 +12,9 @@ use grpcio::{MethodType, RpcContext, RpcStatus, ServerBuilder, ServiceBuilder, W
 use protobuf::Message;
 
 use super::admission::{Admission, REQUESTS};
+use super::environment::{channel_settings, environment, with_late_timers};
 use super::trace::{self, Body, Entry};
-use super::{Caller, Code, Method, Peer, Server, channel_settings, decode, environment};
+use super::{Caller, Code, Method, Peer, Server, decode};
 use crate::base::error::{Denied, Invalid};
 use crate::base::files::advice;
 use crate::base::text::clipped;
@@ -236,12 +237,11 @@ impl Service {
     /// Listens at `path`, where nothing may exist, on a socket file with `mode`.
     pub fn serve(self, path: &Path, mode: u32) -> io::Result<Server> {
         let settings = channel_settings().max_receive_message_len(self.max_request_bytes).build_args();
-        let mut server = ServerBuilder::new(environment())
+        let builder = ServerBuilder::new(environment())
             .channel_args(settings)
             .requests_slot_per_cq(REQUEST_SLOTS)
-            .register_service(self.methods.build())
-            .build()
-            .map_err(io::Error::other)?;
+            .register_service(self.methods.build());
+        let mut server = with_late_timers(|| builder.build()).map_err(io::Error::other)?;
         server.start();
 
         let on_connection = self.on_connection;

@@ -47,6 +47,8 @@ pub struct Tree {
     directories: BTreeMap<PathBuf, ()>,
     ignored: BTreeMap<PathBuf, String>,
     limit_reached: Option<String>,
+    /// Whether the scans since the latest full one have met something that can change without an event.
+    needs_polling: bool,
 }
 
 /// The findings of one scan.
@@ -66,6 +68,7 @@ impl Tree {
             directories: BTreeMap::new(),
             ignored: BTreeMap::new(),
             limit_reached: None,
+            needs_polling: false,
         }
     }
 
@@ -81,12 +84,18 @@ impl Tree {
         self.limit_reached.clone()
     }
 
+    /// Whether the tree has a link, an entry that cannot be read or too many entries, or lacks its root.
+    pub fn needs_polling(&self) -> bool {
+        self.needs_polling || self.limit_reached.is_some() || !self.directories.contains_key(&self.root)
+    }
+
     /// Scans `path` and everything below it. Returns the removals, followed by the new sockets from oldest to
     /// newest.
     pub fn scan(&mut self, path: &Path, watches: &mut impl Directories) -> Vec<Change> {
         let is_root = path == self.root;
         if is_root {
             self.limit_reached = None;
+            self.needs_polling = false;
         } else if !path.parent().is_some_and(|parent| self.directories.contains_key(parent)) {
             return Vec::new();
         }
@@ -140,6 +149,7 @@ impl Tree {
         } else if file_type.is_dir() {
             self.enter(path, scan, watches)?;
         } else if file_type.is_socket() || file_type.is_symlink() {
+            self.needs_polling |= file_type.is_symlink();
             match fs::metadata(path) {
                 Ok(target) if target.file_type().is_socket() => {
                     if self.sockets.get(path).is_some_and(|known| known.id() == FileId::from(&target)) {
@@ -205,6 +215,7 @@ impl Tree {
     }
 
     fn ignore_unreadable(&mut self, path: &Path, cause: &io::Error) {
+        self.needs_polling = true;
         self.ignore(path, &format!("it cannot be examined: {cause}; it is tried again on every pass"));
     }
 

@@ -1,6 +1,6 @@
 //! The watcher thread. An inotify event only says which path to scan, and the scan finds out what has changed.
 //!
-//! The thread also scans the whole tree once a period. That covers what inotify cannot report, such as a link's
+//! The thread also scans the whole tree from time to time. That covers what inotify cannot report, such as a link's
 //! target being replaced. When inotify is exhausted, the periodic scan is the only way to notice a change.
 
 use std::collections::HashMap;
@@ -8,9 +8,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender, bounded, select, tick};
+use crossbeam_channel::{Receiver, Sender, at, select, unbounded};
 use notify::event::{EventKind, ModifyKind};
 use notify::{ErrorKind, RecursiveMode};
 
@@ -21,6 +21,8 @@ use crate::rpc::FileId;
 use crate::telemetry::events::{Event, Events};
 
 const MAX_QUEUED_HINTS: usize = 4096;
+/// While inotify can report every likely change, a full scan finds only a rare one, such as a mount over a directory.
+const PERIODS_PER_CALM_SCAN: u32 = 5;
 
 /// Runs until `questions` closes. `W` is inotify, except in tests.
 pub fn run<W: notify::Watcher>(
@@ -30,7 +32,8 @@ pub fn run<W: notify::Watcher>(
     questions: &Receiver<Sender<Survey>>,
     report: impl Fn(Vec<Change>),
 ) {
-    let (hint, hints) = bounded(MAX_QUEUED_HINTS);
+    // The sender keeps to the limit. A bounded channel would take the memory for all hints at once.
+    let (hint, hints) = unbounded();
     let hinter = Hinter { root: root.clone(), hint, overflowed: Arc::default() };
     let overflowed = hinter.overflowed.clone();
     let mut watches =
@@ -38,7 +41,8 @@ pub fn run<W: notify::Watcher>(
     let mut tree = Tree::new(root.clone());
     let mut root_failure = None;
     let mut problems = Vec::new();
-    let ticks = tick(period);
+    let mut last_tick = Instant::now();
+    let mut had_event_since_tick = false;
     let mut path = root.clone();
     loop {
         if path == root {
@@ -57,6 +61,8 @@ pub fn run<W: notify::Watcher>(
         }
         problems = current;
 
+        let is_calm = !had_event_since_tick && problems.is_empty() && !tree.needs_polling();
+        let next_tick = at(last_tick + period * if is_calm { PERIODS_PER_CALM_SCAN } else { 1 });
         let (next_path, is_after_event) = loop {
             select! {
                 recv(hints) -> hint => match hint {
@@ -68,7 +74,8 @@ pub fn run<W: notify::Watcher>(
                 },
                 // Restore the root on a tick and not when it is removed, to avoid a race with an `rm -r` of its
                 // parent.
-                recv(ticks) -> _ => {
+                recv(next_tick) -> _ => {
+                    last_tick = Instant::now();
                     root_failure = restore(&root).err().map(|error| error.to_string());
                     break (root.clone(), false);
                 }
@@ -80,6 +87,11 @@ pub fn run<W: notify::Watcher>(
         };
         path = next_path;
         watches.renew = is_after_event;
+        if is_after_event && is_calm {
+            // The next tick is a whole period away, so that whatever has caused the event can finish.
+            last_tick = Instant::now();
+        }
+        had_event_since_tick = is_after_event;
     }
 }
 
@@ -125,11 +137,12 @@ impl notify::EventHandler for Hinter {
             _ => vec![self.root.clone()],
         };
         for path in paths {
-            if self.hint.try_send(path).is_err() {
-                self.overflowed.store(true, Ordering::SeqCst);
+            if self.hint.len() < MAX_QUEUED_HINTS {
+                let _ = self.hint.send(path);
+            } else if !self.overflowed.swap(true, Ordering::SeqCst) {
                 // Send one more hint, because the flag is read only after a hint and the queue may have emptied
                 // by now.
-                let _ = self.hint.try_send(self.root.clone());
+                let _ = self.hint.send(self.root.clone());
             }
         }
     }
@@ -189,8 +202,6 @@ impl<W: notify::Watcher> Directories for Watches<W> {
 mod tests {
     use std::os::unix::net::UnixListener;
     use std::thread;
-
-    use crossbeam_channel::unbounded;
 
     use super::*;
     use crate::base::threads::ask;

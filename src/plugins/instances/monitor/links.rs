@@ -7,7 +7,7 @@ use crate::base::threads::{Backoff, Cancel, tell};
 use crate::plugins::instances::dial::{DialError, Dialled, Greeted};
 use crate::plugins::instances::instance::{Instance, Link, Ticket};
 use crate::plugins::instances::{Key, Protocol};
-use crate::rpc::CallError;
+use crate::rpc::{CallError, PendingPing};
 use crate::telemetry::events::Event;
 
 /// The waits are short, because dialling a dead socket is cheap and a driver that has returned should not wait
@@ -110,23 +110,29 @@ impl<P: Protocol> Monitor<P> {
     }
 
     pub(super) fn probe_all(&mut self) {
-        let keys: Vec<_> = self.instances.keys().cloned().collect();
-        for key in keys {
-            self.probe(key);
-        }
+        self.probe(self.instances.keys().cloned().collect());
         self.timers.set(Instant::now() + self.settings.probe_period, Reminder::ProbeAll);
     }
 
-    fn probe(&mut self, key: Key) {
-        if let Some(Instance { link: Link::Up { connection, probing, .. }, ticket, .. }) =
-            self.instances.get_mut(&key)
-            && !std::mem::replace(probing, true)
-        {
-            let inbox = self.inbox.clone();
-            let ticket = *ticket;
-            let report = move |answer| tell(&inbox, Message::Probed(key, ticket, answer));
-            connection.ping_then(self.settings.probe_timeout, report);
+    fn probe(&mut self, keys: Vec<Key>) {
+        let pings: Vec<_> = keys.into_iter().filter_map(|key| self.start_ping(key)).collect();
+        if !pings.is_empty() {
+            self.timers.set(Instant::now() + self.settings.probe_timeout, Reminder::TimeOut(pings));
         }
+    }
+
+    /// It does nothing if the plugin is not connected, or has yet to answer a probe.
+    fn start_ping(&mut self, key: Key) -> Option<PendingPing> {
+        let Instance { link: Link::Up { connection, probing: probing @ false, .. }, ticket, .. } =
+            self.instances.get_mut(&key)?
+        else {
+            return None;
+        };
+        *probing = true;
+        let inbox = self.inbox.clone();
+        let ticket = *ticket;
+        let report = move |answer| tell(&inbox, Message::Probed(key, ticket, answer));
+        Some(connection.ping_then(self.settings.probe_timeout, report))
     }
 
     pub(super) fn note_probe(
@@ -144,7 +150,7 @@ impl<P: Protocol> Monitor<P> {
             Err(error @ CallError::TimedOut { .. }) => {
                 *silence =
                     Some(format!("{error}; the plugin is frozen or overloaded, so resume or restart it"));
-                self.probe(key.clone());
+                self.probe(vec![key.clone()]);
                 // Another process may have taken its endpoint.
                 self.redial(key.clone(), ticket);
             }

@@ -17,7 +17,7 @@ use super::{Admitter, Key, Protocol, Settings};
 use crate::base::threads::{Pool, Streak, Timers, tell};
 use crate::base::timestamp::Timestamp;
 use crate::plugins::registration::HandlerError;
-use crate::rpc::{CallError, Connection};
+use crate::rpc::{CallError, Connection, PendingPing};
 use crate::telemetry::events::{Event, Events, Subject};
 use crate::views::{PluginView, Route};
 
@@ -46,6 +46,7 @@ enum Reminder {
     EndHandover(Key),
     /// All plugins are probed together, so that an idle daemon rarely wakes.
     ProbeAll,
+    TimeOut(Vec<PendingPing>),
 }
 
 pub struct Monitor<P: Protocol> {
@@ -144,6 +145,7 @@ impl<P: Protocol> Monitor<P> {
                 Reminder::Redial(key, ticket) => self.redial(key, ticket),
                 Reminder::EndHandover(key) => tell(&self.inbox, Message::HandoverEnded(key)),
                 Reminder::ProbeAll => self.probe_all(),
+                Reminder::TimeOut(pings) => drop(pings),
             }
         }
     }
