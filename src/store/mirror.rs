@@ -82,10 +82,16 @@ impl Mirror {
     }
 
     /// Copies the changes that the store has just committed.
-    pub(super) fn follow(&mut self, changes: &[Change], number: i64) {
+    pub(super) fn follow(&mut self, changes: &[&Change], number: i64) {
         if let Some(Ok(mirror)) = self.connection.take_if(|it| it.is_ok()) {
             let result = copy(&mirror, changes, number);
             self.note(result.map(|()| mirror).map_err(Into::into));
+        }
+    }
+
+    pub(super) fn release_memory(&self) {
+        if let Some(Ok(mirror)) = &self.connection {
+            let _ = mirror.release_memory();
         }
     }
 
@@ -144,7 +150,7 @@ fn is_mirrored(table: Table, name: &str, record: &str) -> bool {
     }
 }
 
-fn copy(mirror: &Connection, changes: &[Change], number: i64) -> rusqlite::Result<()> {
+fn copy(mirror: &Connection, changes: &[&Change], number: i64) -> rusqlite::Result<()> {
     let transaction = mirror.unchecked_transaction()?;
     for change in changes {
         match change {

@@ -15,7 +15,7 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use rusqlite::Connection;
 
 use crate::base::threads::{Probe, ask, spawn_named, tell};
-use owner::{Message, Owner};
+use owner::{Message, Owner, Request};
 
 pub use backup::{StagedBackup, back_up};
 pub use mirror::Mirror;
@@ -55,7 +55,7 @@ impl Store {
         let read_up_to_date = |store: &Connection| {
             if let Some(newer) = mirror.open_if_ahead_of(&Contents(store))? {
                 let changes = catch_up(&Contents(store), &Contents(&newer))?;
-                tables::commit(store, &changes, fastrand::i64(..))?;
+                tables::commit(store, &Vec::from_iter(&changes), fastrand::i64(..))?;
                 log::warn!(
                     "{} is not the store that the daemon last used; what is still in use was added to it",
                     file.display()
@@ -93,11 +93,7 @@ impl Store {
     fn commit_until(&self, wait: WaitUntil, change: Change) -> Result<()> {
         match wait {
             WaitUntil::Synced => self.commit(change),
-            WaitUntil::Written => {
-                let (reply, result) = bounded(1);
-                tell(&self.0, Message::CommitUnsynced(change, reply));
-                result.recv().context(STOPPING)?
-            }
+            WaitUntil::Written => self.request(change, false).recv().context(STOPPING)?,
             WaitUntil::Queued => {
                 drop(self.begin(change));
                 Ok(())
@@ -133,7 +129,7 @@ impl Store {
     /// Returns at once. The records outlast a crash of the daemon a moment later, but perhaps not a power cut. A
     /// failure is not reported.
     pub fn write_unsynced(&self, table: Table, records: Vec<(String, Option<String>)>) {
-        tell(&self.0, Message::CommitUnsynced(Change::Write(table, records), bounded(1).0));
+        drop(self.request(Change::Write(table, records), false));
     }
 
     /// Returns at once. The records go into the next commit, or are stored within a second. A crash before that
@@ -145,7 +141,10 @@ impl Store {
     /// Remembers or forgets a resource. It does not wait for the commit, because the list is only for information.
     pub fn note_resource(&self, name: &str, exists: bool) {
         let change = if exists { Change::RememberResource } else { Change::ForgetResource };
-        tell(&self.0, Message::Commit(change(name.to_owned()), None));
+        tell(
+            &self.0,
+            Message::Commit(Request { change: change(name.to_owned()), needs_sync: false, reply: None }),
+        );
     }
 
     /// Folds the write-ahead log into the store, so that one file holds everything.
@@ -161,8 +160,12 @@ impl Store {
     }
 
     fn begin(&self, change: Change) -> Receiver<Result<()>> {
+        self.request(change, true)
+    }
+
+    fn request(&self, change: Change, needs_sync: bool) -> Receiver<Result<()>> {
         let (reply, result) = bounded(1);
-        tell(&self.0, Message::Commit(change, Some(reply)));
+        tell(&self.0, Message::Commit(Request { change, needs_sync, reply: Some(reply) }));
         result
     }
 }

@@ -18,10 +18,20 @@ use crate::base::threads::tell;
 /// empty.
 const FOLD_DELAY: Duration = Duration::from_secs(1);
 
+/// The most requests that share one commit.
+const MAX_SHARED: usize = 256;
+
+/// A change that is to be committed.
+pub struct Request {
+    pub change: Change,
+    /// Without this, the change outlasts a crash of the daemon, but perhaps not a power cut.
+    pub needs_sync: bool,
+    /// If it is unset, a failure is logged.
+    pub reply: Option<Sender<Result<()>>>,
+}
+
 pub enum Message {
-    Commit(Change, Option<Sender<Result<()>>>),
-    /// It outlasts a crash of the daemon, but perhaps not a power cut.
-    CommitUnsynced(Change, Sender<Result<()>>),
+    Commit(Request),
     Defer(Table, Vec<(String, Option<String>)>),
     Problem(Sender<Option<String>>),
     Ping(Sender<()>),
@@ -58,25 +68,31 @@ impl Owner {
     }
 
     pub fn run(mut self, messages: &Receiver<Message>) {
+        // This is the message that has ended the latest row of requests.
+        let mut next = None;
         loop {
-            let message = select! {
-                recv(messages) -> message => message,
-                recv(self.fold_due.map_or_else(never, at)) -> _ => {
-                    self.fold();
-                    continue;
-                }
+            let message = match next.take() {
+                Some(message) => Ok(message),
+                None => select! {
+                    recv(messages) -> message => message,
+                    recv(self.fold_due.map_or_else(never, at)) -> _ => {
+                        self.fold();
+                        continue;
+                    }
+                },
             };
             match message {
-                Ok(Message::Commit(change, Some(reply))) => tell(&reply, self.commit(Some(change))),
-                Ok(Message::Commit(change, None)) => {
-                    let was_failing = self.is_failing;
-                    if let Err(error) = self.commit(Some(change))
-                        && !was_failing
-                    {
-                        log::warn!("cannot store the list of resources: {error}");
+                Ok(Message::Commit(first)) => {
+                    let mut requests = vec![first];
+                    while next.is_none() && requests.len() < MAX_SHARED {
+                        match messages.try_recv() {
+                            Ok(Message::Commit(request)) => requests.push(request),
+                            Ok(other) => next = Some(other),
+                            Err(_) => break,
+                        }
                     }
+                    self.serve(requests);
                 }
-                Ok(Message::CommitUnsynced(change, reply)) => tell(&reply, self.commit_unsynced(change)),
                 Ok(Message::Defer(table, records)) => {
                     self.deferred.entry(table).or_default().extend(records);
                     self.fold_due.get_or_insert_with(|| Instant::now() + FOLD_DELAY);
@@ -92,16 +108,33 @@ impl Owner {
         }
     }
 
-    /// Commits the deferred records, and the change with them.
-    fn commit(&mut self, change: Option<Change>) -> Result<()> {
+    /// The requests share one commit, and so one wait for the disk.
+    fn serve(&mut self, requests: Vec<Request>) {
+        let was_failing = self.is_failing;
+        let changes: Vec<_> = requests.iter().map(|request| &request.change).collect();
+        let needs_sync = requests.iter().any(|request| request.needs_sync);
+        let result = if needs_sync { self.commit(&changes) } else { self.commit_unsynced(&changes) };
+        match (result, &requests[..]) {
+            (Ok(()), _) => requests.iter().flat_map(|it| &it.reply).for_each(|reply| tell(reply, Ok(()))),
+            (Err(error), [Request { reply: Some(reply), .. }]) => tell(reply, Err(error)),
+            (Err(error), [_]) if !was_failing => log::warn!("cannot store the list of resources: {error}"),
+            (Err(_), [_]) => {}
+            // Each gets a commit of its own, so that a change that cannot be made fails no other.
+            (Err(_), _) => requests.into_iter().for_each(|request| self.serve(vec![request])),
+        }
+    }
+
+    /// Commits the deferred records, and the changes with them.
+    fn commit(&mut self, changes: &[&Change]) -> Result<()> {
         self.is_failing = true;
         self.guard.check()?;
         self.fold_due.get_or_insert_with(|| Instant::now() + FOLD_DELAY);
-        let deferred = self
+        let deferred: Vec<_> = self
             .deferred
             .iter()
-            .map(|(table, records)| Change::Write(*table, records.clone().into_iter().collect()));
-        let changes: Vec<_> = deferred.chain(change).collect();
+            .map(|(table, records)| Change::Write(*table, records.clone().into_iter().collect()))
+            .collect();
+        let changes: Vec<_> = deferred.iter().chain(changes.iter().copied()).collect();
         let number = fastrand::i64(..);
         let result = tables::commit(&self.store, &changes, number);
         self.guard.note_own_write(result.is_ok().then_some(number));
@@ -112,17 +145,17 @@ impl Owner {
         Ok(())
     }
 
-    /// The next commit or fold syncs the log, and so this change too.
-    fn commit_unsynced(&mut self, change: Change) -> Result<()> {
+    /// The next commit or fold syncs the log, and so these changes too.
+    fn commit_unsynced(&mut self, changes: &[&Change]) -> Result<()> {
         self.store.pragma_update(None, "synchronous", "NORMAL")?;
-        let result = self.commit(Some(change));
+        let result = self.commit(changes);
         self.store.pragma_update(None, "synchronous", "FULL")?;
         result
     }
 
     /// Returns whether nothing is left deferred.
     fn commit_deferred(&mut self) -> bool {
-        self.deferred.is_empty() || self.commit(None).is_ok()
+        self.deferred.is_empty() || self.commit(&[]).is_ok()
     }
 
     fn explain(&self, cause: &rusqlite::Error) -> anyhow::Error {
@@ -136,7 +169,7 @@ impl Owner {
 
     fn problem(&mut self) -> Option<String> {
         // Only a commit shows whether the cause of a failure has passed.
-        let result = if self.is_failing { self.commit(None) } else { self.guard.check() };
+        let result = if self.is_failing { self.commit(&[]) } else { self.guard.check() };
         result.err().map(|error| error.to_string()).or_else(|| self.mirror.problem())
     }
 
@@ -148,6 +181,9 @@ impl Owner {
         if self.mirror.problem().is_some() && is_folded {
             self.mirror.rebuild(&Contents(&self.store));
         }
+        // The cached pages are of little use to a later commit, and would stay for as long as the daemon is idle.
+        let _ = self.store.release_memory();
+        self.mirror.release_memory();
         let is_done = is_committed && is_folded && self.mirror.problem().is_none();
         self.fold_due = (!is_done).then(|| Instant::now() + FOLD_DELAY);
     }
@@ -168,5 +204,47 @@ impl Owner {
         if self.guard.check().is_err() {
             let _ = self.store.set_db_config(KEEP_LOG, true);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crossbeam_channel::{bounded, unbounded};
+
+    use super::*;
+    use crate::store::schema;
+
+    /// Has the owner find a request for each device in its inbox. Returns whether each has succeeded, and whether
+    /// they have taken only one commit.
+    fn save_together(devices: &[&str]) -> (Vec<bool>, bool) {
+        let dir = tempfile::tempdir().unwrap();
+        let file = dir.path().join("store.db");
+        let (store, (first_commit, _)) =
+            schema::open(&file, schema::MIGRATIONS, |store| Ok(Contents(store).commits()?)).unwrap();
+        let owner = Owner::new(file.clone(), store, Mirror::new(dir.path(), "boot"), Box::new(|_| Ok(())));
+        let (inbox, messages) = unbounded();
+        let (reply, results) = unbounded();
+        for (number, device) in devices.iter().enumerate() {
+            let holds = vec![("gpu".to_owned(), device.to_string())];
+            let change = Change::SaveGrant { name: number.to_string(), record: "{}".to_owned(), holds };
+            tell(
+                &inbox,
+                Message::Commit(Request { change, needs_sync: number == 0, reply: Some(reply.clone()) }),
+            );
+        }
+        tell(&inbox, Message::Close(bounded(1).0));
+        owner.unwrap().run(&messages);
+
+        let successes: Vec<_> = results.try_iter().map(|result| result.is_ok()).collect();
+        let reader = Connection::open(file).unwrap();
+        let stored = Contents(&reader).rows(Table::Grants).unwrap();
+        assert_eq!(stored.len(), successes.iter().filter(|is_saved| **is_saved).count());
+        (successes, Contents(&reader).commits().unwrap().1 == first_commit)
+    }
+
+    #[test]
+    fn requests_that_wait_share_a_commit_and_fail_alone() {
+        assert_eq!(save_together(&["a", "b", "c"]), (vec![true, true, true], true));
+        assert_eq!(save_together(&["a", "a", "c"]), (vec![true, false, true], false));
     }
 }

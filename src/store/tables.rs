@@ -85,7 +85,7 @@ pub enum Change {
 }
 
 /// Makes the changes in one transaction, which gets this `number`.
-pub(super) fn commit(store: &Connection, changes: &[Change], number: i64) -> rusqlite::Result<()> {
+pub(super) fn commit(store: &Connection, changes: &[&Change], number: i64) -> rusqlite::Result<()> {
     let transaction = store.unchecked_transaction()?;
     for change in changes {
         apply(store, change)?;

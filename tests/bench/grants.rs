@@ -6,9 +6,9 @@
 #[path = "../integration/support/mod.rs"]
 mod support;
 
-use std::fs;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use nodeplug::rpc::Connection;
 use nodeplug::rpc::protos::device_plugin::{ALLOCATE, AllocateRequest, ContainerAllocateRequest};
@@ -16,7 +16,12 @@ use nodeplug::threads::Cancel;
 use support::*;
 
 const ROUNDS: usize = 1000;
-const HIGHEST_RATIO: f64 = 2.0;
+const HIGHEST_RATIO_TO_FLOOR: f64 = 1.25;
+const HIGHEST_GROWTH: f64 = 1.5;
+const MANY_CLIENTS: usize = 32;
+const LOWEST_GAIN_OF_MANY: f64 = 2.0;
+const RATE_ROUNDS: usize = 5;
+const RATE_TIME: Duration = Duration::from_secs(1);
 
 /// A daemon with default periods, `share` as its plugin, and a tenth of the devices each in a grant.
 struct Node {
@@ -40,6 +45,28 @@ impl Node {
         let time = timed(|| self.control.acquire("job", 1, Duration::ZERO).unwrap());
         self.control.release("job").unwrap();
         time
+    }
+
+    /// The acquires and releases a second, of so many clients together. Each has a connection of its own.
+    fn rate(&self, clients: usize) -> f64 {
+        let controls: Vec<_> = (0..clients).map(|_| self.host.control()).collect();
+        let began = Instant::now();
+        let work = |number: usize, control: &Control| {
+            let name = format!("client{number}");
+            let mut requests = 0.0;
+            while began.elapsed() < RATE_TIME {
+                control.acquire(&name, 1, Duration::ZERO).unwrap();
+                control.release(&name).unwrap();
+                requests += 2.0;
+            }
+            requests
+        };
+        let requests: f64 = thread::scope(|scope| {
+            let start = |(number, control)| scope.spawn(move || work(number, control));
+            let threads: Vec<_> = controls.iter().enumerate().map(start).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).sum()
+        });
+        requests / began.elapsed().as_secs_f64()
     }
 }
 
@@ -121,12 +148,19 @@ fn main() -> ExitCode {
         println!("{:<48}{:>10.0}{:>10.0}", measures[column].0, times[ROUNDS / 2], times[ROUNDS * 99 / 100]);
         times[ROUNDS / 2]
     });
-    let ratios = [
-        ("acquire / the sum of its floors", with_few / floors.iter().sum::<f64>()),
-        ("10,000 / 1,000 devices", with_many / with_few),
-    ];
-    for (name, ratio) in ratios {
-        println!("{name:<48}{ratio:>10.2}  (at most {HIGHEST_RATIO})");
-    }
-    ExitCode::from(u8::from(ratios.iter().any(|(_, ratio)| *ratio > HIGHEST_RATIO)))
+    let to_floor = with_few / floors.iter().sum::<f64>();
+    let growth = with_many / with_few;
+    println!("{:<48}{to_floor:>10.2}  (at most {HIGHEST_RATIO_TO_FLOOR})", "acquire / the sum of its floors");
+    println!("{:<48}{growth:>10.2}  (at most {HIGHEST_GROWTH})", "10,000 / 1,000 devices");
+
+    let rates: Vec<_> =
+        (0..RATE_ROUNDS).map(|_| [1, MANY_CLIENTS].map(|clients| small.rate(clients))).collect();
+    let [of_one, of_many] = [0, 1].map(|column| median(rates.iter().map(|round| round[column]).collect()));
+    let gain = of_many / of_one;
+    println!("{:<48}{of_one:>10.0}", "acquires and releases a second, of 1 client");
+    println!("{:<48}{of_many:>10.0}", format!("the same, of {MANY_CLIENTS} clients"));
+    println!("{:<48}{gain:>10.2}  (at least {LOWEST_GAIN_OF_MANY})", format!("{MANY_CLIENTS} / 1 clients"));
+    ExitCode::from(u8::from(
+        to_floor > HIGHEST_RATIO_TO_FLOOR || growth > HIGHEST_GROWTH || gain < LOWEST_GAIN_OF_MANY,
+    ))
 }

@@ -129,7 +129,7 @@ fn main() -> ExitCode {
     let limits = [
         ("Growth of the time for each plugin", figure(1, 0) / figure(0, 0), 1.5),
         ("Growth of the processor time", figure(1, 1) / figure(0, 1), 1.5),
-        ("A registration, in bare ones", worst(&|size| figure(size, 5) / figure(size, 4)), 2.0),
+        ("A registration, in bare ones", worst(&|size| figure(size, 5) / figure(size, 4)), 1.15),
         ("KiB for each further idle plugin", (memory(1) - memory(0)) / (SIZES[1] - SIZES[0]) as f64, 64.0),
         ("Threads for the plugins", worst(&|size| figure(size, 3)), 0.0),
     ];

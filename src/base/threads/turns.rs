@@ -2,6 +2,8 @@
 //!
 //! The owner threads answer in order. Without turns, everyone would wait behind one member's hundreds of lists.
 
+use std::sync::OnceLock;
+
 use crossbeam_channel::{Receiver, Sender, bounded};
 
 use super::tell;
@@ -11,15 +13,16 @@ const AT_ONCE: usize = 2;
 /// Two members share their turns only if their IDs differ by a multiple of this prime.
 const ROWS: usize = 61;
 
-/// Each row is a channel with room for [`AT_ONCE`] messages. A message in it is a turn that is taken.
-pub struct Turns(Vec<(Sender<()>, Receiver<()>)>);
+/// Each row is a channel with room for [`AT_ONCE`] messages. A message in it is a turn that is taken. A row is
+/// made when it is first needed.
+pub struct Turns(Vec<OnceLock<(Sender<()>, Receiver<()>)>>);
 
 /// A turn that is taken. It ends when it is dropped.
 pub struct Turn<'a>(&'a Receiver<()>);
 
 impl Default for Turns {
     fn default() -> Self {
-        Self((0..ROWS).map(|_| bounded(AT_ONCE)).collect())
+        Self(vec![OnceLock::new(); ROWS])
     }
 }
 
@@ -29,9 +32,13 @@ impl Turns {
         if is_admin(uid) {
             return None;
         }
-        let (take, give_back) = &self.0[uid as usize % ROWS];
+        let (take, give_back) = self.row(uid);
         tell(take, ());
         Some(Turn(give_back))
+    }
+
+    fn row(&self, uid: u32) -> &(Sender<()>, Receiver<()>) {
+        self.0[uid as usize % ROWS].get_or_init(|| bounded(AT_ONCE))
     }
 }
 
@@ -51,7 +58,7 @@ mod tests {
         let turns = Turns::default();
         let alice = 4_000_001;
         let bob = 4_000_002;
-        let is_full = |uid: u32| turns.0[uid as usize % ROWS].0.is_full();
+        let is_full = |uid: u32| turns.row(uid).0.is_full();
         let of_alice = [(); AT_ONCE].map(|()| turns.wait(alice));
         assert!(is_full(alice) && !is_full(bob));
         assert!(turns.wait(0).is_none());

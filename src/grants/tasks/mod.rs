@@ -364,13 +364,11 @@ impl Task {
     /// record can go into that one. A grant that holds devices cannot, since only `save_grant` stores its holds.
     fn save_intent(&self) -> Result<()> {
         let grant = &self.grant;
-        // With only device plugins involved, a crash leaves nothing but the spec, and the next start removes that.
-        if grant.asker == Asker::Runtime && !grant.needs_drivers() {
-            return Ok(());
-        }
-        // This commit need not be durable, since a power cut removes the cgroup that it records.
-        if grant.job.is_some() && !grant.needs_drivers() {
-            return self.store(grant, WaitUntil::Written);
+        if !grant.needs_drivers() {
+            // Allocate needs no undoing, and the next start removes a spec that has no grant. So only a job's cgroup
+            // needs a record, and that need not be durable, since a power cut removes the cgroup.
+            let has_cgroup = grant.job.is_some() && grant.asker != Asker::Runtime;
+            return if has_cgroup { self.store(grant, WaitUntil::Written) } else { Ok(()) };
         }
         let begins_with_claims = grant.parts.first().is_some_and(|part| part.claims().is_some());
         if !begins_with_claims || !grant.holds().is_empty() {

@@ -179,6 +179,8 @@ impl Owner {
             let (in_log, copied): (i64, i64) =
                 history
                     .query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |row| Ok((row.get(1)?, row.get(2)?)))?;
+            // The cached pages would otherwise stay for as long as the daemon is idle.
+            history.release_memory()?;
             Ok(in_log == copied)
         };
         // A query that is under way can keep a checkpoint from being whole.

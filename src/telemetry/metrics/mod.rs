@@ -17,8 +17,17 @@ use slow_calls::SlowCalls;
 
 pub use slow_calls::SlowCall;
 
-/// The recorder's inbox. Like the logger, it is global, so that it does not have to be passed to every call.
-static INBOX: OnceLock<Sender<Message>> = OnceLock::new();
+/// The recorder takes samples when this many wait, or when it is asked for the figures. Waking it for each would slow
+/// every call.
+const SAMPLES_PER_BATCH: usize = 64;
+
+/// Like the logger, it is global, so that it does not have to be passed to every call.
+static INBOX: OnceLock<Inbox> = OnceLock::new();
+
+struct Inbox {
+    messages: Sender<Message>,
+    samples: Sender<Sample>,
+}
 
 pub enum Sample {
     /// A device plugin called Register, whatever came of it.
@@ -65,7 +74,7 @@ pub struct Exchange {
 }
 
 enum Message {
-    Record(Sample),
+    TakeSamples,
     Slow(Weak<SlowCall>),
     ListSlow(Sender<Vec<Arc<SlowCall>>>),
     Gather(Sender<Vec<MetricFamily>>),
@@ -75,7 +84,10 @@ enum Message {
 /// Does nothing in a process that has not started a [`Recorder`].
 pub fn record(sample: Sample) {
     if let Some(inbox) = INBOX.get() {
-        tell(inbox, Message::Record(sample));
+        let _ = inbox.samples.send(sample);
+        if inbox.samples.len() >= SAMPLES_PER_BATCH {
+            tell(&inbox.messages, Message::TakeSamples);
+        }
     }
 }
 
@@ -85,12 +97,16 @@ impl Recorder {
     pub fn start() -> io::Result<Self> {
         let mut history = History::new().map_err(io::Error::other)?;
         let (inbox, messages) = unbounded();
-        INBOX.set(inbox.clone()).map_err(|_| io::Error::other("a process has only one recorder"))?;
+        let (samples, waiting_samples) = unbounded();
+        INBOX
+            .set(Inbox { messages: inbox.clone(), samples })
+            .map_err(|_| io::Error::other("a process has only one recorder"))?;
         spawn_named("metrics", move || {
             let mut slow_calls = SlowCalls::default();
             for message in messages {
+                waiting_samples.try_iter().take(waiting_samples.len()).for_each(|sample| history.add(sample));
                 match message {
-                    Message::Record(sample) => history.add(sample),
+                    Message::TakeSamples => {}
                     Message::Slow(call) => slow_calls.add(call),
                     Message::ListSlow(reply) => tell(&reply, slow_calls.waiting()),
                     Message::Gather(reply) => tell(&reply, history.gather()),

@@ -18,7 +18,7 @@ impl SlowCall {
     pub fn list(method: &'static str, socket: &Path, began: Instant) -> Arc<Self> {
         let call = Arc::new(Self { method, socket: socket.to_owned(), began });
         if let Some(inbox) = INBOX.get() {
-            tell(inbox, Message::Slow(Arc::downgrade(&call)));
+            tell(&inbox.messages, Message::Slow(Arc::downgrade(&call)));
         }
         call
     }
