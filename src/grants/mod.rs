@@ -3,6 +3,7 @@
 mod allocation;
 mod catch_up;
 mod core;
+mod engines;
 mod environment;
 mod error;
 mod limits;
@@ -29,8 +30,6 @@ use glob::Pattern;
 use self::core::{Declared, Input, Release};
 use crate::base::files::advice;
 use crate::base::linux::processes;
-use crate::base::linux::users::is_admin;
-use crate::base::text::clipped;
 use crate::base::threads::{NoAnswer, Pool, Probe, spawn_named, tell};
 use crate::base::timestamp::Boot;
 use crate::dra::{self, Claims};
@@ -38,20 +37,20 @@ use crate::hooks::Judges;
 use crate::hooks::blocking::Blockers;
 use crate::kube::Cluster;
 use crate::plugins::devices::{Devices, Update};
-use crate::rpc::protos::control::{AcquireRequest, ReleaseRequest, StartContainerRequest, VolumeRequest};
+use crate::rpc::protos::control::{AcquireRequest, ReleaseRequest};
 use crate::rpc::{Caller, Peer, Status};
 use crate::storage::objects::Key;
 use crate::store::history::{History, Past};
 use crate::store::{Contents, Store, Table};
-use crate::telemetry::events::{Event, Events};
-use crate::views::{CordonView, GrantState, GrantView};
-use crate::workloads::cdi::{Edits, SpecDir};
+use crate::telemetry::events::Events;
+use crate::views::{CordonView, GrantView};
+use crate::workloads::cdi::SpecDir;
 use crate::workloads::device_files::DeviceFiles;
 use crate::workloads::jobs::{Mark, Running};
 use environment::Environment;
 use error::Refusal;
 use outsiders::Search;
-use owner::{AcquireCall, Message, Owner, Reply, StartCall, look};
+use owner::{AcquireCall, Message, Owner, Reply, look};
 use record::{Asker, Grant, Ticket, User};
 use tasks::TaskContext;
 
@@ -64,12 +63,6 @@ pub use syntax::{
     REQUEST_KEYS, narrow, parse_count, parse_group, parse_id, parse_request, parse_standing, parse_volume,
 };
 pub use wants::{Wants, check_grant_name};
-
-/// An engine tries only once to start a container, so its requests wait this long for a plugin that is restarting.
-const PLUGIN_RESTART: Duration = Duration::from_secs(15);
-/// For this long after the daemon's start, they wait for plugins that have yet to start, as at a boot. Docker waits
-/// 2 minutes for a volume.
-const PLUGIN_START: Duration = Duration::from_secs(100);
 
 pub struct Config {
     pub cdi_dir: PathBuf,
@@ -273,48 +266,6 @@ impl Grants {
         self.acquire_as(Asker::User, caller, request)
     }
 
-    /// Acquires a grant for a container's runtime. Returns its edits, and the token by which the container starts.
-    pub fn acquire_for_container(
-        &self,
-        caller: Caller,
-        container: &str,
-        request: &AcquireRequest,
-        needs_hook: bool,
-    ) -> Result<(Edits, u64), Status> {
-        // Nobody may be there to read the refusal, as when an engine restarts the container.
-        let acquired = self.acquire_as(Asker::Runtime, caller, request).inspect_err(|refusal| {
-            self.events.emit(Event::ContainerRefused {
-                name: clipped(&request.name),
-                container: clipped(container),
-                error: clipped(refusal.message()),
-            });
-        })?;
-        let edits = self.context.specs.read(&request.name);
-        let mut edits =
-            edits.map_err(|cause| Refusal::Failed(format!("{cause:#}; start the container again")))?;
-        edits.hooks.retain(|hook| needs_hook || hook.path != self.context.program);
-        Ok((edits, acquired.token))
-    }
-
-    /// Mounts a claim for the volume driver, and returns its path. It is safe to repeat.
-    pub fn mount_for_engine(&self, caller: Caller, name: &str, claim: &Key) -> Result<String, Status> {
-        // A grant needs a path for its CDI spec. An engine mounts the volume wherever its user says.
-        let volume = VolumeRequest { claim: claim.label(), path: "/volume".to_owned(), ..Default::default() };
-        let request = AcquireRequest { name: name.to_owned(), volumes: vec![volume], ..Default::default() };
-        Ok(self.acquire_as(Asker::VolumeDriver, caller, &request)?.host_paths.concat())
-    }
-
-    pub fn unmount_for_engine(&self, name: &str) -> Result<(), Status> {
-        let how = Release { uid: Some(self.daemon_user.uid), force: true, ..Release::default() };
-        Ok(self.request(|reply| Message::Release(name.to_owned(), how, reply)).map(drop)?)
-    }
-
-    /// Whether the grant is gone, or will be with no further request.
-    pub fn is_released(&self, name: &str) -> bool {
-        self.list(Some(name))
-            .is_ok_and(|grants| grants.iter().all(|grant| grant.state == GrantState::Releasing))
-    }
-
     fn acquire_as(
         &self,
         asker: Asker,
@@ -367,12 +318,6 @@ impl Grants {
         let wait = Duration::from_millis(request.wait_millis).min(LONGEST_TIME);
         let waiting_job = command.as_ref().filter(|_| asker == Asker::User && !wait.is_zero());
         let cgroup = waiting_job.and_then(|command| waiting_jobs::enter_cgroup(&name, command));
-        let wait_for_plugins = match asker {
-            Asker::User => Duration::ZERO,
-            Asker::Runtime | Asker::VolumeDriver => {
-                PLUGIN_START.saturating_sub(self.started.elapsed()).max(PLUGIN_RESTART)
-            }
-        };
         let call = |reply| AcquireCall {
             name,
             wants,
@@ -383,7 +328,7 @@ impl Grants {
             cgroup: cgroup.clone(),
             asker,
             wait,
-            wait_for_plugins,
+            wait_for_plugins: self.wait_for_plugins(asker),
             arrived,
             reply,
         };
@@ -410,40 +355,16 @@ impl Grants {
         let _ = settled.recv_timeout(self.context.timeout);
     }
 
-    /// Lets a container start with a grant. A refusal is also emitted as an event, since crun discards what the
-    /// hook prints.
-    pub fn start_container(&self, caller: &Caller, request: &StartContainerRequest) -> Result<(), Status> {
-        let Err(refusal) = self.ask_to_start(caller, request) else { return Ok(()) };
-        if request.is_last || !matches!(refusal, Refusal::TryAgain(_)) {
-            self.events.emit(Event::ContainerRefused {
-                name: clipped(&request.name),
-                container: clipped(&request.container_id),
-                error: clipped(&refusal.to_string()),
-            });
-        }
-        Err(refusal.into())
-    }
-
-    fn ask_to_start(&self, caller: &Caller, request: &StartContainerRequest) -> Result<(), Refusal> {
-        let uid = caller.peer.uid;
-        let shares_namespace = caller.peer.pid == Some(request.caller_pid);
-        // Root's runtime starts containers as any user.
-        let owner = (!is_admin(uid)).then_some(uid);
-        let process = follow(shares_namespace.then_some(request.container_pid), owner, "the container")?;
-        let grant = request.name.clone();
-        let container = clipped(&request.container_id);
-        let call = |reply| StartCall { grant, uid, token: request.id, container, process, reply };
-        self.request(|reply| Message::StartContainer(call(reply))).map(drop)
-    }
-
     /// The grants and waiting requests of this name, or all, sorted by name.
     pub fn list(&self, name: Option<&str>) -> Result<Vec<GrantView>, NoAnswer> {
         let name = name.map(str::to_owned);
         look(&self.owner, move |core| core.views(name.as_deref()))
     }
 
-    pub fn holders(&self) -> Result<Holders, NoAnswer> {
-        look(&self.owner, |core| core.holders())
+    /// Those of this resource, or of all.
+    pub fn holders(&self, resource: Option<&str>) -> Result<Holders, NoAnswer> {
+        let resource = resource.map(str::to_owned);
+        look(&self.owner, move |core| core.holders(resource.as_deref()))
     }
 
     /// It may block on a directory service.

@@ -189,3 +189,13 @@ fn a_write_that_fails_binds_nothing_and_is_retried() {
     fs::rename(host.scratch("moved"), host.scratch("state")).unwrap();
     host.bound("data");
 }
+
+#[test]
+fn a_claim_takes_another_volume_once_the_unfit_one_that_was_reserved_for_it_is_deleted() {
+    let host = Host::running(&[NO_PASSES]);
+    let unfit = host.volume("unfit", "1Gi", "claimRef: {name: data}, accessModes: [ReadOnlyMany]");
+    host.apply(&(unfit + &host.volume("free", "1Gi", "") + &claim("data", "1Gi", ""))).succeeds();
+    host.claim_says("data", "the pv unfit");
+    host.text(&["delete", "pv", "unfit"]);
+    assert_eq!(host.bound("data")["metadata"]["name"], "free");
+}

@@ -1,12 +1,13 @@
 //! `nodeplug describe`: every field that is set, as an indented list for people, and then the thing's events.
 
+use std::collections::{BTreeSet, HashMap};
 use std::io::{self, BufWriter, Write};
 
 use anyhow::Result;
 use serde_json::Value;
 use tabwriter::TabWriter;
 
-use super::selection::is_about;
+use super::selection::subjects_of;
 use super::{Chosen, chosen, explain_emptiness, label_of};
 use crate::base::text::printable;
 use crate::cli::args::{Describe, Listing, ObjectKind};
@@ -43,6 +44,12 @@ pub fn describe(flags: &Describe) -> Result<()> {
     events.retain(|event| {
         event["type"].as_str().is_some_and(|name| types.iter().any(|it| name.starts_with(it)))
     });
+    let mut by_subject: HashMap<&str, Vec<&Value>> = HashMap::new();
+    for event in &events {
+        for subject in BTreeSet::from_iter(subjects_of(event)) {
+            by_subject.entry(subject).or_default().push(event);
+        }
+    }
 
     let mut out = BufWriter::new(Stdout);
     for (index, item) in items.iter().enumerate() {
@@ -59,7 +66,7 @@ pub fn describe(flags: &Describe) -> Result<()> {
         aligned.flush()?;
         if !types.is_empty() {
             let label = label_of(chosen.kind, item);
-            write_events(&mut out, &Vec::from_iter(events.iter().filter(|event| is_about(event, &label))))?;
+            write_events(&mut out, by_subject.get(label.as_str()).map_or(&[], Vec::as_slice))?;
         }
     }
     Ok(out.flush()?)

@@ -36,8 +36,12 @@ pub fn keep_selected_devices(resource: &mut Value, selector: &LabelSelector) -> 
 /// `label` may begin with its kind, as in `grant/train`.
 pub fn is_about(event: &Value, label: &str) -> bool {
     let after_kind = label.split_once('/').filter(|(kind, _)| Listing::from_str(kind, true).is_ok());
-    let is_named = |field: &Value| field == label || after_kind.is_some_and(|(_, name)| field == name);
-    SUBJECTS.iter().any(|field| is_named(&event[field]))
+    subjects_of(event).any(|subject| subject == label || after_kind.is_some_and(|(_, name)| subject == name))
+}
+
+/// The names of the things that the event is about. A name may come twice.
+pub fn subjects_of(event: &Value) -> impl Iterator<Item = &str> {
+    SUBJECTS.iter().filter_map(|field| event[field].as_str())
 }
 
 pub fn namespace_of(object: &Value) -> &str {

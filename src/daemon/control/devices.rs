@@ -17,7 +17,7 @@ impl Control {
     /// A plugin's resource wins over a DRA driver or a DeviceClass of the same name.
     pub(super) fn resource_views(&self, name: Option<&str>) -> Result<Vec<ResourceView>, NoAnswer> {
         let resources = self.devices.resources()?;
-        let mut holders = self.grants.holders()?;
+        let mut holders = self.grants.holders(name)?;
         let withheld = self.grants.withheld()?;
         let chosen = resources.iter().filter(|resource| name.is_none_or(|name| name == resource.name));
         let mut views: Vec<_> = chosen
@@ -36,7 +36,7 @@ impl Control {
     /// The totals of the resources and of the DRA drivers.
     pub(super) fn supplies(&self) -> Result<Vec<ResourceView>, NoAnswer> {
         let resources = self.devices.resources()?;
-        let mut holders = self.grants.holders()?;
+        let mut holders = self.grants.holders(None)?;
         let withheld = self.grants.withheld()?;
         let totals = resources.iter().map(|resource| {
             let holders = holders.remove(&resource.name).unwrap_or_default();

@@ -201,8 +201,10 @@ impl Core {
             .collect()
     }
 
-    pub fn holders(&self) -> Holders {
-        self.supply.stocks().iter().map(|(name, stock)| (name.clone(), stock.holders().clone())).collect()
+    /// Those of this resource, or of all.
+    pub fn holders(&self, resource: Option<&str>) -> Holders {
+        let stocks = self.supply.stocks().iter().filter(|(name, _)| resource.is_none_or(|it| it == *name));
+        stocks.map(|(name, stock)| (name.clone(), stock.holders().clone())).collect()
     }
 
     fn report(&self) -> Report<'_> {

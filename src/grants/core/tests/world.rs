@@ -145,7 +145,7 @@ impl World {
         for effect in self.core.step(input, self.now) {
             self.take(effect);
         }
-        let booked = self.core.holders().remove(RESOURCE).unwrap_or_default();
+        let booked = self.core.holders(None).remove(RESOURCE).unwrap_or_default();
         assert_eq!(booked, self.holders, "the core books what its tasks have been told, and no more");
         for name in self.line.values() {
             assert!(

@@ -25,6 +25,8 @@ pub struct Catalog {
     promised: HashMap<Key, BTreeSet<Key>>,
     /// By source, the claims and snapshots that wait to be filled from it or bound to it.
     readers: HashMap<Key, BTreeSet<Key>>,
+    /// The volumes and snapshots' contents that have a driver's handle, sorted by that.
+    by_handle: BTreeSet<(String, Key)>,
     /// Volumes that a grant has chosen, while its other claims are being provisioned.
     reserved: HashSet<Key>,
     /// The topology of each driver that is running.
@@ -42,6 +44,7 @@ impl Catalog {
             elsewhere: VolumeIndex::default(),
             promised: HashMap::new(),
             readers: HashMap::new(),
+            by_handle: BTreeSet::new(),
             reserved: HashSet::new(),
             drivers: BTreeMap::new(),
             configured: node.clone(),
@@ -157,6 +160,28 @@ impl Catalog {
     /// The claims and snapshots that wait to be filled from this object, or to be bound to it.
     pub fn readers_of(&self, source: &Key) -> impl Iterator<Item = &Key> + use<'_> {
         self.readers.get(source).into_iter().flatten()
+    }
+
+    /// The other volumes that stand for the same storage as this one.
+    pub fn twins_of_volume(&self, volume: &Volume) -> impl Iterator<Item = Arc<Volume>> {
+        let keys = self.with_handle(Kind::Volume, volume.csi().map(|csi| csi.volume_handle.as_str()));
+        let volumes = keys.filter_map(|key| self.volume(&key.name));
+        volumes.filter(|other| other.name() != volume.name() && other.shares_storage_with(volume))
+    }
+
+    /// The other contents that stand for the same snapshot as this one.
+    pub fn twins_of_content(&self, content: &SnapshotContent) -> impl Iterator<Item = Arc<SnapshotContent>> {
+        let contents =
+            self.with_handle(Kind::SnapshotContent, content.handle()).filter_map(|key| self.content(key));
+        contents.filter(|other| other.name() != content.name() && other.shares_storage_with(content))
+    }
+
+    fn with_handle(&self, kind: Kind, handle: Option<&str>) -> impl Iterator<Item = &Key> {
+        let first = Key { kind, namespace: String::new(), name: String::new() };
+        let entries = self.by_handle.range((handle.unwrap_or_default().to_owned(), first)..);
+        let is_wanted =
+            move |(other, key): &&(String, Key)| Some(other.as_str()) == handle && key.kind == kind;
+        entries.take_while(is_wanted).map(|(_, key)| key)
     }
 
     pub fn class_of(&self, claim: &Claim) -> Option<&Arc<Class>> {
@@ -304,6 +329,12 @@ impl Catalog {
             self.remove_from_index(volume);
             remove_entry(&mut self.promised, volume.claim(), &key);
         }
+        if let Some(handle) = old.as_ref().and_then(handle_of) {
+            self.by_handle.remove(&(handle.to_owned(), key.clone()));
+        }
+        if let Some(handle) = object.as_ref().and_then(handle_of) {
+            self.by_handle.insert((handle.to_owned(), key.clone()));
+        }
         remove_entry(&mut self.readers, old.as_ref().and_then(Object::awaited_source), &key);
         if let Some(source) = object.as_ref().and_then(Object::awaited_source) {
             self.readers.entry(source).or_default().insert(key.clone());
@@ -342,6 +373,14 @@ impl Catalog {
             return None;
         }
         Some(if self.node.meets(&volume.spec().node_affinity) { &mut self.free } else { &mut self.elsewhere })
+    }
+}
+
+fn handle_of(object: &Object) -> Option<&str> {
+    match object {
+        Object::Volume(volume) => Some(&volume.csi()?.volume_handle),
+        Object::SnapshotContent(content) => content.handle(),
+        _ => None,
     }
 }
 

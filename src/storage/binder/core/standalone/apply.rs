@@ -18,17 +18,39 @@ const MAX_OBJECTS_PER_USER: usize = 1000;
 
 impl Standalone {
     pub(super) fn apply(&mut self, terms: Terms, files: Files<Vec<Manifest>>) -> Files<Applied> {
-        let concerns_others =
-            files.iter().flatten().flatten().any(|manifest| !manifest.object.kind().has_owner());
+        // An object that has an owner is looked at as it is stored. Any other may concern further objects.
+        let mut new_volumes = Vec::new();
+        let mut concerns_everything = false;
+        for Manifest { object, .. } in files.iter().flatten().flatten() {
+            match object {
+                Object::Volume(volume) if self.shared.catalog.get(&object.key()).is_none() => {
+                    new_volumes.push(volume.clone())
+                }
+                _ => concerns_everything |= !object.kind().has_owner(),
+            }
+        }
         let applied = files.into_iter().map(|file| self.apply_file(terms, &file?)).collect();
         if terms.is_dry_run {
             return applied;
         }
-        if concerns_others {
+        if concerns_everything {
             self.look_at_everything();
+        } else {
+            self.look_at_claims_for(&new_volumes);
         }
         self.hint_at_retry();
         applied
+    }
+
+    /// Has the claims looked at that these new volumes might serve.
+    fn look_at_claims_for(&mut self, volumes: &[Arc<Volume>]) {
+        let Some(largest) = volumes.iter().map(|volume| volume.capacity()).max() else { return };
+        let unbound = self.shared.catalog.claims().filter(|claim| !claim.is_bound());
+        let fitting = unbound.filter(|claim| claim.volume_name().is_some() || claim.request() <= largest);
+        let named = volumes.iter().filter_map(|volume| volume.claim());
+        for key in Vec::from_iter(fitting.map(|claim| claim.key()).chain(named)) {
+            self.shared.hasten(key);
+        }
     }
 
     fn apply_file(&mut self, terms: Terms, file: &[Manifest]) -> Result<Applied, Invalid> {
@@ -123,10 +145,7 @@ impl Standalone {
     }
 
     fn check_storage_lasts(&self, new: &Volume) -> Result<(), Invalid> {
-        // Every volume that is being deleted is in the work queue, so only the queue is searched.
-        let busy = self.shared.work.keys().filter(|key| key.kind == Kind::Volume);
-        let mut busy = busy.filter_map(|key| self.shared.catalog.volume(&key.name));
-        match busy.find(|volume| volume.is_being_deleted() && volume.shares_storage_with(new)) {
+        match self.shared.catalog.twins_of_volume(new).find(|volume| volume.is_being_deleted()) {
             Some(doomed) => Err(Invalid(format!(
                 "spec.csi.volumeHandle: that storage is being deleted with the {0}; `nodeplug delete {0} --force` stops that",
                 doomed.key()

@@ -93,7 +93,7 @@ impl Standalone {
             }
             _ => {
                 self.forget(key);
-                self.look_at_everything();
+                self.look_at_those_affected(&object);
                 let fate = if object.metadata().deletion_timestamp.is_some() {
                     "may or may not be gone"
                 } else {
@@ -104,6 +104,16 @@ impl Standalone {
                 Deletion::Done(notice)
             }
         })
+    }
+
+    /// Looking at every object after each deletion would make the deletion of many take quadratic time.
+    fn look_at_those_affected(&mut self, deleted: &Object) {
+        match deleted {
+            // The volume may have kept the claim for which it was reserved from taking another.
+            Object::Volume(volume) => volume.claim().into_iter().for_each(|claim| self.shared.hasten(claim)),
+            Object::SnapshotContent(_) | Object::Secret(_) => {}
+            _ => self.look_at_everything(),
+        }
     }
 
     pub(super) fn delete_claim(&mut self, claim: &Claim) -> Deletion {
@@ -155,11 +165,7 @@ impl Standalone {
                 "it came from a cluster, which may still use it, and lacks the annotation `{IMPORTED}: \"no\"`"
             )),
             _ => {
-                let twin = self
-                    .shared
-                    .catalog
-                    .volumes()
-                    .find(|other| other.name() != volume.name() && other.shares_storage_with(volume));
+                let twin = self.shared.catalog.twins_of_volume(volume).next();
                 twin.map(|twin| format!("the {} has the same volumeHandle", twin.key()))
             }
         }

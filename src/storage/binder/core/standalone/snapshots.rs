@@ -155,8 +155,7 @@ impl Standalone {
                 "it came from a cluster, which may still use it, and lacks the annotation `{IMPORTED}: \"no\"`"
             ));
         }
-        let mut others = self.shared.catalog.contents().filter(|other| other.name() != content.name());
-        let twin = others.find(|other| other.shares_storage_with(content))?;
+        let twin = self.shared.catalog.twins_of_content(content).next()?;
         Some(format!("the {} has the same snapshotHandle", twin.key()))
     }
 
@@ -164,9 +163,7 @@ impl Standalone {
     pub(super) fn check_content(&self, new: &mut SnapshotContent) -> Result<(), Invalid> {
         let catalog = &self.shared.catalog;
         let Some(old) = catalog.content(&new.key()) else {
-            // Every content that is being deleted is in the work queue, so only the queue is searched.
-            let mut busy = self.shared.work.keys().filter_map(|key| catalog.content(key));
-            return match busy.find(|other| other.is_being_deleted() && other.shares_storage_with(new)) {
+            return match catalog.twins_of_content(new).find(|other| other.is_being_deleted()) {
                 Some(doomed) => Err(Invalid(format!(
                     "spec.source.snapshotHandle: that snapshot is being deleted with the {0}; \
                      `nodeplug delete {0} --force` stops that",
