@@ -103,6 +103,9 @@ fn load(path: &Path, namespace: Option<&str>, room: &mut usize) -> Result<Loaded
             Some(kind) if kind == "DaemonSet" => warnings.push(format!(
                 "{place}: the DaemonSet is left out, since `apply` starts nothing; to run a plugin, use `nodeplug install`"
             )),
+            Some(kind) if kind == "ConfigMap" || kind == "Lease" => warnings.push(format!(
+                "{place}: the {kind} is left out, since `apply` does not take that kind; use kubectl with the daemon's kubeconfig"
+            )),
             Some(kind) => warnings.push(format!("{place}: the {kind} is left out, since nodeplug has none")),
             None => file.documents.push(Document { place, json, ..Default::default() }),
         }
