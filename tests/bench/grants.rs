@@ -108,10 +108,9 @@ impl<'a> Floor<'a> {
         timed(|| self.plugin.call(&ALLOCATE, &request, PATIENCE, &Cancel::never()).unwrap())
     }
 
-    /// One for the intent, and one for the result.
-    fn time_commits(&self) -> Duration {
+    fn time_commits(&self, count: usize) -> Duration {
         let mut insert = self.store.prepare_cached("INSERT INTO t VALUES (?)").unwrap();
-        timed(|| [(); 2].map(|()| insert.execute([&self.record]).unwrap()))
+        timed(|| (0..count).for_each(|_| assert_eq!(insert.execute([&self.record]), Ok(1))))
     }
 
     fn time_spec(&self) -> Duration {
@@ -131,26 +130,36 @@ fn timed<T>(work: impl FnOnce() -> T) -> Duration {
 fn main() -> ExitCode {
     let [small, large] = [1000, 10_000].map(Node::with_devices);
     let floor = Floor::beside(&small);
-    let measures: [(&str, &dyn Fn() -> Duration); 6] = [
+    let measures: [(&str, &dyn Fn() -> Duration); 7] = [
         ("a control round trip", &|| floor.time_round_trip()),
         ("a bare Allocate call", &|| floor.time_allocate()),
-        ("two durable commits", &|| floor.time_commits()),
+        ("two durable commits", &|| floor.time_commits(2)),
         ("writing a CDI spec", &|| floor.time_spec()),
+        ("one durable commit", &|| floor.time_commits(1)),
         ("acquire, with 1,000 devices and 100 grants", &|| small.time_acquire()),
         ("acquire, with 10,000 devices and 1,000 grants", &|| large.time_acquire()),
     ];
     let rounds: Vec<_> = (0..ROUNDS).map(|_| measures.map(|(_, measure)| measure())).collect();
 
     println!("{:<48}{:>10}{:>10}", format!("Microseconds, over {ROUNDS} rounds"), "median", "99th");
-    let [floors @ .., with_few, with_many]: [f64; 6] = std::array::from_fn(|column| {
-        let mut times: Vec<_> = rounds.iter().map(|round| round[column].as_secs_f64() * 1e6).collect();
-        times.sort_by(f64::total_cmp);
-        println!("{:<48}{:>10.0}{:>10.0}", measures[column].0, times[ROUNDS / 2], times[ROUNDS * 99 / 100]);
-        times[ROUNDS / 2]
-    });
-    let to_floor = with_few / floors.iter().sum::<f64>();
+    let [round_trip, allocate, two_commits, spec, one_commit, with_few, with_many] =
+        std::array::from_fn(|column| {
+            let mut times: Vec<_> = rounds.iter().map(|round| round[column].as_secs_f64() * 1e6).collect();
+            times.sort_by(f64::total_cmp);
+            println!(
+                "{:<48}{:>10.0}{:>10.0}",
+                measures[column].0,
+                times[ROUNDS / 2],
+                times[ROUNDS * 99 / 100]
+            );
+            times[ROUNDS / 2]
+        });
+    let to_floor = with_few / (round_trip + allocate + two_commits + spec);
+    // Most kinds of grant store an intent and then the result. This kind needs only the second commit.
+    let to_lowest_floor = with_few / (round_trip + allocate + one_commit + spec);
     let growth = with_many / with_few;
     println!("{:<48}{to_floor:>10.2}  (at most {HIGHEST_RATIO_TO_FLOOR})", "acquire / the sum of its floors");
+    println!("{:<48}{to_lowest_floor:>10.2}", "the same, with one commit among them");
     println!("{:<48}{growth:>10.2}  (at most {HIGHEST_GROWTH})", "10,000 / 1,000 devices");
 
     let rates: Vec<_> =

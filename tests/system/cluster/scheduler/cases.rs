@@ -1,6 +1,6 @@
 //! Makes random cases. Each has a node and a driver of its own, so that many fit into one cluster.
 //!
-//! Where they can, the cases avoid the combinations that kube-scheduler 1.34 gets wrong, which docs/reference/allocation.md lists. The unit
+//! Where they can, the cases avoid the combinations that kube-scheduler 1.34 gets wrong, which docs/internals.md lists. The unit
 //! tests of the allocator cover those.
 
 use fastrand::Rng;
