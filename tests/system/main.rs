@@ -22,6 +22,7 @@ mod other_mounts;
 mod podman;
 mod rpm;
 mod sharing;
+mod soak;
 #[allow(dead_code, unused_imports, reason = "other tests use the rest")]
 #[path = "../integration/support/mod.rs"]
 mod support;

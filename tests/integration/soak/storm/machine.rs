@@ -14,9 +14,9 @@ use crate::support::*;
 const FLAGS: [&str; 10] = [
     "--reconcile-period=100ms",
     "--probe-period=200ms",
-    "--call-timeout=500ms",
-    "--get-info-timeout=500ms",
-    "--allocate-timeout=500ms",
+    "--call-timeout=1s",
+    "--get-info-timeout=1s",
+    "--allocate-timeout=1s",
     "--device-grace-period=1s",
     "--time-grace-period=200ms",
     "--log-level=error",
