@@ -50,9 +50,7 @@ impl TableFormat {
         let cells: Vec<_> = [object.key.name().to_owned()].into_iter().chain(cells).collect();
         let shown = match self {
             Self::WithoutObjects => Value::Null,
-            Self::WithMetadata => {
-                json!({ "kind": "PartialObjectMetadata", "apiVersion": "meta.k8s.io/v1", "metadata": content["metadata"] })
-            }
+            Self::WithMetadata => partial_object(&content["metadata"]),
             Self::WithObjects => {
                 content["kind"] = target.kind.name().into();
                 content["apiVersion"] = target.api_version.as_str().into();
@@ -61,6 +59,11 @@ impl TableFormat {
         };
         json!({ "cells": cells, "object": shown })
     }
+}
+
+/// What stands for an object if the client wants only its metadata.
+pub fn partial_object(metadata: &Value) -> Value {
+    json!({ "kind": "PartialObjectMetadata", "apiVersion": "meta.k8s.io/v1", "metadata": metadata })
 }
 
 /// The title and the cell of each column that follows the name.

@@ -14,7 +14,7 @@ use super::object::Object;
 use super::owner::Message;
 use super::reads::selection_of;
 use super::request::{Reply, Request, Target};
-use super::tables::TableFormat;
+use super::tables::{TableFormat, partial_object};
 use super::watchers::{Event, EventType, Subscription};
 use crate::base::threads::{Cancel, Share, alarm, tell};
 
@@ -27,6 +27,8 @@ pub struct Watch {
     server: Server,
     target: Target,
     table: Option<TableFormat>,
+    /// A client that asks for metadata alone takes whole objects in a reply, but cannot decode them in a watch.
+    wants_only_metadata: bool,
     /// The objects that were there at the start, and have not been sent yet.
     initial: VecDeque<Arc<Object>>,
     /// The version for the bookmark that is to follow them.
@@ -75,6 +77,7 @@ impl Server {
             server: self.clone(),
             target,
             table: TableFormat::asked_for(request),
+            wants_only_metadata: request.accept.contains("as=PartialObjectMetadata"),
             initial: present.map(|page| page.objects.into()).unwrap_or_default(),
             initial_version: initial_version.filter(|_| wants_initial == Some(true) && wants_bookmarks),
             subscription,
@@ -125,6 +128,7 @@ impl Watch {
                 let metadata = json!({ "resourceVersion": object.version.to_string() });
                 format.table(&self.target, metadata, &[object]).to_string()
             }
+            None if self.wants_only_metadata => partial_object(&object.content()["metadata"]).to_string(),
             None => object.typed_json(&self.target.api_version),
         };
         line(event_type.name(), &json)
@@ -137,6 +141,7 @@ impl Watch {
         }
         let object = match self.table {
             Some(format) => format.table(&self.target, metadata, &[]),
+            None if self.wants_only_metadata => partial_object(&metadata),
             None => {
                 json!({ "kind": self.target.kind.name(), "apiVersion": self.target.api_version, "metadata": metadata })
             }

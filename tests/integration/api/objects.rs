@@ -93,6 +93,25 @@ fn a_streamed_list_ends_with_a_bookmark_and_goes_on_as_a_watch() {
 }
 
 #[test]
+fn an_informer_of_metadata_gets_only_that_in_its_watch() {
+    const AS_CLIENT_GO_ASKS: &str = "application/vnd.kubernetes.protobuf;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,\
+        application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
+    let host = Host::running(&[]);
+    let api = host.api();
+    let created = api.create(MAPS, &config_map("a", "large"));
+    let query = "sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
+    let mut events = api.accepting(AS_CLIENT_GO_ASKS).watch(&format!("{MAPS}?{query}"));
+    api.delete(&format!("{MAPS}/a"));
+
+    let partial = json!({ "kind": "PartialObjectMetadata", "apiVersion": "meta.k8s.io/v1", "metadata": created["metadata"] });
+    assert_eq!(events.next().unwrap(), json!({ "type": "ADDED", "object": partial }));
+    for event_type in ["BOOKMARK", "DELETED"] {
+        let event = events.next().unwrap();
+        assert_eq!([&event["type"], &event["object"]["kind"]], [event_type, "PartialObjectMetadata"]);
+    }
+}
+
+#[test]
 fn a_namespace_takes_its_objects_along_except_volume_claims_and_secrets() {
     let mut host = Host::running(&[]);
     let api = host.api();
