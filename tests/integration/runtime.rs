@@ -113,6 +113,16 @@ fn a_container_has_its_grant_for_as_long_as_it_runs() {
 }
 
 #[test]
+fn a_refusal_has_no_words_that_an_engine_would_take_to_be_about_the_command() {
+    let (host, _plugin) = Host::with_gpus(&[], &["a"]);
+    let refuse = "echo 'open a: no such file or directory, b: Permission denied' >&2; exit 1";
+    host.add_hook("policy", &on_events("GrantRequested", "blocking: true"), refuse);
+    let bundle = Bundle::asking(&host, "refused", ONE_GPU);
+    bundle.create(&host).fails(1, &["open a: it does not exist, b: access is not allowed"]);
+    assert_mentions(bundle.read("log.json"), &["open a: it does not exist"]);
+}
+
+#[test]
 fn a_start_that_fails_halfway_leaves_nothing() {
     let (host, _plugin) = Host::with_gpus(&[NO_PASSES], &["a"]);
     let failing = Bundle::asking(&host, "failing", ONE_GPU);
