@@ -10,6 +10,9 @@ use serde_json::{Map, Value, json};
 use crate::base::error::Invalid;
 use crate::workloads::cdi::{DeviceNode, Edits, Hook, Mount, allow_writing};
 
+/// CDI's word for a device file that the container has, and may not open. A runtime would refuse it in a rule.
+const NO_PERMISSIONS: &str = "none";
+
 pub struct Config {
     content: Value,
     /// Whether its runtime is in a user namespace.
@@ -93,7 +96,7 @@ impl Config {
     /// Lets the container use the device, and gives it the file unless that `is_mounted`.
     fn add_device(&mut self, node: &DeviceNode, is_mounted: bool) -> Result<(), Invalid> {
         let (kind, major, minor) = numbers_of(node)?;
-        if kind != "p" {
+        if kind != "p" && node.permissions != NO_PERMISSIONS {
             let access = if node.permissions.is_empty() { "rwm" } else { &node.permissions };
             let rule =
                 json!({ "allow": true, "type": kind, "major": major, "minor": minor, "access": access });
@@ -229,6 +232,17 @@ mod tests {
             linux: {devices: [{path: /dev/gpu, type: c, major: 1, minor: 5, uid: 7, gid: 44}], namespaces: [{type: pid}],
               resources: {devices: [{allow: false}, {allow: true, type: c, major: 1, minor: 5, access: r}]}}}";
         assert_eq!(edited(yaml(CONFIG)).unwrap(), yaml(want));
+    }
+
+    #[test]
+    fn a_device_without_permissions_gets_its_file_and_no_rule() {
+        let mut config = Config::parse("{}", false).unwrap();
+        let edits = json!({ "deviceNodes": [{ "path": "/dev/zero", "permissions": "none" }] });
+        config.apply(serde_json::from_value(edits).unwrap()).unwrap();
+        assert_eq!(
+            config.content,
+            yaml("{linux: {devices: [{path: /dev/zero, type: c, major: 1, minor: 5}]}}")
+        );
     }
 
     #[test]
