@@ -113,6 +113,7 @@ pub fn serve(
     let api_port =
         config.api_address.map(|address| server::Port::bind(address, &config.state_dir)).transpose()?;
     raise_descriptor_limit();
+    raise_locked_memory_limit();
     heap::use_few_arenas();
     let (inbox, messages) = unbounded();
     // Each admitted request can have a thread, since followers of events and requests that wait each keep theirs.
@@ -222,6 +223,14 @@ fn restore_directories(layout: &Layout) {
             log::debug!("cannot create {}: {cause}", dir.display());
         }
     }
+}
+
+/// Before Linux 5.11, each job's device filter counts as root's locked memory, and the usual 64 KiB hold only a few.
+fn raise_locked_memory_limit() {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Memlock);
+    let raise_to = |limit| setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit });
+    // Only root may go past the hard limit. If a filter cannot be loaded, `status` or the job reports that.
+    let _ = raise_to(None).or_else(|_| raise_to(maximum));
 }
 
 /// Raises the soft limit, which is usually 1,024, since each plugin takes up to four descriptors.

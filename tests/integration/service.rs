@@ -118,3 +118,19 @@ fn a_failure_that_repeats_does_not_flood_the_log() {
     assert_eq!(log.matches("cannot register").count(), 1, "{log}");
     assert!(log.lines().count() <= 14, "{log}");
 }
+
+#[test]
+fn it_raises_the_limit_that_old_kernels_charge_device_filters_to() {
+    let mut host = Host::stopped(&[]);
+    let serve = host.command(&["serve"]);
+    let mut limited = command("prlimit", &["--memlock=4096:"]);
+    limited.arg(serve.get_program()).args(serve.get_args());
+    limited.envs(serve.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    host.daemon = Some(Process::spawn(&mut limited, &host.scratch("")));
+    eventually(|| host.cli(&["status"]), |run| run.code == Some(0));
+
+    let limits = fs::read_to_string(format!("/proc/{}/limits", host.daemon().pid())).unwrap();
+    let line = limits.lines().find_map(|line| line.strip_prefix("Max locked memory")).unwrap();
+    let soft_and_hard: Vec<_> = line.split_whitespace().take(2).collect();
+    assert_eq!(soft_and_hard[0], soft_and_hard[1]);
+}
