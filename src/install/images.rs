@@ -183,10 +183,21 @@ fn check_user(container: &Container, image: &Image) -> Result<()> {
 
 /// Completes a short name as a cluster's runtime does. Podman would ask the user, or refuse.
 fn qualified(name: &str) -> String {
+    let name = without_needless_tag(name);
     match name.split_once('/') {
-        Some((host, _)) if host.contains(['.', ':']) || host == "localhost" => name.to_owned(),
+        Some((host, _)) if host.contains(['.', ':']) || host == "localhost" => name,
         Some(_) => format!("docker.io/{name}"),
         None => format!("docker.io/library/{name}"),
+    }
+}
+
+/// A cluster's runtime ignores the tag of a name that has a digest too. After `docker://`, Podman refuses such a name.
+fn without_needless_tag(name: &str) -> String {
+    let Some((tagged, digest)) = name.split_once('@') else { return name.to_owned() };
+    match tagged.rsplit_once(':') {
+        // A colon before the last slash begins the registry's port.
+        Some((repository, tag)) if !tag.contains('/') => format!("{repository}@{digest}"),
+        _ => name.to_owned(),
     }
 }
 
@@ -201,6 +212,8 @@ mod tests {
             ("vendor/plugin", "docker.io/vendor/plugin"),
             ("localhost/plugin", "localhost/plugin"),
             ("mirror:5000/plugin@sha256:00", "mirror:5000/plugin@sha256:00"),
+            ("mirror:5000/plugin:1@sha256:00", "mirror:5000/plugin@sha256:00"),
+            ("busybox:1.36@sha256:00", "docker.io/library/busybox@sha256:00"),
             ("example.com/a/b:1", "example.com/a/b:1"),
         ] {
             assert_eq!(qualified(name), want);

@@ -43,6 +43,8 @@ pub fn container_options(pod: &Pod, container: &Container, holder: &str) -> Vec<
     let Security { privileged, no_new_privileges, read_only_root, .. } = container.security;
     let switches = [
         ("--privileged", privileged),
+        // In a cluster, a privileged container sees the machine's cgroups, as a plugin that looks at workloads must.
+        ("--cgroupns=host", privileged),
         ("--security-opt=no-new-privileges", no_new_privileges),
         ("--read-only", read_only_root),
     ];
@@ -66,6 +68,33 @@ pub fn container_options(pod: &Pod, container: &Container, holder: &str) -> Vec<
         options.extend(seccomp.iter().map(|profile| format!("--security-opt=seccomp={profile}")));
         options.extend(app_armor.iter().map(|profile| format!("--security-opt=apparmor={profile}")));
     }
+    options
+}
+
+/// `controllers` are those of the machine's cgroup v2, or `None` with cgroup v1. A runtime refuses a limit that the
+/// machine's cgroups cannot hold. With cgroup v1, Podman leaves it out itself.
+pub fn limit_options(
+    memory_bytes: Option<i64>,
+    millicores: Option<u64>,
+    controllers: Option<&str>,
+) -> Vec<String> {
+    let has_controller =
+        |wanted| controllers.is_none_or(|list| list.split_whitespace().any(|name| name == wanted));
+    let memory = memory_bytes.map(|bytes| ("memory", format!("--memory={bytes}")));
+    // Linux takes no smaller share of a CPU than a hundredth.
+    let cpu = millicores.map(|count| ("cpu", format!("--cpus={}", count.max(10) as f64 / 1000.0)));
+    let mut options = Vec::new();
+    for (controller, option) in memory.into_iter().chain(cpu) {
+        if has_controller(controller) {
+            options.push(option);
+        } else {
+            log::warn!(
+                "its limit on {controller} is left out, since the machine's cgroups lack that controller"
+            );
+        }
+    }
+    // Podman allows 2,048 threads by default, and Kubernetes any number. A storage driver may need many for each volume.
+    options.extend(has_controller("pids").then(|| "--pids-limit=-1".to_owned()));
     options
 }
 
@@ -102,4 +131,21 @@ pub fn mount_option(source: &Path, mount: &Mount) -> String {
 /// Podman reads `--mount` as a line of CSV. Its `--volume` cannot take a path with a colon.
 fn field(name: &str, path: &Path) -> String {
     format!("\"{name}={}\"", path.to_string_lossy().replace('"', "\"\""))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_limits_are_the_manifests_as_far_as_the_machine_has_their_controllers() {
+        let cases = [
+            (Some("cpuset cpu io memory pids\n"), "--memory=4096 --cpus=0.01 --pids-limit=-1"),
+            (None, "--memory=4096 --cpus=0.01 --pids-limit=-1"),
+            (Some("cpuset memory\n"), "--memory=4096"),
+        ];
+        for (controllers, want) in cases {
+            assert_eq!(limit_options(Some(4096), Some(1), controllers).join(" "), want);
+        }
+    }
 }

@@ -15,7 +15,8 @@ use crate::base::threads::Cancel;
 use crate::install::images::{self, Image};
 use crate::install::plan::Container;
 use crate::install::podman::{
-    container_options, entrypoint_option, mount_option, podman, remove, scratch_dir_option, user_option,
+    container_options, entrypoint_option, limit_options, mount_option, podman, remove, scratch_dir_option,
+    user_option,
 };
 use crate::install::program::{output_of, spawn, wait_for};
 use crate::install::record::remove_file;
@@ -127,7 +128,9 @@ impl ContainerRunner<'_> {
             &runner.name(),
         ));
         command.args(user_option(&container.security, &image.user));
-        command.args(self.limit_options()).args(self.working_dir_option(&image));
+        let controllers = fs::read_to_string("/sys/fs/cgroup/cgroup.controllers").ok();
+        command.args(limit_options(container.memory_bytes, container.millicores, controllers.as_deref()));
+        command.args(self.working_dir_option(&image));
         for mount in &container.mounts {
             command.arg(mount_option(&runner.mount_source(mount)?, mount));
         }
@@ -169,29 +172,6 @@ impl ContainerRunner<'_> {
             .iter()
             .all(|mount| !dir.starts_with(&mount.target))
             .then(|| scratch_dir_option(dir))
-    }
-
-    /// A runtime refuses a limit that the machine's cgroups cannot hold. With cgroup v1, Podman leaves it out itself.
-    fn limit_options(&self) -> Vec<String> {
-        let controllers = fs::read_to_string("/sys/fs/cgroup/cgroup.controllers").ok();
-        let memory = self.container.memory_bytes.map(|bytes| ("memory", format!("--memory={bytes}")));
-        // Linux takes no smaller share of a CPU than a hundredth.
-        let cpu = self
-            .container
-            .millicores
-            .map(|count| ("cpu", format!("--cpus={}", count.max(10) as f64 / 1000.0)));
-        let mut options = Vec::new();
-        for (controller, option) in memory.into_iter().chain(cpu) {
-            if controllers.as_ref().is_none_or(|list| list.split_whitespace().any(|name| name == controller))
-            {
-                options.push(option);
-            } else {
-                log::warn!(
-                    "its limit on {controller} is left out, since the machine's cgroups lack that controller"
-                );
-            }
-        }
-        options
     }
 
     /// At boot, NVIDIA's spec may be written after the container's first start. The container then fails, and starts again.

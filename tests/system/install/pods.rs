@@ -101,10 +101,11 @@ fn host_namespaces_a_failing_init_container_and_nvidias_driver() {
     guest.run(&format!(
         "tar -C /image -c . | podman import --quiet --change ENV=NVIDIA_VISIBLE_DEVICES=all - {IMAGE}"
     ));
-    install(&guest, "gpu", &with("      hostNetwork: true\n      hostPID: true\n      hostIPC: true"))
-        .succeeds();
+    let manifest = with("      hostNetwork: true\n      hostPID: true\n      hostIPC: true")
+        .replace("        command:", "        securityContext: {privileged: true}\n        command:");
+    install(&guest, "gpu", &manifest).succeeds();
     let exec = "podman exec nodeplug-install-gpu.gpu-plugin.plugin";
-    let namespaces = "sh -c 'for kind in net pid ipc uts; do readlink /proc/self/ns/$kind; done'";
+    let namespaces = "sh -c 'for kind in net pid ipc uts cgroup; do readlink /proc/self/ns/$kind; done'";
     assert_eq!(guest.run(&format!("{exec} {namespaces}")), guest.run(namespaces));
     guest.run(&format!("{exec} sh -c 'test -c /dev/nvidia0 && id -G | grep -w 44'"));
     assert_eq!(guest.run(&format!("{exec} specimen / ask GET /api/v1/nodes")), "403");
@@ -116,10 +117,12 @@ fn an_image_is_pulled_with_its_secret() {
     let guest = machine();
     // Files under a web server are all that a pull needs of a registry.
     let serve = format!(
-        "podman push --quiet {IMAGE} dir:/pushed; mkdir -p /registry/v2/private/{{blobs,manifests}}; cd /registry/v2
-        touch index.html; mv /pushed/manifest.json private/manifests/1.oci; rm /pushed/version
+        "podman push --quiet {IMAGE} dir:/pushed; podman rmi {IMAGE}
+        mkdir -p /registry/v2/private/{{blobs,manifests}}; cd /registry/v2
+        touch index.oci; digest=sha256:$(sha256sum </pushed/manifest.json | cut -c-64)
+        install -D /pushed/manifest.json private/manifests/$digest/index.oci; rm /pushed/{{version,manifest.json}}
         for blob in /pushed/*; do mv $blob private/blobs/sha256:${{blob##*/}}; done
-        printf '%s\\n' /:user:hunter2 .oci:application/vnd.oci.image.manifest.v1+json >/registry.conf
+        printf '%s\\n' /:user:hunter2 I:index.oci .oci:application/vnd.oci.image.manifest.v1+json >/registry.conf
         systemd-run --service-type=forking busybox httpd -p 127.0.0.1:5000 -h /registry -c /registry.conf"
     );
     guest.run(&serve);
@@ -127,8 +130,10 @@ fn an_image_is_pulled_with_its_secret() {
         "/etc/containers/registries.conf.d/test.conf",
         "[[registry]]\nlocation = \"localhost:5000\"\ninsecure = true\n",
     );
+    // Many charts give both a tag and a digest.
+    let digest = guest.run("cd /registry/v2/private/manifests; echo sha256:*");
     let manifest = device_plugin("")
-        .replace(IMAGE, "localhost:5000/private:1.oci")
+        .replace(IMAGE, &format!("localhost:5000/private:1@{digest}"))
         .replace("      containers:", "      imagePullSecrets: [{name: login}]\n      containers:");
     install(&guest, "gpu", &manifest).fails(1, &["there is no Secret kube-system/login", "cannot pull"]);
 
