@@ -171,7 +171,7 @@ fn systemd_prometheus_man_and_the_shells_accept_what_it_installs() {
     // It exits with 0 for a directive that it does not know.
     assert_eq!(
         guest.run(
-            "systemd-analyze verify nodeplug.service nodeplug-wait.service nodeplug-share@fuse.service 2>&1"
+            "systemd-analyze verify nodeplug.service nodeplug-wait.service nodeplug-share@fuse.service nodeplug-session@0.service 2>&1"
         ),
         ""
     );

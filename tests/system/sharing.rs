@@ -120,6 +120,11 @@ fn a_detached_job_outlives_its_login_as_its_user() {
         lab.0.run("systemctl show --value -p Slice 'nodeplug-job-train-*'"),
         lab.0.run("echo user-$(id -u alice).slice")
     );
+    // This reads the file as needrestart does, and prints the units that it would still restart.
+    let restarted = r#"systemctl list-units --plain --no-legend --type=service 'nodeplug*' | cut -d' ' -f1 |
+        perl -nle 'BEGIN { do "/etc/needrestart/conf.d/nodeplug.conf" }
+            $unit = $_; print unless grep { $unit =~ $_ } @{$nrconf{blacklist_rc}}'"#;
+    assert_eq!(lab.0.run(restarted), "nodeplug-share@null.service\nnodeplug-wait.service\nnodeplug.service");
 
     let log = lab.run("alice", "(sleep 0.2; touch work/go) & nodeplug logs -f train");
     assert_mentions(log, &["to stderr", "with exit status: 3", "from its child"]);
@@ -128,6 +133,25 @@ fn a_detached_job_outlives_its_login_as_its_user() {
         lab.run("bob", "nodeplug run quick -d GPU=1 -- echo done; nodeplug logs -f quick | grep -x done"),
         "quick\ndone"
     );
+}
+
+#[test]
+fn a_detached_job_keeps_its_shared_memory_and_runtime_directory_past_the_last_logout() {
+    // Only this guest has what makes a login a session.
+    let guest = Guest::for_engines();
+    guest.write("/etc/systemd/logind.conf.d/test.conf", "[Login]\nUserStopDelaySec=0\n");
+    guest.run(&format!("{INSTALL}; useradd -m -G nodeplug alice; systemctl restart systemd-logind"));
+    guest.share_null();
+    let files = "/dev/shm/batch /run/user/1000/state";
+    guest.run(&format!(
+        "runuser -l alice -c 'touch {files}; nodeplug run train -d --device=example.com/null=1 -- sleep infinity'"
+    ));
+    let sessions =
+        "loginctl show-user alice --value -p Sessions | xargs -r loginctl show-session --value -p Service";
+    eventually(|| guest.run(sessions), |services| !services.contains("runuser"));
+    assert_mentions(guest.run(sessions), &["nodeplug-session"]);
+    guest.run(&format!("ls {files}; nodeplug release train --force"));
+    guest.awaits(&format!("! ls {files} 2>/dev/null | grep ."));
 }
 
 #[test]

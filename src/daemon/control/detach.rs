@@ -73,7 +73,7 @@ fn start_unit(
     command.args(["--quiet", "--no-ask-password", "--collect", "--service-type=exec", "--unit", unit]);
     command.arg(format!("--description=nodeplug job {}", request.name));
     match rustix::process::geteuid().as_raw() {
-        0 => command.args([format!("--uid={uid}"), format!("--slice=user-{uid}.slice")]),
+        0 => command.args(options_for_user(uid)),
         own if own == uid => command.arg("--user"),
         _ => bail!(
             "only a daemon that runs as root can detach another user's job; use tmux or `setsid nodeplug run --wait`"
@@ -100,6 +100,18 @@ fn start_unit(
     let complaint = clipped(complaint.lines().next().unwrap_or_default());
     ensure!(output.status.success(), "systemd has not started it: {complaint}; see `journalctl -u {unit}`");
     Ok(())
+}
+
+/// At a user's last logout, systemd deletes their shared memory and `/run/user/UID`, even if a job uses them. The
+/// packages have a unit that keeps a session open for as long as a job wants it.
+fn options_for_user(uid: u32) -> [String; 4] {
+    let session = format!("nodeplug-session@{uid}.service");
+    [
+        format!("--uid={uid}"),
+        format!("--slice=user-{uid}.slice"),
+        format!("--property=Wants={session}"),
+        format!("--property=After={session}"),
+    ]
 }
 
 /// The unit's properties that give it the caller's limits. A caller in a sandbox is refused, since the unit would be
