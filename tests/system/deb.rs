@@ -111,7 +111,7 @@ fn with_a_bad_flag_file_a_reload_and_an_upgrade_leave_the_daemon_running() {
     assert_mentions(guest.property("nodeplug", "StatusText"), &["the old flags stay in use"]);
     let share = guest.property("nodeplug-share@null", "MainPID");
     let refusals =
-        ["did you mean --log-level", "nodeplug.service was not restarted", "null.service was not restarted"];
+        ["did you mean --log-level", "nodeplug.service was not restarted", "null.service keeps running, but"];
     guest.attempt(UPGRADE).fails(0, &refusals);
     assert_eq!(
         [daemon, share],
@@ -142,7 +142,7 @@ fn a_daemon_that_is_disabled_stays_down() {
     guest.run(&format!(
         "systemctl disable --now nodeplug; {UPGRADE}; systemctl is-active nodeplug-share@null"
     ));
-    assert_ne!(guest.property("nodeplug-share@null", "MainPID"), share);
+    assert_eq!(guest.property("nodeplug-share@null", "MainPID"), share);
     assert_eq!(guest.property("nodeplug", "ActiveState"), "inactive");
     guest.reboot();
     assert_eq!(guest.property("nodeplug", "ActiveState"), "inactive");
