@@ -87,7 +87,10 @@ fn view(install: &Install) -> Result<InstallView> {
     view.error = match view.state {
         State::Interrupted => Some("a command was interrupted; install or uninstall it again".to_owned()),
         State::Restarting => Some(format!("a container keeps ending; see `nodeplug logs {name}`")),
-        State::Stopped => Some("it has been stopped; to start it, run `systemctl start nodeplug`".to_owned()),
+        State::Stopped => Some(format!(
+            "it has been stopped; to start it, run `systemctl restart {}`",
+            systemd::starter(name)
+        )),
         _ => None,
     };
     Ok(view)

@@ -14,8 +14,9 @@ use crate::base::files::write_durably;
 use crate::base::layout::create_open_dir;
 
 const UNIT_DIR: &str = "/etc/systemd/system";
-/// The pods start with the daemon. Under a target, a pod that is slow to start would hold up the boot.
+/// Each install's [starter] is linked here, so the pods start with the daemon.
 const WANTS_DIR: &str = "/etc/systemd/system/nodeplug.service.wants";
+const HEADING: &str = "# `nodeplug install` replaces this file. Put your own settings in a drop-in.";
 /// What a stop may take beyond the pod's grace period, for a preStop hook and for Podman itself.
 const STOP_MARGIN_SECONDS: u64 = 60;
 
@@ -86,6 +87,14 @@ pub fn prefix(install: &str) -> String {
     format!("nodeplug-install-{install}.")
 }
 
+/// Names the unit, without `.service`, that starts the install's pods and then stays active. No install's name has a `_`.
+///
+/// It is all that ties the daemon to the pods. With a direct tie, systemd would hold up the daemon's restart for a
+/// container that is slow to start, and give that restart up for good while [`stop`] stops a pod.
+pub fn starter(install: &str) -> String {
+    format!("nodeplug-install-{install}_start")
+}
+
 pub fn require_systemd() -> Result<()> {
     ensure!(
         Path::new("/run/systemd/system").is_dir(),
@@ -110,15 +119,21 @@ pub fn write(install: &Install, plan: &Plan) -> Result<()> {
     let program = std::env::current_exe().context("cannot find this program's path")?;
     let mut has_changed = false;
     for (name, text) in unit_files(install, plan, &program) {
-        let file = Path::new(UNIT_DIR).join(name);
-        if fs::read_to_string(&file).ok().as_ref() != Some(&text) {
-            let written = write_durably(&file, &text)
-                .and_then(|()| fs::set_permissions(&file, Permissions::from_mode(0o644)));
-            written.with_context(|| format!("cannot write {}", file.display()))?;
-            has_changed = true;
-        }
+        has_changed |= write_unit(&name, &text)?;
     }
     if has_changed { systemctl(&["daemon-reload"], &[]) } else { Ok(()) }
+}
+
+/// Returns whether the file has changed.
+fn write_unit(name: &str, text: &str) -> Result<bool> {
+    let file = Path::new(UNIT_DIR).join(name);
+    if fs::read_to_string(&file).is_ok_and(|present| present == text) {
+        return Ok(false);
+    }
+    let written =
+        write_durably(&file, text).and_then(|()| fs::set_permissions(&file, Permissions::from_mode(0o644)));
+    written.with_context(|| format!("cannot write {}", file.display()))?;
+    Ok(true)
 }
 
 /// Has the plan's pods start with the daemon, and removes the install's other units, which must have stopped.
@@ -126,14 +141,45 @@ pub fn keep_only(install: &Install, plan: &Plan) -> Result<()> {
     write(install, plan)?;
     let kept = Unit::all_of(&install.name, plan);
     for name in written(&install.name).into_iter().filter(|name| kept.iter().all(|unit| unit.name != *name)) {
-        remove_file(&Path::new(WANTS_DIR).join(&name))?;
         remove_file(&Path::new(UNIT_DIR).join(&name))?;
     }
-    for Unit { name, .. } in kept.iter().filter(|unit| unit.container.is_none()) {
-        create_open_dir(WANTS_DIR.as_ref()).with_context(|| format!("cannot create {WANTS_DIR}"))?;
-        replace_link(&Path::new(UNIT_DIR).join(name), &Path::new(WANTS_DIR).join(name))?;
+    let pods: Vec<_> =
+        kept.into_iter().filter(|unit| unit.container.is_none()).map(|unit| unit.name).collect();
+    if pods.is_empty() { remove_starter(&install.name) } else { enable_starter(&install.name, &pods) }
+}
+
+fn enable_starter(install: &str, pods: &[String]) -> Result<()> {
+    let name = format!("{}.service", starter(install));
+    let text = format!(
+        "{HEADING}
+[Unit]
+Description=nodeplug install {install}: start the pods
+Documentation=man:nodeplug-install(1)
+Before=nodeplug.service
+
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+ExecStart=-systemctl start --no-block {}
+",
+        pods.join(" ")
+    );
+    write_unit(&name, &text)?;
+    create_open_dir(WANTS_DIR.as_ref()).with_context(|| format!("cannot create {WANTS_DIR}"))?;
+    replace_link(&Path::new(UNIT_DIR).join(&name), &Path::new(WANTS_DIR).join(&name))?;
+    systemctl(&["daemon-reload"], &[])?;
+    // It puts the daemon and the containers in order at shutdown only if it is active by then.
+    start(&[name])
+}
+
+fn remove_starter(install: &str) -> Result<()> {
+    let stem = starter(install);
+    for dir in [WANTS_DIR, UNIT_DIR] {
+        remove_file(&Path::new(dir).join(format!("{stem}.service")))?;
     }
-    systemctl(&["daemon-reload"], &[])
+    systemctl(&["daemon-reload"], &[])?;
+    // Unlike a name, a pattern need not match a unit.
+    systemctl(&["stop"], &[format!("{stem}.*")])
 }
 
 /// Returns without waiting for the units.
@@ -224,14 +270,15 @@ impl UnitWriter<'_> {
             self.command_line("stop", &unit),
             self.command_line("clean", &unit)
         );
-        // At shutdown, workloads stop before the daemon, and so before their plugins. At boot the daemon does not wait,
-        // since it is the pod that starts this unit, later.
-        self.unit_file(unit, &format!("BindsTo={pod}{order}\nBefore=nodeplug.service"), &commands)
+        // At shutdown, workloads stop before the daemon, that stops before the starter, and that before the plugins.
+        // At boot the starter does not wait, since it is the pod that starts this unit, later.
+        let starter = starter(&self.install.name);
+        self.unit_file(unit, &format!("BindsTo={pod}{order}\nBefore={starter}.service"), &commands)
     }
 
     fn unit_file(&self, unit: Unit, dependencies: &str, commands: &str) -> (String, String) {
         let text = format!(
-            "# `nodeplug install` replaces this file. Put your own settings in a drop-in.
+            "{HEADING}
 [Unit]
 Description=nodeplug install {install}: {description}
 Documentation=man:nodeplug-install(1)

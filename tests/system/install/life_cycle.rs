@@ -83,6 +83,32 @@ fn a_workload_outlasts_upgrades_crashes_and_a_reboot() {
 }
 
 #[test]
+fn the_daemon_returns_while_a_plugin_is_slow_to_start_or_to_stop() {
+    let guest = machine();
+    let wait = "sh -c 'while test -e /srv/slow; do touch /srv/waiting; sleep 0.1; done'";
+    guest.write(
+        &format!("/usr/lib/systemd/system/{UNIT}.service.d/test.conf"),
+        &format!("[Service]\nExecStartPost={wait}\nExecStop={wait}\n"),
+    );
+    guest.write("/etc/systemd/system/nodeplug.service.d/test.conf", "[Service]\nRestartSec=0\n");
+    install(&guest, "gpu", &device_plugin("first")).succeeds();
+    let kill_daemon_during = |action: &str| {
+        guest.run(&format!("touch /srv/slow; rm -f /srv/waiting; {action}"));
+        guest.awaits("test -e /srv/waiting; systemctl list-jobs | grep nodeplug-install");
+        let daemon = guest.property("nodeplug", "MainPID");
+        guest.run(&format!("kill -KILL {daemon}"));
+        guest.awaits(&format!("test ! -e /proc/{daemon}; nodeplug status"));
+        guest.run("rm /srv/slow");
+    };
+    guest.run(&format!("systemctl stop {UNIT}"));
+    kill_daemon_during(&format!("systemctl start --no-block {UNIT}"));
+    guest.awaits(&format!("systemctl is-active {UNIT}; {REGISTERED}"));
+    kill_daemon_during("systemd-run --unit=uninstall nodeplug uninstall gpu");
+    guest.awaits("! systemctl is-active uninstall");
+    has_no_trace(&guest);
+}
+
+#[test]
 fn a_failure_leaves_things_as_they_were() {
     let guest = machine();
     let crashing = device_plugin("")
