@@ -14,5 +14,5 @@ fn the_daemon_comes_through_a_storm_whole_and_no_larger() {
     let racing = [devices::ROUNDS, jobs::ROUNDS, limits::ROUNDS, dra::ROUNDS];
     let rounds = [&racing[..], &racing, &[volumes::ROUNDS, engine::ROUNDS]].concat();
     let clients = Vec::from_iter(rounds.into_iter().map(|rounds| Client { user: None, rounds }));
-    storm::soak("one user", "15s", &machine, &mut programs, &clients);
+    storm::soak("one user", "18s", &machine, &mut programs, &clients);
 }

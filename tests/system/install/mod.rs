@@ -3,6 +3,8 @@
 mod check;
 mod life_cycle;
 mod pods;
+#[path = "../soak/installs.rs"]
+mod soak;
 mod storage;
 
 use serde_json::Value;

@@ -38,5 +38,5 @@ fn members_and_their_mounts_come_through_a_storm_that_one_of_them_adds_to() {
         (Some(MALLORY), members::BAD_ROUNDS),
     ];
     let clients = clients.map(|(user, rounds)| Client { user, rounds });
-    storm::soak("members", "12s", &machine, &mut programs, &clients);
+    storm::soak("members", "18s", &machine, &mut programs, &clients);
 }

@@ -69,7 +69,7 @@ pub fn soak<M: Sync>(
     fastrand::seed(seed);
     let title = format!("{title}, seed {seed}");
     let tally = Tally::of(clients);
-    let mut storms = Storms { machine, weather, clients, tally: &tally };
+    let mut storms = Storms { machine, weather, clients, tally: &tally, overrun: Duration::ZERO };
     let fresh = storms.settle();
     println!("{title}: a fresh daemon has {fresh}");
 
@@ -92,6 +92,8 @@ struct Storms<'a, M: 'static, W: Weather<M>> {
     weather: &'a mut W,
     clients: &'a [Client<M>],
     tally: &'a Tally,
+    /// How long the clients' last rounds have gone on past the storms' ends. The next storms are that much shorter.
+    overrun: Duration,
 }
 
 impl<M: Sync, W: Weather<M>> Storms<'_, M, W> {
@@ -111,16 +113,21 @@ impl<M: Sync, W: Weather<M>> Storms<'_, M, W> {
             }
         };
         clients::play(machine, clients, tally, true, goes_on, disturb);
+        self.overrun += end.elapsed();
         self.weather.await_daemon(machine);
     }
 
     /// A short storm on a busy machine may let some round never succeed. That round gets `overtime`, with no faults.
     fn without_kills(&mut self, length: Duration, overtime: Duration) {
         let (machine, clients, tally) = (self.machine, self.clients, self.tally);
-        let end = Instant::now() + length;
+        let end = Instant::now() + length.saturating_sub(self.overrun);
+        self.overrun = self.overrun.saturating_sub(length);
         let goes_on = || Instant::now() < if tally.is_complete() { end } else { end + overtime };
         let disturb = || if Instant::now() < end { self.disturb() } else { self.weather.mend(machine) };
-        clients::play(machine, clients, tally, false, goes_on, disturb);
+        if goes_on() {
+            clients::play(machine, clients, tally, false, goes_on, disturb);
+            self.overrun += end.elapsed();
+        }
     }
 
     fn disturb(&mut self) {
