@@ -26,4 +26,5 @@ mod soak;
 #[allow(dead_code, unused_imports, reason = "other tests use the rest")]
 #[path = "../integration/support/mod.rs"]
 mod support;
+mod upgrade;
 mod users;
