@@ -177,7 +177,7 @@ pub enum Propagation {
     Bidirectional,
 }
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Security {
     pub privileged: bool,

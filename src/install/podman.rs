@@ -98,6 +98,25 @@ pub fn limit_options(
     options
 }
 
+/// With no-new-privileges, crun adds its own AppArmor profile to the container's, if it has one. The container's
+/// processes then cannot signal each other. runc does not do that. `profiles` is the kernel's list of those loaded.
+pub fn app_armor_option(security: &Security, profiles: &str, has_runc: bool) -> Option<&'static str> {
+    let crun_has_profile = profiles.lines().any(|line| line.starts_with("crun ("));
+    if !crun_has_profile || !security.no_new_privileges || security.privileged {
+        return None;
+    }
+    if has_runc {
+        return Some("--runtime=runc");
+    }
+    // A profile that the manifest names is never dropped.
+    security.app_armor.is_none().then(|| {
+        log::warn!(
+            "it runs without AppArmor, which under crun would block its signals; install runc to have both"
+        );
+        "--security-opt=apparmor=unconfined"
+    })
+}
+
 /// `image_user` is the image's own `USER`.
 pub fn user_option(security: &Security, image_user: &str) -> Option<String> {
     let own = image_user.split(':').next().filter(|user| !user.is_empty()).unwrap_or("0");
@@ -136,6 +155,23 @@ fn field(name: &str, path: &Path) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn crun_never_adds_its_profile_to_the_default_one() {
+        const WITH_CRUN: &str = "runc (unconfined)\ncrun (unconfined)\n";
+        let strict = Security { no_new_privileges: true, ..Security::default() };
+        let with_own_profile = Security { app_armor: Some("vendor".into()), ..strict.clone() };
+        let cases = [
+            (&strict, WITH_CRUN, true, Some("--runtime=runc")),
+            (&strict, WITH_CRUN, false, Some("--security-opt=apparmor=unconfined")),
+            (&with_own_profile, WITH_CRUN, false, None),
+            (&strict, "containers-default-0.50.1 (enforce)\n", false, None),
+            (&Security::default(), WITH_CRUN, false, None),
+        ];
+        for (security, profiles, has_runc, want) in cases {
+            assert_eq!(app_armor_option(security, profiles, has_runc), want, "{profiles} {has_runc}");
+        }
+    }
 
     #[test]
     fn the_limits_are_the_manifests_as_far_as_the_machine_has_their_controllers() {

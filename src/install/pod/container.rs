@@ -11,12 +11,13 @@ use sd_notify::NotifyState;
 
 use super::PodRunner;
 use super::sandbox::Started;
+use crate::base::linux::programs::find_program;
 use crate::base::threads::Cancel;
 use crate::install::images::{self, Image};
 use crate::install::plan::Container;
 use crate::install::podman::{
-    container_options, entrypoint_option, limit_options, mount_option, podman, remove, scratch_dir_option,
-    user_option,
+    app_armor_option, container_options, entrypoint_option, limit_options, mount_option, podman, remove,
+    scratch_dir_option, user_option,
 };
 use crate::install::program::{output_of, spawn, wait_for};
 use crate::install::record::remove_file;
@@ -130,6 +131,8 @@ impl ContainerRunner<'_> {
         command.args(user_option(&container.security, &image.user));
         let controllers = fs::read_to_string("/sys/fs/cgroup/cgroup.controllers").ok();
         command.args(limit_options(container.memory_bytes, container.millicores, controllers.as_deref()));
+        let profiles = fs::read_to_string("/sys/kernel/security/apparmor/profiles").unwrap_or_default();
+        command.args(app_armor_option(&container.security, &profiles, find_program("runc").is_some()));
         command.args(self.working_dir_option(&image));
         for mount in &container.mounts {
             command.arg(mount_option(&runner.mount_source(mount)?, mount));
