@@ -7,6 +7,7 @@ use anyhow::{Result, anyhow};
 use serde::Serialize;
 
 use super::changeover::remove_dead_sockets;
+use super::journal::Log;
 use super::plan::Plan;
 use super::record::Revision;
 use super::registration::{Provided, Registration, Required};
@@ -187,7 +188,8 @@ impl Installer<'_> {
             );
         }
         let Some(previous) = previous else {
-            let hint = if was_stopped {
+            // A plugin that has printed nothing has no log.
+            let hint = if was_stopped && Log::of(name).is_ok_and(|log| !log.is_unknown()) {
                 format!("; `nodeplug logs {name}` has the whole log")
             } else {
                 String::new()

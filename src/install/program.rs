@@ -23,12 +23,13 @@ pub fn command(program: &str, arguments: &[&str]) -> Command {
 pub fn output_of(command: &mut Command) -> Result<String> {
     let output = command.process_group(0).output().map_err(|cause| cannot_run(command, &cause))?;
     let complaint = String::from_utf8_lossy(&output.stderr);
+    let last_line = complaint.trim().lines().last().unwrap_or("it gave no reason");
     ensure!(
         output.status.success(),
         "{} has failed ({}): {}",
         command.get_program().display(),
         output.status,
-        clipped(complaint.trim().lines().last().unwrap_or_default().trim_start_matches("Error: "))
+        clipped(last_line.trim_start_matches("Error: "))
     );
     Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
@@ -56,4 +57,16 @@ fn cannot_run(command: &Command, cause: &io::Error) -> anyhow::Error {
     let program = command.get_program().display();
     let advice = if cause.kind() == io::ErrorKind::NotFound { "; install it" } else { "" };
     anyhow!("cannot run {program}: {cause}{advice}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_has_the_programs_last_line_or_says_that_there_is_none() {
+        let failure = |script| output_of(&mut command("sh", &["-c", script])).unwrap_err().to_string();
+        assert_eq!(failure("echo 'a\nError: b' >&2; exit 3"), "sh has failed (exit status: 3): b");
+        assert_eq!(failure("exit 3"), "sh has failed (exit status: 3): it gave no reason");
+    }
 }

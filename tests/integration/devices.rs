@@ -147,3 +147,10 @@ fn takes_a_list_far_over_kubelets_4_mib() {
     host.serves(&host.registry("gpu"));
     assert_eq!(host.get("devices")[0]["allocatable"], 100_000);
 }
+
+#[test]
+fn a_request_for_a_resource_with_no_devices_is_not_told_to_ask_for_fewer() {
+    let (host, _plugin) = Host::with_gpus(&[], &[]);
+    until(|| host.get("devices").len() == 1);
+    host.cli(&["acquire", "job", &gpus(1)]).fails(1, &["0 of 0 devices free", "its plugin has found none"]);
+}

@@ -249,6 +249,9 @@ impl Judge<'_> {
                 let stock = &self.supply.stocks()[resource];
                 let gap = first.as_ref().and_then(|first| first.start).map(|start| start - self.now);
                 match gap.filter(|gap| gap.as_secs() > 0 && client.asker == Asker::User) {
+                    _ if stock.resource().is_some_and(|resource| resource.capacity() == 0) => {
+                        "its plugin has found none, so check the plugin's log".to_owned()
+                    }
                     _ if *needed > stock.usable() => "ask for fewer".to_owned(),
                     _ if *needed > stock.free() => format!("ask for fewer, {release}, or {wait}"),
                     Some(gap) => format!("{wait}, or give a --time under {} to go first", in_two_units(gap)),
