@@ -32,7 +32,7 @@ const PROCESSES: &str = "
         echo $pid $(cat /proc/$pid/comm)
     done
     systemctl show -p Id -p InvocationID 'our-*' 'nodeplug-share@*' nodeplug-wait.service | sort";
-/// Prints what the daemon keeps, in the fields that both versions have.
+/// Prints what the daemon keeps, in the fields that both versions have. The release gave a device no mode or group.
 const STATE: &str = "
     nodeplug get grants -o json | jq -c '.items[] | {name, state, user, since, standing, pid, containers, error,
         devices: [.devices[] | {resource, id}], volumes: [.volumes[] | {claim, volume, hostPath}]}'
@@ -40,7 +40,7 @@ const STATE: &str = "
     nodeplug get hooks -o json | jq -c '.items[] | {name, state}'
     grep /var/lib/kubelet/ /proc/1/mountinfo
     grep . /storage/*/file /etc/nodeplug/nodeplug.flags /etc/nodeplug/share/*
-    for spec in /run/cdi/*.json; do jq -cS . $spec; done";
+    for spec in /run/cdi/*.json; do jq -cS 'del(.devices[].containerEdits.deviceNodes[] | .fileMode, .gid)' $spec; done";
 
 #[test]
 #[ignore = "it needs the released deb, which takes too long to build; run `packaging/dev test-upgrade`"]
@@ -57,7 +57,7 @@ fn the_released_deb_upgrades_with_nothing_lost_and_only_the_daemon_restarted() {
     guest.run(&format!("{packaged} | cmp - /proc/{}/exe", guest.property("nodeplug", "MainPID")));
     has_every_plugin(&guest);
     assert_eq!(guest.run(PROCESSES), processes);
-    assert_eq!(words(&guest.run(STATE)), words(&state));
+    assert_eq!(guest.run(STATE), state);
     assert!(!guest.has("/srv/wiped"));
 
     what_was_held_is_still_guarded(&guest);
