@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
+use humantime::DurationError;
 use serde::{Deserialize, Serialize, Serializer};
 
 /// The last second of the year 9999, counted from the Unix epoch.
@@ -38,6 +39,18 @@ impl Now {
     pub fn after(self, time: Duration) -> Self {
         Self { steady: self.steady + time, wall: self.wall + time }
     }
+}
+
+/// Reads a duration such as `1h 30m`.
+pub fn parse_duration(text: &str) -> Result<Duration, DurationError> {
+    // The library panics if the parts add up to exactly 2^64 seconds, so add them up here first.
+    let is_same_part = |left: &u8, right: &u8| !left.is_ascii_alphabetic() || right.is_ascii_alphabetic();
+    let mut total = Duration::ZERO;
+    for part in text.trim().as_bytes().chunk_by(is_same_part) {
+        let part = humantime::parse_duration(&String::from_utf8_lossy(part))?;
+        total = total.checked_add(part).ok_or(DurationError::NumberOverflow)?;
+    }
+    humantime::parse_duration(text)
 }
 
 /// Writes a duration in the largest unit of which there are at least two, as in kubectl's ages.
@@ -160,5 +173,39 @@ impl TryFrom<String> for Timestamp {
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         humantime::parse_rfc3339(&text).map(Self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::base::testing::{gap, mangled};
+
+    proptest! {
+        #![proptest_config(crate::base::testing::seeded(500))]
+
+        #[test]
+        fn a_duration_is_the_sum_of_its_parts_or_too_long(
+            seconds in prop_oneof![0..999u64, u64::MAX - 2..], millis in [0..5u64, 0..5], gap in gap(),
+        ) {
+            let [first, second] = millis.map(|quarters| quarters * 250);
+            let sum = Duration::from_secs(seconds).checked_add(Duration::from_millis(first + second));
+            prop_assert_eq!(parse_duration(&format!("{seconds}s{gap}{first}{gap}ms{second}000us{gap}")).ok(), sum);
+        }
+
+        #[test]
+        fn a_mangled_duration_is_read_as_the_library_reads_it(text in mangled("1day 2h30m 1.5s")) {
+            let text = String::from_utf8_lossy(&text);
+            prop_assert_eq!(parse_duration(&text).ok(), humantime::parse_duration(&text).ok());
+        }
+
+        #[test]
+        fn a_time_that_is_taken_can_be_written_and_read_again(text in mangled("9999-12-31T23:59:59.999Z")) {
+            if let Ok(time) = Timestamp::try_from(String::from_utf8_lossy(&text).into_owned()) {
+                prop_assert_eq!(Timestamp::try_from(time.to_string()).map(Timestamp::unix_millis), Ok(time.unix_millis()));
+            }
+        }
     }
 }

@@ -11,6 +11,7 @@ use super::syntax::{parse_count, parse_group};
 use crate::base::error::Invalid;
 use crate::base::text::clipped;
 use crate::base::timestamp::in_two_units;
+use crate::base::timestamp::parse_duration;
 use crate::kube::Size;
 
 /// The longest time that a request may wait or hold.
@@ -151,7 +152,7 @@ pub fn parse_limit(text: &str) -> Result<Limit, Invalid> {
 
 /// Reads how long a grant may be held.
 pub fn parse_time(text: &str) -> Result<Duration, Invalid> {
-    let time = humantime::parse_duration(text.trim()).ok();
+    let time = parse_duration(text.trim()).ok();
     time.filter(|time| (SHORTEST_TIME..=LONGEST_TIME).contains(time)).ok_or_else(|| {
         Invalid(format!("{:?} is not a time from 100ms to 365d; write it like 30m, 8h or 2d", clipped(text)))
     })

@@ -5,6 +5,7 @@ use nix::unistd::Group;
 use super::wants::{MAX_DEVICES, NOTHING_TO_NARROW, VolumeWants, Wants, check_device_name, check_grant_name};
 use crate::base::error::Invalid;
 use crate::base::text::clipped;
+use crate::base::timestamp::parse_duration;
 use crate::rpc::protos::control::{AcquireRequest, DeviceRequest, VolumeRequest};
 
 /// Reads `RESOURCE=N` or `CLASS=N`. A name alone means one device.
@@ -14,7 +15,8 @@ pub fn parse_count(text: &str) -> Result<DeviceRequest, Invalid> {
     match count.trim().parse() {
         Ok(count) if (1..=MAX_DEVICES).contains(&(count as usize)) => Ok(DeviceRequest { count, ..request }),
         _ => Err(Invalid(format!(
-            "the count {count:?} is not a whole number from 1 to {MAX_DEVICES}; to name a device, use device-id"
+            "the count {:?} is not a whole number from 1 to {MAX_DEVICES}; to name a device, use device-id",
+            clipped(count)
         ))),
     }
 }
@@ -113,7 +115,7 @@ fn parse_items(text: &str, keys: &[&str], form: &str) -> Result<AcquireRequest, 
 
 /// Returns milliseconds.
 fn parse_wait(text: &str) -> Result<u64, Invalid> {
-    let wait = humantime::parse_duration(text).ok();
+    let wait = parse_duration(text).ok();
     let millis = wait.and_then(|wait| wait.as_millis().try_into().ok());
     millis.ok_or_else(|| Invalid(format!("wait={} is not a time; write it like 30s", clipped(text))))
 }
@@ -122,7 +124,8 @@ fn parse_wait(text: &str) -> Result<u64, Invalid> {
 fn split_items(mut text: &str) -> Result<Vec<&str>, Invalid> {
     let mut items = Vec::new();
     while !text.is_empty() {
-        let is_expression = text.split_once('=').is_some_and(|(key, _)| key.trim() == "where");
+        let after_key = text.trim_start().strip_prefix("where");
+        let is_expression = after_key.is_some_and(|rest| rest.trim_start().starts_with('='));
         let unclosed =
             || Invalid(format!("{:?} has a quote or a bracket that is not closed; close it", clipped(text)));
         let end = match is_expression {
@@ -256,6 +259,7 @@ mod tests {
             ("a/b=1", Err("device=example.com/gpu=1,wait=30s")),
             ("device=a/b,wait=30", Err("write it like 30s")),
             ("device=a/b,wait=soon", Err("is not a time")),
+            ("device=a/b,wait=18446744073709551615s 1000ms", Err("is not a time")),
             (&"device=a/b,".repeat(20_000), Err("longer than 128 KiB")),
         ];
         for (text, want) in cases {
@@ -295,6 +299,25 @@ mod tests {
                     prop_assert!(!name.contains('/') && wants.volumes.mounts.keys().all(is_plain));
                 }
                 Err(error) => prop_assert!(is_readable(&error.0)),
+            }
+        }
+
+        #[test]
+        fn an_expression_ends_at_the_first_comma_outside_its_brackets_and_strings(
+            expression in r#"(a|\[1, 2\]|f\(\{1: 2, 3: 4\}, b\)| '([,(="]|\\'|\\\\){1,3}' | r"[,\]'\\]{1,3}" | '''a'[,)]''' ){1,4}"#,
+        ) {
+            let request = parse_request(&format!("device=gpu,where={expression},claim=c")).unwrap();
+            prop_assert_eq!((&request.devices[0].selectors, request.claims), (&vec![expression], vec!["c".to_owned()]));
+        }
+
+        #[test]
+        fn the_error_about_a_long_value_in_a_request_is_short(
+            text in mangled("device=a/#,device=a/b=#,device-id=a/b=#,device=#,where=#,volume=#:/#,claim=#,claim-template=#,fs-group=#,wait=#"),
+            long_one in 0..11usize,
+        ) {
+            let text = String::from_utf8_lossy(&text).replacen('#', "1", long_one).replacen('#', &"X".repeat(20_000), 1);
+            if let Err(error) = parse_request(&text.replace('#', "1")) {
+                prop_assert!(is_readable(&error.0), "{:.200}", error.0);
             }
         }
     }

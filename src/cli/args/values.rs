@@ -14,7 +14,7 @@ use rustix::process::Gid;
 use super::hooks::Variable;
 use crate::base::error::Invalid;
 use crate::base::text::{check_name, is_dns_name, is_plain_name};
-use crate::base::timestamp::Timestamp;
+use crate::base::timestamp::{Timestamp, parse_duration};
 use crate::dra::ClaimKey;
 use crate::grants::{LONGEST_TIME, check_grant_name, parse_group};
 use crate::kube::is_valid_label;
@@ -39,8 +39,8 @@ pub fn duration_or_zero(text: &str) -> Result<Duration, Invalid> {
 }
 
 fn duration_up_to(text: &str, longest: Duration, in_words: &str) -> Result<Duration, Invalid> {
-    let duration = humantime::parse_duration(text)
-        .map_err(|cause| Invalid(format!("{cause}; write it like 500ms, 10s or 2m")))?;
+    let duration =
+        parse_duration(text).map_err(|cause| Invalid(format!("{cause}; write it like 500ms, 10s or 2m")))?;
     if duration > longest {
         return Err(Invalid(format!("the longest allowed is {in_words}")));
     }
@@ -51,7 +51,7 @@ fn duration_up_to(text: &str, longest: Duration, in_words: &str) -> Result<Durat
 /// journalctl, `today` and `yesterday` stand for the start of that day.
 pub fn past_time(text: &str) -> Result<Timestamp, Invalid> {
     let text = text.trim();
-    let ago = || SystemTime::now().checked_sub(humantime::parse_duration(text.trim_end_matches("ago")).ok()?);
+    let ago = || SystemTime::now().checked_sub(parse_duration(text.trim_end_matches("ago")).ok()?);
     let exact = || text.parse::<jiff::Timestamp>().ok().map(SystemTime::from);
     let local = || Some(local_time(text)?.to_zoned(TimeZone::system()).ok()?.into());
     let time = ago().or_else(exact).or_else(local).map(Timestamp::from);
@@ -229,7 +229,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::base::testing::gap;
+    use crate::base::testing::{gap, mangled};
 
     #[test]
     fn a_time_is_taken_in_each_form() {
@@ -262,6 +262,15 @@ mod tests {
         fn an_address_reads_back(ip in any::<std::net::IpAddr>(), port in any::<u16>()) {
             let address = SocketAddr::new(ip, port);
             prop_assert_eq!(listen_address(&address.to_string()), Ok(Some(address)));
+        }
+
+        #[test]
+        fn any_time_in_the_past_is_refused_or_can_be_shown(
+            text in prop_oneof![mangled("9999-12-30 23:59"), mangled("-009999-01-02T00:00:00+01:00"), mangled("584542046090y ago")],
+        ) {
+            if let Ok(time) = past_time(&String::from_utf8_lossy(&text)) {
+                prop_assert!(time.to_string().ends_with('Z') && !time.local("%F").is_empty());
+            }
         }
     }
 }

@@ -11,6 +11,7 @@ use jiff::{SignedDuration, Timestamp, Zoned};
 
 use crate::base::error::Invalid;
 use crate::base::text::clipped;
+use crate::base::timestamp;
 
 const MAX_CRONTAB_BYTES: usize = 1024;
 const LONGEST_DURATION: Duration = Duration::from_secs(366 * 24 * 3600);
@@ -61,7 +62,7 @@ struct Field {
 }
 
 pub fn parse_duration(text: &str) -> Result<Duration, Invalid> {
-    match humantime::parse_duration(text.trim()) {
+    match timestamp::parse_duration(text.trim()) {
         Ok(duration) if duration <= LONGEST_DURATION => Ok(duration),
         Ok(_) => Err(Invalid("the longest time allowed is 366 days".into())),
         Err(_) => {

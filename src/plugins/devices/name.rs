@@ -1,7 +1,7 @@
 //! Kubernetes' rule for the names of extended resources.
 
 use crate::base::error::Invalid;
-use crate::base::text::{MAX_DNS_NAME, MAX_PLAIN_NAME, is_dns_name, is_plain_name};
+use crate::base::text::{MAX_DNS_NAME, MAX_PLAIN_NAME, clipped, is_dns_name, is_plain_name};
 
 /// A quota prefixes the name with `requests.`, and the result must still fit 253 characters.
 const MAX_DOMAIN: usize = MAX_DNS_NAME - "requests.".len();
@@ -20,7 +20,7 @@ pub fn check_resource_name(resource: &str) -> Result<(), Invalid> {
         }
         Some(_) => return Ok(()),
     };
-    Err(Invalid(format!("the resource name {resource:?} is not valid; {advice}")))
+    Err(Invalid(format!("the resource name {:?} is not valid; {advice}", clipped(resource))))
 }
 
 #[cfg(test)]
