@@ -108,6 +108,9 @@ fn scale(suffix: &str) -> Option<(u128, i64)> {
 pub fn canonical_quantity(text: &str) -> Option<String> {
     let text = text.trim();
     let (sign, unsigned) = text.strip_prefix('-').map_or(("", text), |unsigned| ("-", unsigned));
+    if !sign.is_empty() && !unsigned.starts_with(|c: char| c.is_ascii_digit() || c == '.') {
+        return None;
+    }
     let Size(billionths) = unsigned.parse().ok()?;
     if billionths == 0 {
         return Some("0".to_owned());
@@ -214,6 +217,19 @@ mod tests {
         #[test]
         fn any_text_is_refused_or_within_range(text in "[+-]?[0-9.]{0,45}([eE][+-]?[0-9]{0,11}|[kKMEimn é]{0,2})") {
             prop_assert!(text.parse::<Size>().unwrap_or_default() <= Size::from_bytes(i64::MAX));
+        }
+
+        #[test]
+        fn the_canonical_spelling_has_the_same_amount(text in r"-?[0-9]{1,19}(\.[0-9]{0,4})?([KMGE]i|[numkMGE]|e-?[0-9]{1,2})?") {
+            let amount = |text: &str| text.trim_start_matches('-').parse::<Size>().unwrap();
+            let canonical = canonical_quantity(&text).unwrap();
+            prop_assert_eq!(amount(&canonical), amount(&text));
+            prop_assert_eq!(canonical.starts_with('-'), text.starts_with('-') && canonical != "0");
+        }
+
+        #[test]
+        fn a_quantity_has_one_sign_at_most(text in "[-+ ]{0,3}1") {
+            prop_assert_eq!(canonical_quantity(&text).is_some(), ["1", "+1", "-1"].contains(&text.trim()));
         }
     }
 }

@@ -55,7 +55,7 @@ impl Selection {
 
     pub fn parse(kind: Kind, namespace: &str, labels: &str, fields: &str) -> Result<Self, Invalid> {
         let labels = LabelSelector::parse(labels)?;
-        let fields = split_at_commas(fields).into_iter().filter(|term| !term.is_empty());
+        let fields = field_terms(fields).filter(|term| !term.is_empty());
         let fields = fields.map(|term| field_requirement(kind, term)).collect::<Result<_, _>>()?;
         Ok(Self { kind, namespace: namespace.to_owned(), labels, fields })
     }
@@ -79,36 +79,41 @@ impl Selection {
 /// Returns the one name that a field selector asks for, if it does. A role may allow a list of only that object.
 pub fn selected_name(fields: &str) -> Option<String> {
     // Every kind can be selected by name.
-    let terms =
-        split_at_commas(fields).into_iter().filter_map(|term| field_requirement(Kind::Node, term).ok());
+    let terms = field_terms(fields).filter_map(|term| field_requirement(Kind::Node, term).ok());
     terms
         .filter(|term| term.key == "metadata.name" && term.operator == "In")
         .flat_map(|term| term.values)
         .next()
 }
 
-/// Splits at each comma that is neither within parentheses nor after a backslash.
-fn split_at_commas(selector: &str) -> Vec<&str> {
-    let mut is_in_list = false;
+/// Splits at each comma that is not after a backslash. A parenthesis means nothing here.
+fn field_terms(selector: &str) -> impl Iterator<Item = &str> {
     let mut is_escaped = false;
-    let is_separator = |character| {
-        let was_escaped = std::mem::replace(&mut is_escaped, false);
+    selector.split(move |character| {
+        let is_separator = character == ',' && !is_escaped;
+        is_escaped = character == '\\' && !is_escaped;
+        is_separator
+    })
+}
+
+/// Splits at each comma that is not within parentheses.
+fn label_terms(selector: &str) -> impl Iterator<Item = &str> {
+    let mut is_in_list = false;
+    selector.split(move |character| {
         match character {
-            '\\' => is_escaped = !was_escaped,
             '(' => is_in_list = true,
             ')' => is_in_list = false,
             _ => {}
         }
-        character == ',' && !is_in_list && !was_escaped
-    };
-    selector.split(is_separator).collect()
+        character == ',' && !is_in_list
+    })
 }
 
 fn label_requirements(selector: &str) -> Option<Vec<Requirement>> {
     if selector.trim().is_empty() {
         return Some(Vec::new());
     }
-    split_at_commas(selector).into_iter().map(|term| label_requirement(term.trim())).collect()
+    label_terms(selector).map(|term| label_requirement(term.trim())).collect()
 }
 
 fn label_requirement(term: &str) -> Option<Requirement> {
@@ -169,9 +174,11 @@ fn field_requirement(kind: Kind, term: &str) -> Result<Requirement, Invalid> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
     use serde_json::json;
 
     use super::*;
+    use crate::base::testing::gap;
 
     #[test]
     fn selectors() {
@@ -199,6 +206,40 @@ mod tests {
         for (labels, fields, want) in cases {
             let selection = Selection::parse(Kind::ResourceSlice, "", labels, fields);
             assert_eq!(selection.ok().map(|it| it.includes(&slice)), want, "{labels} {fields}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::base::testing::seeded(500))]
+
+        #[test]
+        fn a_label_selector_selects_what_its_requirements_do(
+            terms in prop::collection::vec(("[ab]", 0..7usize, "[12]?", "[12]"), 1..4),
+            labels in prop::collection::btree_map("[ab]", "[12]?", 0..3),
+            gap in gap(),
+        ) {
+            let (written, holds): (Vec<_>, Vec<_>) = terms.iter().map(|(key, form, value, number)| {
+                let actual = labels.get(key);
+                match form {
+                    0 => (key.clone(), actual.is_some()),
+                    1 => (format!("!{gap}{key}"), actual.is_none()),
+                    2 => (format!("{key}{gap}={gap}{value}"), actual == Some(value)),
+                    3 => (format!("{key}{gap}!={gap}{value}"), actual != Some(value)),
+                    4 => (format!("{key} in{gap}({value},{gap}{number})"), [Some(value), Some(number)].contains(&actual)),
+                    5 => (format!("{key} notin ({gap}{number}{gap})"), actual != Some(number)),
+                    _ => (format!("{key}{gap}>{number}"), actual > Some(number)),
+                }
+            }).unzip();
+            let selector = LabelSelector::parse(&written.join(&format!("{gap},{gap}"))).unwrap();
+            prop_assert_eq!(selector.selects(|key| labels.get(key)), !holds.contains(&false));
+        }
+
+        #[test]
+        fn a_field_selector_reads_back_whatever_its_values(values in prop::collection::vec(r"[a,=!()\\ ]{0,4}", 1..4)) {
+            let escaped = |value: &String| value.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
+            let terms = Vec::from_iter(values.iter().map(|value| format!("reason={}", escaped(value))));
+            let selection = Selection::parse(Kind::Event, "", "", &terms.join(","));
+            prop_assert_eq!(selection.map(|it| Vec::from_iter(it.fields.into_iter().flat_map(|it| it.values))), Ok(values));
         }
     }
 }

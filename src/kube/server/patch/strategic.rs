@@ -29,9 +29,7 @@ pub fn merge(object: &mut Value, patch: &Value, message: Option<&Message>) -> Re
         }
         ("", Value::Object(fields)) => fields,
         ("" | "replace", _) => Map::new(),
-        (other, _) => {
-            return Err(Invalid(format!("{DIRECTIVE} is {:?}; use replace or delete", clipped(other))));
-        }
+        (other, _) => return Err(unknown_directive(other)),
     };
     if let Some(kept) = patch[RETAIN_KEYS].as_array() {
         let kept: HashSet<_> = kept.iter().map(text).collect();
@@ -65,6 +63,10 @@ pub fn merge(object: &mut Value, patch: &Value, message: Option<&Message>) -> Re
     Ok(())
 }
 
+fn unknown_directive(directive: &str) -> Invalid {
+    Invalid(format!("{DIRECTIVE} is {:?}; use replace or delete", clipped(directive)))
+}
+
 /// Applies all that `patch` says about the list `name`.
 fn merged_list(
     old: &[Value],
@@ -78,6 +80,10 @@ fn merged_list(
         items(&patch[name]).iter().partition(|it| it[DIRECTIVE].is_string());
     if !key.is_empty() && changes.iter().any(|item| item[key].is_null()) {
         return Err(Invalid(format!("an item of {name} in the patch has no {key}; give it one")));
+    }
+    let mut written = directives.iter().map(|item| text(&item[DIRECTIVE]));
+    if let Some(other) = written.find(|directive| !["replace", "delete"].contains(directive)) {
+        return Err(unknown_directive(other));
     }
     let is_replaced = directives.iter().any(|item| item[DIRECTIVE] == "replace");
     let deleted = directives.into_iter().chain(items(&patch[format!("{DELETE_FROM}{name}")]));
@@ -117,7 +123,12 @@ fn interleave(old: Vec<String>, stated: Vec<String>) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::subsequence;
+    use serde_json::json;
+
     use super::*;
+    use crate::base::testing::{mangled, mangled_values};
     use crate::kube::server::schema::messages::OBJECT_META;
 
     #[test]
@@ -148,5 +159,45 @@ mod tests {
             assert_eq!(object[field], read(want), "{patch}");
         }
         assert!(merge(&mut read(old), &read("{ownerReferences: [{name: m}]}"), Some(&OBJECT_META)).is_err());
+    }
+
+    const PLAIN: &str = "{a: {b: {c: 1, d: [2]}, e: f}, g: [{h: i}]}";
+
+    fn finalizers() -> impl Strategy<Value = Vec<&'static str>> {
+        subsequence(vec!["a", "b", "c", "d", "e"], 0..=5).prop_shuffle()
+    }
+
+    proptest! {
+        #![proptest_config(crate::base::testing::seeded(500))]
+
+        #[test]
+        fn without_a_schema_or_a_directive_it_is_a_merge_patch(old in mangled_values(PLAIN), patch in mangled_values(PLAIN)) {
+            let mut want = old.clone();
+            json_patch::merge(&mut want, &patch);
+            let mut object = old;
+            merge(&mut object, &patch, None).unwrap();
+            prop_assert_eq!(object, want);
+        }
+
+        #[test]
+        fn the_patch_that_kubectl_would_send_gives_the_wanted_list(old in finalizers(), wanted in finalizers()) {
+            let without = |all: &[&str], others: &[&str]| json!(Vec::from_iter(all.iter().filter(|it| !others.contains(it))));
+            let patch = json!({
+                "finalizers": without(&wanted, &old),
+                "$deleteFromPrimitiveList/finalizers": without(&old, &wanted),
+                "$setElementOrder/finalizers": wanted,
+            });
+            let mut object = json!({ "finalizers": old });
+            merge(&mut object, &patch, Some(&OBJECT_META)).unwrap();
+            prop_assert_eq!(object, json!({ "finalizers": wanted }));
+        }
+
+        #[test]
+        fn only_the_directive_delete_removes_an_item(directive in mangled("delete")) {
+            let directive = String::from_utf8_lossy(&directive);
+            let mut object = json!({ "ownerReferences": [{ "uid": "u" }] });
+            let patch = json!({ "ownerReferences": [{ "uid": "u", "$patch": directive }] });
+            prop_assert_eq!(merge(&mut object, &patch, Some(&OBJECT_META)).is_ok(), directive == "delete");
+        }
     }
 }

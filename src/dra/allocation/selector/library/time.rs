@@ -211,6 +211,9 @@ fn parse_duration(text: &str) -> Option<i64> {
     let mut total: i64 = 0;
     for (number, unit) in numbers.zip(units) {
         let (_, unit) = UNITS.iter().find(|(name, _)| *name == unit)?;
+        if number == "." {
+            return None;
+        }
         let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
         let whole = format!("0{whole}").parse::<i64>().ok()?.checked_mul(*unit)?;
         let fraction = format!("0.{fraction}").parse::<f64>().ok()? * *unit as f64;
@@ -227,11 +230,13 @@ fn timestamp(text: &CelString) -> Result<Timestamp, ExecutionError> {
 /// Reads RFC 3339. `jiff` alone would also take the shorter forms of ISO 8601.
 pub fn parse_timestamp(text: &str) -> Option<jiff::Timestamp> {
     let has = |index: usize, separator: u8| text.as_bytes().get(index) == Some(&separator);
-    let has_offset = text.ends_with('Z') || has(text.len().saturating_sub(3), b':');
+    let sign = text.len().saturating_sub("+01:00".len());
+    let has_offset = text.ends_with('Z') || ((has(sign, b'+') || has(sign, b'-')) && has(sign + 3, b':'));
+    let has_seconds = has(13, b':') && has(16, b':');
     let is_leap_second = has(17, b'6');
     text.parse()
         .ok()
-        .filter(|_| has(4, b'-') && has(10, b'T') && has(16, b':') && has_offset && !is_leap_second)
+        .filter(|_| has(4, b'-') && has(10, b'T') && has_seconds && has_offset && !is_leap_second)
 }
 
 fn from_unix_time(seconds: &CelInt) -> Result<Timestamp, ExecutionError> {
@@ -257,4 +262,49 @@ fn timestamp_text(this: &Timestamp) -> CelString<'static> {
 
 fn unix_time(this: &Timestamp) -> CelInt {
     this.0.as_second().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::LazyLock;
+
+    use proptest::prelude::*;
+    use regex::Regex;
+
+    use super::*;
+    use crate::base::testing::mangled;
+
+    #[test]
+    fn other_forms_of_iso_8601_are_refused() {
+        for text in ["2025-01-31T12+01:00", "2025-01-31T12:00:00+01:00:00", "2025-01-31T12:00Z"] {
+            assert_eq!(parse_timestamp(text), None, "{text}");
+        }
+    }
+
+    // Each is compiled once, since that takes far longer than a case does.
+    static DURATION: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"^[-+]?(0|(([01]+\.?[01]*|\.[01]+)(h|ms|µs))+)$").unwrap());
+    static RFC_3339: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"^[0-9-]{10}T[0-9:]{8}([.,][0-9]+)?(Z|[-+][0-9:]{5})$").unwrap());
+
+    proptest! {
+        #![proptest_config(crate::base::testing::seeded(300))]
+
+        #[test]
+        fn a_duration_has_gos_syntax(text in r"[-+]?([01.]{0,3}(h|ms|µs|x)){0,3}[01]?") {
+            prop_assert_eq!(parse_duration(&text).is_some(), DURATION.is_match(&text));
+        }
+
+        #[test]
+        fn a_duration_is_the_sum_of_its_parts(hours in 0..9999i64, millis in 0..1000i64, nanoseconds in 0..9999i64) {
+            let sum = hours * 3600 * SECOND + millis * 1_000_000 + nanoseconds;
+            prop_assert_eq!(parse_duration(&format!("-{nanoseconds}ns.{millis:03}s{hours}h")), Some(-sum));
+        }
+
+        #[test]
+        fn a_timestamp_that_is_taken_has_the_syntax_of_rfc_3339(text in mangled("2025-01-31T12:00:00.5+01:00")) {
+            let text = String::from_utf8_lossy(&text);
+            prop_assert!(parse_timestamp(&text).is_none() || RFC_3339.is_match(&text), "{}", text);
+        }
+    }
 }

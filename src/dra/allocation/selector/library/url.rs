@@ -167,3 +167,33 @@ fn get_query(this: &Url) -> CelMap<'static> {
         .map(|(key, values)| (CelMapKey::String(key.into()), Box::new(string_list(values)) as Box<dyn Val>));
     entries.collect::<HashMap<_, _>>().into()
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::base::testing::mangled;
+
+    proptest! {
+        #![proptest_config(crate::base::testing::seeded(500))]
+
+        #[test]
+        fn a_url_is_split_into_the_parts_that_it_was_made_of(
+            scheme in "[a-z][a+.]{0,2}", user in "(a|:|@|%41){1,3}", host in r"(a\.é|\[::1\]|)(:[0-9]{0,2})?",
+            path in "(/[a :@é]{0,2}){0,2}", query in "[a?/%&]{0,3}", fragment in "[a#?/]{0,3}",
+        ) {
+            let url = Url::parse(&format!("{scheme}://{user}@{host}{path}?{query}#{fragment}"));
+            prop_assert_eq!(url, Some(Url { scheme, user, host, opaque: String::new(), path, query, fragment }));
+        }
+
+        #[test]
+        fn the_escaped_path_of_a_mangled_url_means_the_same(text in mangled("https://a:b@[::1%25e]:80/c%2Fd e?f=g&h#i")) {
+            if let Some(url) = Url::parse(&String::from_utf8_lossy(&text)) {
+                let escaped = get_escaped_path(&url);
+                prop_assert!(escaped.inner().chars().all(|c| c.is_ascii_graphic()));
+                prop_assert_eq!(unescaped(escaped.inner()), unescaped(&url.path));
+            }
+        }
+    }
+}
