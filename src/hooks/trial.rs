@@ -19,6 +19,7 @@ use super::view::describe;
 use crate::base::text::nearest;
 use crate::base::timestamp::Timestamp;
 use crate::hooks::error::RunFailed;
+use crate::kube::check_node_count;
 use crate::views::{HookState, HookView};
 
 const CALLS_AT_ONCE: usize = 32;
@@ -128,6 +129,7 @@ impl Trial<'_> {
 
     /// Reads JSON contexts and events, either of which may be in arrays. An event goes to each binding that takes it.
     pub fn contexts_from(&self, text: &[u8]) -> Result<Contexts> {
+        check_node_count(text)?;
         let values =
             serde_json::Deserializer::from_slice(text).into_iter().collect::<Result<Vec<Value>, _>>();
         let values = values.map_err(|cause| anyhow!("it is not JSON: {cause}; correct it"))?;

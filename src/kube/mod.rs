@@ -44,7 +44,7 @@ use watch::Watch;
 pub use api::{Api, List, MAX_ATTEMPTS, despite_conflicts, is_older, version_of};
 pub use api_path::ApiPath;
 pub use error::{ApiError, CONFLICT, GONE, INVALID, NOT_FOUND, NotJoined};
-pub use json::items;
+pub use json::{check_node_count, items};
 pub use kinds::ServedKind;
 #[cfg(test)]
 pub use labels::selects;

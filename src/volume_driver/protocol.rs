@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::core::Engine;
 use super::error::Refusal;
 use super::{Volume, VolumeDriver};
-use crate::base::http::{LONGEST_REQUEST, Request, Response};
+use crate::base::http::{BodyError, LONGEST_REQUEST, Request, Response};
 use crate::base::linux::users::is_admin;
 use crate::base::text::{clipped, printable};
 use crate::kube::{Size, text};
@@ -60,7 +60,13 @@ fn in_json(status: &'static str, reply: &Value) -> Response {
 fn read_arguments(request: &Request, client: &mut BufReader<&UnixStream>) -> Result<Arguments, Refusal> {
     let invalid =
         |cause: String| Refusal::Failed(format!("cannot read the request: {}; try again", clipped(&cause)));
-    let body = request.read_body(client, MAX_BODY_BYTES).map_err(|cause| invalid(cause.to_string()))?;
+    let body = request.read_body(client, MAX_BODY_BYTES).map_err(|cause| match cause {
+        BodyError::TooLarge => Refusal::Failed(format!(
+            "the request is larger than {} KiB; shorten the volume's options",
+            MAX_BODY_BYTES >> 10
+        )),
+        BodyError::Incomplete => invalid(cause.to_string()),
+    })?;
     if body.is_empty() {
         return Ok(Arguments::default());
     }

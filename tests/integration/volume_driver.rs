@@ -137,7 +137,7 @@ fn a_bad_request_is_refused_and_leaves_no_claim() {
         ("v", json!({ "clone": "theirs" }), "belongs to user 4000001"),
         ("theirs", json!(null), "belongs to user 4000001"),
         ("v", json!({ "size": 1 }), "cannot read the request"),
-        ("v", json!({ "size": "1".repeat(70_000) }), "too large"),
+        ("v", json!({ "size": "1".repeat(70_000) }), "larger than 64 KiB"),
     ];
     for (name, options, cause) in cases {
         refuses(host.docker().create(name, options), cause);

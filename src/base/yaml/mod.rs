@@ -12,12 +12,24 @@ use crate::base::error::Invalid;
 
 pub use lenient::Lenient;
 
+const MAX_DEPTH: usize = 64;
 const MAX_DOCUMENTS: usize = 50_000;
 /// The most keys and values, including those that an alias repeats. 16 MiB of real manifests have about 1,500,000.
-const MAX_NODES: usize = 2_000_000;
+pub const MAX_NODES: usize = 2_000_000;
 
 pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, Invalid> {
     read(bytes, options())
+}
+
+/// Like [`documents`], but with lower limits on the keys and values and on their text. What an alias repeats counts
+/// each time.
+pub fn small_documents(bytes: &[u8], max_nodes: usize, max_bytes: usize) -> Result<Vec<Value>, Invalid> {
+    let mut options = options();
+    if let Some(budget) = &mut options.budget {
+        budget.max_nodes = max_nodes;
+        budget.max_total_scalar_bytes = max_bytes;
+    }
+    read(bytes, options)
 }
 
 /// Like [`documents`], but `yes`, `off` and the like stay text, as in YAML 1.2.
@@ -47,6 +59,7 @@ pub fn text_of(value: &Value) -> Result<String, Invalid> {
 
 fn options() -> Options {
     let budget = serde_saphyr::budget! {
+        max_depth: MAX_DEPTH,
         max_documents: MAX_DOCUMENTS,
         max_nodes: MAX_NODES,
         max_events: 2 * MAX_NODES,
@@ -102,7 +115,7 @@ fn as_json<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Invalid> {
     }
 }
 
-fn too_many_nodes() -> String {
+pub fn too_many_nodes() -> String {
     format!("it has more than {MAX_NODES} keys and values; split it")
 }
 
@@ -116,6 +129,9 @@ fn as_yaml<T: DeserializeOwned>(text: &str, options: Options) -> Result<Vec<T>, 
             match error.budget_breach() {
                 Some(BudgetBreach::Nodes { .. } | BudgetBreach::Events { .. }) => return too_many_nodes(),
                 Some(BudgetBreach::Documents { .. }) => return too_many_documents(),
+                Some(BudgetBreach::Depth { .. }) => {
+                    return format!("it is nested more than {MAX_DEPTH} deep; flatten it");
+                }
                 _ => {}
             }
             let error =
@@ -130,4 +146,42 @@ fn as_yaml<T: DeserializeOwned>(text: &str, options: Options) -> Result<Vec<T>, 
             format!("it is not valid YAML or JSON: {error}{advice}")
         })
         .map_err(Invalid)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::base::testing::{is_readable, mangled};
+
+    #[test]
+    fn the_limit_on_depth_is_named() {
+        let nested = |depth| documents(("[".repeat(depth) + &"]".repeat(depth)).as_bytes());
+        assert!(nested(MAX_DEPTH).is_ok());
+        assert!(nested(MAX_DEPTH + 1).is_err_and(|error| error.0.contains("more than 64 deep")));
+    }
+
+    proptest! {
+        #![proptest_config(crate::base::testing::seeded(500))]
+
+        #[test]
+        fn what_is_written_is_read_back(
+            key in "[-a:#&*!|>'\"<{~ \n]{0,3}",
+            text in "[-a01:#&*!|>'\"%@`{\\[,._~ \t\r\n\u{85}\u{a0}\u{feff}é]{0,5}|yes|off|y|null|0o7|0x1f|1e3|\\.inf|1_0|---|2020-01-01",
+        ) {
+            let value = serde_json::json!({ &key: text, "list": [text, { "below": text }] });
+            let written = text_of(&value).unwrap();
+            prop_assert_eq!(documents(written.as_bytes()), Ok(vec![value]), "{}", written);
+        }
+
+        #[test]
+        fn the_lenient_reader_takes_what_the_strict_one_does(text in mangled("a: &b {c: [1, 'd']}\n---\ne:\n  - f: |\n      g\n  - 010\n")) {
+            match (documents(&text), lenient_documents(&text)) {
+                (Ok(strict), Ok(lenient)) => prop_assert_eq!(strict.len(), lenient.len()),
+                (Ok(_), Err(error)) => prop_assert!(false, "{}", error),
+                (Err(error), _) => prop_assert!(is_readable(&error.0)),
+            }
+        }
+    }
 }

@@ -14,6 +14,7 @@ use crate::hooks::error::RunFailed;
 use crate::hooks::owner::Message;
 use crate::hooks::run::Responses;
 use crate::hooks::tasks::{HookRun, Ran};
+use crate::kube::check_node_count;
 
 /// The owner answers at a request's deadline, and that answer needs a moment to arrive.
 const ANSWER_DELAY: Duration = Duration::from_millis(100);
@@ -123,6 +124,8 @@ pub(super) fn first_value<T: DeserializeOwned>(
     if written.trim_ascii().is_empty() {
         return Err(RunFailed(format!("it wrote nothing to {variable}; have it write its answer there")));
     }
+    check_node_count(written.as_bytes())
+        .map_err(|cause| RunFailed(format!("its {variable} is wrong: {cause}")))?;
     serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&written)).map_err(|cause| {
         RunFailed(format!("its {variable} is wrong: {}; correct that JSON", clipped(&cause.to_string())))
     })

@@ -16,6 +16,7 @@ use crate::base::http::{Connection, LONGEST_REQUEST, Request, Response};
 use crate::base::text::{clipped, printable};
 use crate::base::threads::{Quota, Share};
 use crate::hooks::config::Trigger;
+use crate::kube::check_node_count;
 
 pub const MAX_CONNECTIONS: usize = 512;
 /// This is subtracted from the API server's timeout, so that our explanation of a timeout still reaches it.
@@ -32,6 +33,7 @@ const LONGEST_IDLE: Duration = Duration::from_secs(120);
 /// A connection is closed after this long, so that the client's certificate is checked again.
 const LONGEST_CONNECTION: Duration = Duration::from_secs(600);
 const LONGEST_SEARCH: Duration = Duration::from_secs(30);
+const TOO_LARGE: &str = "413 Content Too Large";
 
 pub struct Review {
     /// JSON text, on one line.
@@ -110,10 +112,7 @@ impl Service {
             }
             (_, None) => return refuse("411 Length Required", "send a Content-Length"),
             (_, Some(length)) if length > MAX_BODY_BYTES => {
-                return refuse(
-                    "413 Content Too Large",
-                    "the review is over 16 MiB; list the objects in smaller pages",
-                );
+                return refuse(TOO_LARGE, "the review is over 16 MiB; list the objects in smaller pages");
             }
             (_, Some(length)) => length,
         };
@@ -137,6 +136,8 @@ impl Service {
         let Envelope { api_version, request } = serde_json::from_slice(body).map_err(malformed)?;
         let Identified { uid, dry_run } = serde_json::from_str(request.get()).map_err(malformed)?;
         let (group, kind, mut response) = if path.starts_with(&conversion_path("")) {
+            check_node_count(body)
+                .map_err(|error| Response::text(TOO_LARGE, &format!("cannot take the review: {error}")))?;
             let request = serde_json::from_str(request.get()).map_err(malformed)?;
             ("apiextensions", "ConversionReview", conversion::convert(&self.mailbox, path, request, began))
         } else {

@@ -4,15 +4,17 @@ use serde_json::{Value, json};
 
 use super::error::Refusal;
 use super::object::{TYPE_FIELDS, remove_fields};
-use super::request::{BINARY, JSON, Request, Target};
+use super::request::{BINARY, JSON, MAX_BODY_BYTES, Request, Target};
 use super::schema::{Checked, Message, canonical, decode_binary, messages};
 use crate::base::error::Invalid;
 use crate::base::text::{clipped, listed};
 use crate::base::yaml;
-use crate::kube::json::{MAX_DEPTH, count_maps_and_lists, depth_of, text};
+use crate::kube::json::{MAX_DEPTH, count_maps_and_lists, count_values, depth_of, text};
 
 /// It bounds the memory that one request takes. The largest ResourceSlice that Kubernetes allows has about half as many.
 const MAX_MAPS_AND_LISTS: usize = 30_000;
+/// It bounds that memory too, since a short value takes far more than its text, and a null can stand for a map.
+const MAX_VALUES: usize = 200_000;
 
 /// An object as a client wants it, without its kind and version.
 pub struct Submitted {
@@ -24,12 +26,21 @@ pub fn parse(request: &Request, message: &Message) -> Result<Value, Refusal> {
     match request.content_type {
         "" | JSON => parse_json(request.body),
         BINARY => parse_binary(request.body, message),
-        // The parser's error is left out, since it could quote a secret.
-        "application/yaml" => match yaml::documents(request.body).as_deref_mut() {
-            Ok([document]) => parse_json(document.to_string().as_bytes()),
-            _ => Err(Refusal::bad_request("the body is not one YAML document; correct it")),
-        },
+        "application/yaml" => parse_yaml(request.body),
         _ => Err(Refusal::unsupported_type(&format!("send {JSON}, application/yaml or {BINARY}"))),
+    }
+}
+
+fn parse_yaml(body: &[u8]) -> Result<Value, Refusal> {
+    // Each value may have a key.
+    match yaml::small_documents(body, 2 * MAX_VALUES, MAX_BODY_BYTES).as_deref() {
+        Ok([document]) => parse_json(document.to_string().as_bytes()),
+        // The parser's error is left out, since it could quote a secret.
+        _ => Err(Refusal::bad_request(format!(
+            "the body is not one YAML document of up to {MAX_VALUES} values and {} MiB, with its aliases filled in; \
+             correct it",
+            MAX_BODY_BYTES >> 20
+        ))),
     }
 }
 
@@ -66,6 +77,9 @@ pub fn check(mut content: Value, request: &Request, target: &Target) -> Result<S
     }
     if depth_of(&content) > MAX_DEPTH {
         return Err(Invalid(format!("the object is more than {MAX_DEPTH} levels deep; flatten it")));
+    }
+    if count_values(&content) > MAX_VALUES {
+        return Err(Invalid(format!("the object has more than {MAX_VALUES} values; split it")));
     }
     for (field, expected) in TYPE_FIELDS.into_iter().zip([target.kind.name(), &target.api_version]) {
         let given = text(&content[field]);
@@ -157,6 +171,20 @@ mod tests {
             assert_eq!(read.err().map(|refusal| refusal.code), Some(413), "{form}");
         }
         assert!(parse_json(json!([format!("\"{}", "{".repeat(count))]).to_string().as_bytes()).is_ok());
+    }
+
+    #[test]
+    fn a_small_body_that_would_swell_is_refused() {
+        let nulls = json!({ "metadata": { "ownerReferences": vec![(); MAX_VALUES] } }).to_string();
+        let aliases = format!("{{a: &a {}, b: [*a, *a, *a]}}", "x".repeat(MAX_BODY_BYTES / 3));
+        for (form, body) in [(JSON, nulls), ("application/yaml", aliases)] {
+            let read =
+                read_object(&Request::new("POST", "", form, body.as_bytes()), &target(Kind::ConfigMap));
+            assert!(
+                read.is_err_and(|refusal| refusal.to_json().to_string().contains("200000 values")),
+                "{form}"
+            );
+        }
     }
 
     proptest! {

@@ -65,6 +65,8 @@ pub struct Catalog {
     pub read: Option<Instant>,
     files: Vec<Arc<SpecFile>>,
     names: HashMap<String, Definition>,
+    /// A directory that may have more specs than were read.
+    full_dir: Option<PathBuf>,
 }
 
 impl Catalog {
@@ -76,7 +78,10 @@ impl Catalog {
     /// one. Only a shortage fails the call, because a shortage must not be remembered as a fault of a file.
     pub fn refreshed(self: &Arc<Self>, dirs: &[PathBuf]) -> io::Result<Arc<Self>> {
         let read = Some(Instant::now());
-        let found = dirs.iter().map(|dir| list(dir)).collect::<io::Result<Vec<_>>>()?.concat();
+        let lists = dirs.iter().map(|dir| list(dir)).collect::<io::Result<Vec<_>>>()?;
+        let full_dir =
+            lists.iter().position(|list| list.len() == MAX_FILES_IN_A_DIR).map(|it| dirs[it].clone());
+        let found = lists.concat();
         let stamp = hash(&found);
         if stamp == self.stamp {
             return Ok(self.clone());
@@ -93,7 +98,7 @@ impl Catalog {
             }
         };
         let files = found.into_iter().map(load).collect::<io::Result<Vec<_>>>()?;
-        Ok(Arc::new(Self { stamp, read, names: index(&files), files }))
+        Ok(Arc::new(Self { stamp, read, names: index(&files), files, full_dir }))
     }
 
     /// Returns the edits of these devices, and a reason for each device that cannot be found.
@@ -132,6 +137,12 @@ impl Catalog {
     }
 
     fn advice(&self) -> String {
+        if let Some(dir) = &self.full_dir {
+            return format!(
+                "only {MAX_FILES_IN_A_DIR} specs in {} are read, so delete unused ones",
+                dir.display()
+            );
+        }
         match self.files.iter().find_map(|file| Some((&file.path, file.spec.as_ref().err()?))) {
             Some((path, cause)) => format!("if {} should, mend it: {cause}", path.display()),
             None => {
@@ -189,4 +200,50 @@ fn hash(value: &impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::base::testing::mangled_values;
+
+    #[test]
+    fn a_full_directory_is_named_when_a_device_is_missing() {
+        let dir = tempfile::tempdir().unwrap();
+        let first = dir.path().join("first.json");
+        fs::write(&first, r#"{"kind": "a.com/gpu", "devices": []}"#).unwrap();
+        let reason = || Catalog::read(&[dir.path().to_owned()]).unwrap().resolve(&["a.com/gpu=0"]).1.concat();
+        assert!(reason().contains("have its vendor's tool write one"));
+        for number in 0..MAX_FILES_IN_A_DIR {
+            fs::hard_link(&first, dir.path().join(format!("{number}.json"))).unwrap();
+        }
+        assert!(reason().contains("only 4096 specs"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::base::testing::seeded(300))]
+
+        #[test]
+        fn a_spec_of_any_shape_is_refused_or_its_edits_survive_in_ours(spec in mangled_values(
+            "{cdiVersion: 0.7.0, KIND: a.com/gpu, devices: [{name: 0, containeredits: {
+                env: [A=1, A=2], additionalGids: [0, 44], intelRdt: {closID: 1},
+                deviceNodes: [{path: /dev/a, hostPath: /dev/a, type: c, major: 1, fileMode: 0666}],
+                mounts: [{hostPath: /b, containerPath: /c, options: [ro]}],
+                hooks: [{hookName: createContainer, path: /d, args: [d, 1, true], timeout: 3}]}}]}",
+        )) {
+            let as_json = parse(Ok(spec.to_string().into()));
+            let as_yaml = parse(Ok(yaml::text_of(&spec).unwrap().into()));
+            let edits_of = |spec: Result<Spec>| Vec::from_iter(spec.into_iter().flat_map(|it| it.devices).map(|it| it.container_edits));
+            let all_edits = edits_of(as_json);
+            prop_assert_eq!(&all_edits, &edits_of(as_yaml));
+            for mut edits in all_edits {
+                edits.simplify();
+                let mut again: Edits = serde_json::from_str(&serde_json::to_string(&edits)?)?;
+                again.simplify();
+                prop_assert_eq!(again, edits);
+            }
+        }
+    }
 }

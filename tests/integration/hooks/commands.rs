@@ -102,6 +102,7 @@ fn hook_run_takes_contexts_or_events() {
     assert!(piped.unwrap().status.success());
     assert_eq!(names(&host.runs("hook", 4)), "a+a a b+c b+c");
     run("[{]").fails(1, &["context: it is not JSON", "line 1"]);
+    run(&format!("[{}0]", "0,".repeat(2_000_000))).fails(1, &["more than 2000000 keys and values"]);
     run("[1]").fails(1, &["no context and no event"]);
     run(&event("no").to_string()).fails(1, &["no event that the hook's bindings and filters take"]);
 }

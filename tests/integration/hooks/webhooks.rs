@@ -134,6 +134,8 @@ fn a_bad_request_fails_alone() {
     served.host.add_hook("hook", VALIDATING, ALLOW);
     fs::write(served.host.scratch("large"), " ".repeat(17 << 20)).unwrap();
     fs::write(served.host.scratch("deep"), format!("{{\"request\": {}", "[".repeat(1 << 20))).unwrap();
+    let objects = format!(r#"{{"request": {{"uid": "1", "objects": [{}0]}}}}"#, "0,".repeat(2_000_000));
+    fs::write(served.host.scratch("many"), objects).unwrap();
     let (good, valid) = (path("hook"), r#"{"request": {"uid": "1"}}"#);
     for (path, options, answer) in [
         (&*good, &["-d", "{"][..], "400"),
@@ -144,6 +146,7 @@ fn a_bad_request_fails_alone() {
         (&good, &[], "405"),
         ("/other", &["-d", valid], "no hook answers at /other"),
         ("/convert/a.b", &["-d", valid], "missing field `desiredAPIVersion`"),
+        ("/convert/a.b", &["-d", "@many", "-H", "Expect:"], "more than 2000000 keys and values"),
         ("/healthz", &[], "ok\n200"),
     ] {
         let options = [options, &["-w", "%{http_code}"]].concat();
