@@ -155,6 +155,8 @@ fn escapes(character: char) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -203,5 +205,25 @@ mod tests {
         let option = "user=me,password=hunter22,ro".to_owned();
         assert_eq!(without_credentials(&option), "user=me,password=***,ro");
         assert_eq!(in_mount_options(&[option]), ["hunter22"]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::base::testing::seeded(200))]
+
+        #[test]
+        fn a_secret_is_hidden_in_each_common_encoding(secret in r#"[xy"'\\%&<+/é🔑]{4,8}"#) {
+            let encodings = [
+                secret.clone(),
+                format!("{secret:?}"),
+                format!("{:?}", serde_json::to_string(&secret).unwrap()),
+                secret.escape_default().to_string(),
+                form_urlencoded::byte_serialize(secret.as_bytes()).collect(),
+                quick_xml::escape::escape(&secret).into_owned(),
+            ];
+            for written in encodings {
+                let shown = hide([&secret], &format!("no {written} here"));
+                prop_assert!(shown.contains(HIDDEN), "{}", shown);
+            }
+        }
     }
 }

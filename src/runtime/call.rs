@@ -87,6 +87,9 @@ fn split_flag(word: &OsStr) -> Option<(&OsStr, Option<&OsStr>)> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     #[test]
@@ -119,6 +122,38 @@ mod tests {
                 want,
                 "{line}"
             );
+        }
+    }
+
+    /// This program cannot use the library's helpers for tests.
+    fn seeded() -> ProptestConfig {
+        ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::with_cases(1000)
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn the_order_and_the_spelling_of_flags_change_nothing(
+            flags in Just(vec!["--bundle=/b", "--pid-file=/p", "--no-pivot", "--preserve-fds=2", "id"]).prop_shuffle(),
+            dashes in "--?", separator in "[= ]", root in "create|-b|/r",
+        ) {
+            let line = format!("--root={root} --debug create {}", flags.join(" ")).replace("--", &dashes).replace('=', &separator);
+            let arguments: Vec<_> = line.split(' ').map(OsString::from).collect();
+            let call = Call::read(&arguments);
+            prop_assert_eq!([call.root, call.bundle, call.pid_file], [&root, "/b", "/p"].map(|path| Some(Path::new(path))));
+            prop_assert_eq!(call.operands, ["id"]);
+        }
+
+        #[test]
+        fn the_command_of_any_line_follows_its_global_flags(words in prop::collection::vec("-{0,3}(root|b|create|)(=a?)?", 0..6)) {
+            let arguments: Vec<_> = words.iter().map(OsString::from).collect();
+            let call = Call::read(&arguments);
+            prop_assert!(call.command.is_empty() || arguments[call.global_flags.len()] == call.command);
         }
     }
 }

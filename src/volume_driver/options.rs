@@ -93,3 +93,30 @@ fn read_size(text: &str) -> Result<Size, Invalid> {
     }
     text.parse().map_err(|error| Invalid(format!("the option size: {error}")))
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::base::testing::{is_readable, mangled};
+
+    proptest! {
+        #![proptest_config(crate::base::testing::seeded(500))]
+
+        #[test]
+        fn no_option_is_dropped(text in mangled("class=fast,size=1.5Gi,clone=ml/data")) {
+            let text = String::from_utf8_lossy(&text);
+            let pairs = text.split(',').filter_map(|option| option.split_once('='));
+            let options = BTreeMap::from_iter(pairs.map(|(key, value)| (key.to_owned(), value.to_owned())));
+            let count = options.len();
+            match read("v", options, |_| Key::parse(Kind::Claim, "other").unwrap()) {
+                Ok(Order::Alias(_)) => prop_assert_eq!(count, 1),
+                Ok(Order::New(NewClaim { class, size, source })) => {
+                    prop_assert_eq!(class.iter().len() + size.iter().len() + source.iter().len(), count);
+                }
+                Err(error) => prop_assert!(is_readable(&error.0)),
+            }
+        }
+    }
+}

@@ -31,6 +31,7 @@ mod links;
 mod local_volumes;
 mod manifests;
 mod metrics;
+mod mutations;
 mod one_holder;
 mod provisioning;
 mod register_call;

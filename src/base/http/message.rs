@@ -195,5 +195,13 @@ mod tests {
             });
             prop_assert_eq!(whole, cut);
         }
+
+        #[test]
+        fn mangled_chunks_give_one_result_however_they_arrive(sent in mangled("3;a=b\r\nabc\r\nA\r\n0123456789\r\n0\r\n\r\n"), chunk in 1..9usize) {
+            let request = Request::read(&mut &b"PUT / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"[..]).ok().unwrap();
+            let [whole, cut] = [99, chunk].map(|chunk| request.read_body(&mut io::BufReader::with_capacity(chunk, &sent[..]), 16));
+            prop_assert!(whole.iter().all(|body| body.len() <= 16));
+            prop_assert_eq!(whole, cut);
+        }
     }
 }

@@ -258,3 +258,31 @@ pub fn resource_field(
     };
     Ok(Text::plain(&amount.billionths().div_ceil(divisor.billionths()).to_string()))
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::select;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::base::testing::seeded(500))]
+
+        #[test]
+        fn each_reference_is_filled_in_once(pieces in prop::collection::vec(select(&[
+            ("$(A)", "$(B)"), ("$$", "$"), ("$$(A)", "$(A)"), ("$(C)", "$(C)"), ("$()", "$()"), ("$é", "$é"), (")", ")"), ("a", "a"),
+        ]), 0..6)) {
+            let variables = Variables::from([("A".into(), Text::plain("$(B)")), ("B".into(), Text::plain("wrong"))]);
+            let (written, want): (String, String) = pieces.into_iter().unzip();
+            let mut rest = written.as_str();
+            let mut filled = String::new();
+            while !rest.is_empty() {
+                let (piece, after) = first_piece(rest, &variables);
+                filled += &piece.filled(&Facts::new());
+                rest = after;
+            }
+            prop_assert_eq!(filled, want);
+        }
+    }
+}

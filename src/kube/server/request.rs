@@ -198,3 +198,38 @@ impl Target {
         Key::new(self.kind, &self.namespace, &self.name)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::base::testing::mangled;
+    use crate::kube::ApiPath;
+
+    proptest! {
+        #![proptest_config(crate::base::testing::seeded(500))]
+
+        #[test]
+        fn what_our_client_writes_is_read_back(
+            namespace in "[a%?+ é]{0,3}", name in "[a%?#.é]{1,3}", is_status: bool, selector in "[a&=+% é]{1,5}",
+        ) {
+            let path = ApiPath::new("a.io/v1", "things").within(&namespace).named(&name).selecting(&selector, "");
+            let uri = if is_status { path.status() } else { path }.to_uri(&[]);
+            let request = Request::new("GET", &uri, "", &[]);
+            let route = Route::parse(request.path).unwrap();
+            prop_assert_eq!((route.namespace, route.name, route.subresource == "status"), (namespace, name, is_status));
+            prop_assert_eq!(request.parameter("labelSelector"), selector);
+        }
+
+        #[test]
+        fn a_mangled_path_names_nothing_or_one_object(
+            path in mangled("/apis/resource.k8s.io/v1/namespaces/a%2Eb/resourceclaims/c%2Ed%2E%2E%2E/status"),
+        ) {
+            if let Some(target) = Route::parse(&String::from_utf8_lossy(&path)).and_then(|route| route.target("get")) {
+                let key = target.key();
+                prop_assert_eq!((key.namespace(), key.name()), (&*target.namespace, &*target.name));
+            }
+        }
+    }
+}

@@ -2,6 +2,8 @@
 
 mod binary;
 mod canonical;
+#[cfg(test)]
+mod tests;
 
 pub use binary::decode_binary;
 pub use canonical::{Checked, canonical};
