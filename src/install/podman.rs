@@ -105,16 +105,11 @@ pub fn app_armor_option(security: &Security, profiles: &str, has_runc: bool) -> 
     if !crun_has_profile || !security.no_new_privileges || security.privileged {
         return None;
     }
-    if has_runc {
-        return Some("--runtime=runc");
+    if !has_runc {
+        // It stays confined, since its manifest has asked for more protection and not for less.
+        log::warn!("under crun, AppArmor keeps its processes from signalling each other; install runc");
     }
-    // A profile that the manifest names is never dropped.
-    security.app_armor.is_none().then(|| {
-        log::warn!(
-            "it runs without AppArmor, which under crun would block its signals; install runc to have both"
-        );
-        "--security-opt=apparmor=unconfined"
-    })
+    has_runc.then_some("--runtime=runc")
 }
 
 /// `image_user` is the image's own `USER`.
@@ -157,16 +152,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn crun_never_adds_its_profile_to_the_default_one() {
+    fn a_container_avoids_cruns_profile_if_it_can_and_always_stays_confined() {
         const WITH_CRUN: &str = "runc (unconfined)\ncrun (unconfined)\n";
         let strict = Security { no_new_privileges: true, ..Security::default() };
-        let with_own_profile = Security { app_armor: Some("vendor".into()), ..strict.clone() };
         let cases = [
             (&strict, WITH_CRUN, true, Some("--runtime=runc")),
-            (&strict, WITH_CRUN, false, Some("--security-opt=apparmor=unconfined")),
-            (&with_own_profile, WITH_CRUN, false, None),
-            (&strict, "containers-default-0.50.1 (enforce)\n", false, None),
-            (&Security::default(), WITH_CRUN, false, None),
+            (&strict, WITH_CRUN, false, None),
+            (&strict, "containers-default-0.50.1 (enforce)\n", true, None),
+            (&Security::default(), WITH_CRUN, true, None),
         ];
         for (security, profiles, has_runc, want) in cases {
             assert_eq!(app_armor_option(security, profiles, has_runc), want, "{profiles} {has_runc}");
