@@ -72,7 +72,8 @@ fn they_follow_plugins_devices_and_grants_and_the_manual_lists_each() {
 
     let served: BTreeSet<_> =
         page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()).collect();
-    let rows = include_str!("../../docs/reference/metrics.md").lines().filter_map(|row| row.strip_prefix("| `"));
+    let rows =
+        include_str!("../../docs/reference/metrics.md").lines().filter_map(|row| row.strip_prefix("| `"));
     let listed = rows.filter_map(|row| row.split('`').next()).filter(|name| name.contains('_'));
     // These need a mount or a cluster, so the system tests have them.
     let prefixes =
