@@ -225,6 +225,7 @@ impl Grants {
         let daemon_user = User::look_up(rustix::process::geteuid().as_raw());
         let mut owner = Owner::new(config, context.clone(), peers, daemon_user.clone(), inbox.clone())?;
         owner.recover(stored, past, config)?;
+        waiting_jobs::clean_up_after_crash(&context.run_dir);
         spawn_named("grants", move || owner.run(&messages)).context("cannot start the grants' thread")?;
         Ok(Self {
             owner: inbox,
@@ -317,7 +318,7 @@ impl Grants {
         let user = self.user(uid);
         let wait = Duration::from_millis(request.wait_millis).min(LONGEST_TIME);
         let waiting_job = command.as_ref().filter(|_| asker == Asker::User && !wait.is_zero());
-        let cgroup = waiting_job.and_then(|command| waiting_jobs::enter_cgroup(&name, command));
+        let cgroup = waiting_job.and_then(|command| self.enter_cgroup(&name, command));
         let call = |reply| AcquireCall {
             name,
             wants,
@@ -333,8 +334,11 @@ impl Grants {
             reply,
         };
         let answer = self.request(|reply| Message::Acquire(Box::new(call(reply))));
-        if let Some(cgroup) = cgroup.filter(|_| answer.is_err()) {
-            self.leave_cgroup(&request.name, pid, &cgroup);
+        if let Some(cgroup) = &cgroup {
+            if answer.is_err() {
+                self.leave_cgroup(&request.name, pid, cgroup);
+            }
+            self.unlink_cgroup(cgroup);
         }
         answer
     }

@@ -78,6 +78,22 @@ fn a_running_job_loses_a_device_that_becomes_known_also_after_a_restart() {
 }
 
 #[test]
+fn the_cgroup_of_a_waiting_job_goes_even_if_the_job_never_reaches_the_next_daemon() {
+    let mut host = open_host();
+    let job = host.spawn(&["run", "job", &gpus(1), "--wait", "--", "true"]);
+    host.grant_is("job", "Waiting");
+    let cgroups = fs::read_to_string(format!("/proc/{}/cgroup", job.pid())).unwrap();
+    let cgroup = cgroups.lines().find_map(|line| line.strip_prefix("0::")).unwrap();
+    let exists =
+        || ["", "/unified"].iter().any(|it| fs::exists(format!("/sys/fs/cgroup{it}{cgroup}")).unwrap());
+    assert!(cgroup.contains("nodeplug-job-") && exists(), "{cgroup}");
+    job.freeze();
+    host.start();
+    drop(job);
+    until(|| !exists());
+}
+
+#[test]
 fn a_restart_forgets_no_device_that_was_held_before_it() {
     let mut host = open_host();
     let _plugin = host.plug("gpu", Fake::device(GPU, &["0"]).with_files(&[("0", "/dev/full")]));

@@ -40,6 +40,18 @@ impl Cgroup {
         Ok(present.map(|dir| Self(if dir.ends_with(&name) { dir } else { dir.join(name) })))
     }
 
+    /// Takes the [`Self::path`] of a cgroup that was planned earlier.
+    pub fn at(path: PathBuf) -> Self {
+        Self(path)
+    }
+
+    /// The process that it was planned for.
+    pub fn command(&self) -> Option<Process> {
+        let (rest, started) = self.0.file_name()?.to_str()?.rsplit_once('-')?;
+        let (_, pid) = rest.rsplit_once('-')?;
+        Some(Process::new(pid.parse().ok()?, started.parse().ok()?))
+    }
+
     pub(super) fn check_access() -> io::Result<()> {
         let ours = directory_of("self")?.ok_or_else(|| io::Error::other("cgroup v2 is not mounted"))?;
         may_write(&ours)
