@@ -120,6 +120,7 @@ fn a_detached_job_outlives_its_login_as_its_user() {
         lab.0.run("systemctl show --value -p Slice 'nodeplug-job-train-*'"),
         lab.0.run("echo user-$(id -u alice).slice")
     );
+    assert_eq!(lab.0.run("systemctl is-active nodeplug-session@$(id -u alice)"), "active");
     // This reads the file as needrestart does, and prints the units that it would still restart.
     let restarted = r#"systemctl list-units --plain --no-legend --type=service 'nodeplug*' | cut -d' ' -f1 |
         perl -nle 'BEGIN { do "/etc/needrestart/conf.d/nodeplug.conf" }
