@@ -296,8 +296,7 @@ impl Control {
             self.journal.wait_for(request.from);
         }
         let page = self.journal.read(request.from)?;
-        let events = page.records.iter().map(ToString::to_string).collect();
-        Ok(EventsResponse { events, next: page.next, ..Default::default() })
+        Ok(EventsResponse { events: page.records, next: page.next, ..Default::default() })
     }
 }
 

@@ -1,27 +1,19 @@
 //! The thread that keeps recent events. Each reader tracks its own position, so a slow reader costs nothing.
 
-use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, at, bounded, never, select, unbounded};
 
+use super::recent::{KEPT, Page, Recent};
 use super::repeats::Repeats;
-use super::{Event, Events, Record};
+use super::{Events, Record};
 use crate::base::threads::{NoAnswer, Probe, alarm, ask, spawn_named, tell};
 
-const KEPT: usize = 4096;
 /// The events of this time are stored together, unless someone reads them sooner.
 const STORE_DELAY: Duration = Duration::from_millis(100);
 const FLUSH_PATIENCE: Duration = Duration::from_millis(500);
-
-pub struct Page {
-    /// As JSON.
-    pub records: Vec<Arc<str>>,
-    /// Where to read from next.
-    pub next: u64,
-}
 
 enum Message {
     Append(Arc<Record>),
@@ -52,7 +44,7 @@ impl Journal {
     ) -> io::Result<Self> {
         let (inbox, messages) = unbounded();
         let mut recent = Recent::default();
-        earlier.into_iter().for_each(|json| recent.append(json));
+        earlier.into_iter().for_each(|json| recent.append(&json));
         spawn_named("events", move || keep(&messages, &outlet, recent, store))?;
         Ok(Self { inbox, subscriber })
     }
@@ -129,7 +121,7 @@ fn keep(
                 let json = record.to_json();
                 unstored.push(json.clone());
                 store_due.get_or_insert_with(|| Instant::now() + STORE_DELAY);
-                recent.append(json);
+                recent.append(&json);
                 sleepers.clear();
             }
             Ok(Message::Read { from, reply }) => {
@@ -145,72 +137,6 @@ fn keep(
             Ok(Message::WakeAt { .. }) => {}
             Ok(Message::Ping(reply)) => tell(&reply, ()),
             Err(_) => return,
-        }
-    }
-}
-
-#[derive(Default)]
-struct Recent {
-    records: VecDeque<Arc<str>>,
-    forgotten: u64,
-}
-
-impl Recent {
-    fn append(&mut self, record: Arc<str>) {
-        if self.records.len() == KEPT {
-            self.records.pop_front();
-            self.forgotten += 1;
-        }
-        self.records.push_back(record);
-    }
-
-    fn next(&self) -> u64 {
-        self.forgotten + self.records.len() as u64 + 1
-    }
-
-    fn read(&self, from: u64) -> Page {
-        let oldest = self.forgotten + 1;
-        let missed = (1..oldest)
-            .contains(&from)
-            .then(|| Record::from(Event::EventsMissed { count: oldest - from }).to_json());
-        let seen = usize::try_from(from.saturating_sub(oldest)).unwrap_or(usize::MAX);
-        Page {
-            records: missed.into_iter().chain(self.records.iter().skip(seen).cloned()).collect(),
-            next: self.next(),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_reader_gets_what_is_new_and_is_told_what_it_missed() {
-        let numbered = |number: usize| Event::ResourceRemoved { resource: number.to_string() };
-        let mut recent = Recent::default();
-        for number in 1..=KEPT + 10 {
-            recent.append(Record::from(numbered(number)).to_json());
-        }
-        let last = KEPT as u64 + 10;
-        let cases = [
-            (0, KEPT, Some(numbered(11))),
-            (4, KEPT + 1, Some(Event::EventsMissed { count: 7 })),
-            (11, KEPT, Some(numbered(11))),
-            (last, 1, Some(numbered(KEPT + 10))),
-            (last + 1, 0, None),
-            (u64::MAX, 0, None),
-        ];
-        for (from, count, first) in cases {
-            let Page { records, next } = recent.read(from);
-            assert_eq!((records.len(), next), (count, last + 1), "from {from}");
-            let message =
-                |json: &Arc<str>| serde_json::from_str::<serde_json::Value>(json).unwrap()["message"].take();
-            assert_eq!(
-                records.first().map(message),
-                first.map(|event| event.to_string().into()),
-                "from {from}"
-            );
         }
     }
 }

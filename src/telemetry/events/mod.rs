@@ -1,6 +1,7 @@
 //! Things that happened, for the log, for hooks and for `nodeplug events`. No work depends on one being delivered.
 
 mod journal;
+mod recent;
 mod repeats;
 
 use std::fmt;
