@@ -109,10 +109,6 @@ impl Machine {
         let acquired = began.elapsed();
         control.release(&request.name).unwrap();
         let released = began.elapsed();
-        // A driver removes its CDI spec as it unprepares.
-        for spec in std::fs::read_dir(self.host.scratch("vendor")).unwrap() {
-            std::fs::remove_file(spec.unwrap().path()).unwrap();
-        }
         [acquired, released].map(|time| time.as_secs_f64() * 1e3)
     }
 

@@ -138,6 +138,12 @@ fn resist_theft(turn: &Turn<Machine>) -> bool {
         for arguments in attempts {
             assert_eq!(thief.cli(arguments).code, Some(1), "another member may {arguments:?}");
         }
+        // The command leaves its request behind if the daemon dies before the refusal. It must have no data.
+        let is_of_thief = |snapshot: &Value| snapshot["metadata"]["name"] == *thief.name;
+        if let Some(request) = thief.list("volumesnapshots").into_iter().find(is_of_thief) {
+            assert!(request["status"]["boundVolumeSnapshotContentName"].is_null(), "{request}");
+            thief.delete("volumesnapshot", &thief.name);
+        }
         for path in [turn.host().scratch(&format!("cdi/nodeplug.local-grant_{name}.json")), host_path(grant)]
         {
             let may_read = |turn: &Turn<Machine>| {
