@@ -36,6 +36,7 @@ use log::Level;
 
 use crate::base::text::printable;
 use crate::base::threads::exit_on_panic;
+use crate::daemon::heap;
 use crate::telemetry::logging::priority_prefix;
 use args::Command;
 use invocation::{Invocation, Refusal};
@@ -49,6 +50,11 @@ const WRONG_USAGE: u8 = 2;
 pub fn main() -> ExitCode {
     exit_on_panic();
     completion::answer_if_asked();
+    // This comes before the flags are read, since a flag file may be a pipe, which can be read only once.
+    if flagfile::first_word(std::env::args_os().collect()).is_some_and(|word| word == "serve") {
+        // SAFETY: the program has not started a thread yet.
+        unsafe { heap::turn_off_thread_caches() };
+    }
     let (invocation, warnings) = Invocation::read();
     // `reload` prints no warnings here. The daemon reads the same file, and its answer has them.
     if !matches!(invocation, Ok(Invocation { command: Command::Reload(_), .. })) {

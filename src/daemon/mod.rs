@@ -2,7 +2,7 @@
 
 mod api;
 pub mod control;
-mod heap;
+pub mod heap;
 mod locks;
 mod monitoring;
 mod owners;

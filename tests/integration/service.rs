@@ -134,3 +134,21 @@ fn it_raises_the_limit_that_old_kernels_charge_device_filters_to() {
     let soft_and_hard: Vec<_> = line.split_whitespace().take(2).collect();
     assert_eq!(soft_and_hard[0], soft_and_hard[1]);
 }
+
+#[test]
+fn it_tunes_glibc_for_itself_alone_and_keeps_an_operators_tuning() {
+    let theirs = "glibc.malloc.tcache_count=3";
+    for (given, of_daemon) in [(None, "glibc.malloc.tcache_count=0"), (Some(theirs), theirs)] {
+        let mut host = Host::stopped(&["--hook-env=GLIBC_*"]);
+        host.write_hook("hook", "onStartup: 1", r#"echo "${GLIBC_TUNABLES-unset}" >>seen"#);
+        let mut serve = host.command(&["serve"]);
+        serve.env_remove("GLIBC_TUNABLES").envs(given.map(|tuning| ("GLIBC_TUNABLES", tuning)));
+        host.daemon = Some(Process::spawn(&mut serve, &host.scratch("")));
+
+        let seen = eventually(|| host.lines("seen"), |lines| !lines.is_empty());
+        assert_eq!(seen, [given.unwrap_or("unset")]);
+        let read = |file| fs::read_to_string(format!("/proc/{}/{file}", host.daemon().pid())).unwrap();
+        assert!(read("environ").contains(&format!("GLIBC_TUNABLES={of_daemon}\0")));
+        assert_eq!(read("comm"), "nodeplug\n");
+    }
+}

@@ -38,6 +38,14 @@ enum Argument {
     Flagfile(PathBuf),
 }
 
+/// The first argument that does not name a flag file. It reads no file.
+pub fn first_word(command_line: Vec<OsString>) -> Option<OsString> {
+    recognise(command_line).into_iter().skip(1).find_map(|argument| match argument {
+        Argument::Plain(word) => Some(word),
+        Argument::Flagfile(_) => None,
+    })
+}
+
 pub fn expand(program: &Command, command_line: Vec<OsString>) -> Expansion {
     let mut arguments = recognise(command_line.clone());
     let subcommand = arguments.iter().enumerate().skip(1).find_map(|(position, argument)| match argument {
