@@ -358,3 +358,29 @@ fn a_members_object_reads_only_their_own_data_unless_root_vouches_for_it() {
     host.text(&["delete", "vs", "s"]);
     host.text(&["delete", "pvc", "data"]);
 }
+
+#[test]
+fn what_waits_for_a_name_goes_on_once_the_object_of_that_name_is_deleted() {
+    let host = Host::running(&[NO_PASSES]);
+    let _driver = host.plug_driver(Traits::default());
+    // The snapshot and the claim wait for the class, so their IDs are known before they need their names.
+    let snapshot = "{apiVersion: snapshot.storage.k8s.io/v1, kind: VolumeSnapshot, metadata: {name: before}, \
+                    spec: {source: {persistentVolumeClaimName: data}}}\n---\n";
+    host.apply(&(claim("data", "1Gi", FAST) + snapshot)).succeeds();
+    let uid = |kind, name| host.object(kind, name)["metadata"]["uid"].as_str().unwrap().to_owned();
+    let volume = format!("pvc-{}", uid("pvc", "data"));
+    let content = format!("snapcontent-{}", uid("vs", "before"));
+    let rival_content = format!(
+        "{{apiVersion: snapshot.storage.k8s.io/v1, kind: VolumeSnapshotContent, metadata: {{name: {content}}}, \
+         spec: {{driver: {DRIVER}, deletionPolicy: Retain, source: {{snapshotHandle: other}}, \
+         volumeSnapshotRef: {{name: other, namespace: default}}}}}}\n---\n"
+    );
+    host.apply(&(host.volume(&volume, "1Gi", "") + &rival_content + &class("fast", ""))).succeeds();
+
+    host.claim_says("data", "has the name that its volume needs");
+    host.text(&["delete", "pv", &volume]);
+    host.bound("data");
+    await_error(&host, "before", "has the name that its content needs");
+    host.text(&["delete", "volumesnapshotcontent", &content]);
+    await_ready(&host, "before");
+}

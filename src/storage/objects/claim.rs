@@ -38,6 +38,8 @@ impl Owned for Claim {
 }
 
 impl Claim {
+    pub const VOLUME_PREFIX: &str = "pvc-";
+
     pub fn key(&self) -> Key {
         Key::of(Kind::Claim, &self.0.metadata)
     }
@@ -157,7 +159,7 @@ impl Claim {
 
     /// The name of the volume that is provisioned for it.
     pub fn provisioned_name(&self) -> String {
-        format!("pvc-{}", self.uid())
+        format!("{}{}", Self::VOLUME_PREFIX, self.uid())
     }
 
     pub fn bound_to(&self, volume: &Volume) -> Self {

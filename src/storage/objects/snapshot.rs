@@ -60,6 +60,8 @@ pub struct SnapshotError {
 }
 
 impl Snapshot {
+    pub const CONTENT_PREFIX: &str = "snapcontent-";
+
     pub fn key(&self) -> Key {
         Key::of(Kind::Snapshot, &self.metadata)
     }
@@ -83,7 +85,7 @@ impl Snapshot {
 
     /// The name of the content that is made for it.
     pub fn new_content_name(&self) -> String {
-        format!("snapcontent-{}", self.uid())
+        format!("{}{}", Self::CONTENT_PREFIX, self.uid())
     }
 
     /// Returns the snapshot with the status that follows from its content.

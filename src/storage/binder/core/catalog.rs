@@ -184,6 +184,25 @@ impl Catalog {
         entries.take_while(is_wanted).map(|(_, key)| key)
     }
 
+    /// The claim whose provisioned volume has this one's name, or would have it.
+    pub fn claim_that_needs_name_of(&self, volume: &Volume) -> Option<Key> {
+        let uid = volume.name().strip_prefix(Claim::VOLUME_PREFIX)?;
+        if uid == volume.claim_uid() {
+            return volume.claim();
+        }
+        self.claims().find(|claim| claim.uid() == uid).map(|claim| claim.key())
+    }
+
+    /// The snapshot whose own content has this one's name, or would have it.
+    pub fn snapshot_that_needs_name_of(&self, content: &SnapshotContent) -> Option<Key> {
+        let uid = content.name().strip_prefix(Snapshot::CONTENT_PREFIX)?;
+        if uid == content.snapshot_uid() {
+            return Some(content.snapshot());
+        }
+        let mut snapshots = self.all(Kind::Snapshot);
+        snapshots.find(|(_, it)| it.metadata().uid.as_deref() == Some(uid)).map(|(key, _)| key.clone())
+    }
+
     pub fn class_of(&self, claim: &Claim) -> Option<&Arc<Class>> {
         self.class(claim.class()?)
     }

@@ -108,12 +108,15 @@ impl Standalone {
 
     /// Looking at every object after each deletion would make the deletion of many take quadratic time.
     fn look_at_those_affected(&mut self, deleted: &Object) {
-        match deleted {
+        let catalog = &self.shared.catalog;
+        let affected = match deleted {
             // The volume may have kept the claim for which it was reserved from taking another.
-            Object::Volume(volume) => volume.claim().into_iter().for_each(|claim| self.shared.hasten(claim)),
-            Object::SnapshotContent(_) | Object::Secret(_) => {}
-            _ => self.look_at_everything(),
-        }
+            Object::Volume(volume) => [volume.claim(), catalog.claim_that_needs_name_of(volume)],
+            Object::SnapshotContent(content) => [catalog.snapshot_that_needs_name_of(content), None],
+            Object::Secret(_) => return,
+            _ => return self.look_at_everything(),
+        };
+        affected.into_iter().flatten().for_each(|key| self.shared.hasten(key));
     }
 
     pub(super) fn delete_claim(&mut self, claim: &Claim) -> Deletion {
