@@ -124,8 +124,9 @@ fn a_detached_job_outlives_its_login_as_its_user() {
     // This reads the file as needrestart does, and prints the units that it would still restart.
     let restarted = r#"systemctl list-units --plain --no-legend --type=service 'nodeplug*' | cut -d' ' -f1 |
         perl -nle 'BEGIN { do "/etc/needrestart/conf.d/nodeplug.conf" }
-            $unit = $_; print unless grep { $unit =~ $_ } @{$nrconf{blacklist_rc}}'"#;
-    assert_eq!(lab.0.run(restarted), "nodeplug-share@null.service\nnodeplug-wait.service\nnodeplug.service");
+            @only_listed = grep { !$nrconf{override_rc}{$_} } keys %{$nrconf{override_rc}};
+            $unit = $_; print unless grep { $unit =~ $_ } @{$nrconf{blacklist_rc}}, @only_listed'"#;
+    assert_eq!(lab.0.run(restarted), "nodeplug-wait.service\nnodeplug.service");
 
     let log = lab.run("alice", "(sleep 0.2; touch work/go) & nodeplug logs -f train");
     assert_mentions(log, &["to stderr", "with exit status: 3", "from its child"]);
