@@ -75,18 +75,19 @@ impl Search {
         Ok(first_few(self.openers(files, pids_of(&first))?))
     }
 
-    /// Looks at every process, and tells the owner who has come and who has gone.
-    pub fn look_everywhere(&self) -> Result<()> {
+    /// Looks at every process, and tells the owner who has come and who has gone. With a `resource`, it need not
+    /// find those who have come to the devices of another.
+    pub fn look_everywhere(&self, resource: Option<&str>) -> Result<()> {
         if self.is_off() {
             return Ok(());
         }
         let known = self.known()?;
         self.check(known.clone())?;
         let is_new = |opener: &Opener| !known.iter().any(|it| is_same_use(it, opener));
-        let first = first_few(self.without_grant(processes::of_programs()?)?);
+        let first = first_few(self.without_grant(resource, processes::of_programs()?)?);
         if first.iter().any(is_new) {
             std::thread::sleep(SECOND_LOOK_AFTER);
-            let second = self.without_grant(pids_of(&first))?.into_iter().filter(is_new);
+            let second = self.without_grant(resource, pids_of(&first))?.into_iter().filter(is_new);
             let found = second.map(|opener| {
                 let ids = &opener.file.ids;
                 describe(&opener, ids.first().filter(|_| ids.len() == 1))
@@ -105,7 +106,7 @@ impl Search {
         if known.is_empty() {
             return Ok(());
         }
-        let current = self.without_grant(BTreeSet::from_iter(known.iter().map(|it| it.view.pid)))?;
+        let current = self.without_grant(None, BTreeSet::from_iter(known.iter().map(|it| it.view.pid)))?;
         known.retain(|outsider| !current.iter().any(|opener| is_same_use(outsider, opener)));
         if !known.is_empty() {
             tell(&self.owner, Message::Input(Input::OutsidersGone(known)));
@@ -117,9 +118,13 @@ impl Search {
         self.ignored.iter().any(|pattern| pattern.as_str() == "*")
     }
 
-    /// Those among `pids` that use any managed device without a grant.
-    fn without_grant(&self, pids: impl IntoIterator<Item = i32>) -> Result<Vec<Opener>, NoAnswer> {
-        let files = self.files.sole_files()?;
+    /// Those among `pids` that use a managed device without a grant.
+    fn without_grant(
+        &self,
+        resource: Option<&str>,
+        pids: impl IntoIterator<Item = i32>,
+    ) -> Result<Vec<Opener>, NoAnswer> {
+        let files = self.files.sole_files(resource)?;
         if files.is_empty() {
             return Ok(Vec::new());
         }

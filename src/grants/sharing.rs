@@ -62,8 +62,8 @@ impl Grants {
     }
 
     /// Looks at every process. An idle daemon does not do that by itself, since each acquire has a look of its own.
-    pub fn look_for_outsiders(&self) {
-        if let Err(cause) = self.context.outsiders.look_everywhere() {
+    pub fn look_for_outsiders(&self, resource: Option<&str>) {
+        if let Err(cause) = self.context.outsiders.look_everywhere(resource) {
             log::debug!("cannot look for processes that use devices without a grant: {cause:#}");
         }
     }

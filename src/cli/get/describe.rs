@@ -12,7 +12,8 @@ use super::{Chosen, chosen, explain_emptiness, label_of};
 use crate::base::text::printable;
 use crate::cli::args::{Describe, Listing, ObjectKind};
 use crate::cli::output::Stdout;
-use crate::cli::queries::event_line;
+use crate::cli::queries::{event_line, parse_all};
+use crate::daemon::control::client::Client;
 
 const MAX_EVENTS: usize = 20;
 /// The keys below these fields are data, and are shown as they are.
@@ -36,14 +37,7 @@ pub fn describe(flags: &Describe) -> Result<()> {
         explain_emptiness(&chosen);
     }
     let types = event_types(chosen.kind);
-    let mut events = if types.is_empty() {
-        Vec::new()
-    } else {
-        Chosen { kind: Listing::Events, labels: Vec::new(), ..chosen }.fetch_one(None)?
-    };
-    events.retain(|event| {
-        event["type"].as_str().is_some_and(|name| types.iter().any(|it| name.starts_with(it)))
-    });
+    let events = if types.is_empty() { Vec::new() } else { recent_events(&chosen, &items)? };
     let mut by_subject: HashMap<&str, Vec<&Value>> = HashMap::new();
     for event in &events {
         for subject in BTreeSet::from_iter(subjects_of(event)) {
@@ -70,6 +64,20 @@ pub fn describe(flags: &Describe) -> Result<()> {
         }
     }
     Ok(out.flush()?)
+}
+
+/// The events of the types that this kind has. For a single item, most of those about others are left out.
+fn recent_events(chosen: &Chosen, items: &[Value]) -> Result<Vec<Value>> {
+    let mut texts = Client::connect(chosen.run_dir)?.events(0, false)?.events;
+    if let [item] = items {
+        // To parse every event would take longer than all the rest.
+        let quoted_label = Value::from(label_of(chosen.kind, item)).to_string();
+        texts.retain(|text| text.contains(&quoted_label));
+    }
+    let is_of_kind = |name: &str| event_types(chosen.kind).iter().any(|start| name.starts_with(start));
+    let mut events: Vec<Value> = parse_all(&texts)?;
+    events.retain(|event| event["type"].as_str().is_some_and(is_of_kind));
+    Ok(events)
 }
 
 /// How the types of the events about this kind begin.

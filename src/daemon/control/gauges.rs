@@ -68,7 +68,7 @@ impl Control {
             let survey = self.manager.survey()?;
             self.daemon_gauges(&gauges, &survey)?;
             self.plugin_gauges(&gauges, survey)?;
-            self.grants.look_for_outsiders();
+            self.grants.look_for_outsiders(None);
             self.device_gauges(&gauges)?;
             self.grant_gauges(&gauges)?;
             self.sharing_gauges(&gauges)?;

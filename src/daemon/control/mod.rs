@@ -243,7 +243,7 @@ impl Control {
                     .collect::<Result<_, _>>()?
             }
             "devices" => {
-                self.grants.look_for_outsiders();
+                self.grants.look_for_outsiders(only);
                 self.resource_views(only)?.into_iter().map(json).collect::<Result<_, _>>()?
             }
             "grants" => self.grants.list(only)?.into_iter().map(json).collect::<Result<_, _>>()?,

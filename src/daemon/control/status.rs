@@ -27,7 +27,7 @@ impl Control {
     pub(super) fn status(&self, uid: u32) -> Result<StatusView, NoAnswer> {
         let survey = self.manager.survey()?;
         let plugins = self.plugins(survey.ignored)?;
-        self.grants.look_for_outsiders();
+        self.grants.look_for_outsiders(None);
         let withheld = self.grants.withheld()?;
         let outsiders: Vec<_> = withheld.outsiders().iter().map(|outsider| outsider.view.clone()).collect();
         let resources = self.supplies()?;

@@ -120,9 +120,10 @@ impl DeviceFiles {
         ask("device-files", &self.0, |reply| Message::Hold(files, reply))
     }
 
-    /// All that are known, whether a grant has them or not.
-    pub fn sole_files(&self) -> Result<Vec<SoleFile>, NoAnswer> {
-        ask("device-files", &self.0, Message::SoleFiles)
+    /// All that are known, whether a grant has them or not. With a `resource`, those of the other device plugins are
+    /// left out. Those of DRA drivers never are, since the name may be that of a class.
+    pub fn sole_files(&self, resource: Option<&str>) -> Result<Vec<SoleFile>, NoAnswer> {
+        ask("device-files", &self.0, |reply| Message::SoleFiles(resource.map(str::to_owned), reply))
     }
 
     /// Returns the conflict that [`Self::hold`] would report if the grant with this ID asked for `holding`.

@@ -19,7 +19,7 @@ use crate::workloads::jobs::{Cgroup, Filter, Rights};
 pub enum Message {
     Resource(String, Option<Resource>),
     Hold(GrantFiles, Sender<Result<Vec<SoleFile>, Conflict>>),
-    SoleFiles(Sender<Vec<SoleFile>>),
+    SoleFiles(Option<String>, Sender<Vec<SoleFile>>),
     Check(u64, Holding, Sender<Option<Conflict>>),
     TakeUp(GrantFiles, Option<Cgroup>),
     Confine(u64, Cgroup, Sender<io::Result<()>>),
@@ -100,8 +100,10 @@ impl Owner {
                 self.update_filters();
                 tell(&reply, result);
             }
-            Message::SoleFiles(reply) => {
-                let files = self.holdings.learned().flat_map(|(giver, learned)| sole_files(giver, learned));
+            Message::SoleFiles(resource, reply) => {
+                let is_left_out = |giver: &Giver| matches!((giver, &resource), (Giver::Resource(name), Some(only)) if name != only);
+                let givers = self.holdings.learned().filter(|(giver, _)| !is_left_out(giver));
+                let files = givers.flat_map(|(giver, learned)| sole_files(giver, learned));
                 tell(&reply, files.map(|file| self.holdings.with_holders(file)).collect());
             }
             Message::Check(grant, holding, reply) => tell(&reply, self.holdings.conflict(grant, &holding)),
