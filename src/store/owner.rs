@@ -68,7 +68,7 @@ impl Owner {
     }
 
     pub fn run(mut self, messages: &Receiver<Message>) {
-        // This is the message that has ended the latest row of requests.
+        // This is the message that has ended the latest batch of requests.
         let mut next = None;
         loop {
             let message = match next.take() {
@@ -112,15 +112,18 @@ impl Owner {
     fn serve(&mut self, requests: Vec<Request>) {
         let was_failing = self.is_failing;
         let changes: Vec<_> = requests.iter().map(|request| &request.change).collect();
-        let needs_sync = requests.iter().any(|request| request.needs_sync);
-        let result = if needs_sync { self.commit(&changes) } else { self.commit_unsynced(&changes) };
+        let result =
+            if needs_sync(&requests) { self.commit(&changes) } else { self.commit_unsynced(&changes) };
         match (result, &requests[..]) {
             (Ok(()), _) => requests.iter().flat_map(|it| &it.reply).for_each(|reply| tell(reply, Ok(()))),
             (Err(error), [Request { reply: Some(reply), .. }]) => tell(reply, Err(error)),
-            (Err(error), [_]) if !was_failing => log::warn!("cannot store the list of resources: {error}"),
+            (Err(error), [_]) if !was_failing => log::warn!("a change is not stored: {error}"),
             (Err(_), [_]) => {}
             // Each gets a commit of its own, so that a change that cannot be made fails no other.
-            (Err(_), _) => requests.into_iter().for_each(|request| self.serve(vec![request])),
+            (Err(_), _) => {
+                self.is_failing = was_failing;
+                requests.into_iter().for_each(|request| self.serve(vec![request]));
+            }
         }
     }
 
@@ -207,39 +210,79 @@ impl Owner {
     }
 }
 
+fn needs_sync(batch: &[Request]) -> bool {
+    batch.iter().any(|request| request.needs_sync)
+}
+
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
     use crossbeam_channel::{bounded, unbounded};
 
     use super::*;
     use crate::store::schema;
 
-    /// Has the owner find a request for each device in its inbox. Returns whether each has succeeded, and whether
-    /// they have taken only one commit.
-    fn save_together(devices: &[&str]) -> (Vec<bool>, bool) {
-        let dir = tempfile::tempdir().unwrap();
-        let file = dir.path().join("store.db");
+    /// Has an owner find all these messages in its inbox. Returns its store, and whether it took only one commit.
+    fn serve_all(dir: &Path, waiting: impl IntoIterator<Item = Message>) -> (Connection, bool) {
+        let file = dir.join("store.db");
         let (store, (first_commit, _)) =
             schema::open(&file, schema::MIGRATIONS, |store| Ok(Contents(store).commits()?)).unwrap();
-        let owner = Owner::new(file.clone(), store, Mirror::new(dir.path(), "boot"), Box::new(|_| Ok(())));
+        let owner = Owner::new(file.clone(), store, Mirror::new(dir, "boot"), Box::new(|_| Ok(())));
         let (inbox, messages) = unbounded();
-        let (reply, results) = unbounded();
-        for (number, device) in devices.iter().enumerate() {
-            let holds = vec![("gpu".to_owned(), device.to_string())];
-            let change = Change::SaveGrant { name: number.to_string(), record: "{}".to_owned(), holds };
-            tell(
-                &inbox,
-                Message::Commit(Request { change, needs_sync: number == 0, reply: Some(reply.clone()) }),
-            );
-        }
+        waiting.into_iter().for_each(|message| tell(&inbox, message));
         tell(&inbox, Message::Close(bounded(1).0));
         owner.unwrap().run(&messages);
 
-        let successes: Vec<_> = results.try_iter().map(|result| result.is_ok()).collect();
         let reader = Connection::open(file).unwrap();
+        let took_one_commit = Contents(&reader).commits().unwrap().1 == first_commit;
+        (reader, took_one_commit)
+    }
+
+    /// Saves a grant for each device. Returns whether each has succeeded, and whether they took only one commit.
+    fn save_together(devices: &[&str]) -> (Vec<bool>, bool) {
+        let dir = tempfile::tempdir().unwrap();
+        let (reply, results) = unbounded();
+        let requests = devices.iter().enumerate().map(|(number, device)| {
+            let holds = vec![("gpu".to_owned(), device.to_string())];
+            let change = Change::SaveGrant { name: number.to_string(), record: "{}".to_owned(), holds };
+            Message::Commit(Request { change, needs_sync: true, reply: Some(reply.clone()) })
+        });
+        let (reader, took_one_commit) = serve_all(dir.path(), requests);
+
+        let successes: Vec<_> = results.try_iter().map(|result| result.is_ok()).collect();
         let stored = Contents(&reader).rows(Table::Grants).unwrap();
         assert_eq!(stored.len(), successes.iter().filter(|is_saved| **is_saved).count());
-        (successes, Contents(&reader).commits().unwrap().1 == first_commit)
+        (successes, took_one_commit)
+    }
+
+    fn row(name: &str, record: &str) -> Vec<(String, Option<String>)> {
+        vec![(name.to_owned(), Some(record.to_owned()))]
+    }
+
+    fn write(name: &str, record: &str, needs_sync: bool) -> Request {
+        Request { change: Change::Write(Table::Api, row(name, record)), needs_sync, reply: None }
+    }
+
+    #[test]
+    fn a_batch_is_synced_if_any_of_its_requests_needs_that() {
+        let cases = [([false, false], false), ([true, false], true), ([false, true], true)];
+        for (wishes, expected) in cases {
+            assert_eq!(needs_sync(&wishes.map(|wish| write("a", "1", wish))), expected, "{wishes:?}");
+        }
+    }
+
+    #[test]
+    fn a_deferred_record_replaces_one_whose_commit_was_asked_for_earlier() {
+        let dir = tempfile::tempdir().unwrap();
+        let waiting = [
+            Message::Commit(write("a", "1", true)),
+            Message::Defer(Table::Api, row("a", "2")),
+            Message::Commit(write("b", "3", true)),
+        ];
+        let (reader, _) = serve_all(dir.path(), waiting);
+        let stored = Contents(&reader).rows(Table::Api).unwrap();
+        assert_eq!(stored, [("a".to_owned(), "2".to_owned()), ("b".to_owned(), "3".to_owned())]);
     }
 
     #[test]
