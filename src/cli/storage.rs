@@ -12,6 +12,7 @@ use super::{Severity, complain};
 use crate::base::error::Invalid;
 use crate::base::text::{clipped, printable};
 use crate::daemon::control::client::Client;
+use crate::kube::server::Kind;
 use crate::rpc::protos::control::{ApplyRequest, Document, FileOutcome, ManifestFile};
 use crate::storage::objects::manifest;
 
@@ -103,7 +104,7 @@ fn load(path: &Path, namespace: Option<&str>, room: &mut usize) -> Result<Loaded
             Some(kind) if kind == "DaemonSet" => warnings.push(format!(
                 "{place}: the DaemonSet is left out, since `apply` starts nothing; to run a plugin, use `nodeplug install`"
             )),
-            Some(kind) if kind == "ConfigMap" || kind == "Lease" => warnings.push(format!(
+            Some(kind) if can_be_created_with_kubectl(&kind) => warnings.push(format!(
                 "{place}: the {kind} is left out, since `apply` does not take that kind; use kubectl with the daemon's kubeconfig"
             )),
             Some(kind) => warnings.push(format!("{place}: the {kind} is left out, since nodeplug has none")),
@@ -111,4 +112,8 @@ fn load(path: &Path, namespace: Option<&str>, room: &mut usize) -> Result<Loaded
         }
     }
     Ok((file, warnings))
+}
+
+fn can_be_created_with_kubectl(kind: &str) -> bool {
+    Kind::ALL.iter().any(|served| served.name() == kind && served.verbs().contains(&"create"))
 }

@@ -10,8 +10,7 @@ use super::record::User;
 use super::syntax::{parse_count, parse_group};
 use crate::base::error::Invalid;
 use crate::base::text::clipped;
-use crate::base::timestamp::in_two_units;
-use crate::base::timestamp::parse_duration;
+use crate::base::timestamp::{in_two_units, parse_duration};
 use crate::kube::Size;
 
 /// The longest time that a request may wait or hold.

@@ -25,8 +25,22 @@ use crate::base::threads::{Cancel, when_ready};
 use crate::telemetry::metrics::{self, Exchange, Sample, SlowCall};
 
 const PING_NAME: &str = "a liveness probe";
+/// No plugin has this method, so the plugin's gRPC library answers without involving the plugin. HTTP/2 pings would
+/// not do: Go servers hang up on a client that pings within five minutes.
+const PING: Method<Empty, Empty> = Method::at("/nodeplug.v1.Liveness/Ping");
 
-type PingResult = Result<(), CallError>;
+/// Traces the `answer` to a ping, and fails unless it is one that a gRPC server gives.
+fn conclude_ping(socket: &Path, began: Instant, answer: Result<(), CallError>) -> Result<(), CallError> {
+    trace::record(|| Entry {
+        took: began.elapsed(),
+        status: Some((answer.as_ref().map_or_else(CallError::code, |()| Code::OK), String::new())),
+        ..Entry::at("called", PING.path(), socket)
+    });
+    match answer {
+        Err(error) if !error.has_code(Code::UNIMPLEMENTED) => Err(error),
+        _ => Ok(()),
+    }
+}
 
 pub enum StreamItem {
     Message(Unacknowledged),
@@ -40,6 +54,7 @@ pub struct Unacknowledged {
 }
 
 /// A probe that has not been answered yet times out when this is dropped.
+#[must_use]
 pub struct PendingPing {
     _has_time: oneshot::Sender<()>,
 }
@@ -213,8 +228,9 @@ impl Connection {
 
     /// Finds out whether a gRPC server answers, blocking until it does, `timeout` or `cancel`.
     pub fn ping(&self, timeout: Duration, cancel: &Cancel) -> Result<(), CallError> {
-        let (answer, conclude) = self.start_ping(timeout);
-        conclude(await_call(PING_NAME, answer, timeout, cancel, || {}))
+        let began = Instant::now();
+        let answer = await_call(PING_NAME, self.start_ping(timeout), timeout, cancel, || {});
+        conclude_ping(self.file().path(), began, answer)
     }
 
     /// Finds out whether a known gRPC server still answers. Any answer counts, even an error. The wait occupies
@@ -224,14 +240,16 @@ impl Connection {
         timeout: Duration,
         report: impl FnOnce(Result<(), CallError>) + Send + 'static,
     ) -> PendingPing {
-        let (answer, conclude) = self.start_ping(timeout);
+        let socket = self.file().path().to_owned();
+        let began = Instant::now();
+        let answer = self.start_ping(timeout);
         let (has_time, is_late) = oneshot::channel();
         self.0.client.spawn(async move {
             let answer = match select(pin!(answer), is_late).await {
                 Either::Left((answer, _)) => answer,
                 Either::Right(_) => Err(CallError::TimedOut { method: PING_NAME, timeout }),
             };
-            report(match conclude(answer) {
+            report(match conclude_ping(&socket, began, answer) {
                 Err(error) if error.is_unanswered() => Err(error),
                 _ => Ok(()),
             });
@@ -239,31 +257,10 @@ impl Connection {
         PendingPing { _has_time: has_time }
     }
 
-    /// Calls a method that no plugin has, which the plugin's gRPC library answers without involving the
-    /// plugin. HTTP/2 pings would not do: Go servers hang up on a client that pings within five minutes.
-    ///
-    /// It returns the answer to come, and the function that traces the answer and says whether it is the expected one.
-    fn start_ping(
-        &self,
-        timeout: Duration,
-    ) -> (impl Future<Output = PingResult> + use<>, impl FnOnce(PingResult) -> PingResult + use<>) {
-        const PING: Method<Empty, Empty> = Method::at("/nodeplug.v1.Liveness/Ping");
-        let socket = self.file().path().to_owned();
-        let began = Instant::now();
+    fn start_ping(&self, timeout: Duration) -> impl Future<Output = Result<(), CallError>> + use<> {
         let started = self.start(&PING, &Empty::new(), Some(timeout));
         let answer = async { started?.try_next().await.map(drop) };
-        let conclude = move |answer: PingResult| {
-            trace::record(|| Entry {
-                took: began.elapsed(),
-                status: Some((answer.as_ref().map_or_else(CallError::code, |()| Code::OK), String::new())),
-                ..Entry::at("called", PING.path(), &socket)
-            });
-            match answer {
-                Err(error) if !error.has_code(Code::UNIMPLEMENTED) => Err(error),
-                _ => Ok(()),
-            }
-        };
-        (answer.map_err(move |error| CallError::new(PING_NAME, Some(timeout), error)), conclude)
+        answer.map_err(move |error| CallError::new(PING_NAME, Some(timeout), error))
     }
 
     /// Runs `callback`, which must not block, once either side closes the connection. Call it only once.

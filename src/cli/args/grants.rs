@@ -28,7 +28,7 @@ pub struct Request {
     /// Give the files on the volumes to this group, by name or number, for containers that do not run as root
     #[arg(long, value_name = "GROUP", value_parser = parse_group)]
     pub fs_group: Option<u32>,
-    /// How long to wait for devices, claims, their plugins or the daemon; as long as it takes if TIME is left out
+    /// How long to wait for devices, claims, their plugins or the daemon; up to a year if TIME is left out
     #[arg(long, value_name = "TIME", value_parser = time_to_wait, num_args = 0..=1, default_missing_value = "365d")]
     pub wait: Option<Duration>,
     /// End the grant, and what runs with it, after this time; a short request may then pass others in the queue

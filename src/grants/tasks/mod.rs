@@ -367,8 +367,7 @@ impl Task {
         if !grant.needs_drivers() {
             // Allocate needs no undoing, and the next start removes a spec that has no grant. So only a job's cgroup
             // needs a record, and that need not be durable, since a power cut removes the cgroup.
-            let has_cgroup = grant.job.is_some() && grant.asker != Asker::Runtime;
-            return if has_cgroup { self.store(grant, WaitUntil::Written) } else { Ok(()) };
+            return if grant.job.is_some() { self.store(grant, WaitUntil::Written) } else { Ok(()) };
         }
         let begins_with_claims = grant.parts.first().is_some_and(|part| part.claims().is_some());
         if !begins_with_claims || !grant.holds().is_empty() {

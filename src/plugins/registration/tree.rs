@@ -242,3 +242,35 @@ fn paths_under<T>(map: &BTreeMap<PathBuf, T>, top: &Path) -> Vec<PathBuf> {
     let from_top = map.range::<Path, _>((Bound::Included(top), Bound::Unbounded));
     from_top.map(|(path, _)| path).take_while(|path| path.starts_with(top)).cloned().collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    struct Unwatched;
+
+    impl Directories for Unwatched {
+        fn enter(&mut self, _: &Path, _: FileId) {}
+        fn forget(&mut self, _: &Path) {}
+    }
+
+    #[test]
+    fn it_needs_polling_only_while_it_can_change_without_an_event() {
+        let dir = tempfile::tempdir().unwrap();
+        let root = dir.path().join("registry");
+        let mut tree = Tree::new(root.clone());
+        let mut needs_polling = || {
+            tree.scan(&root, &mut Unwatched);
+            tree.needs_polling()
+        };
+        assert!(needs_polling(), "the root is missing");
+        fs::create_dir_all(root.join("vendor")).unwrap();
+        assert!(!needs_polling());
+        symlink("/nowhere", root.join("vendor/link.sock")).unwrap();
+        assert!(needs_polling(), "the link's target may appear");
+        fs::remove_file(root.join("vendor/link.sock")).unwrap();
+        assert!(!needs_polling());
+    }
+}

@@ -41,9 +41,10 @@ pub fn run<W: notify::Watcher>(
     let mut tree = Tree::new(root.clone());
     let mut root_failure = None;
     let mut problems = Vec::new();
-    let mut last_tick = Instant::now();
-    let mut had_event_since_tick = false;
+    // It is unset during a full scan, whose result decides how soon the next one is needed.
+    let mut next_full_scan: Option<Instant> = None;
     let mut path = root.clone();
+    let mut is_after_event = false;
     loop {
         if path == root {
             watches.failure = None;
@@ -61,9 +62,12 @@ pub fn run<W: notify::Watcher>(
         }
         problems = current;
 
-        let is_calm = !had_event_since_tick && problems.is_empty() && !tree.needs_polling();
-        let next_tick = at(last_tick + period * if is_calm { PERIODS_PER_CALM_SCAN } else { 1 });
-        let (next_path, is_after_event) = loop {
+        // A full scan follows soon after an event, which may have been the removal of the root.
+        let is_calm = !is_after_event && problems.is_empty() && !tree.needs_polling();
+        let latest = Instant::now() + period * if is_calm { PERIODS_PER_CALM_SCAN } else { 1 };
+        let due = next_full_scan.map_or(latest, |planned| planned.min(latest));
+        next_full_scan = Some(due);
+        (path, is_after_event) = loop {
             select! {
                 recv(hints) -> hint => match hint {
                     Ok(hint) if !overflowed.swap(false, Ordering::SeqCst) => break (hint, true),
@@ -74,8 +78,8 @@ pub fn run<W: notify::Watcher>(
                 },
                 // Restore the root on a tick and not when it is removed, to avoid a race with an `rm -r` of its
                 // parent.
-                recv(next_tick) -> _ => {
-                    last_tick = Instant::now();
+                recv(at(due)) -> _ => {
+                    next_full_scan = None;
                     root_failure = restore(&root).err().map(|error| error.to_string());
                     break (root.clone(), false);
                 }
@@ -85,13 +89,7 @@ pub fn run<W: notify::Watcher>(
                 },
             }
         };
-        path = next_path;
         watches.renew = is_after_event;
-        if is_after_event && is_calm {
-            // The next tick is a whole period away, so that whatever has caused the event can finish.
-            last_tick = Instant::now();
-        }
-        had_event_since_tick = is_after_event;
     }
 }
 

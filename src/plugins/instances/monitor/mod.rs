@@ -46,6 +46,7 @@ enum Reminder {
     EndHandover(Key),
     /// All plugins are probed together, so that an idle daemon rarely wakes.
     ProbeAll,
+    /// Dropping these ends the probes that have no answer yet.
     TimeOut(Vec<PendingPing>),
 }
 

@@ -224,7 +224,10 @@ fn call_type(call: &CallExpr, arguments: &[Type]) -> Result<Type, Invalid> {
 }
 
 fn unknown_function(name: &str) -> Invalid {
-    Invalid(format!("calls {}, which is no function; see selectors.md for those that exist", clipped(name)))
+    Invalid(format!(
+        "calls {}, which is no function; docs/reference/selectors.md lists those that exist",
+        clipped(name)
+    ))
 }
 
 fn wrong_arguments(name: &str, arguments: &[Type]) -> Invalid {
