@@ -35,6 +35,7 @@ impl Machine {
     pub fn of(guest: Guest, engine: Engine) -> Self {
         guest.copy(specimen().as_ref(), "/srv/specimen");
         guest.run(include_str!("set-up.sh"));
+        guest.run(include_str!("../make-image.sh"));
         guest.awaits(
             "nodeplug get devices example.com/gpu; nodeplug get plugins disks.example.com | grep Registered",
         );

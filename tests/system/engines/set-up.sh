@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Gives a guest the daemon, four devices, a CSI driver with the class `fast`, and the files of an image.
+# Gives a guest the daemon, four devices, a CSI driver with the class `fast`, and its containers' program.
 set -euo pipefail
 
 dpkg -i /srv/packages/*-1_*.deb
@@ -30,17 +30,12 @@ systemctl restart nodeplug
 systemctl enable --now nodeplug-share@gpu disks-controller disks
 nodeplug apply -f - <<<'{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: fast}, provisioner: disks.example.com}'
 
-mkdir -p /image/bin
-cp /usr/bin/busybox /image/bin
-for tool in $(busybox --list | grep -vx busybox); do
-  ln -s busybox "/image/bin/$tool"
-done
-for library in $(ldd /usr/bin/busybox | grep -o '/[^ ]*lib[^ ]*'); do
-  install -D "$library" "/image$library"
-done
-printf '#!/bin/sh\ntrap exit TERM\nsleep inf & wait\n' >/image/bin/work
-chmod +x /image/bin/work
-tar -C /image -cf /srv/image.tar .
+# make-image.sh runs next, and packs this program into the image.
+install -D /dev/stdin /image/bin/work <<'END'
+#!/bin/sh
+trap exit TERM
+sleep inf & wait
+END
 
 # The guest has no cgroup controllers.
 mkdir -p /etc/containers/containers.conf.d

@@ -51,6 +51,7 @@ fn every_command_does_what_its_guide_shows() {
         ORDER.map(|name| (name, page::steps(&read(name)).unwrap_or_else(|error| panic!("{name}: {error}"))));
     let guest = Guest::for_engines();
     guest.copy(specimen().as_ref(), "/srv/specimen");
+    guest.run(include_str!("../make-image.sh"));
     guest.run(include_str!("set-up.sh"));
     for (name, steps) in guides {
         let _cluster = (name == "cluster.md").then(|| cluster::start_for(&guest));

@@ -23,15 +23,7 @@ ln -s busybox /usr/bin/kill
 systemctl start docker
 mknod /dev/fuse c 10 229
 
-# One image serves as `busybox`, and as each vendor's.
-install -D -t /image/bin /usr/bin/busybox /srv/specimen
-for tool in $(busybox --list | grep -vx busybox); do
-  ln -s busybox "/image/bin/$tool"
-done
-for library in $(ldd /usr/bin/busybox /srv/specimen | grep -o '/[^ ]*lib[^ ]*'); do
-  install -D "$library" "/image$library"
-done
-tar -C /image -cf /srv/image.tar .
+# The image from make-image.sh serves as `busybox`, and as each vendor's.
 docker import --change 'ENV PATH=/bin' /srv/image.tar busybox
 podman import --change 'ENV PATH=/bin' /srv/image.tar busybox
 

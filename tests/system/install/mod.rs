@@ -3,8 +3,6 @@
 mod check;
 mod life_cycle;
 mod pods;
-#[path = "../soak/installs.rs"]
-mod soak;
 mod storage;
 
 use serde_json::Value;
@@ -16,23 +14,21 @@ use crate::support::*;
 const IMAGE: &str = "example.com/specimen:1";
 /// The guest has no cgroup controllers, and may not raise the limits that crun sets.
 const PODMAN_SETTINGS: &str = "[containers]\npids_limit = 0\n[engine]\nruntime = \"runc\"\n";
-const MAKE_IMAGE: &str = "
-    mkdir -p /image/bin && cp /usr/bin/busybox /srv/specimen /image/bin
-    for tool in $(busybox --list | grep -vx busybox); do ln -s busybox /image/bin/$tool; done
-    for library in $(ldd /usr/bin/busybox /srv/specimen | grep -o '/[^ ]*lib[^ ]*'); do install -D $library /image$library; done
-    tar -C /image -c . | podman import --quiet --change 'ENTRYPOINT=[\"specimen\"]' --change ENV=PATH=/bin -";
+const IMPORT_IMAGE: &str =
+    r#"podman import --quiet --change 'ENTRYPOINT=["specimen"]' --change ENV=PATH=/bin /srv/image.tar"#;
 
 /// It has the daemon, Podman and [`IMAGE`].
-fn machine() -> Guest {
+pub fn machine() -> Guest {
     let guest = Guest::for_podman();
     guest.write("/etc/containers/containers.conf", PODMAN_SETTINGS);
     guest.copy(specimen().as_ref(), "/srv/specimen");
-    guest.run(&format!("{INSTALL}; {MAKE_IMAGE} {IMAGE}"));
+    guest.run(include_str!("../make-image.sh"));
+    guest.run(&format!("{INSTALL}; {IMPORT_IMAGE} {IMAGE}"));
     guest
 }
 
 /// A DaemonSet with the specimen as a device plugin of [`GPU`]. `extra` are more of its arguments.
-fn device_plugin(extra: &str) -> String {
+pub fn device_plugin(extra: &str) -> String {
     format!(
         "apiVersion: apps/v1
 kind: DaemonSet
@@ -63,7 +59,7 @@ fn view(guest: &Guest, name: &str) -> Value {
 
 /// Checks that no install has left a unit, a container, a file or a socket.
 #[track_caller]
-fn has_no_trace(guest: &Guest) {
+pub fn has_no_trace(guest: &Guest) {
     let look = "systemctl list-units --all --no-legend 'nodeplug-install-*'
         find /etc/systemd/system -name 'nodeplug-install-*'
         find /var/lib/kubelet/{device-plugins,plugins_registry} -type s ! -name kubelet.sock

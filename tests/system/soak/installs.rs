@@ -1,11 +1,11 @@
 //! Plugins are installed, upgraded and uninstalled, while the daemon and the plugins' containers are killed.
 
-use super::{device_plugin, has_no_trace, machine};
+use super::storm::clients::{Client, Round, Turn};
+use super::storm::footprint::Footprint;
+use super::storm::patience::retry;
+use super::storm::{self, Weather, pause_up_to};
 use crate::guest::Guest;
-use crate::soak::storm::clients::{Client, Round, Turn};
-use crate::soak::storm::footprint::Footprint;
-use crate::soak::storm::patience::retry;
-use crate::soak::storm::{self, Weather, pause_up_to};
+use crate::install::{device_plugin, has_no_trace, machine};
 use crate::support::*;
 
 const DRIVER_MANIFEST: &str = include_str!("../install/storage.yaml");

@@ -1,12 +1,11 @@
 //! The soak tests that need root. `packaging/dev soak` runs them for longer, or with another seed.
-//!
-//! `installs.rs` is a module of `install`, whose guest and manifests it uses.
 
+mod installs;
 mod members;
 mod mounts;
 #[allow(dead_code, reason = "the soak test without root plays the other rounds")]
 #[path = "../../integration/soak/storm/mod.rs"]
-pub mod storm;
+mod storm;
 
 use storm::clients::{Client, User};
 use storm::machine::Machine;
