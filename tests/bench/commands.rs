@@ -127,12 +127,22 @@ impl Machine {
 
     fn milliseconds(&self, command: &str) -> f64 {
         let _ = fs::remove_file(self.host.scratch("backup.db"));
+        let is_reload = command == "reload";
         let mut command = self.host.command(&words(command)[0]);
         let began = Instant::now();
         let run = Run::of(command.current_dir(self.host.scratch("")));
         let took = began.elapsed();
         run.succeeds();
+        if is_reload {
+            self.await_hooks();
+        }
         took.as_secs_f64() * 1e3
+    }
+
+    /// After its reply to a reload, the daemon asks every hook for its configuration. That would slow the next command.
+    fn await_hooks(&self) {
+        self.host.daemon().await_thread("hooks-pool");
+        until(|| !self.host.daemon().threads().iter().any(|name| name == "hooks-pool"));
     }
 }
 
