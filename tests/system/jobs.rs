@@ -134,6 +134,23 @@ fn a_jobs_cgroup_lies_below_the_clients_and_goes_with_the_grant() {
 }
 
 #[test]
+fn a_job_outside_the_daemons_cgroup_namespace_is_told_that_it_is_not_confined() {
+    // The inner daemon is a job of the outer one, and so has a cgroup below ours to make a namespace of.
+    let (outer, _plugin) = Host::with_gpus(&[], &["a"]);
+    let mut inner = Host::stopped(&[]);
+    let in_namespace = r#"mount -t cgroup2 none /sys/fs/cgroup && exec "$@""#;
+    let mut serve = outer.command(&["run", &gpus(1), "--", "unshare", "--cgroup", "--mount"]);
+    serve.args(["sh", "-c", in_namespace, "sh", PROGRAM, &inner.flagfile, "serve"]);
+    inner.daemon = Some(Process::spawn(&mut serve, &inner.scratch("")));
+    let _share = inner.spawn(&["share", GPU, "/dev/zero"]);
+
+    let job = ["run", &gpus(1), "--wait=30s", "--", "true"];
+    inner.cli(&job).fails(0, &["the job is not confined"]);
+    inner.daemon = None;
+    assert!(!outer.cli(&job).stderr.contains("confined"));
+}
+
+#[test]
 fn a_job_waits_in_its_cgroup_and_none_is_left_however_the_wait_ends() {
     let (mut host, _plugin) = Host::with_gpus(&[], &["a"]);
     host.acquire("holder", 1);
