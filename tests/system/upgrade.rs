@@ -11,9 +11,6 @@ const EDITS: &str = "--controller-endpoint=disks.example.com=/run/disks/csi.sock
 --grant=web,device=example.com/gpu=1,volume=data:/data";
 /// The guest has no cgroup controllers, and may not raise the limits that crun sets.
 const PODMAN_SETTINGS: &str = "[containers]\npids_limit = 0\n[engine]\nruntime = \"runc\"\n";
-const MAKE_IMAGE: &str = "
-    for file in /usr/bin/busybox $(ldd /usr/bin/busybox | grep -o '/[^ ]*'); do install -D $file /image$file; done
-    tar -C /image -c . | podman import --quiet - example.com/busybox";
 const PODMAN_RUN: &str = "podman run --rm --network=none --stop-timeout=0";
 
 /// It notes the name of each grant that is released.
@@ -73,7 +70,10 @@ fn machine_in_use() -> Guest {
     guest.copy(&deb.unwrap(), "/srv/released.deb");
     guest.copy(specimen().as_ref(), "/srv/specimen");
     guest.write("/etc/containers/containers.conf", PODMAN_SETTINGS);
-    guest.run(&format!("apt-get install --yes /srv/released.deb; {MAKE_IMAGE}"));
+    guest.run(include_str!("make-image.sh"));
+    guest.run(
+        "apt-get install --yes /srv/released.deb; podman import --quiet /srv/image.tar example.com/busybox",
+    );
 
     guest.write("/srv/wipe", WIPE);
     guest.run("install -m 755 /srv/wipe /etc/nodeplug/hooks; mkdir /run/disks");
