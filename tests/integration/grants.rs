@@ -266,3 +266,19 @@ fn a_plain_acquire_takes_under_twenty_hand_offs() {
     println!("{each} hand-offs");
     assert!((10.0..20.0).contains(&each), "{each} hand-offs: {}", host.daemon().output());
 }
+
+#[test]
+fn a_reply_may_have_thousands_of_files_and_a_directory_with_too_many_is_told() {
+    let host = Host::running(&[]);
+    let dir = host.scratch("links");
+    std::fs::create_dir(&dir).unwrap();
+    let names = Vec::from_iter((0..4097).map(|number| number.to_string()));
+    let ids = Vec::from_iter(names.iter().map(String::as_str));
+    let files = Vec::from_iter(ids.iter().map(|id| (*id, dir.join(format!("card{id}")))));
+    files.iter().for_each(|(_, file)| std::os::unix::fs::symlink("/dev/full", file).unwrap());
+    let _plugin = host.plug("gpu", Fake::device(GPU, &ids).with_files(&files));
+    assert_eq!(host.acquire("all", 4097).len(), 4097);
+
+    let _other = host.plug("other", Fake::device("example.com/other", &["a"]).with_files(&[("a", &dir)]));
+    host.cli(&["acquire", "other", "--device=example.com/other=1"]).fails(0, &["more than 4096 entries"]);
+}

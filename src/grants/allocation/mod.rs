@@ -132,7 +132,8 @@ impl Allocation {
         for device in &self.devices {
             let Some((path, inside)) = device.device_paths() else { continue };
             let nodes = if path.is_dir() {
-                translation::nodes_below(path, &inside)?
+                let (nodes, _) = translation::nodes_below(path, &inside)?;
+                nodes
             } else {
                 vec![(path.to_owned(), inside)]
             };

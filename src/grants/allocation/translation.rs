@@ -103,8 +103,13 @@ impl Translation {
             return Ok(());
         };
         let real = self.resolve("the device", path);
-        let nodes = if real.is_dir() { nodes_below(&real, &inside)? } else { vec![(real, inside)] };
-        if nodes.is_empty() {
+        let (nodes, is_whole) =
+            if real.is_dir() { nodes_below(&real, &inside)? } else { (vec![(real, inside)], true) };
+        if !is_whole {
+            self.warn(format!(
+                "the directory {host} has more than {MAX_DIRECTORY_ENTRIES} entries, so the rest are left out"
+            ));
+        } else if nodes.is_empty() {
             self.warn(format!("the directory {host} holds no device file"));
         }
         for (real, inside) in nodes {
@@ -174,14 +179,18 @@ impl Translation {
     }
 }
 
-/// The device files below `dir`, each with its path below `inside`. Links are not followed.
-pub(super) fn nodes_below(dir: &Path, inside: &Path) -> io::Result<Vec<(PathBuf, PathBuf)>> {
+/// The device files below `dir`, each with its path below `inside`, and whether every entry was looked at. Links
+/// are not followed.
+pub(super) fn nodes_below(dir: &Path, inside: &Path) -> io::Result<(Vec<(PathBuf, PathBuf)>, bool)> {
     let mut nodes = Vec::new();
     let mut unread = vec![(dir.to_owned(), inside.to_owned())];
-    let mut budget = MAX_DIRECTORY_ENTRIES;
-    while let Some((dir, inside)) = unread.pop() {
-        for entry in unless_short(fs::read_dir(dir))?.into_iter().flatten().flatten().take(budget) {
-            budget -= 1;
+    let mut entries = 0;
+    'search: while let Some((dir, inside)) = unread.pop() {
+        for entry in unless_short(fs::read_dir(dir))?.into_iter().flatten().flatten() {
+            entries += 1;
+            if entries > MAX_DIRECTORY_ENTRIES {
+                break 'search;
+            }
             let paths = (entry.path(), inside.join(entry.file_name()));
             match entry.file_type() {
                 Ok(kind) if kind.is_dir() => unread.push(paths),
@@ -191,5 +200,5 @@ pub(super) fn nodes_below(dir: &Path, inside: &Path) -> io::Result<Vec<(PathBuf,
         }
     }
     nodes.sort();
-    Ok(nodes)
+    Ok((nodes, entries <= MAX_DIRECTORY_ENTRIES))
 }

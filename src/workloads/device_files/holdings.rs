@@ -63,7 +63,8 @@ impl Holdings {
     /// Those that no other grant has.
     pub fn sole_files_of(&self, grant: u64) -> Vec<SoleFile> {
         let files = self.of(grant).iter().flat_map(|Holding { giver, files, .. }| {
-            files.iter().filter_map(move |file| self.learned.get(giver)?.sole_file(giver, &file.path))
+            let paths = files.iter().map(|file| file.path.as_path());
+            self.learned.get(giver).map(|learned| learned.sole_files(giver, paths)).unwrap_or_default()
         });
         files.map(|file| self.with_holders(file)).filter(|file| file.holders.len() == 1).collect()
     }

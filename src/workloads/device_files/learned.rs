@@ -28,6 +28,16 @@ struct Sighting {
     is_common: bool,
 }
 
+/// Keeps one answer for the IDs of each reply. A reply may have thousands of IDs, and as many files that share them.
+#[derive(Default)]
+struct ByReply(HashMap<*const BTreeSet<String>, bool>);
+
+impl ByReply {
+    fn answer(&mut self, ids: &Arc<BTreeSet<String>>, work_out: impl FnOnce() -> bool) -> bool {
+        *self.0.entry(Arc::as_ptr(ids)).or_insert_with(work_out)
+    }
+}
+
 #[derive(Default)]
 pub struct Learned {
     /// Unset for a giver that lists no IDs, and while no plugin serves the resource.
@@ -93,8 +103,10 @@ impl Learned {
     pub fn note_list(&mut self, list: Resource) {
         // Forget the files of devices that have gone. Such a file may later belong to a device that no plugin
         // manages.
-        self.files.retain(|_, file| {
-            file.is_common || file.ids.iter().any(|id| lists_physical(&list, physical_id(id)))
+        let mut is_listed = ByReply::default();
+        self.files.retain(|_, Sighting { ids, is_common, .. }| {
+            *is_common
+                || is_listed.answer(ids, || ids.iter().any(|id| lists_physical(&list, physical_id(id))))
         });
         self.seen.retain(|id| lists_physical(&list, id));
         self.list = Some(list);
@@ -104,10 +116,12 @@ impl Learned {
     pub fn note_holding(&mut self, holding: &Holding) -> bool {
         let before = (self.seen.len(), self.directories.len(), self.cdi_kinds.len());
         let mut has_new_file = false;
+        let mut is_for_others = ByReply::default();
         for file in &holding.files {
             let earlier = self.files.get(&file.path).filter(|earlier| earlier.number == file.number);
-            let is_common = earlier.is_some_and(|earlier| {
-                earlier.is_common || (earlier.ids.is_disjoint(&holding.ids) && self.lists_all(&earlier.ids))
+            let is_common = earlier.is_some_and(|Sighting { ids, is_common, .. }| {
+                *is_common
+                    || is_for_others.answer(ids, || ids.is_disjoint(&holding.ids) && self.lists_all(ids))
             });
             if self.files.len() < MAX_FILES || self.files.contains_key(&file.path) {
                 has_new_file |= earlier.is_none_or(|earlier| earlier.is_common != is_common);
@@ -137,32 +151,29 @@ impl Learned {
         holding.files.iter().filter(|file| !self.is_common(file, holding)).collect()
     }
 
-    /// Returns a file that a reply has named, if it belongs to one device.
-    pub fn sole_file(&self, giver: &Giver, path: &Path) -> Option<SoleFile> {
-        let Sighting { number, ids, .. } = self.files.get(path).filter(|file| !file.is_common)?;
-        let named = path.file_name().and_then(|name| ids.get(name.to_str()?));
-        let ids = named.map_or_else(|| ids.clone(), |id| Arc::new([id.clone()].into()));
-        self.as_sole_file(giver, ids, path, *number)
+    /// Returns those of the files that a reply has named, and that belong to one device.
+    pub fn sole_files<'a>(&self, giver: &Giver, paths: impl Iterator<Item = &'a Path>) -> Vec<SoleFile> {
+        let mut has_replica = ByReply::default();
+        let sole_file = |path: &Path| {
+            let Sighting { number, ids, .. } = self.files.get(path).filter(|file| !file.is_common)?;
+            match path.file_name().and_then(|name| ids.get(name.to_str()?)) {
+                Some(id) => self.sole_file_of(giver, id, path, *number),
+                None if has_replica.answer(ids, || ids.iter().any(|id| self.is_replica(id))) => None,
+                None => as_sole_file(giver, ids.clone(), path, *number),
+            }
+        };
+        paths.filter_map(sole_file).collect()
     }
 
-    /// Returns `None` if the file is made for several users at once.
-    pub fn as_sole_file(
+    /// Returns `None` if the device with this ID, or its file, is made for several users at once.
+    pub fn sole_file_of(
         &self,
         giver: &Giver,
-        ids: Arc<BTreeSet<String>>,
+        id: &str,
         path: &Path,
         number: DeviceNumber,
     ) -> Option<SoleFile> {
-        // Some process has one of these open on nearly every machine, and takes nothing from a holder by that.
-        let is_always_open =
-            !number.is_block && [TTY, PTMX, ZERO, KMSG].contains(&(number.major, number.minor));
-        let is_control_file =
-            nvidia::is_shared_file(path) || SHARED_FILES.iter().any(|it| path == Path::new(it));
-        let is_shared = is_made_for_many(number) || is_always_open || is_control_file;
-        if is_shared || ids.iter().any(|id| self.is_replica(id)) {
-            return None;
-        }
-        Some(SoleFile { giver: giver.clone(), ids, path: path.to_owned(), number, holders: BTreeSet::new() })
+        as_sole_file(giver, Arc::new([id.to_owned()].into()), path, number).filter(|_| !self.is_replica(id))
     }
 
     fn is_replica(&self, id: &str) -> bool {
@@ -203,6 +214,22 @@ impl Learned {
         let directories = self.directories.iter().map(PathBuf::as_path).chain([Path::new("/dev")]);
         directories.map(move |directory| directory.join(id))
     }
+}
+
+/// Returns `None` if the file is made for several users at once.
+fn as_sole_file(
+    giver: &Giver,
+    ids: Arc<BTreeSet<String>>,
+    path: &Path,
+    number: DeviceNumber,
+) -> Option<SoleFile> {
+    // Some process has one of these open on nearly every machine, and takes nothing from a holder by that.
+    let is_always_open = !number.is_block && [TTY, PTMX, ZERO, KMSG].contains(&(number.major, number.minor));
+    let is_control_file = nvidia::is_shared_file(path) || SHARED_FILES.iter().any(|it| path == Path::new(it));
+    if is_made_for_many(number) || is_always_open || is_control_file {
+        return None;
+    }
+    Some(SoleFile { giver: giver.clone(), ids, path: path.to_owned(), number, holders: BTreeSet::new() })
 }
 
 /// Whether every process that opens the device gets an instance of its own.

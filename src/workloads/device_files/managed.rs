@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use super::learned::Learned;
 use super::numbers::{NULL, PTMX, RANDOM, TTY, URANDOM};
@@ -81,7 +80,7 @@ impl Managed {
 /// The giver's files that belong to one device. For a device that no grant has held yet, that is the file which is
 /// named after its ID, or which NVIDIA's driver gives for it.
 pub fn sole_files(giver: &Giver, learned: &Learned) -> Vec<SoleFile> {
-    let mut files: Vec<_> = learned.files().filter_map(|(path, _)| learned.sole_file(giver, path)).collect();
+    let mut files = learned.sole_files(giver, learned.files().map(|(path, _)| path));
     files.retain(|file| DeviceNumber::at(&file.path) == Some(file.number));
 
     let unseen = learned.unseen().unwrap_or_default();
@@ -91,7 +90,7 @@ pub fn sole_files(giver: &Giver, learned: &Learned) -> Vec<SoleFile> {
     for id in unseen.into_iter().filter(|id| learned.lists_all(&[(*id).to_owned()].into())) {
         let mut paths = gpus.get(id).cloned().into_iter().chain(learned.guesses(id));
         if let Some((number, path)) = paths.find_map(|path| Some((DeviceNumber::at(&path)?, path))) {
-            files.extend(learned.as_sole_file(giver, Arc::new([id.to_owned()].into()), &path, number));
+            files.extend(learned.sole_file_of(giver, id, &path, number));
         }
     }
     files
