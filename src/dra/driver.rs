@@ -4,11 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::resource::v1::ResourcePool;
+use protobuf::CodedInputStream;
+use protobuf::rt::skip_field_for_tag;
 use serde::Deserialize;
 
 use super::DeviceId;
 use super::objects::{Decoded, Metadata};
 use crate::base::text::clipped;
+use crate::rpc::decode;
 use crate::rpc::protos::dra_health::{HealthList, HealthStatus};
 use crate::telemetry::events::{Event, MAX_DEVICE_EVENTS};
 use crate::views::Health;
@@ -19,6 +22,16 @@ const LONGEST_LIFETIME: Duration = Duration::from_secs(366 * 24 * 3600);
 const MAX_REPORTS: usize = 65_536;
 /// This is more than the API allows for the names of a pool and a device together.
 const MAX_ID_BYTES: usize = 512;
+
+/// Decodes no more reports than can be kept, since one may take forty times its size once it is decoded.
+pub fn decode_health(message: &[u8]) -> Option<HealthList> {
+    let mut input = CodedInputStream::from_bytes(message);
+    for _ in 0..MAX_REPORTS {
+        let Some(tag) = input.read_raw_tag_or_eof().ok()? else { break };
+        skip_field_for_tag(tag, &mut input).ok()?;
+    }
+    decode(message.get(..usize::try_from(input.pos()).ok()?)?).ok()
+}
 
 /// The fields of a ResourceSlice that are kept between changes.
 pub struct Slice {
@@ -246,5 +259,18 @@ impl DeviceId {
     /// Returns `POOL/DEVICE`, which identifies the device within its driver.
     pub fn label(&self) -> String {
         format!("{}/{}", self.pool, self.device)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_reports_that_can_be_kept_are_decoded() {
+        let empty_report = b"\x0a\x00";
+        let decoded = |count| decode_health(&empty_report.repeat(count)).map(|list| list.devices.len());
+        assert_eq!([0, MAX_REPORTS, MAX_REPORTS + 1].map(decoded), [0, MAX_REPORTS, MAX_REPORTS].map(Some));
+        assert_eq!(decode_health(b"\x0a\x05"), None);
     }
 }

@@ -4,9 +4,10 @@ use std::time::{Duration, Instant};
 
 use super::{Message, Owner, Reminder};
 use crate::base::threads::{Backoff, Streak, tell};
+use crate::dra::driver::decode_health;
 use crate::plugins::instances::{Key, Ticket};
 use crate::rpc::protos::dra_health::{HealthList, HealthRequest, NODE_WATCH_RESOURCES};
-use crate::rpc::{Code, Method, StreamItem, decode};
+use crate::rpc::{Code, Method, StreamItem};
 
 /// The versions of the health service, in order of preference.
 const SERVICES: [(&str, Method<HealthRequest, HealthList>); 2] = [
@@ -60,7 +61,7 @@ impl Owner {
         match item {
             StreamItem::Message(encoded) => {
                 let inbox = self.inbox.clone();
-                let read = move || Some((decode(&encoded.bytes).ok()?, encoded));
+                let read = move || Some((decode_health(&encoded.bytes)?, encoded));
                 self.peers
                     .pool
                     .run(read, move |list| tell(&inbox, Message::Decoded(id, list.ok().flatten())));
