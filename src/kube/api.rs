@@ -13,14 +13,15 @@ use ureq::http::{Method, Request, Response, header};
 use super::ApiPath;
 use super::credentials::{Credentials, Session};
 use super::error::{
-    ApiError, CONFLICT, GONE, NOT_FOUND, TOO_MANY_REQUESTS, UNAUTHORIZED, refusal, unreachable,
+    ApiError, CONFLICT, GONE, NOT_FOUND, TOO_LARGE, TOO_MANY_REQUESTS, UNAUTHORIZED, refusal, unreachable,
 };
 use super::server::{self, BINARY, Reply, Server, Storing};
 use crate::base::text::clipped;
 use crate::base::threads::Cancel;
 use crate::telemetry::metrics::{self, Sample};
 
-const PAGE_ITEMS: &str = "250";
+/// A list moves on to the next size if a page is too large, as 250 of the largest Secrets are.
+const PAGE_SIZES: [&str; 2] = ["250", "10"];
 const MAX_REPLY_BYTES: u64 = 256 << 20;
 /// The limit on attempts at a request that fails because others keep changing the objects.
 pub const MAX_ATTEMPTS: usize = 8;
@@ -231,12 +232,17 @@ impl Api {
         let mut items = Vec::new();
         let mut rest = String::new();
         let mut attempts = 1..MAX_ATTEMPTS;
+        let [mut page_size, smaller_size] = PAGE_SIZES;
         loop {
-            let query = [("limit", PAGE_ITEMS), ("continue", &rest)];
+            let query = [("limit", page_size), ("continue", &rest)];
             let page: Page = match self.exchange(Method::GET, path, &query, Content::None) {
                 Err(error) if error.is(GONE) && attempts.next().is_some() => {
                     items.clear();
                     rest.clear();
+                    continue;
+                }
+                Err(error) if error.is(TOO_LARGE) && page_size != smaller_size => {
+                    page_size = smaller_size;
                     continue;
                 }
                 page => page?,
@@ -284,7 +290,16 @@ impl Api {
 
     fn read_all(&self, mut reply: Body) -> Result<Vec<u8>, ApiError> {
         let bytes = reply.with_config().limit(MAX_REPLY_BYTES).read_to_vec();
-        bytes.map_err(|cause| unreachable(&self.server, cause))
+        bytes.map_err(|cause| match cause {
+            ureq::Error::BodyExceedsLimit(_) => ApiError {
+                code: Some(TOO_LARGE),
+                message: format!(
+                    "a reply of the API server has more than {} MiB; select fewer objects",
+                    MAX_REPLY_BYTES >> 20
+                ),
+            },
+            cause => unreachable(&self.server, cause),
+        })
     }
 
     pub(super) fn send(

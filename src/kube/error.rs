@@ -13,6 +13,7 @@ const FORBIDDEN: u16 = 403;
 pub const NOT_FOUND: u16 = 404;
 pub const CONFLICT: u16 = 409;
 pub const GONE: u16 = 410;
+pub const TOO_LARGE: u16 = 413;
 pub const INVALID: u16 = 422;
 pub const TOO_MANY_REQUESTS: u16 = 429;
 
