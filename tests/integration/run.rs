@@ -118,6 +118,16 @@ fn the_grant_lasts_until_the_last_process_of_the_job_is_gone() {
 }
 
 #[test]
+fn lingering_processes_that_are_not_listed_are_still_counted() {
+    let (host, _plugin) = Host::with_gpus(&[], &["a"]);
+    let mut command = shell(&host, "echo started; for _ in $(seq 40); do sleep 60 & done");
+    assert_eq!(command.exit_code(), Some(0));
+    host.grant("job", |grant| items(&grant["lingering"]).len() == 32);
+    host.cli(&["acquire", "next", &gpus(1)]).fails(1, &["and 32 more"]);
+    host.text(&["release", "job", "--force"]);
+}
+
+#[test]
 fn a_job_whose_processes_keep_handing_over_is_never_taken_for_ended() {
     let (host, _plugin) = Host::with_gpus(&[NO_PASSES], &["a"]);
     let relay = host.script("../relay", "if [ $1 = 0 ]; then touch finished; else $0 $(($1 - 1)) & fi");

@@ -273,7 +273,10 @@ impl Entry {
         let containers = self.running_containers().map(|container| format!("container {:.12}", container.id));
         let survivors = self.job.iter().flat_map(|job| &job.survivors.listed);
         let survivors = survivors.map(|process| format!("process {} ({})", process.pid, process.name));
-        let users = listed(command.into_iter().chain(containers).chain(survivors));
+        // These come too late to be shown, and are only counted.
+        let unlisted =
+            self.job.iter().flat_map(|job| std::iter::repeat_n(String::new(), job.survivors.unlisted));
+        let users = listed(command.into_iter().chain(containers).chain(survivors).chain(unlisted));
         if users.is_empty() && self.job.is_some() { "its job".to_owned() } else { users }
     }
 

@@ -264,10 +264,12 @@ pub struct Progress {
     pub restored: Vec<Watched>,
 }
 
-/// The processes of a job that have outlived its command. Both fields are empty if the count has failed.
+/// The processes of a job that have outlived its command. All fields are empty if the count has failed.
 #[derive(Default)]
 pub struct Survivors {
     pub listed: Vec<ProcessView>,
+    /// How many more there are.
+    pub unlisted: usize,
     /// The job cannot be over while this one runs, so no other needs a watch.
     pub oldest: Option<WatchId>,
 }

@@ -19,12 +19,13 @@ const MAX_COUNTS: usize = 10;
 /// The processes that are left of a job.
 pub struct Count {
     pub listed: Vec<ProcessView>,
+    pub unlisted: usize,
     pub oldest: Option<Running>,
 }
 
 impl Count {
     /// A count that fails finds the job alive, and the next tick has another.
-    pub const UNKNOWN: Self = Self { listed: Vec::new(), oldest: None };
+    pub const UNKNOWN: Self = Self { listed: Vec::new(), unlisted: 0, oldest: None };
 }
 
 /// Returns `None` if the job has no process left.
@@ -35,9 +36,10 @@ pub fn count_survivors(job: &Job) -> Option<Count> {
         let survivors = survivors?;
         let oldest = survivors.iter().find_map(|process| Running::find(process.pid).ok().flatten());
         if oldest.is_some() {
+            let unlisted = survivors.len().saturating_sub(MAX_LISTED);
             let listed =
                 survivors.into_iter().take(MAX_LISTED).map(|it| ProcessView { pid: it.pid, name: it.name });
-            return Some(Count { listed: listed.collect(), oldest });
+            return Some(Count { listed: listed.collect(), unlisted, oldest });
         }
     }
     Some(Count::UNKNOWN)

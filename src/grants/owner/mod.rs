@@ -268,10 +268,10 @@ impl Owner {
             }
             Message::Done(name, report) => self.take_report(name, report),
             Message::Counted { grant, id, count } => {
-                let survivors = count.map(|Count { listed, oldest }| {
+                let survivors = count.map(|Count { listed, unlisted, oldest }| {
                     // If the watch fails, the next tick has another count.
                     let watched = oldest.and_then(|process| self.watches.add_process(&grant, process).ok());
-                    Survivors { listed, oldest: watched.map(|watched| watched.watch) }
+                    Survivors { listed, unlisted, oldest: watched.map(|watched| watched.watch) }
                 });
                 self.inputs.push(Input::Counted { grant, id, survivors });
             }

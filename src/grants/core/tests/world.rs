@@ -313,7 +313,7 @@ impl World {
             "count" => {
                 let (grant, id) = self.counts.extract_if(.., |(of, _)| *of == name).next()?;
                 let survivors = has("some")
-                    .then(|| Survivors { listed: Vec::new(), oldest: Some(self.watch(&name).watch) });
+                    .then(|| Survivors { oldest: Some(self.watch(&name).watch), ..Default::default() });
                 if survivors.is_none() && self.ids[&name] == id {
                     self.jobs.remove(&name);
                 }
