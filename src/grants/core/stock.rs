@@ -12,8 +12,9 @@ use crate::grants::wants::Want;
 use crate::plugins::devices::{Device, Resource, physical_id};
 use crate::views::Health;
 
-/// Keeps a GetPreferredAllocation request well below the 4 MiB that plugins accept.
+/// These keep a GetPreferredAllocation request well below the 4 MiB that plugins accept.
 const MAX_CANDIDATES: usize = 16_384;
+const MAX_BYTES_OF_CANDIDATES: usize = 2 << 20;
 
 /// By resource.
 pub type Stocks = BTreeMap<String, Stock>;
@@ -226,7 +227,9 @@ impl Stock {
 
         choice.ids.extend(found.into_iter().map(|position| resource.list()[position].id.clone()));
         if with_candidates {
-            choice.candidates.clone_from(&choice.ids);
+            let longest = choice.ids.iter().map(String::len).max().unwrap_or_default();
+            let room = MAX_BYTES_OF_CANDIDATES / longest.max(1);
+            choice.candidates = choice.ids.iter().take(room.max(want.total())).cloned().collect();
         }
         choice.ids.truncate(want.total());
         choice

@@ -17,7 +17,7 @@ use crate::base::text::clipped;
 use crate::base::threads::{Backoff, Cancel};
 use process::{Jq, MAX_OUTPUT_BYTES, MAX_TIME};
 
-/// Past this many filters, the process that was used least recently ends.
+/// Past this many filters, another one's process ends.
 const MAX_PROCESSES: usize = 64;
 
 /// Each message completes a sentence that begins with "the filter".
@@ -102,7 +102,8 @@ impl Filters {
             None => (filter.to_owned(), Jq::start(filter, &self.environment)?),
         };
         if self.processes.len() == MAX_PROCESSES {
-            self.processes.remove(0);
+            // Each event meets the filters in the same order, so the one that was used least recently is needed next.
+            self.processes.remove(fastrand::usize(..MAX_PROCESSES));
         }
         let last = self.processes.len();
         self.processes.push(entry);

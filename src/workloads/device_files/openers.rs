@@ -60,7 +60,8 @@ fn open_devices(pid: i32, other_paths: &HashSet<PathBuf>) -> io::Result<BTreeSet
     let mut entries = RawDir::new(&dir, &mut names);
     let mut target = [0; 512];
     let mut numbers = BTreeSet::new();
-    for _ in 0..MAX_DESCRIPTORS {
+    // The directory begins with `.` and `..`.
+    for _ in 0..MAX_DESCRIPTORS + 2 {
         let Some(entry) = entries.next().transpose()? else { break };
         let name: &CStr = entry.file_name();
         if name.to_bytes().starts_with(b".") {
