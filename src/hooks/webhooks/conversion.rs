@@ -56,7 +56,9 @@ fn convert_all(
         let chain = mailbox.find(deadline, |routes| {
             let rules = routes.conversions.get(path)?;
             let chain = shortest(rules.iter().map(|(rule, _)| rule), &from, &desired)?;
-            Some(Vec::from_iter(chain.into_iter().map(|position| rules[position].clone())))
+            // The chain is empty if one of the versions lacks its group, and then converts nothing.
+            (!chain.is_empty())
+                .then(|| Vec::from_iter(chain.into_iter().map(|position| rules[position].clone())))
         });
         let no_chain = || {
             RunFailed(clipped(&format!(
@@ -93,7 +95,10 @@ fn step(
         let given = request.objects.len();
         let converted = answer.converted_objects.as_deref().unwrap_or_default();
         let mut versions = converted.iter().map(version);
-        match versions.find(|it| !is_same(it, &rule.to_version) && *it != request.desired) {
+        // The API server takes only the very version that it has asked for, with its group.
+        let is_last = is_same(&rule.to_version, &request.desired);
+        let is_right = |it: &str| it == request.desired || (!is_last && is_same(it, &rule.to_version));
+        match versions.find(|it| !is_right(it)) {
             _ if answer.failed_message.is_some() => Ok(()),
             _ if converted.len() != given => Err(RunFailed(format!(
                 "it gave {} convertedObjects for {given}; give one for each, in order",
@@ -102,7 +107,7 @@ fn step(
             Some(other) => Err(RunFailed(format!(
                 "it gave an object of {:?}; set its apiVersion to {}",
                 clipped(other),
-                rule.to_version
+                clipped(if is_last { &request.desired } else { &rule.to_version })
             ))),
             None => Ok(()),
         }

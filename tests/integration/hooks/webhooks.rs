@@ -6,6 +6,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
+use crate::mutations::{Mutator, assert_mixed, assert_unharmed};
 use crate::support::*;
 
 const VALIDATING: &str = "kubernetesValidating: [{name: a.b.c}]";
@@ -175,6 +176,7 @@ fn each_rule_gets_only_its_objects_and_a_wrong_result_is_refused() {
     add("refuses", "v4", "v3", r#"{failedMessage: "too old"}"#);
     add("loses", "v5", "v3", "{convertedObjects: []}");
     add("forgets", "v6", "v3", "{convertedObjects: .}");
+    add("omits-group", "v8", "v3", r#"{convertedObjects: map(.apiVersion = "v3")}"#);
     let review = |versions: &[u8]| {
         let objects =
             Vec::from_iter(versions.iter().map(|it| json!({ "apiVersion": format!("io/v{it}"), "way": "" })));
@@ -191,11 +193,48 @@ fn each_rule_gets_only_its_objects_and_a_wrong_result_is_refused() {
     assert_eq!(review(&[1, 4])["result"], json!({ "status": "Failure", "message": "too old" }));
     for (version, cause) in [
         (5, "0 convertedObjects for 1"),
-        (6, "set its apiVersion to v3"),
+        (6, "set its apiVersion to io/v3"),
         (7, "no hook's rules lead from io/v7"),
+        (8, "set its apiVersion to io/v3"),
     ] {
         assert_mentions(&review(&[version])["result"], &["Failure", cause]);
     }
+}
+
+#[test]
+fn any_conversion_review_is_answered_and_succeeds_only_with_the_desired_version() {
+    let served = Served::running(&[]);
+    let binding = "{name: up, crdName: a.io, conversions: [{fromVersion: v1, toVersion: v2}]}";
+    let answer = r#"echo '{"convertedObjects": [{"apiVersion": "io/v2"}]}' >$CONVERSION_RESPONSE_PATH"#;
+    served.host.add_hook("up", &format!("kubernetesCustomResourceConversion: [{binding}]"), answer);
+    let client = ApiClient::new(&served.url, &fs::read(served.host.scratch("tls.crt")).unwrap(), "");
+    let valid = |desired: &str| {
+        let objects = json!([{ "apiVersion": "io/v1" }, { "apiVersion": "io/v2", "spec": { "size": 1 } }]);
+        json!({ "request": { "uid": "7", "desiredAPIVersion": desired, "objects": objects } })
+    };
+    let mut mutator = Mutator::seeded();
+    let mut were_accepted = Vec::new();
+    for _ in mutator.rounds(100) {
+        let desired = *mutator.pick(&["io/v2", "io/v2", "io/v2", "v1", "v2", "other/v2"]);
+        let review = mutator.document(&valid(desired));
+        let (code, reply) = client.raw("POST", "/convert/a.io", api::JSON, review.to_string().as_bytes());
+        let (request, response) = (&review["request"], &reply["response"]);
+        let is_accepted = response["result"]["status"] == "Success";
+        were_accepted.push(is_accepted);
+        if is_accepted {
+            let versions =
+                Vec::from_iter(items(&response["convertedObjects"]).iter().map(|it| &it["apiVersion"]));
+            assert_eq!(
+                versions,
+                vec![&request["desiredAPIVersion"]; items(&request["objects"]).len()],
+                "{review}"
+            );
+        } else {
+            assert!(code == 400 || response["result"]["message"].is_string(), "{review}: {reply}");
+        }
+    }
+    assert_mixed(&were_accepted);
+    assert_unharmed(&served.host);
 }
 
 #[test]
