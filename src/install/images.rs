@@ -154,11 +154,17 @@ pub fn pull(pod: &Pod, name: &str, cancel: &Cancel) -> Result<bool> {
 }
 
 fn inspect(name: &str) -> Option<Image> {
-    let listed: Value =
-        serde_json::from_str(&output_of(&mut podman(&["image", "inspect", name])).ok()?).ok()?;
+    parse_inspected(&output_of(&mut podman(&["image", "inspect", name])).ok()?)
+}
+
+fn parse_inspected(printed: &str) -> Option<Image> {
+    let listed: Value = serde_json::from_str(printed).ok()?;
     let config = &listed[0]["Config"];
-    let nvidia =
-        items(&config["Env"]).iter().find_map(|it| text(it).strip_prefix(VISIBLE_DEVICES)?.strip_prefix('='));
+    // If a variable is set twice, the container gets its last value.
+    let nvidia = items(&config["Env"])
+        .iter()
+        .rev()
+        .find_map(|it| text(it).strip_prefix(VISIBLE_DEVICES)?.strip_prefix('='));
     Some(Image {
         id: listed[0]["Id"].as_str()?.to_owned(),
         user: text(&config["User"]).to_owned(),
@@ -169,16 +175,22 @@ fn inspect(name: &str) -> Option<Image> {
 }
 
 fn check_user(container: &Container, image: &Image) -> Result<()> {
-    let is_root = match container.security.user {
+    let runs_as_root = match container.security.user {
         Some(user) => user == 0,
-        None => matches!(image.user.split(':').next(), Some("" | "0" | "root")),
+        None => is_root(&image.user),
     };
     ensure!(
-        !(is_root && container.security.must_not_be_root),
+        !(runs_as_root && container.security.must_not_be_root),
         "the container {} has runAsNonRoot, but would run as root; give it a runAsUser",
         container.name
     );
     Ok(())
+}
+
+/// Whether an image's `USER` is root. A runtime reads `00` and `+0` as 0 too.
+fn is_root(image_user: &str) -> bool {
+    let user = image_user.split(':').next().unwrap_or_default();
+    matches!(user, "" | "root") || user.parse::<i64>() == Ok(0)
 }
 
 /// Completes a short name as a cluster's runtime does. Podman would ask the user, or refuse.
@@ -203,7 +215,35 @@ fn without_needless_tag(name: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::base::testing::{mangled_values, seeded};
+
+    const INSPECTED: &str = r#"[{"Id": "3f57", "Config": {"User": "7:8", "Env":
+        ["NVIDIA_VISIBLE_DEVICES=void", "NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_VISIBLE_DEVICES_2=0"]}}]"#;
+
+    #[test]
+    fn an_image_has_its_user_and_the_last_value_of_a_variable() {
+        let Image { id, user, nvidia_devices, .. } = parse_inspected(INSPECTED).unwrap();
+        assert_eq!([id, user, nvidia_devices], ["3f57", "7:8", "all"]);
+    }
+
+    #[test]
+    fn root_is_known_however_it_is_written() {
+        assert_eq!(["", ":5", "root", "0:5", "00", "+0"].map(is_root), [true; 6]);
+        assert_eq!(["5:0", "10", "rooted"].map(is_root), [false; 3]);
+    }
+
+    proptest! {
+        #![proptest_config(seeded(300))]
+
+        #[test]
+        fn an_answer_of_any_shape_gives_an_image_only_with_its_id(listed in mangled_values(INSPECTED)) {
+            let id = parse_inspected(&listed.to_string()).map(|image| image.id);
+            prop_assert_eq!(id.as_deref(), listed.pointer("/0/Id").and_then(Value::as_str));
+        }
+    }
 
     #[test]
     fn a_short_name_is_completed() {

@@ -211,7 +211,10 @@ pub fn stop_all(install: &str) -> Result<()> {
 pub fn states(units: &[Unit]) -> Result<Vec<UnitState>> {
     let mut show =
         command("systemctl", &["show", "--property=ActiveState,SubState,NRestarts,MainPID,ExecMainStatus"]);
-    let shown = output_of(show.args(units.iter().map(|unit| &unit.name)))?;
+    parse_states(&output_of(show.args(units.iter().map(|unit| &unit.name)))?, units.len())
+}
+
+fn parse_states(shown: &str, units: usize) -> Result<Vec<UnitState>> {
     let state = |block: &str| {
         let properties: HashMap<_, _> = block.lines().filter_map(|line| line.split_once('=')).collect();
         let text = |name| properties.get(name).copied().unwrap_or_default();
@@ -223,7 +226,11 @@ pub fn states(units: &[Unit]) -> Result<Vec<UnitState>> {
             exit_status: text("ExecMainStatus").parse().unwrap_or_default(),
         }
     };
-    Ok(shown.split("\n\n").map(state).collect())
+    // Given no unit, systemctl shows the manager, which has none of these properties.
+    let states: Vec<_> = shown.split("\n\n").map(state).filter(|it| !it.state.is_empty()).collect();
+    // Only its position ties a state to its unit.
+    ensure!(states.len() == units, "systemctl shows {} units in place of {units}; try again", states.len());
+    Ok(states)
 }
 
 fn systemctl(arguments: &[&str], units: &[String]) -> Result<()> {
@@ -328,11 +335,40 @@ fn quoted(path: &Path) -> String {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::base::testing::{mangled, seeded};
 
     #[test]
     fn a_path_stays_one_word() {
         assert_eq!(quoted("/var/lib/node-plug_1.d".as_ref()), "/var/lib/node-plug_1.d");
         assert_eq!(quoted("/a b\n\"%i;\\".as_ref()), r"/a\x20b\x0a\x22%%i\x3b\x5c");
+    }
+
+    const SHOWN: &str = "MainPID=7\nNRestarts=2\nExecMainStatus=3\nActiveState=active\nSubState=running\n\n\
+        ActiveState=inactive\nSubState=dead";
+
+    #[test]
+    fn each_unit_has_its_state_and_an_absent_number_is_zero() {
+        let state = |state: &str, sub_state: &str| UnitState {
+            state: state.to_owned(),
+            sub_state: sub_state.to_owned(),
+            ..UnitState::default()
+        };
+        let running = UnitState { pid: 7, restarts: 2, exit_status: 3, ..state("active", "running") };
+        assert_eq!(parse_states(SHOWN, 2).unwrap(), [running, state("inactive", "dead")]);
+        assert_eq!(parse_states("", 0).unwrap(), []);
+    }
+
+    proptest! {
+        #![proptest_config(seeded(300))]
+
+        #[test]
+        fn a_mangled_answer_gives_a_state_for_each_unit_or_an_error(bytes in mangled(SHOWN)) {
+            if let Ok(states) = parse_states(&String::from_utf8_lossy(&bytes), 2) {
+                prop_assert_eq!(states.iter().filter(|it| !it.state.is_empty()).count(), 2);
+            }
+        }
     }
 }

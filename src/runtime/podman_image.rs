@@ -112,6 +112,10 @@ fn has_string(mut json: &[u8], wanted: &[&str]) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     #[test]
@@ -126,6 +130,23 @@ mod tests {
         ];
         for (json, want) in cases {
             assert_eq!(has_string(json.as_bytes(), &[REQUEST]), want, "{json}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn no_text_hides_an_annotation_or_passes_for_one(
+            before in r#"[\\"{}:, u0é\n]{0,8}"#,
+            is_there: bool,
+            escaped: Index,
+        ) {
+            let key = if is_there { REQUEST.to_owned() } else { format!("\"{REQUEST}\"") };
+            let manifest = serde_json::json!({ "before": before, "annotations": { key: "" } }).to_string();
+            let at = escaped.index(REQUEST.len());
+            let spelling = format!("{}\\u{:04x}{}", &REQUEST[..at], REQUEST.as_bytes()[at], &REQUEST[at + 1..]);
+            prop_assert_eq!(has_string(manifest.replace(REQUEST, &spelling).as_bytes(), &[REQUEST]), is_there);
         }
     }
 }

@@ -63,13 +63,16 @@ pub fn files_for<'a>(ids: impl Iterator<Item = &'a String>) -> Vec<PathBuf> {
 
 fn parse(information: &str) -> Option<(String, PathBuf)> {
     let field = |name| information.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
-    let minor: u32 = field("Device Minor:")?.parse().ok()?;
+    let minor: u8 = field("Device Minor:")?.parse().ok()?;
     Some((uuid_of(field("GPU UUID:")?)?.to_owned(), format!("/dev/nvidia{minor}").into()))
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::base::testing::{gap, mangled, seeded};
 
     const UUID: &str = "8932f937-d72c-4106-c12f-20bd9faed9f6";
 
@@ -97,5 +100,31 @@ mod tests {
             |uuid: &str| format!("Model: \t\t A100\nGPU UUID: \t GPU-{uuid}\nDevice Minor: \t 3\n");
         assert_eq!(parse(&information(UUID)), Some((format!("GPU-{UUID}"), "/dev/nvidia3".into())));
         assert_eq!(parse(&information("????????-????-????-????-????????????")), None);
+    }
+
+    const INFORMATION: &str = "Model: \t\t A100\nIRQ:   \t\t 97\nGPU UUID: \t GPU-8932f937-d72c-4106-c12f-20bd9faed9f6\n\
+        Bus Location: \t 0000:07:00.0\nDevice Minor: \t 3\nGPU Excluded:\t No\n";
+
+    proptest! {
+        #![proptest_config(seeded(300))]
+
+        #[test]
+        fn the_lines_may_have_any_order_and_spacing(
+            lines in Just(Vec::from_iter(INFORMATION.lines())).prop_shuffle(),
+            gap in gap(),
+            minor in 0..255u8,
+        ) {
+            let information = lines.join("\n").replace("\t 3", &format!("\t {minor}")).replace(" \t ", &gap);
+            prop_assert_eq!(parse(&information), Some((format!("GPU-{UUID}"), format!("/dev/nvidia{minor}").into())));
+        }
+
+        #[test]
+        fn a_mangled_text_gives_a_gpus_own_file_or_nothing(bytes in mangled(INFORMATION)) {
+            let information = String::from_utf8_lossy(&bytes);
+            if let Some((uuid, file)) = parse(&information) {
+                prop_assert!(information.contains(&uuid) && uuid_of(&uuid) == Some(&uuid));
+                prop_assert!(is_gpu_file(&file), "{file:?}");
+            }
+        }
     }
 }
