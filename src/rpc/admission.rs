@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustix::event::epoll::EventFlags;
 use rustix::process::{Resource, getrlimit};
 
-use super::allowance::{Allowance, Limits, Taken};
+use super::allowance::{Allowance, Limits, Reached, Taken};
 use super::{Code, Peer, Status};
 use crate::base::linux::users::is_admin;
 use crate::base::threads::{Quota, when_ready};
@@ -36,6 +36,17 @@ pub enum Admission {
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Busy(String);
+
+impl Busy {
+    fn at(limit: Reached, about_own_limit: String) -> Self {
+        Self(match limit {
+            Reached::Own => about_own_limit,
+            Reached::AllMembers => {
+                "the members' requests together are at the daemon's limit; try again shortly".to_owned()
+            }
+        })
+    }
+}
 
 impl From<Busy> for Status {
     fn from(error: Busy) -> Self {
@@ -74,7 +85,7 @@ impl Admission {
         if is_admin(uid) {
             return true;
         }
-        let (Some(taken), Ok(watched)) = (connections.take(uid, 1), stream.try_clone()) else { return false };
+        let (Ok(taken), Ok(watched)) = (connections.take(uid, 1), stream.try_clone()) else { return false };
         // A client that stops sending has ended its connection, as far as gRPC is concerned.
         when_ready(Arc::new(watched), EventFlags::RDHUP, move || drop(taken)).is_ok()
     }
@@ -89,12 +100,13 @@ impl Admission {
             Self::ByUser { requests, bytes, .. } => {
                 let uid = uid().ok_or_else(|| Busy("cannot tell who calls; try again".into()))?;
                 let own = |limits: Limits| if is_admin(uid) { limits.admins } else { limits.each_member };
-                let request = requests.take(uid, 1).ok_or_else(|| {
-                    Busy(format!("too many requests are under way, and you may have {}; end some, or try again shortly", own(REQUESTS)))
+                let request = requests.take(uid, 1).map_err(|reached| {
+                    let most = own(REQUESTS);
+                    Busy::at(reached, format!("too many requests are under way, and you may have {most}; end some, or try again shortly"))
                 })?;
-                let room = bytes.take(uid, size).ok_or_else(|| {
+                let room = bytes.take(uid, size).map_err(|reached| {
                     let mebibytes = own(REQUEST_BYTES) / MEBIBYTE;
-                    Busy(format!("your requests may hold {mebibytes} MiB at one time; send less, or end those that wait"))
+                    Busy::at(reached, format!("your requests may hold {mebibytes} MiB at one time; send less, or end those that wait"))
                 })?;
                 let both: [Taken; 2] = [request, room];
                 Ok(Box::new(both))

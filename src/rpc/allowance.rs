@@ -30,6 +30,13 @@ pub struct Taken {
     _of_all_members: Option<Share>,
 }
 
+/// The limit that leaves no room.
+#[derive(Debug, PartialEq)]
+pub enum Reached {
+    Own,
+    AllMembers,
+}
+
 impl Allowance {
     pub fn new(limits: Limits) -> Self {
         Self {
@@ -39,12 +46,14 @@ impl Allowance {
         }
     }
 
-    pub fn take(&self, uid: u32, amount: usize) -> Option<Taken> {
+    pub fn take(&self, uid: u32, amount: usize) -> Result<Taken, Reached> {
         if is_admin(uid) {
-            return Some(Taken { _own: self.admins.take(amount)?, _of_all_members: None });
+            let own = self.admins.take(amount).ok_or(Reached::Own)?;
+            return Ok(Taken { _own: own, _of_all_members: None });
         }
-        let own = self.each_member[uid as usize % ROWS].take(amount)?;
-        Some(Taken { _own: own, _of_all_members: Some(self.all_members.take(amount)?) })
+        let own = self.each_member[uid as usize % ROWS].take(amount).ok_or(Reached::Own)?;
+        let of_all_members = self.all_members.take(amount).ok_or(Reached::AllMembers)?;
+        Ok(Taken { _own: own, _of_all_members: Some(of_all_members) })
     }
 }
 
@@ -58,11 +67,11 @@ mod tests {
         let alice = 4_000_001;
         let bob = 4_000_002;
         let of_alice = allowance.take(alice, 2).unwrap();
-        assert!(allowance.take(alice, 1).is_none());
+        assert_eq!(allowance.take(alice, 1).err(), Some(Reached::Own));
         let _of_bob = allowance.take(bob, 1).unwrap();
-        assert!(allowance.take(bob, 1).is_none());
-        assert!(allowance.take(0, 1).is_some());
+        assert_eq!(allowance.take(bob, 1).err(), Some(Reached::AllMembers));
+        assert!(allowance.take(0, 1).is_ok());
         drop(of_alice);
-        assert!(allowance.take(bob, 1).is_some());
+        assert!(allowance.take(bob, 1).is_ok());
     }
 }
