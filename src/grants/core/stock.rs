@@ -258,6 +258,17 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn fewer_candidates_are_offered_if_their_ids_are_long() {
+        for (id_bytes, expected) in [(8, MAX_CANDIDATES), (128, MAX_CANDIDATES), (256, MAX_CANDIDATES / 2)] {
+            let ids = (0..=MAX_CANDIDATES).map(|number| format!("{number:0id_bytes$}"));
+            let mut stock = Stock::default();
+            stock.update(Some(Resource::of_ids(ids)));
+            let choice = stock.choose(&Want { count: 1, ..Want::default() }, &BTreeSet::new(), true);
+            assert_eq!(choice.candidates.len(), expected, "{id_bytes}");
+        }
+    }
+
     proptest! {
         #![proptest_config(crate::base::testing::seeded(500))]
 

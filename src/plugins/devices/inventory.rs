@@ -190,6 +190,11 @@ mod tests {
             Self { expires_at: Some(expires_at), ..Self::of_letters("") }
         }
 
+        pub fn of_ids(ids: impl Iterator<Item = String>) -> Self {
+            let devices = ids.map(|id| Device { id, healthy: true, numa_nodes: Vec::new() });
+            Self { list: Arc::new(DeviceList::new(devices.collect())), ..Self::of_letters("") }
+        }
+
         pub fn of_letters(letters: &str) -> Self {
             Self { name: "r".to_owned(), list: list(letters), expires_at: None }
         }
