@@ -1,5 +1,6 @@
 //! The certificates that kubectl takes, and those that nobody should, shown by a real TLS server.
 
+use std::fs;
 use std::io::Read;
 use std::net::TcpListener;
 use std::path::Path;
@@ -26,7 +27,6 @@ const MAKE_KEYS: &str = "new() { name=$1 curve=$2; shift 2
     new self P-256 $here
     new self-named P-256 -addext subjectAltName=DNS:api.example
     new sub-ca P-256 $here $by_ca
-    openssl x509 -in self.crt -key self.key -days -1 -out expired.crt && cp self.key expired.key
     openssl req -new -key plain.key -subj /CN=old | openssl x509 -req $by_ca -out version-1.crt";
 
 /// Returns its URL, and the name that each client that sends a request has asked for.
@@ -55,7 +55,18 @@ fn serve(dir: &Path, name: &str) -> (String, Receiver<Option<String>>) {
 fn host_with_keys() -> Host {
     let host = Host::stopped(&[]);
     Run::of(command("sh", &["-ec", MAKE_KEYS]).current_dir(host.scratch(""))).succeeds();
+    write_expired_certificate(&host);
     host
+}
+
+/// OpenSSL has no flag for a past date that all its versions take.
+fn write_expired_certificate(host: &Host) {
+    let key = rcgen::KeyPair::generate().unwrap();
+    let mut certificate = rcgen::CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+    certificate.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    certificate.not_after = rcgen::date_time_ymd(2020, 1, 1);
+    fs::write(host.scratch("expired.crt"), certificate.self_signed(&key).unwrap().pem()).unwrap();
+    fs::write(host.scratch("expired.key"), key.serialize_pem()).unwrap();
 }
 
 fn connect(host: &mut Host, server: &str, authority: &str, name: Option<&str>) -> Receiver<Option<String>> {
