@@ -7,6 +7,7 @@ use k8s_openapi::api::resource::v1::ResourcePool;
 use protobuf::CodedInputStream;
 use protobuf::rt::skip_field_for_tag;
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::DeviceId;
 use super::objects::{Decoded, Metadata};
@@ -41,6 +42,8 @@ pub struct Slice {
     pool: String,
     generation: i64,
     devices: Box<[Box<str>]>,
+    /// The name and the attribute `uuid` of each device that has one.
+    uuids: Box<[(Box<str>, Box<str>)]>,
 }
 
 #[derive(Deserialize)]
@@ -56,12 +59,22 @@ struct Spec {
     driver: String,
     node_name: Option<String>,
     pool: Decoded<ResourcePool>,
-    devices: Decoded<Vec<Named>>,
+    devices: Decoded<Vec<PublishedDevice>>,
 }
 
 #[derive(Deserialize)]
-struct Named {
+struct PublishedDevice {
     name: Box<str>,
+    #[serde(default)]
+    attributes: Value,
+}
+
+impl PublishedDevice {
+    /// An attribute's name may begin with its driver's.
+    fn uuid(&self, driver: &str) -> Option<&str> {
+        let attribute = self.attributes.get("uuid").or_else(|| self.attributes.get(format!("{driver}/uuid")));
+        attribute?["string"].as_str()
+    }
 }
 
 /// The slices of one pool.
@@ -69,11 +82,18 @@ struct Named {
 struct Pool(Vec<Slice>);
 
 impl Pool {
+    fn latest_generation(&self) -> impl Iterator<Item = &Slice> {
+        let latest = self.0.iter().map(|slice| slice.generation).max();
+        self.0.iter().filter(move |slice| Some(slice.generation) == latest)
+    }
+
     /// The names of the devices of its latest generation.
     fn devices(&self) -> impl Iterator<Item = &str> {
-        let latest = self.0.iter().map(|slice| slice.generation).max();
-        let current = self.0.iter().filter(move |slice| Some(slice.generation) == latest);
-        current.flat_map(|slice| &slice.devices).map(|name| &**name)
+        self.latest_generation().flat_map(|slice| &slice.devices).map(|name| &**name)
+    }
+
+    fn has_uuids(&self) -> bool {
+        self.0.iter().any(|slice| !slice.uuids.is_empty())
     }
 
     fn capacity(&self) -> usize {
@@ -90,6 +110,9 @@ impl Slice {
         }
         let pool = spec.pool.0.unwrap_or_default();
         let devices = spec.devices.0.unwrap_or_default();
+        let named_uuid =
+            |device: &PublishedDevice| Some((device.name.clone(), device.uuid(&spec.driver)?.into()));
+        let uuids = devices.iter().filter_map(named_uuid).collect();
         Ok(Some(Self {
             name: metadata.name,
             uid: metadata.uid,
@@ -97,6 +120,7 @@ impl Slice {
             pool: pool.name,
             generation: pool.generation,
             devices: devices.into_iter().map(|device| device.name).collect(),
+            uuids,
         }))
     }
 }
@@ -122,6 +146,7 @@ pub struct Driver {
     /// The capacity and the number of allocatable devices, as last announced.
     announced_totals: (usize, usize),
     announced_health: HashMap<DeviceId, bool>,
+    may_have_other_uuids: bool,
 }
 
 impl Driver {
@@ -151,6 +176,7 @@ impl Driver {
     }
 
     pub fn clear_slices(&mut self) {
+        self.may_have_other_uuids |= self.pools.values().any(Pool::has_uuids);
         self.pools.clear();
         self.pool_of.clear();
         self.published = 0;
@@ -159,11 +185,29 @@ impl Driver {
     fn change_pool(&mut self, name: String, change: impl FnOnce(&mut Vec<Slice>)) {
         let mut pool = self.pools.remove(&name).unwrap_or_default();
         self.published -= pool.capacity();
+        self.may_have_other_uuids |= pool.has_uuids();
         change(&mut pool.0);
+        self.may_have_other_uuids |= pool.has_uuids();
         self.published += pool.capacity();
         if !pool.0.is_empty() {
             self.pools.insert(name, pool);
         }
+    }
+
+    /// The devices' UUIDs by their [labels](DeviceId::label), unless they are surely the same as at the last call.
+    pub fn take_changed_uuids(&mut self, driver: &str) -> Option<BTreeMap<String, String>> {
+        if !std::mem::take(&mut self.may_have_other_uuids) {
+            return None;
+        }
+        let mut uuids = BTreeMap::new();
+        for slice in self.pools.values().flat_map(Pool::latest_generation) {
+            for (name, uuid) in &slice.uuids {
+                let id =
+                    DeviceId { driver: driver.into(), pool: slice.pool.clone(), device: name.to_string() };
+                uuids.insert(id.label(), uuid.to_string());
+            }
+        }
+        Some(uuids)
     }
 
     /// A device that the list leaves out keeps its earlier report until the report is stale.

@@ -85,6 +85,8 @@ pub enum Update {
     /// A driver's name, and whether each device that it has reported on is healthy. The map is `None` once no plugin
     /// serves the driver.
     Driver(String, Option<Arc<HashMap<DeviceId, bool>>>),
+    /// A driver's name, and the UUID of each of its devices on this node that has one, by [`DeviceId::label`].
+    Uuids(String, BTreeMap<String, String>),
     Classes(ClassNames),
     /// The request with this [`Turn::place`] might now get its resource claims.
     Called(u64),

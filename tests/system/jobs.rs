@@ -13,7 +13,7 @@ use crate::support::*;
 /// Prints the name of each file among its arguments that it can open.
 const OPEN: &str = r#"for file; do if (: <"$file") 2>/dev/null; then printf '%s ' "${file##*/}"; fi; done"#;
 
-fn opened_by(mut job: Command, files: &[&str]) -> String {
+pub fn opened_by(mut job: Command, files: &[&str]) -> String {
     Run::of(job.args(["--", "sh", "-c", OPEN, "sh"]).args(files)).succeeds().trim().to_owned()
 }
 

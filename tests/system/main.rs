@@ -18,6 +18,7 @@ mod machine;
 mod members;
 mod mount_trouble;
 mod mounts;
+mod nvidia;
 mod other_mounts;
 mod podman;
 mod rpm;

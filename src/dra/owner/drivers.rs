@@ -115,6 +115,9 @@ impl Owner {
             let health = driver.is_running.then(|| Arc::new(driver.health_by_device()));
             tell(&self.peers.updates, Update::Driver(name.to_owned(), health));
         }
+        if let Some(uuids) = driver.take_changed_uuids(name) {
+            tell(&self.peers.updates, Update::Uuids(name.to_owned(), uuids));
+        }
         has_health_changed
     }
 

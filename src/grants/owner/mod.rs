@@ -177,7 +177,7 @@ impl Owner {
             select! {
                 recv(messages) -> message => batch.extend(message),
                 recv(resources) -> update => update.into_iter().for_each(|update| self.note_resource(update)),
-                recv(dra_updates) -> update => self.inputs.extend(update.map(dra_input)),
+                recv(dra_updates) -> update => update.into_iter().for_each(|update| self.note_dra(update)),
                 recv(retry_hints) -> hint => match hint {
                     Ok(()) => self.inputs.push(Input::RetryHint),
                     // The binder has closed, as the daemon stops.
@@ -188,7 +188,7 @@ impl Owner {
             batch.extend(messages.try_iter().take(messages.len()));
             // These come first, because a client that has seen a device appear or a command end expects us to know.
             resources.try_iter().take(resources.len()).for_each(|update| self.note_resource(update));
-            self.inputs.extend(dra_updates.try_iter().take(dra_updates.len()).map(dra_input));
+            dra_updates.try_iter().take(dra_updates.len()).for_each(|update| self.note_dra(update));
             self.inputs.extend(self.watches.take_fired());
             batch.into_iter().for_each(|message| self.handle(message));
             self.step_if_needed();
@@ -420,14 +420,16 @@ impl Owner {
             Effect::LetGoOfAllFiles(id) => self.context.device_files.let_go(id),
         }
     }
-}
 
-fn dra_input(update: dra::Update) -> Input {
-    match update {
-        dra::Update::Driver(name, health) => Input::DraDriver { name, health },
-        dra::Update::Classes(names) => Input::DeviceClasses(names),
-        dra::Update::Called(place) => Input::Called(place),
-        dra::Update::Expected(place, start) => Input::Expected(place, start),
-        dra::Update::RetryHint => Input::RetryHint,
+    fn note_dra(&mut self, update: dra::Update) {
+        let input = match update {
+            dra::Update::Uuids(driver, uuids) => return self.context.device_files.note_uuids(driver, uuids),
+            dra::Update::Driver(name, health) => Input::DraDriver { name, health },
+            dra::Update::Classes(names) => Input::DeviceClasses(names),
+            dra::Update::Called(place) => Input::Called(place),
+            dra::Update::Expected(place, start) => Input::Expected(place, start),
+            dra::Update::RetryHint => Input::RetryHint,
+        };
+        self.inputs.push(input);
     }
 }

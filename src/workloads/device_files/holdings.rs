@@ -7,7 +7,7 @@
 //! A contested file is a conflict if it leaves either grant with fewer files of its own than it has devices. So
 //! a control file is no conflict, because each holder also gets a file of its own.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 
 use super::learned::Learned;
@@ -89,6 +89,10 @@ impl Holdings {
             let unlisted = unlisted.map(|grant| grant.id).collect();
             self.unlisted.insert(giver, unlisted);
         }
+    }
+
+    pub fn note_uuids(&mut self, driver: Giver, uuids: BTreeMap<String, String>) {
+        self.learned.entry(driver).or_default().note_uuids(uuids);
     }
 
     /// Learns from a holding, and returns whether it has shown anything new.

@@ -48,6 +48,8 @@ pub struct Learned {
     /// The directories in which a file has had the name of its ID.
     directories: BTreeSet<PathBuf>,
     pub cdi_kinds: BTreeSet<String>,
+    /// For a DRA driver, the UUID of each of its NVIDIA GPUs, by the device's ID. It is not saved, as the slices are.
+    pub gpu_uuids: BTreeMap<String, String>,
 }
 
 /// What has been learned, as it is saved. The files that were given together share one list of IDs.
@@ -75,7 +77,7 @@ impl From<Record> for Learned {
                 files.insert(path, Sighting { number, ids: reply.ids.clone(), is_common });
             }
         }
-        Self { list: None, files, seen, directories, cdi_kinds }
+        Self { list: None, files, seen, directories, cdi_kinds, gpu_uuids: BTreeMap::new() }
     }
 }
 
@@ -110,6 +112,11 @@ impl Learned {
         });
         self.seen.retain(|id| lists_physical(&list, id));
         self.list = Some(list);
+    }
+
+    pub fn note_uuids(&mut self, uuids: BTreeMap<String, String>) {
+        let of_gpus = uuids.into_iter().filter(|(_, uuid)| nvidia::uuid_of(uuid).is_some());
+        self.gpu_uuids = of_gpus.take(MAX_FILES).collect();
     }
 
     /// Learns from a holding, and returns whether it has shown anything new.

@@ -24,6 +24,7 @@ pub struct Managed {
 impl Managed {
     pub fn find(giver: &Giver, learned: &Learned, catalog: &Catalog) -> Self {
         let mut files: BTreeSet<_> = learned.files().map(|(path, _)| path.to_owned()).collect();
+        files.extend(gpus_in_slices(learned).into_values());
         let unseen = learned.unseen();
         let mut ids: BTreeMap<&str, Knowledge> =
             unseen.iter().flatten().map(|id| (*id, Knowledge::None)).collect();
@@ -93,7 +94,19 @@ pub fn sole_files(giver: &Giver, learned: &Learned) -> Vec<SoleFile> {
             files.extend(learned.sole_file_of(giver, id, &path, number));
         }
     }
+    for (id, path) in gpus_in_slices(learned) {
+        let is_listed = files.iter().any(|file| file.path == path);
+        if !is_listed && let Some(number) = DeviceNumber::at(&path) {
+            files.extend(learned.sole_file_of(giver, id, &path, number));
+        }
+    }
     files
+}
+
+/// The file of each NVIDIA GPU that a DRA driver publishes, by the device's ID.
+fn gpus_in_slices(learned: &Learned) -> BTreeMap<&str, PathBuf> {
+    let gpus = if learned.gpu_uuids.is_empty() { BTreeMap::new() } else { nvidia::gpu_files() };
+    learned.gpu_uuids.iter().filter_map(|(id, uuid)| Some((id.as_str(), gpus.get(uuid)?.clone()))).collect()
 }
 
 /// How much is known about the files of a device that no grant has held yet.

@@ -15,7 +15,7 @@ mod saved;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -112,6 +112,11 @@ impl DeviceFiles {
     /// The list is `None` once the resource is forgotten.
     pub fn note_resource(&self, name: &str, list: Option<Resource>) {
         tell(&self.0, Message::Resource(name.to_owned(), list));
+    }
+
+    /// Replaces the UUIDs of a DRA driver's devices, which are given by their IDs.
+    pub fn note_uuids(&self, driver: String, uuids: BTreeMap<String, String>) {
+        tell(&self.0, Message::Uuids(driver, uuids));
     }
 
     /// Replaces the grant's files, unless another grant has one of them and that file is meant for one holder.

@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::plugins::devices::physical_id;
+use crate::workloads::jobs::DeviceNumber;
 
 const GPUS: &str = "/proc/driver/nvidia/gpus";
 /// The directory of the files that open a MIG device.
@@ -33,6 +34,10 @@ pub fn uuid_of(id: &str) -> Option<&str> {
 
 pub fn is_shared_file(path: &Path) -> bool {
     CONTROL_FILES.iter().any(|file| path == Path::new(file))
+}
+
+pub fn control_devices() -> impl Iterator<Item = DeviceNumber> {
+    CONTROL_FILES.iter().filter_map(|file| DeviceNumber::at(file.as_ref()))
 }
 
 pub fn is_gpu_file(path: &Path) -> bool {

@@ -1,6 +1,6 @@
 //! The thread that owns the holdings, and keeps the filter of each job in line with them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use crossbeam_channel::{Receiver, Sender, at, never, select};
 use super::holdings::{Conflict, Holdings};
 use super::managed::{Managed, is_needed_by_all, sole_files};
 use super::saved::SavedFile;
-use super::{Giver, GrantFiles, Holding, SoleFile};
+use super::{Giver, GrantFiles, Holding, SoleFile, nvidia};
 use crate::base::threads::tell;
 use crate::plugins::devices::Resource;
 use crate::workloads::cdi::Catalog;
@@ -18,6 +18,7 @@ use crate::workloads::jobs::{Cgroup, Filter, Rights};
 
 pub enum Message {
     Resource(String, Option<Resource>),
+    Uuids(String, BTreeMap<String, String>),
     Hold(GrantFiles, Sender<Result<Vec<SoleFile>, Conflict>>),
     SoleFiles(Option<String>, Sender<Vec<SoleFile>>),
     Check(u64, Holding, Sender<Option<Conflict>>),
@@ -93,6 +94,12 @@ impl Owner {
                     self.saved.outdate();
                 }
                 self.holdings.note_resource(name, list);
+            }
+            Message::Uuids(driver, uuids) => {
+                let giver = Giver::DraDriver(driver);
+                self.managed.remove(&giver);
+                self.holdings.note_uuids(giver, uuids);
+                self.is_behind = true;
             }
             Message::Hold(grant, reply) => {
                 let id = grant.id;
@@ -190,6 +197,9 @@ impl Owner {
             managed.or_insert_with(|| Managed::find(giver, learned, &self.catalog)).deny_in(&mut filter);
         }
         filter.devices.extend(self.holdings.held_numbers().map(|number| (number, Rights::None)));
+        // These give no GPU by themselves. A holder may need one that its grant lacks, since CUDA makes some of them
+        // on first use, and the default reply for a MIG device names none.
+        filter.devices.extend(nvidia::control_devices().map(|number| (number, Rights::All)));
         Ok(filter)
     }
 
