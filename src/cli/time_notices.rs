@@ -10,6 +10,7 @@ use std::process::{self, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::Result;
+use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::{ForkResult, fork};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -22,12 +23,15 @@ use crate::grants::warning_before;
 use crate::views::GrantView;
 use crate::workloads::jobs::Running;
 
-/// The last notice comes this long before the SIGTERM, which ends this process too.
+/// The last notice is due this long before the SIGTERM, so that it comes before what the job then prints.
 const LEAD: Duration = Duration::from_millis(100);
 /// The wall clock may be set, and a reload may change the limit.
 const LONGEST_SLEEP: Duration = Duration::from_secs(600);
 /// How long to wait before asking again, while the daemon is away.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+/// The job's time, and when that is up.
+type Limit = (Duration, Timestamp);
 
 /// Starts the process that gives the notices. The job runs even if that fails.
 pub fn start(name: &str, run_dir: &Path) {
@@ -41,7 +45,8 @@ pub fn start(name: &str, run_dir: &Path) {
         // SAFETY: between the two forks and the exec, only async-signal-safe functions are called.
         unsafe {
             command.pre_exec(|| match fork()? {
-                ForkResult::Child => Ok(()),
+                // The job's SIGTERM reaches this process too, and on a busy machine may do so before the last notice.
+                ForkResult::Child => Ok(signal(Signal::SIGTERM, SigHandler::SigIgn).map(drop)?),
                 ForkResult::Parent { .. } => libc::_exit(0),
             })
         };
@@ -55,24 +60,31 @@ pub fn start(name: &str, run_dir: &Path) {
 pub fn give(TimeNotices { name, pid, daemon }: &TimeNotices) -> Result<()> {
     let _ = rustix::thread::set_name(c"nodeplug");
     let Some(command) = Running::find(*pid)? else { return Ok(()) };
+    if let Some((time, until)) = follow(name, &command, &daemon.run_dir)?
+        && until.remaining() <= LEAD
+    {
+        complain(
+            Severity::Warning,
+            &format!("the time of {name} is up after {}; it gets SIGTERM", in_two_units(time)),
+        );
+    }
+    Ok(())
+}
+
+/// Gives the early warning, and returns once the time is up or the command has ended. The result is the latest limit.
+fn follow(name: &str, command: &Running, run_dir: &Path) -> Result<Option<Limit>> {
     let mut limit = None;
     let mut has_warned = false;
     loop {
-        match limit_of(name, *pid, &daemon.run_dir) {
-            Ok(None) => return Ok(()),
+        match limit_of(name, command.process.pid, run_dir) {
+            Ok(None) => return Ok(limit.filter(|_| command.has_ended())),
             Ok(known) => limit = known,
             // The limit that is known stays good while the daemon is away.
             Err(_) => {}
         }
         let pause = match limit {
             None => RETRY_PAUSE,
-            Some((time, until)) if until.remaining() <= LEAD => {
-                complain(
-                    Severity::Warning,
-                    &format!("the time of {name} is up after {}; it gets SIGTERM", in_two_units(time)),
-                );
-                return Ok(());
-            }
+            Some((_, until)) if until.remaining() <= LEAD => return Ok(limit),
             Some((time, until)) if until.remaining() <= warning_before(time) => {
                 if !std::mem::replace(&mut has_warned, true) {
                     let left = in_two_units(
@@ -91,14 +103,14 @@ pub fn give(TimeNotices { name, pid, daemon }: &TimeNotices) -> Result<()> {
             }
         };
         let timeout = Timespec::try_from(pause.min(LONGEST_SLEEP))?;
-        if poll(&mut [PollFd::new(&command, PollFlags::IN)], Some(&timeout)).is_ok_and(|ready| ready > 0) {
-            return Ok(());
+        if poll(&mut [PollFd::new(command, PollFlags::IN)], Some(&timeout)).is_ok_and(|ready| ready > 0) {
+            return Ok(limit);
         }
     }
 }
 
-/// The job's time, and when that is up. It is `None` if the job has no limit any more.
-fn limit_of(name: &str, pid: i32, run_dir: &Path) -> Result<Option<(Duration, Timestamp)>> {
+/// It is `None` if the job has no limit any more.
+fn limit_of(name: &str, pid: i32, run_dir: &Path) -> Result<Option<Limit>> {
     let grants: Vec<GrantView> = parse_all(&Client::connect(run_dir)?.get("grants", name)?)?;
     let own = grants.into_iter().find(|grant| grant.pid == Some(pid));
     Ok(own.and_then(|grant| Some((Duration::try_from_secs_f64(grant.time_seconds?).ok()?, grant.until?))))

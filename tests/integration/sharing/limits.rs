@@ -1,5 +1,9 @@
 //! `--limit` and `--time`.
 
+use std::fs;
+
+use rustix::process::{Pid, Signal, kill_process};
+
 use super::*;
 
 #[test]
@@ -47,7 +51,7 @@ fn claims_and_snapshots_count_against_the_limit_on_storage() {
 
 #[test]
 fn a_job_is_warned_terminated_and_killed_and_keeps_its_device_until_it_is_gone() {
-    let (host, _plugin) = Host::with_gpus(&["--time-grace-period=500ms"], &["a"]);
+    let (host, _plugin) = Host::with_gpus(&["--time-grace-period=2s"], &["a"]);
     let script = "trap 'echo got TERM' TERM; echo ready; while :; do sleep 0.02; done";
     let mut job = host.spawn(&["run", "job", &gpus(1), "--time=4s", "--", "sh", "-c", script]);
     job.says("ready");
@@ -59,6 +63,27 @@ fn a_job_is_warned_terminated_and_killed_and_keeps_its_device_until_it_is_gone()
     assert_eq!(job.output().matches("got TERM").count(), 1);
     assert_eq!([host.events("GrantExpiring").len(), host.events("GrantExpired").len()], [1, 1]);
     assert_eq!(history(&host, &["job"])[0]["ending"], "TimeLimit");
+}
+
+#[test]
+fn a_job_is_told_that_its_time_was_up_even_if_the_notice_is_held_up() {
+    let (host, _plugin) = Host::with_gpus(&[], &["a"]);
+    let mut job = host.spawn(&["run", "job", &gpus(1), "--time=5s", "--", "sleep", "600"]);
+    job.says("the time of job is up");
+    let arguments = format!("time-notices\0job\0{}\0", job.pid());
+    let gives_notices = |pid: &i32| {
+        fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it.contains(&arguments))
+    };
+    let mut pids =
+        fs::read_dir("/proc").unwrap().flatten().filter_map(|it| it.file_name().to_str()?.parse().ok());
+    // On a slow machine, it has already given the last notice and ended.
+    let notifier = pids.find(gives_notices).and_then(Pid::from_raw);
+    let signal_notifier = |signal| notifier.map(|pid| kill_process(pid, signal));
+    signal_notifier(Signal::STOP);
+    assert_eq!(job.exit_code(), None);
+    signal_notifier(Signal::CONT);
+    job.says("the time of job is up after 5s");
+    host.holds_nothing();
 }
 
 #[test]
