@@ -4,6 +4,8 @@ use std::env;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use nix::sys::signal::{SigHandler, Signal, signal};
+
 const TUNABLES: &str = "GLIBC_TUNABLES";
 const NO_THREAD_CACHES: &str = "glibc.malloc.tcache_count=0";
 /// Tells the program that it has set [`TUNABLES`] for itself. glibc removes that variable for a program with file
@@ -32,6 +34,9 @@ pub unsafe fn turn_off_thread_caches() {
         let mut again = Command::new(program);
         again.arg0(arguments.next().unwrap_or_default()).args(arguments);
         let _ = again.env(TUNABLES, NO_THREAD_CACHES).env(HAS_RESTARTED, "1").exec();
+        // The attempt has reset this signal, which would end the daemon whenever a peer hangs up.
+        // SAFETY: no handler is installed.
+        let _ = unsafe { signal(Signal::SIGPIPE, SigHandler::SigIgn) };
     }
 }
 
