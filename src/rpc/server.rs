@@ -12,7 +12,7 @@ use grpcio::{MethodType, RpcContext, RpcStatus, ServerBuilder, ServiceBuilder, W
 use protobuf::Message;
 
 use super::admission::{Admission, REQUESTS};
-use super::environment::{channel_settings, environment, with_late_timers};
+use super::environment::{channel_settings, environment};
 use super::trace::{self, Body, Entry};
 use super::{Caller, Code, Method, Peer, Server, decode};
 use crate::base::error::{Denied, Invalid};
@@ -241,7 +241,7 @@ impl Service {
             .channel_args(settings)
             .requests_slot_per_cq(REQUEST_SLOTS)
             .register_service(self.methods.build());
-        let mut server = with_late_timers(|| builder.build()).map_err(io::Error::other)?;
+        let mut server = builder.build().map_err(io::Error::other)?;
         server.start();
 
         let on_connection = self.on_connection;

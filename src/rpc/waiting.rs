@@ -25,6 +25,8 @@ impl Wake for Alarm {
 
 /// Polls `call` on this thread. Giving up drops the future, which ends the call.
 /// `when_slow` runs once if the call is still under way after [`SLOW_CALL`].
+///
+/// gRPC has the deadline too, but its timers wait by the wall clock, and so stop for as long as that is set back.
 pub fn await_call<T>(
     method: &'static str,
     call: impl Future<Output = Result<T, CallError>>,

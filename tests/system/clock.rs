@@ -1,5 +1,6 @@
-//! Jumps of the wall clock, made for the daemon alone by libfaketime.
+//! Jumps of the wall clock, made for the daemon alone by libfaketime, and the precision of its timers.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use serde_json::Value;
@@ -93,4 +94,30 @@ fn each_heartbeat_is_later_than_the_last_though_the_clock_is_set_back() {
         assert!(time(&next["spec"]["renewTime"]) > time(&last["spec"]["renewTime"]));
         last = next;
     }
+}
+
+/// To gRPC's timer thread, a clock that libfaketime has set forward looks like one that was set back while it waited.
+/// The plugin is frozen, since its own gRPC would otherwise end each call at the deadline.
+#[test]
+fn calls_and_probes_time_out_while_grpcs_timers_wait_for_the_clock() {
+    let mut host = Host::stopped(&["--probe-period=50ms", "--call-timeout=2s", "--allocate-timeout=500ms"]);
+    start_with_own_clock(&mut host);
+    let share = host.spawn(&["share", GPU, "/dev/zero"]);
+    host.offers(GPU, &["zero"]);
+    set_clock(&host, "+2h");
+    share.freeze();
+    host.spawn(&["acquire", "job", &gpus(1)]).says("no answer within 500ms");
+    host.offers(GPU, &[]);
+}
+
+/// A timer slack would save wake-ups. But gRPC's locks sleep for some microseconds when they are contended, and the
+/// slack would lengthen each such sleep.
+#[test]
+fn no_thread_of_the_daemon_has_a_longer_timer_slack_than_it_was_started_with() {
+    let (host, _plugin) = Host::with_gpus(&[], &["a"]);
+    let threads = fs::read_dir(format!("/proc/{}/task", host.daemon().pid())).unwrap();
+    let paths =
+        threads.map(|thread| format!("/proc/{}/timerslack_ns", thread.unwrap().file_name().display()));
+    let slacks: BTreeSet<_> = paths.filter_map(|path| fs::read_to_string(path).ok()).collect();
+    assert_eq!(slacks, [fs::read_to_string("/proc/self/timerslack_ns").unwrap()].into());
 }

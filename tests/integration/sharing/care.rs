@@ -66,16 +66,6 @@ fn a_hook_refuses_a_request_in_its_own_words() {
     assert!(!host.lines("all.runs").concat().contains("GrantRequested"));
 }
 
-/// It runs on the request's own thread, which a thread of gRPC's has started.
-#[test]
-fn a_hook_does_not_inherit_the_late_timers_of_grpc() {
-    let (host, _plugin) = Host::with_gpus(&[], &["a"]);
-    let action = r#"read -r slack </proc/$$/timerslack_ns; echo "slack of $slack." >&2; exit 1"#;
-    host.add_hook("policy", &on_events("GrantRequested", "blocking: true"), action);
-    let usual = rustix::thread::current_timer_slack().unwrap();
-    host.cli(&["acquire", "job", &gpus(1)]).fails(1, &[&format!("slack of {usual}.")]);
-}
-
 #[test]
 fn a_hook_that_cannot_answer_lets_no_request_through_also_after_a_restart() {
     let (mut host, _plugin) = Host::with_gpus(&["--hook-timeout=300ms"], &["a"]);
