@@ -10,11 +10,8 @@ use super::parts::DevicePart;
 use super::record::Grant;
 use crate::workloads::cdi::{Catalog, Edits, allow_writing, fit_devices};
 use crate::workloads::device_files::{DeviceFile, Giver, GrantFiles, Holding, nvidia};
-use crate::workloads::jobs::{self, Job};
 
 const MAX_WARNINGS: usize = 32;
-const OUT_OF_REACH: &str = "the job is not confined to its devices, since the daemon cannot reach its cgroup; \
-                            start it in the daemon's container or cgroup namespace";
 /// The newest version of CDI that Podman 4.3 reads.
 const WIDELY_READ_VERSION: &str = "0.5.0";
 
@@ -80,10 +77,6 @@ pub fn draft(grant: &Grant, catalog: &Arc<Catalog>) -> io::Result<Draft> {
     let version = edits.version(&grant.name);
     if version > WIDELY_READ_VERSION && grant.command.is_none() {
         warnings.push(format!("a vendor's edits need CDI {version}, which Podman reads only from 5.1 on"));
-    }
-    // Where no job can be confined, `nodeplug status` says so instead.
-    if matches!(grant.job, Some(Job::Marked { .. })) && jobs::limitation().is_none() {
-        warnings.push(OUT_OF_REACH.to_owned());
     }
     let lack =
         undefined_device.clone().or(lack).map(|lack| format!("containers cannot start with it yet: {lack}"));

@@ -145,9 +145,10 @@ fn a_job_outside_the_daemons_cgroup_namespace_is_told_that_it_is_not_confined() 
     let _share = inner.spawn(&["share", GPU, "/dev/zero"]);
 
     let job = ["run", &gpus(1), "--wait=30s", "--", "true"];
-    inner.cli(&job).fails(0, &["the job is not confined"]);
+    inner.cli(&job).fails(1, &["cannot confine the command", "cgroup namespace"]);
+    inner.holds_nothing();
     inner.daemon = None;
-    assert!(!outer.cli(&job).stderr.contains("confined"));
+    outer.text(&job);
 }
 
 #[test]
