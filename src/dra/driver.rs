@@ -175,8 +175,12 @@ impl Driver {
         true
     }
 
+    pub fn has_uuids(&self) -> bool {
+        self.pools.values().any(Pool::has_uuids)
+    }
+
     pub fn clear_slices(&mut self) {
-        self.may_have_other_uuids |= self.pools.values().any(Pool::has_uuids);
+        self.may_have_other_uuids |= self.has_uuids();
         self.pools.clear();
         self.pool_of.clear();
         self.published = 0;

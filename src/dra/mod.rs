@@ -19,7 +19,7 @@ mod reservation;
 mod writer;
 mod writes;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -87,6 +87,8 @@ pub enum Update {
     Driver(String, Option<Arc<HashMap<DeviceId, bool>>>),
     /// A driver's name, and the UUID of each of its devices on this node that has one, by [`DeviceId::label`].
     Uuids(String, BTreeMap<String, String>),
+    /// The names of all the drivers that publish UUIDs, as a full list of the slices has shown.
+    DriversWithUuids(BTreeSet<String>),
     Classes(ClassNames),
     /// The request with this [`Turn::place`] might now get its resource claims.
     Called(u64),

@@ -17,6 +17,12 @@ pub fn opened_by(mut job: Command, files: &[&str]) -> String {
     Run::of(job.args(["--", "sh", "-c", OPEN, "sh"]).args(files)).succeeds().trim().to_owned()
 }
 
+/// Waits until the daemon has saved what it knows about device files, with this `text` among it.
+pub fn await_saved(host: &Host, text: &str) {
+    let saved = || fs::read_to_string(host.scratch("run/device-files.json")).unwrap_or_default();
+    eventually(saved, |saved| saved.contains(text));
+}
+
 fn device_id(id: &str) -> String {
     format!("--device-id={GPU}={id}")
 }
@@ -100,10 +106,32 @@ fn a_restart_forgets_no_device_that_was_held_before_it() {
     host.apply(&(host.volume("disk", "1Gi", "") + &claim("data", "1Gi", ""))).succeeds();
     host.text(&["run", &gpus(1), "--", "true"]);
     host.holds_nothing();
-    until(|| host.scratch("run/device-files.json").exists());
+    await_saved(&host, "/dev/full");
     host.start();
     host.offers(GPU, &["0"]);
     assert_eq!(opened_by(host.command(&["run", DATA]), &["/dev/zero", "/dev/full"]), "zero");
+}
+
+#[test]
+fn a_device_that_nobody_has_held_stays_denied_while_its_plugin_has_not_returned_from_a_restart() {
+    let mut host = open_host();
+    let _prompt = host.spawn(&["share", GPU, "/dev/null", "--count=2"]);
+    let late = host.spawn(&["share", "example.com/late", "/dev/full"]);
+    host.offers("example.com/late", &["full"]);
+    let files = ["/dev/zero", "/dev/full"];
+    let script = host.script("../job", &format!("await go; {OPEN}; echo end"));
+    let run = ["run", "job", &gpus(1), "--wait=30s", "--", script.to_str().unwrap()];
+    let job = host.spawn(&[&run[..], &files].concat());
+    host.grant_is("job", "Ready");
+    await_saved(&host, "full");
+
+    late.freeze();
+    host.start();
+    assert_eq!(opened_by(host.command(&["run", &gpus(1), "--wait=30s"]), &files), "zero");
+    host.touch("go");
+    job.says("end");
+    assert!(job.output().ends_with("zero end\n"), "{}", job.output());
+    host.holds_nothing();
 }
 
 #[test]
@@ -134,7 +162,7 @@ fn a_jobs_cgroup_lies_below_the_clients_and_goes_with_the_grant() {
 }
 
 #[test]
-fn a_job_outside_the_daemons_cgroup_namespace_is_told_that_it_is_not_confined() {
+fn a_job_outside_the_daemons_cgroup_namespace_is_refused() {
     // The inner daemon is a job of the outer one, and so has a cgroup below ours to make a namespace of.
     let (outer, _plugin) = Host::with_gpus(&[], &["a"]);
     let mut inner = Host::stopped(&[]);

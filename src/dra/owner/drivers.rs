@@ -45,6 +45,9 @@ impl Owner {
         for slice in slices {
             self.drivers.entry(slice.driver.clone()).or_default().driver.put_slice(slice);
         }
+        let with_uuids = self.drivers.iter().filter(|(_, entry)| entry.driver.has_uuids());
+        let names = with_uuids.map(|(name, _)| name.clone()).collect();
+        tell(&self.peers.updates, Update::DriversWithUuids(names));
         self.review_all();
     }
 

@@ -424,6 +424,7 @@ impl Owner {
     fn note_dra(&mut self, update: dra::Update) {
         let input = match update {
             dra::Update::Uuids(driver, uuids) => return self.context.device_files.note_uuids(driver, uuids),
+            dra::Update::DriversWithUuids(names) => return self.context.device_files.keep_uuids_of(names),
             dra::Update::Driver(name, health) => Input::DraDriver { name, health },
             dra::Update::Classes(names) => Input::DeviceClasses(names),
             dra::Update::Called(place) => Input::Called(place),

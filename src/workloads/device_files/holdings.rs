@@ -48,10 +48,6 @@ impl Holdings {
         self.learned.iter()
     }
 
-    pub fn has_learned_of(&self, giver: &Giver) -> bool {
-        self.learned.get(giver).is_some_and(|learned| !learned.is_empty())
-    }
-
     pub fn of(&self, grant: u64) -> &[Holding] {
         self.grants.get(&grant).map_or(&[], |files| &files.holdings)
     }

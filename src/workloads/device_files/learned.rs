@@ -42,13 +42,15 @@ impl ByReply {
 pub struct Learned {
     /// Unset for a giver that lists no IDs, and while no plugin serves the resource.
     list: Option<Resource>,
+    /// What [`Self::unseen`] gave in the previous daemon. It stands in until the plugin has sent a list again.
+    unseen_before_restart: Option<BTreeSet<String>>,
     files: BTreeMap<PathBuf, Sighting>,
     /// The physical devices whose files a reply has shown.
     seen: HashSet<String>,
     /// The directories in which a file has had the name of its ID.
     directories: BTreeSet<PathBuf>,
     pub cdi_kinds: BTreeSet<String>,
-    /// For a DRA driver, the UUID of each of its NVIDIA GPUs, by the device's ID. It is not saved, as the slices are.
+    /// For a DRA driver, the UUID of each of its NVIDIA GPUs, by the device's ID.
     pub gpu_uuids: BTreeMap<String, String>,
 }
 
@@ -59,6 +61,8 @@ pub struct Record {
     seen: HashSet<String>,
     directories: BTreeSet<PathBuf>,
     cdi_kinds: BTreeSet<String>,
+    unseen: Option<BTreeSet<String>>,
+    gpu_uuids: BTreeMap<String, String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -70,14 +74,14 @@ struct SavedReply {
 
 impl From<Record> for Learned {
     fn from(record: Record) -> Self {
-        let Record { replies, seen, directories, cdi_kinds } = record;
+        let Record { replies, seen, directories, cdi_kinds, unseen, gpu_uuids } = record;
         let mut files = BTreeMap::new();
         for reply in replies {
             for (path, number, is_common) in reply.files {
                 files.insert(path, Sighting { number, ids: reply.ids.clone(), is_common });
             }
         }
-        Self { list: None, files, seen, directories, cdi_kinds, gpu_uuids: BTreeMap::new() }
+        Self { list: None, unseen_before_restart: unseen, files, seen, directories, cdi_kinds, gpu_uuids }
     }
 }
 
@@ -95,11 +99,9 @@ impl Learned {
             seen: self.seen.clone(),
             directories: self.directories.clone(),
             cdi_kinds: self.cdi_kinds.clone(),
+            unseen: self.last_unseen().map(|ids| ids.into_iter().map(str::to_owned).collect()),
+            gpu_uuids: self.gpu_uuids.clone(),
         }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.files.is_empty()
     }
 
     pub fn note_list(&mut self, list: Resource) {
@@ -112,6 +114,7 @@ impl Learned {
         });
         self.seen.retain(|id| lists_physical(&list, id));
         self.list = Some(list);
+        self.unseen_before_restart = None;
     }
 
     pub fn note_uuids(&mut self, uuids: BTreeMap<String, String>) {
@@ -213,6 +216,14 @@ impl Learned {
             }
         }
         Some(unseen)
+    }
+
+    /// Like [`Self::unseen`], but after a restart it goes by the previous daemon's list until there is a new one.
+    pub fn last_unseen(&self) -> Option<BTreeSet<&str>> {
+        match &self.unseen_before_restart {
+            Some(ids) => Some(ids.iter().map(String::as_str).filter(|id| !self.seen.contains(*id)).collect()),
+            None => self.unseen(),
+        }
     }
 
     /// Returns the paths at which a device's file may be, if the file is named after the ID. An ID may also be

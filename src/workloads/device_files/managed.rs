@@ -25,7 +25,7 @@ impl Managed {
     pub fn find(giver: &Giver, learned: &Learned, catalog: &Catalog) -> Self {
         let mut files: BTreeSet<_> = learned.files().map(|(path, _)| path.to_owned()).collect();
         files.extend(gpus_in_slices(learned).into_values());
-        let unseen = learned.unseen();
+        let unseen = learned.last_unseen();
         let mut ids: BTreeMap<&str, Knowledge> =
             unseen.iter().flatten().map(|id| (*id, Knowledge::None)).collect();
 
@@ -62,7 +62,10 @@ impl Managed {
             Knowledge::NamedFile => !is_named,
             Knowledge::AllFiles => false,
         };
-        let with_siblings = learned.files().filter(|(_, is_named)| has_unknown_siblings(*is_named));
+        // The siblings of a control file are other control files.
+        let with_siblings = learned
+            .files()
+            .filter(|(path, is_named)| has_unknown_siblings(*is_named) && !nvidia::is_shared_file(path));
         Self { files, with_siblings: with_siblings.map(|(path, _)| path.to_owned()).collect() }
     }
 
@@ -84,23 +87,29 @@ pub fn sole_files(giver: &Giver, learned: &Learned) -> Vec<SoleFile> {
     let mut files = learned.sole_files(giver, learned.files().map(|(path, _)| path));
     files.retain(|file| DeviceNumber::at(&file.path) == Some(file.number));
 
-    let unseen = learned.unseen().unwrap_or_default();
-    let has_gpus = unseen.iter().any(|id| nvidia::uuid_of(id).is_some());
-    let gpus = if has_gpus { nvidia::gpu_files() } else { BTreeMap::new() };
-    // A device that is listed only through its replicas is not listed by its own ID.
-    for id in unseen.into_iter().filter(|id| learned.lists_all(&[(*id).to_owned()].into())) {
-        let mut paths = gpus.get(id).cloned().into_iter().chain(learned.guesses(id));
-        if let Some((number, path)) = paths.find_map(|path| Some((DeviceNumber::at(&path)?, path))) {
-            files.extend(learned.sole_file_of(giver, id, &path, number));
-        }
-    }
-    for (id, path) in gpus_in_slices(learned) {
-        let is_listed = files.iter().any(|file| file.path == path);
-        if !is_listed && let Some(number) = DeviceNumber::at(&path) {
+    let mut known: BTreeSet<_> = files.iter().map(|file| file.path.clone()).collect();
+    for (id, path) in files_of_unseen(learned).into_iter().chain(gpus_in_slices(learned)) {
+        if let Some(number) = DeviceNumber::at(&path)
+            && known.insert(path.clone())
+        {
             files.extend(learned.sole_file_of(giver, id, &path, number));
         }
     }
     files
+}
+
+/// The file of each device that a plugin lists and no reply has shown, by the device's ID.
+fn files_of_unseen(learned: &Learned) -> BTreeMap<&str, PathBuf> {
+    let unseen = learned.unseen().unwrap_or_default();
+    let has_gpus = unseen.iter().any(|id| nvidia::uuid_of(id).is_some());
+    let gpus = if has_gpus { nvidia::gpu_files() } else { BTreeMap::new() };
+    let file_of = |id: &str| {
+        let mut paths = gpus.get(id).cloned().into_iter().chain(learned.guesses(id));
+        paths.find(|path| DeviceNumber::at(path).is_some())
+    };
+    // A device that is listed only through its replicas is not listed by its own ID.
+    let listed = unseen.into_iter().filter(|id| learned.lists_all(&[(*id).to_owned()].into()));
+    listed.filter_map(|id| Some((id, file_of(id)?))).collect()
 }
 
 /// The file of each NVIDIA GPU that a DRA driver publishes, by the device's ID.

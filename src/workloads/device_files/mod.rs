@@ -119,6 +119,11 @@ impl DeviceFiles {
         tell(&self.0, Message::Uuids(driver, uuids));
     }
 
+    /// Forgets the UUIDs of all other DRA drivers, whose slices may have gone while the daemon was down.
+    pub fn keep_uuids_of(&self, drivers: BTreeSet<String>) {
+        tell(&self.0, Message::KeepUuidsOf(drivers));
+    }
+
     /// Replaces the grant's files, unless another grant has one of them and that file is meant for one holder.
     /// When this returns, no other job can open the files. It returns the sole files that no other grant has.
     pub fn hold(&self, files: GrantFiles) -> Result<Result<Vec<SoleFile>, Conflict>, NoAnswer> {

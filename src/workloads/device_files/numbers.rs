@@ -14,3 +14,5 @@ pub const FUSE: (u32, u32) = (10, 229);
 pub const KVM: (u32, u32) = (10, 232);
 pub const VHOST_NET: (u32, u32) = (10, 238);
 pub const VHOST_VSOCK: (u32, u32) = (10, 241);
+pub const NVIDIA_MODESET: (u32, u32) = (195, 254);
+pub const NVIDIA_CTL: (u32, u32) = (195, 255);

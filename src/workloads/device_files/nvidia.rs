@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::numbers::{NVIDIA_CTL, NVIDIA_MODESET};
 use crate::plugins::devices::physical_id;
 use crate::workloads::jobs::DeviceNumber;
 
@@ -36,8 +37,11 @@ pub fn is_shared_file(path: &Path) -> bool {
     CONTROL_FILES.iter().any(|file| path == Path::new(file))
 }
 
+/// Two of them share their major number with the GPUs, and so are named even before their files exist.
 pub fn control_devices() -> impl Iterator<Item = DeviceNumber> {
-    CONTROL_FILES.iter().filter_map(|file| DeviceNumber::at(file.as_ref()))
+    let fixed =
+        [NVIDIA_CTL, NVIDIA_MODESET].map(|(major, minor)| DeviceNumber { is_block: false, major, minor });
+    CONTROL_FILES.iter().filter_map(|file| DeviceNumber::at(file.as_ref())).chain(fixed)
 }
 
 pub fn is_gpu_file(path: &Path) -> bool {

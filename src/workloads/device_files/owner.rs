@@ -1,6 +1,6 @@
 //! The thread that owns the holdings, and keeps the filter of each job in line with them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -19,6 +19,7 @@ use crate::workloads::jobs::{Cgroup, Filter, Rights};
 pub enum Message {
     Resource(String, Option<Resource>),
     Uuids(String, BTreeMap<String, String>),
+    KeepUuidsOf(BTreeSet<String>),
     Hold(GrantFiles, Sender<Result<Vec<SoleFile>, Conflict>>),
     SoleFiles(Option<String>, Sender<Vec<SoleFile>>),
     Check(u64, Holding, Sender<Option<Conflict>>),
@@ -72,7 +73,7 @@ impl Owner {
                     Err(_) => return,
                 },
                 recv(self.saved.due().map_or_else(never, at)) -> _ => {
-                    self.saved.write(self.holdings.learned().filter(|(_, learned)| !learned.is_empty()));
+                    self.saved.write(self.holdings.learned());
                 }
             }
             // Update only when the inbox is empty, so that a burst of new lists costs one update.
@@ -85,21 +86,19 @@ impl Owner {
     fn handle(&mut self, message: Message) {
         match message {
             Message::Resource(name, list) => {
-                // An inactive list, such as one from before a restart, says nothing new. Keep the filters that
-                // are in force, because they were made with more knowledge than we have.
-                self.is_behind |= list.as_ref().is_none_or(Resource::is_active);
-                let giver = Giver::Resource(name.clone());
-                self.managed.remove(&giver);
-                if self.holdings.has_learned_of(&giver) {
-                    self.saved.outdate();
+                // An inactive list, such as one from before a restart, says nothing new.
+                if list.as_ref().is_none_or(Resource::is_active) {
+                    self.note_news_of(&Giver::Resource(name.clone()));
                 }
                 self.holdings.note_resource(name, list);
             }
-            Message::Uuids(driver, uuids) => {
-                let giver = Giver::DraDriver(driver);
-                self.managed.remove(&giver);
-                self.holdings.note_uuids(giver, uuids);
-                self.is_behind = true;
+            Message::Uuids(driver, uuids) => self.note_uuids(Giver::DraDriver(driver), uuids),
+            Message::KeepUuidsOf(drivers) => {
+                let with_uuids = self.holdings.learned().filter(|(_, learned)| !learned.gpu_uuids.is_empty());
+                let others = with_uuids.filter(|(giver, _)| !drivers.contains(giver.name()));
+                for giver in Vec::from_iter(others.map(|(giver, _)| giver.clone())) {
+                    self.note_uuids(giver, BTreeMap::new());
+                }
             }
             Message::Hold(grant, reply) => {
                 let id = grant.id;
@@ -108,8 +107,8 @@ impl Owner {
                 tell(&reply, result);
             }
             Message::SoleFiles(resource, reply) => {
-                let is_left_out = |giver: &Giver| matches!((giver, &resource), (Giver::Resource(name), Some(only)) if name != only);
-                let givers = self.holdings.learned().filter(|(giver, _)| !is_left_out(giver));
+                let givers =
+                    self.holdings.learned().filter(|(giver, _)| may_give(giver, resource.as_deref()));
                 let files = givers.flat_map(|(giver, learned)| sole_files(giver, learned));
                 tell(&reply, files.map(|file| self.holdings.with_holders(file)).collect());
             }
@@ -142,12 +141,21 @@ impl Owner {
         }
     }
 
+    fn note_news_of(&mut self, giver: &Giver) {
+        self.managed.remove(giver);
+        self.saved.outdate();
+        self.is_behind = true;
+    }
+
+    fn note_uuids(&mut self, driver: Giver, uuids: BTreeMap<String, String>) {
+        self.note_news_of(&driver);
+        self.holdings.note_uuids(driver, uuids);
+    }
+
     fn hold(&mut self, grant: GrantFiles) -> Result<(), Conflict> {
         for holding in &grant.holdings {
             if self.holdings.learn(holding) {
-                self.managed.remove(&holding.giver);
-                self.saved.outdate();
-                self.is_behind = true;
+                self.note_news_of(&holding.giver);
             }
         }
         if let Some(conflict) =
@@ -219,5 +227,14 @@ impl Owner {
             job.filter = Some(filter);
         }
         Ok(())
+    }
+}
+
+/// Whether the giver's devices may be those of the resource. A DRA driver's always may, since the resource may be a
+/// class.
+fn may_give(giver: &Giver, resource: Option<&str>) -> bool {
+    match (giver, resource) {
+        (Giver::Resource(name), Some(resource)) => name == resource,
+        _ => true,
     }
 }
