@@ -131,13 +131,18 @@ pub fn given(text: Option<String>) -> Option<String> {
 
 /// Joins the first few items with commas, and says how many more there are.
 pub fn listed(items: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    listed_with_more(items, 0)
+}
+
+/// Like [`listed`], where `unnamed` further items are only counted.
+pub fn listed_with_more(items: impl IntoIterator<Item = impl AsRef<str>>, unnamed: usize) -> String {
     const MAX_SHOWN: usize = 8;
     let mut items = items.into_iter();
     let shown: Vec<_> = items.by_ref().take(MAX_SHOWN).map(|item| item.as_ref().to_owned()).collect();
     // Use the size hint if it is exact. Counting builds every remaining item, which is too slow for a caller with
     // many lists.
     let (at_least, at_most) = items.size_hint();
-    match at_most.filter(|most| *most == at_least).unwrap_or_else(|| items.count()) {
+    match unnamed + at_most.filter(|most| *most == at_least).unwrap_or_else(|| items.count()) {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
     }

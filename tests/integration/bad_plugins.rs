@@ -46,6 +46,7 @@ fn malformed_replies() {
         (Fake::dra().answering("GetInfo", &[b"\x12\x01\xff"]), "Failed", "UTF-8"),
         (Fake::dra().answering("GetInfo", &[]), "Failed", "exactly one message"),
         (Fake::dra().answering("GetInfo", &[b"", b""]), "Failed", "exactly one message"),
+        (Fake::csi("n").answering("NodeGetInfo", &[&vec![0; (64 << 20) + 1]]), "Failed", "larger than max"),
         (Fake::device(&"n".repeat(20_000), &[]), "Failed", "the limit is 16384"),
         (
             Fake::csi("n").answering("NodeGetInfo", &[b"\x0a\x7f"]),

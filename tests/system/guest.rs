@@ -13,6 +13,8 @@ use crate::support::*;
 /// `packaging/dev test-system` puts the root file systems and two revisions of each package here.
 pub const INPUTS: &str = env!("CARGO_TARGET_TMPDIR");
 pub const FLAGS: &str = "/etc/nodeplug/nodeplug.flags";
+/// A guest has no cgroup controllers, and may not raise the limits that crun sets.
+pub const PODMAN_SETTINGS: &str = "[containers]\npids_limit = 0\n[engine]\nruntime = \"runc\"\n";
 /// systemd-nspawn leaves a reboot to its caller.
 const REBOOTED: i32 = 133;
 

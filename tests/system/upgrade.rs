@@ -2,15 +2,13 @@
 
 use std::path::Path;
 
-use crate::guest::{FLAGS, Guest, INPUTS};
+use crate::guest::{FLAGS, Guest, INPUTS, PODMAN_SETTINGS};
 use crate::support::*;
 
 /// It keeps the edited flag file, about which dpkg would otherwise ask.
 const UPGRADE: &str = "apt-get install --yes --no-install-recommends -o Dpkg::Options::=--force-confold /srv/packages/*-1_*.deb";
 const EDITS: &str = "--controller-endpoint=disks.example.com=/run/disks/csi.sock
 --grant=web,device=example.com/gpu=1,volume=data:/data";
-/// The guest has no cgroup controllers, and may not raise the limits that crun sets.
-const PODMAN_SETTINGS: &str = "[containers]\npids_limit = 0\n[engine]\nruntime = \"runc\"\n";
 const PODMAN_RUN: &str = "podman run --rm --network=none --stop-timeout=0";
 
 /// It notes the name of each grant that is released.

@@ -8,7 +8,7 @@ use super::queue::Request;
 use super::shares::{ANY_DRA, Charge};
 use super::time_limits::TimeLimit;
 use crate::base::queues::Fault;
-use crate::base::text::listed;
+use crate::base::text::{listed, listed_with_more};
 use crate::base::timestamp::Timestamp;
 use crate::grants::record::{Asker, Container, Grant, Phase, Timing};
 use crate::grants::spec::Spec;
@@ -273,10 +273,8 @@ impl Entry {
         let containers = self.running_containers().map(|container| format!("container {:.12}", container.id));
         let survivors = self.job.iter().flat_map(|job| &job.survivors.listed);
         let survivors = survivors.map(|process| format!("process {} ({})", process.pid, process.name));
-        // These come too late to be shown, and are only counted.
-        let unlisted =
-            self.job.iter().flat_map(|job| std::iter::repeat_n(String::new(), job.survivors.unlisted));
-        let users = listed(command.into_iter().chain(containers).chain(survivors).chain(unlisted));
+        let unlisted = self.job.as_ref().map_or(0, |job| job.survivors.unlisted);
+        let users = listed_with_more(command.into_iter().chain(containers).chain(survivors), unlisted);
         if users.is_empty() && self.job.is_some() { "its job".to_owned() } else { users }
     }
 

@@ -8,12 +8,10 @@ mod storage;
 use serde_json::Value;
 
 use crate::deb::INSTALL;
-use crate::guest::Guest;
+use crate::guest::{Guest, PODMAN_SETTINGS};
 use crate::support::*;
 
 const IMAGE: &str = "example.com/specimen:1";
-/// The guest has no cgroup controllers, and may not raise the limits that crun sets.
-const PODMAN_SETTINGS: &str = "[containers]\npids_limit = 0\n[engine]\nruntime = \"runc\"\n";
 const IMPORT_IMAGE: &str =
     r#"podman import --quiet --change 'ENTRYPOINT=["specimen"]' --change ENV=PATH=/bin /srv/image.tar"#;
 
