@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use crossbeam_channel::{Sender, select, tick, unbounded};
 use glob::Pattern;
 use log::Level;
@@ -171,14 +171,10 @@ impl Share<'_> {
             Registration::With(host) if listening && host.is_in_place() => return Ok(()),
             _ => self.registration = Registration::Due,
         }
-        let dir = &self.config.device_plugins_dir;
-        if !listening {
-            self.feeds.clear();
-            self.server = None;
-            let socket = dir.join(&self.socket_name);
-            let server = self.service().serve(&socket, 0o777);
-            self.server = Some(server.with_context(|| format!("cannot listen on {}", socket.display()))?);
-        }
+        let ours = match &self.server {
+            Some(server) if listening => server.file().clone(),
+            _ => self.listen()?,
+        };
         let request = RegisterRequest {
             version: "v1beta1".to_owned(),
             endpoint: self.socket_name.clone(),
@@ -189,10 +185,19 @@ impl Share<'_> {
         let inbox = self.inbox.clone();
         self.registration = Registration::UnderWay;
         self.pool.run(
-            move || register(&host, &request),
+            move || register(&host, &ours, &request),
             move |result| tell(&inbox, Message::Registered(result.unwrap_or_else(|cause| Err(cause.into())))),
         );
         Ok(())
+    }
+
+    fn listen(&mut self) -> Result<SocketFile> {
+        self.feeds.clear();
+        self.server = None;
+        let socket = self.config.device_plugins_dir.join(&self.socket_name);
+        let server = self.service().serve(&socket, 0o777);
+        let server = server.with_context(|| format!("cannot listen on {}", socket.display()))?;
+        Ok(self.server.insert(server).file().clone())
     }
 
     fn service(&self) -> Service {
@@ -218,8 +223,10 @@ impl Share<'_> {
     }
 }
 
-fn register(host: &Path, request: &RegisterRequest) -> Result<SocketFile> {
+fn register(host: &Path, ours: &SocketFile, request: &RegisterRequest) -> Result<SocketFile> {
     let connection = Connection::to_path(host, Duration::ZERO, &Cancel::never())?;
+    // A host that has only just started may have unlinked our socket since we looked, and would wait 10 s for it.
+    ensure!(ours.is_in_place(), "the host has removed {}", ours.path().display());
     connection.call(&REGISTER, request, REGISTER_TIMEOUT, &Cancel::never())?;
     Ok(connection.file().clone())
 }
@@ -244,5 +251,25 @@ fn remove_dead_sockets(dir: &Path, prefix: &str) {
         if ours && SocketFile::listener_at(&socket).is_err_and(|error| error.nobody_listens()) {
             let _ = fs::remove_file(socket);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rpc::protos::device_plugin::Empty;
+
+    #[test]
+    fn a_socket_that_the_host_has_removed_is_not_registered() {
+        let dir = tempfile::tempdir().unwrap();
+        let pool = Pool::new("test", 1);
+        let host = Service::new(&pool).unary(&REGISTER, |_| Ok(Empty::new()));
+        let host = host.serve(&dir.path().join("host"), 0o700).unwrap();
+        let ours = Service::new(&pool).serve(&dir.path().join("ours"), 0o700).unwrap();
+        let attempt = || register(host.file().path(), ours.file(), &RegisterRequest::new());
+
+        assert_eq!(attempt().unwrap().id(), host.file().id());
+        fs::remove_file(ours.file().path()).unwrap();
+        assert!(attempt().unwrap_err().to_string().contains("has removed"));
     }
 }

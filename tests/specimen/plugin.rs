@@ -98,8 +98,7 @@ fn call_register(root: &Path, name: &str, pool: &Pool, goes_on: impl Fn() -> boo
         resource_name: name.to_owned(),
         ..Default::default()
     };
-    let register = || -> Option<SocketFile> {
-        let host = Connection::to_path(&dir.join("kubelet.sock"), Duration::ZERO, &Cancel::never()).ok()?;
+    let register = |host: Connection| -> Option<SocketFile> {
         let answer = host.call(&REGISTER, &request, Duration::from_secs(30), &Cancel::never());
         (!answer.is_err_and(|error| error.is_unanswered())).then(|| host.file().clone())
     };
@@ -112,12 +111,15 @@ fn call_register(root: &Path, name: &str, pool: &Pool, goes_on: impl Fn() -> boo
             Some(_) if has("exits-with-host") => process::exit(1),
             _ => {}
         }
+        // It connects first, because a host that starts unlinks the plugins' sockets before it listens.
+        let connection =
+            Connection::to_path(&dir.join("kubelet.sock"), Duration::ZERO, &Cancel::never()).ok();
         if has("serves-late") {
-            host = register();
+            host = connection.clone().and_then(register);
         }
         keep_serving(&mut server, &dir.join(&endpoint), || services::devices(Service::new(pool)));
         if !has("serves-late") && !has("never-calls") {
-            host = register();
+            host = connection.and_then(register);
         }
     }
     server.into_iter().collect()
