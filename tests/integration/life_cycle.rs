@@ -120,7 +120,10 @@ fn sigterm_waits_for_nobody_and_removes_only_the_daemons_sockets() {
     for dir in [host.device_plugins(""), host.root.join("pod-resources")] {
         assert!(names_in(&dir).is_empty(), "{}", dir.display());
     }
-    assert_eq!(names_in(&host.scratch("run")), ["in-use.db"]);
+    let mut left = names_in(&host.scratch("run"));
+    // The next daemon reads this too, but it may not have been written yet.
+    left.retain(|name| !name.starts_with("device-files."));
+    assert_eq!(left, ["in-use.db"]);
     assert_eq!(names_in(&host.registry("")), ["csi", "gpu"]);
     assert_eq!((healthy.verdicts(), hung.verdicts()), (vec![Ok(())], vec![]));
     assert_eq!(follower.exit_code(), Some(1));
