@@ -86,10 +86,8 @@ impl Guest {
 
     fn nspawn(&self) -> Command {
         self.remove_cgroups();
-        let enter = r#"while [ "$1" != -- ]; do mkdir -p "$1" && echo $$ >"$1/cgroup.procs" || exit; shift; done; shift; exec "$@""#;
-        let mut nspawn = Command::new("sh");
-        nspawn.args(["-c", enter, "sh"]).args(self.cgroups());
-        nspawn.args(["--", "systemd-nspawn", "--hostname=guest", "--machine", self.name()]);
+        let mut nspawn = command_in_cgroups(&self.cgroups(), "systemd-nspawn");
+        nspawn.args(["--hostname=guest", "--machine", self.name()]);
         nspawn.args(["--quiet", "--register=no", "--keep-unit", "--private-network", "--console=pipe"]);
         // The daemon confines jobs with this call, which a container lacks by default.
         nspawn.arg("--system-call-filter=bpf");
@@ -140,7 +138,11 @@ impl Guest {
     /// Runs a bash script as root.
     pub fn attempt(&self, script: &str) -> Run {
         let mut command = match &self.booted {
-            Some((_, init)) => command("nsenter", &["--all", "--target", &init.as_raw_nonzero().to_string()]),
+            Some((_, init)) => {
+                let mut nsenter = command_in_cgroups(cgroup_for_shells(*init).as_slice(), "nsenter");
+                nsenter.args(["--all", "--target", &init.as_raw_nonzero().to_string()]);
+                nsenter
+            }
             None => self.nspawn(),
         };
         command
@@ -206,4 +208,22 @@ impl Drop for Guest {
         // systemd-nspawn leaves this behind where /run is on a disk.
         let _ = fs::remove_dir(Path::new("/run/systemd/nspawn/propagate").join(self.name()));
     }
+}
+
+/// The command creates the cgroups, and moves itself into them.
+fn command_in_cgroups(cgroups: &[PathBuf], program: &str) -> Command {
+    let enter = r#"while [ "$1" != -- ]; do mkdir -p "$1" && echo $$ >"$1/cgroup.procs" || exit; shift; done; shift; exec "$@""#;
+    let mut command = Command::new("sh");
+    command.args(["-c", enter, "sh"]).args(cgroups).args(["--", program]);
+    command
+}
+
+/// nsenter leaves a shell outside the guest's cgroups, where the guest's daemon cannot confine its jobs. This is a
+/// cgroup beside that of the guest's systemd, or `None` if that has ended.
+fn cgroup_for_shells(init: Pid) -> Option<PathBuf> {
+    let hierarchy =
+        HIERARCHIES.map(Path::new).into_iter().find(|root| root.join("cgroup.controllers").exists())?;
+    let cgroups = fs::read_to_string(format!("/proc/{}/cgroup", init.as_raw_nonzero())).ok()?;
+    let of_init = cgroups.lines().find_map(|line| line.strip_prefix("0::/"))?;
+    Some(hierarchy.join(of_init.trim_end_matches("/init.scope")).join("shells"))
 }
