@@ -110,8 +110,8 @@ fn calls_and_probes_time_out_while_grpcs_timers_wait_for_the_clock() {
     host.offers(GPU, &[]);
 }
 
-/// A timer slack would save wake-ups. But gRPC's locks sleep for some microseconds when they are contended, and the
-/// slack would lengthen each such sleep.
+/// gRPC's locks sleep for some microseconds when they are contended. A longer timer slack would lengthen each such
+/// sleep, and so stall calls.
 #[test]
 fn no_thread_of_the_daemon_has_a_longer_timer_slack_than_it_was_started_with() {
     let (host, _plugin) = Host::with_gpus(&[], &["a"]);

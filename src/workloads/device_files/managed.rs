@@ -62,7 +62,7 @@ impl Managed {
             Knowledge::NamedFile => !is_named,
             Knowledge::AllFiles => false,
         };
-        // The siblings of a control file are other control files.
+        // Leave out the control files, or `/dev/nvidia-uvm` would get `/dev/nvidia-uvm-tools` denied as its sibling.
         let with_siblings = learned
             .files()
             .filter(|(path, is_named)| has_unknown_siblings(*is_named) && !nvidia::is_shared_file(path));

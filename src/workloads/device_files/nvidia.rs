@@ -37,7 +37,8 @@ pub fn is_shared_file(path: &Path) -> bool {
     CONTROL_FILES.iter().any(|file| path == Path::new(file))
 }
 
-/// Two of them share their major number with the GPUs, and so are named even before their files exist.
+/// The numbers of the control files. Two are listed even before their files exist, because a filter that denies the
+/// GPUs' major number would deny them too.
 pub fn control_devices() -> impl Iterator<Item = DeviceNumber> {
     let fixed =
         [NVIDIA_CTL, NVIDIA_MODESET].map(|(major, minor)| DeviceNumber { is_block: false, major, minor });
