@@ -317,8 +317,10 @@ impl Grants {
         let name = request.name.clone();
         let user = self.user(uid);
         let wait = Duration::from_millis(request.wait_millis).min(LONGEST_TIME);
-        let waiting_job = command.as_ref().filter(|_| asker == Asker::User && !wait.is_zero());
-        let cgroup = waiting_job.and_then(|command| self.enter_cgroup(&name, command));
+        let cgroup = match &command {
+            Some(command) if asker == Asker::User => self.receive_job(&name, command, wait)?,
+            _ => None,
+        };
         let call = |reply| AcquireCall {
             name,
             wants,

@@ -8,14 +8,16 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::event::epoll::EventFlags;
 
 use super::Grants;
+use super::error::Refusal;
 use crate::base::layout::create_private_dir;
 use crate::base::threads::when_ready;
 use crate::views::GrantView;
-use crate::workloads::jobs::{Cgroup, Running};
+use crate::workloads::jobs::{Cgroup, Job, Running};
 
 const LINKS_DIR: &str = "waiting-jobs";
 
@@ -44,13 +46,28 @@ pub fn clean_up_after_crash(run_dir: &str) {
 }
 
 impl Grants {
+    /// Refuses a job that could not begin, before it has waited or bound a volume claim. Returns the cgroup that the
+    /// job waits in, if it may wait and has one.
+    pub(super) fn receive_job(
+        &self,
+        name: &str,
+        command: &Running,
+        wait: Duration,
+    ) -> Result<Option<Cgroup>, Refusal> {
+        let planned = Job::plan_cgroup(name, command.process);
+        let planned = planned.map_err(|cause| Refusal::Failed(cause.to_string()))?;
+        let to_wait_in = planned.filter(|_| !wait.is_zero());
+        if let Some(cgroup) = &to_wait_in {
+            self.enter_cgroup(cgroup, command);
+        }
+        Ok(to_wait_in)
+    }
+
     /// A failure is not reported here. It comes again when the job begins.
-    pub(super) fn enter_cgroup(&self, name: &str, command: &Running) -> Option<Cgroup> {
-        let cgroup = Cgroup::plan(name, command.process).ok()??;
+    fn enter_cgroup(&self, cgroup: &Cgroup, command: &Running) {
         let _ = create_private_dir(&Path::new(&self.context.run_dir).join(LINKS_DIR));
-        let _ = symlink(cgroup.path(), link_to(&cgroup, &self.context.run_dir));
+        let _ = symlink(cgroup.path(), link_to(cgroup, &self.context.run_dir));
         let _ = cgroup.create().and_then(|()| cgroup.admit(command));
-        Some(cgroup)
     }
 
     /// For a request that has its answer. By then the cgroup is gone, or in the record of a grant.

@@ -162,7 +162,7 @@ fn a_jobs_cgroup_lies_below_the_clients_and_goes_with_the_grant() {
 }
 
 #[test]
-fn a_job_outside_the_daemons_cgroup_namespace_is_refused() {
+fn a_job_outside_the_daemons_cgroup_namespace_is_refused_before_it_waits() {
     // The inner daemon is a job of the outer one, and so has a cgroup below ours to make a namespace of.
     let (outer, _plugin) = Host::with_gpus(&[], &["a"]);
     let mut inner = Host::stopped(&[]);
@@ -171,9 +171,12 @@ fn a_job_outside_the_daemons_cgroup_namespace_is_refused() {
     serve.args(["sh", "-c", in_namespace, "sh", PROGRAM, &inner.flagfile, "serve"]);
     inner.daemon = Some(Process::spawn(&mut serve, &inner.scratch("")));
     let _share = inner.spawn(&["share", GPU, "/dev/zero"]);
+    inner.text(&["acquire", "holder", &gpus(1), "--wait=30s"]);
 
     let job = ["run", &gpus(1), "--wait=30s", "--", "true"];
     inner.cli(&job).fails(1, &["cannot confine the command", "cgroup namespace"]);
+    inner.text(&["release", "holder"]);
+    inner.cli(&["run", &gpus(1), "--", "true"]).fails(1, &["cannot confine the command"]);
     inner.holds_nothing();
     inner.daemon = None;
     outer.text(&job);

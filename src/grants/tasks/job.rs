@@ -10,7 +10,7 @@ use super::Task;
 use crate::base::files::advice;
 use crate::base::text::listed;
 use crate::base::threads::Backoff;
-use crate::workloads::jobs::{self, Cgroup, Filter, Job, Process, Running};
+use crate::workloads::jobs::{Cgroup, Filter, Job, Process, Running};
 
 /// A process that is stuck in a driver does not end even on SIGKILL.
 const KILL_PATIENCE: Duration = Duration::from_secs(10);
@@ -21,18 +21,7 @@ impl Task {
     /// names the cgroup by the time that has a device filter.
     pub(super) fn plan_job(&mut self) -> Result<()> {
         let Some(command) = self.grant.job_command() else { return Ok(()) };
-        let job = Job::plan(&self.grant.name, command, self.grant.user.uid);
-        let job = job.map_err(|cause| {
-            anyhow!("cannot follow the command: {cause}; {}", advice(&cause, "run it again"))
-        })?;
-        // Where no job can be confined, `nodeplug status` says so. Elsewhere, users rely on every job being confined.
-        if job.cgroup().is_none() && jobs::limitation().is_none() {
-            bail!(
-                "cannot confine the command to its devices, since the daemon cannot reach its cgroup; \
-                 run it in the daemon's container, or start the daemon in the host's cgroup namespace"
-            );
-        }
-        self.grant.job = Some(job);
+        self.grant.job = Some(Job::plan(&self.grant.name, command, self.grant.user.uid)?);
         Ok(())
     }
 

@@ -29,15 +29,31 @@ const POLLING: Backoff = Backoff { first: Duration::from_micros(200), longest: D
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Cgroup(PathBuf);
 
+/// Why the daemon cannot make a cgroup below that of a process.
+#[derive(Debug, thiserror::Error)]
+pub enum OutOfReach {
+    #[error(
+        "the daemon cannot see its cgroup; \
+         run it in the daemon's container, or start the daemon in the host's cgroup namespace"
+    )]
+    Unseen,
+    #[error("the daemon cannot write in its cgroup {}: {}; run the daemon as root", .0.display(), .1)]
+    Unwritable(PathBuf, io::Error),
+}
+
 impl Cgroup {
-    /// Chooses the cgroup for a job. Returns `None` if there is no cgroup v2, or the daemon may not write in
-    /// the process's cgroup.
+    /// Chooses the cgroup for a job.
     ///
     /// The same request always gets the same cgroup, so a command that is already in it stays there.
-    pub fn plan(grant: &str, command: Process) -> io::Result<Option<Self>> {
+    pub(super) fn plan(grant: &str, command: Process) -> io::Result<Result<Self, OutOfReach>> {
+        let Some(present) = directory_of(&command.pid.to_string())? else {
+            return Ok(Err(OutOfReach::Unseen));
+        };
+        if let Err(cause) = may_write(&present) {
+            return Ok(Err(OutOfReach::Unwritable(present, cause)));
+        }
         let name = format!("nodeplug-{grant}-{}-{}", command.pid, command.started);
-        let present = directory_of(&command.pid.to_string())?.filter(|dir| may_write(dir).is_ok());
-        Ok(present.map(|dir| Self(if dir.ends_with(&name) { dir } else { dir.join(name) })))
+        Ok(Ok(Self(if present.ends_with(&name) { present } else { present.join(name) })))
     }
 
     /// Takes the [`Self::path`] of a cgroup that was planned earlier.

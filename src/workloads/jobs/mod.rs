@@ -13,8 +13,9 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::files::unless_short;
+use crate::base::files::{advice, unless_short};
 use crate::base::linux::processes::Stat;
+use cgroup::OutOfReach;
 
 pub use cgroup::Cgroup;
 pub use filter::{DeviceNumber, Filter, Rights};
@@ -37,12 +38,33 @@ pub enum Job {
     },
 }
 
+/// Why a process cannot become a job.
+#[derive(Debug, thiserror::Error)]
+pub enum CannotPlan {
+    #[error("cannot follow the command: {}; {}", .0, advice(.0, "run it again"))]
+    Unreadable(io::Error),
+    #[error("cannot confine the command to its devices, since {0}")]
+    Unconfined(OutOfReach),
+}
+
 impl Job {
     /// Decides how a job that this process begins is followed. It changes nothing.
-    pub fn plan(grant: &str, command: Process, user: u32) -> io::Result<Self> {
-        match Cgroup::plan(grant, command)? {
+    pub fn plan(grant: &str, command: Process, user: u32) -> Result<Self, CannotPlan> {
+        match Self::plan_cgroup(grant, command)? {
             Some(cgroup) => Ok(Self::Cgroup(cgroup)),
-            None => Ok(Self::Marked { mark: Mark::plan(command.pid)?, user }),
+            None => Ok(Self::Marked { mark: Mark::plan(command.pid).map_err(CannotPlan::Unreadable)?, user }),
+        }
+    }
+
+    /// Chooses the job's cgroup. A job may go without one only if the daemon confines no job at all, which
+    /// `nodeplug status` says. Otherwise users rely on every job being confined.
+    pub fn plan_cgroup(grant: &str, command: Process) -> Result<Option<Cgroup>, CannotPlan> {
+        match Cgroup::plan(grant, command).map_err(CannotPlan::Unreadable)? {
+            Ok(cgroup) => Ok(Some(cgroup)),
+            Err(reason) if can_confine().map_err(CannotPlan::Unreadable)? => {
+                Err(CannotPlan::Unconfined(reason))
+            }
+            Err(_) => Ok(None),
         }
     }
 
@@ -97,6 +119,12 @@ pub fn announce_job() {
 /// Whether the process has called [`announce_job`]. Unlike the rest of this module, this never blocks.
 pub fn has_announced_job(pid: i32) -> bool {
     fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name.trim_ascii_end() == CLIENT_NAME.to_bytes())
+}
+
+/// A shortage is an error, so that it fails a job instead of leaving it unconfined.
+fn can_confine() -> io::Result<bool> {
+    let has_cgroups = unless_short(Cgroup::check_access())?.is_some();
+    Ok(has_cgroups && Filter::is_supported())
 }
 
 /// Says what the daemon cannot do for jobs on this machine, and why.
