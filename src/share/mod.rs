@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use crossbeam_channel::{Sender, select, tick, unbounded};
 use glob::Pattern;
 use log::Level;
@@ -55,7 +55,7 @@ enum Message {
     Watch(Feed),
     Offer(Sender<Offer>),
     /// The result of a Register call. It holds the host's socket if the host accepted us.
-    Registered(Result<SocketFile>),
+    Registered(Result<Option<SocketFile>>),
 }
 
 enum Registration {
@@ -124,11 +124,12 @@ impl Share<'_> {
                 }
             }
             Message::Offer(reply) => tell(&reply, self.offer.clone()),
-            Message::Registered(Ok(host)) => {
+            Message::Registered(Ok(Some(host))) => {
                 log::info!("registered {} with {}", self.config.resource, host.path().display());
                 self.last_problem.clear();
                 self.registration = Registration::With(host);
             }
+            Message::Registered(Ok(None)) => self.registration = Registration::Due,
             Message::Registered(Err(error)) => {
                 self.complain(&error);
                 self.registration = Registration::Due;
@@ -223,12 +224,15 @@ impl Share<'_> {
     }
 }
 
-fn register(host: &Path, ours: &SocketFile, request: &RegisterRequest) -> Result<SocketFile> {
+/// Returns the host's socket, or `None` if we must first listen again.
+fn register(host: &Path, ours: &SocketFile, request: &RegisterRequest) -> Result<Option<SocketFile>> {
     let connection = Connection::to_path(host, Duration::ZERO, &Cancel::never())?;
     // A host that has only just started may have unlinked our socket since we looked, and would wait 10 s for it.
-    ensure!(ours.is_in_place(), "the host has removed {}", ours.path().display());
+    if !ours.is_in_place() {
+        return Ok(None);
+    }
     connection.call(&REGISTER, request, REGISTER_TIMEOUT, &Cancel::never())?;
-    Ok(connection.file().clone())
+    Ok(Some(connection.file().clone()))
 }
 
 fn allocate(offer: &Offer, resource: &str, request: &AllocateRequest) -> Result<AllocateResponse, Status> {
@@ -268,8 +272,8 @@ mod tests {
         let ours = Service::new(&pool).serve(&dir.path().join("ours"), 0o700).unwrap();
         let attempt = || register(host.file().path(), ours.file(), &RegisterRequest::new());
 
-        assert_eq!(attempt().unwrap().id(), host.file().id());
+        assert_eq!(attempt().unwrap().unwrap().id(), host.file().id());
         fs::remove_file(ours.file().path()).unwrap();
-        assert!(attempt().unwrap_err().to_string().contains("has removed"));
+        assert!(attempt().unwrap().is_none());
     }
 }
