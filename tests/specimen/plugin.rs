@@ -100,7 +100,9 @@ fn call_register(root: &Path, name: &str, pool: &Pool, goes_on: impl Fn() -> boo
     };
     let register = |host: Connection| -> Option<SocketFile> {
         let answer = host.call(&REGISTER, &request, Duration::from_secs(30), &Cancel::never());
-        (!answer.is_err_and(|error| error.is_unanswered())).then(|| host.file().clone())
+        // A host may stop between taking the call and answering it.
+        let is_over = has("registers-once") || !answer.is_err_and(|error| error.is_unanswered());
+        is_over.then(|| host.file().clone())
     };
     let (mut server, mut host): (Option<Server>, Option<SocketFile>) = (None, None);
     while goes_on() {
@@ -167,13 +169,19 @@ fn await_handshakes(
 
 fn registration(pool: &Pool, info: PluginInfo) -> Service {
     let has_answered = AtomicBool::new(false);
+    // A busy host may give up on GetInfo and call again, so only NotifyRegistrationStatus ends a handshake.
+    let is_notified = Arc::new(AtomicBool::new(false));
+    let set_notified = is_notified.clone();
     Service::new(pool)
         .unary(&GET_INFO, move |_| {
             let is_first = !has_answered.swap(true, SeqCst);
             if has("slow-info") || is_first && has("slow-start") {
                 thread::sleep(Duration::from_millis(1500));
             }
-            if is_first { Ok(info.clone()) } else { or_fail("registers-once", info.clone()) }
+            if is_notified.load(SeqCst) { or_fail("registers-once", info.clone()) } else { Ok(info.clone()) }
         })
-        .unary(&NOTIFY_REGISTRATION_STATUS, |_| or_fail("fails-notify", Default::default()))
+        .unary(&NOTIFY_REGISTRATION_STATUS, move |_| {
+            set_notified.store(true, SeqCst);
+            or_fail("fails-notify", Default::default())
+        })
 }
