@@ -48,6 +48,15 @@ pub fn use_few_arenas() {
     let _ = unsafe { libc::mallopt(libc::M_ARENA_MAX, 2) };
 }
 
+/// Keeps glibc from raising the amount of free memory that it leaves at the end of an arena. By default that amount
+/// grows to twice the largest buffer that was freed, and [`return_free_memory`] trims the end of the first arena only.
+pub fn keep_trim_threshold_low() {
+    // This is glibc's own first value. Setting it is what keeps it from changing.
+    // SAFETY: it takes no pointer, and only sets a number that `free` reads.
+    #[cfg(target_env = "gnu")]
+    let _ = unsafe { libc::mallopt(libc::M_TRIM_THRESHOLD, 128 << 10) };
+}
+
 pub fn return_free_memory() {
     // SAFETY: it takes no pointer, and locks each arena as `free` does.
     #[cfg(target_env = "gnu")]

@@ -115,6 +115,7 @@ pub fn serve(
     raise_descriptor_limit();
     raise_locked_memory_limit();
     heap::use_few_arenas();
+    heap::keep_trim_threshold_low();
     let (inbox, messages) = unbounded();
     // Each admitted request can have a thread, since followers of events and requests that wait each keep theirs.
     let request_pools = ["pod-resources", "control"].map(|name| Pool::new(name, Service::MAX_REQUESTS));

@@ -1,6 +1,6 @@
 //! Inputs that are small and would grow large. `tests/bench` has the times.
 
-use std::fs;
+use std::{fs, thread};
 
 use serde_json::json;
 
@@ -42,4 +42,24 @@ fn an_id_that_no_device_can_have_is_refused_and_does_not_wait() {
     let (host, _plugin) = Host::with_gpus(&[], &["a"]);
     let id = format!("--device-id={GPU}={}", "x".repeat(4097));
     host.cli(&["acquire", "job", &id, "--wait"]).fails(1, &["up to 4096 bytes"]);
+}
+
+#[test]
+fn the_memory_of_large_requests_is_given_back() {
+    let host = Host::running(&[]);
+    let anonymous = || host.daemon().mebibytes("RssAnon:");
+    let before = anonymous();
+    let name = "x".repeat(3 << 20);
+    // The requests overlap, so that they reach threads of each of glibc's arenas.
+    let send_requests = || {
+        for _ in 0..3 {
+            host.control().release(&name).unwrap_err();
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(send_requests);
+        }
+    });
+    eventually(anonymous, |after| *after < before + 1.5);
 }
