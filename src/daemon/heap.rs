@@ -51,7 +51,8 @@ pub fn use_few_arenas() {
 /// Keeps glibc from raising the amount of free memory that it leaves at the end of an arena. By default that amount
 /// grows to twice the largest buffer that was freed, and [`return_free_memory`] trims the end of the first arena only.
 pub fn keep_trim_threshold_low() {
-    // This is glibc's own first value. Setting it is what keeps it from changing.
+    // 128 KiB is glibc's default. Once a program has set this threshold, glibc no longer adjusts it, nor the size
+    // from which a buffer gets a mapping of its own.
     // SAFETY: it takes no pointer, and only sets a number that `free` reads.
     #[cfg(target_env = "gnu")]
     let _ = unsafe { libc::mallopt(libc::M_TRIM_THRESHOLD, 128 << 10) };
